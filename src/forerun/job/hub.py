@@ -1,0 +1,47 @@
+"""Find a model's files, in a folder or on the Hugging Face hub."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from forerun.job.errors import InputError
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def is_hub_id(name: str) -> bool:
+    return _HUB_ID.fullmatch(name) is not None and not name.endswith(".json")
+
+
+def anchor_model_name(name: str, base: Path) -> str:
+    """Make a path absolute, and leave a preset or a hub id as it is."""
+    path = base / Path(name).expanduser()
+    return name if is_hub_id(name) and not path.exists() else str(path.resolve())
+
+
+def model_folder(name: str, file_patterns: list[str]) -> Path:
+    """The folder `name`, or else the hub's copy of those of its files that match the patterns."""
+    if Path(name).is_dir():
+        return Path(name)
+    if not is_hub_id(name):
+        raise InputError(f"{name} is not a folder. Give a model's folder or a hub id such as Qwen/Qwen3-0.6B.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=file_patterns))
+    except Exception as error:  # the hub's HTTP library, and so its errors, differ between versions
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(f"{name} is not a folder, and the hub did not serve it: {reason}") from error
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(value, dict):
+        raise InputError(f"{path} should hold a JSON object.")
+    return value

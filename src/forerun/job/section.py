@@ -1,0 +1,69 @@
+"""What all sections of a job share: strictness, and quantities as people type them."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+_MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_SECONDS = {
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+}
+# A comma is a thousands separator only in full groups of three: "1,5B" is refused, not read as 15B.
+_QUANTITY = re.compile(r"\s*((?:[1-9]\d{0,2}(?:,\d{3})+|\d[\d_]*|(?=\.))(?:\.\d+)?(?:e[+-]?\d{1,2})?)\s*([a-z]*)\s*")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def _scaled(text: str, units: dict[str, int]) -> Decimal | None:
+    match = _QUANTITY.fullmatch(text.lower())
+    if match is None or not match[1] or match[2] not in units:
+        return None
+    return Decimal(match[1].replace(",", "").replace("_", "")) * units[match[2]]
+
+
+def parse_count(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    if not isinstance(value, str):
+        return value
+    count = _scaled(value, _MULTIPLIERS)
+    if count is None or count != int(count):
+        raise ValueError('expected a whole number, such as 2048, "50k" or "10B"')
+    return int(count)
+
+
+def parse_seconds(text: str) -> float:
+    seconds = _scaled(text, _SECONDS)
+    if not seconds:
+        raise ValueError('expected a time, such as "30 s", "15 min" or "2 h"')
+    return float(seconds)
+
+
+def _parse_hours(value: Any) -> Any:
+    if isinstance(value, str) and (seconds := _scaled(value, _SECONDS | {"": 3600})) is not None:
+        return float(seconds) / 3600
+    return value
+
+
+def _parse_interval(value: Any) -> Any:
+    """Steps become a number; a time stays as typed, so that it is written back the same."""
+    if isinstance(value, str) and _scaled(value, _SECONDS):
+        return value
+    # A bare "m" could be minutes or millions.
+    steps = _scaled(str(value), {"": 1, "steps": 1, "k": 1000})
+    if not steps or steps != int(steps):
+        raise ValueError('expected a number of steps, or a time such as "30 s", "15 min" or "2 h"')
+    return int(steps)
+
+
+Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(parse_count)]
+CountFromZero = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(parse_count)]
+Hours = Annotated[float, Field(gt=0), BeforeValidator(_parse_hours)]
+StepsOrTime = Annotated[int | str, BeforeValidator(_parse_interval)]
