@@ -1,0 +1,22 @@
+"""Users' text to training rows: read, filter, deduplicate, split, tokenize, pack and sample."""
+
+from forerun.data.folder import is_prepared
+from forerun.data.pipeline import prepare
+from forerun.data.prepared import Prepared
+from forerun.data.readers import read_texts
+from forerun.data.recipe import is_prepared_from
+from forerun.data.rows import IGNORED_TARGET, RowOrder
+from forerun.data.sources import SourceMissingError
+from forerun.data.tokenizer import Tokenizer
+
+__all__ = [
+    "IGNORED_TARGET",
+    "Prepared",
+    "RowOrder",
+    "SourceMissingError",
+    "Tokenizer",
+    "is_prepared",
+    "is_prepared_from",
+    "prepare",
+    "read_texts",
+]

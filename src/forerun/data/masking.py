@@ -1,0 +1,38 @@
+"""Replace e-mail addresses and phone numbers.
+
+A phone number is known by its punctuation: a plus and a country code, the North American 3-3-4, or groups after a
+leading zero. A bare run of digits is left, because it is far more often an id or an amount.
+"""
+
+import re
+
+EMAIL_MASK = "<EMAIL>"
+PHONE_MASK = "<PHONE>"
+
+# Scripts written without spaces are left out of the letters, or the sentence around an address would go with it.
+_LETTER = r"A-Za-z\u00c0-\u024f\u0370-\u052f"
+_LOCAL = rf"[{_LETTER}0-9._%+-]"
+_EMAIL = re.compile(
+    rf"(?<!{_LOCAL}){_LOCAL}{{1,64}}+(?:'{_LOCAL}{{1,64}}+)?@(?:[{_LETTER}0-9-]{{1,63}}+\.){{1,8}}[{_LETTER}]{{2,24}}"
+)
+_PHONE = re.compile(
+    r"""(?=[+(\d]) (?<![A-Za-z0-9_+/=-]) (?<!\d[.,])
+    (?: \+[1-9]\d{0,2} (?:[ .-]?\(\d{1,4}\))? (?:[ .-]?\d){6,12}    # +44 20 7946 0958
+      | (?:1[ .-]?)? \([2-9]\d\d\)[ .-]? \d{3}[ .-]\d{4}            # (212) 555-0142
+      | (?:1[ .-])? [2-9]\d\d ([ .-]) \d{3} \1 \d{4}                # 212-555-0142
+      | \(0[1-9]\d{0,3}\)[ ]? \d{3,4}[ -]?\d{3,4}                   # (020) 7946 0958
+      | 0[1-9]\d{0,3} ([ -]) \d{3,4} \2? \d{3,4}                    # 020 7946 0958
+      | 0[1-9] ([ .]) \d\d (?:\3\d\d){3}                            # 01 99 00 12 34
+    ) (?![A-Za-z0-9_]|[.,-]\d)""",
+    re.VERBOSE | re.ASCII,
+)
+
+
+def _mask_phone(match: re.Match[str]) -> str:
+    digits = sum(map(str.isdigit, match[0]))
+    is_decimal = match[0].count(".") == 1 and match[0].lstrip("+").replace(".", "").isdigit()
+    return PHONE_MASK if digits >= 9 and not is_decimal else match[0]
+
+
+def mask_contacts(text: str) -> str:
+    return _PHONE.sub(_mask_phone, _EMAIL.sub(EMAIL_MASK, text) if "@" in text else text)

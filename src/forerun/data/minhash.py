@@ -1,0 +1,84 @@
+"""How alike two documents are: the Jaccard similarity of their sets of five-word phrases (shingles).
+
+MinHash with banding only proposes pairs. With 20 bands of 6, a pair at similarity 0.9 (1% of words changed) is missed
+once in four million times, and one at the threshold once in fifty.
+"""
+
+import re
+
+import numpy as np
+import xxhash
+
+from forerun.data.chunks import Array
+
+THRESHOLD = 0.75
+BANDS = 20
+_BAND_ROWS = 6
+_SHINGLE_WORDS = 5
+_LONGEST_SHINGLE_WORDS = 80
+_MIXER = 0x9E3779B97F4A7C15
+_WINDOW_CHARACTERS = 1_000_000
+# Thai, Lao, Tibetan, Burmese, Khmer, kana and Chinese have no spaces, so there each character counts as a word.
+_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+_HAS_UNSPACED = re.compile(f"[{_UNSPACED}]")
+_WORD = re.compile(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+")
+_SPACE = re.compile(r"\s")
+
+
+def hash_words(words: list[str]) -> Array:
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, map(str.encode, words)), np.uint64, len(words))
+
+
+def _word_hashes(text: str) -> Array:
+    """Window by window, since a list of all the words of a long text would take twelve times its size."""
+    parts: list[Array] = []
+    start = 0
+    while start < len(text) or not parts:
+        gap = _SPACE.search(text, start + _WINDOW_CHARACTERS, start + _WINDOW_CHARACTERS + 1000)
+        end = gap.start() if gap else start + _WINDOW_CHARACTERS
+        window = text[start:end].lower()
+        is_spaced = window.isascii() or not _HAS_UNSPACED.search(window)
+        parts.append(hash_words(window.split() if is_spaced else _WORD.findall(window)))
+        start = end
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _distinct(hashes: Array) -> Array:
+    ordered = np.sort(hashes)
+    return np.asarray(ordered[np.concatenate(([True], ordered[1:] != ordered[:-1]))])
+
+
+def shingles(utf8: bytes) -> Array:
+    """The hashes of a document's distinct shingles, sorted. Case and spacing make no difference."""
+    words = _word_hashes(utf8.decode())
+    if len(words) <= _SHINGLE_WORDS:
+        return np.array([xxhash.xxh3_64_intdigest(words.tobytes())], np.uint64)
+    count, length = len(words) - _SHINGLE_WORDS + 1, _SHINGLE_WORDS
+    hashes = words[:count].copy()
+    for offset in range(1, _SHINGLE_WORDS):
+        hashes *= np.uint64(_MIXER)
+        hashes += words[offset : offset + count]
+    distinct = _distinct(hashes)
+    # Unrelated texts from a tiny vocabulary (digits, notes, moves) share all short phrases, so they get longer ones.
+    while 2 * len(distinct) < len(hashes) and length < min(len(hashes), _LONGEST_SHINGLE_WORDS):
+        hashes = hashes[:-length] * np.uint64(pow(_MIXER, length, 2**64)) + hashes[length:]
+        distinct, length = _distinct(hashes), 2 * length
+    return distinct
+
+
+def similarity(first: Array, second: Array) -> float:
+    common = int(np.count_nonzero(second.take(second.searchsorted(first), mode="clip") == first))
+    return common / (len(first) + len(second) - common)
+
+
+def band_keys(shingle_sets: list[Array]) -> Array:
+    """[documents, BANDS] keys. Documents that share one are candidates."""
+    from rensa import RMinHash
+
+    offsets = np.cumsum([0, *map(len, shingle_sets)]).astype(np.uint64)
+    matrix = RMinHash.digest_matrix_from_flat_token_hashes(np.concatenate(shingle_sets), offsets, BANDS * _BAND_ROWS, 0)
+    bands = np.array(matrix.to_rows(), np.uint64).reshape(-1, BANDS, _BAND_ROWS)
+    keys = np.tile(np.arange(BANDS, dtype=np.uint64), (len(bands), 1))
+    for row in range(_BAND_ROWS):
+        keys = keys * np.uint64(_MIXER) + bands[:, :, row]
+    return keys

@@ -1,0 +1,176 @@
+"""`prepare`: read, clean, deduplicate, split, tokenize and publish.
+
+How the work is cut up depends only on the files, and every choice between documents is made in reading order, so the
+result is the same for any number of workers and after any number of interruptions.
+"""
+
+import errno
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from forerun.data import folder, stages
+from forerun.data.accounting import account, explain_loss, notices
+from forerun.data.chunks import Array, Chunk, Corpus
+from forerun.data.dedup import deduplicate
+from forerun.data.formats import format_of
+from forerun.data.prepared import NewerFormatError, Prepared
+from forerun.data.recipe import has_tokenizer, shares_of, text_recipe, vocab_for
+from forerun.data.shards import write_shards
+from forerun.data.sources import Source, SourceFile, list_sources
+from forerun.data.split import hold_out, sample_text
+from forerun.data.tokenizer import SMALLEST_VOCAB, Tokenizer
+from forerun.data.workers import Progress, Workers, start_workers
+from forerun.job.data_spec import DataSpec
+from forerun.job.errors import InputError, RunFailedError
+
+_CHUNK_BYTES_RANGE = (1_000_000, 16_000_000)
+_CHUNKS_WANTED = 128
+_FILE_OVERHEAD_BYTES = 1000
+_USUAL_COMPRESSION_RATIO = 3
+_SAMPLE_BYTES_A_TOKEN = 1500
+_MAX_SAMPLE_BYTES = 100_000_000
+
+
+def prepare(
+    spec: DataSpec, out: Path, *, vocab: int | None = None, on_progress: Progress = lambda *_: None
+) -> Prepared:
+    """The text of `spec` as tokens in `out`. What is there already, finished or not, is used if it still applies."""
+    tokenizer = None if spec.tokenizer is None else Tokenizer.open(spec.tokenizer)
+    if (named := Prepared.named_by(spec)) is not None:
+        _check_agrees(named, spec, tokenizer)
+        return named
+    if tokenizer is None and vocab is not None and vocab < SMALLEST_VOCAB:
+        raise InputError(f"model.vocab is {vocab}. A tokenizer needs {SMALLEST_VOCAB}: every byte and the end token.")
+    out = out.absolute()
+    folder.check_usable(out)
+    sources = list_sources(spec, out)
+    with folder.claim(out):
+        recipe = text_recipe(spec, sources, on_progress)
+        prepared = _reusable(out, recipe, tokenizer, vocab)
+        if prepared is None:
+            # Names and sizes decide how the work is cut up, so unfinished work is of use only while they hold too.
+            cuts = [_estimated_bytes(file) for source in sources for file in source.files]
+            key = json.dumps([folder.FORMAT_VERSION, recipe, cuts, tokenizer.fingerprint if tokenizer else vocab])
+            try:
+                work = folder.open_work(out, xxhash.xxh3_64_hexdigest(key.encode()))
+                with start_workers(spec, sum(cuts), work, on_progress) as workers:
+                    manifest = _build(spec, sources, tokenizer, vocab, work, workers)
+                folder.publish(work, out, {"format_version": folder.FORMAT_VERSION, "recipe": recipe, **manifest})
+            except OSError as error:
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                raise RunFailedError(
+                    f"The disk of {out} is full. Preparing needs about twice the size of the uncompressed text. Free "
+                    "some space and run the same command again, or give a folder on another disk."
+                ) from error
+            prepared = Prepared.open(out)
+        folder.discard_work(out)
+    return prepared
+
+
+def _check_agrees(named: Prepared, spec: DataSpec, tokenizer: Tokenizer | None) -> None:
+    """Prepared text is used as it is, so a setting that it was not made with must not pass unnoticed."""
+    if tokenizer is not None and tokenizer.fingerprint != named.tokenizer.fingerprint:
+        raise InputError(
+            f"{named.folder} was prepared with another tokenizer than {spec.tokenizer}, so its ids mean other words. "
+            "Prepare the text again with data.tokenizer set to that one."
+        )
+    recipe, defaults = named.manifest["recipe"], DataSpec()
+    for key in ("validation", "filter", "dedup", "mask_contacts"):
+        if getattr(spec, key) not in (getattr(defaults, key), recipe.get(key)):
+            raise InputError(f"data.{key} cannot change {named.folder}, which is prepared. Unset it, or name the text.")
+
+
+def _reusable(out: Path, recipe: dict[str, Any], tokenizer: Tokenizer | None, vocab: int | None) -> Prepared | None:
+    try:
+        prepared = Prepared.open(out)
+        is_same = prepared.manifest["recipe"] == recipe and has_tokenizer(prepared, tokenizer, vocab)
+        return prepared if is_same and prepared.tokenizer else None
+    except NewerFormatError:
+        raise
+    except InputError:
+        return None
+
+
+def _build(
+    spec: DataSpec, sources: list[Source], tokenizer: Tokenizer | None, vocab: int | None, work: Path, workers: Workers
+) -> dict[str, Any]:
+    corpus = _read_and_clean(spec, sources, work, workers)
+    first_training = int(corpus.source_firsts[len(spec.validation)])
+    accounting = account(corpus, sources, deduplicate(corpus, spec.dedup, first_training, work, workers))
+    shares = shares_of(spec)
+    _check_text_left(accounting["sources"], is_weighted=shares is not None)
+    pools = [corpus.source_range(number) for number in range(len(spec.validation), len(sources))]
+    pools = pools if shares else [slice(first_training, len(corpus.index))]
+    if spec.validation:
+        held = np.where(np.arange(len(corpus.index)) < first_training, corpus.index["size"], 0)
+    else:
+        held = hold_out(corpus, pools)
+    if not held.any():
+        raise InputError("The text is too short to hold any out for validation. Add more to data.sources.")
+    trained_vocab = None
+    if tokenizer is None:
+        default_vocab = vocab_for(sum(s["bytes_kept"] for s in accounting["sources"] if s["role"] == "training"))
+        asked = vocab or default_vocab
+        with suppress(InputError):  # an interrupted run may have trained it
+            tokenizer = Tokenizer.open(str(work / folder.TOKENIZER))
+        if tokenizer is None:
+            workers.on_progress("train tokenizer", 0, None)
+            tokenizer = Tokenizer.train(_tokenizer_sample(corpus, held, pools, shares or [1.0], asked), asked)
+        trained_vocab = {"asked": asked, "reached": tokenizer.vocab_size, "default": default_vocab}
+    tokenizer.save(work / folder.TOKENIZER)
+    manifest = write_shards(corpus, held, tokenizer, shares, accounting, work, workers)
+    return {"trained_vocab": trained_vocab, "notices": notices(accounting), **manifest, "accounting": accounting}
+
+
+def _estimated_bytes(file: SourceFile) -> int:
+    kind, compression = format_of(file.name)
+    ratio = _USUAL_COMPRESSION_RATIO if compression or kind == "parquet" else 1
+    return file.stored_bytes * ratio + _FILE_OVERHEAD_BYTES
+
+
+def _read_and_clean(spec: DataSpec, sources: list[Source], work: Path, workers: Workers) -> Corpus:
+    sizes = [list(map(_estimated_bytes, source.files)) for source in sources]
+    chunk_bytes = int(np.clip(sum(map(sum, sizes)) // _CHUNKS_WANTED, *_CHUNK_BYTES_RANGE))
+    # The web rules are a choice about what to train on. Validation keeps to the light ones, so that scores compare.
+    training_spec = spec.model_copy(update={"sources": [], "validation": []})
+    validation_spec = training_spec.model_copy(update={"filter": "light"} if spec.filter == "web" else {})
+    tasks: list[tuple[Any, ...]] = []
+    first_file = 0
+    for source, file_sizes in zip(sources, sizes, strict=True):
+        cuts = np.flatnonzero(np.diff(np.cumsum(file_sizes) // chunk_bytes)) + 1
+        for start, end in zip([0, *cuts.tolist()], [*cuts.tolist(), len(file_sizes)], strict=True):
+            own_spec = validation_spec if source.is_validation else training_spec
+            batch = Chunk(work, f"{len(tasks):06d}")
+            tasks.append((batch, source.files[start:end], first_file + start, own_spec, chunk_bytes))
+        first_file += len(source.files)
+    read = workers.map("read", stages.read_files, tasks)
+    to_clean = [(chunk, task[3]) for task, chunks in zip(tasks, read, strict=True) for chunk in chunks]
+    workers.map("clean", stages.clean_chunk, to_clean)
+    chunks = [chunk for chunk, _ in to_clean]
+    return Corpus(chunks, "masked" if spec.mask_contacts else "text", [len(source.files) for source in sources])
+
+
+def _check_text_left(sources: list[dict[str, Any]], *, is_weighted: bool) -> None:
+    for role, key in (("validation", "data.validation"), ("training", "data.sources")):
+        own = [source for source in sources if source["role"] == role]
+        emptied = [source for source in own if not source["documents_kept"]]
+        if emptied and (len(emptied) == len(own) or (is_weighted and role == "training")):
+            source = max(emptied, key=lambda source: source["bytes_in"])
+            raise InputError(f"{key}: no text is left of {source['name']}. {explain_loss(source)}")
+
+
+def _tokenizer_sample(
+    corpus: Corpus, held: Array, pools: list[slice], shares: list[float], vocab: int
+) -> Iterator[str]:
+    budget_bytes = min(vocab * _SAMPLE_BYTES_A_TOKEN, _MAX_SAMPLE_BYTES)
+    for pool, share in zip(pools, shares, strict=True):
+        documents = corpus.kept(pool)
+        sizes = corpus.index["size"][documents].astype(np.int64) - held[documents]
+        yield from sample_text(corpus, documents[sizes > 0], sizes[sizes > 0], int(share * budget_bytes) + 1)

@@ -1,0 +1,110 @@
+"""Files to documents: the choice of reader, plain text, and what becomes of a broken record."""
+
+import io
+import re
+from collections.abc import Iterator
+from typing import IO
+
+from forerun.data.formats import ARCHIVE_ERRORS, MAX_DOCUMENT_CHARACTERS, format_of, open_bytes, too_long
+from forerun.data.json_reader import read_json
+from forerun.data.records import BadFileError, Broken, Document, Record, first_undecodable, undecodable
+from forerun.data.sources import SourceFile, list_sources
+from forerun.data.table_reader import read_parquet, read_table
+from forerun.job.data_spec import DataSpec, redact
+from forerun.job.errors import InputError
+
+# A text file longer than any book is a collection. It is read in parts, so that all cores share the work.
+WHOLE_FILE_CHARACTERS = 16_000_000
+PART_CHARACTERS = 1_000_000
+
+_LEADING_BLANK_LINES = re.compile(r"\s*\n")
+
+
+def read_texts(spec: DataSpec) -> Iterator[str]:
+    """The documents of `spec.sources` as read, with no cleaning."""
+    for source in list_sources(spec.model_copy(update={"validation": []})):
+        for file in source.files:
+            yield from (record.utf8.decode() for record in read_file(file, spec) if isinstance(record, Document))
+
+
+def read_file(file: SourceFile, spec: DataSpec) -> Iterator[Record]:
+    """Broken records are yielded only under `data.skip_broken`; otherwise the first one stops the work."""
+    shown = redact(file.location)
+    for record in _records(file, shown, spec):
+        if isinstance(record, Broken) and not spec.skip_broken:
+            skip = "set data.skip_broken = true to skip and count what is broken"
+            raise InputError(f"{shown}, {record.problem}. {record.fix}, or {skip}.")
+        yield record
+
+
+def _records(file: SourceFile, shown: str, spec: DataSpec) -> Iterator[Record]:
+    kind, compression = format_of(file.name)
+    line = 0
+    try:
+        with open_bytes(file.location, compression, seekable=kind == "parquet") as stream:
+            if kind == "parquet":
+                records = read_parquet(io.BytesIO(stream.read()) if compression else stream, shown, spec)
+            else:
+                text = io.TextIOWrapper(stream, spec.encoding, errors="surrogateescape")
+                if kind in ("json", "jsonl"):
+                    records = read_json(text, shown, spec, may_be_array=kind == "json")
+                elif kind in ("csv", "tsv"):
+                    records = read_table(text, shown, spec, delimiters=",;\t|" if kind == "csv" else "\t,;")
+                else:
+                    records = _read_text(text, spec)
+            for record in records:
+                line = record.line
+                yield record
+    except BadFileError as error:
+        yield Broken(error.problem, error.fix, line + 1)
+    except UnicodeError:
+        yield undecodable(line + 1, 0, spec.encoding)
+    except ARCHIVE_ERRORS as error:
+        if compression is None:
+            raise InputError(f"Cannot read {shown}: {error}.") from None
+        problem = f"after line {line}: the {compression} archive is damaged or cut off ({error})"
+        yield Broken(problem, "Copy the file again", line + 1)
+
+
+def _read_text(file: IO[str], spec: DataSpec) -> Iterator[Record]:
+    # A small first read, because a read reserves all the memory that it asks for.
+    text = file.read(1 << 16).removeprefix("\ufeff")
+    if len(text) >= (1 << 16) - 1:
+        text += file.read(WHOLE_FILE_CHARACTERS + 1 - len(text))
+    parts = _parts(text, file) if len(text) > WHOLE_FILE_CHARACTERS else iter([text])
+    line, part = 1, next(parts)
+    if blank := _LEADING_BLANK_LINES.match(part):
+        line, part = line + blank[0].count("\n"), part[blank.end() :]
+    continues = False
+    for following in parts:
+        yield _text_document(part, line, continues, spec)
+        line, part, continues = line + part.count("\n"), following, True
+    last_line_end = part.find("\n", len(part.rstrip()))
+    yield _text_document(part[: last_line_end + 1] if last_line_end >= 0 else part, line, continues, spec)
+
+
+def _parts(text: str, file: IO[str]) -> Iterator[str]:
+    """Parts that join to the whole, cut at a blank line if there is one near, else at a line's end or a space."""
+    start, end, line = 0, PART_CHARACTERS, 1
+    while True:
+        if end >= len(text):
+            text, end, start = text[start:] + file.read(max(end - start, PART_CHARACTERS)), end - start, 0
+            if end >= len(text):
+                yield text
+                return
+        found = (text.rfind(gap, (start + end) // 2, end) for gap in ("\n\n", "\n", " ", "。"))
+        cut = next((position + 1 for position in found if position >= 0), None)
+        if cut is not None:
+            cut += text.startswith("\n", cut) and cut + 1 < len(text)
+            yield text[start:cut]
+            start, end, line = cut, cut + PART_CHARACTERS, line + text.count("\n", start, cut)
+        elif end - start >= MAX_DOCUMENT_CHARACTERS:
+            raise BadFileError(too_long(f"line {line}") + " with no break to cut it at", "Cut it into lines")
+        else:
+            end += end - start
+
+
+def _text_document(text: str, line: int, continues: bool, spec: DataSpec) -> Record:
+    if (position := first_undecodable(text)) is not None:
+        return undecodable(line + text.count("\n", 0, position), len(text), spec.encoding)
+    return Document(text.encode(), line, continues)

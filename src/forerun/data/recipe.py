@@ -1,0 +1,81 @@
+"""What a prepared folder is made from: the files' content and the settings that shape the result, but no path."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import xxhash
+
+from forerun.data.formats import explained, format_of, open_bytes
+from forerun.data.prepared import Prepared
+from forerun.data.sources import Source, SourceFile, list_sources
+from forerun.data.tokenizer import Tokenizer
+from forerun.data.workers import Progress
+from forerun.job.data_spec import DataSpec, is_url
+
+# Raise this when the same files and settings would give other tokens, so that older results are not reused.
+RULES_VERSION = 1
+_SHAPING_SETTINGS = {"text_field", "encoding", "quoted_cells", "skip_broken", "filter", "dedup", "mask_contacts"}
+_VOCAB_BY_TEXT_BYTES = ((10**6, 1024), (30 * 10**6, 4096), (300 * 10**6, 8192), (3 * 10**9, 16384))
+
+
+def vocab_for(text_bytes: int) -> int:
+    return next((vocab for limit, vocab in _VOCAB_BY_TEXT_BYTES if text_bytes < limit), 32768)
+
+
+def shares_of(spec: DataSpec) -> list[float] | None:
+    """Each training source's share of the rows; None if they are not mixed by weight."""
+    if spec.weights is None or len(spec.weights) < 2:
+        return None
+    return [float(f"{weight / sum(spec.weights):.9g}") for weight in spec.weights]
+
+
+def text_recipe(spec: DataSpec, sources: list[Source], on_progress: Progress) -> dict[str, Any]:
+    total, done, contents = sum(len(source.files) for source in sources), 0, []
+    for source in sources:
+        digest = xxhash.xxh3_128()
+        for file_digest in _file_digests(source.files):
+            digest.update(file_digest)
+            done += 1
+            if done % (total // 200 + 1) == 0 or done == total:
+                on_progress("check", done, total)
+        contents.append({"validation": source.is_validation, "content": digest.hexdigest()})
+    settings = spec.model_dump(include=_SHAPING_SETTINGS)
+    return {"rules_version": RULES_VERSION, "sources": contents, "shares": shares_of(spec), **settings}
+
+
+def _file_digests(files: list[SourceFile]) -> Iterator[bytes]:
+    if not is_url(files[0].location):
+        yield from map(_file_digest, files)
+        return
+    with ThreadPoolExecutor(16) as threads:  # the time goes into waiting
+        for first in range(0, len(files), 64):
+            yield from threads.map(_file_digest, files[first : first + 64])
+
+
+def _file_digest(file: SourceFile) -> bytes:
+    digest = xxhash.xxh3_128(format_of(file.name).kind.encode())
+    with open_bytes(file.location) as stream, explained(file.location):
+        while block := stream.read(1 << 16):
+            digest.update(block)
+    return digest.digest()
+
+
+def has_tokenizer(prepared: Prepared, tokenizer: Tokenizer | None, vocab: int | None) -> bool:
+    if tokenizer is not None:
+        return tokenizer.fingerprint == prepared.tokenizer.fingerprint
+    trained = prepared.manifest["trained_vocab"]
+    # Where the text ran out of pairs to merge, every size from the one reached up gives the same tokenizer.
+    return trained is not None and trained["reached"] <= (vocab or trained["default"]) <= trained["asked"]
+
+
+def is_prepared_from(prepared: Prepared, spec: DataSpec, vocab: int | None) -> bool:
+    """Whether `prepared` is what `prepare` makes of `spec`. It reads the files once and parses nothing."""
+    tokenizer = None if spec.tokenizer is None else Tokenizer.open(spec.tokenizer)
+    if (named := Prepared.named_by(spec)) is not None:
+        tokenizer = tokenizer or named.tokenizer
+        return named.fingerprint == prepared.fingerprint and has_tokenizer(prepared, tokenizer, vocab)
+    recipe = text_recipe(spec, list_sources(spec), lambda *_: None)
+    # A run goes on with the text that it began with, even if newer rules would clean that text otherwise.
+    recipe["rules_version"] = prepared.manifest["recipe"]["rules_version"]
+    return recipe == prepared.manifest["recipe"] and has_tokenizer(prepared, tokenizer, vocab)
