@@ -9,5 +9,13 @@ class RunFailedError(Exception):
     """The input was fine but the work could not be finished. Exit status 1."""
 
 
+class StoppedBySignalError(Exception):
+    """The run saved and stopped as a signal asked. Exit status 128 plus the signal's number."""
+
+    def __init__(self, message: str, number: int) -> None:
+        super().__init__(message)
+        self.number = number
+
+
 def missing_extra(extra: str, purpose: str) -> InputError:
     return InputError(f"{purpose} needs the {extra} extra. In Forerun's checkout, run: pip install '.[{extra}]'")

@@ -7,6 +7,7 @@ from typing import Any
 
 from forerun.job.errors import InputError
 
+WEIGHT_INDEX = "model.safetensors.index.json"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -33,6 +34,21 @@ def model_folder(name: str, file_patterns: list[str]) -> Path:
     except Exception as error:  # the hub's HTTP library, and so its errors, differ between versions
         reason = str(error).strip().partition("\n")[0]
         raise InputError(f"{name} is not a folder, and the hub did not serve it: {reason}") from error
+
+
+def weights_folder(name: str) -> Path:
+    return model_folder(name, ["config.json", "model*.safetensors", WEIGHT_INDEX])
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").exists():
+        return [folder / "model.safetensors"]
+    if (folder / WEIGHT_INDEX).exists():
+        return [
+            folder / name
+            for name in sorted(set(read_json_object(folder / WEIGHT_INDEX).get("weight_map", {}).values()))
+        ]
+    raise InputError(f"{folder} has no model.safetensors. Pickled weights (.bin, .pt) are never read: convert them.")
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

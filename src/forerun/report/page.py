@@ -1,0 +1,57 @@
+"""What every page is made with: escaped templates, and plots as inline images."""
+
+import base64
+import io
+import warnings
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from forerun.job.files import write_atomically
+from forerun.report.units import compact, duration, size
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#b8a800")
+
+
+def new_plot(x_label: str, y_label: str = "", height_inches: float = 3.1) -> Axes:
+    axes = Figure(figsize=(5.6, height_inches), layout="constrained").add_subplot()
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(color="#e6e8eb", linewidth=0.8)
+    axes.set_axisbelow(True)
+    return axes
+
+
+def plot_text(text: str) -> str:
+    """Users' text in a plot: between dollar signs, matplotlib would read it as a formula."""
+    return text.replace("$", r"\$")
+
+
+def inline_image(axes: Axes) -> str:
+    """The `src` of an image. An SVG inside an <img> can run nothing."""
+    svg = io.BytesIO()
+    figure = axes.get_figure(root=True)
+    assert figure is not None
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None, "Type": None, "Format": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def write_page(template: str, path: Path, **values: Any) -> None:
+    """Templates extend base.html, and have the filters `compact`, `duration` and `size`."""
+    environment = Environment(
+        loader=PackageLoader("forerun.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"compact": compact, "duration": duration, "size": size}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # A file name that is not valid UTF-8 must not cost the page.
+    write_atomically(path, environment.get_template(template).render(**values).encode(errors="replace").decode())
