@@ -1,9 +1,10 @@
-"""The light filter: it drops only what is useless in any language and for any purpose."""
+"""Whether a document stays. The light rules drop only what is useless in any language and for any purpose."""
 
 import re
 from collections import Counter
 
 from forerun.data.chunks import Fate
+from forerun.data.web_rules import judge_web_page
 
 # Control characters other than white space, backspace and escape, and the mark that a failed decoding leaves.
 _NOT_TEXT = re.compile("[\x00-\x07\x0e-\x1a\x1c-\x1f\x7f\ufffd]")
@@ -21,7 +22,7 @@ def judge(text: str, level: str) -> Fate:
         return Fate.BINARY
     if _is_one_line_repeated(text):
         return Fate.REPEATED_LINE
-    return Fate.KEPT
+    return judge_web_page(text) if level == "web" else Fate.KEPT
 
 
 def _is_binary(text: str) -> bool:

@@ -13,16 +13,13 @@ import xxhash
 from numpy.typing import NDArray
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
+from forerun.data.word_cache import QWEN2_WORDS, WordCache, word_cache_for
 from forerun.job.errors import InputError
 from forerun.job.files import write_atomically
 from forerun.job.hub import model_folder, read_json_object
 
 END_TOKEN = "<|endoftext|>"
 SMALLEST_VOCAB = 257  # every byte, and the end token
-# Qwen2's rule for splitting text into words, which llama.cpp also implements.
-_WORD_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _USUAL_END_TOKENS = (END_TOKEN, "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 _CARRIED_FILES = ("chat_template.jinja", "chat_template.json", "special_tokens_map.json")
 # The library holds over 100 bytes for each character that it encodes, so long texts go through in pieces.
@@ -81,7 +78,7 @@ class Tokenizer:
     def train(cls, texts: Iterable[str], vocab: int) -> Self:
         """Lossless byte-level BPE. It has fewer than `vocab` tokens if the text runs out of pairs to merge."""
         backend = tokenizers.Tokenizer(models.BPE())
-        split = pre_tokenizers.Split(tokenizers.Regex(_WORD_PATTERN), behavior="isolated")
+        split = pre_tokenizers.Split(tokenizers.Regex(QWEN2_WORDS), behavior="isolated")
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
         backend.decoder = decoders.ByteLevel()
@@ -132,9 +129,9 @@ class Tokenizer:
         """Ids with no special token: none is added, and one spelled out in the text stays text."""
         encoded: list[list[NDArray[np.int64]]] = [[] for _ in texts]
         for owners, pieces in self._batches(texts):
-            encodings = self._plain.encode_batch_fast(pieces, add_special_tokens=False)
-            for owner, piece, encoding in zip(owners, pieces, encodings, strict=True):
-                ids = np.array(encoding.ids, dtype=np.int64)
+            all_ids = self._word_cache.encode(pieces) if self._word_cache else self._plain_batch(pieces)
+            for owner, piece, own_ids in zip(owners, pieces, all_ids, strict=True):
+                ids = np.array(own_ids, dtype=np.int64)
                 encoded[owner].append(self._without_end_id(piece) if self.end_id in ids else ids)
         return [pieces[0] if len(pieces) == 1 else np.concatenate(pieces) for pieces in encoded]
 
@@ -143,6 +140,13 @@ class Tokenizer:
         backend = tokenizers.Tokenizer.from_str(self._json)
         backend.encode_special_tokens = True  # meaning: as ordinary text
         return backend
+
+    @cached_property
+    def _word_cache(self) -> WordCache | None:
+        return word_cache_for(self._json, self._plain_batch)
+
+    def _plain_batch(self, texts: list[str]) -> list[list[int]]:
+        return [encoding.ids for encoding in self._plain.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _plain_ids(self, text: str) -> list[int]:
         return list(self._plain.encode(text, add_special_tokens=False).ids)
