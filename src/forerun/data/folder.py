@@ -10,14 +10,14 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from forerun.job.errors import InputError
 from forerun.job.files import flush_to_disk, write_atomically
 
 FORMAT_VERSION = 1
 MARKER = ".forerun-data"
-MANIFEST = "prepared.json"
+MANIFEST = "forerun-data.json"
 TOKENS = "tokens"
 TOKENIZER = "tokenizer"
 VALIDATION = "validation.jsonl"
@@ -26,7 +26,7 @@ _WORK = "work"
 
 def is_prepared(folder: Path) -> bool:
     """Whether `prepare` finished here. `Prepared.open` says whether the result is still whole."""
-    return (folder / MANIFEST).is_file() and ((folder / MARKER).exists() or (folder / TOKENIZER).is_dir())
+    return (folder / MANIFEST).is_file()
 
 
 def is_own_output(folder: Path) -> bool:
@@ -50,7 +50,7 @@ def claim(out: Path) -> Iterator[None]:
     lock = FileLock(out / f"{MARKER}.lock")
     try:
         out.mkdir(parents=True, exist_ok=True)
-        (out / MARKER).touch()
+        (out / MARKER).open("a").close()
         lock.acquire(timeout=0)
     except Timeout:
         raise InputError(f"Another process is preparing text in {out}. Wait for it, or give another folder.") from None
@@ -90,7 +90,7 @@ def publish(work: Path, out: Path, manifest: dict[str, Any]) -> None:
 
 
 @contextmanager
-def whole_file(path: Path) -> Iterator[Any]:
+def whole_file(path: Path) -> Iterator[IO[bytes]]:
     """A binary file that appears whole or not at all, even if a cluster runs the task that writes it twice at once."""
     partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
     try:

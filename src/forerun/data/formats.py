@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any, Literal, NamedTuple
 
-from forerun.job.data_spec import is_url, redact
+from forerun.job.data_spec import is_url, redact, redact_message
 from forerun.job.errors import InputError, missing_extra
 
 MAX_DOCUMENT_CHARACTERS = 64_000_000  # War and Peace has about 3.2 million
@@ -42,10 +42,6 @@ class Format(NamedTuple):
     compression: str | None
 
 
-class UnreadableError(InputError):
-    """The bytes could not be fetched. Unlike damage, this may pass, so it is never skipped and counted."""
-
-
 def format_of(name: str) -> Format:
     suffixes = name.rpartition("/")[2].lower().split(".")[1:]
     compression = _COMPRESSIONS[suffixes.pop()] if suffixes and suffixes[-1] in _COMPRESSIONS else None
@@ -69,7 +65,7 @@ def explained(location: str) -> Iterator[None]:
         raise InputError(f"Reading {redact(location)} needs another package: {error}.") from None
     except Exception as error:  # each back end has its own classes
         reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-        raise UnreadableError(f"Cannot read {redact(location)}: {redact(str(reason))}.") from None
+        raise InputError(f"Cannot read {redact(location)}: {redact_message(str(reason), location)}.") from None
 
 
 class _RemoteFile(io.RawIOBase):

@@ -28,7 +28,8 @@ _MEND = "Mend the line"
 def read_json(file: IO[str], shown: str, spec: DataSpec, *, may_be_array: bool) -> Iterator[Record]:
     lines = ((number, line) for number, line in enumerate(bounded_lines(file), 1) if line.strip())
     head = list(islice(lines, 1))
-    if head and may_be_array and (head[0][1].lstrip().startswith("[") or head[0][1].strip() == "{"):
+    opening = head[0][1].strip() if head else ""
+    if opening == "[" or (may_be_array and (opening == "{" or opening.startswith("["))):
         yield from _documents(_whole_value(*head[0], file, spec), shown, "record", spec)
     else:
         parsed = ((number, len(line), _parse(line, number, spec)) for number, line in chain(head, lines))
@@ -62,6 +63,8 @@ def _documents(parsed: Iterable[_Parsed], shown: str, unit: str, spec: DataSpec)
     while group := _next_group(parsed):
         records = [(number, value) for number, _, value in group if isinstance(value, dict)]
         if field is None and records:
+            if not spec.skip_broken:  # a broken line is the better thing to report, and it ends the reading
+                yield from (value for _, _, value in group if isinstance(value, Broken))
             names = list(dict.fromkeys(name for _, record in records for name in record))
             # Records that spell the name differently are one field; one record with both spellings is not.
             wanted = spec.text_field or "text"
@@ -75,12 +78,12 @@ def _documents(parsed: Iterable[_Parsed], shown: str, unit: str, spec: DataSpec)
 
 
 def _next_group(parsed: Iterator[_Parsed]) -> list[_Parsed]:
-    """A sample's worth of records. It ends early at a broken one, so that this is the first thing reported."""
+    """A sample's worth of records, or fewer if they are long."""
     group, total_size = [], 0
     for item in islice(parsed, SAMPLED_RECORDS):
         group.append(item)
         total_size += item[1]
-        if total_size > 1_000_000 or isinstance(item[2], Broken):
+        if total_size > 1_000_000:
             break
     return group
 

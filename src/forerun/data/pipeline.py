@@ -20,7 +20,7 @@ from forerun.data.chunks import Array, Chunk, Corpus
 from forerun.data.dedup import deduplicate
 from forerun.data.formats import format_of
 from forerun.data.prepared import NewerFormatError, Prepared
-from forerun.data.recipe import has_tokenizer, shares_of, text_recipe, vocab_for
+from forerun.data.recipe import check_agrees, has_tokenizer, shares_of, text_recipe, vocab_for
 from forerun.data.shards import write_shards
 from forerun.data.sources import Source, SourceFile, list_sources
 from forerun.data.split import hold_out, sample_text
@@ -43,10 +43,12 @@ def prepare(
     """The text of `spec` as tokens in `out`. What is there already, finished or not, is used if it still applies."""
     tokenizer = None if spec.tokenizer is None else Tokenizer.open(spec.tokenizer)
     if (named := Prepared.named_by(spec)) is not None:
-        _check_agrees(named, spec, tokenizer)
+        check_agrees(named, spec, tokenizer)
         return named
     if tokenizer is None and vocab is not None and vocab < SMALLEST_VOCAB:
         raise InputError(f"model.vocab is {vocab}. A tokenizer needs {SMALLEST_VOCAB}: every byte and the end token.")
+    if spec.weights is not None and len(spec.weights) != len(spec.sources):
+        raise InputError("data.weights needs one number for each entry of data.sources. A folder is one source.")
     out = out.absolute()
     folder.check_usable(out)
     sources = list_sources(spec, out)
@@ -72,19 +74,6 @@ def prepare(
             prepared = Prepared.open(out)
         folder.discard_work(out)
     return prepared
-
-
-def _check_agrees(named: Prepared, spec: DataSpec, tokenizer: Tokenizer | None) -> None:
-    """Prepared text is used as it is, so a setting that it was not made with must not pass unnoticed."""
-    if tokenizer is not None and tokenizer.fingerprint != named.tokenizer.fingerprint:
-        raise InputError(
-            f"{named.folder} was prepared with another tokenizer than {spec.tokenizer}, so its ids mean other words. "
-            "Prepare the text again with data.tokenizer set to that one."
-        )
-    recipe, defaults = named.manifest["recipe"], DataSpec()
-    for key in ("validation", "filter", "dedup", "mask_contacts"):
-        if getattr(spec, key) not in (getattr(defaults, key), recipe.get(key)):
-            raise InputError(f"data.{key} cannot change {named.folder}, which is prepared. Unset it, or name the text.")
 
 
 def _reusable(out: Path, recipe: dict[str, Any], tokenizer: Tokenizer | None, vocab: int | None) -> Prepared | None:
@@ -139,7 +128,7 @@ def _read_and_clean(spec: DataSpec, sources: list[Source], work: Path, workers: 
     sizes = [list(map(_estimated_bytes, source.files)) for source in sources]
     chunk_bytes = int(np.clip(sum(map(sum, sizes)) // _CHUNKS_WANTED, *_CHUNK_BYTES_RANGE))
     # The web rules are a choice about what to train on. Validation keeps to the light ones, so that scores compare.
-    training_spec = spec.model_copy(update={"sources": [], "validation": []})
+    training_spec = spec.model_copy(update={"sources": [], "validation": [], "scheduler": None})
     validation_spec = training_spec.model_copy(update={"filter": "light"} if spec.filter == "web" else {})
     tasks: list[tuple[Any, ...]] = []
     first_file = 0

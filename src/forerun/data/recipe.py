@@ -12,6 +12,7 @@ from forerun.data.sources import Source, SourceFile, list_sources
 from forerun.data.tokenizer import Tokenizer
 from forerun.data.workers import Progress
 from forerun.job.data_spec import DataSpec, is_url
+from forerun.job.errors import InputError
 
 # Raise this when the same files and settings would give other tokens, so that older results are not reused.
 RULES_VERSION = 1
@@ -67,6 +68,29 @@ def has_tokenizer(prepared: Prepared, tokenizer: Tokenizer | None, vocab: int | 
     trained = prepared.manifest["trained_vocab"]
     # Where the text ran out of pairs to merge, every size from the one reached up gives the same tokenizer.
     return trained is not None and trained["reached"] <= (vocab or trained["default"]) <= trained["asked"]
+
+
+def check_agrees(named: Prepared, spec: DataSpec, tokenizer: Tokenizer | None) -> None:
+    """Prepared text is used as it is, so a setting that it was not made with must not pass unnoticed."""
+    if tokenizer is not None and tokenizer.fingerprint != named.tokenizer.fingerprint:
+        raise InputError(
+            f"{named.folder} was prepared with another tokenizer than {spec.tokenizer}, so its ids mean other words. "
+            "Prepare the text again with data.tokenizer set to that one."
+        )
+    recipe, defaults = named.manifest["recipe"], DataSpec()
+    keys = ("filter", "dedup", "mask_contacts")
+    differing = [key for key in keys if getattr(spec, key) not in (getattr(defaults, key), recipe[key])]
+    if shares_of(spec) not in (None, named.shares):
+        differing.append("weights")
+    if spec.validation:
+        own = [source["content"] for source in recipe["sources"] if source["validation"]]
+        listed = list_sources(DataSpec(sources=spec.validation, exclude=spec.exclude))
+        if own != [source["content"] for source in text_recipe(spec, listed, lambda *_: None)["sources"]]:
+            differing.append("validation")
+    if differing:
+        raise InputError(
+            f"{named.folder} was not prepared with this data.{differing[0]}. Unset that key, or name the text itself."
+        )
 
 
 def is_prepared_from(prepared: Prepared, spec: DataSpec, vocab: int | None) -> bool:

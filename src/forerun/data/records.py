@@ -75,8 +75,8 @@ def choose_field(names: Sequence[str], sample: Sequence[Mapping[str, Any]], want
         raise InputError(f'{place} has no field "{wanted}", only {_listed(names)}. Correct data.text_field.')
     strings = {name: [record[name] for record in sample if isinstance(record.get(name), str)] for name in names}
     candidates = [name for name, values in strings.items() if any(_PROSE.search(value[:2000]) for value in values)]
-    if len(candidates) == 1:
-        return candidates[0]
+    if len(candidates) == 1 or (len(names) == 1 and strings[names[0]]):
+        return (candidates or names)[0]
     if candidates:
         raise InputError(f"{place}: {_listed(candidates)} could each be the text. Set data.text_field to one of them.")
     raise InputError(

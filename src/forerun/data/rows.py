@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from forerun.data.folder import TOKENS
 from forerun.data.prepared import Prepared
+from forerun.job.errors import RunFailedError
 
 IGNORED_TARGET = -100
 _OPEN_SHARDS = 128  # each map holds a file descriptor
@@ -36,6 +37,13 @@ def permuted(position: int, count: int, key: int) -> int:
         position = left << half_bits | right
         if position < count:
             return position
+
+
+def _mapped(path: Path, dtype: str) -> NDArray[Any]:
+    try:
+        return np.asarray(np.memmap(path, dtype, mode="r"))  # the plain view slices several times faster
+    except FileNotFoundError:
+        raise RunFailedError(f"{path} is gone: the prepared text was moved or rebuilt during the run.") from None
 
 
 class _Stream:
@@ -63,8 +71,7 @@ class RowOrder:
         self._seq_len, self._seed, self._end_id = seq_len, seed, prepared.tokenizer.end_id
         folder: Path = prepared.folder / TOKENS
         dtype, shards = prepared.manifest["token_dtype"], prepared.manifest["shards"]
-        # A plain view of the map slices several times faster than np.memmap does.
-        open_shard = lru_cache(_OPEN_SHARDS)(lambda name: np.asarray(np.memmap(folder / name, dtype, mode="r")))
+        open_shard = lru_cache(_OPEN_SHARDS)(lambda name: _mapped(folder / name, dtype))
         shares = prepared.shares or [1.0]
         by_stream: list[list[dict[str, Any]]] = [[] for _ in shares]
         for shard in shards:

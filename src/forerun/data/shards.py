@@ -39,7 +39,9 @@ def write_shards(
         documents, sizes = documents[sizes > 0], sizes[sizes > 0]
         if len(documents):
             source_number = int(np.searchsorted(corpus.source_firsts, documents[0], side="right")) - 1
-            shard: dict[str, Any] = {"file": f"{len(shards):06d}.bin", "source": source_number - first_training_source}
+            # The recipe's key is in the name, so that a run never reads on in text that was rebuilt under it.
+            name = f"{work.name[:8]}-{len(shards):06d}.bin"
+            shard: dict[str, Any] = {"file": name, "source": source_number - first_training_source}
             spans = corpus.spans(documents, 0, sizes)
             tasks.append((work / TOKENS / shard["file"], spans, work / TOKENIZER, tokenizer.fingerprint, dtype))
             shards.append(shard)

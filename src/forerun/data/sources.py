@@ -31,6 +31,9 @@ class SourceFile(NamedTuple):
     location: str  # a path or URL that opens it
     stored_bytes: int
 
+    def __repr__(self) -> str:
+        return f"SourceFile({self.name!r})"  # Dask logs the arguments of a task that fails
+
 
 @dataclass
 class Source:

@@ -32,6 +32,7 @@ class _Header(NamedTuple):
     line_index: int
     delimiter: str
     names: list[str]
+    is_padded: bool  # a space follows each delimiter
 
 
 def read_table(file: IO[str], shown: str, spec: DataSpec, *, delimiters: str) -> Iterator[Record]:
@@ -47,7 +48,8 @@ def read_table(file: IO[str], shown: str, spec: DataSpec, *, delimiters: str) ->
                 raise BadFileError(*undecodable(number, 0, spec.encoding)[:2])
         if any(line.strip() for line in head):
             raise InputError(
-                f'{shown}, line 1: found no header. Add one that names a column "text" or data.text_field.'
+                f"{shown}, line 1: cannot tell which line is the header. Set data.text_field to the name of the "
+                'column of text, or add a header that calls it "text".'
             )
         return
     rows = _rows(chain(head[header.line_index + 1 :], lines), header, spec)
@@ -68,31 +70,41 @@ def _lines_until_text(lines: Iterator[str]) -> list[str]:
     return []
 
 
+def _readings(index: int, line: str, delimiters: str) -> list[_Header]:
+    """The line as a header under each delimiter, the one with the most cells first."""
+    readings = []
+    for delimiter in delimiters:
+        with suppress(csv.Error):
+            cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+            names = [cell.strip() for cell in cells]
+            is_padded = len(names) > 1 and line.count(f"{delimiter} ") >= len(names) - 1
+            readings.append(_Header(index, delimiter if len(names) > 1 else _ONE_COLUMN, names, is_padded))
+    return sorted(readings, key=lambda reading: -len(reading.names))
+
+
 def _find_header(lines: list[str], delimiters: str, wanted: str) -> _Header | None:
-    """The first line that names the text column; else the first with the most cells, all of them like names."""
-    best: _Header | None = None
-    for index, line in enumerate(lines):
-        readings = []
-        for delimiter in delimiters if len(line) < 100_000 else "":
-            with suppress(csv.Error):
-                cells = [
-                    cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-                ]
-                readings.append(_Header(index, delimiter if len(cells) > 1 else _ONE_COLUMN, cells))
-        readings.sort(key=lambda reading: -len(reading.names))
-        for reading in readings:
-            if any(same_name(name, wanted) for name in reading.names):
-                return reading
-        if readings and (names := list(filter(None, readings[0].names))) and all(map(_COLUMN_NAME.fullmatch, names)):
-            is_title_or_data = best is not None and (best.line_index < index - 5 or sum(map(bool, best.names)) > 1)
-            if best is None or (len(names) > 1 and not is_title_or_data):
-                best = readings[0]
+    """The first line that names the text column. Else the first full line, provided that it reads like names."""
+    by_line = [readings for index, line in enumerate(lines) if (readings := _readings(index, line, delimiters))]
+    for reading in chain.from_iterable(by_line):
+        if any(same_name(name, wanted) for name in reading.names):
+            return reading
+    best, best_count = None, 0
+    for reading, *_ in by_line:
+        names = set(reading.names) - {""}
+        are_names = all(map(_COLUMN_NAME.fullmatch, names))
+        if len(names) > best_count:  # a title, or a row that groups the columns, has fewer
+            if are_names or best is None:
+                best, best_count = reading if are_names else None, len(names)
+        elif names and best is not None and best_count > 1:
+            return None if are_names and len(names) == best_count else best  # two such lines: either could be it
     return best
 
 
 def _rows(lines: Iterable[str], header: _Header, spec: DataSpec) -> Iterator[tuple[int, list[str]] | Broken]:
     quoting: Any = csv.QUOTE_MINIMAL if spec.quoted_cells else csv.QUOTE_NONE
-    reader = csv.reader(lines, delimiter=header.delimiter, quoting=quoting, strict=True)
+    reader = csv.reader(
+        lines, delimiter=header.delimiter, quoting=quoting, skipinitialspace=header.is_padded, strict=True
+    )
     while True:
         number = header.line_index + reader.line_num + 2
         try:

@@ -66,7 +66,9 @@ class Tokenizer:
             if not config.get(role) and (token := special.get(role) or _token_in_model_config(backend, model, role)):
                 config[role] = token
         if not config.get("eos_token"):
-            config["eos_token"] = next((t for t in _USUAL_END_TOKENS if backend.token_to_id(t) is not None), "")
+            added = {token.content for token in backend.get_added_tokens_decoder().values()}
+            usual = [token for token in _USUAL_END_TOKENS if backend.token_to_id(token) is not None]
+            config["eos_token"] = max(usual, key=added.__contains__, default="")
         if backend.token_to_id(_token_text(config["eos_token"])) is None:
             raise InputError(f"{path} has no end token. Name one as eos_token in a tokenizer_config.json beside it.")
         if config.pop("auto_map", None) or not config.get("tokenizer_class"):

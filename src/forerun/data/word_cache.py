@@ -41,11 +41,12 @@ class WordCache:
     def encode(self, texts: list[str]) -> list[NDArray[np.uint32]]:
         if self._characters > _CAPACITY_CHARACTERS:
             self._ids, self._characters = {}, 0
+        known = self._ids  # another thread may start afresh meanwhile
         pieces = list(map(self._piece.findall, texts))
-        new = list(set(chain.from_iterable(pieces)).difference(self._ids))
-        self._ids.update(zip(new, (array("I", ids).tobytes() for ids in self._encode(new)), strict=True))
+        new = list(set(chain.from_iterable(pieces)).difference(known))
+        known.update(zip(new, (array("I", ids).tobytes() for ids in self._encode(new)), strict=True))
         self._characters += sum(map(len, new))
-        return [np.frombuffer(b"".join(map(self._ids.__getitem__, own)), np.uint32) for own in pieces]
+        return [np.frombuffer(b"".join(map(known.__getitem__, own)), np.uint32) for own in pieces]
 
 
 def word_cache_for(tokenizer_json: str, encode: Encoder) -> WordCache | None:

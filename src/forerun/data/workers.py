@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from forerun.job.data_spec import DataSpec, redact
+from forerun.job.data_spec import DataSpec, redact, redact_message
 from forerun.job.errors import InputError, RunFailedError, missing_extra
 
 Progress = Callable[[str, int, int | None], None]
@@ -69,7 +69,7 @@ class _Cluster(Workers):
 
         futures = {self._client.submit(function, *task, pure=False): index for index, task in enumerate(tasks)}
         try:
-            for future in distributed.as_completed(futures):
+            for future in distributed.as_completed(futures, loop=self._client.loop):
                 yield futures[future], future.result()
         except (distributed.KilledWorker, distributed.CancelledError) as error:
             raise RunFailedError(
@@ -124,4 +124,6 @@ def _connect(address: str) -> Any:
     try:
         return distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise InputError(f"data.scheduler: no Dask scheduler at {redact(address)}: {redact(str(error))}.") from None
+        raise InputError(
+            f"data.scheduler: no Dask scheduler at {redact(address)}: {redact_message(str(error), address)}."
+        ) from None

@@ -15,8 +15,9 @@ EXAMPLE_SOURCE = "example:stdlib"
 
 _URL = re.compile(r"[A-Za-z][\w+.:-]*://")
 # Either user:password@, where an unescaped password may hold a slash (but is no port number), or token@.
-_USER_INFO = re.compile(r"(?<=://)(?:[^/:\s]*:(?!\d+/)\S*|[^/\s]*)@")
-_WEB_QUERY = re.compile(r"(https?://[^\s?#]*)[?#]\S*", re.IGNORECASE)
+_USER_INFO = re.compile(r"(?<=://)(?:[^/:\s]*:(?!\d+/|:)(?:(?!://)\S)*|[^/\s]*)@")
+# Outside the web, a question mark with no key after it is a wildcard.
+_QUERY = re.compile(r"(https?://[^\s?#]*(?=[?#])|://[^\s?]*(?=\?[\w-]+=))(\S*)", re.IGNORECASE)
 
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
@@ -29,9 +30,19 @@ def has_wildcard(name: str) -> bool:
     return any(character in name for character in "*?[")
 
 
-def redact(text: str) -> str:
-    """`text` without the user, password and query of any URL in it. A signed URL has its secret in the query."""
-    return _USER_INFO.sub("", _WEB_QUERY.sub(r"\1", _USER_INFO.sub("", text)))
+def redact(url: str) -> str:
+    """Without user, password and query. A signed URL has its secret in the query."""
+    return _QUERY.sub(r"\1", _USER_INFO.sub("", url))
+
+
+def redact_message(message: str, url: str) -> str:
+    """A library's message about `url`, which may quote it whole or in pieces, without its secrets."""
+    logins = [login.removesuffix("@") for login in _USER_INFO.findall(url)]
+    secrets = [piece for login in logins for piece in re.split("[:/]", login) if len(piece) > 2]
+    message = redact(message)
+    for secret in [*logins, *(query for _, query in _QUERY.findall(url)), *secrets]:
+        message = message.replace(secret, "***") if secret else message
+    return message
 
 
 class DataSpec(Section):
@@ -70,7 +81,8 @@ class DataSpec(Section):
 
     @model_validator(mode="after")
     def _one_weight_a_source(self) -> Self:
-        if self.weights is not None and len(self.weights) != len(self.sources):
+        # A single source may be a folder prepared with these weights, which only `prepare` can tell.
+        if self.weights is not None and len(self.sources) not in (1, len(self.weights)):
             raise ValueError(f"data.weights needs one number for each of the {len(self.sources)} data.sources")
         return self
 

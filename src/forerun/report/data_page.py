@@ -1,0 +1,83 @@
+"""The accounting page of prepared text: what came in, what each rule dropped, and samples to judge the rules by."""
+
+from pathlib import Path
+from typing import Any
+
+from forerun.data import Prepared
+from forerun.report.page import COLOURS, inline_image, new_plot, write_page
+from forerun.report.units import size
+
+RULES = {
+    "broken": "Lines or files that could not be read, skipped under data.skip_broken",
+    "empty": "Nothing but white space",
+    "binary": "Over 10% control characters or replacement marks",
+    "repeated_line": "One line, 20 times or more, is 95% of the text",
+    "too_few_words": "Under 50 words",
+    "too_many_words": "Over 100,000 words",
+    "word_length": "Mean word length outside 3 to 10 characters",
+    "symbols": "Over one hash sign or ellipsis in 10 words",
+    "bullet_lines": "Over 90% of lines start with a bullet",
+    "ellipsis_lines": "Over 30% of lines end in an ellipsis",
+    "few_letters": "Under 80% of words and marks hold a letter",
+    "no_stop_words": "Fewer than two of: the, be, to, of, and, that, have, with",
+    "repeated_paragraphs": "Over 30% of paragraphs, or 20% of characters, repeat an earlier paragraph",
+    "repeated_lines": "Over 30% of lines, or 20% of characters, repeat an earlier line",
+    "repeated_phrases": "Too much of the text is in repeated phrases of 2 to 10 words",
+    "in_validation": "The same or nearly the same text is in data.validation",
+    "exact_duplicate": "The same text came earlier",
+    "near_duplicate": "An earlier document that was kept shares 75% or more of their five-word phrases",
+}
+
+
+def write_data_page(prepared: Prepared, path: Path) -> None:
+    summary, accounting = prepared.summary(), prepared.manifest["accounting"]
+    funnel = _funnel(summary)
+    write_page(
+        "data.html",
+        path,
+        summary=summary,
+        recipe=prepared.manifest["recipe"],
+        funnel=funnel,
+        rules=RULES,
+        samples=accounting["samples"],
+        funnel_plot=_funnel_plot(funnel, summary["bytes_in"]),
+        length_plot=_length_plot(accounting["length_histogram"]),
+    )
+
+
+def _funnel(summary: dict[str, Any]) -> list[dict[str, Any]]:
+    """What each rule dropped and what it left, in the order in which they apply."""
+    documents, text_bytes, steps = summary["documents_in"], summary["bytes_in"], []
+    for reason, count in summary["dropped"].items():
+        dropped_bytes = summary["dropped_bytes"][reason]
+        documents, text_bytes = documents - count, text_bytes - dropped_bytes
+        left = {"documents_left": documents, "bytes_left": text_bytes}
+        steps.append({"reason": reason, "documents": count, "bytes": dropped_bytes, **left})
+    return steps
+
+
+def _funnel_plot(funnel: list[dict[str, Any]], bytes_in: int) -> str:
+    axes = new_plot("Share of the bytes read (%)", height_inches=max(3.1, 0.24 * len(funnel) + 1))
+    labels = ["read", *(step["reason"].replace("_", " ") for step in funnel)]
+    left = [100.0, *(100 * step["bytes_left"] / bytes_in for step in funnel)]
+    axes.barh(labels, left, color=COLOURS[0], label="left")
+    dropped = [0.0, *(100 * step["bytes"] / bytes_in for step in funnel)]
+    axes.barh(labels, dropped, left=left, color=COLOURS[1], label="dropped")
+    axes.set(xlim=(0, 100), ylim=(max(len(labels), 5) - 0.5, -0.5))
+    axes.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
+    return inline_image(axes)
+
+
+def _length_plot(histogram: dict[str, list[int]]) -> str:
+    kept, dropped = histogram["kept"], histogram["dropped"]
+    first = next(index for index in range(len(kept)) if kept[index] or dropped[index])
+    # Bin k holds lengths from 2^(k-1) up to 2^k bytes, and bin 0 the empty documents.
+    starts = range(first - 1, len(kept) - 1)
+    axes = new_plot("Length", "Documents")
+    axes.bar(starts, kept[first:], 0.94, align="edge", color=COLOURS[0], label="kept")
+    axes.bar(starts, dropped[first:], 0.94, bottom=kept[first:], align="edge", color=COLOURS[1], label="dropped")
+    edges = range(first - 1, len(kept), len(starts) // 7 + 1)
+    axes.set_xticks(edges, [size(2**edge if edge >= 0 else 0) for edge in edges])
+    axes.locator_params(axis="y", integer=True)
+    axes.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
+    return inline_image(axes)
