@@ -13,18 +13,7 @@ from forerun.data.word_cache import QWEN2_WORDS
 from forerun.job.data_spec import DataSpec
 from forerun.job.errors import InputError
 
-AWKWARD = [
-    *" \t\r\n\x0b\x1c\x85\xa0\u180e\u2003\u2028\u3000\u0301",
-    "  ",
-    "\n\n",
-    "'s",
-    "a",
-    "Be",
-    "12",
-    ";",
-    "中",
-    "<|endoftext|>",
-]
+AWKWARD = [*" \t\r\n\x0b\x1c\x85\xa0\u180e\u2003\u2028\u0301'_;é٣中", "  ", "\n\n", "s", "Be", "12", "<|endoftext|>"]
 awkward_text = st.lists(st.sampled_from(AWKWARD), max_size=30).map("".join)
 # Merges between all these characters exist only in a tokenizer that has seen them side by side.
 AWKWARD_SAMPLE = [a + b + c for a in AWKWARD for b in AWKWARD for c in AWKWARD]
@@ -51,6 +40,7 @@ def foreign(kind):
         )
     trainer = trainers.BpeTrainer(vocab_size=2500, special_tokens=["<s>", "</s>"], show_progress=False)
     backend.train_from_iterator(AWKWARD_SAMPLE + documents(10), trainer)
+    backend.add_tokens(["s_12"] if kind == "qwen" else [])
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     return backend
 

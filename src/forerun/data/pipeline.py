@@ -20,6 +20,7 @@ from forerun.data.chunks import Array, Chunk, Corpus
 from forerun.data.dedup import deduplicate
 from forerun.data.formats import format_of
 from forerun.data.prepared import NewerFormatError, Prepared
+from forerun.data.readers import read_file
 from forerun.data.recipe import check_agrees, has_tokenizer, shares_of, text_recipe, vocab_for
 from forerun.data.shards import write_shards
 from forerun.data.sources import Source, SourceFile, list_sources
@@ -32,6 +33,7 @@ from forerun.job.errors import InputError, RunFailedError
 _CHUNK_BYTES_RANGE = (1_000_000, 16_000_000)
 _CHUNKS_WANTED = 128
 _FILE_OVERHEAD_BYTES = 1000
+_HUGE_FILE_BYTES = 200_000_000
 _USUAL_COMPRESSION_RATIO = 3
 _SAMPLE_BYTES_A_TOKEN = 1500
 _MAX_SAMPLE_BYTES = 100_000_000
@@ -52,6 +54,8 @@ def prepare(
     out = out.absolute()
     folder.check_usable(out)
     sources = list_sources(spec, out)
+    if not folder.is_prepared(out):
+        _try_largest_files(spec, sources)
     with folder.claim(out):
         recipe = text_recipe(spec, sources, on_progress)
         prepared = _reusable(out, recipe, tokenizer, vocab)
@@ -74,6 +78,14 @@ def prepare(
             prepared = Prepared.open(out)
         folder.discard_work(out)
     return prepared
+
+
+def _try_largest_files(spec: DataSpec, sources: list[Source]) -> None:
+    """Refuse a huge file of the wrong kind now, and not after all of it has been hashed."""
+    for source in sources:
+        largest = max(source.files, key=lambda file: file.stored_bytes)
+        if largest.stored_bytes > _HUGE_FILE_BYTES:
+            next(read_file(largest, spec), None)
 
 
 def _reusable(out: Path, recipe: dict[str, Any], tokenizer: Tokenizer | None, vocab: int | None) -> Prepared | None:
