@@ -16,3 +16,38 @@ def shared():
     if not folder.is_dir():
         pytest.skip("reads other people's files from ../shared, which is absent")
     return folder
+
+
+@pytest.fixture
+def job(tmp_path, monkeypatch):
+    """A job file that trains in a moment, beside its text, in the working directory."""
+    from helpers import made_up_documents, write_documents
+
+    monkeypatch.chdir(tmp_path)
+    write_documents(tmp_path / "text.jsonl", made_up_documents())
+    (tmp_path / "tiny.toml").write_text(
+        '[data]\nsources = ["text.jsonl"]\n'
+        "[model]\nlayers = 2\nhidden = 32\nheads = 4\nvocab = 300\n"
+        '[train]\nsteps = 12\nseq_len = 32\nglobal_batch = 4\nwarmup_steps = 4\ncheckpoint_every = 3\nprecision = "fp32"\n'
+    )
+    return tmp_path / "tiny.toml"
+
+
+@pytest.fixture
+def no_plots(monkeypatch):
+    """Drawing takes longer than a tiny run does."""
+    monkeypatch.setattr("forerun.report.run_page.run_plots", lambda runs: [])
+    monkeypatch.setattr("forerun.workflow.text.write_data_page", lambda *_: None)
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    from forerun.job.errors import InputError
+    from forerun.job.hub import weights_folder
+
+    name = "HuggingFaceTB/SmolLM2-135M"
+    try:
+        weights_folder(name)
+    except InputError as error:
+        pytest.skip(f"needs the hub: {error}")
+    return name

@@ -1,0 +1,1 @@
+"""Speed targets, as ratios measured side by side. docs/benchmarks.md has the methods and the figures."""

@@ -1,0 +1,184 @@
+"""Forerun and transformers behind one interface. Each runs in a process of its own, so memory is counted apart."""
+
+import multiprocessing
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from forerun.job.load import validate_job
+from forerun.job.resolved import ResolvedJob
+from forerun.model.hf import export_weights
+from forerun.model.initial import initialise
+from forerun.runs.metrics import StepRecord
+from forerun.train.batches import Rows, batches_on, make_batch
+from forerun.train.device import find_machine
+from forerun.train.learner import build_learner
+from forerun.train.loop import run_steps
+from forerun.train.readings import Readings
+from forerun.train.updater import ADAM_BETA2, ADAM_EPS
+from forerun.workflow.sizing import Text, resolve
+
+RowSource = Callable[[int], Rows]
+
+
+def job_of(model: dict[str, Any], train: dict[str, Any], **sections: Any) -> ResolvedJob:
+    job = validate_job({"model": model, "train": train, **sections}, "the benchmark")
+    return resolve(job, Text(train_tokens=10**12, tokenizer_vocab=1), find_machine(), peak_flops_per_s=1)
+
+
+def random_rows(job: ResolvedJob, step: int) -> Rows:
+    """Zipf-distributed, which loads experts unevenly as text does. Token 0 ends documents of about 1,000 tokens."""
+    random, size = np.random.default_rng(step), (job.train.global_batch, job.train.seq_len + 1)
+    tokens = (job.shape.vocab ** random.random(size)).astype(np.int64) * (random.random(size) > 1 / 1000)
+    return tokens[:, :-1], tokens[:, 1:]
+
+
+class Forerun:
+    """Through the real loop, with its batching and its readings of each step."""
+
+    def __init__(self, job: ResolvedJob, rows: RowSource, end_id: int = 0) -> None:
+        self.job, self.rows, self.end_id, self.device = job, rows, end_id, torch.device(find_machine().kind)
+        self.learner = build_learner(job, self.device)
+        initialise(self.learner.model, job.train.seed)
+        self.losses: list[float] = []
+
+    def export(self, folder: Path) -> None:
+        export_weights(self.job.shape, self.learner.model.state_dict().items(), folder, None, self.end_id)
+
+    def train(self, count: int) -> None:
+        steps = range(len(self.losses) + 1, len(self.losses) + 1 + count)
+        self._last_step = steps[-1]
+        batches = batches_on(self.device, lambda step: make_batch(self.job, self.rows(step), self.end_id), steps)
+        readings, ahead = Readings(self.job, self.device, 0), int(self.device.type == "cuda")
+        run_steps(steps, batches, self.learner.stepper, self.learner.updater, readings, self, ahead)
+
+    def wants_pause(self, step: int) -> bool:
+        return step == self._last_step
+
+    def observe(self, record: StepRecord) -> None:
+        self.losses.append(record.loss)
+
+    def pause(self, record: StepRecord) -> bool:
+        self.observe(record)
+        return True
+
+
+class Transformers:
+    """The usual fast loop: SDPA, fused AdamW, clipping, and on a GPU BF16 autocast over FP32 weights."""
+
+    def __init__(
+        self,
+        job: ResolvedJob,
+        rows: RowSource,
+        weights: Path | None,
+        lr_of_step: Callable[[int], float],
+        compiled: bool = False,
+        **options: str,
+    ) -> None:
+        import transformers
+
+        from forerun.job.hf_config import config_of
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        self.job, self.rows, self.lr_of_step, self.device = job, rows, lr_of_step, torch.device(find_machine().kind)
+        torch.manual_seed(job.train.seed)
+        if weights:
+            self.model = transformers.AutoModelForCausalLM.from_pretrained(weights, **options).to(self.device)
+        else:
+            with self.device:
+                config = transformers.AutoConfig.for_model(**config_of(job.shape))
+                self.model = transformers.AutoModelForCausalLM.from_config(config, **options)
+        self.model.train()
+        self.forward = torch.compile(self.model) if compiled and self.device.type == "cpu" else self.model
+        if compiled and self.device.type == "cuda":
+            # Layer by layer and the loss, since compiling the whole model takes minutes.
+            for layer in self.model.model.layers:
+                layer.compile()
+            self.model.loss_function = torch.compile(self.model.loss_function)
+        decayed = {name: p.ndim > 1 and "embed_tokens" not in name for name, p in self.model.named_parameters()}
+        groups = [
+            {"params": [p for name, p in self.model.named_parameters() if decayed[name] == kind], "weight_decay": decay}
+            for kind, decay in ((True, job.train.weight_decay), (False, 0.0))
+        ]
+        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, ADAM_BETA2), eps=ADAM_EPS, fused=True)
+        self.losses: list[float] = []
+
+    def train(self, count: int) -> None:
+        settings, losses = self.job.train, []
+        for step in range(len(self.losses) + 1, len(self.losses) + 1 + count):
+            inputs, targets = (torch.from_numpy(rows.copy()).to(self.device) for rows in self.rows(step))
+            total = 0
+            for x, y in zip(inputs.split(settings.micro_batch), targets.split(settings.micro_batch), strict=True):
+                with torch.autocast(self.device.type, torch.bfloat16, enabled=settings.precision == "bf16"):
+                    loss = self.forward(x, labels=y, shift_labels=y, use_cache=False).loss * (len(x) / len(inputs))
+                loss.backward()
+                total += loss.detach()
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), settings.clip_norm, foreach=True)
+            for group in self.optimizer.param_groups:
+                group["lr"] = self.lr_of_step(step)
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            losses.append(total)
+        self.losses += torch.stack(losses).tolist()
+
+
+def _status_bytes(key: str) -> int:
+    return 1024 * int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+class _Host:
+    """What a contender's process holds."""
+
+    contender: Any
+    imported_bytes: int
+
+    @classmethod
+    def build(cls, kind: type, arguments: tuple, options: dict[str, Any]) -> None:
+        if kind is Transformers:
+            from transformers import LlamaForCausalLM, Qwen3MoeForCausalLM  # noqa: F401
+        torch.optim.SGD([torch.zeros(1)]).step()  # imports the rest of torch
+        cls.imported_bytes = _status_bytes("VmRSS")
+        cls.contender = kind(*arguments, **options)
+
+    @classmethod
+    def train(cls, count: int) -> float:
+        start = time.perf_counter()
+        cls.contender.train(count)
+        return time.perf_counter() - start
+
+    @classmethod
+    def peak_bytes(cls) -> tuple[int, int]:
+        if torch.cuda.is_available():
+            return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_allocated()
+        return _status_bytes("VmHWM"), _status_bytes("VmHWM") - cls.imported_bytes
+
+    @classmethod
+    def apply(cls, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(cls.contender, *arguments)
+
+
+class Remote:
+    def __init__(self, kind: type, *arguments: Any, **options: Any) -> None:
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._process.submit(_Host.build, kind, arguments, options).result()
+
+    def train(self, count: int) -> float:
+        """The seconds that it took."""
+        return self._process.submit(_Host.train, count).result()
+
+    def peak_bytes(self) -> tuple[int, int]:
+        """Of the whole process, and above what its imports take. On a GPU, the allocator's peak for both."""
+        return self._process.submit(_Host.peak_bytes).result()
+
+    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self._process.submit(_Host.apply, function, *arguments).result()
+
+    def close(self) -> None:
+        self._process.shutdown()

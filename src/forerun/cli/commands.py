@@ -1,0 +1,154 @@
+"""Arguments in, results and exit status out. The work is in `workflow`."""
+
+import json
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from forerun import workflow
+from forerun.cli.progress import printable, terminal_listener
+from forerun.cli.results import describe_prepared, describe_run, describe_score
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Override a job key. Repeatable.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value on standard output, and nothing else.")]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, a Hugging Face folder or a hub id.")]
+
+
+@contextmanager
+def _working() -> Iterator[workflow.Listener]:
+    try:
+        with terminal_listener() as listener:
+            yield listener
+    except (workflow.InputError, workflow.RunFailedError) as error:
+        typer.echo(printable(f"error: {error}"), err=True)
+        raise typer.Exit(2 if isinstance(error, workflow.InputError) else 1) from error
+    except workflow.StoppedBySignalError as error:
+        typer.echo(str(error), err=True)
+        raise typer.Exit(128 + error.number) from error
+    except KeyboardInterrupt as error:
+        typer.echo("Interrupted. The same command goes on from what was saved.", err=True)
+        raise typer.Exit(128 + signal.SIGINT) from error
+
+
+def _print(result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> None:
+    typer.echo(json.dumps(result, indent=2) if as_json else printable(describe(result)))
+
+
+def _print_path(path: Path, as_json: bool) -> None:
+    _print({"path": str(path)}, as_json, lambda _: f"Wrote {path}")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"forerun {version('forerun')}")
+        raise typer.Exit
+
+
+@app.callback()
+def forerun(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Train a language model from one job file. Start with `forerun train`, which needs nothing."""
+
+
+@app.command()
+def init(
+    template: Annotated[str, typer.Argument(help="dense or moe.")] = "dense",
+    out: Annotated[Path, typer.Option(help="The file to write.")] = Path("job.toml"),
+    as_json: AsJson = False,
+) -> None:
+    """Write a commented job file."""
+    with _working():
+        path = workflow.init(template, out)
+    _print_path(path, as_json)
+
+
+@app.command()
+def train(
+    job: Annotated[
+        Path | None, typer.Argument(help="A job file, or a run folder. Default: the built-in example.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/ and the job's name.")] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Prepare the text, train, and report. Run it again to resume."""
+    with _working() as listener:
+        summary = workflow.train(job, out, overrides or (), listener)
+    _print(summary, as_json, describe_run)
+
+
+@app.command()
+def prepare(
+    job: Annotated[Path, typer.Argument(help="A job file.")],
+    out: Annotated[Path | None, typer.Option(help="The folder to write. Default: runs/JOB-data.")] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Read, clean, deduplicate and tokenize a job's text."""
+    with _working() as listener:
+        summary = workflow.prepare(job, out, overrides or (), listener)
+    _print(summary, as_json, describe_prepared)
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Run folders, finished or not.")],
+    out: Annotated[Path | None, typer.Option(help="Default: RUN/report.html, or comparison.html for several.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a run's page, or overlay several runs and list the settings that differ."""
+    with _working():
+        path = workflow.report(runs, out)
+    _print_path(path, as_json)
+
+
+@app.command()
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Argument(help="Default: start a new document.")] = "",
+    max_tokens: Annotated[int, typer.Option(help="The most tokens to add.")] = 200,
+    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
+    top_p: Annotated[float, typer.Option(help="Sample from the likeliest tokens that hold this share.")] = 0.95,
+    seed: int = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Continue a prompt."""
+    with _working() as listener:
+        result = workflow.generate(
+            model, prompt, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, listener=listener
+        )
+    _print(result, as_json, lambda _: result["prompt"] + result["text"])
+
+
+@app.command("eval")
+def evaluate(
+    model: Model,
+    text: Annotated[list[str], typer.Option(metavar="FILE...", help="Files, folders or globs, as in data.sources.")],
+    more_text: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a model on text, in loss and bits per byte."""
+    with _working() as listener:
+        score = workflow.evaluate(model, [*text, *(more_text or ())], overrides or (), listener)
+    _print(score, as_json, describe_score)
+
+
+@app.command()
+def export(model: Model, out: Annotated[Path, typer.Option(help="A new folder.")], as_json: AsJson = False) -> None:
+    """Write a Hugging Face folder, from an unfinished run's last checkpoint too."""
+    with _working() as listener:
+        path = workflow.export(model, out, listener)
+    _print_path(path, as_json)

@@ -1,0 +1,77 @@
+"""Progress on standard error: a live bar on a terminal, and a line now and then in a log."""
+
+import re
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.text import Text
+
+from forerun.report.units import duration
+from forerun.runs.listener import Listener
+from forerun.runs.metrics import StepRecord
+
+_LOG_EVERY_SECONDS = 10
+_SMOOTHED_STEPS = 30
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """A sample or a file name must not be able to command the terminal."""
+    return _CONTROL_CHARACTERS.sub("\ufffd", text)
+
+
+class TerminalListener(Listener):
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._task = progress.add_task("Starting", total=None, detail="")
+        self._recent: deque[tuple[StepRecord, float]] = deque(maxlen=_SMOOTHED_STEPS)
+        self._warmed_up, self._logged_at = False, time.monotonic()
+
+    def say(self, text: str) -> None:
+        self._progress.console.print(Text(printable(text)), soft_wrap=True)
+
+    def stage(self, name: str, done: int = 0, total: int | None = None) -> None:
+        self._show(name, done, total, f"{done / total:.0%}" if total else f"{done:,}" if done else "")
+
+    def step(self, record: StepRecord, last_step: int, mfu: float) -> None:
+        if len(self._recent) == 1 and not self._warmed_up:  # the first step compiles and fills caches
+            self._recent.clear()
+            self._warmed_up = True
+        self._recent.append((record, mfu))
+        seconds = sum(recent.step_seconds for recent, _ in self._recent)
+        tokens_per_s = sum(recent.tokens for recent, _ in self._recent) / seconds
+        mean_mfu = sum(recent.step_seconds * share for recent, share in self._recent) / seconds
+        seconds_left = (last_step - record.step) * seconds / len(self._recent)
+        loss = "not finite" if record.loss is None else f"{record.loss:.3f}"
+        detail = f"loss {loss}  {tokens_per_s:,.0f} tokens/s  MFU {mean_mfu:.0%}  {duration(seconds_left)} left"
+        self._show(f"Step {record.step:,}/{last_step:,}", record.step, last_step, detail, record.step in (1, last_step))
+        if record.val_loss is not None and record.step < last_step:
+            self.say(
+                f"Step {record.step:,}: validation loss {record.val_loss:.3f}, "
+                f"{record.val_bits_per_byte:.3f} bits per byte"
+            )
+
+    def _show(self, name: str, done: int, total: int | None, detail: str, must_log: bool = False) -> None:
+        self._progress.tasks[0].total = total  # update() cannot go back to an unknown total
+        self._progress.update(self._task, description=printable(name), completed=done, detail=detail)
+        if self._progress.disable and (must_log or time.monotonic() - self._logged_at > _LOG_EVERY_SECONDS):
+            self._logged_at = time.monotonic()
+            self.say(f"{name}  {detail}".strip())
+
+
+@contextmanager
+def terminal_listener() -> Iterator[Listener]:
+    console = Console(stderr=True)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=None),
+        TextColumn("{task.fields[detail]}"),
+    )
+    with Progress(
+        *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_interactive
+    ) as progress:
+        yield TerminalListener(progress)

@@ -1,0 +1,53 @@
+"""What the commands print when they are done."""
+
+from pathlib import Path
+from typing import Any
+
+from forerun.report import units
+
+
+def describe_run(summary: dict[str, Any]) -> str:
+    mfu, basis, run = summary["mfu"], summary["mfu_basis"], Path(summary["run"])
+    skipped = f", {len(summary['skipped_steps'])} skipped as not finite" if summary["skipped_steps"] else ""
+    rows = {
+        "Validation": f"loss {summary['val_loss']:.3f}, {summary['val_bits_per_byte']:.3f} bits per byte "
+        f"(xz: {summary['val_xz_bits_per_byte']:.3f})",
+        "Trained": f"{summary['tokens']:,} tokens in {summary['steps']:,} steps{skipped}, "
+        f"{units.duration(summary['seconds'])} in all",
+        "Speed": f"{summary['tokens_per_s']:,.0f} tokens/s",
+        "MFU": f"{mfu['steps_only']:.1%} steps only, {mfu['end_to_end']:.1%} end to end, "
+        f"{mfu['document_masked']:.1%} document masked",
+        "": f"= tokens/s x {units.flops(basis['flops_per_token'])} a token "
+        f"(6 x matrix parameters + causal attention) / {units.flops(basis['peak_flops_per_s'])}/s ({basis['peak_source']} peak)",
+        "Energy": units.energy(summary["energy_joules"]),
+        **({"Cost": units.cost(summary["cost"])} if summary["cost"] is not None else {}),
+        "Model": run / "model",
+        "Report": run / "report.html",
+    }
+    sample = summary["sample"]["prompt"] + summary["sample"]["text"]
+    return "\n".join(
+        ["", "Sample", *(f"  | {line}" for line in sample.splitlines()), ""]
+        + [f"{label:<12}{value}" for label, value in rows.items()]
+    )
+
+
+def describe_prepared(summary: dict[str, Any]) -> str:
+    dropped = "".join(
+        f"\n  {count:,} dropped: {reason.replace('_', ' ')}" for reason, count in summary["dropped"].items() if count
+    )
+    epochs = summary["epochs_by_source"]
+    mixed = "".join(
+        f"\n  {count:.3g} epochs of {name}" for name, count in epochs.items() if len(set(epochs.values())) > 1
+    )
+    return (
+        f"{summary['documents_kept']:,} of {summary['documents_in']:,} documents kept{dropped}\n"
+        f"{summary['tokens']:,} tokens in {summary['folder']}{mixed}\n"
+        f"Report: {summary['report']}"
+    )
+
+
+def describe_score(score: dict[str, Any]) -> str:
+    return (
+        f"loss {score['loss']:.4f}, {score['bits_per_byte']:.4f} bits per byte, "
+        f"on {score['tokens']:,} tokens in {score['documents']:,} document(s)"
+    )

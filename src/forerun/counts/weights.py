@@ -1,0 +1,79 @@
+"""The list of a model's weights, under the names that the built model gives them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+from forerun.job.shape import Shape
+
+Role = Literal["embedding", "head", "matrix", "experts", "router", "norm", "bias"]
+MUON_ROLES = ("matrix", "experts")
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    size: tuple[int, ...]
+    role: Role
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.size)
+
+
+@lru_cache(maxsize=64)
+def list_weights(shape: Shape) -> tuple[Weight, ...]:
+    """A tied embedding is listed once, as the head."""
+    table = (shape.vocab, shape.hidden)
+    return (
+        Weight("embed_tokens.weight", table, "head" if shape.tied else "embedding"),
+        *(
+            Weight(f"layers.{layer}.{weight.name}", weight.size, weight.role)
+            for layer in range(shape.layers)
+            for weight in _layer_weights(shape, layer)
+        ),
+        Weight("norm.weight", (shape.hidden,), "norm"),
+        *([] if shape.tied else [Weight("lm_head.weight", table, "head")]),
+    )
+
+
+def _layer_weights(shape: Shape, layer: int) -> Iterator[Weight]:
+    yield Weight("input_layernorm.weight", (shape.hidden,), "norm")
+    for letter, heads in (("q", shape.heads), ("k", shape.kv_heads), ("v", shape.kv_heads)):
+        yield Weight(f"self_attn.{letter}_proj.weight", (heads * shape.head_dim, shape.hidden), "matrix")
+        if shape.qkv_bias:
+            yield Weight(f"self_attn.{letter}_proj.bias", (heads * shape.head_dim,), "bias")
+        if shape.qk_norm and letter != "v":
+            yield Weight(f"self_attn.{letter}_norm.weight", (shape.head_dim,), "norm")
+    yield Weight("self_attn.o_proj.weight", (shape.hidden, shape.heads * shape.head_dim), "matrix")
+    yield Weight("post_attention_layernorm.weight", (shape.hidden,), "norm")
+    moe = shape.moe_of(layer)
+    if moe is None:
+        yield from _swiglu_weights("mlp", shape.hidden, shape.ffn_hidden)
+        return
+    yield Weight("mlp.gate.weight", (moe.experts, shape.hidden), "router")
+    yield from _swiglu_weights("mlp.experts", shape.hidden, moe.expert_hidden, moe.experts)
+    if moe.shared_hidden:
+        yield from _swiglu_weights("mlp.shared_experts", shape.hidden, moe.shared_hidden)
+
+
+def _swiglu_weights(prefix: str, hidden: int, inner: int, *experts: int) -> Iterator[Weight]:
+    for name, size in (("gate", (inner, hidden)), ("up", (inner, hidden)), ("down", (hidden, inner))):
+        yield Weight(f"{prefix}.{name}_proj.weight", (*experts, *size), "experts" if experts else "matrix")
+
+
+def params_total(shape: Shape) -> int:
+    return sum(weight.count for weight in list_weights(shape))
+
+
+@lru_cache(maxsize=64)
+def params_active(shape: Shape, matrices_only: bool = False) -> int:
+    """What one token is computed with: the head is in, the input embedding is out."""
+    left_out = ("embedding", "norm", "bias") if matrices_only else ("embedding",)
+    return sum(
+        weight.count // shape.moe.experts * shape.moe.top_k if shape.moe and weight.role == "experts" else weight.count
+        for weight in list_weights(shape)
+        if weight.role not in left_out
+    )

@@ -1,0 +1,62 @@
+"""Spell out `model.like` and `model.weights` as the keys that they stand for."""
+
+import tomllib
+from pathlib import Path
+
+from forerun.job.errors import InputError
+from forerun.job.hf_config import shape_of
+from forerun.job.hub import model_folder, read_json_object
+from forerun.job.load import Table, differences, overlay
+from forerun.job.schema import ModelSpec
+from forerun.job.shape import Shape
+
+# These change no weight's size, so a run that continues from weights may set them.
+_FREE_WITH_WEIGHTS = ("context", "rope_", "window", "global_", "moe.balance")
+
+
+def presets() -> dict[str, Table]:
+    return tomllib.loads(Path(__file__).with_name("presets.toml").read_text(encoding="utf-8"))
+
+
+def published_shape(name: str) -> Shape:
+    """The shape in a config.json, a model's folder or a hub id."""
+    path = Path(name) if Path(name).is_file() else model_folder(name, ["config.json"]) / "config.json"
+    return shape_of(read_json_object(path), str(path))
+
+
+def spell_out(spec: ModelSpec) -> ModelSpec:
+    given = spec.model_dump(exclude_none=True)
+    if spec.weights:
+        base = published_shape(spec.weights).model_dump(exclude_none=True)
+        _refuse_reshaping(base, given, spec.weights)
+    elif spec.like:
+        base = _like(spec.like)
+        _adapt(base, given)
+    else:
+        return spec
+    return ModelSpec.model_validate(overlay(base, given))
+
+
+def _like(name: str) -> Table:
+    if preset := presets().get(name.lower()):
+        return preset
+    if "/" not in name:
+        raise InputError(f"model.like = {name!r} is no preset, file or hub id. Presets: {', '.join(presets())}.")
+    # A new model's context is the length that it is trained at.
+    return published_shape(name).model_dump(exclude_none=True, exclude={"context"})
+
+
+def _adapt(base: Table, given: Table) -> None:
+    """Drop what only followed from a key that the job changes."""
+    if given.keys() & {"hidden", "heads"} and base.get("head_dim", 0) * base["heads"] == base["hidden"]:
+        del base["head_dim"]
+    if "global_layers" in base:
+        base["global_layers"] = [layer for layer in base["global_layers"] if layer < given.get("layers", layer + 1)]
+
+
+def _refuse_reshaping(base: Table, given: Table, weights: str) -> None:
+    for key, (theirs, ours) in differences(base, overlay(base, given)).items():
+        if key != "weights" and not key.startswith(_FREE_WITH_WEIGHTS):
+            raise InputError(
+                f"model.{key} = {ours}, but {weights} has {theirs}. Remove the key, or use model.like for new weights."
+            )

@@ -1,0 +1,124 @@
+"""Read a job file with its `--set` overrides, and write one."""
+
+import difflib
+import tomllib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from forerun.job.data_spec import anchor_data_paths
+from forerun.job.errors import InputError
+from forerun.job.hub import anchor_model_name
+from forerun.job.schema import LENGTH_KEYS, Job
+
+MAX_JOB_BYTES = 16 * 2**20
+
+Table = dict[str, Any]
+
+# Keys that say one thing in different ways: setting one replaces the others.
+_ALTERNATIVES = [LENGTH_KEYS, ("like", "weights"), ("global_every", "global_layers")]
+
+
+def load_job(path: Path | None, overrides: Sequence[str] = (), defaults: Table | None = None) -> Job:
+    table = defaults or {}
+    if path is not None:
+        table = overlay(table, _anchor_paths(_read_toml(path), path.resolve().parent))
+    for override in overrides:
+        table = overlay(table, _anchor_paths(_parse_override(override), Path.cwd()))
+    return validate_job(table, " with ".join(filter(None, [str(path or "the job"), "--set" if overrides else ""])))
+
+
+def validate_job(table: Table, origin: str) -> Job:
+    try:
+        return Job.model_validate(table)
+    except ValidationError as error:
+        raise InputError(f"{origin}: " + "\n".join(_explain(problem) for problem in error.errors()[:10])) from error
+
+
+def overlay(base: Table, changes: Table) -> Table:
+    replaced = {key for group in _ALTERNATIVES if changes.keys() & group for key in group}
+    merged = {key: value for key, value in base.items() if key not in replaced}
+    for key, value in changes.items():
+        both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+        merged[key] = overlay(merged[key], value) if both_tables else value
+    return merged
+
+
+def dotted(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def differences(before: Table, after: Table) -> dict[str, tuple[Any, Any]]:
+    old, new = dict(dotted(before)), dict(dotted(after))
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def _read_toml(path: Path) -> Table:
+    try:
+        if path.stat().st_size > MAX_JOB_BYTES:
+            raise InputError(f"{path} is over 16 MiB, so it is no job file. Text goes under [data] sources.")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. `forerun init` writes a job file.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save the job file as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Words and paths need straight quotes, and a path with "
+            "backslashes needs single ones. To train on a text file, list it under [data] sources."
+        ) from error
+
+
+def _parse_override(override: str) -> Table:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not equals or "." not in key:
+        raise InputError(f"--set {override}: expected section.key=value, as in --set train.steps=100")
+    value: Any
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        # A shell strips the quotes from ["a.txt","b.txt"].
+        is_list = text.startswith("[") and text.endswith("]")
+        value = [item.strip() for item in text[1:-1].split(",")] if is_list else text
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    return dict(value)
+
+
+def _anchor_paths(table: Table, base: Path) -> Table:
+    anchored = dict(table)
+    if isinstance(table.get("data"), dict):
+        anchored["data"] = anchor_data_paths(table["data"], base)
+    if isinstance(table.get("model"), dict):
+        anchored["model"] = {
+            key: anchor_model_name(value, base) if key in ("like", "weights") and isinstance(value, str) else value
+            for key, value in table["model"].items()
+        }
+    return anchored
+
+
+def _known_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
+    for name, field in section.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from _known_keys(kind, f"{prefix}{name}.")
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        known = list(_known_keys(Job))
+        misplaced = [other for other in known if other.rpartition(".")[2] == str(problem["loc"][-1]).lower()]
+        near = misplaced or difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.7)
+        return f"{key} is not a key. " + (f"Did you mean {near[0]}?" if near else "docs/job.md lists the keys.")
+    message = problem["msg"].removeprefix("Value error, ")
+    if isinstance(problem["input"], dict | list):
+        return f"{key}: {message}." if key else f"{message}."
+    return f"{key} = {problem['input']!r:.80}: {message}."

@@ -1,0 +1,125 @@
+"""The sections of a job file. A key left at None is chosen from the text and the machine, and then recorded."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+
+from forerun.job.data_spec import DataSpec
+from forerun.job.section import Count, CountFromZero, Hours, Section, StepsOrTime
+
+LENGTH_KEYS = ("steps", "tokens", "epochs")
+
+Router = Literal["softmax", "sigmoid"]
+Balance = Literal["loss", "bias"]
+Recompute = Literal["none", "selective", "full"]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class RopeScaling(Section):
+    """Llama 3's stretching of the slow rotary frequencies."""
+
+    factor: PositiveFloat
+    low_freq_factor: PositiveFloat = 1.0
+    high_freq_factor: PositiveFloat = 4.0
+    original_context: Count = 8192
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must be above low_freq_factor")
+        return self
+
+
+class MoeSpec(Section):
+    experts: Count | None = None
+    top_k: Count | None = None
+    expert_hidden: Count | None = None
+    shared_hidden: CountFromZero | None = None
+    dense_layers: CountFromZero | None = None
+    router: Router | None = None
+    balance: Balance | None = None
+    normalize_top_k: bool | None = None
+
+
+class ModelSpec(Section):
+    like: str | None = None
+    weights: str | None = None
+    layers: Annotated[Count, Field(le=10_000)] | None = None
+    hidden: Count | None = None
+    heads: Count | None = None
+    kv_heads: Count | None = None
+    head_dim: Count | None = None
+    ffn_hidden: Count | None = None
+    vocab: Count | None = None
+    context: Count | None = None
+    tied: bool | None = None
+    qk_norm: bool | None = None
+    qkv_bias: bool | None = None
+    window: CountFromZero | None = None
+    global_every: CountFromZero | None = None
+    global_layers: tuple[CountFromZero, ...] | None = None
+    rope_theta: PositiveFloat | None = None
+    rope_scaling: RopeScaling | None = None
+    norm_eps: PositiveFloat | None = None
+    moe: MoeSpec | None = None
+
+    @model_validator(mode="after")
+    def _one_way_each(self) -> Self:
+        if self.like and self.weights:
+            raise ValueError("set `like` (a shape, with new weights) or `weights` (continue from these), not both")
+        if self.global_every is not None and self.global_layers is not None:
+            raise ValueError("set global_every or global_layers, not both")
+        return self
+
+
+class TrainSpec(Section):
+    steps: Count | None = None
+    tokens: Count | None = None
+    epochs: PositiveFloat | None = None
+    seq_len: Count | None = None
+    global_batch: Count | None = None
+    micro_batch: Count | None = None
+    optimizer: Literal["muon", "adamw"] = "muon"
+    lr: PositiveFloat | None = None
+    embedding_lr_factor: NonNegativeFloat | None = None
+    momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
+    weight_decay: NonNegativeFloat = 0.1
+    warmup_steps: CountFromZero | None = None
+    decay_fraction: Fraction = 0.7
+    clip_norm: NonNegativeFloat = 1.0
+    balance_loss_weight: NonNegativeFloat | None = None
+    router_bias_rate: NonNegativeFloat = 1e-3
+    seed: CountFromZero = 0
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    compile: bool | None = None
+    document_mask: bool = True
+    validate_every: CountFromZero | None = None
+    validation_bytes: Count | None = None
+    checkpoint_every: StepsOrTime = "10 min"
+    keep_checkpoints: Annotated[Count, Field(ge=2)] = 2
+    max_hours: Hours | None = None
+    max_cost: PositiveFloat | None = None
+    tensorboard: bool = False
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        given = [key for key in LENGTH_KEYS if getattr(self, key) is not None]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} each set the run's length: keep one")
+        return self
+
+
+class LayoutSpec(Section):
+    recompute: Recompute = "none"
+
+
+class ClusterSpec(Section):
+    price_per_gpu_hour: NonNegativeFloat | None = None
+
+
+class Job(Section):
+    model: ModelSpec = ModelSpec()
+    data: DataSpec = DataSpec()
+    train: TrainSpec = TrainSpec()
+    layout: LayoutSpec = LayoutSpec()
+    cluster: ClusterSpec = ClusterSpec()

@@ -1,0 +1,110 @@
+"""A model's architecture with nothing left open, and the defaults that complete a partly given one."""
+
+from typing import Any
+
+from pydantic import PositiveFloat
+
+from forerun.job.errors import InputError
+from forerun.job.schema import Balance, ModelSpec, RopeScaling, Router
+from forerun.job.section import Count, CountFromZero, Section
+
+
+class MoeShape(Section):
+    experts: Count
+    top_k: Count
+    expert_hidden: Count
+    shared_hidden: CountFromZero = 0
+    dense_layers: CountFromZero = 0
+    router: Router = "softmax"
+    balance: Balance = "loss"
+    normalize_top_k: bool = True
+
+
+class Shape(Section):
+    layers: Count
+    hidden: Count
+    heads: Count
+    kv_heads: Count
+    head_dim: Count
+    ffn_hidden: Count
+    vocab: Count
+    context: Count
+    tied: bool = False
+    qk_norm: bool = False
+    qkv_bias: bool = False
+    window: CountFromZero = 0
+    global_layers: tuple[int, ...] = ()
+    rope_theta: PositiveFloat = 10_000.0
+    rope_scaling: RopeScaling | None = None
+    norm_eps: PositiveFloat = 1e-6
+    moe: MoeShape | None = None
+
+    def window_of(self, layer: int) -> int:
+        """The most keys that a query of this layer sees, itself included; 0 for all."""
+        return 0 if layer in self.global_layers else self.window
+
+    def moe_of(self, layer: int) -> MoeShape | None:
+        return self.moe if self.moe and layer >= self.moe.dense_layers else None
+
+
+def complete_shape(spec: ModelSpec) -> Shape:
+    """The shape of a spec that has at least `hidden`, `vocab` and `context`."""
+    keys = spec.model_dump(exclude_none=True, exclude={"like", "weights"})
+    hidden = keys["hidden"]
+    keys.setdefault("layers", max(2, round(hidden**0.75 / 12)))
+    usual_head_dim = keys.get("head_dim") or (128 if hidden >= 1024 else 64 if hidden >= 256 else 32)
+    kv_heads = keys.get("kv_heads", 1)
+    if "heads" not in keys:
+        choices = range(kv_heads, max(hidden // usual_head_dim, kv_heads) + 1, kv_heads)
+        keys["heads"] = max((heads for heads in choices if hidden % (2 * heads) == 0), default=choices[-1])
+    heads = keys["heads"]
+    keys.setdefault("kv_heads", heads // 4 if heads % 16 == 0 else heads // 2 if heads % 4 == 0 else heads)
+    if "head_dim" not in keys and hidden % heads:
+        raise InputError(f"model.heads = {heads} does not divide model.hidden = {hidden}. Change one, or set head_dim.")
+    keys.setdefault("head_dim", hidden // heads)
+    keys.setdefault("ffn_hidden", 3 * hidden)
+    _place_global_layers(keys)
+    if "moe" in keys:
+        _complete_moe(keys)
+    # QK norm steadies high learning rates, but no stock class has it together with a QKV bias.
+    keys.setdefault("qk_norm", not keys.get("qkv_bias"))
+    shape = Shape.model_validate(keys)
+    check_shape(shape)
+    return shape
+
+
+def _place_global_layers(keys: dict[str, Any]) -> None:
+    layers, every = keys["layers"], keys.pop("global_every", 0)
+    if every and "window" not in keys:
+        raise InputError("model.global_every needs model.window, the window of the other layers.")
+    chosen = range(every - 1, layers, every) if every else keys.get("global_layers", ())
+    if any(layer >= layers for layer in chosen):
+        raise InputError(f"model.global_layers counts from 0 and must stay below model.layers = {layers}.")
+    if not keys.get("window") or len(set(chosen)) == layers:
+        keys["window"], chosen = 0, ()
+    keys["global_layers"] = tuple(sorted(set(chosen)))
+
+
+def _complete_moe(keys: dict[str, Any]) -> None:
+    moe = keys["moe"]
+    moe.setdefault("experts", 8)
+    moe.setdefault("top_k", min(2, moe["experts"]))
+    moe.setdefault("expert_hidden", max(8, keys["ffn_hidden"] // moe["top_k"] // 8 * 8))
+    # One normalised weight is always 1, which leaves the router without a gradient.
+    moe.setdefault("normalize_top_k", moe["top_k"] > 1 or keys.get("qk_norm") is False)
+    only_dots1_has_it = moe.get("shared_hidden") or moe.get("balance") == "bias" or keys["global_layers"]
+    moe.setdefault("router", "sigmoid" if only_dots1_has_it else "softmax")
+    moe.setdefault("balance", "bias" if moe["router"] == "sigmoid" else "loss")
+
+
+def check_shape(shape: Shape) -> None:
+    if shape.heads % shape.kv_heads:
+        raise InputError(f"model.kv_heads = {shape.kv_heads} must divide model.heads = {shape.heads}.")
+    if shape.head_dim % 2:
+        raise InputError(f"model.head_dim is {shape.head_dim}, but rotary positions need an even number.")
+    if shape.moe and not shape.moe.top_k <= shape.moe.experts >= 2:
+        raise InputError(f"model.moe.experts must be at least 2, and at least model.moe.top_k = {shape.moe.top_k}.")
+    if shape.moe and shape.moe.dense_layers >= shape.layers:
+        raise InputError(
+            f"model.moe.dense_layers must be below model.layers = {shape.layers}, or no layer has experts."
+        )

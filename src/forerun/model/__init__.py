@@ -1,0 +1,1 @@
+"""One configurable decoder, dense or mixture of experts, and its import from and export to Hugging Face."""

@@ -1,0 +1,91 @@
+"""The decoder: only mathematics. Modules carry transformers' names, so that import and export rename almost nothing."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from forerun.job.shape import Shape
+from forerun.model.attention import Attention, KVCache, Rotation, rotation_at
+from forerun.model.kernels.matmul import linear
+from forerun.model.layers import Embedding, FeedForward, Linear, RMSNorm
+from forerun.model.masks import Mask, MaskBuilder, first_visible_keys, strip_mask
+from forerun.model.moe import ExpertLoad, MixtureOfExperts
+
+# From the final states and the head's weight to what the caller wants: logits, or a loss without them.
+Readout = Callable[[Tensor, Tensor], Tensor]
+
+
+class Output(NamedTuple):
+    value: Tensor
+    loads: list[ExpertLoad]
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape, layer: int) -> None:
+        super().__init__()
+        moe = shape.moe_of(layer)
+        self.input_layernorm = RMSNorm(shape.hidden, shape.norm_eps)
+        self.self_attn = Attention(shape)
+        self.post_attention_layernorm = RMSNorm(shape.hidden, shape.norm_eps)
+        self.mlp = MixtureOfExperts(shape.hidden, moe) if moe else FeedForward(shape.hidden, shape.ffn_hidden)
+
+    def forward(
+        self, x: Tensor, rotation: Rotation, mask: Mask, counted_bt: Tensor, cache: KVCache | None
+    ) -> tuple[Tensor, ExpertLoad | None]:
+        x = x + self.self_attn(self.input_layernorm(x), rotation, mask, cache)
+        normed = self.post_attention_layernorm(x)
+        y, load = self.mlp(normed, counted_bt) if isinstance(self.mlp, MixtureOfExperts) else (self.mlp(normed), None)
+        return x + y, load
+
+
+class Decoder(nn.Module):
+    def __init__(self, shape: Shape, compute_dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.shape, self.compute_dtype = shape, compute_dtype
+        self.embed_tokens = Embedding(shape.vocab, shape.hidden)
+        self.layers = nn.ModuleDict({str(layer): Block(shape, layer) for layer in range(shape.layers)})
+        self.norm = RMSNorm(shape.hidden, shape.norm_eps)
+        # A tied head is no module at all, so no way of building the model can untie it.
+        self.lm_head = None if shape.tied else Linear(shape.hidden, shape.vocab, bias=False)
+
+    def forward(
+        self,
+        tokens_bt: Tensor,
+        positions_bt: Tensor | None = None,
+        *,
+        readout: Readout = linear,
+        counted_bt: Tensor | None = None,
+        caches: Sequence[KVCache] | None = None,
+        build_mask: MaskBuilder = strip_mask,
+    ) -> Output:
+        """A token sees as many tokens before it as its position, so a position of 0 starts a new document.
+
+        Without positions, each row is one document. `counted_bt` keeps padding out of the experts' load.
+        """
+        length, cached = tokens_bt.shape[1], caches[0].length if caches else 0
+        plain_causal = positions_bt is None and not cached
+        if positions_bt is None:
+            positions_bt = torch.arange(cached, cached + length, device=tokens_bt.device).expand_as(tokens_bt)
+        if counted_bt is None:
+            counted_bt = torch.ones_like(tokens_bt, dtype=torch.bool)
+        masks = {
+            window: None
+            if plain_causal and not 0 < window < length
+            else build_mask(first_visible_keys(positions_bt, window, cached), cached, self.compute_dtype)
+            for window in {self.shape.window_of(int(layer)) for layer in self.layers}
+        }
+        rotation = rotation_at(self.shape, positions_bt)
+        x, loads = self.embed_tokens(tokens_bt).to(self.compute_dtype), []
+        for layer, block in self.layers.items():
+            cache = caches[int(layer)] if caches else None
+            x, load = block(x, rotation, masks[self.shape.window_of(int(layer))], counted_bt, cache)
+            if load is not None:
+                loads.append(load)
+        return Output(readout(self.norm(x), (self.lm_head or self.embed_tokens).weight), loads)
+
+
+def empty_decoder(shape: Shape, device: torch.device, compute_dtype: torch.dtype = torch.float32) -> Decoder:
+    with device:
+        return Decoder(shape, compute_dtype)

@@ -1,0 +1,88 @@
+"""Which keys each query sees, and attention that skips the rest.
+
+Causality, document masks and windows all come to one number for each query: the first key that it sees.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+
+_CPU_STRIP_QUERIES = 128
+_GPU_STRIP_QUERIES = 1024
+
+
+class Strip(NamedTuple):
+    """Consecutive queries, the keys that any of them sees, and 0 or minus infinity for each pair."""
+
+    first_key: int
+    end_key: int
+    bias_b1qk: Tensor
+
+
+# None is plain causal attention, for which the flash kernels need no mask.
+Mask = BlockMask | list[Strip] | None
+MaskBuilder = Callable[[Tensor, int, torch.dtype], Mask]
+
+
+def first_visible_keys(positions_bt: Tensor, window: int, cached_keys: int) -> Tensor:
+    own_key = torch.arange(cached_keys, cached_keys + positions_bt.shape[1], device=positions_bt.device)
+    return own_key - (positions_bt.clamp(max=window - 1) if window else positions_bt)
+
+
+def strip_mask(first_keys_bt: Tensor, cached_keys: int, dtype: torch.dtype) -> Mask:
+    """Works on every device and for every length, without compiling."""
+    device, strips, start = first_keys_bt.device, [], cached_keys
+    for first_bq in first_keys_bt.split(_CPU_STRIP_QUERIES if device.type == "cpu" else _GPU_STRIP_QUERIES, dim=1):
+        first_key, end_key = int(first_bq.min()), start + first_bq.shape[1]
+        keys, queries = torch.arange(first_key, end_key, device=device), torch.arange(start, end_key, device=device)
+        unseen = (keys < first_bq[:, None, :, None]) | (keys > queries[:, None])
+        bias = torch.zeros(unseen.shape, dtype=dtype, device=device).masked_fill_(unseen, -torch.inf)
+        strips.append(Strip(first_key, end_key, bias))
+        start = end_key
+    return strips
+
+
+@cache
+def _compiled_block_mask() -> Callable[..., BlockMask]:
+    return torch.compile(create_block_mask, dynamic=False)
+
+
+def block_mask(first_keys_bt: Tensor, cached_keys: int, dtype: torch.dtype) -> Mask:
+    """For flex attention inside compiled blocks, in training: made on the device, with no host sync."""
+    first_keys_bt = first_keys_bt.int()
+
+    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (key <= query) & (key >= first_keys_bt[row, query])
+
+    rows, length = first_keys_bt.shape
+    create = _compiled_block_mask() if first_keys_bt.is_cuda else create_block_mask
+    return create(sees, rows, None, length, length, device=first_keys_bt.device)
+
+
+def attend(q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, mask: Mask) -> Tensor:
+    if isinstance(mask, BlockMask):
+        q, k, v = (x.transpose(1, 2) for x in (q_bthd, k_bthd, v_bthd))
+        out: Any = flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
+        return out.transpose(1, 2)  # type: ignore[no-any-return]
+    if mask is None:
+        return _sdpa(q_bthd, k_bthd, v_bthd, None)
+    queries = q_bthd.split([strip.bias_b1qk.shape[2] for strip in mask], dim=1)
+    parts = [
+        _sdpa(q, k_bthd[:, first:end], v_bthd[:, first:end], bias)
+        for q, (first, end, bias) in zip(queries, mask, strict=True)
+    ]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+
+def _sdpa(q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, bias: Tensor | None) -> Tensor:
+    q, k, v = (x.transpose(1, 2) for x in (q_bthd, k_bthd, v_bthd))
+    if q.is_cuda and (bias is not None or q.dtype == torch.float32):
+        # CUDA's memory-efficient kernel, which these cases need, takes no grouped heads.
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    out = F.scaled_dot_product_attention(q, k, v, bias, is_causal=bias is None, enable_gqa=q.shape[1] != k.shape[1])
+    return out.transpose(1, 2)

@@ -1,0 +1,1 @@
+"""How a model is laid out for training, applied to the plain model from outside."""

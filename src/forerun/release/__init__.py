@@ -1,0 +1,1 @@
+"""Use a trained model: evaluate it, generate with it, export it."""

@@ -1,0 +1,63 @@
+"""Open MODEL: a run folder, a Hugging Face folder or a hub id."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from forerun.data import Tokenizer
+from forerun.job.errors import InputError
+from forerun.job.files import folder_written_whole
+from forerun.job.hub import weights_folder
+from forerun.job.like import published_shape
+from forerun.job.load import load_job
+from forerun.job.shape import complete_shape
+from forerun.model.decoder import Decoder, empty_decoder
+from forerun.model.hf import export_weights, import_weights
+from forerun.model.stored import load_tensors
+from forerun.runs.checkpoints import checkpoint_folder, checkpoint_steps, last_whole_checkpoint
+from forerun.runs.folder import RunFolder
+from forerun.runs.listener import Listener
+
+
+@dataclass(frozen=True)
+class LanguageModel:
+    decoder: Decoder
+    tokenizer: Tokenizer
+
+    def export(self, out: Path) -> None:
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise InputError(f"{out} exists and is not an empty folder. Choose another --out.")
+        with folder_written_whole(out.resolve()) as folder:
+            tensors, tokenizer = self.decoder.state_dict().items(), self.tokenizer
+            export_weights(self.decoder.shape, tensors, folder, tokenizer.start_id, tokenizer.end_id)
+            tokenizer.save(folder)
+
+
+def open_model(name: str, listener: Listener, device: torch.device | None = None) -> LanguageModel:
+    """Computes in FP32, on a GPU if there is one. A run folder gives its newest weights."""
+    device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    listener.stage("Loading the model")
+    run = RunFolder(Path(name))
+    if run.exists():
+        exported_step = run.identity().exported_step if run.model.exists() else None
+        if max(checkpoint_steps(run), default=0) > (exported_step or 0):
+            return _open_checkpoint(run, listener, device)
+        if not run.model.exists():
+            raise InputError(f"{name} has no checkpoint yet. `forerun train {name}` goes on with it.")
+        name = str(run.model)
+    decoder = empty_decoder(published_shape(name), device)
+    import_weights(decoder, weights_folder(name))
+    tokenizer = Tokenizer.open(name)
+    if tokenizer.vocab_size > decoder.shape.vocab:
+        raise InputError(f"{name}: the tokenizer has {tokenizer.vocab_size} tokens, the model {decoder.shape.vocab}.")
+    return LanguageModel(decoder, tokenizer)
+
+
+def _open_checkpoint(run: RunFolder, listener: Listener, device: torch.device) -> LanguageModel:
+    step = last_whole_checkpoint(run, listener.say)
+    assert step is not None
+    listener.say(f"The run is not finished: using its checkpoint of step {step:,}.")
+    decoder = empty_decoder(complete_shape(load_job(run.job_file).model), device)
+    load_tensors(decoder.state_dict(), checkpoint_folder(run, step), "model")
+    return LanguageModel(decoder, Tokenizer.open(str(run.tokenizer)))

@@ -1,0 +1,95 @@
+"""report.html for one run, and the page that overlays several."""
+
+from collections.abc import Callable, Iterator
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+from forerun.counts import FLOP_FORMULA
+from forerun.report import units
+from forerun.report.page import COLOURS, write_page
+from forerun.report.run_plots import run_plots
+from forerun.report.run_view import RunView, view_of
+from forerun.runs.figures import MFU_CONVENTIONS
+from forerun.runs.folder import RunFolder
+
+Figures = dict[str, Any]
+
+
+def _scored(key: str) -> Callable[[Figures], str]:
+    return lambda figures: f"{figures[key]:.3f}" if key in figures else "not yet"
+
+
+_FIGURES: dict[str, Callable[[Figures], str]] = {
+    "Validation loss": _scored("val_loss"),
+    "Validation bits per byte": _scored("val_bits_per_byte"),
+    "xz on the same documents, each alone": _scored("val_xz_bits_per_byte"),
+    "Parameters": lambda f: f"{f['params_total']:,}",
+    "Steps": lambda f: f"{f['steps']:,}" + (f", {len(f['skipped_steps'])} skipped" if f["skipped_steps"] else ""),
+    "Tokens": lambda f: f"{f['tokens']:,}",
+    "Tokens/s, steps only": lambda f: f"{f['tokens_per_s']:,.0f}",
+    "Tokens/s, end to end": lambda f: f"{f['tokens_per_s_end_to_end']:,.0f}",
+    "Time": lambda f: units.duration(f["seconds"]) + (f", over {f['starts']} starts" if f["starts"] > 1 else ""),
+    "Peak memory": lambda f: units.size(f["peak_memory_bytes"]),
+    "Energy": lambda f: units.energy(f["energy_joules"]) + (f", by {f['energy_source']}" if f["energy_joules"] else ""),
+    "Cost": lambda f: units.cost(f["cost"]),
+    "Hardware": lambda f: str(f["hardware"]),
+}
+_MFU: dict[str, Callable[[Figures], str]] = {
+    "Steps only": lambda f: f"{f['mfu']['steps_only']:.1%}",
+    "End to end": lambda f: f"{f['mfu']['end_to_end']:.1%}",
+    "Document masked": lambda f: f"{f['mfu']['document_masked']:.1%}",
+    "A token, causal": lambda f: units.flops(f["mfu_basis"]["flops_per_token"]),
+    "A token, masked": lambda f: units.flops(f["mfu_basis"]["masked_flops_per_token"]),
+    "Peak": lambda f: f"{units.flops(f['mfu_basis']['peak_flops_per_s'])}/s, {f['mfu_basis']['peak_description']}",
+}
+
+
+def write_run_page(folders: list[RunFolder], path: Path) -> None:
+    names = [folder.path.resolve().name for folder in folders]
+    if len(set(names)) < len(names):
+        names = [str(folder.path) for folder in folders]
+    runs = [view_of(*parts) for parts in zip(folders, names, cycle(COLOURS))]
+    settings = {key: [run.settings.get(key, "unset") for run in runs] for run in runs for key in run.settings}
+    differing = {key: values for key, values in settings.items() if any(value != values[0] for value in values)}
+    write_page(
+        "run.html",
+        path,
+        runs=runs,
+        tiles=_tiles(runs[0].figures),
+        warnings=list(_warnings(runs, differing)),
+        differing=differing,
+        plots=list(run_plots(runs)),
+        figures={label: [show(run.figures) for run in runs] for label, show in _FIGURES.items()},
+        mfu={label: [show(run.figures) for run in runs] for label, show in _MFU.items()},
+        formula=FLOP_FORMULA,
+        conventions=MFU_CONVENTIONS,
+    )
+
+
+def _tiles(figures: Figures) -> list[tuple[str, str, str]]:
+    basis = figures["mfu_basis"]
+    return [
+        ("Validation loss", _scored("val_loss")(figures), "nats a token"),
+        ("Bits per byte", _scored("val_bits_per_byte")(figures), f"xz: {_scored('val_xz_bits_per_byte')(figures)}"),
+        ("Tokens/s", f"{figures['tokens_per_s']:,.0f}", "steps only"),
+        (
+            "MFU, steps only",
+            _MFU["Steps only"](figures),
+            f"of {units.flops(basis['peak_flops_per_s'])}/s, {basis['peak_source']}",
+        ),
+        ("Time", units.duration(figures["seconds"]), "end to end"),
+        ("Energy", units.energy(figures["energy_joules"]), f"cost: {units.cost(figures['cost'])}"),
+    ]
+
+
+def _warnings(runs: list[RunView], differing: dict[str, list[Any]]) -> Iterator[str]:
+    for run in runs:
+        if run.figures["steps"] < run.settings["train.steps"]:
+            yield f"{run.name} is unfinished: at step {run.figures['steps']:,} of {run.settings['train.steps']:,}."
+        if skipped := run.figures["skipped_steps"]:
+            yield f"{run.name} skipped {len(skipped)} non-finite step(s), the first at step {skipped[0]:,}."
+    if "tokenizer fingerprint" in differing:
+        yield "The runs use different tokenizers, so their losses are not comparable. Compare bits per byte."
+    elif "text fingerprint" in differing:
+        yield "The runs use different text, so their validation figures are not comparable."

@@ -1,0 +1,88 @@
+"""The plots of a run's page. Runs are told apart by colour, which the page's tables repeat."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+from numpy.typing import NDArray
+
+from forerun.report.page import inline_image, new_plot, plot_text
+from forerun.report.run_view import RunView
+from forerun.report.units import compact, duration
+
+_MOST_POINTS = 200
+
+
+def run_plots(runs: list[RunView]) -> Iterator[tuple[str, str]]:
+    yield "Loss", inline_image(_loss(runs))
+    yield "Throughput", inline_image(_curves(runs, "tokens_per_s", "tokens / s"))
+    yield "Time by phase", inline_image(_phases(runs))
+    yield "Gradient norm", inline_image(_curves(runs, "grad_norm", "before clipping"))
+    if any(run.expert_load for run in runs):
+        yield "Expert imbalance", inline_image(_curves(runs, "expert_imbalance", "busiest expert / mean, worst layer"))
+    for run in runs:
+        if run.expert_load:
+            yield (
+                "Expert load" + (f": {run.name}" if len(runs) > 1 else ""),
+                inline_image(_expert_load(run.expert_load)),
+            )
+
+
+def _thinned(points: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Means of runs of steps, which keeps the page small however long the run."""
+    return np.array([part.mean(0) for part in np.array_split(points, min(len(points), _MOST_POINTS))])
+
+
+def _curves(runs: list[RunView], curve: str, y_label: str, from_zero: bool = True) -> Axes:
+    axes = new_plot("tokens", y_label)
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda tokens, _: compact(tokens)))
+    axes.xaxis.set_major_locator(MaxNLocator(6))
+    for run in runs:
+        if curve in run.curves:
+            points = _thinned(run.curves[curve])
+            label = " " + plot_text(run.name) if len(runs) > 1 else "training"
+            axes.plot(*points.T, color=run.colour, linewidth=1.4, marker="." if len(points) < 20 else "", label=label)
+    if from_zero:
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.08)
+    axes.set_xlim(left=0)
+    return axes
+
+
+def _loss(runs: list[RunView]) -> Axes:
+    axes = _curves(runs, "loss", "cross-entropy, nats a token", from_zero=False)
+    for run in runs:
+        if "val_loss" in run.curves:
+            label = "validation" if run is runs[-1] else None
+            axes.plot(*run.curves["val_loss"].T, "o", color=run.colour, markerfacecolor="white", label=label)
+    if axes.lines:
+        axes.legend(frameon=False)
+    return axes
+
+
+def _phases(runs: list[RunView]) -> Axes:
+    phases = list(dict.fromkeys(phase for run in runs for phase in run.figures["phase_seconds"]))
+    axes = new_plot("seconds", height_inches=max(3.1, 0.16 * len(phases) * len(runs) + 0.6))
+    thickness = 0.8 / len(runs)
+    for index, run in enumerate(runs):
+        seconds = [run.figures["phase_seconds"].get(phase, 0.0) for phase in phases]
+        offsets = np.arange(len(phases)) + (index - (len(runs) - 1) / 2) * thickness
+        bars = axes.barh(offsets, seconds, thickness, color=run.colour)
+        labels = [f" {duration(part)}, {part / run.figures['seconds']:.0%}" for part in seconds]
+        axes.bar_label(bars, labels, fontsize=8)
+    axes.set_yticks(range(len(phases)), [phase.replace("_", " ") for phase in phases])
+    axes.invert_yaxis()
+    axes.margins(x=0.3)
+    axes.grid(visible=False, axis="y")
+    return axes
+
+
+def _expert_load(counts_le: list[list[int]]) -> Axes:
+    counts = np.array(counts_le)
+    axes = new_plot("expert", "layer with experts")
+    axes.grid(visible=False)
+    image = axes.pcolormesh(counts / counts.mean(1, keepdims=True), cmap="RdBu_r", vmin=0, vmax=2)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True))
+    axes.figure.colorbar(image, ax=axes, label="tokens / even share, latest step", extend="max")
+    return axes

@@ -1,0 +1,62 @@
+"""A run folder, read for showing. It may be finished, stopped or still going."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.counts import params_total
+from forerun.job.errors import InputError
+from forerun.job.hub import read_json_object
+from forerun.job.load import dotted, load_job
+from forerun.job.shape import complete_shape
+from forerun.report.units import compact
+from forerun.runs.figures import run_figures
+from forerun.runs.folder import RunFolder
+from forerun.runs.metrics import read_steps
+
+_CURVES = ("loss", "val_loss", "tokens_per_s", "grad_norm", "lr", "expert_imbalance")
+
+
+@dataclass(frozen=True)
+class RunView:
+    name: str
+    colour: str
+    headline: str
+    job_text: str
+    settings: dict[str, Any]
+    figures: dict[str, Any]
+    curves: dict[str, NDArray[np.float64]]  # rows of (tokens so far, value)
+    expert_load: list[list[int]] | None
+
+
+def view_of(run: RunFolder, name: str, colour: str) -> RunView:
+    identity = run.identity()
+    figures = read_json_object(run.summary_file) if run.summary_file.exists() else run_figures(run)
+    if not figures["steps"]:
+        raise InputError(f"{run.path} has taken no step yet, so there is nothing to report.")
+    points: dict[str, list[tuple[int, float]]] = defaultdict(list)
+    tokens, expert_load = 0, None
+    for record in read_steps(run.metrics_file):
+        tokens += record.tokens
+        expert_load = record.expert_load or expert_load
+        for curve in _CURVES:
+            if (value := getattr(record, curve)) is not None:
+                points[curve].append((tokens, value))
+    job = load_job(run.job_file)
+    shape = complete_shape(job.model)
+    experts = f", {shape.moe.experts} experts" if shape.moe else ""
+    return RunView(
+        name=name,
+        colour=colour,
+        headline=f"{compact(params_total(shape))} parameters ({shape.layers} layers of width {shape.hidden}{experts}), "
+        f"{compact(figures['tokens'])} tokens in {figures['steps']:,} steps, on {figures['hardware']}",
+        job_text=run.job_file.read_text(encoding="utf-8"),
+        settings=dict(dotted(job.model_dump(mode="json", exclude_none=True)))
+        | {"text fingerprint": identity.data_fingerprint, "tokenizer fingerprint": identity.tokenizer_fingerprint},
+        figures=figures | {"params_total": params_total(shape)},
+        curves={curve: np.array(rows, dtype=np.float64) for curve, rows in points.items()},
+        expert_load=expert_load,
+    )

@@ -1,0 +1,110 @@
+"""Which checkpoints a run has, and whether they are whole.
+
+A checkpoint is written under another name, gets a manifest of sizes and hashes last, and is then renamed. So a kill
+leaves no half checkpoint, and later damage is found before anything is loaded.
+"""
+
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from forerun.job.errors import InputError
+from forerun.job.files import flush_to_disk, hash_file
+from forerun.job.hub import read_json_object
+from forerun.runs.folder import RunFolder, read_record, write_record
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class StoredFile(BaseModel):
+    size_bytes: int
+    xxh3_128: str
+
+
+class Manifest(BaseModel):
+    format_version: int
+    step: int
+    files: dict[str, StoredFile]
+
+
+def checkpoint_folder(run: RunFolder, step: int) -> Path:
+    return run.checkpoints / f"step-{step:08d}"
+
+
+def checkpoint_steps(run: RunFolder) -> list[int]:
+    matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in run.checkpoints.glob("step-*"))
+    return sorted(int(match[1]) for match in matches if match)
+
+
+@contextmanager
+def new_checkpoint(run: RunFolder, step: int, keep: int) -> Iterator[Path]:
+    """Gives a folder to fill. Older checkpoints go only once this one is whole on disk."""
+    partial = run.checkpoints / "partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        files = {}
+        for path in sorted(partial.iterdir()):
+            flush_to_disk(path)
+            files[path.name] = StoredFile(size_bytes=path.stat().st_size, xxh3_128=hash_file(path))
+        flush_to_disk(run.metrics_file)
+        write_record(Manifest(format_version=FORMAT_VERSION, step=step, files=files), partial / MANIFEST)
+        flush_to_disk(partial)
+        partial.rename(checkpoint_folder(run, step))
+        flush_to_disk(run.checkpoints)
+        for old_step in checkpoint_steps(run)[:-keep]:
+            # Renamed first, so that a kill cannot leave what looks like a damaged checkpoint.
+            shutil.rmtree(checkpoint_folder(run, old_step).rename(partial))
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def last_whole_checkpoint(run: RunFolder, on_damage: Callable[[str], None]) -> int | None:
+    steps = checkpoint_steps(run)
+    for step in reversed(steps):
+        damage = _damage(checkpoint_folder(run, step), step)
+        if damage is None:
+            return step
+        on_damage(f"The checkpoint {checkpoint_folder(run, step)} is damaged: {damage}")
+    if steps:
+        raise InputError(
+            f"Every checkpoint in {run.checkpoints} is damaged. Copy a whole one there, or start anew in another --out."
+        )
+    return None
+
+
+def set_aside_after(run: RunFolder, step: int) -> None:
+    """Keep damaged checkpoints for their owner to look at, out of the way of their replacements."""
+    for later in (other for other in checkpoint_steps(run) if other > step):
+        aside = run.checkpoints / f"damaged-{later:08d}"
+        shutil.rmtree(aside, ignore_errors=True)
+        checkpoint_folder(run, later).rename(aside)
+
+
+def _damage(folder: Path, step: int) -> str | None:
+    try:
+        version = read_json_object(folder / MANIFEST).get("format_version")
+        newer = isinstance(version, int) and version > FORMAT_VERSION
+        manifest = None if newer else read_record(Manifest, folder / MANIFEST)
+    except InputError as error:
+        return str(error)
+    if manifest is None:
+        raise InputError(
+            f"{folder} has format version {version}; this Forerun reads {FORMAT_VERSION}. Upgrade Forerun."
+        )
+    if manifest.step != step:
+        return f"its manifest is that of step {manifest.step}."
+    for name, stored in manifest.files.items():
+        if not (folder / name).is_file():
+            return f"{name} is missing."
+        if (size_bytes := (folder / name).stat().st_size) != stored.size_bytes:
+            return f"{name} has {size_bytes:,} bytes instead of {stored.size_bytes:,}."
+        if hash_file(folder / name) != stored.xxh3_128:
+            return f"{name} does not match its hash."
+    return None

@@ -1,0 +1,91 @@
+"""A run's speed, MFU, time, energy and cost, worked out from its metrics and ledger alone."""
+
+from collections import Counter
+from typing import Any
+
+from forerun.counts import FLOP_FORMULA
+from forerun.runs.folder import RunFolder
+from forerun.runs.ledger import Ledger
+from forerun.runs.metrics import read_steps
+
+NOT_MEASURED = "not measured"
+MFU_CONVENTIONS = {
+    "steps_only": "causal FLOPs / (seconds in steps x peak), without the first step of each start, which warms up",
+    "end_to_end": "causal FLOPs / (all seconds x peak), with start-up, validation, checkpoints and repeated work",
+    "document_masked": "as steps_only, counting only the attention that document masks leave",
+}
+
+
+def run_figures(run: RunFolder) -> dict[str, Any]:
+    ledger = Ledger.of(run)
+    every: Counter[str] = Counter()
+    warm: Counter[str] = Counter()
+    last, skipped_steps = None, []
+    for record in read_steps(run.metrics_file):
+        amounts: dict[str, Any] = {
+            "tokens": record.tokens,
+            "seconds": record.step_seconds,
+            "flops": record.flops,
+            "masked_flops": record.masked_flops,
+            "peak_flops": record.step_seconds * ledger.attempts[record.attempt].peak.flops_per_s,
+        }
+        every.update(amounts)
+        if last is not None and last.attempt == record.attempt:
+            warm.update(amounts)
+        if record.skipped:
+            skipped_steps.append(record.step)
+        last = record
+    figures = {
+        "steps": last.step if last else 0,
+        "tokens": every["tokens"],
+        "loss": last.loss if last else None,
+        "skipped_steps": skipped_steps,
+    }
+    return figures | (_speed(every, warm or every, ledger) if last else {}) | _spending(ledger)
+
+
+def _speed(every: Counter[str], timed: Counter[str], ledger: Ledger) -> dict[str, Any]:
+    all_peak_flops = sum(attempt.seconds * attempt.peak.flops_per_s for attempt in ledger.attempts)
+    return {
+        "tokens_per_s": timed["tokens"] / timed["seconds"],
+        "tokens_per_s_end_to_end": every["tokens"] / ledger.seconds(),
+        "mfu": {
+            "steps_only": timed["flops"] / timed["peak_flops"],
+            "end_to_end": every["flops"] / all_peak_flops,
+            "document_masked": timed["masked_flops"] / timed["peak_flops"],
+        },
+        "mfu_basis": {
+            "formula": FLOP_FORMULA,
+            "conventions": MFU_CONVENTIONS,
+            "flops_per_token": every["flops"] / every["tokens"],
+            "masked_flops_per_token": every["masked_flops"] / every["tokens"],
+            # Starts may be on different machines: this is their mean, by the time that each spent in steps.
+            "peak_flops_per_s": timed["peak_flops"] / timed["seconds"],
+            "peak_source": " and ".join(dict.fromkeys(attempt.peak.source for attempt in ledger.attempts)),
+            "peak_description": "; ".join(dict.fromkeys(attempt.peak.description for attempt in ledger.attempts)),
+        },
+    }
+
+
+def _spending(ledger: Ledger) -> dict[str, Any]:
+    phase_seconds: dict[str, float] = {}
+    for attempt in ledger.attempts:
+        for phase, seconds in attempt.phase_seconds.items():
+            phase_seconds[phase] = phase_seconds.get(phase, 0.0) + seconds
+    phase_seconds["other"] = max(0.0, ledger.seconds() - sum(phase_seconds.values()))
+    metered = [attempt for attempt in ledger.attempts if attempt.energy_joules is not None]
+    energy_source = "; ".join(dict.fromkeys(str(attempt.energy_source) for attempt in metered)) or NOT_MEASURED
+    if 0 < len(metered) < len(ledger.attempts):
+        energy_source += f", in {len(metered)} of {len(ledger.attempts)} starts; the others were {NOT_MEASURED}"
+    return {
+        "seconds": ledger.seconds(),
+        "phase_seconds": phase_seconds,
+        "energy_joules": ledger.energy_joules(),
+        "energy_source": energy_source,
+        "cost": ledger.cost(),
+        "peak_memory_bytes": max((attempt.peak_memory_bytes for attempt in ledger.attempts), default=0),
+        "hardware": "; ".join(dict.fromkeys(attempt.hardware for attempt in ledger.attempts)),
+        "starts": len(ledger.attempts),
+        "resumed_from_step": ledger.attempts[-1].resumed_from_step if ledger.attempts else None,
+        "events": [event.model_dump() for attempt in ledger.attempts for event in attempt.events],
+    }

@@ -1,0 +1,105 @@
+"""Where things are in a run folder, and who may write to it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from forerun.job.errors import InputError
+from forerun.job.files import write_atomically
+from forerun.job.hub import read_json_object
+
+FORMAT_VERSION = 1
+_LOCK_NAME = ".lock"
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+class Identity(BaseModel):
+    """run.json: marks the folder as a run, and names by content what the run was started from."""
+
+    format_version: int = FORMAT_VERSION
+    data_fingerprint: str | None = None
+    tokenizer_fingerprint: str | None = None
+    weights_fingerprint: str | None = None
+    exported_step: int | None = None
+
+    def text_and_tokenizer(self) -> tuple[str | None, str | None]:
+        return self.data_fingerprint, self.tokenizer_fingerprint
+
+
+def read_record(kind: type[Record], path: Path) -> Record:
+    try:
+        return kind.model_validate(read_json_object(path))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"{path} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from error
+
+
+def write_record(record: BaseModel, path: Path) -> None:
+    write_atomically(path, record.model_dump_json(indent=2) + "\n")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.identity_file = path / "run.json"
+        self.job_file = path / "job.toml"
+        self.metrics_file = path / "metrics.jsonl"
+        self.ledger_file = path / "ledger.json"
+        self.summary_file = path / "summary.json"
+        self.validation_file = path / "validation.jsonl"
+        self.report_file = path / "report.html"
+        self.data = path / "data"
+        self.checkpoints = path / "checkpoints"
+        self.tokenizer = path / "tokenizer"
+        self.model = path / "model"
+        self.tensorboard = path / "tensorboard"
+
+    def exists(self) -> bool:
+        return self.identity_file.is_file() and self.job_file.is_file()
+
+    def has_begun(self) -> bool:
+        """Whether a step was ever taken. Before that there is nothing to lose, and the job may change freely."""
+        logged = self.metrics_file.is_file() and self.metrics_file.stat().st_size > 0
+        return logged or self.model.exists() or any(self.checkpoints.glob("step-*"))
+
+    def identity(self) -> Identity:
+        if not self.exists():
+            raise InputError(f"{self.path} is not a run folder: it lacks run.json or job.toml.")
+        version = read_json_object(self.identity_file).get("format_version")
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"{self.identity_file} has format version {version}, and this Forerun reads {FORMAT_VERSION}. "
+                "Upgrade Forerun."
+            )
+        return read_record(Identity, self.identity_file)
+
+    def update_identity(self, **changes: object) -> None:
+        write_record(self.identity().model_copy(update=changes), self.identity_file)
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Make the folder if need be, and hold it against other processes. The lock dies with its process."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Give --out a folder.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        names = {path.name.removesuffix(".partial") for path in self.path.iterdir()} - {_LOCK_NAME, "lost+found"}
+        if names - {self.identity_file.name} and not self.identity_file.exists():
+            raise InputError(f"{self.path} holds other files and is not a run folder. Choose a new or empty --out.")
+        try:
+            lock = FileLock(self.path / _LOCK_NAME).acquire(timeout=0)
+        except Timeout as error:
+            raise InputError(
+                f"{self.path} is in use by another process. Wait for it, or choose another --out."
+            ) from error
+        with lock:
+            if not self.identity_file.exists():
+                write_record(Identity(), self.identity_file)
+            if not self.job_file.exists() and not self.has_begun():
+                self.job_file.touch()
+            self.identity()
+            yield

@@ -1,0 +1,53 @@
+"""ledger.json: what each start of a run spent and met. Work that a kill threw away was still paid for, and counts."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from forerun.job.machine import Peak
+from forerun.runs.folder import RunFolder, read_record
+
+EventKind = Literal["resumed", "changed", "damaged_checkpoint", "skipped_step", "stopped", "failed", "notice"]
+
+
+class Event(BaseModel):
+    kind: EventKind
+    text: str
+
+
+class Attempt(BaseModel):
+    started: str
+    hardware: str
+    devices: int = 1
+    peak: Peak
+    price_per_gpu_hour: float | None
+    resumed_from_step: int | None = None
+    seconds: float = 0.0
+    phase_seconds: dict[str, float] = {}
+    energy_joules: float | None = None
+    energy_source: str | None = None
+    peak_memory_bytes: int = 0
+    events: list[Event] = []
+
+
+class Ledger(BaseModel):
+    attempts: list[Attempt] = []
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "Ledger":
+        return read_record(cls, run.ledger_file) if run.ledger_file.exists() else cls()
+
+    def seconds(self) -> float:
+        return sum(attempt.seconds for attempt in self.attempts)
+
+    def energy_joules(self) -> float | None:
+        readings = [attempt.energy_joules for attempt in self.attempts if attempt.energy_joules is not None]
+        return sum(readings) if readings else None
+
+    def cost(self) -> float | None:
+        costs = [
+            attempt.seconds / 3600 * attempt.devices * attempt.price_per_gpu_hour
+            for attempt in self.attempts
+            if attempt.price_per_gpu_hour is not None
+        ]
+        return sum(costs) if costs else None

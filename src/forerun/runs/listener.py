@@ -1,0 +1,14 @@
+"""How work under way is shown. This one shows nothing; the command line and API users subclass it."""
+
+from forerun.runs.metrics import StepRecord
+
+
+class Listener:
+    def say(self, text: str) -> None:
+        """A choice that was made, or something that happened."""
+
+    def stage(self, name: str, done: int = 0, total: int | None = None) -> None:
+        """Progress of work other than training steps."""
+
+    def step(self, record: StepRecord, last_step: int, mfu: float) -> None:
+        """A training step has finished."""

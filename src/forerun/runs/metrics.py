@@ -1,0 +1,63 @@
+"""metrics.jsonl: a line a step, written as the run goes."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from forerun.job.errors import InputError
+
+
+class StepRecord(BaseModel):
+    step: int
+    loss: float | None  # cross-entropy alone; null if it was not finite
+    lr: float
+    grad_norm: float | None
+    skipped: bool
+    tokens: int
+    tokens_per_s: float
+    step_seconds: float
+    phase_seconds: dict[str, float]
+    flops: float
+    masked_flops: float
+    attempt: int  # index into the ledger's attempts
+    balance_loss: float | None = None
+    expert_imbalance: float | None = None  # the busiest expert's load over the mean, in the worst layer
+    expert_load: list[list[int]] | None = None  # tokens by layer and expert, on about a hundred steps
+    val_loss: float | None = None
+    val_bits_per_byte: float | None = None
+
+
+def append_step(path: Path, record: StepRecord) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(record.model_dump_json(exclude_defaults=True) + "\n")
+
+
+def _whole_lines(path: Path, last_step: int | None = None) -> Iterator[tuple[StepRecord, int]]:
+    """Each record with the offset of its end. A line that a kill cut short is the last, and is passed over."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.endswith(b"\n") or last_step == 0:
+                return
+            try:
+                record = StepRecord.model_validate_json(line)
+            except ValidationError as error:
+                raise InputError(f"{path}, line {number}, is damaged. Delete that line to go on.") from error
+            if last_step is not None and record.step > last_step:
+                return
+            yield record, file.tell()
+            if record.step == last_step:
+                return
+
+
+def read_steps(path: Path) -> Iterator[StepRecord]:
+    return (record for record, _ in _whole_lines(path))
+
+
+def drop_steps_after(path: Path, step: int) -> None:
+    """Steps past the checkpoint are about to be taken again."""
+    path.touch()
+    os.truncate(path, max((end for _, end in _whole_lines(path, step)), default=0))

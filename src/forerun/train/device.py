@@ -1,0 +1,90 @@
+"""Find the device, and the peak that MFU is a share of."""
+
+import ctypes
+import platform
+import resource
+import sys
+import time
+from functools import cache
+from pathlib import Path
+
+import psutil
+import torch
+
+from forerun.job.hardware import accelerator_of_device
+from forerun.job.machine import Machine, Peak
+from forerun.job.resolved import Precision
+from forerun.model.kernels.matmul import times_transposed
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_PEAK_SECONDS = 0.5
+
+
+def find_machine() -> Machine:
+    threads = torch.get_num_threads()
+    if torch.cuda.is_available():
+        fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return Machine("cuda", torch.cuda.get_device_name(), threads, torch.cuda.mem_get_info()[0], fast_bf16)
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    return Machine("cpu", f"{name} ({threads} thread{'s' * (threads > 1)})", threads, free_host_bytes(), False)
+
+
+def free_host_bytes() -> int:
+    """A container sees the whole host's memory, but is killed at its own limit."""
+    limits = (Path(name).read_text().strip() for name in _CGROUP_LIMIT_FILES if Path(name).is_file())
+    used_bytes = psutil.Process().memory_info().rss
+    return min([psutil.virtual_memory().available, *(int(limit) - used_bytes for limit in limits if limit != "max")])
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each freed activation to the kernel, and the next step pays a fault for every page of it."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_threshold, 2**27)
+
+
+@cache
+def find_peak(machine_kind: str, name: str, precision: Precision) -> Peak:
+    listed = accelerator_of_device(name)
+    if listed and precision in listed.peak_flops_per_s:
+        description = f"the dense {precision} peak of {listed.name}"
+        return Peak(flops_per_s=listed.peak_flops_per_s[precision], source="catalogue", description=description)
+    measured = _fastest_matmul_flops_per_s(torch.device(machine_kind), DTYPES[precision])
+    return Peak(
+        flops_per_s=measured, source="measured", description=f"the fastest {precision} matmul measured on {name}"
+    )
+
+
+def _fastest_matmul_flops_per_s(device: torch.device, dtype: torch.dtype) -> float:
+    """The best single product, over sizes that grow while they stay quick."""
+    best, deadline = 0.0, time.perf_counter() + _PEAK_SECONDS
+    sizes = [2048, 4096, 8192] if device.type == "cuda" else [256, 512, 1024, 2048]
+    generator = torch.Generator(device).manual_seed(0)
+    while not best or time.perf_counter() < deadline:
+        for size in sizes:
+            x, weight = (
+                torch.randn(rows, size, dtype=dtype, device=device, generator=generator) for rows in (2 * size, size)
+            )
+            seconds = min(_matmul_seconds(x, weight) for _ in range(4))
+            best = max(best, 4 * size**3 / seconds)
+            if seconds > _PEAK_SECONDS / 100:
+                break
+    return best
+
+
+def _matmul_seconds(x: torch.Tensor, weight: torch.Tensor) -> float:
+    synchronize = torch.get_device_module(x.device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    times_transposed(x, weight)
+    synchronize()
+    return time.perf_counter() - start

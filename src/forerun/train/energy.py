@@ -1,0 +1,69 @@
+"""Energy counters: NVML for a GPU, RAPL for processors. Where there is none there is no figure, never a zero."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+_POWERCAP = Path("/sys/class/powercap")
+
+
+class EnergyMeter(Protocol):
+    source: str
+
+    def joules(self) -> float:
+        """Since the meter was made."""
+
+
+class NvmlMeter:
+    source = "NVML (the GPU's board, without the host)"
+
+    def __init__(self, device: torch.device) -> None:
+        import pynvml
+
+        pynvml.nvmlInit()
+        # By UUID, since CUDA_VISIBLE_DEVICES renumbers devices for torch but not for NVML.
+        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+        self._millijoules = lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle)
+        self._first = self._millijoules()
+
+    def joules(self) -> float:
+        return float(self._millijoules() - self._first) / 1e3
+
+
+class RaplMeter:
+    source = "RAPL (the processor packages, other programs included)"
+
+    def __init__(self, powercap: Path = _POWERCAP) -> None:
+        # Cores lie inside a package and `psys` around it: either would count twice.
+        zones = sorted(powercap.glob("intel-rapl:*"))
+        self._packages = [zone for zone in zones if (zone / "name").read_text().startswith("package")]
+        if not self._packages:
+            raise FileNotFoundError(powercap)
+        self._ranges = self._read("max_energy_range_uj")
+        self._last, self._microjoules = self._read("energy_uj"), 0
+
+    def _read(self, name: str) -> list[int]:
+        return [int((zone / name).read_text()) for zone in self._packages]
+
+    def joules(self) -> float:
+        """The counters wrap within minutes, so this must be called every few seconds."""
+        now = self._read("energy_uj")
+        self._microjoules += sum(
+            (new - old) % wrap for new, old, wrap in zip(now, self._last, self._ranges, strict=True)
+        )
+        self._last = now
+        return self._microjoules / 1e6
+
+
+def find_energy_meter(device: torch.device) -> EnergyMeter | None:
+    if device.type == "cuda":
+        import pynvml
+
+        with suppress(pynvml.NVMLError):
+            return NvmlMeter(device)
+    else:
+        with suppress(OSError):  # most kernels let only root read RAPL
+            return RaplMeter()
+    return None

@@ -1,0 +1,127 @@
+"""The entry points. Each returns what its command prints with `--json`."""
+
+import time
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from forerun.job.data_spec import EXAMPLE_SOURCE
+from forerun.job.errors import InputError
+from forerun.job.load import load_job
+from forerun.job.schema import Job
+from forerun.runs.folder import RunFolder
+from forerun.runs.listener import Listener
+from forerun.workflow.failures import explained_failures
+
+AnyPath = str | PathLike[str]
+Json = dict[str, Any]
+
+_SILENT = Listener()
+_TEMPLATES = Path(__file__).with_name("templates")
+
+
+@explained_failures()
+def init(template: str = "dense", out: AnyPath = "job.toml") -> Path:
+    names = sorted(path.stem for path in _TEMPLATES.iterdir())
+    if template not in names:
+        raise InputError(f"There is no template {template!r}. These exist: {', '.join(names)}. --out names the file.")
+    if Path(out).exists():
+        raise InputError(f"{out} exists already. Choose another name with --out.")
+    Path(out).parent.mkdir(parents=True, exist_ok=True)
+    Path(out).write_bytes((_TEMPLATES / f"{template}.toml").read_bytes())
+    return Path(out)
+
+
+@explained_failures()
+def train(
+    job: AnyPath | None = None, out: AnyPath | None = None, overrides: Sequence[str] = (), listener: Listener = _SILENT
+) -> Json:
+    """Prepare, train and report, or go on with the run in `out`. `job` is a job file or a run folder."""
+    started = time.perf_counter()
+    given, run = _job_and_run(Path(job) if job else None, Path(out) if out else None, overrides)
+    from forerun.workflow.training import train_in
+
+    return train_in(run, given, listener, started)
+
+
+def _job_and_run(job: Path | None, out: Path | None, overrides: Sequence[str]) -> tuple[Job, RunFolder]:
+    if job and RunFolder(job).exists():
+        return load_job(RunFolder(job).job_file, overrides), RunFolder(out or job)
+    if job:
+        own_folder = job.name == "job.toml" and RunFolder(job.parent).exists()
+        return load_job(job, overrides), RunFolder(out or (job.parent if own_folder else Path("runs", job.stem)))
+    if out and RunFolder(out).has_begun():
+        return load_job(None, overrides), RunFolder(out)
+    return load_job(None, overrides, {"data": {"sources": [EXAMPLE_SOURCE]}}), RunFolder(out or Path("runs/example"))
+
+
+@explained_failures()
+def prepare(
+    job: AnyPath, out: AnyPath | None = None, overrides: Sequence[str] = (), listener: Listener = _SILENT
+) -> Json:
+    from forerun.job.like import spell_out
+    from forerun.workflow.text import DATA_PAGE, prepare_text
+
+    given = load_job(Path(job), overrides)
+    folder = Path(out or Path("runs", f"{Path(job).stem}-data"))
+    prepared = prepare_text(given.data, spell_out(given.model), folder, listener)
+    return prepared.summary() | {"folder": str(prepared.folder), "report": str(prepared.folder / DATA_PAGE)}
+
+
+@explained_failures()
+def report(runs: Sequence[AnyPath], out: AnyPath | None = None) -> Path:
+    """One run's page, or several runs overlaid."""
+    from forerun.report.run_page import write_run_page
+
+    folders = [RunFolder(Path(run)) for run in runs]
+    page = Path(out) if out else folders[0].report_file if len(folders) == 1 else Path("comparison.html")
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--out {page} should name an .html file.")
+    write_run_page(folders, page)
+    return page
+
+
+@explained_failures()
+def generate(
+    model: AnyPath,
+    prompt: str = "",
+    *,
+    max_tokens: int = 200,
+    temperature: float = 0.8,
+    top_p: float = 0.95,
+    seed: int = 0,
+    listener: Listener = _SILENT,
+) -> Json:
+    from forerun.release.generate import Sampling, generate_text
+    from forerun.release.loading import open_model
+
+    sampling = Sampling(max_tokens, temperature, top_p, seed)
+    opened = open_model(str(model), listener)
+    listener.stage("Generating")
+    return {"prompt": prompt, "text": generate_text(opened, prompt, sampling)}
+
+
+@explained_failures()
+def evaluate(
+    model: AnyPath, text: Sequence[AnyPath], overrides: Sequence[str] = (), listener: Listener = _SILENT
+) -> Json:
+    """`overrides` may set the `data` keys that say how files are read."""
+    from forerun.data import read_texts
+    from forerun.release.evaluate import evaluate_texts
+    from forerun.release.loading import open_model
+
+    data = load_job(None, overrides, {"data": {"sources": [str(name) for name in text]}}).data
+    score = evaluate_texts(open_model(str(model), listener), read_texts(data), listener)
+    counts = {"documents": score.documents, "tokens": score.tokens, "bytes": score.text_bytes}
+    return {"loss": score.loss, "bits_per_byte": score.bits_per_byte} | counts
+
+
+@explained_failures()
+def export(model: AnyPath, out: AnyPath, listener: Listener = _SILENT) -> Path:
+    import torch
+
+    from forerun.release.loading import open_model
+
+    open_model(str(model), listener, torch.device("cpu")).export(Path(out))
+    return Path(out)

@@ -1,0 +1,36 @@
+"""Turn what the machine refuses into a message that says what to change."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from forerun.job.errors import InputError, RunFailedError
+
+MEMORY_ADVICE = (
+    'Lower train.micro_batch (the result stays the same) or set layout.recompute = "full". '
+    "If that is not enough, choose a smaller model or train.seq_len."
+)
+_DISK_ADVICE = (
+    "Free some space or move the output folder to a larger disk, then run the command again: finished checkpoints "
+    "are intact. A run needs room for train.keep_checkpoints + 1 of them."
+)
+# Matched by text, since safetensors and torch's allocators raise plain errors.
+_DISK_FULL = tuple(os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", os.strerror(errno.ENOMEM))
+
+
+@contextmanager
+def explained_failures() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, RunFailedError):
+        raise
+    except Exception as error:
+        if cause := next((text for text in _DISK_FULL if text in str(error)), None):
+            raise RunFailedError(f"The disk is full ({cause}). {_DISK_ADVICE}") from error
+        if isinstance(error, MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY):
+            raise RunFailedError(f"Out of memory. {MEMORY_ADVICE}") from error
+        if isinstance(error, OSError) and error.filename:
+            raise InputError(f"{error.filename}: {error.strerror}.") from error
+        raise

@@ -1,0 +1,219 @@
+"""Choose what a job leaves unset, to suit its text and the machine.
+
+The shape follows from a nominal speed, so one job on one machine always gives one model. Only a length that is left
+unset, and that the text does not limit, follows from the measured peak.
+"""
+
+import math
+from dataclasses import dataclass
+
+from forerun.counts import activation_bytes, flops_per_token, params_active, params_total, state_bytes
+from forerun.job.errors import InputError
+from forerun.job.hf_config import family_of
+from forerun.job.machine import Machine
+from forerun.job.resolved import Precision, ResolvedJob, ResolvedTrain
+from forerun.job.schema import Job, ModelSpec, Recompute, TrainSpec
+from forerun.job.shape import Shape, complete_shape
+from forerun.workflow.failures import MEMORY_ADVICE
+
+_WIDTHS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
+_BUDGET_SECONDS = {"cpu": 150, "cuda": 1800}
+_EXPECTED_MFU = {"cpu": 0.45, "cuda": 0.3}
+_NOMINAL_FLOPS_PER_CPU_THREAD = 60e9
+_NOMINAL_GPU_FLOPS = 150e12
+# Repeating text is about as good as new text for four epochs (arXiv 2305.16264).
+_MOST_EPOCHS = 4
+_MIN_TOKENS_PER_PARAMETER = {"cpu": 1.5, "cuda": 10}
+_MIN_BATCH_TOKENS = 128
+_USABLE_MEMORY = 0.85
+_BYTES_PER_TOKEN = 4
+
+
+@dataclass(frozen=True)
+class Text:
+    train_tokens: int
+    tokenizer_vocab: int
+
+
+def precision_on(machine: Machine, train: TrainSpec) -> Precision:
+    if train.precision != "auto":
+        return train.precision
+    return "bf16" if machine.fast_bf16 else "fp32"
+
+
+def possible_shapes(model: ModelSpec, vocab: int, seq_len: int) -> list[Shape]:
+    """Smallest first. Raises if the keys allow no shape that can be exported."""
+    keys = {"vocab": max(model.vocab or 0, vocab), "context": max(model.context or 0, seq_len)}
+    multiple = 2 * (model.heads or model.kv_heads or 1)
+    shapes, first_error = [], None
+    for hidden in [model.hidden] if model.hidden else [math.ceil(width / multiple) * multiple for width in _WIDTHS]:
+        try:
+            shape = complete_shape(model.model_copy(update=keys | {"hidden": hidden}))
+            family_of(shape)
+            shapes.append(shape)
+        except InputError as error:
+            first_error = first_error or error
+    if not shapes and first_error:
+        raise first_error
+    return shapes
+
+
+def resolve(job: Job, text: Text, machine: Machine, peak_flops_per_s: float) -> ResolvedJob:
+    """`job.model` is spelled out."""
+    train, precision = job.train, precision_on(machine, job.train)
+    seq_len = train.seq_len or _choose_seq_len(job, text, machine)
+    shape = _choose_shape(job, text, machine, seq_len)
+    wanted_tokens = _length_tokens(train, text)
+    if wanted_tokens is None and not train.steps:
+        affordable = _budget_seconds(job, machine) * _EXPECTED_MFU[machine.kind] * peak_flops_per_s
+        wanted_tokens = min(_coarse(affordable / flops_per_token(shape, seq_len)), _most_tokens(job, text))
+    global_batch = train.global_batch or _choose_batch(train, text, machine, seq_len, wanted_tokens)
+    _check_text_fills_a_batch(text, seq_len, global_batch, chosen=not (train.seq_len or train.global_batch))
+    steps = train.steps or max(1, math.ceil((wanted_tokens or 0) / (global_batch * seq_len)))
+    validation_bytes = train.validation_bytes or _choose_validation_bytes(shape, machine)
+    validation_tokens = min(validation_bytes / _BYTES_PER_TOKEN, text.train_tokens / 20)
+    chosen = {
+        "seq_len": seq_len,
+        "global_batch": global_batch,
+        "micro_batch": _choose_micro_batch(job, shape, machine, seq_len, global_batch),
+        "lr": _choose_lr(job, shape, steps),
+        "momentum": _choose_momentum(train, steps),
+        "embedding_lr_factor": 1.0 if job.model.weights else 20.0,
+        "warmup_steps": min(1000, steps // (10 if job.model.weights or train.optimizer == "adamw" else 50)),
+        "balance_loss_weight": 1e-4 if shape.moe and shape.moe.balance == "bias" else 0.01,
+        # A validated token costs a third of a trained one; together they may add a twentieth to the run.
+        "validate_every": max(math.ceil(steps / 20), math.ceil(20 / 3 * validation_tokens / (global_batch * seq_len))),
+        "validation_bytes": validation_bytes,
+    }
+    settings = chosen | train.model_dump(exclude_none=True, exclude={"tokens", "epochs"})
+    settings |= {"steps": steps, "precision": precision, "micro_batch": min(settings["micro_batch"], global_batch)}
+    return ResolvedJob(
+        shape=shape,
+        weights=job.model.weights,
+        data=job.data,
+        train=ResolvedTrain.model_validate(settings),
+        layout=job.layout,
+        cluster=job.cluster,
+    )
+
+
+def _nominal_flops_per_s(machine: Machine) -> float:
+    return _NOMINAL_GPU_FLOPS if machine.kind == "cuda" else _NOMINAL_FLOPS_PER_CPU_THREAD * machine.threads
+
+
+def _budget_seconds(job: Job, machine: Machine) -> float:
+    limits_hours = [job.train.max_hours] if job.train.max_hours else []
+    if job.train.max_cost and job.cluster.price_per_gpu_hour:
+        limits_hours.append(job.train.max_cost / job.cluster.price_per_gpu_hour)
+    # The margin lets the learning rate finish its decay before the limit.
+    return 0.75 * 3600 * min(limits_hours) if limits_hours else _BUDGET_SECONDS[machine.kind]
+
+
+def _length_tokens(train: TrainSpec, text: Text) -> float | None:
+    return train.epochs * text.train_tokens if train.epochs else train.tokens
+
+
+def _most_tokens(job: Job, text: Text) -> int:
+    return text.train_tokens * (1 if job.model.weights else _MOST_EPOCHS)
+
+
+def _power_of_two(value: float) -> int:
+    return 1 << max(0, int(value).bit_length() - 1)
+
+
+def _coarse(value: float) -> float:
+    """In steps of a fifth or so, which hides most noise in a measurement."""
+    return float(2 ** (round(4 * math.log2(value)) / 4))
+
+
+def _choose_seq_len(job: Job, text: Text, machine: Machine) -> int:
+    usual = 256 if machine.kind == "cpu" else 2048
+    fits_text = max(32, _power_of_two(text.train_tokens / (job.train.global_batch or 256)))
+    return min(usual, fits_text, job.model.context or usual)
+
+
+def _choose_shape(job: Job, text: Text, machine: Machine, seq_len: int) -> Shape:
+    """The largest that gets enough tokens for its size, and whose state leaves half the memory free."""
+    train = job.train
+    given_tokens = _length_tokens(train, text)
+    if train.steps:
+        given_tokens = train.steps * seq_len * (train.global_batch or (8 if machine.kind == "cpu" else 32))
+
+    def suits(shape: Shape) -> bool:
+        affordable = _budget_seconds(job, machine) * _nominal_flops_per_s(machine) / flops_per_token(shape, seq_len)
+        tokens = min(given_tokens or affordable, _most_tokens(job, text))
+        fits = state_bytes(shape, train.optimizer) < machine.free_memory_bytes / 2
+        return fits and tokens >= _MIN_TOKENS_PER_PARAMETER[machine.kind] * params_active(shape)
+
+    shapes = possible_shapes(job.model, text.tokenizer_vocab, seq_len)
+    return next(filter(suits, reversed(shapes)), shapes[0])
+
+
+def _choose_batch(train: TrainSpec, text: Text, machine: Machine, seq_len: int, wanted_tokens: float | None) -> int:
+    """Tokens a batch grow with the square root of the run's tokens."""
+    least = 2048 if machine.kind == "cpu" else 16384
+    # With steps given, batch = 2 x sqrt(steps x batch) solves to 4 x steps.
+    batch_tokens = 4 * train.steps if train.steps and machine.kind == "cuda" else 2 * math.sqrt(wanted_tokens or 0)
+    batch_tokens = min(max(batch_tokens, least), 2**22, max(text.train_tokens / 16, _MIN_BATCH_TOKENS))
+    return max(_power_of_two(batch_tokens / seq_len), train.micro_batch or 1)
+
+
+def _check_text_fills_a_batch(text: Text, seq_len: int, global_batch: int, chosen: bool) -> None:
+    if text.train_tokens < seq_len * global_batch:
+        fix = "Add text" if chosen else "Add text, or lower train.global_batch or train.seq_len"
+        raise InputError(
+            f"The training text has {text.train_tokens:,} tokens, too few for one batch of {global_batch:,} x "
+            f"{seq_len:,}. {fix}."
+        )
+
+
+def _needed_bytes(shape: Shape, train: TrainSpec, precision: Precision, tokens: int, recompute: Recompute) -> int:
+    if precision == "fp32":
+        return state_bytes(shape, train.optimizer) + activation_bytes(shape, tokens, 4, recompute)
+    return state_bytes(shape, train.optimizer) + 2 * params_total(shape) + activation_bytes(shape, tokens, 2, recompute)
+
+
+def _choose_micro_batch(job: Job, shape: Shape, machine: Machine, seq_len: int, global_batch: int) -> int:
+    """A divisor of the batch, so that one compiled size serves."""
+    most_tokens, precision = 4096 if machine.kind == "cpu" else 65536, precision_on(machine, job.train)
+    for rows in range(min(global_batch, most_tokens // seq_len), 1, -1):
+        needed = _needed_bytes(shape, job.train, precision, rows * seq_len, job.layout.recompute)
+        if global_batch % rows == 0 and needed < _USABLE_MEMORY * machine.free_memory_bytes:
+            return rows
+    return 1
+
+
+def check_memory(job: ResolvedJob, machine: Machine) -> None:
+    """Refuse what cannot fit: a host that runs out of memory kills the process without a word."""
+    train, free_gib = job.train, machine.free_memory_bytes / 2**30
+    state_gib = state_bytes(job.shape, train.optimizer) / 2**30
+    if state_gib > free_gib:
+        raise InputError(
+            f"Out of memory: weights, gradients and optimizer state need {state_gib:,.1f} GiB, and {machine.name} has "
+            f"{free_gib:,.1f} GiB free. Choose a smaller model (model.hidden, model.layers, model.vocab)."
+        )
+    tokens = train.micro_batch * train.seq_len
+    needed_gib = _needed_bytes(job.shape, train, train.precision, tokens, job.layout.recompute) / 2**30
+    if machine.kind == "cpu" and needed_gib > free_gib:
+        raise InputError(
+            f"Out of memory: a step needs about {needed_gib:,.1f} GiB, and {free_gib:,.1f} are free. {MEMORY_ADVICE}"
+        )
+
+
+def _choose_lr(job: Job, shape: Shape, steps: int) -> float:
+    """Tuned at width 128 and a few hundred steps, and lowered for wider models and longer runs."""
+    if job.model.weights:
+        return 1e-4 if shape.hidden <= 1024 else 3e-5
+    tuned = 0.018 if job.train.optimizer == "muon" else 0.004
+    return float(f"{tuned * (128 / max(shape.hidden, 128)) ** 0.5 * (150 / max(steps, 150)) ** 0.3:.2g}")
+
+
+def _choose_momentum(train: TrainSpec, steps: int) -> float:
+    """A short run changes too quickly for a long memory."""
+    return round(min(max(1 - 2.4 / math.sqrt(steps), 0.8), 0.95), 2) if train.optimizer == "muon" else 0.9
+
+
+def _choose_validation_bytes(shape: Shape, machine: Machine) -> int:
+    """What a quarter of a minute scores, within bounds."""
+    tokens = 15 * _nominal_flops_per_s(machine) / (2 * params_active(shape))
+    return min(max(_power_of_two(tokens * _BYTES_PER_TOKEN), 2**15), 2**23)

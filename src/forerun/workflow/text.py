@@ -1,0 +1,94 @@
+"""The text of a job: prepared for a new run, and checked against a run that goes on."""
+
+import shutil
+from pathlib import Path
+
+from forerun.data import Prepared, SourceMissingError, Tokenizer, is_prepared, is_prepared_from, prepare
+from forerun.job.data_spec import EXAMPLE_SOURCE, DataSpec
+from forerun.job.errors import InputError
+from forerun.job.load import load_job
+from forerun.job.schema import ModelSpec
+from forerun.report.data_page import write_data_page
+from forerun.runs.folder import RunFolder
+from forerun.runs.listener import Listener
+
+DATA_PAGE = "report.html"
+
+
+def _with_tokenizer(data: DataSpec, model: ModelSpec) -> DataSpec:
+    return data.model_copy(update={"tokenizer": data.tokenizer or model.weights})
+
+
+def prepare_text(data: DataSpec, model: ModelSpec, out: Path, listener: Listener) -> Prepared:
+    """`model` is spelled out."""
+    if not data.sources:
+        raise InputError('The job names no text. Add it as: [data] sources = ["my-text.txt"]')
+    if data.tokenizer and model.weights:
+        _check_tokenizer_fits_weights(data.tokenizer, model.weights)
+    prepared = prepare(_with_tokenizer(data, model), out, vocab=model.vocab, on_progress=listener.stage)
+    if prepared.folder == out.absolute():
+        listener.stage("Writing the text's report")
+        write_data_page(prepared, out / DATA_PAGE)
+    for notice in prepared.notices():
+        listener.say(notice)
+    return prepared
+
+
+def _check_tokenizer_fits_weights(tokenizer: str, weights: str) -> None:
+    if Path(weights).is_dir() and not (Path(weights) / "tokenizer.json").exists():
+        return
+    if Tokenizer.open(tokenizer).fingerprint != Tokenizer.open(weights).fingerprint:
+        raise InputError(f"data.tokenizer is not the tokenizer that {weights} was trained with. Remove data.tokenizer.")
+
+
+def text_of_run(run: RunFolder, data: DataSpec, vocab: int, listener: Listener) -> Prepared:
+    """The run's own prepared text, once the job's sources are seen to be that same text, wherever they now lie."""
+    identity = run.identity()
+    named = data.tokenizer if data.tokenizer and _available(data.tokenizer) else None
+    if named and Tokenizer.open(named).fingerprint != identity.tokenizer_fingerprint:
+        raise InputError(f"data.tokenizer is not the tokenizer of {run.path}. Restore it, or choose another --out.")
+    own = _own_text(run, listener)
+    # The example's text differs between Python versions, and is nothing that its user can change.
+    current = own if own and data.sources == [EXAMPLE_SOURCE] and data == load_job(run.job_file).data else None
+    try:
+        current = current or _current_text(run, data, vocab, own, listener)
+    except SourceMissingError as error:
+        if own is None:
+            raise
+        listener.say(f"{error} Going on with the text that was prepared in {run.data}.")
+        current = own
+    if (current.fingerprint, current.manifest["tokenizer_fingerprint"]) != identity.text_and_tokenizer():
+        way_out = f", or go on with the old text: --set data.sources={run.data}" if own else ""
+        raise InputError(
+            f"The text (data.sources, or how [data] prepares it) is not what {run.path} was trained on. "
+            f"Choose another --out{way_out}"
+        )
+    return own or current
+
+
+def _own_text(run: RunFolder, listener: Listener) -> Prepared | None:
+    try:
+        return Prepared.open(run.data) if is_prepared(run.data) else None
+    except InputError as error:
+        listener.say(str(error))
+        return None
+
+
+def _available(name: str) -> bool:
+    return not Path(name).is_absolute() or Path(name).exists()
+
+
+def _current_text(run: RunFolder, data: DataSpec, vocab: int, own: Prepared | None, listener: Listener) -> Prepared:
+    if own and is_prepared_from(own, data, vocab):
+        return own
+    # Other bytes may still be the same text, saved another way. Only preparing them again can tell.
+    again = run.path / ".data.check"
+    try:
+        spec = data.model_copy(update={"tokenizer": str(run.tokenizer)})
+        current = prepare(spec, again, on_progress=listener.stage)
+        if own is None and again.exists() and current.fingerprint == run.identity().data_fingerprint:
+            shutil.rmtree(run.data, ignore_errors=True)
+            return Prepared.open(again.rename(run.data))
+        return current
+    finally:
+        shutil.rmtree(again, ignore_errors=True)

@@ -1,0 +1,184 @@
+"""`train`: join text, job, trainer and report around a run folder."""
+
+import importlib.util
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import torch
+
+from forerun.counts import params_active, params_total
+from forerun.data import Prepared
+from forerun.job.errors import InputError, RunFailedError, StoppedBySignalError, missing_extra
+from forerun.job.files import folder_written_whole, write_atomically
+from forerun.job.hub import read_json_object
+from forerun.job.like import spell_out
+from forerun.job.load import differences, load_job
+from forerun.job.machine import Machine, Peak
+from forerun.job.resolved import ResolvedJob
+from forerun.job.schema import Job
+from forerun.report.run_page import write_run_page
+from forerun.runs.checkpoints import checkpoint_steps
+from forerun.runs.folder import RunFolder
+from forerun.runs.ledger import Attempt
+from forerun.runs.listener import Listener
+from forerun.train.accounts import Accounts
+from forerun.train.device import find_machine, find_peak
+from forerun.train.energy import find_energy_meter
+from forerun.train.trainer import Trainer
+from forerun.workflow.failures import explained_failures
+from forerun.workflow.resume import continued_job, fingerprint_weights
+from forerun.workflow.sizing import Text, check_memory, possible_shapes, precision_on, resolve
+from forerun.workflow.summary import sample_of, summarise
+from forerun.workflow.text import prepare_text, text_of_run
+
+
+def train_in(run: RunFolder, given: Job, listener: Listener, started: float) -> dict[str, Any]:
+    machine = find_machine()
+    with run.claimed():
+        resuming = run.has_begun()
+        job = (
+            continued_job(run, given, listener)
+            if resuming
+            else given.model_copy(update={"model": spell_out(given.model)})
+        )
+        _check_before_preparing(job)
+        preparing = time.perf_counter()
+        if resuming:
+            prepared = text_of_run(run, job.data, job.model.vocab or 0, listener)
+        else:
+            prepared = prepare_text(job.data, job.model, run.data, listener)
+            _check_vocab(job, prepared, explicit=bool(given.model.vocab or given.model.weights))
+        prepare_seconds = time.perf_counter() - preparing
+
+        listener.stage("Measuring the machine")
+        peak = find_peak(machine.kind, machine.name, precision_on(machine, job.train))
+        resolved = resolve(job, Text(prepared.train_tokens, prepared.tokenizer.vocab_size), machine, peak.flops_per_s)
+        changes = _changes(run, resolved) if resuming else {}
+        if resuming and (summary := _summary_if_finished(run, resolved)):
+            listener.say(f"{run.path} is finished. To train further, raise train.steps.")
+            return summary
+        if run.model.exists() and not checkpoint_steps(run):
+            raise InputError(
+                f"{run.path} has no checkpoint to go on from. To train further, set model.weights to {run.model} "
+                "and choose another --out."
+            )
+        check_memory(resolved, machine)
+        if not resuming:
+            _record_origin(run, resolved, prepared)
+        run.summary_file.unlink(missing_ok=True)
+        write_atomically(run.job_file, resolved.toml())
+        for line in _announcement(resolved, given, prepared, machine, peak, resuming):
+            listener.say(line)
+
+        seconds = time.perf_counter() - started
+        attempt = Attempt(
+            started=datetime.now(UTC).isoformat(timespec="seconds"),
+            hardware=machine.name,
+            peak=peak,
+            price_per_gpu_hour=job.cluster.price_per_gpu_hour,
+            seconds=seconds,
+            phase_seconds={"start_up": seconds - prepare_seconds, "prepare": prepare_seconds},
+        )
+        device = torch.device(machine.kind)
+        accounts = Accounts(run, attempt, listener, find_energy_meter(device))
+        with _reported_if_cut_short(run), accounts.kept(), _noted(accounts), explained_failures():
+            for key, (old, new) in changes.items():
+                accounts.note("changed", f"{key} changed from {old} to {new}.")
+            ending = Trainer(resolved, prepared, run, device, accounts).train()
+            with accounts.phase("export"):
+                sample = sample_of(run, listener)
+        summary = summarise(run, resolved, prepared, ending, sample)
+        listener.stage("Writing the report")
+        write_atomically(run.summary_file, json.dumps(summary, indent=2) + "\n")
+        write_run_page([run], run.report_file)
+        return summary
+
+
+def _check_before_preparing(job: Job) -> None:
+    """Preparing can take long, so what can be refused without the text is refused first."""
+    possible_shapes(job.model, vocab=1, seq_len=1)
+    if job.train.max_cost and job.cluster.price_per_gpu_hour is None:
+        raise InputError("train.max_cost needs cluster.price_per_gpu_hour.")
+    if job.train.tensorboard and importlib.util.find_spec("tensorboard") is None:
+        raise missing_extra("tensorboard", "train.tensorboard")
+
+
+def _check_vocab(job: Job, prepared: Prepared, explicit: bool) -> None:
+    if explicit and (job.model.vocab or 0) < prepared.tokenizer.vocab_size:
+        raise InputError(
+            f"The tokenizer has {prepared.tokenizer.vocab_size:,} tokens, more than model.vocab = {job.model.vocab:,}. "
+            "Remove model.vocab, or use the model's own tokenizer."
+        )
+
+
+def _changes(run: RunFolder, resolved: ResolvedJob) -> dict[str, tuple[Any, Any]]:
+    reached = max(checkpoint_steps(run), default=0)
+    if resolved.train.steps < reached:
+        raise InputError(
+            f"{run.path} is at step {reached:,}, past this job's {resolved.train.steps:,}. Choose another --out."
+        )
+    sections = {"train", "layout", "cluster"}
+    return differences(load_job(run.job_file).model_dump(include=sections), resolved.model_dump(include=sections))
+
+
+def _summary_if_finished(run: RunFolder, resolved: ResolvedJob) -> dict[str, Any] | None:
+    if not (run.summary_file.exists() and run.model.exists() and run.report_file.exists()):
+        return None
+    summary = read_json_object(run.summary_file)
+    return summary | {"run": str(run.path)} if summary.get("steps") == resolved.train.steps else None
+
+
+def _record_origin(run: RunFolder, job: ResolvedJob, prepared: Prepared) -> None:
+    with folder_written_whole(run.tokenizer) as folder:
+        prepared.tokenizer.save(folder)
+    run.update_identity(
+        data_fingerprint=prepared.fingerprint,
+        tokenizer_fingerprint=prepared.tokenizer.fingerprint,
+        weights_fingerprint=fingerprint_weights(job.weights) if job.weights else None,
+    )
+
+
+def _announcement(
+    job: ResolvedJob, given: Job, prepared: Prepared, machine: Machine, peak: Peak, resuming: bool
+) -> Iterator[str]:
+    shape, train = job.shape, job.train
+    chosen = "" if resuming else ", chosen to suit the text and the machine"
+    experts = f", {shape.moe.experts} experts ({params_active(shape):,} active parameters)" if shape.moe else ""
+    shape_given = given.model.hidden or given.model.like or given.model.weights
+    yield (
+        f"Model: {params_total(shape):,} parameters; {shape.layers} layers of width {shape.hidden}{experts}, "
+        f"vocabulary {shape.vocab:,}{'' if shape_given else chosen}."
+    )
+    tokens = train.steps * train.global_batch * train.seq_len
+    length_given = given.train.steps or given.train.tokens or given.train.epochs
+    yield (
+        f"Length: {train.steps:,} steps of {train.global_batch} x {train.seq_len} tokens, "
+        f"{tokens / prepared.train_tokens:.3g} epochs of {prepared.train_tokens:,}{'' if length_given else chosen}."
+    )
+    if len(epochs := prepared.epochs_by_source(tokens)) > 1:
+        yield "Epochs by source: " + "; ".join(f"{name} {count:.3g}" for name, count in epochs.items()) + "."
+    yield f"Device: {machine.name}, in {train.precision}."
+    yield f"MFU is against {peak.flops_per_s / 1e12:.3g} TFLOP/s, {peak.description}."
+
+
+@contextmanager
+def _noted(accounts: Accounts) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, RunFailedError, StoppedBySignalError) as error:
+        accounts.note("failed", str(error))
+        raise
+
+
+@contextmanager
+def _reported_if_cut_short(run: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except RunFailedError:
+        with suppress(OSError, InputError):  # the disk may be full, or no step taken
+            write_run_page([run], run.report_file)
+        raise

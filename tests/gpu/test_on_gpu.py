@@ -1,0 +1,59 @@
+"""The compiled BF16 path on a GPU, against FP32 on the CPU. Two small shapes, since each costs a compilation."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import gradients, metrics_of, new_learner, tiny_job, uneven_batch
+
+from forerun import workflow
+from forerun.train.batches import batches_on
+from forerun.train.readings import Readings
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+GPU = torch.device("cuda")
+DENSE = {"hidden": 128, "heads": 2, "kv_heads": 1, "ffn_hidden": 256, "vocab": 512}
+MOE = DENSE | {"window": 100, "global_every": 2, "moe": {"experts": 8, "expert_hidden": 64, "shared_hidden": 64}}
+BATCH = {"seq_len": 256, "global_batch": 8, "micro_batch": 4}
+
+
+@pytest.mark.parametrize(
+    ("model", "recompute", "document_mask"), [(DENSE, "none", False), (MOE, "full", True)], ids=["dense", "moe"]
+)
+def test_gradients_agree_with_the_cpu_and_a_step_never_waits_for_the_device(model, recompute, document_mask):
+    job = tiny_job(model, {"recompute": recompute}, precision="bf16", document_mask=document_mask, **BATCH)
+    on_gpu, on_cpu = new_learner(job, GPU), new_learner(tiny_job(model, document_mask=document_mask, **BATCH))
+    for bias in (*on_gpu.model.buffers(), *on_cpu.model.buffers()):
+        bias.copy_(
+            torch.tensor([-9, 9, 9, 0, 0, 0, 0, 0])
+        )  # rounding cannot change the routes; most experts stay empty
+    batch = uneven_batch(job)
+    found = on_gpu.stepper.forward_backward(replace(batch, planes_3bt=batch.planes_3bt.to(GPU)))
+    assert found.loss.item() == pytest.approx(on_cpu.stepper.forward_backward(batch).loss.item(), rel=1e-2)
+    for (name, expected), grad in zip(gradients(on_cpu.model).items(), gradients(on_gpu.model).values(), strict=True):
+        assert (grad.cpu() - expected).norm() < 0.08 * expected.norm() + 1e-6, name
+    on_gpu.updater.update(1, found)
+
+    readings = Readings(job, GPU, 0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for batch in batches_on(GPU, lambda step: uneven_batch(job, step), range(2, 4)):
+            outcome = on_gpu.stepper.forward_backward(batch)
+            sent = readings.send(2, batch, outcome, on_gpu.updater.update(2, outcome))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert readings.receive(sent).loss == pytest.approx(outcome.loss.item())
+
+
+def test_a_run_learns_meters_its_energy_and_resumes(job):
+    settings = [f"model.{key}={value}" for key, value in DENSE.items()]
+    settings += [f"train.{key}={value}" for key, value in BATCH.items()]
+    settings += ["train.precision=bf16", "train.document_mask=false", "train.checkpoint_every=100"]
+    workflow.train(job, "run", [*settings, "train.steps=100"])
+    summary = workflow.train(job, "run", [*settings, "train.steps=200"])
+    assert (summary["resumed_from_step"], summary["hardware"]) == (100, torch.cuda.get_device_name())
+    assert metrics_of(Path("run"))[-1]["loss"] < 0.6 * metrics_of(Path("run"))[0]["loss"]
+    assert summary["energy_source"].startswith("NVML")
+    assert 10 < summary["energy_joules"] / summary["seconds"] < 1500
+    assert workflow.evaluate("run", ["run/validation.jsonl"])["loss"] == pytest.approx(summary["val_loss"], rel=1e-2)

@@ -1,0 +1,113 @@
+"""Small jobs, models and text that several test files use."""
+
+import json
+import random
+
+import numpy as np
+import torch
+
+from forerun.job.load import validate_job
+from forerun.job.machine import Machine
+from forerun.job.schema import ModelSpec
+from forerun.job.shape import complete_shape
+from forerun.model.decoder import empty_decoder
+from forerun.model.initial import initialise
+from forerun.runs.listener import Listener
+from forerun.train.batches import make_batch
+from forerun.train.learner import build_learner
+from forerun.workflow.sizing import Text, resolve
+
+CPU = torch.device("cpu")
+LAPTOP = Machine("cpu", "a laptop", threads=2, free_memory_bytes=16 * 2**30, fast_bf16=False)
+TINY = {"layers": 2, "hidden": 32, "heads": 4, "kv_heads": 2, "ffn_hidden": 48, "vocab": 300}
+EXPERTS = {"experts": 4, "top_k": 2, "expert_hidden": 16}
+LLAMA3_ROPE = {"factor": 8.0, "original_context": 32}
+
+# A model for each way of exporting, under the transformers class that it should become.
+VARIANTS = {
+    "llama": {"qk_norm": False},
+    "llama tied, scaled RoPE": {"qk_norm": False, "tied": True, "rope_scaling": LLAMA3_ROPE, "rope_theta": 500.0},
+    "mistral": {"qk_norm": False, "window": 9},
+    "mistral odd heads": {"qk_norm": False, "heads": 6, "head_dim": 10},
+    "ministral": {"qk_norm": False, "window": 9, "global_every": 2},
+    "qwen2": {"qkv_bias": True, "window": 9, "global_layers": [0]},
+    "qwen3": {"head_dim": 16, "window": 9, "global_every": 2, "tied": True},
+    "mixtral": {"qk_norm": False, "window": 9, "moe": EXPERTS},
+    "qwen3_moe": {"window": 9, "moe": EXPERTS | {"dense_layers": 1}},
+    "qwen3_moe top 1": {"moe": EXPERTS | {"top_k": 1}, "head_dim": 16},
+    "dots1": {"layers": 3, "window": 9, "global_every": 3, "moe": EXPERTS | {"shared_hidden": 32, "dense_layers": 1}},
+    "dots1 no shared expert": {"tied": True, "head_dim": 16, "moe": EXPERTS | {"balance": "bias"}},
+}
+
+
+def tiny_shape(**changes):
+    return complete_shape(ModelSpec.model_validate(TINY | {"context": 128} | changes))
+
+
+@torch.no_grad()
+def roughen(model, seed=0):
+    """Norms, biases and router biases start out neutral, where a mistake in using them would not show."""
+    generator = torch.Generator().manual_seed(seed)
+    for tensor in model.state_dict().values():
+        tensor += (0.1 * torch.randn(tensor.shape, generator=generator)).to(tensor.device)
+    return model
+
+
+def tiny_model(**changes):
+    model = empty_decoder(tiny_shape(**changes), CPU)
+    initialise(model, 0)
+    return roughen(model)
+
+
+def random_tokens(rows, length, vocab=300, seed=0):
+    return torch.randint(vocab, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def tiny_job(model=None, layout=None, **train):
+    train = {"steps": 10, "seq_len": 24, "global_batch": 8, "warmup_steps": 2} | train
+    job = validate_job({"model": TINY | (model or {}), "train": train, "layout": layout or {}}, "the test")
+    return resolve(job, Text(10**6, 1), LAPTOP, 1e11)
+
+
+def new_learner(job, device=CPU):
+    learner = build_learner(job, device)
+    initialise(learner.model, job.train.seed)
+    return learner
+
+
+def uneven_batch(job, step=1):
+    """Short documents, which token 0 ends, in rows with very unequal numbers of targets."""
+    random, rows, length = np.random.default_rng(step), job.train.global_batch, job.train.seq_len
+    tokens = random.integers(1, job.shape.vocab, (rows, length + 1)) * (random.random((rows, length + 1)) > 0.1)
+    lengths = np.maximum(1, length // np.arange(1, rows + 1))
+    return make_batch(job, (tokens[:, :-1], np.where(np.arange(length) < lengths[:, None], tokens[:, 1:], -100)), 0)
+
+
+def gradients(model):
+    return {name: weight.grad.clone() for name, weight in model.named_parameters()}
+
+
+def made_up_documents(count=120, seed=0):
+    chooser = random.Random(seed)
+    words = ["".join(chooser.choices("aeioutnsrlmk", k=chooser.randint(2, 6))) for _ in range(60)]
+    return [" ".join(chooser.choices(words, k=chooser.randint(15, 60))) + "." for _ in range(count)]
+
+
+def write_documents(path, documents):
+    path.write_text("".join(json.dumps({"text": document}) + "\n" for document in documents), encoding="utf-8")
+
+
+def metrics_of(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def losses_of(run):
+    return [(line["step"], line["loss"], line["lr"]) for line in metrics_of(run)]
+
+
+class Heard(Listener):
+    def __init__(self):
+        self.text = ""
+
+    def say(self, text):
+        self.text += text + "\n"

@@ -1,0 +1,84 @@
+import json
+
+import pytest
+from helpers import EXPERTS, VARIANTS, tiny_shape
+
+from forerun.counts import params_active, params_total
+from forerun.job.errors import InputError
+from forerun.job.hf_config import config_of, family_of, shape_of
+from forerun.job.like import presets, published_shape, spell_out
+from forerun.job.schema import ModelSpec
+from forerun.job.shape import complete_shape
+
+PUBLISHED = sorted(presets().keys() - {"gh200-21b"})
+
+
+def like(name, **changes):
+    return complete_shape(spell_out(ModelSpec(like=name, **{"context": 8192} | changes)))
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_presets_and_counts_equal_the_published_models(shared, name):
+    counts = json.loads((shared / "models/param_counts.json").read_text())[name]
+    shape = published_shape(str(shared / "models" / name))
+    assert like(name, context=shape.context) == shape
+    assert params_total(shape) == counts["total"]
+    assert params_active(shape) == counts["active_incl_embeddings"] - (not counts["tied"]) * counts["input_embedding"]
+
+
+def test_the_gh200_shape_has_its_published_size_and_exports():
+    shape = like("gh200-21b")
+    assert (params_total(shape), params_active(shape, matrices_only=True)) == (20_989_542_400, 3_360_194_560)
+    assert family_of(shape) == "dots1"
+
+
+def test_keys_override_a_preset():
+    shape = like("Qwen3-0.6B", layers=2)
+    assert (shape.layers, shape.head_dim, shape.tied) == (2, 128, True)
+    with pytest.raises(InputError, match="llama-3"):
+        like("llama")
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_each_variant_becomes_its_class_and_reads_back(variant):
+    shape = tiny_shape(**VARIANTS[variant])
+    assert family_of(shape) == variant.split()[0]
+    assert config_of(shape_of(config_of(shape), "config")) == config_of(shape)
+
+
+@pytest.mark.parametrize(
+    ("changes", "fix"),
+    [
+        ({"qkv_bias": True, "qk_norm": True}, "qkv_bias = false"),
+        ({"moe": EXPERTS | {"shared_hidden": 20}}, "shared_hidden = 16"),
+        ({"moe": EXPERTS | {"shared_hidden": 16}, "qk_norm": False}, "qk_norm = true"),
+        ({"moe": EXPERTS | {"router": "softmax", "balance": "bias"}}, "sigmoid"),
+        ({"moe": EXPERTS | {"dense_layers": 1}, "qk_norm": False}, "qk_norm = true"),
+        ({"moe": EXPERTS | {"top_k": 5}}, "top_k"),
+        ({"kv_heads": 3}, "kv_heads"),
+        ({"heads": 6}, "head_dim"),
+        ({"global_every": 2}, "window"),
+    ],
+)
+def test_a_shape_that_cannot_work_or_export_is_refused(changes, fix):
+    with pytest.raises(InputError, match=fix):
+        family_of(tiny_shape(**changes))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("model_type", "gpt2"),
+        ("hidden_act", "gelu"),
+        ("attention_bias", True),
+        ("rope_scaling", {"rope_type": "yarn", "factor": 4}),
+        ("rope_interleaved", True),
+        ("decoder_sparse_step", 2),
+        ("mlp_only_layers", [1]),
+        ("logit_softcap", 30),
+        ("vocab_size", -1),
+    ],
+)
+def test_an_unsupported_config_key_is_refused_by_name(key, value):
+    with pytest.raises(InputError, match=key):
+        shape_of(config_of(tiny_shape(moe=EXPERTS)) | {key: value}, "config.json")

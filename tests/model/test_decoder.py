@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import CPU, VARIANTS, random_tokens, tiny_model, tiny_shape
+from hypothesis import given
+from hypothesis import strategies as st
+
+from forerun.model.attention import KVCache
+from forerun.model.decoder import empty_decoder
+from forerun.model.initial import initialise
+from forerun.model.masks import attend, block_mask, first_visible_keys, strip_mask
+from forerun.model.moe import ExpertLoad, balance_loss
+from forerun.model.scoring import scoring_batches
+
+
+def positions_of(lengths):
+    return torch.cat([torch.arange(length) for length in lengths])[None]
+
+
+@pytest.mark.parametrize("variant", ["llama", "dots1"])
+def test_a_packed_document_is_computed_as_if_alone(variant):
+    model, tokens = tiny_model(**VARIANTS[variant]), random_tokens(1, 200)
+    packed = model(tokens, positions_of([90, 110])).value[:, 90:]
+    torch.testing.assert_close(packed, model(tokens[:, 90:]).value)
+    assert not torch.allclose(packed, model(tokens).value[:, 90:], atol=1e-2)
+
+
+def masked_attention(lengths, window):
+    """Queries, keys, values, and attention under a boolean mask that is written out pair by pair."""
+    length, generator = sum(lengths), torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(1, length, heads, 16, generator=generator) for heads in (4, 2, 2))
+    document, index = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)), torch.arange(length)
+    distance = index[:, None] - index
+    seen = (document[:, None] == document) & (distance >= 0) & (distance < (window or length))
+    expected = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), seen, enable_gqa=True)
+    return q, k, v, expected.transpose(1, 2)
+
+
+@given(lengths=st.lists(st.integers(1, 200), min_size=1, max_size=4), window=st.integers(0, 150))
+def test_strips_equal_a_boolean_mask(lengths, window):
+    *inputs, expected = masked_attention(lengths, window)
+    mask = strip_mask(first_visible_keys(positions_of(lengths), window, 0), 0, torch.float32)
+    torch.testing.assert_close(attend(*inputs, mask), expected)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_the_gpus_block_mask_equals_a_boolean_mask_and_skips_blocks():
+    lengths, window = [100, 28, 384], 130
+    *inputs, expected = masked_attention(lengths, window)
+    mask = block_mask(first_visible_keys(positions_of(lengths), window, 0), 0, torch.float32)
+    torch.testing.assert_close(attend(*inputs, mask), expected)
+    assert mask.to_dense()[0, 0].tolist() == [[1, 0, 0, 0], [0, 1, 0, 0], [0, 1, 1, 0], [0, 1, 1, 1]]
+
+
+@pytest.mark.parametrize("variant", ["qwen2", "dots1"])
+@torch.no_grad()
+def test_the_kv_cache_changes_nothing(variant):
+    model, tokens = tiny_model(**VARIANTS[variant]), random_tokens(2, 30)
+    caches = [KVCache(30) for _ in model.layers]
+    pieces = [model(piece, caches=caches).value for piece in tokens.split([12, 1, 1, 15, 1], dim=1)]
+    torch.testing.assert_close(torch.cat(pieces, 1), model(tokens).value)
+
+
+def test_balance_loss_is_one_a_token_when_even_and_higher_when_collapsed():
+    even = ExpertLoad(torch.tensor([[5, 5, 5, 5]]), torch.full((1, 4), 2.5))
+    collapsed = ExpertLoad(torch.tensor([[10, 10, 0, 0]]), torch.tensor([[5.0, 5.0, 0, 0]]))
+    assert (balance_loss(even), balance_loss(collapsed)) == (10, 20)
+
+
+def test_initial_weights_follow_from_the_seed_and_the_name():
+    def weights(seed, **changes):
+        model = empty_decoder(tiny_shape(**changes), CPU)
+        initialise(model, seed)
+        return [block.self_attn.q_proj.weight for block in model.layers.values()]
+
+    assert torch.equal(weights(1)[1], weights(1, vocab=500, tied=True)[1])
+    assert not torch.equal(weights(1)[1], weights(2)[1])
+    assert not torch.equal(*weights(1))
+
+
+@given(st.lists(st.integers(0, 40), min_size=1, max_size=8), st.integers(1, 16), st.integers(1, 64))
+def test_scoring_sees_every_token_once_after_its_predecessor(lengths, context, batch_tokens):
+    documents = np.split(np.arange(1, sum(lengths) + 1), np.cumsum(lengths)[:-1])
+    pairs = []
+    for inputs, targets in scoring_batches(documents, 0, context, batch_tokens):
+        assert inputs.shape[1] <= context
+        pairs += zip(inputs[targets >= 0].tolist(), targets[targets >= 0].tolist(), strict=True)
+    assert sorted(pairs) == sorted(pair for text in documents for pair in zip([0, *text], text, strict=False))

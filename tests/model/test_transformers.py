@@ -1,0 +1,106 @@
+"""Logits and gradients against transformers, over 80 positions, in both directions."""
+
+import json
+
+import pytest
+import torch
+from helpers import CPU, VARIANTS, random_tokens, roughen, tiny_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from forerun.job.errors import InputError
+from forerun.job.hub import weights_folder
+from forerun.job.like import published_shape
+from forerun.model.decoder import empty_decoder
+from forerun.model.hf import export_weights, import_weights
+from forerun.model.kernels.cross_entropy import head_loss
+
+TOKENS = random_tokens(2, 80)
+SIZES = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+THEIR_MODELS = [
+    ("llama", {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 32}, "tie_word_embeddings": True}),
+    ("mistral", {"sliding_window": 9}),
+    ("qwen2", {"sliding_window": 9}),
+    ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2}),
+    ("qwen3", {}),
+    ("mixtral", {"num_local_experts": 4}),
+    ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
+    ("qwen3_moe", EXPERTS),
+]
+
+
+def export(model, folder):
+    export_weights(model.shape, model.state_dict().items(), folder, None, 0)
+
+
+def imported(folder):
+    model = empty_decoder(published_shape(str(folder)), CPU)
+    import_weights(model, folder)
+    return model
+
+
+def assert_same_logits(ours, theirs, tokens=TOKENS):
+    with torch.no_grad():
+        torch.testing.assert_close(ours(tokens).value, theirs(tokens).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_export(variant, tmp_path):
+    ours = tiny_model(**VARIANTS[variant])
+    export(ours, tmp_path)
+    theirs, loading = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
+    assert not any(loading.values())
+    assert_same_logits(ours, theirs)
+    assert_same_logits(imported(tmp_path), theirs)
+
+    ours(TOKENS[:, :-1], readout=lambda *parts: head_loss(*parts, TOKENS[:, 1:])).value.div(2 * 79).backward()
+    theirs(TOKENS, labels=TOKENS).loss.backward()
+    for name in ("embed_tokens.weight", "layers.0.self_attn.k_proj.weight", "layers.1.post_attention_layernorm.weight"):
+        torch.testing.assert_close(ours.get_parameter(name).grad, theirs.model.get_parameter(name).grad)
+
+
+@pytest.mark.parametrize(("family", "keys"), THEIR_MODELS)
+def test_import(family, keys, tmp_path):
+    torch.manual_seed(0)
+    theirs = roughen(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES, **keys))).eval()
+    theirs.save_pretrained(tmp_path, max_shard_size="60kB")
+    assert_same_logits(imported(tmp_path), theirs)
+
+
+def test_a_large_export_is_split_into_files_that_transformers_reads(tmp_path, monkeypatch):
+    monkeypatch.setattr("forerun.model.hf._MAX_FILE_BYTES", 50_000)
+    ours = tiny_model()
+    export(ours, tmp_path)
+    assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 2
+    assert_same_logits(ours, AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+def test_smollm2_both_ways(smollm2, tmp_path):
+    text = "The river rose through the night, and by morning the lower fields were under a sheet of brown water. " * 4
+    tokens = AutoTokenizer.from_pretrained(smollm2)(text, return_tensors="pt").input_ids
+    assert tokens.shape[1] >= 64
+    ours = imported(weights_folder(smollm2))
+    assert_same_logits(ours, AutoModelForCausalLM.from_pretrained(smollm2, dtype=torch.float32), tokens)
+    export(ours, tmp_path)
+    assert_same_logits(ours, AutoModelForCausalLM.from_pretrained(tmp_path), tokens)
+
+
+def test_weights_that_disagree_with_their_config_are_refused(tmp_path):
+    export(tiny_model(), tmp_path)
+    config, tensors = json.loads((tmp_path / "config.json").read_text()), load_file(tmp_path / "model.safetensors")
+    for change, message in [({"tie_word_embeddings": True}, "lm_head"), ({"intermediate_size": 40}, r"\[40, 32\]")]:
+        (tmp_path / "config.json").write_text(json.dumps(config | change))
+        with pytest.raises(InputError, match=message):
+            imported(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    save_file(
+        {name: t.clone() for name, t in tensors.items() if name != "model.norm.weight"}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(InputError, match=r"lacks the tensor model\.norm"):
+        imported(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(InputError, match="Pickled"):
+        imported(tmp_path)

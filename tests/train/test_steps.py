@@ -1,0 +1,173 @@
+"""A step's mathematics: accumulation, recompute, the optimizers, balancing and non-finite steps."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from helpers import EXPERTS, VARIANTS, gradients, new_learner, tiny_job, uneven_batch
+
+from forerun.model.stored import load_tensors, save_tensors
+from forerun.train import muon
+from forerun.train.batches import document_positions
+from forerun.train.schedule import learning_rate
+from forerun.train.updater import ADAM_BETA2, ADAM_EPS
+
+MODELS = ["qwen3", "qwen3_moe", "dots1"]
+
+
+def first_step(job):
+    learner = new_learner(job)
+    return learner.stepper.forward_backward(uneven_batch(job)), gradients(learner.model)
+
+
+def take_steps(learner, job, steps):
+    for step in steps:
+        update = learner.updater.update(step, learner.stepper.forward_backward(uneven_batch(job, step)))
+    return update
+
+
+def state_of(learner):
+    return copy.deepcopy(learner.model.state_dict() | learner.updater.state)
+
+
+@pytest.mark.parametrize("variant", MODELS)
+@pytest.mark.parametrize("micro_batch", [1, 2, 3])
+def test_accumulating_unequal_rows_equals_one_batch(variant, micro_batch):
+    whole, split = (first_step(tiny_job(VARIANTS[variant], micro_batch=rows)) for rows in (8, micro_batch))
+    torch.testing.assert_close(split, whole, atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("variant", MODELS)
+@pytest.mark.parametrize("mode", ["selective", "full"])
+def test_recompute_changes_no_loss_count_or_gradient(variant, mode):
+    plain, recomputed = (first_step(tiny_job(VARIANTS[variant], {"recompute": how})) for how in ("none", mode))
+    torch.testing.assert_close(recomputed, plain, atol=0, rtol=0)
+
+
+def test_recompute_keeps_fewer_activations():
+    def kept_bytes(mode):
+        job, sizes = tiny_job({"ffn_hidden": 96}, {"recompute": mode}), []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.nbytes) or x, lambda x: x):
+            first_step(job)
+        return sum(sizes)
+
+    assert kept_bytes("full") < 0.5 * kept_bytes("selective") < 0.35 * kept_bytes("none")
+
+
+def test_a_tied_table_gets_the_gradients_of_both_its_uses():
+    job = tiny_job({"tied": True})
+    tied, untied = new_learner(job), new_learner(tiny_job())
+    untied.model.load_state_dict(tied.model.state_dict() | {"lm_head.weight": tied.model.embed_tokens.weight})
+    for learner in (tied, untied):
+        learner.stepper.forward_backward(uneven_batch(job))
+    both = untied.model.embed_tokens.weight.grad + untied.model.lm_head.weight.grad
+    torch.testing.assert_close(tied.model.embed_tokens.weight.grad, both)
+
+
+def test_adamw_with_clipping_equals_torchs():
+    job = tiny_job(optimizer="adamw", clip_norm=0.05, embedding_lr_factor=1, weight_decay=0)
+    ours, theirs = new_learner(job), new_learner(job)
+    optimizer = torch.optim.AdamW(theirs.model.parameters(), betas=(0.9, ADAM_BETA2), eps=ADAM_EPS, weight_decay=0)
+    for step in range(1, 6):
+        theirs.stepper.forward_backward(uneven_batch(job, step))
+        norm = torch.nn.utils.clip_grad_norm_(theirs.model.parameters(), 0.05)
+        optimizer.param_groups[0]["lr"] = learning_rate(job.train, step)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert take_steps(ours, job, [step]).grad_norm == pytest.approx(norm.item(), rel=1e-4)
+        assert norm > 0.05
+    torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict(), atol=2e-5, rtol=0)
+
+
+def test_batched_muon_equals_torchs_matrix_by_matrix(monkeypatch):
+    monkeypatch.setitem(muon._BATCH_VALUES, "cpu", 2 * 24 * 16)
+    torch.manual_seed(0)
+    ours = [torch.randn(size) for size in [(24, 16), (16, 24), (3, 24, 16), (16, 16)]]
+    start = torch.cat([weight.flatten() for weight in ours])
+    theirs = [matrix.clone() for weight in ours for matrix in weight.view(-1, *weight.shape[-2:])]
+    optimizer = torch.optim.Muon(theirs, lr=0.1, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
+    momenta = [torch.zeros_like(weight) for weight in ours]
+    for _ in range(3):
+        for weight in ours:
+            weight.grad = torch.randn_like(weight)
+        grads = [grad for weight in ours for grad in weight.grad.view(-1, *weight.shape[-2:])]
+        for matrix, grad in zip(theirs, grads, strict=True):
+            matrix.grad = grad.clone()
+        optimizer.step()
+        muon.muon_update(ours, momenta, 0.1, 0.9, 0.1, torch.tensor(1.0), torch.tensor(True), torch.float32)
+    moved, expected = (torch.cat([weight.flatten() for weight in weights]) - start for weights in (ours, theirs))
+    assert (moved - expected).norm() < 0.02 * expected.norm()  # torch iterates in BF16
+
+
+def test_the_schedule_by_hand():
+    train = tiny_job(steps=10, lr=1, warmup_steps=2, decay_fraction=0.3).train
+    assert [learning_rate(train, step) for step in range(1, 11)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+
+
+def test_an_end_token_starts_a_document():
+    assert document_positions(np.array([[5, 6, 0, 7, 0, 0, 8]]), 0).tolist() == [[0, 1, 0, 1, 0, 0, 1]]
+
+
+def test_the_balance_loss_is_on_by_default_and_stays_out_of_the_logged_loss():
+    (on, pushed), (off, free) = (
+        first_step(tiny_job({"moe": EXPERTS}, **keys)) for keys in ({}, {"balance_loss_weight": 0})
+    )
+    assert on.loss == off.loss
+    assert not torch.allclose(pushed["layers.0.mlp.gate.weight"], free["layers.0.mlp.gate.weight"])
+    assert on.counts_le.sum(1).tolist() == [2 * uneven_batch(tiny_job()).target_tokens] * 2
+
+
+def test_the_router_bias_moves_once_a_step_against_the_load():
+    job = tiny_job({"moe": EXPERTS | {"balance": "bias"}}, micro_batch=2, router_bias_rate=0.25)
+    learner = new_learner(job)
+    outcome = learner.stepper.forward_backward(uneven_batch(job))
+    learner.updater.update(1, outcome._replace(counts_le=torch.tensor([[9, 1, 4, 2], [0, 8, 8, 0]])))
+    assert [bias.tolist() for bias in learner.model.buffers()] == [[-0.25, 0.25, 0, 0.25], [0.25, -0.25, -0.25, 0.25]]
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_non_finite_step_changes_nothing(optimizer, poison):
+    job = tiny_job(VARIANTS["dots1"], optimizer=optimizer)
+    learner = new_learner(job)
+    take_steps(learner, job, [1, 2])
+    before, outcome = state_of(learner), learner.stepper.forward_backward(uneven_batch(job, 3))
+    learner.model.layers["1"].self_attn.q_proj.weight.grad[0, 0] = poison
+    assert not learner.updater.update(3, outcome).finite
+    torch.testing.assert_close(state_of(learner), before, atol=0, rtol=0)
+    assert take_steps(learner, job, [4]).finite
+
+
+def test_bf16_keeps_fp32_masters_and_moments_through_a_checkpoint(tmp_path):
+    job = tiny_job(VARIANTS["dots1"], precision="bf16")
+    saved, loaded = new_learner(job), new_learner(job)
+    take_steps(saved, job, [1, 2])
+    for move, learner in ((save_tensors, saved), (load_tensors, loaded)):
+        move(learner.model.state_dict(), tmp_path, "model")
+        move(learner.updater.state, tmp_path, "optimizer")
+    torch.testing.assert_close(state_of(loaded), state_of(saved), atol=0, rtol=0)
+    assert {tensor.dtype for tensor in state_of(loaded).values()} == {torch.float32}
+
+
+@pytest.mark.parametrize(("variant", "recompute"), [("qwen2", "full"), ("dots1", "selective")])
+def test_the_gpus_code_path_traces_as_whole_graphs_and_agrees_with_fp32(variant, recompute):
+    """BF16 under dynamo: the formulas and grouped matmul that a GPU compiles, without a code generator."""
+    job = tiny_job(
+        VARIANTS[variant] | {"moe": EXPERTS | {"top_k": 4, "shared_hidden": 16}}
+        if variant == "dots1"
+        else VARIANTS[variant],
+        {"recompute": recompute},
+        precision="bf16",
+    )
+    learner = new_learner(job)
+    torch.compiler.reset()
+    for block in learner.model.layers.values():
+        block.compile(backend="aot_eager", fullgraph=True, dynamic=False)
+    outcome = learner.stepper.forward_backward(uneven_batch(job))
+    expected, expected_gradients = first_step(job.model_copy(update={"train": tiny_job().train}))
+    assert outcome.loss.item() == pytest.approx(expected.loss.item(), rel=1e-2)
+    found, wanted = (
+        torch.cat([g.flatten() for g in grads.values()]) for grads in (gradients(learner.model), expected_gradients)
+    )
+    assert (found - wanted).norm() < 0.03 * wanted.norm()

@@ -1,0 +1,189 @@
+"""Whole runs through the Python API."""
+
+import json
+import lzma
+import math
+from itertools import pairwise
+
+import pytest
+import torch
+from helpers import LAPTOP, Heard, made_up_documents, metrics_of, write_documents
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from forerun import workflow
+from forerun.data import Tokenizer
+from forerun.job.load import load_job, validate_job
+from forerun.job.machine import Machine
+from forerun.workflow import InputError, RunFailedError
+from forerun.workflow.sizing import Text, resolve
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+
+
+def held_out(run):
+    return [json.loads(line)["text"] for line in (run / "validation.jsonl").read_text().splitlines()]
+
+
+@torch.no_grad()
+def transformers_score(folder, texts):
+    model, loading = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(loading.values())
+    tokenizer, context, nats, tokens = AutoTokenizer.from_pretrained(folder), model.config.max_position_embeddings, 0, 0
+    for text in texts:
+        ids = torch.tensor([tokenizer.eos_token_id, *tokenizer(text, add_special_tokens=False).input_ids])
+        for inputs, targets in zip(ids[:-1].split(context), ids[1:].split(context), strict=True):
+            nats += torch.nn.functional.cross_entropy(model(inputs[None]).logits[0], targets, reduction="sum").item()
+            tokens += len(targets)
+    return nats / tokens, nats / math.log(2) / len("".join(texts).encode())
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        [],
+        ["model.qkv_bias=true", "train.optimizer=adamw"],
+        ["model.qk_norm=false", "model.window=8", "model.global_every=2"],
+        ["model.qk_norm=false", "model.moe.experts=4"],
+        ["model.moe.experts=4", "model.moe.shared_hidden=48", "model.tied=true"],
+    ],
+)
+def test_a_run_learns_and_transformers_agrees_with_its_score(job, tmp_path, overrides):
+    run = tmp_path / "runs/tiny"
+    summary = workflow.train(job, overrides=["train.steps=40", "train.checkpoint_every=20", *overrides])
+    assert summary == json.loads((run / "summary.json").read_text())
+    assert [line["step"] for line in metrics_of(run)] == list(range(1, 41))
+    assert summary["val_loss"] < 0.9 * metrics_of(run)[0]["loss"]
+    score = pytest.approx((summary["val_loss"], summary["val_bits_per_byte"]), rel=1e-5)
+    assert transformers_score(run / "model", held_out(run)) == score
+    evaluated = workflow.evaluate(run, [run / "validation.jsonl"])
+    assert (evaluated["loss"], evaluated["bits_per_byte"]) == score
+
+    mixed = "Ünïcode, 12345 \t tabs\n\n  and 漢字 don't"
+    if "model.qkv_bias=true" not in overrides:  # transformers gives every Qwen2 model a normaliser
+        mixed += " e\u0301"
+    assert AutoTokenizer.from_pretrained(run / "model")(mixed).input_ids == Tokenizer.open(
+        str(run / "model")
+    ).encode_prompt(mixed)
+
+
+def test_the_summary_holds_figures_that_can_be_checked_by_hand(job, tmp_path):
+    summary = workflow.train(job, "run", ["cluster.price_per_gpu_hour=3600"])
+    basis, texts = summary["mfu_basis"], held_out(tmp_path / "run")
+    by_hand = summary["tokens_per_s"] * basis["flops_per_token"] / basis["peak_flops_per_s"]
+    assert summary["mfu"]["steps_only"] == pytest.approx(by_hand, rel=1e-3)
+    assert summary["mfu"]["end_to_end"] < summary["mfu"]["document_masked"] < summary["mfu"]["steps_only"]
+    assert summary["cost"] == pytest.approx(summary["seconds"]) == sum(summary["phase_seconds"].values())
+    xz_bytes = sum(len(lzma.compress(text.encode())) for text in texts)
+    assert summary["val_xz_bits_per_byte"] == 8 * xz_bytes / len("".join(texts))
+    assert (summary["document_mask"], summary["resumed_from_step"]) == (True, None)
+
+
+def test_continuing_smollm2_exports_what_was_trained(smollm2, job, tmp_path):
+    job.write_text(f'[model]\nweights = "{smollm2}"\n[data]\nsources = ["text.jsonl"]\n')
+    settings = ["train.steps=2", "train.seq_len=32", "train.global_batch=1", "train.validation_bytes=300"]
+    summary = workflow.train(job, "run", [*settings, "train.optimizer=adamw", "train.precision=fp32"])
+    trained, _ = transformers_score(tmp_path / "run/model", held_out(tmp_path / "run"))
+    assert trained == pytest.approx(summary["val_loss"], rel=1e-5)
+    assert trained < workflow.evaluate(smollm2, ["run/validation.jsonl"])["loss"]
+
+
+def test_weights_bring_their_shape_and_tokenizer_and_refuse_others(job, tmp_path):
+    first = workflow.train(job, "first")
+    second = workflow.train(job, "second", ["model.weights=first/model", "train.lr=1e-9"])
+    assert second["val_loss"] == pytest.approx(first["val_loss"], abs=1e-4)
+    with pytest.raises(InputError, match=r"model\.layers = 3"):
+        workflow.train(job, "third", ["model.weights=first/model", "model.layers=3"])
+    workflow.prepare(job, "other", ["model.vocab=280"])
+    for mismatch in ("data.sources=other", "data.tokenizer=other/tokenizer"):
+        with pytest.raises(InputError, match="tokenizer"):
+            workflow.train(job, "third", ["model.weights=first/model", mismatch])
+    assert not (tmp_path / "third/metrics.jsonl").exists()
+
+
+def test_sources_alone_are_a_job_and_the_choices_are_said(job, tmp_path):
+    job.write_text('[data]\nsources = ["text.jsonl"]\n')
+    heard = Heard()
+    summary = workflow.train(job, "run", listener=heard)
+    assert heard.text.count("chosen to suit the text and the machine") == 2
+    assert load_job(tmp_path / "run/job.toml").train.steps == summary["steps"] > 10
+
+
+def test_choices_grow_with_the_text_the_time_and_the_machine():
+    def size(tokens, machine=LAPTOP, peak=2e11, **train):
+        job = resolve(validate_job({"train": train}, ""), Text(tokens, 4096), machine, peak)
+        return job.shape.hidden, job.train.steps * job.train.global_batch * job.train.seq_len
+
+    h100 = Machine("cuda", "H100", 16, 78 * 2**30, fast_bf16=True)
+    sizes = [size(10**5), size(10**10), size(10**10, max_hours=8), size(10**10, h100, 989e12)]
+    assert all(a[0] < b[0] and a[1] < b[1] for a, b in pairwise(sizes))
+    assert sizes[0][1] == pytest.approx(4 * 10**5, rel=0.02)
+
+
+@pytest.mark.parametrize("template", ["dense", "moe"])
+def test_each_template_is_a_job_that_runs(job, template):
+    path = workflow.init(template, "new.toml")
+    assert workflow.train(path, "run", ["data.sources=text.jsonl", "train.steps=2"])["steps"] == 2
+    with pytest.raises(InputError, match="exists already"):
+        workflow.init(template, "new.toml")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["train.global_batch=4096"], "too few for one batch"),
+        (["model.qkv_bias=true", "model.qk_norm=true"], "could not be exported"),
+        (["model.hidden=65536", "model.layers=200"], "Choose a smaller model"),
+        (["data.sources=absent.txt"], r"absent\.txt"),
+        (["train.max_cost=5"], "price_per_gpu_hour"),
+        (["data.sources=[]"], "names no text"),
+    ],
+)
+def test_wrong_input_is_refused_before_step_1_and_the_folder_stays_usable(job, overrides, message):
+    with pytest.raises(InputError, match=message):
+        workflow.train(job, "run", overrides)
+    assert workflow.train(job, "run", ["train.steps=1"])["steps"] == 1
+
+
+def test_running_out_of_memory_says_what_to_change(job, monkeypatch):
+    monkeypatch.setattr("forerun.model.layers.swiglu", lambda *_: torch.empty(2**58))
+    with pytest.raises(RunFailedError, match=r"Out of memory\. Lower train\.micro_batch"):
+        workflow.train(job, "run")
+
+
+@pytest.mark.parametrize("limit", [["train.max_hours=1e-7"], ["train.max_cost=1e-7", "cluster.price_per_gpu_hour=1"]])
+def test_a_limit_stops_the_run_with_a_model_and_holds_over_restarts(job, tmp_path, limit):
+    key = limit[0].partition("=")[0]
+    for _ in range(2):
+        summary = workflow.train(job, "run", limit)
+        assert (summary["steps"], f"train.{summary['stopped_by']}") == (1, key)
+    assert (tmp_path / "run/model/model.safetensors").exists()
+    assert workflow.train(job, "run", [f"{key}=1"])["steps"] == 12
+
+
+def test_expert_load_is_logged(job, tmp_path):
+    workflow.train(job, "run", ["model.moe.experts=4"])
+    first = metrics_of(tmp_path / "run")[0]
+    assert [sum(layer) for layer in first["expert_load"]] == [2 * first["tokens"]] * 2
+    assert first["expert_imbalance"] == pytest.approx(max(map(max, first["expert_load"])) / (first["tokens"] / 2))
+
+
+def test_tensorboard_is_one_key(job, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    workflow.train(job, "run", ["train.tensorboard=true"])
+    logged = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Scalars("loss")
+    assert [event.value for event in logged] == pytest.approx([line["loss"] for line in metrics_of(tmp_path / "run")])
+
+
+def test_greedy_text_equals_transformers_and_sampling_follows_its_seed(job, tmp_path):
+    write_documents(tmp_path / "text.jsonl", made_up_documents(300))
+    workflow.train(job, "run", ["train.steps=30", "train.checkpoint_every=30"])
+    prompt = made_up_documents()[0][:20]
+    tokenizer = AutoTokenizer.from_pretrained("run/model")
+    ids = AutoModelForCausalLM.from_pretrained("run/model").generate(
+        **tokenizer(prompt, return_tensors="pt"), max_new_tokens=12, do_sample=False
+    )
+    ours = workflow.generate("run", prompt, max_tokens=12, temperature=0)
+    assert prompt + ours["text"] == tokenizer.decode(ids[0], skip_special_tokens=True)
+    beyond_context = [workflow.generate("run", prompt * 9, max_tokens=80, seed=seed)["text"] for seed in (1, 1, 2)]
+    assert beyond_context[0] == beyond_context[1] != beyond_context[2]
