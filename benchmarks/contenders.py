@@ -29,7 +29,7 @@ RowSource = Callable[[int], Rows]
 
 def job_of(model: dict[str, Any], train: dict[str, Any], **sections: Any) -> ResolvedJob:
     job = validate_job({"model": model, "train": train, **sections}, "the benchmark")
-    return resolve(job, Text(train_tokens=10**12, tokenizer_vocab=1), find_machine(), peak_flops_per_s=1)
+    return resolve(job, Text(train_tokens=10**12, tokenizer_vocab=1), find_machine(), flops_per_s=1)
 
 
 def random_rows(job: ResolvedJob, step: int) -> Rows:

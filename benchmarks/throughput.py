@@ -41,10 +41,8 @@ def compare(name: str, model: dict[str, Any], speed_target: float, variants: dic
         contender.close()
         rate = tokens / statistics.median(seconds[label] for seconds in rounds)
         gap = max(abs(ours - theirs) for ours, theirs in zip(losses["Forerun"], losses[label], strict=True))
-        whole, working = (size / 2**20 for size in peaks[label])
-        print(
-            f"{name}, {label}: {rate:,.0f} tokens/s, {whole:,.0f} MiB ({working:,.0f} above imports), loss gap {gap:.0e}"
-        )
+        whole = peaks[label][0] / 2**20
+        print(f"{name}, {label}: {rate:,.0f} tokens/s, {whole:,.0f} MiB, loss gap {gap:.0e}")
         if gap > _LOSS_TOLERANCE:
             raise SystemExit(f"{label} and Forerun do not compute the same thing.")
 

@@ -27,9 +27,9 @@ from forerun.train.batches import Rows
 MODEL = {"layers": 4, "hidden": 128, "heads": 4, "kv_heads": 2, "ffn_hidden": 384, "vocab": 4096}
 BATCH = {"seq_len": 128, "global_batch": 16}
 _THEIR_STEPS = 400
-_THEIR_RATES = (1e-3, 2e-3, 3e-3, 6e-3)
-_OUR_STEPS = range(140, 401, 20)
-_ROUNDS = 20
+_THEIR_RATES = (1.5e-3, 3e-3, 6e-3)
+_OUR_STEPS = range(120, 401, 20)
+_TURNS, _STEPS_A_TURN = 15, 4
 
 
 @cache
@@ -89,13 +89,16 @@ def time_to_loss(text: Path) -> list[Result]:
         else:
             return [Result("CPU: sooner to the same loss", 0, 2.5, detail="the loss was not reached")]
 
-        # The whole runs again, timed in alternating slices. Compiling is not held against transformers.
+        # All steps of a run cost the same, so a sample of them is timed, in turns. Compiling is not counted.
         runs = {"Forerun": (ours(steps), steps)}
         runs |= {label: (theirs(best_rate, label == "compiled"), _THEIR_STEPS) for label in ("eager", "compiled")}
-        slices = [{label: run.train(count // _ROUNDS) for label, (run, count) in runs.items()} for _ in range(_ROUNDS)]
+        turns = [
+            {label: run.train(_STEPS_A_TURN) * count / _STEPS_A_TURN for label, (run, count) in runs.items()}
+            for _ in range(1 + _TURNS)
+        ]
     for run, _ in runs.values():
         run.close()
-    seconds = {label: _ROUNDS * statistics.mean(times[label] for times in slices[1:]) for label in runs}
+    seconds = {label: statistics.mean(turn[label] for turn in turns[1:]) for label in runs}
     detail = f"loss {losses[best_rate]:.3f} in {steps} steps; " + ", ".join(
         f"{k} {s:.1f} s" for k, s in seconds.items()
     )

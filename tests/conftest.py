@@ -28,7 +28,7 @@ def job(tmp_path, monkeypatch):
     (tmp_path / "tiny.toml").write_text(
         '[data]\nsources = ["text.jsonl"]\n'
         "[model]\nlayers = 2\nhidden = 32\nheads = 4\nvocab = 300\n"
-        '[train]\nsteps = 12\nseq_len = 32\nglobal_batch = 4\nwarmup_steps = 4\ncheckpoint_every = 3\nprecision = "fp32"\n'
+        "[train]\nsteps = 12\nseq_len = 32\nglobal_batch = 4\nwarmup_steps = 4\ncheckpoint_every = 3\n"
     )
     return tmp_path / "tiny.toml"
 

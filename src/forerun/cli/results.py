@@ -17,8 +17,8 @@ def describe_run(summary: dict[str, Any]) -> str:
         "Speed": f"{summary['tokens_per_s']:,.0f} tokens/s",
         "MFU": f"{mfu['steps_only']:.1%} steps only, {mfu['end_to_end']:.1%} end to end, "
         f"{mfu['document_masked']:.1%} document masked",
-        "": f"= tokens/s x {units.flops(basis['flops_per_token'])} a token "
-        f"(6 x matrix parameters + causal attention) / {units.flops(basis['peak_flops_per_s'])}/s ({basis['peak_source']} peak)",
+        "": f"= tokens/s x {units.flops(basis['flops_per_token'])} (6 x matrix parameters + causal attention)\n"
+        f"{'':14}/ {units.flops(basis['peak_flops_per_s'])}/s ({basis['peak_source']} peak)",
         "Energy": units.energy(summary["energy_joules"]),
         **({"Cost": units.cost(summary["cost"])} if summary["cost"] is not None else {}),
         "Model": run / "model",

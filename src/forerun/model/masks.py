@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
-_CPU_STRIP_QUERIES = 128
+_CPU_STRIP_QUERIES = 64
 _GPU_STRIP_QUERIES = 1024
 
 

@@ -40,7 +40,8 @@ class NextToken:
         inputs, targets, positions = planes_3bt
         summed_loss, loads = self._model(
             inputs,
-            positions if self._settings.document_mask else None,
+            # On a CPU, strips beat the causal kernel even where no document masks anything.
+            positions if self._settings.document_mask or not inputs.is_cuda else None,
             readout=partial(head_loss, targets=targets, loss_of=self._softmax_loss),
             counted_bt=targets >= 0,
             build_mask=self._build_mask,

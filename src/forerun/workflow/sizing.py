@@ -1,7 +1,7 @@
 """Choose what a job leaves unset, to suit its text and the machine.
 
 The shape follows from a nominal speed, so one job on one machine always gives one model. Only a length that is left
-unset, and that the text does not limit, follows from the measured peak.
+unset, and that the text does not limit, follows from a measured speed.
 """
 
 import math
@@ -18,7 +18,6 @@ from forerun.workflow.failures import MEMORY_ADVICE
 
 _WIDTHS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
 _BUDGET_SECONDS = {"cpu": 150, "cuda": 1800}
-_EXPECTED_MFU = {"cpu": 0.45, "cuda": 0.3}
 _NOMINAL_FLOPS_PER_CPU_THREAD = 60e9
 _NOMINAL_GPU_FLOPS = 150e12
 # Repeating text is about as good as new text for four epochs (arXiv 2305.16264).
@@ -58,14 +57,14 @@ def possible_shapes(model: ModelSpec, vocab: int, seq_len: int) -> list[Shape]:
     return shapes
 
 
-def resolve(job: Job, text: Text, machine: Machine, peak_flops_per_s: float) -> ResolvedJob:
-    """`job.model` is spelled out."""
+def resolve(job: Job, text: Text, machine: Machine, flops_per_s: float) -> ResolvedJob:
+    """`job.model` is spelled out. `flops_per_s` is what training is expected to sustain."""
     train, precision = job.train, precision_on(machine, job.train)
     seq_len = train.seq_len or _choose_seq_len(job, text, machine)
     shape = _choose_shape(job, text, machine, seq_len)
     wanted_tokens = _length_tokens(train, text)
     if wanted_tokens is None and not train.steps:
-        affordable = _budget_seconds(job, machine) * _EXPECTED_MFU[machine.kind] * peak_flops_per_s
+        affordable = _budget_seconds(job, machine) * flops_per_s
         wanted_tokens = min(_coarse(affordable / flops_per_token(shape, seq_len)), _most_tokens(job, text))
     global_batch = train.global_batch or _choose_batch(train, text, machine, seq_len, wanted_tokens)
     _check_text_fills_a_batch(text, seq_len, global_batch, chosen=not (train.seq_len or train.global_batch))

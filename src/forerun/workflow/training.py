@@ -29,11 +29,14 @@ from forerun.train.accounts import Accounts
 from forerun.train.device import find_machine, find_peak
 from forerun.train.energy import find_energy_meter
 from forerun.train.trainer import Trainer
+from forerun.train.trial import sustained_flops_per_s
 from forerun.workflow.failures import explained_failures
 from forerun.workflow.resume import continued_job, fingerprint_weights
 from forerun.workflow.sizing import Text, check_memory, possible_shapes, precision_on, resolve
 from forerun.workflow.summary import sample_of, summarise
 from forerun.workflow.text import prepare_text, text_of_run
+
+_EXPECTED_MFU = 0.3
 
 
 def train_in(run: RunFolder, given: Job, listener: Listener, started: float) -> dict[str, Any]:
@@ -56,7 +59,7 @@ def train_in(run: RunFolder, given: Job, listener: Listener, started: float) -> 
 
         listener.stage("Measuring the machine")
         peak = find_peak(machine.kind, machine.name, precision_on(machine, job.train))
-        resolved = resolve(job, Text(prepared.train_tokens, prepared.tokenizer.vocab_size), machine, peak.flops_per_s)
+        resolved = _sized(job, Text(prepared.train_tokens, prepared.tokenizer.vocab_size), machine, peak)
         changes = _changes(run, resolved) if resuming else {}
         if resuming and (summary := _summary_if_finished(run, resolved)):
             listener.say(f"{run.path} is finished. To train further, raise train.steps.")
@@ -96,6 +99,15 @@ def train_in(run: RunFolder, given: Job, listener: Listener, started: float) -> 
         write_atomically(run.summary_file, json.dumps(summary, indent=2) + "\n")
         write_run_page([run], run.report_file)
         return summary
+
+
+def _sized(job: Job, text: Text, machine: Machine, peak: Peak) -> ResolvedJob:
+    resolved = resolve(job, text, machine, _EXPECTED_MFU * peak.flops_per_s)
+    # A trial is worth its seconds only where a much slower machine would get another length.
+    if machine.kind == "cpu" and resolve(job, text, machine, 0.05 * peak.flops_per_s) != resolved:
+        check_memory(resolved, machine)
+        return resolve(job, text, machine, sustained_flops_per_s(resolved))
+    return resolved
 
 
 def _check_before_preparing(job: Job) -> None:
