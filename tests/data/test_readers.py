@@ -47,6 +47,7 @@ SAME_DOCUMENTS = {
     "joined.jsonl": "\ufeff" + jsonl(TEXTS[:1]) + "\ufeff" + jsonl(TEXTS[1:], "Text"),
     "other-name.jsonl": "".join(json.dumps({"url": "https://a.example/b", "content": t}) + "\n" for t in TEXTS),
     "strings.jsonl": "".join(json.dumps(text) + "\n" for text in TEXTS),
+    "part-0001.gz": gzip.compress(DOLMA.encode()),
     "lines.json": jsonl(TEXTS),
     "array.json": json.dumps([{"text": text} for text in TEXTS]),
     "array.jsonl": json.dumps([{"text": text} for text in TEXTS], indent=2),

@@ -14,7 +14,7 @@ from forerun.job.errors import InputError, missing_extra
 
 MAX_DOCUMENT_CHARACTERS = 64_000_000  # War and Peace has about 3.2 million
 
-Kind = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "foreign", "unknown"]
+Kind = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "foreign", "unknown", "unnamed"]
 
 _PROSE_SUFFIXES = "txt text md markdown mdx rst adoc asciidoc org tex rmd qmd srt vtt"
 _SOURCE_SUFFIXES = """py pyi pyx c h cc cpp cxx hh hpp cu cuh cs java kt kts scala go rs swift m mm js jsx mjs cjs ts
@@ -45,7 +45,7 @@ class Format(NamedTuple):
 def format_of(name: str) -> Format:
     suffixes = name.rpartition("/")[2].lower().split(".")[1:]
     compression = _COMPRESSIONS[suffixes.pop()] if suffixes and suffixes[-1] in _COMPRESSIONS else None
-    return Format(_KINDS.get(suffixes[-1], "unknown") if suffixes else "text", compression)
+    return Format(_KINDS.get(suffixes[-1], "unknown") if suffixes else "unnamed", compression)
 
 
 def too_long(place: str) -> str:

@@ -41,6 +41,8 @@ def _records(file: SourceFile, shown: str, spec: DataSpec) -> Iterator[Record]:
     kind, compression = format_of(file.name)
     line = 0
     try:
+        if kind in ("unknown", "unnamed") and _starts_with_record(file, compression, spec):
+            kind = "jsonl"
         with open_bytes(file.location, compression, seekable=kind == "parquet") as stream:
             if kind == "parquet":
                 records = read_parquet(io.BytesIO(stream.read()) if compression else stream, shown, spec)
@@ -64,6 +66,14 @@ def _records(file: SourceFile, shown: str, spec: DataSpec) -> Iterator[Record]:
             raise InputError(f"Cannot read {shown}: {error}.") from None
         problem = f"after line {line}: the {compression} archive is damaged or cut off ({error})"
         yield Broken(problem, "Copy the file again", line + 1)
+
+
+def _starts_with_record(file: SourceFile, compression: str | None, spec: DataSpec) -> bool:
+    """Shards are often named like part-0001.gz. Read as plain text, they would teach a model JSON."""
+    with open_bytes(file.location, compression) as stream:
+        start = io.TextIOWrapper(stream, spec.encoding, errors="replace").read(1 << 16)
+    record = rf'\ufeff?\s*+\{{[^\n]*?"{re.escape(spec.text_field or "text")}" *:'
+    return re.match(record, start, re.IGNORECASE) is not None
 
 
 def _read_text(file: IO[str], spec: DataSpec) -> Iterator[Record]:

@@ -17,7 +17,7 @@ from forerun.data.formats import explained, format_of
 from forerun.job.data_spec import EXAMPLE_SOURCE, DataSpec, has_wildcard, is_url, redact
 from forerun.job.errors import InputError
 
-_TOOL_FOLDERS = {"__pycache__", "__MACOSX", "node_modules"}
+_TOOL_OUTPUT = {"__pycache__", "__MACOSX", "node_modules", "_SUCCESS", "_metadata", "_common_metadata"}
 _STDLIB_LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 _OWN_MARKS = {MARKER, MANIFEST, "run.json"}
 
@@ -103,7 +103,7 @@ def _add_files(source: Source, name: str, exclude: list[str], out: Path | None) 
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "~$")) or name in _TOOL_FOLDERS
+    return name.startswith((".", "~$")) or name in _TOOL_OUTPUT
 
 
 def _walk(folder: str, prefix: str, leaves_out: Callable[[str], bool], seen: set[str]) -> Iterator[SourceFile]:
@@ -162,7 +162,7 @@ def _matching_files(pattern: Path, seen: set[str]) -> list[SourceFile]:
     def is_left_out(folder: Path) -> bool:
         if folder == root:
             return False
-        return folder.name in _TOOL_FOLDERS or is_own_output(folder) or is_left_out(folder.parent)
+        return folder.name in _TOOL_OUTPUT or is_own_output(folder) or is_left_out(folder.parent)
 
     files: list[SourceFile] = []
     for match in sorted(glob.glob(str(Path(*parts[fixed:])), root_dir=root, recursive=True)):  # noqa: PTH207

@@ -10,7 +10,6 @@ import re
 from array import array
 from collections.abc import Callable
 from itertools import chain
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
