@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from benchmarks import throughput, time_to_loss
+from benchmarks import sharding, throughput, time_to_loss
 from benchmarks.targets import report
 
 if __name__ == "__main__":
@@ -14,6 +14,9 @@ if __name__ == "__main__":
         "dense": throughput.dense,
         "moe": throughput.moe,
         "time-to-loss": lambda: time_to_loss.time_to_loss(arguments.text),
+        "scaling": sharding.scaling,
+        "state-memory": sharding.state_memory,
+        "checkpoint": sharding.checkpoint_stall,
     }
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(suites)}; default: all")
     parser.add_argument("--text", type=Path, default=Path(__file__).parents[2] / "shared/text/sotu.jsonl.xz")

@@ -2,41 +2,49 @@
 
 import multiprocessing
 import re
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from forerun.job.load import validate_job
 from forerun.job.resolved import ResolvedJob
 from forerun.model.hf import export_weights
 from forerun.model.initial import initialise
+from forerun.parallel.mesh import Mesh
 from forerun.runs.metrics import StepRecord
-from forerun.train.batches import Rows, batches_on, make_batch
+from forerun.train.batches import Rows, RowSource, batches_on, read_batch
 from forerun.train.device import find_machine
 from forerun.train.learner import build_learner
 from forerun.train.loop import run_steps
 from forerun.train.readings import Readings
 from forerun.train.updater import ADAM_BETA2, ADAM_EPS
+from forerun.train.world import keep_to_loopback
 from forerun.workflow.sizing import Text, resolve
 
-RowSource = Callable[[int], Rows]
 
-
-def job_of(model: dict[str, Any], train: dict[str, Any], **sections: Any) -> ResolvedJob:
-    job = validate_job({"model": model, "train": train, **sections}, "the benchmark")
+def job_of(model: dict[str, Any], train: dict[str, Any], layout: dict[str, Any] | None = None) -> ResolvedJob:
+    job = validate_job({"model": model, "train": train, "layout": layout or {"dp": 1}}, "the benchmark")
     return resolve(job, Text(train_tokens=10**12, tokenizer_vocab=1), find_machine(), flops_per_s=1)
 
 
-def random_rows(job: ResolvedJob, step: int) -> Rows:
+def random_rows(job: ResolvedJob, first: int, count: int) -> Rows:
     """Zipf-distributed, which loads experts unevenly as text does. Token 0 ends documents of about 1,000 tokens."""
-    random, size = np.random.default_rng(step), (job.train.global_batch, job.train.seq_len + 1)
-    tokens = (job.shape.vocab ** random.random(size)).astype(np.int64) * (random.random(size) > 1 / 1000)
+    draws = np.stack([np.random.default_rng(first + row).random((2, job.train.seq_len + 1)) for row in range(count)])
+    tokens = (job.shape.vocab ** draws[:, 0]).astype(np.int64) * (draws[:, 1] > 1 / 1000)
     return tokens[:, :-1], tokens[:, 1:]
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
 
 
 class Forerun:
@@ -44,17 +52,18 @@ class Forerun:
 
     def __init__(self, job: ResolvedJob, rows: RowSource, end_id: int = 0) -> None:
         self.job, self.rows, self.end_id, self.device = job, rows, end_id, torch.device(find_machine().kind)
-        self.learner = build_learner(job, self.device)
-        initialise(self.learner.model, job.train.seed)
+        self.learner = build_learner(job, Mesh(job.layout, self.device, _rank()))
+        initialise(job.shape, self.learner.model.parts(), job.train.seed)
         self.losses: list[float] = []
 
     def export(self, folder: Path) -> None:
-        export_weights(self.job.shape, self.learner.model.state_dict().items(), folder, None, self.end_id)
+        parts = self.learner.model.parts()
+        export_weights(self.job.shape, lambda name, _: parts[name].tensor, folder, None, self.end_id)
 
     def train(self, count: int) -> None:
         steps = range(len(self.losses) + 1, len(self.losses) + 1 + count)
         self._last_step = steps[-1]
-        batches = batches_on(self.device, lambda step: make_batch(self.job, self.rows(step), self.end_id), steps)
+        batches = batches_on(self.device, partial(read_batch, self.job, self.rows, self.end_id, _rank()), steps)
         readings, ahead = Readings(self.job, self.device, 0), int(self.device.type == "cuda")
         run_steps(steps, batches, self.learner.stepper, self.learner.updater, readings, self, ahead)
 
@@ -97,6 +106,8 @@ class Transformers:
                 self.model = transformers.AutoModelForCausalLM.from_config(config, **options)
         self.model.train()
         self.forward = torch.compile(self.model) if compiled and self.device.type == "cpu" else self.model
+        if dist.is_initialized():
+            self.forward = DistributedDataParallel(self.forward, gradient_as_bucket_view=True)
         if compiled and self.device.type == "cuda":
             # Layer by layer and the loss, since compiling the whole model takes minutes.
             for layer in self.model.model.layers:
@@ -113,7 +124,9 @@ class Transformers:
     def train(self, count: int) -> None:
         settings, losses = self.job.train, []
         for step in range(len(self.losses) + 1, len(self.losses) + 1 + count):
-            inputs, targets = (torch.from_numpy(rows.copy()).to(self.device) for rows in self.rows(step))
+            share = settings.global_batch // self.job.layout.dp
+            first = (step - 1) * settings.global_batch + _rank() * share
+            inputs, targets = (torch.from_numpy(rows.copy()).to(self.device) for rows in self.rows(first, share))
             total = 0
             for x, y in zip(inputs.split(settings.micro_batch), targets.split(settings.micro_batch), strict=True):
                 with torch.autocast(self.device.type, torch.bfloat16, enabled=settings.precision == "bf16"):
@@ -138,6 +151,19 @@ class _Host:
 
     contender: Any
     imported_bytes: int
+
+    @staticmethod
+    def join(job: ResolvedJob, rank: int, store: str, threads: int | None) -> None:
+        if threads:
+            torch.set_num_threads(threads)
+        if job.layout.ranks > 1:
+            keep_to_loopback()
+            dist.init_process_group("gloo", store=dist.FileStore(store, -1), rank=rank, world_size=job.layout.ranks)
+
+    @staticmethod
+    def leave() -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group()
 
     @classmethod
     def build(cls, kind: type, arguments: tuple, options: dict[str, Any]) -> None:
@@ -165,20 +191,35 @@ class _Host:
 
 
 class Remote:
-    def __init__(self, kind: type, *arguments: Any, **options: Any) -> None:
-        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self._process.submit(_Host.build, kind, arguments, options).result()
+    """A process for each of the job's ranks. Calls go to all of them."""
+
+    def __init__(
+        self, kind: type, job: ResolvedJob, *arguments: Any, threads: int | None = None, **options: Any
+    ) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self._ranks = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(job.layout.ranks)]
+        store = f"{self._folder.name}/store"
+        joins = [one.submit(_Host.join, job, rank, store, threads) for rank, one in enumerate(self._ranks)]
+        for join in joins:
+            join.result()
+        self.on_all(_Host.build, kind, (job, *arguments), options)
+
+    def on_all(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        return [call.result() for call in [rank.submit(function, *arguments) for rank in self._ranks]]
 
     def train(self, count: int) -> float:
         """The seconds that it took."""
-        return self._process.submit(_Host.train, count).result()
+        return max(self.on_all(_Host.train, count))
 
     def peak_bytes(self) -> tuple[int, int]:
-        """Of the whole process, and above what its imports take. On a GPU, the allocator's peak for both."""
-        return self._process.submit(_Host.peak_bytes).result()
+        """Of the fullest process, and above what its imports take. On a GPU, the allocator's peak for both."""
+        return max(self.on_all(_Host.peak_bytes))
 
-    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self._process.submit(_Host.apply, function, *arguments).result()
+    def apply(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        return self.on_all(_Host.apply, function, *arguments)
 
     def close(self) -> None:
-        self._process.shutdown()
+        self.on_all(_Host.leave)
+        for rank in self._ranks:
+            rank.shutdown()
+        self._folder.cleanup()

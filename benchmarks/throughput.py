@@ -34,7 +34,7 @@ def compare(name: str, model: dict[str, Any], speed_target: float, variants: dic
         for contender in everyone.values():
             contender.train(_WARM_UP_STEPS)
         rounds = [{label: one.train(_STEPS_A_ROUND) for label, one in everyone.items()} for _ in range(_ROUNDS)]
-    losses = {label: contender.apply(attrgetter("losses")) for label, contender in everyone.items()}
+    losses = {label: contender.apply(attrgetter("losses"))[0] for label, contender in everyone.items()}
     peaks = {label: contender.peak_bytes() for label, contender in everyone.items()}
     tokens = _STEPS_A_ROUND * job.train.global_batch * job.train.seq_len
     for label, contender in everyone.items():

@@ -19,6 +19,7 @@ from forerun.job.data_spec import DataSpec
 from forerun.job.like import published_shape
 from forerun.model.decoder import empty_decoder
 from forerun.model.hf import import_weights
+from forerun.model.stored import whole_parts
 from forerun.release.evaluate import evaluate_texts
 from forerun.release.loading import LanguageModel
 from forerun.runs.listener import Listener
@@ -28,7 +29,7 @@ MODEL = {"layers": 4, "hidden": 128, "heads": 4, "kv_heads": 2, "ffn_hidden": 38
 BATCH = {"seq_len": 128, "global_batch": 16}
 _THEIR_STEPS = 400
 _THEIR_RATES = (1.5e-3, 3e-3, 6e-3)
-_OUR_STEPS = range(120, 401, 20)
+_OUR_STEPS = range(70, 401, 10)
 _TURNS, _STEPS_A_TURN = 15, 4
 
 
@@ -37,8 +38,8 @@ def _order(data: Path) -> RowOrder:
     return RowOrder(Prepared.open(data), BATCH["seq_len"], seed=0)
 
 
-def rows_of(data: Path, step: int) -> Rows:
-    return _order(data).rows((step - 1) * BATCH["global_batch"], BATCH["global_batch"])
+def rows_of(data: Path, first: int, count: int) -> Rows:
+    return _order(data).rows(first, count)
 
 
 def their_rate(peak: float, step: int) -> float:
@@ -54,14 +55,14 @@ def validation_loss(contender: Forerun | Transformers, data: Path) -> float:
         else:
             contender.model.save_pretrained(folder)
         decoder = empty_decoder(published_shape(folder), torch.device("cpu"))
-        import_weights(decoder, Path(folder))
+        import_weights(decoder.shape, whole_parts(decoder), Path(folder))
     prepared = Prepared.open(data)
     return evaluate_texts(LanguageModel(decoder, prepared.tokenizer), prepared.validation_texts(), Listener()).loss
 
 
 def _final_loss(contender: Remote, steps: int, data: Path) -> float:
     contender.train(steps)
-    loss = contender.apply(validation_loss, data)
+    loss = contender.apply(validation_loss, data)[0]
     contender.close()
     return loss
 

@@ -1,6 +1,7 @@
 """Small jobs, models and text that several test files use."""
 
 import json
+import multiprocessing
 import random
 
 import numpy as np
@@ -12,8 +13,10 @@ from forerun.job.schema import ModelSpec
 from forerun.job.shape import complete_shape
 from forerun.model.decoder import empty_decoder
 from forerun.model.initial import initialise
+from forerun.model.stored import whole_parts
+from forerun.parallel.mesh import Mesh
 from forerun.runs.listener import Listener
-from forerun.train.batches import make_batch
+from forerun.train.batches import read_batch
 from forerun.train.learner import build_learner
 from forerun.workflow.sizing import Text, resolve
 
@@ -55,7 +58,7 @@ def roughen(model, seed=0):
 
 def tiny_model(**changes):
     model = empty_decoder(tiny_shape(**changes), CPU)
-    initialise(model, 0)
+    initialise(model.shape, whole_parts(model), 0)
     return roughen(model)
 
 
@@ -69,22 +72,35 @@ def tiny_job(model=None, layout=None, **train):
     return resolve(job, Text(10**6, 1), LAPTOP, 1e11)
 
 
-def new_learner(job, device=CPU):
-    learner = build_learner(job, device)
-    initialise(learner.model, job.train.seed)
+def new_learner(job, device=CPU, rank=0):
+    learner = build_learner(job, Mesh(job.layout, device, rank))
+    initialise(job.shape, learner.model.parts(), job.train.seed)
     return learner
 
 
-def uneven_batch(job, step=1):
+def uneven_batch(job, step=1, dp_index=0):
     """Short documents, which token 0 ends, in rows with very unequal numbers of targets."""
     random, rows, length = np.random.default_rng(step), job.train.global_batch, job.train.seq_len
     tokens = random.integers(1, job.shape.vocab, (rows, length + 1)) * (random.random((rows, length + 1)) > 0.1)
     lengths = np.maximum(1, length // np.arange(1, rows + 1))
-    return make_batch(job, (tokens[:, :-1], np.where(np.arange(length) < lengths[:, None], tokens[:, 1:], -100)), 0)
+    inputs, targets = tokens[:, :-1], np.where(np.arange(length) < lengths[:, None], tokens[:, 1:], -100)
+    return read_batch(job, lambda first, count: (inputs[first:][:count], targets[first:][:count]), 0, dp_index, 1)
 
 
-def gradients(model):
-    return {name: weight.grad.clone() for name, weight in model.named_parameters()}
+def gradients(learner):
+    return {piece.weight.name: piece.grad.clone() for piece in learner.model.pieces}
+
+
+def take_step(learner, job, step):
+    batch = uneven_batch(job, step, learner.model.mesh.place.dp)
+    return learner.updater.update(step, batch, learner.stepper.forward_backward(batch))
+
+
+def forking():
+    """Makes fresh processes in a moment, with the slow imports done."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["forerun.workflow.training", "forerun.train.pipeline", "torch._dynamo", "pytest"])
+    return context
 
 
 def made_up_documents(count=120, seed=0):

@@ -56,6 +56,6 @@ def test_state_bytes_are_those_of_the_built_model(optimizer):
     job = tiny_job(VARIANTS["dots1"], optimizer=optimizer)
     learner = new_learner(job)
     learner.stepper.forward_backward(uneven_batch(job))
-    moments = sum(tensor.nbytes for tensor in learner.updater.state.values() if tensor.ndim)
-    weights = sum(weight.nbytes + weight.grad.nbytes for weight in learner.model.parameters())
-    assert state_bytes(job.shape, optimizer) == moments + weights
+    moments = sum(part.tensor.nbytes for name, part in learner.updater.parts().items() if name != "updates")
+    weights = sum(piece.value.nbytes + piece.grad.nbytes for piece in learner.model.pieces)
+    assert state_bytes(job.shape, optimizer) == learner.updater.state_bytes() == moments + weights

@@ -24,26 +24,26 @@ BATCH = {"seq_len": 256, "global_batch": 8, "micro_batch": 4}
 def test_gradients_agree_with_the_cpu_and_a_step_never_waits_for_the_device(model, recompute, document_mask):
     job = tiny_job(model, {"recompute": recompute}, precision="bf16", document_mask=document_mask, **BATCH)
     on_gpu, on_cpu = new_learner(job, GPU), new_learner(tiny_job(model, document_mask=document_mask, **BATCH))
-    for bias in (*on_gpu.model.buffers(), *on_cpu.model.buffers()):
+    for bias in (*on_gpu.model.router_biases.values(), *on_cpu.model.router_biases.values()):
         bias.copy_(
             torch.tensor([-9, 9, 9, 0, 0, 0, 0, 0])
         )  # rounding cannot change the routes; most experts stay empty
     batch = uneven_batch(job)
     found = on_gpu.stepper.forward_backward(replace(batch, planes_3bt=batch.planes_3bt.to(GPU)))
     assert found.loss.item() == pytest.approx(on_cpu.stepper.forward_backward(batch).loss.item(), rel=1e-2)
-    for (name, expected), grad in zip(gradients(on_cpu.model).items(), gradients(on_gpu.model).values(), strict=True):
+    for (name, expected), grad in zip(gradients(on_cpu).items(), gradients(on_gpu).values(), strict=True):
         assert (grad.cpu() - expected).norm() < 0.08 * expected.norm() + 1e-6, name
-    on_gpu.updater.update(1, found)
+    on_gpu.updater.update(1, batch, found)
 
     readings = Readings(job, GPU, 0)
     torch.cuda.set_sync_debug_mode("error")
     try:
         for batch in batches_on(GPU, lambda step: uneven_batch(job, step), range(2, 4)):
             outcome = on_gpu.stepper.forward_backward(batch)
-            sent = readings.send(2, batch, outcome, on_gpu.updater.update(2, outcome))
+            sent = readings.send(2, on_gpu.updater.update(2, batch, outcome))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert readings.receive(sent).loss == pytest.approx(outcome.loss.item())
+    assert readings.receive(sent).loss == pytest.approx(outcome.loss.item() / batch.target_tokens)
 
 
 def test_a_run_learns_meters_its_energy_and_resumes(job):

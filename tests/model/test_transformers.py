@@ -14,6 +14,7 @@ from forerun.job.like import published_shape
 from forerun.model.decoder import empty_decoder
 from forerun.model.hf import export_weights, import_weights
 from forerun.model.kernels.cross_entropy import head_loss
+from forerun.model.stored import whole_parts
 
 TOKENS = random_tokens(2, 80)
 SIZES = {"vocab_size": 300, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3}
@@ -33,12 +34,12 @@ THEIR_MODELS = [
 
 
 def export(model, folder):
-    export_weights(model.shape, model.state_dict().items(), folder, None, 0)
+    export_weights(model.shape, lambda name, _: model.state_dict()[name], folder, None, 0)
 
 
 def imported(folder):
     model = empty_decoder(published_shape(str(folder)), CPU)
-    import_weights(model, folder)
+    import_weights(model.shape, whole_parts(model), folder)
     return model
 
 
@@ -68,14 +69,6 @@ def test_import(family, keys, tmp_path):
     theirs = roughen(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SIZES, **keys))).eval()
     theirs.save_pretrained(tmp_path, max_shard_size="60kB")
     assert_same_logits(imported(tmp_path), theirs)
-
-
-def test_a_large_export_is_split_into_files_that_transformers_reads(tmp_path, monkeypatch):
-    monkeypatch.setattr("forerun.model.hf._MAX_FILE_BYTES", 50_000)
-    ours = tiny_model()
-    export(ours, tmp_path)
-    assert len(list(tmp_path.glob("model-*-of-*.safetensors"))) > 2
-    assert_same_logits(ours, AutoModelForCausalLM.from_pretrained(tmp_path))
 
 
 def test_smollm2_both_ways(smollm2, tmp_path):

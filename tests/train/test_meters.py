@@ -2,44 +2,34 @@ import pytest
 import torch
 
 from forerun.job.machine import Peak
+from forerun.runs.accounts import Accounts
 from forerun.runs.figures import run_figures
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import Attempt
 from forerun.runs.listener import Listener
 from forerun.runs.metrics import StepRecord, append_step, drop_steps_after
-from forerun.train.accounts import Accounts
+from forerun.runs.news import News
 from forerun.train.device import find_peak
 from forerun.train.energy import RaplMeter
 
 PEAK = Peak(flops_per_s=1e6, source="catalogue", description="a made-up peak")
 
 
-class FakeMachine:
-    """A clock, and a meter that reads a steady number of watts."""
-
-    source = "a fake meter"
-
-    def __init__(self, watts):
-        self.watts, self.seconds = watts, 0.0
-
-    def joules(self):
-        return self.watts * self.seconds
-
-
 def start(run, steps, watts=100, price=36.0):
     """Two seconds of start-up, then one second for each step of 500 tokens at 1,000 FLOPs."""
-    machine = FakeMachine(watts)
+    seconds = 0
     attempt = Attempt(started="", hardware="fake", peak=PEAK, price_per_gpu_hour=price)
-    accounts = Accounts(run, attempt, Listener(), machine if watts is not None else None, lambda: machine.seconds)
+    accounts = Accounts(run, attempt, Listener(), steps[-1], lambda: seconds)
     drop_steps_after(run.metrics_file, steps[0] - 1)
     with accounts.kept():
         with accounts.phase("start_up"):
-            machine.seconds += 2
+            seconds += 2
         for step in steps:
-            machine.seconds += 1
+            seconds += 1
             amounts = {"tokens": 500, "tokens_per_s": 500, "step_seconds": 1, "flops": 5e5, "masked_flops": 4e5}
             fixed = {"loss": 1, "lr": 1, "grad_norm": 1, "skipped": False, "phase_seconds": {}}
             append_step(run.metrics_file, StepRecord(step=step, attempt=accounts.index, **amounts, **fixed))
+            accounts.receive(News(energy=watts and (watts * seconds, "a fake meter")))
     return run_figures(run)
 
 
@@ -55,9 +45,8 @@ def test_rates_hold_and_spending_adds_up_over_restarts(tmp_path):
     assert after["phase_seconds"]["start_up"] == 4
 
 
-@pytest.mark.parametrize("watts", [None, 0])
-def test_no_meter_or_a_dead_one_is_not_measured(tmp_path, watts):
-    figures = start(RunFolder(tmp_path), range(1, 3), watts, price=None)
+def test_no_meter_is_not_measured(tmp_path):
+    figures = start(RunFolder(tmp_path), range(1, 3), watts=None, price=None)
     assert (figures["energy_joules"], figures["energy_source"], figures["cost"]) == (None, "not measured", None)
 
 

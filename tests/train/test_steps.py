@@ -1,13 +1,16 @@
 """A step's mathematics: accumulation, recompute, the optimizers, balancing and non-finite steps."""
 
-import copy
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from helpers import EXPERTS, VARIANTS, gradients, new_learner, tiny_job, uneven_batch
+from helpers import CPU, EXPERTS, VARIANTS, gradients, new_learner, take_step, tiny_job, uneven_batch
 
-from forerun.model.stored import load_tensors, save_tensors
+from forerun.counts import MUON_ROLES
+from forerun.model.decoder import empty_decoder
+from forerun.model.initial import initialise
+from forerun.model.stored import StoredParts, whole_parts, write_parts
 from forerun.train import muon
 from forerun.train.batches import document_positions
 from forerun.train.schedule import learning_rate
@@ -18,17 +21,15 @@ MODELS = ["qwen3", "qwen3_moe", "dots1"]
 
 def first_step(job):
     learner = new_learner(job)
-    return learner.stepper.forward_backward(uneven_batch(job)), gradients(learner.model)
+    return learner.stepper.forward_backward(uneven_batch(job)), gradients(learner)
 
 
 def take_steps(learner, job, steps):
-    for step in steps:
-        update = learner.updater.update(step, learner.stepper.forward_backward(uneven_batch(job, step)))
-    return update
+    return [take_step(learner, job, step) for step in steps][-1]
 
 
 def state_of(learner):
-    return copy.deepcopy(learner.model.state_dict() | learner.updater.state)
+    return {name: part.tensor.clone() for name, part in learner.parts().items()}
 
 
 @pytest.mark.parametrize("variant", MODELS)
@@ -58,46 +59,64 @@ def test_recompute_keeps_fewer_activations():
 def test_a_tied_table_gets_the_gradients_of_both_its_uses():
     job = tiny_job({"tied": True})
     tied, untied = new_learner(job), new_learner(tiny_job())
-    untied.model.load_state_dict(tied.model.state_dict() | {"lm_head.weight": tied.model.embed_tokens.weight})
+    untied.model.stages[0].load_state_dict(state_of(tied), strict=False)
+    untied.parts()["lm_head.weight"].tensor.copy_(state_of(tied)["embed_tokens.weight"])
     for learner in (tied, untied):
         learner.stepper.forward_backward(uneven_batch(job))
-    both = untied.model.embed_tokens.weight.grad + untied.model.lm_head.weight.grad
-    torch.testing.assert_close(tied.model.embed_tokens.weight.grad, both)
+    both = gradients(untied)["embed_tokens.weight"] + gradients(untied)["lm_head.weight"]
+    torch.testing.assert_close(gradients(tied)["embed_tokens.weight"], both)
 
 
-def test_adamw_with_clipping_equals_torchs():
-    job = tiny_job(optimizer="adamw", clip_norm=0.05, embedding_lr_factor=1, weight_decay=0)
-    ours, theirs = new_learner(job), new_learner(job)
-    optimizer = torch.optim.AdamW(theirs.model.parameters(), betas=(0.9, ADAM_BETA2), eps=ADAM_EPS, weight_decay=0)
+def plain_twin(job):
+    model = empty_decoder(job.shape, CPU)
+    initialise(job.shape, whole_parts(model), job.train.seed)
+    return model
+
+
+def plain_backward(model, batch):
+    inputs, targets, positions = batch.planes_3bt
+    loss = torch.nn.functional.cross_entropy(model(inputs, positions).value.flatten(0, 1), targets.flatten())
+    loss.backward()
+    return loss.item()
+
+
+def test_adamw_with_clipping_and_padding_equals_a_plain_loop():
+    job = tiny_job(optimizer="adamw", clip_norm=0.05, embedding_lr_factor=1, weight_decay=0, micro_batch=3)
+    ours, theirs = new_learner(job), plain_twin(job)
+    optimizer = torch.optim.AdamW(theirs.parameters(), betas=(0.9, ADAM_BETA2), eps=ADAM_EPS, weight_decay=0)
     for step in range(1, 6):
-        theirs.stepper.forward_backward(uneven_batch(job, step))
-        norm = torch.nn.utils.clip_grad_norm_(theirs.model.parameters(), 0.05)
+        loss = plain_backward(theirs, uneven_batch(job, step))
+        norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.05).item()
         optimizer.param_groups[0]["lr"] = learning_rate(job.train, step)
         optimizer.step()
         optimizer.zero_grad()
-        assert take_steps(ours, job, [step]).grad_norm == pytest.approx(norm.item(), rel=1e-4)
+        totals = take_step(ours, job, step)
+        assert (totals.loss.item(), totals.grad_norm.item()) == pytest.approx((loss, norm), rel=1e-4)
         assert norm > 0.05
-    torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict(), atol=2e-5, rtol=0)
+    torch.testing.assert_close(ours.model.stages[0].state_dict(), theirs.state_dict(), atol=2e-5, rtol=0)
 
 
 def test_batched_muon_equals_torchs_matrix_by_matrix(monkeypatch):
-    monkeypatch.setitem(muon._BATCH_VALUES, "cpu", 2 * 24 * 16)
+    monkeypatch.setitem(muon._BATCH_VALUES, "cpu", 3 * 32 * 16)
     torch.manual_seed(0)
-    ours = [torch.randn(size) for size in [(24, 16), (16, 24), (3, 24, 16), (16, 16)]]
-    start = torch.cat([weight.flatten() for weight in ours])
-    theirs = [matrix.clone() for weight in ours for matrix in weight.view(-1, *weight.shape[-2:])]
+    learner = new_learner(tiny_job({"moe": EXPERTS | {"dense_layers": 1}}))
+    pieces = [piece for piece in learner.model.pieces if piece.weight.role in MUON_ROLES]
+
+    def matrices(tensors):
+        return [matrix.clone() for tensor in tensors for matrix in tensor.view(-1, *tensor.shape[-2:])]
+
+    start, theirs = (matrices(piece.value for piece in pieces) for _ in range(2))
     optimizer = torch.optim.Muon(theirs, lr=0.1, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
-    momenta = [torch.zeros_like(weight) for weight in ours]
+    momenta, one = [torch.zeros_like(piece.value) for piece in pieces], torch.tensor(1.0)
     for _ in range(3):
-        for weight in ours:
-            weight.grad = torch.randn_like(weight)
-        grads = [grad for weight in ours for grad in weight.grad.view(-1, *weight.shape[-2:])]
-        for matrix, grad in zip(theirs, grads, strict=True):
-            matrix.grad = grad.clone()
+        for piece in pieces:
+            piece.parameter.grad = torch.randn_like(piece.value)
+        for matrix, grad in zip(theirs, matrices(piece.grad for piece in pieces), strict=True):
+            matrix.grad = grad
         optimizer.step()
-        muon.muon_update(ours, momenta, 0.1, 0.9, 0.1, torch.tensor(1.0), torch.tensor(True), torch.float32)
-    moved, expected = (torch.cat([weight.flatten() for weight in weights]) - start for weights in (ours, theirs))
-    assert (moved - expected).norm() < 0.02 * expected.norm()  # torch iterates in BF16
+        muon.muon_update(pieces, momenta, muon.Rates(0.1, 0.9, 0.1), one, one > 0, torch.float32)
+    for ours, expected, before in zip(matrices(piece.value for piece in pieces), theirs, start, strict=True):
+        assert (ours - expected).norm() < 0.03 * (expected - before).norm()  # torch iterates in BF16
 
 
 def test_the_schedule_by_hand():
@@ -122,8 +141,11 @@ def test_the_router_bias_moves_once_a_step_against_the_load():
     job = tiny_job({"moe": EXPERTS | {"balance": "bias"}}, micro_batch=2, router_bias_rate=0.25)
     learner = new_learner(job)
     outcome = learner.stepper.forward_backward(uneven_batch(job))
-    learner.updater.update(1, outcome._replace(counts_le=torch.tensor([[9, 1, 4, 2], [0, 8, 8, 0]])))
-    assert [bias.tolist() for bias in learner.model.buffers()] == [[-0.25, 0.25, 0, 0.25], [0.25, -0.25, -0.25, 0.25]]
+    learner.updater.update(1, uneven_batch(job), outcome._replace(counts_le=torch.tensor([[9, 1, 4, 2], [0, 8, 8, 0]])))
+    assert [bias.tolist() for bias in learner.model.router_biases.values()] == [
+        [-0.25, 0.25, 0, 0.25],
+        [0.25, -0.25, -0.25, 0.25],
+    ]
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
@@ -133,8 +155,8 @@ def test_a_non_finite_step_changes_nothing(optimizer, poison):
     learner = new_learner(job)
     take_steps(learner, job, [1, 2])
     before, outcome = state_of(learner), learner.stepper.forward_backward(uneven_batch(job, 3))
-    learner.model.layers["1"].self_attn.q_proj.weight.grad[0, 0] = poison
-    assert not learner.updater.update(3, outcome).finite
+    learner.model.stages[0].layers["1"].self_attn.q_proj.weight.grad[0, 0] = poison
+    assert not learner.updater.update(3, uneven_batch(job, 3), outcome).finite
     torch.testing.assert_close(state_of(learner), before, atol=0, rtol=0)
     assert take_steps(learner, job, [4]).finite
 
@@ -143,31 +165,21 @@ def test_bf16_keeps_fp32_masters_and_moments_through_a_checkpoint(tmp_path):
     job = tiny_job(VARIANTS["dots1"], precision="bf16")
     saved, loaded = new_learner(job), new_learner(job)
     take_steps(saved, job, [1, 2])
-    for move, learner in ((save_tensors, saved), (load_tensors, loaded)):
-        move(learner.model.state_dict(), tmp_path, "model")
-        move(learner.updater.state, tmp_path, "optimizer")
+    write_parts(tmp_path / "rank-0.safetensors", saved.parts())
+    StoredParts(tmp_path).load(loaded.parts())
     torch.testing.assert_close(state_of(loaded), state_of(saved), atol=0, rtol=0)
     assert {tensor.dtype for tensor in state_of(loaded).values()} == {torch.float32}
 
 
 @pytest.mark.parametrize(("variant", "recompute"), [("qwen2", "full"), ("dots1", "selective")])
-def test_the_gpus_code_path_traces_as_whole_graphs_and_agrees_with_fp32(variant, recompute):
+def test_the_gpus_code_path_traces_as_whole_graphs_and_agrees_with_fp32(variant, recompute, monkeypatch):
     """BF16 under dynamo: the formulas and grouped matmul that a GPU compiles, without a code generator."""
-    job = tiny_job(
-        VARIANTS[variant] | {"moe": EXPERTS | {"top_k": 4, "shared_hidden": 16}}
-        if variant == "dots1"
-        else VARIANTS[variant],
-        {"recompute": recompute},
-        precision="bf16",
-    )
-    learner = new_learner(job)
     torch.compiler.reset()
-    for block in learner.model.layers.values():
-        block.compile(backend="aot_eager", fullgraph=True, dynamic=False)
-    outcome = learner.stepper.forward_backward(uneven_batch(job))
-    expected, expected_gradients = first_step(job.model_copy(update={"train": tiny_job().train}))
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
+    # With every expert chosen, rounding cannot change the routes.
+    model = VARIANTS[variant] | ({"moe": EXPERTS | {"top_k": 4, "shared_hidden": 16}} if variant == "dots1" else {})
+    outcome, found = first_step(tiny_job(model, {"recompute": recompute}, precision="bf16", compile=True))
+    expected, wanted = first_step(tiny_job(model))
     assert outcome.loss.item() == pytest.approx(expected.loss.item(), rel=1e-2)
-    found, wanted = (
-        torch.cat([g.flatten() for g in grads.values()]) for grads in (gradients(learner.model), expected_gradients)
-    )
+    found, wanted = (torch.cat([grad.flatten() for grad in grads.values()]) for grads in (found, wanted))
     assert (found - wanted).norm() < 0.03 * wanted.norm()

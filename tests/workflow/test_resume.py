@@ -1,7 +1,6 @@
 """Nothing is lost: kills, signals, damage, non-finite steps and changed jobs."""
 
 import errno
-import multiprocessing
 import os
 import resource
 import shutil
@@ -11,12 +10,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import Heard, losses_of, made_up_documents, metrics_of, write_documents
+from helpers import Heard, forking, losses_of, made_up_documents, metrics_of, write_documents
 
 from forerun import workflow
 from forerun.data import Prepared, RowOrder
 from forerun.runs.folder import RunFolder
-from forerun.train import stepper, trainer
+from forerun.train import objective, trainer
 from forerun.workflow import InputError, Listener, RunFailedError, StoppedBySignalError
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -74,10 +73,8 @@ def train_until_killed(job, folder, flushes):
 
 
 def test_kill_9_at_any_write_changes_no_bit(job, tmp_path):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["forerun.workflow.training", "torch._dynamo"])
-    for flushes in (1, 4, 9, 14, 17, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15):
-        process = context.Process(target=train_until_killed, args=(job, tmp_path, flushes))
+    for flushes in (1, 4, 9, 14, 12, 11, 10, 9, 8, 7, 6, 5, 4, 11, 11, 11, 12, 13, 14, 15):
+        process = forking().Process(target=train_until_killed, args=(job, tmp_path, flushes))
         process.start()
         process.join()
         if process.exitcode == 0:
@@ -90,13 +87,14 @@ def test_kill_9_at_any_write_changes_no_bit(job, tmp_path):
 
 
 def test_three_and_a_half_epochs_with_two_restarts_see_each_token_as_often_as_an_unbroken_run(job, monkeypatch):
-    seen, make_batch = Counter(), trainer.make_batch
+    seen, read_batch = Counter(), trainer.read_batch
 
-    def counting(resolved, rows, end_id):
-        seen.update(rows[1][rows[1] >= 0].tolist())
-        return make_batch(resolved, rows, end_id)
+    def counting(*arguments):
+        batch = read_batch(*arguments)
+        seen.update(batch.planes_3bt[1][batch.planes_3bt[1] >= 0].tolist())
+        return batch
 
-    monkeypatch.setattr(trainer, "make_batch", counting)
+    monkeypatch.setattr(trainer, "read_batch", counting)
     overrides = ["train.epochs=3.5", "train.global_batch=48", "train.checkpoint_every=1000"]
     stop_after(job, 4, overrides)
     stop_after(job, 11, overrides)
@@ -162,9 +160,9 @@ def test_a_full_disk_says_what_to_do_and_spares_the_checkpoints(job):
 
 
 def poison(monkeypatch, steps):
-    head_loss, calls = stepper.head_loss, iter(range(1, 1000))
+    head_loss, calls = objective.head_loss, iter(range(1, 1000))
     monkeypatch.setattr(
-        stepper, "head_loss", lambda *a, **k: head_loss(*a, **k) * (torch.nan if next(calls) in steps else 1)
+        objective, "head_loss", lambda *a, **k: head_loss(*a, **k) * (torch.nan if next(calls) in steps else 1)
     )
 
 

@@ -64,8 +64,8 @@ def forerun(
 
 @app.command()
 def init(
-    template: Annotated[str, typer.Argument(help="dense or moe.")] = "dense",
-    out: Annotated[Path, typer.Option(help="The file to write.")] = Path("job.toml"),
+    template: Annotated[str, typer.Argument(help="dense, moe, or slurm for a batch script.")] = "dense",
+    out: Annotated[Path | None, typer.Option(help="Default: job.toml, or train.sbatch.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a commented job file."""
@@ -86,7 +86,8 @@ def train(
     """Prepare the text, train, and report. Run it again to resume."""
     with _working() as listener:
         summary = workflow.train(job, out, overrides or (), listener)
-    _print(summary, as_json, describe_run)
+    if summary:
+        _print(summary, as_json, describe_run)
 
 
 @app.command()

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.report import units
+from forerun.report.units import describe_straggler
 
 
 def describe_run(summary: dict[str, Any]) -> str:
@@ -19,16 +20,16 @@ def describe_run(summary: dict[str, Any]) -> str:
         f"{mfu['document_masked']:.1%} document masked",
         "": f"= tokens/s x {units.flops(basis['flops_per_token'])} (6 x matrix parameters + causal attention)\n"
         f"{'':14}/ {units.flops(basis['peak_flops_per_s'])}/s ({basis['peak_source']} peak)",
+        **({"Straggler": describe_straggler(summary["straggler"])} if summary["straggler"] else {}),
         "Energy": units.energy(summary["energy_joules"]),
         **({"Cost": units.cost(summary["cost"])} if summary["cost"] is not None else {}),
         "Model": run / "model",
         "Report": run / "report.html",
     }
-    sample = summary["sample"]["prompt"] + summary["sample"]["text"]
-    return "\n".join(
-        ["", "Sample", *(f"  | {line}" for line in sample.splitlines()), ""]
-        + [f"{label:<12}{value}" for label, value in rows.items()]
-    )
+    lines = [f"{label:<12}{value}" for label, value in rows.items()]
+    if sample := summary["sample"]:
+        lines = ["Sample", *(f"  | {line}" for line in (sample["prompt"] + sample["text"]).splitlines()), "", *lines]
+    return "\n".join(["", *lines])
 
 
 def describe_prepared(summary: dict[str, Any]) -> str:

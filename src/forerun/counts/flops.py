@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.counts.weights import params_active
+from forerun.counts.weights import active_values, layer_weights, params_active
 from forerun.job.shape import Shape
 
 FLOP_FORMULA = (
@@ -30,6 +30,12 @@ def attention_pairs(shape: Shape, positions: NDArray[np.int64]) -> int:
 def training_flops(shape: Shape, positions: NDArray[np.int64]) -> int:
     matmul_flops = 6 * params_active(shape, matrices_only=True) * positions.size
     return matmul_flops + 12 * shape.heads * shape.head_dim * attention_pairs(shape, positions)
+
+
+def layer_flops_per_token(shape: Shape, layer: int, seq_len: int) -> float:
+    keys = np.minimum(np.arange(1, seq_len + 1), shape.window_of(layer) or seq_len).mean()
+    matrices = active_values(shape, layer_weights(shape, layer), matrices_only=True)
+    return 6 * matrices + 12 * shape.heads * shape.head_dim * float(keys)
 
 
 def flops_per_token(shape: Shape, seq_len: int) -> float:

@@ -1,16 +1,32 @@
 """Bytes that training holds on one device: the state exactly, activations as an estimate."""
 
-from forerun.counts.weights import MUON_ROLES, list_weights
+from forerun.counts.boxes import computed_box, held_box, rank_weights
+from forerun.counts.weights import MUON_ROLES
+from forerun.job.layout import Layout, Place
 from forerun.job.schema import Recompute
 from forerun.job.shape import Shape
 
+_ONE_PROCESS = Layout()
 
-def state_bytes(shape: Shape, optimizer: str) -> int:
-    """FP32 masters, gradients, and one moment under Muon or two under AdamW."""
+
+def state_bytes(shape: Shape, optimizer: str, layout: Layout = _ONE_PROCESS, seq_len: int = 1, rank: int = 0) -> int:
+    """A rank's FP32 masters and gradients, and one moment under Muon or two under AdamW."""
+    place = layout.place_of(rank)
     return sum(
-        4 * weight.count * (3 if optimizer == "muon" and weight.role in MUON_ROLES else 4)
-        for weight in list_weights(shape)
+        4 * held_box(weight, layout, place).values * (3 if optimizer == "muon" and weight.role in MUON_ROLES else 4)
+        for weight in rank_weights(shape, layout, seq_len, place)
     )
+
+
+def working_copy_bytes(shape: Shape, layout: Layout, seq_len: int, place: Place, value_bytes: int) -> int:
+    """Weights gathered or cast for computing, and gradients that are not yet sharded."""
+    values = [computed_box(weight, layout, place).values for weight in rank_weights(shape, layout, seq_len, place)]
+    if layout.shards == 1:
+        return sum(values) * value_bytes * (value_bytes < 4)
+    if layout.sharding in ("zero1", "zero2"):
+        return sum(values) * (value_bytes + 4 * (layout.sharding == "zero1"))
+    # The two tables, the layer at work and the one being fetched, each with a gradient.
+    return (2 * max(values) + 2 * sum(values) * layout.pp // shape.layers) * (value_bytes + 4)
 
 
 def activation_bytes(shape: Shape, tokens: int, value_bytes: int, recompute: Recompute) -> int:

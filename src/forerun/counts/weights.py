@@ -1,7 +1,7 @@
 """The list of a model's weights, under the names that the built model gives them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
@@ -32,14 +32,14 @@ def list_weights(shape: Shape) -> tuple[Weight, ...]:
         *(
             Weight(f"layers.{layer}.{weight.name}", weight.size, weight.role)
             for layer in range(shape.layers)
-            for weight in _layer_weights(shape, layer)
+            for weight in layer_weights(shape, layer)
         ),
         Weight("norm.weight", (shape.hidden,), "norm"),
         *([] if shape.tied else [Weight("lm_head.weight", table, "head")]),
     )
 
 
-def _layer_weights(shape: Shape, layer: int) -> Iterator[Weight]:
+def layer_weights(shape: Shape, layer: int) -> Iterator[Weight]:
     yield Weight("input_layernorm.weight", (shape.hidden,), "norm")
     for letter, heads in (("q", shape.heads), ("k", shape.kv_heads), ("v", shape.kv_heads)):
         yield Weight(f"self_attn.{letter}_proj.weight", (heads * shape.head_dim, shape.hidden), "matrix")
@@ -71,9 +71,22 @@ def params_total(shape: Shape) -> int:
 @lru_cache(maxsize=64)
 def params_active(shape: Shape, matrices_only: bool = False) -> int:
     """What one token is computed with: the head is in, the input embedding is out."""
+    return active_values(shape, list_weights(shape), matrices_only)
+
+
+def active_values(shape: Shape, weights: Iterable[Weight], matrices_only: bool) -> int:
     left_out = ("embedding", "norm", "bias") if matrices_only else ("embedding",)
     return sum(
         weight.count // shape.moe.experts * shape.moe.top_k if shape.moe and weight.role == "experts" else weight.count
-        for weight in list_weights(shape)
+        for weight in weights
         if weight.role not in left_out
     )
+
+
+def router_bias_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    """State that is saved with the weights but is no parameter."""
+    return {
+        f"layers.{layer}.mlp.gate.e_score_correction_bias": (moe.experts,)
+        for layer in range(shape.layers)
+        if (moe := shape.moe_of(layer)) and moe.router == "sigmoid"
+    }

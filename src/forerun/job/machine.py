@@ -5,6 +5,10 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from forerun.job.layout import MAX_CPU_RANKS, Devices
+
+CPU_PROCESSES = Devices(MAX_CPU_RANKS, MAX_CPU_RANKS, "CPU processes")
+
 
 class Peak(BaseModel):
     """What MFU is a share of."""
@@ -12,6 +16,10 @@ class Peak(BaseModel):
     flops_per_s: float
     source: Literal["catalogue", "measured"]
     description: str
+
+    def times(self, devices: int) -> "Peak":
+        description = f"{devices} x {self.description}" if devices > 1 else self.description
+        return Peak(flops_per_s=devices * self.flops_per_s, source=self.source, description=description)
 
 
 @dataclass(frozen=True)
@@ -21,3 +29,4 @@ class Machine:
     threads: int
     free_memory_bytes: int
     fast_bf16: bool
+    devices: Devices = CPU_PROCESSES

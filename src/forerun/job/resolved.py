@@ -5,8 +5,9 @@ from typing import Literal
 import tomli_w
 
 from forerun.job.data_spec import DataSpec
+from forerun.job.layout import Layout
 from forerun.job.load import Table
-from forerun.job.schema import ClusterSpec, LayoutSpec, TrainSpec
+from forerun.job.schema import ClusterSpec, TrainSpec
 from forerun.job.section import Section
 from forerun.job.shape import Shape
 
@@ -33,7 +34,7 @@ class ResolvedJob(Section):
     weights: str | None = None
     data: DataSpec = DataSpec()
     train: ResolvedTrain
-    layout: LayoutSpec = LayoutSpec()
+    layout: Layout = Layout()
     cluster: ClusterSpec = ClusterSpec()
 
     def table(self) -> Table:

@@ -2,16 +2,19 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
 from forerun.job.data_spec import DataSpec
-from forerun.job.section import Count, CountFromZero, Hours, Section, StepsOrTime
+from forerun.job.section import Count, CountFromZero, Hours, Section, StepsOrTime, Time
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")
 
 Router = Literal["softmax", "sigmoid"]
 Balance = Literal["loss", "bias"]
 Recompute = Literal["none", "selective", "full"]
+Sharding = Literal["none", "zero1", "zero2", "full", "hybrid"]
+Schedule = Literal["gpipe", "1f1b", "interleaved"]
+Degree = Annotated[Count, Field(le=2**24)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -94,7 +97,7 @@ class TrainSpec(Section):
     compile: bool | None = None
     document_mask: bool = True
     validate_every: CountFromZero | None = None
-    validation_bytes: Count | None = None
+    validation_bytes: Annotated[Count, Field(ge=16)] | None = None
     checkpoint_every: StepsOrTime = "10 min"
     keep_checkpoints: Annotated[Count, Field(ge=2)] = 2
     max_hours: Hours | None = None
@@ -110,7 +113,24 @@ class TrainSpec(Section):
 
 
 class LayoutSpec(Section):
+    dp: Degree | None = None
+    tp: Degree = 1
+    pp: Degree = 1
+    cp: Degree = 1
+    ep: Degree = 1
+    sharding: Sharding | None = None
+    shard_group: Degree | None = None
+    schedule: Schedule | None = None
+    virtual_stages: Degree | None = None
     recompute: Recompute = "none"
+    hang_timeout: Time = "10 min"
+    max_restarts: CountFromZero = 3
+
+    @field_validator("schedule", mode="before")
+    @classmethod
+    def _any_case(cls, name: object) -> object:
+        """People write GPipe and 1F1B."""
+        return name.lower() if isinstance(name, str) else name
 
 
 class ClusterSpec(Section):

@@ -63,7 +63,13 @@ def _parse_interval(value: Any) -> Any:
     return int(steps)
 
 
+def _checked_time(value: Any) -> str:
+    parse_seconds(str(value))
+    return str(value)
+
+
 Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(parse_count)]
 CountFromZero = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(parse_count)]
 Hours = Annotated[float, Field(gt=0), BeforeValidator(_parse_hours)]
+Time = Annotated[str, BeforeValidator(_checked_time)]
 StepsOrTime = Annotated[int | str, BeforeValidator(_parse_interval)]

@@ -45,6 +45,11 @@ class KVCache:
         return self._stored[0, :, : self.length], self._stored[1, :, : self.length]
 
 
+class Attend(nn.Module):
+    def forward(self, q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, mask: Mask) -> Tensor:
+        return attend(q_bthd, k_bthd, v_bthd, mask)
+
+
 class Attention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -55,11 +60,12 @@ class Attention(nn.Module):
         self.o_proj = Linear(shape.heads * shape.head_dim, shape.hidden, bias=False)
         self.q_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.attend = Attend()
 
     def forward(self, x_btd: Tensor, rotation: Rotation, mask: Mask, cache: KVCache | None = None) -> Tensor:
         q, k, v = (proj(x_btd).unflatten(-1, (-1, self.head_dim)) for proj in (self.q_proj, self.k_proj, self.v_proj))
         q, k = rotate(self.q_norm(q), *rotation), rotate(self.k_norm(k), *rotation)
         if cache is not None:
             k, v = cache.extend(k, v)
-        y: Tensor = self.o_proj(attend(q, k, v, mask).flatten(2))
+        y: Tensor = self.o_proj(self.attend(q, k, v, mask).flatten(2))
         return y

@@ -1,7 +1,7 @@
 """The decoder: only mathematics. Modules carry transformers' names, so that import and export rename almost nothing."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ Readout = Callable[[Tensor, Tensor], Tensor]
 
 class Output(NamedTuple):
     value: Tensor
-    loads: list[ExpertLoad]
+    loads: dict[int, ExpertLoad]  # by layer
 
 
 class Block(nn.Module):
@@ -51,11 +51,24 @@ class Decoder(nn.Module):
         self.lm_head = None if shape.tied else Linear(shape.hidden, shape.vocab, bias=False)
 
     def forward(
+        self, tokens_bt: Tensor, positions_bt: Tensor | None = None, *, readout: Readout = linear, **options: Any
+    ) -> Output:
+        """`options` are those of `run_layers`."""
+        x, loads = self.run_layers(self.embed(tokens_bt), tokens_bt, positions_bt, **options)
+        return Output(self.read_out(x, readout), loads)
+
+    def embed(self, tokens_bt: Tensor) -> Tensor:
+        x: Tensor = self.embed_tokens(tokens_bt).to(self.compute_dtype)
+        return x
+
+    def read_out(self, x: Tensor, readout: Readout) -> Tensor:
+        return readout(self.norm(x), (self.lm_head or self.embed_tokens).weight)
+
+    def run_layers(
         self,
+        x: Tensor,
         tokens_bt: Tensor,
-        positions_bt: Tensor | None = None,
-        *,
-        readout: Readout = linear,
+        positions_bt: Tensor | None,
         counted_bt: Tensor | None = None,
         caches: Sequence[KVCache] | None = None,
         build_mask: MaskBuilder = strip_mask,
@@ -76,14 +89,13 @@ class Decoder(nn.Module):
             else build_mask(first_visible_keys(positions_bt, window, cached), cached, self.compute_dtype)
             for window in {self.shape.window_of(int(layer)) for layer in self.layers}
         }
-        rotation = rotation_at(self.shape, positions_bt)
-        x, loads = self.embed_tokens(tokens_bt).to(self.compute_dtype), []
+        rotation, loads = rotation_at(self.shape, positions_bt), {}
         for layer, block in self.layers.items():
             cache = caches[int(layer)] if caches else None
             x, load = block(x, rotation, masks[self.shape.window_of(int(layer))], counted_bt, cache)
             if load is not None:
-                loads.append(load)
-        return Output(readout(self.norm(x), (self.lm_head or self.embed_tokens).weight), loads)
+                loads[int(layer)] = load
+        return Output(x, loads)
 
 
 def empty_decoder(shape: Shape, device: torch.device, compute_dtype: torch.dtype = torch.float32) -> Decoder:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from forerun.counts import Weight, list_weights
 from forerun.job.shape import Shape
-from forerun.model.decoder import Decoder
+from forerun.model.stored import Parts
 
 
 def initial_std(shape: Shape, weight: Weight) -> float:
@@ -27,8 +27,10 @@ def initial_value(shape: Shape, weight: Weight, seed: int) -> Tensor:
 
 
 @torch.no_grad()
-def initialise(model: Decoder, seed: int) -> None:
-    for weight in list_weights(model.shape):
-        model.get_parameter(weight.name).copy_(initial_value(model.shape, weight, seed))
-    for buffer in model.buffers():
-        buffer.zero_()
+def initialise(shape: Shape, parts: Parts, seed: int) -> None:
+    weights = {weight.name: weight for weight in list_weights(shape)}
+    for name, (tensor, box) in parts.items():
+        if name in weights:
+            tensor.copy_(initial_value(shape, weights[name], seed)[box.slices])
+        else:
+            tensor.zero_()

@@ -5,7 +5,7 @@ Causality, document masks and windows all come to one number for each query: the
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -48,8 +48,8 @@ def strip_mask(first_keys_bt: Tensor, cached_keys: int, dtype: torch.dtype) -> M
 
 
 @cache
-def _compiled_block_mask() -> Callable[..., BlockMask]:
-    return torch.compile(create_block_mask, dynamic=False)
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=False)
 
 
 def block_mask(first_keys_bt: Tensor, cached_keys: int, dtype: torch.dtype) -> Mask:
@@ -60,15 +60,17 @@ def block_mask(first_keys_bt: Tensor, cached_keys: int, dtype: torch.dtype) -> M
         return (key <= query) & (key >= first_keys_bt[row, query])
 
     rows, length = first_keys_bt.shape
-    create = _compiled_block_mask() if first_keys_bt.is_cuda else create_block_mask
-    return create(sees, rows, None, length, length, device=first_keys_bt.device)
+    create = _compiled(create_block_mask) if first_keys_bt.is_cuda else create_block_mask
+    mask: BlockMask = create(sees, rows, None, length, length, device=first_keys_bt.device)
+    return mask
 
 
 def attend(q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, mask: Mask) -> Tensor:
     if isinstance(mask, BlockMask):
         q, k, v = (x.transpose(1, 2) for x in (q_bthd, k_bthd, v_bthd))
-        out: Any = flex_attention(q, k, v, block_mask=mask, enable_gqa=True)
-        return out.transpose(1, 2)  # type: ignore[no-any-return]
+        # Uncompiled, it would hold all the scores at once.
+        flex: Any = _compiled(flex_attention) if q.is_cuda and not torch.compiler.is_compiling() else flex_attention
+        return cast(Tensor, flex(q, k, v, block_mask=mask, enable_gqa=True)).transpose(1, 2)
     if mask is None:
         return _sdpa(q_bthd, k_bthd, v_bthd, None)
     queries = q_bthd.split([strip.bias_b1qk.shape[2] for strip in mask], dim=1)

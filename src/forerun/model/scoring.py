@@ -5,18 +5,12 @@ full context. The end token after it is not scored, since it stands for no bytes
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
-
-from forerun.model.decoder import Decoder
-from forerun.model.kernels.cross_entropy import head_loss
 
 Tokens = NDArray[Any]
 
@@ -42,7 +36,7 @@ class Score:
 
 def scoring_batches(
     documents: Sequence[Tokens], end_id: int, context: int, batch_tokens: int
-) -> Iterator[tuple[Tensor, Tensor]]:
+) -> Iterator[tuple[Tokens, Tokens]]:
     """Inputs and targets. Windows of like length share a batch, padded at the end, so that no mask is needed."""
     streams = (np.concatenate(([end_id], document)).astype(np.int64) for document in documents)
     windows = [
@@ -56,18 +50,5 @@ def scoring_batches(
         inputs, targets = np.full((len(group), length), end_id), np.full((len(group), length), -100)
         for row, window in enumerate(group):
             inputs[row, : len(window) - 1], targets[row, : len(window) - 1] = window[:-1], window[1:]
-        yield torch.from_numpy(inputs), torch.from_numpy(targets)
+        yield inputs, targets
         first += len(group)
-
-
-@torch.no_grad()
-def summed_loss(
-    model: Decoder, documents: Sequence[Tokens], end_id: int, batch_tokens: int, on_tokens: Callable[[int], None]
-) -> float:
-    device, tokens = model.norm.weight.device, 0
-    nats = torch.zeros((), dtype=torch.float64, device=device)
-    for inputs, targets in scoring_batches(documents, end_id, model.shape.context, batch_tokens):
-        nats += model(inputs.to(device), readout=partial(head_loss, targets=targets.to(device))).value
-        tokens += int((targets >= 0).sum())
-        on_tokens(tokens)
-    return float(nats)

@@ -1,9 +1,13 @@
 """Score a model on text."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
+
+import torch
 
 from forerun.job.errors import InputError
-from forerun.model.scoring import Score, summed_loss
+from forerun.model.kernels.cross_entropy import head_loss
+from forerun.model.scoring import Score, scoring_batches
 from forerun.release.loading import LanguageModel
 from forerun.runs.listener import Listener
 
@@ -11,16 +15,20 @@ _GROUP_CHARACTERS = 2**22
 _BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
 
 
+@torch.no_grad()
 def evaluate_texts(model: LanguageModel, texts: Iterable[str], listener: Listener) -> Score:
-    total, batch_tokens = Score(), _BATCH_TOKENS[model.decoder.norm.weight.device.type]
-
-    def show(tokens: int) -> None:
-        listener.stage("Scoring tokens", total.tokens + tokens)
-
+    decoder, total = model.decoder, Score()
+    device = decoder.norm.weight.device
     for group in _groups(texts):
         documents = model.tokenizer.encode_documents(group)
-        nats = summed_loss(model.decoder, documents, model.tokenizer.end_id, batch_tokens, show)
-        total += Score(nats, sum(map(len, documents)), sum(len(text.encode()) for text in group), len(group))
+        for batch in scoring_batches(
+            documents, model.tokenizer.end_id, decoder.shape.context, _BATCH_TOKENS[device.type]
+        ):
+            inputs, targets = (torch.from_numpy(plane).to(device) for plane in batch)
+            nats = decoder(inputs, readout=partial(head_loss, targets=targets)).value
+            total += Score(nats=float(nats), tokens=int((targets >= 0).sum()))
+            listener.stage("Scoring tokens", total.tokens)
+        total += Score(text_bytes=sum(len(text.encode()) for text in group), documents=len(group))
     if not total.tokens:
         raise InputError("There is no text to score in the files given to --text.")
     return total

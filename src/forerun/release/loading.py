@@ -14,7 +14,7 @@ from forerun.job.load import load_job
 from forerun.job.shape import complete_shape
 from forerun.model.decoder import Decoder, empty_decoder
 from forerun.model.hf import export_weights, import_weights
-from forerun.model.stored import load_tensors
+from forerun.model.stored import StoredParts, whole_parts
 from forerun.runs.checkpoints import checkpoint_folder, checkpoint_steps, last_whole_checkpoint
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
@@ -29,8 +29,10 @@ class LanguageModel:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise InputError(f"{out} exists and is not an empty folder. Choose another --out.")
         with folder_written_whole(out.resolve()) as folder:
-            tensors, tokenizer = self.decoder.state_dict().items(), self.tokenizer
-            export_weights(self.decoder.shape, tensors, folder, tokenizer.start_id, tokenizer.end_id)
+            tensors, tokenizer = self.decoder.state_dict(), self.tokenizer
+            export_weights(
+                self.decoder.shape, lambda name, _: tensors[name], folder, tokenizer.start_id, tokenizer.end_id
+            )
             tokenizer.save(folder)
 
 
@@ -47,7 +49,7 @@ def open_model(name: str, listener: Listener, device: torch.device | None = None
             raise InputError(f"{name} has no checkpoint yet. `forerun train {name}` goes on with it.")
         name = str(run.model)
     decoder = empty_decoder(published_shape(name), device)
-    import_weights(decoder, weights_folder(name))
+    import_weights(decoder.shape, whole_parts(decoder), weights_folder(name))
     tokenizer = Tokenizer.open(name)
     if tokenizer.vocab_size > decoder.shape.vocab:
         raise InputError(f"{name}: the tokenizer has {tokenizer.vocab_size} tokens, the model {decoder.shape.vocab}.")
@@ -59,5 +61,5 @@ def _open_checkpoint(run: RunFolder, listener: Listener, device: torch.device) -
     assert step is not None
     listener.say(f"The run is not finished: using its checkpoint of step {step:,}.")
     decoder = empty_decoder(complete_shape(load_job(run.job_file).model), device)
-    load_tensors(decoder.state_dict(), checkpoint_folder(run, step), "model")
+    StoredParts(checkpoint_folder(run, step)).load(whole_parts(decoder))
     return LanguageModel(decoder, Tokenizer.open(str(run.tokenizer)))

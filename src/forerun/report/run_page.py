@@ -30,7 +30,7 @@ _FIGURES: dict[str, Callable[[Figures], str]] = {
     "Tokens/s, steps only": lambda f: f"{f['tokens_per_s']:,.0f}",
     "Tokens/s, end to end": lambda f: f"{f['tokens_per_s_end_to_end']:,.0f}",
     "Time": lambda f: units.duration(f["seconds"]) + (f", over {f['starts']} starts" if f["starts"] > 1 else ""),
-    "Peak memory": lambda f: units.size(f["peak_memory_bytes"]),
+    "Peak memory of a rank": lambda f: units.size(f["peak_memory_bytes"]),
     "Energy": lambda f: units.energy(f["energy_joules"]) + (f", by {f['energy_source']}" if f["energy_joules"] else ""),
     "Cost": lambda f: units.cost(f["cost"]),
     "Hardware": lambda f: str(f["hardware"]),
@@ -87,6 +87,8 @@ def _warnings(runs: list[RunView], differing: dict[str, list[Any]]) -> Iterator[
     for run in runs:
         if run.figures["steps"] < run.settings["train.steps"]:
             yield f"{run.name} is unfinished: at step {run.figures['steps']:,} of {run.settings['train.steps']:,}."
+        if straggler := run.figures["straggler"]:
+            yield f"{run.name} has a straggler: {units.describe_straggler(straggler)}."
         if skipped := run.figures["skipped_steps"]:
             yield f"{run.name} skipped {len(skipped)} non-finite step(s), the first at step {skipped[0]:,}."
     if "tokenizer fingerprint" in differing:

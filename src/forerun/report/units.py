@@ -44,3 +44,8 @@ def cost(amount: float | None) -> str:
     if amount is None:
         return "no price set"
     return f"{amount:,.2f}" if amount >= 0.1 else f"{amount:.2g}"
+
+
+def describe_straggler(straggler: dict[str, float]) -> str:
+    busy, others = duration(straggler["busy_seconds"]), duration(straggler["others_busy_seconds"])
+    return f"rank {straggler['rank']} was busy for {busy}, and the others for about {others}"

@@ -6,8 +6,7 @@ leaves no half checkpoint, and later damage is found before anything is loaded.
 
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -41,28 +40,21 @@ def checkpoint_steps(run: RunFolder) -> list[int]:
     return sorted(int(match[1]) for match in matches if match)
 
 
-@contextmanager
-def new_checkpoint(run: RunFolder, step: int, keep: int) -> Iterator[Path]:
-    """Gives a folder to fill. Older checkpoints go only once this one is whole on disk."""
-    partial = run.checkpoints / "partial"
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        files = {}
-        for path in sorted(partial.iterdir()):
-            flush_to_disk(path)
-            files[path.name] = StoredFile(size_bytes=path.stat().st_size, xxh3_128=hash_file(path))
-        flush_to_disk(run.metrics_file)
-        write_record(Manifest(format_version=FORMAT_VERSION, step=step, files=files), partial / MANIFEST)
-        flush_to_disk(partial)
-        partial.rename(checkpoint_folder(run, step))
-        flush_to_disk(run.checkpoints)
-        for old_step in checkpoint_steps(run)[:-keep]:
-            # Renamed first, so that a kill cannot leave what looks like a damaged checkpoint.
-            shutil.rmtree(checkpoint_folder(run, old_step).rename(partial))
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+def partial_folder(run: RunFolder, step: int) -> Path:
+    return run.checkpoints / f"partial-{step:08d}"
+
+
+def commit_checkpoint(run: RunFolder, step: int, files: dict[str, StoredFile], keep: int) -> None:
+    """Once every rank's file is on disk. Older checkpoints go only when this one is whole."""
+    partial = partial_folder(run, step)
+    flush_to_disk(run.metrics_file)
+    write_record(Manifest(format_version=FORMAT_VERSION, step=step, files=files), partial / MANIFEST)
+    flush_to_disk(partial)
+    partial.rename(checkpoint_folder(run, step))
+    flush_to_disk(run.checkpoints)
+    for old_step in checkpoint_steps(run)[:-keep]:
+        # Renamed first, so that a kill cannot leave what looks like a damaged checkpoint.
+        shutil.rmtree(checkpoint_folder(run, old_step).rename(partial_folder(run, old_step)))
 
 
 def last_whole_checkpoint(run: RunFolder, on_damage: Callable[[str], None]) -> int | None:
@@ -79,8 +71,10 @@ def last_whole_checkpoint(run: RunFolder, on_damage: Callable[[str], None]) -> i
     return None
 
 
-def set_aside_after(run: RunFolder, step: int) -> None:
-    """Keep damaged checkpoints for their owner to look at, out of the way of their replacements."""
+def clear_after(run: RunFolder, step: int) -> None:
+    """Half-written checkpoints go. Damaged ones stay for their owner to look at, out of their replacements' way."""
+    for partial in list(run.checkpoints.glob("partial-*")):
+        shutil.rmtree(partial)
     for later in (other for other in checkpoint_steps(run) if other > step):
         aside = run.checkpoints / f"damaged-{later:08d}"
         shutil.rmtree(aside, ignore_errors=True)

@@ -1,13 +1,15 @@
 """A run's speed, MFU, time, energy and cost, worked out from its metrics and ledger alone."""
 
+import statistics
 from collections import Counter
 from typing import Any
 
 from forerun.counts import FLOP_FORMULA
 from forerun.runs.folder import RunFolder
-from forerun.runs.ledger import Ledger
+from forerun.runs.ledger import Ledger, RankFigures
 from forerun.runs.metrics import read_steps
 
+_STRAGGLER_RATIO, _STRAGGLER_MIN_SECONDS = 1.2, 0.5
 NOT_MEASURED = "not measured"
 MFU_CONVENTIONS = {
     "steps_only": "causal FLOPs / (seconds in steps x peak), without the first step of each start, which warms up",
@@ -41,7 +43,7 @@ def run_figures(run: RunFolder) -> dict[str, Any]:
         "loss": last.loss if last else None,
         "skipped_steps": skipped_steps,
     }
-    return figures | (_speed(every, warm or every, ledger) if last else {}) | _spending(ledger)
+    return figures | (_speed(every, warm or every, ledger) if last else {}) | _spending(ledger) | _ranks(ledger)
 
 
 def _speed(every: Counter[str], timed: Counter[str], ledger: Ledger) -> dict[str, Any]:
@@ -67,6 +69,29 @@ def _speed(every: Counter[str], timed: Counter[str], ledger: Ledger) -> dict[str
     }
 
 
+def _ranks(ledger: Ledger) -> dict[str, Any]:
+    """Of the latest start that took steps: earlier ones may have had another layout."""
+    counted = [attempt.ranks for attempt in ledger.attempts if attempt.ranks]
+    ranks = next((ranks for ranks in reversed(counted) if _busy_seconds(ranks[0])), counted[-1] if counted else [])
+    return {"ranks": [rank.model_dump() for rank in ranks], "straggler": straggler_of(ranks)}
+
+
+def _busy_seconds(rank: RankFigures) -> float:
+    return sum(seconds for phase, seconds in rank.phase_seconds.items() if phase not in ("communication", "logging"))
+
+
+def straggler_of(ranks: list[RankFigures]) -> dict[str, Any] | None:
+    """All ranks take as long for a step, since they wait for each other. The one that they wait for is busy longest."""
+    busy = [_busy_seconds(rank) for rank in ranks]
+    if len(busy) < 2:
+        return None
+    slowest = busy.index(max(busy))
+    usual = statistics.median(busy[:slowest] + busy[slowest + 1 :])
+    if busy[slowest] < max(_STRAGGLER_RATIO * usual, usual + _STRAGGLER_MIN_SECONDS):
+        return None
+    return {"rank": slowest, "busy_seconds": busy[slowest], "others_busy_seconds": usual}
+
+
 def _spending(ledger: Ledger) -> dict[str, Any]:
     phase_seconds: dict[str, float] = {}
     for attempt in ledger.attempts:
@@ -83,7 +108,9 @@ def _spending(ledger: Ledger) -> dict[str, Any]:
         "energy_joules": ledger.energy_joules(),
         "energy_source": energy_source,
         "cost": ledger.cost(),
-        "peak_memory_bytes": max((attempt.peak_memory_bytes for attempt in ledger.attempts), default=0),
+        "peak_memory_bytes": max(
+            (rank.peak_memory_bytes for attempt in ledger.attempts for rank in attempt.ranks), default=0
+        ),
         "hardware": "; ".join(dict.fromkeys(attempt.hardware for attempt in ledger.attempts)),
         "starts": len(ledger.attempts),
         "resumed_from_step": ledger.attempts[-1].resumed_from_step if ledger.attempts else None,

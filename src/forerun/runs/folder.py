@@ -1,5 +1,6 @@
 """Where things are in a run folder, and who may write to it."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -78,11 +79,15 @@ class RunFolder:
             )
         return read_record(Identity, self.identity_file)
 
+    def validation_texts(self) -> list[str]:
+        with self.validation_file.open(encoding="utf-8") as file:
+            return [json.loads(line)["text"] for line in file]
+
     def update_identity(self, **changes: object) -> None:
         write_record(self.identity().model_copy(update=changes), self.identity_file)
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, wait_seconds: float = 0) -> Iterator[None]:
         """Make the folder if need be, and hold it against other processes. The lock dies with its process."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Give --out a folder.")
@@ -91,7 +96,7 @@ class RunFolder:
         if names - {self.identity_file.name} and not self.identity_file.exists():
             raise InputError(f"{self.path} holds other files and is not a run folder. Choose a new or empty --out.")
         try:
-            lock = FileLock(self.path / _LOCK_NAME).acquire(timeout=0)
+            lock = FileLock(self.path / _LOCK_NAME).acquire(timeout=wait_seconds)
         except Timeout as error:
             raise InputError(
                 f"{self.path} is in use by another process. Wait for it, or choose another --out."

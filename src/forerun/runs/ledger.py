@@ -7,12 +7,20 @@ from pydantic import BaseModel
 from forerun.job.machine import Peak
 from forerun.runs.folder import RunFolder, read_record
 
-EventKind = Literal["resumed", "changed", "damaged_checkpoint", "skipped_step", "stopped", "failed", "notice"]
+EventKind = Literal["resumed", "changed", "damaged_checkpoint", "skipped_step", "stopped", "failed"]
 
 
 class Event(BaseModel):
     kind: EventKind
     text: str
+
+
+class RankFigures(BaseModel):
+    place: dict[str, int]
+    state_bytes: int  # masters, gradients and optimizer state
+    communicated_bytes: int  # sent
+    peak_memory_bytes: int
+    phase_seconds: dict[str, float]  # in steps after the first
 
 
 class Attempt(BaseModel):
@@ -26,7 +34,7 @@ class Attempt(BaseModel):
     phase_seconds: dict[str, float] = {}
     energy_joules: float | None = None
     energy_source: str | None = None
-    peak_memory_bytes: int = 0
+    ranks: list[RankFigures] = []
     events: list[Event] = []
 
 

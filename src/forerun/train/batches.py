@@ -1,5 +1,6 @@
-"""A step's batch: which rows it holds follows from the seed and the step alone."""
+"""A rank's rows of a step. Which rows a step has follows from the seed and the step alone."""
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -11,9 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.counts import training_flops
+from forerun.data import IGNORED_TARGET
+from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob
 
 Rows = tuple[NDArray[np.int64], NDArray[np.int64]]
+# From the number of the first row in the run's endless order, and a count, to inputs and targets.
+RowSource = Callable[[int, int], Rows]
 
 
 @dataclass(frozen=True)
@@ -29,8 +34,31 @@ def document_positions(inputs_bt: NDArray[Any], end_id: int | None) -> NDArray[n
     return columns - np.maximum.accumulate(np.where(inputs_bt == end_id, columns, 0), axis=1)
 
 
-def make_batch(job: ResolvedJob, rows: Rows, end_id: int) -> Batch:
+def padded_size(job: ResolvedJob) -> tuple[int, int]:
+    """A rank's rows and their length. Every rank takes as many micro-batches, and a pipeline's are all alike."""
+    layout, train = job.layout, job.train
+    rows = layout.rows_per_rank(train.global_batch)
+    if layout.pp > 1:
+        rows = layout.micro_batches(train.global_batch, train.micro_batch) * train.micro_batch
+    return rows, padded_length(train.seq_len, layout)
+
+
+def padded_length(length: int, layout: Layout) -> int:
+    slices = layout.tp * layout.cp
+    return math.ceil(length / slices) * slices
+
+
+def padded(rows: Rows, count: int, length: int) -> Rows:
+    """With tokens that are no one's target. They come last, so no real token sees them."""
     inputs, targets = rows
+    widths = ((0, count - inputs.shape[0]), (0, length - inputs.shape[1]))
+    return np.pad(inputs, widths), np.pad(targets, widths, constant_values=IGNORED_TARGET)
+
+
+def read_batch(job: ResolvedJob, source: RowSource, end_id: int, dp_index: int, step: int) -> Batch:
+    rows, dp = job.train.global_batch, job.layout.dp
+    first, end = rows * dp_index // dp, rows * (dp_index + 1) // dp
+    inputs, targets = padded(source((step - 1) * rows + first, end - first), *padded_size(job))
     positions = document_positions(inputs, end_id if job.train.document_mask else None)
     counted = targets >= 0
     planes = torch.from_numpy(np.stack((inputs, targets, positions)))

@@ -12,7 +12,8 @@ import psutil
 import torch
 
 from forerun.job.hardware import accelerator_of_device
-from forerun.job.machine import Machine, Peak
+from forerun.job.layout import Devices
+from forerun.job.machine import CPU_PROCESSES, Machine, Peak
 from forerun.job.resolved import Precision
 from forerun.model.kernels.matmul import times_transposed
 
@@ -21,13 +22,18 @@ _CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memor
 _PEAK_SECONDS = 0.5
 
 
-def find_machine() -> Machine:
+def find_machine(launched: Devices | None = None) -> Machine:
     threads = torch.get_num_threads()
     if torch.cuda.is_available():
-        fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
-        return Machine("cuda", torch.cuda.get_device_name(), threads, torch.cuda.mem_get_info()[0], fast_bf16)
-    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
-    return Machine("cpu", f"{name} ({threads} thread{'s' * (threads > 1)})", threads, free_host_bytes(), False)
+        name, free_bytes = torch.cuda.get_device_name(), torch.cuda.mem_get_info()[0]
+        gpus = Devices(torch.cuda.device_count(), torch.cuda.device_count(), "GPUs")
+        return Machine(
+            "cuda", name, threads, free_bytes, torch.cuda.is_bf16_supported(including_emulation=False), launched or gpus
+        )
+    name = (
+        f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()} ({threads} thread{'s' * (threads > 1)})"
+    )
+    return Machine("cpu", name, threads, free_host_bytes(), False, launched or CPU_PROCESSES)
 
 
 def free_host_bytes() -> int:

@@ -1,30 +1,39 @@
 """Energy counters: NVML for a GPU, RAPL for processors. Where there is none there is no figure, never a zero."""
 
+import platform
 from contextlib import suppress
 from pathlib import Path
 from typing import Protocol
 
 import torch
+import xxhash
 
 _POWERCAP = Path("/sys/class/powercap")
 
 
 class EnergyMeter(Protocol):
     source: str
+    identity: int  # the same for all who read this meter
 
     def joules(self) -> float:
         """Since the meter was made."""
 
 
+def _identity(name: str) -> int:
+    return 1 + xxhash.xxh64_intdigest(name.encode()) % 2**52  # exact in a float64
+
+
 class NvmlMeter:
-    source = "NVML (the GPU's board, without the host)"
+    source = "NVML (GPU boards, without the host)"
 
     def __init__(self, device: torch.device) -> None:
         import pynvml
 
         pynvml.nvmlInit()
         # By UUID, since CUDA_VISIBLE_DEVICES renumbers devices for torch but not for NVML.
-        handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+        uuid = f"GPU-{torch.cuda.get_device_properties(device).uuid}"
+        self.identity = _identity(uuid)
+        handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
         self._millijoules = lambda: pynvml.nvmlDeviceGetTotalEnergyConsumption(handle)
         self._first = self._millijoules()
 
@@ -41,6 +50,7 @@ class RaplMeter:
         self._packages = [zone for zone in zones if (zone / "name").read_text().startswith("package")]
         if not self._packages:
             raise FileNotFoundError(powercap)
+        self.identity = _identity(platform.node())
         self._ranges = self._read("max_energy_range_uj")
         self._last, self._microjoules = self._read("energy_uj"), 0
 

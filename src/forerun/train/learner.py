@@ -1,35 +1,39 @@
-"""Build what takes steps from a job: the model on its device, its stepper and its updater."""
+"""Build what takes steps from a job: this rank's share of the model, its stepper and its updater."""
 
 from dataclasses import dataclass
 
-import torch
-
 from forerun.job.resolved import ResolvedJob
-from forerun.model.decoder import Decoder, empty_decoder
-from forerun.parallel.recompute import apply_recompute
+from forerun.model.stored import Part
+from forerun.parallel.laid_out import LaidOutModel
+from forerun.parallel.mesh import Mesh
 from forerun.train.device import DTYPES, keep_freed_memory
-from forerun.train.stepper import AccumulatingStepper, NextToken
+from forerun.train.objective import NextToken
+from forerun.train.stepper import AccumulatingStepper, Stepper
 from forerun.train.updater import Updater
 
 
 @dataclass(frozen=True)
 class Learner:
-    model: Decoder
-    stepper: AccumulatingStepper
+    model: LaidOutModel
+    objective: NextToken
+    stepper: Stepper
     updater: Updater
-    compiled: bool
+
+    def parts(self, primary_only: bool = False) -> dict[str, Part]:
+        """All that a checkpoint holds."""
+        return self.model.parts(primary_only) | self.updater.parts(primary_only)
 
 
-def build_learner(job: ResolvedJob, device: torch.device) -> Learner:
+def build_learner(job: ResolvedJob, mesh: Mesh) -> Learner:
     """The weights are left for the caller to initialise, import or restore."""
-    if device.type == "cpu":
+    if mesh.device.type == "cpu":
         keep_freed_memory()
-    model = empty_decoder(job.shape, device, DTYPES[job.train.precision])
-    apply_recompute(model, job.layout.recompute)
-    compiled = device.type == "cuda" if job.train.compile is None else job.train.compile
-    if compiled:
-        # Block by block: like blocks share one compilation, so depth adds no compile time.
-        for block in model.layers.values():
-            block.compile(dynamic=False)
-    stepper = AccumulatingStepper(NextToken(model, job.train, compiled), job.train.micro_batch)
-    return Learner(model, stepper, Updater(model, job.train), compiled)
+    compiled = mesh.device.type == "cuda" if job.train.compile is None else job.train.compile
+    model = LaidOutModel(job.shape, mesh, job.train.seq_len, DTYPES[job.train.precision], compiled)
+    objective = NextToken(model, job.train)
+    stepper: Stepper = AccumulatingStepper(model, objective, job.train.micro_batch)
+    if job.layout.pp > 1:
+        from forerun.train.pipeline import PipelinedStepper
+
+        stepper = PipelinedStepper(model, objective, job)
+    return Learner(model, objective, stepper, Updater(model, job.train))

@@ -7,7 +7,7 @@ from typing import Protocol
 from forerun.runs.metrics import StepRecord
 from forerun.train.batches import Batch
 from forerun.train.readings import Readings, StepInFlight
-from forerun.train.stepper import AccumulatingStepper
+from forerun.train.stepper import Stepper
 from forerun.train.updater import Updater
 
 
@@ -25,7 +25,7 @@ class Supervisor(Protocol):
 def run_steps(
     steps: range,
     batches: Iterator[Batch],
-    stepper: AccumulatingStepper,
+    stepper: Stepper,
     updater: Updater,
     readings: Readings,
     supervisor: Supervisor,
@@ -35,16 +35,15 @@ def run_steps(
     in_flight: deque[StepInFlight] = deque()
     readings.restart()
     for step, batch in zip(steps, batches, strict=False):
-        readings.lap("data")
+        readings.enter("forward_backward")
         outcome = stepper.forward_backward(batch)
-        readings.lap("forward_backward")
-        update = updater.update(step, outcome)
-        in_flight.append(readings.send(step, batch, outcome, update))
+        readings.enter("optimizer")
+        in_flight.append(readings.send(step, updater.update(step, batch, outcome)))
 
         pausing = supervisor.wants_pause(step)
         while len(in_flight) > (1 if pausing else steps_ahead):
             supervisor.observe(readings.receive(in_flight.popleft()))
-        readings.lap("logging")
+        readings.enter("data")
         if pausing:
             if supervisor.pause(readings.receive(in_flight.popleft())):
                 return

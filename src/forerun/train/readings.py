@@ -1,8 +1,11 @@
-"""Time a step and read its figures without making the host wait for the device."""
+"""Time a step by phase and read its figures, without making the host wait for the device."""
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,10 +13,10 @@ from torch import Tensor
 from forerun.counts import flops_per_token
 from forerun.job.resolved import ResolvedJob
 from forerun.runs.metrics import StepRecord
-from forerun.train.batches import Batch
-from forerun.train.stepper import Outcome
-from forerun.train.updater import Update
+from forerun.train.schedule import learning_rate
+from forerun.train.updater import Totals
 
+STEP_PHASES = ("data", "forward_backward", "communication", "optimizer", "logging")
 _EXPERT_LOAD_RECORDS = 100
 
 
@@ -22,23 +25,20 @@ class Mark:
 
     def __init__(self, device: torch.device) -> None:
         self._host_seconds = time.perf_counter()
-        self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
-        if self._event:
+        self._event: Any = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
+        if self._event is not None:
             self._event.record()
 
     def seconds_since(self, earlier: "Mark") -> float:
         if self._event is None:
             return self._host_seconds - earlier._host_seconds
         self._event.synchronize()
-        return float(earlier._event.elapsed_time(self._event)) / 1e3  # type: ignore[union-attr]
+        return float(earlier._event.elapsed_time(self._event)) / 1e3
 
 
 @dataclass(frozen=True)
 class StepInFlight:
     step: int
-    lr: float
-    target_tokens: int
-    masked_flops: int
     values: Tensor  # on the host, and valid once the last mark is reached
     spans: list[tuple[str, Mark, Mark]]
 
@@ -51,45 +51,56 @@ class Readings:
 
     def restart(self) -> None:
         """After a pause, which belongs to no step."""
-        self._last = Mark(self._device)
+        self._phase, self._since = "data", Mark(self._device)
         self._spans: list[tuple[str, Mark, Mark]] = []
 
-    def lap(self, phase: str) -> None:
+    def enter(self, phase: str) -> None:
         now = Mark(self._device)
-        self._spans.append((phase, self._last, now))
-        self._last = now
+        self._spans.append((self._phase, self._since, now))
+        self._phase, self._since = phase, now
 
-    def send(self, step: int, batch: Batch, outcome: Outcome, update: Update) -> StepInFlight:
-        figures = (update.finite, outcome.loss, update.grad_norm, outcome.balance_loss, outcome.counts_le)
-        values = torch.cat([figure.double().flatten() for figure in figures]).to("cpu", non_blocking=True)
-        self.lap("optimizer")
+    @contextmanager
+    def within(self, phase: str) -> Iterator[None]:
+        outer = self._phase
+        self.enter(phase)
+        yield
+        self.enter(outer)
+
+    def send(self, step: int, totals: Totals) -> StepInFlight:
+        values = torch.cat([total.double().flatten() for total in totals]).to("cpu", non_blocking=True)
+        self.enter("logging")
         spans, self._spans = self._spans, []
-        return StepInFlight(step, update.lr, batch.target_tokens, batch.masked_flops, values, spans)
+        return StepInFlight(step, values, spans)
 
     def receive(self, sent: StepInFlight) -> StepRecord:
         phase_seconds: dict[str, float] = {}
         for phase, start, end in sent.spans:
             phase_seconds[phase] = phase_seconds.get(phase, 0.0) + end.seconds_since(start)
         step_seconds = sum(phase_seconds.values())
-        finite, loss, grad_norm, balance_loss = (x if math.isfinite(x) else None for x in sent.values[:4].tolist())
+        finite, loss, grad_norm, balance_loss, tokens, masked_flops = sent.values[:6].tolist()
         record = StepRecord(
             step=sent.step,
-            loss=loss,
-            lr=sent.lr,
-            grad_norm=grad_norm,
+            loss=finite_or_none(loss),
+            lr=learning_rate(self._job.train, sent.step),
+            grad_norm=finite_or_none(grad_norm),
             skipped=not finite,
-            tokens=sent.target_tokens,
-            tokens_per_s=round(sent.target_tokens / step_seconds, 1),
+            tokens=tokens,
+            tokens_per_s=round(tokens / step_seconds, 1),
             step_seconds=round(step_seconds, 6),
             phase_seconds={phase: round(seconds, 6) for phase, seconds in phase_seconds.items()},
-            flops=self._flops_per_token * sent.target_tokens,
-            masked_flops=sent.masked_flops,
+            flops=self._flops_per_token * tokens,
+            masked_flops=masked_flops,
             attempt=self._attempt,
         )
         if moe := self._job.shape.moe:
-            counts_le, steps = sent.values[4:].view(-1, moe.experts), self._job.train.steps
-            record.balance_loss = balance_loss
+            counts_le, steps = sent.values[6:].view(-1, moe.experts), self._job.train.steps
+            record.balance_loss = finite_or_none(balance_loss)
             record.expert_imbalance = float((counts_le.amax(1) / counts_le.mean(1)).max())
             if sent.step in (1, steps) or sent.step % math.ceil(steps / _EXPERT_LOAD_RECORDS) == 0:
                 record.expert_load = counts_le.long().tolist()
         return record
+
+
+def finite_or_none(value: float) -> float | None:
+    """JSON has no NaN."""
+    return value if math.isfinite(value) else None

@@ -1,123 +1,150 @@
-"""Decide when a run validates, saves and stops, and log each step."""
+"""Decide when a run validates, saves and stops, and log each step.
 
-import math
+Clocks and signals differ between ranks, so the hosts compare them once a step and all decide alike.
+"""
+
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+import torch
+
 from forerun.job.errors import RunFailedError
-from forerun.job.resolved import ResolvedTrain
 from forerun.job.section import parse_seconds
-from forerun.model.scoring import Score
+from forerun.runs.folder import RunFolder
+from forerun.runs.ledger import Event
 from forerun.runs.metrics import StepRecord
-from forerun.train.accounts import Accounts
+from forerun.runs.news import Ending, News, Tell
+from forerun.train.census import Census
+from forerun.train.checkpointer import Checkpointer
+from forerun.train.energy import find_energy_meter
+from forerun.train.learner import Learner
+from forerun.train.orders import Orders
+from forerun.train.readings import finite_or_none
+from forerun.train.validation import Validation
 
 MAX_SKIPPED_IN_A_ROW = 5
-SIGNALS = {"SIGINT": signal.SIGINT, "SIGTERM": signal.SIGTERM, "SIGHUP": signal.SIGHUP}
+_CENSUS_EVERY_SECONDS = 2.0
 
 
 class RunSupervisor:
     def __init__(
-        self,
-        settings: ResolvedTrain,
-        accounts: Accounts,
-        observers: Sequence[Callable[[StepRecord], None]],
-        validate: Callable[[], Score],
-        save: Callable[[int], None],
+        self, orders: Orders, learner: Learner, validation: Validation, tell: Tell, log: Callable[[StepRecord], None]
     ) -> None:
-        self._settings, self._accounts, self._observers = settings, accounts, observers
-        self._validate, self._save = validate, save
-        self._saved_at, self._skipped_in_a_row = time.monotonic(), 0
-        self._signal: str | None = None
-        self._signalled_at = 0.0
-        self.stopped_by: str | None = None
-        self.last_score: Score | None = None
+        self._settings, self._limit, self._mesh = orders.job.train, orders.limit, learner.model.mesh
+        self._learner, self._validation, self._tell, self._log = learner, validation, tell, log
+        keep = self._settings.keep_checkpoints
+        self._checkpointer = Checkpointer(RunFolder(orders.run), self._mesh, keep, orders.ranks_on_host)
+        self._census = Census(learner, find_energy_meter(self._mesh.device))
+        self._saved_at = self._counted_at = time.monotonic()
+        self._own_signal = self._skipped_in_a_row = 0
+        self._stop_reason: str | None = None
+        self._checkpoint_due = False
+        self.ending: Ending | None = None
 
-    def stop_reason(self, step: int) -> str | None:
-        ledger, settings = self._accounts.up_to_now(), self._settings
-        if self._signal:
-            return self._signal
-        if step >= settings.steps:
-            return "steps"
-        if settings.max_hours and ledger.seconds() >= settings.max_hours * 3600:
-            return "max_hours"
-        if settings.max_cost and (ledger.cost() or 0) >= settings.max_cost:
-            return "max_cost"
-        return None
+    def note_signal(self, number: int) -> None:
+        self._own_signal = number
+
+    def _confer(self, step: int) -> None:
+        every, now = self._settings.checkpoint_every, time.monotonic()
+        due = step % every == 0 if isinstance(every, int) else now - self._saved_at >= parse_seconds(every)
+        over_limit = self._limit is not None and time.time() >= self._limit.reached_at
+        own = torch.tensor([[self._own_signal, over_limit, due, now - self._counted_at >= _CENSUS_EVERY_SECONDS]])
+        everyones = self._mesh.hosts.gather(own)
+        _, over_limit, self._checkpoint_due, census_due = map(bool, everyones[0])
+        if number := int(everyones[:, 0].max()):
+            self._stop_reason = signal.Signals(number).name
+        elif step >= self._settings.steps:
+            self._stop_reason = "steps"
+        elif over_limit and self._limit:
+            self._stop_reason = self._limit.key
+        if census_due:
+            self._counted_at = now
+            self._tell(self._census.take())
+
+    def _signalled(self) -> bool:
+        return self._stop_reason in signal.Signals.__members__
 
     def _validation_due(self, step: int) -> bool:
         return self._settings.validate_every > 0 and step % self._settings.validate_every == 0
 
-    def _checkpoint_due(self, step: int) -> bool:
-        every = self._settings.checkpoint_every
-        return (
-            step % every == 0 if isinstance(every, int) else time.monotonic() - self._saved_at >= parse_seconds(every)
-        )
-
     def wants_pause(self, step: int) -> bool:
-        return bool(self.stop_reason(step)) or self._validation_due(step) or self._checkpoint_due(step)
+        self._checkpointer.raise_if_failed()
+        self._confer(step)
+        return bool(self._stop_reason) or self._checkpoint_due or self._validation_due(step)
 
     def observe(self, record: StepRecord) -> None:
-        self._accounts.add_seconds(record.phase_seconds)
-        for observer in self._observers:
-            observer(record)
+        self._log(record)
+        self._census.count(record)
+        self._tell(News(step=record))
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if record.skipped else 0
         if record.skipped:
-            self._accounts.note("skipped_step", f"Step {record.step} was skipped: its loss or gradient was not finite.")
+            text = f"Step {record.step:,} was skipped: its loss or gradient was not finite."
+            self._tell(News(event=Event(kind="skipped_step", text=text)))
         if self._skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
-            raise diverged(f"{MAX_SKIPPED_IN_A_ROW} steps in a row were not finite, up to step {record.step}")
+            self._diverge(f"{MAX_SKIPPED_IN_A_ROW} steps in a row were not finite, up to step {record.step:,}")
 
     def pause(self, record: StepRecord) -> bool:
-        self.stopped_by, self.last_score = self.stop_reason(record.step), None
-        # After a signal the checkpoint comes first: a scheduler's kill follows within seconds.
-        if self.stopped_by not in SIGNALS and (self.stopped_by or self._validation_due(record.step)):
-            try:
-                self.last_score = self._validate()
-            except _InterruptedError:
-                self.stopped_by = self._signal
-            else:
-                record.val_loss, record.val_bits_per_byte = self.last_score.loss, self.last_score.bits_per_byte
+        validated = self._validate(record.step) if self._stop_reason or self._validation_due(record.step) else None
+        if validated:
+            record.val_loss, record.val_bits_per_byte = validated.val_loss, validated.val_bits_per_byte
         self.observe(record)
-        if self.stopped_by and self.last_score and not math.isfinite(self.last_score.loss):
-            raise diverged(f"The validation loss after step {record.step} is not finite")
+        if self._stop_reason:
+            self._end(record.step, validated)
         # Weights that just gave a non-finite step must not push good checkpoints out.
-        if self.stopped_by or (self._checkpoint_due(record.step) and not record.skipped):
-            self._save(record.step)
+        if self._stop_reason or (self._checkpoint_due and not record.skipped):
+            with self._phase("checkpoint"):
+                parts = self._learner.parts(primary_only=True)
+                self._checkpointer.save(record.step, parts, wait=bool(self._stop_reason))
             self._saved_at = time.monotonic()
-        return self.stopped_by is not None
+        if self._stop_reason:
+            self._tell(self._census.take())
+        return bool(self._stop_reason)
 
-    def yield_to_signal(self) -> None:
-        """For long work inside a pause to call now and then."""
-        if self._signal:
-            raise _InterruptedError
+    def ends_at_once(self, step: int) -> bool:
+        """A resumed run may be at its end already, with only its export left to do."""
+        self._confer(step)
+        if self._stop_reason:
+            self._end(step, self._validate(step))
+        return bool(self._stop_reason)
+
+    def _validate(self, step: int) -> Ending | None:
+        def goes_on(done: int, total: int) -> bool:
+            self._tell(News(stage=("Validating", done, total)))
+            self._confer(step)
+            # After a signal the checkpoint comes first: a scheduler's kill follows within seconds.
+            return not self._signalled()
+
+        with self._phase("validation"):
+            score = self._validation.score(goes_on)
+        if score is None:
+            return None
+        return Ending(
+            step=step,
+            stopped_by=self._stop_reason or "",
+            val_loss=finite_or_none(score.loss),
+            val_bits_per_byte=finite_or_none(score.bits_per_byte),
+            val_tokens=score.tokens,
+        )
+
+    def _end(self, step: int, validated: Ending | None) -> None:
+        if validated and validated.val_loss is None:
+            self._diverge(f"The validation loss after step {step:,} is not finite")
+        self.ending = validated or Ending(step=step, stopped_by=str(self._stop_reason))
+
+    def _diverge(self, what: str) -> None:
+        self._checkpointer.wait()
+        # No rank leaves before the first has logged this step and finished the checkpoint.
+        self._tell(self._census.take())
+        raise RunFailedError(f"{what}. Lower train.lr and run the command again: it goes on from the last checkpoint.")
 
     @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """Turn a signal into a save at the end of the step. A second Ctrl-C leaves at once."""
+    def _phase(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._tell(News(phase_seconds={name: time.perf_counter() - start}))
 
-        def note_signal(number: int, _frame: object) -> None:
-            if number == signal.SIGINT and self._signal and time.monotonic() - self._signalled_at > 1:
-                raise KeyboardInterrupt
-            self._signal, self._signalled_at = signal.Signals(number).name, time.monotonic()
-
-        main_thread = threading.current_thread() is threading.main_thread()
-        # Under nohup the hang-up is ignored, and stays so.
-        caught = [
-            n for n in SIGNALS.values() if main_thread and (n, signal.getsignal(n)) != (signal.SIGHUP, signal.SIG_IGN)
-        ]
-        previous = {number: signal.signal(number, note_signal) for number in caught}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
-
-
-class _InterruptedError(Exception):
-    pass
-
-
-def diverged(what: str) -> RunFailedError:
-    return RunFailedError(f"{what}. Lower train.lr and run the command again: it goes on from the last checkpoint.")
+    def close(self) -> None:
+        """No write may outlive the lock on the run folder."""
+        self._checkpointer.wait()

@@ -8,11 +8,11 @@ from typing import Any
 
 from forerun.job.data_spec import EXAMPLE_SOURCE
 from forerun.job.errors import InputError
+from forerun.job.failures import explained_failures
 from forerun.job.load import load_job
 from forerun.job.schema import Job
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
-from forerun.workflow.failures import explained_failures
 
 AnyPath = str | PathLike[str]
 Json = dict[str, Any]
@@ -22,15 +22,18 @@ _TEMPLATES = Path(__file__).with_name("templates")
 
 
 @explained_failures()
-def init(template: str = "dense", out: AnyPath = "job.toml") -> Path:
-    names = sorted(path.stem for path in _TEMPLATES.iterdir())
-    if template not in names:
-        raise InputError(f"There is no template {template!r}. These exist: {', '.join(names)}. --out names the file.")
-    if Path(out).exists():
-        raise InputError(f"{out} exists already. Choose another name with --out.")
-    Path(out).parent.mkdir(parents=True, exist_ok=True)
-    Path(out).write_bytes((_TEMPLATES / f"{template}.toml").read_bytes())
-    return Path(out)
+def init(template: str = "dense", out: AnyPath | None = None) -> Path:
+    templates = {path.stem: path for path in sorted(_TEMPLATES.iterdir())}
+    if template not in templates:
+        raise InputError(
+            f"There is no template {template!r}. These exist: {', '.join(templates)}. --out names the file."
+        )
+    path = Path(out or ("train.sbatch" if template == "slurm" else "job.toml"))
+    if path.exists():
+        raise InputError(f"{path} exists already. Choose another name with --out.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(templates[template].read_bytes())
+    return path
 
 
 @explained_failures()
@@ -47,7 +50,9 @@ def train(
 
 def _job_and_run(job: Path | None, out: Path | None, overrides: Sequence[str]) -> tuple[Job, RunFolder]:
     if job and RunFolder(job).exists():
-        return load_job(RunFolder(job).job_file, overrides), RunFolder(out or job)
+        if out and out.resolve() != job.resolve():
+            return load_job(RunFolder(job).job_file, overrides), RunFolder(out)
+        return load_job(None if RunFolder(job).has_begun() else RunFolder(job).job_file, overrides), RunFolder(job)
     if job:
         own_folder = job.name == "job.toml" and RunFolder(job.parent).exists()
         return load_job(job, overrides), RunFolder(out or (job.parent if own_folder else Path("runs", job.stem)))

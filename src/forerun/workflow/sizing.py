@@ -1,22 +1,21 @@
 """Choose what a job leaves unset, to suit its text and the machine.
 
-The shape follows from a nominal speed, so one job on one machine always gives one model. Only a length that is left
+The shape follows from a nominal speed, so one job on one machine gives one model, whatever its layout.
+ Only a length that is left
 unset, and that the text does not limit, follows from a measured speed.
 """
 
 import math
 from dataclasses import dataclass
 
-from forerun.counts import activation_bytes, flops_per_token, params_active, params_total, state_bytes
+from forerun.counts import flops_per_token, params_active, state_bytes
 from forerun.job.errors import InputError
-from forerun.job.hf_config import family_of
 from forerun.job.machine import Machine
 from forerun.job.resolved import Precision, ResolvedJob, ResolvedTrain
-from forerun.job.schema import Job, ModelSpec, Recompute, TrainSpec
-from forerun.job.shape import Shape, complete_shape
-from forerun.workflow.failures import MEMORY_ADVICE
+from forerun.job.schema import Job, TrainSpec
+from forerun.job.shape import Shape
+from forerun.workflow.fitting import largest_micro_batch, layout_for, possible_shapes
 
-_WIDTHS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
 _BUDGET_SECONDS = {"cpu": 150, "cuda": 1800}
 _NOMINAL_FLOPS_PER_CPU_THREAD = 60e9
 _NOMINAL_GPU_FLOPS = 150e12
@@ -24,7 +23,6 @@ _NOMINAL_GPU_FLOPS = 150e12
 _MOST_EPOCHS = 4
 _MIN_TOKENS_PER_PARAMETER = {"cpu": 1.5, "cuda": 10}
 _MIN_BATCH_TOKENS = 128
-_USABLE_MEMORY = 0.85
 _BYTES_PER_TOKEN = 4
 
 
@@ -40,23 +38,6 @@ def precision_on(machine: Machine, train: TrainSpec) -> Precision:
     return "bf16" if machine.fast_bf16 else "fp32"
 
 
-def possible_shapes(model: ModelSpec, vocab: int, seq_len: int) -> list[Shape]:
-    """Smallest first. Raises if the keys allow no shape that can be exported."""
-    keys = {"vocab": max(model.vocab or 0, vocab), "context": max(model.context or 0, seq_len)}
-    multiple = 2 * (model.heads or model.kv_heads or 1)
-    shapes, first_error = [], None
-    for hidden in [model.hidden] if model.hidden else [math.ceil(width / multiple) * multiple for width in _WIDTHS]:
-        try:
-            shape = complete_shape(model.model_copy(update=keys | {"hidden": hidden}))
-            family_of(shape)
-            shapes.append(shape)
-        except InputError as error:
-            first_error = first_error or error
-    if not shapes and first_error:
-        raise first_error
-    return shapes
-
-
 def resolve(job: Job, text: Text, machine: Machine, flops_per_s: float) -> ResolvedJob:
     """`job.model` is spelled out. `flops_per_s` is what training is expected to sustain."""
     train, precision = job.train, precision_on(machine, job.train)
@@ -66,7 +47,7 @@ def resolve(job: Job, text: Text, machine: Machine, flops_per_s: float) -> Resol
     if wanted_tokens is None and not train.steps:
         affordable = _budget_seconds(job, machine) * flops_per_s
         wanted_tokens = min(_coarse(affordable / flops_per_token(shape, seq_len)), _most_tokens(job, text))
-    global_batch = train.global_batch or _choose_batch(train, text, machine, seq_len, wanted_tokens)
+    global_batch = train.global_batch or _choose_batch(job, text, machine, seq_len, wanted_tokens)
     _check_text_fills_a_batch(text, seq_len, global_batch, chosen=not (train.seq_len or train.global_batch))
     steps = train.steps or max(1, math.ceil((wanted_tokens or 0) / (global_batch * seq_len)))
     validation_bytes = train.validation_bytes or _choose_validation_bytes(shape, machine)
@@ -74,7 +55,6 @@ def resolve(job: Job, text: Text, machine: Machine, flops_per_s: float) -> Resol
     chosen = {
         "seq_len": seq_len,
         "global_batch": global_batch,
-        "micro_batch": _choose_micro_batch(job, shape, machine, seq_len, global_batch),
         "lr": _choose_lr(job, shape, steps),
         "momentum": _choose_momentum(train, steps),
         "embedding_lr_factor": 1.0 if job.model.weights else 20.0,
@@ -84,16 +64,14 @@ def resolve(job: Job, text: Text, machine: Machine, flops_per_s: float) -> Resol
         "validate_every": max(math.ceil(steps / 20), math.ceil(20 / 3 * validation_tokens / (global_batch * seq_len))),
         "validation_bytes": validation_bytes,
     }
+    layout = layout_for(job, shape, machine, global_batch)
     settings = chosen | train.model_dump(exclude_none=True, exclude={"tokens", "epochs"})
-    settings |= {"steps": steps, "precision": precision, "micro_batch": min(settings["micro_batch"], global_batch)}
-    return ResolvedJob(
-        shape=shape,
-        weights=job.model.weights,
-        data=job.data,
-        train=ResolvedTrain.model_validate(settings),
-        layout=job.layout,
-        cluster=job.cluster,
+    settled = ResolvedTrain.model_validate(settings | {"steps": steps, "precision": precision, "micro_batch": 1})
+    resolved = ResolvedJob(
+        shape=shape, weights=job.model.weights, data=job.data, train=settled, layout=layout, cluster=job.cluster
     )
+    micro_batch = min(train.micro_batch or largest_micro_batch(resolved, machine), layout.rows_per_rank(global_batch))
+    return resolved.model_copy(update={"train": settled.model_copy(update={"micro_batch": micro_batch})})
 
 
 def _nominal_flops_per_s(machine: Machine) -> float:
@@ -144,17 +122,18 @@ def _choose_shape(job: Job, text: Text, machine: Machine, seq_len: int) -> Shape
         fits = state_bytes(shape, train.optimizer) < machine.free_memory_bytes / 2
         return fits and tokens >= _MIN_TOKENS_PER_PARAMETER[machine.kind] * params_active(shape)
 
-    shapes = possible_shapes(job.model, text.tokenizer_vocab, seq_len)
+    shapes = possible_shapes(job, text.tokenizer_vocab, seq_len)
     return next(filter(suits, reversed(shapes)), shapes[0])
 
 
-def _choose_batch(train: TrainSpec, text: Text, machine: Machine, seq_len: int, wanted_tokens: float | None) -> int:
+def _choose_batch(job: Job, text: Text, machine: Machine, seq_len: int, wanted_tokens: float | None) -> int:
     """Tokens a batch grow with the square root of the run's tokens."""
-    least = 2048 if machine.kind == "cpu" else 16384
+    train, least = job.train, 2048 if machine.kind == "cpu" else 16384
+    launched_ranks = machine.devices.count if machine.devices.kind == "launched ranks" else 1
     # With steps given, batch = 2 x sqrt(steps x batch) solves to 4 x steps.
     batch_tokens = 4 * train.steps if train.steps and machine.kind == "cuda" else 2 * math.sqrt(wanted_tokens or 0)
     batch_tokens = min(max(batch_tokens, least), 2**22, max(text.train_tokens / 16, _MIN_BATCH_TOKENS))
-    return max(_power_of_two(batch_tokens / seq_len), train.micro_batch or 1)
+    return max(_power_of_two(batch_tokens / seq_len), job.layout.dp or job.layout.ep, launched_ranks)
 
 
 def _check_text_fills_a_batch(text: Text, seq_len: int, global_batch: int, chosen: bool) -> None:
@@ -163,39 +142,6 @@ def _check_text_fills_a_batch(text: Text, seq_len: int, global_batch: int, chose
         raise InputError(
             f"The training text has {text.train_tokens:,} tokens, too few for one batch of {global_batch:,} x "
             f"{seq_len:,}. {fix}."
-        )
-
-
-def _needed_bytes(shape: Shape, train: TrainSpec, precision: Precision, tokens: int, recompute: Recompute) -> int:
-    if precision == "fp32":
-        return state_bytes(shape, train.optimizer) + activation_bytes(shape, tokens, 4, recompute)
-    return state_bytes(shape, train.optimizer) + 2 * params_total(shape) + activation_bytes(shape, tokens, 2, recompute)
-
-
-def _choose_micro_batch(job: Job, shape: Shape, machine: Machine, seq_len: int, global_batch: int) -> int:
-    """A divisor of the batch, so that one compiled size serves."""
-    most_tokens, precision = 4096 if machine.kind == "cpu" else 65536, precision_on(machine, job.train)
-    for rows in range(min(global_batch, most_tokens // seq_len), 1, -1):
-        needed = _needed_bytes(shape, job.train, precision, rows * seq_len, job.layout.recompute)
-        if global_batch % rows == 0 and needed < _USABLE_MEMORY * machine.free_memory_bytes:
-            return rows
-    return 1
-
-
-def check_memory(job: ResolvedJob, machine: Machine) -> None:
-    """Refuse what cannot fit: a host that runs out of memory kills the process without a word."""
-    train, free_gib = job.train, machine.free_memory_bytes / 2**30
-    state_gib = state_bytes(job.shape, train.optimizer) / 2**30
-    if state_gib > free_gib:
-        raise InputError(
-            f"Out of memory: weights, gradients and optimizer state need {state_gib:,.1f} GiB, and {machine.name} has "
-            f"{free_gib:,.1f} GiB free. Choose a smaller model (model.hidden, model.layers, model.vocab)."
-        )
-    tokens = train.micro_batch * train.seq_len
-    needed_gib = _needed_bytes(job.shape, train, train.precision, tokens, job.layout.recompute) / 2**30
-    if machine.kind == "cpu" and needed_gib > free_gib:
-        raise InputError(
-            f"Out of memory: a step needs about {needed_gib:,.1f} GiB, and {free_gib:,.1f} are free. {MEMORY_ADVICE}"
         )
 
 

@@ -1,38 +1,33 @@
 """summary.json: a finished run in figures."""
 
-import json
 import lzma
 import platform
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from forerun.counts import params_active, params_total, state_bytes
-from forerun.data import Prepared
-from forerun.job.resolved import ResolvedJob
+from forerun.counts import params_active, params_total
 from forerun.release.generate import Sampling, generate_text
 from forerun.release.loading import open_model
 from forerun.runs.figures import run_figures
-from forerun.runs.folder import FORMAT_VERSION, RunFolder
-from forerun.runs.listener import Listener
-from forerun.train.trainer import Ending
+from forerun.runs.folder import FORMAT_VERSION
+from forerun.runs.news import Ending
+from forerun.workflow.attempts import Setting
 
 _PROMPT_CHARACTERS = 60
 _SAMPLE_TOKENS = 100
+_MOST_SAMPLED_SPLIT_PARAMS = 20_000_000
 # The default preset allocates 94 MB for each document. A dictionary of the document's size compresses the same.
 _XZ_MIN_DICTIONARY_BYTES = 4096
 
 
-def _validation_texts(run: RunFolder) -> list[str]:
-    with run.validation_file.open(encoding="utf-8") as file:
-        return [json.loads(line)["text"] for line in file]
-
-
-def sample_of(run: RunFolder, listener: Listener) -> dict[str, str]:
-    """From the exported files, which shows that they load."""
-    start = _validation_texts(run)[0][:_PROMPT_CHARACTERS]
+def _sample(setting: Setting, texts: list[str]) -> dict[str, str] | None:
+    """From the exported files, which shows that they load. A large model that was split may fit no one process."""
+    if setting.job.layout.splits_weights and params_total(setting.job.shape) > _MOST_SAMPLED_SPLIT_PARAMS:
+        return None
+    start = texts[0][:_PROMPT_CHARACTERS]
     prompt = start.rpartition(" ")[0].rstrip() or start
-    model = open_model(str(run.model), listener)
-    listener.stage("Writing a sample")
+    model = open_model(str(setting.run.model), setting.listener)
+    setting.listener.stage("Writing a sample")
     return {"prompt": prompt, "text": generate_text(model, prompt, Sampling(max_tokens=_SAMPLE_TOKENS))}
 
 
@@ -54,26 +49,22 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def summarise(
-    run: RunFolder, job: ResolvedJob, prepared: Prepared, ending: Ending, sample: dict[str, str]
-) -> dict[str, Any]:
+def summarise(setting: Setting, ending: Ending) -> dict[str, Any]:
+    run, job, prepared, texts = setting.run, setting.job, setting.prepared, setting.run.validation_texts()
     return {
         "format_version": FORMAT_VERSION,
         "run": str(run.path),
-        "stopped_by": ending.stopped_by,
-        "val_loss": ending.score.loss,
-        "val_bits_per_byte": ending.score.bits_per_byte,
-        "val_xz_bits_per_byte": xz_bits_per_byte(_validation_texts(run)),
-        "val_documents": ending.score.documents,
-        "val_tokens": ending.score.tokens,
+        **ending.model_dump(exclude={"step"}),
+        "val_xz_bits_per_byte": xz_bits_per_byte(texts),
+        "val_documents": len(texts),
         **run_figures(run),
         "params_total": params_total(job.shape),
         "params_active": params_active(job.shape),
         "precision": job.train.precision,
         "document_mask": job.train.document_mask,
-        "ranks": [{"state_bytes": state_bytes(job.shape, job.train.optimizer), "communicated_bytes": 0}],
+        "layout": job.layout.model_dump(),
         "offloaded_bytes": 0,
-        "sample": sample,
+        "sample": _sample(setting, texts),
         "data_fingerprint": prepared.fingerprint,
         "tokenizer_fingerprint": prepared.tokenizer.fingerprint,
         "versions": {"python": platform.python_version()}

@@ -1,11 +1,13 @@
 """The text of a job: prepared for a new run, and checked against a run that goes on."""
 
+import json
 import shutil
 from pathlib import Path
 
 from forerun.data import Prepared, SourceMissingError, Tokenizer, is_prepared, is_prepared_from, prepare
 from forerun.job.data_spec import EXAMPLE_SOURCE, DataSpec
 from forerun.job.errors import InputError
+from forerun.job.files import write_atomically
 from forerun.job.load import load_job
 from forerun.job.schema import ModelSpec
 from forerun.report.data_page import write_data_page
@@ -32,6 +34,19 @@ def prepare_text(data: DataSpec, model: ModelSpec, out: Path, listener: Listener
     for notice in prepared.notices():
         listener.say(notice)
     return prepared
+
+
+def write_validation(run: RunFolder, prepared: Prepared, most_bytes: int) -> None:
+    """The first of the held-out documents, the last of them cut to fit."""
+    lines = []
+    for text in prepared.validation_texts():
+        encoded = text.encode()
+        if kept := encoded[:most_bytes].decode(errors="ignore"):
+            lines.append(json.dumps({"text": kept}) + "\n")
+        most_bytes -= len(encoded)
+        if most_bytes <= 0:
+            break
+    write_atomically(run.validation_file, "".join(lines))
 
 
 def _check_tokenizer_fits_weights(tokenizer: str, weights: str) -> None:

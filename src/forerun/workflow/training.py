@@ -1,118 +1,117 @@
-"""`train`: join text, job, trainer and report around a run folder."""
+"""`train`: join text, job, ranks and report around a run folder."""
 
 import importlib.util
 import json
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from contextlib import suppress
 from typing import Any
-
-import torch
 
 from forerun.counts import params_active, params_total
 from forerun.data import Prepared
-from forerun.job.errors import InputError, RunFailedError, StoppedBySignalError, missing_extra
+from forerun.job.errors import InputError, RunFailedError, missing_extra
 from forerun.job.files import folder_written_whole, write_atomically
-from forerun.job.hub import read_json_object
+from forerun.job.hub import read_json_object, weights_folder
+from forerun.job.layout import Layout
 from forerun.job.like import spell_out
 from forerun.job.load import differences, load_job
 from forerun.job.machine import Machine, Peak
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
+from forerun.model.hf import find_weights
 from forerun.report.run_page import write_run_page
 from forerun.runs.checkpoints import checkpoint_steps
 from forerun.runs.folder import RunFolder
-from forerun.runs.ledger import Attempt
 from forerun.runs.listener import Listener
-from forerun.train.accounts import Accounts
 from forerun.train.device import find_machine, find_peak
-from forerun.train.energy import find_energy_meter
-from forerun.train.trainer import Trainer
+from forerun.train.torchrun import Torchrun
 from forerun.train.trial import sustained_flops_per_s
-from forerun.workflow.failures import explained_failures
+from forerun.workflow.attempts import Setting, train_and_export
+from forerun.workflow.fitting import check_memory, check_some_shape_works
 from forerun.workflow.resume import continued_job, fingerprint_weights
-from forerun.workflow.sizing import Text, check_memory, possible_shapes, precision_on, resolve
-from forerun.workflow.summary import sample_of, summarise
-from forerun.workflow.text import prepare_text, text_of_run
+from forerun.workflow.sizing import Text, precision_on, resolve
+from forerun.workflow.summary import summarise
+from forerun.workflow.text import prepare_text, text_of_run, write_validation
 
 _EXPECTED_MFU = 0.3
+# Under torchrun, the rank 0 before a restart may still be on its way out.
+_TORCHRUN_LOCK_SECONDS = 30
 
 
 def train_in(run: RunFolder, given: Job, listener: Listener, started: float) -> dict[str, Any]:
-    machine = find_machine()
-    with run.claimed():
-        resuming = run.has_begun()
-        job = (
-            continued_job(run, given, listener)
-            if resuming
-            else given.model_copy(update={"model": spell_out(given.model)})
-        )
-        _check_before_preparing(job)
-        preparing = time.perf_counter()
-        if resuming:
-            prepared = text_of_run(run, job.data, job.model.vocab or 0, listener)
-        else:
-            prepared = prepare_text(job.data, job.model, run.data, listener)
-            _check_vocab(job, prepared, explicit=bool(given.model.vocab or given.model.weights))
-        prepare_seconds = time.perf_counter() - preparing
+    """The summary; nothing on torchrun's ranks other than the first."""
+    torchrun = Torchrun.find()
+    if torchrun and torchrun.rank > 0:
+        torchrun.follow()
+        return {}
+    try:
+        with run.claimed(_TORCHRUN_LOCK_SECONDS if torchrun else 0):
+            return _lead(run, given, listener, started, torchrun)
+    finally:
+        if torchrun:
+            torchrun.dismiss()
 
-        listener.stage("Measuring the machine")
-        peak = find_peak(machine.kind, machine.name, precision_on(machine, job.train))
-        resolved = _sized(job, Text(prepared.train_tokens, prepared.tokenizer.vocab_size), machine, peak)
-        changes = _changes(run, resolved) if resuming else {}
-        if resuming and (summary := _summary_if_finished(run, resolved)):
-            listener.say(f"{run.path} is finished. To train further, raise train.steps.")
-            return summary
-        if run.model.exists() and not checkpoint_steps(run):
-            raise InputError(
-                f"{run.path} has no checkpoint to go on from. To train further, set model.weights to {run.model} "
-                "and choose another --out."
-            )
-        check_memory(resolved, machine)
-        if not resuming:
-            _record_origin(run, resolved, prepared)
-        run.summary_file.unlink(missing_ok=True)
-        write_atomically(run.job_file, resolved.toml())
-        for line in _announcement(resolved, given, prepared, machine, peak, resuming):
-            listener.say(line)
 
-        seconds = time.perf_counter() - started
-        attempt = Attempt(
-            started=datetime.now(UTC).isoformat(timespec="seconds"),
-            hardware=machine.name,
-            peak=peak,
-            price_per_gpu_hour=job.cluster.price_per_gpu_hour,
-            seconds=seconds,
-            phase_seconds={"start_up": seconds - prepare_seconds, "prepare": prepare_seconds},
-        )
-        device = torch.device(machine.kind)
-        accounts = Accounts(run, attempt, listener, find_energy_meter(device))
-        with _reported_if_cut_short(run), accounts.kept(), _noted(accounts), explained_failures():
-            for key, (old, new) in changes.items():
-                accounts.note("changed", f"{key} changed from {old} to {new}.")
-            ending = Trainer(resolved, prepared, run, device, accounts).train()
-            with accounts.phase("export"):
-                sample = sample_of(run, listener)
-        summary = summarise(run, resolved, prepared, ending, sample)
-        listener.stage("Writing the report")
-        write_atomically(run.summary_file, json.dumps(summary, indent=2) + "\n")
-        write_run_page([run], run.report_file)
+def _lead(run: RunFolder, given: Job, listener: Listener, started: float, torchrun: Torchrun | None) -> dict[str, Any]:
+    machine, resuming = find_machine(torchrun.devices if torchrun else None), run.has_begun()
+    job = (
+        continued_job(run, given, listener) if resuming else given.model_copy(update={"model": spell_out(given.model)})
+    )
+    _check_before_preparing(job, machine)
+    preparing = time.perf_counter()
+    if resuming:
+        prepared = text_of_run(run, job.data, job.model.vocab or 0, listener)
+    else:
+        prepared = prepare_text(job.data, job.model, run.data, listener)
+        _check_vocab(job, prepared, explicit=bool(given.model.vocab or given.model.weights))
+    prepare_seconds = time.perf_counter() - preparing
+
+    listener.stage("Measuring the machine")
+    peak = find_peak(machine.kind, machine.name, precision_on(machine, job.train))
+    resolved = _sized(job, Text(prepared.train_tokens, prepared.tokenizer.vocab_size), machine, peak)
+    if resuming and (summary := _summary_if_finished(run, resolved)):
+        listener.say(f"{run.path} is finished. To train further, raise train.steps.")
         return summary
+    changes = _changes(run, resolved) if resuming else []
+    check_memory(resolved, machine)
+    if not resuming:
+        _record_origin(run, resolved, prepared)
+    run.summary_file.unlink(missing_ok=True)
+    write_atomically(run.job_file, resolved.toml())
+    write_validation(run, prepared, resolved.train.validation_bytes)
+    # Local CPU ranks share the threads whose peak was measured.
+    peaks = resolved.layout.ranks if torchrun or machine.kind == "cuda" else 1
+    setting = Setting(run, resolved, prepared, machine, peak.times(peaks), listener, torchrun)
+    for line in _announcement(setting, given, resuming):
+        listener.say(line)
+
+    seconds = {"start_up": time.perf_counter() - started - prepare_seconds, "prepare": prepare_seconds}
+    try:
+        ending = train_and_export(setting, seconds, changes)
+    except RunFailedError:
+        with suppress(OSError, InputError):  # the disk may be full, or no step taken
+            write_run_page([run], run.report_file)
+        raise
+    summary = summarise(setting, ending)
+    listener.stage("Writing the report")
+    write_atomically(run.summary_file, json.dumps(summary, indent=2) + "\n")
+    write_run_page([run], run.report_file)
+    return summary
 
 
 def _sized(job: Job, text: Text, machine: Machine, peak: Peak) -> ResolvedJob:
     resolved = resolve(job, text, machine, _EXPECTED_MFU * peak.flops_per_s)
     # A trial is worth its seconds only where a much slower machine would get another length.
     if machine.kind == "cpu" and resolve(job, text, machine, 0.05 * peak.flops_per_s) != resolved:
-        check_memory(resolved, machine)
-        return resolve(job, text, machine, sustained_flops_per_s(resolved))
+        alone = resolved.model_copy(update={"layout": Layout(recompute=job.layout.recompute)})
+        check_memory(alone, machine)
+        return resolve(job, text, machine, sustained_flops_per_s(alone))
     return resolved
 
 
-def _check_before_preparing(job: Job) -> None:
+def _check_before_preparing(job: Job, machine: Machine) -> None:
     """Preparing can take long, so what can be refused without the text is refused first."""
-    possible_shapes(job.model, vocab=1, seq_len=1)
+    check_some_shape_works(job, machine)
     if job.train.max_cost and job.cluster.price_per_gpu_hour is None:
         raise InputError("train.max_cost needs cluster.price_per_gpu_hour.")
     if job.train.tensorboard and importlib.util.find_spec("tensorboard") is None:
@@ -127,14 +126,20 @@ def _check_vocab(job: Job, prepared: Prepared, explicit: bool) -> None:
         )
 
 
-def _changes(run: RunFolder, resolved: ResolvedJob) -> dict[str, tuple[Any, Any]]:
+def _changes(run: RunFolder, resolved: ResolvedJob) -> list[str]:
     reached = max(checkpoint_steps(run), default=0)
+    if run.model.exists() and not reached:
+        raise InputError(
+            f"{run.path} has no checkpoint to go on from. To train further, set model.weights to {run.model} "
+            "and choose another --out."
+        )
     if resolved.train.steps < reached:
         raise InputError(
             f"{run.path} is at step {reached:,}, past this job's {resolved.train.steps:,}. Choose another --out."
         )
     sections = {"train", "layout", "cluster"}
-    return differences(load_job(run.job_file).model_dump(include=sections), resolved.model_dump(include=sections))
+    changed = differences(load_job(run.job_file).model_dump(include=sections), resolved.model_dump(include=sections))
+    return [f"{key} changed from {old} to {new}." for key, (old, new) in changed.items()]
 
 
 def _summary_if_finished(run: RunFolder, resolved: ResolvedJob) -> dict[str, Any] | None:
@@ -145,6 +150,8 @@ def _summary_if_finished(run: RunFolder, resolved: ResolvedJob) -> dict[str, Any
 
 
 def _record_origin(run: RunFolder, job: ResolvedJob, prepared: Prepared) -> None:
+    if job.weights:
+        find_weights(job.shape, weights_folder(job.weights))
     with folder_written_whole(run.tokenizer) as folder:
         prepared.tokenizer.save(folder)
     run.update_identity(
@@ -154,10 +161,8 @@ def _record_origin(run: RunFolder, job: ResolvedJob, prepared: Prepared) -> None
     )
 
 
-def _announcement(
-    job: ResolvedJob, given: Job, prepared: Prepared, machine: Machine, peak: Peak, resuming: bool
-) -> Iterator[str]:
-    shape, train = job.shape, job.train
+def _announcement(setting: Setting, given: Job, resuming: bool) -> Iterator[str]:
+    shape, train, layout, prepared = setting.job.shape, setting.job.train, setting.job.layout, setting.prepared
     chosen = "" if resuming else ", chosen to suit the text and the machine"
     experts = f", {shape.moe.experts} experts ({params_active(shape):,} active parameters)" if shape.moe else ""
     shape_given = given.model.hidden or given.model.like or given.model.weights
@@ -173,24 +178,7 @@ def _announcement(
     )
     if len(epochs := prepared.epochs_by_source(tokens)) > 1:
         yield "Epochs by source: " + "; ".join(f"{name} {count:.3g}" for name, count in epochs.items()) + "."
-    yield f"Device: {machine.name}, in {train.precision}."
-    yield f"MFU is against {peak.flops_per_s / 1e12:.3g} TFLOP/s, {peak.description}."
-
-
-@contextmanager
-def _noted(accounts: Accounts) -> Iterator[None]:
-    try:
-        yield
-    except (InputError, RunFailedError, StoppedBySignalError) as error:
-        accounts.note("failed", str(error))
-        raise
-
-
-@contextmanager
-def _reported_if_cut_short(run: RunFolder) -> Iterator[None]:
-    try:
-        yield
-    except RunFailedError:
-        with suppress(OSError, InputError):  # the disk may be full, or no step taken
-            write_run_page([run], run.report_file)
-        raise
+    yield f"Device: {setting.machine.name}, in {train.precision}."
+    if layout.ranks > 1:
+        yield f"Layout: {layout.describe()}."
+    yield f"MFU is against {setting.peak.flops_per_s / 1e12:.3g} TFLOP/s, {setting.peak.description}."

@@ -3,7 +3,7 @@
 Gradients are made in the forward pass while a chunk's logits are at hand. Nothing is recomputed.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,22 +31,24 @@ def softmax_loss(logits_nv: Tensor, targets_n: Tensor) -> tuple[Tensor, Tensor]:
     return normaliser - target_logits, gradient.to(logits_nv.dtype)
 
 
-def _chunks(hidden_nd: Tensor, vocab: int) -> Iterator[slice]:
+def _chunks(hidden_nd: Tensor, vocab: int) -> list[slice]:
     # A CPU's chunk fits its cache. A GPU's is long enough for summing the head's gradient to cost little.
-    most_rows = max(512, 2**21 // vocab) if hidden_nd.device.type == "cpu" else max(4096, 2**28 // vocab)
-    for start in range(0, len(hidden_nd), most_rows):
-        yield slice(start, start + most_rows)
+    long_chunks = hidden_nd.is_cuda and torch.is_grad_enabled()
+    most_rows = max(4096, 2**28 // vocab) if long_chunks else max(512, 2**21 // vocab)
+    return [slice(start, start + most_rows) for start in range(0, len(hidden_nd), most_rows)]
 
 
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, hidden_nd: Tensor, master_vd: Tensor, targets_n: Tensor, loss_of: SoftmaxLoss) -> Tensor:
+    def forward(
+        ctx: Any, hidden_nd: Tensor, master_vd: Tensor, targets_n: Tensor, loss_of: SoftmaxLoss, chunks: list[slice]
+    ) -> Tensor:
         weight_vd = master_vd.to(hidden_nd.dtype)
         counted_n, targets_n = targets_n >= 0, targets_n.clamp(min=0)
         # Zeroing a padded token's narrow state is cheaper than zeroing its wide row of logits.
         hidden_nd = hidden_nd * counted_n[:, None]
         grad_hidden, grad_weight, losses = torch.empty_like(hidden_nd), None, []
-        for rows in _chunks(hidden_nd, len(weight_vd)):
+        for rows in chunks:
             chunk_losses, grad_logits = loss_of(times_transposed(hidden_nd[rows], weight_vd), targets_n[rows])
             losses.append(chunk_losses)
             torch.mul(times_transposed(grad_logits, weight_vd.T), counted_n[rows, None], out=grad_hidden[rows])
@@ -57,23 +59,21 @@ class _HeadLoss(torch.autograd.Function):
         return (torch.cat(losses) * counted_n).sum()
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
         grad_hidden, grad_weight = ctx.gradients
         del ctx.gradients
-        return grad_hidden.mul_(scale), grad_weight.mul_(scale), None, None
+        return grad_hidden.mul_(scale), grad_weight.mul_(scale), None, None, None
 
 
-def head_loss(hidden: Tensor, weight_vd: Tensor, targets: Tensor, loss_of: SoftmaxLoss = softmax_loss) -> Tensor:
-    """The summed cross-entropy of the targets that are not negative."""
+def head_loss(
+    hidden: Tensor, weight_vd: Tensor, targets: Tensor, loss_of: SoftmaxLoss = softmax_loss, vocab: int | None = None
+) -> Tensor:
+    """The summed cross-entropy of the targets that are not negative. `vocab` sizes the chunks, if not the weight."""
     hidden_nd, targets_n = hidden.flatten(0, -2), targets.flatten()
+    chunks = _chunks(hidden_nd, vocab or len(weight_vd))
     if torch.is_grad_enabled():
-        loss: Tensor = _HeadLoss.apply(hidden_nd, weight_vd, targets_n, loss_of)
+        loss: Tensor = _HeadLoss.apply(hidden_nd, weight_vd, targets_n, loss_of, chunks)
         return loss
     weight_vd = weight_vd.to(hidden.dtype)
-    losses = [
-        torch.nn.functional.cross_entropy(
-            times_transposed(hidden_nd[rows], weight_vd).float(), targets_n[rows], reduction="sum"
-        )
-        for rows in _chunks(hidden_nd, len(weight_vd))
-    ]
-    return torch.stack(losses).sum()
+    losses = [loss_of(times_transposed(hidden_nd[rows], weight_vd), targets_n[rows].clamp(min=0))[0] for rows in chunks]
+    return (torch.cat(losses) * (targets_n >= 0)).sum()

@@ -65,5 +65,5 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """In the precision of x, whatever that of the master weights."""
     if not (torch.is_grad_enabled() and _suits_onednn(x, weight.shape[0])):
         return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
-    product: Tensor = _Linear.apply(x, weight)
+    product: Tensor = _Linear.apply(x, weight.to(x.dtype))
     return product if bias is None else product + bias

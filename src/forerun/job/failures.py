@@ -9,7 +9,7 @@ from forerun.job.errors import InputError, RunFailedError
 
 MEMORY_ADVICE = (
     'Lower train.micro_batch (the result stays the same) or set layout.recompute = "full". '
-    "If that is not enough, choose a smaller model or train.seq_len."
+    "If that is not enough, spread the run over more devices with [layout], or choose a smaller model."
 )
 _DISK_ADVICE = (
     "Free some space or move the output folder to a larger disk, then run the command again: finished checkpoints "

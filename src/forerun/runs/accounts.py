@@ -8,10 +8,10 @@ from contextlib import contextmanager, suppress
 from forerun.runs.folder import RunFolder, write_record
 from forerun.runs.ledger import Attempt, Event, EventKind, Ledger
 from forerun.runs.listener import Listener
-from forerun.train.energy import EnergyMeter
+from forerun.runs.news import Ending, News
 
 _WRITE_EVERY_SECONDS = 2.0
-_MAX_EVENTS = 200
+_MAX_SKIPPED_STEP_EVENTS = 200
 
 
 class Accounts:
@@ -20,21 +20,39 @@ class Accounts:
         run: RunFolder,
         attempt: Attempt,
         listener: Listener,
-        meter: EnergyMeter | None,
+        last_step: int,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         """`attempt.seconds` is what was spent before the accounts opened."""
-        self.ledger, self.attempt, self.listener = Ledger.of(run), attempt, listener
+        self.ledger, self.attempt = Ledger.of(run), attempt
         self.index = len(self.ledger.attempts)
         self.ledger.attempts.append(attempt)
-        self._run, self._meter, self._clock = run, meter, clock
+        self.ending: Ending | None = None
+        self._run, self._listener, self._last_step, self._clock = run, listener, last_step, clock
         self._started = clock() - attempt.seconds
         self._lock = threading.Lock()
 
-    def add_seconds(self, phase_seconds: dict[str, float]) -> None:
+    def receive(self, news: News) -> None:
+        attempt = self.attempt
         with self._lock:
-            for phase, seconds in phase_seconds.items():
-                self.attempt.phase_seconds[phase] = self.attempt.phase_seconds.get(phase, 0.0) + seconds
+            for phase, seconds in (news.step or news).phase_seconds.items():
+                attempt.phase_seconds[phase] = attempt.phase_seconds.get(phase, 0.0) + seconds
+            if news.event and (news.event.kind != "skipped_step" or len(attempt.events) < _MAX_SKIPPED_STEP_EVENTS):
+                attempt.events.append(news.event)
+            if news.energy:
+                attempt.energy_joules, attempt.energy_source = news.energy
+            attempt.ranks = news.ranks or attempt.ranks
+            self.ending = news.ending or self.ending
+        if news.stage:
+            self._listener.stage(*news.stage)
+        if news.step:
+            mfu = news.step.flops / news.step.step_seconds / attempt.peak.flops_per_s
+            self._listener.step(news.step, self._last_step, mfu)
+        if news.event and news.event.kind != "failed":  # a failure is shown by whoever catches it
+            self._listener.say(news.event.text)
+
+    def note(self, kind: EventKind, text: str) -> None:
+        self.receive(News(event=Event(kind=kind, text=text)))
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -42,25 +60,12 @@ class Accounts:
         try:
             yield
         finally:
-            self.add_seconds({name: self._clock() - start})
-
-    def note(self, kind: EventKind, text: str) -> None:
-        with self._lock:
-            if kind != "skipped_step" or len(self.attempt.events) < _MAX_EVENTS:
-                self.attempt.events.append(Event(kind=kind, text=text))
-        if kind != "failed":  # a failure is shown by whoever catches it
-            self.listener.say(text)
-
-    def up_to_now(self) -> Ledger:
-        self.attempt.seconds = self._clock() - self._started
-        return self.ledger
+            self.receive(News(phase_seconds={name: self._clock() - start}))
 
     def write(self) -> None:
         with self._lock:
-            # A counter that stands still, as in many virtual machines, is no meter.
-            if self._meter and (joules := self._meter.joules()):
-                self.attempt.energy_joules, self.attempt.energy_source = joules, self._meter.source
-            write_record(self.up_to_now(), self._run.ledger_file)
+            self.attempt.seconds = self._clock() - self._started
+            write_record(self.ledger, self._run.ledger_file)
 
     @contextmanager
     def kept(self) -> Iterator[None]:

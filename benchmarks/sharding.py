@@ -1,0 +1,93 @@
+"""Several ranks on a CPU: their speed, their state, and how long a checkpoint holds them up."""
+
+import statistics
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+from benchmarks.contenders import Forerun, Remote, Transformers, job_of, random_rows
+from benchmarks.targets import Result
+from benchmarks.throughput import DENSE, TRAIN
+from forerun.counts import params_total
+from forerun.runs.folder import RunFolder
+from forerun.train.checkpointer import Checkpointer
+from forerun.train.schedule import learning_rate
+
+LARGE = {"layers": 12, "hidden": 1024, "heads": 16, "kv_heads": 4, "ffn_hidden": 3584, "vocab": 32000}
+MEDIUM = {"layers": 8, "hidden": 512, "heads": 8, "kv_heads": 4, "ffn_hidden": 1536, "vocab": 16384}
+_ROUNDS, _STEPS_A_ROUND = 11, 2
+
+
+def scaling() -> list[Result]:
+    """The same 8 x 256 tokens a step, on one thread and on two ranks of one thread."""
+    one, two = (job_of(DENSE, TRAIN, {"dp": dp}) for dp in (1, 2))
+    rows = partial(random_rows, one)
+    everyone = {
+        "one rank": Remote(Forerun, one, rows, threads=1),
+        "two ranks": Remote(Forerun, two, rows, threads=1),
+        "transformers, DDP": Remote(Transformers, two, rows, None, partial(learning_rate, two.train), threads=1),
+    }
+    rounds = [{label: one.train(_STEPS_A_ROUND) for label, one in everyone.items()} for _ in range(1 + _ROUNDS)][1:]
+    for label, contender in everyone.items():
+        contender.close()
+        seconds = statistics.median(times[label] for times in rounds) / _STEPS_A_ROUND
+        print(f"{label}: {one.train.global_batch * one.train.seq_len / seconds:,.0f} tokens/s")
+    results = []
+    for label, target in (("one rank", 1.7), ("transformers, DDP", 1.0)):
+        ratios = sorted(times[label] / times["two ranks"] for times in rounds)
+        detail = f"rounds from {ratios[0]:.2f} to {ratios[-1]:.2f}"
+        results.append(Result(f"Two ranks against {label}", statistics.median(ratios), target, detail=detail))
+    return results
+
+
+def _held_bytes(contender: Forerun) -> int:
+    """The storages behind weights and moments, padding included, and a gradient for each weight."""
+    learner = contender.learner
+    tensors = [part.tensor for part in (*learner.parts().values(), *learner.model.parts().values())]
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+
+def state_memory() -> list[Result]:
+    held, peaks = {}, {}
+    for dp in (1, 4):
+        train = {"steps": 10, "seq_len": 32, "global_batch": 4, "optimizer": "adamw"}
+        job = job_of(LARGE, train, {"dp": dp, "sharding": "full"})
+        contender = Remote(Forerun, job, partial(random_rows, job), threads=1 if dp > 1 else None)
+        contender.train(2)
+        held[dp], peaks[dp] = max(contender.apply(_held_bytes)), contender.peak_bytes()[1]
+        contender.close()
+    detail = (
+        f"{params_total(job.shape) / 1e6:.0f}M parameters; peak resident memory above imports: "
+        f"{peaks[4] / 2**20:,.0f} against {peaks[1] / 2**20:,.0f} MiB, {peaks[4] / peaks[1]:.2f}"
+    )
+    return [Result("State a rank, `full` on 4 ranks", held[4] / held[1], 0.35, at_most=True, detail=detail)]
+
+
+def _save_and_step(contender: Forerun, folder: Path, wait: bool | None) -> tuple[float, float]:
+    """Seconds in the call that saves, and until two more steps are done and the checkpoint is on disk."""
+    if not hasattr(contender, "checkpointer"):
+        contender.checkpointer = Checkpointer(RunFolder(folder), contender.learner.model.mesh, 2, ranks_on_host=2)
+    start = time.perf_counter()
+    if wait is not None:
+        contender.checkpointer.save(len(contender.losses), contender.learner.parts(primary_only=True), wait)
+    stalled = time.perf_counter() - start
+    contender.train(2)
+    contender.checkpointer.wait()
+    return stalled, time.perf_counter() - start
+
+
+def checkpoint_stall() -> list[Result]:
+    job = job_of(MEDIUM, TRAIN | {"seq_len": 64, "global_batch": 2}, {"dp": 2, "sharding": "full"})
+    contender, ways = Remote(Forerun, job, partial(random_rows, job), threads=1), (None, True, False)
+    # In the working directory, since /tmp may be memory.
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        RunFolder(Path(folder)).metrics_file.touch()
+        rounds = [{way: max(contender.apply(_save_and_step, Path(folder), way)) for way in ways} for _ in range(6)][1:]
+    contender.close()
+    stalled, total = ({way: statistics.median(one[way][kind] for one in rounds) for way in ways} for kind in (0, 1))
+    detail = (
+        f"{stalled[False]:.3f} s against {stalled[True]:.3f} s; with what writing takes from the next steps' cores, "
+        f"{total[False] - total[None]:.2f} s against {total[True] - total[None]:.2f} s"
+    )
+    return [Result("Stall of an asynchronous checkpoint", stalled[False] / stalled[True], 0.25, True, detail)]

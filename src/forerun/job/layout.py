@@ -1,0 +1,194 @@
+"""How a run is spread over ranks, and the rules that say which layouts can work.
+
+Ranks are numbered with tp innermost, then cp, dp and pp, so that the busiest groups share a machine.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from forerun.job.errors import InputError
+from forerun.job.schema import LayoutSpec, Schedule, Sharding
+from forerun.job.shape import Shape
+
+MAX_CPU_RANKS = 64
+
+
+class Place(NamedTuple):
+    """A rank's index along each axis."""
+
+    pp: int
+    dp: int
+    cp: int
+    tp: int
+
+
+class Share(NamedTuple):
+    """Among the ranks that train one weight on different tokens: which shard of how many, in which copy."""
+
+    shard: int
+    shards: int
+    copy: int
+
+
+class Layout(LayoutSpec):
+    dp: int = 1
+    sharding: Sharding = "none"
+    schedule: Schedule = "1f1b"
+    virtual_stages: int = 1
+
+    @property
+    def ranks(self) -> int:
+        return self.pp * self.dp * self.cp * self.tp
+
+    @property
+    def stages(self) -> int:
+        return self.pp * self.virtual_stages
+
+    @property
+    def shards(self) -> int:
+        return 1 if self.sharding == "none" else self.shard_group or self.dp * self.cp
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.shards * self.tp * self.pp * self.ep > 1
+
+    def describe(self) -> str:
+        axes = [f"{axis} {size}" for axis in ("dp", "tp", "pp", "cp") if (size := getattr(self, axis)) > 1]
+        details = {
+            f"ep {self.ep}": self.ep > 1,
+            f"sharding {self.sharding}": self.dp * self.cp > 1,
+            f"schedule {self.schedule}": self.pp > 1,
+        }
+        return ", ".join(
+            [f"{self.ranks} ranks as {' x '.join(axes)}", *(text for text, used in details.items() if used)]
+        )
+
+    def place_of(self, rank: int) -> Place:
+        rest, tp = divmod(rank, self.tp)
+        rest, cp = divmod(rest, self.cp)
+        return Place(*divmod(rest, self.dp), cp, tp)
+
+    def share_of(self, place: Place, experts: bool) -> Share:
+        """Expert parallelism has split the experts over `ep` of the ranks already, and sharding takes the rest."""
+        ep = self.ep if experts else 1
+        shards = math.gcd(max(1, self.shards // ep), self.dp // ep * self.cp)
+        copy, shard = divmod(place.dp // ep * self.cp + place.cp, shards)
+        return Share(shard, shards, copy)
+
+    def rows_per_rank(self, global_batch: int) -> int:
+        return math.ceil(global_batch / self.dp)
+
+    def micro_batches(self, global_batch: int, micro_batch: int) -> int:
+        """A pipeline's schedule may need more than the rows fill. The rest are empty."""
+        count = math.ceil(self.rows_per_rank(global_batch) / micro_batch)
+        if self.schedule == "interleaved":
+            return math.ceil(count / self.pp) * self.pp
+        return max(count, self.pp) if self.schedule == "1f1b" else count
+
+
+@dataclass(frozen=True)
+class Devices:
+    """What ranks can run on. A launcher such as torchrun has fixed their number; otherwise it is a limit."""
+
+    count: int
+    per_node: int
+    kind: str  # "GPUs", "CPU processes" or "launched ranks"
+
+
+def complete_layout(spec: LayoutSpec, devices: Devices, sharding: Sharding, global_batch: int | None) -> Layout:
+    """`sharding` is the default. Data parallelism takes the devices that the other axes leave."""
+    keys = spec.model_dump(exclude_none=True)
+    left = max(1, devices.count // (spec.tp * spec.pp * spec.cp))
+    if devices.kind == "GPUs":
+        left = max(spec.ep, min(left, global_batch or left) // spec.ep * spec.ep)
+    dp = keys.setdefault("dp", spec.ep if devices.kind == "CPU processes" else left)
+    keys.setdefault("sharding", "hybrid" if spec.shard_group else sharding if dp * spec.cp > 1 else "none")
+    keys.setdefault("schedule", "interleaved" if keys.get("virtual_stages", 1) > 1 else "1f1b")
+    keys.setdefault("virtual_stages", 2 if keys["schedule"] == "interleaved" and spec.pp > 1 else 1)
+    if keys["sharding"] == "hybrid":
+        # Shard within a node. On one node, that would be `full`, so it gets two copies or more instead.
+        sizes = [size for size in _divisors(dp * spec.cp)[1:-1] if size * spec.tp <= devices.per_node]
+        keys.setdefault("shard_group", max(sizes, default=dp * spec.cp))
+    return Layout.model_validate(keys)
+
+
+class Problem(NamedTuple):
+    key: str
+    reason: str
+    working: list[int]  # values of the key that would work
+
+
+def _divisors(number: int) -> list[int]:
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
+
+
+def _tensor(layout: Layout, shape: Shape) -> Iterator[Problem]:
+    widths = [shape.ffn_hidden, shape.vocab, *([shape.moe.expert_hidden] if shape.moe else [])]
+    working = [tp for tp in _divisors(shape.kv_heads) if tp <= min(widths)]
+    if layout.tp not in working:
+        yield Problem("tp", f"must divide model.kv_heads = {shape.kv_heads}", working)
+
+
+def _context(layout: Layout, shape: Shape) -> Iterator[Problem]:
+    heads = shape.heads // layout.tp
+    if shape.heads % layout.tp == 0 and heads % layout.cp:
+        yield Problem("cp", f"must divide a rank's attention heads, model.heads / tp = {heads}", _divisors(heads))
+
+
+def _expert(layout: Layout, shape: Shape) -> Iterator[Problem]:
+    working = _divisors(math.gcd(shape.moe.experts, layout.dp)) if shape.moe else [1]
+    if layout.ep not in working:
+        both = f"must divide both layout.dp = {layout.dp} and model.moe.experts"
+        yield Problem("ep", f"{both} = {shape.moe.experts}" if shape.moe else "needs a model with experts", working)
+
+
+def _pipeline(layout: Layout, shape: Shape) -> Iterator[Problem]:
+    if layout.pp > shape.layers:
+        yield Problem("pp", f"is more than model.layers = {shape.layers}", [shape.layers])
+    elif layout.virtual_stages > 1 and (layout.pp == 1 or layout.schedule != "interleaved"):
+        yield Problem("virtual_stages", 'needs layout.pp of 2 or more and schedule = "interleaved"', [1])
+    elif layout.stages > shape.layers:
+        reason = f"gives {layout.stages} stages, more than model.layers = {shape.layers}"
+        yield Problem("virtual_stages", reason, [shape.layers // layout.pp])
+
+
+def _hybrid(layout: Layout, shape: Shape) -> Iterator[Problem]:
+    if layout.shard_group and layout.sharding != "hybrid":
+        yield Problem("shard_group", 'needs layout.sharding = "hybrid"', [])
+    elif (ranks := layout.dp * layout.cp) % layout.shards:
+        yield Problem("shard_group", f"must divide dp x cp = {ranks}", _divisors(ranks))
+
+
+_RULES: list[Callable[[Layout, Shape], Iterator[Problem]]] = [_tensor, _context, _expert, _pipeline, _hybrid]
+
+
+def layout_problems(layout: Layout, shape: Shape, global_batch: int | None) -> list[Problem]:
+    problems = [problem for rule in _RULES for problem in rule(layout, shape)]
+    if global_batch and layout.dp > global_batch:
+        problems.append(Problem("dp", f"is more than train.global_batch = {global_batch}", [global_batch]))
+    return problems
+
+
+def _device_problems(layout: Layout, devices: Devices) -> list[Problem]:
+    fixed = devices.kind == "launched ranks"
+    if layout.ranks == devices.count or (layout.ranks < devices.count and not fixed):
+        return []
+    key = "dp" if layout.dp > 1 else max(("dp", "tp", "pp", "cp"), key=lambda axis: getattr(layout, axis))
+    fitting, spare = divmod(devices.count, layout.ranks // getattr(layout, key))
+    have = f"the limit is {devices.count}" if devices.kind == "CPU processes" else f"there are {devices.count}"
+    reason = f"makes dp x tp x pp x cp = {layout.ranks:,} ranks, but {have} {devices.kind}"
+    return [Problem(key, reason, [fitting] if fitting and not (fixed and spare) else [])]
+
+
+def check_layout(layout: Layout, shape: Shape, global_batch: int | None, devices: Devices) -> None:
+    lines = []
+    for key, reason, working in layout_problems(layout, shape, global_batch) or _device_problems(layout, devices):
+        value = getattr(layout, key)
+        nearest = [other for other in working if other < value][-1:] + [other for other in working if other > value][:1]
+        fix = f" Nearest that would work: {' or '.join(map(str, nearest))}." if nearest else ""
+        lines.append(f"layout.{key} = {value} {reason}.{fix}")
+    if lines:
+        raise InputError("\n".join(lines))

@@ -1,0 +1,51 @@
+"""Context parallelism by all-to-all, as in DeepSpeed-Ulysses (arXiv 2309.14509).
+
+Each rank holds a slice of every sequence. For attention it trades that for a slice of the heads over the whole
+sequence, so masks and kernels are those of one process and the work is even. The price: cp must divide the heads.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from forerun.model.attention import Rotation
+from forerun.model.moe import MixtureOfExperts
+from forerun.parallel.axis import Axis, exchanged
+from forerun.parallel.stage import Stage
+
+_SEQUENCE, _HEADS = 1, 2
+
+
+def apply_context_parallel(stage: Stage, cp: Axis) -> None:
+    own = partial(cp.own_chunk, dim=_SEQUENCE)
+    to_heads, to_sequence = partial(_trade, cp, _HEADS, _SEQUENCE), partial(_trade, cp, _SEQUENCE, _HEADS)
+
+    @torch.compiler.disable
+    def before_attending(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        q, k, v, mask = arguments
+        if (repeats := cp.size // math.gcd(k.shape[_HEADS], cp.size)) > 1:
+            k, v = (x.repeat_interleave(repeats, _HEADS) for x in (k, v))
+        return *(exchanged(x, to_heads, to_sequence) for x in (q, k, v)), mask
+
+    @torch.compiler.disable
+    def after_attending(_: nn.Module, __: Any, attended: Tensor) -> Tensor:
+        return exchanged(attended, to_sequence, to_heads)
+
+    if stage.first:
+        stage.embed_tokens.register_forward_pre_hook(lambda _, arguments: (own(arguments[0]),))
+    for block in stage.layers.values():
+        attention, mlp = block.get_submodule("self_attn"), block.get_submodule("mlp")
+        attention.register_forward_pre_hook(lambda _, given: (given[0], Rotation(*map(own, given[1])), *given[2:]))
+        attention.get_submodule("attend").register_forward_pre_hook(before_attending)
+        attention.get_submodule("attend").register_forward_hook(after_attending)
+        if isinstance(mlp, MixtureOfExperts):
+            mlp.register_forward_pre_hook(lambda _, given: (given[0], own(given[1])))
+
+
+def _trade(cp: Axis, split_dim: int, joined_dim: int, x: Tensor) -> Tensor:
+    one_each = [1] * cp.size
+    received = cp.all_to_all(x.unflatten(split_dim, (cp.size, -1)).movedim(split_dim, 0), one_each, one_each)
+    return received.movedim(0, joined_dim).flatten(joined_dim, joined_dim + 1)

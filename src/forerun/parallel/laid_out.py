@@ -1,0 +1,112 @@
+"""Build a rank's share of the model, in a fixed order: split, hook, compile, recompute, shard, allocate.
+
+Everything but the last happens on the meta device, so no rank ever holds more than its share.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from forerun.counts.boxes import Box, computed_box, stage_weights
+from forerun.counts.stages import stage_layers
+from forerun.job.shape import Shape
+from forerun.model.moe import Experts
+from forerun.model.stored import Part
+from forerun.parallel.context import apply_context_parallel
+from forerun.parallel.copies import CopySums
+from forerun.parallel.experts import apply_expert_parallel
+from forerun.parallel.mesh import Mesh
+from forerun.parallel.pieces import Piece, piece_of
+from forerun.parallel.recompute import apply_recompute
+from forerun.parallel.sharding import apply_sharding, plan_backward, release_gathered
+from forerun.parallel.stage import Stage
+from forerun.parallel.tensor import apply_tensor_parallel
+
+
+class LaidOutModel:
+    """Its weights are left for the caller to initialise, import or restore, through `parts`."""
+
+    def __init__(self, shape: Shape, mesh: Mesh, seq_len: int, compute_dtype: torch.dtype, compiled: bool) -> None:
+        self.shape, self.mesh, self.compute_dtype, self.compiled = shape, mesh, compute_dtype, compiled
+        layout = mesh.layout
+        self.stages: list[Stage] = []
+        self.pieces: list[Piece] = []
+        self._copy_sums: dict[int, CopySums] = {}
+        for index in range(mesh.place.pp, layout.stages, layout.pp):
+            weights = list(stage_weights(shape, layout.stages, seq_len, index))
+            with torch.device("meta"):
+                stage = Stage(shape, compute_dtype, index, stage_layers(shape, layout.stages, seq_len))
+                for weight in weights:
+                    module, _, name = weight.name.rpartition(".")
+                    own = nn.Parameter(torch.empty(computed_box(weight, layout, mesh.place).size))
+                    stage.get_submodule(module).register_parameter(name, own)
+            self._arrange(stage)
+            pieces = [
+                piece_of(weight, stage.get_parameter(weight.name), mesh, number, _is_table(weight.name) and index > 0)
+                for number, weight in enumerate(weights)
+            ]
+            self.stages.append(stage)
+            self.pieces += pieces
+            self._copy_sums[index] = CopySums(pieces, mesh.traffic)
+        self.router_biases = {name: bias for stage in self.stages for name, bias in stage.named_buffers()}
+
+    def _arrange(self, stage: Stage) -> None:
+        mesh = self.mesh
+        if mesh.tp.size > 1:
+            apply_tensor_parallel(stage, mesh.tp)
+        if mesh.cp.size > 1:
+            apply_context_parallel(stage, mesh.cp)
+        for module in stage.modules():
+            if mesh.ep.size > 1 and isinstance(module, Experts):
+                apply_expert_parallel(module, mesh.ep)
+        # Like blocks share one compilation, so depth adds no compile time. Collectives stay outside the graphs.
+        collectives_inside = mesh.tp.size * mesh.cp.size * mesh.ep.size > 1
+        if self.compiled and collectives_inside:
+            _compile([module for block in stage.layers.values() for module in block.children()])
+        apply_recompute(stage, mesh.layout.recompute)
+        if self.compiled and not collectives_inside:
+            _compile(list(stage.layers.values()))
+        if mesh.shards.size > 1:
+            apply_sharding(stage, mesh)
+        stage.to_empty(device=mesh.device)
+
+    def parts(self, primary_only: bool = False) -> dict[str, Part]:
+        """With `primary_only`, the ranks' parts together cover each tensor exactly once."""
+        parts = {
+            piece.weight.name: Part(piece.value, piece.box)
+            for piece in self.pieces
+            if piece.primary or not primary_only
+        }
+        if not (primary_only and any(self.mesh.place[1:])):
+            parts |= {name: Part(bias, Box.whole(tuple(bias.shape))) for name, bias in self.router_biases.items()}
+        return parts
+
+    def before_backward(self, stage: Stage, last_micro_batch: bool) -> None:
+        self._copy_sums[stage.index].last_micro_batch = last_micro_batch
+        if self.mesh.shards.size > 1:
+            plan_backward(stage, self.mesh.layout.sharding, last_micro_batch)
+
+    def finish_gradients(self) -> None:
+        for sums in self._copy_sums.values():
+            sums.finish()
+        for piece in self.pieces:
+            if self.shape.tied and _is_table(piece.weight.name):
+                self.mesh.pipeline_ends.sum_(piece.grad)
+
+    def release_gathered(self) -> None:
+        """After a forward pass that no backward follows."""
+        for stage in self.stages:
+            release_gathered(stage)
+
+    def states_like(self, rows: int, length: int) -> Tensor:
+        """What passes between two stages."""
+        size = (rows, length // (self.mesh.cp.size * self.mesh.tp.size), self.shape.hidden)
+        return torch.empty(size, dtype=self.compute_dtype, device=self.mesh.device)
+
+
+def _is_table(name: str) -> bool:
+    return name == "embed_tokens.weight"
+
+
+def _compile(modules: list[nn.Module]) -> None:
+    for module in modules:
+        module.forward = torch.compile(module.forward, dynamic=False)

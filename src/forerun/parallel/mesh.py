@@ -1,0 +1,63 @@
+"""Where this rank stands in the layout, and the groups that it talks in."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from forerun.job.layout import Layout, Place
+from forerun.job.section import parse_seconds
+from forerun.parallel.axis import Axis, Traffic
+
+
+class Mesh:
+    """Every rank builds it at the same time, after the default process group. One process needs no group."""
+
+    def __init__(self, layout: Layout, device: torch.device, rank: int = 0) -> None:
+        self.layout, self.device, self.rank, self.place = layout, device, rank, layout.place_of(rank)
+        self.traffic = Traffic()
+        self._made: dict[Hashable, Axis] = {}
+        ep, last_pp = layout.ep, layout.pp - 1
+
+        def shard(place: Place, experts: bool = False) -> int:
+            return layout.share_of(place, experts).shard
+
+        def copy(place: Place, experts: bool = False) -> int:
+            return layout.share_of(place, experts).copy
+
+        # Each axis is the ranks that agree with this one on what is listed.
+        self.world = self._axis(lambda p: ())
+        self.tp = self._axis(lambda p: (p.pp, p.dp, p.cp))
+        self.cp = self._axis(lambda p: (p.pp, p.dp, p.tp))
+        self.pp = self._axis(lambda p: (p.dp, p.cp, p.tp))
+        self.ep = self._axis(lambda p: (p.pp, p.dp // ep, p.cp, p.tp))
+        self.pipeline_ends = self._axis(lambda p: (p.dp, p.cp, p.tp, p.pp % max(last_pp, 1)))
+        self.shards = self._axis(lambda p: (p.pp, p.tp, copy(p)))
+        self.expert_shards = self._axis(lambda p: (p.pp, p.tp, p.dp % ep, copy(p, True)))
+        # Those that hold the same part of a weight.
+        self.copies = self._axis(lambda p: (p.pp, p.tp, shard(p)))
+        self.unsplit_copies = self._axis(lambda p: (p.pp, shard(p)))
+        self.expert_copies = self._axis(lambda p: (p.pp, p.tp, p.dp % ep, shard(p, True)))
+        # Those whose parts make up one whole matrix.
+        self.matrix = self._axis(lambda p: (p.pp, copy(p)))
+        self.expert_matrix = self._axis(lambda p: (p.pp, p.dp % ep, copy(p, True)))
+        # Between hosts, so that no GPU waits. Checkpoints are written by another thread, which needs its own.
+        self.hosts = self._new_axis([tuple(range(layout.ranks))], Traffic(), "gloo")
+        self.checkpoint_writers = self._new_axis([tuple(range(layout.ranks))], Traffic(), "gloo")
+
+    def _axis(self, agreed: Callable[[Place], Hashable]) -> Axis:
+        members = defaultdict(list)
+        for rank in range(self.layout.ranks):
+            members[agreed(self.layout.place_of(rank))].append(rank)
+        groups = tuple(tuple(ranks) for ranks in members.values())
+        if groups not in self._made:
+            self._made[groups] = self._new_axis(list(groups), self.traffic, None)
+        return self._made[groups]
+
+    def _new_axis(self, groups: list[tuple[int, ...]], traffic: Traffic, backend: str | None) -> Axis:
+        timeout = timedelta(seconds=parse_seconds(self.layout.hang_timeout))
+        made = {ranks: dist.new_group(list(ranks), timeout, backend) for ranks in groups if len(ranks) > 1}
+        own = next(ranks for ranks in groups if self.rank in ranks)
+        return Axis(own, own.index(self.rank), made.get(own), traffic)

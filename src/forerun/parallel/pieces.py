@@ -1,0 +1,77 @@
+"""What a rank holds of one weight, who else holds the same, and who holds the rest of its matrices."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from forerun.counts import Weight
+from forerun.counts.boxes import Box, held_box, shard_dim, tensor_split_dim
+from forerun.parallel.axis import Axis
+from forerun.parallel.mesh import Mesh
+
+
+def _local(tensor: Tensor) -> Tensor:
+    with torch.no_grad():
+        local: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return local.detach()
+
+
+@dataclass(frozen=True)
+class Spread:
+    """How matrices of one size lie over some ranks."""
+
+    axis_ranks: tuple[int, ...]
+    size: tuple[int, ...]
+    boxes: tuple[Box, ...]
+
+
+@dataclass(frozen=True)
+class Piece:
+    weight: Weight
+    parameter: nn.Parameter
+    box: Box
+    copies: Axis
+    primary: bool  # true on one of the ranks that hold this same box
+    sharers: Axis  # the ranks that hold the other parts of its matrices
+    spread: Spread
+
+    @property
+    def value(self) -> Tensor:
+        return _local(self.parameter)
+
+    @property
+    def grad(self) -> Tensor:
+        assert self.parameter.grad is not None
+        return _local(self.parameter.grad)
+
+
+def piece_of(weight: Weight, parameter: nn.Parameter, mesh: Mesh, number: int, repeated: bool) -> Piece:
+    """`number` spreads the primary copies over the ranks. `repeated` is for a tied table's second stage."""
+    layout = mesh.layout
+    if weight.role == "experts":
+        copies, sharers = mesh.expert_copies, mesh.expert_matrix if shard_dim(weight, layout) else mesh.tp
+    else:
+        copies, sharers = mesh.unsplit_copies if tensor_split_dim(weight) is None else mesh.copies, mesh.matrix
+    boxes = (held_box(weight, layout, layout.place_of(rank)) for rank in sharers.ranks)
+    spread = Spread(sharers.ranks, weight.size[-2:], tuple(Box(box.start[-2:], box.size[-2:]) for box in boxes))
+    primary = number % copies.size == copies.index and not repeated
+    return Piece(weight, parameter, held_box(weight, layout, mesh.place), copies, primary, sharers, spread)
+
+
+def on_whole_matrices(function: Callable[[Tensor], Tensor], parts_nrc: Tensor, sharers: Axis, spread: Spread) -> Tensor:
+    """Apply a function of whole matrices to a stack of parts. Each rank assembles and computes its share of them."""
+    if sharers.size == 1:
+        return function(parts_nrc)
+    counts = [Box.whole((len(parts_nrc),)).part(0, rank, sharers.size).size[0] for rank in range(sharers.size)]
+    own_count = counts[sharers.index]
+    to_owners = [count * spread.boxes[sharers.index].values for count in counts]
+    from_holders = [own_count * box.values for box in spread.boxes]
+    arrived = sharers.all_to_all(parts_nrc.flatten(), to_owners, from_holders)
+    whole = parts_nrc.new_empty(own_count, *spread.size)
+    for box, part in zip(spread.boxes, arrived.split(from_holders), strict=True):
+        whole[:, *box.slices] = part.view(own_count, *box.size)
+    whole = function(whole)
+    leaving = torch.cat([whole[:, *box.slices].flatten() for box in spread.boxes])
+    return sharers.all_to_all(leaving, from_holders, to_owners).view(parts_nrc.shape)

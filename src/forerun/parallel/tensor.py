@@ -1,0 +1,76 @@
+"""Tensor parallelism, with sequence and loss parallelism (arXiv 2205.05198).
+
+Between attention and feed-forward, each rank holds a slice of the sequence. Those modules gather it, compute with
+their slice of the weights, and scatter the sum. Experts are split like any feed-forward layer.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from forerun.counts.boxes import Box
+from forerun.model.kernels.cross_entropy import SoftmaxLoss
+from forerun.parallel.axis import Axis, exchanged
+from forerun.parallel.stage import Stage
+
+_SEQUENCE = 1
+
+
+def apply_tensor_parallel(stage: Stage, tp: Axis) -> None:
+    gather, scatter = partial(tp.gather, dim=_SEQUENCE), partial(tp.sum_and_scatter, dim=_SEQUENCE)
+
+    def gather_input(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        return exchanged(arguments[0], gather, scatter), *arguments[1:]
+
+    def scatter_output(_: nn.Module, __: Any, output: Any) -> Any:
+        if isinstance(output, tuple):
+            return exchanged(output[0], scatter, gather), *output[1:]
+        return exchanged(output, scatter, gather)
+
+    for block in stage.layers.values():
+        for module in (block.get_submodule("self_attn"), block.get_submodule("mlp")):
+            module.register_forward_pre_hook(gather_input)
+            module.register_forward_hook(scatter_output)
+    if stage.first:
+        _split_lookup(stage.embed_tokens, _first_token(stage.shape.vocab, tp))
+        stage.embed_tokens.register_forward_hook(scatter_output)
+    if stage.last:
+        stage.norm.register_forward_hook(lambda _, __, normed: exchanged(normed, gather, scatter))
+
+
+def _first_token(vocab: int, tp: Axis) -> int:
+    return Box.whole((vocab,)).part(0, tp.index, tp.size).start[0]
+
+
+def _own_rows(tokens: Tensor, first_token: int, rows: int) -> tuple[Tensor, Tensor]:
+    """Each token's row in this rank's slice of the vocabulary, and whether it is there at all."""
+    offsets = tokens - first_token
+    return offsets.clamp(0, rows - 1), (offsets >= 0) & (offsets < rows)
+
+
+def _split_lookup(embedding: nn.Module, first_token: int) -> None:
+    look_up, rows = embedding.forward, len(embedding.get_parameter("weight"))
+
+    def look_up_own(tokens: Tensor) -> Tensor:
+        own_rows, is_own = _own_rows(tokens, first_token, rows)
+        vectors: Tensor = look_up(own_rows)
+        return vectors * is_own[..., None]
+
+    embedding.forward = look_up_own
+
+
+def split_softmax_loss(vocab: int, tp: Axis) -> SoftmaxLoss:
+    """For logits that are split by vocabulary. Ranks exchange two numbers a token, and never the logits."""
+    first_token = _first_token(vocab, tp)
+
+    def softmax_loss(logits_nv: Tensor, targets_n: Tensor) -> tuple[Tensor, Tensor]:
+        own_rows, is_own = _own_rows(targets_n, first_token, logits_nv.shape[1])
+        target_logits = logits_nv.gather(1, own_rows[:, None])[:, 0].float() * is_own
+        everyones = tp.gather(torch.stack((logits_nv.float().logsumexp(1), target_logits))[None])
+        normaliser = everyones[:, 0].logsumexp(0)
+        gradient = (logits_nv - normaliser[:, None]).exp_().scatter_add_(1, own_rows[:, None], -is_own.float()[:, None])
+        return normaliser - everyones[:, 1].sum(0), gradient.to(logits_nv.dtype)
+
+    return softmax_loss

@@ -1,0 +1,29 @@
+"""What the ranks tell the process that started them. It crosses a pipe as JSON, or is handed over directly."""
+
+from collections.abc import Callable
+
+from pydantic import BaseModel
+
+from forerun.runs.ledger import Event, RankFigures
+from forerun.runs.metrics import StepRecord
+
+
+class Ending(BaseModel):
+    step: int
+    stopped_by: str  # "steps", a limit's key, or a signal's name
+    val_loss: float | None = None
+    val_bits_per_byte: float | None = None
+    val_tokens: int = 0
+
+
+class News(BaseModel):
+    stage: tuple[str, int, int | None] | None = None
+    step: StepRecord | None = None
+    event: Event | None = None
+    phase_seconds: dict[str, float] = {}
+    ranks: list[RankFigures] | None = None
+    energy: tuple[float, str] | None = None  # joules so far, and their source
+    ending: Ending | None = None
+
+
+Tell = Callable[[News], None]

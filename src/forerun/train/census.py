@@ -1,0 +1,47 @@
+"""What each rank holds, sends and spends, gathered between the hosts."""
+
+import torch
+
+from forerun.runs.ledger import RankFigures
+from forerun.runs.metrics import StepRecord
+from forerun.runs.news import News
+from forerun.train.device import peak_memory_bytes
+from forerun.train.energy import EnergyMeter
+from forerun.train.learner import Learner
+from forerun.train.readings import STEP_PHASES
+
+
+class Census:
+    def __init__(self, learner: Learner, meter: EnergyMeter | None) -> None:
+        self._mesh, self._meter = learner.model.mesh, meter
+        self._state_bytes = learner.updater.state_bytes()
+        self._seconds = dict.fromkeys(STEP_PHASES, 0.0)
+        self._warmed_up = False
+
+    def count(self, record: StepRecord) -> None:
+        # A first step compiles, and would make a straggler of whoever compiles most.
+        for phase, seconds in record.phase_seconds.items():
+            self._seconds[phase] += seconds * self._warmed_up
+        self._warmed_up = True
+
+    def take(self) -> News:
+        """All ranks call it together."""
+        mesh, meter = self._mesh, self._meter
+        own = [meter.identity, meter.joules()] if meter else [0, 0.0]
+        own += [self._state_bytes, mesh.traffic.sent_bytes, peak_memory_bytes(mesh.device), *self._seconds.values()]
+        table = mesh.hosts.gather(torch.tensor([own], dtype=torch.float64)).tolist()
+        ranks = [
+            RankFigures(
+                place=mesh.layout.place_of(rank)._asdict(),
+                state_bytes=state,
+                communicated_bytes=round(sent),
+                peak_memory_bytes=memory,
+                phase_seconds=dict(zip(STEP_PHASES, seconds, strict=True)),
+            )
+            for rank, (_, _, state, sent, memory, *seconds) in enumerate(table)
+        ]
+        # Ranks on one machine's processors all read one meter.
+        joules_by_meter = {identity: joules for identity, joules, *_ in table}
+        # A missing meter would make the sum too low; one that stands still, as in many virtual machines, is none.
+        metered = meter is not None and all(joules_by_meter.values())
+        return News(ranks=ranks, energy=(sum(joules_by_meter.values()), meter.source) if meter and metered else None)

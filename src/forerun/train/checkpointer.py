@@ -1,0 +1,73 @@
+"""Every rank writes its own part of a checkpoint, from a copy, while training goes on.
+
+The copy costs host memory of the size of the rank's weights and moments. Where that is not free, and when the run is
+ending anyway, the rank writes straight from the live tensors and waits.
+"""
+
+import shutil
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from forerun.model.stored import Part, write_parts
+from forerun.parallel.mesh import Mesh
+from forerun.runs.checkpoints import StoredFile, commit_checkpoint, partial_folder
+from forerun.runs.folder import RunFolder
+from forerun.train.device import free_host_bytes
+
+
+class Checkpointer:
+    def __init__(self, run: RunFolder, mesh: Mesh, keep: int, ranks_on_host: int) -> None:
+        self._run, self._mesh, self._keep, self._ranks_on_host = run, mesh, keep, ranks_on_host
+        self._copies: dict[str, Part] = {}
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def save(self, step: int, parts: Mapping[str, Part], wait: bool) -> None:
+        self.wait()
+        copied = not wait and self._copy(parts)
+        self._writing = self._writer.submit(self._write, step, self._copies if copied else parts)
+        if not copied:
+            self.wait()
+
+    def wait(self) -> None:
+        if self._writing:
+            writing, self._writing = self._writing, None
+            writing.result()
+
+    def raise_if_failed(self) -> None:
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def _copy(self, parts: Mapping[str, Part]) -> bool:
+        on_gpu = self._mesh.device.type == "cuda"
+        if not self._copies:
+            if sum(part.tensor.nbytes for part in parts.values()) * self._ranks_on_host > free_host_bytes() / 2:
+                return False
+            self._copies = {
+                name: Part(torch.empty(box.size, pin_memory=on_gpu), box) for name, (_, box) in parts.items()
+            }
+        for name, part in parts.items():
+            self._copies[name].tensor.copy_(part.tensor, non_blocking=on_gpu)
+        if on_gpu:
+            torch.cuda.synchronize()
+        return True
+
+    def _write(self, step: int, parts: Mapping[str, Part]) -> None:
+        folder, writers = partial_folder(self._run, step), self._mesh.checkpoint_writers
+        names = [f"rank-{rank:05d}.safetensors" for rank in writers.ranks]
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            digest = write_parts(folder / names[writers.index], parts)
+            receipt = digest + (folder / names[writers.index]).stat().st_size.to_bytes(8)
+            receipts = map(bytes, writers.gather(torch.tensor([list(receipt)], dtype=torch.uint8)).tolist())
+            files = {
+                name: StoredFile(size_bytes=int.from_bytes(receipt[-8:]), xxh3_128=receipt[:-8].hex())
+                for name, receipt in zip(names, receipts, strict=True)
+            }
+            if writers.index == 0:
+                commit_checkpoint(self._run, step, files, self._keep)
+        except OSError:
+            shutil.rmtree(folder, ignore_errors=True)  # give a full disk its space back
+            raise

@@ -1,0 +1,169 @@
+"""Start a run's ranks on this machine, and see that none outlives it.
+
+One process imports torch and forks the ranks, which is many times quicker than importing in each. They meet through
+a file, since torch's TCP store listens on every interface. Closing their standard input ends them, so they go even
+if the process that started them is killed.
+"""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from pydantic import BaseModel
+
+from forerun.job.errors import InputError, RunFailedError, StoppedBySignalError
+from forerun.job.failures import explained_failures
+from forerun.runs.folder import write_record
+from forerun.runs.news import News, Tell
+from forerun.train.orders import Orders
+from forerun.train.signals import STOP_SIGNALS, catching_stop_signals
+from forerun.train.trainer import train_rank
+from forerun.train.world import joined, keep_to_loopback
+
+# After one rank fails, the others get this long to fail too. Those that do not are the ones that hung.
+_GRACE_SECONDS = 2.0
+
+
+class RankLostError(RunFailedError):
+    """A rank died or hung. Starting again may help."""
+
+
+class _Failure(BaseModel):
+    kind: Literal["input", "run", "lost"]
+    text: str
+
+
+def run_local_ranks(orders: Orders, tell: Tell) -> None:
+    with tempfile.TemporaryDirectory(prefix="forerun-") as name:
+        folder, signals = Path(name), []
+        write_record(orders, folder / "orders.json")
+        threads = max(1, torch.get_num_threads() // orders.job.layout.ranks)
+        reading, writing = os.pipe()
+        process = subprocess.Popen(
+            # -P keeps the working directory, with whatever it holds, off the import path.
+            [sys.executable, "-P", "-m", __name__, name, str(writing)],
+            stdin=subprocess.PIPE,
+            stdout=2,  # standard output is for results alone
+            pass_fds=[writing],
+            env=os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)},
+            start_new_session=True,
+        )
+        os.close(writing)
+
+        def signal_all(number: int) -> None:
+            signals.append(number)
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, number)
+
+        ended = False
+        with process, os.fdopen(reading, "rb") as lines:
+            try:
+                with catching_stop_signals(signal_all):
+                    for news in (News.model_validate_json(line) for line in lines if line.endswith(b"\n")):
+                        ended = ended or news.ending is not None
+                        tell(news)
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        if ended:
+            return
+        if signals:
+            raise StoppedBySignalError("Stopped before a new step was saved. The same command goes on.", signals[0])
+        verdict = folder / "verdict.json"
+        if not verdict.exists():
+            raise RankLostError("The process that started the ranks died.")
+        failure = _Failure.model_validate_json(verdict.read_bytes())
+        raise {"input": InputError, "run": RunFailedError, "lost": RankLostError}[failure.kind](failure.text)
+
+
+def _end_with_standard_input() -> None:
+    def watch() -> None:
+        os.read(0, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _rank_main(orders: Orders, rank: int, folder: Path, pipe: int) -> None:
+    _end_with_standard_input()
+    news_file = os.fdopen(pipe, "w", buffering=1, encoding="utf-8")
+
+    def tell(news: News) -> None:
+        if rank == 0:
+            news_file.write(news.model_dump_json() + "\n")
+
+    try:
+        store = dist.FileStore(str(folder / "store"), -1)
+        with explained_failures(), joined(store, orders.job.layout, rank, rank, orders.device_kind) as device:
+            train_rank(orders, device, rank, tell)
+    except (InputError, RunFailedError) as error:
+        failure = _Failure(kind="input" if isinstance(error, InputError) else "run", text=str(error))
+    except Exception:
+        failure = _Failure(kind="lost", text=f"Rank {rank} failed: {traceback.format_exc()}")
+    else:
+        os._exit(0)
+    write_record(failure, folder / f"failure-{time.time_ns()}-{rank}.json")
+    os._exit(1)
+
+
+def _verdict(ranks: list[Any], folder: Path, hang_timeout: str) -> _Failure:
+    """When one rank fails, the rest fail for want of it. The cause is the one that stands out."""
+    files = sorted(folder.glob("failure-*.json"))
+    failures = [_Failure.model_validate_json(path.read_bytes()) for path in files]
+    if explained := [failure for failure in failures if failure.kind != "lost"]:
+        return explained[0]
+    spoke = {int(path.stem.rpartition("-")[2]) for path in files}
+    for rank, process in enumerate(ranks):
+        if process.exitcode and rank not in spoke:
+            how = signal.Signals(-process.exitcode).name if process.exitcode < 0 else f"status {process.exitcode}"
+            hint = " The system does that when memory runs out." if how == "SIGKILL" else ""
+            return _Failure(kind="lost", text=f"Rank {rank} ended with {how}.{hint}")
+    silent = [str(rank) for rank, process in enumerate(ranks) if process.exitcode is None]
+    if silent and any(words in failures[0].text.lower() for words in ("timed out", "timeout")):
+        return _Failure(kind="lost", text=f"Rank {', '.join(silent)} did not answer within {hang_timeout}.")
+    return failures[0]
+
+
+def _start_and_watch(folder: Path, pipe: int) -> None:
+    import torch._dynamo
+    import torch.distributed.pipelining  # noqa: F401
+
+    keep_to_loopback()
+    orders = Orders.model_validate_json((folder / "orders.json").read_bytes())
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    start = partial(multiprocessing.get_context("fork").Process, target=_rank_main)
+    ranks = [start(args=(orders, rank, folder, pipe)) for rank in range(orders.job.layout.ranks)]
+    for process in ranks:
+        process.start()
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    _end_with_standard_input()
+    while not any(process.exitcode for process in ranks):
+        if not (running := [process.sentinel for process in ranks if process.exitcode is None]):
+            return
+        wait(running)
+    deadline = time.monotonic() + _GRACE_SECONDS
+    for process in ranks:
+        process.join(max(0, deadline - time.monotonic()))
+    write_record(_verdict(ranks, folder, orders.job.layout.hang_timeout), folder / "verdict.json")
+    for process in ranks:
+        process.kill()
+        process.join()
+
+
+if __name__ == "__main__":
+    _start_and_watch(Path(sys.argv[1]), int(sys.argv[2]))
+    os._exit(0)

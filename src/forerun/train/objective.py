@@ -1,0 +1,92 @@
+"""What is minimised: cross-entropy of the next token, plus the experts' balance loss.
+
+Each rank's loss is a sum over its tokens, divided by the tokens of a full step. Gradients then add up over
+micro-batches and ranks, however the step is split. The updater corrects for padding, once the step's count is known.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from forerun.job.resolved import ResolvedTrain
+from forerun.model.decoder import Readout
+from forerun.model.kernels.cross_entropy import head_loss, softmax_loss
+from forerun.model.masks import block_mask, strip_mask
+from forerun.model.moe import ExpertLoad, balance_loss
+from forerun.parallel.laid_out import LaidOutModel
+from forerun.parallel.stage import Stage
+from forerun.parallel.tensor import split_softmax_loss
+
+_FLEX_MIN_HEAD_DIM = 16
+
+
+class Outcome(NamedTuple):
+    """Sums over a rank's tokens, still on the device. Summed over all ranks, they count each token once."""
+
+    loss: Tensor
+    balance_loss: Tensor
+    counts_le: Tensor  # by layer with experts, and expert; empty for a dense model
+
+
+def summed(outcomes: Sequence[Outcome]) -> Outcome:
+    return Outcome(*(torch.stack(parts).sum(0) for parts in zip(*outcomes, strict=True)))
+
+
+class _AlsoMinimise(torch.autograd.Function):
+    """Passes a stage's value on, and has backward minimise a loss of that stage too."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, loss: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.new_ones((), dtype=torch.float32)
+
+
+class NextToken:
+    def __init__(self, model: LaidOutModel, settings: ResolvedTrain) -> None:
+        self._shape, self._mesh, self._settings = model.shape, model.mesh, settings
+        self._full_step_tokens = settings.global_batch * settings.seq_len
+        loss_of = split_softmax_loss(model.shape.vocab, model.mesh.tp) if model.mesh.tp.size > 1 else softmax_loss
+        self._softmax_loss = torch.compile(loss_of, dynamic=False) if model.compiled else loss_of
+        on_gpu = model.mesh.device.type == "cuda"
+        flex = model.compiled and on_gpu and model.shape.head_dim >= _FLEX_MIN_HEAD_DIM
+        self._build_mask = block_mask if flex else strip_mask
+        # On a CPU, strips beat the causal kernel even where no document masks anything.
+        self._plain_causal = on_gpu and not settings.document_mask
+
+    def summed_loss(self, targets_bt: Tensor) -> Readout:
+        own_targets = self._mesh.cp.own_chunk(targets_bt, 1)
+        return partial(head_loss, targets=own_targets, loss_of=self._softmax_loss, vocab=self._shape.vocab)
+
+    def __call__(self, stage: Stage, planes_3bt: Tensor, incoming: Tensor | None = None) -> tuple[Tensor, Outcome]:
+        """The value is the loss to minimise in the last stage, and the next stage's input in the others."""
+        inputs, targets, positions = planes_3bt
+        value, loads = stage(
+            inputs,
+            None if self._plain_causal else positions,
+            incoming=incoming,
+            readout=self.summed_loss(targets),
+            counted_bt=targets >= 0,
+            build_mask=self._build_mask,
+        )
+        moe, nothing = self._shape.moe, value.new_zeros((), dtype=torch.float32)
+        counts_le = nothing.new_zeros((self._shape.layers - moe.dense_layers, moe.experts) if moe else (0, 0))
+        loss, balance = value.detach() if stage.last else nothing, nothing
+        if stage.last:
+            value = value / self._full_step_tokens
+        # The ranks of a tensor-parallel group all see the same tokens.
+        twins = self._mesh.tp.size
+        if moe and loads:
+            counts_lbe, shares_lbe = (torch.stack(parts) for parts in zip(*loads.values(), strict=True))
+            first = min(loads) - moe.dense_layers
+            counts_le[first : first + len(loads)] = counts_lbe.sum(1)
+            balance = balance_loss(ExpertLoad(self._mesh.cp.sum_(counts_lbe), shares_lbe)) / len(counts_le)
+            weight = self._settings.balance_loss_weight / self._full_step_tokens / twins
+            value = _AlsoMinimise.apply(value, weight * balance)
+        speaks = self._mesh.tp.index == 0
+        return value, Outcome(loss * speaks, balance.detach() * speaks, counts_le * speaks)

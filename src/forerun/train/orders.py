@@ -1,0 +1,24 @@
+"""All that a rank needs to know to train. It is settled before any rank starts, and reaches them as JSON."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from forerun.job.resolved import ResolvedJob
+
+
+class Limit(BaseModel):
+    key: str  # "max_hours" or "max_cost"
+    reached_at: float  # seconds since the epoch, by rank 0's clock
+
+
+class Orders(BaseModel):
+    job: ResolvedJob
+    run: Path
+    prepared: Path
+    device_kind: Literal["cpu", "cuda"]
+    ranks_on_host: int
+    resume_step: int
+    attempt: int
+    limit: Limit | None

@@ -1,0 +1,81 @@
+"""Forward and backward through PyTorch's pipeline schedules."""
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, ScheduleInterleaved1F1B
+
+from forerun.job.resolved import ResolvedJob
+from forerun.parallel.laid_out import LaidOutModel
+from forerun.parallel.stage import Stage
+from forerun.train.batches import Batch, padded_size
+from forerun.train.objective import NextToken, Outcome, summed
+
+
+class _Worker(nn.Module):
+    """A stage as the schedule calls it. Every stage has the step's rows, so only states travel."""
+
+    def __init__(self, model: LaidOutModel, stage: Stage, objective: NextToken) -> None:
+        super().__init__()
+        self.stage, self._model, self._objective = stage, model, objective
+        self.waiting: deque[Tensor] = deque()
+        self.outcomes: list[Outcome] = []
+
+    def forward(self, incoming: Tensor) -> Tensor:
+        value, outcome = self._objective(self.stage, self.waiting.popleft(), None if self.stage.first else incoming)
+        self.outcomes.append(outcome)
+        # These schedules run a stage's backward passes in the order of its forward ones.
+        last = not self.waiting
+        value.register_hook(lambda _: self._model.before_backward(self.stage, last))
+        return value.view(1) if self.stage.last else value
+
+
+class _BookedStage(PipelineStage):
+    """What the schedule spends outside these two calls is waiting for other stages."""
+
+    def __init__(self, worker: _Worker, model: LaidOutModel, rows: int, length: int) -> None:
+        stage, mesh = worker.stage, model.mesh
+        states = model.states_like(rows, length).requires_grad_()
+        # With sizes given, the library runs no trial pass and sends no pickled description of them.
+        incoming = states.new_zeros(1, dtype=torch.int64) if stage.first else states
+        outgoing = states.new_zeros(1, dtype=torch.float32).requires_grad_() if stage.last else states
+        super().__init__(worker, stage.index, mesh.layout.stages, mesh.device, incoming, outgoing, group=mesh.pp.group)
+        self._traffic, self._states_bytes = mesh.traffic, states.nbytes
+
+    def forward_one_chunk(self, *arguments: Any, **options: Any) -> Any:
+        self._traffic.sent_bytes += self._states_bytes * (not self.is_last)
+        with self._traffic.within("forward_backward"):
+            return super().forward_one_chunk(*arguments, **options)
+
+    def backward_one_chunk(self, *arguments: Any, **options: Any) -> Any:
+        self._traffic.sent_bytes += self._states_bytes * (not self.is_first)
+        with self._traffic.within("forward_backward"):
+            return super().backward_one_chunk(*arguments, **options)
+
+
+class PipelinedStepper:
+    def __init__(self, model: LaidOutModel, objective: NextToken, job: ResolvedJob) -> None:
+        self._model, self._micro_batch = model, job.train.micro_batch
+        rows, length = padded_size(job)
+        self._workers = [_Worker(model, stage, objective) for stage in model.stages]
+        stages: Any = [_BookedStage(worker, model, self._micro_batch, length) for worker in self._workers]
+        kind: Any = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B, "interleaved": ScheduleInterleaved1F1B}
+        self._schedule = kind[job.layout.schedule](
+            stages if job.layout.schedule == "interleaved" else stages[0],
+            rows // self._micro_batch,
+            loss_fn=lambda loss, _: loss.sum(),
+            scale_grads=False,
+        )
+        # The schedule wants an input and a target to split into micro-batches.
+        self._placeholders = torch.zeros(rows // self._micro_batch, dtype=torch.int64, device=model.mesh.device)
+
+    def forward_backward(self, batch: Batch) -> Outcome:
+        for worker in self._workers:
+            worker.waiting, worker.outcomes = deque(batch.planes_3bt.split(self._micro_batch, dim=1)), []
+        inputs = [self._placeholders] if self._model.stages[0].first else []
+        with self._model.mesh.traffic.exchange():
+            self._schedule.step(*inputs, target=self._placeholders, return_outputs=False)
+        self._model.finish_gradients()
+        return summed([outcome for worker in self._workers for outcome in worker.outcomes])

@@ -1,0 +1,89 @@
+"""Run as one of the ranks that torchrun started.
+
+Rank 0 prepares the run as a lone process would, then hands its orders to the others through torchrun's store.
+"""
+
+import os
+import threading
+import time
+import uuid
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from forerun.job.layout import Devices
+from forerun.runs.news import Tell
+from forerun.train.orders import Orders
+from forerun.train.trainer import train_rank
+from forerun.train.world import joined, keep_to_loopback
+
+_POLL_SECONDS = 0.1
+_MEETING_TIMEOUT = timedelta(minutes=10)
+
+
+@dataclass
+class Torchrun:
+    rank: int
+    local_rank: int
+    devices: Devices
+    _store: dist.Store
+    met: bool = False
+
+    @classmethod
+    def find(cls) -> "Torchrun | None":
+        if "TORCHELASTIC_RUN_ID" not in os.environ:
+            return None
+        rank, local_rank, ranks, local_ranks = (
+            int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+        )
+        if ranks == local_ranks or os.environ["MASTER_ADDR"] in ("localhost", "127.0.0.1"):
+            keep_to_loopback()
+        threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+        store, _, _ = next(dist.rendezvous("env://", timeout=_MEETING_TIMEOUT))
+        return cls(rank, local_rank, Devices(ranks, local_ranks, "launched ranks"), store)
+
+    def lead(self, orders: Orders, tell: Tell) -> None:
+        self._train(orders, self._hand_out(orders.model_dump_json()), tell)
+
+    def dismiss(self) -> None:
+        """For rank 0 to call as it leaves: if there was nothing to train, the others are still waiting to hear."""
+        if not self.met:
+            self._hand_out("")
+
+    def follow(self) -> None:
+        """Waits for as long as rank 0 prepares the text."""
+        token = uuid.uuid4().hex
+        self._store.set(f"forerun/here/{self.rank}", token)
+        while not self._store.check([f"forerun/answer/{token}"]):
+            time.sleep(_POLL_SECONDS)
+        prefix, _, orders = self._store.get(f"forerun/answer/{token}").decode().partition("\n")
+        self._store.add(f"{prefix}/answered", 1)
+        if orders:
+            self._train(Orders.model_validate_json(orders), prefix, lambda _: None)
+
+    def _hand_out(self, orders: str) -> str:
+        """The store outlives restarts, and holds the keys of earlier ones. So each rank has a token of its own."""
+        self.met, prefix, answered = True, f"forerun/{uuid.uuid4().hex}", set()
+        deadline = time.monotonic() + _MEETING_TIMEOUT.total_seconds()
+        while self._store.add(f"{prefix}/answered", 0) < self.devices.count - 1:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"Some ranks did not appear within {_MEETING_TIMEOUT}.")
+            for key in (f"forerun/here/{rank}" for rank in range(1, self.devices.count)):
+                if self._store.check([key]) and (token := self._store.get(key).decode()) not in answered:
+                    self._store.set(f"forerun/answer/{token}", f"{prefix}\n{orders}")
+                    answered.add(token)
+            time.sleep(_POLL_SECONDS)
+        return prefix
+
+    def _train(self, orders: Orders, prefix: str, tell: Tell) -> None:
+        store = dist.PrefixStore(prefix, self._store)
+        with joined(store, orders.job.layout, self.rank, self.local_rank, orders.device_kind) as device:
+            train_rank(orders, device, self.rank, tell)
+
+
+def _end_with_parent(parent: int) -> None:
+    """An agent that is killed cannot stop its ranks, which would train on and keep the run folder."""
+    while os.getppid() == parent:
+        time.sleep(_POLL_SECONDS)
+    os._exit(1)

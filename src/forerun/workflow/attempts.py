@@ -1,0 +1,155 @@
+"""Run the ranks from the last whole checkpoint, and again if one is lost. Each start gets its entry in the ledger."""
+
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+
+import torch
+
+from forerun.data import Prepared
+from forerun.job.data_spec import DataSpec
+from forerun.job.errors import InputError, RunFailedError, StoppedBySignalError
+from forerun.job.failures import explained_failures
+from forerun.job.files import folder_written_whole
+from forerun.job.machine import Machine, Peak
+from forerun.job.resolved import ResolvedJob
+from forerun.model.hf import export_weights
+from forerun.model.stored import StoredParts
+from forerun.runs.accounts import Accounts
+from forerun.runs.checkpoints import checkpoint_folder, clear_after, last_whole_checkpoint
+from forerun.runs.folder import RunFolder
+from forerun.runs.ledger import Attempt, Ledger
+from forerun.runs.listener import Listener
+from forerun.runs.metrics import drop_steps_after
+from forerun.runs.news import Ending
+from forerun.train.local_ranks import RankLostError, run_local_ranks
+from forerun.train.orders import Limit, Orders
+from forerun.train.torchrun import Torchrun
+from forerun.train.trainer import train_rank
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A run that is ready to start."""
+
+    run: RunFolder
+    job: ResolvedJob
+    prepared: Prepared
+    machine: Machine
+    peak: Peak  # of all the devices together
+    listener: Listener
+    torchrun: Torchrun | None
+
+    @property
+    def billed_devices(self) -> int:
+        """GPUs, or machines where there are none."""
+        return self.job.layout.ranks if self.machine.kind == "cuda" else self.job.layout.ranks // self.ranks_on_host
+
+    @property
+    def ranks_on_host(self) -> int:
+        return self.torchrun.devices.per_node if self.torchrun else self.job.layout.ranks
+
+
+def train_and_export(setting: Setting, seconds_so_far: dict[str, float], changes: list[str]) -> Ending:
+    restarts = 0
+    while True:
+        try:
+            with _accounts(setting, seconds_so_far) as accounts:
+                for change in changes:
+                    accounts.note("changed", change)
+                return _attempt(setting, accounts)
+        except RankLostError as error:
+            restarts, most = restarts + 1, setting.job.layout.max_restarts
+            if restarts > most:
+                raise RunFailedError(
+                    f"{error}\nThe run stopped after layout.max_restarts = {most} restarts."
+                ) from error
+            setting.listener.say(f"{error}\nRestart {restarts} of {most}.")
+            seconds_so_far, changes = {}, []
+
+
+@contextmanager
+def _accounts(setting: Setting, seconds_so_far: dict[str, float]) -> Iterator[Accounts]:
+    attempt = Attempt(
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        hardware=f"{setting.billed_devices} x " * (setting.billed_devices > 1) + setting.machine.name,
+        devices=setting.billed_devices,
+        peak=setting.peak,
+        price_per_gpu_hour=setting.job.cluster.price_per_gpu_hour,
+        seconds=sum(seconds_so_far.values()),
+        phase_seconds=seconds_so_far,
+    )
+    accounts = Accounts(setting.run, attempt, setting.listener, setting.job.train.steps)
+    with accounts.kept():
+        try:
+            with explained_failures():
+                yield accounts
+        except (InputError, RunFailedError, StoppedBySignalError) as error:
+            accounts.note("failed", str(error))
+            raise
+
+
+def _attempt(setting: Setting, accounts: Accounts) -> Ending:
+    job, run = setting.job, setting.run
+    limit = _limit(setting, accounts.ledger)
+    with accounts.phase("start_up"):
+        step = last_whole_checkpoint(run, partial(accounts.note, "damaged_checkpoint")) or 0
+        clear_after(run, step)
+        drop_steps_after(run.metrics_file, step)
+    if step:
+        accounts.attempt.resumed_from_step = step
+        accounts.note("resumed", f"Resumed from the checkpoint of step {step:,}.")
+    orders = Orders(
+        job=job.model_copy(update={"data": DataSpec()}),  # a source's URL may hold a password
+        run=run.path.absolute(),
+        prepared=setting.prepared.folder,
+        device_kind=setting.machine.kind,
+        ranks_on_host=setting.ranks_on_host,
+        resume_step=step,
+        attempt=accounts.index,
+        limit=limit,
+    )
+    if job.layout.ranks == 1:
+        train_rank(orders, torch.device(setting.machine.kind), 0, accounts.receive)
+    elif setting.torchrun:
+        setting.torchrun.lead(orders, accounts.receive)
+    else:
+        setting.listener.stage(f"Starting {job.layout.ranks} ranks")
+        run_local_ranks(orders, accounts.receive)
+
+    ending = accounts.ending
+    assert ending is not None
+    if ending.stopped_by in signal.Signals.__members__:
+        message = f"Saved step {ending.step:,} after {ending.stopped_by}. The same command goes on from there."
+        raise StoppedBySignalError(message, signal.Signals[ending.stopped_by])
+    if ending.stopped_by != "steps":
+        accounts.note("stopped", f"train.{ending.stopped_by} was reached at step {ending.step:,}. Raise it to go on.")
+    setting.listener.stage("Exporting")
+    with accounts.phase("export"):
+        _export(setting, ending.step)
+    return ending
+
+
+def _limit(setting: Setting, spent: Ledger) -> Limit | None:
+    train, price = setting.job.train, setting.job.cluster.price_per_gpu_hour
+    seconds_left = {}
+    if train.max_hours:
+        seconds_left["max_hours"] = 3600 * train.max_hours - spent.seconds()
+    if train.max_cost and price:
+        seconds_left["max_cost"] = 3600 * (train.max_cost - (spent.cost() or 0)) / (price * setting.billed_devices)
+    limits = (Limit(key=key, reached_at=time.time() + seconds) for key, seconds in seconds_left.items())
+    return min(limits, key=lambda limit: limit.reached_at, default=None)
+
+
+def _export(setting: Setting, step: int) -> None:
+    """From the checkpoint, a tensor at a time, whatever the layout that wrote it."""
+    run, tokenizer = setting.run, setting.prepared.tokenizer
+    with folder_written_whole(run.model) as folder:
+        stored = StoredParts(checkpoint_folder(run, step))
+        export_weights(setting.job.shape, stored.whole, folder, tokenizer.start_id, tokenizer.end_id)
+        tokenizer.save(folder)
+    run.update_identity(exported_step=step)

@@ -1,0 +1,116 @@
+"""Fit a model to the machine: which shapes its layout allows, how to shard them, and what memory takes."""
+
+import math
+
+from forerun.counts import activation_bytes, state_bytes, working_copy_bytes
+from forerun.job.errors import InputError
+from forerun.job.failures import MEMORY_ADVICE
+from forerun.job.hf_config import family_of
+from forerun.job.layout import Layout, Place, check_layout, complete_layout
+from forerun.job.machine import Machine
+from forerun.job.resolved import Precision, ResolvedJob
+from forerun.job.schema import Job
+from forerun.job.shape import Shape, complete_shape
+
+_WIDTHS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
+_USABLE_MEMORY = 0.85
+_MOST_MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 65536}
+# With m micro-batches, a pipeline of p stages idles for (p - 1) / (m + p - 1) of a step.
+_MICRO_BATCHES_A_STAGE = 4
+
+
+def possible_shapes(job: Job, vocab: int, seq_len: int) -> list[Shape]:
+    """Smallest first. Raises if the keys allow no shape that can be exported."""
+    model = job.model
+    keys = {"vocab": max(model.vocab or 0, vocab), "context": max(model.context or 0, seq_len)}
+    multiple = 2 * (model.heads or model.kv_heads or 1)
+    shapes, errors = [], []
+    for hidden in [model.hidden] if model.hidden else [math.ceil(width / multiple) * multiple for width in _WIDTHS]:
+        try:
+            shape = complete_shape(model.model_copy(update=keys | {"hidden": hidden}))
+            family_of(shape)
+            shapes.append(shape)
+        except InputError as error:
+            errors.append(error)
+    if not shapes:
+        raise errors[0]
+    return shapes
+
+
+def check_some_shape_works(job: Job, machine: Machine) -> None:
+    """Before the text is known, and with it the shape, if the job leaves that open."""
+    errors = []
+    for shape in possible_shapes(job, job.model.vocab or 1024, seq_len=1):
+        try:
+            layout_for(job, shape, machine, job.train.global_batch)
+        except InputError as error:
+            errors.append(error)
+        else:
+            return
+    raise errors[0]
+
+
+def layout_for(job: Job, shape: Shape, machine: Machine, global_batch: int | None) -> Layout:
+    """Replicating is fastest, so it is the default while the state leaves most of the memory free."""
+    replicated = complete_layout(job.layout, machine.devices, "none", global_batch)
+    check_layout(replicated, shape, global_batch, machine.devices)
+    roomy = _state_bytes(shape, job.train.optimizer, replicated, 1) < _bytes_a_rank(machine, replicated) / 3
+    return replicated if roomy else complete_layout(job.layout, machine.devices, "full", global_batch)
+
+
+def _bytes_a_rank(machine: Machine, layout: Layout) -> float:
+    return machine.free_memory_bytes / (min(layout.ranks, machine.devices.per_node) if machine.kind == "cpu" else 1)
+
+
+def _state_bytes(shape: Shape, optimizer: str, layout: Layout, seq_len: int) -> int:
+    """Of the fullest rank."""
+    first_ranks = range(0, layout.ranks, layout.ranks // layout.pp)
+    return max(state_bytes(shape, optimizer, layout, seq_len, rank) for rank in first_ranks)
+
+
+def _needed_bytes(job: ResolvedJob, micro_batch: int) -> float:
+    shape, train, layout = job.shape, job.train, job.layout
+    value_bytes = _value_bytes(train.precision)
+    working = working_copy_bytes(shape, layout, train.seq_len, Place(0, 0, 0, 0), value_bytes)
+    # A first stage holds a share of the layers, for as many micro-batches as are under way.
+    micro_batches = layout.micro_batches(train.global_batch, micro_batch)
+    under_way = micro_batches if layout.schedule == "gpipe" and layout.pp > 1 else min(micro_batches, layout.pp)
+    activations = activation_bytes(shape, micro_batch * train.seq_len, value_bytes, layout.recompute)
+    activations_here = activations * under_way / (layout.pp * layout.tp * layout.cp)
+    return _state_bytes(shape, train.optimizer, layout, train.seq_len) + working + activations_here
+
+
+def _value_bytes(precision: Precision) -> int:
+    return 4 if precision == "fp32" else 2
+
+
+def largest_micro_batch(job: ResolvedJob, machine: Machine) -> int:
+    """A divisor of a rank's rows, so that one compiled size serves."""
+    layout = job.layout
+    rows = layout.rows_per_rank(job.train.global_batch)
+    most_tokens = _MOST_MICRO_BATCH_TOKENS[machine.kind] * layout.tp * layout.cp
+    most = min(
+        rows // (_MICRO_BATCHES_A_STAGE * layout.pp) if layout.pp > 1 else rows, most_tokens // job.train.seq_len
+    )
+    usable_bytes = _USABLE_MEMORY * _bytes_a_rank(machine, layout)
+    return next(
+        (size for size in range(most, 1, -1) if rows % size == 0 and _needed_bytes(job, size) < usable_bytes), 1
+    )
+
+
+def check_memory(job: ResolvedJob, machine: Machine) -> None:
+    """Refuse what cannot fit: a host that runs out of memory kills the process without a word."""
+    free_gib = _bytes_a_rank(machine, job.layout) / 2**30
+    state_gib = _state_bytes(job.shape, job.train.optimizer, job.layout, job.train.seq_len) / 2**30
+    if state_gib > free_gib:
+        raise InputError(
+            f"Out of memory: weights, gradients and optimizer state need {state_gib:,.1f} GiB a rank, and "
+            f"{machine.name} has {free_gib:,.1f} free for each. Choose a smaller model (model.hidden, model.layers, "
+            'model.vocab), or more devices with layout.sharding = "full".'
+        )
+    needed_gib = _needed_bytes(job, job.train.micro_batch) / 2**30
+    if machine.kind == "cpu" and needed_gib > free_gib:
+        raise InputError(
+            f"Out of memory: a step needs about {needed_gib:,.1f} GiB a rank, and {free_gib:,.1f} are free. "
+            + MEMORY_ADVICE
+        )
