@@ -65,6 +65,7 @@ class Forerun:
         self._last_step = steps[-1]
         batches = batches_on(self.device, partial(read_batch, self.job, self.rows, self.end_id, _rank()), steps)
         readings, ahead = Readings(self.job, self.device, 0), int(self.device.type == "cuda")
+        self.learner.model.mesh.traffic.within = readings.within
         run_steps(steps, batches, self.learner.stepper, self.learner.updater, readings, self, ahead)
 
     def wants_pause(self, step: int) -> bool:

@@ -3,6 +3,7 @@
 import statistics
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -10,35 +11,61 @@ from benchmarks.contenders import Forerun, Remote, Transformers, job_of, random_
 from benchmarks.targets import Result
 from benchmarks.throughput import DENSE, TRAIN
 from forerun.counts import params_total
+from forerun.job.resolved import ResolvedJob
 from forerun.runs.folder import RunFolder
 from forerun.train.checkpointer import Checkpointer
 from forerun.train.schedule import learning_rate
 
 LARGE = {"layers": 12, "hidden": 1024, "heads": 16, "kv_heads": 4, "ffn_hidden": 3584, "vocab": 32000}
 MEDIUM = {"layers": 8, "hidden": 512, "heads": 8, "kv_heads": 4, "ffn_hidden": 1536, "vocab": 16384}
-_ROUNDS, _STEPS_A_ROUND = 11, 2
+_ROUNDS, _STEPS_A_ROUND = 25, 1
+
+
+class _Unconnected:
+    """Two processes with half a batch each and no communication: the most that two ranks could reach here."""
+
+    def __init__(self, job: ResolvedJob) -> None:
+        self._halves = [Remote(Forerun, job, partial(random_rows, job), threads=1) for _ in range(2)]
+
+    def train(self, count: int) -> float:
+        with ThreadPoolExecutor(2) as threads:
+            return max(threads.map(lambda half: half.train(count), self._halves))
+
+    def close(self) -> None:
+        for half in self._halves:
+            half.close()
 
 
 def scaling() -> list[Result]:
-    """The same 8 x 256 tokens a step, on one thread and on two ranks of one thread."""
-    one, two = (job_of(DENSE, TRAIN, {"dp": dp}) for dp in (1, 2))
+    """One thread against two ranks of one thread, which share its 8 x 256 tokens or take as many each."""
+    one, two, doubled = (
+        job_of(DENSE, TRAIN | {"global_batch": rows}, {"dp": dp}) for dp, rows in ((1, 8), (2, 8), (2, 16))
+    )
     rows = partial(random_rows, one)
     everyone = {
-        "one rank": Remote(Forerun, one, rows, threads=1),
-        "two ranks": Remote(Forerun, two, rows, threads=1),
-        "transformers, DDP": Remote(Transformers, two, rows, None, partial(learning_rate, two.train), threads=1),
+        "one": Remote(Forerun, one, rows, threads=1),
+        "two": Remote(Forerun, two, rows, threads=1),
+        "two, doubled": Remote(Forerun, doubled, rows, threads=1),
+        "unconnected": _Unconnected(job_of(DENSE, TRAIN | {"global_batch": 4})),
+        "DDP": Remote(Transformers, two, rows, None, partial(learning_rate, two.train), threads=1),
     }
     rounds = [{label: one.train(_STEPS_A_ROUND) for label, one in everyone.items()} for _ in range(1 + _ROUNDS)][1:]
-    for label, contender in everyone.items():
+    for contender in everyone.values():
         contender.close()
-        seconds = statistics.median(times[label] for times in rounds) / _STEPS_A_ROUND
-        print(f"{label}: {one.train.global_batch * one.train.seq_len / seconds:,.0f} tokens/s")
-    results = []
-    for label, target in (("one rank", 1.7), ("transformers, DDP", 1.0)):
-        ratios = sorted(times[label] / times["two ranks"] for times in rounds)
-        detail = f"rounds from {ratios[0]:.2f} to {ratios[-1]:.2f}"
-        results.append(Result(f"Two ranks against {label}", statistics.median(ratios), target, detail=detail))
-    return results
+
+    def against(work: str, ours: str, theirs: str, target: float, tokens_ratio: int = 1) -> Result:
+        ratios = sorted(tokens_ratio * times[theirs] / times[ours] for times in rounds)
+        return Result(
+            work, statistics.median(ratios), target, detail=f"rounds from {ratios[0]:.2f} to {ratios[-1]:.2f}"
+        )
+
+    ceiling = against("", "unconnected", "one", 0).measured
+    print(f"With no communication at all, two processes that share the batch reach {ceiling:.2f} x one.")
+    return [
+        against("Two ranks against one, sharing its batch", "two", "one", 1.7),
+        against("Two ranks against one, each with its batch", "two, doubled", "one", 1.7, tokens_ratio=2),
+        against("Two ranks against transformers under DDP", "two", "DDP", 1.0),
+    ]
 
 
 def _held_bytes(contender: Forerun) -> int:

@@ -49,13 +49,13 @@ def peak_memory_bytes(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(up_to_bytes: int) -> None:
     """glibc returns each freed activation to the kernel, and the next step pays a fault for every page of it."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_threshold, 2**27)
+        libc.mallopt(mmap_threshold, up_to_bytes)
 
 
 @cache

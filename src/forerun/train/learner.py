@@ -27,7 +27,8 @@ class Learner:
 def build_learner(job: ResolvedJob, mesh: Mesh) -> Learner:
     """The weights are left for the caller to initialise, import or restore."""
     if mesh.device.type == "cpu":
-        keep_freed_memory()
+        # Kept in the heap, the weights that FSDP gathers and frees would fragment it to the size of the whole model.
+        keep_freed_memory(up_to_bytes=2**22 if job.layout.shards > 1 else 2**27)
     compiled = mesh.device.type == "cuda" if job.train.compile is None else job.train.compile
     model = LaidOutModel(job.shape, mesh, job.train.seq_len, DTYPES[job.train.precision], compiled)
     objective = NextToken(model, job.train)
