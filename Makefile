@@ -23,7 +23,7 @@ benchmark: .venv/everything
 
 # In the machine's own Python, with its own CUDA build of torch. Nothing is downloaded.
 gpu:
-	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu $(ARGS)
+	PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu $(ARGS)
 
 # torch comes first and alone, so that no other package chooses its build.
 .venv/product: requirements.lock pyproject.toml

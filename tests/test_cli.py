@@ -42,6 +42,7 @@ def test_a_run_ends_with_a_sample_and_the_reports_path(job):
         (["train", "tiny.toml", "--out", "text.jsonl"], 2, "is a file"),
         (["train", "tiny.toml", "--set", "train.lr=1e30"], 1, "train.lr"),
         (["generate", "./absent/", "a"], 2, "not a folder"),
+        (["generate", "any", "\udcff"], 2, "UTF-8"),
         (["report", "."], 2, "not a run folder"),
         (["init", "nothing"], 2, "dense"),
     ],

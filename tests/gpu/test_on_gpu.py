@@ -49,7 +49,7 @@ def test_gradients_agree_with_the_cpu_and_a_step_never_waits_for_the_device(mode
 def test_a_run_learns_meters_its_energy_and_resumes(job):
     settings = [f"model.{key}={value}" for key, value in DENSE.items()]
     settings += [f"train.{key}={value}" for key, value in BATCH.items()]
-    settings += ["train.precision=bf16", "train.document_mask=false", "train.checkpoint_every=100"]
+    settings += ["layout.dp=1", "train.precision=bf16", "train.document_mask=false", "train.checkpoint_every=100"]
     workflow.train(job, "run", [*settings, "train.steps=100"])
     summary = workflow.train(job, "run", [*settings, "train.steps=200"])
     assert (summary["resumed_from_step"], summary["hardware"]) == (100, torch.cuda.get_device_name())
@@ -57,3 +57,13 @@ def test_a_run_learns_meters_its_energy_and_resumes(job):
     assert summary["energy_source"].startswith("NVML")
     assert 10 < summary["energy_joules"] / summary["seconds"] < 1500
     assert workflow.evaluate("run", ["run/validation.jsonl"])["loss"] == pytest.approx(summary["val_loss"], rel=1e-2)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("layout", ["dp=2 ep=2 sharding=full", "dp=1 tp=2", "dp=1 pp=2", "dp=1 cp=2"])
+def test_two_gpus_follow_one(job, layout):
+    settings = ["model.moe.experts=4", "train.precision=fp32", "train.compile=false", "train.lr=3e-3"]
+    workflow.train(job, "one", [*settings, "layout.dp=1"])
+    workflow.train(job, "two", [*settings, *(f"layout.{key}" for key in layout.split())])
+    one, two = ([line["loss"] for line in metrics_of(Path(run))] for run in ("one", "two"))
+    assert two == pytest.approx(one, abs=1e-3)

@@ -87,7 +87,7 @@ def test_no_rank_holds_a_tenth_more_than_the_mean_under_full(shape, keys):
     layout = completed(sharding="full", **keys)
     held = [state_bytes(shape, "muon", layout, 2048, rank) for rank in range(layout.ranks)]
     assert max(held) < 1.1 * np.mean(held)
-    assert sum(held) == pytest.approx(state_bytes(shape, "muon"), rel=1e-3)
+    assert sum(held) == pytest.approx(state_bytes(shape, "muon"), rel=0.06)  # norms and routers are copied
 
 
 def test_stages_are_balanced_for_the_head():

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -46,16 +47,26 @@ def eventually(condition, seconds=120):
 
 
 class At(Heard):
-    """Does something, once, when a step is reported."""
+    """Does something, once, when a step is reported. The ranks are held meanwhile, or they would run on ahead."""
 
     def __init__(self, actions):
         super().__init__()
-        self.actions, self.ranks = actions, []
+        self.actions, self.ranks, self.current = actions, [], []
+
+    def stage(self, name, done=0, total=None):
+        if name == "Building the model":
+            self.current = rank_processes()
+            self.ranks += self.current
 
     def step(self, record, last_step, mfu):
         if record.step in self.actions:
-            self.ranks += rank_processes()
-            self.actions.pop(record.step)()
+            for rank in self.current:
+                rank.suspend()
+            left_frozen = self.actions.pop(record.step)(self.current)
+            for rank in self.current:
+                with suppress(psutil.NoSuchProcess):
+                    if rank is not left_frozen:
+                        rank.resume()
 
 
 def stop():
@@ -74,16 +85,16 @@ def assert_matches_one_process(job, overrides):
 
 def test_a_run_moves_between_layouts_and_listens_on_loopback_only(job):
     workflow.train(job, "origin", [*MOE, "train.steps=1"])
-    imported, listening = ["model.weights=origin/model", "train.lr=3e-3", "train.steps=18"], []
+    imported, listening = ["model.weights=origin/model", "train.lr=3e-3", "train.steps=20"], []
 
-    def look_and_stop():
-        connections = (one for process in (psutil.Process(), *rank_processes()) for one in process.net_connections())
+    def look_and_stop(ranks):
+        connections = (one for process in (psutil.Process(), *ranks) for one in process.net_connections())
         listening.extend(one.laddr.ip for one in connections if one.status == psutil.CONN_LISTEN)
         stop()
 
     for step, layout in [
-        (2, ["layout.dp=2", "layout.ep=2", "layout.tp=2", "layout.sharding=full"]),
-        (8, []),
+        (1, ["layout.dp=2", "layout.ep=2", "layout.tp=2", "layout.sharding=full"]),
+        (12, []),
     ]:
         with pytest.raises(StoppedBySignalError, match="Saved step"):
             workflow.train(job, "run", imported + layout, At({step: look_and_stop}))
@@ -92,25 +103,37 @@ def test_a_run_moves_between_layouts_and_listens_on_loopback_only(job):
     assert [rank["place"]["pp"] for rank in summary["ranks"]] == [0, 0, 1, 1]
     assert all(rank["communicated_bytes"] > rank["state_bytes"] > 0 for rank in summary["ranks"])
     assert "Ranks" in Path("run/report.html").read_text()
-    assert len(list(Path("run/checkpoints/step-00000018").glob("rank-*"))) == 4
+    assert len(list(Path("run/checkpoints/step-00000020").glob("rank-*"))) == 4
     assert_matches_one_process(job, imported)
 
 
 def test_a_dead_rank_and_a_hung_one_are_named_and_the_run_restarts(job):
-    settings = [*MOE, "train.steps=24"]
-    heard = At({7: lambda: rank_processes()[1].kill(), 15: lambda: rank_processes()[0].suspend()})
-    layout = ["layout.dp=2", "layout.sharding=full", "layout.hang_timeout=6 s"]
+    settings = [*MOE, "train.steps=30"]
+    heard = At({7: lambda ranks: ranks[1].kill(), 12: lambda ranks: ranks[0]})
+    layout = ["layout.dp=2", "layout.sharding=full", "layout.hang_timeout=8 s"]
     summary = workflow.train(job, "run", settings + layout, heard)
     assert "Rank 1 ended with SIGKILL" in heard.text
-    assert "Rank 0 did not answer within 6 s" in heard.text
+    assert "Rank 0 did not answer within 8 s" in heard.text
     assert (summary["starts"], any(map(is_alive, heard.ranks))) == (3, False)
     assert_matches_one_process(job, settings)
+
+
+def test_a_rank_that_hangs_after_the_last_collective_is_not_waited_for_for_ever(job, monkeypatch):
+    Path("sitecustomize.py").write_text(
+        "import multiprocessing, os, time\n"
+        "leave = os._exit\n"
+        "is_rank_1 = lambda: multiprocessing.current_process().name.endswith('-2')\n"
+        "os._exit = lambda status: time.sleep(999) if is_rank_1() else leave(status)\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()), prepend=os.pathsep)
+    assert workflow.train(job, "run", ["layout.dp=2", "layout.hang_timeout=8 s"])["starts"] == 1
+    assert rank_processes() == []
 
 
 def test_restarts_are_bounded_and_a_missing_shard_is_an_error(job):
     layout = ["layout.dp=2", "layout.sharding=full", "layout.max_restarts=0", "train.steps=500"]
     with pytest.raises(RunFailedError, match="max_restarts = 0"):
-        workflow.train(job, "run", layout, At({8: lambda: rank_processes()[0].kill()}))
+        workflow.train(job, "run", layout, At({8: lambda ranks: ranks[0].kill()}))
     for shard in Path("run/checkpoints").glob("step-*/rank-00001.safetensors"):
         shard.unlink()
     heard = Heard()

@@ -185,6 +185,46 @@ def test_lasting_non_finite_steps_stop_the_run_and_keep_the_good_checkpoints(job
     assert_equals_unbroken(job)
 
 
+def test_a_checkpoint_that_gives_no_finite_step_is_set_aside(job):
+    overrides = ["train.checkpoint_every=1", "train.lr=1e12", "train.validate_every=0"]
+    for lr in ("1e12", "1e-3"):
+        with pytest.raises(RunFailedError, match="not finite"):
+            workflow.train(job, "run", [*overrides, f"train.lr={lr}"])
+    assert [name for name in checkpoint_names() if name.startswith("damaged")]
+
+
+def test_edits_to_the_runs_own_job_file_are_checked_and_recorded(job):
+    stop_after(job, 4)
+    text = Path("run/job.toml").read_text()
+    for old, new in (("seed = 0", "seed = 5"), ("rope_theta = 10000.0", "rope_theta = 50.0")):
+        Path("run/job.toml").write_text(text.replace(old, new))
+        with pytest.raises(InputError, match=new.split()[0]):
+            workflow.train("run/job.toml")
+    Path("run/job.toml").write_text(text.replace("\nsteps = 12", "\nsteps = 13"))
+    assert "train.steps changed from 12 to 13." in [event["text"] for event in workflow.train("run")["events"]]
+
+
+def test_other_text_put_in_the_runs_data_folder_is_not_trained_on(job, tmp_path):
+    stop_after(job, 4)
+    write_documents(tmp_path / "other.jsonl", made_up_documents(seed=1))
+    with pytest.raises(InputError, match="text of a run"):
+        workflow.prepare(job, "run/data", ["data.sources=other.jsonl"])
+    workflow.prepare(job, "other", ["data.sources=other.jsonl"])
+    shutil.rmtree("run/data")
+    shutil.move("other", "run/data")
+    workflow.train(job, "run")
+    assert_equals_unbroken(job)
+
+
+@pytest.mark.parametrize("name", ["ledger.json", "metrics.jsonl"])
+def test_a_missing_record_is_named(job, name):
+    stop_after(job, 4)
+    Path("run", name).unlink()
+    for command in (workflow.train, workflow.report):
+        with pytest.raises(InputError, match=name):
+            command("run")
+
+
 def files_of(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
@@ -244,6 +284,8 @@ def test_a_moved_run_goes_on_without_its_job_file_text_or_first_weights(job, tmp
 def test_a_finished_run_is_left_alone_until_it_is_made_longer(job):
     summary, before = workflow.train(job, "run"), files_of("run")
     assert (workflow.train(job, "run"), files_of("run")) == (summary, before)
+    with pytest.raises(InputError, match=r"finished, but train\.lr changed"):
+        workflow.train(job, "run", ["train.lr=1e-3"])
     longer = workflow.train(job, "run", ["train.steps=15", "train.lr=1e-3", "train.micro_batch=2"])
     assert (longer["steps"], longer["resumed_from_step"]) == (15, 12)
     assert {"kind": "changed", "text": "train.steps changed from 12 to 15."} in longer["events"]

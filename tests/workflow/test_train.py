@@ -3,6 +3,7 @@
 import json
 import lzma
 import math
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forerun import workflow
 from forerun.data import Tokenizer
+from forerun.job.layout import Devices
 from forerun.job.load import load_job, validate_job
 from forerun.job.machine import Machine
 from forerun.workflow import InputError, RunFailedError
@@ -89,7 +91,7 @@ def test_continuing_smollm2_exports_what_was_trained(smollm2, job, tmp_path):
 
 def test_weights_bring_their_shape_and_tokenizer_and_refuse_others(job, tmp_path):
     first = workflow.train(job, "first")
-    second = workflow.train(job, "second", ["model.weights=first/model", "train.lr=1e-9"])
+    second = workflow.train(job, "second", ["model.weights=first", "train.lr=1e-9"])
     assert second["val_loss"] == pytest.approx(first["val_loss"], abs=1e-4)
     with pytest.raises(InputError, match=r"model\.layers = 3"):
         workflow.train(job, "third", ["model.weights=first/model", "model.layers=3"])
@@ -119,6 +121,29 @@ def test_choices_grow_with_the_text_the_time_and_the_machine():
     assert sizes[0][1] == pytest.approx(4 * 10**5, rel=0.02)
 
 
+def test_more_gpus_fill_the_same_hours_with_more_work_and_no_odd_batch_is_taken_row_by_row():
+    def resolved(gpus, **job):
+        machine = Machine("cuda", "H100", 16, 78 * 2**30, True, Devices(gpus, gpus, "GPUs"))
+        return resolve(validate_job(job, ""), Text(10**12, 32768), machine, 3e14)
+
+    one, eight = (resolved(gpus, model={"hidden": 1024}, train={"max_hours": 8}).train for gpus in (1, 8))
+    assert eight.steps * eight.global_batch == pytest.approx(8 * one.steps * one.global_batch, rel=0.01)
+    assert resolved(3, model={"hidden": 1024}, train={"global_batch": 128}).train.micro_batch == 22  # 43 rows a rank
+
+
+def test_a_chosen_shape_is_one_that_the_layout_can_split():
+    assert resolve(validate_job({"layout": {"pp": 3}}, ""), Text(10**4, 1024), LAPTOP, 1e11).shape.layers == 3
+
+
+def test_a_missing_compiler_says_what_to_do(job, monkeypatch):
+    def backend(*_):
+        raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    with pytest.raises(RunFailedError, match=r"train\.compile = false"):
+        workflow.train(job, "run", ["train.compile=true"])
+
+
 @pytest.mark.parametrize("template", ["dense", "moe"])
 def test_each_template_is_a_job_that_runs(job, template):
     path = workflow.init(template, "new.toml")
@@ -134,6 +159,7 @@ def test_each_template_is_a_job_that_runs(job, template):
         (["model.qkv_bias=true", "model.qk_norm=true"], "could not be exported"),
         (["model.hidden=65536", "model.layers=200"], "Choose a smaller model"),
         (["data.sources=absent.txt"], r"absent\.txt"),
+        (["model.context=16"], r"model\.context"),
         (["train.max_cost=5"], "price_per_gpu_hour"),
         (["data.sources=[]"], "names no text"),
     ],
@@ -157,7 +183,7 @@ def test_a_limit_stops_the_run_with_a_model_and_holds_over_restarts(job, tmp_pat
         summary = workflow.train(job, "run", limit)
         assert (summary["steps"], f"train.{summary['stopped_by']}") == (1, key)
     assert (tmp_path / "run/model/model.safetensors").exists()
-    assert workflow.train(job, "run", [f"{key}=1"])["steps"] == 12
+    assert workflow.train(job, "run", [f"{key}=0"])["steps"] == 12
 
 
 def test_expert_load_is_logged(job, tmp_path):

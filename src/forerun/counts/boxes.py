@@ -43,6 +43,7 @@ class Box(NamedTuple):
 
 
 def tensor_split_dim(weight: Weight) -> int | None:
+    """None for norms and routers. These stay whole on every rank: they are small, and must stay in FP32."""
     return _TENSOR_SPLITS.get(".".join(weight.name.split(".")[-2:]))
 
 
@@ -65,6 +66,8 @@ def shard_dim(weight: Weight, layout: Layout) -> int:
 
 def held_box(weight: Weight, layout: Layout, place: Place) -> Box:
     """What the rank keeps between steps. FSDP cuts as `torch.chunk` does: the last shards may be short or empty."""
+    if tensor_split_dim(weight) is None:
+        return Box.whole(weight.size)
     box, dim = computed_box(weight, layout, place), shard_dim(weight, layout)
     shard, shards, _ = layout.share_of(place, experts=weight.role == "experts")
     length, each = box.size[dim], math.ceil(box.size[dim] / shards)

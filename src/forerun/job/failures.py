@@ -31,6 +31,11 @@ def explained_failures() -> Iterator[None]:
             raise RunFailedError(f"The disk is full ({cause}). {_DISK_ADVICE}") from error
         if isinstance(error, MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY):
             raise RunFailedError(f"Out of memory. {MEMORY_ADVICE}") from error
+        if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
+            cause = str(error).strip().partition("\n")[0]
+            raise RunFailedError(
+                f"Compiling failed ({cause}). Install a C compiler if there is none, or set train.compile = false."
+            ) from error
         if isinstance(error, OSError) and error.filename:
             raise InputError(f"{error.filename}: {error.strerror}.") from error
         raise

@@ -16,8 +16,10 @@ def is_hub_id(name: str) -> bool:
 
 
 def anchor_model_name(name: str, base: Path) -> str:
-    """Make a path absolute, and leave a preset or a hub id as it is."""
+    """Make a path absolute, and leave a preset or a hub id as it is. A run folder stands for its export."""
     path = base / Path(name).expanduser()
+    if (path / "run.json").is_file():
+        return str((path / "model").resolve())
     return name if is_hub_id(name) and not path.exists() else str(path.resolve())
 
 

@@ -6,7 +6,7 @@ Ranks are numbered with tp innermost, then cp, dp and pp, so that the busiest gr
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from forerun.job.errors import InputError
 from forerun.job.schema import LayoutSpec, Schedule, Sharding
@@ -94,7 +94,11 @@ class Devices:
 
     count: int
     per_node: int
-    kind: str  # "GPUs", "CPU processes" or "launched ranks"
+    kind: Literal["GPUs", "CPU processes", "launched ranks"]
+
+    @property
+    def fixed(self) -> bool:
+        return self.kind == "launched ranks"
 
 
 def complete_layout(spec: LayoutSpec, devices: Devices, sharding: Sharding, global_batch: int | None) -> Layout:
@@ -173,14 +177,13 @@ def layout_problems(layout: Layout, shape: Shape, global_batch: int | None) -> l
 
 
 def _device_problems(layout: Layout, devices: Devices) -> list[Problem]:
-    fixed = devices.kind == "launched ranks"
-    if layout.ranks == devices.count or (layout.ranks < devices.count and not fixed):
+    if layout.ranks == devices.count or (layout.ranks < devices.count and not devices.fixed):
         return []
     key = "dp" if layout.dp > 1 else max(("dp", "tp", "pp", "cp"), key=lambda axis: getattr(layout, axis))
     fitting, spare = divmod(devices.count, layout.ranks // getattr(layout, key))
     have = f"the limit is {devices.count}" if devices.kind == "CPU processes" else f"there are {devices.count}"
     reason = f"makes dp x tp x pp x cp = {layout.ranks:,} ranks, but {have} {devices.kind}"
-    return [Problem(key, reason, [fitting] if fitting and not (fixed and spare) else [])]
+    return [Problem(key, reason, [fitting] if fitting and not (devices.fixed and spare) else [])]
 
 
 def check_layout(layout: Layout, shape: Shape, global_batch: int | None, devices: Devices) -> None:

@@ -46,6 +46,20 @@ def overlay(base: Table, changes: Table) -> Table:
     return merged
 
 
+def edits(before: Job, after: Job) -> Table:
+    """The keys that `after` sets to something else."""
+    table: Table = {}
+    for key, (_, value) in differences(before.model_dump(), after.model_dump()).items():
+        if value is not None:
+            table = overlay(table, _nested(key, value))
+    return table
+
+
+def _nested(key: str, value: Any) -> Table:
+    name, _, rest = key.partition(".")
+    return {name: _nested(rest, value) if rest else value}
+
+
 def dotted(table: Table, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
         if isinstance(value, dict):
@@ -65,7 +79,9 @@ def _read_toml(path: Path) -> Table:
             raise InputError(f"{path} is over 16 MiB, so it is no job file. Text goes under [data] sources.")
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
-        raise InputError(f"{path}: {error.strerror}. `forerun init` writes a job file.") from error
+        raise InputError(
+            f"{path}: {error.strerror}. `forerun init` writes a job file; text goes under its [data] sources."
+        ) from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save the job file as UTF-8.") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -86,9 +102,7 @@ def _parse_override(override: str) -> Table:
         # A shell strips the quotes from ["a.txt","b.txt"].
         is_list = text.startswith("[") and text.endswith("]")
         value = [item.strip() for item in text[1:-1].split(",")] if is_list else text
-    for name in reversed(key.split(".")):
-        value = {name: value}
-    return dict(value)
+    return _nested(key, value)
 
 
 def _anchor_paths(table: Table, base: Path) -> Table:
@@ -116,7 +130,8 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "extra_forbidden":
         known = list(_known_keys(Job))
         misplaced = [other for other in known if other.rpartition(".")[2] == str(problem["loc"][-1]).lower()]
-        near = misplaced or difflib.get_close_matches(key.lower(), known, n=1, cutoff=0.7)
+        alike = [other for other in known if other.count(".") == key.count(".")]
+        near = misplaced or difflib.get_close_matches(key.lower(), alike, n=1, cutoff=0.8)
         return f"{key} is not a key. " + (f"Did you mean {near[0]}?" if near else "docs/job.md lists the keys.")
     message = problem["msg"].removeprefix("Value error, ")
     if isinstance(problem["input"], dict | list):

@@ -101,7 +101,7 @@ class TrainSpec(Section):
     checkpoint_every: StepsOrTime = "10 min"
     keep_checkpoints: Annotated[Count, Field(ge=2)] = 2
     max_hours: Hours | None = None
-    max_cost: PositiveFloat | None = None
+    max_cost: NonNegativeFloat | None = None
     tensorboard: bool = False
 
     @model_validator(mode="after")

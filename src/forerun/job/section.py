@@ -70,6 +70,6 @@ def _checked_time(value: Any) -> str:
 
 Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(parse_count)]
 CountFromZero = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(parse_count)]
-Hours = Annotated[float, Field(gt=0), BeforeValidator(_parse_hours)]
+Hours = Annotated[float, Field(ge=0), BeforeValidator(_parse_hours)]
 Time = Annotated[str, BeforeValidator(_checked_time)]
 StepsOrTime = Annotated[int | str, BeforeValidator(_parse_interval)]

@@ -38,7 +38,7 @@ class Mesh:
         self.expert_shards = self._axis(lambda p: (p.pp, p.tp, p.dp % ep, copy(p, True)))
         # Those that hold the same part of a weight.
         self.copies = self._axis(lambda p: (p.pp, p.tp, shard(p)))
-        self.unsplit_copies = self._axis(lambda p: (p.pp, shard(p)))
+        self.unsplit_copies = self._axis(lambda p: p.pp)
         self.expert_copies = self._axis(lambda p: (p.pp, p.tp, p.dp % ep, shard(p, True)))
         # Those whose parts make up one whole matrix.
         self.matrix = self._axis(lambda p: (p.pp, copy(p)))

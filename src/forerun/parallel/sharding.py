@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from forerun.counts import list_weights
-from forerun.counts.boxes import shard_dim
+from forerun.counts.boxes import shard_dim, tensor_split_dim
 from forerun.job.schema import Sharding
 from forerun.model.moe import Experts
 from forerun.parallel.axis import Axis, Traffic
@@ -49,21 +49,17 @@ class _ReduceScatter(_Counted):
 
 def apply_sharding(stage: Stage, mesh: Mesh) -> None:
     layout, present = mesh.layout, dict(stage.named_parameters())
-    dims = {
-        present[weight.name]: shard_dim(weight, layout)
-        for weight in list_weights(stage.shape)
-        if weight.name in present
-    }
+    weights = {present[weight.name]: weight for weight in list_weights(stage.shape) if weight.name in present}
     # Rotations stay in FP32, and gradients are summed in it.
     precision = MixedPrecisionPolicy(stage.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    unsharded: set[nn.Parameter] = set()
+    unsharded = {parameter for parameter, weight in weights.items() if tensor_split_dim(weight) is None}
 
     def shard(module: nn.Module, axis: Axis, outermost: bool = False) -> None:
         sharded: Any = fully_shard(
             module,
             mesh=DeviceMesh.from_group(axis.group, mesh.device.type),
             reshard_after_forward=layout.sharding in ("full", "hybrid") and not outermost,
-            shard_placement_fn=lambda weight: Shard(dims[weight]),
+            shard_placement_fn=lambda parameter: Shard(shard_dim(weights[parameter], layout)),
             mp_policy=precision,
             ignored_params=unsharded,
         )

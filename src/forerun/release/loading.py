@@ -10,7 +10,6 @@ from forerun.job.errors import InputError
 from forerun.job.files import folder_written_whole
 from forerun.job.hub import weights_folder
 from forerun.job.like import published_shape
-from forerun.job.load import load_job
 from forerun.job.shape import complete_shape
 from forerun.model.decoder import Decoder, empty_decoder
 from forerun.model.hf import export_weights, import_weights
@@ -60,6 +59,6 @@ def _open_checkpoint(run: RunFolder, listener: Listener, device: torch.device) -
     step = last_whole_checkpoint(run, listener.say)
     assert step is not None
     listener.say(f"The run is not finished: using its checkpoint of step {step:,}.")
-    decoder = empty_decoder(complete_shape(load_job(run.job_file).model), device)
+    decoder = empty_decoder(complete_shape(run.job().model), device)
     StoredParts(checkpoint_folder(run, step)).load(whole_parts(decoder))
     return LanguageModel(decoder, Tokenizer.open(str(run.tokenizer)))

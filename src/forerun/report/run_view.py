@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import tomli_w
 from numpy.typing import NDArray
 
 from forerun.counts import params_total
 from forerun.job.errors import InputError
 from forerun.job.hub import read_json_object
-from forerun.job.load import dotted, load_job
+from forerun.job.load import dotted
 from forerun.job.shape import complete_shape
 from forerun.report.units import compact
 from forerun.runs.figures import run_figures
@@ -34,6 +35,8 @@ class RunView:
 
 def view_of(run: RunFolder, name: str, colour: str) -> RunView:
     identity = run.identity()
+    if run.has_begun():
+        run.check_records()
     figures = read_json_object(run.summary_file) if run.summary_file.exists() else run_figures(run)
     if not figures["steps"]:
         raise InputError(f"{run.path} has taken no step yet, so there is nothing to report.")
@@ -45,7 +48,7 @@ def view_of(run: RunFolder, name: str, colour: str) -> RunView:
         for curve in _CURVES:
             if (value := getattr(record, curve)) is not None:
                 points[curve].append((tokens, value))
-    job = load_job(run.job_file)
+    job = run.job()
     shape = complete_shape(job.model)
     experts = f", {shape.moe.experts} experts" if shape.moe else ""
     return RunView(
@@ -53,7 +56,7 @@ def view_of(run: RunFolder, name: str, colour: str) -> RunView:
         colour=colour,
         headline=f"{compact(params_total(shape))} parameters ({shape.layers} layers of width {shape.hidden}{experts}), "
         f"{compact(figures['tokens'])} tokens in {figures['steps']:,} steps, on {figures['hardware']}",
-        job_text=run.job_file.read_text(encoding="utf-8"),
+        job_text=tomli_w.dumps(identity.job),
         settings=dict(dotted(job.model_dump(mode="json", exclude_none=True)))
         | {"text fingerprint": identity.data_fingerprint, "tokenizer fingerprint": identity.tokenizer_fingerprint},
         figures=figures | {"params_total": params_total(shape)},

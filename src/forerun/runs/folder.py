@@ -12,6 +12,8 @@ from pydantic import BaseModel, ValidationError
 from forerun.job.errors import InputError
 from forerun.job.files import write_atomically
 from forerun.job.hub import read_json_object
+from forerun.job.load import Table, validate_job
+from forerun.job.schema import Job
 
 FORMAT_VERSION = 1
 _LOCK_NAME = ".lock"
@@ -20,16 +22,14 @@ Record = TypeVar("Record", bound=BaseModel)
 
 
 class Identity(BaseModel):
-    """run.json: marks the folder as a run, and names by content what the run was started from."""
+    """run.json: marks the folder as a run, names by content what it was started from, and has the job as last run."""
 
     format_version: int = FORMAT_VERSION
     data_fingerprint: str | None = None
     tokenizer_fingerprint: str | None = None
     weights_fingerprint: str | None = None
     exported_step: int | None = None
-
-    def text_and_tokenizer(self) -> tuple[str | None, str | None]:
-        return self.data_fingerprint, self.tokenizer_fingerprint
+    job: Table = {}  # job.toml may have been edited since
 
 
 def read_record(kind: type[Record], path: Path) -> Record:
@@ -78,6 +78,14 @@ class RunFolder:
                 "Upgrade Forerun."
             )
         return read_record(Identity, self.identity_file)
+
+    def job(self) -> Job:
+        return validate_job(self.identity().job, str(self.identity_file))
+
+    def check_records(self) -> None:
+        for path in (self.ledger_file, self.metrics_file):
+            if not path.exists():
+                raise InputError(f"{path} is missing, and the run's figures need it. Copy the whole run folder.")
 
     def validation_texts(self) -> list[str]:
         with self.validation_file.open(encoding="utf-8") as file:

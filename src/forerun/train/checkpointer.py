@@ -43,7 +43,12 @@ class Checkpointer:
     def _copy(self, parts: Mapping[str, Part]) -> bool:
         on_gpu = self._mesh.device.type == "cuda"
         if not self._copies:
-            if sum(part.tensor.nbytes for part in parts.values()) * self._ranks_on_host > free_host_bytes() / 2:
+            sizes = [part.tensor.nbytes for part in parts.values()]
+            # Pinned blocks are rounded up to a power of two.
+            if (
+                sum(1 << (size - 1).bit_length() if on_gpu else size for size in sizes) * self._ranks_on_host
+                > free_host_bytes() / 2
+            ):
                 return False
             self._copies = {
                 name: Part(torch.empty(box.size, pin_memory=on_gpu), box) for name, (_, box) in parts.items()

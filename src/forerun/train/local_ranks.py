@@ -7,6 +7,7 @@ if the process that started them is killed.
 
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -26,6 +27,7 @@ from pydantic import BaseModel
 
 from forerun.job.errors import InputError, RunFailedError, StoppedBySignalError
 from forerun.job.failures import explained_failures
+from forerun.job.section import parse_seconds
 from forerun.runs.folder import write_record
 from forerun.runs.news import News, Tell
 from forerun.train.orders import Orders
@@ -48,7 +50,8 @@ class _Failure(BaseModel):
 
 def run_local_ranks(orders: Orders, tell: Tell) -> None:
     with tempfile.TemporaryDirectory(prefix="forerun-") as name:
-        folder, signals = Path(name), []
+        folder = Path(name)
+        signals: list[int] = []
         write_record(orders, folder / "orders.json")
         threads = max(1, torch.get_num_threads() // orders.job.layout.ranks)
         reading, writing = os.pipe()
@@ -66,7 +69,7 @@ def run_local_ranks(orders: Orders, tell: Tell) -> None:
         def signal_all(number: int) -> None:
             signals.append(number)
             with suppress(ProcessLookupError):
-                os.killpg(process.pid, number)
+                os.killpg(process.pid, signal.SIGTERM)  # SIGINT would give a traceback while torch is imported
 
         ended = False
         with process, os.fdopen(reading, "rb") as lines:
@@ -74,6 +77,8 @@ def run_local_ranks(orders: Orders, tell: Tell) -> None:
                 with catching_stop_signals(signal_all):
                     for news in (News.model_validate_json(line) for line in lines if line.endswith(b"\n")):
                         ended = ended or news.ending is not None
+                        if signals and news.ending and news.ending.stopped_by == "SIGTERM":
+                            news.ending.stopped_by = signal.Signals(signals[0]).name
                         tell(news)
             finally:
                 with suppress(ProcessLookupError):
@@ -132,7 +137,7 @@ def _verdict(ranks: list[Any], folder: Path, hang_timeout: str) -> _Failure:
             hint = " The system does that when memory runs out." if how == "SIGKILL" else ""
             return _Failure(kind="lost", text=f"Rank {rank} ended with {how}.{hint}")
     silent = [str(rank) for rank, process in enumerate(ranks) if process.exitcode is None]
-    if silent and any(words in failures[0].text.lower() for words in ("timed out", "timeout")):
+    if silent and (not failures or re.search("timed out|timeout", failures[0].text, re.IGNORECASE)):
         return _Failure(kind="lost", text=f"Rank {', '.join(silent)} did not answer within {hang_timeout}.")
     return failures[0]
 
@@ -143,7 +148,6 @@ def _start_and_watch(folder: Path, pipe: int) -> None:
 
     keep_to_loopback()
     orders = Orders.model_validate_json((folder / "orders.json").read_bytes())
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     start = partial(multiprocessing.get_context("fork").Process, target=_rank_main)
     ranks = [start(args=(orders, rank, folder, pipe)) for rank in range(orders.job.layout.ranks)]
     for process in ranks:
@@ -151,13 +155,15 @@ def _start_and_watch(folder: Path, pipe: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     _end_with_standard_input()
-    while not any(process.exitcode for process in ranks):
-        if not (running := [process.sentinel for process in ranks if process.exitcode is None]):
-            return
-        wait(running)
-    deadline = time.monotonic() + _GRACE_SECONDS
-    for process in ranks:
-        process.join(max(0, deadline - time.monotonic()))
+    wait([process.sentinel for process in ranks])
+    # No one waits for a rank that hangs after the last collective, so that case is timed here.
+    deadline = time.monotonic() + parse_seconds(orders.job.layout.hang_timeout)
+    while (running := [one.sentinel for one in ranks if one.exitcode is None]) and time.monotonic() < deadline:
+        if any(process.exitcode for process in ranks):
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        wait(running, max(0, deadline - time.monotonic()))
+    if all(process.exitcode == 0 for process in ranks):
+        return
     write_record(_verdict(ranks, folder, orders.job.layout.hang_timeout), folder / "verdict.json")
     for process in ranks:
         process.kill()

@@ -137,7 +137,7 @@ class RunSupervisor:
         self._checkpointer.wait()
         # No rank leaves before the first has logged this step and finished the checkpoint.
         self._tell(self._census.take())
-        raise RunFailedError(f"{what}. Lower train.lr and run the command again: it goes on from the last checkpoint.")
+        raise RunFailedError(f"{what}. Lower train.lr and run again: finished checkpoints are kept.")
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:

@@ -24,10 +24,11 @@ from forerun.runs.checkpoints import checkpoint_folder, clear_after, last_whole_
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import Attempt, Ledger
 from forerun.runs.listener import Listener
-from forerun.runs.metrics import drop_steps_after
-from forerun.runs.news import Ending
+from forerun.runs.metrics import drop_steps_after, read_steps
+from forerun.runs.news import Ending, Tell
 from forerun.train.local_ranks import RankLostError, run_local_ranks
 from forerun.train.orders import Limit, Orders
+from forerun.train.supervisor import MAX_SKIPPED_IN_A_ROW
 from forerun.train.torchrun import Torchrun
 from forerun.train.trainer import train_rank
 
@@ -113,13 +114,15 @@ def _attempt(setting: Setting, accounts: Accounts) -> Ending:
         attempt=accounts.index,
         limit=limit,
     )
-    if job.layout.ranks == 1:
-        train_rank(orders, torch.device(setting.machine.kind), 0, accounts.receive)
-    elif setting.torchrun:
-        setting.torchrun.lead(orders, accounts.receive)
-    else:
-        setting.listener.stage(f"Starting {job.layout.ranks} ranks")
-        run_local_ranks(orders, accounts.receive)
+    try:
+        _run_ranks(setting, orders, accounts.receive)
+    except RunFailedError:
+        after = [record.skipped for record in read_steps(run.metrics_file) if record.step > step]
+        if step and len(after) >= MAX_SKIPPED_IN_A_ROW and all(after):
+            # Skipped steps change nothing, so these weights would fail in the same way for ever.
+            clear_after(run, step - 1)
+            accounts.note("damaged_checkpoint", f"Checkpoint {step:,} gave no finite step, and is set aside.")
+        raise
 
     ending = accounts.ending
     assert ending is not None
@@ -127,11 +130,24 @@ def _attempt(setting: Setting, accounts: Accounts) -> Ending:
         message = f"Saved step {ending.step:,} after {ending.stopped_by}. The same command goes on from there."
         raise StoppedBySignalError(message, signal.Signals[ending.stopped_by])
     if ending.stopped_by != "steps":
-        accounts.note("stopped", f"train.{ending.stopped_by} was reached at step {ending.step:,}. Raise it to go on.")
+        accounts.note(
+            "stopped",
+            f"train.{ending.stopped_by} was reached at step {ending.step:,}. To go on, raise it, or set it to 0 for none.",
+        )
     setting.listener.stage("Exporting")
     with accounts.phase("export"):
         _export(setting, ending.step)
     return ending
+
+
+def _run_ranks(setting: Setting, orders: Orders, tell: Tell) -> None:
+    if setting.job.layout.ranks == 1:
+        train_rank(orders, torch.device(setting.machine.kind), 0, tell)
+    elif setting.torchrun:
+        setting.torchrun.lead(orders, tell)
+    else:
+        setting.listener.stage(f"Starting {setting.job.layout.ranks} ranks")
+        run_local_ranks(orders, tell)
 
 
 def _limit(setting: Setting, spent: Ledger) -> Limit | None:

@@ -9,7 +9,7 @@ from typing import Any
 from forerun.job.data_spec import EXAMPLE_SOURCE
 from forerun.job.errors import InputError
 from forerun.job.failures import explained_failures
-from forerun.job.load import load_job
+from forerun.job.load import edits, load_job
 from forerun.job.schema import Job
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
@@ -19,6 +19,10 @@ Json = dict[str, Any]
 
 _SILENT = Listener()
 _TEMPLATES = Path(__file__).with_name("templates")
+
+
+def _listed(paths: AnyPath | Sequence[AnyPath]) -> Sequence[AnyPath]:
+    return [paths] if isinstance(paths, str | PathLike) else paths
 
 
 @explained_failures()
@@ -49,13 +53,15 @@ def train(
 
 
 def _job_and_run(job: Path | None, out: Path | None, overrides: Sequence[str]) -> tuple[Job, RunFolder]:
-    if job and RunFolder(job).exists():
-        if out and out.resolve() != job.resolve():
-            return load_job(RunFolder(job).job_file, overrides), RunFolder(out)
-        return load_job(None if RunFolder(job).has_begun() else RunFolder(job).job_file, overrides), RunFolder(job)
+    if job and job.name == "job.toml" and RunFolder(job.parent).exists():
+        job = job.parent
+    if job and (run := RunFolder(job)).exists():
+        if not run.has_begun() or (out and out.resolve() != job.resolve()):
+            return load_job(run.job_file, overrides), RunFolder(out or job)
+        # Only what was edited counts as given, so that the layout is chosen anew for this machine.
+        return load_job(None, overrides, edits(run.job(), load_job(run.job_file))), run
     if job:
-        own_folder = job.name == "job.toml" and RunFolder(job.parent).exists()
-        return load_job(job, overrides), RunFolder(out or (job.parent if own_folder else Path("runs", job.stem)))
+        return load_job(job, overrides), RunFolder(out or Path("runs", job.stem))
     if out and RunFolder(out).has_begun():
         return load_job(None, overrides), RunFolder(out)
     return load_job(None, overrides, {"data": {"sources": [EXAMPLE_SOURCE]}}), RunFolder(out or Path("runs/example"))
@@ -70,16 +76,18 @@ def prepare(
 
     given = load_job(Path(job), overrides)
     folder = Path(out or Path("runs", f"{Path(job).stem}-data"))
+    if (run := RunFolder(folder.resolve().parent)).exists() and run.has_begun() and folder.resolve() == run.data:
+        raise InputError(f"{folder} is the text of a run. Choose another --out.")
     prepared = prepare_text(given.data, spell_out(given.model), folder, listener)
     return prepared.summary() | {"folder": str(prepared.folder), "report": str(prepared.folder / DATA_PAGE)}
 
 
 @explained_failures()
-def report(runs: Sequence[AnyPath], out: AnyPath | None = None) -> Path:
+def report(runs: AnyPath | Sequence[AnyPath], out: AnyPath | None = None) -> Path:
     """One run's page, or several runs overlaid."""
     from forerun.report.run_page import write_run_page
 
-    folders = [RunFolder(Path(run)) for run in runs]
+    folders = [RunFolder(Path(run)) for run in _listed(runs)]
     page = Path(out) if out else folders[0].report_file if len(folders) == 1 else Path("comparison.html")
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {page} should name an .html file.")
@@ -101,6 +109,8 @@ def generate(
     from forerun.release.generate import Sampling, generate_text
     from forerun.release.loading import open_model
 
+    if prompt != prompt.encode(errors="replace").decode():
+        raise InputError("The prompt is not valid UTF-8.")
     sampling = Sampling(max_tokens, temperature, top_p, seed)
     opened = open_model(str(model), listener)
     listener.stage("Generating")
@@ -109,14 +119,14 @@ def generate(
 
 @explained_failures()
 def evaluate(
-    model: AnyPath, text: Sequence[AnyPath], overrides: Sequence[str] = (), listener: Listener = _SILENT
+    model: AnyPath, text: AnyPath | Sequence[AnyPath], overrides: Sequence[str] = (), listener: Listener = _SILENT
 ) -> Json:
     """`overrides` may set the `data` keys that say how files are read."""
     from forerun.data import read_texts
     from forerun.release.evaluate import evaluate_texts
     from forerun.release.loading import open_model
 
-    data = load_job(None, overrides, {"data": {"sources": [str(name) for name in text]}}).data
+    data = load_job(None, overrides, {"data": {"sources": [str(name) for name in _listed(text)]}}).data
     score = evaluate_texts(open_model(str(model), listener), read_texts(data), listener)
     counts = {"documents": score.documents, "tokens": score.tokens, "bytes": score.text_bytes}
     return {"loss": score.loss, "bits_per_byte": score.bits_per_byte} | counts

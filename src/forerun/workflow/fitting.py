@@ -19,7 +19,7 @@ _MOST_MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 65536}
 _MICRO_BATCHES_A_STAGE = 4
 
 
-def possible_shapes(job: Job, vocab: int, seq_len: int) -> list[Shape]:
+def _possible_shapes(job: Job, vocab: int, seq_len: int) -> list[Shape]:
     """Smallest first. Raises if the keys allow no shape that can be exported."""
     model = job.model
     keys = {"vocab": max(model.vocab or 0, vocab), "context": max(model.context or 0, seq_len)}
@@ -37,17 +37,18 @@ def possible_shapes(job: Job, vocab: int, seq_len: int) -> list[Shape]:
     return shapes
 
 
-def check_some_shape_works(job: Job, machine: Machine) -> None:
-    """Before the text is known, and with it the shape, if the job leaves that open."""
-    errors = []
-    for shape in possible_shapes(job, job.model.vocab or 1024, seq_len=1):
+def workable_shapes(job: Job, machine: Machine, vocab: int, seq_len: int) -> list[Shape]:
+    """Those of the possible shapes that the layout can split. Raises if there is none."""
+    shapes, errors = [], []
+    for shape in _possible_shapes(job, vocab, seq_len):
         try:
             layout_for(job, shape, machine, job.train.global_batch)
+            shapes.append(shape)
         except InputError as error:
             errors.append(error)
-        else:
-            return
-    raise errors[0]
+    if not shapes:
+        raise errors[0]
+    return shapes
 
 
 def layout_for(job: Job, shape: Shape, machine: Machine, global_batch: int | None) -> Layout:
@@ -85,7 +86,7 @@ def _value_bytes(precision: Precision) -> int:
 
 
 def largest_micro_batch(job: ResolvedJob, machine: Machine) -> int:
-    """A divisor of a rank's rows, so that one compiled size serves."""
+    """The fewest micro-batches that fit, as even as they can be."""
     layout = job.layout
     rows = layout.rows_per_rank(job.train.global_batch)
     most_tokens = _MOST_MICRO_BATCH_TOKENS[machine.kind] * layout.tp * layout.cp
@@ -93,9 +94,8 @@ def largest_micro_batch(job: ResolvedJob, machine: Machine) -> int:
         rows // (_MICRO_BATCHES_A_STAGE * layout.pp) if layout.pp > 1 else rows, most_tokens // job.train.seq_len
     )
     usable_bytes = _USABLE_MEMORY * _bytes_a_rank(machine, layout)
-    return next(
-        (size for size in range(most, 1, -1) if rows % size == 0 and _needed_bytes(job, size) < usable_bytes), 1
-    )
+    fitting = next((size for size in range(most, 1, -1) if _needed_bytes(job, size) < usable_bytes), 1)
+    return math.ceil(rows / math.ceil(rows / fitting))
 
 
 def check_memory(job: ResolvedJob, machine: Machine) -> None:

@@ -8,7 +8,7 @@ from forerun.job.errors import InputError
 from forerun.job.files import hash_file
 from forerun.job.hub import weight_files, weights_folder
 from forerun.job.like import spell_out
-from forerun.job.load import Table, differences, load_job, overlay, validate_job
+from forerun.job.load import Table, differences, overlay, validate_job
 from forerun.job.schema import Job, ModelSpec
 from forerun.job.shape import complete_shape
 from forerun.runs.folder import RunFolder
@@ -23,12 +23,11 @@ def fingerprint_weights(name: str) -> str:
 
 
 def continued_job(run: RunFolder, given: Job, listener: Listener) -> Job:
-    stored = load_job(run.job_file)
+    run.check_records()
+    stored = run.job()
     _check_same_model(run, stored.model, _reachable(given.model, stored.model, listener))
     base = stored.model_dump(exclude_none=True, exclude={"layout": True, "train": {"micro_batch"}})
     changes = given.model_dump(exclude_unset=True, exclude={"model": True})
-    if changes.get("train", {}).get("precision") == "auto":
-        del changes["train"]["precision"]
     if given.model.weights and Path(given.model.weights).exists():
         changes["model"] = {"weights": given.model.weights}
     job = validate_job(overlay(base, changes), str(run.job_file))
@@ -64,7 +63,7 @@ def _check_same_model(run: RunFolder, stored: ModelSpec, given: ModelSpec) -> No
     # These can be spelled in several ways, so they are compared once the shape is complete.
     loose = dict.fromkeys(("window", "global_every", "global_layers", "context", "vocab"))
     _refuse(run, {"model": before | loose}, {"model": after | loose})
-    after["context"] = max(after["context"], min(before["context"], load_job(run.job_file).train.seq_len or 0))
+    after["context"] = max(after["context"], min(before["context"], run.job().train.seq_len or 0))
     if given.like:
         after["vocab"] = max(after["vocab"], before["vocab"])
     shapes = (complete_shape(ModelSpec.model_validate(keys)).model_dump() for keys in (before, after))

@@ -1,6 +1,6 @@
 """Choose what a job leaves unset, to suit its text and the machine.
 
-The shape follows from a nominal speed, so one job on one machine gives one model, whatever its layout.
+The shape follows from a nominal speed, so one job on one machine gives one model.
  Only a length that is left
 unset, and that the text does not limit, follows from a measured speed.
 """
@@ -10,11 +10,12 @@ from dataclasses import dataclass
 
 from forerun.counts import flops_per_token, params_active, state_bytes
 from forerun.job.errors import InputError
+from forerun.job.layout import Layout, complete_layout
 from forerun.job.machine import Machine
 from forerun.job.resolved import Precision, ResolvedJob, ResolvedTrain
 from forerun.job.schema import Job, TrainSpec
 from forerun.job.shape import Shape
-from forerun.workflow.fitting import largest_micro_batch, layout_for, possible_shapes
+from forerun.workflow.fitting import largest_micro_batch, layout_for, workable_shapes
 
 _BUDGET_SECONDS = {"cpu": 150, "cuda": 1800}
 _NOMINAL_FLOPS_PER_CPU_THREAD = 60e9
@@ -75,11 +76,20 @@ def resolve(job: Job, text: Text, machine: Machine, flops_per_s: float) -> Resol
 
 
 def _nominal_flops_per_s(machine: Machine) -> float:
-    return _NOMINAL_GPU_FLOPS if machine.kind == "cuda" else _NOMINAL_FLOPS_PER_CPU_THREAD * machine.threads
+    if machine.kind == "cuda":
+        return _NOMINAL_GPU_FLOPS
+    return _NOMINAL_FLOPS_PER_CPU_THREAD * machine.threads * (machine.devices.per_node if machine.devices.fixed else 1)
+
+
+def _layout_alone(job: Job, machine: Machine) -> Layout:
+    """Before the shape and the batch are known."""
+    return complete_layout(job.layout, machine.devices, "none", job.train.global_batch)
 
 
 def _budget_seconds(job: Job, machine: Machine) -> float:
-    limits_hours = [job.train.max_hours] if job.train.max_hours else []
+    """Of one device's time."""
+    devices = _layout_alone(job, machine).ranks if machine.kind == "cuda" else 1
+    limits_hours = [job.train.max_hours * devices] if job.train.max_hours else []
     if job.train.max_cost and job.cluster.price_per_gpu_hour:
         limits_hours.append(job.train.max_cost / job.cluster.price_per_gpu_hour)
     # The margin lets the learning rate finish its decay before the limit.
@@ -122,18 +132,19 @@ def _choose_shape(job: Job, text: Text, machine: Machine, seq_len: int) -> Shape
         fits = state_bytes(shape, train.optimizer) < machine.free_memory_bytes / 2
         return fits and tokens >= _MIN_TOKENS_PER_PARAMETER[machine.kind] * params_active(shape)
 
-    shapes = possible_shapes(job, text.tokenizer_vocab, seq_len)
+    shapes = workable_shapes(job, machine, text.tokenizer_vocab, seq_len)
     return next(filter(suits, reversed(shapes)), shapes[0])
 
 
 def _choose_batch(job: Job, text: Text, machine: Machine, seq_len: int, wanted_tokens: float | None) -> int:
     """Tokens a batch grow with the square root of the run's tokens."""
     train, least = job.train, 2048 if machine.kind == "cpu" else 16384
-    launched_ranks = machine.devices.count if machine.devices.kind == "launched ranks" else 1
     # With steps given, batch = 2 x sqrt(steps x batch) solves to 4 x steps.
     batch_tokens = 4 * train.steps if train.steps and machine.kind == "cuda" else 2 * math.sqrt(wanted_tokens or 0)
     batch_tokens = min(max(batch_tokens, least), 2**22, max(text.train_tokens / 16, _MIN_BATCH_TOKENS))
-    return max(_power_of_two(batch_tokens / seq_len), job.layout.dp or job.layout.ep, launched_ranks)
+    # Each data-parallel rank needs a row. Only GPUs that no one asked for can be left idle instead.
+    least_rows = _layout_alone(job, machine).dp if job.layout.dp or machine.devices.fixed else job.layout.ep
+    return max(_power_of_two(batch_tokens / seq_len), least_rows)
 
 
 def _check_text_fills_a_batch(text: Text, seq_len: int, global_batch: int, chosen: bool) -> None:

@@ -8,7 +8,6 @@ from forerun.data import Prepared, SourceMissingError, Tokenizer, is_prepared, i
 from forerun.job.data_spec import EXAMPLE_SOURCE, DataSpec
 from forerun.job.errors import InputError
 from forerun.job.files import write_atomically
-from forerun.job.load import load_job
 from forerun.job.schema import ModelSpec
 from forerun.report.data_page import write_data_page
 from forerun.runs.folder import RunFolder
@@ -64,15 +63,15 @@ def text_of_run(run: RunFolder, data: DataSpec, vocab: int, listener: Listener) 
         raise InputError(f"data.tokenizer is not the tokenizer of {run.path}. Restore it, or choose another --out.")
     own = _own_text(run, listener)
     # The example's text differs between Python versions, and is nothing that its user can change.
-    current = own if own and data.sources == [EXAMPLE_SOURCE] and data == load_job(run.job_file).data else None
+    current = own if own and data.sources == [EXAMPLE_SOURCE] and data == run.job().data else None
     try:
         current = current or _current_text(run, data, vocab, own, listener)
     except SourceMissingError as error:
         if own is None:
-            raise
+            raise InputError(f"{error} If the text has moved, add --set data.sources=ITS/NEW/PLACE.") from error
         listener.say(f"{error} Going on with the text that was prepared in {run.data}.")
         current = own
-    if (current.fingerprint, current.manifest["tokenizer_fingerprint"]) != identity.text_and_tokenizer():
+    if not _is_runs_text(current, run):
         way_out = f", or go on with the old text: --set data.sources={run.data}" if own else ""
         raise InputError(
             f"The text (data.sources, or how [data] prepares it) is not what {run.path} was trained on. "
@@ -83,10 +82,17 @@ def text_of_run(run: RunFolder, data: DataSpec, vocab: int, listener: Listener) 
 
 def _own_text(run: RunFolder, listener: Listener) -> Prepared | None:
     try:
-        return Prepared.open(run.data) if is_prepared(run.data) else None
+        own = Prepared.open(run.data) if is_prepared(run.data) else None
     except InputError as error:
         listener.say(str(error))
         return None
+    return own if own and _is_runs_text(own, run) else None
+
+
+def _is_runs_text(prepared: Prepared, run: RunFolder) -> bool:
+    identity = run.identity()
+    found = prepared.fingerprint, prepared.manifest["tokenizer_fingerprint"]
+    return found == (identity.data_fingerprint, identity.tokenizer_fingerprint)
 
 
 def _available(name: str) -> bool:
@@ -101,7 +107,7 @@ def _current_text(run: RunFolder, data: DataSpec, vocab: int, own: Prepared | No
     try:
         spec = data.model_copy(update={"tokenizer": str(run.tokenizer)})
         current = prepare(spec, again, on_progress=listener.stage)
-        if own is None and again.exists() and current.fingerprint == run.identity().data_fingerprint:
+        if own is None and again.exists() and _is_runs_text(current, run):
             shutil.rmtree(run.data, ignore_errors=True)
             return Prepared.open(again.rename(run.data))
         return current

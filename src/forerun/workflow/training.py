@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,7 +15,7 @@ from forerun.job.files import folder_written_whole, write_atomically
 from forerun.job.hub import read_json_object, weights_folder
 from forerun.job.layout import Layout
 from forerun.job.like import spell_out
-from forerun.job.load import differences, load_job
+from forerun.job.load import differences
 from forerun.job.machine import Machine, Peak
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
@@ -27,13 +28,17 @@ from forerun.train.device import find_machine, find_peak
 from forerun.train.torchrun import Torchrun
 from forerun.train.trial import sustained_flops_per_s
 from forerun.workflow.attempts import Setting, train_and_export
-from forerun.workflow.fitting import check_memory, check_some_shape_works
+from forerun.workflow.fitting import check_memory, workable_shapes
 from forerun.workflow.resume import continued_job, fingerprint_weights
 from forerun.workflow.sizing import Text, precision_on, resolve
 from forerun.workflow.summary import summarise
 from forerun.workflow.text import prepare_text, text_of_run, write_validation
 
 _EXPECTED_MFU = 0.3
+_WITHOUT_EFFECT_ON_RESULT = (
+    *("layout.", "cluster.", "train.steps", "train.micro_batch", "train.compile", "train.max_", "train.tensorboard"),
+    *("train.checkpoint_every", "train.keep_checkpoints", "train.validate_every"),
+)
 # Under torchrun, the rank 0 before a restart may still be on its way out.
 _TORCHRUN_LOCK_SECONDS = 30
 
@@ -57,6 +62,8 @@ def _lead(run: RunFolder, given: Job, listener: Listener, started: float, torchr
     job = (
         continued_job(run, given, listener) if resuming else given.model_copy(update={"model": spell_out(given.model)})
     )
+    if (given.model.context or math.inf) < (given.train.seq_len or 0):
+        raise InputError(f"model.context = {given.model.context} is less than train.seq_len = {given.train.seq_len}.")
     _check_before_preparing(job, machine)
     preparing = time.perf_counter()
     if resuming:
@@ -69,14 +76,17 @@ def _lead(run: RunFolder, given: Job, listener: Listener, started: float, torchr
     listener.stage("Measuring the machine")
     peak = find_peak(machine.kind, machine.name, precision_on(machine, job.train))
     resolved = _sized(job, Text(prepared.train_tokens, prepared.tokenizer.vocab_size), machine, peak)
-    if resuming and (summary := _summary_if_finished(run, resolved)):
+    changes = _changes(run, resolved) if resuming else {}
+    if resuming and (summary := _summary_if_finished(run, resolved, changes)):
         listener.say(f"{run.path} is finished. To train further, raise train.steps.")
         return summary
-    changes = _changes(run, resolved) if resuming else []
+    if resuming:
+        _check_can_go_on(run, resolved)
     check_memory(resolved, machine)
     if not resuming:
         _record_origin(run, resolved, prepared)
     run.summary_file.unlink(missing_ok=True)
+    run.update_identity(job=resolved.table())
     write_atomically(run.job_file, resolved.toml())
     write_validation(run, prepared, resolved.train.validation_bytes)
     # Local CPU ranks share the threads whose peak was measured.
@@ -87,7 +97,7 @@ def _lead(run: RunFolder, given: Job, listener: Listener, started: float, torchr
 
     seconds = {"start_up": time.perf_counter() - started - prepare_seconds, "prepare": prepare_seconds}
     try:
-        ending = train_and_export(setting, seconds, changes)
+        ending = train_and_export(setting, seconds, list(changes.values()))
     except RunFailedError:
         with suppress(OSError, InputError):  # the disk may be full, or no step taken
             write_run_page([run], run.report_file)
@@ -105,13 +115,14 @@ def _sized(job: Job, text: Text, machine: Machine, peak: Peak) -> ResolvedJob:
     if machine.kind == "cpu" and resolve(job, text, machine, 0.05 * peak.flops_per_s) != resolved:
         alone = resolved.model_copy(update={"layout": Layout(recompute=job.layout.recompute)})
         check_memory(alone, machine)
-        return resolve(job, text, machine, sustained_flops_per_s(alone))
+        ranks_here = machine.devices.per_node if machine.devices.fixed else 1
+        return resolve(job, text, machine, ranks_here * sustained_flops_per_s(alone))
     return resolved
 
 
 def _check_before_preparing(job: Job, machine: Machine) -> None:
     """Preparing can take long, so what can be refused without the text is refused first."""
-    check_some_shape_works(job, machine)
+    workable_shapes(job, machine, job.model.vocab or 1024, seq_len=1)
     if job.train.max_cost and job.cluster.price_per_gpu_hour is None:
         raise InputError("train.max_cost needs cluster.price_per_gpu_hour.")
     if job.train.tensorboard and importlib.util.find_spec("tensorboard") is None:
@@ -126,7 +137,7 @@ def _check_vocab(job: Job, prepared: Prepared, explicit: bool) -> None:
         )
 
 
-def _changes(run: RunFolder, resolved: ResolvedJob) -> list[str]:
+def _check_can_go_on(run: RunFolder, resolved: ResolvedJob) -> None:
     reached = max(checkpoint_steps(run), default=0)
     if run.model.exists() and not reached:
         raise InputError(
@@ -137,16 +148,26 @@ def _changes(run: RunFolder, resolved: ResolvedJob) -> list[str]:
         raise InputError(
             f"{run.path} is at step {reached:,}, past this job's {resolved.train.steps:,}. Choose another --out."
         )
+
+
+def _changes(run: RunFolder, resolved: ResolvedJob) -> dict[str, str]:
     sections = {"train", "layout", "cluster"}
-    changed = differences(load_job(run.job_file).model_dump(include=sections), resolved.model_dump(include=sections))
-    return [f"{key} changed from {old} to {new}." for key, (old, new) in changed.items()]
+    changed = differences(run.job().model_dump(include=sections), resolved.model_dump(include=sections))
+    return {key: f"{key} changed from {old} to {new}." for key, (old, new) in changed.items()}
 
 
-def _summary_if_finished(run: RunFolder, resolved: ResolvedJob) -> dict[str, Any] | None:
+def _summary_if_finished(run: RunFolder, resolved: ResolvedJob, changes: dict[str, str]) -> dict[str, Any] | None:
     if not (run.summary_file.exists() and run.model.exists() and run.report_file.exists()):
         return None
     summary = read_json_object(run.summary_file)
-    return summary | {"run": str(run.path)} if summary.get("steps") == resolved.train.steps else None
+    if summary.get("steps") != resolved.train.steps:
+        return None
+    # The old result must not pass for that of other settings.
+    if unapplied := [text for key, text in changes.items() if not key.startswith(_WITHOUT_EFFECT_ON_RESULT)]:
+        raise InputError(
+            f"{run.path} is finished, but {' '.join(unapplied)} Choose another --out, or raise train.steps."
+        )
+    return summary | {"run": str(run.path)}
 
 
 def _record_origin(run: RunFolder, job: ResolvedJob, prepared: Prepared) -> None:
@@ -178,7 +199,9 @@ def _announcement(setting: Setting, given: Job, resuming: bool) -> Iterator[str]
     )
     if len(epochs := prepared.epochs_by_source(tokens)) > 1:
         yield "Epochs by source: " + "; ".join(f"{name} {count:.3g}" for name, count in epochs.items()) + "."
-    yield f"Device: {setting.machine.name}, in {train.precision}."
+    yield f"Device: {setting.machine.name}, in {train.precision}, {train.micro_batch} sequence(s) at a time."
+    if train.precision == "bf16" and not setting.machine.fast_bf16:
+        yield "bf16 can be many times slower on this device. To leave it: --set train.precision=auto"
     if layout.ranks > 1:
         yield f"Layout: {layout.describe()}."
     yield f"MFU is against {setting.peak.flops_per_s / 1e12:.3g} TFLOP/s, {setting.peak.description}."

@@ -77,11 +77,16 @@ def run_experts(x_rd: Tensor, weights_r: Tensor, counts_e: Tensor, gate: Tensor,
     """
     gate, up, down = gate.to(x_rd.dtype), up.to(x_rd.dtype), down.to(x_rd.dtype)
     if x_rd.dtype != torch.bfloat16 or any(size % _GROUPED_ALIGNMENT for size in gate.shape[1:]):
-        y_rd: Tensor = _ExpertByExpert.apply(x_rd, weights_r.to(x_rd.dtype), counts_e.tolist(), gate, up, down)
+        y_rd: Tensor = _one_by_one(x_rd, weights_r, counts_e, gate, up, down)
         return y_rd
     ends = counts_e.cumsum(0, dtype=torch.int32)
     inner = F.silu(F.grouped_mm(x_rd, gate.mT, offs=ends)) * F.grouped_mm(x_rd, up.mT, offs=ends)
     return F.grouped_mm((inner * weights_r[:, None]).to(x_rd.dtype), down.mT, offs=ends)
+
+
+@torch.compiler.disable  # or each new routing would be compiled anew
+def _one_by_one(x_rd: Tensor, weights_r: Tensor, counts_e: Tensor, *matrices: Tensor) -> Any:
+    return _ExpertByExpert.apply(x_rd, weights_r.to(x_rd.dtype), counts_e.tolist(), *matrices)
 
 
 def _spans(counts: list[int]) -> Iterator[tuple[int, slice, slice, slice]]:
