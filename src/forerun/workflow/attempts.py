@@ -132,7 +132,7 @@ def _attempt(setting: Setting, accounts: Accounts) -> Ending:
     if ending.stopped_by != "steps":
         accounts.note(
             "stopped",
-            f"train.{ending.stopped_by} was reached at step {ending.step:,}. To go on, raise it, or set it to 0 for none.",
+            f"train.{ending.stopped_by} was reached at step {ending.step:,}. To go on, raise it or set it to 0.",
         )
     setting.listener.stage("Exporting")
     with accounts.phase("export"):
