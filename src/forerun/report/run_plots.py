@@ -81,8 +81,9 @@ def _expert_load(counts_le: list[list[int]]) -> Axes:
     counts = np.array(counts_le)
     axes = new_plot("expert", "layer with experts")
     axes.grid(visible=False)
-    image = axes.pcolormesh(counts / counts.mean(1, keepdims=True), cmap="RdBu_r", vmin=0, vmax=2)
+    shares = counts / counts.mean(1, keepdims=True)
+    image = axes.imshow(shares, cmap="RdBu_r", vmin=0, vmax=2, aspect="auto", interpolation="nearest", origin="lower")
     for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(integer=True))
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.figure.colorbar(image, ax=axes, label="tokens / even share, latest step", extend="max")
     return axes

@@ -1,9 +1,10 @@
 """All that a rank needs to know to train. It is settled before any rank starts, and reaches them as JSON."""
 
+import time
 from pathlib import Path
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from forerun.job.resolved import ResolvedJob
 
@@ -22,3 +23,4 @@ class Orders(BaseModel):
     resume_step: int
     attempt: int
     limit: Limit | None
+    given_at: float = Field(default_factory=time.time)  # the ranks' start-up is timed from here

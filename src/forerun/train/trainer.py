@@ -30,7 +30,7 @@ from forerun.train.validation import Validation
 
 def train_rank(orders: Orders, device: torch.device, rank: int, tell: Tell) -> None:
     """With several ranks, the default process group exists already. Only rank 0's `tell` need go anywhere."""
-    job, run, started = orders.job, RunFolder(orders.run), time.perf_counter()
+    job, run = orders.job, RunFolder(orders.run)
     tell(News(stage=("Building the model", 0, None)))
     mesh, prepared = Mesh(job.layout, device, rank), Prepared.open(orders.prepared)
     learner = build_learner(job, mesh)
@@ -44,7 +44,7 @@ def train_rank(orders: Orders, device: torch.device, rank: int, tell: Tell) -> N
         catching_stop_signals(supervisor.note_signal),
     ):
         stage = "Compiling and taking the first step" if learner.model.compiled else "Taking the first step"
-        tell(News(stage=(stage, 0, None), phase_seconds={"start_up": time.perf_counter() - started}))
+        tell(News(stage=(stage, 0, None), phase_seconds={"start_up": time.time() - orders.given_at}))
         # A new run takes a step even if its limit has passed, so that there is a model and a rate to report.
         if not (orders.resume_step and supervisor.ends_at_once(orders.resume_step)):
             batch_of_step = partial(read_batch, job, order.rows, prepared.tokenizer.end_id, mesh.place.dp)
