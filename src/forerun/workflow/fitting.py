@@ -1,6 +1,8 @@
 """Fit a model to the machine: which shapes its layout allows, how to shard them, and what memory takes."""
 
 import math
+from collections.abc import Callable
+from typing import TypeVar
 
 from forerun.counts import activation_bytes, state_bytes, working_copy_bytes
 from forerun.job.errors import InputError
@@ -18,32 +20,34 @@ _MOST_MICRO_BATCH_TOKENS = {"cpu": 4096, "cuda": 65536}
 # With m micro-batches, a pipeline of p stages idles for (p - 1) / (m + p - 1) of a step.
 _MICRO_BATCHES_A_STAGE = 4
 
-
-def _possible_shapes(job: Job, vocab: int, seq_len: int) -> list[Shape]:
-    """Smallest first. Raises if the keys allow no shape that can be exported."""
-    model = job.model
-    keys = {"vocab": max(model.vocab or 0, vocab), "context": max(model.context or 0, seq_len)}
-    multiple = 2 * (model.heads or model.kv_heads or 1)
-    shapes, errors = [], []
-    for hidden in [model.hidden] if model.hidden else [math.ceil(width / multiple) * multiple for width in _WIDTHS]:
-        try:
-            shape = complete_shape(model.model_copy(update=keys | {"hidden": hidden}))
-            family_of(shape)
-            shapes.append(shape)
-        except InputError as error:
-            errors.append(error)
-    if not shapes:
-        raise errors[0]
-    return shapes
+Candidate = TypeVar("Candidate")
 
 
 def workable_shapes(job: Job, machine: Machine, vocab: int, seq_len: int) -> list[Shape]:
-    """Those of the possible shapes that the layout can split. Raises if there is none."""
+    """Those that can be exported and that the layout can split, smallest first. Raises if there is none."""
+    model = job.model
+    keys = {"vocab": max(model.vocab or 0, vocab), "context": max(model.context or 0, seq_len)}
+    multiple = 2 * (model.heads or model.kv_heads or 1)
+
+    def exportable(hidden: int) -> Shape:
+        shape = complete_shape(model.model_copy(update=keys | {"hidden": hidden}))
+        family_of(shape)
+        return shape
+
+    def splittable(shape: Shape) -> Shape:
+        layout_for(job, shape, machine, job.train.global_batch)
+        return shape
+
+    widths = [model.hidden] if model.hidden else [math.ceil(width / multiple) * multiple for width in _WIDTHS]
+    return _accepted(splittable, _accepted(exportable, widths))
+
+
+def _accepted(shape_from: Callable[[Candidate], Shape], candidates: list[Candidate]) -> list[Shape]:
+    """If all are refused, raises the first refusal."""
     shapes, errors = [], []
-    for shape in _possible_shapes(job, vocab, seq_len):
+    for candidate in candidates:
         try:
-            layout_for(job, shape, machine, job.train.global_batch)
-            shapes.append(shape)
+            shapes.append(shape_from(candidate))
         except InputError as error:
             errors.append(error)
     if not shapes:
