@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint requirements.lock
-EVERYTHING := '.[dask,s3,tensorboard,dev]'
+EVERYTHING := '.[dask,s3,tensorboard,torchao,dev]'
 
 .PHONY: demo test lint benchmark gpu lock
 

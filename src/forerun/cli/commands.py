@@ -1,50 +1,18 @@
 """Arguments in, results and exit status out. The work is in `workflow`."""
 
-import json
-import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from forerun import workflow
-from forerun.cli.progress import printable, terminal_listener
+from forerun.cli import fabric
 from forerun.cli.results import describe_prepared, describe_run, describe_score
+from forerun.cli.shell import AsJson, Model, Overrides, command_group, print_path, print_result, working
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Override a job key. Repeatable.")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value on standard output, and nothing else.")]
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, a Hugging Face folder or a hub id.")]
-
-
-@contextmanager
-def _working() -> Iterator[workflow.Listener]:
-    try:
-        with terminal_listener() as listener:
-            yield listener
-    except (workflow.InputError, workflow.RunFailedError) as error:
-        typer.echo(printable(f"error: {error}"), err=True)
-        raise typer.Exit(2 if isinstance(error, workflow.InputError) else 1) from error
-    except workflow.StoppedBySignalError as error:
-        typer.echo(str(error), err=True)
-        raise typer.Exit(128 + error.number) from error
-    except KeyboardInterrupt as error:
-        typer.echo("Interrupted. The same command goes on from what was saved.", err=True)
-        raise typer.Exit(128 + signal.SIGINT) from error
-
-
-def _print(result: dict[str, Any], as_json: bool, describe: Callable[[dict[str, Any]], str]) -> None:
-    typer.echo(json.dumps(result, indent=2) if as_json else printable(describe(result)))
-
-
-def _print_path(path: Path, as_json: bool) -> None:
-    _print({"path": str(path)}, as_json, lambda _: f"Wrote {path}")
+app = command_group()
+app.add_typer(fabric.app, name="fabric")
 
 
 def _print_version(asked: bool) -> None:
@@ -69,9 +37,9 @@ def init(
     as_json: AsJson = False,
 ) -> None:
     """Write a commented job file."""
-    with _working():
+    with working():
         path = workflow.init(template, out)
-    _print_path(path, as_json)
+    print_path(path, as_json)
 
 
 @app.command()
@@ -84,10 +52,10 @@ def train(
     as_json: AsJson = False,
 ) -> None:
     """Prepare the text, train, and report. Run it again to resume."""
-    with _working() as listener:
+    with working() as listener:
         summary = workflow.train(job, out, overrides or (), listener)
     if summary:
-        _print(summary, as_json, describe_run)
+        print_result(summary, as_json, describe_run)
 
 
 @app.command()
@@ -98,9 +66,9 @@ def prepare(
     as_json: AsJson = False,
 ) -> None:
     """Read, clean, deduplicate and tokenize a job's text."""
-    with _working() as listener:
+    with working() as listener:
         summary = workflow.prepare(job, out, overrides or (), listener)
-    _print(summary, as_json, describe_prepared)
+    print_result(summary, as_json, describe_prepared)
 
 
 @app.command()
@@ -110,9 +78,9 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write a run's page, or overlay several runs and list the settings that differ."""
-    with _working():
+    with working():
         path = workflow.report(runs, out)
-    _print_path(path, as_json)
+    print_path(path, as_json)
 
 
 @app.command()
@@ -126,11 +94,11 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Continue a prompt."""
-    with _working() as listener:
+    with working() as listener:
         result = workflow.generate(
             model, prompt, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, listener=listener
         )
-    _print(result, as_json, lambda _: result["prompt"] + result["text"])
+    print_result(result, as_json, lambda _: result["prompt"] + result["text"])
 
 
 @app.command("eval")
@@ -142,14 +110,14 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a model on text, in loss and bits per byte."""
-    with _working() as listener:
+    with working() as listener:
         score = workflow.evaluate(model, [*text, *(more_text or ())], overrides or (), listener)
-    _print(score, as_json, describe_score)
+    print_result(score, as_json, describe_score)
 
 
 @app.command()
 def export(model: Model, out: Annotated[Path, typer.Option(help="A new folder.")], as_json: AsJson = False) -> None:
     """Write a Hugging Face folder, from an unfinished run's last checkpoint too."""
-    with _working() as listener:
+    with working() as listener:
         path = workflow.export(model, out, listener)
-    _print_path(path, as_json)
+    print_path(path, as_json)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
 from forerun.job.data_spec import DataSpec
+from forerun.job.fabric_spec import FabricSpec, TrafficSpec
 from forerun.job.section import Count, CountFromZero, Hours, Section, StepsOrTime, Time
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")
@@ -143,3 +144,5 @@ class Job(Section):
     train: TrainSpec = TrainSpec()
     layout: LayoutSpec = LayoutSpec()
     cluster: ClusterSpec = ClusterSpec()
+    fabric: FabricSpec | None = None
+    traffic: TrafficSpec | None = None

@@ -7,6 +7,11 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgtp", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
 _SECONDS = {
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
     **dict.fromkeys(["min", "mins", "minute", "minutes"], 60),
@@ -37,6 +42,16 @@ def parse_count(value: Any) -> Any:
     if count is None or count != int(count):
         raise ValueError('expected a whole number, such as 2048, "50k" or "10B"')
     return int(count)
+
+
+def parse_bytes(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a size")
+    if not isinstance(value, str):
+        return value
+    if (size := _scaled(value, _BYTES)) is None:
+        raise ValueError('expected a size, such as "2 MB" or "80 GiB"')
+    return int(size)
 
 
 def parse_seconds(text: str) -> float:
@@ -70,6 +85,7 @@ def _checked_time(value: Any) -> str:
 
 Count = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(parse_count)]
 CountFromZero = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(parse_count)]
+Bytes = Annotated[int, Field(gt=0, lt=2**63), BeforeValidator(parse_bytes)]
 Hours = Annotated[float, Field(ge=0), BeforeValidator(_parse_hours)]
 Time = Annotated[str, BeforeValidator(_checked_time)]
 StepsOrTime = Annotated[int | str, BeforeValidator(_parse_interval)]

@@ -1,0 +1,1 @@
+"""Topologies, parts lists, flow-level and packet-level simulation, and collectives."""
