@@ -1,11 +1,141 @@
-"""The `[fabric]` and `[traffic]` sections of a job file."""
+"""The `[fabric]` and `[traffic]` sections of a job file. A key left at None is derived in `fabric.design`."""
 
-from forerun.job.section import Section
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, model_validator
+
+from forerun.job.section import Bytes, Count, CountFromZero, Section
+
+MAX_HOSTS = 2**24
+
+
+def _word(value: Any) -> Any:
+    """People write ECMP, Clos and all-reduce."""
+    return value.strip().lower().replace("-", "_").replace(" ", "_") if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, int) else value
+
+
+def _sides(value: Any) -> Any:
+    return value.lower().split("x") if isinstance(value, str) else value
+
+
+Word = BeforeValidator(_word)
+Topology = Literal["clos", "rail", "dragonfly", "torus"]
+Routing = Literal["ecmp", "spray", "adaptive", "minimal"]
+Engine = Literal["packet", "flow"]
+Algorithm = Literal["ring", "tree", "hierarchical", "direct"]
+Pattern = Literal[
+    "permutation", "incast", "single", "flows", "all_reduce", "all_gather", "reduce_scatter", "all_to_all"
+]
+Part = Literal["link", "nic_port", "nic", "leaf", "spine", "core", "switch", "plane"]
+Hosts = Annotated[Count, Field(le=MAX_HOSTS)]
+Ports = Annotated[Count, Field(le=8192)]
+Gbps = Annotated[float, Field(ge=0.001, le=1e8)]
+Ratio = Annotated[float, Field(ge=1, le=1024)]
+Nanoseconds = Annotated[float, Field(ge=0, le=1e8)]
+Microseconds = Annotated[float, Field(ge=0, le=1e10)]
+
+
+class FaultSpec(Section):
+    what: Annotated[Part, Word]
+    ids: Annotated[tuple[CountFromZero, ...], Field(min_length=1), BeforeValidator(_listed)]
+    gbps: Annotated[float, Field(ge=0, le=1e8)] | None = None
+    loss: Annotated[float, Field(ge=0, le=1)] | None = None
+    at_us: Microseconds = 0
+    until_us: Microseconds | None = None
+    period_us: Annotated[Microseconds, Field(gt=0)] | None = None
+    down_us: Annotated[Microseconds, Field(gt=0)] | None = None
+    direction: Annotated[Literal["both", "up", "down"], Word] = "both"
+
+    @model_validator(mode="after")
+    def _times_in_order(self) -> Self:
+        if self.until_us is not None and self.until_us <= self.at_us:
+            raise ValueError("until_us must be later than at_us")
+        if self.period_us is not None and self.until_us is None:
+            raise ValueError("a flapping fault (period_us) needs until_us, when the flapping ends")
+        if self.down_us is not None and (self.period_us is None or self.down_us >= self.period_us):
+            raise ValueError("down_us is the faulty part of each period: set period_us above it")
+        if self.gbps and self.gbps < 0.001:
+            raise ValueError("gbps must be 0, for a dead part, or at least 0.001")
+        return self
+
+
+class UnitsSpec(Section):
+    """Round assumptions, not quotes. Switches and optics are priced by capacity unless a unit's figure is given."""
+
+    switch_cost: NonNegativeFloat | None = None
+    switch_watts: NonNegativeFloat | None = None
+    optic_cost: NonNegativeFloat | None = None
+    optic_watts: NonNegativeFloat | None = None
+    nic_cost: NonNegativeFloat | None = None
+    nic_watts: NonNegativeFloat | None = None
+    fibre_cost: NonNegativeFloat = 20
+    copper_cost: NonNegativeFloat = 100
 
 
 class FabricSpec(Section):
-    pass
+    topology: Annotated[Topology, Word] | None = None
+    hosts: Annotated[Hosts, Field(ge=2)] | None = None
+    planes: Annotated[Count, Field(le=64)] | None = None
+    tiers: Annotated[Count, Field(le=3)] | None = None
+    radix: Annotated[Ports, Field(ge=2)] | None = None
+    spines: Count | None = None
+    link_gbps: Gbps | None = None
+    oversubscription: Ratio = 1
+    routing: Annotated[Routing, Word] = "adaptive"
+    link_latency_ns: Nanoseconds = 250
+    switch_latency_ns: Nanoseconds = 475
+    mtu_bytes: Annotated[Bytes, Field(ge=256, le=65_535)] | None = None
+    queue_bytes: Annotated[Bytes, Field(le=2**34)] | None = None
+    faults: Annotated[tuple[FaultSpec, ...], Field(max_length=10_000)] = ()
+
+    switch_gbps: Gbps | None = None
+    nic_gbps: Gbps | None = None
+    optic_gbps: Gbps | None = None
+    units: UnitsSpec = UnitsSpec()
+
+    hosts_per_switch: Ports | None = None
+    leaves_per_pod: Ports | None = None
+    core_oversubscription: Ratio = 1
+    rails: Ports | None = None
+
+    switches_per_group: Ports | None = None
+    links_per_group_pair: Ports | None = None
+    service_switches: CountFromZero = 0
+
+    shape: Annotated[tuple[Hosts, ...], Field(min_length=1, max_length=6), BeforeValidator(_sides)] | None = None
+    wrap: bool = True
+
+    nvlink_domain: Annotated[Count, Field(le=2**14)] | None = None
+    nvlink_gbps: Gbps | None = None
+    nvlink_latency_ns: Nanoseconds | None = None
+
+    header_bytes: Annotated[Bytes, Field(le=200)] | None = None
+    timeout_us: Annotated[Microseconds, Field(ge=1)] | None = None
+    last_hop_ecn: bool | None = None
 
 
 class TrafficSpec(Section):
-    pass
+    pattern: Annotated[Pattern, Word] | None = None
+    message_bytes: Annotated[Bytes, Field(le=2**44)] = 2_000_000
+    engine: Annotated[Engine, Word] | None = None
+    seed: CountFromZero = 0
+    flows: str | None = None
+    senders: Hosts | None = None
+    victim: bool = True
+    algorithm: Annotated[Algorithm, Word] | None = None
+    ranks: Annotated[Hosts, Field(ge=2)] | None = None
+    stride: Hosts = 1
+    placement: Annotated[Literal["linear", "random"], Word] = "linear"
+    reconnect: bool = False
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.pattern == "flows" and not self.flows:
+            raise ValueError('pattern = "flows" needs `flows`, a CSV file with the columns src, dst and bytes')
+        if self.flows and self.pattern not in (None, "flows"):
+            raise ValueError(f'`flows` and pattern = "{self.pattern}" each set the traffic: keep one')
+        return self

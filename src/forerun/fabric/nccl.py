@@ -1,0 +1,175 @@
+"""Read the output of nccl-tests, and fit latency and bandwidth to it."""
+
+import math
+import re
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from forerun.fabric.collectives import bus_factor
+from forerun.job.errors import InputError
+
+MAX_LOG_BYTES = 256 * 2**20
+LARGE_BYTES = 2**20
+_PEAK_EMPHASIS = 5.0  # the largest size is held closer, so that the bandwidth stays near the measured peak
+
+_NUMBER = r"\d+(?:\.\d*)?(?:e[+-]?\d+)?"
+# A row is known by its size, count and element type, whatever a launcher has put before them.
+_ROW = re.compile(r"(?<![\w.])(\d{1,19})\s+(\d{1,19})\s+((?:u?int|b?float|half|double|char|f8|fp8)\w*\s.*)")
+_HEADER = re.compile(r"\bsize\s+count\s+(type\s.*\bbusbw\b.*)")
+_NOISE = re.compile(r"\x1b\[[\d;]*m|\[\d+(?:,\d+)?\](?:<std\w+>:)?")
+_RANK = re.compile(r"#\s+Rank\s+(\d{1,9})\s")
+_NAME = re.compile(r"test starting:\s*(\w+?)_perf")
+_NAMES = {"alltoall": "all_to_all", "sendrecv": "send"}
+_TIMINGS = re.compile(rf"(?:^|\s)({_NUMBER})\s+(\d+\.\d+)\s+(\d+\.\d+)(?=\s|$)")
+
+
+@dataclass(frozen=True)
+class Measurement:
+    size_bytes: int
+    seconds: float
+    bus_bytes_per_s: float
+
+
+@dataclass(frozen=True)
+class NcclTest:
+    """One table, by its out-of-place timings. `collective` and `ranks` are None where the log does not tell."""
+
+    collective: str | None
+    ranks: int | None
+    bus_factor: float
+    rows: tuple[Measurement, ...]
+
+
+@dataclass(frozen=True)
+class NcclFit:
+    """seconds = latency + ramp * sqrt(size) + size / bandwidth.
+
+    The middle term is the filling of a pipeline whose chunks grow with the size. A straight line misses mid-sized
+    messages between nodes by over 20%. `worst_error` is relative, over the sizes from 1 MiB.
+    """
+
+    collective: str | None
+    ranks: int | None
+    latency_seconds: float
+    ramp_seconds_per_root_byte: float
+    bytes_per_s: float
+    bus_bytes_per_s: float
+    worst_error: float
+
+    def seconds(self, size_bytes: float) -> float:
+        ramp_seconds = self.ramp_seconds_per_root_byte * math.sqrt(size_bytes)
+        return self.latency_seconds + ramp_seconds + size_bytes / self.bytes_per_s
+
+
+@dataclass
+class _Table:
+    name: str | None = None
+    listed_ranks: int | None = None
+    time_column: int | None = None  # counted from the element type
+    reduces: bool = False
+    split_ranks: int | None = None
+    rows: list[Measurement] = field(default_factory=list)
+
+
+def read_nccl_tests(path: Path) -> list[NcclTest]:
+    """Every table in a log."""
+    try:
+        if path.stat().st_size > MAX_LOG_BYTES:
+            raise InputError(f"{path} is over 256 MiB. Keep only the tables of nccl-tests.")
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from error
+    tables = [_Table()]
+    for line in _NOISE.sub(" ", text).splitlines():
+        _read_line(line, tables)
+    if tests := [_identify(table) for table in tables if table.rows]:
+        return tests
+    raise InputError(
+        f"{path} holds no results of nccl-tests. Expected UTF-8 text as all_reduce_perf prints it, with rows under "
+        "`size count type redop root time algbw busbw`."
+    )
+
+
+def _read_line(line: str, tables: list[_Table]) -> None:
+    name, rank, header = _NAME.search(line), _RANK.search(line), _HEADER.search(line)
+    if (name or rank or header) and tables[-1].rows:
+        tables.append(_Table())
+    table = tables[-1]
+    if name:
+        table.name = _NAMES.get(name[1], name[1])
+    elif rank:
+        table.listed_ranks = max(table.listed_ranks or 0, int(rank[1]) + 1)
+    elif header:
+        columns = header[1].split()
+        table.time_column = next((index for index, word in enumerate(columns) if word in ("time", "cputime")), None)
+    elif (row := _ROW.search(line)) and int(row[1]):
+        cells = row[3].split()
+        # Some versions leave `redop` blank, so the timings may start a column early.
+        timings = _TIMINGS.search(" ".join(cells[max(1, (table.time_column or 0) - 1) :]))
+        if timings and 0 < float(timings[1]) < 1e12:
+            table.rows.append(Measurement(int(row[1]), float(timings[1]) * 1e-6, float(timings[3]) * 1e9))
+            table.reduces |= cells[1] in ("sum", "prod", "max", "min", "avg", "mulsum")
+            table.split_ranks = _split_ranks(int(row[1]), int(row[2]), cells[0])
+
+
+def _split_ranks(size_bytes: int, count: int, element: str) -> int | None:
+    """Where the buffer is split over ranks, `count` is one rank's share."""
+    bits = re.search(r"8|16|32|64", element)
+    element_bytes = int(bits[0]) // 8 if bits else {"half": 2, "double": 8, "char": 1}.get(element, 4)
+    ranks = size_bytes // max(1, count * element_bytes)
+    return ranks if count and ranks > 1 else None
+
+
+def _identify(table: _Table) -> NcclTest:
+    """The operation is named only by recent versions. Otherwise bus over algorithm bandwidth gives it away."""
+    fastest = max(table.rows, key=lambda row: row.bus_bytes_per_s)
+    factor = fastest.bus_bytes_per_s * fastest.seconds / fastest.size_bytes
+    name, ranks = table.name, table.split_ranks or table.listed_ranks
+    if name is None and table.split_ranks:
+        name = "reduce_scatter" if table.reduces else "all_gather"
+    elif name is None and table.reduces and (factor > 1.1 or ranks == 2):
+        name = "all_reduce"
+    if (
+        name == "all_reduce"
+        and 1 <= factor < 1.99
+        and not math.isclose(bus_factor(name, ranks or 1), factor, rel_tol=0.01)
+    ):
+        ranks = round(2 / (2 - factor))
+    return NcclTest(name, ranks, bus_factor(name, ranks) if name and ranks else factor, tuple(table.rows))
+
+
+def fit_nccl_test(test: NcclTest) -> NcclFit:
+    """The smallest worst relative error over sizes from 1 MiB, which carry training's traffic."""
+    timings: dict[int, list[float]] = {}
+    for row in test.rows:
+        timings.setdefault(row.size_bytes, []).append(row.seconds)
+    chosen = [size for size in timings if size >= LARGE_BYTES]
+    chosen = chosen if len(chosen) >= 3 else list(timings)
+    sizes = np.array(chosen, dtype=float)
+    seconds = np.array([statistics.median(timings[size]) for size in chosen])
+    terms = np.stack([np.ones_like(sizes), np.sqrt(sizes), sizes], axis=1) / seconds[:, None]
+    best, best_error = np.zeros(3), math.inf
+    for columns in ([2], [0, 2], [0, 1, 2])[: len(chosen)]:
+        weights = np.zeros(3)
+        weights[columns] = _minimax(terms[:, columns], np.where(sizes == sizes.max(), _PEAK_EMPHASIS, 1.0))
+        error = float(np.abs(terms @ weights - 1).max())
+        # The ramp must earn its place: with few sizes it would trade off against latency.
+        if weights.min() >= 0 and weights[2] > 0 and error < best_error - 0.02 * (len(columns) == 3):
+            best, best_error = weights, error
+    latency, ramp, per_byte = map(float, best)
+    return NcclFit(test.collective, test.ranks, latency, ramp, 1 / per_byte, test.bus_factor / per_byte, best_error)
+
+
+def _minimax(terms: np.ndarray, emphasis: np.ndarray) -> np.ndarray:
+    """Lawson's iteration: least squares, with the weight moved to the rows that fit worst."""
+    scale = terms.max(axis=0)
+    weights = np.ones(len(terms))
+    for _ in range(60):
+        root = np.sqrt(weights) * emphasis
+        solution: np.ndarray = np.linalg.lstsq(terms / scale * root[:, None], root, rcond=None)[0] / scale
+        weights *= emphasis * np.abs(terms @ solution - 1) + 1e-12
+        weights /= weights.sum()
+    return solution
