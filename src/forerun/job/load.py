@@ -8,7 +8,8 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from forerun.job.data_spec import anchor_data_paths
+from forerun.job.data_spec import anchor_data_paths, redact
+from forerun.job.diloco_spec import anchor_store
 from forerun.job.errors import InputError
 from forerun.job.hub import anchor_model_name
 from forerun.job.schema import LENGTH_KEYS, Job
@@ -109,6 +110,10 @@ def _anchor_paths(table: Table, base: Path) -> Table:
     anchored = dict(table)
     if isinstance(table.get("data"), dict):
         anchored["data"] = anchor_data_paths(table["data"], base)
+    if isinstance(table.get("diloco"), dict):
+        anchored["diloco"] = anchor_store(table["diloco"], base)
+    if isinstance(table.get("traffic"), dict) and isinstance(flows := table["traffic"].get("flows"), str):
+        anchored["traffic"] = table["traffic"] | {"flows": str(base / Path(flows).expanduser())}
     if isinstance(table.get("model"), dict):
         anchored["model"] = {
             key: anchor_model_name(value, base) if key in ("like", "weights") and isinstance(value, str) else value
@@ -136,4 +141,4 @@ def _explain(problem: Any) -> str:
     message = problem["msg"].removeprefix("Value error, ")
     if isinstance(problem["input"], dict | list):
         return f"{key}: {message}." if key else f"{message}."
-    return f"{key} = {problem['input']!r:.80}: {message}."
+    return f"{key} = {redact(repr(problem['input'])):.80}: {message}."

@@ -4,14 +4,16 @@ from typing import Literal
 
 import tomli_w
 
+from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.data_spec import DataSpec
+from forerun.job.diloco_spec import Diloco
 from forerun.job.layout import Layout
 from forerun.job.load import Table
-from forerun.job.schema import ClusterSpec, TrainSpec
+from forerun.job.schema import TrainSpec
 from forerun.job.section import Section
 from forerun.job.shape import Shape
 
-Precision = Literal["fp32", "bf16"]
+Precision = Literal["fp32", "bf16", "fp8"]
 
 
 class ResolvedTrain(TrainSpec):
@@ -28,6 +30,15 @@ class ResolvedTrain(TrainSpec):
     validate_every: int
     validation_bytes: int
 
+    @property
+    def plain_precision(self) -> Literal["fp32", "bf16"]:
+        """Of all that is not FP8. Emulation is mostly for CPUs, where BF16 can be very slow."""
+        return "fp32" if self.precision == "fp32" or (self.precision == "fp8" and self.fp8_emulate) else "bf16"
+
+    @property
+    def value_bytes(self) -> int:
+        return 4 if self.plain_precision == "fp32" else 2
+
 
 class ResolvedJob(Section):
     shape: Shape
@@ -35,12 +46,17 @@ class ResolvedJob(Section):
     data: DataSpec = DataSpec()
     train: ResolvedTrain
     layout: Layout = Layout()
+    diloco: Diloco | None = None
+    shared_tokens: int | None = None  # under DiLoCo, a length in tokens; `train.steps` is then an estimate
     cluster: ClusterSpec = ClusterSpec()
 
     def table(self) -> Table:
         """In the form of a job file."""
         public = self.model_copy(update={"data": self.data.without_secrets()})
         table = public.model_dump(mode="json", exclude_none=True)
+        if tokens := table.pop("shared_tokens", None):
+            del table["train"]["steps"]
+            table["train"] = {"tokens": tokens} | table["train"]
         model = ({"weights": table.pop("weights")} if self.weights else {}) | table.pop("shape")
         return {"model": model} | {name: section for name, section in table.items() if section}
 

@@ -4,7 +4,9 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
+from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.data_spec import DataSpec
+from forerun.job.diloco_spec import DilocoSpec
 from forerun.job.fabric_spec import FabricSpec, TrafficSpec
 from forerun.job.section import Count, CountFromZero, Hours, Section, StepsOrTime, Time
 
@@ -13,6 +15,7 @@ LENGTH_KEYS = ("steps", "tokens", "epochs")
 Router = Literal["softmax", "sigmoid"]
 Balance = Literal["loss", "bias"]
 Recompute = Literal["none", "selective", "full"]
+Offload = Literal["none", "optimizer", "all"]
 Sharding = Literal["none", "zero1", "zero2", "full", "hybrid"]
 Schedule = Literal["gpipe", "1f1b", "interleaved"]
 Degree = Annotated[Count, Field(le=2**24)]
@@ -94,7 +97,9 @@ class TrainSpec(Section):
     balance_loss_weight: NonNegativeFloat | None = None
     router_bias_rate: NonNegativeFloat = 1e-3
     seed: CountFromZero = 0
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
+    fp8_min_width: Count = 2048
+    fp8_emulate: bool = False
     compile: bool | None = None
     document_mask: bool = True
     validate_every: CountFromZero | None = None
@@ -124,6 +129,8 @@ class LayoutSpec(Section):
     schedule: Schedule | None = None
     virtual_stages: Degree | None = None
     recompute: Recompute = "none"
+    offload: Offload = "none"
+    offload_update: Literal["auto", "device", "host"] = "auto"
     hang_timeout: Time = "10 min"
     max_restarts: CountFromZero = 3
 
@@ -134,15 +141,12 @@ class LayoutSpec(Section):
         return name.lower() if isinstance(name, str) else name
 
 
-class ClusterSpec(Section):
-    price_per_gpu_hour: NonNegativeFloat | None = None
-
-
 class Job(Section):
     model: ModelSpec = ModelSpec()
     data: DataSpec = DataSpec()
     train: TrainSpec = TrainSpec()
     layout: LayoutSpec = LayoutSpec()
+    diloco: DilocoSpec = DilocoSpec()
     cluster: ClusterSpec = ClusterSpec()
     fabric: FabricSpec | None = None
     traffic: TrafficSpec | None = None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from forerun.counts.memory import logits_chunk_rows
 from forerun.model.kernels import hand_tuned
 from forerun.model.kernels.matmul import times_transposed, weight_gradient
 
@@ -32,9 +33,7 @@ def softmax_loss(logits_nv: Tensor, targets_n: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _chunks(hidden_nd: Tensor, vocab: int) -> list[slice]:
-    # A CPU's chunk fits its cache. A GPU's is long enough for summing the head's gradient to cost little.
-    long_chunks = hidden_nd.is_cuda and torch.is_grad_enabled()
-    most_rows = max(4096, 2**28 // vocab) if long_chunks else max(512, 2**21 // vocab)
+    most_rows = logits_chunk_rows(vocab, hidden_nd.is_cuda and torch.is_grad_enabled())
     return [slice(start, start + most_rows) for start in range(0, len(hidden_nd), most_rows)]
 
 
