@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 
 from forerun import workflow
-from forerun.cli import fabric
+from forerun.cli import fabric, plan
 from forerun.cli.results import describe_prepared, describe_run, describe_score
 from forerun.cli.shell import AsJson, Model, Overrides, command_group, print_path, print_result, working
 
 app = command_group()
+app.add_typer(plan.app)
 app.add_typer(fabric.app, name="fabric")
 
 

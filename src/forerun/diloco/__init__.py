@@ -1,0 +1,1 @@
+"""Elastic DiLoCo: workers train alone and agree on a shared outer step through a store."""

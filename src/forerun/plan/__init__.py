@@ -1,0 +1,1 @@
+"""Predict a run: memory, time, failures, energy and cost; search for a layout; calibrate."""
