@@ -1,18 +1,38 @@
 """The job's `[cluster]` section: the hardware that a plan is for, and what it costs."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, NonNegativeFloat
 
-from forerun.job.section import Bytes, Count, Section
+from forerun.job.hardware import Cooling
+from forerun.job.section import Bytes, Count, Section, Time
+
+Gbps = Annotated[float, Field(ge=1e-6, le=1e9)]
+Gpus = Annotated[Count, Field(le=2**24)]
 
 
 class ClusterSpec(Section):
     accelerator: str | None = None
-    gpus: Annotated[Count, Field(le=2**24)] | None = None
+    gpus: Gpus | None = None
     gpus_per_node: Count | None = None
-    internode_gbps_per_gpu: PositiveFloat | None = None
+    internode_gbps_per_gpu: Gbps | None = None
     host_memory: Bytes | None = None  # of one node
     price_per_gpu_hour: NonNegativeFloat | None = None
-    pue: Annotated[float, Field(ge=1)] | None = None
+    pue: Annotated[float, Field(ge=1, le=10)] | None = None
     grid_gco2_per_kwh: NonNegativeFloat | None = None
+
+    catalogue: str | None = None  # a CSV file of further accelerators
+    cooling: Cooling | None = None
+    watts_per_gpu: Annotated[float, Field(gt=0, le=1e6)] | None = None  # mean, with its share of host and network
+    price_per_kwh: NonNegativeFloat | None = None
+    grid_hours: str | None = None  # a CSV file of hourly intensity or price
+    storage_gbps: Gbps | None = None  # of all nodes together
+    site_link_gbps: Gbps | None = None  # from a DiLoCo worker to its store, each way
+    gpu_hours_per_failure: Annotated[Count, Field(ge=1)] | None = None
+    restart: Time | None = None
+
+
+def anchor_cluster_paths(section: dict[str, Any], base: Path) -> dict[str, Any]:
+    paths = {key: section.get(key) for key in ("catalogue", "grid_hours")}
+    return section | {key: str(base / Path(name).expanduser()) for key, name in paths.items() if isinstance(name, str)}

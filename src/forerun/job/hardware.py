@@ -1,10 +1,17 @@
-"""The catalogue of accelerators: dense peaks, never sparse ones, each row with its sources."""
+"""The catalogue of accelerators: dense peaks, never sparse ones, each row with its sources.
 
-import csv
+What a plan needs and no source states is kept apart, in accelerator_assumptions.csv, and never enters an MFU.
+"""
+
+import difflib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any, Literal
+
+from forerun.job.errors import InputError
+from forerun.job.sheets import Row, read_sheet
 
 # The driver's names. Variants with another peak (H100 NVL, H200 NVL, laptop parts, MIG slices) match nothing.
 _DRIVER_NAMES = {
@@ -21,24 +28,129 @@ _DRIVER_NAMES = {
     "MI300X": r"Instinct MI300X",
     "RTX-4090": r"GeForce RTX 4090",
 }
+# Other spellings, with all but letters and digits taken out.
+_SPELLINGS = {
+    "A100-80GB": r"a100(sxm4?)?(80gb?)?(sxm4?)?",
+    "A100-40GB": r"a100(sxm4?)?40gb?(sxm4?)?",
+    "H100-SXM": r"h100(sxm5?)?(80gb?)?(sxm5?)?",
+    "H200": r"h200(sxm5?)?(141gb?)?",
+    "V100": r"v100(sxm[23]?)?(32gb?)?",
+    "GB200": r"gb200nvl72",
+    "GB300": r"gb300nvl72",
+    "Trainium2": r"trn2",
+}
+_PRECISIONS = ("fp32", "fp16", "bf16", "fp8", "fp4")
+_FIGURES = (
+    *("memory_gb", "memory_bw_gb_s", "scaleup_gb_s_per_direction", "host_link_gb_s_per_direction", "tdp_w"),
+    *("internode_gbps_per_gpu", "host_memory_gb_per_gpu", "price_per_gpu_hour"),
+)
+_COUNTS = ("gpus_per_node", "scaleup_domain")
+_PEAKS = {f"{kind}_tflops": kind for kind in _PRECISIONS}
+_BEST_MATMULS = {f"best_measured_{kind}_matmul_tflops": kind for kind in ("bf16", "fp8")}
+
+Cooling = Literal["air", "liquid"]
 
 
 @dataclass(frozen=True)
 class Accelerator:
+    """The defaults are what is assumed of a user's row that leaves a cell empty."""
+
     name: str
     peak_flops_per_s: dict[str, float]  # by precision
+    best_matmul_flops_per_s: dict[str, float]
+    memory_gb: float = 0.0
+    memory_bw_gb_s: float = 0.0
+    scaleup_gb_s_per_direction: float = 25.0
+    host_link_gb_s_per_direction: float = 31.0
+    tdp_w: float = 500.0
+    family: str = "other"
+    gpus_per_node: int = 8  # of a TPU, the slice
+    scaleup_domain: int | None = None  # where NVLink reaches beyond the node
+    internode_gbps_per_gpu: float = 200.0
+    host_memory_gb_per_gpu: float = 128.0
+    cooling: Cooling = "air"
+    price_per_gpu_hour: float | None = None
+    assumed: tuple[str, ...] = ()  # the columns that no source gave
+
+
+def _with_rows(
+    listed: dict[str, Accelerator], path: Path, origin: Literal["sourced", "assumed", "user"]
+) -> dict[str, Accelerator]:
+    """A row changes the accelerator of its name, or adds one, which may start as a copy of the one it is `like`."""
+    listed = dict(listed)
+    for row in read_sheet(path, ["name"], [*_FIGURES, *_COUNTS, *_PEAKS, *_BEST_MATMULS]):
+        name = row.text("name")
+        like = _match(row.text("like"), listed)
+        if row.text("like") and not like:
+            raise row.error("like", f"expected one of {', '.join(listed)}")
+        name = next((known for known in listed if _key(known) == _key(name)), name)
+        base = listed.get(like or name) or Accelerator(name, {}, {})
+        listed[name] = accelerator = _changed(replace(base, name=name), row, origin == "assumed")
+        for column in ("memory_gb", "memory_bw_gb_s"):
+            if not getattr(accelerator, column):
+                raise row.error(column, "give it, or name a listed accelerator in the column `like`")
+        if origin == "user" and not accelerator.peak_flops_per_s:
+            raise row.error("bf16_tflops", "give the dense peak, or name a listed accelerator in the column `like`")
+    return listed
+
+
+def _changed(base: Accelerator, row: Row, assumed: bool) -> Accelerator:
+    def rates(columns: dict[str, str]) -> dict[str, float]:
+        return {kind: rate * 1e12 for column, kind in columns.items() if (rate := row.number(column, 1e-6))}
+
+    given: dict[str, Any] = {column: row.number(column, 1e-3) for column in _FIGURES}
+    given |= {column: row.count(column) for column in _COUNTS}
+    given |= {
+        "family": row.text("family").lower(),
+        "cooling": row.choice("cooling", {"air": "air", "liquid": "liquid"}),
+    }
+    peaks, stated = rates(_PEAKS), {column for column in row.cells if row.text(column)} - {"name"}
+    # A measured rate belongs to the peak that it was measured against.
+    kept_best = {kind: rate for kind, rate in base.best_matmul_flops_per_s.items() if kind not in peaks}
+    return replace(
+        base,
+        **{column: value for column, value in given.items() if value},
+        peak_flops_per_s=base.peak_flops_per_s | peaks,
+        best_matmul_flops_per_s=kept_best | rates(_BEST_MATMULS),
+        assumed=tuple(sorted({*base.assumed} | stated if assumed else {*base.assumed} - stated)),
+    )
 
 
 @cache
 def accelerators() -> dict[str, Accelerator]:
-    with Path(__file__).with_name("accelerators.csv").open(encoding="utf-8", newline="") as file:
-        return {
-            row["name"]: Accelerator(
-                row["name"],
-                {kind: float(peak) * 1e12 for kind in ("fp32", "bf16", "fp8") if (peak := row[f"{kind}_tflops"])},
-            )
-            for row in csv.DictReader(file)
-        }
+    """As the sources give them."""
+    return _with_rows({}, Path(__file__).with_name("accelerators.csv"), "sourced")
+
+
+@cache
+def _completed() -> dict[str, Accelerator]:
+    return _with_rows(accelerators(), Path(__file__).with_name("accelerator_assumptions.csv"), "assumed")
+
+
+def catalogue(additions: str | None = None) -> dict[str, Accelerator]:
+    """For planning: with the assumptions, and the rows of a user's own file."""
+    return _with_rows(_completed(), Path(additions), "user") if additions else _completed()
+
+
+def _key(name: str) -> str:
+    return re.sub(r"^(nvidia|amd|google|aws)|[\W_]", "", name.lower())
+
+
+def _match(name: str, listed: dict[str, Accelerator]) -> str | None:
+    key, device = _key(name), accelerator_of_device(name)
+    same = [known for known in listed if key and _key(known) in (key, f"tpu{key}")]
+    spelled = [known for known, pattern in _SPELLINGS.items() if re.fullmatch(pattern, key)]
+    return next(iter(same + spelled), device.name if device else None)
+
+
+def find_accelerator(name: str, listed: dict[str, Accelerator]) -> Accelerator:
+    if known := _match(name, listed):
+        return listed[known]
+    near = difflib.get_close_matches(name.upper(), listed, n=1)
+    raise InputError(
+        f"the catalogue has no accelerator {name!r:.60}. {f'Did you mean {near[0]}? ' if near else ''}"
+        f"It has {', '.join(listed)}. To add one, name a CSV file in cluster.catalogue"
+    )
 
 
 def accelerator_of_device(driver_name: str) -> Accelerator | None:

@@ -9,6 +9,7 @@ from forerun.job.hub import model_folder, read_json_object
 from forerun.job.load import Table, differences, overlay
 from forerun.job.schema import ModelSpec
 from forerun.job.shape import Shape
+from forerun.job.variants import Departures, variant_of
 
 # These change no weight's size, so a run that continues from weights may set them.
 _FREE_WITH_WEIGHTS = ("context", "rope_", "window", "global_", "moe.balance")
@@ -18,32 +19,42 @@ def presets() -> dict[str, Table]:
     return tomllib.loads(Path(__file__).with_name("presets.toml").read_text(encoding="utf-8"))
 
 
-def published_shape(name: str) -> Shape:
+def published_shape(name: str, to_plan: bool = False) -> Shape:
     """The shape in a config.json, a model's folder or a hub id."""
     path = Path(name) if Path(name).is_file() else model_folder(name, ["config.json"]) / "config.json"
-    return shape_of(read_json_object(path), str(path))
+    config = read_json_object(path)
+    return (variant_of(config, str(path)) if to_plan else None) or shape_of(config, str(path))
 
 
 def spell_out(spec: ModelSpec) -> ModelSpec:
+    spelled, departures = spell_out_with_departures(spec, to_plan=False)
+    if departures:
+        raise InputError(f"model.like = {spec.like!r} can be planned but not trained: it has {departures.describe()}.")
+    return spelled
+
+
+def spell_out_with_departures(spec: ModelSpec, to_plan: bool = True) -> tuple[ModelSpec, Departures | None]:
+    """Also what the model has that Forerun cannot train."""
     given = spec.model_dump(exclude_none=True)
     if spec.weights:
-        base = published_shape(spec.weights).model_dump(exclude_none=True)
+        base = published_shape(spec.weights, to_plan).model_dump(exclude_none=True)
         _refuse_reshaping(base, given, spec.weights)
     elif spec.like:
-        base = _like(spec.like)
+        base = _like(spec.like, to_plan)
         _adapt(base, given)
     else:
-        return spec
-    return ModelSpec.model_validate(overlay(base, given))
+        return spec, None
+    departures = Departures.model_validate(base.pop("departures")) if "departures" in base else None
+    return ModelSpec.model_validate(overlay(base, given)), departures
 
 
-def _like(name: str) -> Table:
+def _like(name: str, to_plan: bool) -> Table:
     if preset := presets().get(name.lower()):
         return preset
     if "/" not in name:
         raise InputError(f"model.like = {name!r} is no preset, file or hub id. Presets: {', '.join(presets())}.")
     # A new model's context is the length that it is trained at.
-    return published_shape(name).model_dump(exclude_none=True, exclude={"context"})
+    return published_shape(name, to_plan).model_dump(exclude_none=True, exclude={"context"})
 
 
 def _adapt(base: Table, given: Table) -> None:

@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
+from forerun.job.cluster_spec import anchor_cluster_paths
 from forerun.job.data_spec import anchor_data_paths, redact
 from forerun.job.diloco_spec import anchor_store
 from forerun.job.errors import InputError
@@ -110,6 +111,11 @@ def _anchor_paths(table: Table, base: Path) -> Table:
     anchored = dict(table)
     if isinstance(table.get("data"), dict):
         anchored["data"] = anchor_data_paths(table["data"], base)
+    if isinstance(table.get("cluster"), dict):
+        anchored["cluster"] = anchor_cluster_paths(table["cluster"], base)
+    if isinstance(table.get("search"), dict) and isinstance(options := table["search"].get("options"), list):
+        options = [anchor_cluster_paths(option, base) if isinstance(option, dict) else option for option in options]
+        anchored["search"] = table["search"] | {"options": options}
     if isinstance(table.get("diloco"), dict):
         anchored["diloco"] = anchor_store(table["diloco"], base)
     if isinstance(table.get("traffic"), dict) and isinstance(flows := table["traffic"].get("flows"), str):

@@ -8,6 +8,7 @@ from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.data_spec import DataSpec
 from forerun.job.diloco_spec import DilocoSpec
 from forerun.job.fabric_spec import FabricSpec, TrafficSpec
+from forerun.job.search_spec import SearchSpec
 from forerun.job.section import Count, CountFromZero, Hours, Section, StepsOrTime, Time
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")
@@ -150,3 +151,4 @@ class Job(Section):
     cluster: ClusterSpec = ClusterSpec()
     fabric: FabricSpec | None = None
     traffic: TrafficSpec | None = None
+    search: SearchSpec | None = None

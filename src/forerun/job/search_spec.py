@@ -1,0 +1,29 @@
+"""The job's `[search]` section: what `plan --search` compares, and by which measure."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+from forerun.job.cluster_spec import ClusterSpec, Gpus
+from forerun.job.fabric_spec import FabricSpec
+from forerun.job.section import Count, Section, Time
+
+Goal = Literal["time", "cost", "energy"]
+_Listed = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+
+
+class OptionSpec(ClusterSpec):
+    """One offer. Its `[cluster]` keys take the place of the job's."""
+
+    name: str | None = None
+    lead_time: Time | None = None  # until the run can start
+    sites: Annotated[Count, Field(le=1000)] | None = None  # DiLoCo workers, each of `gpus`
+    fabric: FabricSpec | None = None
+
+
+class SearchSpec(Section):
+    goal: Annotated[Goal, BeforeValidator(lambda word: word.lower() if isinstance(word, str) else word)] | None = None
+    deadline: Time | None = None
+    accelerators: Annotated[tuple[str, ...], _Listed] = ()
+    gpus: Annotated[tuple[Gpus, ...], _Listed] = ()
+    options: tuple[OptionSpec, ...] = ()
