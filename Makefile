@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint requirements.lock
+PROGRAMS := $(CURDIR)/.venv/programs
+export PATH := $(PATH):$(PROGRAMS)/bin
 EVERYTHING := '.[dask,s3,tensorboard,torchao,dev]'
 
-.PHONY: demo test lint benchmark gpu lock
+.PHONY: demo test lint benchmark gpu programs lock
 
 demo: .venv/product
 	$(BIN)/forerun train
@@ -24,6 +26,10 @@ benchmark: .venv/everything
 # In the machine's own Python, with its own CUDA build of torch. Nothing is downloaded.
 gpu:
 	PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+# Real servers for some tests, from conda-forge. Needs micromamba.
+programs: | .venv/product
+	test -x $(PROGRAMS)/bin/weed || micromamba create --quiet --yes --prefix $(PROGRAMS) --channel conda-forge seaweedfs
 
 # torch comes first and alone, so that no other package chooses its build.
 .venv/product: requirements.lock pyproject.toml

@@ -18,15 +18,16 @@ from torch.nn.parallel import DistributedDataParallel
 from forerun.job.load import validate_job
 from forerun.job.resolved import ResolvedJob
 from forerun.model.hf import export_weights
-from forerun.model.initial import initialise
 from forerun.parallel.mesh import Mesh
+from forerun.runs.checkpoints import Course
 from forerun.runs.metrics import StepRecord
+from forerun.train.adamw import ADAM_BETA2, ADAM_EPS
 from forerun.train.batches import Rows, RowSource, batches_on, read_batch
 from forerun.train.device import find_machine
 from forerun.train.learner import build_learner
 from forerun.train.loop import run_steps
 from forerun.train.readings import Readings
-from forerun.train.updater import ADAM_BETA2, ADAM_EPS
+from forerun.train.sync import Alone
 from forerun.train.world import keep_to_loopback
 from forerun.workflow.sizing import Text, resolve
 
@@ -53,7 +54,8 @@ class Forerun:
     def __init__(self, job: ResolvedJob, rows: RowSource, end_id: int = 0) -> None:
         self.job, self.rows, self.end_id, self.device = job, rows, end_id, torch.device(find_machine().kind)
         self.learner = build_learner(job, Mesh(job.layout, self.device, _rank()))
-        initialise(job.shape, self.learner.model.parts(), job.train.seed)
+        self.learner.initialise(job.train.seed)
+        self._sync = Alone(job.train, 0, Course(next_row=0, tokens=0))
         self.losses: list[float] = []
 
     def export(self, folder: Path) -> None:
@@ -61,12 +63,13 @@ class Forerun:
         export_weights(self.job.shape, lambda name, _: parts[name].tensor, folder, None, self.end_id)
 
     def train(self, count: int) -> None:
-        steps = range(len(self.losses) + 1, len(self.losses) + 1 + count)
-        self._last_step = steps[-1]
-        batches = batches_on(self.device, partial(read_batch, self.job, self.rows, self.end_id, _rank()), steps)
+        self._last_step = len(self.losses) + count
+        batches = batches_on(
+            self.device, partial(read_batch, self.job, self.rows, self.end_id, _rank()), self.job.train.global_batch
+        )
         readings, ahead = Readings(self.job, self.device, 0), int(self.device.type == "cuda")
         self.learner.model.mesh.traffic.within = readings.within
-        run_steps(steps, batches, self.learner.stepper, self.learner.updater, readings, self, ahead)
+        run_steps(self._sync.next_step, batches, self.learner.stepper, self.learner.updater, readings, self, ahead)
 
     def wants_pause(self, step: int) -> bool:
         return step == self._last_step

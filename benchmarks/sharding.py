@@ -12,6 +12,7 @@ from benchmarks.targets import Result
 from benchmarks.throughput import DENSE, TRAIN
 from forerun.counts import params_total
 from forerun.job.resolved import ResolvedJob
+from forerun.runs.checkpoints import Course
 from forerun.runs.folder import RunFolder
 from forerun.train.checkpointer import Checkpointer
 from forerun.train.schedule import learning_rate
@@ -97,7 +98,9 @@ def _save_and_step(contender: Forerun, folder: Path, wait: bool | None) -> tuple
         contender.checkpointer = Checkpointer(RunFolder(folder), contender.learner.model.mesh, 2, ranks_on_host=2)
     start = time.perf_counter()
     if wait is not None:
-        contender.checkpointer.save(len(contender.losses), contender.learner.parts(primary_only=True), wait)
+        contender.checkpointer.save(
+            len(contender.losses), Course(next_row=0, tokens=0), contender.learner.parts(primary_only=True), wait
+        )
     stalled = time.perf_counter() - start
     contender.train(2)
     contender.checkpointer.wait()

@@ -18,6 +18,7 @@ from forerun.parallel.mesh import Mesh
 from forerun.runs.listener import Listener
 from forerun.train.batches import read_batch
 from forerun.train.learner import build_learner
+from forerun.train.schedule import learning_rate
 from forerun.workflow.sizing import Text, resolve
 
 CPU = torch.device("cpu")
@@ -74,7 +75,7 @@ def tiny_job(model=None, layout=None, **train):
 
 def new_learner(job, device=CPU, rank=0):
     learner = build_learner(job, Mesh(job.layout, device, rank))
-    initialise(job.shape, learner.model.parts(), job.train.seed)
+    learner.initialise(job.train.seed)
     return learner
 
 
@@ -84,7 +85,7 @@ def uneven_batch(job, step=1, dp_index=0):
     tokens = random.integers(1, job.shape.vocab, (rows, length + 1)) * (random.random((rows, length + 1)) > 0.1)
     lengths = np.maximum(1, length // np.arange(1, rows + 1))
     inputs, targets = tokens[:, :-1], np.where(np.arange(length) < lengths[:, None], tokens[:, 1:], -100)
-    return read_batch(job, lambda first, count: (inputs[first:][:count], targets[first:][:count]), 0, dp_index, 1)
+    return read_batch(job, lambda first, count: (inputs[first:][:count], targets[first:][:count]), 0, dp_index, 0)
 
 
 def gradients(learner):
@@ -93,7 +94,7 @@ def gradients(learner):
 
 def take_step(learner, job, step):
     batch = uneven_batch(job, step, learner.model.mesh.place.dp)
-    return learner.updater.update(step, batch, learner.stepper.forward_backward(batch))
+    return learner.updater.update(learning_rate(job.train, step), batch, learner.stepper.forward_backward(batch))
 
 
 def forking():

@@ -10,6 +10,7 @@ from helpers import gradients, metrics_of, new_learner, tiny_job, uneven_batch
 from forerun import workflow
 from forerun.train.batches import batches_on
 from forerun.train.readings import Readings
+from forerun.train.sync import Step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 GPU = torch.device("cuda")
@@ -33,14 +34,14 @@ def test_gradients_agree_with_the_cpu_and_a_step_never_waits_for_the_device(mode
     assert found.loss.item() == pytest.approx(on_cpu.stepper.forward_backward(batch).loss.item(), rel=1e-2)
     for (name, expected), grad in zip(gradients(on_cpu).items(), gradients(on_gpu).values(), strict=True):
         assert (grad.cpu() - expected).norm() < 0.08 * expected.norm() + 1e-6, name
-    on_gpu.updater.update(1, batch, found)
+    on_gpu.updater.update(1e-3, batch, found)
 
     readings = Readings(job, GPU, 0)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        for batch in batches_on(GPU, lambda step: uneven_batch(job, step), range(2, 4)):
+        for batch in map(batches_on(GPU, lambda step: uneven_batch(job, step), 1), (2, 3)):
             outcome = on_gpu.stepper.forward_backward(batch)
-            sent = readings.send(2, on_gpu.updater.update(2, batch, outcome))
+            sent = readings.send(Step(2, 0, 1e-3), on_gpu.updater.update(1e-3, batch, outcome))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert readings.receive(sent).loss == pytest.approx(outcome.loss.item() / batch.target_tokens)

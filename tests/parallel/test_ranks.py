@@ -13,6 +13,7 @@ from forerun.counts import list_weights, params_total
 from forerun.runs.figures import straggler_of
 from forerun.train.census import Census
 from forerun.train.readings import Readings
+from forerun.train.sync import Step
 
 
 class SteadyMeter:
@@ -39,7 +40,7 @@ def census_with_a_slow_rank(job, rank):
     learner.model.stages[0].layers["0"].register_forward_pre_hook(lambda *_: time.sleep(0.7 * (rank == 1)))
     for step in (1, 2, 3):
         readings.enter("forward_backward")
-        census.count(readings.receive(readings.send(step, take_step(learner, job, step))))
+        census.count(readings.receive(readings.send(Step(step, 0, 0.1), take_step(learner, job, step))))
     return census.take().ranks
 
 

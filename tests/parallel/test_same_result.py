@@ -41,6 +41,10 @@ CASES = [
     ("shared", "muon", {"dp": 2, "tp": 2, "pp": 2, "ep": 2, "schedule": "interleaved"}),
     ("shared", "muon", {"dp": 4, "ep": 2, "cp": 2, "sharding": "full", "recompute": "full"}),
     ("moe", "adamw", {"dp": 4, "ep": 2, "cp": 2, "sharding": "hybrid"}),
+    ("dense", "adamw", {"dp": 2, "sharding": "none", "offload": "optimizer"}),
+    ("shared", "muon", {"dp": 2, "sharding": "full", "offload": "all", "offload_update": "device"}),
+    ("tied", "muon", {"tp": 2, "pp": 2, "offload": "all", "recompute": "selective"}),
+    ("moe", "muon", {"dp": 4, "ep": 2, "sharding": "zero1", "offload": "all"}),
 ]
 
 

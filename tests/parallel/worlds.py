@@ -10,7 +10,8 @@ import torch.distributed as dist
 from helpers import forking, gradients, new_learner, tiny_job, uneven_batch
 
 from forerun.counts import state_bytes
-from forerun.train import muon
+from forerun.counts.memory import UPDATE_CHUNK_VALUES
+from forerun.train.schedule import learning_rate
 from forerun.train.validation import Validation
 from forerun.train.world import joined, keep_to_loopback
 
@@ -74,14 +75,14 @@ def trace(job, rank=0):
     with pytest.MonkeyPatch.context() as patch:
         # So that tiny weights take the paths of large ones too.
         patch.setattr("forerun.parallel.copies._LARGE_VALUES", 500)
-        patch.setitem(muon._BATCH_VALUES, "cpu", 2000)
+        patch.setitem(UPDATE_CHUNK_VALUES, "cpu", 2000)
         learner, steps = new_learner(job, rank=rank), []
         for step in range(1, 11):
             batch = uneven_batch(job, step, learner.model.mesh.place.dp)
             outcome = learner.stepper.forward_backward(batch)
             if step == 1:
                 first_gradients = {name: grad.numpy() for name, grad in gradients(learner).items()}
-            totals = learner.updater.update(step, batch, outcome)
+            totals = learner.updater.update(learning_rate(job.train, step), batch, outcome)
             steps.append([float(total) for total in totals[:6]] + totals.counts_le.flatten().tolist())
             if step == 5:
                 texts = ["a held-out document, of three windows or so, in all", "tiny", "one more, not so long"] * 2

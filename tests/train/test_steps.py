@@ -8,13 +8,15 @@ import torch
 from helpers import CPU, EXPERTS, VARIANTS, gradients, new_learner, take_step, tiny_job, uneven_batch
 
 from forerun.counts import MUON_ROLES
+from forerun.counts.memory import UPDATE_CHUNK_VALUES
 from forerun.model.decoder import empty_decoder
 from forerun.model.initial import initialise
 from forerun.model.stored import StoredParts, whole_parts, write_parts
 from forerun.train import muon
+from forerun.train.adamw import ADAM_BETA2, ADAM_EPS
 from forerun.train.batches import document_positions
+from forerun.train.residence import OnDevice
 from forerun.train.schedule import learning_rate
-from forerun.train.updater import ADAM_BETA2, ADAM_EPS
 
 MODELS = ["qwen3", "qwen3_moe", "dots1"]
 
@@ -97,7 +99,7 @@ def test_adamw_with_clipping_and_padding_equals_a_plain_loop():
 
 
 def test_batched_muon_equals_torchs_matrix_by_matrix(monkeypatch):
-    monkeypatch.setitem(muon._BATCH_VALUES, "cpu", 3 * 32 * 16)
+    monkeypatch.setitem(UPDATE_CHUNK_VALUES, "cpu", 3 * 32 * 16)
     torch.manual_seed(0)
     learner = new_learner(tiny_job({"moe": EXPERTS | {"dense_layers": 1}}))
     pieces = [piece for piece in learner.model.pieces if piece.weight.role in MUON_ROLES]
@@ -107,14 +109,14 @@ def test_batched_muon_equals_torchs_matrix_by_matrix(monkeypatch):
 
     start, theirs = (matrices(piece.value for piece in pieces) for _ in range(2))
     optimizer = torch.optim.Muon(theirs, lr=0.1, weight_decay=0.1, momentum=0.9, adjust_lr_fn="match_rms_adamw")
-    momenta, one = [torch.zeros_like(piece.value) for piece in pieces], torch.tensor(1.0)
+    momenta, one = [(torch.zeros_like(piece.value),) for piece in pieces], torch.tensor(1.0)
     for _ in range(3):
         for piece in pieces:
             piece.parameter.grad = torch.randn_like(piece.value)
         for matrix, grad in zip(theirs, matrices(piece.grad for piece in pieces), strict=True):
             matrix.grad = grad
         optimizer.step()
-        muon.muon_update(pieces, momenta, muon.Rates(0.1, 0.9, 0.1), one, one > 0, torch.float32)
+        muon.muon_update(pieces, momenta, OnDevice(), muon.Rates(0.1, 0.9, 0.1), one, one > 0, torch.float32)
     for ours, expected, before in zip(matrices(piece.value for piece in pieces), theirs, start, strict=True):
         assert (ours - expected).norm() < 0.03 * (expected - before).norm()  # torch iterates in BF16
 
@@ -141,7 +143,9 @@ def test_the_router_bias_moves_once_a_step_against_the_load():
     job = tiny_job({"moe": EXPERTS | {"balance": "bias"}}, micro_batch=2, router_bias_rate=0.25)
     learner = new_learner(job)
     outcome = learner.stepper.forward_backward(uneven_batch(job))
-    learner.updater.update(1, uneven_batch(job), outcome._replace(counts_le=torch.tensor([[9, 1, 4, 2], [0, 8, 8, 0]])))
+    learner.updater.update(
+        1e-3, uneven_batch(job), outcome._replace(counts_le=torch.tensor([[9, 1, 4, 2], [0, 8, 8, 0]]))
+    )
     assert [bias.tolist() for bias in learner.model.router_biases.values()] == [
         [-0.25, 0.25, 0, 0.25],
         [0.25, -0.25, -0.25, 0.25],
@@ -156,7 +160,7 @@ def test_a_non_finite_step_changes_nothing(optimizer, poison):
     take_steps(learner, job, [1, 2])
     before, outcome = state_of(learner), learner.stepper.forward_backward(uneven_batch(job, 3))
     learner.model.stages[0].layers["1"].self_attn.q_proj.weight.grad[0, 0] = poison
-    assert not learner.updater.update(3, uneven_batch(job, 3), outcome).finite
+    assert not learner.updater.update(1e-3, uneven_batch(job, 3), outcome).finite
     torch.testing.assert_close(state_of(learner), before, atol=0, rtol=0)
     assert take_steps(learner, job, [4]).finite
 

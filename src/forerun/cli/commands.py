@@ -33,7 +33,9 @@ def forerun(
 
 @app.command()
 def init(
-    template: Annotated[str, typer.Argument(help="dense, moe, or slurm for a batch script.")] = "dense",
+    template: Annotated[
+        str, typer.Argument(help="dense, moe, gh200, gh200-small, fabric-131k, or slurm for a batch script.")
+    ] = "dense",
     out: Annotated[Path | None, typer.Option(help="Default: job.toml, or train.sbatch.")] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from forerun.report import units
 from forerun.report.units import describe_straggler
+from forerun.report.wording import describe_diloco, describe_mixed_mfu, describe_offload
 
 
 def describe_run(summary: dict[str, Any]) -> str:
@@ -20,6 +21,9 @@ def describe_run(summary: dict[str, Any]) -> str:
         f"{mfu['document_masked']:.1%} document masked",
         "": f"= tokens/s x {units.flops(basis['flops_per_token'])} (6 x matrix parameters + causal attention)\n"
         f"{'':14}/ {units.flops(basis['peak_flops_per_s'])}/s ({basis['peak_source']} peak)",
+        **({"FP8": describe_mixed_mfu(summary)} if "mixed_peak" in mfu else {}),
+        **({"Offload": describe_offload(summary)} if summary["offload"] else {}),
+        **({"DiLoCo": describe_diloco(summary)} if summary["diloco"] else {}),
         **({"Straggler": describe_straggler(summary["straggler"])} if summary["straggler"] else {}),
         "Energy": units.energy(summary["energy_joules"]),
         **({"Cost": units.cost(summary["cost"])} if summary["cost"] is not None else {}),

@@ -4,6 +4,7 @@ from forerun.counts.boxes import computed_box
 from forerun.counts.flops import flops_per_token
 from forerun.counts.weights import Weight, list_weights
 from forerun.job.layout import Layout
+from forerun.job.resolved import ResolvedJob
 from forerun.job.shape import Shape
 
 _ALIGNMENT = 16  # what the GPU's FP8 kernels demand of both sides
@@ -24,6 +25,10 @@ def fp8_weights(shape: Shape, layout: Layout, min_width: int) -> list[Weight]:
         )
 
     return [weight for weight in list_weights(shape) if weight.role == "matrix" and gains(weight)]
+
+
+def converted_weights(job: ResolvedJob) -> list[Weight]:
+    return fp8_weights(job.shape, job.layout, job.train.fp8_min_width) if job.train.precision == "fp8" else []
 
 
 def fp8_share(shape: Shape, layout: Layout, min_width: int, seq_len: int) -> float:

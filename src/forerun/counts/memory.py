@@ -8,7 +8,7 @@ from forerun.job.schema import Recompute
 from forerun.job.shape import Shape
 
 _ONE_PROCESS = Layout()
-# An offloaded update takes this many values at a time on each kind of device, and so does Muon's.
+# Muon, and an offloaded AdamW, take this many values at a time: what stays in a CPU's cache, or fills a GPU.
 UPDATE_CHUNK_VALUES = {"cpu": 2**20, "cuda": 2**27}
 
 

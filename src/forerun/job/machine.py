@@ -16,10 +16,14 @@ class Peak(BaseModel):
     flops_per_s: float
     source: Literal["catalogue", "measured"]
     description: str
+    mixed_flops_per_s: float | None = None  # under FP8: each FLOP at the rate of its own precision
+    mixed_description: str | None = None
 
     def times(self, devices: int) -> "Peak":
         description = f"{devices} x {self.description}" if devices > 1 else self.description
-        return Peak(flops_per_s=devices * self.flops_per_s, source=self.source, description=description)
+        mixed = self.mixed_flops_per_s and devices * self.mixed_flops_per_s
+        scaled = {"flops_per_s": devices * self.flops_per_s, "mixed_flops_per_s": mixed, "description": description}
+        return self.model_copy(update=scaled)
 
 
 @dataclass(frozen=True)
@@ -30,3 +34,5 @@ class Machine:
     free_memory_bytes: int
     fast_bf16: bool
     devices: Devices = CPU_PROCESSES
+    has_fp8: bool = False
+    free_host_bytes: int = 2**63

@@ -16,6 +16,11 @@ from forerun.job.shape import Shape
 Precision = Literal["fp32", "bf16", "fp8"]
 
 
+def plain_precision(precision: Precision, train: TrainSpec) -> Literal["fp32", "bf16"]:
+    """Of all that is not FP8. Emulation is mostly for CPUs, where BF16 can be very slow."""
+    return "fp32" if precision == "fp32" or (precision == "fp8" and train.fp8_emulate) else "bf16"
+
+
 class ResolvedTrain(TrainSpec):
     steps: int
     seq_len: int
@@ -32,8 +37,7 @@ class ResolvedTrain(TrainSpec):
 
     @property
     def plain_precision(self) -> Literal["fp32", "bf16"]:
-        """Of all that is not FP8. Emulation is mostly for CPUs, where BF16 can be very slow."""
-        return "fp32" if self.precision == "fp32" or (self.precision == "fp8" and self.fp8_emulate) else "bf16"
+        return plain_precision(self.precision, self)
 
     @property
     def value_bytes(self) -> int:

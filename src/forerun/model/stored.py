@@ -82,10 +82,19 @@ class StoredParts:
             if filled_values != wanted.values:
                 raise InputError(f"The checkpoint {self._folder} does not hold all of {name}.")
 
+    def holds(self, name: str) -> bool:
+        return bool(self._stored[name])
+
     def whole(self, name: str, size: tuple[int, ...]) -> Tensor:
         tensor = torch.empty(size)
         self.load({name: Part(tensor, Box.whole(size))})
         return tensor
+
+
+def shared_views(one: Part, other: Part) -> tuple[Tensor, Tensor] | None:
+    """Of the values that two parts of one tensor both hold."""
+    shared = _overlap(one.box, other.box)
+    return shared and (one.tensor[_within(shared, one.box)], other.tensor[_within(shared, other.box)])
 
 
 def _overlap(one: Box, other: Box) -> Box | None:

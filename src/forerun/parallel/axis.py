@@ -45,6 +45,11 @@ class Axis:
                 dist.all_reduce(x, group=self.group)
         return x
 
+    def from_first_(self, x: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.broadcast(x, self.ranks[0], group=self.group)
+        return x
+
     def start_sum_(self, x: Tensor) -> Any:
         """Returns work to wait for."""
         self.traffic.sent_bytes += 2 * x.nbytes * (self.size - 1) / self.size

@@ -1,4 +1,4 @@
-"""Build a rank's share of the model, in a fixed order: split, hook, compile, recompute, shard, allocate.
+"""Build a rank's share of the model, in a fixed order: split, convert, hook, compile, recompute, shard, allocate.
 
 Everything but the last happens on the meta device, so no rank ever holds more than its share.
 """
@@ -6,28 +6,43 @@ Everything but the last happens on the meta device, so no rank ever holds more t
 import torch
 from torch import Tensor, nn
 
-from forerun.counts.boxes import Box, computed_box, stage_weights
+from forerun.counts.boxes import Box, computed_box, stage_weights, tensor_split_dim
+from forerun.counts.fp8 import converted_weights
 from forerun.counts.stages import stage_layers
-from forerun.job.shape import Shape
+from forerun.job.resolved import ResolvedJob
 from forerun.model.moe import Experts
 from forerun.model.stored import Part
+from forerun.parallel.axis import Axis
 from forerun.parallel.context import apply_context_parallel
 from forerun.parallel.copies import CopySums
 from forerun.parallel.experts import apply_expert_parallel
+from forerun.parallel.fp8 import apply_fp8
+from forerun.parallel.host_link import HostLink
 from forerun.parallel.mesh import Mesh
+from forerun.parallel.offload import HostState
+from forerun.parallel.parking import apply_parking
 from forerun.parallel.pieces import Piece, piece_of
 from forerun.parallel.recompute import apply_recompute
 from forerun.parallel.sharding import apply_sharding, plan_backward, release_gathered
 from forerun.parallel.stage import Stage
 from forerun.parallel.tensor import apply_tensor_parallel
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+
 
 class LaidOutModel:
-    """Its weights are left for the caller to initialise, import or restore, through `parts`."""
+    """Its weights are left for the caller to initialise, import or restore, through `parts` and `weights_changed`."""
 
-    def __init__(self, shape: Shape, mesh: Mesh, seq_len: int, compute_dtype: torch.dtype, compiled: bool) -> None:
+    def __init__(self, job: ResolvedJob, mesh: Mesh, compiled: bool) -> None:
+        shape, layout, seq_len, compute_dtype = (
+            job.shape,
+            mesh.layout,
+            job.train.seq_len,
+            DTYPES[job.train.plain_precision],
+        )
         self.shape, self.mesh, self.compute_dtype, self.compiled = shape, mesh, compute_dtype, compiled
-        layout = mesh.layout
+        self.link = HostLink(mesh.device, mesh.traffic) if layout.offload != "none" else None
+        in_fp8 = {weight.name for weight in converted_weights(job)}
         self.stages: list[Stage] = []
         self.pieces: list[Piece] = []
         self._copy_sums: dict[int, CopySums] = {}
@@ -37,8 +52,11 @@ class LaidOutModel:
                 stage = Stage(shape, compute_dtype, index, stage_layers(shape, layout.stages, seq_len))
                 for weight in weights:
                     module, _, name = weight.name.rpartition(".")
-                    own = nn.Parameter(torch.empty(computed_box(weight, layout, mesh.place).size))
+                    dtype = compute_dtype if self.link and tensor_split_dim(weight) is not None else torch.float32
+                    own = nn.Parameter(torch.empty(computed_box(weight, layout, mesh.place).size, dtype=dtype))
                     stage.get_submodule(module).register_parameter(name, own)
+            if in_fp8:
+                apply_fp8(stage, in_fp8, job.train.fp8_emulate)
             self._arrange(stage)
             pieces = [
                 piece_of(weight, stage.get_parameter(weight.name), mesh, number, _is_table(weight.name) and index > 0)
@@ -46,7 +64,9 @@ class LaidOutModel:
             ]
             self.stages.append(stage)
             self.pieces += pieces
-            self._copy_sums[index] = CopySums(pieces, mesh.traffic)
+            self._copy_sums[index] = CopySums([] if self.link else pieces, mesh.traffic)
+        self.host = HostState(self.pieces, self.link) if self.link else None
+        self.pieces = self.host.pieces if self.host else self.pieces
         self.router_biases = {name: bias for stage in self.stages for name, bias in stage.named_buffers()}
 
     def _arrange(self, stage: Stage) -> None:
@@ -65,6 +85,8 @@ class LaidOutModel:
         apply_recompute(stage, mesh.layout.recompute)
         if self.compiled and not collectives_inside:
             _compile(list(stage.layers.values()))
+        if self.link and mesh.layout.offload == "all":
+            apply_parking(stage, self.link)
         if mesh.shards.size > 1:
             apply_sharding(stage, mesh)
         stage.to_empty(device=mesh.device)
@@ -80,6 +102,11 @@ class LaidOutModel:
             parts |= {name: Part(bias, Box.whole(tuple(bias.shape))) for name, bias in self.router_biases.items()}
         return parts
 
+    def weights_changed(self) -> None:
+        """After writing to `parts`."""
+        if self.host:
+            self.host.upload_weights()
+
     def before_backward(self, stage: Stage, last_micro_batch: bool) -> None:
         self._copy_sums[stage.index].last_micro_batch = last_micro_batch
         if self.mesh.shards.size > 1:
@@ -88,9 +115,14 @@ class LaidOutModel:
     def finish_gradients(self) -> None:
         for sums in self._copy_sums.values():
             sums.finish()
+        if self.host:
+            self.host.finish_gradients()
+            for piece in self.pieces:
+                self.host.sum_over_(piece.copies, piece.grad)
+        sum_over_ = self.host.sum_over_ if self.host else Axis.sum_
         for piece in self.pieces:
             if self.shape.tied and _is_table(piece.weight.name):
-                self.mesh.pipeline_ends.sum_(piece.grad)
+                sum_over_(self.mesh.pipeline_ends, piece.grad)
 
     def release_gathered(self) -> None:
         """After a forward pass that no backward follows."""

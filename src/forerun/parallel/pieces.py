@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from forerun.parallel.axis import Axis
 from forerun.parallel.mesh import Mesh
 
 
-def _local(tensor: Tensor) -> Tensor:
+def local_part(tensor: Tensor) -> Tensor:
     with torch.no_grad():
         local: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     return local.detach()
@@ -27,6 +28,14 @@ class Spread:
     boxes: tuple[Box, ...]
 
 
+class OnHost(NamedTuple):
+    """An offloaded piece."""
+
+    master: Tensor
+    grad_sum: Tensor
+    staging: Tensor  # in the precision of the device's copy: gradients on their way in, weights on their way out
+
+
 @dataclass(frozen=True)
 class Piece:
     weight: Weight
@@ -36,15 +45,23 @@ class Piece:
     primary: bool  # true on one of the ranks that hold this same box
     sharers: Axis  # the ranks that hold the other parts of its matrices
     spread: Spread
+    on_host: OnHost | None = None
+
+    @property
+    def resident(self) -> Tensor:
+        """On the device. Without offload, it is the master too."""
+        return local_part(self.parameter)
 
     @property
     def value(self) -> Tensor:
-        return _local(self.parameter)
+        return self.on_host.master if self.on_host else self.resident
 
     @property
     def grad(self) -> Tensor:
+        if self.on_host:
+            return self.on_host.grad_sum
         assert self.parameter.grad is not None
-        return _local(self.parameter.grad)
+        return local_part(self.parameter.grad)
 
 
 def piece_of(weight: Weight, parameter: nn.Parameter, mesh: Mesh, number: int, repeated: bool) -> Piece:

@@ -10,8 +10,11 @@ from forerun.report import units
 from forerun.report.page import COLOURS, write_page
 from forerun.report.run_plots import run_plots
 from forerun.report.run_view import RunView, view_of
+from forerun.report.wording import describe_diloco, describe_mixed_mfu, describe_offload
 from forerun.runs.figures import MFU_CONVENTIONS
 from forerun.runs.folder import RunFolder
+
+_MOST_LISTED_ROUNDS = 200
 
 Figures = dict[str, Any]
 
@@ -32,6 +35,8 @@ _FIGURES: dict[str, Callable[[Figures], str]] = {
     "Time": lambda f: units.duration(f["seconds"]) + (f", over {f['starts']} starts" if f["starts"] > 1 else ""),
     "Peak memory of a rank": lambda f: units.size(f["peak_memory_bytes"]),
     "Energy": lambda f: units.energy(f["energy_joules"]) + (f", by {f['energy_source']}" if f["energy_joules"] else ""),
+    "Offload": lambda f: describe_offload(f) if f["offload"] else "",
+    "DiLoCo": lambda f: describe_diloco(f) if f["diloco"] else "",
     "Cost": lambda f: units.cost(f["cost"]),
     "Hardware": lambda f: str(f["hardware"]),
 }
@@ -39,6 +44,8 @@ _MFU: dict[str, Callable[[Figures], str]] = {
     "Steps only": lambda f: f"{f['mfu']['steps_only']:.1%}",
     "End to end": lambda f: f"{f['mfu']['end_to_end']:.1%}",
     "Document masked": lambda f: f"{f['mfu']['document_masked']:.1%}",
+    "Mixed peak": lambda f: describe_mixed_mfu(f) if "mixed_peak" in f["mfu"] else "",
+    "With sync": lambda f: f"{f['mfu']['with_sync']:.1%}" if f["diloco"] else "",
     "A token, causal": lambda f: units.flops(f["mfu_basis"]["flops_per_token"]),
     "A token, masked": lambda f: units.flops(f["mfu_basis"]["masked_flops_per_token"]),
     "Peak": lambda f: f"{units.flops(f['mfu_basis']['peak_flops_per_s'])}/s, {f['mfu_basis']['peak_description']}",
@@ -60,15 +67,23 @@ def write_run_page(folders: list[RunFolder], path: Path) -> None:
         warnings=list(_warnings(runs, differing)),
         differing=differing,
         plots=list(run_plots(runs)),
-        figures={label: [show(run.figures) for run in runs] for label, show in _FIGURES.items()},
-        mfu={label: [show(run.figures) for run in runs] for label, show in _MFU.items()},
+        figures=_rows(_FIGURES, runs),
+        mfu=_rows(_MFU, runs),
         formula=FLOP_FORMULA,
-        conventions=MFU_CONVENTIONS,
+        conventions={
+            name: text for name, text in MFU_CONVENTIONS.items() if any(name in run.figures["mfu"] for run in runs)
+        },
+        most_rounds=_MOST_LISTED_ROUNDS,
     )
 
 
+def _rows(shows: dict[str, Callable[[Figures], str]], runs: list[RunView]) -> dict[str, list[str]]:
+    rows = {label: [show(run.figures) for run in runs] for label, show in shows.items()}
+    return {label: values for label, values in rows.items() if any(values)}
+
+
 def _tiles(figures: Figures) -> list[tuple[str, str, str]]:
-    basis = figures["mfu_basis"]
+    basis, mixed = figures["mfu_basis"], figures["mfu"].get("mixed_peak")
     return [
         ("Validation loss", _scored("val_loss")(figures), "nats a token"),
         ("Bits per byte", _scored("val_bits_per_byte")(figures), f"xz: {_scored('val_xz_bits_per_byte')(figures)}"),
@@ -76,7 +91,8 @@ def _tiles(figures: Figures) -> list[tuple[str, str, str]]:
         (
             "MFU, steps only",
             _MFU["Steps only"](figures),
-            f"of {units.flops(basis['peak_flops_per_s'])}/s, {basis['peak_source']}",
+            f"of {units.flops(basis['peak_flops_per_s'])}/s, {basis['peak_source']}"
+            + ("" if mixed is None else f"; {mixed:.1%} of the mixed peak"),
         ),
         ("Time", units.duration(figures["seconds"]), "end to end"),
         ("Energy", units.energy(figures["energy_joules"]), f"cost: {units.cost(figures['cost'])}"),
@@ -85,8 +101,14 @@ def _tiles(figures: Figures) -> list[tuple[str, str, str]]:
 
 def _warnings(runs: list[RunView], differing: dict[str, list[Any]]) -> Iterator[str]:
     for run in runs:
-        if run.figures["steps"] < run.settings["train.steps"]:
-            yield f"{run.name} is unfinished: at step {run.figures['steps']:,} of {run.settings['train.steps']:,}."
+        unit = "steps" if "train.steps" in run.settings else "tokens"
+        if run.figures[unit] < (length := run.settings[f"train.{unit}"]):
+            at = (
+                f"step {run.figures[unit]:,} of {length:,}"
+                if unit == "steps"
+                else f"{run.figures[unit]:,} of {length:,} tokens"
+            )
+            yield f"{run.name} is unfinished: at {at}."
         if straggler := run.figures["straggler"]:
             yield f"{run.name} has a straggler: {units.describe_straggler(straggler)}."
         if skipped := run.figures["skipped_steps"]:

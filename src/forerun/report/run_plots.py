@@ -1,15 +1,18 @@
 """The plots of a run's page. Runs are told apart by colour, which the page's tables repeat."""
 
 from collections.abc import Iterator
+from itertools import cycle
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from numpy.typing import NDArray
 
-from forerun.report.page import inline_image, new_plot, plot_text
+from forerun.report.page import COLOURS, inline_image, new_plot, plot_text
 from forerun.report.run_view import RunView
 from forerun.report.units import compact, duration
+from forerun.runs.rounds import RoundRecord
 
 _MOST_POINTS = 200
 
@@ -27,6 +30,10 @@ def run_plots(runs: list[RunView]) -> Iterator[tuple[str, str]]:
                 "Expert load" + (f": {run.name}" if len(runs) > 1 else ""),
                 inline_image(_expert_load(run.expert_load)),
             )
+        if run.rounds:
+            of_run = f": {run.name}" if len(runs) > 1 else ""
+            yield f"Workers in each round{of_run}", inline_image(_attendance(run.rounds))
+            yield f"Synchronization{of_run}", inline_image(_exchanges(run.rounds, run.colour))
 
 
 def _thinned(points: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -74,6 +81,39 @@ def _phases(runs: list[RunView]) -> Axes:
     axes.invert_yaxis()
     axes.margins(x=0.3)
     axes.grid(visible=False, axis="y")
+    return axes
+
+
+def _by_round(rounds: list[RoundRecord], amounts: list[float]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Edges and sums. Fragments add up to their round, and a long run's rounds are taken several at a time."""
+    first, last = min(one.round for one in rounds), max(one.round for one in rounds)
+    width = -(-(last - first + 1) // _MOST_POINTS)
+    edges = np.arange(first, last + width + 1, width) - 0.5
+    return edges, np.histogram([one.round for one in rounds], edges, weights=amounts)[0] / width
+
+
+def _attendance(rounds: list[RoundRecord]) -> Axes:
+    axes = new_plot("round", "tokens that the deltas stood for")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    names = list(dict.fromkeys(name for one in rounds for name in one.workers))
+    fragments = 1 + max(one.fragment or 0 for one in rounds)
+    below: Any = 0
+    for name, colour in zip(names, cycle(COLOURS)):
+        edges, tokens = _by_round(
+            rounds, [one.workers.get(name, 0) / (1 if one.fragment is None else fragments) for one in rounds]
+        )
+        axes.stairs(below + tokens, edges, baseline=below, fill=True, color=colour, label=" " + plot_text(name[:30]))
+        below = below + tokens
+    if 0 < len(names) <= len(COLOURS):
+        axes.figure.legend(frameon=False, loc="outside upper center", ncols=min(4, len(names)))
+    return axes
+
+
+def _exchanges(rounds: list[RoundRecord], colour: str) -> Axes:
+    axes = new_plot("round", "seconds, with waiting for others")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    edges, seconds = _by_round(rounds, [one.seconds for one in rounds])
+    axes.stairs(seconds, edges, fill=True, color=colour)
     return axes
 
 

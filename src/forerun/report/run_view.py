@@ -17,6 +17,7 @@ from forerun.report.units import compact
 from forerun.runs.figures import run_figures
 from forerun.runs.folder import RunFolder
 from forerun.runs.metrics import read_steps
+from forerun.runs.rounds import RoundRecord, read_rounds
 
 _CURVES = ("loss", "val_loss", "tokens_per_s", "grad_norm", "lr", "expert_imbalance")
 
@@ -31,6 +32,7 @@ class RunView:
     figures: dict[str, Any]
     curves: dict[str, NDArray[np.float64]]  # rows of (tokens so far, value)
     expert_load: list[list[int]] | None
+    rounds: list[RoundRecord]
 
 
 def view_of(run: RunFolder, name: str, colour: str) -> RunView:
@@ -62,4 +64,5 @@ def view_of(run: RunFolder, name: str, colour: str) -> RunView:
         figures=figures | {"params_total": params_total(shape)},
         curves={curve: np.array(rows, dtype=np.float64) for curve, rows in points.items()},
         expert_load=expert_load,
+        rounds=read_rounds(run.rounds_file),
     )

@@ -9,9 +9,11 @@ from forerun.runs.folder import RunFolder, write_record
 from forerun.runs.ledger import Attempt, Event, EventKind, Ledger
 from forerun.runs.listener import Listener
 from forerun.runs.news import Ending, News
+from forerun.runs.rounds import append_round
 
 _WRITE_EVERY_SECONDS = 2.0
-_MAX_SKIPPED_STEP_EVENTS = 200
+_MAX_REPEATING_EVENTS = 200
+_REPEATING_KINDS = ("skipped_step", "diloco")
 
 
 class Accounts:
@@ -37,16 +39,20 @@ class Accounts:
         with self._lock:
             for phase, seconds in (news.step or news).phase_seconds.items():
                 attempt.phase_seconds[phase] = attempt.phase_seconds.get(phase, 0.0) + seconds
-            if news.event and (news.event.kind != "skipped_step" or len(attempt.events) < _MAX_SKIPPED_STEP_EVENTS):
+            if news.event and (news.event.kind not in _REPEATING_KINDS or len(attempt.events) < _MAX_REPEATING_EVENTS):
                 attempt.events.append(news.event)
             if news.energy:
                 attempt.energy_joules, attempt.energy_source = news.energy
             attempt.ranks = news.ranks or attempt.ranks
             self.ending = news.ending or self.ending
+        self._last_step = news.last_step or self._last_step
+        if news.round:
+            append_round(self._run.rounds_file, news.round)
         if news.stage:
             self._listener.stage(*news.stage)
         if news.step:
-            mfu = news.step.flops / news.step.step_seconds / attempt.peak.flops_per_s
+            peak_flops_per_s = attempt.peak.mixed_flops_per_s or attempt.peak.flops_per_s
+            mfu = news.step.flops / news.step.step_seconds / peak_flops_per_s
             self._listener.step(news.step, self._last_step, mfu)
         if news.event and news.event.kind != "failed":  # a failure is shown by whoever catches it
             self._listener.say(news.event.text)

@@ -8,12 +8,14 @@ import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
 from forerun.job.errors import InputError
 from forerun.job.files import flush_to_disk, hash_file
 from forerun.job.hub import read_json_object
+from forerun.job.resolved import ResolvedTrain
 from forerun.runs.folder import RunFolder, read_record, write_record
 
 FORMAT_VERSION = 1
@@ -25,9 +27,18 @@ class StoredFile(BaseModel):
     xxh3_128: str
 
 
+class Course(BaseModel):
+    """How far a run has come."""
+
+    next_row: int
+    tokens: int
+    diloco: dict[str, Any] | None = None  # a worker's place in the shared run
+
+
 class Manifest(BaseModel):
     format_version: int
     step: int
+    course: Course | None = None
     files: dict[str, StoredFile]
 
 
@@ -44,13 +55,25 @@ def partial_folder(run: RunFolder, step: int) -> Path:
     return run.checkpoints / f"partial-{step:08d}"
 
 
-def commit_checkpoint(run: RunFolder, step: int, files: dict[str, StoredFile], keep: int) -> None:
+def course_at(run: RunFolder, step: int, settings: ResolvedTrain) -> Course:
+    """Of a whole checkpoint, or of the start."""
+    rows = step * settings.global_batch
+    stored = read_record(Manifest, checkpoint_folder(run, step) / MANIFEST).course if step else None
+    return stored or Course(next_row=rows, tokens=rows * settings.seq_len)
+
+
+def commit_checkpoint(run: RunFolder, step: int, course: Course, files: dict[str, StoredFile], keep: int) -> None:
     """Once every rank's file is on disk. Older checkpoints go only when this one is whole."""
     partial = partial_folder(run, step)
     flush_to_disk(run.metrics_file)
-    write_record(Manifest(format_version=FORMAT_VERSION, step=step, files=files), partial / MANIFEST)
+    write_record(Manifest(format_version=FORMAT_VERSION, step=step, course=course, files=files), partial / MANIFEST)
     flush_to_disk(partial)
+    # A DiLoCo worker saves a step again if it had stopped before that step's round was closed.
+    replaced = partial.with_name(f"{partial.name}-replaced")
+    if checkpoint_folder(run, step).exists():
+        checkpoint_folder(run, step).rename(replaced)
     partial.rename(checkpoint_folder(run, step))
+    shutil.rmtree(replaced, ignore_errors=True)
     flush_to_disk(run.checkpoints)
     for old_step in checkpoint_steps(run)[:-keep]:
         # Renamed first, so that a kill cannot leave what looks like a damaged checkpoint.

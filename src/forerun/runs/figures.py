@@ -8,6 +8,7 @@ from forerun.counts import FLOP_FORMULA
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import Ledger, RankFigures
 from forerun.runs.metrics import read_steps
+from forerun.runs.rounds import read_rounds, round_figures
 
 _STRAGGLER_RATIO, _STRAGGLER_MIN_SECONDS = 1.2, 0.5
 NOT_MEASURED = "not measured"
@@ -15,6 +16,8 @@ MFU_CONVENTIONS = {
     "steps_only": "causal FLOPs / (seconds in steps x peak), without the first step of each start, which warms up",
     "end_to_end": "causal FLOPs / (all seconds x peak), with start-up, validation, checkpoints and repeated work",
     "document_masked": "as steps_only, counting only the attention that document masks leave",
+    "mixed_peak": "as steps_only, against a peak at which each FLOP runs at the rate of its own precision",
+    "with_sync": "as steps_only, with the seconds that training stood still for DiLoCo",
 }
 
 
@@ -24,12 +27,14 @@ def run_figures(run: RunFolder) -> dict[str, Any]:
     warm: Counter[str] = Counter()
     last, skipped_steps = None, []
     for record in read_steps(run.metrics_file):
+        peak = ledger.attempts[record.attempt].peak
         amounts: dict[str, Any] = {
             "tokens": record.tokens,
             "seconds": record.step_seconds,
             "flops": record.flops,
             "masked_flops": record.masked_flops,
-            "peak_flops": record.step_seconds * ledger.attempts[record.attempt].peak.flops_per_s,
+            "peak_flops": record.step_seconds * peak.flops_per_s,
+            "mixed_peak_flops": record.step_seconds * (peak.mixed_flops_per_s or peak.flops_per_s),
         }
         every.update(amounts)
         if last is not None and last.attempt == record.attempt:
@@ -37,35 +42,71 @@ def run_figures(run: RunFolder) -> dict[str, Any]:
         if record.skipped:
             skipped_steps.append(record.step)
         last = record
-    figures = {
+    figures: dict[str, Any] = {
         "steps": last.step if last else 0,
         "tokens": every["tokens"],
         "loss": last.loss if last else None,
         "skipped_steps": skipped_steps,
+        "diloco": None,
     }
-    return figures | (_speed(every, warm or every, ledger) if last else {}) | _spending(ledger) | _ranks(ledger)
+    figures |= (_speed(every, warm or every, ledger) if ledger.attempts else {}) | _spending(ledger) | _ranks(ledger)
+    figures |= _offload(ledger, figures["phase_seconds"])
+    if rounds := read_rounds(run.rounds_file):
+        sync_seconds = figures["phase_seconds"].get("sync", 0.0)
+        training_share = _ratio(every["seconds"], every["seconds"] + sync_seconds)
+        own = {"own_tokens": every["tokens"], "sync_seconds": sync_seconds, "training_share": training_share}
+        figures["diloco"] = round_figures(rounds) | own
+        figures["mfu"]["with_sync"] = figures["mfu"]["steps_only"] * training_share
+        figures["steps"] = max(figures["steps"], rounds[-1].step)
+        figures["tokens"] = max(figures["tokens"], rounds[-1].tokens)
+    return figures
+
+
+def _ratio(amount: float, per: float) -> float:
+    """A worker that joins a finished run takes no step."""
+    return amount / per if per else 0.0
+
+
+def _offload(ledger: Ledger, phase_seconds: dict[str, float]) -> dict[str, Any]:
+    ranks = [rank for attempt in ledger.attempts for rank in attempt.ranks if rank.offloaded_bytes]
+    moved_bytes = sum(rank.offloaded_bytes for rank in ranks)
+    if not ranks:
+        return {"offloaded_bytes": 0, "offload": None}
+    offload = {
+        "link_bytes_per_s": _ratio(moved_bytes, sum(rank.offload_seconds for rank in ranks)),
+        "exposed_seconds": phase_seconds.get("offload", 0.0),
+        "share_updated_on_host": ranks[-1].share_updated_on_host,
+    }
+    return {"offloaded_bytes": moved_bytes, "offload": offload}
 
 
 def _speed(every: Counter[str], timed: Counter[str], ledger: Ledger) -> dict[str, Any]:
     all_peak_flops = sum(attempt.seconds * attempt.peak.flops_per_s for attempt in ledger.attempts)
+    peaks = [attempt.peak for attempt in ledger.attempts]
+    mfu = {
+        "steps_only": _ratio(timed["flops"], timed["peak_flops"]),
+        "end_to_end": _ratio(every["flops"], all_peak_flops),
+        "document_masked": _ratio(timed["masked_flops"], timed["peak_flops"]),
+    }
+    basis: dict[str, Any] = {
+        "formula": FLOP_FORMULA,
+        "conventions": MFU_CONVENTIONS,
+        "flops_per_token": _ratio(every["flops"], every["tokens"]),
+        "masked_flops_per_token": _ratio(every["masked_flops"], every["tokens"]),
+        # Starts may be on different machines: this is their mean, by the time that each spent in steps.
+        "peak_flops_per_s": _ratio(timed["peak_flops"], timed["seconds"]),
+        "peak_source": " and ".join(dict.fromkeys(peak.source for peak in peaks)),
+        "peak_description": "; ".join(dict.fromkeys(peak.description for peak in peaks)),
+    }
+    if mixed := [peak.mixed_description for peak in peaks if peak.mixed_description]:
+        mfu["mixed_peak"] = _ratio(timed["flops"], timed["mixed_peak_flops"])
+        basis["mixed_peak_flops_per_s"] = _ratio(timed["mixed_peak_flops"], timed["seconds"])
+        basis["mixed_peak_description"] = "; ".join(dict.fromkeys(mixed))
     return {
-        "tokens_per_s": timed["tokens"] / timed["seconds"],
-        "tokens_per_s_end_to_end": every["tokens"] / ledger.seconds(),
-        "mfu": {
-            "steps_only": timed["flops"] / timed["peak_flops"],
-            "end_to_end": every["flops"] / all_peak_flops,
-            "document_masked": timed["masked_flops"] / timed["peak_flops"],
-        },
-        "mfu_basis": {
-            "formula": FLOP_FORMULA,
-            "conventions": MFU_CONVENTIONS,
-            "flops_per_token": every["flops"] / every["tokens"],
-            "masked_flops_per_token": every["masked_flops"] / every["tokens"],
-            # Starts may be on different machines: this is their mean, by the time that each spent in steps.
-            "peak_flops_per_s": timed["peak_flops"] / timed["seconds"],
-            "peak_source": " and ".join(dict.fromkeys(attempt.peak.source for attempt in ledger.attempts)),
-            "peak_description": "; ".join(dict.fromkeys(attempt.peak.description for attempt in ledger.attempts)),
-        },
+        "tokens_per_s": _ratio(timed["tokens"], timed["seconds"]),
+        "tokens_per_s_end_to_end": _ratio(every["tokens"], ledger.seconds()),
+        "mfu": mfu,
+        "mfu_basis": basis,
     }
 
 

@@ -51,6 +51,7 @@ class RunFolder:
         self.job_file = path / "job.toml"
         self.metrics_file = path / "metrics.jsonl"
         self.ledger_file = path / "ledger.json"
+        self.rounds_file = path / "rounds.jsonl"
         self.summary_file = path / "summary.json"
         self.validation_file = path / "validation.jsonl"
         self.report_file = path / "report.html"
@@ -58,6 +59,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.tokenizer = path / "tokenizer"
         self.model = path / "model"
+        self.diloco_scratch = path / ".diloco"
         self.tensorboard = path / "tensorboard"
 
     def exists(self) -> bool:

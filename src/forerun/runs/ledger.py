@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from forerun.job.machine import Peak
 from forerun.runs.folder import RunFolder, read_record
 
-EventKind = Literal["resumed", "changed", "damaged_checkpoint", "skipped_step", "stopped", "failed"]
+EventKind = Literal["resumed", "changed", "damaged_checkpoint", "skipped_step", "diloco", "stopped", "failed"]
 
 
 class Event(BaseModel):
@@ -20,6 +20,9 @@ class RankFigures(BaseModel):
     state_bytes: int  # masters, gradients and optimizer state
     communicated_bytes: int  # sent
     peak_memory_bytes: int
+    offloaded_bytes: int = 0  # between device and host, both ways
+    offload_seconds: float = 0.0  # that those copies took, whether or not computing went on meanwhile
+    share_updated_on_host: float = 0.0
     phase_seconds: dict[str, float]  # in steps after the first
 
 

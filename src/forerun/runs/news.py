@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from forerun.runs.ledger import Event, RankFigures
 from forerun.runs.metrics import StepRecord
+from forerun.runs.rounds import RoundRecord
 
 
 class Ending(BaseModel):
@@ -19,6 +20,8 @@ class Ending(BaseModel):
 class News(BaseModel):
     stage: tuple[str, int, int | None] | None = None
     step: StepRecord | None = None
+    last_step: int | None = None  # as now expected
+    round: RoundRecord | None = None
     event: Event | None = None
     phase_seconds: dict[str, float] = {}
     ranks: list[RankFigures] | None = None

@@ -1,8 +1,8 @@
-"""A rank's rows of a step. Which rows a step has follows from the seed and the step alone."""
+"""A rank's rows of a step. A row follows from the seed and its number alone."""
 
 import math
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -55,29 +55,32 @@ def padded(rows: Rows, count: int, length: int) -> Rows:
     return np.pad(inputs, widths), np.pad(targets, widths, constant_values=IGNORED_TARGET)
 
 
-def read_batch(job: ResolvedJob, source: RowSource, end_id: int, dp_index: int, step: int) -> Batch:
+def read_batch(job: ResolvedJob, source: RowSource, end_id: int, dp_index: int, first_row: int) -> Batch:
     rows, dp = job.train.global_batch, job.layout.dp
     first, end = rows * dp_index // dp, rows * (dp_index + 1) // dp
-    inputs, targets = padded(source((step - 1) * rows + first, end - first), *padded_size(job))
+    inputs, targets = padded(source(first_row + first, end - first), *padded_size(job))
     positions = document_positions(inputs, end_id if job.train.document_mask else None)
     counted = targets >= 0
     planes = torch.from_numpy(np.stack((inputs, targets, positions)))
     return Batch(planes, int(counted.sum()), training_flops(job.shape, positions[counted]))
 
 
-def batches_on(device: torch.device, batch_of_step: Callable[[int], Batch], steps: range) -> Iterator[Batch]:
-    """For a GPU, a thread reads the next batch into pinned memory while this one trains."""
+def batches_on(device: torch.device, batch_from: Callable[[int], Batch], rows: int) -> Callable[[int], Batch]:
+    """For a GPU, a thread reads the rows that follow into pinned memory while these train."""
     if device.type == "cpu":
-        yield from map(batch_of_step, steps)
-        return
+        return batch_from
+    reader = ThreadPoolExecutor(1)
+    coming: dict[int, Future[Batch]] = {}
 
-    def pinned(step: int) -> Batch:
-        batch = batch_of_step(step)
+    def pinned(first_row: int) -> Batch:
+        batch = batch_from(first_row)
         with torch.cuda.device(device):
             return replace(batch, planes_3bt=batch.planes_3bt.pin_memory())
 
-    with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(pinned, steps.start)
-        for step in steps:
-            batch, coming = coming.result(), reader.submit(pinned, step + 1)
-            yield replace(batch, planes_3bt=batch.planes_3bt.to(device, non_blocking=True))
+    def on_device(first_row: int) -> Batch:
+        batch = coming[first_row].result() if first_row in coming else pinned(first_row)
+        coming.clear()
+        coming[first_row + rows] = reader.submit(pinned, first_row + rows)
+        return replace(batch, planes_3bt=batch.planes_3bt.to(device, non_blocking=True))
+
+    return on_device

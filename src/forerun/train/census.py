@@ -14,6 +14,7 @@ from forerun.train.readings import STEP_PHASES
 class Census:
     def __init__(self, learner: Learner, meter: EnergyMeter | None) -> None:
         self._mesh, self._meter = learner.model.mesh, meter
+        self._link, self._host_share = learner.model.link, learner.updater.share_updated_on_host()
         self._state_bytes = learner.updater.state_bytes()
         self._seconds = dict.fromkeys(STEP_PHASES, 0.0)
         self._warmed_up = False
@@ -28,7 +29,8 @@ class Census:
         """All ranks call it together."""
         mesh, meter = self._mesh, self._meter
         own = [meter.identity, meter.joules()] if meter else [0, 0.0]
-        own += [self._state_bytes, mesh.traffic.sent_bytes, peak_memory_bytes(mesh.device), *self._seconds.values()]
+        own += [self._state_bytes, mesh.traffic.sent_bytes, peak_memory_bytes(mesh.device)]
+        own += [*(self._link.totals() if self._link else (0, 0)), self._host_share, *self._seconds.values()]
         table = mesh.hosts.gather(torch.tensor([own], dtype=torch.float64)).tolist()
         ranks = [
             RankFigures(
@@ -36,9 +38,12 @@ class Census:
                 state_bytes=state,
                 communicated_bytes=round(sent),
                 peak_memory_bytes=memory,
+                offloaded_bytes=round(moved),
+                offload_seconds=moving,
+                share_updated_on_host=host_share,
                 phase_seconds=dict(zip(STEP_PHASES, seconds, strict=True)),
             )
-            for rank, (_, _, state, sent, memory, *seconds) in enumerate(table)
+            for rank, (_, _, state, sent, memory, moved, moving, host_share, *seconds) in enumerate(table)
         ]
         # Ranks on one machine's processors all read one meter.
         joules_by_meter = {identity: joules for identity, joules, *_ in table}

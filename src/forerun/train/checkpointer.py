@@ -12,7 +12,7 @@ import torch
 
 from forerun.model.stored import Part, write_parts
 from forerun.parallel.mesh import Mesh
-from forerun.runs.checkpoints import StoredFile, commit_checkpoint, partial_folder
+from forerun.runs.checkpoints import Course, StoredFile, commit_checkpoint, partial_folder
 from forerun.runs.folder import RunFolder
 from forerun.train.device import free_host_bytes
 
@@ -24,10 +24,10 @@ class Checkpointer:
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
-    def save(self, step: int, parts: Mapping[str, Part], wait: bool) -> None:
+    def save(self, step: int, course: Course, parts: Mapping[str, Part], wait: bool) -> None:
         self.wait()
         copied = not wait and self._copy(parts)
-        self._writing = self._writer.submit(self._write, step, self._copies if copied else parts)
+        self._writing = self._writer.submit(self._write, step, course, self._copies if copied else parts)
         if not copied:
             self.wait()
 
@@ -41,17 +41,14 @@ class Checkpointer:
             self.wait()
 
     def _copy(self, parts: Mapping[str, Part]) -> bool:
-        on_gpu = self._mesh.device.type == "cuda"
+        on_gpu = any(part.tensor.is_cuda for part in parts.values())
         if not self._copies:
-            sizes = [part.tensor.nbytes for part in parts.values()]
             # Pinned blocks are rounded up to a power of two.
-            if (
-                sum(1 << (size - 1).bit_length() if on_gpu else size for size in sizes) * self._ranks_on_host
-                > free_host_bytes() / 2
-            ):
+            sizes = [1 << (x.nbytes - 1).bit_length() if x.is_cuda else x.nbytes for x, _ in parts.values()]
+            if sum(sizes) * self._ranks_on_host > free_host_bytes() / 2:
                 return False
             self._copies = {
-                name: Part(torch.empty(box.size, pin_memory=on_gpu), box) for name, (_, box) in parts.items()
+                name: Part(torch.empty(box.size, pin_memory=x.is_cuda), box) for name, (x, box) in parts.items()
             }
         for name, part in parts.items():
             self._copies[name].tensor.copy_(part.tensor, non_blocking=on_gpu)
@@ -59,7 +56,7 @@ class Checkpointer:
             torch.cuda.synchronize()
         return True
 
-    def _write(self, step: int, parts: Mapping[str, Part]) -> None:
+    def _write(self, step: int, course: Course, parts: Mapping[str, Part]) -> None:
         folder, writers = partial_folder(self._run, step), self._mesh.checkpoint_writers
         names = [f"rank-{rank:05d}.safetensors" for rank in writers.ranks]
         try:
@@ -72,7 +69,7 @@ class Checkpointer:
                 for name, receipt in zip(names, receipts, strict=True)
             }
             if writers.index == 0:
-                commit_checkpoint(self._run, step, files, self._keep)
+                commit_checkpoint(self._run, step, course, files, self._keep)
         except OSError:
             shutil.rmtree(folder, ignore_errors=True)  # give a full disk its space back
             raise

@@ -11,13 +11,15 @@ from pathlib import Path
 import psutil
 import torch
 
+from forerun.counts.fp8 import fp8_share, mixed_peak
 from forerun.job.hardware import accelerator_of_device
 from forerun.job.layout import Devices
 from forerun.job.machine import CPU_PROCESSES, Machine, Peak
-from forerun.job.resolved import Precision
+from forerun.job.resolved import ResolvedJob
 from forerun.model.kernels.matmul import times_transposed
+from forerun.parallel.laid_out import DTYPES
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_FP8_CAPABILITY = (8, 9)  # Ada, Hopper and later
 _CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _PEAK_SECONDS = 0.5
 
@@ -27,13 +29,14 @@ def find_machine(launched: Devices | None = None) -> Machine:
     if torch.cuda.is_available():
         name, free_bytes = torch.cuda.get_device_name(), torch.cuda.mem_get_info()[0]
         gpus = Devices(torch.cuda.device_count(), torch.cuda.device_count(), "GPUs")
-        return Machine(
-            "cuda", name, threads, free_bytes, torch.cuda.is_bf16_supported(including_emulation=False), launched or gpus
-        )
+        fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        fp8 = torch.cuda.get_device_capability() >= ((9, 4) if torch.version.hip else _FP8_CAPABILITY)
+        return Machine("cuda", name, threads, free_bytes, fast_bf16, launched or gpus, fp8, free_host_bytes())
     name = (
         f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()} ({threads} thread{'s' * (threads > 1)})"
     )
-    return Machine("cpu", name, threads, free_host_bytes(), False, launched or CPU_PROCESSES)
+    free_bytes = free_host_bytes()
+    return Machine("cpu", name, threads, free_bytes, False, launched or CPU_PROCESSES, False, free_bytes)
 
 
 def free_host_bytes() -> int:
@@ -59,7 +62,7 @@ def keep_freed_memory(up_to_bytes: int) -> None:
 
 
 @cache
-def find_peak(machine_kind: str, name: str, precision: Precision) -> Peak:
+def find_peak(machine_kind: str, name: str, precision: str) -> Peak:
     listed = accelerator_of_device(name)
     if listed and precision in listed.peak_flops_per_s:
         description = f"the dense {precision} peak of {listed.name}"
@@ -68,6 +71,26 @@ def find_peak(machine_kind: str, name: str, precision: Precision) -> Peak:
     return Peak(
         flops_per_s=measured, source="measured", description=f"the fastest {precision} matmul measured on {name}"
     )
+
+
+def peak_of_job(machine: Machine, job: ResolvedJob) -> Peak:
+    """Of one device. Under FP8 it has the mixed peak too."""
+    train, listed = job.train, accelerator_of_device(machine.name)
+    peak = find_peak(machine.kind, machine.name, train.plain_precision)
+    if train.precision != "fp8":
+        return peak
+    if train.fp8_emulate:
+        fp8_flops_per_s, basis = peak.flops_per_s, "emulated, so at the same rate"
+    elif listed and "fp8" in listed.peak_flops_per_s:
+        fp8_flops_per_s, basis = listed.peak_flops_per_s["fp8"], "at its dense fp8 peak"
+    else:
+        fp8_flops_per_s, basis = 2 * peak.flops_per_s, "assumed to be twice as fast"
+    share = fp8_share(job.shape, job.layout, train.fp8_min_width, train.seq_len)
+    mixed = {
+        "mixed_flops_per_s": mixed_peak(peak.flops_per_s, fp8_flops_per_s, share),
+        "mixed_description": f"{share:.0%} of the FLOPs in FP8, {basis}",
+    }
+    return peak.model_copy(update=mixed)
 
 
 def _fastest_matmul_flops_per_s(device: torch.device, dtype: torch.dtype) -> float:

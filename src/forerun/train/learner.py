@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from forerun.job.resolved import ResolvedJob
+from forerun.model.initial import initialise
 from forerun.model.stored import Part
 from forerun.parallel.laid_out import LaidOutModel
 from forerun.parallel.mesh import Mesh
-from forerun.train.device import DTYPES, keep_freed_memory
+from forerun.train.device import keep_freed_memory
 from forerun.train.objective import NextToken
 from forerun.train.stepper import AccumulatingStepper, Stepper
 from forerun.train.updater import Updater
@@ -23,6 +24,10 @@ class Learner:
         """All that a checkpoint holds."""
         return self.model.parts(primary_only) | self.updater.parts(primary_only)
 
+    def initialise(self, seed: int) -> None:
+        initialise(self.model.shape, self.model.parts(), seed)
+        self.model.weights_changed()
+
 
 def build_learner(job: ResolvedJob, mesh: Mesh) -> Learner:
     """The weights are left for the caller to initialise, import or restore."""
@@ -30,7 +35,7 @@ def build_learner(job: ResolvedJob, mesh: Mesh) -> Learner:
         # Kept in the heap, the weights that FSDP gathers and frees would fragment it to the size of the whole model.
         keep_freed_memory(up_to_bytes=2**22 if job.layout.shards > 1 else 2**27)
     compiled = mesh.device.type == "cuda" if job.train.compile is None else job.train.compile
-    model = LaidOutModel(job.shape, mesh, job.train.seq_len, DTYPES[job.train.precision], compiled)
+    model = LaidOutModel(job, mesh, compiled)
     objective = NextToken(model, job.train)
     stepper: Stepper = AccumulatingStepper(model, objective, job.train.micro_batch)
     if job.layout.pp > 1:

@@ -6,36 +6,25 @@ means about the same under both.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from forerun.counts.memory import UPDATE_CHUNK_VALUES
 from forerun.parallel.pieces import Piece, Spread, on_whole_matrices
+from forerun.train.residence import Residence, Slice, slices_of
 
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _ADAMW_UPDATE_RMS = 0.2
-# Bounds a rank's working memory: a batch stays in a CPU's cache, and fills a GPU.
-_BATCH_VALUES = {"cpu": 2**20, "cuda": 2**27}
 
 
 class Rates(NamedTuple):
     lr: float
     momentum: float
     weight_decay: float
-
-
-class _Matrices(NamedTuple):
-    """Views of some of a piece's matrices."""
-
-    piece: Piece
-    value: Tensor
-    grad: Tensor
-    momentum: Tensor
 
 
 def orthogonalise(x_nrc: Tensor) -> Tensor:
@@ -50,32 +39,40 @@ def orthogonalise(x_nrc: Tensor) -> Tensor:
     return x
 
 
-def _batches(pieces: list[Piece], momenta: list[Tensor]) -> Iterator[list[_Matrices]]:
-    """Batches depend on whole sizes alone, so the ranks that share matrices form the same ones."""
-    waiting: dict[Spread, list[_Matrices]] = defaultdict(list)
-    for piece, momentum in zip(pieces, momenta, strict=True):
-        spread = piece.spread
-        most = piece.sharers.size * max(1, _BATCH_VALUES[momentum.device.type] // math.prod(spread.size))
-        stacks = (x if x.ndim == 3 else x[None] for x in (piece.value, piece.grad, momentum))
-        for part in map(partial(_Matrices, piece), *(stack.split(most) for stack in stacks)):
-            if sum(len(other.value) for other in waiting[spread]) + len(part.value) > most:
+def _batches(pieces: list[Piece], moments: list[tuple[Tensor, ...]]) -> Iterator[tuple[Piece, list[Slice]]]:
+    """Each with one of its pieces. Batches depend on whole sizes alone, so ranks that share matrices form the same."""
+    waiting: dict[Spread, tuple[Piece, list[Slice]]] = {}
+    for piece, kept in zip(pieces, moments, strict=True):
+        spread, chunk_values = piece.spread, UPDATE_CHUNK_VALUES[piece.resident.device.type]
+        most = piece.sharers.size * max(1, chunk_values // math.prod(spread.size))
+        for part in slices_of(piece, kept, (1, *piece.box.size)[-3:], most):
+            if spread in waiting and sum(len(other.value) for other in waiting[spread][1]) + len(part.value) > most:
                 yield waiting.pop(spread)
-            waiting[spread].append(part)
+            waiting.setdefault(spread, (piece, []))[1].append(part)
     yield from waiting.values()
 
 
 def muon_update(
-    pieces: list[Piece], momenta: list[Tensor], rates: Rates, grad_divisor: Tensor, finite: Tensor, dtype: torch.dtype
+    pieces: list[Piece],
+    moments: list[tuple[Tensor, ...]],
+    residence: Residence,
+    rates: Rates,
+    grad_divisor: Tensor,
+    finite: Tensor,
+    dtype: torch.dtype,
 ) -> None:
-    """Changes nothing unless `finite`, which is decided on the device."""
-    applied = finite.float()
-    decay, blend = 1 - rates.lr * rates.weight_decay * applied, (1 - rates.momentum) * applied
-    for batch in _batches(pieces, momenta):
-        piece, lengths = batch[0].piece, [len(part.value) for part in batch]
-        stacked = torch.cat([part.grad for part in batch]).div_(grad_divisor).nan_to_num_(0, 0, 0).mul_(applied)
+    """Changes nothing unless `finite`. The iteration runs on that tensor's device, wherever the rest does."""
+    batches = list(_batches(pieces, moments))
+    for batch, (piece, _) in zip(residence.visit([batch for _, batch in batches]), batches, strict=True):
+        here, lengths = batch[0].value.device, [len(part.value) for part in batch]
+        applied = finite.float().to(here)
+        decay, blend = 1 - rates.lr * rates.weight_decay * applied, (1 - rates.momentum) * applied
+        stacked = (
+            torch.cat([part.grad for part in batch]).div_(grad_divisor.to(here)).nan_to_num_(0, 0, 0).mul_(applied)
+        )
         for part, grad in zip(batch, stacked.split(lengths), strict=True):
-            grad.lerp_(part.momentum.lerp_(grad, blend), rates.momentum)
-        directions = on_whole_matrices(orthogonalise, stacked.to(dtype), piece.sharers, piece.spread)
+            grad.lerp_(part.moments[0].lerp_(grad, blend), rates.momentum)
+        directions = on_whole_matrices(orthogonalise, stacked.to(finite.device, dtype), piece.sharers, piece.spread)
         step_size = -rates.lr * _ADAMW_UPDATE_RMS * math.sqrt(max(piece.spread.size)) * applied
-        for part, direction in zip(batch, directions.split(lengths), strict=True):
+        for part, direction in zip(batch, directions.to(here).split(lengths), strict=True):
             part.value.mul_(decay).addcmul_(direction, step_size)

@@ -6,12 +6,21 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from forerun.diloco.records import Charter
 from forerun.job.resolved import ResolvedJob
+from forerun.runs.checkpoints import Course
 
 
 class Limit(BaseModel):
     key: str  # "max_hours" or "max_cost"
     reached_at: float  # seconds since the epoch, by rank 0's clock
+
+
+class DilocoSeat(BaseModel):
+    charter: Charter
+    home: str
+    has_first_weights: bool  # this run is where the store's run starts from
+    state_on_disk: bool = False
 
 
 class Orders(BaseModel):
@@ -21,6 +30,8 @@ class Orders(BaseModel):
     device_kind: Literal["cpu", "cuda"]
     ranks_on_host: int
     resume_step: int
+    course: Course
+    diloco: DilocoSeat | None
     attempt: int
     limit: Limit | None
     given_at: float = Field(default_factory=time.time)  # the ranks' start-up is timed from here

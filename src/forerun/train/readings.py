@@ -1,44 +1,27 @@
 """Time a step by phase and read its figures, without making the host wait for the device."""
 
 import math
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from forerun.counts import flops_per_token
 from forerun.job.resolved import ResolvedJob
+from forerun.parallel.host_link import Mark
 from forerun.runs.metrics import StepRecord
-from forerun.train.schedule import learning_rate
+from forerun.train.sync import Step
 from forerun.train.updater import Totals
 
-STEP_PHASES = ("data", "forward_backward", "communication", "optimizer", "logging")
+STEP_PHASES = ("data", "forward_backward", "communication", "offload", "optimizer", "logging")
 _EXPERT_LOAD_RECORDS = 100
-
-
-class Mark:
-    """The moment at which the device reaches this point of its work."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._host_seconds = time.perf_counter()
-        self._event: Any = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
-        if self._event is not None:
-            self._event.record()
-
-    def seconds_since(self, earlier: "Mark") -> float:
-        if self._event is None:
-            return self._host_seconds - earlier._host_seconds
-        self._event.synchronize()
-        return float(earlier._event.elapsed_time(self._event)) / 1e3
 
 
 @dataclass(frozen=True)
 class StepInFlight:
-    step: int
+    step: Step
     values: Tensor  # on the host, and valid once the last mark is reached
     spans: list[tuple[str, Mark, Mark]]
 
@@ -66,7 +49,7 @@ class Readings:
         yield
         self.enter(outer)
 
-    def send(self, step: int, totals: Totals) -> StepInFlight:
+    def send(self, step: Step, totals: Totals) -> StepInFlight:
         values = torch.cat([total.double().flatten() for total in totals]).to("cpu", non_blocking=True)
         self.enter("logging")
         spans, self._spans = self._spans, []
@@ -79,9 +62,9 @@ class Readings:
         step_seconds = sum(phase_seconds.values())
         finite, loss, grad_norm, balance_loss, tokens, masked_flops = sent.values[:6].tolist()
         record = StepRecord(
-            step=sent.step,
+            step=sent.step.number,
             loss=finite_or_none(loss),
-            lr=learning_rate(self._job.train, sent.step),
+            lr=sent.step.lr,
             grad_norm=finite_or_none(grad_norm),
             skipped=not finite,
             tokens=tokens,
@@ -96,7 +79,7 @@ class Readings:
             counts_le, steps = sent.values[6:].view(-1, moe.experts), self._job.train.steps
             record.balance_loss = finite_or_none(balance_loss)
             record.expert_imbalance = float((counts_le.amax(1) / counts_le.mean(1)).max())
-            if sent.step in (1, steps) or sent.step % math.ceil(steps / _EXPERT_LOAD_RECORDS) == 0:
+            if record.step in (1, steps) or record.step % math.ceil(steps / _EXPERT_LOAD_RECORDS) == 0:
                 record.expert_load = counts_le.long().tolist()
         return record
 

@@ -18,12 +18,14 @@ from forerun.runs.folder import RunFolder
 from forerun.runs.metrics import StepRecord, append_step
 from forerun.runs.news import News, Tell
 from forerun.train.batches import batches_on, read_batch
+from forerun.train.diloco_sync import DilocoSync
 from forerun.train.learner import Learner, build_learner
 from forerun.train.loop import run_steps
 from forerun.train.orders import Orders
 from forerun.train.readings import Readings
 from forerun.train.signals import catching_stop_signals
 from forerun.train.supervisor import RunSupervisor
+from forerun.train.sync import Alone, Sync
 from forerun.train.tensorboard import tensorboard_observer
 from forerun.train.validation import Validation
 
@@ -37,21 +39,24 @@ def train_rank(orders: Orders, device: torch.device, rank: int, tell: Tell) -> N
     _fill(learner, orders)
     order = RowOrder(prepared, job.train.seq_len, job.train.seed)
     validation = Validation(learner, run.validation_texts(), prepared.tokenizer, job.train)
-    steps = range(orders.resume_step + 1, job.train.steps + 1)
     with (
         _step_log(orders, writes=rank == 0) as log,
-        closing(RunSupervisor(orders, learner, validation, tell, log)) as supervisor,
+        closing(_sync(orders, learner, tell)) as sync,
+        closing(RunSupervisor(orders, learner, sync, validation, tell, log)) as supervisor,
         catching_stop_signals(supervisor.note_signal),
     ):
-        stage = "Compiling and taking the first step" if learner.model.compiled else "Taking the first step"
-        tell(News(stage=(stage, 0, None), phase_seconds={"start_up": time.time() - orders.given_at}))
-        # A new run takes a step even if its limit has passed, so that there is a model and a rate to report.
-        if not (orders.resume_step and supervisor.ends_at_once(orders.resume_step)):
-            batch_of_step = partial(read_batch, job, order.rows, prepared.tokenizer.end_id, mesh.place.dp)
+        tell(News(phase_seconds={"start_up": time.time() - orders.given_at}))
+        # A new run on its own takes a step even if its limit has passed, so that there is a model and a rate to report.
+        if not ((orders.resume_step or job.diloco) and supervisor.ends_at_once()):
+            stage = "Compiling and taking the first step" if learner.model.compiled else "Taking the first step"
+            tell(News(stage=(stage, 0, None)))
+            read = partial(read_batch, job, order.rows, prepared.tokenizer.end_id, mesh.place.dp)
             readings = Readings(job, device, orders.attempt)
             mesh.traffic.within = readings.within
-            batches, steps_ahead = batches_on(device, batch_of_step, steps), int(device.type == "cuda")
-            run_steps(steps, batches, learner.stepper, learner.updater, readings, supervisor, steps_ahead)
+            batch_from, steps_ahead = batches_on(device, read, job.train.global_batch), int(device.type == "cuda")
+            run_steps(sync.next_step, batch_from, learner.stepper, learner.updater, readings, supervisor, steps_ahead)
+    if sync.failure:
+        raise sync.failure
     tell(News(ending=supervisor.ending))
 
 
@@ -59,10 +64,19 @@ def _fill(learner: Learner, orders: Orders) -> None:
     job = orders.job
     if orders.resume_step:
         StoredParts(checkpoint_folder(RunFolder(orders.run), orders.resume_step)).load(learner.parts())
+    elif orders.diloco and not orders.diloco.has_first_weights:
+        return  # they come from the store
     elif job.weights:
         import_weights(job.shape, learner.model.parts(), weights_folder(job.weights))
     else:
         initialise(job.shape, learner.model.parts(), job.train.seed)
+    learner.model.weights_changed()
+
+
+def _sync(orders: Orders, learner: Learner, tell: Tell) -> Sync:
+    if orders.diloco:
+        return DilocoSync(orders, learner.model, tell)
+    return Alone(orders.job.train, orders.resume_step, orders.course)
 
 
 @contextmanager

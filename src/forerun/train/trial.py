@@ -8,7 +8,6 @@ import torch
 
 from forerun.counts import flops_per_token
 from forerun.job.resolved import ResolvedJob
-from forerun.model.initial import initialise
 from forerun.parallel.mesh import Mesh
 from forerun.train.batches import read_batch
 from forerun.train.learner import build_learner
@@ -21,12 +20,12 @@ def sustained_flops_per_s(job: ResolvedJob) -> float:
     rows, length = job.train.micro_batch, job.train.seq_len
     job = job.model_copy(update={"train": job.train.model_copy(update={"global_batch": rows})})
     learner = build_learner(job, Mesh(job.layout, torch.device("cpu")))
-    initialise(job.shape, learner.model.parts(), job.train.seed)
+    learner.initialise(job.train.seed)
     tokens = np.random.default_rng(0).integers(job.shape.vocab, size=(rows, length + 1))
-    batch = read_batch(job, lambda *_: (tokens[:, :-1], tokens[:, 1:]), end_id=0, dp_index=0, step=1)
+    batch = read_batch(job, lambda *_: (tokens[:, :-1], tokens[:, 1:]), end_id=0, dp_index=0, first_row=0)
     seconds: list[float] = []
     while len(seconds) < 2 or sum(seconds[1:]) < _TRIAL_SECONDS:
         start = time.perf_counter()
-        learner.updater.update(1, batch, learner.stepper.forward_backward(batch))
+        learner.updater.update(job.train.lr, batch, learner.stepper.forward_backward(batch))
         seconds.append(time.perf_counter() - start)
     return flops_per_token(job.shape, length) * rows * length / statistics.median(seconds[1:])

@@ -1,15 +1,17 @@
 """Total a step over the ranks, clip, update the weights, and move the routers' bias.
 
 Whether a step was finite is decided from those totals and acted on by the device. So all ranks skip together, and
-no host waits.
+no host waits, unless the state is offloaded.
 """
 
+import time
 from collections import defaultdict
+from functools import partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.adamw import adamw
 
 from forerun.counts import MUON_ROLES, Weight
 from forerun.counts.boxes import Box
@@ -17,13 +19,14 @@ from forerun.job.resolved import ResolvedTrain
 from forerun.model.stored import Part
 from forerun.parallel.laid_out import LaidOutModel
 from forerun.parallel.pieces import Piece
+from forerun.train.adamw import adamw_update
 from forerun.train.batches import Batch
 from forerun.train.muon import Rates, muon_update
 from forerun.train.objective import Outcome
-from forerun.train.schedule import learning_rate
+from forerun.train.residence import OnDevice, OnHost, Residence, Streamed, zeros_beside
 
-ADAM_BETA2 = 0.95
-ADAM_EPS = 1e-8
+_TRIAL_VALUES = 2**29  # several chunks, so that streaming overlaps as it will later
+_SUMMED_VALUES = 2**22
 _DECAYED_ROLES = ("matrix", "experts", "head", "router")
 
 
@@ -45,17 +48,55 @@ class Totals(NamedTuple):
     counts_le: Tensor
 
 
+def _squared_norm(grads: list[Tensor], device: torch.device) -> Tensor:
+    if grads and grads[0].is_cuda:
+        return torch.nn.utils.get_total_norm(grads, foreach=True).double().square()
+    # On a host in stretches, since one long FP32 sum loses digits.
+    stretches = (stretch for grad in grads for stretch in grad.reshape(-1).split(_SUMMED_VALUES))
+    return torch.full((), sum(float(stretch @ stretch) for stretch in stretches), dtype=torch.float64, device=device)
+
+
 class Updater:
     def __init__(self, model: LaidOutModel, settings: ResolvedTrain) -> None:
         self._model, self._settings = model, settings
         self._groups: dict[Group, list[Piece]] = defaultdict(list)
-        self._moments: dict[str, dict[str, Tensor]] = {}
         self._updates = torch.zeros(1, device=model.mesh.device)  # steps that were not skipped
         for piece in model.pieces:
-            group = self._group_of(piece.weight)
-            self._groups[group].append(piece)
-            kinds = ("momentum",) if group.muon else ("exp_avg", "exp_avg_sq")
-            self._moments[piece.weight.name] = {kind: torch.zeros_like(piece.value) for kind in kinds}
+            self._groups[self._group_of(piece.weight)].append(piece)
+        self._moments: dict[str, dict[str, Tensor]] = {piece.weight.name: {} for piece in model.pieces}
+        for group, pieces in self._groups.items():
+            for kind in ("momentum",) if group.muon else ("exp_avg", "exp_avg_sq"):
+                for piece, moment in zip(pieces, zeros_beside(pieces, model.link), strict=True):
+                    self._moments[piece.weight.name][kind] = moment
+        self._residences = {group: self._residence_of(group) for group in self._groups}
+
+    def _residence_of(self, group: Group) -> Residence:
+        link, asked = self._model.link, self._model.mesh.layout.offload_update
+        if link is None:
+            return OnDevice()
+        if asked != "auto" or link.device.type == "cpu":
+            return Streamed(link) if asked == "device" else OnHost(link)
+        both: list[Residence] = [Streamed(link), OnHost(link)]
+        return min(both, key=partial(self.trial_seconds, group))
+
+    @torch.no_grad()
+    def trial_seconds(self, group: Group, residence: Residence) -> float:
+        """Of an update of the group's first weights. It is made while all state is zero, and leaves it so."""
+        pieces, device = self._groups[group], self._model.mesh.device
+        counts_before = accumulate((piece.weight.count for piece in pieces), initial=0)
+        sample = [piece for piece, before in zip(pieces, counts_before, strict=False) if before < _TRIAL_VALUES]
+        one, seconds = torch.ones((), device=device), []
+        for _ in range(2):
+            start = time.perf_counter()
+            self._apply(group, sample, residence, 0.0, one, one > 0)
+            torch.get_device_module(device).synchronize()
+            seconds.append(time.perf_counter() - start)
+        return min(seconds)
+
+    def share_updated_on_host(self) -> float:
+        on_host = (pieces for group, pieces in self._groups.items() if isinstance(self._residences[group], OnHost))
+        values = sum(piece.box.values for piece in self._model.pieces)
+        return sum(piece.box.values for pieces in on_host for piece in pieces) / values
 
     def _group_of(self, weight: Weight) -> Group:
         return Group(
@@ -81,30 +122,35 @@ class Updater:
         return moments + sum(2 * piece.value.nbytes for piece in self._model.pieces)
 
     @torch.no_grad()
-    def update(self, step: int, batch: Batch, outcome: Outcome) -> Totals:
+    def update(self, lr: float, batch: Batch, outcome: Outcome) -> Totals:
         settings = self._settings
         totals, divisor = self._total(batch, outcome)
         # Clipping joins the divisor that the updates apply as they read the gradients, which saves a pass over them.
         if settings.clip_norm:
             divisor = divisor * (totals.grad_norm / settings.clip_norm).clamp(min=1)
         for group, pieces in self._groups.items():
-            rates = Rates(learning_rate(settings, step) * group.lr_factor, settings.momentum, group.weight_decay)
-            if group.muon:
-                momenta, dtype = self._moments_of(pieces, "momentum"), self._model.compute_dtype
-                muon_update(pieces, momenta, rates, divisor.float(), totals.finite, dtype)
-            else:
-                self._adamw([piece for piece in pieces if piece.box.values], rates, divisor.float(), totals.finite)
+            self._apply(group, pieces, self._residences[group], lr, divisor.float(), totals.finite)
         self._updates += totals.finite
         self._move_router_biases(totals)
         for piece in self._model.pieces:
             piece.parameter.grad = None
         return totals
 
+    def _apply(
+        self, group: Group, pieces: list[Piece], residence: Residence, lr: float, divisor: Tensor, finite: Tensor
+    ) -> None:
+        rates = Rates(lr * group.lr_factor, self._settings.momentum, group.weight_decay)
+        moments = [tuple(self._moments[piece.weight.name].values()) for piece in pieces]
+        if group.muon:
+            muon_update(pieces, moments, residence, rates, divisor, finite, self._model.compute_dtype)
+        else:
+            adamw_update(pieces, moments, residence, rates, divisor, finite, self._updates)
+
     def _total(self, batch: Batch, outcome: Outcome) -> tuple[Totals, Tensor]:
         """Also the share of a full step's tokens that were targets, by which gradients are still to be divided."""
         mesh, loss = self._model.mesh, outcome.loss.double()
         grads = [piece.grad for piece in self._model.pieces if piece.primary and piece.box.values]
-        squares = torch.nn.utils.get_total_norm(grads or [loss.new_zeros(1)], foreach=True).double().square()
+        squares = _squared_norm(grads, mesh.device)
         # Ranks that differ only in pp, cp or tp have read the same rows.
         speaks = not (mesh.place.pp or mesh.place.cp or mesh.place.tp)
         counted = (loss.new_full((), speaks * float(count)) for count in (batch.target_tokens, batch.masked_flops))
@@ -117,29 +163,6 @@ class Updater:
             finite, loss / tokens, squares.sqrt() / filled, balance / tokens, tokens, masked_flops, counts_le
         )
         return totals, filled
-
-    def _moments_of(self, pieces: list[Piece], kind: str) -> list[Tensor]:
-        return [self._moments[piece.weight.name][kind] for piece in pieces]
-
-    def _adamw(self, pieces: list[Piece], rates: Rates, divisor: Tensor, finite: Tensor) -> None:
-        adamw(
-            [piece.value for piece in pieces],
-            [piece.grad for piece in pieces],
-            self._moments_of(pieces, "exp_avg"),
-            self._moments_of(pieces, "exp_avg_sq"),
-            [],
-            list(self._updates.repeat(len(pieces))),
-            fused=True,
-            grad_scale=divisor,
-            found_inf=(~finite).float(),
-            amsgrad=False,
-            beta1=rates.momentum,
-            beta2=ADAM_BETA2,
-            lr=rates.lr,
-            weight_decay=rates.weight_decay,
-            eps=ADAM_EPS,
-            maximize=False,
-        )
 
     def _move_router_biases(self, totals: Totals) -> None:
         """DeepSeek-V3's balancing (arXiv 2408.15664), once a step, from the whole step's counts."""

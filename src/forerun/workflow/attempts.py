@@ -1,6 +1,7 @@
 """Run the ranks from the last whole checkpoint, and again if one is lost. Each start gets its entry in the ledger."""
 
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,14 +21,15 @@ from forerun.job.resolved import ResolvedJob
 from forerun.model.hf import export_weights
 from forerun.model.stored import StoredParts
 from forerun.runs.accounts import Accounts
-from forerun.runs.checkpoints import checkpoint_folder, clear_after, last_whole_checkpoint
+from forerun.runs.checkpoints import checkpoint_folder, clear_after, course_at, last_whole_checkpoint
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import Attempt, Ledger
 from forerun.runs.listener import Listener
 from forerun.runs.metrics import drop_steps_after, read_steps
 from forerun.runs.news import Ending, Tell
+from forerun.runs.rounds import drop_cut_round
 from forerun.train.local_ranks import RankLostError, run_local_ranks
-from forerun.train.orders import Limit, Orders
+from forerun.train.orders import DilocoSeat, Limit, Orders
 from forerun.train.supervisor import MAX_SKIPPED_IN_A_ROW
 from forerun.train.torchrun import Torchrun
 from forerun.train.trainer import train_rank
@@ -44,6 +46,7 @@ class Setting:
     peak: Peak  # of all the devices together
     listener: Listener
     torchrun: Torchrun | None
+    seat: DilocoSeat | None
 
     @property
     def billed_devices(self) -> int:
@@ -100,7 +103,9 @@ def _attempt(setting: Setting, accounts: Accounts) -> Ending:
     with accounts.phase("start_up"):
         step = last_whole_checkpoint(run, partial(accounts.note, "damaged_checkpoint")) or 0
         clear_after(run, step)
-        drop_steps_after(run.metrics_file, step)
+        # A DiLoCo worker learns from the store which of its later steps still count.
+        drop_steps_after(run.metrics_file, sys.maxsize if job.diloco else step)
+        drop_cut_round(run.rounds_file)
     if step:
         accounts.attempt.resumed_from_step = step
         accounts.note("resumed", f"Resumed from the checkpoint of step {step:,}.")
@@ -111,6 +116,8 @@ def _attempt(setting: Setting, accounts: Accounts) -> Ending:
         device_kind=setting.machine.kind,
         ranks_on_host=setting.ranks_on_host,
         resume_step=step,
+        course=course_at(run, step, job.train),
+        diloco=setting.seat,
         attempt=accounts.index,
         limit=limit,
     )
@@ -127,8 +134,11 @@ def _attempt(setting: Setting, accounts: Accounts) -> Ending:
     ending = accounts.ending
     assert ending is not None
     if ending.stopped_by in signal.Signals.__members__:
-        message = f"Saved step {ending.step:,} after {ending.stopped_by}. The same command goes on from there."
+        saved = f"Saved step {ending.step:,}" if ending.step else "Stopped before the first step"
+        message = f"{saved} after {ending.stopped_by}. The same command goes on from there."
         raise StoppedBySignalError(message, signal.Signals[ending.stopped_by])
+    if not ending.step:
+        raise RunFailedError(f"train.{ending.stopped_by} was reached while waiting for other workers, before any step.")
     if ending.stopped_by != "steps":
         accounts.note(
             "stopped",

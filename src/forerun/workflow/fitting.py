@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from forerun.counts import activation_bytes, state_bytes, working_copy_bytes
+from forerun.counts.memory import outer_state_bytes, resident_bytes
 from forerun.job.errors import InputError
 from forerun.job.failures import MEMORY_ADVICE
 from forerun.job.hf_config import family_of
 from forerun.job.layout import Layout, Place, check_layout, complete_layout
 from forerun.job.machine import Machine
-from forerun.job.resolved import Precision, ResolvedJob
+from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
 from forerun.job.shape import Shape, complete_shape
 
@@ -73,20 +74,36 @@ def _state_bytes(shape: Shape, optimizer: str, layout: Layout, seq_len: int) -> 
     return max(state_bytes(shape, optimizer, layout, seq_len, rank) for rank in first_ranks)
 
 
-def _needed_bytes(job: ResolvedJob, micro_batch: int) -> float:
-    shape, train, layout = job.shape, job.train, job.layout
-    value_bytes = _value_bytes(train.precision)
-    working = working_copy_bytes(shape, layout, train.seq_len, Place(0, 0, 0, 0), value_bytes)
+def _needed_bytes(job: ResolvedJob, micro_batch: int) -> tuple[float, float]:
+    """On a rank's device, and on its host."""
+    shape, train, layout, first = job.shape, job.train, job.layout, Place(0, 0, 0, 0)
+    working = working_copy_bytes(shape, layout, train.seq_len, first, train.value_bytes)
     # A first stage holds a share of the layers, for as many micro-batches as are under way.
     micro_batches = layout.micro_batches(train.global_batch, micro_batch)
     under_way = micro_batches if layout.schedule == "gpipe" and layout.pp > 1 else min(micro_batches, layout.pp)
-    activations = activation_bytes(shape, micro_batch * train.seq_len, value_bytes, layout.recompute)
+    activations = activation_bytes(shape, micro_batch * train.seq_len, train.value_bytes, layout.recompute)
     activations_here = activations * under_way / (layout.pp * layout.tp * layout.cp)
-    return _state_bytes(shape, train.optimizer, layout, train.seq_len) + working + activations_here
+    state = _state_bytes(shape, train.optimizer, layout, train.seq_len)
+    if layout.offload == "none":
+        return state + working + activations_here, 0
+    resident = resident_bytes(shape, layout, train.seq_len, first, train.value_bytes)
+    parked = activations_here * max(0, 1 - 4 / shape.layers) if layout.offload == "all" else 0
+    return resident + working + activations_here - parked, state + resident + parked
 
 
-def _value_bytes(precision: Precision) -> int:
-    return 4 if precision == "fp32" else 2
+def _host_bytes(job: ResolvedJob, machine: Machine, micro_batch: int) -> float:
+    on_device, on_host = _needed_bytes(job, micro_batch)
+    return (on_host + on_device * (machine.kind == "cpu")) * min(job.layout.ranks, machine.devices.per_node)
+
+
+def _free_host_bytes(job: ResolvedJob, machine: Machine) -> float:
+    return min(machine.free_host_bytes, job.cluster.host_memory or math.inf)
+
+
+def outer_state_fits(job: ResolvedJob, machine: Machine) -> bool:
+    assert job.diloco is not None
+    needed_bytes = _host_bytes(job, machine, job.train.micro_batch) + outer_state_bytes(job.shape, job.diloco)
+    return needed_bytes < _USABLE_MEMORY * _free_host_bytes(job, machine)
 
 
 def largest_micro_batch(job: ResolvedJob, machine: Machine) -> int:
@@ -98,7 +115,9 @@ def largest_micro_batch(job: ResolvedJob, machine: Machine) -> int:
         rows // (_MICRO_BATCHES_A_STAGE * layout.pp) if layout.pp > 1 else rows, most_tokens // job.train.seq_len
     )
     usable_bytes = _USABLE_MEMORY * _bytes_a_rank(machine, layout)
-    fitting = next((size for size in range(most, 1, -1) if _needed_bytes(job, size) < usable_bytes), 1)
+    usable_host_bytes = _USABLE_MEMORY * _free_host_bytes(job, machine)
+    sizes = (size for size in range(most, 1, -1) if _host_bytes(job, machine, size) < usable_host_bytes)
+    fitting = next((size for size in sizes if _needed_bytes(job, size)[0] < usable_bytes), 1)
     return math.ceil(rows / math.ceil(rows / fitting))
 
 
@@ -106,13 +125,22 @@ def check_memory(job: ResolvedJob, machine: Machine) -> None:
     """Refuse what cannot fit: a host that runs out of memory kills the process without a word."""
     free_gib = _bytes_a_rank(machine, job.layout) / 2**30
     state_gib = _state_bytes(job.shape, job.train.optimizer, job.layout, job.train.seq_len) / 2**30
-    if state_gib > free_gib:
+    host_gib, free_host_gib = (
+        _host_bytes(job, machine, job.train.micro_batch) / 2**30,
+        _free_host_bytes(job, machine) / 2**30,
+    )
+    if job.layout.offload != "none" and host_gib > free_host_gib:
+        raise InputError(
+            f"Out of host memory: offload needs {host_gib:,.1f} GiB, of which {state_gib:,.1f} a rank is FP32 state, "
+            f"and {free_host_gib:,.1f} are free within this machine's or container's limit."
+        )
+    if job.layout.offload == "none" and state_gib > free_gib:
         raise InputError(
             f"Out of memory: weights, gradients and optimizer state need {state_gib:,.1f} GiB a rank, and "
             f"{machine.name} has {free_gib:,.1f} free for each. Choose a smaller model (model.hidden, model.layers, "
             'model.vocab), or more devices with layout.sharding = "full".'
         )
-    needed_gib = _needed_bytes(job, job.train.micro_batch) / 2**30
+    needed_gib = _needed_bytes(job, job.train.micro_batch)[0] / 2**30
     if machine.kind == "cpu" and needed_gib > free_gib:
         raise InputError(
             f"Out of memory: a step needs about {needed_gib:,.1f} GiB a rank, and {free_gib:,.1f} are free. "

@@ -27,6 +27,8 @@ def continued_job(run: RunFolder, given: Job, listener: Listener) -> Job:
     stored = run.job()
     _check_same_model(run, stored.model, _reachable(given.model, stored.model, listener))
     base = stored.model_dump(exclude_none=True, exclude={"layout": True, "train": {"micro_batch"}})
+    if not stored.diloco.store:
+        del base["diloco"]
     changes = given.model_dump(exclude_unset=True, exclude={"model": True})
     if given.model.weights and Path(given.model.weights).exists():
         changes["model"] = {"weights": given.model.weights}

@@ -1,14 +1,14 @@
 """Choose what a job leaves unset, to suit its text and the machine.
 
-The shape follows from a nominal speed, so one job on one machine gives one model.
- Only a length that is left
-unset, and that the text does not limit, follows from a measured speed.
+The shape follows from a nominal speed, so one job on one machine gives one model. Only a length that is left unset,
+and that the text does not limit, follows from a measured speed.
 """
 
 import math
 from dataclasses import dataclass
 
 from forerun.counts import flops_per_token, params_active, state_bytes
+from forerun.job.diloco_spec import Diloco, DilocoSpec
 from forerun.job.errors import InputError
 from forerun.job.layout import Layout, complete_layout
 from forerun.job.machine import Machine
@@ -25,6 +25,7 @@ _MOST_EPOCHS = 4
 _MIN_TOKENS_PER_PARAMETER = {"cpu": 1.5, "cuda": 10}
 _MIN_BATCH_TOKENS = 128
 _BYTES_PER_TOKEN = 4
+_USUAL_INNER_STEPS, _FEWEST_ROUNDS = 100, 16
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,11 @@ def resolve(job: Job, text: Text, machine: Machine, flops_per_s: float) -> Resol
         wanted_tokens = min(_coarse(affordable / flops_per_token(shape, seq_len)), _most_tokens(job, text))
     global_batch = train.global_batch or _choose_batch(job, text, machine, seq_len, wanted_tokens)
     _check_text_fills_a_batch(text, seq_len, global_batch, chosen=not (train.seq_len or train.global_batch))
-    steps = train.steps or max(1, math.ceil((wanted_tokens or 0) / (global_batch * seq_len)))
+    shared = bool(job.diloco.store)
+    # A length that is given in tokens counts those of all workers. One that is chosen fills this worker's budget.
+    shared_tokens = math.ceil(tokens) if shared and (tokens := _length_tokens(train, text)) else None
+    step_tokens = global_batch * seq_len * (job.diloco.workers if shared_tokens else 1)
+    steps = train.steps or max(1, math.ceil((wanted_tokens or 0) / step_tokens))
     validation_bytes = train.validation_bytes or _choose_validation_bytes(shape, machine)
     validation_tokens = min(validation_bytes / _BYTES_PER_TOKEN, text.train_tokens / 20)
     chosen = {
@@ -69,10 +74,26 @@ def resolve(job: Job, text: Text, machine: Machine, flops_per_s: float) -> Resol
     settings = chosen | train.model_dump(exclude_none=True, exclude={"tokens", "epochs"})
     settled = ResolvedTrain.model_validate(settings | {"steps": steps, "precision": precision, "micro_batch": 1})
     resolved = ResolvedJob(
-        shape=shape, weights=job.model.weights, data=job.data, train=settled, layout=layout, cluster=job.cluster
+        shape=shape,
+        weights=job.model.weights,
+        data=job.data,
+        train=settled,
+        layout=layout,
+        cluster=job.cluster,
+        diloco=_settled_diloco(job.diloco, steps) if shared else None,
+        shared_tokens=shared_tokens,
     )
     micro_batch = min(train.micro_batch or largest_micro_batch(resolved, machine), layout.rows_per_rank(global_batch))
     return resolved.model_copy(update={"train": settled.model_copy(update={"micro_batch": micro_batch})})
+
+
+def _settled_diloco(spec: DilocoSpec, steps: int) -> Diloco:
+    inner_steps = spec.inner_steps or max(spec.fragments, min(_USUAL_INNER_STEPS, steps // _FEWEST_ROUNDS))
+    if spec.fragments > inner_steps:
+        raise InputError(f"diloco.fragments = {spec.fragments} is more than diloco.inner_steps = {inner_steps}.")
+    # A snapshot is the size of eight deltas. Whoever synchronizes seldom has a slow link, and gets few of them.
+    chosen = {"inner_steps": inner_steps, "snapshot_every": min(max(inner_steps // 5, 2), 20), "worker": "worker"}
+    return Diloco.model_validate(chosen | spec.model_dump(exclude_none=True))
 
 
 def _nominal_flops_per_s(machine: Machine) -> float:

@@ -6,6 +6,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from forerun.counts import params_active, params_total
+from forerun.counts.fp8 import converted_weights
 from forerun.release.generate import Sampling, generate_text
 from forerun.release.loading import open_model
 from forerun.runs.figures import run_figures
@@ -21,8 +22,11 @@ _XZ_MIN_DICTIONARY_BYTES = 4096
 
 
 def _sample(setting: Setting, texts: list[str]) -> dict[str, str] | None:
-    """From the exported files, which shows that they load. A large model that was split may fit no one process."""
-    if setting.job.layout.splits_weights and params_total(setting.job.shape) > _MOST_SAMPLED_SPLIT_PARAMS:
+    """From the exported files, which shows that they load. A large model that was split or offloaded may not fit."""
+    layout = setting.job.layout
+    if (layout.splits_weights or layout.offload != "none") and params_total(
+        setting.job.shape
+    ) > _MOST_SAMPLED_SPLIT_PARAMS:
         return None
     start = texts[0][:_PROMPT_CHARACTERS]
     prompt = start.rpartition(" ")[0].rstrip() or start
@@ -63,7 +67,7 @@ def summarise(setting: Setting, ending: Ending) -> dict[str, Any]:
         "precision": job.train.precision,
         "document_mask": job.train.document_mask,
         "layout": job.layout.model_dump(),
-        "offloaded_bytes": 0,
+        "fp8_layers": [weight.name.removesuffix(".weight") for weight in converted_weights(job)],
         "sample": _sample(setting, texts),
         "data_fingerprint": prepared.fingerprint,
         "tokenizer_fingerprint": prepared.tokenizer.fingerprint,

@@ -4,31 +4,32 @@ import importlib.util
 import json
 import math
 import time
-from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from forerun.counts import params_active, params_total
 from forerun.data import Prepared
 from forerun.job.errors import InputError, RunFailedError, missing_extra
 from forerun.job.files import folder_written_whole, write_atomically
 from forerun.job.hub import read_json_object, weights_folder
 from forerun.job.layout import Layout
 from forerun.job.like import spell_out
-from forerun.job.load import differences
-from forerun.job.machine import Machine, Peak
-from forerun.job.resolved import ResolvedJob
+from forerun.job.load import differences, validate_job
+from forerun.job.machine import Machine
+from forerun.job.resolved import ResolvedJob, plain_precision
 from forerun.job.schema import Job
 from forerun.model.hf import find_weights
 from forerun.report.run_page import write_run_page
 from forerun.runs.checkpoints import checkpoint_steps
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
-from forerun.train.device import find_machine, find_peak
+from forerun.train.device import find_machine, find_peak, peak_of_job
 from forerun.train.torchrun import Torchrun
 from forerun.train.trial import sustained_flops_per_s
+from forerun.workflow.announcement import announcement
 from forerun.workflow.attempts import Setting, train_and_export
-from forerun.workflow.fitting import check_memory, workable_shapes
+from forerun.workflow.fitting import check_memory, outer_state_fits, workable_shapes
+from forerun.workflow.joining import Joining, with_worker_name
 from forerun.workflow.resume import continued_job, fingerprint_weights
 from forerun.workflow.sizing import Text, precision_on, resolve
 from forerun.workflow.summary import summarise
@@ -36,7 +37,17 @@ from forerun.workflow.text import prepare_text, text_of_run, write_validation
 
 _EXPECTED_MFU = 0.3
 _WITHOUT_EFFECT_ON_RESULT = (
-    *("layout.", "cluster.", "train.steps", "train.micro_batch", "train.compile", "train.max_", "train.tensorboard"),
+    *(
+        "layout.",
+        "cluster.",
+        "diloco.",
+        "train.steps",
+        "train.tokens",
+        "train.micro_batch",
+        "train.compile",
+        "train.max_",
+        "train.tensorboard",
+    ),
     *("train.checkpoint_every", "train.keep_checkpoints", "train.validate_every"),
 )
 # Under torchrun, the rank 0 before a restart may still be on its way out.
@@ -64,6 +75,11 @@ def _lead(run: RunFolder, given: Job, listener: Listener, started: float, torchr
     )
     if (given.model.context or math.inf) < (given.train.seq_len or 0):
         raise InputError(f"model.context = {given.model.context} is less than train.seq_len = {given.train.seq_len}.")
+    if given.diloco.model_fields_set and job.diloco.store is None:
+        raise InputError("[diloco] needs diloco.store: a folder or an s3:// URL that all workers can reach.")
+    job = with_worker_name(job, run) if job.diloco.store else job
+    joining = Joining.begin(run, job, listener) if job.diloco.store and not resuming else None
+    job = joining.admitted(job) if joining else job
     _check_before_preparing(job, machine)
     preparing = time.perf_counter()
     if resuming:
@@ -74,15 +90,21 @@ def _lead(run: RunFolder, given: Job, listener: Listener, started: float, torchr
     prepare_seconds = time.perf_counter() - preparing
 
     listener.stage("Measuring the machine")
-    peak = find_peak(machine.kind, machine.name, precision_on(machine, job.train))
-    resolved = _sized(job, Text(prepared.train_tokens, prepared.tokenizer.vocab_size), machine, peak)
-    changes = _changes(run, resolved) if resuming else {}
-    if resuming and (summary := _summary_if_finished(run, resolved, changes)):
-        listener.say(f"{run.path} is finished. To train further, raise train.steps.")
+    sized = partial(_sized, text=Text(prepared.train_tokens, prepared.tokenizer.vocab_size), machine=machine)
+    resolved, seat = sized(job), None
+    if resuming and (summary := _summary_if_finished(run, resolved)):
+        listener.say(
+            f"{run.path} is finished. To train further, raise train.{'tokens' if resolved.shared_tokens else 'steps'}."
+        )
         return summary
     if resuming:
         _check_can_go_on(run, resolved)
     check_memory(resolved, machine)
+    if job.diloco.store:
+        resolved, seat = (joining or Joining.begin(run, job, listener)).seat(job, resolved, sized, prepared)
+        check_memory(resolved, machine)
+        seat.state_on_disk = not outer_state_fits(resolved, machine)
+    changes = _changes(run, resolved) if resuming else {}
     if not resuming:
         _record_origin(run, resolved, prepared)
     run.summary_file.unlink(missing_ok=True)
@@ -91,8 +113,10 @@ def _lead(run: RunFolder, given: Job, listener: Listener, started: float, torchr
     write_validation(run, prepared, resolved.train.validation_bytes)
     # Local CPU ranks share the threads whose peak was measured.
     peaks = resolved.layout.ranks if torchrun or machine.kind == "cuda" else 1
-    setting = Setting(run, resolved, prepared, machine, peak.times(peaks), listener, torchrun)
-    for line in _announcement(setting, given, resuming):
+    setting = Setting(
+        run, resolved, prepared, machine, peak_of_job(machine, resolved).times(peaks), listener, torchrun, seat
+    )
+    for line in announcement(setting, given, resuming):
         listener.say(line)
 
     seconds = {"start_up": time.perf_counter() - started - prepare_seconds, "prepare": prepare_seconds}
@@ -109,11 +133,14 @@ def _lead(run: RunFolder, given: Job, listener: Listener, started: float, torchr
     return summary
 
 
-def _sized(job: Job, text: Text, machine: Machine, peak: Peak) -> ResolvedJob:
+def _sized(job: Job, text: Text, machine: Machine) -> ResolvedJob:
+    peak = find_peak(machine.kind, machine.name, plain_precision(precision_on(machine, job.train), job.train))
     resolved = resolve(job, text, machine, _EXPECTED_MFU * peak.flops_per_s)
     # A trial is worth its seconds only where a much slower machine would get another length.
     if machine.kind == "cpu" and resolve(job, text, machine, 0.05 * peak.flops_per_s) != resolved:
-        alone = resolved.model_copy(update={"layout": Layout(recompute=job.layout.recompute)})
+        alone = resolved.model_copy(
+            update={"layout": Layout(recompute=job.layout.recompute, offload=job.layout.offload)}
+        )
         check_memory(alone, machine)
         ranks_here = machine.devices.per_node if machine.devices.fixed else 1
         return resolve(job, text, machine, ranks_here * sustained_flops_per_s(alone))
@@ -125,6 +152,13 @@ def _check_before_preparing(job: Job, machine: Machine) -> None:
     workable_shapes(job, machine, job.model.vocab or 1024, seq_len=1)
     if job.train.max_cost and job.cluster.price_per_gpu_hour is None:
         raise InputError("train.max_cost needs cluster.price_per_gpu_hour.")
+    if job.train.precision == "fp8" and not (machine.has_fp8 or job.train.fp8_emulate):
+        raise InputError(
+            f'train.precision = "fp8" needs a GPU with FP8 units (Ada, Hopper, MI300 or later), and this is '
+            f'{machine.name}. Use "auto", or set train.fp8_emulate = true for the same rounding with no gain in speed.'
+        )
+    if job.train.precision == "fp8" and importlib.util.find_spec("torchao") is None:
+        raise missing_extra("torchao", 'train.precision = "fp8"')
     if job.train.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise missing_extra("tensorboard", "train.tensorboard")
 
@@ -144,24 +178,29 @@ def _check_can_go_on(run: RunFolder, resolved: ResolvedJob) -> None:
             f"{run.path} has no checkpoint to go on from. To train further, set model.weights to {run.model} "
             "and choose another --out."
         )
-    if resolved.train.steps < reached:
+    if resolved.train.steps < reached and not resolved.shared_tokens:
         raise InputError(
             f"{run.path} is at step {reached:,}, past this job's {resolved.train.steps:,}. Choose another --out."
         )
 
 
 def _changes(run: RunFolder, resolved: ResolvedJob) -> dict[str, str]:
-    sections = {"train", "layout", "cluster"}
-    changed = differences(run.job().model_dump(include=sections), resolved.model_dump(include=sections))
+    sections = {"train", "layout", "diloco", "cluster"}
+    before, after = (job.model_dump(include=sections) for job in (run.job(), validate_job(resolved.table(), "the job")))
+    changed = differences(before, after)
     return {key: f"{key} changed from {old} to {new}." for key, (old, new) in changed.items()}
 
 
-def _summary_if_finished(run: RunFolder, resolved: ResolvedJob, changes: dict[str, str]) -> dict[str, Any] | None:
+def _summary_if_finished(run: RunFolder, resolved: ResolvedJob) -> dict[str, Any] | None:
     if not (run.summary_file.exists() and run.model.exists() and run.report_file.exists()):
         return None
     summary = read_json_object(run.summary_file)
-    if summary.get("steps") != resolved.train.steps:
+    if resolved.shared_tokens:
+        if summary["stopped_by"] != "steps" or summary["tokens"] < resolved.shared_tokens:
+            return None
+    elif (summary["steps"], summary["stopped_by"]) != (resolved.train.steps, "steps"):
         return None
+    changes = _changes(run, resolved)
     # The old result must not pass for that of other settings.
     if unapplied := [text for key, text in changes.items() if not key.startswith(_WITHOUT_EFFECT_ON_RESULT)]:
         raise InputError(
@@ -180,28 +219,3 @@ def _record_origin(run: RunFolder, job: ResolvedJob, prepared: Prepared) -> None
         tokenizer_fingerprint=prepared.tokenizer.fingerprint,
         weights_fingerprint=fingerprint_weights(job.weights) if job.weights else None,
     )
-
-
-def _announcement(setting: Setting, given: Job, resuming: bool) -> Iterator[str]:
-    shape, train, layout, prepared = setting.job.shape, setting.job.train, setting.job.layout, setting.prepared
-    chosen = "" if resuming else ", chosen to suit the text and the machine"
-    experts = f", {shape.moe.experts} experts ({params_active(shape):,} active parameters)" if shape.moe else ""
-    shape_given = given.model.hidden or given.model.like or given.model.weights
-    yield (
-        f"Model: {params_total(shape):,} parameters; {shape.layers} layers of width {shape.hidden}{experts}, "
-        f"vocabulary {shape.vocab:,}{'' if shape_given else chosen}."
-    )
-    tokens = train.steps * train.global_batch * train.seq_len
-    length_given = given.train.steps or given.train.tokens or given.train.epochs
-    yield (
-        f"Length: {train.steps:,} steps of {train.global_batch} x {train.seq_len} tokens, "
-        f"{tokens / prepared.train_tokens:.3g} epochs of {prepared.train_tokens:,}{'' if length_given else chosen}."
-    )
-    if len(epochs := prepared.epochs_by_source(tokens)) > 1:
-        yield "Epochs by source: " + "; ".join(f"{name} {count:.3g}" for name, count in epochs.items()) + "."
-    yield f"Device: {setting.machine.name}, in {train.precision}, {train.micro_batch} sequence(s) at a time."
-    if train.precision == "bf16" and not setting.machine.fast_bf16:
-        yield "bf16 can be many times slower on this device. To leave it: --set train.precision=auto"
-    if layout.ranks > 1:
-        yield f"Layout: {layout.describe()}."
-    yield f"MFU is against {setting.peak.flops_per_s / 1e12:.3g} TFLOP/s, {setting.peak.description}."

@@ -1,0 +1,172 @@
+"""The real DiLoCo worker around a toy trainer, so that hundreds of kills and freezes take minutes, not hours."""
+
+import json
+import multiprocessing
+import os
+import random
+import signal
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from forerun.diloco.backends import Backend, backend_at
+from forerun.diloco.charter import Doorway
+from forerun.diloco.chunks import Chunk, cut_into_chunks
+from forerun.diloco.codec import Vector
+from forerun.diloco.place import Place
+from forerun.diloco.records import Charter
+from forerun.diloco.replica import Seat
+from forerun.diloco.worker import Worker
+from forerun.job.diloco_spec import Diloco
+from forerun.runs.rounds import RoundRecord
+
+SIZES = {"table": (40, 16), "matrix": (24, 16), "norm": (16,)}
+RATE = 0.05
+_HANG_SECONDS = 120
+
+
+def found_store(store: str, scratch: Path, train: dict[str, int], **diloco: Any) -> tuple[Charter, Diloco]:
+    keys = {"store": store, "worker": "a", "inner_steps": 4, "snapshot_every": 3, "compression": "none"} | diloco
+    settings = Diloco.model_validate(keys)
+    job = {"train": train, "diloco": settings.model_dump(include={"inner_steps", "fragments"})}
+    charter = Charter(
+        id="toy", job=job, data_fingerprint="", tokenizer_fingerprint="none", tokens_per_step=20 * settings.workers
+    )
+    (scratch / "no tokenizer").mkdir(parents=True, exist_ok=True)
+    doorway = Doorway(store, 10, print)
+    doorway.check()
+    return doorway.found(charter, scratch / "no tokenizer"), settings
+
+
+class Toy:
+    """Each step moves the weights a little towards a target that depends on its rows."""
+
+    def __init__(
+        self, charter: Charter, settings: Diloco, folder: Path, rows_a_step: int = 2, backend: Backend | None = None
+    ) -> None:
+        self.rows_a_step, self.chunks = rows_a_step, cut_into_chunks(SIZES, settings.fragments)
+        self.weights = np.zeros(self.chunks[-1].span.stop, np.float32)
+        self.rows: list[int] = []
+        self.rounds: list[RoundRecord] = []
+        self.said: list[str] = []
+        self.goes_on: Callable[[], bool] = lambda: True
+        self.after_step: Callable[[Toy], object] = lambda _: None
+        folder.mkdir(parents=True, exist_ok=True)
+        backend = backend or backend_at(settings.store)
+        self.worker = Worker(backend, charter, settings, self.chunks, Seat(str(folder), folder), self)
+
+    def read(self, chunk: Chunk) -> Vector:
+        return self.weights[chunk.span].copy()
+
+    def write(self, chunk: Chunk, values: Vector, add: bool) -> None:
+        self.weights[chunk.span] = self.weights[chunk.span] + values if add else values
+
+    def train(self, saved: Place | None = None) -> "Toy":
+        try:
+            self.worker.start(saved, has_first_weights=True)
+            while (place := self.worker.place) and not place.finished:
+                first = place.take_rows(self.rows_a_step)
+                self.rows += range(first, first + self.rows_a_step)
+                self.weights += RATE * (target_of(first, len(self.weights)) - self.weights)
+                place.count(10 * self.rows_a_step, RATE)
+                self.after_step(self)
+                if self.worker.due():
+                    self.worker.meet()
+                self.take_notes()
+        finally:
+            self.worker.close()
+            self.take_notes()
+        return self
+
+    def take_notes(self) -> None:
+        while self.worker.notes:
+            note = self.worker.notes.popleft()
+            (self.said if isinstance(note, str) else self.rounds).append(note)
+
+
+def target_of(row: int, values: int) -> Vector:
+    return 1 + np.random.default_rng(row).standard_normal(values, np.float32)
+
+
+def _logged_toy(charter: Charter, settings: Diloco, folder: Path, rows_a_step: int, step_seconds: float) -> None:
+    toy = Toy(charter, settings, folder, rows_a_step)
+    with (folder / f"{os.getpid()}.jsonl").open("w", buffering=1) as log:
+
+        def write_log(toy: Toy, **more: Any) -> None:
+            rounds = [(one.turn, one.hash, sorted(one.workers)) for one in toy.rounds]
+            log.write(json.dumps({"rows": toy.rows, "rounds": rounds} | more) + "\n")
+            toy.rows, toy.rounds = [], []
+            time.sleep(step_seconds)
+
+        toy.after_step = write_log
+        write_log(toy.train(), weights=toy.weights.tobytes().hex())
+
+
+def run_schedule(seed: int, folder: Path, store: str | None = None) -> Counter[str]:
+    """Raises AssertionError on a divergence, a hang, a lost round or a row trained twice. Returns what happened."""
+    chooser, context = random.Random(seed), multiprocessing.get_context("forkserver")
+    fragments, compression = chooser.choice([1, 1, 2, 3]), chooser.choice(["none", "int8", "int4"])
+    train = chooser.choice([{"steps": 150}, {"tokens": 6000}])
+    keys = {"fragments": fragments, "compression": compression, "inner_steps": 6, "deadline": "0.25 s"}
+    charter, settings = found_store(store or str(folder / "store"), folder, train, snapshot_every=2, **keys)
+    running: dict[str, Any] = {}
+    frozen: set[str] = set()
+    done: Counter[str] = Counter()
+
+    def act(action: str, name: str) -> None:
+        process = running.get(name)
+        if action == "join" and not process:
+            own = settings.model_copy(update={"worker": name})
+            arguments = (charter, own, folder / name, chooser.choice([1, 2, 3]), chooser.choice([0.004, 0.01, 0.05]))
+            running[name] = context.Process(target=_logged_toy, args=arguments, daemon=True)
+            running[name].start()
+        elif action == "kill" and process:
+            running.pop(name).kill()
+            process.join()
+            frozen.discard(name)
+        elif action in ("freeze", "thaw") and process and process.is_alive() and (name in frozen) == (action == "thaw"):
+            os.kill(process.pid, signal.SIGSTOP if action == "freeze" else signal.SIGCONT)
+            frozen.symmetric_difference_update({name})
+        else:
+            return
+        done[action] += 1
+
+    try:
+        act("join", "a")
+        act("join", "b")
+        for _ in range(40):
+            time.sleep(chooser.uniform(0, 0.15))
+            action = chooser.choices(["join", "kill", "freeze", "thaw", "kill all"], [10, 4, 6, 8, 1])[0]
+            done["all died"] += action == "kill all" and bool(running)
+            for name in "abcd" if action == "kill all" else chooser.choice("abcd"):
+                act(action.removesuffix(" all"), name)
+        for name in list(frozen):
+            act("thaw", name)
+        act("join", "a")
+        deadline = time.monotonic() + _HANG_SECONDS
+        for name, process in running.items():
+            process.join(max(0, deadline - time.monotonic()))
+            assert process.exitcode == 0, f"{name} ended with {process.exitcode}"
+    finally:
+        for process in running.values():
+            process.kill()
+    return done + Counter(turns=_check_logs(folder, len(running)))
+
+
+def _check_logs(folder: Path, finishers: int) -> int:
+    texts = (path.read_text() for path in folder.glob("*/*.jsonl"))
+    lines = [json.loads(line) for text in texts for line in text.splitlines(keepends=True) if line.endswith("\n")]
+    outcomes = defaultdict(set)
+    for turn, digest, workers in (one for line in lines for one in line["rounds"]):
+        outcomes[turn].add((digest, *workers))
+    # A round that was lost and then closed again would have two outcomes.
+    assert all(len(seen) == 1 for seen in outcomes.values()), f"workers diverged: {outcomes}"
+    final = [line["weights"] for line in lines if "weights" in line]
+    assert len(set(final)) == 1, "final weights differ"
+    assert len(final) >= finishers
+    assert max(Counter(row for line in lines for row in line["rows"]).values()) == 1, "a row was trained on twice"
+    return max(outcomes) + 1

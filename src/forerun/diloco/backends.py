@@ -1,0 +1,115 @@
+"""The two places that a store can be: a folder, and an S3 bucket. Both can create a file only if it is absent."""
+
+import os
+import shutil
+import uuid
+from contextlib import suppress
+from http import HTTPStatus
+from pathlib import Path
+from typing import Protocol
+
+from forerun.job.errors import missing_extra
+from forerun.job.files import flush_to_disk
+
+
+class Backend(Protocol):
+    """A file appears whole or not at all. What is absent raises FileNotFoundError."""
+
+    def prepare(self) -> None:
+        """Make room for a new store."""
+
+    def get(self, key: str) -> bytes: ...
+
+    def size(self, key: str) -> int: ...
+
+    def put(self, key: str, data: bytes, only_if_absent: bool) -> None:
+        """Raises FileExistsError if another came first."""
+
+    def names(self, folder: str) -> list[str]: ...
+
+    def delete(self, key: str) -> None:
+        """A file, or a folder with all in it."""
+
+
+class Folder:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def prepare(self) -> None:
+        self._root.mkdir(parents=True, exist_ok=True)
+
+    def get(self, key: str) -> bytes:
+        return (self._root / key).read_bytes()
+
+    def size(self, key: str) -> int:
+        return (self._root / key).stat().st_size
+
+    def put(self, key: str, data: bytes, only_if_absent: bool) -> None:
+        # Never the root itself: if that is gone, the store is away and must not be begun again in its place.
+        for folder in reversed(Path(key).parents[:-1]):
+            (self._root / folder).mkdir(exist_ok=True)
+        path = self._root / key
+        partial = path.with_name(f".{uuid.uuid4().hex}")
+        try:
+            partial.write_bytes(data)
+            flush_to_disk(partial)
+            # A hard link is the one exclusive create that is whole at once, and holds on NFS too.
+            (os.link if only_if_absent else os.replace)(partial, path)
+            flush_to_disk(path.parent)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def names(self, folder: str) -> list[str]:
+        return [path.name for path in (self._root / folder).iterdir() if not path.name.startswith(".")]
+
+    def delete(self, key: str) -> None:
+        shutil.rmtree(self._root / key, ignore_errors=True)
+        with suppress(OSError):
+            (self._root / key).unlink()
+
+
+class S3:
+    """Credentials and endpoint come from the usual AWS variables and files, and are never held here."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            from s3fs import S3FileSystem
+        except ImportError:
+            raise missing_extra("s3", f"The store {url}") from None
+        self._root = url.removeprefix("s3://")
+        # The store retries by itself, where it can say so and be interrupted.
+        once = {"retries": {"total_max_attempts": 1}}
+        self._files = S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=once)
+        self._files.retries, self._files.read_timeout = 1, 60
+
+    def prepare(self) -> None:
+        """The bucket is the user's to make."""
+
+    def get(self, key: str) -> bytes:
+        return bytes(self._files.cat_file(f"{self._root}/{key}", max_concurrency=1))
+
+    def size(self, key: str) -> int:
+        return int(self._files.size(f"{self._root}/{key}"))
+
+    def put(self, key: str, data: bytes, only_if_absent: bool) -> None:
+        try:
+            self._files.pipe_file(f"{self._root}/{key}", data, mode="create" if only_if_absent else "overwrite")
+        except OSError as error:
+            # s3fs knows this answer only in Amazon's own wording.
+            response = getattr(error.__cause__, "response", None) or {}
+            if response.get("ResponseMetadata", {}).get("HTTPStatusCode") == HTTPStatus.PRECONDITION_FAILED:
+                raise FileExistsError(key) from None
+            raise
+
+    def names(self, folder: str) -> list[str]:
+        path = f"{self._root}/{folder}".rstrip("/")
+        names = (name.removeprefix(path).strip("/") for name in self._files.ls(path, detail=False))
+        return [name for name in names if name and not name.startswith(".")]
+
+    def delete(self, key: str) -> None:
+        with suppress(FileNotFoundError):
+            self._files.rm(f"{self._root}/{key}", recursive=True)
+
+
+def backend_at(location: str) -> Backend:
+    return S3(location) if location.startswith("s3://") else Folder(Path(location))

@@ -1,0 +1,71 @@
+"""The model as one flat vector, cut into chunks. It follows from the shape alone, so layouts may differ."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from forerun.counts import list_weights
+from forerun.counts.boxes import Box
+from forerun.counts.weights import router_bias_sizes
+from forerun.job.shape import Shape
+
+BLOCK_VALUES = 128  # share one scale when compressed; no block spans two tensors
+CHUNK_VALUES = 2**23
+_SEGMENTS_A_FRAGMENT = 4
+
+
+class Segment(NamedTuple):
+    """Some rows of one tensor."""
+
+    name: str
+    box: Box
+    offset: int  # in its chunk
+
+
+class Chunk(NamedTuple):
+    number: int
+    fragment: int
+    span: slice  # in the flat vector
+    segments: tuple[Segment, ...]
+
+    @property
+    def values(self) -> int:
+        return int(self.span.stop - self.span.start)
+
+
+def tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    return {weight.name: weight.size for weight in list_weights(shape)} | router_bias_sizes(shape)
+
+
+def _padded(values: int) -> int:
+    return math.ceil(values / BLOCK_VALUES) * BLOCK_VALUES
+
+
+def _boxes(sizes: Mapping[str, tuple[int, ...]], most_values: int) -> Iterator[tuple[str, Box]]:
+    for name, size in sizes.items():
+        rows = max(1, most_values // math.prod(size[1:]))
+        for first in range(0, size[0], rows):
+            yield name, Box.whole(size).narrowed(0, first, min(first + rows, size[0]))
+
+
+def cut_into_chunks(sizes: Mapping[str, tuple[int, ...]], fragments: int) -> list[Chunk]:
+    """Fragments are stretches of the vector of about equal size."""
+    unpadded = sum(map(math.prod, sizes.values()))
+    boxes = list(_boxes(sizes, min(CHUNK_VALUES, math.ceil(unpadded / fragments / _SEGMENTS_A_FRAGMENT))))
+    total = sum(_padded(box.values) for _, box in boxes)
+    chunks: list[Chunk] = []
+    start = 0
+    for name, box in boxes:
+        fragment, end = start * fragments // total, start + _padded(box.values)
+        if not chunks or chunks[-1].fragment != fragment or end - chunks[-1].span.start > CHUNK_VALUES:
+            chunks.append(Chunk(len(chunks), fragment, slice(start, start), ()))
+        first, segments = chunks[-1].span.start, chunks[-1].segments
+        chunks[-1] = chunks[-1]._replace(
+            span=slice(first, end), segments=(*segments, Segment(name, box, start - first))
+        )
+        start = end
+    return chunks
+
+
+def chunks_of(chunks: list[Chunk], fragment: int | None) -> list[Chunk]:
+    return [chunk for chunk in chunks if fragment in (None, chunk.fragment)]

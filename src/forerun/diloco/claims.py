@@ -1,0 +1,42 @@
+"""Share out the rows of the endless order. A claim is named by its first row, so only one worker can make it."""
+
+import uuid
+
+from pydantic import BaseModel
+
+from forerun.diloco.store import StaleError, Store, numbered
+
+_KEPT_CLAIMS = 8
+
+
+class _Claim(BaseModel):
+    token: str
+    end_row: int
+
+
+def _key(first_row: int) -> str:
+    return f"claims/{first_row:016d}"
+
+
+def next_free_row(store: Store, start_row: int) -> int:
+    while claimed := numbered(store.names("claims")):
+        if last := store.read(_Claim, _key(claimed[-1])):
+            return last.end_row
+    return start_row
+
+
+def claim_rows(store: Store, start_row: int, count: int) -> tuple[int, int]:
+    """The first row and the end of a range that no other worker has or will get."""
+    while True:
+        first_row = next_free_row(store, start_row)
+        claim = _Claim(token=uuid.uuid4().hex, end_row=first_row + count)
+        try:
+            won = store.settle(_key(first_row), claim) == claim
+        except StaleError:
+            continue
+        claimed = numbered(store.names("claims"))
+        for old in claimed[:-_KEPT_CLAIMS] if won else ():
+            store.delete(_key(old))
+        # A worker that froze may have made again a claim that was cleaned away. Such a one is never among the latest.
+        if won and first_row in claimed[-_KEPT_CLAIMS:]:
+            return first_row, claim.end_row

@@ -1,0 +1,90 @@
+"""Keep the masters and the gradients' sums on the host.
+
+A gradient leaves as soon as backward has made it, in the precision that it was computed in. A host thread then adds it
+to its FP32 sum. Every weight has its own staging place, so that the adding can go on through the next forward pass.
+"""
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from forerun.counts.memory import UPDATE_CHUNK_VALUES
+from forerun.parallel.axis import Axis
+from forerun.parallel.host_link import HostLink, Mark, Transfer, carve
+from forerun.parallel.pieces import OnHost, Piece, local_part
+
+_MOST_LEAVING_BYTES = 2**30
+_CACHED_VALUES = 2**22
+
+
+class HostState:
+    def __init__(self, pieces: list[Piece], link: HostLink) -> None:
+        self.link = link
+        masters, sums = (carve(link, [(piece.box.size, torch.float32) for piece in pieces]) for _ in range(2))
+        staging = carve(link, [(piece.box.size, piece.parameter.dtype) for piece in pieces])
+        self.pieces = [
+            replace(piece, on_host=OnHost(*tensors))
+            for piece, *tensors in zip(pieces, masters, sums, staging, strict=True)
+        ]
+        self._adder = ThreadPoolExecutor(1)
+        self._widened = torch.empty(_CACHED_VALUES)
+        self._adding: dict[int, Future[None]] = {}  # by piece, in this step
+        self._leaving: deque[Transfer] = deque()
+        for number, piece in enumerate(self.pieces):
+            piece.parameter.register_post_accumulate_grad_hook(partial(self._send_gradient, number))
+
+    def _send_gradient(self, number: int, parameter: Tensor) -> None:
+        on_host, earlier = self.pieces[number].on_host, self._adding.get(number)
+        assert on_host is not None
+        assert parameter.grad is not None
+        if earlier:
+            with self.link.exposed():
+                earlier.result()
+        transfer = self.link.to_host([(on_host.staging, local_part(parameter.grad))])
+        parameter.grad = None
+        self._adding[number] = self._adder.submit(self._add, on_host, transfer.end, first=earlier is None)
+        self._leaving.append(transfer)
+        while len(self._leaving) > 2 and sum(one.size_bytes for one in self._leaving) > _MOST_LEAVING_BYTES:
+            self._leaving.popleft().join()
+
+    def _add(self, on_host: OnHost, arrival: Mark, first: bool) -> None:
+        arrival.hold_host()
+        total, arrived = on_host.grad_sum.view(-1), on_host.staging.view(-1)
+        if first:
+            total.copy_(arrived)
+        elif arrived.dtype == total.dtype:
+            total += arrived
+        else:
+            # Adding across types would allocate a whole FP32 copy.
+            for own, new in zip(total.split(_CACHED_VALUES), arrived.split(_CACHED_VALUES), strict=True):
+                own += self._widened[: len(new)].copy_(new)
+
+    def finish_gradients(self) -> None:
+        while self._leaving:
+            self._leaving.popleft().join()
+        with self.link.exposed():
+            for number, piece in enumerate(self.pieces):
+                if adding := self._adding.pop(number, None):
+                    adding.result()
+                else:
+                    piece.grad.zero_()
+
+    def sum_over_(self, axis: Axis, total: Tensor) -> None:
+        """Through the device, which is where ranks exchange."""
+        for part in total.view(-1).split(UPDATE_CHUNK_VALUES[self.link.device.type]) if axis.size > 1 else ():
+            there = torch.empty_like(part, device=self.link.device)
+            self.link.to_device([(there, part)]).join()
+            back = self.link.to_host([(part, axis.sum_(there))])
+            back.join()
+            back.end.hold_host()
+
+    def upload_weights(self) -> None:
+        """After the masters were set from outside."""
+        for piece in self.pieces:
+            assert piece.on_host is not None
+            self.link.to_device([(piece.resident, piece.on_host.staging.copy_(piece.value))]).join()
+        Mark(self.link.device).hold_host()

@@ -1,0 +1,60 @@
+"""rounds.jsonl: a line for each DiLoCo synchronization that this worker applied."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+
+class RoundRecord(BaseModel):
+    store_id: str
+    turn: int  # synchronizations before this one: the round, unless fragments take turns
+    round: int  # from 1
+    fragment: int | None  # null for the whole model
+    step: int
+    tokens: int  # of all workers, so far
+    workers: dict[str, int]  # the tokens that each delta was weighted by
+    left_out: dict[str, str]  # with the reason
+    missing: list[str]  # expected, but not in by the deadline
+    hash: str  # of the shared weights and outer momentum afterwards
+    sent_bytes: int  # all traffic with the store since the line before
+    received_bytes: int
+    seconds: float  # from this worker's first upload or download to the new shared weights
+
+
+def append_round(path: Path, record: RoundRecord) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(record.model_dump_json() + "\n")
+
+
+def drop_cut_round(path: Path) -> None:
+    """A line that a kill cut short must not swallow the next one."""
+    if path.exists():
+        with path.open("r+b") as file:
+            file.truncate(file.read().rfind(b"\n") + 1)
+
+
+def read_rounds(path: Path) -> list[RoundRecord]:
+    """A worker that starts again applies some turns a second time. Their traffic adds up."""
+    records: dict[tuple[str, int], RoundRecord] = {}
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            record = RoundRecord.model_validate_json(line)
+        except ValidationError:
+            continue  # the last line, while it is written
+        if (first := records.setdefault((record.store_id, record.turn), record)) is not record:
+            first.sent_bytes += record.sent_bytes
+            first.received_bytes += record.received_bytes
+    return list(records.values())
+
+
+def round_figures(records: list[RoundRecord]) -> dict[str, Any]:
+    return {
+        "rounds": records[-1].round,
+        "workers": sorted({name for record in records for name in record.workers}),
+        "left_out": sum(len(record.left_out) for record in records),
+        "hash": records[-1].hash,
+        "sent_bytes": sum(record.sent_bytes for record in records),
+        "received_bytes": sum(record.received_bytes for record in records),
+        "exchange_seconds": sum(record.seconds for record in records),
+    }

@@ -1,0 +1,99 @@
+"""Where the optimizer's state lives, and how an update reaches it.
+
+An update is handed batches of slices. On the device it works on them in place. Offloaded, a batch either streams
+through the device, with the next one coming up and the last one going down meanwhile, or is updated on the host.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from forerun.parallel.host_link import Copy, HostLink, Transfer, carve
+from forerun.parallel.pieces import Piece
+
+
+class Slice(NamedTuple):
+    """Views of the same values in each tensor of one piece."""
+
+    value: Tensor
+    grad: Tensor
+    moments: tuple[Tensor, ...]
+    resident: Tensor  # what the model computes with
+    staging: Tensor
+
+
+def slices_of(piece: Piece, moments: Iterable[Tensor], size: tuple[int, ...], most: int) -> Iterator[Slice]:
+    """Each tensor is viewed as `size` and split along its first dimension."""
+    staging = piece.on_host.staging if piece.on_host else piece.value
+    splits = (tensor.view(size).split(most) for tensor in (piece.value, piece.grad, piece.resident, staging, *moments))
+    for value, grad, resident, staged, *kept in zip(*splits, strict=True):
+        yield Slice(value, grad, tuple(kept), resident, staged)
+
+
+class Residence(Protocol):
+    def visit(self, batches: list[list[Slice]]) -> Iterator[list[Slice]]:
+        """What is changed in a batch's values and moments before the next is asked for, is kept."""
+
+
+class OnDevice:
+    def visit(self, batches: list[list[Slice]]) -> Iterator[list[Slice]]:
+        return iter(batches)
+
+
+def _changed(batch: list[Slice]) -> list[Tensor]:
+    return [tensor for one in batch for tensor in (one.value, *one.moments)]
+
+
+class Streamed:
+    def __init__(self, link: HostLink) -> None:
+        self._link = link
+
+    def visit(self, batches: list[list[Slice]]) -> Iterator[list[Slice]]:
+        leaving: Transfer | None = None
+        coming = self._fetch(batches[0]) if batches else None
+        for number, batch in enumerate(batches, 1):
+            assert coming is not None
+            there, arrival = coming
+            coming = self._fetch(batches[number]) if number < len(batches) else None
+            arrival.join()
+            yield there
+            for one in there:
+                one.resident.copy_(one.value)
+            if leaving:
+                leaving.join()
+            leaving = self._link.to_host(list(zip(_changed(batch), _changed(there), strict=True)))
+        if leaving:
+            leaving.join()
+            leaving.end.hold_host()
+
+    def _fetch(self, batch: list[Slice]) -> tuple[list[Slice], Transfer]:
+        there: list[Slice] = []
+        copies: list[Copy] = []
+        for one in batch:
+            sources = (one.value, one.grad, *one.moments)
+            value, grad, *moments = targets = [torch.empty_like(source, device=self._link.device) for source in sources]
+            there.append(one._replace(value=value, grad=grad, moments=tuple(moments)))
+            copies += zip(targets, sources, strict=True)
+        return there, self._link.to_device(copies)
+
+
+class OnHost:
+    def __init__(self, link: HostLink) -> None:
+        self._link = link
+
+    def visit(self, batches: list[list[Slice]]) -> Iterator[list[Slice]]:
+        uploads = []
+        for batch in batches:
+            yield batch
+            uploads.append(self._link.to_device([(one.resident, one.staging.copy_(one.value)) for one in batch]))
+        for upload in uploads:
+            upload.join()
+
+
+def zeros_beside(pieces: list[Piece], link: HostLink | None) -> list[Tensor]:
+    """A moment for each piece, where its master is."""
+    if link is None:
+        return [torch.zeros_like(piece.value) for piece in pieces]
+    return carve(link, [(piece.box.size, torch.float32) for piece in pieces])

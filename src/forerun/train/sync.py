@@ -1,0 +1,85 @@
+"""What tells a run its steps, and that for a run without DiLoCo."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from forerun.job.resolved import ResolvedTrain
+from forerun.model.stored import Part
+from forerun.runs.checkpoints import Course
+from forerun.runs.metrics import StepRecord
+from forerun.train.schedule import learning_rate
+
+# Asked by all ranks together while they wait. False ends the wait.
+GoesOn = Callable[[], bool]
+
+
+class Step(NamedTuple):
+    number: int
+    first_row: int
+    lr: float
+
+
+class Sync(Protocol):
+    """All ranks make the same calls. Only rank 0's `due` and `failure` count."""
+
+    failure: Exception | None  # for the supervisor to raise once it has saved
+
+    @property
+    def step(self) -> int:
+        """The last that the weights have behind them."""
+
+    @property
+    def finished(self) -> bool: ...
+
+    def start(self, goes_on: GoesOn) -> bool:
+        """True if the weights may no longer be the checkpoint's."""
+
+    def next_step(self) -> Step: ...
+
+    def count(self, record: StepRecord) -> None: ...
+
+    def due(self) -> bool: ...
+
+    def meet(self, goes_on: GoesOn) -> None: ...
+
+    def course(self) -> Course: ...
+
+    def parts(self) -> dict[str, Part]: ...
+
+    def close(self) -> None: ...
+
+
+class Alone:
+    failure: Exception | None = None
+
+    def __init__(self, settings: ResolvedTrain, step: int, course: Course) -> None:
+        self._settings, self.step, self._row, self._tokens = settings, step, course.next_row, course.tokens
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self._settings.steps
+
+    def start(self, goes_on: GoesOn) -> bool:
+        return False
+
+    def next_step(self) -> Step:
+        self.step, self._row = self.step + 1, self._row + self._settings.global_batch
+        return Step(self.step, self._row - self._settings.global_batch, learning_rate(self._settings, self.step))
+
+    def count(self, record: StepRecord) -> None:
+        self._tokens += record.tokens
+
+    def due(self) -> bool:
+        return False
+
+    def meet(self, goes_on: GoesOn) -> None:
+        """There is no one to meet."""
+
+    def course(self) -> Course:
+        return Course(next_row=self._row, tokens=self._tokens)
+
+    def parts(self) -> dict[str, Part]:
+        return {}
+
+    def close(self) -> None:
+        """Nothing is held."""

@@ -1,0 +1,75 @@
+"""What a run says of itself before its first step."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from forerun.counts import params_active, params_total
+from forerun.counts.fp8 import converted_weights
+from forerun.job.resolved import ResolvedJob
+from forerun.job.schema import Job
+from forerun.workflow.attempts import Setting
+
+
+def announcement(setting: Setting, given: Job, resuming: bool) -> Iterator[str]:
+    job, prepared, peak = setting.job, setting.prepared, setting.peak
+    shape, train, layout = job.shape, job.train, job.layout
+    chosen = "" if resuming or job.diloco else ", chosen to suit the text and the machine"
+    experts = f", {shape.moe.experts} experts ({params_active(shape):,} active parameters)" if shape.moe else ""
+    shape_given = given.model.hidden or given.model.like or given.model.weights
+    yield (
+        f"Model: {params_total(shape):,} parameters; {shape.layers} layers of width {shape.hidden}{experts}, "
+        f"vocabulary {shape.vocab:,}{'' if shape_given else chosen}."
+    )
+    workers = job.diloco.workers if job.diloco else 1
+    tokens = job.shared_tokens or train.steps * train.global_batch * train.seq_len * workers
+    length_given = given.train.steps or given.train.tokens or given.train.epochs
+    length = f"{tokens:,} tokens of all workers, in steps" if job.shared_tokens else f"{train.steps:,} steps"
+    each = f" on each of {workers} workers" if workers > 1 and not job.shared_tokens else ""
+    yield (
+        f"Length: {length} of {train.global_batch} x {train.seq_len} tokens{each}, "
+        f"{tokens / prepared.train_tokens:.3g} epochs of {prepared.train_tokens:,}{'' if length_given else chosen}."
+    )
+    if len(epochs := prepared.epochs_by_source(tokens)) > 1:
+        yield "Epochs by source: " + "; ".join(f"{name} {count:.3g}" for name, count in epochs.items()) + "."
+    yield f"Device: {setting.machine.name}, in {train.precision}, {train.micro_batch} sequence(s) at a time."
+    if train.precision == "bf16" and not setting.machine.fast_bf16:
+        yield "bf16 can be many times slower on this device. To leave it: --set train.precision=auto"
+    if train.precision == "fp8":
+        yield _fp8_layers(job)
+    if layout.ranks > 1:
+        yield f"Layout: {layout.describe()}."
+    if layout.offload != "none":
+        parked = ", and saved activations" if layout.offload == "all" else ""
+        yield f"Offload: the host holds FP32 masters, gradient sums, optimizer state{parked}."
+    if diloco := job.diloco:
+        streaming = f" in {diloco.fragments} fragments" if diloco.fragments > 1 else ""
+        on_disk = (
+            " Host memory is short, so the outer state lies on disk."
+            if setting.seat and setting.seat.state_on_disk
+            else ""
+        )
+        yield (
+            f"DiLoCo: worker {diloco.worker} of {diloco.store}, with {diloco.compression} deltas every "
+            f"{diloco.inner_steps:,} steps{streaming}.{on_disk}"
+        )
+    against = f"{peak.flops_per_s / 1e12:.3g} TFLOP/s, {peak.description}"
+    if peak.mixed_flops_per_s:
+        yield (
+            f"MFU is shown against the mixed peak of {peak.mixed_flops_per_s / 1e12:.3g} TFLOP/s "
+            f"({peak.mixed_description}), and at the end also against {against}."
+        )
+    else:
+        yield f"MFU is against {against}."
+
+
+def _fp8_layers(job: ResolvedJob) -> str:
+    kinds = Counter(".".join(weight.name.split(".")[2:-1]) for weight in converted_weights(job))
+    rest = job.train.plain_precision
+    if not kinds:
+        return (
+            f"FP8: no layer is converted, since none is wide enough to gain (train.fp8_min_width = "
+            f"{job.train.fp8_min_width:,}, in multiples of 16). The run is in {rest}."
+        )
+    listed = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
+    emulated = ", emulated" if job.train.fp8_emulate else ""
+    return f"FP8{emulated}: {kinds.total()} layers are converted: {listed}. The rest is in {rest}."

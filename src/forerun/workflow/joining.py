@@ -1,0 +1,175 @@
+"""Bring a job into a DiLoCo store: found the store, or take over and check what its workers share."""
+
+import math
+import socket
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import psutil
+import xxhash
+
+from forerun.data import Prepared, Tokenizer
+from forerun.diloco.charter import Doorway
+from forerun.diloco.records import Charter
+from forerun.job.errors import InputError
+from forerun.job.files import folder_written_whole, hash_file
+from forerun.job.load import Table, differences, overlay, validate_job
+from forerun.job.resolved import ResolvedJob
+from forerun.job.schema import Job
+from forerun.job.section import parse_seconds
+from forerun.runs.checkpoints import MANIFEST, checkpoint_folder, course_at, last_whole_checkpoint
+from forerun.runs.folder import RunFolder
+from forerun.runs.listener import Listener
+from forerun.train.orders import DilocoSeat
+from forerun.workflow.resume import fingerprint_weights
+
+_SHARED_KEYS = {
+    "train": (
+        *("steps", "tokens", "seq_len", "seed", "document_mask", "optimizer", "lr", "embedding_lr_factor", "momentum"),
+        *("weight_decay", "warmup_steps", "decay_fraction", "clip_norm", "balance_loss_weight", "router_bias_rate"),
+    ),
+    "diloco": ("inner_steps", "fragments", "outer_lr", "outer_momentum"),
+}
+_INHERITED_KEYS = {
+    "train": ("validation_bytes",),
+    "diloco": ("workers", "deadline", "compression", "snapshot_every"),
+}
+# A mistyped address should not take as long to show as an outage may last.
+_FIRST_CONTACT_SECONDS = 60
+
+
+def _picked(table: Table, keys: dict[str, tuple[str, ...]]) -> Table:
+    return {section: {key: table[section][key] for key in keys[section] if key in table[section]} for section in keys}
+
+
+def _shared_keys(job: ResolvedJob) -> Table:
+    return {"model": job.shape.model_dump(mode="json", exclude_none=True)} | _picked(job.table(), _SHARED_KEYS)
+
+
+def with_worker_name(job: Job, run: RunFolder) -> Job:
+    name = job.diloco.worker or f"{socket.gethostname()}-{run.path.resolve().name}"[-100:]
+    return job.model_copy(update={"diloco": job.diloco.model_copy(update={"worker": name})})
+
+
+@dataclass
+class Joining:
+    run: RunFolder
+    doorway: Doorway
+    location: str
+    charter: Charter | None
+
+    @classmethod
+    def begin(cls, run: RunFolder, job: Job, listener: Listener) -> "Joining":
+        assert job.diloco.store
+        listener.stage("Reaching the store")
+        patience_seconds = parse_seconds(job.diloco.patience)
+        known = run.has_begun() and run.job().diloco.store == job.diloco.store
+        patience_seconds = patience_seconds if known else min(patience_seconds, _FIRST_CONTACT_SECONDS)
+        doorway = Doorway(job.diloco.store, patience_seconds, listener.say)
+        # A store that this run has used and that now looks empty is away, most likely.
+        charter = doorway.wait_for_charter() if known else doorway.read_charter()
+        doorway.check()
+        return cls(run, doorway, job.diloco.store, charter)
+
+    def admitted(self, job: Job) -> Job:
+        """A new worker's job, checked as far as it can be before the text is prepared. It trains no tokenizer."""
+        if self.charter is None:
+            return job
+        job = self._completed(job, self.charter)
+        table = job.model_dump(mode="json", exclude_none=True)
+        loose = ("like", "weights", "vocab", "context", "window", "global_every", "global_layers")
+        theirs, own = ({k: v for k, v in keys["model"].items() if k not in loose} for keys in (self.charter.job, table))
+        self._refuse({"model": theirs}, {"model": own})
+        if named := job.data.tokenizer or job.model.weights:
+            self._check_tokenizer(Tokenizer.open(named).fingerprint)
+            return job
+        with folder_written_whole(self.run.tokenizer) as folder:
+            self.doorway.fetch_tokenizer(self.charter, folder)
+        return job.model_copy(
+            update={"data": job.data.model_copy(update={"tokenizer": str(self.run.tokenizer.resolve())})}
+        )
+
+    def _completed(self, job: Job, charter: Charter) -> Job:
+        """What the job leaves unset comes from the store."""
+        own = job.model_dump(exclude_unset=True, exclude_none=True)
+        return validate_job(overlay(overlay(charter.defaults, charter.job), own), self.location)
+
+    def seat(
+        self, job: Job, resolved: ResolvedJob, resolve: Callable[[Job], ResolvedJob], prepared: Prepared
+    ) -> tuple[ResolvedJob, DilocoSeat]:
+        """Founds the store unless another worker has, even a moment ago."""
+        own = self._own_charter(resolved, prepared)
+        if self.charter is None:
+            if own.start_tokens >= (resolved.shared_tokens or math.inf) or (
+                not resolved.shared_tokens and own.start_step >= resolved.train.steps
+            ):
+                raise InputError(
+                    f"{self.run.path} is finished. To go on with DiLoCo, raise train.steps or train.tokens."
+                )
+            with folder_written_whole(self.run.tokenizer) as folder:
+                prepared.tokenizer.save(folder)
+            self.charter = self.doorway.found(own, self.run.tokenizer)
+        charter = self.charter
+        if charter.id != own.id:
+            resolved = resolve(self._completed(job, charter))
+        self._refuse(charter.job, _shared_keys(resolved))
+        self._check_tokenizer(own.tokenizer_fingerprint)
+        if own.data_fingerprint != charter.data_fingerprint:
+            raise InputError(
+                f"The text (data.sources, or how [data] prepares it) is not what the workers of {self.location} train "
+                "on. Give this worker the same text, or another diloco.store."
+            )
+        if own.weights_fingerprint and own.weights_fingerprint != charter.weights_fingerprint:
+            raise InputError(f"model.weights is not the model that {self.location} started from. Remove it to join.")
+        is_origin = own.origin == charter.origin
+        if own.origin and not (is_origin or (own.previous_id and own.previous_id in (charter.id, charter.previous_id))):
+            raise InputError(
+                f"{self.location} holds a run that did not start from {self.run.path}, and joining it would discard "
+                "what this one has learnt. Start this run first, with an empty diloco.store, or join with a new --out."
+            )
+        first = is_origin and own.weights_fingerprint == charter.weights_fingerprint
+        return resolved, DilocoSeat(charter=charter, home=self._home(), has_first_weights=first)
+
+    def _own_charter(self, job: ResolvedJob, prepared: Prepared) -> Charter:
+        assert job.diloco is not None
+        begun = self.run.has_begun()
+        step = last_whole_checkpoint(self.run, lambda _: None) or 0
+        course = course_at(self.run, step, job.train)
+        weights = fingerprint_weights(job.weights) if job.weights and not begun else None
+        return Charter(
+            id=uuid.uuid4().hex,
+            job=_shared_keys(job),
+            defaults=_picked(job.table(), _INHERITED_KEYS),
+            data_fingerprint=prepared.fingerprint,
+            tokenizer_fingerprint=prepared.tokenizer.fingerprint,
+            weights_fingerprint=self.run.identity().weights_fingerprint if begun else weights,
+            tokens_per_step=job.diloco.workers * job.train.global_batch * job.train.seq_len,
+            origin=hash_file(checkpoint_folder(self.run, step) / MANIFEST) if step else None,
+            previous_id=course.diloco["store_id"] if course.diloco else None,
+            start_step=step,
+            start_tokens=course.tokens,
+            start_row=course.next_row,
+        )
+
+    def _check_tokenizer(self, fingerprint: str) -> None:
+        if self.charter and fingerprint != self.charter.tokenizer_fingerprint:
+            raise InputError(
+                f"The tokenizer is not that of the workers of {self.location}. If it was trained here, the text or "
+                "model.vocab differs. A new worker that names no tokenizer takes theirs."
+            )
+
+    def _refuse(self, theirs: Table, own: Table) -> None:
+        if changed := differences(theirs, own):
+            listed = "; ".join(f"{key} is {old} there, and {new} here" for key, (old, new) in changed.items())
+            raise InputError(
+                f"The workers of {self.location} must share model and schedule, but {listed}. Leave those keys unset "
+                "to take the store's. To change them for all, give the workers a new diloco.store."
+            )
+
+    def _home(self) -> str:
+        """This folder on this machine since it booted. A copy has another."""
+        folder = self.run.path.stat()
+        return xxhash.xxh64_hexdigest(
+            f"{socket.gethostname()} {psutil.boot_time()} {folder.st_dev} {folder.st_ino}".encode()
+        )

@@ -1,0 +1,305 @@
+"""The round protocol, with toy trainers in threads."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.toy_workers import RATE, Toy, found_store, run_schedule, target_of
+from forerun.diloco import snapshots
+from forerun.diloco.backends import Folder
+from forerun.diloco.claims import claim_rows
+from forerun.diloco.store import InterruptedWaitError, Store, StoreAwayError
+from forerun.job.errors import InputError, RunFailedError
+
+
+@pytest.fixture
+def toys(tmp_path):
+    """Makes a store, and gives a function that makes its workers."""
+
+    def with_store(train, **diloco):
+        charter, settings = found_store(str(tmp_path / "store"), tmp_path, train, **{"deadline": "20 s"} | diloco)
+
+        def toy(name, rows=2, backend=None, home=None, **own):
+            own = settings.model_copy(update={"worker": name} | own)
+            return Toy(charter, own, tmp_path / (home or name), rows, backend)
+
+        return toy
+
+    return with_store
+
+
+def together(*toys):
+    with ThreadPoolExecutor(len(toys)) as pool:
+        return list(pool.map(Toy.train, toys))
+
+
+def inner_steps(weights, rows):
+    for row in rows:
+        weights = weights + RATE * (target_of(row, len(weights)) - weights)
+    return weights
+
+
+def hashes(toy):
+    return {one.turn: one.hash for one in toy.rounds}
+
+
+@pytest.mark.parametrize(("lr", "momentum"), [(1, 0), (0.7, 0.9)])
+def test_three_rounds_equal_torchs_nesterov_on_deltas_weighted_by_tokens(toys, lr, momentum):
+    toy = toys({"steps": 12}, workers=2, outer_lr=lr, outer_momentum=momentum)
+    a, b = together(toy("a", rows=1), toy("b", rows=3))
+    shared = torch.zeros(len(a.weights))
+    optimizer = torch.optim.SGD([shared], lr=lr, momentum=momentum, nesterov=momentum > 0)
+    for at in (0, 4, 8):
+        ends = [inner_steps(shared.numpy(), one.rows[:: one.rows_a_step][at : at + 4]) for one in (a, b)]
+        average = torch.from_numpy(0.25 * ends[0] + 0.75 * ends[1])
+        shared.grad = shared - average
+        optimizer.step()
+        assert momentum or torch.allclose(shared, average, atol=1e-6)
+    np.testing.assert_allclose(a.weights, shared, atol=1e-5)
+    assert a.weights.tobytes() == b.weights.tobytes()
+    assert hashes(a) == hashes(b)
+    assert [one.workers for one in a.rounds] == [{"a": 40, "b": 120}] * 3
+    assert sorted(a.rows + b.rows) == list(range(48))
+
+
+@pytest.mark.parametrize("fragments", [2, 3])
+def test_one_streaming_worker_with_a_plain_outer_step_loses_nothing(toys, fragments):
+    alone = toys({"steps": 23}, inner_steps=6, fragments=fragments, outer_lr=1, outer_momentum=0)("a").train()
+    np.testing.assert_allclose(alone.weights, inner_steps(0 * alone.weights, range(0, 46, 2)), atol=1e-5)
+    assert [one.fragment for one in alone.rounds][-fragments - 1 :] == [fragments - 1, *range(fragments - 1), None]
+
+
+@pytest.mark.parametrize("fragments", [1, 2])
+def test_a_length_in_tokens_counts_all_workers(toys, fragments):
+    toy = toys({"tokens": 1010}, workers=2, fragments=fragments)
+    a, b = together(toy("a", rows=1), toy("b", rows=2))
+    assert 1010 <= a.rounds[-1].tokens == 10 * len(a.rows + b.rows) < 1010 + 30
+    assert a.weights.tobytes() == b.weights.tobytes()
+
+
+def test_error_feedback_makes_up_for_four_bits(toys, tmp_path):
+    four = toys({"steps": 200}, compression="int4", outer_lr=1, outer_momentum=0)("a")
+    four.train()
+    exact = inner_steps(0 * four.weights, range(0, 400, 2))
+    assert np.abs(four.weights - exact).max() < 0.05
+    assert four.worker.saved_vectors()["diloco.residual"].any()
+
+
+@pytest.mark.parametrize(("fragments", "compression"), [(1, "int8"), (1, "int4"), (2, "int4")])
+@pytest.mark.parametrize("stop", [6, 8])
+def test_stopping_mid_round_or_at_a_sync_resumes_to_the_unbroken_result(tmp_path, fragments, compression, stop):
+    def toy(name):
+        keys = {"fragments": fragments, "compression": compression, "inner_steps": 4 * fragments}
+        return Toy(*found_store(str(tmp_path / name), tmp_path, {"steps": 30}, **keys), tmp_path / "a")
+
+    def stopping(toy):
+        if toy.worker.place.step == stop:
+            while toy.worker._exchange and not toy.worker._exchange.done():
+                time.sleep(0.01)
+            raise InterruptedWaitError
+
+    unbroken, first = toy("unbroken").train(), toy("broken")
+    first.after_step = stopping
+    with pytest.raises(InterruptedWaitError):
+        first.train()
+    second = toy("broken")
+    second.weights[:] = first.weights
+    for name, vector in second.worker.saved_vectors().items():
+        vector[:] = first.worker.saved_vectors()[name]
+    assert second.train(first.worker.place).weights.tobytes() == unbroken.weights.tobytes()
+
+
+def test_a_slow_worker_cuts_its_round_short_and_counts_for_less(toys):
+    toy = toys({"steps": 300}, workers=2, inner_steps=100, deadline="2 s")
+    fast, slow = toy("fast"), toy("slow")
+    slow.after_step = lambda _: time.sleep(0.1)
+    together(fast, slow)
+    assert all(one.workers["fast"] == 2000 and 0 < one.workers["slow"] < 600 for one in fast.rounds)
+    assert fast.weights.tobytes() == slow.weights.tobytes()
+
+
+def test_a_worker_whose_training_hangs_costs_two_deadlines_and_comes_back(toys):
+    toy = toys({"steps": 120}, workers=2, deadline="0.3 s")
+    well, hung = toy("well"), toy("hung")
+    well.after_step = lambda _: time.sleep(0.01)
+
+    def hang(toy):
+        while toy.worker.place.step == 6 and len(well.rounds) < 12:
+            time.sleep(0.01)
+
+    hung.after_step = hang
+    together(well, hung)
+    assert 1 <= sum("hung" in one.missing for one in well.rounds[:12]) <= 3
+    assert any("hung" in one.workers for one in well.rounds[12:])
+    assert well.weights.tobytes() == hung.weights.tobytes()
+
+
+class Truncating(Folder):
+    def put(self, key, data, only_if_absent):
+        is_delta = key.startswith("rounds/00000001/") and not key.endswith(".json")
+        super().put(key, data[: len(data) // 2] if is_delta else data, only_if_absent)
+
+
+@pytest.mark.parametrize("compression", ["none", "int8", "int4"])
+@pytest.mark.parametrize(
+    ("step", "fault", "reason"),
+    [
+        (8, np.nan, "not finite"),
+        (8, np.inf, "not finite"),
+        (8, 300, "wildly large"),
+        (4, 50, "wildly large"),
+        (8, 1, "truncated"),
+    ],
+)
+def test_a_bad_delta_is_left_out_and_its_worker_recovers(toys, tmp_path, compression, step, fault, reason):
+    toy = toys({"steps": 16}, workers=2, compression=compression)
+    good, bad = toy("good"), toy("bad", backend=Truncating(tmp_path / "store") if reason == "truncated" else None)
+
+    def spoil(toy):
+        toy.weights[:500] *= fault if toy.worker.place.step == step else 1
+
+    bad.after_step = spoil
+    together(good, bad)
+    spoilt = good.rounds[step // 4 - 1]
+    assert (list(spoilt.workers), list(spoilt.left_out)) == (["good"], ["bad"])
+    assert reason in spoilt.left_out["bad"]
+    assert list(good.rounds[-1].workers) == ["bad", "good"]
+    assert good.weights.tobytes() == bad.weights.tobytes()
+    assert np.abs(good.weights).max() < 3
+
+
+def test_a_run_whose_deltas_are_all_bad_stops(toys):
+    alone = toys({"steps": 400})("a")
+    alone.after_step = lambda toy: toy.weights.fill(np.nan)
+    with pytest.raises(RunFailedError, match="5 turns in a row"):
+        alone.train()
+
+
+def test_a_worker_whose_copy_is_corrupted_sees_it_by_the_hash_and_rebuilds(toys):
+    toy = toys({"steps": 20}, workers=2)
+    sound, faulty = toy("sound"), toy("faulty")
+    state, step = faulty.worker._replica.state, faulty.worker._replica.state.step
+
+    def faulty_step(chunk, deltas):
+        if faulty.worker.place.step == 8 and not faulty.said and not faulty.worker.notes:
+            while len(sound.rounds) < 2:
+                time.sleep(0.01)
+            state.momentum[3] += 1
+        step(chunk, deltas)
+
+    state.step = faulty_step
+    together(sound, faulty)
+    assert any("differ from another's" in text for text in faulty.said)
+    assert sound.weights.tobytes() == faulty.weights.tobytes()
+
+
+@pytest.mark.parametrize("copied", [True, False])
+def test_the_store_stays_bounded_and_a_late_worker_gets_weights_and_momentum(toys, tmp_path, monkeypatch, copied):
+    monkeypatch.setattr(snapshots, "_MOST_COPIED_BYTES", 2**30 * copied)
+    toy, files = toys({"steps": 240}), []
+    first = toy("first")
+
+    def count_files(toy):
+        toy.worker._replica.finish()
+        files.append(sum(path.is_file() for path in (tmp_path / "store").rglob("*")))
+
+    first.after_step = count_files
+    first.train()
+    assert max(files[120:]) <= max(files[:60]) < 35
+    late = toy("late").train()
+    assert (late.rows, late.weights.tobytes()) == ([], first.weights.tobytes())
+    assert late.worker._replica.state.hash() == first.rounds[-1].hash
+    assert late.worker._replica.state.momentum.any()
+
+
+def test_a_damaged_snapshot_is_replaced_by_a_live_worker_or_else_named(toys, tmp_path):
+    toy = toys({"steps": 10**6}, snapshot_every=10**6, deadline="1 s")
+    old, new = toy("old"), toy("new")
+
+    def until_joined(toy):
+        time.sleep(0.01)
+        if any("new" in one.workers for one in toy.rounds):
+            raise InterruptedWaitError
+
+    def damage():
+        for path in (tmp_path / "store/snapshots").glob("*/0*"):
+            path.write_bytes(path.read_bytes()[:-4] + b"oops")
+
+    old.after_step = new.after_step = until_joined
+    with ThreadPoolExecutor(2) as pool:
+        running = [pool.submit(old.train)]
+        while not old.rounds:
+            time.sleep(0.01)
+        damage()
+        running.append(pool.submit(new.train))
+    assert [type(one.exception()) for one in running] == [InterruptedWaitError] * 2
+    damage()
+    with pytest.raises(RunFailedError, match=r"snapshots/.* is damaged.*no worker is there"):
+        toy("last").train()
+
+
+def test_a_store_that_is_away_is_waited_for_and_not_begun_again(toys, tmp_path):
+    toy = toys({"steps": 40}, workers=2, deadline="1 s")
+    a, b, store = toy("a"), toy("b"), tmp_path / "store"
+    with ThreadPoolExecutor(1) as pool:
+
+        def unmount(toy):
+            if toy.worker.place.step == 10:
+                store.rename(tmp_path / "away")
+                pool.submit(lambda: (time.sleep(1.5), (tmp_path / "away").rename(store)))
+
+        a.after_step = unmount
+        together(a, b)
+    assert all(list(one.workers) == ["a", "b"] for one in a.rounds)
+    assert any("is away" in text for text in a.said)
+    assert any("is back" in text for text in a.said)
+
+
+def test_patience_ends(toys, tmp_path):
+    alone = toys({"steps": 40}, patience="0.2 s")("a")
+    alone.after_step = lambda toy: toy.worker.place.step == 6 and (tmp_path / "store").rename(tmp_path / "away")
+    with pytest.raises(StoreAwayError, match=r"diloco\.patience"):
+        alone.train()
+    assert not (tmp_path / "store").exists()
+
+
+def test_a_live_workers_name_is_refused_and_a_silent_ones_is_taken_over(toys, monkeypatch):
+    monkeypatch.setattr("forerun.diloco.replica._SHORTEST_LEASE_SECONDS", 0.5)
+    toy = toys({"steps": 40}, deadline="0.5 s")
+    first, refusals = toy("A ../ name"), []
+
+    def meet_namesakes(own):
+        if own.worker.place.step == 2:
+            with pytest.raises(InputError, match=r"A \.\./ name is alive") as refusal:
+                toy("A ../ name", home="copy").train()
+            refusals.append(refusal)
+            with own.worker._replica.roll._writing:  # silences it
+                assert toy("A ../ name", home="copy").train().rounds[-1].step == 40
+
+    first.after_step = lambda own: (meet_namesakes(own), time.sleep(0.1))
+    with pytest.raises(RunFailedError, match="took the name"):
+        first.train()
+    assert refusals
+
+
+def test_claims_never_overlap_and_one_made_again_after_cleaning_is_void(toys, tmp_path):
+    toys({"steps": 1})
+    store = Store(Folder(tmp_path / "store"), "store", 5, print)
+    with ThreadPoolExecutor(4) as pool:
+        claims = sorted(pool.map(lambda count: claim_rows(store, 100, count), [3, 5, 7] * 10))
+    assert claims[0][0] >= 100
+    assert all(earlier[1] <= later[0] for earlier, later in pairwise(claims))
+    names, stale = store.names, [[]]
+    store.names = lambda folder: stale.pop() if stale else names(folder)  # as one that froze before any claim
+    assert claim_rows(store, 100, 2)[0] >= claims[-1][1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_schedule_of_kills_freezes_and_joins(tmp_path, seed):
+    happened = run_schedule(seed, tmp_path)
+    assert min(happened["kill"], happened["freeze"], happened["join"] - 2) >= 1
+    assert happened["turns"] >= 10

@@ -1,0 +1,53 @@
+"""The store on a real S3 server."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from benchmarks.toy_workers import Toy, found_store
+from forerun.diloco.backends import backend_at
+from forerun.diloco.charter import Doorway
+from forerun.diloco.store import Store, StoreAwayError
+from forerun.job.errors import InputError
+
+
+def test_of_eight_who_create_one_file_one_wins(s3, tmp_path):
+    location = s3.new_store()
+    found_store(location, tmp_path, {"steps": 1})
+    stores = [Store(backend_at(location), location, 30, print) for _ in range(8)]
+    for race in range(5):
+        with ThreadPoolExecutor(8) as pool:
+            won = list(pool.map(lambda n, key=f"race/{race}": stores[n].put(key, bytes([n]), True), range(8)))
+        assert won.count(True) == 1
+        assert stores[0].get(f"race/{race}") == bytes([won.index(True)])
+
+
+def test_old_rounds_are_cleaned_and_a_late_worker_catches_up(s3, tmp_path):
+    location = s3.new_store()
+    charter, settings = found_store(location, tmp_path, {"steps": 40}, inner_steps=2, fragments=2)
+    first = Toy(charter, settings, tmp_path / "a").train()
+    assert len(s3.files.find(location)) < 60
+    late = Toy(charter, settings.model_copy(update={"worker": "b"}), tmp_path / "b").train()
+    assert late.weights.tobytes() == first.weights.tobytes()
+
+
+def test_a_wrong_key_is_refused_at_once_and_not_shown(s3, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "a-wrong-secret")
+    with pytest.raises(InputError, match="cannot be used") as refusal:
+        Doorway(s3.new_store(), 60, print).check()
+    assert not any(key in str(refusal.value) for key in ("a-wrong-secret", *s3.keys))
+
+
+def test_a_server_that_is_not_there_is_retried_without_showing_its_password(monkeypatch):
+
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://me:hunter2@127.0.0.1:{closed.getsockname()[1]}")
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy-access-key")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy-secret-key")
+        said = []
+        with pytest.raises(StoreAwayError) as failure:
+            Doorway("s3://bucket/run", 1.5, said.append).read_charter()
+    assert "Trying again" in said[0]
+    assert "hunter2" not in said[0] + str(failure.value)
