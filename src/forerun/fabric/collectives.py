@@ -13,10 +13,12 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from forerun.fabric import contention
+from forerun.fabric.contention import Pattern
 from forerun.fabric.design import Design, Domain
+from forerun.fabric.shapes import Torus
 from forerun.job.fabric_spec import Algorithm
 
-__all__ = ["ALGORITHMS", "Collective", "Domain", "Network", "bus_factor", "ranks_in_domain"]
+__all__ = ["ALGORITHMS", "Collective", "Domain", "Network", "algorithms", "bus_factor", "ranks_in_domain"]
 
 Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send"]
 
@@ -28,6 +30,12 @@ ALGORITHMS: dict[str, tuple[Algorithm, ...]] = {
     "send": ("direct",),
 }
 TREE_CHUNKS = 64  # each half of the buffer is pipelined through its tree in this many pieces
+
+
+def algorithms(collective: str, design: Design | None) -> tuple[Algorithm, ...]:
+    """Trees are for switched fabrics: on a torus their edges would lie on top of each other."""
+    is_torus = design is not None and isinstance(design.shape, Torus)
+    return tuple(name for name in ALGORITHMS[collective] if not (is_torus and name == "tree"))
 
 
 def bus_factor(collective: str, ranks: int) -> float:
@@ -45,27 +53,28 @@ def ranks_in_domain(ranks: int, stride: int, domain_gpus: int) -> int:
 
 
 class Cost(NamedTuple):
-    """The larger of two lines in the size: the chain of dependent messages, and the busiest link."""
+    """The larger of two lines in the size: the chain of dependent messages, and the busiest link.
 
-    chain_seconds: float
-    chain_seconds_per_byte: float
-    link_seconds: float
-    link_seconds_per_byte: float
+    The chain also waits for each switch to store a packet, which takes longer until messages fill whole packets.
+    """
 
-    def plus(self, seconds: float, seconds_per_byte: float) -> "Cost":
-        return Cost(self[0] + seconds, self[1] + seconds_per_byte, self[2] + seconds, self[3] + seconds_per_byte)
+    chain_seconds: float = 0.0
+    chain_seconds_per_byte: float = 0.0
+    link_seconds: float = 0.0
+    link_seconds_per_byte: float = 0.0
+    store_seconds: float = 0.0
+    whole_packets_from_bytes: float = 1.0
 
-    def at(self, size_bytes: float) -> float:
-        return max(self[0] + self[1] * size_bytes, self[2] + self[3] * size_bytes)
+    def plus(self, seconds: float, per_byte: float) -> "Cost":
+        return Cost(self[0] + seconds, self[1] + per_byte, self[2] + seconds, self[3] + per_byte, self[4], self[5])
 
 
 class Hop(NamedTuple):
-    """A message between domains."""
+    """A message between domains. The store time is that of a whole packet."""
 
-    mean_seconds: float
-    worst_seconds: float
-    mean_seconds_per_byte: float
-    worst_seconds_per_byte: float
+    seconds: float
+    seconds_per_byte: float
+    store_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -100,95 +109,132 @@ class Network:
         key = (collective, ranks, stride, algorithm)
         costs = self._costs.get(key)
         if costs is None:
-            names = (algorithm,) if algorithm else ALGORITHMS[collective]
+            names = (algorithm,) if algorithm else algorithms(collective, self.design)
             costs = self._costs[key] = tuple({self._cost(collective, name, ranks, stride) for name in names})
         best = math.inf
-        for chain, chain_per_byte, link, link_per_byte in costs:
-            chain += chain_per_byte * size_bytes
+        for chain, chain_per_byte, link, link_per_byte, store, whole_from in costs:
+            chain += chain_per_byte * size_bytes + (
+                store if size_bytes > whole_from else store * size_bytes / whole_from
+            )
             link += link_per_byte * size_bytes
             if chain < best and link < best:
                 best = chain if chain > link else link
         return best
 
     def _cost(self, collective: Collective, algorithm: Algorithm, ranks: int, stride: int) -> Cost:
-        if algorithm not in ALGORITHMS[collective]:
-            raise ValueError(f"{collective} runs as {' or '.join(ALGORITHMS[collective])}, not as {algorithm}")
+        if algorithm not in (choices := algorithms(collective, self.design)):
+            raise ValueError(f"{collective} runs as {' or '.join(choices)} here, not as {algorithm}")
         if ranks == 1:
-            return Cost(0.0, 0.0, 0.0, 0.0)
+            return Cost()
         inside = ranks_in_domain(ranks, stride, self.domain.gpus)
         nodes = ranks // inside
         if collective == "send":
             return self._send(inside, nodes, stride)
         if collective == "all_to_all":
             return self._all_to_all(inside, nodes, stride, algorithm == "hierarchical")
-        passes = 2 if collective == "all_reduce" else 1
-        if algorithm == "ring" and nodes > 1:
-            return self._ring(passes, inside, nodes, stride * inside, 1.0)
-        across = Cost(0.0, 0.0, 0.0, 0.0)
-        if nodes > 1 and algorithm == "tree":
-            across = self._tree(nodes, stride * inside, 1 / inside)
-        elif nodes > 1:
-            across = self._ring(passes, 1, nodes, stride * inside, 1 / inside)
-        steps = passes * (inside - 1)
-        return across.plus(steps * self._nvlink_seconds, steps * self._nvlink_seconds_per_byte / inside)
+        passes, gap = 2 if collective == "all_reduce" else 1, stride * inside
+        if nodes == 1:
+            across = Cost()
+        elif algorithm == "ring":
+            return self._ring(passes, inside, nodes, gap, 1.0)
+        elif algorithm == "tree":
+            across = self._tree(nodes, gap, 1 / inside)
+        else:
+            across = self._axes(passes, nodes, gap, 1 / inside) or self._ring(passes, 1, nodes, gap, 1 / inside)
+        steps, nvlink = passes * (inside - 1), self._nvlink(inside)
+        return across.plus(steps * nvlink.seconds, steps * nvlink.seconds_per_byte / inside)
+
+    def _nvlink(self, inside: int) -> Hop:
+        return Hop(self.domain.latency_ns * 1e-9, 8e-9 / self.domain.gbps) if inside > 1 else Hop(0.0, 0.0)
 
     @property
-    def _nvlink_seconds(self) -> float:
-        return self.domain.latency_ns * 1e-9
+    def _payload_bytes(self) -> int:
+        return self.design.payload_bytes if self.design else 1
 
-    @property
-    def _nvlink_seconds_per_byte(self) -> float:
-        return 8e-9 / self.domain.gbps
-
-    def _hop(self, pattern: contention.Pattern, nodes: int, gap: int) -> Hop:
-        seconds, per_byte = self.latency_us * 1e-6, 8e-9 / (self.gbps * self.efficiency)
+    def _hop(self, links: float, slowdown: float) -> Hop:
+        seconds, per_byte = self.latency_us * 1e-6, slowdown * 8e-9 / (self.gbps * self.efficiency)
         if (design := self.design) is None:
-            return Hop(seconds, seconds, per_byte * self.oversubscription, per_byte * self.oversubscription)
-        paths = contention.paths(design, pattern, nodes, gap)
-        per_byte *= design.mtu_bytes / design.payload_bytes
+            return Hop(seconds, per_byte)
+        empty_ns, full_ns = (design.latency_ns(links, size) for size in (design.header_bytes, design.mtu_bytes))
         return Hop(
-            seconds + design.latency_ns(paths.mean_links, design.mtu_bytes) * 1e-9,
-            seconds + design.latency_ns(paths.most_links, design.mtu_bytes) * 1e-9,
-            per_byte * paths.mean_slowdown,
-            per_byte * paths.worst_slowdown,
+            seconds + empty_ns * 1e-9, per_byte * design.mtu_bytes / design.payload_bytes, (full_ns - empty_ns) * 1e-9
         )
+
+    def _mean_and_worst(self, pattern: Pattern, nodes: int, gap: int, each: int = 1) -> tuple[Hop, Hop]:
+        paths = contention.Paths(0, 0, self.oversubscription, self.oversubscription)
+        if self.design:
+            paths = contention.paths(self.design, contention.Group(pattern, nodes, gap, each))
+        return self._hop(paths.mean_links, paths.mean_slowdown), self._hop(paths.most_links, paths.worst_slowdown)
 
     def _ring(self, passes: int, inside: int, nodes: int, gap: int, share: float) -> Cost:
         """As in NCCL, `inside` rings run side by side, and each leaves a domain through another GPU's NIC."""
-        hop, ranks = self._hop("ring", nodes, gap), inside * nodes
-        steps, nvlink_share = passes * (ranks - 1), (inside - 1) / inside
-        sent = steps * share / ranks
-        nvlink_per_byte = nvlink_share * self._nvlink_seconds_per_byte
+        (mean, worst), nvlink = self._mean_and_worst("ring", nodes, gap), self._nvlink(inside)
+        steps, message_share = passes * (inside * nodes - 1), share / (inside * nodes) / inside
+        nvlink_per_byte = (inside - 1) * nvlink.seconds_per_byte
         return Cost(
-            steps * (nvlink_share * self._nvlink_seconds + hop.mean_seconds / inside),
-            sent * (nvlink_share * nvlink_per_byte + hop.mean_seconds_per_byte / inside**2),
-            hop.worst_seconds,
-            sent * max(nvlink_per_byte, hop.worst_seconds_per_byte / inside),
+            steps * ((inside - 1) * nvlink.seconds + mean.seconds) / inside,
+            steps * message_share * ((inside - 1) * nvlink_per_byte + mean.seconds_per_byte) / inside,
+            worst.seconds,
+            steps * message_share * max(nvlink_per_byte, worst.seconds_per_byte),
+            steps * mean.store_seconds / inside,
+            self._payload_bytes / message_share,
         )
+
+    def _axes(self, passes: int, nodes: int, gap: int, share: float) -> Cost | None:
+        """On a torus: one axis after another, with a part of the buffer starting along each axis each way."""
+        shape = self.design and self.design.shape
+        axes = contention.torus_axes(shape, nodes, gap) if isinstance(shape, Torus) else []
+        rings = [contention.axis_ring(axis, both_ways=True) for axis in axes]
+        hops = [self._hop(ring.mean_links, ring.worst_slowdown) for ring in rings]
+        steps, seconds, per_byte, store_seconds = [passes * (axis.peers - 1) for axis in axes], 0.0, 0.0, 0.0
+        shares = [share / len(axes) / 2 for _ in axes]
+        for _ in axes:
+            shares = [shares[index - 1] / axis.peers for index, axis in enumerate(axes)]
+            seconds += max(count * hop.seconds for count, hop in zip(steps, hops, strict=True))
+            store_seconds += max(count * hop.store_seconds for count, hop in zip(steps, hops, strict=True))
+            per_byte += max(
+                count * hop.seconds_per_byte * part for count, hop, part in zip(steps, hops, shares, strict=True)
+            )
+        return Cost(seconds, per_byte, 0.0, 0.0, store_seconds, self._payload_bytes / min(shares)) if axes else None
 
     def _tree(self, nodes: int, gap: int, share: float) -> Cost:
         """Two binary trees with half the buffer each. A rank sends on up to four edges, and the pipeline must fill."""
-        hop, depth = self._hop("tree", nodes, gap), (nodes - 1).bit_length()
-        fill_seconds = 2 * sum(self._hop("ring", 2, gap << level).worst_seconds for level in range(depth))
-        edge_per_byte = share / 2 * min(4, 2 * (nodes - 1)) * hop.worst_seconds_per_byte
-        per_byte = edge_per_byte * (1 + (2 * depth - 1) / TREE_CHUNKS)
-        return Cost(fill_seconds, per_byte, 0.0, 0.0)
+        _, worst = self._mean_and_worst("tree", nodes, gap)
+        levels = [self._level(nodes, gap, level) for level in range((nodes - 1).bit_length())]
+        edges = min(4, 2 * (nodes - 1))
+        stream_per_byte = share / 2 * edges * worst.seconds_per_byte
+        seconds, fill = 2 * sum(hop.seconds for hop in levels), 2 * len(levels) - 1
+        # Filling takes a chunk's time at each level. A chunk is a packet, until there are more than enough of those.
+        packet_seconds = fill * edges * worst.seconds_per_byte * self._payload_bytes
+        store_seconds = 2 * sum(hop.store_seconds for hop in levels)
+        return Cost(
+            seconds,
+            stream_per_byte,
+            seconds,
+            stream_per_byte * (1 + fill / TREE_CHUNKS),
+            store_seconds + packet_seconds,
+            2 * self._payload_bytes / share,
+        )
+
+    def _level(self, nodes: int, gap: int, level: int) -> Hop:
+        """The longest edge at a level of the trees. It may lead out of the pair of subtrees that it starts in."""
+        return self._mean_and_worst("ring", max(2, min(4, nodes >> level)), gap << level)[1]
 
     def _all_to_all(self, inside: int, nodes: int, stride: int, gather_first: bool) -> Cost:
-        ranks = inside * nodes
-        nvlink_seconds = self._nvlink_seconds if inside > 1 else 0.0
-        nvlink_per_byte = (inside - 1) / ranks * self._nvlink_seconds_per_byte
+        ranks, nvlink = inside * nodes, self._nvlink(inside)
+        nvlink_per_byte = (inside - 1) / ranks * nvlink.seconds_per_byte
         if nodes == 1:
-            return Cost(nvlink_seconds, nvlink_per_byte, 0.0, 0.0)
-        hop = self._hop("exchange", nodes, stride * inside)
-        per_byte = (nodes - 1) / nodes * hop.worst_seconds_per_byte
+            return Cost(nvlink.seconds, nvlink_per_byte)
+        peers = nodes if gather_first else ranks
+        _, hop = self._mean_and_worst("exchange", nodes, stride * inside, peers // nodes)
+        per_byte = (nodes - 1) / nodes * hop.seconds_per_byte
+        seconds = hop.seconds + per_byte * peers * (self.design.header_bytes if self.design else 0)
+        cost = Cost(seconds, per_byte, 0.0, 0.0, hop.store_seconds, self._payload_bytes * peers)
         if gather_first:
-            return Cost(hop.worst_seconds, per_byte, 0.0, 0.0).plus(nvlink_seconds, nvlink_per_byte * nodes)
-        return Cost(hop.worst_seconds, per_byte, nvlink_seconds, nvlink_per_byte)
+            return cost.plus(nvlink.seconds, nvlink_per_byte * nodes)
+        return cost._replace(link_seconds=nvlink.seconds, link_seconds_per_byte=nvlink_per_byte)
 
     def _send(self, inside: int, nodes: int, stride: int) -> Cost:
-        nvlink = (self._nvlink_seconds, self._nvlink_seconds_per_byte) if inside > 1 else (0.0, 0.0)
-        if nodes == 1:
-            return Cost(*nvlink, 0.0, 0.0)
-        hop = self._hop("ring", inside * nodes, stride)
-        return Cost(hop.worst_seconds, hop.worst_seconds_per_byte, *nvlink)
+        nvlink = self._nvlink(inside)
+        hop = self._mean_and_worst("ring", inside * nodes, stride)[1] if nodes > 1 else nvlink
+        return Cost(*hop[:2], *nvlink[:2], hop.store_seconds, self._payload_bytes)

@@ -2,11 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from forerun.fabric import shapes
 from forerun.fabric.shapes import Clos, Shape, Torus
 from forerun.job.errors import InputError
 from forerun.job.fabric_spec import MAX_HOSTS, FabricSpec, Routing, Topology
+
+Amount = TypeVar("Amount", bound=Any)  # a number, or an array of them
 
 SWITCH_GBPS = 51_200.0
 NIC_GBPS = 800.0
@@ -69,11 +72,11 @@ class Design:
     def ns_per_byte(self) -> float:
         return 8 / self.link_gbps
 
-    def flight_ns(self, links: float) -> float:
+    def flight_ns(self, links: Amount) -> Amount:
         """One way over a path, without the time on the wire."""
         return links * self.spec.link_latency_ns + (links - 1) * self.spec.switch_latency_ns
 
-    def latency_ns(self, links: float, packet_bytes: float) -> float:
+    def latency_ns(self, links: Amount, packet_bytes: Amount) -> Amount:
         """What a path adds to a message's time on the wire: its last packet's way there, and the ACK's way back."""
         return 2 * self.flight_ns(links) + ((links - 1) * packet_bytes + links * CONTROL_BYTES) * self.ns_per_byte
 
@@ -102,7 +105,7 @@ def with_cluster(
 
 
 def resolve(spec: FabricSpec) -> Design:
-    """Where the ports are left open, the switch and the NIC are split into the planes that need the fewest tiers."""
+    """Where the ports are left open, the switch and the NIC are split into the planes that need the fewest parts."""
     spec = with_cluster(spec)
     topology = spec.topology or ("torus" if spec.shape else "rail" if spec.rails else "clos")
     if spec.hosts is None:
@@ -119,7 +122,16 @@ def resolve(spec: FabricSpec) -> Design:
             refusal = error  # the last has the most planes, and so the largest reach
     if refusal and not designs:
         raise refusal
-    return min(designs, key=lambda design: max(2, design.shape.tiers) if isinstance(design.shape, Clos) else 0)
+    return min(designs, key=_size_of)
+
+
+def _size_of(design: Design) -> tuple[int, int]:
+    shape = design.shape
+    return (
+        (shape.tiers, design.planes * (shape.leaves + shape.spines + shape.cores))
+        if isinstance(shape, Clos)
+        else (0, 0)
+    )
 
 
 def plane_choices(nic_gbps: float) -> list[int]:

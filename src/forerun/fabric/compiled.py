@@ -1,0 +1,33 @@
+"""How the engines are compiled."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Without the runtime, numba counts no references to the arrays that each call is handed. Kernels allocate nothing.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+
+def kernel(function: Function) -> Function:
+    """A function that only other compiled functions call."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+
+
+def entry(function: Function) -> Function:
+    """A function that Python calls, cached on disk together with its kernels.
+
+    numba would notice an edit only to the function's own file, so the cache is named after all files of its folder.
+    """
+    digest = hashlib.sha256()
+    for path in sorted(Path(function.__code__.co_filename).parent.glob("*.py")):
+        digest.update(path.read_bytes())
+    function.__qualname__ += f"_{digest.hexdigest()[:12]}"
+    try:
+        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+    except RuntimeError:  # neither the installation nor the home folder can be written
+        return cast(Function, numba.njit(**_OPTIONS)(function))

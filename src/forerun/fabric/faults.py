@@ -1,0 +1,129 @@
+"""From the job's faults to the rate and loss of each link over time."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.fabric.wiring import ABSENT, Bools, Floats, Ints, Wiring
+from forerun.job.errors import InputError
+from forerun.job.fabric_spec import FaultSpec
+
+MAX_SWITCHINGS = 20_000
+
+
+class Change(NamedTuple):
+    at_ns: float
+    links: Ints
+    gbps: Floats
+    loss: Floats
+
+
+class Faults:
+    """Where faults overlap, a link has the lowest of their rates and all of their losses."""
+
+    def __init__(self, wiring: Wiring) -> None:
+        self._wiring, self._specs = wiring, wiring.design.spec.faults
+        self._healthy_gbps = wiring.link_gbps
+        self._links = [_links(wiring, fault, f"fabric.faults.{index}") for index, fault in enumerate(self._specs)]
+        if sum(2 * _periods(fault) for fault in self._specs) > MAX_SWITCHINGS:
+            raise InputError(
+                f"fabric.faults go on and off more than {MAX_SWITCHINGS:,} times. Raise period_us or lower until_us."
+            )
+        self._switchings = sorted(
+            (at_us * 1e3, is_on, index)
+            for index, fault in enumerate(self._specs)
+            for at_us, is_on in _switchings(fault)
+        )
+
+    def are_near(self, src: Ints, dst: Ints) -> Bools:
+        """Whether a flow has an end at a faulty link, or at a switch or below a spine that has one."""
+        if not self._specs:
+            return np.zeros(len(src), bool)
+        wiring, cables = self._wiring, np.concatenate(self._links) // 2
+        is_near = np.zeros(wiring.upper.max() + 1, bool)
+        is_near[wiring.lower[cables]] = True
+        if "spine" not in wiring.cables:  # outside a Clos, links between switches have no upper end
+            is_near[wiring.upper[cables[cables >= len(wiring.cables.get("nic", ()))]]] = True
+        for tier in ("spine", "nic"):
+            below = slice((tier_cables := wiring.cables.get(tier, range(0))).start, tier_cables.stop)
+            is_near[wiring.lower[below][is_near[wiring.upper[below]]]] = True
+        return is_near[src] | is_near[dst]
+
+    def changes(self) -> Iterator[Change]:
+        active: set[int] = set()
+        for at_ns, together in itertools.groupby(self._switchings, key=lambda switching: switching[0]):
+            touched = []
+            for _, is_on, index in together:
+                (active.add if is_on else active.discard)(index)
+                touched.append(self._links[index])
+            links = np.unique(np.concatenate(touched))
+            gbps, kept = np.full(len(links), self._healthy_gbps), np.ones(len(links))
+            for index in sorted(active):
+                fault, hit = self._specs[index], np.isin(links, self._links[index])
+                if fault.gbps is not None or fault.loss is None:
+                    gbps[hit] = np.minimum(gbps[hit], fault.gbps or 0)
+                kept[hit] *= 1 - (fault.loss or 0)
+            yield Change(at_ns, links, gbps, 1 - kept)
+
+
+def _periods(fault: FaultSpec) -> float:
+    return (fault.until_us - fault.at_us) / fault.period_us if fault.period_us and fault.until_us else 1
+
+
+def _switchings(fault: FaultSpec) -> Iterator[tuple[float, bool]]:
+    if fault.period_us and fault.until_us:
+        for period in range(math.ceil(_periods(fault) - 1e-9)):
+            begins_us = fault.at_us + period * fault.period_us
+            yield begins_us, True
+            yield min(begins_us + (fault.down_us or fault.period_us / 2), fault.until_us), False
+        return
+    yield fault.at_us, True
+    if fault.until_us is not None:
+        yield fault.until_us, False
+
+
+def _links(wiring: Wiring, fault: FaultSpec, key: str) -> Ints:
+    if fault.gbps and fault.gbps > wiring.link_gbps:
+        raise InputError(f"{key}.gbps = {fault.gbps:g} is above a healthy link's {wiring.link_gbps:g} Gb/s. Lower it.")
+    parts = _parts(wiring, fault.what)
+    if not parts:
+        others = [kind for kind in _KINDS if _parts(wiring, kind)]
+        raise InputError(
+            f'{key}.what = "{fault.what}": a {wiring.design.describe()} has none. It has: {", ".join(others)}.'
+        )
+    if max(fault.ids) >= len(parts):
+        raise InputError(
+            f"{key}.ids holds {max(fault.ids)}, but this fabric's {fault.what} ids run from 0 to {len(parts) - 1}."
+        )
+    chosen = parts.start + np.array(fault.ids)
+    cables = chosen if fault.what in ("link", "nic_port") else np.flatnonzero(_touches(wiring, fault.what, chosen))
+    if (absent := wiring.lower[cables] == ABSENT).any():
+        raise InputError(f"{key}.ids holds {cables[absent][0]}, a link that would lead over the edge of the mesh.")
+    directions = {"both": [0, 1], "up": [0], "down": [1]}[fault.direction]
+    return np.unique(2 * cables[:, None] + directions)
+
+
+_KINDS = ("link", "nic_port", "nic", "leaf", "spine", "core", "switch", "plane")
+
+
+def _parts(wiring: Wiring, what: str) -> range:
+    """The cable, node or plane numbers that a fault's ids count through."""
+    nic_cables, hosts = wiring.cables.get("nic", range(0)), wiring.design.hosts
+    if what == "link":
+        return range(len(nic_cables), len(wiring.lower))
+    if what == "nic_port":
+        return nic_cables
+    if what == "plane":
+        return range(wiring.design.planes if nic_cables else 0)
+    if what == "switch":  # each chip of a torus is its own switch
+        return range(hosts, max(nodes.stop for nodes in wiring.nodes.values())) or range(hosts)
+    return wiring.nodes.get(what, range(0))
+
+
+def _touches(wiring: Wiring, what: str, chosen: Ints) -> Bools:
+    if what == "plane":
+        chosen = wiring.upper[: len(wiring.cables["nic"])].reshape(-1, wiring.design.planes)[:, chosen].ravel()
+    return np.isin(wiring.lower, chosen) | np.isin(wiring.upper, chosen)

@@ -1,0 +1,145 @@
+"""Routes on a dragonfly: a full mesh of groups, each a full mesh of switches.
+
+`minimal` and `ecmp` take one hashed shortest path. `adaptive` fills the direct links of a mesh and sends the rest
+through a third node, which costs two links. `spray` is Valiant's routing: always through a node chosen blindly.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.fabric.flow.routes import Demand, Legs, RouteBuilder, Routes, keeps_to_one_path, leave_nics, shares_of
+from forerun.fabric.shapes import Dragonfly
+from forerun.fabric.wiring import Floats, Ints, Wiring, gateway, pair_number
+
+
+def dragonfly_routes(wiring: Wiring, shape: Dragonfly, demand: Demand, capacity: Floats) -> Routes:
+    builder, legs = leave_nics(wiring.design, demand, capacity, np.ones((len(demand.src), 1), bool))
+    groups, switches = np.divmod(np.stack([demand.src, demand.dst]) // shape.hosts_per_switch, shape.switches_per_group)
+    if keeps_to_one_path(wiring.design):
+        hops = _minimal(builder, wiring, shape, legs, groups, switches, demand.hashes)
+    else:
+        hops = _spreading(builder, wiring, shape, legs, groups, switches, _wanted_shares(demand), capacity)
+    legs_of_flow = np.maximum(np.bincount(legs.flow, minlength=len(demand.src)), 1)
+    return builder.build(2 + np.bincount(legs.flow, hops, len(demand.src)) / legs_of_flow)
+
+
+def _mesh_link(first_cable: int, nodes: int, each: int, mesh: Ints, src: Ints, dst: Ints, parallel: Ints | int) -> Ints:
+    pair = mesh * (nodes * (nodes - 1) // 2) + pair_number(src, dst)
+    link: Ints = 2 * (first_cable + pair * each + parallel) + (src > dst)
+    return link
+
+
+def _minimal(
+    builder: RouteBuilder, wiring: Wiring, shape: Dragonfly, legs: Legs, groups: Ints, switches: Ints, hashes: Ints
+) -> Floats:
+    """Returns each leg's links between switches."""
+    (src_group, dst_group), (src, dst) = groups[:, legs.flow], switches[:, legs.flow]
+    is_far, each = src_group != dst_group, shape.links_per_group_pair
+    parallel = hashes[legs.flow, legs.plane] % max(each, 1)
+    link = _mesh_link(wiring.cables["global"].start, shape.groups, each, legs.plane, src_group, dst_group, parallel)
+    builder.use(legs.stream, link, legs.share * is_far)
+    way_out = np.where(is_far, gateway(shape, src_group, dst_group, parallel), dst)
+    way_in = np.where(is_far, gateway(shape, dst_group, src_group, parallel), dst)
+    for group, start, end in ((src_group, src, way_out), (dst_group, way_in, dst)):
+        mesh = legs.plane * shape.groups + group
+        link = _mesh_link(wiring.cables["local"].start, shape.switches_per_group, 1, mesh, start, end, 0)
+        builder.use(legs.stream, link, legs.share * (start != end))
+    hops: Floats = 1.0 * is_far + (src != way_out) + (way_in != dst)
+    return hops
+
+
+def _wanted_shares(demand: Demand) -> Floats:
+    """The share of a NIC's rate that each flow would have on a perfect network."""
+    sent, received = np.bincount(demand.src, demand.size_bytes), np.bincount(demand.dst, demand.size_bytes)
+    return shares_of(demand.size_bytes, np.maximum(sent[demand.src], received[demand.dst]))
+
+
+class _Meshes(NamedTuple):
+    """By mesh, sending node and receiving node. `passing` only counts the bytes that take no direct link."""
+
+    direct_bytes_per_ns: Floats
+    direct: Ints
+    leaving: Ints
+    entering: Ints
+    whole: Ints
+    passing: Ints
+    links: Ints
+    link_shares: Floats
+
+
+def _meshes(builder: RouteBuilder, capacity: Floats, first_cable: int, count: int, nodes: int, each: int) -> _Meshes:
+    mesh, src, dst, parallel = np.indices((count, nodes, nodes, each), sparse=True)
+    links = np.where(src == dst, 0, _mesh_link(first_cable, nodes, each, mesh, src, dst, parallel))
+    rates = np.where(src == dst, 0, capacity[links])
+    direct = rates.sum(axis=-1)
+    pools = [builder.pools(direct.sum(axis=axes)) for axes in ((), 2, 1, (1, 2))]
+    shares = shares_of(rates, direct[..., None])
+    builder.spread(pools[0][..., None], links, shares)
+    return _Meshes(direct, pools[0], pools[1], pools[2], pools[3], builder.pools(np.full(count, np.inf)), links, shares)
+
+
+def _cross(builder: RouteBuilder, meshes: _Meshes, legs: Legs, ends: tuple[Ints, ...], wanted: Floats | None) -> Floats:
+    """Routes legs from node to node, blindly if `wanted` is None. Returns the share of each that takes a detour."""
+    mesh, src, dst = ends
+    capacity = meshes.direct_bytes_per_ns
+    nodes = capacity.shape[1]
+    if wanted is None:
+        direct, spare = (capacity > 0) * min(2 / nodes, 1), capacity
+    else:
+        loads = np.bincount(np.ravel_multi_index(ends, capacity.shape), wanted, capacity.size).reshape(capacity.shape)
+        loads = loads * _reachable_share(loads, capacity)
+        direct, spare = np.minimum(shares_of(capacity, loads), 1), np.maximum(capacity - loads, 1e-9 * capacity)
+    detour = 1 - direct[ends] if nodes > 2 else np.zeros(len(mesh))
+    builder.use(legs.stream, meshes.direct[ends], legs.share * (1 - detour))
+    builder.use(legs.stream, meshes.leaving[mesh, src], legs.share)
+    builder.use(legs.stream, meshes.entering[mesh, dst], legs.share)
+    builder.use(legs.stream, meshes.whole[mesh], legs.share * (1 + detour))
+    builder.use(legs.stream, meshes.passing[mesh], legs.share * 2 * detour)
+    spare = shares_of(spare, spare.sum(axis=(1, 2), keepdims=True))
+    builder.spread(meshes.passing[:, None, None, None], meshes.links, spare[..., None] * meshes.link_shares)
+    return detour
+
+
+def _reachable_share(loads: Floats, capacity: Floats) -> Floats:
+    """The share of what each node wants to send that fits, if it must also carry as many detours as it makes."""
+    share = np.ones((*loads.shape[:2], 1))
+    for _ in range(8):  # Newton's method, from above, on a convex function made of straight pieces
+        is_over = share * loads > capacity
+        fits = (capacity * (1 + is_over)).sum(axis=2, keepdims=True)
+        share = np.minimum(share, shares_of(fits, (loads * (1 + is_over)).sum(axis=2, keepdims=True)))
+    return share
+
+
+def _spreading(
+    builder: RouteBuilder,
+    wiring: Wiring,
+    shape: Dragonfly,
+    legs: Legs,
+    groups: Ints,
+    switches: Ints,
+    wanted_shares: Floats,
+    capacity: Floats,
+) -> Floats:
+    """Returns each leg's mean links between switches."""
+    design, size = wiring.design, shape.switches_per_group
+    groups, switches = groups[:, legs.flow], switches[:, legs.flow]
+    is_far = groups[0] != groups[1]
+    is_near = ~is_far & (switches[0] != switches[1])
+    wanted, is_blind = wanted_shares[legs.flow] * design.link_gbps / 8, design.routing == "spray"
+    local = _meshes(builder, capacity, wiring.cables["local"].start, design.planes * shape.groups, size, 1)
+    local_mesh, hops = legs.plane * shape.groups + groups, np.zeros(len(is_far))
+    ends = (local_mesh[0, is_near], *switches[:, is_near])
+    hops[is_near] = 1 + _cross(builder, local, legs.where(is_near), ends, None if is_blind else wanted[is_near])
+    if not is_far.any():
+        return hops
+    far, each = legs.where(is_far), shape.links_per_group_pair
+    between = _meshes(builder, capacity, wiring.cables["global"].start, design.planes, shape.groups, each)
+    detour = _cross(builder, between, far, (far.plane, *groups[:, is_far]), None if is_blind else wanted[is_far])
+    local_hops = 1 - 1 / size  # some ways out of a group start at the sender's own switch
+    for side, own in enumerate((local.leaving, local.entering)):
+        mesh = local_mesh[side, is_far]
+        for resources in (own[mesh, switches[side, is_far]], local.whole[mesh], local.passing[mesh]):
+            builder.use(far.stream, resources, far.share * local_hops)
+    hops[is_far] = 1 + 2 * local_hops + detour * (1 + local_hops)
+    return hops

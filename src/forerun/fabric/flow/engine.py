@@ -1,0 +1,160 @@
+"""Carry flows across a fabric whose links change over time."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.fabric.design import Design
+from forerun.fabric.faults import Faults
+from forerun.fabric.flow import solver
+from forerun.fabric.flow.clos_routes import clos_routes
+from forerun.fabric.flow.dragonfly_routes import dragonfly_routes
+from forerun.fabric.flow.routes import Demand, Routes, keeps_to_one_path, streams_per_flow
+from forerun.fabric.flow.torus_routes import torus_routes
+from forerun.fabric.messages import Messages, Outcome, Progress
+from forerun.fabric.shapes import Clos, Dragonfly
+from forerun.fabric.wiring import Floats, Ints, Wiring
+
+_BYTES_PER_ENTRY, _BYTES_PER_LEG, _BYTES_PER_FLOW, _BYTES_PER_CABLE = 36, 130, 200, 150
+
+
+def memory_bytes(design: Design, cables: int, flows: int) -> int:
+    shape, planes = design.shape, design.planes
+    if isinstance(shape, Clos):
+        entries = 2.0 * shape.tiers * planes
+    elif isinstance(shape, Dragonfly):
+        entries = (5 if keeps_to_one_path(design) else 13) * planes
+    else:
+        hops = sum(side / (4 if shape.wraps(side) else 3) for side in shape.sides)
+        entries, planes = 1.3 * hops * (1 if keeps_to_one_path(design) else len(shape.sides)), 1
+    return int(
+        flows * (entries * _BYTES_PER_ENTRY + planes * _BYTES_PER_LEG + _BYTES_PER_FLOW) + cables * _BYTES_PER_CABLE
+    )
+
+
+def route(wiring: Wiring, demand: Demand, capacity: Floats) -> Routes:
+    shape = wiring.design.shape
+    if isinstance(shape, Clos):
+        return clos_routes(wiring, shape, demand, capacity)
+    if isinstance(shape, Dragonfly):
+        return dragonfly_routes(wiring, shape, demand, capacity)
+    return torus_routes(wiring, shape, demand, capacity)
+
+
+class Transfer(NamedTuple):
+    """By flow. `wire_ns` is NaN for one that never finishes; `latency_ns` comes on top of it."""
+
+    wire_ns: Floats
+    latency_ns: Floats
+    sent_share: Floats
+
+
+class Fabric:
+    """The links' state at a moment of the simulation, and all that they have carried until then."""
+
+    def __init__(self, wiring: Wiring, faults: Faults, seed: int) -> None:
+        self.wiring, self.faults, self.now = wiring, faults, 0.0
+        self._random = np.random.default_rng([seed, 2])
+        self._capacity = np.full(wiring.links, wiring.link_gbps / 8)
+        self._changes = faults.changes()
+        self._change = next(self._changes, None)
+        self._link_bytes = np.zeros(wiring.links)
+        self._step_ends_ns: list[Floats] = [np.zeros(1)]
+        self._step_bytes: list[Floats] = [np.zeros((1, 2))]
+
+    def demand(self, src: Ints, dst: Ints, size_bytes: Floats) -> Demand:
+        hashes = self._random.integers(2**62, size=(len(src), streams_per_flow(self.wiring.design)))
+        return Demand(src, dst, size_bytes, hashes)
+
+    def periods(self) -> Iterator[float]:
+        """Brings the links up to now, and yields when they next change. The caller moves `now` there, or stops."""
+        while True:
+            while (change := self._change) and change.at_ns <= self.now:
+                self._capacity[change.links] = change.gbps / 8 * (1 - change.loss)
+                self._change = next(self._changes, None)
+            yield change.at_ns if change else math.inf
+            if not change:
+                return
+
+    def record(self, ends_ns: Floats, payload_bytes: Floats) -> None:
+        """What was delivered from the last record until each time."""
+        self._step_ends_ns.append(ends_ns.copy())
+        self._step_bytes.append(payload_bytes)
+
+    def record_idle(self, until_ns: float) -> None:
+        self.record(np.array([until_ns]), np.zeros((1, 2)))
+
+    def book(self, routes: Routes, stream_bytes: Floats) -> None:
+        carried = np.bincount(routes.resource, stream_bytes[routes.stream] * routes.share, len(routes.bytes_per_ns))
+        self._link_bytes += routes.link_bytes(carried.astype(float), self.wiring.links)
+
+    def stream_bytes(self, demand: Demand, messages: Floats | float) -> Floats:
+        """With headers. A flow may stand for several messages."""
+        design = self.wiring.design
+        packets = messages * np.ceil(demand.size_bytes / messages / design.payload_bytes - 1e-9)
+        streams = streams_per_flow(design)
+        return np.repeat((demand.size_bytes + packets * design.header_bytes) / streams, streams)
+
+    def latency_ns(self, routes: Routes, message_bytes: Floats) -> Floats:
+        design = self.wiring.design
+        return design.latency_ns(routes.path_links, np.minimum(message_bytes + design.header_bytes, design.mtu_bytes))
+
+    def carry(self, demand: Demand, messages: Floats | float, start_ns: Floats, progress: Progress) -> Transfer:
+        """Runs until each flow has finished or never can."""
+        streams = streams_per_flow(self.wiring.design)
+        total_bytes = self.stream_bytes(demand, messages)
+        left_bytes, wanted_start_ns = total_bytes.copy(), np.repeat(start_ns, streams)
+        started_at, finished_at = wanted_start_ns.copy(), np.full(len(left_bytes), np.nan)
+        payload_share, latency_ns = demand.size_bytes.sum() / total_bytes.sum(), np.zeros(len(start_ns))
+        moved_share, is_under_way = 0.0, np.zeros(len(left_bytes), bool)
+        is_near_fault = self.faults.are_near(demand.src, demand.dst).repeat(streams)
+        self.record_idle(self.now)
+        for until_ns in self.periods():
+            routes = route(self.wiring, demand, self._capacity)
+            fluid = solver.new_fluid(routes, left_bytes, np.where(is_under_way, -1.0, wanted_start_ns), self.now)
+            fluid.streams["is_near_fault"] = is_near_fault
+            is_paused = True
+            while is_paused:
+                is_paused = solver.advance(fluid, until_ns)
+                steps = fluid.clock["steps"][0]
+                self.record(fluid.step_ends_ns[:steps], fluid.step_bytes[:steps] * payload_share)
+                moved_share += fluid.step_bytes[:steps, 0].sum() / total_bytes.sum()
+                progress(moved_share)
+            admitted = fluid.start_order[: fluid.clock["next_start"][0]]
+            fresh = admitted[~is_under_way[admitted]]
+            started_at[fresh], is_under_way[fresh] = fluid.streams["started_at"][fresh], True
+            finished_at = np.fmin(finished_at, fluid.streams["finished_at"])
+            was_open = (left_bytes > 0).reshape(-1, streams).any(axis=1)
+            latency_ns[was_open] = self.latency_ns(routes, demand.size_bytes / messages)[was_open]
+            self.book(routes, left_bytes - fluid.streams["left_bytes"])
+            left_bytes, self.now = fluid.streams["left_bytes"].copy(), float(fluid.clock["now"][0])
+            if not left_bytes.any():
+                break
+        wire_ns = (finished_at - started_at).reshape(-1, streams).max(axis=1)
+        return Transfer(wire_ns, latency_ns, 1 - (left_bytes / total_bytes).reshape(-1, streams).mean(axis=1))
+
+    def try_out(self, demand: Demand) -> tuple[Routes, Transfer]:
+        """How the flows would fare if they started together and the links stayed as they are. Nothing is booked."""
+        routes, total_bytes = route(self.wiring, demand, self._capacity), self.stream_bytes(demand, 1)
+        fluid = solver.new_fluid(routes, total_bytes, np.zeros(len(total_bytes)), 0.0)
+        while solver.advance(fluid, math.inf):
+            pass
+        wire_ns = fluid.streams["finished_at"].reshape(len(demand.src), -1).max(axis=1)
+        return routes, Transfer(wire_ns, self.latency_ns(routes, demand.size_bytes), 1.0 * np.isfinite(wire_ns))
+
+    def outcome(self, fct_ns: Floats, copies: Floats, delivered_bytes: Floats, end_ns: float) -> Outcome:
+        timeline_ns = np.maximum.accumulate(np.concatenate(self._step_ends_ns))
+        timeline_bytes = np.concatenate(self._step_bytes).cumsum(axis=0)
+        return Outcome(fct_ns, copies, delivered_bytes, end_ns, self._link_bytes, timeline_ns, timeline_bytes)
+
+
+def run_flows(wiring: Wiring, messages: Messages, faults: Faults, seed: int, progress: Progress) -> Outcome:
+    """For messages that wait for no other."""
+    fabric = Fabric(wiring, faults, seed)
+    demand = fabric.demand(messages.src, messages.dst, messages.size_bytes.astype(float))
+    transfer = fabric.carry(demand, 1, messages.start_ns, progress)
+    fct_ns = transfer.wire_ns + transfer.latency_ns
+    end_ns = float(np.nan_to_num(messages.start_ns + fct_ns).max(initial=fabric.now * np.isnan(fct_ns).any()))
+    return fabric.outcome(fct_ns, np.ones(len(messages)), demand.size_bytes * transfer.sent_share, end_ns)

@@ -1,0 +1,61 @@
+"""What the engines take and give."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from forerun.fabric.wiring import Bools, Floats, Ints
+
+Progress = Callable[[float], None]  # the share of the work that is done
+
+
+@dataclass(frozen=True)
+class Messages:
+    """Message `edges[1, i]` starts only when `edges[0, i]` is acknowledged. One of no bytes only joins such edges.
+
+    Messages of one connection share their paths, and what has been learned about them.
+    """
+
+    src: Ints
+    dst: Ints
+    size_bytes: Ints
+    start_ns: Floats
+    on_nvlink: Bools
+    connection: Ints
+    edges: Ints
+
+    @classmethod
+    def of(cls, src: Ints, dst: Ints, size_bytes: Ints | int, start_ns: Floats | float = 0.0) -> "Messages":
+        """Independent messages over the network."""
+        count = len(src)
+        return cls(
+            np.asarray(src, np.int64),
+            np.asarray(dst, np.int64),
+            np.broadcast_to(size_bytes, count).astype(np.int64),
+            np.broadcast_to(start_ns, count).astype(np.float64),
+            np.zeros(count, bool),
+            np.arange(count),
+            np.zeros((2, 0), np.int64),
+        )
+
+    def __len__(self) -> int:
+        return len(self.src)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`fct_ns` runs from a flow's start until its sender has the last ACK, and is NaN if that never comes.
+
+    An entry stands for `copies` flows. `delivered_bytes` is payload and `link_bytes` counts headers too. The timeline
+    gives the payload that the network had delivered by each time: in all, and to or from hosts near a fault.
+    """
+
+    fct_ns: Floats
+    copies: Floats
+    delivered_bytes: Floats
+    end_ns: float
+    link_bytes: Floats
+    timeline_ns: Floats
+    timeline_bytes: Floats
+    counters: dict[str, int | float | None] = field(default_factory=dict)

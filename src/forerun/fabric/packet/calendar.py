@@ -1,0 +1,108 @@
+"""The event queue: a lap of time buckets, each a chain of chunks, and one more bucket for all later events.
+
+Events of one bucket run in the order of their making. A bucket is an eighth of a packet's time on the wire, so that is
+the most by which two packets can be out of order. In return an event costs no comparison, and memory is read in runs.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from forerun.fabric.compiled import kernel
+from forerun.fabric.packet.state import BUCKETS, CHUNK_EVENTS, NONE, State
+
+
+@kernel
+def _new_chunk(state: State) -> int:
+    tally = state.tally[0]
+    chunk: int = tally.free_chunk
+    if chunk == NONE:
+        chunk = tally.fresh_chunk
+        tally.fresh_chunk += 1
+    else:
+        tally.free_chunk = state.chunks[chunk].next
+    tally.chunks_used += 1
+    state.chunks[chunk].next = NONE
+    state.chunks[chunk].count = 0
+    return chunk
+
+
+@kernel
+def release_chunk(state: State, chunk: int) -> None:
+    tally = state.tally[0]
+    state.chunks[chunk].next = tally.free_chunk
+    tally.free_chunk = chunk
+    tally.chunks_used -= 1
+
+
+@kernel
+def _slot(state: State, time: float) -> int:
+    tally = state.tally[0]
+    position = (time - tally.lap_start) / state.settings[0].bucket_ns
+    if position < BUCKETS:
+        bucket = state.buckets[max(int(position), tally.bucket)]
+    else:
+        bucket = state.buckets[BUCKETS]
+        tally.overflow_from = min(tally.overflow_from, time)
+    chunk = bucket.tail
+    if chunk == NONE or state.chunks[chunk].count == CHUNK_EVENTS:
+        fresh = _new_chunk(state)
+        if chunk == NONE:
+            bucket.head = fresh
+        else:
+            state.chunks[chunk].next = fresh
+        bucket.tail = chunk = fresh
+    slot: int = chunk * CHUNK_EVENTS + state.chunks[chunk].count
+    state.chunks[chunk].count += 1
+    return slot
+
+
+@kernel
+def follow(state: State, event: Any, kind: np.uint8, time: float) -> int:
+    """Schedules a later event about the same packet, and returns its place."""
+    slot = _slot(state, time)
+    state.events[slot] = event
+    later = state.events[slot]
+    later.age += time - event.time
+    later.time = time
+    later.kind = kind
+    return slot
+
+
+@kernel
+def schedule(state: State, kind: np.uint8, flow: int, time: float) -> int:
+    slot = _slot(state, time)
+    event = state.events[slot]
+    event.time = time
+    event.kind = kind
+    event.flow = flow
+    event.age = event.flags = event.hop = 0
+    return slot
+
+
+@kernel
+def take_chunk(state: State, bucket_number: int) -> int:
+    bucket = state.buckets[bucket_number]
+    chunk: int = bucket.head
+    if chunk != NONE:
+        bucket.head = state.chunks[chunk].next
+        if bucket.head == NONE:
+            bucket.tail = NONE
+    return chunk
+
+
+@kernel
+def begin_lap(state: State, next_start: float) -> None:
+    """Skips any idle time, and deals the later events out."""
+    tally, overflow = state.tally[0], state.buckets[BUCKETS]
+    tally.lap_start = min(tally.overflow_from, next_start)
+    tally.bucket = 0
+    tally.overflow_from = np.inf
+    chunk = overflow.head
+    overflow.head = overflow.tail = NONE
+    while chunk != NONE:
+        for slot in range(chunk * CHUNK_EVENTS, chunk * CHUNK_EVENTS + state.chunks[chunk].count):
+            state.events[_slot(state, state.events[slot].time)] = state.events[slot]
+        following = state.chunks[chunk].next
+        release_chunk(state, chunk)
+        chunk = following

@@ -1,0 +1,28 @@
+"""The transport's constants. MRC does not publish those marked as assumed."""
+
+# As in htsim, the Ultra Ethernet Consortium's simulator; assumed for MRC.
+QUEUE_BDPS = 1.0
+ECN_FROM, ECN_TO = 0.2, 0.8  # shares of the queue over which the chance of a mark rises from 0 to 1
+ACK_EVERY_PACKETS = 4
+TIMEOUT_BASE_NS, TIMEOUT_QUEUES = 15_000.0, 6  # a time-out is the base and this many full queues
+ENTROPIES = 256  # MRC: 128 to 256 a connection, equally many on each plane
+
+# NSCC, the sender window of Ultra Ethernet and MRC. Gains are in packets, for the reference network.
+WINDOW_BDPS = 1.5
+TARGET_DELAY_RTTS = 0.75
+REFERENCE_RTT_NS, REFERENCE_BDP_BYTES = 12_000.0, 150_000.0
+PROPORTIONAL_GAIN, FAIR_GAIN, FAST_GAIN, STEADY_GAIN = 4.0, 5.0, 0.25, 0.15
+DECREASE_GAIN, DEEPEST_DECREASE = 0.8, 0.5
+DELAY_SMOOTHING = 0.0125
+IDLE_DELAY_NS = 1_000.0
+ADJUST_EVERY_PACKETS = 8
+QUICK_ADAPT_TARGETS, QUICK_ADAPT_SHARE = 4.0, 1 / 8
+
+# Assumed.
+FEWEST_QUEUED_PACKETS = 8
+SKIPS_AFTER_MARK, SKIPS_AFTER_TRIM = 1, 4  # turns that an entropy sits out
+PROBE_RTTS, SLOWEST_PROBE_NS, PROBES_TO_REVIVE = 4.0, 1e6, 3
+PORT_NOTICE_RTTS = 1.0  # until peers know that a NIC port is down. Production NICs take seconds to remap.
+LINEAR_TIMEOUTS, LONGEST_TIMEOUT_FACTOR, TIMEOUTS_TO_FAIL = 8, 64, 64  # time-outs in a row, without an ACK
+HEADER_SHARE = 1 / 8  # the most of a link that trimmed headers take
+NIC_QUEUE_PACKETS_PER_PLANE = 2

@@ -1,0 +1,219 @@
+"""Paths through a Clos, and how a sender chooses among them.
+
+A path is a plane, a leaf uplink and a core link, as an entropy value is in MRC. An entropy's path is a hash, and so are
+its spares, so a connection stores only which entropies sit out and which paths are retired.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from forerun.fabric.compiled import kernel
+from forerun.fabric.packet import constants
+from forerun.fabric.packet.calendar import follow
+from forerun.fabric.packet.state import ADAPTIVE, ECMP, PROBE, RETIRED_BITS, State
+
+_HASHED_SPARES, _SCANNED_SPARES = 8, 256
+
+
+@kernel
+def mix(value: np.uint64) -> np.uint64:
+    """SplitMix64's finaliser."""
+    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return value ^ (value >> np.uint64(31))
+
+
+@kernel
+def uniform(state: State) -> float:
+    tally = state.tally[0]
+    tally.random += np.uint64(0x9E3779B97F4A7C15)
+    return float(mix(tally.random) >> np.uint64(11)) * 2.0**-53
+
+
+@kernel
+def link_at(settings: Any, route: Any, packet: Any, hop: int) -> int:
+    """The directed link that a packet takes at a hop, numbered as in `wiring`."""
+    plane, hops_left = np.int64(packet.plane), route.links - 1 - hop
+    is_down = hops_left < hop
+    tier = min(hop, hops_left)
+    leaf = route.dst_leaf if is_down else route.src_leaf
+    if tier == 0:
+        cable = (route.dst if is_down else route.src) * settings.planes + plane
+    elif tier == 1:
+        cable = settings.first_spine_cable + (plane * settings.leaves + leaf) * settings.uplinks + packet.uplink
+    else:
+        spine = (plane * settings.pods + leaf // settings.leaves_per_pod) * settings.uplinks + packet.uplink
+        cable = settings.first_core_cable + spine * settings.core_links + packet.core
+    return int(2 * cable + is_down)
+
+
+@kernel
+def control_ns(settings: Any, links: int) -> float:
+    """One way, for a header that has priority."""
+    return float(links * (settings.link_ns + settings.control_ns) + (links - 1) * settings.switch_ns)
+
+
+@kernel
+def base_rtt_ns(settings: Any, route: Any) -> float:
+    return float(2 * control_ns(settings, route.links) + route.links * (settings.packet_ns - settings.control_ns))
+
+
+@kernel
+def is_lost_on(state: State, link: int) -> bool:
+    loss = state.health[link].loss
+    return bool(loss > 0 and uniform(state) < loss)
+
+
+@kernel
+def header_returns(state: State, packet: Any, from_hop: int) -> bool:
+    """Whether a header gets from that hop to the receiver, and its answer back along the same path."""
+    settings, route = state.settings[0], state.routes[packet.flow]
+    if settings.has_faults:
+        for hop in range(route.links):
+            link = link_at(settings, route, packet, hop)
+            if (hop >= from_hop and is_lost_on(state, link)) or is_lost_on(state, link ^ 1):
+                return False
+    return True
+
+
+@kernel
+def _path_count(settings: Any, route: Any) -> int:
+    """On one plane."""
+    return int((settings.uplinks if route.links > 2 else 1) * (settings.core_links if route.links > 4 else 1))
+
+
+@kernel
+def _retired_bit(settings: Any, route: Any, packet: Any) -> int:
+    path = packet.core * settings.uplinks + packet.uplink
+    return int((packet.plane * _path_count(settings, route) + path) % RETIRED_BITS)
+
+
+@kernel
+def _is_retired(state: State, route: Any, packet: Any) -> bool:
+    bit = _retired_bit(state.settings[0], route, packet)
+    return bool(state.retired_bits[route.connection, bit >> 3] >> (bit & 7) & 1)
+
+
+@kernel
+def _set_path(settings: Any, route: Any, packet: Any, path: int) -> None:
+    if route.links > 4:
+        packet.core, packet.uplink = divmod(path, settings.uplinks)
+    else:
+        packet.core, packet.uplink = 0, path
+
+
+@kernel
+def _hashed_path(settings: Any, route: Any, salt: np.uint64, key: int) -> int:
+    fraction = mix(salt + np.uint64(key)) >> np.uint64(32)
+    return int(np.int64((fraction * np.uint64(_path_count(settings, route))) >> np.uint64(32)))
+
+
+@kernel
+def _next_entropy(state: State, connection: int, plane: int) -> int:
+    """The plane's next entropy that is not sitting out.
+
+    Each round has another order. In a fixed one, those marked together sit out together, and the load swings.
+    """
+    settings = state.settings[0]
+    per_plane, entropy = settings.entropies_per_plane, 0
+    for _ in range(per_plane):
+        turn = state.cursors[connection, plane]
+        state.cursors[connection, plane] += 1
+        order = np.int64(mix(state.connections[connection].salt - np.uint64(turn | per_plane - 1)) >> np.uint64(32))
+        entropy = plane * per_plane + (turn * (order | 1) + (order >> 16) & per_plane - 1)
+        if settings.routing != ADAPTIVE or state.skips[connection, entropy] == 0:
+            break
+        state.skips[connection, entropy] -= 1
+    return int(entropy)
+
+
+@kernel
+def _avoid_retired(state: State, route: Any, packet: Any, salt: np.uint64) -> bool:
+    """Moves the packet to a spare path of its plane if need be. False if there is none."""
+    settings = state.settings[0]
+    paths, path = _path_count(settings, route), 0
+    for spare in range(1, _HASHED_SPARES + min(paths, _SCANNED_SPARES) + 1):
+        if not _is_retired(state, route, packet):
+            return True
+        if spare < _HASHED_SPARES:
+            path = _hashed_path(settings, route, salt, spare * constants.ENTROPIES + packet.entropy)
+        else:
+            path = (path + 1) % paths
+        _set_path(settings, route, packet, path)
+    return False
+
+
+@kernel
+def _is_plane_up(state: State, route: Any, plane: int, now: float) -> bool:
+    settings = state.settings[0]
+    heard_until = now - constants.PORT_NOTICE_RTTS * settings.rtt_ns
+    own_port_up = state.port_down_at[route.src * settings.planes + plane] > now
+    return bool(own_port_up and state.port_down_at[route.dst * settings.planes + plane] > heard_until)
+
+
+@kernel
+def choose_path(state: State, packet: Any, now: float) -> None:
+    """Planes take turns. With ECMP each plane has one path and a fixed share of the message, whatever happens to it."""
+    settings, route = state.settings[0], state.routes[packet.flow]
+    connection = state.connections[route.connection]
+    for _ in range(settings.planes):
+        if settings.routing == ECMP:
+            plane = entropy = (connection.plane + packet.number) % settings.planes
+        else:
+            plane = connection.plane = connection.plane + 1 if connection.plane + 1 < settings.planes else 0
+            entropy = _next_entropy(state, route.connection, plane)
+        packet.plane = plane
+        packet.entropy = entropy
+        _set_path(settings, route, packet, _hashed_path(settings, route, connection.salt, entropy))
+        if not settings.has_faults or settings.routing == ECMP:
+            return
+        if _is_plane_up(state, route, plane, now) and (
+            settings.routing != ADAPTIVE or _avoid_retired(state, route, packet, connection.salt)
+        ):
+            return
+
+
+@kernel
+def sit_out(state: State, packet: Any, turns: int) -> None:
+    if state.settings[0].routing == ADAPTIVE:
+        connection = state.routes[packet.flow].connection
+        state.skips[connection, packet.entropy] = max(state.skips[connection, packet.entropy], turns)
+
+
+@kernel
+def retire(state: State, packet: Any) -> None:
+    """The path of a lost packet is out of use until probes get through. Under one leaf there is no other to take.
+
+    Spares are taken to be probed in the background, so one that is already dead is retired before it carries data.
+    """
+    settings, route = state.settings[0], state.routes[packet.flow]
+    if settings.routing != ADAPTIVE or route.links == 2 or _is_retired(state, route, packet):
+        return
+    for _ in range(_HASHED_SPARES):
+        bit = _retired_bit(settings, route, packet)
+        state.retired_bits[route.connection, bit >> 3] |= 1 << (bit & 7)
+        state.tally[0].retired += 1
+        probe = state.events[follow(state, packet, PROBE, packet.time + constants.PROBE_RTTS * settings.rtt_ns)]
+        probe.number = probe.age = 0
+        has_spare = _avoid_retired(state, route, packet, state.connections[route.connection].salt)
+        if not has_spare or header_returns(state, packet, 0):
+            return
+
+
+@kernel
+def on_probe(state: State, probe: Any) -> None:
+    """The longer a path has been retired, the rarer its probes, until one gets through."""
+    settings, route = state.settings[0], state.routes[probe.flow]
+    if state.connections[route.connection].unfinished == 0:
+        return
+    probe.number = probe.number + 1 if header_returns(state, probe, 0) else 0
+    if probe.number == constants.PROBES_TO_REVIVE:
+        bit = _retired_bit(settings, route, probe)
+        state.retired_bits[route.connection, bit >> 3] &= ~(1 << (bit & 7))
+        state.tally[0].revived += 1
+        return
+    wait_ns = constants.PROBE_RTTS * settings.rtt_ns
+    if probe.number == 0:
+        wait_ns = max(wait_ns, min(probe.age / 4, constants.SLOWEST_PROBE_NS))
+    follow(state, probe, PROBE, probe.time + wait_ns)

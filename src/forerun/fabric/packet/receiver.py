@@ -1,0 +1,93 @@
+"""The receiver takes packets in any order, and acknowledges every few. An ACK carries the count received so far."""
+
+from typing import Any
+
+from forerun.fabric.compiled import kernel
+from forerun.fabric.packet.calendar import follow, schedule
+from forerun.fabric.packet.paths import control_ns, header_returns
+from forerun.fabric.packet.ports import timeout_ns, wire_bytes
+from forerun.fabric.packet.state import (
+    ACK,
+    ACK_AGAIN,
+    HELD_PACKETS,
+    HOLD_EXPIRED,
+    MARKED,
+    SPURIOUS,
+    TIMELINE_BINS,
+    TIMEOUT,
+    WANTS_ACK,
+    State,
+)
+
+
+@kernel
+def _record_delivery(state: State, now: float, payload_bytes: int, is_near_fault: int) -> None:
+    """When the run outgrows the timeline, its bins are joined in pairs."""
+    tally, timeline = state.tally[0], state.timeline
+    while now >= tally.bin_ns * TIMELINE_BINS:
+        for index in range(TIMELINE_BINS):
+            for column in range(2):
+                is_old = 2 * index < TIMELINE_BINS
+                timeline[index, column] = timeline[2 * index, column] + timeline[2 * index + 1, column] if is_old else 0
+        tally.bin_ns *= 2
+    timeline[int(now / tally.bin_ns), 0] += payload_bytes
+    timeline[int(now / tally.bin_ns), 1] += payload_bytes * is_near_fault
+    tally.packets_done += 1
+
+
+@kernel
+def receive(state: State, packet: Any) -> None:
+    settings, route, receiver = state.settings[0], state.routes[packet.flow], state.receivers[packet.flow]
+    is_first, bit = receiver.bytes == 0, receiver.first_bit + packet.number
+    if not state.received_bits[bit >> 3] >> (bit & 7) & 1:
+        state.received_bits[bit >> 3] |= 1 << (bit & 7)
+        payload_bytes = wire_bytes(settings, route, packet.number) - settings.header_bytes
+        receiver.bytes += payload_bytes
+        _record_delivery(state, packet.time, payload_bytes, receiver.is_near_fault)
+    is_complete = receiver.reported + receiver.held + 1 == route.packets
+    if is_first or is_complete or packet.flags & (MARKED | WANTS_ACK) or receiver.held == HELD_PACKETS:
+        receiver.reported += receiver.held + 1
+        receiver.held = 0
+        packet.number = receiver.reported
+        send_ack(state, packet)
+        return
+    held = state.held[packet.flow, receiver.held]
+    held.sent_at, held.number = packet.time - packet.age, packet.number
+    receiver.held += 1
+    if not receiver.has_timer:
+        receiver.has_timer = True
+        schedule(state, HOLD_EXPIRED, packet.flow, max(packet.time, _hold_deadline(state, packet.flow)))
+
+
+@kernel
+def send_ack(state: State, ack: Any) -> None:
+    """A lost ACK is made good by any later one. Failing that, the sender asks again after a time-out."""
+    links = state.routes[ack.flow].links
+    state.tally[0].acks += 1
+    if header_returns(state, ack, links):
+        follow(state, ack, ACK, ack.time + control_ns(state.settings[0], links))
+    else:
+        follow(state, ack, ACK_AGAIN, ack.time + timeout_ns(state, ack.flow))
+
+
+@kernel
+def _hold_deadline(state: State, flow: int) -> float:
+    """The last moment at which an ACK would still beat the timer of the oldest packet held."""
+    settings = state.settings[0]
+    return float(state.held[flow, 0].sent_at + settings.timeout_ns - control_ns(settings, state.routes[flow].links))
+
+
+@kernel
+def on_hold_expired(state: State, timer: Any) -> None:
+    """A flow whose packets are far apart, as in an all-to-all, times out on packets that did arrive."""
+    flow, receiver = timer.flow, state.receivers[timer.flow]
+    if receiver.held and _hold_deadline(state, flow) <= timer.time:
+        expires_at = max(timer.time, state.held[flow, 0].sent_at + state.settings[0].timeout_ns)
+        timeout = state.events[schedule(state, TIMEOUT, flow, expires_at)]
+        timeout.number, timeout.flags = state.held[flow, 0].number, SPURIOUS
+        receiver.held -= 1
+        for index in range(receiver.held):
+            state.held[flow, index] = state.held[flow, index + 1]
+    receiver.has_timer = receiver.held > 0
+    if receiver.has_timer:
+        schedule(state, HOLD_EXPIRED, flow, max(timer.time, _hold_deadline(state, flow)))

@@ -1,0 +1,214 @@
+"""A NIC sends for its flows in turn, missing packets first, as far as their windows allow."""
+
+from typing import Any
+
+from forerun.fabric.compiled import kernel
+from forerun.fabric.packet import constants, window
+from forerun.fabric.packet.calendar import follow, schedule
+from forerun.fabric.packet.paths import base_rtt_ns, choose_path, link_at, retire, sit_out
+from forerun.fabric.packet.ports import lose, occupy, wire_bytes
+from forerun.fabric.packet.receiver import send_ack
+from forerun.fabric.packet.state import (
+    DATA,
+    LAST_HOP,
+    MARKED,
+    NONE,
+    NVLINK_DONE,
+    SEND,
+    SPURIOUS,
+    START,
+    WANTS_ACK,
+    State,
+)
+
+
+@kernel
+def _may_send(state: State, flow: int) -> bool:
+    sender = state.senders[flow]
+    has_packet = sender.first_resend != NONE or sender.next_number < state.routes[flow].packets
+    return bool(has_packet and not sender.is_over and sender.in_flight + 1 <= sender.window)
+
+
+@kernel
+def wake(state: State, flow: int, now: float) -> None:
+    """Puts the flow in its NIC's line, if it may send."""
+    sender = state.senders[flow]
+    if sender.is_ready or not _may_send(state, flow):
+        return
+    host = state.routes[flow].src
+    nic = state.nics[host]
+    sender.is_ready, sender.next_ready = True, NONE
+    if nic.first_ready == NONE:
+        nic.first_ready = flow
+    else:
+        state.senders[nic.last_ready].next_ready = flow
+    nic.last_ready = flow
+    if not nic.is_due:
+        nic.is_due = True
+        schedule(state, SEND, host, max(now, nic.free_at))
+
+
+@kernel
+def _queue_resend(state: State, packet: Any) -> None:
+    tally, sender = state.tally[0], state.senders[packet.flow]
+    node = tally.free_resend
+    if node == NONE:
+        node = tally.fresh_resend
+        tally.fresh_resend += 1
+    else:
+        tally.free_resend = state.resends[node].next
+    state.resends[node].number, state.resends[node].next = packet.number, NONE
+    if sender.first_resend == NONE:
+        sender.first_resend = node
+    else:
+        state.resends[sender.last_resend].next = node
+    sender.last_resend = node
+    sender.in_flight -= 1
+
+
+@kernel
+def _take_packet(state: State, packet: Any) -> None:
+    """The receiver is asked for an ACK wherever the sender would otherwise wait for one in vain."""
+    tally, sender = state.tally[0], state.senders[packet.flow]
+    node = sender.first_resend
+    if node == NONE:
+        packet.number = sender.next_number
+        sender.next_number += 1
+    else:
+        packet.number, sender.first_resend = state.resends[node].number, state.resends[node].next
+        state.resends[node].next, tally.free_resend = tally.free_resend, node
+        tally.resends += 1
+    tally.packets += 1
+    sender.in_flight += 1
+    packet.flags = WANTS_ACK if node != NONE or not _may_send(state, packet.flow) else 0
+
+
+@kernel
+def _transmit(state: State, packet: Any, nic: Any, now: float) -> None:
+    """A packet's clock starts when it reaches the wire. A port that falls behind holds the whole NIC up."""
+    settings, route = state.settings[0], state.routes[packet.flow]
+    link, size_bytes = link_at(settings, route, packet, packet.hop), wire_bytes(settings, route, packet.number)
+    packet.time, packet.age = max(now, state.links[link].free_at), 0
+    nic.free_at = max(
+        nic.free_at + size_bytes * settings.ns_per_byte / settings.planes, packet.time - settings.nic_queue_ns
+    )
+    if settings.has_faults and state.health[link].loss == 1:
+        lose(state, packet)
+    else:
+        follow(state, packet, DATA, occupy(state, link, now, size_bytes) + settings.link_ns + settings.switch_ns)
+
+
+@kernel
+def on_send(state: State, event: Any) -> None:
+    """One packet for each plane. The spent event serves as the draft of each."""
+    host, now = event.flow, event.time
+    nic = state.nics[host]
+    nic.free_at = max(nic.free_at, now)
+    sent = 0
+    while sent < state.settings[0].planes and nic.first_ready != NONE:
+        flow = event.flow = nic.first_ready
+        nic.first_ready = state.senders[flow].next_ready
+        state.senders[flow].is_ready = False
+        if _may_send(state, flow):
+            _take_packet(state, event)
+            choose_path(state, event, now)
+            _transmit(state, event, nic, now)
+            wake(state, flow, now)
+            sent += 1
+    nic.is_due = nic.first_ready != NONE
+    if nic.is_due:
+        schedule(state, SEND, host, nic.free_at)
+
+
+@kernel
+def on_ack(state: State, ack: Any) -> None:
+    settings, route, sender = state.settings[0], state.routes[ack.flow], state.senders[ack.flow]
+    acked, is_marked = max(ack.number - sender.acked, 0), ack.flags & MARKED != 0
+    sender.acked += acked
+    sender.in_flight -= acked
+    sender.timeouts = 0
+    if is_marked:
+        sit_out(state, ack, constants.SKIPS_AFTER_MARK)
+    window.after_ack(settings, sender, ack, acked, base_rtt_ns(settings, route), is_marked)
+    if sender.acked == route.packets:
+        finish(state, ack)
+
+
+@kernel
+def on_nack(state: State, nack: Any) -> None:
+    """A trim on the last hop is incast, which no other path avoids."""
+    settings, sender = state.settings[0], state.senders[nack.flow]
+    state.tally[0].trims += 1
+    if not nack.flags & LAST_HOP:
+        sit_out(state, nack, constants.SKIPS_AFTER_TRIM)
+    _queue_resend(state, nack)
+    window.after_trim(settings, sender, nack.time, base_rtt_ns(settings, state.routes[nack.flow]))
+
+
+@kernel
+def _count_timeout(state: State, event: Any) -> None:
+    """Packets that were lost together count once. Too many in a row fail the flow."""
+    sender = state.senders[event.flow]
+    if event.time - sender.timed_out_at >= 0.99 * state.settings[0].timeout_ns:
+        sender.timed_out_at = event.time
+        sender.timeouts += 1
+        if sender.timeouts == constants.TIMEOUTS_TO_FAIL:
+            _end(state, event.flow)
+
+
+@kernel
+def on_timeout(state: State, packet: Any) -> None:
+    state.tally[0].timeouts += 1
+    _queue_resend(state, packet)
+    window.after_timeout(state.senders[packet.flow])
+    if not packet.flags & SPURIOUS:
+        retire(state, packet)
+        _count_timeout(state, packet)
+
+
+@kernel
+def on_ack_again(state: State, ack: Any) -> None:
+    if ack.number > state.senders[ack.flow].acked:
+        _count_timeout(state, ack)
+        retire(state, ack)
+        reported, ack.number = ack.number, ack.plane - state.connections[state.routes[ack.flow].connection].plane
+        choose_path(state, ack, ack.time)
+        ack.number, ack.age = reported, 0
+        send_ack(state, ack)
+
+
+@kernel
+def on_start(state: State, event: Any) -> None:
+    """NVLink is a queue at each GPU, without packets."""
+    settings, route, message = state.settings[0], state.routes[event.flow], state.messages[event.flow]
+    message.started_at = event.time
+    if message.size_bytes == 0:
+        finish(state, event)
+    elif message.on_nvlink:
+        nic = state.nics[route.src]
+        nic.nvlink_free_at = max(nic.nvlink_free_at, event.time) + message.size_bytes * settings.nvlink_ns_per_byte
+        follow(state, event, NVLINK_DONE, nic.nvlink_free_at + settings.nvlink_ns)
+    else:
+        sender = state.senders[event.flow]
+        sender.window = window.largest_window(settings, base_rtt_ns(settings, route))
+        sender.adjusted_at = event.time
+
+
+@kernel
+def _end(state: State, flow: int) -> None:
+    state.senders[flow].is_over = True
+    state.connections[state.routes[flow].connection].unfinished -= 1
+    state.tally[0].under_way -= 1
+
+
+@kernel
+def finish(state: State, event: Any) -> None:
+    flow = event.flow
+    _end(state, flow)
+    state.messages[flow].finished_at = event.time
+    for edge in range(state.messages[flow].first_successor, state.messages[flow + 1].first_successor):
+        successor = state.successors[edge]
+        state.messages[successor].waits -= 1
+        if state.messages[successor].waits == 0:
+            state.tally[0].under_way += 1
+            schedule(state, START, successor, event.time)

@@ -1,0 +1,184 @@
+"""The state at time zero, and the memory that a simulation will take."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from forerun.fabric.design import CONTROL_BYTES, Design
+from forerun.fabric.messages import Messages
+from forerun.fabric.packet import constants
+from forerun.fabric.packet import state as layout
+from forerun.fabric.packet.state import BUCKETS, CHUNK_EVENTS, NONE, State
+from forerun.fabric.shapes import Clos
+from forerun.fabric.wiring import Wiring, leaf_of
+
+_ROUTINGS = {"ecmp": layout.ECMP, "spray": layout.SPRAY, "adaptive": layout.ADAPTIVE}
+_BYTES_OF_SETUP_PER_MESSAGE = 130  # the caller's arrays, and numpy's temporaries
+
+
+def _clos(design: Design) -> Clos:
+    assert isinstance(design.shape, Clos)
+    return design.shape
+
+
+def base_rtt_ns(design: Design) -> float:
+    """Over the longest path."""
+    return design.latency_ns(2 * _clos(design).tiers, design.mtu_bytes) + design.mtu_bytes * design.ns_per_byte
+
+
+def queue_bytes(design: Design) -> int:
+    packets = math.ceil(constants.QUEUE_BDPS * base_rtt_ns(design) / design.ns_per_byte / design.mtu_bytes)
+    return design.spec.queue_bytes or max(packets, constants.FEWEST_QUEUED_PACKETS) * design.mtu_bytes
+
+
+def timeout_ns(design: Design) -> float:
+    """Never so short that a packet times out on an idle path."""
+    full_queues_ns = constants.TIMEOUT_QUEUES * queue_bytes(design) * design.ns_per_byte
+    chosen_ns = (design.spec.timeout_us or 0) * 1e3 or constants.TIMEOUT_BASE_NS + full_queues_ns
+    return max(chosen_ns, 2 * base_rtt_ns(design))
+
+
+def _window_packets(design: Design) -> float:
+    return constants.WINDOW_BDPS * base_rtt_ns(design) * design.planes / (design.mtu_bytes * design.ns_per_byte)
+
+
+def memory_bytes(design: Design, cables: int, messages: int, connections: int, senders: int, packets: int) -> int:
+    """Events are counted as a full window from each sending host, or two where it has many flows."""
+    per_message = sum(kind.itemsize for kind in (layout.ROUTE, layout.SENDER, layout.RECEIVER, layout.MESSAGE))
+    per_message += layout.HELD_PACKETS * layout.HELD.itemsize + 2 * layout.EVENT.itemsize + _BYTES_OF_SETUP_PER_MESSAGE
+    per_connection = layout.CONNECTION.itemsize + 2 * design.planes
+    if design.routing == "adaptive":
+        per_connection += constants.ENTROPIES + _retired_bytes(design)
+    in_flight = min(packets, senders * _window_packets(design) * (2 if connections > senders else 1))
+    per_cable = 2 * (layout.LINK.itemsize + layout.HEALTH.itemsize + 8) + 16
+    records = cables * per_cable + messages * per_message + connections * per_connection
+    return int(records + in_flight * layout.EVENT.itemsize + packets / 8)
+
+
+def _retired_bytes(design: Design) -> int:
+    shape = _clos(design)
+    paths = design.planes * max(shape.uplinks, 1) * max(shape.core_links, 1)
+    return math.ceil(min(paths, layout.RETIRED_BITS) / 8) if design.spec.faults else 0
+
+
+def _records(kind: np.dtype[np.void], count: int, **values: Any) -> Any:
+    records = np.zeros(count, kind)
+    for name, value in values.items():
+        records[name] = value
+    return records
+
+
+def _settings(wiring: Wiring, most_successors: int) -> Any:
+    design, shape = wiring.design, _clos(wiring.design)
+    packet_ns, rtt_ns = design.mtu_bytes * design.ns_per_byte, base_rtt_ns(design)
+    queue_ns, spec = queue_bytes(design) * design.ns_per_byte, design.spec
+    return _records(
+        layout.SETTINGS,
+        1,
+        link_ns=spec.link_latency_ns,
+        switch_ns=spec.switch_latency_ns,
+        ns_per_byte=design.ns_per_byte,
+        packet_ns=packet_ns,
+        control_ns=CONTROL_BYTES * design.ns_per_byte,
+        queue_ns=queue_ns,
+        ecn_from_ns=constants.ECN_FROM * queue_ns,
+        ecn_to_ns=constants.ECN_TO * queue_ns,
+        rtt_ns=rtt_ns,
+        timeout_ns=timeout_ns(design),
+        nic_queue_ns=constants.NIC_QUEUE_PACKETS_PER_PLANE * (design.planes - 1) * packet_ns,
+        target_ns=constants.TARGET_DELAY_RTTS * rtt_ns,
+        gain=rtt_ns * design.nic_gbps / 8 / constants.REFERENCE_BDP_BYTES,
+        nvlink_ns=design.domain.latency_ns,
+        nvlink_ns_per_byte=8 / design.domain.gbps,
+        bucket_ns=max(packet_ns / 8, min(rtt_ns, queue_ns) / 1024),
+        planes=design.planes,
+        leaves=shape.leaves,
+        uplinks=shape.uplinks,
+        leaves_per_pod=shape.leaves_per_pod,
+        pods=shape.pods,
+        core_links=shape.core_links,
+        first_spine_cable=wiring.cables.get("spine", range(0)).start,
+        first_core_cable=wiring.cables.get("core", range(0)).start,
+        entropies_per_plane=constants.ENTROPIES >> (design.planes - 1).bit_length(),
+        routing=_ROUTINGS[design.routing],
+        mtu_bytes=design.mtu_bytes,
+        header_bytes=design.header_bytes,
+        marks_last_hop=design.routing != "adaptive" if spec.last_hop_ecn is None else spec.last_hop_ecn,
+        has_faults=bool(spec.faults),
+        # The most that one chunk of events can take: a fresh chunk in every bucket, and what each event schedules.
+        spare_chunks=BUCKETS + 2 * design.planes + most_successors + 16,
+    )
+
+
+def _routes(design: Design, messages: Messages) -> Any:
+    shape = _clos(design)
+    src_leaf, dst_leaf = leaf_of(shape, messages.src), leaf_of(shape, messages.dst)
+    changes_pod = src_leaf // shape.leaves_per_pod != dst_leaf // shape.leaves_per_pod
+    return _records(
+        layout.ROUTE,
+        len(messages),
+        src=messages.src,
+        dst=messages.dst,
+        src_leaf=src_leaf,
+        dst_leaf=dst_leaf,
+        packets=np.where(messages.on_nvlink, 0, -(-messages.size_bytes // design.payload_bytes)),
+        connection=messages.connection,
+        last_bytes=(messages.size_bytes - 1) % design.payload_bytes + 1 + design.header_bytes,
+        links=2 + 2 * (src_leaf != dst_leaf) + 2 * changes_pod,
+    )
+
+
+def _message_records(messages: Messages) -> Any:
+    """One more than there are messages, so that each has a next whose `first_successor` ends its own."""
+    records = _records(layout.MESSAGE, len(messages) + 1, finished_at=np.nan)
+    records["first_successor"][1:] = np.bincount(messages.edges[0], minlength=len(messages)).cumsum()
+    records["waits"] = np.bincount(messages.edges[1], minlength=len(records))
+    records["started_at"][:-1] = messages.start_ns
+    records["size_bytes"][:-1] = messages.size_bytes
+    records["on_nvlink"][:-1] = messages.on_nvlink
+    return records
+
+
+def initial_state(wiring: Wiring, messages: Messages, seed: int) -> State:
+    design, count, random = wiring.design, len(messages), np.random.default_rng([seed, 1])
+    routes, records = _routes(design, messages), _message_records(messages)
+    settings = _settings(wiring, int(np.diff(records["first_successor"]).max()))
+    first_bits = routes["packets"].cumsum(dtype=np.int64)
+    free = np.flatnonzero(records["waits"][:-1] == 0)
+    users = np.bincount(messages.connection)
+    salts = random.integers(2**63, size=len(users) + 1)
+    first_planes = random.integers(design.planes, size=len(users))
+    in_flight = np.minimum(routes["packets"][free], _window_packets(design))
+    # Untouched pages cost nothing, so the pool starts large enough to be rarely copied.
+    chunks = int(min(in_flight.sum(), 2 * design.hosts * _window_packets(design)) * 1.1 + 2 * count) // CHUNK_EVENTS
+    chunks += 2 * int(settings["spare_chunks"][0])
+    is_adaptive, faulty_links = design.routing == "adaptive", wiring.links if design.spec.faults else 0
+    return State(
+        settings=settings,
+        tally=_records(
+            layout.TALLY, 1, overflow_from=np.inf, bin_ns=16, random=salts[-1], free_chunk=NONE, free_resend=NONE
+        ),
+        events=np.zeros(chunks * CHUNK_EVENTS, layout.EVENT),
+        chunks=np.zeros(chunks, layout.CHUNK),
+        buckets=_records(layout.BUCKET, BUCKETS + 1, head=NONE, tail=NONE),
+        links=np.zeros(wiring.links, layout.LINK),
+        headers_free_at=np.zeros(wiring.links),
+        health=_records(layout.HEALTH, faulty_links, slowdown=1),
+        port_down_at=np.full(min(faulty_links, design.hosts * design.planes), np.inf),
+        nics=_records(layout.NIC, design.hosts, first_ready=NONE),
+        routes=routes,
+        senders=_records(layout.SENDER, count, first_resend=NONE, timed_out_at=-np.inf),
+        receivers=_records(layout.RECEIVER, count, first_bit=first_bits - routes["packets"]),
+        held=np.zeros((count, layout.HELD_PACKETS), layout.HELD),
+        received_bits=np.zeros(first_bits[-1] // 8 + 1, np.uint8),
+        resends=np.zeros(16 * CHUNK_EVENTS, layout.RESEND),
+        messages=records,
+        successors=messages.edges[1][np.argsort(messages.edges[0], kind="stable")].astype(np.int32),
+        start_order=free[np.argsort(messages.start_ns[free], kind="stable")].astype(np.int32),
+        connections=_records(layout.CONNECTION, len(users), salt=salts[:-1], plane=first_planes, unfinished=users),
+        cursors=np.zeros((len(users), design.planes), np.uint16),
+        skips=np.zeros((len(users), constants.ENTROPIES * is_adaptive), np.uint8),
+        retired_bits=np.zeros((len(users), _retired_bytes(design) * is_adaptive), np.uint8),
+        timeline=np.zeros((layout.TIMELINE_BINS, 2)),
+    )

@@ -1,0 +1,106 @@
+"""NSCC, the sender window.
+
+| | Delay under target | Delay over target |
+|---|---|---|
+| No mark | grow with the slack | grow by a fixed step |
+| Marked | hold | multiply down |
+
+A flow that is trimmed and gets little through falls at once to what it achieved ("quick adapt").
+"""
+
+from typing import Any
+
+from forerun.fabric.compiled import kernel
+from forerun.fabric.packet import constants
+
+
+@kernel
+def largest_window(settings: Any, base_rtt_ns: float) -> float:
+    return float(constants.WINDOW_BDPS * base_rtt_ns * settings.planes / settings.packet_ns)
+
+
+@kernel
+def _smooth_delay(sender: Any, delay_ns: float) -> None:
+    sender.delay += constants.DELAY_SMOOTHING * (delay_ns - sender.delay)
+
+
+@kernel
+def _quick_adapt(settings: Any, sender: Any, now: float, base_rtt_ns: float, is_congested: bool) -> bool:
+    """True if the window was cut, or if this is news of congestion from before the last cut."""
+    handled = is_congested and sender.to_ignore > 0
+    if not handled and now > sender.period_ends_at:
+        is_starved = sender.period_acked < constants.QUICK_ADAPT_SHARE * largest_window(settings, base_rtt_ns)
+        if sender.period_ends_at > 0 and sender.must_adapt and is_starved:
+            sender.window = max(sender.period_acked, 1.0)
+            sender.to_ignore = sender.in_flight
+            sender.must_adapt = False
+            handled = True
+        sender.period_acked = 0
+        sender.period_ends_at = now + base_rtt_ns + settings.target_ns
+    if handled:
+        sender.growth = sender.unadjusted = 0
+    return bool(handled)
+
+
+@kernel
+def _grow(settings: Any, sender: Any, acked: int, delay_ns: float) -> None:
+    if delay_ns >= settings.target_ns:
+        sender.growth += constants.FAIR_GAIN * settings.gain * acked
+        return
+    sender.idle_acked = sender.idle_acked + acked if delay_ns < constants.IDLE_DELAY_NS else 0
+    sender.is_fast = sender.idle_acked > 0 and (sender.is_fast or sender.idle_acked > sender.window)
+    if sender.is_fast:
+        sender.window += constants.FAST_GAIN * settings.gain * acked
+    else:
+        slack = (settings.target_ns - delay_ns) / constants.REFERENCE_RTT_NS
+        sender.growth += constants.PROPORTIONAL_GAIN * settings.gain * acked * slack
+
+
+@kernel
+def _decrease(settings: Any, sender: Any, now: float, base_rtt_ns: float) -> None:
+    sender.is_fast = False
+    sender.idle_acked = 0
+    if sender.delay > settings.target_ns and now - sender.decreased_at > base_rtt_ns:
+        excess = (sender.delay - settings.target_ns) / sender.delay
+        sender.window = max(sender.window * max(1 - constants.DECREASE_GAIN * excess, constants.DEEPEST_DECREASE), 1.0)
+        sender.decreased_at = now
+
+
+@kernel
+def after_ack(settings: Any, sender: Any, ack: Any, acked: int, base_rtt_ns: float, is_marked: bool) -> None:
+    now, delay_ns = ack.time, max(ack.age - base_rtt_ns, 0.0)
+    is_late = delay_ns >= settings.target_ns
+    # A long delay without a mark says little about the other paths.
+    _smooth_delay(sender, base_rtt_ns / 4 if is_late and not is_marked else delay_ns)
+    sender.period_acked += acked
+    sender.unadjusted += acked
+    sender.to_ignore -= acked
+    sender.must_adapt |= delay_ns > constants.QUICK_ADAPT_TARGETS * settings.target_ns
+    if _quick_adapt(settings, sender, now, base_rtt_ns, is_marked):
+        return
+    if not is_marked:
+        _grow(settings, sender, acked, delay_ns)
+    elif is_late:
+        _decrease(settings, sender, now, base_rtt_ns)
+    is_due = now - sender.adjusted_at > settings.rtt_ns
+    if is_due or sender.unadjusted > constants.ADJUST_EVERY_PACKETS:
+        sender.window += sender.growth / sender.window
+        sender.growth = sender.unadjusted = 0
+    if is_due:
+        sender.window += constants.STEADY_GAIN * settings.gain
+        sender.adjusted_at = now
+    sender.window = min(sender.window, largest_window(settings, base_rtt_ns))
+
+
+@kernel
+def after_trim(settings: Any, sender: Any, now: float, base_rtt_ns: float) -> None:
+    _smooth_delay(sender, settings.rtt_ns)
+    sender.to_ignore -= 1
+    sender.must_adapt = True
+    if not _quick_adapt(settings, sender, now, base_rtt_ns, sender.must_adapt > 0):
+        after_timeout(sender)
+
+
+@kernel
+def after_timeout(sender: Any) -> None:
+    sender.window = max(sender.window - 1, 1.0)

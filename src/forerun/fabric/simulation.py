@@ -1,0 +1,146 @@
+"""Run a study, and reduce its outcome to what is printed and plotted."""
+
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+
+from forerun.fabric.collectives import Collective, Network, bus_factor
+from forerun.fabric.design import Design
+from forerun.fabric.faults import Faults
+from forerun.fabric.flow.collective import sampled_peers
+from forerun.fabric.messages import Messages, Outcome, Progress
+from forerun.fabric.schedule import Schedule
+from forerun.fabric.study import Study, run_study
+from forerun.fabric.traffic import pattern_of
+from forerun.fabric.wiring import ABSENT, Floats, Wiring, wire
+
+SHARES = np.unique(np.concatenate([np.linspace(0, 1, 201), 1 - np.logspace(-5, -2, 13)]))
+_LISTED_UNFINISHED = 20
+
+
+@dataclass(frozen=True)
+class Simulation:
+    """`fct_us` and each tier's `link_loads` are quantiles at `SHARES`; times are NaN where flows did not finish."""
+
+    study: Study
+    summary: dict[str, Any]
+    fct_us: Floats
+    link_loads: dict[str, Floats]
+    outcome: Outcome
+
+    @property
+    def design(self) -> Design:
+        return self.study.design
+
+
+def simulate(study: Study, progress: Progress = lambda _: None) -> Simulation:
+    wiring = wire(study.design)
+    faults = Faults(wiring)
+    outcome = run_study(study, wiring, faults, progress)
+    loads = _link_loads(wiring, outcome)
+    summary = _summary(study, outcome)
+    summary["link_load"] = {
+        tier: {"mean": float(load.mean()), "max": float(load.max())} for tier, load in loads.items()
+    }
+    if isinstance(study.work, Schedule):
+        summary |= _collective(study, study.work, summary["completion_us"])
+    else:
+        summary["unfinished"] = _unfinished(study.work, outcome)
+        if study.traffic.pattern == "incast" and study.work.dst[-1] != 0:
+            summary |= _victim(study, study.work, outcome, wiring, faults)
+    summary["notes"] = _notes(study, summary)
+    return Simulation(
+        study,
+        summary,
+        _quantiles(outcome.fct_ns, outcome.copies, SHARES) / 1e3,
+        {tier: np.sort(load)[(SHARES * (len(load) - 1)).round().astype(int)] for tier, load in loads.items()},
+        replace(outcome, link_bytes=np.zeros(0)),
+    )
+
+
+def _quantiles(values: Floats, copies: Floats, shares: Floats) -> Floats:
+    order = np.argsort(values)
+    reached = copies[order].cumsum()
+    return values[order[np.minimum(np.searchsorted(reached, shares * reached[-1]), len(order) - 1)]]
+
+
+def _summary(study: Study, outcome: Outcome) -> dict[str, Any]:
+    is_finished = np.isfinite(outcome.fct_ns)
+    fct_us, copies = outcome.fct_ns[is_finished] / 1e3, outcome.copies[is_finished]
+    names, times = ("fct_mean_us", "fct_p50_us", "fct_p99_us", "fct_max_us"), [None] * 4
+    if len(fct_us):
+        times = [float(fct_us @ copies / copies.sum()), *_quantiles(fct_us, copies, np.array([0.5, 0.99])).tolist()]
+        times.append(float(fct_us.max()))
+    return {
+        "design": study.design.describe(),
+        "hosts": study.design.hosts,
+        "routing": study.design.routing,
+        "pattern": pattern_of(study.traffic),
+        "engine": study.engine,
+        "seed": study.traffic.seed,
+        "flows": round(outcome.copies.sum()),
+        "flows_finished": round(copies.sum()),
+        **dict(zip(names, times, strict=True)),
+        "completion_us": outcome.end_ns / 1e3 if is_finished.all() else None,
+        "bytes_delivered": round(outcome.delivered_bytes @ outcome.copies),
+        "goodput_gbps": 8 * float(outcome.timeline_bytes[-1, 0]) / outcome.end_ns if outcome.end_ns else 0.0,
+        "packets": 0,
+    } | outcome.counters
+
+
+def _link_loads(wiring: Wiring, outcome: Outcome) -> dict[str, Floats]:
+    """The share of a healthy link's rate that each direction of each cable used over the run."""
+    loads = outcome.link_bytes.reshape(-1, 2) * (8 / wiring.link_gbps / max(outcome.end_ns, 1e-9))
+    tiers = {tier: slice(cables.start, cables.stop) for tier, cables in wiring.cables.items() if cables}
+    return {tier: loads[cables][wiring.lower[cables] != ABSENT].ravel() for tier, cables in tiers.items()}
+
+
+def _collective(study: Study, schedule: Schedule, time_us: float | None) -> dict[str, Any]:
+    """Bandwidths are those of nccl-tests, in its GB/s."""
+    traffic, collective = study.traffic, cast(Collective, pattern_of(study.traffic))
+    algorithm_gb_per_s = traffic.message_bytes / time_us / 1e3 if time_us else None
+    group = (schedule.ranks, traffic.stride, schedule.algorithm)
+    return {
+        "algorithm": schedule.algorithm,
+        "ranks": schedule.ranks,
+        "algorithm_gb_per_s": algorithm_gb_per_s,
+        "bus_gb_per_s": algorithm_gb_per_s and algorithm_gb_per_s * bus_factor(collective, schedule.ranks),
+        "closed_form_us": Network.of(study.design).seconds(collective, traffic.message_bytes, *group) * 1e6,
+    }
+
+
+def _unfinished(messages: Messages, outcome: Outcome) -> list[dict[str, int]]:
+    return [
+        {
+            "src": int(messages.src[flow]),
+            "dst": int(messages.dst[flow]),
+            "bytes_delivered": round(outcome.delivered_bytes[flow]),
+        }
+        for flow in np.flatnonzero(np.isnan(outcome.fct_ns))[:_LISTED_UNFINISHED]
+    ]
+
+
+def _victim(study: Study, messages: Messages, outcome: Outcome, wiring: Wiring, faults: Faults) -> dict[str, Any]:
+    """Its throughput beside the incast, over its throughput alone."""
+    alone = replace(study, work=Messages.of(messages.src[-1:], messages.dst[-1:], messages.size_bytes[-1:]))
+    figures = {"victim_fct_us": outcome.fct_ns[-1] / 1e3}
+    figures["victim_share"] = run_study(alone, wiring, faults, lambda _: None).fct_ns[0] / outcome.fct_ns[-1]
+    return {name: float(value) if np.isfinite(value) else None for name, value in figures.items()}
+
+
+def _notes(study: Study, summary: dict[str, Any]) -> list[str]:
+    notes, faults = [], study.design.spec.faults
+    if unfinished := summary["flows"] - summary["flows_finished"]:
+        notes.append(f"{unfinished:,} of {summary['flows']:,} flows cannot finish. The times are those of the others.")
+    if faults and study.engine == "flow":
+        notes.append(
+            "In the flow engine, senders know of a fault at once and nothing is resent. That flatters adaptive "
+            "routing, and makes spraying over slow links look worse than it is."
+        )
+    if late := [fault for fault in faults if fault.at_us >= (summary["completion_us"] or np.inf)]:
+        notes.append(f"The traffic ended before the fault at {late[0].at_us:g} us. Raise traffic.message_bytes.")
+    if study.engine == "flow" and isinstance(study.work, Schedule):
+        peers = [count for part in study.work.parts if (count := sampled_peers(study.design, part))]
+        notes += [f"Each rank's {count:,} random peers stood for all of its peers." for count in peers]
+    return notes

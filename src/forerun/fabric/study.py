@@ -1,0 +1,115 @@
+"""Choose an engine for a design and its traffic, refuse what the machine cannot hold, and run it."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from forerun.fabric.collectives import ALGORITHMS
+from forerun.fabric.design import Design
+from forerun.fabric.faults import Faults
+from forerun.fabric.flow import collective as flow_collective
+from forerun.fabric.flow import engine as flow_engine
+from forerun.fabric.messages import Messages, Outcome, Progress
+from forerun.fabric.packet import setup as packet_setup
+from forerun.fabric.packet.collective import collective_messages
+from forerun.fabric.packet.engine import run_packets
+from forerun.fabric.parts import count_cables
+from forerun.fabric.schedule import Ring, Schedule, schedule
+from forerun.fabric.shapes import Clos
+from forerun.fabric.traffic import pairwise_messages, pattern_of
+from forerun.fabric.wiring import Wiring
+from forerun.job.errors import InputError
+from forerun.job.fabric_spec import Engine, TrafficSpec
+
+DEFAULT_MOST_PACKETS, DEFAULT_MOST_MESSAGES = 20_000_000, 1_000_000  # above these the default is the flow engine
+MAX_PACKETS, MAX_PACKETS_A_FLOW = 10**10, 2**31 - 1
+_PROGRAM_BYTES = 250 * 2**20  # Python, numba and matplotlib
+
+
+@dataclass(frozen=True)
+class Study:
+    design: Design
+    traffic: TrafficSpec
+    work: Messages | Schedule
+    engine: Engine
+    memory_bytes: int
+
+
+def prepare_study(design: Design, traffic: TrafficSpec) -> Study:
+    pattern = pattern_of(traffic)
+    work = schedule(design, traffic, pattern) if pattern in ALGORITHMS else pairwise_messages(design, traffic)
+    messages, packets, longest_flow = _size_in_packets(design, work)
+    is_small = packets <= DEFAULT_MOST_PACKETS and messages <= DEFAULT_MOST_MESSAGES
+    engine = traffic.engine or ("packet" if isinstance(design.shape, Clos) and is_small else "flow")
+    if engine == "packet":
+        _check_for_packets(design)
+        needed_bytes = _PROGRAM_BYTES + _packet_memory_bytes(design, traffic, work, messages, packets)
+        fix = 'Set traffic.engine = "flow", or simulate fewer hosts or a smaller group (traffic.ranks).'
+    else:
+        flows = len(work) if isinstance(work, Messages) else flow_collective.simulated_flows(design, work)
+        needed_bytes = _PROGRAM_BYTES + flow_engine.memory_bytes(design, count_cables(design), flows)
+        fix = "Simulate fewer hosts or flows, or a smaller group (traffic.ranks)."
+    if needed_bytes > (free_bytes := free_memory_bytes()):
+        raise InputError(
+            f"This simulation needs about {needed_bytes / 1e9:,.1f} GB of memory in the {engine} engine, and "
+            f"{free_bytes / 1e9:,.1f} GB are free. {fix}"
+        )
+    if engine == "packet" and (packets > MAX_PACKETS or longest_flow > MAX_PACKETS_A_FLOW):
+        raise InputError(
+            f"This simulation has {packets:,} packets (and needs about {needed_bytes / 1e9:,.1f} GB of memory). The "
+            f"packet engine takes up to {MAX_PACKETS:,}, which is hours of work, and {MAX_PACKETS_A_FLOW:,} a flow. "
+            'Set traffic.engine = "flow" or lower traffic.message_bytes.'
+        )
+    return Study(design, traffic, work, engine, needed_bytes)
+
+
+def free_memory_bytes() -> int:
+    free_bytes = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):  # a container's limit, where there is one
+        free_bytes = min(free_bytes, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free_bytes
+
+
+def _size_in_packets(design: Design, work: Messages | Schedule) -> tuple[int, int, int]:
+    """Messages, packets, and packets of the longest message."""
+    if isinstance(work, Messages):
+        packets = -(-work.size_bytes // design.payload_bytes)
+        return len(work), int(packets.sum()), int(packets.max())
+    each = [math.ceil(part.message_bytes / design.payload_bytes) for part in work.parts]
+    total = sum(part.network_messages * count for part, count in zip(work.parts, each, strict=True))
+    return sum(part.messages for part in work.parts), total, max(each)
+
+
+def _check_for_packets(design: Design) -> None:
+    if not isinstance(design.shape, Clos):
+        raise InputError(
+            f'The packet engine runs on clos and rail fabrics, not on a {design.topology}. Set traffic.engine = "flow".'
+        )
+    if packet_setup.queue_bytes(design) < design.mtu_bytes:
+        raise InputError(
+            f"fabric.queue_bytes = {design.spec.queue_bytes} holds no packet of {design.mtu_bytes} bytes. Raise it."
+        )
+
+
+def _packet_memory_bytes(
+    design: Design, traffic: TrafficSpec, work: Messages | Schedule, messages: int, packets: int
+) -> int:
+    connections = messages
+    if isinstance(work, Schedule) and not traffic.reconnect:
+        connections = sum(part.messages // (part.steps if isinstance(part, Ring) else 1) for part in work.parts)
+    senders = min(design.hosts, messages)
+    return packet_setup.memory_bytes(design, count_cables(design), messages, connections, senders, packets)
+
+
+def run_study(study: Study, wiring: Wiring, faults: Faults, progress: Progress) -> Outcome:
+    work, seed = study.work, study.traffic.seed
+    if study.engine == "packet":
+        if isinstance(work, Schedule):
+            work = collective_messages(work, study.design.hosts, study.traffic.reconnect)
+        return run_packets(wiring, work, faults, seed, progress)
+    if isinstance(work, Schedule):
+        return flow_collective.run_collective(wiring, work, faults, seed, progress)
+    return flow_engine.run_flows(wiring, work, faults, seed, progress)

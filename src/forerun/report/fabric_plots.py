@@ -1,0 +1,117 @@
+"""Plots that set simulations side by side."""
+
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from forerun.fabric.simulation import SHARES, Simulation
+from forerun.job.fabric_spec import FaultSpec
+from forerun.report.fabric_text import microseconds
+from forerun.report.page import COLOURS, inline_image, new_plot, plot_text
+
+_PLOTTED_FAULTS, _TIME_STEPS, _FEWEST_PACKETS_A_STEP = 8, 160, 24
+_BEFORE_US, _AFTER_US = 100, 400
+_TIERS = {"nic": "NIC links", "spine": "leaf-spine links", "core": "spine-core links"}
+
+Simulations = dict[str, Simulation]
+
+
+class Plot(NamedTuple):
+    title: str
+    image: str
+    note: str = ""
+
+
+def simulation_plots(simulations: Simulations) -> list[Plot]:
+    end_us = max(simulation.outcome.end_ns for simulation in simulations.values()) / 1e3
+    faults = list(dict.fromkeys(fault for run in simulations.values() for fault in run.design.spec.faults))
+    tiers = dict.fromkeys(tier for simulation in simulations.values() for tier in simulation.link_loads)
+    return [
+        Plot(
+            "Completion times", _completion_times(simulations), "A line that stops short has flows that never finish."
+        ),
+        Plot("Throughput", _throughput(simulations, 0, end_us or 1, faults, near_faults=False)),
+        *(_around(simulations, fault, end_us) for fault in faults[:_PLOTTED_FAULTS] if fault.at_us < end_us),
+        *(Plot(f"Load of the {_TIERS.get(tier, tier + ' links')}", _link_load(simulations, tier)) for tier in tiers),
+    ]
+
+
+def describe_fault(fault: FaultSpec) -> str:
+    ids = ", ".join(map(str, fault.ids[:4])) + (f" and {len(fault.ids) - 4:,} more" if len(fault.ids) > 4 else "")
+    states = [f"at {fault.gbps:g} Gb/s"] if fault.gbps else ["dead"] if fault.gbps == 0 or fault.loss is None else []
+    states += [f"losing {fault.loss * 100:g}%"] if fault.loss is not None else []
+    flapping = f" every {microseconds(fault.period_us)}" if fault.period_us else ""
+    until = f" to {microseconds(fault.until_us)}" if fault.until_us else ""
+    return f"{fault.what} {ids} {' and '.join(states)}{flapping} from {microseconds(fault.at_us)}{until}"
+
+
+def _draw(axes: Axes, simulations: Simulations, label: str, x: np.ndarray, y: np.ndarray) -> None:
+    round_number, colour = divmod(list(simulations).index(label), len(COLOURS))
+    # matplotlib leaves a label that starts with an underscore out of the legend.
+    axes.plot(x, y, "--" if round_number else "-", color=COLOURS[colour], label=" " + plot_text(label[:60]), lw=1.5)
+
+
+def _finished(axes: Axes, simulations: Simulations) -> str:
+    if len(simulations) > 1:
+        axes.legend(frameon=False, fontsize=8)
+    return inline_image(axes)
+
+
+def _completion_times(simulations: Simulations) -> str:
+    axes = new_plot("Time from a flow's start (us)", "Flows finished (%)")
+    for label, simulation in simulations.items():
+        times_us = simulation.fct_us[np.isfinite(simulation.fct_us)]
+        _draw(axes, simulations, label, times_us, 100 * SHARES[: len(times_us)])
+    times_us = np.concatenate([simulation.fct_us for simulation in simulations.values()])
+    if np.isfinite(times_us).any() and np.nanmax(times_us) > 30 * np.nanmin(times_us):
+        axes.set_xscale("log")
+    else:
+        axes.set_xlim(0, 1.05 * np.nan_to_num(times_us).max() or 1)
+    axes.set_ylim(0, 102)
+    return _finished(axes, simulations)
+
+
+def _link_load(simulations: Simulations, tier: str) -> str:
+    axes = new_plot("Links, from the idlest to the busiest (%)", "Rate used over the run (%)")
+    for label, simulation in simulations.items():
+        if tier in simulation.link_loads:
+            _draw(axes, simulations, label, 100 * SHARES, 100 * simulation.link_loads[tier])
+    axes.set_ylim(0, 104)
+    return _finished(axes, simulations)
+
+
+def _around(simulations: Simulations, fault: FaultSpec, end_us: float) -> Plot:
+    last_us = end_us if fault.at_us == 0 else min(end_us, (fault.until_us or fault.at_us) + _AFTER_US)
+    first_us = max(0.0, fault.at_us - max(_BEFORE_US, (last_us - fault.at_us) / 10))
+    image = _throughput(simulations, first_us, last_us, [fault], near_faults=True)
+    note = "Flows to or from hosts whose own link, or whose switch's, has one of the job's faults."
+    return Plot(f"Around the fault: {describe_fault(fault)}", image, note)
+
+
+def _throughput(
+    simulations: Simulations, from_us: float, to_us: float, faults: list[FaultSpec], near_faults: bool
+) -> str:
+    axes, curves = new_plot("Time (us)"), {}
+    for label, simulation in simulations.items():
+        times_us, delivered = (
+            simulation.outcome.timeline_ns / 1e3,
+            simulation.outcome.timeline_bytes[:, int(near_faults)],
+        )
+        steps = _TIME_STEPS
+        if simulation.study.engine == "packet":  # steps that hold few packets would show only their graininess
+            packets = np.ptp(np.interp([from_us, to_us], times_us, delivered)) / simulation.design.payload_bytes
+            steps = int(np.clip(packets / _FEWEST_PACKETS_A_STEP / simulation.design.planes, 8, steps))
+        edges_us = np.linspace(from_us, to_us, steps + 1)
+        gbps = 8e-3 * np.diff(np.interp(edges_us, times_us, delivered)) / np.diff(edges_us)
+        curves[label] = (edges_us.repeat(2)[1:-1], gbps.repeat(2))
+    peak_gbps = max(gbps.max() for _, gbps in curves.values())
+    scale, prefix = next((pair for pair in ((1e6, "P"), (1e3, "T")) if peak_gbps >= pair[0]), (1, "G"))
+    for label, (edges_us, gbps) in curves.items():
+        _draw(axes, simulations, label, edges_us, gbps / scale)
+    for fault in faults[:100]:
+        axes.axvline(fault.at_us, color="#8a93a0", linestyle=":", linewidth=1)
+        if near_faults:
+            axes.axvspan(fault.at_us, fault.until_us or to_us, color="#e69f00", alpha=0.08, linewidth=0)
+    axes.set(ylabel=f"Payload delivered ({prefix}b/s)", xlim=(from_us, to_us), ylim=(0, 1.08 * peak_gbps / scale or 1))
+    return _finished(axes, simulations)

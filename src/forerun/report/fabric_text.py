@@ -1,0 +1,140 @@
+"""The fabric's results as rows of words, which the terminal and the pages share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from forerun.report.units import compact, size
+
+Json = dict[str, Any]
+Rows = list[list[str]]
+
+
+def rate(gbps: float) -> str:
+    scale, prefix = next((pair for pair in ((1e6, "P"), (1e3, "T")) if gbps >= pair[0]), (1, "G"))
+    return f"{gbps / scale:,.4g} {prefix}b/s"
+
+
+def microseconds(time_us: float | None) -> str:
+    if time_us is None:
+        return "never"
+    scale, unit = next((pair for pair in ((1e6, "s"), (1e3, "ms")) if time_us >= pair[0]), (1, "us"))
+    return f"{time_us / scale:,.4g} {unit}" if time_us < 1e10 else f"{time_us / 1e6:,.0f} s"
+
+
+def _itemised(total: int, by_tier: dict[str, int]) -> str:
+    items = ", ".join(f"{count:,} {tier}" for tier, count in by_tier.items())
+    return f"{total:,} ({items})" if len(by_tier) > 1 else f"{total:,}"
+
+
+def parts_rows(parts: Json) -> Rows:
+    share = "" if parts["topology"] == "torus" else f", {parts['bisection_share']:.0%} of full"
+    return [
+        ["Design", parts["design"]],
+        ["Hosts", f"{parts['hosts']:,} (at most {parts['max_hosts']:,})"],
+        ["Switches", _itemised(parts["switches"], parts["switches_by_tier"])],
+        ["Links", _itemised(parts["links"], parts["links_by_tier"])],
+        ["Optics", f"{parts['optics']:,}"],
+        ["Longest path", f"{parts['max_switch_hops']} {'switches' if parts['switches'] else 'hops'}"],
+        ["Bisection", f"{rate(parts['bisection_gbps'])} each way{share}"],
+        ["Power", f"{parts['power_kw']:,.1f} kW"],
+        ["Cost", f"{compact(parts['cost'])} at the unit figures of [fabric.units], by default round assumptions"],
+    ]
+
+
+def ranking_rows(designs: list[Json]) -> Rows:
+    return [["Design", "Switches", "Optics", "Hops", "Bisection", "kW", "Cost"]] + [
+        [
+            parts["design"],
+            f"{parts['switches']:,}",
+            f"{parts['optics']:,}",
+            str(parts["max_switch_hops"]),
+            f"{parts['bisection_share']:.0%}",
+            f"{parts['power_kw']:,.0f}",
+            compact(parts["cost"]),
+        ]
+        for parts in designs
+    ]
+
+
+def _count(number: int) -> str:
+    return f"{number:,}"
+
+
+_FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "routing": ("Routing", str),
+    "engine": ("Engine", str),
+    "pattern": ("Traffic", str),
+    "algorithm": ("Algorithm", str),
+    "flows": ("Flows", _count),
+    "flows_finished": ("Flows finished", _count),
+    "completion_us": ("All done after", microseconds),
+    "closed_form_us": ("Closed form, without faults", microseconds),
+    "bus_gb_per_s": ("Bus bandwidth", lambda value: "none" if value is None else f"{value:,.4g} GB/s"),
+    "fct_mean_us": ("Flow time, mean", microseconds),
+    "fct_p99_us": ("Flow time, 99th percentile", microseconds),
+    "fct_max_us": ("Flow time, longest", microseconds),
+    "victim_share": ("Victim's throughput kept", lambda share: f"{share or 0:.1%}"),
+    "bytes_delivered": ("Delivered", size),
+    "goodput_gbps": ("Mean throughput", rate),
+    "link_load": ("Busiest link", lambda tiers: f"{max(load['max'] for load in tiers.values()):.0%}"),
+    "packets": ("Packets", _count),
+    "retransmits": ("Resent", _count),
+    "trimmed": ("Trimmed", _count),
+    "packets_lost": ("Lost on faulty links", _count),
+    "paths_retired": ("Paths retired", _count),
+    "paths_revived": ("Paths revived", _count),
+}
+
+
+def simulation_rows(runs: list[Json]) -> Rows:
+    """A column for each run. Counts that are nought in all are left out."""
+    return [
+        [name, *(show(run[key]) if key in run else "" for run in runs)]
+        for key, (name, show) in _FIGURES.items()
+        if any(run.get(key, 0) != 0 or key == "flows_finished" for run in runs)
+    ]
+
+
+def notes(runs: list[Json]) -> list[str]:
+    """One that holds for all runs is said once."""
+    said = (
+        note if all(note in other["notes"] for other in runs) else f"{run['label']}: {note}"
+        for run in runs
+        for note in run["notes"]
+    )
+    return list(dict.fromkeys(said))
+
+
+def _aligned(rows: Rows) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def describe_parts(parts: Json) -> str:
+    blocks = [_aligned(parts_rows(parts))]
+    if len(parts["designs"]) > 1:
+        heading = "With the same switch and NIC, by cost, those with the bisection asked for first:"
+        blocks.append(f"{heading}\n{_aligned(ranking_rows(parts['designs']))}")
+    return "\n\n".join(blocks + ([f"Page: {parts['report']}"] if "report" in parts else []))
+
+
+def describe_simulations(result: Json) -> str:
+    runs = result.get("runs", [result])
+    designs = "\n".join(dict.fromkeys(f"{run['design']}, {run['hosts']:,} hosts" for run in runs))
+    labels = [["", *(run["label"] for run in runs)]] if len(runs) > 1 else []
+    return "\n\n".join([designs, _aligned(labels + simulation_rows(runs)), *notes(runs), f"Page: {result['report']}"])
+
+
+def describe_fits(fits: list[Json]) -> str:
+    rows = [
+        [
+            fit["file"],
+            fit["collective"] or "unknown",
+            str(fit["ranks"] or "unknown"),
+            microseconds(fit["latency_seconds"] * 1e6),
+            f"{fit['bus_bytes_per_s'] / 1e9:,.4g} GB/s",
+            f"{fit['worst_error']:.1%}",
+        ]
+        for fit in fits
+    ]
+    return _aligned([["File", "Collective", "Ranks", "Latency", "Bus bandwidth", "Worst error"], *rows])

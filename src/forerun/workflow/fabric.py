@@ -1,0 +1,138 @@
+"""The entry points of `forerun fabric`. Each returns what its command prints with `--json`."""
+
+import itertools
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from forerun.fabric.design import Design, resolve, with_cluster
+from forerun.fabric.parts import parts_list, rank_designs
+from forerun.job.errors import InputError
+from forerun.job.fabric_spec import FabricSpec, TrafficSpec
+from forerun.job.failures import explained_failures
+from forerun.job.files import write_atomically
+from forerun.job.load import load_job
+from forerun.job.schema import Job
+from forerun.runs.listener import Listener
+
+if TYPE_CHECKING:
+    from forerun.fabric.simulation import Simulation
+
+AnyPath = str | PathLike[str]
+Json = dict[str, Any]
+
+MAX_COMPARED = 16
+_SILENT = Listener()
+_VALUE = re.compile(r"(?:\[.*?\](?=\s*(?:,\s*\[|$))|[^,])+")  # commas part values, except inside a list
+
+
+def _design(job: Job) -> Design:
+    cluster = job.cluster
+    spec = with_cluster(job.fabric or FabricSpec(), cluster.gpus, cluster.gpus_per_node, cluster.internode_gbps_per_gpu)
+    return resolve(spec)
+
+
+@explained_failures()
+def fabric_size(job: AnyPath | None = None, overrides: Sequence[str] = (), out: AnyPath | None = None) -> Json:
+    """The parts list of the job's fabric, and in `designs` a ranking of all that its switch and NIC allow."""
+    design = _design(load_job(Path(job) if job else None, overrides))
+    result = parts_list(design) | {"designs": rank_designs(design)}
+    if out:
+        from forerun.report.fabric_page import write_size_page
+
+        page = _folder(Path(out)) / "fabric-size.html"
+        write_size_page(design, result, page)
+        result["report"] = str(page)
+    return result
+
+
+@explained_failures()
+def fabric_simulate(
+    job: AnyPath | Sequence[AnyPath] | None = None,
+    overrides: Sequence[str] = (),
+    out: AnyPath | None = None,
+    compare: Sequence[str] = (),
+    listener: Listener = _SILENT,
+) -> Json:
+    """Simulates each job with each value in `compare` ("fabric.routing=ecmp,spray"), and writes one page for all.
+
+    The result holds the figures of the first simulation, and those of all in `runs` if there are several.
+    """
+    paths = [Path(path) for path in ([job] if isinstance(job, str | PathLike) else job or ())]
+    variants = _variants(paths, overrides, compare)
+    from forerun.fabric.simulation import simulate
+    from forerun.fabric.study import prepare_study
+    from forerun.report.fabric_page import write_simulation_page
+
+    studies = {label: prepare_study(_design(job), job.traffic or TrafficSpec()) for label, job in variants.items()}
+    folder = _folder(Path(out or Path("runs", f"{paths[0].stem}-fabric" if paths else "fabric")))
+    simulations = {}
+    for label, study in studies.items():
+        stage = f"Simulating {label}" if len(studies) > 1 else "Simulating"
+        listener.say(f"{stage}: {study.design.hosts:,} hosts in the {study.engine} engine.")
+        listener.stage("Loading the engine (its first use compiles it)")
+        simulations[label] = simulate(study, lambda share, name=stage: listener.stage(name, round(1000 * share), 1000))  # type: ignore[misc]
+    listener.stage("Writing the page")
+    page = folder / "fabric.html"
+    write_simulation_page(simulations, page)
+    runs = [{"label": label} | simulation.summary for label, simulation in simulations.items()]
+    result = runs[0] | ({"runs": runs} if len(runs) > 1 else {}) | {"report": str(page)}
+    _write_completions(list(simulations.values()), folder / "fabric-completions.csv")
+    write_atomically(folder / "fabric.json", json.dumps(result, indent=2))
+    return result
+
+
+@explained_failures()
+def fabric_fit(logs: AnyPath | Sequence[AnyPath]) -> list[Json]:
+    """Latency and bandwidth from each table of nccl-tests output."""
+    from forerun.fabric.nccl import fit_nccl_test, read_nccl_tests
+
+    return [
+        {"file": str(path), "rows": len(test.rows)} | asdict(fit_nccl_test(test))
+        for path in ([logs] if isinstance(logs, str | PathLike) else logs)
+        for test in read_nccl_tests(Path(path))
+    ]
+
+
+def _folder(folder: Path) -> Path:
+    if folder.is_file() or folder.suffix.lower() in (".html", ".htm"):
+        raise InputError(f"--out {folder} names a file. Name a folder for the page.")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _variants(paths: list[Path], overrides: Sequence[str], compare: Sequence[str]) -> dict[str, Job]:
+    """By a label that says what sets each apart."""
+    choices = []
+    for comparison in compare:
+        key, _, values = comparison.partition("=")
+        if "." not in key or not (found := _VALUE.findall(values)):
+            raise InputError(f"--compare {comparison}: expected section.key=a,b as in fabric.routing=ecmp,adaptive")
+        choices.append([f"{key.strip()}={value.strip()}" for value in found])
+    combinations = list(itertools.islice(itertools.product(paths or [None], *choices), MAX_COMPARED + 1))
+    if len(combinations) > MAX_COMPARED:
+        raise InputError(f"One page compares at most {MAX_COMPARED} simulations. Give fewer jobs or --compare values.")
+    stems_differ = len({path.stem for path in paths}) == len(paths)
+    variants = {}
+    for path, *settings in combinations:
+        names = [path.stem if stems_differ else str(path)] if path and (len(paths) > 1 or not settings) else []
+        label = ", ".join(names + [setting.partition(".")[2] for setting in settings]) or "fabric"
+        variants[label] = load_job(path, [*overrides, *settings])
+    return variants
+
+
+def _write_completions(simulations: list["Simulation"], path: Path) -> None:
+    """A row for each flow between a pair of hosts. `run` counts the simulations from 0."""
+    from forerun.fabric.messages import Messages
+
+    lines = ["run,src,dst,bytes,start_us,fct_us\n"]
+    for run, simulation in enumerate(simulations):
+        if isinstance(flows := simulation.study.work, Messages):
+            columns = (flows.src, flows.dst, flows.size_bytes, flows.start_ns / 1e3, simulation.outcome.fct_ns / 1e3)
+            rows = zip(*(column.tolist() for column in columns), strict=True)
+            lines += (f"{run},{src},{dst},{size},{at:.3f},{fct:.3f}\n" for src, dst, size, at, fct in rows)
+    write_atomically(path, "".join(lines).replace("nan", ""))
