@@ -77,11 +77,14 @@ def _digits(cell: str) -> str:
     return _SPACED_GROUP.sub("", cell.lower().replace("\u2212", "-").lstrip("'").strip("$\u20ac\u00a3 \u00a0"))
 
 
-def _column_name(cell: str) -> str:
-    return re.sub(r"[\W_]+", "_", cell.lower()).strip("_")
+def _column_name(cell: str, other_names: Mapping[str, str]) -> str:
+    name = re.sub(r"[\W_]+", "_", cell.lower()).strip("_")
+    return other_names.get(name, name)
 
 
-def read_sheet(path: Path, required: Collection[str], numeric: Collection[str]) -> list[Row]:
+def read_sheet(
+    path: Path, required: Collection[str], numeric: Collection[str], other_names: Mapping[str, str] = {}
+) -> list[Row]:
     """The rows under the first line that names all `required` columns. The `numeric` ones show the decimal mark."""
     try:
         if path.stat().st_size > MAX_SHEET_BYTES:
@@ -89,9 +92,9 @@ def read_sheet(path: Path, required: Collection[str], numeric: Collection[str]) 
         text = path.read_text(encoding="utf-8-sig", errors="replace")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from error
-    skipped, delimiter = _find_header(path, text, required)
+    skipped, delimiter = _find_header(path, text, required, other_names)
     records = _records(path, text, skipped, delimiter)
-    header = [_column_name(cell) for cell in next(records)[1]]
+    header = [_column_name(cell, other_names) for cell in next(records)[1]]
     if twice := [name for name in (*required, *numeric) if header.count(name) > 1]:
         raise InputError(f"{path}, line {skipped + 1}: the column {twice[0]} is there twice. Remove one.")
     found = []
@@ -100,18 +103,18 @@ def read_sheet(path: Path, required: Collection[str], numeric: Collection[str]) 
             raise InputError(f"{path}, line {line}: more cells than columns. Quote a cell that holds {delimiter!r}.")
         named = dict(zip(header, cells, strict=False))
         # Neither a blank row, nor a lone remark or total, nor the header again.
-        if any(named.get(name) for name in required) and sum(map(bool, cells)) > 1:
-            if any(_column_name(named.get(name, "")) != name for name in required):
-                found.append((line, named))
+        repeats_header = all(_column_name(named.get(name, ""), other_names) == name for name in required)
+        if any(named.get(name) for name in required) and sum(map(bool, cells)) > 1 and not repeats_header:
+            found.append((line, named))
     mark = _decimal_mark({cells.get(name, "") for _, cells in found for name in numeric}, delimiter)
     return [Row(path, line, cells, mark) for line, cells in found]
 
 
-def _find_header(path: Path, text: str, required: Collection[str]) -> tuple[int, str]:
+def _find_header(path: Path, text: str, required: Collection[str], other_names: Mapping[str, str]) -> tuple[int, str]:
     fewest = list(required)
     for index, line in enumerate(text.split("\n", _HEADER_SEARCH_LINES)[:_HEADER_SEARCH_LINES]):
         for delimiter in ",;\t|":
-            names = {_column_name(cell) for cell in line[:10_000].split(delimiter)}
+            names = {_column_name(cell, other_names) for cell in line[:10_000].split(delimiter)}
             if not (missing := [name for name in required if name not in names]):
                 return index, delimiter
             fewest = min(fewest, missing, key=len)

@@ -1,1 +1,1 @@
-"""Predict a run: memory, time, failures, energy and cost; search for a layout; calibrate."""
+"""What a run will take: memory, time, failures, energy and cost; the search for a layout; calibration."""

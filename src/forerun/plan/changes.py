@@ -1,0 +1,79 @@
+"""The smallest change to a job that would make it fit."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from forerun.counts.variants import total_parameters
+from forerun.job.errors import InputError
+from forerun.job.resolved import ResolvedJob
+from forerun.plan.calibration import Calibration
+from forerun.plan.choose import AXES, NO_CALIBRATION, SETTINGS, Candidate, candidates, estimator_of
+from forerun.plan.hardware import GIB, Hardware
+from forerun.plan.host import host_memory
+from forerun.plan.records import Change
+from forerun.plan.search import rank_layouts
+
+_MOST_GPUS = 2**20
+
+
+def smallest_change(job: ResolvedJob, hardware: Hardware, calibration: Calibration | None = None) -> Change | None:
+    """The fewest settings, and then the fastest; else other axes; else more host memory; else more devices."""
+    calibration, ranks = calibration or NO_CALIBRATION, job.layout.ranks
+    estimator = estimator_of(job, hardware, calibration)
+    if change := _least(job, candidates(estimator, job.layout, job.train.micro_batch, SETTINGS, prune=False)):
+        return change
+    if not hardware.is_cpu and (change := _on_other_axes(job, hardware, ranks, calibration)):
+        return change
+    roomy = replace(hardware, host_memory_bytes=math.inf)
+    roomy = replace(roomy, memory_bytes=math.inf) if hardware.is_cpu else roomy
+    estimator = estimator_of(job, roomy, calibration)
+    footprint = estimator.footprint(job.layout, job.train.micro_batch)
+    if footprint.total <= estimator.usable_bytes:
+        needed_gib = math.ceil(sum(host_memory(estimator, job.layout, footprint)) / GIB)
+        seconds = sum(estimator.step(job.layout, job.train.micro_batch))
+        same = Candidate(1.0, seconds, seconds, footprint.total, job.layout, job.train.micro_batch)
+        return _change(job, same, {"cluster.host_memory": f"{needed_gib} GiB"})
+    gpus = max(2 * ranks, 2 ** math.ceil(math.log2(4 * total_parameters(job.shape) / hardware.memory_bytes)))
+    while gpus <= _MOST_GPUS and not hardware.fabric:
+        if change := _on_other_axes(job, hardware, gpus, calibration):
+            return change
+        gpus *= 2
+    return None
+
+
+def _on_other_axes(job: ResolvedJob, hardware: Hardware, gpus: int, calibration: Calibration) -> Change | None:
+    try:
+        ranking = rank_layouts(job, hardware, gpus, SETTINGS | AXES, calibration, quick=True)
+    except InputError:
+        return None
+    best = ranking.best[0]
+    if best.overflow > 1:
+        return None
+    return _change(job, best, {"cluster.gpus": best.layout.ranks} if gpus != job.layout.ranks else {})
+
+
+def _settings(job: ResolvedJob, candidate: Candidate) -> dict[str, int | str]:
+    settings = {
+        f"layout.{key}": value for key, value in candidate.layout if value != getattr(job.layout, key) and value
+    }
+    return settings | (
+        {"train.micro_batch": candidate.micro_batch} if candidate.micro_batch != job.train.micro_batch else {}
+    )
+
+
+def _least(job: ResolvedJob, found: Iterable[Candidate]) -> Change | None:
+    # A job's shard_group cannot be taken back with --set.
+    fitting = [c for c in found if c.overflow <= 1 and (c.layout.shard_group or not job.layout.shard_group)]
+    if not fitting:
+        return None
+    return _change(
+        job, min(fitting, key=lambda c: (len(_settings(job, c).keys() - {"layout.shard_group"}), c.score)), {}
+    )
+
+
+def _change(job: ResolvedJob, candidate: Candidate, cluster: dict[str, int | str]) -> Change:
+    rate = job.train.global_batch * job.train.seq_len / candidate.step_seconds / candidate.layout.ranks
+    return Change(
+        settings=cluster | _settings(job, candidate), peak_mem_gib=candidate.peak_bytes / GIB, tokens_per_s_per_gpu=rate
+    )

@@ -1,0 +1,84 @@
+"""The model's named constants: what each means, what is expected of it before any fit, and the fitted values."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+FITTED_FILE = Path(__file__).with_name("fitted.json")
+
+
+class Constants(NamedTuple):
+    """Of time. The defaults are the priors. In a fit, each is an array with a value for each row."""
+
+    slowdown: Any = 1.0  # of the whole step; 1 except in a calibration
+    matmul_efficiency: Any = 0.9  # sustained, over the best single product
+    power_exponent: Any = 0.5  # rate ~ (watts for each peak FLOP/s, against the family's usual part) ** this
+    fp8_efficiency: Any = 1.0
+    fp4_efficiency: Any = 0.9
+    attention_efficiency: Any = 0.6  # over the sustained matmul rate
+    ring_imbalance: Any = 0.25  # added to attention that goes round a ring
+    operand_passes: Any = 0.4  # the share of a product's memory traffic that its arithmetic does not hide
+    cast_passes: Any = 2.0
+    pointwise_passes: Any = 5.0
+    score_passes: Any = 12.0
+    routing_passes: Any = 10.0
+    logit_passes: Any = 8.0
+    accumulation_passes: Any = 1.5
+    update_passes: Any = 3.0
+    block_launch_ms: Any = 1.2
+    expert_launch_ms: Any = 4.0
+    tensor_exposed: Any = 0.8
+    context_exposed: Any = 0.5
+    expert_exposed: Any = 0.8
+    pipeline_exposed: Any = 1.0
+    bubble_factor: Any = 1.0
+    sharding_exposed: Any = 0.15
+    gradient_exposed: Any = 0.4
+    data_slowdown: Any = 1.2  # of data-parallel collectives that run beside kernels
+    early_sharding_slowdown: Any = 1.0  # of full sharding in trainers from before FlashAttention
+    jitter_per_doubling: Any = 0.01
+    # The accelerator maker's own stack, against a portable trainer.
+    tuned_attention: Any = 1.3
+    tuned_fusion: Any = 0.6
+    tuned_overlap: Any = 0.5
+
+
+class MemoryConstants(NamedTuple):
+    """Of other trainers. Forerun's own memory is counted."""
+
+    activation_factor: float = 1.0
+    eager_activation_factor: float = 1.3  # of tensor and pipeline trainers without the maker's fused kernels
+    score_bytes: float = 5.0  # for each query-key pair without FlashAttention (arXiv 2205.05198)
+    fused_logit_bytes: float = 4.0
+    plain_logit_bytes: float = 10.0
+    workspace_gib: float = 1.0
+    usable_share: float = 0.95
+
+
+class Fitted(NamedTuple):
+    time: Constants
+    memory: MemoryConstants
+    spreads: dict[str, float]  # of log(measured / predicted), which holds 80% of left-out rows
+    seen: dict[str, Any]  # the extent of the published runs
+
+
+# Forerun's eager FP32 path, from the runs of `python -m benchmarks.plan_cpu`.
+CPU = Constants(
+    matmul_efficiency=0.85,
+    attention_efficiency=0.4,
+    block_launch_ms=0.6,
+    expert_launch_ms=2.0,
+    tensor_exposed=1.0,
+    context_exposed=1.0,
+    expert_exposed=1.0,
+    sharding_exposed=1.0,
+    gradient_exposed=0.7,
+    jitter_per_doubling=0.08,
+)
+
+
+@cache
+def fitted() -> Fitted:
+    stored = json.loads(FITTED_FILE.read_bytes())
+    return Fitted(Constants(**stored["time"]), MemoryConstants(**stored["memory"]), stored["spreads"], stored["seen"])

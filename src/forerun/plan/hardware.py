@@ -1,0 +1,207 @@
+"""The machines that a plan is for: an accelerator of the catalogue, a device that was measured, or a CPU."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from forerun.fabric.collectives import Domain, Network
+from forerun.fabric.design import resolve, with_cluster
+from forerun.job.cluster_spec import ClusterSpec
+from forerun.job.errors import InputError
+from forerun.job.fabric_spec import FabricSpec
+from forerun.job.hardware import Accelerator, accelerator_of_device, catalogue, find_accelerator
+
+GIB = 2**30
+# The best matmul over the peak, where none was measured: that of the family's measured part. TPUs' is from
+# jax-ml/scaling-book, roofline.md. The rest are assumptions.
+_ATTAINABLE = {"ampere": 0.87, "hopper": 0.80, "blackwell": 0.73, "tpu": 0.95, "volta": 0.85, "cdna": 0.55}
+_USUALLY_ATTAINABLE = 0.75
+_WATTS_PER_PEAK_TFLOPS = {"hopper": 700 / 989, "blackwell": 1200 / 2500}  # of the H100 SXM and the GB200
+_NARROW_ATTAINABLE = {"fp8": 0.92, "fp4": 0.8}  # against the 16-bit share
+# Assumed shares of a link's rated speed that large transfers reach.
+_SCALEUP_EFFICIENCY, _NIC_EFFICIENCY, _HOST_LINK_EFFICIENCY = 0.8, 0.9, 0.75
+# Assumed of a device that is known by its matmul rate alone.
+_GPU_FLOPS_PER_BYTE, _CPU_FLOPS_PER_BYTE = 180, 5
+_CPU_FLOPS_PER_THREAD = {"avx512f": 125e9, "avx2": 60e9, "": 45e9}
+_CPU_WATTS_PER_THREAD, _LOOPBACK_GB_S = 12, 1.0
+_CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class Links:
+    """As measured by nccl-tests. What is None stays as rated."""
+
+    scaleup_gbps: float | None = None
+    scaleup_latency_ns: float | None = None
+    internode_gbps: float | None = None
+    internode_latency_us: float | None = None
+
+
+@dataclass(frozen=True)
+class Hardware:
+    accelerator: Accelerator
+    kind: Literal["listed", "unlisted", "cpu"]
+    memory_bytes: float  # of a device; of a CPU, the machine's
+    host_memory_bytes: float  # of a node, or 0 for the accelerator's usual share for each of its devices
+    gpus_per_node: int  # of a CPU, the ranks that can share it
+    internode_gbps: float
+    fabric: FabricSpec | None = None
+    links: Links = Links()
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.kind == "cpu"
+
+    @property
+    def compiles_steps(self) -> bool:
+        """XLA compiles a whole step, so that the host launches nothing."""
+        return self.accelerator.family in ("tpu", "trainium")
+
+    @property
+    def is_recent(self) -> bool:
+        """Sequence parallelism, interleaved pipelines and overlapped collectives became the rule after the A100."""
+        return self.accelerator.family not in ("volta", "ampere")
+
+    @property
+    def power_ratio(self) -> float:
+        """Recent GPUs throttle under sustained matmuls, so a part with a lower power limit is slower than its peak."""
+        usual = _WATTS_PER_PEAK_TFLOPS.get(self.accelerator.family)
+        return min(self.accelerator.tdp_w / (self.peak("bf16") / 1e12) / usual, 1.2) if usual else 1.0
+
+    @property
+    def domain_gpus(self) -> int:
+        if self.fabric and self.fabric.nvlink_domain:
+            return self.fabric.nvlink_domain
+        return max(self.gpus_per_node, self.accelerator.scaleup_domain or 1)
+
+    @property
+    def host_link_bytes_per_s(self) -> float:
+        return _HOST_LINK_EFFICIENCY * 1e9 * self.accelerator.host_link_gb_s_per_direction
+
+    @property
+    def host_bytes_per_s(self) -> float:
+        """Assumed: a device's share of the host's memory bandwidth. A superchip has a processor to itself."""
+        return self.host_link_bytes_per_s if self.is_cpu else max(50e9, self.host_link_bytes_per_s)
+
+    def node_memory_bytes(self, ranks: int) -> float:
+        usual = 1e9 * self.accelerator.host_memory_gb_per_gpu * min(ranks, self.gpus_per_node)
+        return self.host_memory_bytes or usual
+
+    def peak(self, precision: str) -> float:
+        """Without a unit for a precision, the next wider one does the work."""
+        peaks = self.accelerator.peak_flops_per_s
+        order = ("fp4", "fp8", "bf16", "fp16", "fp32")
+        wider = (peaks[kind] for kind in order[order.index(precision) :] if kind in peaks)
+        return next(wider, None) or peaks.get("bf16", max(peaks.values())) / (4 if precision == "fp32" else 1)
+
+    def best_matmul(self, precision: str) -> float:
+        """FLOP/s of the best single product."""
+        accelerator = self.accelerator
+        if self.kind != "listed":
+            return self.peak(precision)
+        if best := accelerator.best_matmul_flops_per_s.get(precision):
+            return best
+        share = accelerator.best_matmul_flops_per_s.get("bf16", 0) / self.peak("bf16")
+        share = share or _ATTAINABLE.get(accelerator.family, _USUALLY_ATTAINABLE)
+        faster = self.peak(precision) > self.peak("bf16")
+        return self.peak(precision) * share * (_NARROW_ATTAINABLE[precision] if faster else 1)
+
+    def network(self, gpus: int) -> Network:
+        links, fabric = self.links, self.fabric
+        rated_gbps = (fabric and fabric.nvlink_gbps) or 8 * self.accelerator.scaleup_gb_s_per_direction
+        latency_ns = links.scaleup_latency_ns or (fabric and fabric.nvlink_latency_ns) or (1e5 if self.is_cpu else 1e3)
+        domain = Domain(self.domain_gpus, links.scaleup_gbps or _SCALEUP_EFFICIENCY * rated_gbps, latency_ns)
+        if fabric is None or gpus == 1:
+            gbps = links.internode_gbps or _NIC_EFFICIENCY * self.internode_gbps
+            return Network(gbps, links.internode_latency_us or 5.0, domain)
+        if fabric.topology == "torus" or fabric.shape:
+            domain = replace(domain, gpus=fabric.nvlink_domain or 1)
+        nic_gbps = None if fabric.link_gbps else self.internode_gbps
+        design = resolve(with_cluster(fabric, gpus, min(self.gpus_per_node, domain.gpus), nic_gbps))
+        if design.hosts < gpus:
+            raise InputError(f"[fabric] joins {design.hosts:,} GPUs, and the run has {gpus:,}. Raise fabric.hosts.")
+        efficiency = links.internode_gbps / design.nic_gbps if links.internode_gbps else 1.0
+        return Network.of(design, links.internode_latency_us or 2.0, domain, efficiency)
+
+
+def hardware_of(cluster: ClusterSpec, fabric: FabricSpec | None = None) -> Hardware:
+    """What a job's `[cluster]` describes. Without an accelerator, that is this machine's processor."""
+    if (cluster.accelerator or "cpu").strip().lower() == "cpu":
+        threads = cpu_threads()
+        return cpu_hardware(threads * _flops_per_thread(), cluster.host_memory or host_limit_bytes(), threads)
+    listed = catalogue(cluster.catalogue)
+    try:
+        return listed_hardware(find_accelerator(cluster.accelerator or "", listed), cluster, fabric)
+    except InputError as error:
+        raise InputError(f"cluster.accelerator: {error}.") from error
+
+
+def listed_hardware(accelerator: Accelerator, cluster: ClusterSpec, fabric: FabricSpec | None = None) -> Hardware:
+    # An "80 GB" device offers about 79.2 GiB.
+    return Hardware(
+        accelerator,
+        "listed",
+        0.99 * GIB * accelerator.memory_gb,
+        cluster.host_memory or 0,
+        cluster.gpus_per_node or accelerator.gpus_per_node,
+        cluster.internode_gbps_per_gpu or accelerator.internode_gbps_per_gpu,
+        fabric,
+    )
+
+
+def device_hardware(
+    name: str, matmul_flops_per_s: float, memory_bytes: float, host_memory_bytes: float, cluster: ClusterSpec
+) -> Hardware:
+    """A GPU by its driver's name. The matmul rate of one device counts only if the catalogue does not list it."""
+    if listed := accelerator_of_device(name):
+        hardware = listed_hardware(catalogue(cluster.catalogue)[listed.name], cluster)
+    else:
+        peaks = dict.fromkeys(("fp32", "bf16"), matmul_flops_per_s) | {"fp8": 1.8 * matmul_flops_per_s}
+        bandwidth_gb_s = matmul_flops_per_s / _GPU_FLOPS_PER_BYTE / 1e9
+        accelerator = Accelerator(name, peaks, {}, memory_bytes / GIB, bandwidth_gb_s, assumed=("tdp_w",))
+        hardware = replace(listed_hardware(accelerator, cluster), kind="unlisted")
+    return replace(hardware, memory_bytes=memory_bytes, host_memory_bytes=host_memory_bytes)
+
+
+def cpu_hardware(matmul_flops_per_s: float, memory_bytes: float, threads: int, ranks_per_host: int = 64) -> Hardware:
+    """One machine, with the rate of all its threads. Its ranks share threads and memory."""
+    bandwidth_gb_s = matmul_flops_per_s / _CPU_FLOPS_PER_BYTE / 1e9
+    accelerator = Accelerator(
+        "cpu",
+        {"fp32": matmul_flops_per_s},
+        {},
+        memory_bytes / GIB,
+        bandwidth_gb_s,
+        scaleup_gb_s_per_direction=_LOOPBACK_GB_S,
+        host_link_gb_s_per_direction=bandwidth_gb_s / 2,
+        tdp_w=_CPU_WATTS_PER_THREAD * threads,
+        family="cpu",
+        assumed=("tdp_w",),
+    )
+    return Hardware(accelerator, "cpu", memory_bytes, memory_bytes, ranks_per_host, 10.0)
+
+
+def cpu_threads() -> int:
+    """As torch counts them: OMP_NUM_THREADS, or the cores that this process may use."""
+    import psutil
+
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
+        return int(asked)
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def _flops_per_thread() -> float:
+    """Nominal, so that one job on one machine gives one plan. A calibration replaces it."""
+    info = Path("/proc/cpuinfo")
+    flags = info.read_text() if info.is_file() else ""
+    return next(rate for flag, rate in _CPU_FLOPS_PER_THREAD.items() if flag in flags)
+
+
+def host_limit_bytes() -> int:
+    """A container sees the whole host's memory, but is killed at its own limit."""
+    import psutil
+
+    limits = (Path(name).read_text().strip() for name in _CGROUP_LIMIT_FILES if Path(name).is_file())
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit != "max")])

@@ -1,0 +1,129 @@
+"""A run's time under the names that the trainer books it to: within steps, and outside them."""
+
+import math
+from typing import NamedTuple
+
+from forerun.counts.variants import total_parameters
+from forerun.job.resolved import ResolvedJob
+from forerun.job.section import parse_seconds
+from forerun.plan.calibration import RunCalibration
+from forerun.plan.hardware import Hardware
+from forerun.plan.host import checkpoint_bytes
+from forerun.plan.timing import StepSeconds
+
+STEP_PHASES = ("data", "forward_backward", "communication", "offload", "optimizer")
+DELTA_BYTES = {"none": 4.0, "int8": 1.016, "int4": 0.516}  # a parameter, with its scales
+BYTES_PER_TOKEN = 4.0
+# BLOOM's 48 nodes wrote 2.3 TB in 40 s. The ceiling is assumed, and so are the rest.
+_NODE_STORAGE_GBPS, _MOST_STORAGE_GBPS = 8 * 2300 / 40 / 48, 8000.0
+SITE_LINK_GBPS = 10.0
+_START_SECONDS = {"cpu": 4.0, "gpu": 30.0}
+_COMPILE_SECONDS, _JOIN_SECONDS_PER_DOUBLING = 60.0, 3.0
+_INITIAL_VALUES_PER_S = 1e8
+_OUTER_STEP_PASSES = 30  # bytes of host memory traffic a parameter, besides the deltas
+_BOOKKEEPING_SECONDS = 1e-3  # a step's batch and log line, which a GPU does not wait for
+_FILE_SECONDS = 0.02
+
+
+class Saving(NamedTuple):
+    """Of one checkpoint."""
+
+    stall_seconds: float
+    write_seconds: float
+    every_seconds: float
+    midway: int  # how many come before the last
+
+
+def storage_gbps(job: ResolvedJob, hardware: Hardware) -> float:
+    nodes = math.ceil(
+        job.layout.ranks / (hardware.gpus_per_node if hardware.is_cpu else min(hardware.gpus_per_node, 8))
+    )
+    return job.cluster.storage_gbps or min(nodes * _NODE_STORAGE_GBPS, _MOST_STORAGE_GBPS)
+
+
+def step_items(job: ResolvedJob, hardware: Hardware, step: StepSeconds) -> dict[str, float]:
+    """With the reading of text, which every rank does for its own rows, and a GPU's host does ahead."""
+    train, layout = job.train, job.layout
+    size_bytes = train.global_batch * train.seq_len * (2 if job.shape.vocab <= 2**16 else 4) * layout.ranks / layout.dp
+    reading = 8e-9 * size_bytes / storage_gbps(job, hardware) + _BOOKKEEPING_SECONDS
+    return {"data": reading if hardware.is_cpu else max(0.0, reading - sum(step))} | step._asdict()
+
+
+def phase_of(item: str, job: ResolvedJob, hardware: Hardware) -> str:
+    # On a GPU, FSDP's collectives have streams of their own, and the wait for them is not told apart.
+    if item == "dp" and job.layout.shards > 1 and not hardware.is_cpu:
+        return "forward_backward"
+    if item in ("tp", "cp", "ep", "pp", "dp", "bubble", "jitter"):
+        return "communication"
+    return item if item in STEP_PHASES else "forward_backward"
+
+
+def saving(
+    job: ResolvedJob, hardware: Hardware, step_seconds: float, copies: bool, run: RunCalibration | None
+) -> Saving:
+    """`copies` says whether the host has room for a copy to write from, while training goes on."""
+    size_bytes, every = checkpoint_bytes(job), job.train.checkpoint_every
+    factor = run.factors.get("checkpoint", 1.0) if run else 1.0
+    write = factor * (_FILE_SECONDS + 8e-9 * size_bytes / storage_gbps(job, hardware))
+    rate = hardware.host_link_bytes_per_s if job.layout.offload == "none" else hardware.host_bytes_per_s / 2
+    copy = size_bytes / (1 if hardware.is_cpu else job.layout.ranks) / rate
+    steps_between = every if isinstance(every, int) else math.ceil(parse_seconds(every) / step_seconds)
+    return Saving(
+        min(copy, write) if copies else write,
+        write,
+        steps_between * step_seconds,
+        (job.train.steps - 1) // steps_between,
+    )
+
+
+def sync_seconds(job: ResolvedJob, hardware: Hardware) -> tuple[float, float]:
+    """Of one round: on the link to the store, and on the host."""
+    if job.diloco is None:
+        return 0.0, 0.0
+    parameters, workers = total_parameters(job.shape), job.diloco.workers
+    delta_bytes = DELTA_BYTES[job.diloco.compression] * parameters
+    link = 8e-9 * delta_bytes * workers / (job.cluster.site_link_gbps or SITE_LINK_GBPS)
+    host = parameters * (
+        (_OUTER_STEP_PASSES + 8 * workers) / hardware.host_bytes_per_s + 8 / hardware.host_link_bytes_per_s
+    )
+    return link + _FILE_SECONDS * (2 + workers), host
+
+
+def outside_steps(
+    job: ResolvedJob, hardware: Hardware, phases: dict[str, float], saves: Saving, run: RunCalibration | None
+) -> dict[str, float]:
+    """Seconds of the whole run. `phases` are those of a step."""
+    train, layout, parameters = job.train, job.layout, total_parameters(job.shape)
+    node_bytes_per_s = (
+        min(storage_gbps(job, hardware), _NODE_STORAGE_GBPS * 4) / 8e-9
+        if job.cluster.storage_gbps
+        else _NODE_STORAGE_GBPS / 8e-9
+    )
+    start_up = _START_SECONDS["cpu" if hardware.is_cpu else "gpu"] + _JOIN_SECONDS_PER_DOUBLING * math.log2(
+        layout.ranks
+    )
+    start_up += parameters / (layout.shards * layout.tp * layout.pp) / _INITIAL_VALUES_PER_S
+    compiles = not hardware.is_cpu if train.compile is None else train.compile
+
+    validated_bytes = min(train.validation_bytes, (run and run.held_out_bytes) or math.inf)
+    validated_rows = validated_bytes / (run.bytes_per_token if run else BYTES_PER_TOKEN) / train.seq_len
+    # A forward pass costs a third of a step's. Rows go through the stages of a pipeline one stage at a time.
+    row_seconds = phases["forward_backward"] / 3 / layout.rows_per_rank(train.global_batch) * layout.pp
+    validations = math.ceil(train.steps / train.validate_every) if train.validate_every else 1
+
+    sync = 0.0
+    if diloco := job.diloco:
+        link, host = sync_seconds(job, hardware)
+        hidden = diloco.inner_steps * sum(phases.values()) if diloco.fragments > 1 else 0.0
+        sync = math.ceil(train.steps / diloco.inner_steps) * (host + max(0.0, link - hidden))
+    seconds = {
+        "start_up": start_up,
+        "warm_up": _COMPILE_SECONDS * compiles,
+        "validation": validations * row_seconds * max(1.0, validated_rows / layout.dp),
+        "sync": sync,
+        "export": _FILE_SECONDS + 8 * parameters / node_bytes_per_s,
+    }
+    if run:
+        seconds = {phase: value * run.factors.get(phase, 1.0) for phase, value in seconds.items()} | run.fixed_seconds
+    stall = max(saves.stall_seconds, saves.write_seconds - saves.every_seconds)
+    return seconds | {"checkpoint": saves.midway * stall + saves.write_seconds}

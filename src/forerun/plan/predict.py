@@ -1,0 +1,164 @@
+"""The plan of one job on one kind of hardware."""
+
+import math
+from collections.abc import Iterator
+
+from forerun.counts.fp8 import mixed_peak
+from forerun.counts.variants import active_parameters, model_flops_per_token, total_parameters
+from forerun.job.errors import InputError
+from forerun.job.resolved import ResolvedJob
+from forerun.job.section import parse_seconds
+from forerun.plan import remarks
+from forerun.plan.basis import basis_of
+from forerun.plan.calibration import Calibration
+from forerun.plan.changes import smallest_change
+from forerun.plan.choose import NO_CALIBRATION, estimator_of
+from forerun.plan.energy import bill
+from forerun.plan.estimator import Estimator
+from forerun.plan.failures import GPU_HOURS_PER_FAILURE, RESTART_SECONDS, Hazard
+from forerun.plan.hardware import Hardware
+from forerun.plan.holdings import holdings_of, memory_fields
+from forerun.plan.phases import STEP_PHASES, Saving, outside_steps, phase_of, saving, step_items, sync_seconds
+from forerun.plan.records import Matmul, Plan, Range, Reliability
+from forerun.plan.shares import Product
+
+
+def predict(job: ResolvedJob, hardware: Hardware, calibration: Calibration | None = None, advise: bool = True) -> Plan:
+    """Without `advise`, a plan that does not fit names no change, which can take a search."""
+    calibration, train, layout = calibration or NO_CALIBRATION, job.train, job.layout
+    if train.precision == "fp8" and not train.fp8_emulate and not remarks.has_fp8(hardware):
+        name = hardware.accelerator.name
+        raise InputError(f'{name} has no FP8. Name another cluster.accelerator, or set train.precision = "auto".')
+    estimator, run = estimator_of(job, hardware, calibration), calibration.run_on(hardware)
+    given_hardware, hardware = hardware, estimator.hardware
+    sites = job.diloco.workers if job.diloco else 1
+    devices = math.ceil(layout.ranks / hardware.gpus_per_node) if hardware.is_cpu else layout.ranks
+
+    step = estimator.step(layout, train.micro_batch)
+    items, phases = step_items(job, hardware, step), dict.fromkeys(STEP_PHASES, 0.0)
+    for item in items:
+        phase = phase_of(item, job, hardware)
+        items[item] *= run.factors.get(phase, run.step_factor) if run else 1.0
+        phases[phase] += items[item]
+    step_seconds, step_tokens = sum(items.values()), train.global_batch * train.seq_len
+
+    holdings = holdings_of(job, estimator)
+    saves = saving(job, hardware, step_seconds, holdings.copies_checkpoints, run)
+    phase_seconds = {phase: seconds * train.steps for phase, seconds in phases.items()}
+    phase_seconds |= outside_steps(job, hardware, phases, saves, run)
+    phase_seconds["forward_backward"] += phase_seconds.pop("warm_up")
+    seconds = sum(phase_seconds.values())
+    reliability, wall_seconds = _reliability(job, devices, step_seconds, saves, seconds)
+    spent = bill(job.cluster, hardware.accelerator, sites * devices, wall_seconds)
+
+    basis, reasons, spread = basis_of(estimator.workload, hardware, layout, train.micro_batch, calibration)
+    untrainable, flops = remarks.why_untrainable(job, hardware), model_flops_per_token(job.shape, train.seq_len)
+    notes = [
+        *filter(None, [untrainable]),
+        *remarks.calibration_remarks(calibration, hardware),
+        *remarks.fp8_advice(job, estimator, sum(step)),
+        *remarks.limit_remarks(job, wall_seconds, spent.cost and spent.cost / sites),
+    ]
+    tokens, rate = sites * train.steps * step_tokens, step_tokens / step_seconds / devices
+    return Plan(
+        accelerator=hardware.accelerator.name,
+        gpus=sites * devices,
+        sites=sites,
+        layout=layout.model_dump(),
+        **train.model_dump(include={"micro_batch", "precision", "optimizer", "seq_len", "global_batch", "steps"}),
+        tokens=tokens,
+        params_total=total_parameters(job.shape),
+        params_active=active_parameters(job.shape),
+        flops_per_token=flops,
+        trainable=untrainable is None,
+        basis=basis,
+        basis_reasons=tuple(reasons),
+        smallest_change=smallest_change(job, given_hardware, calibration) if advise and not holdings.fits else None,
+        **memory_fields(job, estimator, holdings, saves.midway > 0, tokens),
+        tokens_per_s=rate * sites * devices,
+        tokens_per_s_per_gpu=rate,
+        mfu=_mfu(estimator, job, flops, rate),
+        step_seconds=step_seconds,
+        step_items=items,
+        step_phase_seconds=phases,
+        matmuls=tuple(_matmuls(estimator, job, items)),
+        sync_seconds=sum(sync_seconds(job, hardware)) * (run.factors.get("sync", 1.0) if run else 1.0),
+        phase_seconds=phase_seconds,
+        seconds=seconds,
+        reliability=reliability,
+        days=wall_seconds / 86400,
+        days_range=_range(wall_seconds / 86400, spread),
+        **(spent._asdict() | {"assumptions": (*spent.assumptions, *remarks.assumptions(job, hardware))}),
+        cost_range=None if spent.cost is None else _range(spent.cost, spread),
+        notes=tuple(notes),
+    )
+
+
+def _range(value: float, spread: float) -> Range:
+    return Range(low=value * math.exp(-spread), high=value * math.exp(spread))
+
+
+def _reliability(
+    job: ResolvedJob, devices: int, step_seconds: float, saves: Saving, seconds: float
+) -> tuple[Reliability, float]:
+    """Also the wall time with failures. Under DiLoCo a failure stops one site only."""
+    cluster, steps_seconds = job.cluster, job.train.steps * step_seconds
+    between = 3600 * (cluster.gpu_hours_per_failure or GPU_HOURS_PER_FAILURE) / devices
+    restart = parse_seconds(cluster.restart) if cluster.restart else RESTART_SECONDS
+    hazard = Hazard(between, restart, saves.stall_seconds, saves.write_seconds)
+    interval, best = min(saves.every_seconds, steps_seconds), min(hazard.best_interval(step_seconds), steps_seconds)
+    wall_seconds = seconds * hazard.stretch(interval)
+    stalls = [math.ceil(steps_seconds / each - 1 - 1e-9) * hazard.stall_at(each) for each in (interval, best)]
+    at_best = (seconds - stalls[0] + stalls[1]) * hazard.stretch(best)
+    return Reliability(
+        hours_between_failures=between / 3600,
+        failures=wall_seconds / between,
+        restart_seconds=restart,
+        checkpoint_every_seconds=saves.every_seconds,
+        checkpoint_stall_seconds=hazard.stall_at(saves.every_seconds),
+        checkpoint_write_seconds=saves.write_seconds,
+        useful_share=steps_seconds / wall_seconds,
+        best_checkpoint_every_seconds=best,
+        useful_share_at_best=steps_seconds / min(at_best, wall_seconds),
+    ), wall_seconds
+
+
+def _products(estimator: Estimator, job: ResolvedJob, dense: float, moe: float) -> Iterator[tuple[Product, float]]:
+    """With the number of blocks that have each."""
+    for kind, blocks in ((False, dense), (True, moe)):
+        if blocks:
+            yield from ((product, blocks) for product in estimator.products(kind, job.layout.tp, job.layout.ep))
+
+
+def _mfu(estimator: Estimator, job: ResolvedJob, flops_per_token: float, tokens_per_s: float) -> dict[str, float]:
+    shape, hardware = job.shape, estimator.hardware
+    peak, dense = hardware.peak(job.train.plain_precision), shape.moe.dense_layers if shape.moe else shape.layers
+    narrow = sum(
+        6 * blocks * product.outputs * product.inputs * job.layout.tp
+        for product, blocks in _products(estimator, job, dense, shape.layers - dense)
+        if product.precision == "fp8"
+    )
+    mfu = {"steps_only": tokens_per_s * flops_per_token / peak}
+    if narrow:
+        mfu["mixed_peak"] = (
+            tokens_per_s * flops_per_token / mixed_peak(peak, hardware.peak("fp8"), narrow / flops_per_token)
+        )
+    return mfu
+
+
+def _matmuls(estimator: Estimator, job: ResolvedJob, items: dict[str, float]) -> Iterator[Matmul]:
+    """Each precision's seconds, shared out by the arithmetic and the memory traffic of each shape."""
+    shape, layout, rates, stage = job.shape, job.layout, estimator.rates, estimator.slowest_stage(job.layout)
+    tokens = job.train.micro_batch * job.train.seq_len / layout.cp
+    costs: dict[tuple[str, int, int, int, str], float] = {}
+    head = Product("lm_head", shape.vocab / layout.tp, shape.hidden, 1, 1, job.train.plain_precision)
+    for product, blocks in [*_products(estimator, job, stage.dense, stage.moe), *([(head, 1)] * stage.last)]:
+        rows, (_, outputs, inputs, _, matrices, precision) = tokens * product.rows_per_token, product
+        traffic = estimator.constants.operand_passes * 6 * (rows * (outputs + inputs) + matrices * outputs * inputs)
+        cost = blocks * (6 * rows * outputs * inputs / rates.flops_per_s[precision] + traffic / rates.bytes_per_s)
+        key = product.name.removesuffix(".weight"), round(rows / matrices), round(inputs), round(outputs), precision
+        costs[key] = costs.get(key, 0.0) + cost
+    for (name, rows, inputs, outputs, precision), cost in costs.items():
+        alike = sum(other for key, other in costs.items() if key[4] == precision)
+        seconds = items["fp8_matmul" if precision == "fp8" else "matmul"] * cost / alike
+        yield Matmul(name=name, rows=rows, inputs=inputs, outputs=outputs, precision=precision, seconds=seconds)

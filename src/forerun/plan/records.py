@@ -1,0 +1,128 @@
+"""The plan, as `plan --json` prints it and as a run keeps it in plan.json."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+FORMAT_VERSION = 1
+
+Basis = Literal["calibrated", "checked against published runs", "extrapolated"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Range(Record):
+    """Holds the outcome 80% of the time."""
+
+    low: float
+    high: float
+
+
+class Matmul(Record):
+    """One weight's products in a step, forward and backward, on the slowest rank."""
+
+    name: str
+    rows: int
+    inputs: int
+    outputs: int
+    precision: str
+    seconds: float
+
+
+class Change(Record):
+    """Job keys, dotted as for `--set`, with their new values."""
+
+    settings: dict[str, int | str]
+    peak_mem_gib: float
+    tokens_per_s_per_gpu: float
+
+
+class Reliability(Record):
+    hours_between_failures: float
+    failures: float
+    restart_seconds: float
+    checkpoint_every_seconds: float
+    checkpoint_stall_seconds: float
+    checkpoint_write_seconds: float
+    useful_share: float  # of all the time, spent in steps that are kept
+    best_checkpoint_every_seconds: float
+    useful_share_at_best: float
+
+
+class Start(Record):
+    """A run that starts at this site and hour."""
+
+    site: str
+    time: str
+    carbon_t: float | None
+    electricity_cost: float | None
+
+
+class Starts(Record):
+    cleanest: Start | None
+    cheapest: Start | None
+    earliest: tuple[Start, ...]  # at each site
+    repeats: bool  # whether the hours had to be repeated to cover the run
+
+
+class Plan(Record):
+    format_version: int = FORMAT_VERSION
+    accelerator: str
+    gpus: int  # of all sites; 1 for a CPU
+    sites: int
+    layout: dict[str, Any]
+    micro_batch: int
+    precision: str
+    optimizer: str
+    seq_len: int
+    global_batch: int
+    steps: int
+    tokens: int
+    params_total: int
+    params_active: int
+    flops_per_token: float
+    trainable: bool
+    basis: Basis
+    basis_reasons: tuple[str, ...]
+
+    fits: bool
+    smallest_change: Change | None
+    peak_mem_gib: float  # of the fullest rank: torch's count on a GPU, the resident size on a CPU
+    usable_mem_gib: float
+    memory_gib: dict[str, float]
+    state_bytes: int  # masters, gradients and moments of that rank, wherever they lie
+    host_state_gib: float  # this and the next are of a node
+    host_mem_gib: float
+    host_limit_gib: float
+    host_memory_gib: dict[str, float]
+    host_peak_gib: dict[str, float]  # at load, train and save
+    pinned_gib: float
+    disk_gib: dict[str, float]
+
+    tokens_per_s: float  # in steps alone, as a run reports it, of all sites
+    tokens_per_s_per_gpu: float
+    mfu: dict[str, float]
+    step_seconds: float
+    step_items: dict[str, float]
+    step_phase_seconds: dict[str, float]
+    matmuls: tuple[Matmul, ...]
+    sync_seconds: float  # of one DiLoCo round, whether or not it is hidden
+    phase_seconds: dict[str, float]  # of the whole run, under the trainer's names
+    seconds: float  # their sum: the wall time if nothing fails
+
+    reliability: Reliability
+    days: float  # with failures
+    days_range: Range
+    gpu_hours: float
+    peak_mw: float
+    energy_mwh: float
+    cooling_mwh: float  # the part of that which PUE adds
+    pue: float
+    carbon_t: float
+    cost: float | None
+    cost_range: Range | None
+    starts: Starts | None = None
+    assumptions: tuple[str, ...]
+    notes: tuple[str, ...]

@@ -1,0 +1,59 @@
+"""What is trained, and by which kind of trainer: all that a step's cost depends on but hardware and layout."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from forerun.job.layout import Layout
+from forerun.job.resolved import ResolvedJob
+from forerun.job.shape import Shape
+
+# Published runs come from two kinds of trainer, which differ in what recompute redoes and in what they keep.
+Trainer = Literal["forerun", "megatron", "fsdp"]
+Precision = Literal["fp32", "bf16", "fp8", "fp4"]
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: Shape
+    seq_len: int
+    global_batch: int
+    precision: Precision
+    value_bytes: int = 2
+    optimizer: str = "adamw"
+    trainer: Trainer = "forerun"
+    fp8_min_width: int = 0
+    flash_attention: bool = True
+    sequence_parallel: bool = True
+    tuned: bool = False  # the accelerator maker's own stack: XLA, or Megatron with Transformer Engine
+    lean: bool = False  # 16-bit gradients and a fused loss, which others' runs turn to when memory is short
+
+    @classmethod
+    def of(cls, job: ResolvedJob) -> "Workload":
+        train = job.train
+        return cls(
+            job.shape,
+            train.seq_len,
+            train.global_batch,
+            train.plain_precision if train.fp8_emulate else train.precision,
+            train.value_bytes,
+            train.optimizer,
+            fp8_min_width=train.fp8_min_width,
+        )
+
+    @property
+    def own(self) -> bool:
+        return self.trainer == "forerun"
+
+    @property
+    def plain_precision(self) -> Precision:
+        return "fp32" if self.value_bytes == 4 else "bf16"
+
+    def micro_batches(self, layout: Layout, micro_batch: int) -> int:
+        if self.trainer == "forerun":
+            return layout.micro_batches(self.global_batch, micro_batch)
+        return math.ceil(layout.rows_per_rank(self.global_batch) / micro_batch)
+
+    def keeps_gathered(self, layout: Layout) -> bool:
+        """Whether sharded weights and whole gradients last the step. Other trainers' do under a pipeline."""
+        return layout.sharding == "zero1" or (layout.pp > 1 and self.trainer != "forerun")

@@ -1,0 +1,101 @@
+"""The plots of a plan, a search and a table of runs."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter
+
+from forerun.report import plan_view, units
+from forerun.report.page import COLOURS, new_plot, plot_text
+
+Json = dict[str, Any]
+
+_MOST_NAMES = 24
+_MARKERS = "os^D"
+
+
+def bars(items: dict[str, float], x_label: str, show: Callable[[float], str]) -> Axes:
+    shown = {plan_view.label(key): value for key, value in items.items() if value > 0.002 * sum(items.values())}
+    axes = new_plot(x_label, height_inches=0.8 + 0.26 * len(shown))
+    drawn = axes.barh(list(shown), list(shown.values()), color=COLOURS[0])
+    axes.bar_label(drawn, list(map(show, shown.values())), padding=3, fontsize=9)
+    axes.invert_yaxis()
+    axes.margins(x=0.2)
+    return axes
+
+
+def options_plot(result: Json, measure: str, y_label: str) -> Axes | None:
+    """Each option's finish against its cost or energy, with the range of its time."""
+    options = [option for option in result["options"] if option["fits"] and option[measure] is not None]
+    if len(options) < 2:
+        return None
+    axes, kinds = (
+        new_plot("days until done, with lead time", y_label, 3.8),
+        list(dict.fromkeys(o["accelerator"] for o in options)),
+    )
+    for number, option in enumerate(options, 1):
+        x, y, colour = (
+            option["done_in_days"],
+            option[measure],
+            COLOURS[kinds.index(option["accelerator"]) % len(COLOURS)],
+        )
+        ends = list(option["days_range"].values())
+        axes.plot(
+            [option["lead_days"] + end for end in ends],
+            [y * end / option["days"] for end in ends],
+            color=colour,
+            alpha=0.3,
+        )
+        axes.plot(x, y, "*" if number == 1 else "o", color=colour, markersize=13 if number == 1 else 6)
+        if number <= _MOST_NAMES:
+            axes.annotate(plot_text(option["name"][:30]), (x, y), (6, -3), textcoords="offset points", fontsize=7.5)
+    if result["deadline_days"]:
+        axes.axvline(result["deadline_days"], color="#555555", linestyle="--", linewidth=1, label="deadline")
+        axes.legend(frameon=False)
+    axes.set(xlim=(0, None), ylim=(0, None))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: units.compact(value)))
+    return axes
+
+
+def ranking_plot(result: Json) -> Axes:
+    axes = new_plot("memory of the fullest rank, GiB", "tokens/s a device", 3.8)
+    for number, plan in enumerate(result["ranking"], 1):
+        point = plan["peak_mem_gib"], plan["tokens_per_s_per_gpu"]
+        axes.plot(*point, "*" if number == 1 else "o", color=COLOURS[0], markersize=13 if number == 1 else 6)
+        axes.annotate(str(number), point, (6, 3), textcoords="offset points", fontsize=8)
+    axes.axvline(result["usable_mem_gib"], color="#555555", linestyle="--", linewidth=1, label="usable")
+    axes.legend(frameon=False)
+    return axes
+
+
+def scatter(rows: list[Json], key: str, unit: str) -> Axes | None:
+    """Predicted against measured, by source."""
+    by_source = defaultdict(list)
+    for row in rows:
+        if f"measured_{key}" in row:
+            by_source[row.get("source", "")].append((row[f"measured_{key}"], row[key]))
+    if not by_source:
+        return None
+    axes = new_plot(f"measured {unit}", f"predicted {unit}", 4.8)
+    for index, (source, points) in enumerate(by_source.items()):
+        colour, marker = COLOURS[index % len(COLOURS)], _MARKERS[index // len(COLOURS) % len(_MARKERS)]
+        measured, predicted = zip(*points, strict=True)
+        axes.scatter(
+            measured,
+            predicted,
+            s=12,
+            color=colour,
+            marker=marker,
+            alpha=0.7,
+            linewidths=0,
+            label=plot_text(source[:30]),
+        )
+    values = [value for points in by_source.values() for point in points for value in point]
+    ends = [min(values) / 1.5, max(values) * 1.5]
+    axes.plot(ends, ends, color="#555555", linewidth=0.8)
+    axes.set(xscale="log", yscale="log", xlim=ends, ylim=ends)
+    if 1 < len(by_source) <= _MOST_NAMES:
+        axes.legend(frameon=False, fontsize=8, markerscale=1.5)
+    return axes
