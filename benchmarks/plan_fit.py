@@ -133,9 +133,9 @@ class TimedRows:
 
 
 def spread_of(log_errors: np.ndarray, sources: np.ndarray) -> float:
-    """The absolute log error that 80% stay within, with a source weighing as the root of its rows."""
+    """The absolute log error that 80% stay within, with a large source weighing somewhat less than its rows."""
     order = np.argsort(np.abs(log_errors))
-    weights = np.sqrt(weights_by_source(sources))[order]
+    weights = weights_by_source(sources)[order] ** 0.25
     return float(np.abs(log_errors)[order][np.searchsorted(np.cumsum(weights), 0.8 * weights.sum())])
 
 

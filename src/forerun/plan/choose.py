@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from forerun.job.layout import Layout
@@ -48,7 +47,7 @@ def unset_keys(job: Job) -> frozenset[str]:
 
 def estimator_of(job: ResolvedJob, hardware: Hardware, calibration: Calibration, ranks: int | None = None) -> Estimator:
     hardware = calibration.applied_to(hardware)
-    workload = replace(Workload.of(job), tuned=hardware.compiles_steps)
+    workload = Workload.of(job)
     run = calibration.run_on(hardware)
     memory_factor = run.memory_factor if run else 1.0
     return Estimator(

@@ -1,6 +1,5 @@
 """Price layouts of one workload on one kind of hardware. What layouts have in common is worked out once."""
 
-import math
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from forerun.plan.hardware import GIB, Hardware
 from forerun.plan.kernels import Kernels, Rates, block_kernels, head_kernels, redone_passes
 from forerun.plan.memory import Activations, Footprint
 from forerun.plan.shares import Pipeline, Stage, Values
+from forerun.plan.stack import stack_of
 from forerun.plan.timing import NO_HOST_TRAFFIC, StepSeconds, Work, step_seconds
 from forerun.plan.traffic import DataTraffic, data_traffic, host_traffic
 from forerun.plan.workload import Workload
@@ -46,17 +46,19 @@ class Estimator:
         self.workload, self.hardware, self.ranks = workload, hardware, ranks
         self.constants = constants or (CPU if hardware.is_cpu else fitted().time)
         self.network, self.rates = hardware.network(ranks), Rates.of(hardware, ranks)
+        self.stack = stack_of(workload, hardware, ranks)
+        self._is_eager = workload.trainer == "megatron" and self.stack.composed > 0 and not hardware.is_recent
         if workload.own:
             self._footprint = partial(memory.own_footprint, workload, hardware.is_cpu, memory_factor)
             self.usable_bytes = _GPU_USABLE_SHARE * (hardware.memory_bytes - _GPU_RESERVED_BYTES)
         else:
             memory_constants = memory_constants or fitted().memory
-            self._footprint = partial(memory.other_footprint, workload, memory_constants)
+            self._footprint = partial(memory.other_footprint, workload, memory_constants, self._is_eager)
             self.usable_bytes = memory_constants.usable_share * hardware.memory_bytes
         if hardware.is_cpu:
             self.usable_bytes = hardware.memory_bytes / min(ranks, hardware.gpus_per_node)
-        traits = workload.tuned, workload.tuned or workload.own, not workload.flash_attention
-        self._device = hardware.power_ratio, *traits, math.log2(ranks), not hardware.compiles_steps, not hardware.is_cpu
+        # For each micro-batch, Forerun casts the masters, casts their gradients back, and adds those up.
+        self._copy_bytes = (12 if workload.value_bytes == 4 else 24) * workload.own
         self._splits: dict[tuple[object, ...], _Split] = {}
         self._units: dict[tuple[int, ...], tuple[Values, Values, Values]] = {}
         self._pipeline = cache(partial(shares.pipeline_of, workload))
@@ -118,7 +120,9 @@ class Estimator:
             micro_batch,
             count,
         )
-        return memory.other_footprint(self.workload, constants, layout, fullest.stage, fullest.values, *shared).total
+        return memory.other_footprint(
+            self.workload, constants, self._is_eager, layout, fullest.stage, fullest.values, *shared
+        ).total
 
     def work(self, layout: Layout, micro_batch: int) -> Work:
         workload, split, rates = self.workload, self._split(layout), self.rates
@@ -142,15 +146,17 @@ class Estimator:
         return Work(
             Kernels._make([dense * a + moe * b + last * c for a, b, c in units]),
             split.data,
+            self.stack,
             host,
             count,
             *redone_passes(workload, layout.recompute),
             0.0 if workload.trainer == "forerun" else 1 - 1 / cp,
+            tp > 1,
             split.pipeline.others / virtual,
             sends,
+            (values.common + values.experts) * self._copy_bytes / rates.bytes_per_s if host is NO_HOST_TRAFFIC else 0.0,
             (16 * values.held + 12 * values.held_muon) / rates.bytes_per_s,
             values.muon_flops / rates.flops_per_s[workload.plain_precision],
-            *self._device,
         )
 
     def step(self, layout: Layout, micro_batch: int) -> StepSeconds:

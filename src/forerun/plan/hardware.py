@@ -17,10 +17,11 @@ GIB = 2**30
 # jax-ml/scaling-book, roofline.md. The rest are assumptions.
 _ATTAINABLE = {"ampere": 0.87, "hopper": 0.80, "blackwell": 0.73, "tpu": 0.95, "volta": 0.85, "cdna": 0.55}
 _USUALLY_ATTAINABLE = 0.75
-_WATTS_PER_PEAK_TFLOPS = {"hopper": 700 / 989, "blackwell": 1200 / 2500}  # of the H100 SXM and the GB200
+_H100_JOULES_PER_FLOP = 700 / 989e12
 _NARROW_ATTAINABLE = {"fp8": 0.92, "fp4": 0.8}  # against the 16-bit share
 # Assumed shares of a link's rated speed that large transfers reach.
 _SCALEUP_EFFICIENCY, _NIC_EFFICIENCY, _HOST_LINK_EFFICIENCY = 0.8, 0.9, 0.75
+_NCCL_STEP_NS = 5e3  # assumed, for each step of a collective inside a node
 # Assumed of a device that is known by its matmul rate alone.
 _GPU_FLOPS_PER_BYTE, _CPU_FLOPS_PER_BYTE = 180, 5
 _CPU_FLOPS_PER_THREAD = {"avx512f": 125e9, "avx2": 60e9, "": 45e9}
@@ -65,9 +66,10 @@ class Hardware:
 
     @property
     def power_ratio(self) -> float:
-        """Recent GPUs throttle under sustained matmuls, so a part with a lower power limit is slower than its peak."""
-        usual = _WATTS_PER_PEAK_TFLOPS.get(self.accelerator.family)
-        return min(self.accelerator.tdp_w / (self.peak("bf16") / 1e12) / usual, 1.2) if usual else 1.0
+        """Recent GPUs throttle under sustained matmuls, so one with fewer watts for its peak reaches less of it."""
+        if self.accelerator.family not in ("hopper", "blackwell"):
+            return 1.0
+        return min(1.0, self.accelerator.tdp_w / self.peak("bf16") / _H100_JOULES_PER_FLOP)
 
     @property
     def domain_gpus(self) -> int:
@@ -110,7 +112,8 @@ class Hardware:
     def network(self, gpus: int) -> Network:
         links, fabric = self.links, self.fabric
         rated_gbps = (fabric and fabric.nvlink_gbps) or 8 * self.accelerator.scaleup_gb_s_per_direction
-        latency_ns = links.scaleup_latency_ns or (fabric and fabric.nvlink_latency_ns) or (1e5 if self.is_cpu else 1e3)
+        usual_ns = 1e5 if self.is_cpu else 1e3 if self.compiles_steps else _NCCL_STEP_NS
+        latency_ns = links.scaleup_latency_ns or (fabric and fabric.nvlink_latency_ns) or usual_ns
         domain = Domain(self.domain_gpus, links.scaleup_gbps or _SCALEUP_EFFICIENCY * rated_gbps, latency_ns)
         if fabric is None or gpus == 1:
             gbps = links.internode_gbps or _NIC_EFFICIENCY * self.internode_gbps

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from forerun.plan.constants import Constants
 from forerun.plan.kernels import Kernels
+from forerun.plan.stack import Stack
 from forerun.plan.timing import NO_HOST_TRAFFIC, Work, step_seconds
 from forerun.plan.traffic import DataTraffic
 
@@ -20,28 +21,36 @@ Floats = NDArray[np.float64]
 # Standard deviations of logarithms: of each constant about its prior, and of a source about the shared value.
 _SPREADS = {
     "slowdown": (1e-6, 0.07),
-    "matmul_efficiency": (0.1, 0.06),
+    "matmul_efficiency": (0.03, 0.06),
     "power_exponent": (0.5, 0.1),
     "fp8_efficiency": (0.15, 0.12),
     "fp4_efficiency": (0.2, 0.1),
     "attention_efficiency": (0.25, 0.3),
-    "bubble_factor": (0.15, 0.25),
-    "data_slowdown": (0.3, 0.4),
-    "early_sharding_slowdown": (1.0, 1.0),
-    "tuned_attention": (0.2, 0.1),
-    "tuned_fusion": (0.4, 0.1),
+    "ported_attention": (0.2, 0.1),
+    "pointwise_passes": (0.25, 0.4),
+    "composed_passes": (0.3, 0.2),
+    "logit_passes": (0.3, 0.4),
+    "tuned_fusion": (0.15, 0.1),
+    "tensor_exposed": (0.2, 0.4),
     "tuned_overlap": (0.5, 0.1),
+    "data_slowdown": (0.3, 0.4),
+    "idle_rails": (0.7, 0.5),
+    "early_sharding_slowdown": (1.0, 1.0),
+    "bubble_factor": (0.15, 0.25),
 }
 _PRIOR, _SOURCE = np.array([_SPREADS.get(name, (0.5, 0.4)) for name in Constants._fields]).T
+# In the shared fit, sources get less room than in a calibration, so that the constants explain their levels too.
+_SHARED_FIT_ROOM = 0.6
 _ROW_SPREAD = 0.05  # releases of one trainer differ by about as much
-_MOST_INDEPENDENT_ROWS = 40  # of a source
+_MOST_INDEPENDENT_ROWS = 20  # of a source
 _ITERATIONS = 25
 
 
 def stacked(works: Sequence[Work]) -> Work:
     """Many rows' work as arrays."""
-    kernels, data = (np.array([work[index] for work in works]).T for index in (0, 1))
-    return Work(Kernels(*kernels), DataTraffic(*data), NO_HOST_TRAFFIC, *np.array([work[3:] for work in works]).T)
+    kernels, data, stack = (np.array([work[index] for work in works]).T for index in range(3))
+    rest = np.array([work[4:] for work in works]).T
+    return Work(Kernels(*kernels), DataTraffic(*data), Stack(*stack), NO_HOST_TRAFFIC, *rest)
 
 
 def log_seconds(work: Work, log_constants: Floats) -> Floats:
@@ -50,16 +59,16 @@ def log_seconds(work: Work, log_constants: Floats) -> Floats:
 
 
 def fit_constants(work: Work, seconds: Floats, sources: Sequence[Any], prior: Constants) -> Constants:
-    return _solve(work, seconds, sources, prior, _PRIOR)[0]
+    return _solve(work, seconds, sources, prior, _PRIOR, _SHARED_FIT_ROOM * _SOURCE)[0]
 
 
 def calibrate_constants(work: Work, seconds: Floats, shared: Constants) -> Constants:
     """The constants of one more source."""
-    return _solve(work, seconds, [0] * len(seconds), shared, np.full_like(_PRIOR, 1e-6))[1][0]
+    return _solve(work, seconds, [0] * len(seconds), shared, np.full_like(_PRIOR, 1e-6), _SOURCE)[1][0]
 
 
 def _solve(
-    work: Work, seconds: Floats, sources: Sequence[Any], prior: Constants, prior_spreads: Floats
+    work: Work, seconds: Floats, sources: Sequence[Any], prior: Constants, prior_spreads: Floats, source_spreads: Floats
 ) -> tuple[Constants, list[Constants]]:
     """Damped Gauss-Newton on logarithms, reweighted so that a row far off pulls no harder than one a little off."""
     _, source_of_row, sizes = np.unique(sources, return_inverse=True, return_counts=True)
@@ -79,7 +88,7 @@ def _solve(
             rows = source_of_row == source
             weighted = slopes[rows].T * weights[rows]
             gram, pull = weighted @ slopes[rows], weighted @ wanted[rows]
-            inverse = np.linalg.inv(gram + np.diag(_SOURCE**-2.0))
+            inverse = np.linalg.inv(gram + np.diag(source_spreads**-2.0))
             matrix, right = matrix + gram - gram @ inverse @ gram, right + pull - gram @ inverse @ pull
             own.append((inverse, gram, pull))
         best = np.linalg.solve(matrix, right)

@@ -13,6 +13,7 @@ from forerun.plan.hardware import Hardware
 from forerun.plan.shares import Product, splits_experts_by_tp
 from forerun.plan.workload import Workload
 
+_WAVE_VALUES = 128 * 128 * 256  # outputs that a GPU computes at once: a tile on each of its multiprocessors
 _ATTENTION_TILE_KEYS = 64  # computed beyond the causal edge, for each query
 
 
@@ -23,6 +24,7 @@ class Kernels(NamedTuple):
     fp8_matmul: float = 0.0
     fp4_matmul: float = 0.0
     operands: float = 0.0
+    tails: float = 0.0  # one wave of tiles for each product
     casts: float = 0.0
     attention: float = 0.0
     scores: float = 0.0
@@ -44,12 +46,17 @@ class Rates(NamedTuple):
 
     flops_per_s: dict[str, float]
     bytes_per_s: float
+    wave_values: int
 
     @classmethod
     def of(cls, hardware: Hardware, ranks: int) -> "Rates":
         sharing = min(ranks, hardware.gpus_per_node) if hardware.is_cpu else 1
         flops_per_s = {kind: hardware.best_matmul(kind) / sharing for kind in ("fp32", "bf16", "fp8", "fp4")}
-        return cls(flops_per_s, hardware.accelerator.memory_bw_gb_s * 1e9 / sharing)
+        return cls(
+            flops_per_s,
+            hardware.accelerator.memory_bw_gb_s * 1e9 / sharing,
+            0 if hardware.is_cpu or hardware.compiles_steps else _WAVE_VALUES,
+        )
 
 
 def redone_passes(workload: Workload, recompute: Recompute) -> tuple[float, float]:
@@ -81,11 +88,13 @@ def block_kernels(
     shape, value_bytes, (tp, cp, ep) = workload.shape, workload.value_bytes, axes
     tokens = rows * workload.seq_len / cp
     seconds = dict.fromkeys(rates.flops_per_s, 0.0)
-    operand_bytes = cast_bytes = weights = flops = redone_flops = 0.0
+    tails = operand_bytes = cast_bytes = weights = flops = redone_flops = 0.0
     for name, outputs, inputs, rows_per_token, matrices, precision in products:
         own_flops = 6 * tokens * rows_per_token * outputs * inputs
         seconds[precision] += own_flops / rates.flops_per_s[precision]
         values = tokens * rows_per_token * (outputs + inputs) + matrices * outputs * inputs
+        depths = outputs + inputs + tokens * rows_per_token / matrices  # of the forward product and the two backward
+        tails += 2 * rates.wave_values * depths / rates.flops_per_s[precision]
         narrow = precision in ("fp8", "fp4")
         operand_bytes += 3 * values * (1.5 if narrow else value_bytes)
         cast_bytes += narrow * values * value_bytes
@@ -118,6 +127,7 @@ def block_kernels(
         fp8_matmul=seconds["fp8"],
         fp4_matmul=seconds["fp4"],
         operands=operand_bytes / rates.bytes_per_s,
+        tails=tails,
         casts=cast_bytes / rates.bytes_per_s,
         attention=attention if workload.flash_attention else 0.0,
         scores=0.0 if workload.flash_attention else keys * shape.heads / tp * seconds_per_value,
@@ -126,7 +136,7 @@ def block_kernels(
         accumulation=4 * weights / rates.bytes_per_s,
         flops=flops,
         redone_flops=redone_flops,
-        blocks=passes / 2,
+        blocks=passes / 2 * (1 + (tp > 1) + (cp > 1) / 2),  # collectives, and the copies around them
         expert_blocks=passes / 2 * waits,
         tensor=2 * passes * network.seconds("all_reduce", stream_bytes, tp),
         context=_context_seconds(workload, network, tokens, tp, cp, 3 if recompute == "full" else 2),
@@ -135,7 +145,7 @@ def block_kernels(
 
 
 def _context_seconds(workload: Workload, network: Network, tokens: float, tp: int, cp: int, passes: int) -> float:
-    """Forerun trades sequence for heads. Other trainers mostly pass keys and values round a ring."""
+    """Forerun trades sequence for heads. Other trainers pass keys and values round a ring, half hidden."""
     if cp == 1:
         return 0.0
     shape = workload.shape
@@ -145,7 +155,7 @@ def _context_seconds(workload: Workload, network: Network, tokens: float, tp: in
         return (
             passes * 4 * network.seconds("all_to_all", head_bytes * (shape.heads / tp + max(kv_heads, cp)) / 4, cp, tp)
         )
-    return (passes + 1) * network.seconds("all_gather", head_bytes * kv_heads * cp, cp, tp)
+    return (passes + 1) / 2 * network.seconds("all_gather", head_bytes * kv_heads * cp, cp, tp)
 
 
 def head_kernels(workload: Workload, rates: Rates, tp: int, tokens: float) -> Kernels:

@@ -14,6 +14,7 @@ from forerun.plan.workload import Workload
 # Python, torch and the rest, as a CPU run's resident size shows them. On a GPU: cuBLAS's and the compiler's workspaces.
 CPU_RUNTIME_BYTES, _GPU_WORKSPACE_BYTES = 0.42 * GIB, 0.25 * GIB
 _CPU_HEAP_SLACK = 1.25  # freed activations stay in the heap, and leave gaps
+_NARROW_ACTIVATION_SHARE = 0.65  # assumed, where the inputs of products are kept in FP8
 _BLOCKS_ON_DEVICE = 3  # while the others' activations are parked
 
 
@@ -131,6 +132,7 @@ def own_footprint(
 def other_footprint(
     workload: Workload,
     constants: MemoryConstants,
+    is_eager: bool,
     layout: Layout,
     stage: Stage,
     values: Values,
@@ -143,14 +145,18 @@ def other_footprint(
     tokens, under_way = micro_batch * workload.seq_len / layout.cp, in_flight(layout, stage.rank, micro_batches)
     block = moe if stage.moe else dense
     kept = under_way * (stage.dense * dense.kept + stage.moe * moe.kept) + block.whole - block.kept + block.passing
-    is_eager = workload.trainer == "megatron" and not workload.tuned and workload.flash_attention
     activations = tokens * kept * (constants.eager_activation_factor if is_eager else constants.activation_factor)
+    if workload.lean and workload.precision in ("fp8", "fp4"):
+        activations *= _NARROW_ACTIVATION_SHARE
     if not workload.flash_attention:
         layers = 1 + under_way * (stage.dense + stage.moe) * (layout.recompute == "none")
         activations += constants.score_bytes * tokens * workload.seq_len * shape.heads / layout.tp * layers
     fused = workload.lean or workload.trainer == "megatron"
     logit_bytes = constants.fused_logit_bytes if fused else constants.plain_logit_bytes
-    logits = stage.last * tokens * shape.vocab / layout.tp * logit_bytes
+    # An eager trainer gathers the logits of all tensor ranks, and takes the loss in FP32.
+    logits = (
+        stage.last * tokens * shape.vocab * (constants.gathered_logit_bytes if is_eager else logit_bytes / layout.tp)
+    )
 
     computed, held, gradient_bytes = values.common + values.experts, values.held, size if workload.lean else 4
     masters = 4 * held * (size < 4 or layout.shards > 1)

@@ -166,5 +166,4 @@ def with_settings(
     group = math.gcd(ranks, max(1, hardware.domain_gpus // layout.tp)) if sharding == "hybrid" else None
     layout = layout.model_copy(update={"sharding": sharding, "recompute": recompute, "shard_group": group})
     is_fsdp = sharding in ("full", "hybrid") or (sharding == "zero2" and layout.pp == 1)
-    tuned = hardware.compiles_steps or (hardware.is_recent and not is_fsdp)
-    return replace(described.workload, trainer="fsdp" if is_fsdp else "megatron", tuned=tuned, lean=lean), layout
+    return replace(described.workload, trainer="fsdp" if is_fsdp else "megatron", lean=lean), layout

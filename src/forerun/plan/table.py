@@ -37,17 +37,27 @@ class Settled(NamedTuple):
 
 def settle(described: Described, constants: MemoryConstants, calibration: Calibration = NO_CALIBRATION) -> Settled:
     """Whoever ran it took the usual settings, or else the next that fit."""
-    hardware = calibration.applied_to(described.hardware)
+    hardware, short_bytes = calibration.applied_to(described.hardware), 0.0
     for sharding, recompute, lean in _settings(described):
         workload, layout = with_settings(described, sharding, recompute, lean)
         estimator = Estimator(workload, hardware, layout.ranks, _PRIORS, constants)
         peaks = {size: estimator.footprint(layout, size).total for size in _micro_batches(described)}
         if fitting := [size for size, peak_bytes in peaks.items() if peak_bytes <= estimator.usable_bytes]:
             break
+        if recompute != "full":
+            short_bytes = min(peaks.values()) - estimator.usable_bytes
     micro_batch = min(fitting or [min(peaks)], key=lambda size: sum(estimator.step(layout, size)))
-    peak_bytes, fits = peaks[micro_batch], bool(fitting)
+    work, peak_bytes = estimator.work(layout, micro_batch), peaks[micro_batch]
+    if fitting and recompute == "full" and short_bytes:  # then only as many layers are recomputed as must be
+        work = _with_recomputed_share(work, short_bytes / (short_bytes + estimator.usable_bytes - peak_bytes))
+        peak_bytes = estimator.usable_bytes
     tokens = workload.global_batch * workload.seq_len / layout.ranks
-    return Settled(estimator.work(layout, micro_batch), workload, layout, micro_batch, tokens, peak_bytes / GIB, fits)
+    return Settled(work, workload, layout, micro_batch, tokens, peak_bytes / GIB, bool(fitting))
+
+
+def _with_recomputed_share(work: Work, share: float) -> Work:
+    kernels = work.kernels._replace(redone_flops=share * work.kernels.redone_flops)
+    return work._replace(kernels=kernels, redone_attention=share, redone_pointwise=share)
 
 
 def _settings(described: Described) -> Iterator[tuple[Sharding, Recompute, bool]]:

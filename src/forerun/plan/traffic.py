@@ -8,10 +8,13 @@ from forerun.plan.hardware import Hardware
 from forerun.plan.shares import Stage, Values, expert_copies, expert_shards
 from forerun.plan.workload import Workload
 
+_MOST_RAILS = 8
+
 
 class DataTraffic(NamedTuple):
     each: float  # micro-batch
     once: float  # a step
+    rails: float  # NICs of a node that sharding could use
     update: float  # Muon's matrices, on their way to the rank that takes them whole, and back
 
 
@@ -43,7 +46,9 @@ def data_traffic(workload: Workload, network: Network, layout: Layout, stage: St
         else:
             each += 2 * gather + scatter
     sharers, muon_bytes = layout.shards * layout.tp, values.held_muon * workload.value_bytes
-    return DataTraffic(each, once, 2 * network.seconds("all_to_all", muon_bytes, sharers) if muon_bytes else 0.0)
+    domain = network.domain.gpus
+    rails = max(1, min(domain, _MOST_RAILS) / layout.tp) if sharers > domain else 1
+    return DataTraffic(each, once, rails, 2 * network.seconds("all_to_all", muon_bytes, sharers) if muon_bytes else 0.0)
 
 
 def host_traffic(workload: Workload, hardware: Hardware, values: Values, parked_bytes: float) -> HostTraffic:

@@ -25,7 +25,6 @@ class Workload:
     fp8_min_width: int = 0
     flash_attention: bool = True
     sequence_parallel: bool = True
-    tuned: bool = False  # the accelerator maker's own stack: XLA, or Megatron with Transformer Engine
     lean: bool = False  # 16-bit gradients and a fused loss, which others' runs turn to when memory is short
 
     @classmethod

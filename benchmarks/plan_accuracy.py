@@ -1,0 +1,95 @@
+"""The planner's errors on the published runs, each source judged by constants that were fitted without it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.plan_fit import MemoryRows, TimedRows, spread_of
+from forerun.plan.constants import fitted
+from forerun.plan.published import Run
+from forerun.plan.table import settle
+
+BySource = dict[str, float]
+
+
+class Accuracy(NamedTuple):
+    """In percent."""
+
+    dense: BySource
+    moe: BySource
+    in_sample: BySource  # of all of a source's rows, under the constants that are shipped
+    calibrated: BySource
+    in_range: BySource
+    rows_in_range: float
+    memory: BySource
+    fits_right: BySource
+    layout_loss: BySource
+    timed: TimedRows
+    log_errors: np.ndarray
+
+
+def mean(by_source: BySource) -> float:
+    return float(np.mean(list(by_source.values())))
+
+
+def _by_source(values: np.ndarray, sources: np.ndarray) -> BySource:
+    return {str(source): 100 * float(values[sources == source].mean()) for source in dict.fromkeys(sources)}
+
+
+def measure(runs: Sequence[Run], draws: int = 20) -> Accuracy:
+    timed = TimedRows(runs, fitted().memory)
+    log_errors, constants = timed.left_out()
+    errors, sources, moe = np.abs(np.expm1(log_errors)), timed.sources, timed.moe
+    in_range = np.zeros(len(errors), dtype=bool)
+    for source in constants:  # the range, too, comes from the other sources alone
+        for kind in (False, True):
+            own, others = (sources == source) & (moe == kind), (sources != source) & (moe == kind)
+            in_range[own] = np.abs(log_errors[own]) <= spread_of(log_errors[others], sources[others])
+    calibrated = timed.calibrated(constants, draws)
+    memory, fits_right = _memory(runs)
+    return Accuracy(
+        dense=_by_source(errors[~moe], sources[~moe]),
+        moe=_by_source(errors[moe], sources[moe]),
+        in_sample=_by_source(np.abs(np.expm1(timed.log_errors(fitted().time, sources != ""))), sources),
+        calibrated={str(source): 100 * float(np.abs(np.expm1(own)).mean()) for source, own in calibrated.items()},
+        in_range=_by_source(in_range, sources),
+        rows_in_range=100 * float(in_range.mean()),
+        memory=memory,
+        fits_right=fits_right,
+        layout_loss=layout_losses(timed, log_errors),
+        timed=timed,
+        log_errors=log_errors,
+    )
+
+
+def _memory(runs: Sequence[Run]) -> tuple[BySource, BySource]:
+    """For the sources that give peaks or runs that did not fit."""
+    rows, errors, verdicts = MemoryRows.of(runs), {}, {}
+    for source in dict.fromkeys(run.source for run in runs if run.measured.peak_mem_gib or not run.measured.fits):
+        constants = rows.fit(source)
+        own = [(run.measured, settle(run.described, constants)) for run in runs if run.source == source]
+        if ratios := [
+            settled.peak_mem_gib / measured.peak_mem_gib for measured, settled in own if measured.peak_mem_gib
+        ]:
+            errors[source] = 100 * float(np.abs(np.array(ratios) - 1).mean())
+        else:
+            verdicts[source] = 100 * float(np.mean([settled.fits == measured.fits for measured, settled in own]))
+    return errors, verdicts
+
+
+def layout_losses(timed: TimedRows, log_errors: np.ndarray) -> BySource:
+    """Among the layouts measured for one model, batch and cluster. One that was run twice counts at its best."""
+    contests = defaultdict(lambda: defaultdict(list))
+    for row, (run, settled) in enumerate(zip(timed.runs, timed.settled, strict=True)):
+        workload, accelerator = run.described.workload, run.described.hardware.accelerator.name
+        job = workload.shape, workload.seq_len, workload.global_batch, workload.precision
+        contests[run.source, job, accelerator, settled.layout.ranks][settled.work].append(row)
+    predicted, losses = timed.seconds / np.exp(log_errors), defaultdict(list)
+    for (source, *_), layouts in contests.items():
+        if len(layouts) > 1:
+            ours = min(layouts.values(), key=lambda rows: predicted[rows[0]])
+            best = min(timed.seconds[rows].min() for rows in layouts.values())
+            losses[source].append(1 - best / timed.seconds[ours].min())
+    return {source: 100 * float(np.mean(own)) for source, own in losses.items()}
