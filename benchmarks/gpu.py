@@ -18,27 +18,39 @@ from benchmarks.contenders import Forerun, Remote, Transformers, job_of, random_
 from benchmarks.targets import Result, report
 from benchmarks.throughput import SAME_MATHEMATICS
 from forerun.counts import flops_per_token
+from forerun.job.load import validate_job
 from forerun.job.resolved import ResolvedJob
+from forerun.plan.calibration import Calibration
 from forerun.train.device import find_machine, find_peak
 from forerun.train.schedule import learning_rate
+from forerun.workflow.forecast import Forecaster
+from forerun.workflow.sizing import Text
 
 DENSE_1_3B = {"layers": 24, "hidden": 2048, "heads": 16, "kv_heads": 16, "ffn_hidden": 5504, "vocab": 50304}
 DENSE_1_3B |= {"tied": True, "qk_norm": False}
 MOE_3B = {"layers": 14, "hidden": 2048, "heads": 16, "kv_heads": 4, "vocab": 32768}
 MOE_3B |= {"moe": {"experts": 32, "top_k": 4, "expert_hidden": 1024}}
+DENSE_WIDE = {"layers": 8, "hidden": 4096, "heads": 32, "kv_heads": 8, "ffn_hidden": 14336, "vocab": 32768}
+# 6.4B parameters, whose state is 72 GiB.
+MOE_6B = {"layers": 24, "hidden": 2560, "heads": 20, "kv_heads": 4, "vocab": 32768}
+MOE_6B |= {"moe": {"experts": 22, "top_k": 4, "expert_hidden": 1280, "shared_hidden": 3840}}
 _TRAIN = {"steps": 1000, "seq_len": 2048, "precision": "bf16"}
 _TIME_LIMIT_SECONDS = 470
 _TIMED_STEPS = 2
 
 
 def tokens_per_s(kind: type, job: ResolvedJob, *arguments: Any) -> float:
+    return rate_and_peak(kind, job, *arguments)[0]
+
+
+def rate_and_peak(kind: type, job: ResolvedJob, *arguments: Any) -> tuple[float, int]:
     contender = Remote(kind, job, partial(random_rows, job), *arguments)
     try:
         contender.train(1)
         seconds = statistics.median(contender.train(1) for _ in range(_TIMED_STEPS))
         rate = job.train.global_batch * job.train.seq_len / seconds
         print(f"{kind.__name__}: {rate:,.0f} tokens/s, {contender.peak_bytes()[0] / 2**30:.1f} GiB", flush=True)
-        return rate
+        return rate, contender.peak_bytes()[0]
     finally:
         contender.close()
 
@@ -63,7 +75,52 @@ def moe(model: dict[str, Any], train: dict[str, Any]) -> list[Result]:
     return [Result("3B MoE: MFU in percent, causal", 100 * mfu, 40, detail=f"of {peak.description}")]
 
 
-BENCHMARKS = {"dense": partial(dense, DENSE_1_3B, _TRAIN), "moe": partial(moe, MOE_3B, _TRAIN)}
+def offload(large: dict[str, Any], fitting: dict[str, Any], train: dict[str, Any]) -> list[Result]:
+    """Against the same blocks in a model shallow enough to fit, by FLOP/s. The planner chooses the micro-batch."""
+
+    def flops_per_s(model: dict[str, Any], offload: str) -> float:
+        job = chosen_job(model, train, {"dp": 1, "offload": offload})
+        return tokens_per_s(Forerun, job) * flops_per_token(job.shape, job.train.seq_len)
+
+    cost = 1 - flops_per_s(large, "optimizer") / flops_per_s(fitting, "none")
+    return [Result("6B MoE: percent that offload costs", 100 * cost, 10, at_most=True)]
+
+
+def fp8(model: dict[str, Any], train: dict[str, Any], **fp8_keys: Any) -> list[Result]:
+    plain, narrow = (
+        tokens_per_s(Forerun, job_of(model, train | keys)) for keys in ({}, {"precision": "fp8"} | fp8_keys)
+    )
+    return [Result("Width 4,096: FP8 against BF16", narrow / plain, 1.25)]
+
+
+def planned(model: dict[str, Any], train: dict[str, Any]) -> list[Result]:
+    """The uncalibrated plan against the run, at the micro-batch that the planner chose."""
+    job = chosen_job(model, train, {"dp": 1})
+    plan, (rate, peak_bytes) = _forecaster().checked_plan(job), rate_and_peak(Forerun, job)
+    pairs = {"memory": (plan.peak_mem_gib, peak_bytes / 2**30, 10), "tokens/s": (plan.tokens_per_s, rate, 16)}
+    return [
+        Result(
+            f"Plan: percent off in {name}", 100 * abs(ours / found - 1), most, True, f"{ours:,.1f} against {found:,.1f}"
+        )
+        for name, (ours, found, most) in pairs.items()
+    ]
+
+
+def _forecaster() -> Forecaster:
+    return Forecaster(find_machine(), Text(10**12, 1), Calibration())
+
+
+def chosen_job(model: dict[str, Any], train: dict[str, Any], layout: dict[str, Any]) -> ResolvedJob:
+    return _forecaster().resolved(validate_job({"model": model, "train": train, "layout": layout}, "the benchmark"))
+
+
+BENCHMARKS = {
+    "dense": partial(dense, DENSE_1_3B, _TRAIN),
+    "moe": partial(moe, MOE_3B, _TRAIN),
+    "plan": partial(planned, DENSE_1_3B, _TRAIN | {"global_batch": 96}),
+    "fp8": partial(fp8, DENSE_WIDE, _TRAIN | {"global_batch": 64, "micro_batch": 8}),
+    "offload": partial(offload, MOE_6B, MOE_6B | {"layers": 8}, _TRAIN | {"global_batch": 256}),
+}
 
 
 def _run_part(name: str, seconds: float) -> int:

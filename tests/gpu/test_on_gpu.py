@@ -8,7 +8,9 @@ import torch
 from helpers import gradients, metrics_of, new_learner, tiny_job, uneven_batch
 
 from forerun import workflow
+from forerun.counts.memory import UPDATE_CHUNK_VALUES
 from forerun.train.batches import batches_on
+from forerun.train.device import find_machine
 from forerun.train.readings import Readings
 from forerun.train.sync import Step
 
@@ -58,6 +60,35 @@ def test_a_run_learns_meters_its_energy_and_resumes(job):
     assert summary["energy_source"].startswith("NVML")
     assert 10 < summary["energy_joules"] / summary["seconds"] < 1500
     assert workflow.evaluate("run", ["run/validation.jsonl"])["loss"] == pytest.approx(summary["val_loss"], rel=1e-2)
+
+
+@pytest.mark.parametrize("update", ["auto", "device", "host"])
+@pytest.mark.parametrize("offload", ["optimizer", "all"])
+def test_offload_through_real_streams_follows_no_offload(monkeypatch, offload, update):
+    monkeypatch.setitem(UPDATE_CHUNK_VALUES, "cuda", 2**15)
+    monkeypatch.setattr("forerun.parallel.offload._MOST_LEAVING_BYTES", 2**16)
+    learners = []
+    for layout in ({}, {"offload": offload, "offload_update": update}):
+        job = tiny_job(MOE, layout, precision="fp32", compile=False, lr=1e-3, embedding_lr_factor=1, **BATCH)
+        learners.append(learner := new_learner(job, GPU))
+        for batch in map(batches_on(GPU, lambda step, job=job: uneven_batch(job, step), 1), range(5)):
+            learner.updater.update(1e-3, batch, learner.stepper.forward_backward(batch))
+    plain, offloaded = (torch.cat([piece.resident.flatten() for piece in one.model.pieces]) for one in learners)
+    assert (plain - offloaded).abs().quantile(0.9999) < 1e-5
+    assert all(piece.value.is_pinned() for piece in learners[1].model.pieces)
+
+
+@pytest.mark.skipif(not find_machine().has_fp8, reason="needs FP8 units")
+def test_fp8_with_offload_compiles_and_matches_its_control(job):
+    settings = [f"model.{key}={value}" for key, value in DENSE.items()]
+    settings += [f"train.{key}={value}" for key, value in BATCH.items()]
+    settings += ["layout.dp=1", "train.document_mask=false", "train.steps=100", "train.checkpoint_every=100"]
+    control = workflow.train(job, "control", [*settings, "train.precision=bf16"])
+    narrow = workflow.train(
+        job, "fp8", [*settings, "train.precision=fp8", "train.fp8_min_width=128", "layout.offload=all"]
+    )
+    assert narrow["val_loss"] == pytest.approx(control["val_loss"], rel=0.01)
+    assert narrow["mfu"]["mixed_peak"] < narrow["mfu"]["steps_only"]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

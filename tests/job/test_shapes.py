@@ -6,11 +6,11 @@ from helpers import EXPERTS, VARIANTS, tiny_shape
 from forerun.counts import params_active, params_total
 from forerun.job.errors import InputError
 from forerun.job.hf_config import config_of, family_of, shape_of
-from forerun.job.like import presets, published_shape, spell_out
+from forerun.job.like import published_shape, spell_out
 from forerun.job.schema import ModelSpec
 from forerun.job.shape import complete_shape
 
-PUBLISHED = sorted(presets().keys() - {"gh200-21b"})
+PUBLISHED = ["llama-3.1-8b", "mixtral-8x7b", "qwen3-0.6b", "qwen3-30b-a3b", "qwen3-8b", "smollm2-135m"]
 
 
 def like(name, **changes):

@@ -13,10 +13,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forerun import workflow
 from forerun.data import Tokenizer
+from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.layout import Devices
 from forerun.job.load import load_job, validate_job
 from forerun.job.machine import Machine
+from forerun.plan.calibration import Calibration
+from forerun.plan.hardware import hardware_of
 from forerun.workflow import InputError, RunFailedError
+from forerun.workflow.choosing import planned_job
 from forerun.workflow.sizing import Text, resolve
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -124,7 +128,8 @@ def test_choices_grow_with_the_text_the_time_and_the_machine():
 def test_more_gpus_fill_the_same_hours_with_more_work_and_no_odd_batch_is_taken_row_by_row():
     def resolved(gpus, **job):
         machine = Machine("cuda", "H100", 16, 78 * 2**30, True, Devices(gpus, gpus, "GPUs"))
-        return resolve(validate_job(job, ""), Text(10**12, 32768), machine, 3e14)
+        hardware = hardware_of(ClusterSpec(accelerator="H100-SXM"))
+        return planned_job(validate_job(job, ""), Text(10**12, 32768), machine, hardware, Calibration(), 3e14)
 
     one, eight = (resolved(gpus, model={"hidden": 1024}, train={"max_hours": 8}).train for gpus in (1, 8))
     assert eight.steps * eight.global_batch == pytest.approx(8 * one.steps * one.global_batch, rel=0.01)

@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 from forerun import workflow
-from forerun.cli import fabric, plan
-from forerun.cli.results import describe_prepared, describe_run, describe_score
-from forerun.cli.shell import AsJson, Model, Overrides, command_group, print_path, print_result, working
+from forerun.cli import fabric, plan, release
+from forerun.cli.results import describe_prepared, describe_rehearsal, describe_run, describe_score
+from forerun.cli.shell import AsJson, Calibrations, Model, Overrides, command_group, print_path, print_result, working
 
 app = command_group()
 app.add_typer(plan.app)
+app.add_typer(release.app)
 app.add_typer(fabric.app, name="fabric")
 
 
@@ -34,7 +35,7 @@ def forerun(
 @app.command()
 def init(
     template: Annotated[
-        str, typer.Argument(help="dense, moe, gh200, gh200-small, fabric-131k, or slurm for a batch script.")
+        str, typer.Argument(help="dense, moe, gh200, gh200-small, cluster, fabric-131k, or slurm for a batch script.")
     ] = "dense",
     out: Annotated[Path | None, typer.Option(help="Default: job.toml, or train.sbatch.")] = None,
     as_json: AsJson = False,
@@ -51,14 +52,35 @@ def train(
         Path | None, typer.Argument(help="A job file, or a run folder. Default: the built-in example.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/ and the job's name.")] = None,
+    calibration: Calibrations = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Prepare the text, train, and report. Run it again to resume."""
+    """Prepare the text, plan, train, and report. Run it again to resume."""
     with working() as listener:
-        summary = workflow.train(job, out, overrides or (), listener)
+        summary = workflow.train(job, out, overrides or (), listener, calibration or ())
     if summary:
         print_result(summary, as_json, describe_run)
+
+
+@app.command()
+def rehearse(
+    job: Annotated[Path, typer.Argument(help="A job file.")],
+    out: Annotated[Path | None, typer.Option(help="The slice's folder. Default: runs/JOB-rehearsal.")] = None,
+    steps: Annotated[int | None, typer.Option(help="Default: a tenth of the job, from 15 s to 5 min.")] = None,
+    compare: Annotated[
+        list[str] | None,
+        typer.Option(metavar="'SECTION.KEY=VALUE ...'", help="Also rehearse this variant, side by side. Repeatable."),
+    ] = None,
+    calibration: Calibrations = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a slice of the job on this machine, and correct its time and cost by what was measured."""
+    with working() as listener:
+        result = workflow.rehearse(job, out, overrides or (), listener, calibration or (), steps, compare or ())
+    if result:
+        print_result(result, as_json, describe_rehearsal)
 
 
 @app.command()
@@ -116,11 +138,3 @@ def evaluate(
     with working() as listener:
         score = workflow.evaluate(model, [*text, *(more_text or ())], overrides or (), listener)
     print_result(score, as_json, describe_score)
-
-
-@app.command()
-def export(model: Model, out: Annotated[Path, typer.Option(help="A new folder.")], as_json: AsJson = False) -> None:
-    """Write a Hugging Face folder, from an unfinished run's last checkpoint too."""
-    with working() as listener:
-        path = workflow.export(model, out, listener)
-    print_path(path, as_json)

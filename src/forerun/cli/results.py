@@ -1,11 +1,14 @@
 """What the commands print when they are done."""
 
+import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from forerun.cli.shell import aligned
 from forerun.report import units
 from forerun.report.units import describe_straggler
-from forerun.report.wording import describe_diloco, describe_mixed_mfu, describe_offload
+from forerun.report.wording import describe_diloco, describe_mixed_mfu, describe_offload, describe_prediction
 
 
 def describe_run(summary: dict[str, Any]) -> str:
@@ -25,6 +28,7 @@ def describe_run(summary: dict[str, Any]) -> str:
         **({"Offload": describe_offload(summary)} if summary["offload"] else {}),
         **({"DiLoCo": describe_diloco(summary)} if summary["diloco"] else {}),
         **({"Straggler": describe_straggler(summary["straggler"])} if summary["straggler"] else {}),
+        **({"Plan": describe_prediction(summary["prediction"])} if summary["prediction"] else {}),
         "Energy": units.energy(summary["energy_joules"]),
         **({"Cost": units.cost(summary["cost"])} if summary["cost"] is not None else {}),
         "Model": run / "model",
@@ -34,6 +38,32 @@ def describe_run(summary: dict[str, Any]) -> str:
     if sample := summary["sample"]:
         lines = ["Sample", *(f"  | {line}" for line in (sample["prompt"] + sample["text"]).splitlines()), "", *lines]
     return "\n".join(["", *lines])
+
+
+_REHEARSED: dict[str, Callable[[dict[str, Any]], str]] = {
+    "Slice": lambda r: f"{r['steps']:,} steps",
+    "Tokens/s": lambda r: f"{r['tokens_per_s']:,.0f}",
+    "Peak memory": lambda r: units.size(r["peak_memory_bytes"]),
+    "A checkpoint": lambda r: units.duration(r["checkpoint_seconds"]),
+    "A DiLoCo sync": lambda r: units.duration(r["sync_seconds"]) if r["sync_seconds"] else "",
+    "Validation loss": lambda r: f"{r['val_loss']:.4f}",
+    "Whole job": lambda r: f"{r['predicted_steps']:,} steps",
+    "  time": lambda r: units.duration(r["predicted_seconds"]),
+    "  likely range": lambda r: " to ".join(map(units.duration, r["predicted_seconds_range"])),
+    "  before rehearsing": lambda r: units.duration(r["predicted_seconds_before"]),
+    "  cost": lambda r: units.cost(r["predicted_cost"]),
+}
+
+
+def describe_rehearsal(result: dict[str, Any]) -> str:
+    variants = result.get("variants", [result])
+    ran = [variant for variant in variants if "error" not in variant]
+    rows = [["", *(variant["name"] for variant in ran)]] if "variants" in result else []
+    rows += [[label, *cells] for label, show in _REHEARSED.items() if any(cells := list(map(show, ran)))]
+    lines = ["", *aligned(rows), ""]
+    lines += [f"{variant['name']} did not run: {variant['error']}" for variant in variants if "error" in variant]
+    lines += [*result["plan"]["notes"], f"Give `plan` or `train` this: --calibration {shlex.quote(result['run'])}"]
+    return "\n".join([*lines, f"Report: {result.get('comparison') or Path(result['run'], 'report.html')}"])
 
 
 def describe_prepared(summary: dict[str, Any]) -> str:

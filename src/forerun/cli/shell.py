@@ -18,6 +18,10 @@ Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="SECTION.KEY=VALUE", help="Override a job key. Repeatable.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value on standard output, and nothing else.")]
+Calibrations = Annotated[
+    list[Path] | None,
+    typer.Option(help="A run folder, calibration.json, nccl-tests output or a CSV file of runs. Repeatable."),
+]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, a Hugging Face folder or a hub id.")]
 
 
@@ -45,6 +49,13 @@ def working() -> Iterator[workflow.Listener]:
 
 def print_result(result: Result, as_json: bool, describe: Callable[[Result], str]) -> None:
     typer.echo(json.dumps(result, indent=2) if as_json else printable(describe(result)))
+
+
+def aligned(rows: list[list[str]], indent: str = "") -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        indent + "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
+    ]
 
 
 def print_path(path: Path, as_json: bool) -> None:

@@ -1,7 +1,10 @@
 """Which layers each pipeline stage runs."""
 
 from functools import lru_cache
-from itertools import accumulate
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
 
 from forerun.counts.flops import layer_flops_per_token
 from forerun.job.shape import Shape
@@ -15,20 +18,26 @@ def stage_layers(shape: Shape, stages: int, seq_len: int) -> tuple[range, ...]:
     """The split with the least sum of squared stage costs, which evens them out. The last may be the head alone."""
     if stages == 1:
         return (range(shape.layers),)
+    before = _costs_before(shape, seq_len)
+    spans = before[None, :] - before[:, None]
+    squares = np.where(spans > 0, spans**2, np.inf)
+    # For each count of leading layers: the best score over the stages so far, and where the last of them starts.
+    best, starts = squares[0], []
+    for _ in range(stages - 1):
+        scores = best[:, None] + squares
+        starts.append(scores.argmin(0))
+        best = scores.min(0)
+    ends = [len(before) - 1]
+    for start in reversed(starts):
+        ends.insert(0, int(start[ends[0]]))
+    return tuple(range(start, min(end, shape.layers)) for start, end in pairwise([0, *ends]))
+
+
+@lru_cache(maxsize=16)
+def _costs_before(shape: Shape, seq_len: int) -> NDArray[np.float64]:
     head = 6.0 * shape.vocab * shape.hidden
-    costs = [*(layer_flops_per_token(shape, layer, seq_len) for layer in range(shape.layers)), head]
+    kinds = [(shape.window_of(layer), shape.moe_of(layer) is None) for layer in range(shape.layers)]
+    cost_of = {kind: layer_flops_per_token(shape, kinds.index(kind), seq_len) for kind in set(kinds)}
+    costs = [*(cost_of[kind] for kind in kinds), head]
     costs[0] += _EMBEDDING_COST_IN_HEADS * head
-    before = [0.0, *accumulate(costs)]
-    # For each count of leading layers: the best split of them into the stages so far, as (score, ends).
-    best: dict[int, tuple[float, tuple[int, ...]]] = {0: (0.0, (0,))}
-    for stage in range(stages):
-        best = {
-            end: min(
-                (score + (before[end] - before[start]) ** 2, (*ends, end))
-                for start, (score, ends) in best.items()
-                if start < end
-            )
-            for end in range(stage + 1, len(costs) + 1)
-        }
-    ends = best[len(costs)][1]
-    return tuple(range(ends[stage], min(ends[stage + 1], shape.layers)) for stage in range(stages))
+    return np.cumsum([0.0, *costs])

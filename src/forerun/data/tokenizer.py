@@ -110,6 +110,31 @@ class Tokenizer:
             write_atomically(folder / name, text)
 
     @cached_property
+    def chat_template(self) -> str | None:
+        files = self._carried_files
+        stored = json.loads(files["chat_template.json"]) if "chat_template.json" in files else self._config
+        template = files.get("chat_template.jinja") or stored.get("chat_template")
+        if isinstance(template, list):
+            template = next((one["template"] for one in template if one["name"] == "default"), None)
+        return template or None
+
+    def with_chat_template(self, template: str) -> Self:
+        return type(self)(self._backend, self._config, self._carried_files | {"chat_template.jinja": template})
+
+    def named_tokens(self) -> dict[str, str]:
+        """As a chat template knows them."""
+        named = {key: _token_text(token) for key, token in self._config.items() if key.endswith("_token")}
+        return {key: text for key, text in named.items() if text and not key.startswith("add_")}
+
+    def special_tokens(self) -> dict[str, int]:
+        added = self._backend.get_added_tokens_decoder().items()
+        return {token.content: number for number, token in added if token.special} | {self._end_token: self.end_id}
+
+    def encode_rendered(self, texts: list[str]) -> list[tokenizers.Encoding]:
+        """Special tokens are recognised, and none is added."""
+        return list(self._backend.encode_batch(texts, add_special_tokens=False))
+
+    @cached_property
     def fingerprint(self) -> str:
         """Of what decides a text's ids, leaving out what only differs between versions of the file's format."""
         content = json.loads(self._json)

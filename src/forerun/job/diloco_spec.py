@@ -25,7 +25,7 @@ class DilocoSpec(Section):
     patience: Time = "30 min"
     compression: Compression = "int8"
     outer_lr: Annotated[float, Field(gt=0, le=10)] = 1.0
-    outer_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.5
+    outer_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.3
     snapshot_every: Count | None = None
 
     @field_validator("store")

@@ -116,6 +116,8 @@ def _anchor_paths(table: Table, base: Path) -> Table:
     if isinstance(table.get("search"), dict) and isinstance(options := table["search"].get("options"), list):
         options = [anchor_cluster_paths(option, base) if isinstance(option, dict) else option for option in options]
         anchored["search"] = table["search"] | {"options": options}
+    if isinstance(table.get("train"), dict) and (teacher := table["train"].get("teacher")) and isinstance(teacher, str):
+        anchored["train"] = table["train"] | {"teacher": anchor_model_name(teacher, base)}
     if isinstance(table.get("diloco"), dict):
         anchored["diloco"] = anchor_store(table["diloco"], base)
     if isinstance(table.get("traffic"), dict) and isinstance(flows := table["traffic"].get("flows"), str):

@@ -1,6 +1,6 @@
 """What is known of the machine that a job is about to run on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pydantic import BaseModel
@@ -36,3 +36,8 @@ class Machine:
     devices: Devices = CPU_PROCESSES
     has_fp8: bool = False
     free_host_bytes: int = 2**63
+
+    def with_gpus(self, most: int | None) -> "Machine":
+        if self.devices.kind != "GPUs" or not most or most >= self.devices.count:
+            return self
+        return replace(self, devices=Devices(most, most, "GPUs"))

@@ -110,6 +110,9 @@ class TrainSpec(Section):
     max_hours: Hours | None = None
     max_cost: NonNegativeFloat | None = None
     tensorboard: bool = False
+    mlflow: bool | str = False
+    teacher: str | None = None
+    teacher_weight: Fraction = 0.75
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

@@ -10,7 +10,7 @@ from forerun.report import units
 from forerun.report.page import COLOURS, write_page
 from forerun.report.run_plots import run_plots
 from forerun.report.run_view import RunView, view_of
-from forerun.report.wording import describe_diloco, describe_mixed_mfu, describe_offload
+from forerun.report.wording import describe_diloco, describe_mixed_mfu, describe_offload, prediction_rows
 from forerun.runs.figures import MFU_CONVENTIONS
 from forerun.runs.folder import RunFolder
 
@@ -73,6 +73,7 @@ def write_run_page(folders: list[RunFolder], path: Path) -> None:
         conventions={
             name: text for name, text in MFU_CONVENTIONS.items() if any(name in run.figures["mfu"] for run in runs)
         },
+        prediction_rows=prediction_rows,
         most_rounds=_MOST_LISTED_ROUNDS,
     )
 

@@ -1,8 +1,9 @@
 """A run's figures as sentences, for the terminal and the page alike."""
 
+from collections.abc import Callable
 from typing import Any
 
-from forerun.report.units import duration, flops, size
+from forerun.report.units import cost, duration, flops, size
 
 
 def describe_mixed_mfu(figures: dict[str, Any]) -> str:
@@ -20,6 +21,40 @@ def describe_offload(figures: dict[str, Any]) -> str:
         f"computing stood still for {duration(offload['exposed_seconds'])}; "
         f"the host updated {offload['share_updated_on_host']:.0%} of the weights"
     )
+
+
+def describe_prediction(prediction: dict[str, Any]) -> str:
+    figures = {"time": "seconds", "tokens/s": "tokens_per_s", "memory": "peak_memory_bytes"}
+    errors = [
+        f"{name} {error:+.0%}" for name, key in figures.items() if (error := prediction[key]["error"]) is not None
+    ]
+    changed = "" if prediction["as_planned"] else "; the layout or precision has changed since"
+    return f"{prediction['basis']}; against what was measured: {', '.join(errors)}{changed}"
+
+
+def prediction_rows(prediction: dict[str, Any]) -> dict[str, list[tuple[str, str, str, str]]]:
+    """By heading: label, predicted, measured and error."""
+
+    def row(label: str, scored: dict[str, float | None], show: Callable[[float], str]) -> tuple[str, str, str, str]:
+        predicted, measured = (
+            "" if (value := scored[key]) is None else show(value) for key in ("predicted", "measured")
+        )
+        error = "" if scored["error"] is None else f"{scored['error']:+.0%}"
+        return label.replace("_", " "), predicted, measured, error
+
+    def brief(seconds: float) -> str:
+        return f"{1000 * seconds:,.1f} ms" if seconds < 1 else duration(seconds)
+
+    whole = [
+        row("time", prediction["seconds"], duration),
+        row("tokens/s", prediction["tokens_per_s"], "{:,.0f}".format),
+        row("peak memory", prediction["peak_memory_bytes"], size),
+    ]
+    return {
+        "The run": whole + ([row("cost", prediction["cost"], cost)] if prediction["cost"]["predicted"] else []),
+        "A step": [row(phase, scored, brief) for phase, scored in prediction["step_phase_seconds"].items()],
+        "Outside steps": [row(phase, scored, brief) for phase, scored in prediction["phase_seconds"].items()],
+    }
 
 
 def describe_diloco(figures: dict[str, Any]) -> str:

@@ -8,6 +8,7 @@ from forerun.counts import FLOP_FORMULA
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import Ledger, RankFigures
 from forerun.runs.metrics import read_steps
+from forerun.runs.prediction import scored_prediction
 from forerun.runs.rounds import read_rounds, round_figures
 
 _STRAGGLER_RATIO, _STRAGGLER_MIN_SECONDS = 1.2, 0.5
@@ -25,6 +26,7 @@ def run_figures(run: RunFolder) -> dict[str, Any]:
     ledger = Ledger.of(run)
     every: Counter[str] = Counter()
     warm: Counter[str] = Counter()
+    warm_phases: Counter[str] = Counter()
     last, skipped_steps = None, []
     for record in read_steps(run.metrics_file):
         peak = ledger.attempts[record.attempt].peak
@@ -38,7 +40,8 @@ def run_figures(run: RunFolder) -> dict[str, Any]:
         }
         every.update(amounts)
         if last is not None and last.attempt == record.attempt:
-            warm.update(amounts)
+            warm.update(amounts | {"steps": 1})
+            warm_phases.update(record.phase_seconds)
         if record.skipped:
             skipped_steps.append(record.step)
         last = record
@@ -59,7 +62,8 @@ def run_figures(run: RunFolder) -> dict[str, Any]:
         figures["mfu"]["with_sync"] = figures["mfu"]["steps_only"] * training_share
         figures["steps"] = max(figures["steps"], rounds[-1].step)
         figures["tokens"] = max(figures["tokens"], rounds[-1].tokens)
-    return figures
+    step_phases = {phase: seconds / warm["steps"] for phase, seconds in warm_phases.items()}
+    return figures | {"prediction": scored_prediction(run, figures, step_phases)}
 
 
 def _ratio(amount: float, per: float) -> float:

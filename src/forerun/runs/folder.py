@@ -29,6 +29,7 @@ class Identity(BaseModel):
     tokenizer_fingerprint: str | None = None
     weights_fingerprint: str | None = None
     exported_step: int | None = None
+    rehearsal: bool = False
     job: Table = {}  # job.toml may have been edited since
 
 
@@ -49,6 +50,7 @@ class RunFolder:
         self.path = path
         self.identity_file = path / "run.json"
         self.job_file = path / "job.toml"
+        self.plan_file = path / "plan.json"
         self.metrics_file = path / "metrics.jsonl"
         self.ledger_file = path / "ledger.json"
         self.rounds_file = path / "rounds.jsonl"
@@ -61,6 +63,11 @@ class RunFolder:
         self.model = path / "model"
         self.diloco_scratch = path / ".diloco"
         self.tensorboard = path / "tensorboard"
+
+    def results(self) -> list[Path]:
+        """All that training wrote, but for the prepared text."""
+        records = (self.plan_file, self.metrics_file, self.ledger_file, self.rounds_file, self.summary_file)
+        return [*records, self.report_file, self.checkpoints, self.model, self.tokenizer]
 
     def exists(self) -> bool:
         return self.identity_file.is_file() and self.job_file.is_file()

@@ -2,7 +2,9 @@
 
 from forerun.job.errors import InputError, RunFailedError, StoppedBySignalError
 from forerun.runs.listener import Listener
-from forerun.workflow.commands import evaluate, export, generate, init, prepare, report, train
+from forerun.workflow.commands import evaluate, generate, init, prepare, rehearse, report, train
+from forerun.workflow.planning import plan, plan_table
+from forerun.workflow.service import export
 
 __all__ = [
     "InputError",
@@ -13,7 +15,10 @@ __all__ = [
     "export",
     "generate",
     "init",
+    "plan",
+    "plan_table",
     "prepare",
+    "rehearse",
     "report",
     "train",
 ]

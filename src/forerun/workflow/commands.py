@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from forerun.job.data_spec import EXAMPLE_SOURCE
 from forerun.job.errors import InputError
@@ -13,6 +13,9 @@ from forerun.job.load import edits, load_job
 from forerun.job.schema import Job
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
+
+if TYPE_CHECKING:
+    from forerun.plan.calibration import Calibration
 
 AnyPath = str | PathLike[str]
 Json = dict[str, Any]
@@ -42,14 +45,50 @@ def init(template: str = "dense", out: AnyPath | None = None) -> Path:
 
 @explained_failures()
 def train(
-    job: AnyPath | None = None, out: AnyPath | None = None, overrides: Sequence[str] = (), listener: Listener = _SILENT
+    job: AnyPath | None = None,
+    out: AnyPath | None = None,
+    overrides: Sequence[str] = (),
+    listener: Listener = _SILENT,
+    calibration: AnyPath | Sequence[AnyPath] = (),
 ) -> Json:
     """Prepare, train and report, or go on with the run in `out`. `job` is a job file or a run folder."""
     started = time.perf_counter()
     given, run = _job_and_run(Path(job) if job else None, Path(out) if out else None, overrides)
     from forerun.workflow.training import train_in
 
-    return train_in(run, given, listener, started)
+    return train_in(run, given, _calibration(calibration, given), listener, started)
+
+
+def _calibration(paths: AnyPath | Sequence[AnyPath], job: Job) -> "Calibration":
+    from forerun.plan.calibrating import calibration_from
+
+    return calibration_from([Path(path) for path in _listed(paths)], job.cluster.catalogue)
+
+
+@explained_failures()
+def rehearse(
+    job: AnyPath,
+    out: AnyPath | None = None,
+    overrides: Sequence[str] = (),
+    listener: Listener = _SILENT,
+    calibration: AnyPath | Sequence[AnyPath] = (),
+    steps: int | None = None,
+    compare: Sequence[str] = (),
+) -> Json:
+    """Run a slice of the job here, and correct its plan. Each of `compare` is a variant's overrides."""
+    started, path = time.perf_counter(), Path(job)
+    given = load_job(RunFolder(path).job_file if RunFolder(path).exists() else path, overrides)
+    folder = Path(out or Path("runs", f"{path.resolve().stem}-rehearsal"))
+    if steps is not None and steps < 2:
+        raise InputError(f"--steps {steps} is too few: the first step only warms up.")
+    if compare:
+        from forerun.workflow.variants import rehearse_variants
+
+        options = [*(f"--calibration={one}" for one in _listed(calibration)), *([f"--steps={steps}"] if steps else [])]
+        return rehearse_variants(path, folder, overrides, compare, options, listener)
+    from forerun.workflow.rehearsal import rehearse_in
+
+    return rehearse_in(RunFolder(folder), given, steps, _calibration(calibration, given), listener, started)
 
 
 def _job_and_run(job: Path | None, out: Path | None, overrides: Sequence[str]) -> tuple[Job, RunFolder]:
@@ -130,13 +169,3 @@ def evaluate(
     score = evaluate_texts(open_model(str(model), listener), read_texts(data), listener)
     counts = {"documents": score.documents, "tokens": score.tokens, "bytes": score.text_bytes}
     return {"loss": score.loss, "bits_per_byte": score.bits_per_byte} | counts
-
-
-@explained_failures()
-def export(model: AnyPath, out: AnyPath, listener: Listener = _SILENT) -> Path:
-    import torch
-
-    from forerun.release.loading import open_model
-
-    open_model(str(model), listener, torch.device("cpu")).export(Path(out))
-    return Path(out)

@@ -12,6 +12,7 @@ import xxhash
 from forerun.data import Prepared, Tokenizer
 from forerun.diloco.charter import Doorway
 from forerun.diloco.records import Charter
+from forerun.job.diloco_spec import DilocoSpec
 from forerun.job.errors import InputError
 from forerun.job.files import folder_written_whole, hash_file
 from forerun.job.load import Table, differences, overlay, validate_job
@@ -60,17 +61,17 @@ class Joining:
     charter: Charter | None
 
     @classmethod
-    def begin(cls, run: RunFolder, job: Job, listener: Listener) -> "Joining":
-        assert job.diloco.store
+    def begin(cls, run: RunFolder, diloco: DilocoSpec, listener: Listener) -> "Joining":
+        assert diloco.store
         listener.stage("Reaching the store")
-        patience_seconds = parse_seconds(job.diloco.patience)
-        known = run.has_begun() and run.job().diloco.store == job.diloco.store
+        patience_seconds = parse_seconds(diloco.patience)
+        known = run.has_begun() and run.job().diloco.store == diloco.store
         patience_seconds = patience_seconds if known else min(patience_seconds, _FIRST_CONTACT_SECONDS)
-        doorway = Doorway(job.diloco.store, patience_seconds, listener.say)
+        doorway = Doorway(diloco.store, patience_seconds, listener.say)
         # A store that this run has used and that now looks empty is away, most likely.
         charter = doorway.wait_for_charter() if known else doorway.read_charter()
         doorway.check()
-        return cls(run, doorway, job.diloco.store, charter)
+        return cls(run, doorway, diloco.store, charter)
 
     def admitted(self, job: Job) -> Job:
         """A new worker's job, checked as far as it can be before the text is prepared. It trains no tokenizer."""

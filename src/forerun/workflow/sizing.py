@@ -15,7 +15,7 @@ from forerun.job.machine import Machine
 from forerun.job.resolved import Precision, ResolvedJob, ResolvedTrain
 from forerun.job.schema import Job, TrainSpec
 from forerun.job.shape import Shape
-from forerun.workflow.fitting import largest_micro_batch, layout_for, workable_shapes
+from forerun.workflow.shapes import layout_for, workable_shapes
 
 _BUDGET_SECONDS = {"cpu": 150, "cuda": 1800}
 _NOMINAL_FLOPS_PER_CPU_THREAD = 60e9
@@ -41,7 +41,7 @@ def precision_on(machine: Machine, train: TrainSpec) -> Precision:
 
 
 def resolve(job: Job, text: Text, machine: Machine, flops_per_s: float) -> ResolvedJob:
-    """`job.model` is spelled out. `flops_per_s` is what training is expected to sustain."""
+    """`job.model` is spelled out. `flops_per_s` is what training should sustain. The planner chooses the rest."""
     train, precision = job.train, precision_on(machine, job.train)
     seq_len = train.seq_len or _choose_seq_len(job, text, machine)
     shape = _choose_shape(job, text, machine, seq_len)
@@ -72,8 +72,11 @@ def resolve(job: Job, text: Text, machine: Machine, flops_per_s: float) -> Resol
     }
     layout = layout_for(job, shape, machine, global_batch)
     settings = chosen | train.model_dump(exclude_none=True, exclude={"tokens", "epochs"})
-    settled = ResolvedTrain.model_validate(settings | {"steps": steps, "precision": precision, "micro_batch": 1})
-    resolved = ResolvedJob(
+    micro_batch = min(train.micro_batch or global_batch, layout.rows_per_rank(global_batch))
+    settled = ResolvedTrain.model_validate(
+        settings | {"steps": steps, "precision": precision, "micro_batch": micro_batch}
+    )
+    return ResolvedJob(
         shape=shape,
         weights=job.model.weights,
         data=job.data,
@@ -83,8 +86,6 @@ def resolve(job: Job, text: Text, machine: Machine, flops_per_s: float) -> Resol
         diloco=_settled_diloco(job.diloco, steps) if shared else None,
         shared_tokens=shared_tokens,
     )
-    micro_batch = min(train.micro_batch or largest_micro_batch(resolved, machine), layout.rows_per_rank(global_batch))
-    return resolved.model_copy(update={"train": settled.model_copy(update={"micro_batch": micro_batch})})
 
 
 def _settled_diloco(spec: DilocoSpec, steps: int) -> Diloco:

@@ -5,37 +5,36 @@ import json
 import math
 import time
 from contextlib import suppress
-from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, Protocol
 
 from forerun.data import Prepared
 from forerun.job.errors import InputError, RunFailedError, missing_extra
 from forerun.job.files import folder_written_whole, write_atomically
 from forerun.job.hub import read_json_object, weights_folder
-from forerun.job.layout import Layout
 from forerun.job.like import spell_out
 from forerun.job.load import differences, validate_job
 from forerun.job.machine import Machine
-from forerun.job.resolved import ResolvedJob, plain_precision
+from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
 from forerun.model.hf import find_weights
+from forerun.plan.calibration import Calibration
 from forerun.report.run_page import write_run_page
 from forerun.runs.checkpoints import checkpoint_steps
-from forerun.runs.folder import RunFolder
+from forerun.runs.folder import RunFolder, write_record
 from forerun.runs.listener import Listener
-from forerun.train.device import find_machine, find_peak, peak_of_job
+from forerun.train.device import find_machine, peak_of_job
 from forerun.train.torchrun import Torchrun
-from forerun.train.trial import sustained_flops_per_s
 from forerun.workflow.announcement import announcement
 from forerun.workflow.attempts import Setting, train_and_export
-from forerun.workflow.fitting import check_memory, outer_state_fits, workable_shapes
+from forerun.workflow.forecast import Forecaster, plan_lines
 from forerun.workflow.joining import Joining, with_worker_name
 from forerun.workflow.resume import continued_job, fingerprint_weights
-from forerun.workflow.sizing import Text, precision_on, resolve
+from forerun.workflow.shapes import workable_shapes
+from forerun.workflow.sizing import Text
 from forerun.workflow.summary import summarise
 from forerun.workflow.text import prepare_text, text_of_run, write_validation
 
-_EXPECTED_MFU = 0.3
 _WITHOUT_EFFECT_ON_RESULT = (
     *(
         "layout.",
@@ -54,7 +53,22 @@ _WITHOUT_EFFECT_ON_RESULT = (
 _TORCHRUN_LOCK_SECONDS = 30
 
 
-def train_in(run: RunFolder, given: Job, listener: Listener, started: float) -> dict[str, Any]:
+class Slicer(Protocol):
+    """Makes a run a rehearsal."""
+
+    def clear(self) -> None: ...
+
+    def slice_of(self, job: ResolvedJob, forecaster: Forecaster) -> ResolvedJob: ...
+
+
+def train_in(
+    run: RunFolder,
+    given: Job,
+    calibration: Calibration,
+    listener: Listener,
+    started: float,
+    slicer: Slicer | None = None,
+) -> dict[str, Any]:
     """The summary; nothing on torchrun's ranks other than the first."""
     torchrun = Torchrun.find()
     if torchrun and torchrun.rank > 0:
@@ -62,89 +76,113 @@ def train_in(run: RunFolder, given: Job, listener: Listener, started: float) -> 
         return {}
     try:
         with run.claimed(_TORCHRUN_LOCK_SECONDS if torchrun else 0):
-            return _lead(run, given, listener, started, torchrun)
+            if slicer:
+                slicer.clear()
+            elif run.identity().rehearsal:
+                raise InputError(f"{run.path} holds a rehearsal. Choose another --out, and give it as --calibration.")
+            return _Lead(run, given, listener, torchrun).train(calibration, started, slicer)
     finally:
         if torchrun:
             torchrun.dismiss()
 
 
-def _lead(run: RunFolder, given: Job, listener: Listener, started: float, torchrun: Torchrun | None) -> dict[str, Any]:
-    machine, resuming = find_machine(torchrun.devices if torchrun else None), run.has_begun()
-    job = (
-        continued_job(run, given, listener) if resuming else given.model_copy(update={"model": spell_out(given.model)})
-    )
-    if (given.model.context or math.inf) < (given.train.seq_len or 0):
-        raise InputError(f"model.context = {given.model.context} is less than train.seq_len = {given.train.seq_len}.")
-    if given.diloco.model_fields_set and job.diloco.store is None:
-        raise InputError("[diloco] needs diloco.store: a folder or an s3:// URL that all workers can reach.")
-    job = with_worker_name(job, run) if job.diloco.store else job
-    joining = Joining.begin(run, job, listener) if job.diloco.store and not resuming else None
-    job = joining.admitted(job) if joining else job
-    _check_before_preparing(job, machine)
-    preparing = time.perf_counter()
-    if resuming:
-        prepared = text_of_run(run, job.data, job.model.vocab or 0, listener)
-    else:
-        prepared = prepare_text(job.data, job.model, run.data, listener)
-        _check_vocab(job, prepared, explicit=bool(given.model.vocab or given.model.weights))
-    prepare_seconds = time.perf_counter() - preparing
+class _Lead:
+    """The process that holds the run folder."""
 
-    listener.stage("Measuring the machine")
-    sized = partial(_sized, text=Text(prepared.train_tokens, prepared.tokenizer.vocab_size), machine=machine)
-    resolved, seat = sized(job), None
-    if resuming and (summary := _summary_if_finished(run, resolved)):
-        listener.say(
-            f"{run.path} is finished. To train further, raise train.{'tokens' if resolved.shared_tokens else 'steps'}."
-        )
+    def __init__(self, run: RunFolder, given: Job, listener: Listener, torchrun: Torchrun | None) -> None:
+        self._run, self._given, self._listener, self._torchrun = run, given, listener, torchrun
+        self._resuming = run.has_begun()
+        self._joining: Joining | None = None
+
+    def train(self, calibration: Calibration, started: float, slicer: Slicer | None) -> dict[str, Any]:
+        run, listener, job = self._run, self._listener, self._job()
+        machine = find_machine(self._torchrun.devices if self._torchrun else None).with_gpus(job.cluster.gpus)
+        _check_before_preparing(job, machine)
+        preparing = time.perf_counter()
+        prepared = self._text(job)
+        prepare_seconds = time.perf_counter() - preparing
+
+        listener.stage("Measuring the machine")
+        forecaster = Forecaster(machine, Text(prepared.train_tokens, prepared.tokenizer.vocab_size), calibration)
+        resolved = forecaster.resolved(job)
+        if self._resuming and (summary := _summary_if_finished(run, resolved)):
+            key = "tokens" if resolved.shared_tokens else "steps"
+            listener.say(f"{run.path} is finished. To train further, raise train.{key}.")
+            return summary
+        if self._resuming:
+            _check_can_go_on(run, resolved)
+        if slicer:
+            resolved, self._joining = slicer.slice_of(resolved, forecaster), None
+        setting, changes = self._settle(job, resolved, prepared, forecaster)
+
+        seconds = {"start_up": time.perf_counter() - started - prepare_seconds, "prepare": prepare_seconds}
+        try:
+            ending = train_and_export(setting, seconds, changes)
+        except RunFailedError:
+            with suppress(OSError, InputError):  # the disk may be full, or no step taken
+                write_run_page([run], run.report_file)
+            raise
+        summary = summarise(setting, ending)
+        listener.stage("Writing the report")
+        write_atomically(run.summary_file, json.dumps(summary, indent=2) + "\n")
+        write_run_page([run], run.report_file)
         return summary
-    if resuming:
-        _check_can_go_on(run, resolved)
-    check_memory(resolved, machine)
-    if job.diloco.store:
-        resolved, seat = (joining or Joining.begin(run, job, listener)).seat(job, resolved, sized, prepared)
-        check_memory(resolved, machine)
-        seat.state_on_disk = not outer_state_fits(resolved, machine)
-    changes = _changes(run, resolved) if resuming else {}
-    if not resuming:
-        _record_origin(run, resolved, prepared)
-    run.summary_file.unlink(missing_ok=True)
-    run.update_identity(job=resolved.table())
-    write_atomically(run.job_file, resolved.toml())
-    write_validation(run, prepared, resolved.train.validation_bytes)
-    # Local CPU ranks share the threads whose peak was measured.
-    peaks = resolved.layout.ranks if torchrun or machine.kind == "cuda" else 1
-    setting = Setting(
-        run, resolved, prepared, machine, peak_of_job(machine, resolved).times(peaks), listener, torchrun, seat
-    )
-    for line in announcement(setting, given, resuming):
-        listener.say(line)
 
-    seconds = {"start_up": time.perf_counter() - started - prepare_seconds, "prepare": prepare_seconds}
-    try:
-        ending = train_and_export(setting, seconds, list(changes.values()))
-    except RunFailedError:
-        with suppress(OSError, InputError):  # the disk may be full, or no step taken
-            write_run_page([run], run.report_file)
-        raise
-    summary = summarise(setting, ending)
-    listener.stage("Writing the report")
-    write_atomically(run.summary_file, json.dumps(summary, indent=2) + "\n")
-    write_run_page([run], run.report_file)
-    return summary
+    def _job(self) -> Job:
+        """With what the run or the DiLoCo store has settled already."""
+        run, given = self._run, self._given
+        if self._resuming:
+            job = continued_job(run, given, self._listener)
+        else:
+            job = given.model_copy(update={"model": spell_out(given.model)})
+        if (given.model.context or math.inf) < (given.train.seq_len or 0):
+            raise InputError(
+                f"model.context = {given.model.context} is less than train.seq_len = {given.train.seq_len}."
+            )
+        if given.diloco.model_fields_set and job.diloco.store is None:
+            raise InputError("[diloco] needs diloco.store: a folder or an s3:// URL that all workers can reach.")
+        if job.diloco.store:
+            job = with_worker_name(job, run)
+        if job.diloco.store and not self._resuming:
+            self._joining = Joining.begin(run, job.diloco, self._listener)
+            job = self._joining.admitted(job)
+        return job
 
+    def _text(self, job: Job) -> Prepared:
+        if self._resuming:
+            return text_of_run(self._run, job.data, job.model.vocab or 0, self._listener)
+        prepared = prepare_text(job.data, job.model, self._run.data, self._listener)
+        _check_vocab(job, prepared, explicit=bool(self._given.model.vocab or self._given.model.weights))
+        return prepared
 
-def _sized(job: Job, text: Text, machine: Machine) -> ResolvedJob:
-    peak = find_peak(machine.kind, machine.name, plain_precision(precision_on(machine, job.train), job.train))
-    resolved = resolve(job, text, machine, _EXPECTED_MFU * peak.flops_per_s)
-    # A trial is worth its seconds only where a much slower machine would get another length.
-    if machine.kind == "cpu" and resolve(job, text, machine, 0.05 * peak.flops_per_s) != resolved:
-        alone = resolved.model_copy(
-            update={"layout": Layout(recompute=job.layout.recompute, offload=job.layout.offload)}
+    def _settle(
+        self, job: Job, resolved: ResolvedJob, prepared: Prepared, forecaster: Forecaster
+    ) -> tuple[Setting, list[str]]:
+        """Check the job, and record it with its plan. Also gives what has changed since the last start."""
+        run, machine, plan, seat = self._run, forecaster.machine, forecaster.checked_plan(resolved), None
+        if resolved.diloco:
+            joining = self._joining or Joining.begin(run, resolved.diloco, self._listener)
+            resolved, seat = joining.seat(job, resolved, forecaster.resolved, prepared)
+            plan = forecaster.checked_plan(resolved)
+            seat.state_on_disk = plan.disk_gib["outer_state"] > 0
+        changes = list(_changes(run, resolved).values()) if self._resuming else []
+        if not self._resuming:
+            _record_origin(run, resolved, prepared)
+            write_record(plan, run.plan_file)
+        run.summary_file.unlink(missing_ok=True)
+        run.update_identity(job=resolved.table())
+        write_atomically(run.job_file, resolved.toml())
+        write_validation(run, prepared, resolved.train.validation_bytes)
+        # Local CPU ranks share the threads whose peak was measured.
+        peak = peak_of_job(machine, resolved).times(
+            resolved.layout.ranks if self._torchrun or machine.kind == "cuda" else 1
         )
-        check_memory(alone, machine)
-        ranks_here = machine.devices.per_node if machine.devices.fixed else 1
-        return resolve(job, text, machine, ranks_here * sustained_flops_per_s(alone))
-    return resolved
+        setting = Setting(run, resolved, prepared, machine, peak, self._listener, self._torchrun, seat)
+        for line in chain(
+            announcement(setting, self._given, self._resuming), () if self._resuming else plan_lines(plan)
+        ):
+            self._listener.say(line)
+        return setting, changes
 
 
 def _check_before_preparing(job: Job, machine: Machine) -> None:
