@@ -127,7 +127,7 @@ def test_the_schedule_by_hand():
 
 
 def test_an_end_token_starts_a_document():
-    assert document_positions(np.array([[5, 6, 0, 7, 0, 0, 8]]), 0).tolist() == [[0, 1, 0, 1, 0, 0, 1]]
+    assert document_positions(np.array([[5, 6, 0, 7, 0, 0, 8]]) == 0).tolist() == [[0, 1, 0, 1, 0, 0, 1]]
 
 
 def test_the_balance_loss_is_on_by_default_and_stays_out_of_the_logged_loss():

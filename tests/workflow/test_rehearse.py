@@ -56,8 +56,9 @@ def test_a_run_is_told_beforehand_that_max_cost_will_stop_it(job):
     assert summary["stopped_by"] == "max_cost"
 
 
-def test_a_model_that_cannot_fit_is_refused_with_a_change_that_would(job):
-    with pytest.raises(workflow.InputError, match=r"Out of host memory.*would fit: --set train\.micro_batch="):
+def test_a_model_that_cannot_fit_is_refused_with_a_change_that_would(job, monkeypatch):
+    monkeypatch.setattr("forerun.workflow.training.train_and_export", None)
+    with pytest.raises(workflow.InputError, match=r"Out of host memory.*would fit: --set "):
         workflow.train(
             job,
             "run",
@@ -66,14 +67,15 @@ def test_a_model_that_cannot_fit_is_refused_with_a_change_that_would(job):
                 "model.layers=8",
                 "train.global_batch=200",
                 "train.micro_batch=200",
-                "cluster.host_memory=4 GiB",
+                "cluster.host_memory=3 GiB",
+                "layout.recompute=none",
             ],
         )
 
 
 @pytest.mark.parametrize(
     ("like", "gpus", "expected"),
-    [("qwen3-0.6b", 2, {"sharding": "none", "offload": "none"}), ("llama-3.1-8b", 1, {"offload": "optimizer"})],
+    [("qwen3-0.6b", 2, {"recompute": "none", "offload": "none"}), ("llama-3.1-8b", 1, {"offload": "optimizer"})],
 )
 def test_train_takes_what_is_unset_from_the_planner(like, gpus, expected):
     machine = Machine("cuda", "H100", 16, 78 * 2**30, True, Devices(gpus, gpus, "GPUs"))

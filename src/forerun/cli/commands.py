@@ -2,19 +2,22 @@
 
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from forerun import workflow
 from forerun.cli import fabric, plan, release
-from forerun.cli.results import describe_prepared, describe_rehearsal, describe_run, describe_score
+from forerun.cli.results import describe_prepared, describe_pruned, describe_rehearsal, describe_run, describe_score
 from forerun.cli.shell import AsJson, Calibrations, Model, Overrides, command_group, print_path, print_result, working
 
 app = command_group()
 app.add_typer(plan.app)
 app.add_typer(release.app)
 app.add_typer(fabric.app, name="fabric")
+
+_TEXT = typer.Option(metavar="FILE...", help="Files, folders or globs, as in data.sources.")
+MoreText = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]
 
 
 def _print_version(asked: bool) -> None:
@@ -35,7 +38,8 @@ def forerun(
 @app.command()
 def init(
     template: Annotated[
-        str, typer.Argument(help="dense, moe, gh200, gh200-small, cluster, fabric-131k, or slurm for a batch script.")
+        str,
+        typer.Argument(help="dense, moe, gh200, gh200-small, cluster, fabric-131k, arithmetic (a folder), or slurm."),
     ] = "dense",
     out: Annotated[Path | None, typer.Option(help="Default: job.toml, or train.sbatch.")] = None,
     as_json: AsJson = False,
@@ -116,25 +120,84 @@ def generate(
     temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
     top_p: Annotated[float, typer.Option(help="Sample from the likeliest tokens that hold this share.")] = 0.95,
     seed: int = 0,
+    chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt as a user's message.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Continue a prompt."""
+    """Continue a prompt, or answer it."""
     with working() as listener:
         result = workflow.generate(
-            model, prompt, max_tokens=max_tokens, temperature=temperature, top_p=top_p, seed=seed, listener=listener
+            model,
+            prompt,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            seed=seed,
+            chat=chat,
+            listener=listener,
         )
-    print_result(result, as_json, lambda _: result["prompt"] + result["text"])
+    print_result(result, as_json, lambda _: ("" if chat else result["prompt"]) + result["text"])
 
 
 @app.command("eval")
 def evaluate(
     model: Model,
-    text: Annotated[list[str], typer.Option(metavar="FILE...", help="Files, folders or globs, as in data.sources.")],
-    more_text: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
+    text: Annotated[list[str] | None, _TEXT] = None,
+    more_text: MoreText = None,
+    questions: Annotated[Path | None, typer.Option(metavar="FILE", help="Pairs of question and answer.")] = None,
+    samples: Annotated[int, typer.Option(help="Sampled answers in each question's vote; 0 for no vote.")] = 5,
+    max_tokens: Annotated[int, typer.Option(help="The longest answer to a question.")] = 256,
+    temperature: Annotated[float, typer.Option(help="Of the sampled answers.")] = 0.7,
+    seed: int = 0,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a model on text, in loss and bits per byte."""
+    """Score a model on text, in loss and bits per byte, or on questions."""
+    score: dict[str, Any] = {}
     with working() as listener:
-        score = workflow.evaluate(model, [*text, *(more_text or ())], overrides or (), listener)
+        if not (text or questions) or (more_text and not text):
+            raise workflow.InputError("Say what to score on: --text FILE..., or --questions FILE.")
+        if questions:
+            score |= workflow.ask(
+                model,
+                questions,
+                samples=samples,
+                max_tokens=max_tokens,
+                temperature=temperature,
+                seed=seed,
+                overrides=overrides or (),
+                listener=listener,
+            )
+        if text:
+            score |= workflow.evaluate(model, [*text, *(more_text or ())], overrides or (), listener)
     print_result(score, as_json, describe_score)
+
+
+@app.command()
+def prune(
+    model: Model,
+    text: Annotated[list[str], _TEXT],
+    out: Annotated[Path, typer.Option(help="A new folder.")],
+    more_text: MoreText = None,
+    layers: Annotated[
+        str | None, typer.Option(metavar="AMOUNT", help="Layers to remove: a count, 0.25 or 25%.")
+    ] = None,
+    ffn: Annotated[str | None, typer.Option(metavar="AMOUNT", help="Feed-forward channels to remove.")] = None,
+    experts: Annotated[str | None, typer.Option(metavar="AMOUNT", help="Experts to remove from each layer.")] = None,
+    tokens: Annotated[int, typer.Option(help="About how many tokens of the text to measure on.")] = 32_768,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Remove what matters least on your text, and write a smaller ordinary model."""
+    with working() as listener:
+        result = workflow.prune(
+            model,
+            [*text, *(more_text or ())],
+            out,
+            layers=layers,
+            ffn=ffn,
+            experts=experts,
+            tokens=tokens,
+            overrides=overrides or (),
+            listener=listener,
+        )
+    print_result(result, as_json, describe_pruned)

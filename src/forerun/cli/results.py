@@ -1,5 +1,6 @@
 """What the commands print when they are done."""
 
+import math
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -76,13 +77,44 @@ def describe_prepared(summary: dict[str, Any]) -> str:
     )
     return (
         f"{summary['documents_kept']:,} of {summary['documents_in']:,} documents kept{dropped}\n"
-        f"{summary['tokens']:,} tokens in {summary['folder']}{mixed}\n"
-        f"Report: {summary['report']}"
-    )
+        f"{summary['tokens']:,} tokens in {summary['folder']}{mixed}"
+    ) + (f"\nReport: {summary['report']}" if summary["report"] else "")
 
 
 def describe_score(score: dict[str, Any]) -> str:
-    return (
-        f"loss {score['loss']:.4f}, {score['bits_per_byte']:.4f} bits per byte, "
-        f"on {score['tokens']:,} tokens in {score['documents']:,} document(s)"
+    lines = []
+    if "accuracy" in score:
+        example, count = score["examples"][0], score["questions"]
+        lines += [
+            f"Question: {example['question']}",
+            *(f"  | {line}" for line in example["step_by_step"].splitlines()),
+            "",
+        ]
+        rows = [[f"{count:,} questions", "right", "margin", "no answer"]]
+        for way, share in score["accuracy"].items():
+            label = way.replace("_", " ") + (f" of {score['samples']}" if way == "majority_vote" else "")
+            margin = 1.96 * math.sqrt(share * (1 - share) / count)
+            rows.append([label, f"{share:.1%}", f"±{margin:.1%}", f"{score['unanswered'][way]:,}"])
+        lines += aligned(rows)
+    if "loss" in score:
+        lines.append(
+            f"loss {score['loss']:.4f}, {score['bits_per_byte']:.4f} bits per byte, "
+            f"on {score['tokens']:,} tokens in {score['documents']:,} document(s)"
+        )
+    return "\n".join(lines)
+
+
+def describe_pruned(result: dict[str, Any]) -> str:
+    labels = {"params_total": "parameters", "ffn_hidden": "feed-forward width", "expert_hidden": "expert width"}
+    rows = [
+        [
+            labels.get(key, key),
+            *(f"{result[side][key]:{'.4f' if key == 'loss' else ','}}" for side in ("before", "after")),
+        ]
+        for key in result["before"]
+    ]
+    removed = [f"Removed layers, from 0: {', '.join(map(str, result['removed_layers']))}"] * bool(
+        result["removed_layers"]
     )
+    heal = "To heal it, train with model.weights set to that folder, and train.teacher to the model that it came from."
+    return "\n".join([*aligned([["", "before", "after"], *rows]), *removed, f"Wrote {result['path']}", heal])

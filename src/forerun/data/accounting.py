@@ -13,6 +13,7 @@ _SAMPLES_A_REASON = 5
 _SAMPLE_BYTES = 600
 _ADVICE = {
     "broken": "See the accounting page for the lines.",
+    "no_assistant_turn": "Only what the assistant says after another message is learnt.",
     "empty": "Check data.text_field.",
     "binary": 'If the files are UTF-16, set data.encoding = "utf-16".',
     "repeated_line": 'Set data.filter = "none" to keep it.',

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.data.folder import whole_file
+from forerun.job.files import whole_file
 
 Array = NDArray[Any]
 

@@ -6,11 +6,10 @@ what was there before stays usable until the rebuild has succeeded.
 
 import json
 import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from forerun.job.errors import InputError
 from forerun.job.files import flush_to_disk, write_atomically
@@ -87,16 +86,3 @@ def publish(work: Path, out: Path, manifest: dict[str, Any]) -> None:
     (work / VALIDATION).replace(out / VALIDATION)
     write_atomically(out / MANIFEST, json.dumps(manifest, indent=1))
     flush_to_disk(out)
-
-
-@contextmanager
-def whole_file(path: Path) -> Iterator[IO[bytes]]:
-    """A binary file that appears whole or not at all, even if a cluster runs the task that writes it twice at once."""
-    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        flush_to_disk(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -26,14 +26,25 @@ _MEND = "Mend the line"
 
 
 def read_json(file: IO[str], shown: str, spec: DataSpec, *, may_be_array: bool) -> Iterator[Record]:
+    unit, parsed = _parsed(file, spec, may_be_array)
+    return _documents(parsed, shown, unit, spec)
+
+
+def json_records(
+    file: IO[str], shown: str, spec: DataSpec, *, may_be_array: bool = True
+) -> Iterator[tuple[str, int, Any]]:
+    """Each record's place (as "line 3"), its number, and its value or else what is `Broken` about it."""
+    unit, parsed = _parsed(file, spec, may_be_array)
+    return ((f"{unit} {number}", number, value) for number, _, value in parsed)
+
+
+def _parsed(file: IO[str], spec: DataSpec, may_be_array: bool) -> tuple[str, Iterator[_Parsed]]:
     lines = ((number, line) for number, line in enumerate(bounded_lines(file), 1) if line.strip())
     head = list(islice(lines, 1))
     opening = head[0][1].strip() if head else ""
     if opening == "[" or (may_be_array and (opening == "{" or opening.startswith("["))):
-        yield from _documents(_whole_value(*head[0], file, spec), shown, "record", spec)
-    else:
-        parsed = ((number, len(line), _parse(line, number, spec)) for number, line in chain(head, lines))
-        yield from _documents(parsed, shown, "line", spec)
+        return "record", _whole_value(*head[0], file, spec)
+    return "line", ((number, len(line), _parse(line, number, spec)) for number, line in chain(head, lines))
 
 
 def _parse(text: str, first_line: int, spec: DataSpec) -> Any:

@@ -16,11 +16,12 @@ import xxhash
 
 from forerun.data import folder, stages
 from forerun.data.accounting import account, explain_loss, notices
+from forerun.data.chat_pipeline import build_chat
 from forerun.data.chunks import Array, Chunk, Corpus
 from forerun.data.dedup import deduplicate
 from forerun.data.formats import format_of
 from forerun.data.prepared import NewerFormatError, Prepared
-from forerun.data.readers import read_file
+from forerun.data.readers import holds_conversations, read_file
 from forerun.data.recipe import check_agrees, has_tokenizer, shares_of, text_recipe, vocab_for
 from forerun.data.shards import write_shards
 from forerun.data.sources import Source, SourceFile, list_sources
@@ -65,8 +66,11 @@ def prepare(
             key = json.dumps([folder.FORMAT_VERSION, recipe, cuts, tokenizer.fingerprint if tokenizer else vocab])
             try:
                 work = folder.open_work(out, xxhash.xxh3_64_hexdigest(key.encode()))
-                with start_workers(spec, sum(cuts), work, on_progress) as workers:
-                    manifest = _build(spec, sources, tokenizer, vocab, work, workers)
+                if any(holds_conversations(_largest_file(source), spec) for source in sources):
+                    manifest = build_chat(spec, sources, tokenizer, vocab, work, on_progress)
+                else:
+                    with start_workers(spec, sum(cuts), work, on_progress) as workers:
+                        manifest = _build(spec, sources, tokenizer, vocab, work, workers)
                 folder.publish(work, out, {"format_version": folder.FORMAT_VERSION, "recipe": recipe, **manifest})
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -80,12 +84,15 @@ def prepare(
     return prepared
 
 
+def _largest_file(source: Source) -> SourceFile:
+    return max(source.files, key=lambda file: file.stored_bytes)
+
+
 def _try_largest_files(spec: DataSpec, sources: list[Source]) -> None:
     """Refuse a huge file of the wrong kind now, and not after all of it has been hashed."""
     for source in sources:
-        largest = max(source.files, key=lambda file: file.stored_bytes)
-        if largest.stored_bytes > _HUGE_FILE_BYTES:
-            next(read_file(largest, spec), None)
+        if (largest := _largest_file(source)).stored_bytes > _HUGE_FILE_BYTES:
+            next(read_file(largest, spec, holds_conversations(largest, spec)), None)
 
 
 def _reusable(out: Path, recipe: dict[str, Any], tokenizer: Tokenizer | None, vocab: int | None) -> Prepared | None:

@@ -31,6 +31,7 @@ class Prepared:
         self.training_sources: list[dict[str, Any]] = [
             source for source in manifest["accounting"]["sources"] if source["role"] == "training"
         ]
+        self.is_chat: bool = manifest.get("chat", False)
         self.shares: list[float] | None = manifest["recipe"]["shares"]
 
     @classmethod
@@ -70,10 +71,13 @@ class Prepared:
             raise InputError(f"{self.folder / TOKENIZER} is not the tokenizer that made these tokens. {_AGAIN}")
         return tokenizer
 
-    def validation_texts(self) -> Iterator[str]:
+    def validation_records(self) -> Iterator[dict[str, Any]]:
         """The held-out documents, in the order of their hashes: any first few are a fair sample."""
         with (self.folder / VALIDATION).open("rb") as file:
-            yield from (json.loads(line)["text"] for line in file)
+            yield from map(json.loads, file)
+
+    def validation_texts(self) -> Iterator[str]:
+        return (record["text"] for record in self.validation_records())
 
     def notices(self) -> list[str]:
         return list(self.manifest["notices"])

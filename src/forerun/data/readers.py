@@ -1,13 +1,26 @@
 """Files to documents: the choice of reader, plain text, and what becomes of a broken record."""
 
 import io
+import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import IO
 
+from forerun.data.conversations import Conversation, messages_in, read_conversations
 from forerun.data.formats import ARCHIVE_ERRORS, MAX_DOCUMENT_CHARACTERS, format_of, open_bytes, too_long
-from forerun.data.json_reader import read_json
-from forerun.data.records import BadFileError, Broken, Document, Record, first_undecodable, undecodable
+from forerun.data.json_reader import json_records, read_json
+from forerun.data.records import (
+    SAMPLED_RECORDS,
+    BadFileError,
+    Broken,
+    Document,
+    Record,
+    first_undecodable,
+    same_name,
+    undecodable,
+)
 from forerun.data.sources import SourceFile, list_sources
 from forerun.data.table_reader import read_parquet, read_table
 from forerun.job.data_spec import DataSpec, redact
@@ -27,18 +40,43 @@ def read_texts(spec: DataSpec) -> Iterator[str]:
             yield from (record.utf8.decode() for record in read_file(file, spec) if isinstance(record, Document))
 
 
-def read_file(file: SourceFile, spec: DataSpec) -> Iterator[Record]:
+def read_items(spec: DataSpec) -> Iterator[str | Conversation]:
+    """As `read_texts`, but a file of conversations gives those."""
+    for source in list_sources(spec.model_copy(update={"validation": []})):
+        for file in source.files:
+            chat = holds_conversations(file, spec)
+            documents = (record.utf8 for record in read_file(file, spec, chat) if isinstance(record, Document))
+            yield from (json.loads(utf8) if chat else utf8.decode() for utf8 in documents)
+
+
+def holds_conversations(file: SourceFile, spec: DataSpec) -> bool:
+    """By its first record, unless the job names another field."""
+    kind, compression = format_of(file.name)
+    if kind not in ("json", "jsonl") or not same_name(spec.text_field or "messages", "messages"):
+        return False
+    # Whatever is wrong with the file is reported when it is read in earnest.
+    with suppress(BadFileError, UnicodeError, *ARCHIVE_ERRORS), open_bytes(file.location, compression) as stream:
+        text = io.TextIOWrapper(stream, spec.encoding, errors="surrogateescape")
+        records = (value for _, _, value in json_records(text, "", spec, may_be_array=kind == "json"))
+        whole = (record for record in islice(records, SAMPLED_RECORDS) if not isinstance(record, Broken))
+        return isinstance(messages_in(next(whole, None)), list)
+    return False
+
+
+def read_file(file: SourceFile, spec: DataSpec, chat: bool = False) -> Iterator[Record]:
     """Broken records are yielded only under `data.skip_broken`; otherwise the first one stops the work."""
     shown = redact(file.location)
-    for record in _records(file, shown, spec):
+    for record in _records(file, shown, spec, chat):
         if isinstance(record, Broken) and not spec.skip_broken:
             skip = "set data.skip_broken = true to skip and count what is broken"
             raise InputError(f"{shown}, {record.problem}. {record.fix}, or {skip}.")
         yield record
 
 
-def _records(file: SourceFile, shown: str, spec: DataSpec) -> Iterator[Record]:
+def _records(file: SourceFile, shown: str, spec: DataSpec, chat: bool) -> Iterator[Record]:
     kind, compression = format_of(file.name)
+    if chat and kind not in ("json", "jsonl"):
+        raise InputError(f"{shown} is not JSON lines, and the other sources are conversations. Add it to data.exclude.")
     line = 0
     try:
         if kind in ("unknown", "unnamed") and _starts_with_record(file, compression, spec):
@@ -49,7 +87,9 @@ def _records(file: SourceFile, shown: str, spec: DataSpec) -> Iterator[Record]:
             else:
                 text = io.TextIOWrapper(stream, spec.encoding, errors="surrogateescape")
                 if kind in ("json", "jsonl"):
-                    records = read_json(text, shown, spec, may_be_array=kind == "json")
+                    records = (read_conversations if chat else read_json)(
+                        text, shown, spec, may_be_array=kind == "json"
+                    )
                 elif kind in ("csv", "tsv"):
                     records = read_table(text, shown, spec, delimiters=",;\t|" if kind == "csv" else "\t,;")
                 else:

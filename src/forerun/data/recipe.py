@@ -6,6 +6,7 @@ from typing import Any
 
 import xxhash
 
+from forerun.data.chat_template import DEFAULT_TEMPLATE
 from forerun.data.formats import explained, format_of, open_bytes
 from forerun.data.prepared import Prepared
 from forerun.data.sources import Source, SourceFile, list_sources
@@ -64,7 +65,8 @@ def _file_digest(file: SourceFile) -> bytes:
 
 def has_tokenizer(prepared: Prepared, tokenizer: Tokenizer | None, vocab: int | None) -> bool:
     if tokenizer is not None:
-        return tokenizer.fingerprint == prepared.tokenizer.fingerprint
+        same_template = (tokenizer.chat_template or DEFAULT_TEMPLATE) == prepared.tokenizer.chat_template
+        return tokenizer.fingerprint == prepared.tokenizer.fingerprint and (same_template or not prepared.is_chat)
     trained = prepared.manifest["trained_vocab"]
     # Where the text ran out of pairs to merge, every size from the one reached up gives the same tokenizer.
     return trained is not None and trained["reached"] <= (vocab or trained["default"]) <= trained["asked"]

@@ -19,7 +19,8 @@ from forerun.data.folder import TOKENS
 from forerun.data.prepared import Prepared
 from forerun.job.errors import RunFailedError
 
-IGNORED_TARGET = -100
+IGNORED_TARGET = -100  # no token follows here
+PROMPT_TARGET = -1  # one does, and is not learnt
 _OPEN_SHARDS = 128  # each map holds a file descriptor
 _FEISTEL_ROUNDS = 4
 _SHARE_UNITS = 1 << 40
@@ -39,7 +40,7 @@ def permuted(position: int, count: int, key: int) -> int:
             return position
 
 
-def _mapped(path: Path, dtype: str) -> NDArray[Any]:
+def mapped(path: Path, dtype: str) -> NDArray[Any]:
     try:
         return np.asarray(np.memmap(path, dtype, mode="r"))  # the plain view slices several times faster
     except FileNotFoundError:
@@ -71,7 +72,7 @@ class RowOrder:
         self._seq_len, self._seed, self._end_id = seq_len, seed, prepared.tokenizer.end_id
         folder: Path = prepared.folder / TOKENS
         dtype, shards = prepared.manifest["token_dtype"], prepared.manifest["shards"]
-        open_shard = lru_cache(_OPEN_SHARDS)(lambda name: _mapped(folder / name, dtype))
+        open_shard = lru_cache(_OPEN_SHARDS)(lambda name: mapped(folder / name, dtype))
         shares = prepared.shares or [1.0]
         by_stream: list[list[dict[str, Any]]] = [[] for _ in shares]
         for shard in shards:

@@ -9,9 +9,10 @@ import xxhash
 
 from forerun.data import stages
 from forerun.data.chunks import Array, Corpus, Fate
-from forerun.data.folder import TOKENIZER, TOKENS, VALIDATION, whole_file
+from forerun.data.folder import TOKENIZER, TOKENS, VALIDATION
 from forerun.data.tokenizer import Tokenizer
 from forerun.data.workers import Workers
+from forerun.job.files import whole_file
 
 
 def write_shards(

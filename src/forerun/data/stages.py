@@ -11,13 +11,13 @@ import xxhash
 from forerun.data import minhash
 from forerun.data.chunks import INDEX_ROW, Chunk, Fate, Spans, save_array
 from forerun.data.filters import judge
-from forerun.data.folder import whole_file
 from forerun.data.masking import mask_contacts
 from forerun.data.readers import read_file
 from forerun.data.records import Broken
 from forerun.data.sources import SourceFile
 from forerun.data.tokenizer import Tokenizer
 from forerun.job.data_spec import DataSpec
+from forerun.job.files import whole_file
 
 _DOCUMENT_OVERHEAD_BYTES = 200  # a tiny document costs time and memory beyond its text
 _BATCH_BYTES = 1_000_000

@@ -132,7 +132,7 @@ class Tokenizer:
 
     def encode_rendered(self, texts: list[str]) -> list[tokenizers.Encoding]:
         """Special tokens are recognised, and none is added."""
-        return list(self._backend.encode_batch(texts, add_special_tokens=False))
+        return [self._backend.encode(text, add_special_tokens=False) for text in texts]
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,7 +1,7 @@
 """Read and write Hugging Face folders, a tensor at a time."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -94,7 +94,12 @@ def import_weights(shape: Shape, parts: Parts, folder: Path) -> None:
 
 
 def export_weights(
-    shape: Shape, read: Callable[[str, Size], Tensor], folder: Path, start_id: int | None, end_id: int
+    shape: Shape,
+    read: Callable[[str, Size], Tensor],
+    folder: Path,
+    start_id: int | None,
+    end_id: int,
+    stop_ids: Sequence[int] = (),
 ) -> None:
     """Write config.json and the FP32 masters, so that the export computes exactly what was trained."""
     tensors = (read(name, size) for name, size in _our_sizes(shape).items())
@@ -102,7 +107,7 @@ def export_weights(
     token_ids = {"bos_token_id": end_id if start_id is None else start_id, "eos_token_id": end_id}
     documents: dict[str, Any] = {
         "config.json": config_of(shape) | {"torch_dtype": "float32", **token_ids},
-        "generation_config.json": token_ids,
+        "generation_config.json": token_ids | ({"eos_token_id": list(stop_ids)} if len(stop_ids) > 1 else {}),
     }
     for file_name, document in documents.items():
         (folder / file_name).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")

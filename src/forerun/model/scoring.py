@@ -37,18 +37,26 @@ class Score:
 def scoring_batches(
     documents: Sequence[Tokens], end_id: int, context: int, batch_tokens: int
 ) -> Iterator[tuple[Tokens, Tokens]]:
+    pairs = [(np.concatenate(([end_id], document))[:-1], document) for document in documents]
+    return window_batches(pairs, context, batch_tokens)
+
+
+def window_batches(
+    pairs: Sequence[tuple[Tokens, Tokens]], context: int, batch_tokens: int
+) -> Iterator[tuple[Tokens, Tokens]]:
     """Inputs and targets. Windows of like length share a batch, padded at the end, so that no mask is needed."""
-    streams = (np.concatenate(([end_id], document)).astype(np.int64) for document in documents)
     windows = [
-        stream[start : start + context + 1] for stream in streams for start in range(0, len(stream) - 1, context)
+        (inputs[start : start + context], targets[start : start + context])
+        for inputs, targets in pairs
+        for start in range(0, len(targets), context)
     ]
-    windows.sort(key=len, reverse=True)
+    windows.sort(key=lambda window: len(window[1]), reverse=True)
     first = 0
     while first < len(windows):
-        length = len(windows[first]) - 1
+        length = len(windows[first][1])
         group = windows[first : first + max(1, batch_tokens // length)]
-        inputs, targets = np.full((len(group), length), end_id), np.full((len(group), length), -100)
-        for row, window in enumerate(group):
-            inputs[row, : len(window) - 1], targets[row, : len(window) - 1] = window[:-1], window[1:]
+        inputs, targets = np.zeros((len(group), length), np.int64), np.full((len(group), length), -100)
+        for row, (own_inputs, own_targets) in enumerate(group):
+            inputs[row, : len(own_inputs)], targets[row, : len(own_targets)] = own_inputs, own_targets
         yield inputs, targets
         first += len(group)

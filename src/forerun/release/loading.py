@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from forerun.data import Tokenizer
+from forerun.data.chat import stop_ids_of
 from forerun.job.errors import InputError
 from forerun.job.files import folder_written_whole
 from forerun.job.hub import weights_folder
@@ -19,18 +20,31 @@ from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
 
 
+def check_new_folder(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder. Choose another --out.")
+
+
 @dataclass(frozen=True)
 class LanguageModel:
     decoder: Decoder
     tokenizer: Tokenizer
 
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        return stop_ids_of(self.tokenizer)
+
     def export(self, out: Path) -> None:
-        if out.exists() and (not out.is_dir() or any(out.iterdir())):
-            raise InputError(f"{out} exists and is not an empty folder. Choose another --out.")
+        check_new_folder(out)
         with folder_written_whole(out.resolve()) as folder:
             tensors, tokenizer = self.decoder.state_dict(), self.tokenizer
             export_weights(
-                self.decoder.shape, lambda name, _: tensors[name], folder, tokenizer.start_id, tokenizer.end_id
+                self.decoder.shape,
+                lambda name, _: tensors[name],
+                folder,
+                tokenizer.start_id,
+                tokenizer.end_id,
+                self.stop_ids,
             )
             tokenizer.save(folder)
 

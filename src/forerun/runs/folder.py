@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
@@ -17,6 +17,7 @@ from forerun.job.schema import Job
 
 FORMAT_VERSION = 1
 _LOCK_NAME = ".lock"
+_BEFORE_IDENTITY = (_LOCK_NAME, "lost+found", "run.json")
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -96,9 +97,13 @@ class RunFolder:
             if not path.exists():
                 raise InputError(f"{path} is missing, and the run's figures need it. Copy the whole run folder.")
 
+    def validation_records(self) -> list[dict[str, Any]]:
+        """Each has `text`, and a conversation its `messages` too."""
+        with self.validation_file.open("rb") as file:
+            return list(map(json.loads, file))
+
     def validation_texts(self) -> list[str]:
-        with self.validation_file.open(encoding="utf-8") as file:
-            return [json.loads(line)["text"] for line in file]
+        return [record["text"] for record in self.validation_records()]
 
     def update_identity(self, **changes: object) -> None:
         write_record(self.identity().model_copy(update=changes), self.identity_file)
@@ -109,8 +114,8 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Give --out a folder.")
         self.path.mkdir(parents=True, exist_ok=True)
-        names = {path.name.removesuffix(".partial") for path in self.path.iterdir()} - {_LOCK_NAME, "lost+found"}
-        if names - {self.identity_file.name} and not self.identity_file.exists():
+        others = (path for path in self.path.iterdir() if not path.name.startswith(_BEFORE_IDENTITY))
+        if any(others) and not self.identity_file.exists():
             raise InputError(f"{self.path} holds other files and is not a run folder. Choose a new or empty --out.")
         try:
             lock = FileLock(self.path / _LOCK_NAME).acquire(timeout=wait_seconds)

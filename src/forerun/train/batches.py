@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -25,13 +24,25 @@ RowSource = Callable[[int, int], Rows]
 class Batch:
     planes_3bt: Tensor  # inputs, targets and positions, in one piece for one copy to the device
     target_tokens: int
+    tokens: int  # with those of prompts, which are read but not learnt
     masked_flops: int
 
 
-def document_positions(inputs_bt: NDArray[Any], end_id: int | None) -> NDArray[np.int64]:
-    """An end token is the first token of the next document, as it is in validation."""
-    columns = np.arange(inputs_bt.shape[1])
-    return columns - np.maximum.accumulate(np.where(inputs_bt == end_id, columns, 0), axis=1)
+def document_positions(starts_bt: NDArray[np.bool_]) -> NDArray[np.int64]:
+    columns = np.arange(starts_bt.shape[1])
+    return columns - np.maximum.accumulate(np.where(starts_bt, columns, 0), axis=1)
+
+
+def _document_starts(rows: Rows, end_id: int | None) -> NDArray[np.bool_]:
+    """An end token is the first token of the next document, as it is in validation.
+
+    With no `end_id`, a document starts after each token that leads to nothing.
+    """
+    inputs, targets = rows
+    starts: NDArray[np.bool_] = (
+        inputs == end_id if end_id is not None else np.roll(targets == IGNORED_TARGET, 1, axis=1)
+    )
+    return starts
 
 
 def padded_size(job: ResolvedJob) -> tuple[int, int]:
@@ -55,14 +66,14 @@ def padded(rows: Rows, count: int, length: int) -> Rows:
     return np.pad(inputs, widths), np.pad(targets, widths, constant_values=IGNORED_TARGET)
 
 
-def read_batch(job: ResolvedJob, source: RowSource, end_id: int, dp_index: int, first_row: int) -> Batch:
+def read_batch(job: ResolvedJob, source: RowSource, end_id: int | None, dp_index: int, first_row: int) -> Batch:
     rows, dp = job.train.global_batch, job.layout.dp
     first, end = rows * dp_index // dp, rows * (dp_index + 1) // dp
     inputs, targets = padded(source(first_row + first, end - first), *padded_size(job))
-    positions = document_positions(inputs, end_id if job.train.document_mask else None)
-    counted = targets >= 0
+    positions = document_positions(_document_starts((inputs, targets), end_id) & job.train.document_mask)
+    read = targets != IGNORED_TARGET
     planes = torch.from_numpy(np.stack((inputs, targets, positions)))
-    return Batch(planes, int(counted.sum()), training_flops(job.shape, positions[counted]))
+    return Batch(planes, int((targets >= 0).sum()), int(read.sum()), training_flops(job.shape, positions[read]))
 
 
 def batches_on(device: torch.device, batch_from: Callable[[int], Batch], rows: int) -> Callable[[int], Batch]:

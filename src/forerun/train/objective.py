@@ -1,4 +1,5 @@
-"""What is minimised: cross-entropy of the next token, plus the experts' balance loss.
+"""What is minimised: cross-entropy of the next token, plus the experts' balance loss. With a teacher, the
+target is a blend of the true token and the teacher's distribution, and the loss that is logged is still the former's.
 
 Each rank's loss is a sum over its tokens, divided by the tokens of a full step. Gradients then add up over
 micro-batches and ranks, however the step is split. The updater corrects for padding, once the step's count is known.
@@ -11,14 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from forerun.counts.boxes import Box
 from forerun.job.resolved import ResolvedTrain
 from forerun.model.decoder import Readout
-from forerun.model.kernels.cross_entropy import head_loss, softmax_loss
+from forerun.model.kernels.cross_entropy import TargetShift, head_loss, softmax_loss
 from forerun.model.masks import block_mask, strip_mask
 from forerun.model.moe import ExpertLoad, balance_loss
 from forerun.parallel.laid_out import LaidOutModel
 from forerun.parallel.stage import Stage
 from forerun.parallel.tensor import split_softmax_loss
+from forerun.train.teacher import Teacher
 
 _FLEX_MIN_HEAD_DIM = 16
 
@@ -58,19 +61,39 @@ class NextToken:
         self._build_mask = block_mask if flex else strip_mask
         # On a CPU, strips beat the causal kernel even where no document masks anything.
         self._plain_causal = on_gpu and not settings.document_mask
+        self._teacher: Teacher | None = None
+        if settings.teacher and settings.teacher_weight and model.stages[-1].last:
+            self._teacher = Teacher(settings.teacher, model.shape.vocab, model.mesh.device, model.compute_dtype)
 
-    def summed_loss(self, targets_bt: Tensor) -> Readout:
+    def summed_loss(self, targets_bt: Tensor, shift: TargetShift | None = None) -> Readout:
         own_targets = self._mesh.cp.own_chunk(targets_bt, 1)
-        return partial(head_loss, targets=own_targets, loss_of=self._softmax_loss, vocab=self._shape.vocab)
+        return partial(head_loss, targets=own_targets, loss_of=self._softmax_loss, vocab=self._shape.vocab, shift=shift)
+
+    def _towards_teacher(self, teacher: Teacher, planes_3bt: Tensor) -> TargetShift:
+        inputs, targets, positions = planes_3bt
+        own, tp = partial(self._mesh.cp.own_chunk, dim=1), self._mesh.tp
+        probabilities, targets_n1 = (
+            teacher.probabilities(inputs, positions, own),
+            own(targets).reshape(-1, 1).clamp(min=0),
+        )
+        (own_vocab,) = Box.whole((self._shape.vocab,)).part(0, tp.index, tp.size).slices
+
+        def shift(rows: slice) -> Tensor:
+            theirs_nv = probabilities(rows)
+            theirs_nv.scatter_add_(1, targets_n1[rows], theirs_nv.new_full((len(theirs_nv), 1), -1))
+            return theirs_nv[:, own_vocab].mul_(self._settings.teacher_weight)
+
+        return shift
 
     def __call__(self, stage: Stage, planes_3bt: Tensor, incoming: Tensor | None = None) -> tuple[Tensor, Outcome]:
         """The value is the loss to minimise in the last stage, and the next stage's input in the others."""
         inputs, targets, positions = planes_3bt
+        shift = self._towards_teacher(self._teacher, planes_3bt) if self._teacher and stage.last else None
         value, loads = stage(
             inputs,
             None if self._plain_causal else positions,
             incoming=incoming,
-            readout=self.summed_loss(targets),
+            readout=self.summed_loss(targets, shift),
             counted_bt=targets >= 0,
             build_mask=self._build_mask,
         )

@@ -153,14 +153,17 @@ class Updater:
         squares = _squared_norm(grads, mesh.device)
         # Ranks that differ only in pp, cp or tp have read the same rows.
         speaks = not (mesh.place.pp or mesh.place.cp or mesh.place.tp)
-        counted = (loss.new_full((), speaks * float(count)) for count in (batch.target_tokens, batch.masked_flops))
+        counted = (
+            loss.new_full((), speaks * float(count))
+            for count in (batch.target_tokens, batch.tokens, batch.masked_flops)
+        )
         own = torch.stack((loss, squares, outcome.balance_loss.double(), *counted))
         sums = mesh.world.sum_(torch.cat((own, outcome.counts_le.double().flatten())))
-        loss, squares, balance, tokens, masked_flops = sums[:5]
-        filled = tokens / (self._settings.global_batch * self._settings.seq_len)
-        finite, counts_le = (loss + squares).isfinite(), sums[5:].view(outcome.counts_le.shape)
+        loss, squares, balance, targets, tokens, masked_flops = sums[:6]
+        filled = targets / (self._settings.global_batch * self._settings.seq_len)
+        finite, counts_le = (loss + squares).isfinite(), sums[6:].view(outcome.counts_le.shape)
         totals = Totals(
-            finite, loss / tokens, squares.sqrt() / filled, balance / tokens, tokens, masked_flops, counts_le
+            finite, loss / targets, squares.sqrt() / filled, balance / targets, tokens, masked_flops, counts_le
         )
         return totals, filled
 

@@ -1,7 +1,7 @@
 """Score the run's held-out documents under its layout."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 import numpy as np
@@ -10,19 +10,21 @@ import torch.distributed as dist
 from torch import Tensor
 
 from forerun.data import Tokenizer
+from forerun.data.scored import Item, to_score
 from forerun.job.resolved import ResolvedTrain
-from forerun.model.scoring import Score, scoring_batches
+from forerun.model.scoring import Score, window_batches
 from forerun.train.batches import Rows, padded, padded_length
 from forerun.train.learner import Learner
 
 
 class Validation:
-    def __init__(self, learner: Learner, texts: list[str], tokenizer: Tokenizer, settings: ResolvedTrain) -> None:
+    def __init__(self, learner: Learner, items: Sequence[Item], tokenizer: Tokenizer, settings: ResolvedTrain) -> None:
         self._model, self._objective, self._mesh = learner.model, learner.objective, learner.model.mesh
-        documents = tokenizer.encode_documents(texts)
-        self._unscored = Score(0, sum(map(len, documents)), sum(len(text.encode()) for text in texts), len(texts))
+        pairs, texts = to_score(tokenizer, items)
+        tokens = sum(int((targets >= 0).sum()) for _, targets in pairs)
+        self._unscored = Score(0, tokens, sum(len(text.encode()) for text in texts), len(texts))
         batch_tokens, dp = settings.micro_batch * settings.seq_len, self._mesh.layout.dp
-        batches = list(scoring_batches(documents, tokenizer.end_id, self._model.shape.context, batch_tokens))
+        batches = list(window_batches(pairs, self._model.shape.context, batch_tokens))
         # Sharded ranks must make the same number of passes, so some end with an empty one.
         empty = padded((np.zeros((0, 0), np.int64), np.zeros((0, 0), np.int64)), 1, 1)
         self._own = [*batches[self._mesh.place.dp :: dp], empty][: math.ceil(len(batches) / dp)]

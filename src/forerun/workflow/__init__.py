@@ -2,7 +2,7 @@
 
 from forerun.job.errors import InputError, RunFailedError, StoppedBySignalError
 from forerun.runs.listener import Listener
-from forerun.workflow.commands import evaluate, generate, init, prepare, rehearse, report, train
+from forerun.workflow.commands import ask, evaluate, generate, init, prepare, prune, rehearse, report, train
 from forerun.workflow.planning import plan, plan_table
 from forerun.workflow.service import export
 
@@ -11,6 +11,7 @@ __all__ = [
     "Listener",
     "RunFailedError",
     "StoppedBySignalError",
+    "ask",
     "evaluate",
     "export",
     "generate",
@@ -18,6 +19,7 @@ __all__ = [
     "plan",
     "plan_table",
     "prepare",
+    "prune",
     "rehearse",
     "report",
     "train",

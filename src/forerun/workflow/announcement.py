@@ -8,9 +8,10 @@ from forerun.counts.fp8 import converted_weights
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
 from forerun.workflow.attempts import Setting
+from forerun.workflow.chatting import chat_figures
 
 
-def announcement(setting: Setting, given: Job, resuming: bool) -> Iterator[str]:
+def announcement(setting: Setting, given: Job, epoch_tokens: int, resuming: bool) -> Iterator[str]:
     job, prepared, peak = setting.job, setting.prepared, setting.peak
     shape, train, layout = job.shape, job.train, job.layout
     chosen = "" if resuming or job.diloco else ", chosen to suit the text and the machine"
@@ -27,15 +28,26 @@ def announcement(setting: Setting, given: Job, resuming: bool) -> Iterator[str]:
     each = f" on each of {workers} workers" if workers > 1 and not job.shared_tokens else ""
     yield (
         f"Length: {length} of {train.global_batch} x {train.seq_len} tokens{each}, "
-        f"{tokens / prepared.train_tokens:.3g} epochs of {prepared.train_tokens:,}{'' if length_given else chosen}."
+        f"{tokens / epoch_tokens:.3g} epochs of {epoch_tokens:,}{'' if length_given else chosen}."
     )
-    if len(epochs := prepared.epochs_by_source(tokens)) > 1:
+    if prepared.is_chat:
+        chat = chat_figures(prepared, train.seq_len)
+        share = f"{chat['assistant_share']:.0%} of their tokens"
+        yield f"Chat: {chat['conversations']:,} conversations; the loss is on the assistant's {share}."
+        if chat["too_long"]:
+            yield (
+                f"{chat['too_long']:,} of {chat['sequences']:,} are too long for train.seq_len = {train.seq_len:,} "
+                f"and are left out, since none is cut. The longest has {chat['longest_tokens']:,} tokens."
+            )
+    elif len(epochs := prepared.epochs_by_source(tokens)) > 1:
         yield "Epochs by source: " + "; ".join(f"{name} {count:.3g}" for name, count in epochs.items()) + "."
     yield f"Device: {setting.machine.name}, in {train.precision}, {train.micro_batch} sequence(s) at a time."
     if train.precision == "bf16" and not setting.machine.fast_bf16:
         yield "bf16 can be many times slower on this device. To leave it: --set train.precision=auto"
     if train.precision == "fp8":
         yield _fp8_layers(job)
+    if train.teacher:
+        yield f"Teacher: {train.teacher}, for {train.teacher_weight:.0%} of each target."
     if layout.ranks > 1:
         yield f"Layout: {layout.describe()}."
     if layout.offload != "none":

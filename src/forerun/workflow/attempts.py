@@ -12,6 +12,7 @@ from functools import partial
 import torch
 
 from forerun.data import Prepared
+from forerun.data.chat import stop_ids_of
 from forerun.job.data_spec import DataSpec
 from forerun.job.errors import InputError, RunFailedError, StoppedBySignalError
 from forerun.job.failures import explained_failures
@@ -176,6 +177,8 @@ def _export(setting: Setting, step: int) -> None:
     run, tokenizer = setting.run, setting.prepared.tokenizer
     with folder_written_whole(run.model) as folder:
         stored = StoredParts(checkpoint_folder(run, step))
-        export_weights(setting.job.shape, stored.whole, folder, tokenizer.start_id, tokenizer.end_id)
+        export_weights(
+            setting.job.shape, stored.whole, folder, tokenizer.start_id, tokenizer.end_id, stop_ids_of(tokenizer)
+        )
         tokenizer.save(folder)
     run.update_identity(exported_step=step)

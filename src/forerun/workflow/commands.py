@@ -6,9 +6,10 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from forerun.job.data_spec import EXAMPLE_SOURCE
+from forerun.job.data_spec import EXAMPLE_SOURCE, DataSpec
 from forerun.job.errors import InputError
 from forerun.job.failures import explained_failures
+from forerun.job.files import folder_written_whole
 from forerun.job.load import edits, load_job
 from forerun.job.schema import Job
 from forerun.runs.folder import RunFolder
@@ -21,6 +22,7 @@ AnyPath = str | PathLike[str]
 Json = dict[str, Any]
 
 _SILENT = Listener()
+_MOST_SAMPLES = 1000
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
@@ -31,9 +33,17 @@ def _listed(paths: AnyPath | Sequence[AnyPath]) -> Sequence[AnyPath]:
 @explained_failures()
 def init(template: str = "dense", out: AnyPath | None = None) -> Path:
     templates = {path.stem: path for path in sorted(_TEMPLATES.iterdir())}
+    if template == "arithmetic":
+        from forerun.workflow.arithmetic import write_recipe
+
+        if (folder := Path(out or template)).exists():
+            raise InputError(f"{folder} exists already. Choose another name with --out.")
+        with folder_written_whole(folder.absolute()) as written:
+            write_recipe(written)
+        return folder
     if template not in templates:
         raise InputError(
-            f"There is no template {template!r}. These exist: {', '.join(templates)}. --out names the file."
+            f"There is no template {template!r}. These exist: arithmetic, {', '.join(templates)}. --out names the file."
         )
     path = Path(out or ("train.sbatch" if template == "slurm" else "job.toml"))
     if path.exists():
@@ -111,14 +121,16 @@ def prepare(
     job: AnyPath, out: AnyPath | None = None, overrides: Sequence[str] = (), listener: Listener = _SILENT
 ) -> Json:
     from forerun.job.like import spell_out
+    from forerun.workflow.teaching import with_teachers_tokenizer
     from forerun.workflow.text import DATA_PAGE, prepare_text
 
-    given = load_job(Path(job), overrides)
+    given = with_teachers_tokenizer(load_job(Path(job), overrides))
     folder = Path(out or Path("runs", f"{Path(job).stem}-data"))
     if (run := RunFolder(folder.resolve().parent)).exists() and run.has_begun() and folder.resolve() == run.data:
         raise InputError(f"{folder} is the text of a run. Choose another --out.")
     prepared = prepare_text(given.data, spell_out(given.model), folder, listener)
-    return prepared.summary() | {"folder": str(prepared.folder), "report": str(prepared.folder / DATA_PAGE)}
+    page = None if prepared.is_chat else str(prepared.folder / DATA_PAGE)
+    return prepared.summary() | {"folder": str(prepared.folder), "report": page}
 
 
 @explained_failures()
@@ -143,9 +155,10 @@ def generate(
     temperature: float = 0.8,
     top_p: float = 0.95,
     seed: int = 0,
+    chat: bool = False,
     listener: Listener = _SILENT,
 ) -> Json:
-    from forerun.release.generate import Sampling, generate_text
+    from forerun.release.generate import Sampling, generate_reply, generate_text
     from forerun.release.loading import open_model
 
     if prompt != prompt.encode(errors="replace").decode():
@@ -153,6 +166,10 @@ def generate(
     sampling = Sampling(max_tokens, temperature, top_p, seed)
     opened = open_model(str(model), listener)
     listener.stage("Generating")
+    if chat:
+        if not opened.tokenizer.chat_template:
+            raise InputError(f"{model} has no chat template, so it was not trained to chat. Leave out --chat.")
+        return {"prompt": prompt, "text": generate_reply(opened, [{"role": "user", "content": prompt}], sampling)}
     return {"prompt": prompt, "text": generate_text(opened, prompt, sampling)}
 
 
@@ -161,11 +178,64 @@ def evaluate(
     model: AnyPath, text: AnyPath | Sequence[AnyPath], overrides: Sequence[str] = (), listener: Listener = _SILENT
 ) -> Json:
     """`overrides` may set the `data` keys that say how files are read."""
-    from forerun.data import read_texts
+    from forerun.data.readers import read_items
     from forerun.release.evaluate import evaluate_texts
     from forerun.release.loading import open_model
 
-    data = load_job(None, overrides, {"data": {"sources": [str(name) for name in _listed(text)]}}).data
-    score = evaluate_texts(open_model(str(model), listener), read_texts(data), listener)
+    score = evaluate_texts(open_model(str(model), listener), read_items(_data_of(text, overrides)), listener)
     counts = {"documents": score.documents, "tokens": score.tokens, "bytes": score.text_bytes}
     return {"loss": score.loss, "bits_per_byte": score.bits_per_byte} | counts
+
+
+@explained_failures()
+def ask(
+    model: AnyPath,
+    questions: AnyPath,
+    *,
+    samples: int = 5,
+    max_tokens: int = 256,
+    temperature: float = 0.7,
+    seed: int = 0,
+    overrides: Sequence[str] = (),
+    listener: Listener = _SILENT,
+) -> Json:
+    """`eval --questions`. With no samples, there is no vote."""
+    from forerun.data.questions import read_questions
+
+    if not 0 <= samples <= _MOST_SAMPLES:
+        raise InputError(f"--samples must be from 0 to {_MOST_SAMPLES:,}.")
+    asked = read_questions(Path(questions), load_job(None, overrides).data)
+    from forerun.release.generate import Sampling
+    from forerun.release.loading import open_model
+    from forerun.release.questions import score_questions
+
+    sampling = Sampling(max_tokens, temperature, seed=seed)
+    return score_questions(open_model(str(model), listener), asked, samples, sampling, listener)
+
+
+@explained_failures()
+def prune(
+    model: AnyPath,
+    text: AnyPath | Sequence[AnyPath],
+    out: AnyPath,
+    *,
+    layers: str | float | None = None,
+    ffn: str | float | None = None,
+    experts: str | float | None = None,
+    tokens: int = 32_768,
+    overrides: Sequence[str] = (),
+    listener: Listener = _SILENT,
+) -> Json:
+    """What to remove is a count, a share below 1, or a percentage such as "25%"."""
+    from forerun.data.readers import read_items
+    from forerun.release.prune import Amounts
+    from forerun.workflow.pruning import prune_model
+
+    if tokens < 1:
+        raise InputError("--tokens must be 1 or more.")
+    items = read_items(_data_of(text, overrides))
+    return prune_model(str(model), items, Amounts(layers, ffn, experts), tokens, Path(out), listener)
+
+
+def _data_of(text: AnyPath | Sequence[AnyPath], overrides: Sequence[str]) -> DataSpec:
+    return load_job(None, overrides, {"data": {"sources": [str(name) for name in _listed(text)]}}).data

@@ -7,32 +7,42 @@ from typing import Any
 
 from forerun.counts import params_active, params_total
 from forerun.counts.fp8 import converted_weights
-from forerun.release.generate import Sampling, generate_text
+from forerun.data.scored import Item, item_of, scored_text
+from forerun.release.generate import Sampling, generate_reply, generate_text
 from forerun.release.loading import open_model
 from forerun.runs.figures import run_figures
 from forerun.runs.folder import FORMAT_VERSION
 from forerun.runs.news import Ending
 from forerun.workflow.attempts import Setting
+from forerun.workflow.chatting import chat_figures
 
 _PROMPT_CHARACTERS = 60
+_QUESTION_CHARACTERS = 400
 _SAMPLE_TOKENS = 100
 _MOST_SAMPLED_SPLIT_PARAMS = 20_000_000
 # The default preset allocates 94 MB for each document. A dictionary of the document's size compresses the same.
 _XZ_MIN_DICTIONARY_BYTES = 4096
 
 
-def _sample(setting: Setting, texts: list[str]) -> dict[str, str] | None:
+def _sample(setting: Setting, first: Item) -> dict[str, str] | None:
     """From the exported files, which shows that they load. A large model that was split or offloaded may not fit."""
     layout = setting.job.layout
     if (layout.splits_weights or layout.offload != "none") and params_total(
         setting.job.shape
     ) > _MOST_SAMPLED_SPLIT_PARAMS:
         return None
-    start = texts[0][:_PROMPT_CHARACTERS]
-    prompt = start.rpartition(" ")[0].rstrip() or start
-    model = open_model(str(setting.run.model), setting.listener)
+    model, sampling = open_model(str(setting.run.model), setting.listener), Sampling(max_tokens=_SAMPLE_TOKENS)
     setting.listener.stage("Writing a sample")
-    return {"prompt": prompt, "text": generate_text(model, prompt, Sampling(max_tokens=_SAMPLE_TOKENS))}
+    if isinstance(first, str):
+        start = first[:_PROMPT_CHARACTERS]
+        prompt = start.rpartition(" ")[0].rstrip() or start
+        return {"prompt": prompt, "text": generate_text(model, prompt, sampling)}
+    roles = [message["role"] for message in first["messages"]]
+    asked = first["messages"][: roles.index("assistant", 1)]
+    return {
+        "prompt": asked[-1]["content"][-_QUESTION_CHARACTERS:] + "\n",
+        "text": generate_reply(model, asked, sampling),
+    }
 
 
 def xz_bits_per_byte(texts: list[str]) -> float:
@@ -54,13 +64,14 @@ def _version(package: str) -> str:
 
 
 def summarise(setting: Setting, ending: Ending) -> dict[str, Any]:
-    run, job, prepared, texts = setting.run, setting.job, setting.prepared, setting.run.validation_texts()
+    run, job, prepared = setting.run, setting.job, setting.prepared
+    items = list(map(item_of, run.validation_records()))
     return {
         "format_version": FORMAT_VERSION,
         "run": str(run.path),
         **ending.model_dump(exclude={"step"}),
-        "val_xz_bits_per_byte": xz_bits_per_byte(texts),
-        "val_documents": len(texts),
+        "val_xz_bits_per_byte": xz_bits_per_byte(list(map(scored_text, items))),
+        "val_documents": len(items),
         **run_figures(run),
         "params_total": params_total(job.shape),
         "params_active": params_active(job.shape),
@@ -68,7 +79,8 @@ def summarise(setting: Setting, ending: Ending) -> dict[str, Any]:
         "document_mask": job.train.document_mask,
         "layout": job.layout.model_dump(),
         "fp8_layers": [weight.name.removesuffix(".weight") for weight in converted_weights(job)],
-        "sample": _sample(setting, texts),
+        "chat": chat_figures(prepared, job.train.seq_len) if prepared.is_chat else None,
+        "sample": _sample(setting, items[0]),
         "data_fingerprint": prepared.fingerprint,
         "tokenizer_fingerprint": prepared.tokenizer.fingerprint,
         "versions": {"python": platform.python_version()}

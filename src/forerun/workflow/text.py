@@ -27,7 +27,7 @@ def prepare_text(data: DataSpec, model: ModelSpec, out: Path, listener: Listener
     if data.tokenizer and model.weights:
         _check_tokenizer_fits_weights(data.tokenizer, model.weights)
     prepared = prepare(_with_tokenizer(data, model), out, vocab=model.vocab, on_progress=listener.stage)
-    if prepared.folder == out.absolute():
+    if prepared.folder == out.absolute() and not prepared.is_chat:
         listener.stage("Writing the text's report")
         write_data_page(prepared, out / DATA_PAGE)
     for notice in prepared.notices():
@@ -36,11 +36,13 @@ def prepare_text(data: DataSpec, model: ModelSpec, out: Path, listener: Listener
 
 
 def write_validation(run: RunFolder, prepared: Prepared, most_bytes: int) -> None:
-    """The first of the held-out documents, the last of them cut to fit."""
+    """The first of the held-out documents, the last of them cut to fit. A conversation stays whole."""
     lines = []
-    for text in prepared.validation_texts():
-        encoded = text.encode()
-        if kept := encoded[:most_bytes].decode(errors="ignore"):
+    for record in prepared.validation_records():
+        encoded = record["text"].encode()
+        if prepared.is_chat:
+            lines.append(json.dumps(record) + "\n")
+        elif kept := encoded[:most_bytes].decode(errors="ignore"):
             lines.append(json.dumps({"text": kept}) + "\n")
         most_bytes -= len(encoded)
         if most_bytes <= 0:

@@ -27,12 +27,14 @@ from forerun.train.device import find_machine, peak_of_job
 from forerun.train.torchrun import Torchrun
 from forerun.workflow.announcement import announcement
 from forerun.workflow.attempts import Setting, train_and_export
+from forerun.workflow.chatting import sized_for_chat
 from forerun.workflow.forecast import Forecaster, plan_lines
 from forerun.workflow.joining import Joining, with_worker_name
 from forerun.workflow.resume import continued_job, fingerprint_weights
 from forerun.workflow.shapes import workable_shapes
 from forerun.workflow.sizing import Text
 from forerun.workflow.summary import summarise
+from forerun.workflow.teaching import check_teacher_can_open, check_teacher_suits, with_teachers_tokenizer
 from forerun.workflow.text import prepare_text, text_of_run, write_validation
 
 _WITHOUT_EFFECT_ON_RESULT = (
@@ -47,7 +49,7 @@ _WITHOUT_EFFECT_ON_RESULT = (
         "train.max_",
         "train.tensorboard",
     ),
-    *("train.checkpoint_every", "train.keep_checkpoints", "train.validate_every"),
+    *("train.checkpoint_every", "train.keep_checkpoints", "train.validate_every", "train.mlflow"),
 )
 # Under torchrun, the rank 0 before a restart may still be on its way out.
 _TORCHRUN_LOCK_SECONDS = 30
@@ -103,7 +105,9 @@ class _Lead:
         prepare_seconds = time.perf_counter() - preparing
 
         listener.stage("Measuring the machine")
-        forecaster = Forecaster(machine, Text(prepared.train_tokens, prepared.tokenizer.vocab_size), calibration)
+        text = Text(prepared.train_tokens, prepared.tokenizer.vocab_size)
+        job, text = sized_for_chat(job, prepared) if prepared.is_chat else (job, text)
+        forecaster = Forecaster(machine, text, calibration)
         resolved = forecaster.resolved(job)
         if self._resuming and (summary := _summary_if_finished(run, resolved)):
             key = "tokens" if resolved.shared_tokens else "steps"
@@ -134,7 +138,7 @@ class _Lead:
         if self._resuming:
             job = continued_job(run, given, self._listener)
         else:
-            job = given.model_copy(update={"model": spell_out(given.model)})
+            job = with_teachers_tokenizer(given.model_copy(update={"model": spell_out(given.model)}))
         if (given.model.context or math.inf) < (given.train.seq_len or 0):
             raise InputError(
                 f"model.context = {given.model.context} is less than train.seq_len = {given.train.seq_len}."
@@ -160,6 +164,8 @@ class _Lead:
     ) -> tuple[Setting, list[str]]:
         """Check the job, and record it with its plan. Also gives what has changed since the last start."""
         run, machine, plan, seat = self._run, forecaster.machine, forecaster.checked_plan(resolved), None
+        if resolved.train.teacher:
+            check_teacher_suits(resolved.train.teacher, prepared.tokenizer, resolved.train.seq_len)
         if resolved.diloco:
             joining = self._joining or Joining.begin(run, resolved.diloco, self._listener)
             resolved, seat = joining.seat(job, resolved, forecaster.resolved, prepared)
@@ -179,7 +185,8 @@ class _Lead:
         )
         setting = Setting(run, resolved, prepared, machine, peak, self._listener, self._torchrun, seat)
         for line in chain(
-            announcement(setting, self._given, self._resuming), () if self._resuming else plan_lines(plan)
+            announcement(setting, self._given, forecaster.text.train_tokens, self._resuming),
+            () if self._resuming else plan_lines(plan),
         ):
             self._listener.say(line)
         return setting, changes
@@ -197,6 +204,8 @@ def _check_before_preparing(job: Job, machine: Machine) -> None:
         )
     if job.train.precision == "fp8" and importlib.util.find_spec("torchao") is None:
         raise missing_extra("torchao", 'train.precision = "fp8"')
+    if job.train.teacher:
+        check_teacher_can_open(job.train.teacher)
     if job.train.tensorboard and importlib.util.find_spec("tensorboard") is None:
         raise missing_extra("tensorboard", "train.tensorboard")
 

@@ -15,6 +15,8 @@ from forerun.model.kernels.matmul import times_transposed, weight_gradient
 
 # From logits and targets: each token's loss, and its gradient with respect to the logits.
 SoftmaxLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+# For some of the tokens: the distribution to learn less the true token's, which changes the gradient and not the loss.
+TargetShift = Callable[[slice], Tensor]
 
 
 def softmax_loss(logits_nv: Tensor, targets_n: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,7 +42,13 @@ def _chunks(hidden_nd: Tensor, vocab: int) -> list[slice]:
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden_nd: Tensor, master_vd: Tensor, targets_n: Tensor, loss_of: SoftmaxLoss, chunks: list[slice]
+        ctx: Any,
+        hidden_nd: Tensor,
+        master_vd: Tensor,
+        targets_n: Tensor,
+        loss_of: SoftmaxLoss,
+        chunks: list[slice],
+        shift: TargetShift | None,
     ) -> Tensor:
         weight_vd = master_vd.to(hidden_nd.dtype)
         counted_n, targets_n = targets_n >= 0, targets_n.clamp(min=0)
@@ -50,6 +58,8 @@ class _HeadLoss(torch.autograd.Function):
         for rows in chunks:
             chunk_losses, grad_logits = loss_of(times_transposed(hidden_nd[rows], weight_vd), targets_n[rows])
             losses.append(chunk_losses)
+            if shift:
+                grad_logits -= shift(rows)
             torch.mul(times_transposed(grad_logits, weight_vd.T), counted_n[rows, None], out=grad_hidden[rows])
             part = weight_gradient(grad_logits, hidden_nd[rows])
             grad_weight = part.float() if grad_weight is None else grad_weight.add_(part)
@@ -58,20 +68,25 @@ class _HeadLoss(torch.autograd.Function):
         return (torch.cat(losses) * counted_n).sum()
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, None, None, None, None]:
         grad_hidden, grad_weight = ctx.gradients
         del ctx.gradients
-        return grad_hidden.mul_(scale), grad_weight.mul_(scale), None, None, None
+        return grad_hidden.mul_(scale), grad_weight.mul_(scale), None, None, None, None
 
 
 def head_loss(
-    hidden: Tensor, weight_vd: Tensor, targets: Tensor, loss_of: SoftmaxLoss = softmax_loss, vocab: int | None = None
+    hidden: Tensor,
+    weight_vd: Tensor,
+    targets: Tensor,
+    loss_of: SoftmaxLoss = softmax_loss,
+    vocab: int | None = None,
+    shift: TargetShift | None = None,
 ) -> Tensor:
     """The summed cross-entropy of the targets that are not negative. `vocab` sizes the chunks, if not the weight."""
     hidden_nd, targets_n = hidden.flatten(0, -2), targets.flatten()
     chunks = _chunks(hidden_nd, vocab or len(weight_vd))
     if torch.is_grad_enabled():
-        loss: Tensor = _HeadLoss.apply(hidden_nd, weight_vd, targets_n, loss_of, chunks)
+        loss: Tensor = _HeadLoss.apply(hidden_nd, weight_vd, targets_n, loss_of, chunks, shift)
         return loss
     weight_vd = weight_vd.to(hidden.dtype)
     losses = [loss_of(times_transposed(hidden_nd[rows], weight_vd), targets_n[rows].clamp(min=0))[0] for rows in chunks]

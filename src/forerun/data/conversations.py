@@ -1,0 +1,96 @@
+"""Read conversations: JSON records with `messages`, as chat APIs have them."""
+
+import json
+from collections.abc import Iterator
+from typing import IO, Any
+
+from forerun.data.json_reader import json_records
+from forerun.data.masking import mask_contacts
+from forerun.data.records import Broken, Document, Record, same_name
+from forerun.job.data_spec import DataSpec
+
+# `messages`, and perhaps `tools`.
+Conversation = dict[str, Any]
+
+MAX_MESSAGES = 2000  # each turn is rendered with all before it
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_PASSED_ON = ("name", "tool_call_id")
+
+
+def messages_in(record: Any) -> Any:
+    fields = (
+        (value for name, value in record.items() if same_name(name, "messages")) if isinstance(record, dict) else ()
+    )
+    return next(iter(fields), None)
+
+
+def read_conversations(file: IO[str], shown: str, spec: DataSpec, *, may_be_array: bool) -> Iterator[Record]:
+    """Each as JSON in one fixed form, so that equal conversations have equal bytes."""
+    for place, number, record in json_records(file, shown, spec, may_be_array=may_be_array):
+        if isinstance(record, Broken):
+            yield record
+            continue
+        try:
+            conversation = _conversation(record, spec.mask_contacts)
+            yield Document(json.dumps(conversation, ensure_ascii=False).encode(), number)
+        except UnicodeEncodeError:
+            yield Broken(f"{place}: the text holds half of a \\u surrogate pair", "Mend the line", number)
+        except ValueError as error:
+            yield Broken(f"{place}: {error}", "Mend the line", number)
+
+
+def _conversation(record: Any, masked: bool) -> Conversation:
+    messages = messages_in(record)
+    if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+        raise ValueError('expected {"messages": [{"role": "user", "content": "..."}, ...]}')
+    if len(messages) > MAX_MESSAGES:
+        raise ValueError(f"a conversation has over {MAX_MESSAGES:,} messages")
+    return {"messages": [_message(message, masked) for message in messages]} | (
+        {"tools": record["tools"]} if record.get("tools") else {}
+    )
+
+
+def _message(given: dict[str, Any], masked: bool) -> dict[str, Any]:
+    role = str(given.get("role")).strip().lower()
+    if role not in _ROLES:
+        raise ValueError(f"a message has the role {given.get('role')!r:.40}, and not one of {', '.join(_ROLES)}")
+    if "content" not in given and not given.get("tool_calls"):
+        raise ValueError("a message has no content")
+    texts = {"content": _text(given.get("content"))}
+    if reasoning := next(filter(None, map(given.get, _REASONING_FIELDS)), None):
+        texts["reasoning_content"] = _text(reasoning)
+    message: dict[str, Any] = {"role": role} | {
+        key: mask_contacts(text) if masked else text for key, text in texts.items()
+    }
+    if calls := given.get("tool_calls"):
+        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    if given.get("weight") == 0:
+        message["weight"] = 0
+    return message | {key: given[key] for key in _PASSED_ON if given.get(key)}
+
+
+def _text(content: Any) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if type(content) in (int, float):
+        return json.dumps(content)
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
+        return "".join(part["text"] for part in content)
+    raise ValueError("a message's content is not text")
+
+
+def _call(call: Any) -> Any:
+    """APIs give a call's arguments as a string of JSON, and templates expect the value."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if isinstance(function, dict) and isinstance(function.get("arguments"), str):
+        return call | {"function": function | {"arguments": json.loads(function["arguments"] or "{}")}}
+    return call
+
+
+def plain_text(conversation: Conversation, role: str | None = None) -> str:
+    """What was said, by all or by one role."""
+    messages = (message for message in conversation["messages"] if role in (None, message["role"]))
+    return "\n".join(text for one in messages for text in (one.get("reasoning_content"), one["content"]) if text)

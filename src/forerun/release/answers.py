@@ -1,0 +1,44 @@
+"""Find the final answer in a reply, in a form in which equal answers are equal."""
+
+import re
+import unicodedata
+from decimal import Decimal
+
+from forerun.data.chat import END_THINK, THINK
+
+_MARKED = re.compile(r"####|\banswer\s*(?:is\b:?|:|=)", re.IGNORECASE)
+_BOXED = re.compile(r"\\boxed\{([^{}]*)\}")
+# A minus sign counts unless it follows a digit or a bracket, where it subtracts.
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?")
+
+
+def _final_part(reply: str) -> tuple[str, bool]:
+    """Also whether the reply marked it as its answer. A reply that never stops reasoning has none."""
+    if THINK in reply and END_THINK not in reply:
+        return "", False
+    reply = unicodedata.normalize("NFKC", reply.rpartition(END_THINK)[2]).replace("\u2212", "-")
+    if boxed := _BOXED.findall(reply):
+        return boxed[-1], True
+    *before, last = _MARKED.split(reply)
+    return (last.strip().partition("\n")[0], True) if before else (reply.strip(), False)
+
+
+def _plain_number(text: str) -> str:
+    numerator, _, denominator = text.replace(",", "").partition("/")
+    value = Decimal(numerator) / (Decimal(denominator) or 1) if denominator else Decimal(numerator)
+    digits = f"{value or abs(value):f}"  # no minus zero
+    return digits.rstrip("0").rstrip(".") if "." in digits else digits
+
+
+def expects_number(answer: str) -> bool:
+    return _NUMBER.fullmatch(_final_part(answer)[0].strip(" $%.")) is not None
+
+
+def final_answer(reply: str, numeric: bool) -> str | None:
+    """A number: the first after "answer is" or the like, else the last. Words: without case, marks and articles."""
+    part, marked = _final_part(reply)
+    if numeric:
+        numbers = _NUMBER.findall(part)
+        return _plain_number(numbers[-1 if not marked or "=" in part else 0]) if numbers else None
+    words = re.findall(r"[\w+#]+", part.rpartition("\n")[2].casefold())
+    return " ".join(words[1:] if len(words) > 1 and words[0] in ("a", "an", "the") else words) or part.strip() or None

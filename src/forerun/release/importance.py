@@ -1,0 +1,58 @@
+"""How much each layer, feed-forward channel and expert adds to the residual stream, measured on text.
+
+A layer counts by how far it turns the stream (ShortGPT, arXiv 2403.03853). A channel or an expert counts by the squared
+size of what it writes there, with the router's weight.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from forerun.model.decoder import Block, Decoder
+from forerun.model.layers import FeedForward
+from forerun.model.moe import Experts
+from forerun.model.scoring import Tokens
+
+
+@torch.no_grad()
+def measure_importance(decoder: Decoder, rows: Iterable[Tokens]) -> dict[str, Tensor]:
+    """By module: a number for a layer, one for each channel of a feed-forward layer, and of each expert's.
+
+    Under an experts module's name and ".whole", one for each expert. Rows go one at a time, so nothing is padding.
+    """
+    sums: dict[str, Any] = defaultdict(float)
+
+    def on_block(name: str, _: nn.Module, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
+        sums[name] += (1 - F.cosine_similarity(inputs[0], output[0], dim=-1)).sum()
+
+    def on_down(name: str, down: nn.Linear, inputs: tuple[Tensor], _: Tensor) -> None:
+        sums[name] += inputs[0].square().sum((0, 1)) * down.weight.square().sum(0)
+
+    def on_experts(name: str, experts: Experts, inputs: tuple[Tensor, Tensor, Tensor], y_rd: Tensor) -> None:
+        x_rd, weights_r, counts_e = inputs
+        counts, channels = counts_e.tolist(), []
+        for expert, (x, weights) in enumerate(zip(x_rd.split(counts), weights_r.split(counts), strict=True)):
+            inner = F.silu(x @ experts.gate_proj.weight[expert].T) * (x @ experts.up_proj.weight[expert].T)
+            channels.append(
+                (inner * weights[:, None]).square().sum(0) * experts.down_proj.weight[expert].square().sum(0)
+            )
+        sums[name] += torch.stack(channels)
+        sums[f"{name}.whole"] += torch.stack([y.square().sum() for y in y_rd.split(counts)])
+
+    with ExitStack() as hooks:
+        for name, module in decoder.named_modules():
+            if isinstance(module, Block):
+                hooks.enter_context(module.register_forward_hook(partial(on_block, name)))
+            elif isinstance(module, FeedForward):
+                hooks.enter_context(module.down_proj.register_forward_hook(partial(on_down, name)))
+            elif isinstance(module, Experts):
+                hooks.enter_context(module.register_forward_hook(partial(on_experts, name)))
+        for row in rows:
+            decoder(torch.from_numpy(row)[None].to(decoder.norm.weight.device), readout=lambda hidden, _: hidden)
+    return dict(sums)

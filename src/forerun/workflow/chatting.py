@@ -1,0 +1,36 @@
+"""Size a run on conversations, which are never cut."""
+
+from typing import Any
+
+from forerun.data import Prepared
+from forerun.data.chat_rows import pack, sequence_lengths
+from forerun.job.errors import InputError
+from forerun.job.schema import Job
+from forerun.workflow.sizing import Text
+
+_SHORTEST_ROW, _LONGEST_CHOSEN_ROW = 128, 4096
+
+
+def sized_for_chat(job: Job, prepared: Prepared) -> tuple[Job, Text]:
+    """A row holds the longest conversation if it can. An epoch is all the rows, their padding included."""
+    lengths = sequence_lengths(prepared)
+    holds_longest = max(_SHORTEST_ROW, 1 << (int(lengths.max()) - 1).bit_length())
+    seq_len = job.train.seq_len or min(holds_longest, job.model.context or _LONGEST_CHOSEN_ROW, _LONGEST_CHOSEN_ROW)
+    if not (rows := len(pack(lengths, seq_len))):
+        raise InputError(
+            f"Every conversation is too long for train.seq_len = {seq_len:,}: the shortest has {lengths.min():,} "
+            "tokens, and none is cut. Raise it."
+        )
+    job = job.model_copy(update={"train": job.train.model_copy(update={"seq_len": seq_len})})
+    return job, Text(rows * seq_len, prepared.tokenizer.vocab_size)
+
+
+def chat_figures(prepared: Prepared, seq_len: int) -> dict[str, Any]:
+    lengths, accounting = sequence_lengths(prepared), prepared.manifest["accounting"]
+    return {
+        "conversations": accounting["train_documents"],
+        "sequences": len(lengths),
+        "too_long": int((lengths > seq_len).sum()),
+        "longest_tokens": int(lengths.max()),
+        "assistant_share": accounting["assistant_tokens"] / prepared.train_tokens,
+    }
