@@ -25,7 +25,7 @@ class Accuracy(NamedTuple):
     rows_in_range: float
     memory: BySource
     fits_right: BySource
-    layout_loss: BySource
+    layout_losses: dict[str, list[float]]  # of each contest
     timed: TimedRows
     log_errors: np.ndarray
 
@@ -58,7 +58,7 @@ def measure(runs: Sequence[Run], draws: int = 20) -> Accuracy:
         rows_in_range=100 * float(in_range.mean()),
         memory=memory,
         fits_right=fits_right,
-        layout_loss=layout_losses(timed, log_errors),
+        layout_losses=layout_losses(timed, log_errors),
         timed=timed,
         log_errors=log_errors,
     )
@@ -79,7 +79,7 @@ def _memory(runs: Sequence[Run]) -> tuple[BySource, BySource]:
     return errors, verdicts
 
 
-def layout_losses(timed: TimedRows, log_errors: np.ndarray) -> BySource:
+def layout_losses(timed: TimedRows, log_errors: np.ndarray) -> dict[str, list[float]]:
     """Among the layouts measured for one model, batch and cluster. One that was run twice counts at its best."""
     contests = defaultdict(lambda: defaultdict(list))
     for row, (run, settled) in enumerate(zip(timed.runs, timed.settled, strict=True)):
@@ -91,5 +91,5 @@ def layout_losses(timed: TimedRows, log_errors: np.ndarray) -> BySource:
         if len(layouts) > 1:
             ours = min(layouts.values(), key=lambda rows: predicted[rows[0]])
             best = min(timed.seconds[rows].min() for rows in layouts.values())
-            losses[source].append(1 - best / timed.seconds[ours].min())
-    return {source: 100 * float(np.mean(own)) for source, own in losses.items()}
+            losses[source].append(100 * float(1 - best / timed.seconds[ours].min()))
+    return dict(losses)

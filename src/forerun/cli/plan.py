@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from forerun.cli.shell import AsJson, Overrides, command_group, print_result, working
+from forerun.cli.shell import AsJson, Calibrations, Overrides, aligned, command_group, print_result, working
 from forerun.job.errors import InputError
 from forerun.report import plan_view
 from forerun.workflow import planning
@@ -19,10 +19,7 @@ def plan(
     search: Annotated[
         bool, typer.Option("--search", help="Rank layouts and [search]'s options; write the winner.")
     ] = False,
-    calibration: Annotated[
-        list[Path] | None,
-        typer.Option(help="A run folder, calibration.json, nccl-tests output or a CSV file of runs. Repeatable."),
-    ] = None,
+    calibration: Calibrations = None,
     table: Annotated[Path | None, typer.Option(help="Predict and score a CSV file of runs, in place of JOB.")] = None,
     out: Annotated[
         Path | None, typer.Option(help="Where the page and a search's job go. Default: runs/JOB-plan.")
@@ -42,23 +39,16 @@ def plan(
     print_result(result, as_json, _describe_table if table else _describe_plan)
 
 
-def _aligned(rows: list[list[str]], indent: str = "") -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        indent + "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
-    ]
-
-
 def _describe_plan(plan: dict[str, Any]) -> str:
     lines = []
     if "ranking" in plan:
-        lines += [*_aligned(plan_view.options_table(plan)), ""] if len(plan["options"]) > 1 else []
+        lines += [*aligned(plan_view.options_table(plan)), ""] if len(plan["options"]) > 1 else []
         lines += [f"Left out: {option['name']}. {option['reason']}" for option in plan["refused"]]
-        lines += [*_aligned(plan_view.ranking_table(plan)), ""] if plan["fits"] else []
+        lines += [*aligned(plan_view.ranking_table(plan)), ""] if plan["fits"] else []
         lines += [plan_view.verdict(plan), ""]
     else:
         for title, rows in plan_view.details(plan).items():
-            lines += [title, *_aligned([list(row) for row in rows], "  ")]
+            lines += [title, *aligned([list(row) for row in rows], "  ")]
         lines += ["Assumed", *(f"  {assumption}" for assumption in plan["assumptions"]), ""]
     written = [(key.title(), plan[key]) for key in ("job", "report") if plan.get(key)]
     notes = [("Note", note) for note in plan["notes"]]
@@ -69,5 +59,5 @@ def _describe_table(rows: list[dict[str, Any]]) -> str:
     from forerun.plan.table import scores_by_source
 
     scores = scores_by_source(rows)
-    summary = ["", "Mean absolute errors", *_aligned(plan_view.scores_table(scores))] if scores else []
-    return "\n".join([*_aligned(plan_view.rows_table(rows)), *summary])
+    summary = ["", "Mean absolute errors", *aligned(plan_view.scores_table(scores))] if scores else []
+    return "\n".join([*aligned(plan_view.rows_table(rows)), *summary])

@@ -3,7 +3,6 @@
 What a plan needs and no source states is kept apart, in accelerator_assumptions.csv, and never enters an MFU.
 """
 
-import difflib
 import re
 from dataclasses import dataclass, replace
 from functools import cache
@@ -146,7 +145,7 @@ def _match(name: str, listed: dict[str, Accelerator]) -> str | None:
 def find_accelerator(name: str, listed: dict[str, Accelerator]) -> Accelerator:
     if known := _match(name, listed):
         return listed[known]
-    near = difflib.get_close_matches(name.upper(), listed, n=1)
+    near = [known for known in listed if _key(known).startswith(_key(name)[:4])] if name else []
     raise InputError(
         f"the catalogue has no accelerator {name!r:.60}. {f'Did you mean {near[0]}? ' if near else ''}"
         f"It has {', '.join(listed)}. To add one, name a CSV file in cluster.catalogue"

@@ -50,7 +50,12 @@ def _on_other_axes(job: ResolvedJob, hardware: Hardware, gpus: int, calibration:
     best = ranking.best[0]
     if best.overflow > 1:
         return None
-    return _change(job, best, {"cluster.gpus": best.layout.ranks} if gpus != job.layout.ranks else {})
+    # All the axes in use, since a job that sets one of them has none chosen for it.
+    axes: dict[str, int | str] = {"cluster.gpus": best.layout.ranks} if gpus != job.layout.ranks else {}
+    axes |= {f"layout.{axis}": size for axis in ("tp", "pp", "cp", "ep") if (size := getattr(best.layout, axis)) > 1}
+    if best.layout.virtual_stages > 1:
+        axes["layout.virtual_stages"] = best.layout.virtual_stages
+    return _change(job, best, axes)
 
 
 def _settings(job: ResolvedJob, candidate: Candidate) -> dict[str, int | str]:
@@ -72,8 +77,8 @@ def _least(job: ResolvedJob, found: Iterable[Candidate]) -> Change | None:
     )
 
 
-def _change(job: ResolvedJob, candidate: Candidate, cluster: dict[str, int | str]) -> Change:
+def _change(job: ResolvedJob, candidate: Candidate, others: dict[str, int | str]) -> Change:
     rate = job.train.global_batch * job.train.seq_len / candidate.step_seconds / candidate.layout.ranks
     return Change(
-        settings=cluster | _settings(job, candidate), peak_mem_gib=candidate.peak_bytes / GIB, tokens_per_s_per_gpu=rate
+        settings=others | _settings(job, candidate), peak_mem_gib=candidate.peak_bytes / GIB, tokens_per_s_per_gpu=rate
     )

@@ -72,13 +72,17 @@ def choose_settings(
 def candidates(
     estimator: Estimator, layout: Layout, micro_batch: int, unset: Collection[str], prune: bool = True
 ) -> Iterator[Candidate]:
-    """On the axes of `layout`. With `prune`, none that only adds recompute or offload to one that fits."""
+    """On the axes of `layout`. With `prune`, none that only adds recompute or offload to one that fits.
+
+    Nor any offload where some micro-batch fits with neither."""
     sizes = _micro_batches(estimator, layout) if "micro_batch" in unset else [micro_batch]
     recomputes = _RECOMPUTES if "recompute" in unset else (layout.recompute,)
     offloads = _OFFLOADS[: 1 if estimator.hardware.is_cpu else 3] if "offload" in unset else (layout.offload,)
     for sharding in _shardings(estimator, layout) if "sharding" in unset else [{}]:
         needs = dict.fromkeys(sizes, len(recomputes))  # the least recompute at which each size has fitted
         for offload in offloads:
+            if offload == "optimizer" and 0 in needs.values():
+                break
             for level, recompute in enumerate(recomputes):
                 if not (open_sizes := [size for size in sizes if level < needs[size]]):
                     break

@@ -69,12 +69,16 @@ class Fitted(NamedTuple):
     seen: dict[str, Any]  # the extent of the published runs
 
 
-# Forerun's eager FP32 path, from the runs of `python -m benchmarks.plan_cpu`.
+# Forerun's eager FP32 path on one machine, set from timed steps of eleven small shapes. No published run enters them.
 CPU = Constants(
-    matmul_efficiency=0.85,
-    attention_efficiency=0.4,
-    block_launch_ms=0.6,
-    expert_launch_ms=2.0,
+    matmul_efficiency=0.7,
+    attention_efficiency=0.26,
+    pointwise_passes=4.0,
+    routing_passes=15.0,
+    logit_passes=60.0,
+    update_passes=5.0,
+    block_launch_ms=2.0,
+    expert_launch_ms=12.0,
     tensor_exposed=1.0,
     expert_exposed=1.0,
     sharding_exposed=1.0,

@@ -9,10 +9,10 @@ from forerun.plan import memory, shares
 from forerun.plan.constants import CPU, Constants, MemoryConstants, fitted
 from forerun.plan.hardware import GIB, Hardware
 from forerun.plan.kernels import Kernels, Rates, block_kernels, head_kernels, redone_passes
-from forerun.plan.memory import Activations, Footprint
-from forerun.plan.shares import Pipeline, Stage, Values
+from forerun.plan.memory import Activations, Flowing, Footprint, Held, Memory
+from forerun.plan.shares import Pipeline, Stage, Units, Values
 from forerun.plan.stack import stack_of
-from forerun.plan.timing import NO_HOST_TRAFFIC, StepSeconds, Work, step_seconds
+from forerun.plan.timing import NO_HOST_TRAFFIC, Around, MicroBatch, Priced, StepSeconds, Work, priced, whole_step
 from forerun.plan.traffic import DataTraffic, data_traffic, host_traffic
 from forerun.plan.workload import Workload
 
@@ -21,14 +21,24 @@ _GPU_RESERVED_BYTES, _GPU_USABLE_SHARE = 1.5 * GIB, 0.9
 _NO_KERNELS = Kernels()
 
 
-class _Split(NamedTuple):
-    """What follows from the axes and the sharding."""
+class _Axes(NamedTuple):
+    """What follows from the axes and the schedule. It remembers micro-batches, for all shardings."""
 
     pipeline: Pipeline
-    units: tuple[Values, Values, Values]
+    counts: dict[int, int]
+    flowing: dict[tuple[int, Recompute, bool], list[Flowing]]
+    priced: dict[tuple[int, Recompute, bool], Priced]
+
+
+class _Split(NamedTuple):
+    """What follows from the sharding too."""
+
+    axes: _Axes
+    units: Units
     slowest: Values
     fullest: list[tuple[Stage, Values]]
     data: DataTraffic
+    held: dict[bool, list[Held]]  # by whether the state is offloaded
 
 
 class Estimator:
@@ -46,118 +56,145 @@ class Estimator:
         self.workload, self.hardware, self.ranks = workload, hardware, ranks
         self.constants = constants or (CPU if hardware.is_cpu else fitted().time)
         self.network, self.rates = hardware.network(ranks), Rates.of(hardware, ranks)
-        self.stack = stack_of(workload, hardware, ranks)
-        self._is_eager = workload.trainer == "megatron" and self.stack.composed > 0 and not hardware.is_recent
-        if workload.own:
-            self._footprint = partial(memory.own_footprint, workload, hardware.is_cpu, memory_factor)
-            self.usable_bytes = _GPU_USABLE_SHARE * (hardware.memory_bytes - _GPU_RESERVED_BYTES)
-        else:
-            memory_constants = memory_constants or fitted().memory
-            self._footprint = partial(memory.other_footprint, workload, memory_constants, self._is_eager)
-            self.usable_bytes = memory_constants.usable_share * hardware.memory_bytes
+        self.stack, self._own = stack_of(workload, hardware, ranks), workload.own
+        self._memory_constants, self._memory_factor = memory_constants or fitted().memory, memory_factor
         if hardware.is_cpu:
             self.usable_bytes = hardware.memory_bytes / min(ranks, hardware.gpus_per_node)
-        # For each micro-batch, Forerun casts the masters, casts their gradients back, and adds those up.
-        self._copy_bytes = (12 if workload.value_bytes == 4 else 24) * workload.own
+        elif workload.own:
+            self.usable_bytes = _GPU_USABLE_SHARE * (hardware.memory_bytes - _GPU_RESERVED_BYTES)
+        else:
+            self.usable_bytes = self._memory_constants.usable_share * hardware.memory_bytes
+        self._axes_key: tuple[object, ...] = ()
         self._splits: dict[tuple[object, ...], _Split] = {}
-        self._units: dict[tuple[int, ...], tuple[Values, Values, Values]] = {}
+        self._units: dict[tuple[int, ...], Units] = {}
         self._pipeline = cache(partial(shares.pipeline_of, workload))
         self.products = cache(partial(shares.block_products, workload))
         self._kernels, self._activations = cache(self._unit_kernels), cache(self._block_activations)
 
     def _split(self, layout: Layout) -> _Split:
-        key = (layout.tp, layout.pp, layout.cp, layout.ep, layout.virtual_stages, layout.sharding, layout.shard_group)
+        axes_key = layout.tp, layout.pp, layout.cp, layout.ep, layout.virtual_stages, layout.schedule
+        if axes_key != self._axes_key:  # a search never returns to earlier axes, so only the latest are remembered
+            self._axes = _Axes(self._pipeline(layout.pp, layout.virtual_stages), {}, {}, {})
+            self._axes_key, self._splits = axes_key, {}
+        key = layout.sharding, layout.shard_group
         if (split := self._splits.get(key)) is None:
             workload, unit_key = self.workload, (layout.tp, layout.ep, layout.shards, layout.pp)
             if (units := self._units.get(unit_key)) is None:
                 units = self._units[unit_key] = shares.model_values(workload, layout)
-            pipeline, tied = self._pipeline(layout.pp, layout.virtual_stages), workload.shape.tied
+            axes, pipeline, tied = self._axes, self._axes.pipeline, workload.shape.tied
             slowest = shares.stage_values(pipeline.slowest, units, tied)
             fullest = [(stage, shares.stage_values(stage, units, tied)) for stage in pipeline.fullest]
             data = data_traffic(workload, self.network, layout, pipeline.slowest, slowest)
-            split = self._splits[key] = _Split(pipeline, units, slowest, fullest, data)
+            split = self._splits[key] = _Split(axes, units, slowest, fullest, data, {})
         return split
+
+    def _count(self, axes: _Axes, layout: Layout, micro_batch: int) -> int:
+        if (count := axes.counts.get(micro_batch)) is None:
+            count = axes.counts[micro_batch] = self.workload.micro_batches(layout, micro_batch)
+        return count
 
     def _unit_kernels(self, tp: int, cp: int, ep: int, rows: float, recompute: Recompute) -> list[tuple[float, ...]]:
         """For each field of `Kernels`: that of a dense block, a block with experts, and the head."""
         workload, moe = self.workload, self.workload.shape.moe
+        of_block = partial(block_kernels, workload, self.rates, self.network)
         dense, routed = (
-            block_kernels(
-                workload, self.rates, self.network, self.products(kind, tp, ep), (tp, cp, ep), rows, recompute
-            )
-            if present
-            else _NO_KERNELS
+            of_block(self.products(kind, tp, ep), (tp, cp, ep), rows, recompute) if present else _NO_KERNELS
             for kind, present in ((False, not moe or moe.dense_layers), (True, moe))
         )
-        return list(
-            zip(dense, routed, head_kernels(workload, self.rates, tp, rows * workload.seq_len / cp), strict=True)
-        )
+        head = head_kernels(workload, self.rates, tp, rows * workload.seq_len / cp)
+        return list(zip(dense, routed, head, strict=True))
 
     def _block_activations(self, tp: int, ep: int, recompute: Recompute) -> tuple[Activations, Activations]:
         dense, moe = (memory.block_activations(self.workload, kind, tp, ep, recompute) for kind in (False, True))
         return dense, moe
 
     def slowest_stage(self, layout: Layout) -> Stage:
-        return self._split(layout).pipeline.slowest
+        return self._split(layout).axes.pipeline.slowest
 
     def footprint(self, layout: Layout, micro_batch: int) -> Footprint:
         """Of the fullest rank."""
-        split, count = self._split(layout), self.workload.micro_batches(layout, micro_batch)
-        blocks = self._activations(layout.tp, layout.ep, layout.recompute)
-        return max(
-            [
-                self._footprint(layout, stage, values, split.units, blocks, micro_batch, count)
-                for stage, values in split.fullest
-            ]
+        split = self._split(layout)
+        if not self._own:
+            return max(self._others(self._memory_constants, layout, micro_batch, *rank) for rank in split.fullest)
+        offloaded, key = layout.offload != "none", (micro_batch, layout.recompute, layout.offload == "all")
+        if (held := split.held.get(offloaded)) is None:
+            given = self.workload, self.hardware.is_cpu, layout
+            held = split.held[offloaded] = [memory.own_held(*given, *rank, split.units) for rank in split.fullest]
+        if (flowing := split.axes.flowing.get(key)) is None:
+            given = self.workload, self.hardware.is_cpu, layout
+            blocks = self._activations(layout.tp, layout.ep, layout.recompute)
+            shared = split.units, blocks, micro_batch, self._count(split.axes, layout, micro_batch)
+            flowing = split.axes.flowing[key] = [memory.own_flowing(*given, *rank, *shared) for rank in split.fullest]
+        most = 0.0
+        for index, own in enumerate(held):
+            items = memory.own_memory(own, flowing[index], self._memory_factor)
+            if (total := sum(items)) > most:
+                most, fullest, device = total, index, items
+        return Footprint(most, Memory._make(device), *split.fullest[fullest], flowing[fullest].parked)
+
+    def _others(
+        self, constants: MemoryConstants, layout: Layout, micro_batch: int, stage: Stage, values: Values
+    ) -> Footprint:
+        split, workload = self._split(layout), self.workload
+        is_eager = workload.trainer == "megatron" and self.stack.composed > 0 and not self.hardware.is_recent
+        blocks, count = (
+            self._activations(layout.tp, layout.ep, layout.recompute),
+            self._count(split.axes, layout, micro_batch),
+        )
+        return memory.other_footprint(
+            workload, constants, is_eager, layout, stage, values, split.units, blocks, micro_batch, count
         )
 
     def bytes_under(self, constants: MemoryConstants, layout: Layout, micro_batch: int) -> Any:
         """For the fit, where each constant is an array: the fullest rank's total under other constants."""
-        fullest, count = self.footprint(layout, micro_batch), self.workload.micro_batches(layout, micro_batch)
-        shared = (
-            self._split(layout).units,
-            self._activations(layout.tp, layout.ep, layout.recompute),
-            micro_batch,
-            count,
+        fullest = self.footprint(layout, micro_batch)
+        return self._others(constants, layout, micro_batch, fullest.stage, fullest.values).total
+
+    def _rows(self, layout: Layout, micro_batch: int, count: int) -> float:
+        """A pipeline pads its micro-batches to one size. Without one, the last may be short."""
+        return micro_batch if layout.pp > 1 else layout.rows_per_rank(self.workload.global_batch) / count
+
+    def _micro_batch(self, split: _Split, layout: Layout, micro_batch: int) -> MicroBatch:
+        workload, (_, dense, moe, _, last) = self.workload, split.axes.pipeline.slowest
+        rows, tp, cp = (
+            self._rows(layout, micro_batch, self._count(split.axes, layout, micro_batch)),
+            layout.tp,
+            layout.cp,
         )
-        return memory.other_footprint(
-            self.workload, constants, self._is_eager, layout, fullest.stage, fullest.values, *shared
-        ).total
+        units = self._kernels(tp, cp, layout.ep, rows, layout.recompute)
+        stream_bytes = rows * workload.seq_len * workload.shape.hidden * workload.value_bytes / (tp * cp)
+        send = self.network.seconds("send", stream_bytes, layout.pp, self.ranks // layout.pp)
+        # For each micro-batch, Forerun casts the masters, casts their gradients back, and adds those up.
+        copy_bytes = (12 if workload.value_bytes == 4 else 24) * (self._own and layout.offload == "none")
+        return MicroBatch(
+            Kernels._make([dense * a + moe * b + last * c for a, b, c in units]),
+            self.stack,
+            *redone_passes(workload, layout.recompute),
+            ring_share=0.0 if self._own else 1 - 1 / cp,
+            in_lockstep=tp > 1,
+            sends=2 * layout.virtual_stages * send,
+            master_copies=(split.slowest.common + split.slowest.experts) * copy_bytes / self.rates.bytes_per_s,
+        )
+
+    def _around(self, split: _Split, layout: Layout, micro_batch: int) -> Around:
+        workload, values, (stage, others, _) = self.workload, split.slowest, split.axes.pipeline
+        count, host, parked = self._count(split.axes, layout, micro_batch), NO_HOST_TRAFFIC, 0.0
+        if layout.offload == "all":
+            dense, moe = self._activations(layout.tp, layout.ep, layout.recompute)
+            tokens = self._rows(layout, micro_batch, count) * workload.seq_len / layout.cp
+            parked = tokens * (stage.dense * dense.kept + stage.moe * moe.kept)
+        if layout.offload != "none":
+            host = host_traffic(workload, self.hardware, values, parked)
+        update = (16 * values.held + 12 * values.held_muon) / self.rates.bytes_per_s
+        muon = values.muon_flops and values.muon_flops / self.rates.flops_per_s[workload.plain_precision]
+        return Around(split.data, host, count, others / layout.virtual_stages, update, muon)
 
     def work(self, layout: Layout, micro_batch: int) -> Work:
-        workload, split, rates = self.workload, self._split(layout), self.rates
-        tp, pp, cp, virtual = layout.tp, layout.pp, layout.cp, layout.virtual_stages
-        count, (_, dense, moe, _, last), values = (
-            workload.micro_batches(layout, micro_batch),
-            split.pipeline.slowest,
-            split.slowest,
-        )
-        # A pipeline pads its micro-batches to one size. Without one, the last may be short.
-        rows = micro_batch if pp > 1 else layout.rows_per_rank(workload.global_batch) / count
-        units = self._kernels(tp, cp, layout.ep, rows, layout.recompute)
-        tokens, sends, host = rows * workload.seq_len / cp, 0.0, NO_HOST_TRAFFIC
-        if pp > 1:
-            size_bytes = tokens * workload.shape.hidden * workload.value_bytes / tp
-            sends = 2 * virtual * self.network.seconds("send", size_bytes, pp, self.ranks // pp)
-        if layout.offload != "none":
-            blocks = self._activations(tp, layout.ep, layout.recompute)
-            parked = tokens * (dense * blocks[0].kept + moe * blocks[1].kept) * (layout.offload == "all")
-            host = host_traffic(workload, self.hardware, values, parked)
-        return Work(
-            Kernels._make([dense * a + moe * b + last * c for a, b, c in units]),
-            split.data,
-            self.stack,
-            host,
-            count,
-            *redone_passes(workload, layout.recompute),
-            0.0 if workload.trainer == "forerun" else 1 - 1 / cp,
-            tp > 1,
-            split.pipeline.others / virtual,
-            sends,
-            (values.common + values.experts) * self._copy_bytes / rates.bytes_per_s if host is NO_HOST_TRAFFIC else 0.0,
-            (16 * values.held + 12 * values.held_muon) / rates.bytes_per_s,
-            values.muon_flops / rates.flops_per_s[workload.plain_precision],
-        )
+        split = self._split(layout)
+        return Work(self._micro_batch(split, layout, micro_batch), self._around(split, layout, micro_batch))
 
     def step(self, layout: Layout, micro_batch: int) -> StepSeconds:
-        return step_seconds(self.work(layout, micro_batch), self.constants)
+        split, key = self._split(layout), (micro_batch, layout.recompute, layout.offload == "none")
+        if (known := split.axes.priced.get(key)) is None:
+            known = split.axes.priced[key] = priced(self._micro_batch(split, layout, micro_batch), self.constants)
+        return whole_step(known, self._around(split, layout, micro_batch), self.constants)

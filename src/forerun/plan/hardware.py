@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -50,38 +51,38 @@ class Hardware:
     fabric: FabricSpec | None = None
     links: Links = Links()
 
-    @property
+    @cached_property
     def is_cpu(self) -> bool:
         return self.kind == "cpu"
 
-    @property
+    @cached_property
     def compiles_steps(self) -> bool:
         """XLA compiles a whole step, so that the host launches nothing."""
         return self.accelerator.family in ("tpu", "trainium")
 
-    @property
+    @cached_property
     def is_recent(self) -> bool:
         """Sequence parallelism, interleaved pipelines and overlapped collectives became the rule after the A100."""
         return self.accelerator.family not in ("volta", "ampere")
 
-    @property
+    @cached_property
     def power_ratio(self) -> float:
         """Recent GPUs throttle under sustained matmuls, so one with fewer watts for its peak reaches less of it."""
         if self.accelerator.family not in ("hopper", "blackwell"):
             return 1.0
         return min(1.0, self.accelerator.tdp_w / self.peak("bf16") / _H100_JOULES_PER_FLOP)
 
-    @property
+    @cached_property
     def domain_gpus(self) -> int:
         if self.fabric and self.fabric.nvlink_domain:
             return self.fabric.nvlink_domain
         return max(self.gpus_per_node, self.accelerator.scaleup_domain or 1)
 
-    @property
+    @cached_property
     def host_link_bytes_per_s(self) -> float:
         return _HOST_LINK_EFFICIENCY * 1e9 * self.accelerator.host_link_gb_s_per_direction
 
-    @property
+    @cached_property
     def host_bytes_per_s(self) -> float:
         """Assumed: a device's share of the host's memory bandwidth. A superchip has a processor to itself."""
         return self.host_link_bytes_per_s if self.is_cpu else max(50e9, self.host_link_bytes_per_s)

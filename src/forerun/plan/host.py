@@ -37,11 +37,12 @@ def host_memory(estimator: Estimator, layout: Layout, footprint: Footprint) -> H
 
 
 def overflow(estimator: Estimator, layout: Layout, footprint: Footprint) -> float:
-    """Needed over available, on the device or the host, whichever is tighter. It fits up to 1."""
+    """Over 1 by the shares that device and host lack together. It fits up to 1."""
     hardware, device = estimator.hardware, footprint.total / estimator.usable_bytes
     if layout.offload == "none" and not hardware.is_cpu:
         return device
-    return max(device, sum(host_memory(estimator, layout, footprint)) / hardware.node_memory_bytes(estimator.ranks))
+    host = sum(host_memory(estimator, layout, footprint)) / hardware.node_memory_bytes(estimator.ranks)
+    return max(1.0, device) + max(0.0, host - 1)
 
 
 def checkpoint_bytes(job: ResolvedJob) -> float:

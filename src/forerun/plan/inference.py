@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from forerun.plan.constants import Constants
 from forerun.plan.kernels import Kernels
 from forerun.plan.stack import Stack
-from forerun.plan.timing import NO_HOST_TRAFFIC, Work, step_seconds
+from forerun.plan.timing import NO_HOST_TRAFFIC, Around, MicroBatch, Work, step_seconds
 from forerun.plan.traffic import DataTraffic
 
 Floats = NDArray[np.float64]
@@ -48,9 +48,10 @@ _ITERATIONS = 25
 
 def stacked(works: Sequence[Work]) -> Work:
     """Many rows' work as arrays."""
-    kernels, data, stack = (np.array([work[index] for work in works]).T for index in range(3))
-    rest = np.array([work[4:] for work in works]).T
-    return Work(Kernels(*kernels), DataTraffic(*data), Stack(*stack), NO_HOST_TRAFFIC, *rest)
+    kernels, stack = (np.array([work.micro_batch[index] for work in works]).T for index in range(2))
+    micro_batch = MicroBatch(Kernels(*kernels), Stack(*stack), *np.array([work.micro_batch[2:] for work in works]).T)
+    data = DataTraffic(*np.array([work.around.data for work in works]).T)
+    return Work(micro_batch, Around(data, NO_HOST_TRAFFIC, *np.array([work.around[2:] for work in works]).T))
 
 
 def log_seconds(work: Work, log_constants: Floats) -> Floats:

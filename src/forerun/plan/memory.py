@@ -8,13 +8,15 @@ from forerun.job.layout import Layout
 from forerun.job.schema import Recompute
 from forerun.plan.constants import MemoryConstants
 from forerun.plan.hardware import GIB
-from forerun.plan.shares import Stage, Values, splits_experts_by_tp
+from forerun.plan.shares import Stage, Units, Values, splits_experts_by_tp
 from forerun.plan.workload import Workload
 
-# Python, torch and the rest, as a CPU run's resident size shows them. On a GPU: cuBLAS's and the compiler's workspaces.
-CPU_RUNTIME_BYTES, _GPU_WORKSPACE_BYTES = 0.42 * GIB, 0.25 * GIB
-_CPU_HEAP_SLACK = 1.25  # freed activations stay in the heap, and leave gaps
+# Measured as resident sizes: a process that prepares text and trains, one rank of several, and what recompute imports.
+CPU_RUNTIME_BYTES, _CPU_RANK_BYTES, _RECOMPUTE_IMPORT_BYTES = 0.435 * GIB, 0.34 * GIB, 0.1 * GIB
+_GPU_WORKSPACE_BYTES = 0.25 * GIB  # assumed: cuBLAS's and the compiler's
+_CPU_HEAP_SLACK = 1.1  # freed activations stay in the heap, and leave gaps
 _NARROW_ACTIVATION_SHARE = 0.65  # assumed, where the inputs of products are kept in FP8
+_CHUNKS_ON_DEVICE = 3  # of an offloaded update: coming, being updated, going
 _BLOCKS_ON_DEVICE = 3  # while the others' activations are parked
 
 
@@ -74,59 +76,87 @@ def in_flight(layout: Layout, rank: int, micro_batches: int) -> float:
     return min(micro_batches, pp - rank if virtual == 1 else (2 * (pp - rank) - 1 + (virtual - 1) * pp) / virtual)
 
 
-def own_footprint(
+class Held(NamedTuple):
+    """Bytes of one rank that depend on sharding and offload, and not on the micro-batch."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    working: float
+    casts: bool  # whether each forward pass casts the masters
+    update: float  # in passing, after the activations have gone
+    runtime: float
+
+
+class Flowing(NamedTuple):
+    """Bytes of one rank that depend on the micro-batch, and not on sharding."""
+
+    activations: float
+    logits: float
+    casts: float  # of the masters, which backward needs
+    replaced: float  # activations whose place gradients can take
+    parked: float
+
+
+def _largest_block(stage: Stage, units: Units) -> float:
+    return units[1].common + units[1].experts if stage.moe else units[0].common
+
+
+def own_held(workload: Workload, on_cpu: bool, layout: Layout, stage: Stage, values: Values, units: Units) -> Held:
+    size, held, computed, table = workload.value_bytes, values.held, values.common + values.experts, units[2].common
+    largest, sharded, offloaded = _largest_block(stage, units), layout.shards > 1, layout.offload != "none"
+    if not sharded:
+        working = size * largest
+    elif layout.sharding in ("zero1", "zero2"):
+        working = computed * (size + 4 * (layout.sharding == "zero1")) + (size + 4) * largest
+    else:  # the head, the block at work and the one being fetched, each with a gradient
+        working = (table * (stage.first or stage.last) + 2 * largest) * (size + 4)
+    chunk_values = min(held, max(UPDATE_CHUNK_VALUES["cpu" if on_cpu else "cuda"], largest / 8))
+    update = chunk_values * ((4 + 4 * size) * (values.held_muon > 0) + _CHUNKS_ON_DEVICE * 16 * offloaded)
+    state = 4 * held, 4 * held, 8 * held - 4 * values.held_muon
+    if offloaded:
+        state = size * held, size * min(held, 2 * largest + table), 0.0
+    runtime = (CPU_RUNTIME_BYTES if layout.ranks == 1 else _CPU_RANK_BYTES) if on_cpu else _GPU_WORKSPACE_BYTES
+    return Held(*state, working, size < 4 and not (sharded or offloaded), update, runtime)
+
+
+def own_flowing(
     workload: Workload,
     on_cpu: bool,
-    factor: float,
     layout: Layout,
     stage: Stage,
     values: Values,
-    units: tuple[Values, Values, Values],
+    units: Units,
     blocks: tuple[Activations, Activations],
     micro_batch: int,
     micro_batches: int,
-) -> Footprint:
-    """`factor` is a calibration's, on all but the state."""
-    size, (dense, moe), sharded = workload.value_bytes, blocks, layout.shards > 1
+) -> Flowing:
+    size, (dense, moe), vocab = workload.value_bytes, blocks, workload.shape.vocab
     tokens, under_way = micro_batch * workload.seq_len / layout.cp, in_flight(layout, stage.rank, micro_batches)
     block = moe if stage.moe and moe.whole > dense.whole * bool(stage.dense) else dense
     kept, parked = tokens * under_way * (stage.dense * dense.kept + stage.moe * moe.kept), 0.0
     if layout.offload == "all":
         kept, parked = min(kept, _BLOCKS_ON_DEVICE * tokens * block.kept), kept
-    activations = (kept + tokens * (block.whole - block.kept + block.passing)) * (_CPU_HEAP_SLACK if on_cpu else 1)
-
-    computed, table = values.common + values.experts, units[2].common
-    largest = units[1].common + units[1].experts if stage.moe else units[0].common
-    if not sharded:
-        # Each forward pass casts the masters, and backward needs the casts.
-        casts = largest if layout.recompute == "full" else computed * under_way
-        working = size * casts * (size < 4 and layout.offload == "none") + size * largest
-    elif layout.sharding in ("zero1", "zero2"):
-        working = computed * (size + 4 * (layout.sharding == "zero1")) + (size + 4) * largest
-    else:  # the head, the block at work and the one being fetched, each with a gradient
-        working = (table * (stage.first or stage.last) + 2 * largest) * (size + 4)
+    activations = kept + tokens * (block.whole - block.kept + block.passing)
+    if on_cpu:
+        activations = _CPU_HEAP_SLACK * activations + _RECOMPUTE_IMPORT_BYTES * (layout.recompute != "none")
     logits = 0.0
-    if stage.last:
-        vocab = workload.shape.vocab
+    if stage.last:  # a chunk of them, and the head's gradient
         chunk = min(tokens, logits_chunk_rows(vocab, not on_cpu)) * vocab / layout.tp
-        logits = chunk * (12 if layout.tp > 1 else size if on_cpu else 2 * size) + table * (4 + size)
+        logits = chunk * (12 if layout.tp > 1 else size if on_cpu else 2 * size) + units[2].common * (4 + size)
+    cast = _largest_block(stage, units) if layout.recompute == "full" else (values.common + values.experts) * under_way
+    return Flowing(activations, logits, size * cast, kept * (micro_batches == 1 and not on_cpu), parked)
 
-    chunk_values = min(values.held, max(UPDATE_CHUNK_VALUES["cpu" if on_cpu else "cuda"], largest / 8))
-    update = chunk_values * (4 + 4 * size) * (values.held_muon > 0)
-    held, moments, reused = values.held, 8 * values.held - 4 * values.held_muon, 0.0
-    if layout.offload == "none":
-        state = 4 * held, 4 * held, moments
-        if micro_batches == 1 and not on_cpu:
-            reused = -min(4 * held, kept)
-    else:
-        state, update = (
-            (size * held, min(size * held, size * (2 * largest + table)), 0.0),
-            update + 3 * 16 * chunk_values,
-        )
+
+def own_memory(held: Held, flowing: Flowing, factor: float) -> tuple[float, ...]:
+    """The fields of `Memory`. `factor` is a calibration's, on all but the state."""
+    weights, gradients, optimizer, working, casts, update, runtime = held
+    activations, logits, cast_bytes, replaced, _ = flowing
+    reused = -(replaced if replaced < gradients else gradients) if optimizer else 0.0
     spare = update - activations - logits - reused
-    buffers = (CPU_RUNTIME_BYTES if on_cpu else _GPU_WORKSPACE_BYTES) + (spare if spare > 0 else 0)
-    device = Memory(*state, factor * working, factor * activations, factor * logits, factor * buffers, factor * reused)
-    return Footprint(sum(device), device, stage, values, parked)
+    working, buffers = working + casts * cast_bytes, runtime + spare * (spare > 0)
+    uncertain = factor * working, factor * activations, factor * logits, factor * buffers, factor * reused
+    return weights, gradients, optimizer, *uncertain
 
 
 def other_footprint(
@@ -136,7 +166,7 @@ def other_footprint(
     layout: Layout,
     stage: Stage,
     values: Values,
-    units: tuple[Values, Values, Values],
+    units: Units,
     blocks: tuple[Activations, Activations],
     micro_batch: int,
     micro_batches: int,
@@ -163,7 +193,7 @@ def other_footprint(
     if layout.shards == 1 or workload.keeps_gathered(layout):
         gradients, working = gradient_bytes * computed + 4 * held * (workload.trainer == "fsdp"), size * computed
     else:
-        largest = units[1].common + units[1].experts if stage.moe else units[0].common
+        largest = _largest_block(stage, units)
         gathered = (
             computed + largest
             if layout.sharding == "zero2"

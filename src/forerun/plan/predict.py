@@ -57,6 +57,7 @@ def predict(job: ResolvedJob, hardware: Hardware, calibration: Calibration | Non
         *filter(None, [untrainable]),
         *remarks.calibration_remarks(calibration, hardware),
         *remarks.fp8_advice(job, estimator, sum(step)),
+        *remarks.checkpoint_advice(reliability),
         *remarks.limit_remarks(job, wall_seconds, spent.cost and spent.cost / sites),
     ]
     tokens, rate = sites * train.steps * step_tokens, step_tokens / step_seconds / devices

@@ -10,7 +10,7 @@ Basis = Literal["calibrated", "checked against published runs", "extrapolated"]
 
 
 class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 class Range(Record):

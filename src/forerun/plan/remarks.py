@@ -1,5 +1,6 @@
 """What a plan says besides its figures: whether Forerun can train the job, what was assumed, and advice."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,8 +13,10 @@ from forerun.plan.estimator import Estimator
 from forerun.plan.failures import GPU_HOURS_PER_FAILURE, RESTART_SECONDS
 from forerun.plan.hardware import GIB, Hardware
 from forerun.plan.phases import SITE_LINK_GBPS, storage_gbps
+from forerun.plan.records import Reliability
 
-_FP8_WORTH_TRYING = 1.1
+_FP8_WORTH_TRYING, _WORTH_ANOTHER_INTERVAL = 1.1, 1.02
+_TOLERABLE_STALL_SHARE = 0.005
 
 
 def why_untrainable(job: ResolvedJob, hardware: Hardware) -> str | None:
@@ -74,6 +77,24 @@ def calibration_remarks(calibration: Calibration, hardware: Hardware) -> Iterato
         yield "The calibration's measurements are of accelerators, so they are not applied to a CPU."
     elif calibration.table and name not in calibration.table.accelerators:
         yield f"The calibration has no run on {name}. What it shows of the software is applied."
+
+
+def advised_interval(reliability: Reliability) -> str | None:
+    """The best one, but none longer than pays: checkpoints also guard against stops that are no failures."""
+    if reliability.useful_share_at_best < _WORTH_ANOTHER_INTERVAL * reliability.useful_share:
+        return None
+    long_enough = max(
+        reliability.checkpoint_write_seconds, reliability.checkpoint_stall_seconds / _TOLERABLE_STALL_SHARE
+    )
+    seconds = reliability.best_checkpoint_every_seconds
+    seconds = min(seconds, long_enough) if seconds > reliability.checkpoint_every_seconds else seconds
+    return f"{math.ceil(seconds / 60)} min" if seconds > 120 else f"{math.ceil(seconds)} s"
+
+
+def checkpoint_advice(reliability: Reliability) -> Iterator[str]:
+    if interval := advised_interval(reliability):
+        saved = 1 - reliability.useful_share / reliability.useful_share_at_best
+        yield f'train.checkpoint_every = "{interval}" would save up to {saved:.0%} of the time.'
 
 
 def limit_remarks(job: ResolvedJob, seconds: float, cost: float | None) -> Iterator[str]:

@@ -1,13 +1,13 @@
 """A rank's share of the model: which blocks it runs, and how much of their weights it computes with and holds."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from forerun.counts import MUON_ROLES, Weight
 from forerun.counts.boxes import held_box, tensor_split_dim
 from forerun.counts.fp8 import fp8_weights
 from forerun.counts.stages import stage_layers
-from forerun.counts.variants import active_parameters, block_weights, is_matrix, outer_weights
+from forerun.counts.variants import active_parameters, block_weights, is_matrix
 from forerun.job.layout import Layout, Place
 from forerun.job.shape import Shape
 from forerun.job.variants import Variant
@@ -51,6 +51,10 @@ class Values(NamedTuple):
     held: float  # kept between steps
     held_muon: float
     muon_flops: float
+
+
+# Of a dense block, a block with experts, one of the two tables, and the last norm.
+Units = tuple[Values, Values, Values, Values]
 
 
 @lru_cache(maxsize=256)
@@ -135,14 +139,12 @@ def expert_shards(workload: Workload, layout: Layout) -> int:
     )
 
 
-def model_values(workload: Workload, layout: Layout) -> tuple[Values, Values, Values]:
-    """Of a dense block, a block with experts, and one of the two tables."""
+def model_values(workload: Workload, layout: Layout) -> Units:
     shape = workload.shape
-    table = outer_weights(shape)[:1]
-    return tuple(  # type: ignore[return-value]
-        _values(workload, layout, weights)
-        for weights in (weights_of_block(shape, False), weights_of_block(shape, True) if shape.moe else [], table)
-    )
+    table = Weight("lm_head.weight", (shape.vocab, shape.hidden), "head")
+    dense, moe = weights_of_block(shape, False), weights_of_block(shape, True) if shape.moe else []
+    of = partial(_values, workload, layout)
+    return of(dense), of(moe), of([table]), of([Weight("norm.weight", (shape.hidden,), "norm")])
 
 
 def _values(workload: Workload, layout: Layout, weights: list[Weight]) -> Values:
@@ -164,6 +166,7 @@ def _values(workload: Workload, layout: Layout, weights: list[Weight]) -> Values
     return Values(common, experts, held, held_muon, muon_flops)
 
 
-def stage_values(stage: Stage, values: tuple[Values, Values, Values], tied: bool) -> Values:
-    tables = 1 if stage.first and stage.last and tied else stage.first + stage.last
-    return Values._make([stage.dense * a + stage.moe * b + tables * c for a, b, c in zip(*values, strict=True)])
+def stage_values(stage: Stage, values: Units, tied: bool) -> Values:
+    _, dense, moe, first, last = stage
+    tables = 1 if first and last and tied else first + last
+    return Values._make([dense * a + moe * b + tables * c + last * d for a, b, c, d in zip(*values, strict=True)])

@@ -56,8 +56,9 @@ def settle(described: Described, constants: MemoryConstants, calibration: Calibr
 
 
 def _with_recomputed_share(work: Work, share: float) -> Work:
-    kernels = work.kernels._replace(redone_flops=share * work.kernels.redone_flops)
-    return work._replace(kernels=kernels, redone_attention=share, redone_pointwise=share)
+    whole = work.micro_batch
+    kernels = whole.kernels._replace(redone_flops=share * whole.kernels.redone_flops)
+    return Work(whole._replace(kernels=kernels, redone_attention=share, redone_pointwise=share), work.around)
 
 
 def _settings(described: Described) -> Iterator[tuple[Sharding, Recompute, bool]]:

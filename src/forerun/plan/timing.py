@@ -12,23 +12,45 @@ _BACKWARD_SHARE = 2 / 3
 _ATTENTION_FORWARD_SHARE = 0.3  # its backward pass makes the scores again
 
 
-class Work(NamedTuple):
-    """Of the slowest rank of the pipeline."""
+class MicroBatch(NamedTuple):
+    """Its work on the slowest rank of the pipeline."""
 
-    kernels: Kernels  # of a micro-batch
-    data: DataTraffic
+    kernels: Kernels
     stack: Stack
-    host: HostTraffic
-    micro_batches: float
     redone_attention: float
     redone_pointwise: float
     ring_share: float  # of attention's keys that come from other ranks
     in_lockstep: float  # 1 under tensor parallelism
+    sends: float  # seconds
+    master_copies: float  # seconds
+
+
+class Around(NamedTuple):
+    """The rest of a step's work."""
+
+    data: DataTraffic
+    host: HostTraffic
+    micro_batches: float
     bubble: float  # in micro-batches
-    sends: float  # seconds, each micro-batch
-    master_copies: float  # seconds, each micro-batch
     update: float  # seconds of one pass over the state
     update_matmul: float
+
+
+class Work(NamedTuple):
+    micro_batch: MicroBatch
+    around: Around
+
+
+class Priced(NamedTuple):
+    """A micro-batch in seconds, with what the rest of the step needs to know."""
+
+    computing: tuple[Any, ...]  # the first fields of `StepSeconds`
+    traffic: tuple[Any, ...]  # tp, cp, ep and pp
+    busy: Any  # all but pp
+    launches: Any
+    efficiency: Any
+    shown: Any  # of the usual exposed share of traffic
+    stack: Stack
 
 
 class StepSeconds(NamedTuple):
@@ -59,10 +81,13 @@ def _partly(seconds: Any, cover: Any, exposed_share: Any) -> Any:
     return exposed_share * seconds + _beyond(seconds, cover) * (exposed_share < 1) * (1 - exposed_share)
 
 
-def step_seconds(work: Work, c: Constants) -> StepSeconds:
-    k, data, stack, host, count, redone_attention, redone_pointwise, ring_share, in_lockstep = work[:9]
-    bubble, sends, master_copies, update, muon = work[9:]
-    power, tuned, fused, ported, composed, early, launches, overlaps, doublings = stack
+def step_seconds(work: Work, constants: Constants) -> StepSeconds:
+    return whole_step(priced(work.micro_batch, constants), work.around, constants)
+
+
+def priced(micro_batch: MicroBatch, c: Constants) -> Priced:
+    k, stack, redone_attention, redone_pointwise, ring_share, in_lockstep, sends, master_copies = micro_batch
+    power, tuned, fused, ported, composed, _, launches, overlaps, _ = stack
     efficiency = c.matmul_efficiency * power**c.power_exponent
     fusion, shown = c.tuned_fusion**fused, c.tuned_overlap**tuned
 
@@ -83,13 +108,18 @@ def step_seconds(work: Work, c: Constants) -> StepSeconds:
     busy = busy + tp + cp + ep
     launch_seconds = launches * 1e-3 * (k.blocks * c.block_launch_ms + k.expert_blocks * c.expert_launch_ms)
     launch = _beyond(launch_seconds, busy, overlaps)
-    busy = busy + launch
+    computing = matmul, narrow, attention, memory_bound, recompute, launch
+    return Priced(computing, (tp, cp, ep, sends * shown), busy + launch, launch_seconds, efficiency, shown, stack)
 
+
+def whole_step(micro_batch: Priced, around: Around, c: Constants) -> StepSeconds:
+    computing, (tp, cp, ep, pp), busy, launch_seconds, efficiency, shown, stack = micro_batch
+    data, host, count, bubble, update, muon = around
+    early, overlaps, doublings = stack.early, stack.overlaps, stack.doublings
     each = data.each * c.data_slowdown * data.rails**c.idle_rails * c.early_sharding_slowdown**early
     sharding = _partly(each, busy, (c.sharding_exposed * shown) ** (1 - early))
     dp = count * sharding + _partly(data.once * c.data_slowdown, busy, c.gradient_exposed * shown)
-    pp = sends * shown
-    update = update * c.update_passes + muon / efficiency + data.update
+    update = update * c.update_passes + muon / efficiency + data.update + (1 - overlaps) * launch_seconds / 2
     offload = 0.0
     if host is not NO_HOST_TRAFFIC:
         links = _beyond(host.gradients + host.parked, _BACKWARD_SHARE * busy, overlaps)
@@ -98,5 +128,6 @@ def step_seconds(work: Work, c: Constants) -> StepSeconds:
     bubble = bubble * c.bubble_factor * (busy + pp + sharding)
     jitter = (count * (busy + pp) + bubble + dp + update) * c.jitter_per_doubling * doublings
     s, n = c.slowdown, c.slowdown * count
+    matmul, narrow, attention, memory_bound, recompute, launch = computing
     computing = n * matmul, n * narrow, n * attention, n * memory_bound, n * recompute, n * launch, s * bubble
     return StepSeconds._make((*computing, n * tp, n * cp, n * ep, n * pp, s * dp, s * offload, s * update, s * jitter))

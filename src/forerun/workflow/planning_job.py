@@ -18,6 +18,7 @@ from forerun.plan.calibration import Calibration
 from forerun.plan.hardware import Hardware, cpu_threads, device_hardware, hardware_of
 from forerun.plan.phases import BYTES_PER_TOKEN
 from forerun.plan.remarks import has_fp8
+from forerun.workflow.choosing import planned_job
 from forerun.workflow.sizing import Text, resolve
 
 NO_STORE = "store"
@@ -25,7 +26,6 @@ _AMPLE_TEXT = Text(train_tokens=2**62, tokenizer_vocab=32_768)
 _TRAINED_SHARE = 0.95
 # Assumed text bytes for each stored byte.
 _EXPANSION = {".gz": 3.0, ".zst": 3.0, ".zstd": 3.0, ".bz2": 3.7, ".xz": 3.7, ".zip": 2.7, ".parquet": 1.7}
-_EXPECTED_MFU = {True: 0.5, False: 0.3}  # on a CPU, and elsewhere; it only sizes a run that has no length
 _MOST_CHOSEN_BATCH_TOKENS = 2**26
 
 
@@ -69,18 +69,17 @@ def prospect_of(given: Job, calibration: Calibration) -> Prospect:
     diloco = given.diloco
     if diloco.workers > 1 and not diloco.store:
         diloco = diloco.model_copy(update={"store": NO_STORE})
-    train = given.train.model_copy(update={"micro_batch": given.train.micro_batch or 1})
-    job = given.model_copy(update={"model": _exportable(model), "diloco": diloco, "train": train})
-    machine, rate = (
-        _machine(hardware, gpus),
-        _EXPECTED_MFU[hardware.is_cpu] * calibration.applied_to(hardware).peak("bf16"),
-    )
-    resolved = resolve(job, text, machine, rate)
+    job = given.model_copy(update={"model": _exportable(model), "diloco": diloco})
+    machine, train = _machine(hardware, gpus), given.train
+    resolved = resolve(job, text, machine, hardware.peak("bf16"))
     if resolved.layout.ranks < gpus > hardware.gpus_per_node and not (train.global_batch or layout.dp):
         # On several nodes a launcher fixes the ranks, and the batch then gives each a row.
         rows = min(gpus // (layout.tp * layout.pp * layout.cp), _MOST_CHOSEN_BATCH_TOKENS // resolved.train.seq_len)
         train = train.model_copy(update={"global_batch": max(rows, resolved.train.global_batch)})
-        resolved = resolve(job.model_copy(update={"train": train}), text, machine, rate)
+        job = job.model_copy(update={"train": train})
+        resolved = resolve(job, text, machine, hardware.peak("bf16"))
+    if not (train.steps or train.tokens or train.epochs):  # then the length follows from the speed
+        resolved = planned_job(job, text, machine, hardware, calibration)
     if model.hidden:
         resolved = resolved.model_copy(update={"shape": _true_shape(model, departures, resolved.shape)})
     return Prospect(resolved, hardware, resolved.layout.ranks if hardware.is_cpu else gpus, notes)

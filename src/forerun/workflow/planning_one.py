@@ -5,24 +5,15 @@ from pathlib import Path
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
 from forerun.plan.calibration import Calibration
-from forerun.plan.choose import AXES, choose_settings, unset_keys, with_choice
-from forerun.plan.grid import best_starts, means, read_grid
 from forerun.plan.predict import predict
 from forerun.plan.records import Plan
-from forerun.plan.search import rank_layouts
+from forerun.workflow.choosing import with_best_layout
 from forerun.workflow.planning_job import Prospect, prospect_of
 
 
 def plan_job(given: Job, calibration: Calibration) -> Plan:
-    prospect, unset = prospect_of(given, calibration), unset_keys(given)
-    job, hardware, gpus, notes = prospect
-    if unset >= AXES and job.layout.ranks < gpus > hardware.gpus_per_node:
-        job = with_choice(job, rank_layouts(job, hardware, gpus, unset, calibration, quick=True).best[0])
-        notes.append(
-            "The batch has fewer rows than there are devices, so axes were chosen. --search writes a job with them."
-        )
-    else:
-        job = choose_settings(job, hardware, unset, calibration)
+    prospect = prospect_of(given, calibration)
+    job = with_best_layout(prospect.job, given, prospect.hardware, prospect.gpus, calibration)
     return finished_plan(job, prospect, calibration)
 
 
@@ -33,10 +24,15 @@ def finished_plan(job: ResolvedJob, prospect: Prospect, calibration: Calibration
         notes.append(
             f"The layout uses {job.layout.ranks:,} of the {prospect.gpus:,} devices, and only those are counted."
         )
-    sites = read_grid(Path(cluster.grid_hours)) if cluster.grid_hours else []
-    if usual := {key: mean for key, mean in means(sites).items() if getattr(cluster, key) is None}:
-        job = job.model_copy(update={"cluster": cluster.model_copy(update=usual)})
-        notes.append(f"Taken as the mean of cluster.grid_hours: {', '.join(usual)}.")
+    starts = None
+    if cluster.grid_hours:
+        from forerun.plan.grid import best_starts, means, read_grid
+
+        sites = read_grid(Path(cluster.grid_hours))
+        if usual := {key: mean for key, mean in means(sites).items() if getattr(cluster, key) is None}:
+            job = job.model_copy(update={"cluster": cluster.model_copy(update=usual)})
+            notes.append(f"Taken as the mean of cluster.grid_hours: {', '.join(usual)}.")
     plan = predict(job, prospect.hardware, calibration, advise)
-    starts = best_starts(sites, 24 * plan.days, plan.energy_mwh) if sites else None
+    if cluster.grid_hours:
+        starts = best_starts(sites, 24 * plan.days, plan.energy_mwh)
     return plan.model_copy(update={"starts": starts, "notes": (*plan.notes, *notes)})

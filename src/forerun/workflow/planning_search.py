@@ -19,7 +19,7 @@ from forerun.job.section import parse_seconds
 from forerun.plan.calibration import Calibration
 from forerun.plan.choose import unset_keys, with_choice
 from forerun.plan.records import Plan
-from forerun.plan.remarks import has_fp8
+from forerun.plan.remarks import advised_interval, has_fp8
 from forerun.plan.search import rank_layouts
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
@@ -200,13 +200,8 @@ def _outcome(given: Job, option: OptionSpec, calibration: Calibration) -> Outcom
 
 
 def _checkpointing_best(job: ResolvedJob, plan: Plan) -> ResolvedJob:
-    """Only where it matters, since the default also guards against stops that are no failures."""
-    seconds = plan.reliability.best_checkpoint_every_seconds
-    if plan.reliability.useful_share_at_best < plan.reliability.useful_share + 0.002:
-        return job
-    return job.model_copy(
-        update={"train": job.train.model_copy(update={"checkpoint_every": f"{math.ceil(seconds)} s"})}
-    )
+    interval = advised_interval(plan.reliability) or job.train.checkpoint_every
+    return job.model_copy(update={"train": job.train.model_copy(update={"checkpoint_every": interval})})
 
 
 def _rank(outcome: Outcome, goal: Goal, deadline_days: float) -> tuple[bool, bool, float]:

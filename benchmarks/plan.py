@@ -1,0 +1,145 @@
+"""Hold the planner against its targets: `python -m benchmarks.plan [NAME...]`, with nothing else running."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import tomli_w
+
+from benchmarks import plan_accuracy, plan_cpu
+from benchmarks.plan_accuracy import mean
+from benchmarks.plan_fit import PUBLISHED
+from benchmarks.targets import Result, report
+from forerun.job.cluster_spec import ClusterSpec
+from forerun.job.hardware import catalogue
+from forerun.job.load import validate_job
+from forerun.plan.choose import AXES, NO_CALIBRATION, SETTINGS, candidates, estimator_of
+from forerun.plan.energy import bill
+from forerun.plan.published import read_runs
+from forerun.plan.search import axis_layouts
+from forerun.report.plan_plots import scatter
+from forerun.workflow.planning_job import prospect_of
+from forerun.workflow.planning_one import plan_job
+
+LLAMA = {
+    "model": {"like": "llama-3.1-405b"},
+    "train": {"tokens": "15.6T", "seq_len": 8192, "global_batch": 2048, "optimizer": "adamw"},
+    "cluster": {"accelerator": "H100-SXM", "gpus": 16_384},
+}
+LARGEST = LLAMA | {"cluster": {"accelerator": "H100-SXM", "gpus": 131_072}}
+GH200 = {
+    "model": {"like": "gh200-21b"},
+    "train": {"tokens": "10B", "seq_len": 8192, "global_batch": 128, "precision": "fp8"},
+    "layout": {"offload": "all"},
+    "cluster": {"accelerator": "GH200"},
+}
+
+
+def _listed(by_source: dict[str, float]) -> str:
+    return ", ".join(f"{source} {figure:.1f}" for source, figure in by_source.items())
+
+
+def accuracy(plot: Path | None) -> list[Result]:
+    found = plan_accuracy.measure(read_runs(PUBLISHED))
+    print(f"With the shipped constants, which saw every source: {_listed(found.in_sample)}")
+    if plot:
+        rates = np.array([run.measured.tokens_per_s_per_gpu for run in found.timed.runs])
+        columns = zip(found.timed.sources, rates, rates * np.exp(found.log_errors), strict=True)
+        rows = [
+            {"source": source, "measured_rate": measured, "rate": predicted} for source, measured, predicted in columns
+        ]
+        scatter(rows, "rate", "tokens/s a device").figure.savefig(plot, dpi=120)
+    every_contest = [loss for losses in found.layout_losses.values() for loss in losses]
+    by_source = {source: statistics.fmean(losses) for source, losses in found.layout_losses.items()}
+    return [
+        Result("Dense, source left out, % error", mean(found.dense), 16, True, _listed(found.dense)),
+        Result("After calibrating on 5 rows", mean(found.calibrated), 10, True, _listed(found.calibrated)),
+        Result("MoE, source left out", mean(found.moe), 30, True, _listed(found.moe)),
+        Result("Peak memory, source left out", mean(found.memory), 10, True, _listed(found.memory)),
+        Result("Fits or not, aleph_alpha left out, % right", found.fits_right["aleph_alpha"], 90),
+        Result("Lost by our layout, aleph_alpha left out, %", by_source["aleph_alpha"], 3, True),
+        Result("The same, all sources", statistics.fmean(every_contest), 3, True, _listed(by_source)),
+        Result("Rows in the 80% range, %", found.rows_in_range, 70, False, _listed(found.in_range)),
+        Result("The same", found.rows_in_range, 90, True, f"mean of the sources {mean(found.in_range):.1f}"),
+    ]
+
+
+def published() -> list[Result]:
+    def off(value: float, reference: float) -> float:
+        return 100 * abs(value / reference - 1)
+
+    gh200, llama = (plan_job(validate_job(table, "benchmark"), NO_CALIBRATION) for table in (GH200, LLAMA))
+    gpt3 = bill(ClusterSpec(watts_per_gpu=330, pue=1.1), catalogue()["V100"], 10_000, 14.8 * 86400)
+    bloom = bill(
+        ClusterSpec(watts_per_gpu=400, pue=1, grid_gco2_per_kwh=57), catalogue()["A100-80GB"], 1, 1_082_990 * 3600
+    )
+    rate = gh200.tokens_per_s_per_gpu
+    return [
+        Result("GH200 tokens/s, % off", off(rate, 22_500), 15, True, f"{rate:,.0f}; host {gh200.host_mem_gib:.0f} GiB"),
+        Result("GH200 state, % off", off(gh200.host_state_gib, 238.5), 0.1, True, f"{gh200.host_state_gib:.2f} GiB"),
+        Result("GPT-3 energy, % off", off(gpt3.energy_mwh, 1287), 2, True, f"{gpt3.energy_mwh:,.0f} MWh"),
+        Result("BLOOM energy, % off", off(bloom.energy_mwh, 433.196), 2, True, f"{bloom.carbon_t:.1f} t"),
+        Result("Llama 3's useful time, %", 100 * llama.reliability.useful_share, 90),
+    ]
+
+
+def _command_seconds(table: dict, *arguments: str) -> tuple[float, dict]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "job.toml").write_text(tomli_w.dumps(table))
+        start = time.perf_counter()
+        command = [sys.executable, "-m", "forerun", "plan", "job.toml", "--json", *arguments]
+        output = subprocess.run(command, cwd=folder, check=True, capture_output=True).stdout
+        return time.perf_counter() - start, json.loads(output)
+
+
+def speed() -> list[Result]:
+    job, hardware, gpus, _ = prospect_of(validate_job(LARGEST, "benchmark"), NO_CALIBRATION)
+    start, estimator = time.perf_counter(), estimator_of(job, hardware, NO_CALIBRATION, gpus)
+    layouts = axis_layouts(estimator, job.layout, AXES | SETTINGS)
+    count = sum(1 for layout in layouts for _ in candidates(estimator, layout, 1, SETTINGS, prune=False))
+    rate = count / (time.perf_counter() - start)
+    seconds, found = _command_seconds(LARGEST, "--search")
+    jobs = {
+        "a CPU": {"model": {"like": "smollm2-135m"}, "train": {"steps": 100}},
+        "a GH200": GH200,
+        "131,072 GPUs": LARGEST,
+    }
+    jobs["too few GPUs"] = LLAMA | {"cluster": {"accelerator": "A100-40GB", "gpus": 8}}
+    return [
+        Result(
+            "Layouts a second, memory and time of each", rate, 20_000, detail=f"{count:,} layouts, from cold caches"
+        ),
+        Result(
+            "Search of 405B on 131,072 GPUs, s",
+            seconds,
+            10,
+            True,
+            f"{found['layouts_priced']:,} layouts, with the page",
+        ),
+        *(
+            Result(f"`plan` for {name}, s", statistics.median(_command_seconds(table)[0] for _ in range(3)), 1, True)
+            for name, table in jobs.items()
+        ),
+    ]
+
+
+if __name__ == "__main__":
+    suites = {
+        "accuracy": lambda: accuracy(arguments.plot),
+        "published": published,
+        "speed": speed,
+        "cpu": plan_cpu.rehearsed,
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(suites)}; default: all")
+    parser.add_argument("--plot", type=Path, help="where `accuracy` draws predicted against measured")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(suites):
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
+    raise SystemExit(report([result for name in arguments.names or suites for result in suites[name]()]))

@@ -1,0 +1,89 @@
+import json
+
+import pytest
+import torch
+from plan_helpers import job_of, plan_of
+
+from forerun.counts import flops_per_token, params_active, params_total
+from forerun.counts.variants import active_parameters, model_flops_per_token, total_parameters
+from forerun.job.errors import InputError
+from forerun.job.like import spell_out
+from forerun.job.schema import ModelSpec
+from forerun.job.shape import complete_shape
+from forerun.job.variants import variant_of
+from forerun.parallel.mesh import Mesh
+from forerun.plan.calibration import Calibration
+from forerun.plan.predict import predict
+from forerun.train.learner import build_learner
+from forerun.workflow.planning_job import prospect_of
+
+SIZES = {"hidden_size": 48, "num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": 3}
+SIZES |= {"intermediate_size": 40, "vocab_size": 101, "num_experts_per_tok": 2, "pad_token_id": 1}
+LATENT = {"kv_lora_rank": 12, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6, "first_k_dense_replace": 1}
+LATENT |= {"n_routed_experts": 8, "n_shared_experts": 2, "moe_intermediate_size": 16}
+PLAN_ONLY = {"deepseek-v3", "gpt-oss-20b", "gpt2", "olmoe-1b-7b"}
+
+
+def test_counts_equal_those_of_every_published_config(shared):
+    for name, counts in json.loads((shared / "models/param_counts.json").read_text()).items():
+        for like in (str(shared / "models" / name / "config.json"), name):
+            plan = plan_of(model={"like": like}, train={"seq_len": 1024}, layout={"sharding": "full"})
+            assert plan.params_total == counts["total"]
+            assert plan.params_active == counts["active_incl_embeddings"] - counts["input_embedding"] * (
+                not counts["tied"]
+            )
+            assert plan.trainable == (name not in PLAN_ONLY)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "gpt2", "n_embd": 48, "n_head": 4, "n_layer": 3, "n_positions": 33, "vocab_size": 101},
+        {"model_type": "olmoe", "num_experts": 6} | SIZES,
+        {"model_type": "gpt_oss", "num_local_experts": 6, "head_dim": 8} | SIZES,
+        {"model_type": "deepseek_v3", "q_lora_rank": 20} | SIZES | LATENT,
+        {"model_type": "deepseek_v3", "q_lora_rank": None} | SIZES | LATENT,
+    ],
+)
+def test_plan_only_shapes_count_as_transformers_builds_them(config):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("meta"):
+        built = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    assert total_parameters(variant_of(config, "config.json")) == sum(p.numel() for p in built.parameters())
+
+
+@pytest.mark.parametrize(("name", "total"), [("llama-3.1-70b", 70_553_706_496), ("llama-3.1-405b", 405_853_388_800)])
+def test_large_presets_have_the_hand_count(name, total):
+    # layers x (2 h^2 + 2 h x 1,024 + 3 h f + 2 h) + 2 x 128,256 h + h
+    assert total_parameters(complete_shape(spell_out(ModelSpec(like=name, context=8)))) == total
+
+
+@pytest.mark.parametrize("seq_len", [1, 500, 8192])
+def test_the_planner_and_the_trainer_share_one_arithmetic(seq_len):
+    shape = complete_shape(spell_out(ModelSpec(like="gh200-21b", context=8192)))
+    assert (total_parameters(shape), active_parameters(shape)) == (params_total(shape), params_active(shape))
+    assert model_flops_per_token(shape, seq_len) == pytest.approx(flops_per_token(shape, seq_len), rel=1e-12)
+
+
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_planned_state_equals_the_built_models(optimizer):
+    model = {"layers": 3, "hidden": 32, "vocab": 301, "moe": {"experts": 4, "dense_layers": 1}}
+    job, hardware, *_ = prospect_of(job_of({"model": model}, train={"steps": 1, "optimizer": optimizer}), Calibration())
+    built, plan = build_learner(job, Mesh(job.layout, torch.device("cpu"))), predict(job, hardware)
+    assert plan.state_bytes == built.updater.state_bytes()
+    itemised = sum(plan.memory_gib[item] for item in ("weights", "gradients", "optimizer"))
+    assert itemised * 2**30 == pytest.approx(plan.state_bytes)
+
+
+def test_norms_are_not_divided_among_ranks():
+    plan = plan_of(layout={"tp": 8, "sharding": "full"})
+    norms = 65 * 4096
+    assert plan.state_bytes == 16 * ((8_030_261_248 - norms) // 64 + norms)
+
+
+def test_training_refuses_what_can_only_be_planned():
+    with pytest.raises(InputError, match="planned but not trained: it has latent attention"):
+        spell_out(ModelSpec(like="deepseek-v3"))
+    with pytest.raises(InputError, match="lacks the key 'n_head'"):
+        variant_of({"model_type": "gpt2", "n_embd": 8}, "config.json")

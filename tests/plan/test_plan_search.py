@@ -1,0 +1,140 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tomli_w
+from plan_helpers import LLAMA, job_of, plan_of
+from typer.testing import CliRunner
+
+from forerun import workflow
+from forerun.cli.commands import app
+from forerun.job.errors import InputError
+from forerun.job.layout import Devices, check_layout
+from forerun.job.load import load_job, overlay
+from forerun.plan.calibration import Calibration
+from forerun.plan.choose import candidates, estimator_of, unset_keys
+from forerun.plan.search import axis_layouts, rank_layouts
+from forerun.workflow.planning_job import prospect_of
+
+NARROW = {"layout": {"cp": 1, "virtual_stages": 1}, "train": {"global_batch": 64}}
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def written(**sections):
+        Path("job.toml").write_text(tomli_w.dumps(overlay(overlay(LLAMA, NARROW), sections)))
+        return "job.toml"
+
+    return written
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    monkeypatch.setattr(
+        "forerun.report.plan_page.write_plan_page", lambda _, __, page: page.parent.mkdir(parents=True, exist_ok=True)
+    )
+
+
+@pytest.mark.parametrize(("like", "gpus"), [("llama-3.1-8b", 12), ("mixtral-8x7b", 32)])
+def test_every_layout_is_one_that_train_accepts_and_pruning_loses_none(like, gpus):
+    given = job_of(
+        model={"like": like}, cluster={"gpus": gpus}, train={"global_batch": 24}, layout={"virtual_stages": 1}
+    )
+    (job, hardware, *_), unset = prospect_of(given, Calibration()), unset_keys(given)
+    ranking = rank_layouts(job, hardware, gpus, unset, Calibration())
+    for candidate in ranking.best:
+        check_layout(candidate.layout, job.shape, 24, Devices(gpus, 8, "launched ranks"))
+    estimator = estimator_of(job, hardware, Calibration(), gpus)
+    every = [
+        c
+        for axes in axis_layouts(estimator, job.layout, unset)
+        for c in candidates(estimator, axes, 1, unset, prune=False)
+    ]
+    assert ranking.best[0].step_seconds <= 1.04 * min(c.step_seconds for c in every if c.overflow <= 1)
+
+
+def test_the_winner_is_written_as_a_job_with_the_same_plan(write, no_pictures):
+    found = workflow.plan(write(), search=True)
+    again = workflow.plan(found["job"])
+    assert (again["layout"], again["days"]) == (found["layout"], found["days"])
+    assert found["days"] <= plan_of(**NARROW).days
+    assert found["held"] == ["cp", "virtual_stages"]
+    with pytest.raises(InputError, match="no search wrote it"):
+        workflow.plan("job.toml", search=True, out="job.toml")
+
+
+def test_the_winner_trains(job, no_plots, no_pictures):
+    found = workflow.plan(job, search=True)
+    summary = workflow.train(found["job"], "run")
+    assert (summary["steps"], summary["layout"], summary["params_total"]) == (
+        12,
+        found["layout"],
+        found["params_total"],
+    )
+
+
+def test_the_cheapest_option_that_meets_the_deadline_wins(write, no_pictures):
+    options = [
+        {"name": "cheap but slow", "gpus": 8, "price_per_gpu_hour": 0.1},
+        {"name": "cheap but late", "price_per_gpu_hour": 0.1, "lead_time": "30 days"},
+        {"name": "dear", "price_per_gpu_hour": 9},
+        {"name": "two sites", "gpus": 32, "sites": 2, "price_per_gpu_hour": 1},
+        {"name": "too small", "accelerator": "TPU-v5e", "gpus": 1, "host_memory": "8 GiB"},
+    ]
+    found = workflow.plan(write(search={"deadline": "10 days", "options": options}), search=True)
+    assert [option["name"] for option in found["options"]][::4] == ["two sites", "too small"]
+    assert {option["name"] for option in found["options"] if option["meets_deadline"]} == {"dear", "two sites"}
+    assert load_job(Path(found["job"])).diloco.workers == 2
+    late = workflow.plan(write(search={"deadline": "1 h", "options": options[:2]}), search=True)
+    assert (late["meets_deadline"], late["winner"]) == (False, "cheap but slow")
+
+
+def test_the_page_and_the_job_keep_text_as_text_and_secrets_out(write):
+    options = [{"name": "<script>$x^{$", "gpus": 8}, {"accelerator": "B200", "gpus": 8}]
+    data = {"sources": ["https://user:hunter2@example.invalid/a.jsonl"]}
+    result = CliRunner().invoke(app, ["plan", write(search={"options": options}, data=data), "--search"])
+    assert result.exit_code == 0, result.output
+    page = Path("runs/job-plan/plan.html").read_text()
+    assert "&lt;script&gt;" in page
+    assert "<script>" not in page
+    assert "hunter2" not in Path("runs/job-plan/job.toml").read_text() + page + result.output
+
+
+def test_plan_needs_no_text_and_loads_nothing_heavy(write):
+    code = "import sys; from forerun.cli.commands import app; app(sys.argv[1:], standalone_mode=False); "
+    code += "assert not {'torch', 'numba', 'scipy', 'matplotlib', 'pyarrow'} & sys.modules.keys()"
+    done = subprocess.run([sys.executable, "-c", code, "plan", write(), "--json"], capture_output=True, check=True)
+    promised = (
+        "params_total params_active flops_per_token tokens_per_s_per_gpu peak_mem_gib host_state_gib host_mem_gib"
+    )
+    assert {*promised.split(), "fits", "days", "energy_mwh", "layout"} <= json.loads(done.stdout).keys()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "either a job file"),
+        (["job.toml", "--set", "cluster.accelerator=H1000"], "Did you mean H100"),
+        (["job.toml", "--set", "layout.tp=3"], "layout.tp = 3"),
+        (["job.toml", "--set", "train.epochs=2"], "no length"),
+        (["--table", "job.toml"], "no header with the columns"),
+    ],
+)
+def test_bad_input_is_explained(write, arguments, message):
+    write()
+    result = CliRunner().invoke(app, ["plan", *arguments])
+    assert result.exit_code == 2
+    assert message in result.output
+
+
+def test_a_length_in_epochs_is_estimated_from_the_text(job):
+    estimated = workflow.plan(job, ["train.epochs=10"])
+    counted = workflow.prepare(job, "prepared")["train_tokens"]
+    assert workflow.plan(job, ["train.epochs=10", "data.sources=prepared"])["tokens"] == pytest.approx(
+        10 * counted, abs=128
+    )
+    assert estimated["tokens"] == pytest.approx(10 * counted, rel=0.5)

@@ -1,0 +1,126 @@
+import csv
+import math
+
+import pytest
+
+from benchmarks import plan_accuracy
+from benchmarks.plan_accuracy import mean
+from benchmarks.plan_fit import PUBLISHED, MemoryRows
+from forerun import workflow
+from forerun.job.errors import InputError
+from forerun.job.hardware import catalogue
+from forerun.plan.constants import fitted
+from forerun.plan.published import read_runs
+
+ROW = {"id": "a", "layers": 32, "hidden": 4096, "heads": 32, "ffn_hidden": 14336, "gated_mlp": "yes", "vocab": 128256}
+ROW |= {"seq_len": 8192, "accelerator": "H100-SXM", "gpus": 64, "sharding": "full", "tokens_per_s_per_gpu": 7123.5}
+
+
+def write(path, rows, **dialect):
+    with path.open("w", newline="", encoding="utf-8-sig") as file:
+        writer = csv.DictWriter(file, list({key: None for row in rows for key in row}), **dialect)
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def test_accuracy_is_no_worse_and_the_constants_are_the_fits():
+    runs = read_runs(PUBLISHED)
+    found = plan_accuracy.measure(runs, draws=2)
+    assert mean(found.dense) < 15.2
+    assert mean(found.calibrated) < 10
+    assert mean(found.moe) < 23.5
+    assert mean(found.memory) < 8.5
+    assert found.fits_right["aleph_alpha"] >= 90
+    assert math.fsum(found.layout_losses["aleph_alpha"]) / len(found.layout_losses["aleph_alpha"]) < 3
+    assert 70 < found.rows_in_range < 90
+    assert fitted().time == pytest.approx(found.timed.fit(), rel=0.02)
+    assert fitted().memory == pytest.approx(MemoryRows.of(runs).fit(), rel=0.02)
+
+
+def test_the_copy_of_the_runs_is_the_published_table(shared):
+    with (shared / "runs/published.csv").open() as original, PUBLISHED.open() as copy:
+        for theirs, ours in zip(csv.DictReader(original), csv.DictReader(copy), strict=True):
+            assert (ours | {"source_url": ours["source_url"] or theirs["source_url"]}).items() <= theirs.items()
+
+
+def test_a_prediction_reads_no_name_and_no_measurement(tmp_path):
+    other = {"id": "mosaic-0001", "source": "mosaic", "notes": "eager", "tokens_per_s_per_gpu": 1, "peak_mem_gib": 500}
+    first, second = workflow.plan_table(
+        write(tmp_path / "runs.csv", [ROW, ROW | other | {"fits": "no", "step_seconds": 9}])
+    )
+    assert all(first[key] == second[key] for key in ("tokens_per_s_per_gpu", "peak_mem_gib", "fits"))
+    assert first["error_pct"] == pytest.approx(100 * (first["tokens_per_s_per_gpu"] / 7123.5 - 1))
+    assert second["fits_right"] is False
+
+
+def test_a_spreadsheets_table_reads_the_same(tmp_path):
+    typed = {
+        "hidden": "4.096",
+        "vocab": "128.256",
+        "gated_mlp": "TRUE",
+        "accelerator": " h100 ",
+        "tokens_per_s_per_gpu": "7.123,5",
+    }
+    saved = write(tmp_path / "saved.csv", [{key.upper(): value for key, value in (ROW | typed).items()}], delimiter=";")
+    saved.write_text("Our runs;;\r\n" + saved.read_text("utf-8-sig") + ";;;\r\n")
+    assert workflow.plan_table(saved) == workflow.plan_table(write(tmp_path / "clean.csv", [ROW]))
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ({"hidden": "wide"}, "line 2: hidden = 'wide': expected a number"),
+        ({"layers": ""}, "line 2: layers is empty"),
+        ({"accelerator": "H10"}, "Did you mean H.*cluster.catalogue"),
+        ({"tp": 3}, "expected dp x tp x pp x cp"),
+        ({"recompute": "some"}, "expected one of none"),
+        ({"hidden": "4,096", "tokens_per_s_per_gpu": 7}, "may group thousands or start decimals"),
+    ],
+)
+def test_a_bad_cell_is_named(tmp_path, cells, message):
+    with pytest.raises(InputError, match=message):
+        workflow.plan_table(write(tmp_path / "runs.csv", [ROW | cells], delimiter=";"))
+
+
+def test_rows_unlike_those_seen_stay_within_physics(tmp_path):
+    experts = {"mla": "yes", "experts": 64, "top_k": 4, "expert_ffn_hidden": 2048, "ep": 8, "sharding": ""}
+    kinds = [
+        {},
+        {"gpus": 1},
+        {"gpus": 100_000, "tp": 8, "pp": 4},
+        {"seq_len": 2**20, "cp": 64},
+        experts,
+        {"precision": "fp8"},
+    ]
+    rows = [ROW | kind | {"accelerator": name} for name in catalogue() for kind in kinds]
+    for row, found in zip(rows, workflow.plan_table(write(tmp_path / "runs.csv", rows)), strict=True):
+        peak = max(catalogue()[row["accelerator"]].peak_flops_per_s.values())
+        assert 0 < found["tokens_per_s_per_gpu"] < peak / (6 * 5e9)
+        assert 0 < found["peak_mem_gib"] < math.inf
+    assert workflow.plan_table(write(tmp_path / "one.csv", [ROW | {"gpus": 1}]))[0]["fits"] is False
+
+
+def test_users_add_accelerators(tmp_path):
+    additions = [
+        {"name": "Twin", "like": "H100"},
+        {"name": "New", "bf16_tflops": 90, "memory_gb": 80, "memory_bw_gb_s": 900},
+    ]
+    setting = [f"cluster.catalogue={write(tmp_path / 'mine.csv', additions)}"]
+    table = write(tmp_path / "runs.csv", [ROW | {"accelerator": name} for name in ("H100-SXM", "twin", "New")])
+    listed, twin, new = (row["tokens_per_s_per_gpu"] for row in workflow.plan_table(table, setting))
+    assert listed == twin > 5 * new
+    write(tmp_path / "mine.csv", [{"name": "New", "bf16_tflops": 90}])
+    with pytest.raises(InputError, match="line 2: memory_gb is empty"):
+        workflow.plan_table(table, setting)
+
+
+def test_a_few_measured_runs_calibrate_the_rest(tmp_path):
+    rows = [ROW | {"gpus": 8 * 2**power, "seq_len": 2048 * (1 + power % 3)} for power in range(7)]
+    plain = workflow.plan_table(table := write(tmp_path / "runs.csv", rows))
+    slower = [
+        row | {"tokens_per_s_per_gpu": 0.7 * own["tokens_per_s_per_gpu"]} for row, own in zip(rows, plain, strict=True)
+    ]
+    calibrated = workflow.plan_table(table, calibration=write(tmp_path / "measured.csv", slower[:5]))
+    assert calibrated[5]["tokens_per_s_per_gpu"] == pytest.approx(slower[5]["tokens_per_s_per_gpu"], rel=0.05)
+    assert calibrated[5]["basis"] == "calibrated"
