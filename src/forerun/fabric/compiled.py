@@ -10,12 +10,13 @@ import numba
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Without the runtime, numba counts no references to the arrays that each call is handed. Kernels allocate nothing.
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_INLINED: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True}
 
 
 def kernel(function: Function) -> Function:
     """A function that only other compiled functions call."""
-    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
+    return cast(Function, numba.njit(**_OPTIONS, **_INLINED)(function))
 
 
 def entry(function: Function) -> Function:

@@ -72,13 +72,11 @@ class Design:
     def ns_per_byte(self) -> float:
         return 8 / self.link_gbps
 
-    def flight_ns(self, links: Amount) -> Amount:
-        """One way over a path, without the time on the wire."""
-        return links * self.spec.link_latency_ns + (links - 1) * self.spec.switch_latency_ns
-
     def latency_ns(self, links: Amount, packet_bytes: Amount) -> Amount:
         """What a path adds to a message's time on the wire: its last packet's way there, and the ACK's way back."""
-        return 2 * self.flight_ns(links) + ((links - 1) * packet_bytes + links * CONTROL_BYTES) * self.ns_per_byte
+        flight_ns = links * self.spec.link_latency_ns + (links - 1) * self.spec.switch_latency_ns
+        latency_ns: Amount = 2 * flight_ns + ((links - 1) * packet_bytes + links * CONTROL_BYTES) * self.ns_per_byte
+        return latency_ns
 
     def describe(self) -> str:
         shape = self.shape

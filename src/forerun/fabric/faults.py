@@ -12,6 +12,7 @@ from forerun.job.errors import InputError
 from forerun.job.fabric_spec import FaultSpec
 
 MAX_SWITCHINGS = 20_000
+WATCHED_FAULTS = 8  # the first faults each get a timeline of their own
 
 
 class Change(NamedTuple):
@@ -38,19 +39,14 @@ class Faults:
             for at_us, is_on in _switchings(fault)
         )
 
-    def are_near(self, src: Ints, dst: Ints) -> Bools:
-        """Whether a flow has an end at a faulty link, or at a switch or below a spine that has one."""
-        if not self._specs:
-            return np.zeros(len(src), bool)
-        wiring, cables = self._wiring, np.concatenate(self._links) // 2
-        is_near = np.zeros(wiring.upper.max() + 1, bool)
-        is_near[wiring.lower[cables]] = True
-        if "spine" not in wiring.cables:  # outside a Clos, links between switches have no upper end
-            is_near[wiring.upper[cables[cables >= len(wiring.cables.get("nic", ()))]]] = True
-        for tier in ("spine", "nic"):
-            below = slice((tier_cables := wiring.cables.get(tier, range(0))).start, tier_cables.stop)
-            is_near[wiring.lower[below][is_near[wiring.upper[below]]]] = True
-        return is_near[src] | is_near[dst]
+    def watch(self, src: Ints, dst: Ints) -> Bools:
+        """By flow and timeline, whether the flow counts in it: all do in the first, then those near each fault."""
+        near = (_hosts_near(self._wiring, links // 2) for links in self._links[:WATCHED_FAULTS])
+        return np.stack([np.ones(len(src), bool), *(is_near[src] | is_near[dst] for is_near in near)], axis=1)
+
+    @property
+    def timelines(self) -> int:
+        return 1 + min(len(self._specs), WATCHED_FAULTS)
 
     def changes(self) -> Iterator[Change]:
         active: set[int] = set()
@@ -67,6 +63,19 @@ class Faults:
                     gbps[hit] = np.minimum(gbps[hit], fault.gbps or 0)
                 kept[hit] *= 1 - (fault.loss or 0)
             yield Change(at_ns, links, gbps, 1 - kept)
+
+
+def _hosts_near(wiring: Wiring, cables: Ints) -> Bools:
+    """By node: whether it is at one of the cables, or below one."""
+    is_near = np.zeros(wiring.upper.max() + 1, bool)
+    is_near[wiring.lower[cables]] = True
+    if "spine" not in wiring.cables:  # outside a Clos, neither of two switches is above the other
+        is_near[wiring.upper[cables[cables >= len(wiring.cables.get("nic", ()))]]] = True
+    for tier in ("spine", "nic"):
+        below = wiring.cables.get(tier, range(0))
+        lower, upper = wiring.lower[below.start : below.stop], wiring.upper[below.start : below.stop]
+        is_near[lower[is_near[upper]]] = True
+    return is_near
 
 
 def _periods(fault: FaultSpec) -> float:

@@ -48,7 +48,7 @@ class Outcome:
     """`fct_ns` runs from a flow's start until its sender has the last ACK, and is NaN if that never comes.
 
     An entry stands for `copies` flows. `delivered_bytes` is payload and `link_bytes` counts headers too. The timeline
-    gives the payload that the network had delivered by each time: in all, and to or from hosts near a fault.
+    gives the payload that the network had delivered by each time: in all, and near each of the first faults.
     """
 
     fct_ns: Floats

@@ -35,7 +35,7 @@ class Ring:
 
     @property
     def network_messages(self) -> int:
-        return self.members.size * self.steps * (self.members.shape[1] > 1)
+        return self.members.size * self.steps if self.members.shape[1] > 1 else 0
 
     @property
     def message_bytes(self) -> int:
@@ -82,7 +82,7 @@ class Exchange:
 
     @property
     def messages(self) -> int:
-        return self.members.size * (self.members[0].size - 1)
+        return int(self.members.size * (self.members[0].size - 1))
 
     @property
     def network_messages(self) -> int:

@@ -62,16 +62,16 @@ def simulate(study: Study, progress: Progress = lambda _: None) -> Simulation:
 def _quantiles(values: Floats, copies: Floats, shares: Floats) -> Floats:
     order = np.argsort(values)
     reached = copies[order].cumsum()
-    return values[order[np.minimum(np.searchsorted(reached, shares * reached[-1]), len(order) - 1)]]
+    return values.take(order[np.minimum(np.searchsorted(reached, shares * reached[-1]), len(order) - 1)])
 
 
 def _summary(study: Study, outcome: Outcome) -> dict[str, Any]:
     is_finished = np.isfinite(outcome.fct_ns)
     fct_us, copies = outcome.fct_ns[is_finished] / 1e3, outcome.copies[is_finished]
-    names, times = ("fct_mean_us", "fct_p50_us", "fct_p99_us", "fct_max_us"), [None] * 4
+    times: dict[str, float | None] = dict.fromkeys(["fct_mean_us", "fct_p50_us", "fct_p99_us", "fct_max_us"])
     if len(fct_us):
-        times = [float(fct_us @ copies / copies.sum()), *_quantiles(fct_us, copies, np.array([0.5, 0.99])).tolist()]
-        times.append(float(fct_us.max()))
+        figures = [np.average(fct_us, weights=copies), *_quantiles(fct_us, copies, np.array([0.5, 0.99])), fct_us.max()]
+        times = dict(zip(times, map(float, figures), strict=True))
     return {
         "design": study.design.describe(),
         "hosts": study.design.hosts,
@@ -81,9 +81,9 @@ def _summary(study: Study, outcome: Outcome) -> dict[str, Any]:
         "seed": study.traffic.seed,
         "flows": round(outcome.copies.sum()),
         "flows_finished": round(copies.sum()),
-        **dict(zip(names, times, strict=True)),
+        **times,
         "completion_us": outcome.end_ns / 1e3 if is_finished.all() else None,
-        "bytes_delivered": round(outcome.delivered_bytes @ outcome.copies),
+        "bytes_delivered": round(float((outcome.delivered_bytes * outcome.copies).sum())),
         "goodput_gbps": 8 * float(outcome.timeline_bytes[-1, 0]) / outcome.end_ns if outcome.end_ns else 0.0,
         "packets": 0,
     } | outcome.counters
@@ -137,6 +137,11 @@ def _notes(study: Study, summary: dict[str, Any]) -> list[str]:
         notes.append(
             "In the flow engine, senders know of a fault at once and nothing is resent. That flatters adaptive "
             "routing, and makes spraying over slow links look worse than it is."
+        )
+    if summary.get("needless_timeouts", 0) > 0.02 * summary["packets"]:
+        notes.append(
+            f"{summary['needless_timeouts']:,} packets were resent although they had arrived, because receivers held "
+            "their ACKs back, as htsim's do. Set fabric.ack_timer = true for receivers that answer in time."
         )
     if late := [fault for fault in faults if fault.at_us >= (summary["completion_us"] or np.inf)]:
         notes.append(f"The traffic ended before the fault at {late[0].at_us:g} us. Raise traffic.message_bytes.")

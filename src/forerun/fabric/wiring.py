@@ -17,6 +17,7 @@ from forerun.fabric.shapes import Clos, Dragonfly, Torus
 Ints = NDArray[np.integer[Any]]
 Floats = NDArray[np.floating[Any]]
 Bools = NDArray[np.bool_]
+Ends = dict[str, tuple[Ints, Ints]]  # by tier, the lower and upper nodes of its cables
 
 ABSENT = -1  # both ends of a cable that a mesh lacks at its edge
 
@@ -70,7 +71,7 @@ def leaf_of(shape: Clos, hosts: Ints) -> Ints:
     return hosts // (shape.hosts_per_leaf * shape.rails) * shape.rails + hosts % shape.rails
 
 
-def _clos(shape: Clos, planes: int) -> tuple[dict[str, range], dict[str, tuple[Ints, Ints]]]:
+def _clos(shape: Clos, planes: int) -> tuple[dict[str, range], Ends]:
     nodes = _numbered(
         nic=shape.hosts, leaf=planes * shape.leaves, spine=planes * shape.spines, core=planes * shape.cores
     )
@@ -80,7 +81,7 @@ def _clos(shape: Clos, planes: int) -> tuple[dict[str, range], dict[str, tuple[I
         return first_spine + plane * shape.spines + pod * shape.spines_per_pod + uplink % shape.spines_per_pod
 
     host, plane = _grid(shape.hosts, planes)
-    ends = {"nic": (host, first_leaf + plane * shape.leaves + leaf_of(shape, host))}
+    ends: Ends = {"nic": (host, first_leaf + plane * shape.leaves + leaf_of(shape, host))}
     if shape.tiers > 1:
         plane, leaf, uplink = _grid(planes, shape.leaves, shape.uplinks)
         ends["spine"] = (first_leaf + plane * shape.leaves + leaf, spine(plane, leaf // shape.leaves_per_pod, uplink))
@@ -100,14 +101,15 @@ def pair_number(first: Ints, second: Ints) -> Ints:
 
 def gateway(shape: Dragonfly, group: Ints, other_group: Ints, parallel: Ints) -> Ints:
     """The switch of `group` that holds its link number `parallel` to `other_group`."""
-    return ((other_group - group - 1) % shape.groups + parallel * (shape.groups - 1)) % shape.switches_per_group
+    port: Ints = (other_group - group - 1) % shape.groups + parallel * (shape.groups - 1)
+    return port % shape.switches_per_group
 
 
-def _dragonfly(shape: Dragonfly, planes: int) -> tuple[dict[str, range], dict[str, tuple[Ints, Ints]]]:
+def _dragonfly(shape: Dragonfly, planes: int) -> tuple[dict[str, range], Ends]:
     per_plane = shape.groups * shape.switches_per_group
     nodes = _numbered(nic=shape.hosts, leaf=planes * per_plane)
     host, plane = _grid(shape.hosts, planes)
-    ends = {"nic": (host, shape.hosts + plane * per_plane + host // shape.hosts_per_switch)}
+    ends: Ends = {"nic": (host, shape.hosts + plane * per_plane + host // shape.hosts_per_switch)}
     high, low = np.tril_indices(shape.switches_per_group, -1)
     first = shape.hosts + np.arange(planes * shape.groups)[:, None] * shape.switches_per_group
     ends["local"] = (first + low, first + high)
@@ -122,7 +124,7 @@ def _dragonfly(shape: Dragonfly, planes: int) -> tuple[dict[str, range], dict[st
     return nodes, ends
 
 
-def _torus(shape: Torus) -> tuple[dict[str, range], dict[str, tuple[Ints, Ints]]]:
+def _torus(shape: Torus) -> tuple[dict[str, range], Ends]:
     """Cable host * dimensions + dimension leads to the next host along that dimension."""
     host = np.arange(shape.hosts)[:, None]
     sides = np.array(shape.sides)

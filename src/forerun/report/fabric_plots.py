@@ -5,12 +5,13 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
+from forerun.fabric.faults import WATCHED_FAULTS
 from forerun.fabric.simulation import SHARES, Simulation
 from forerun.job.fabric_spec import FaultSpec
-from forerun.report.fabric_text import microseconds
+from forerun.report.fabric_text import microseconds, rate_unit
 from forerun.report.page import COLOURS, inline_image, new_plot, plot_text
 
-_PLOTTED_FAULTS, _TIME_STEPS, _FEWEST_PACKETS_A_STEP = 8, 160, 24
+_TIME_STEPS, _FEWEST_PACKETS_A_STEP = 160, 24
 _BEFORE_US, _AFTER_US = 100, 400
 _TIERS = {"nic": "NIC links", "spine": "leaf-spine links", "core": "spine-core links"}
 
@@ -25,14 +26,14 @@ class Plot(NamedTuple):
 
 def simulation_plots(simulations: Simulations) -> list[Plot]:
     end_us = max(simulation.outcome.end_ns for simulation in simulations.values()) / 1e3
-    faults = list(dict.fromkeys(fault for run in simulations.values() for fault in run.design.spec.faults))
+    faults = list(dict.fromkeys(fault for run in simulations.values() for fault in _watched(run)))
     tiers = dict.fromkeys(tier for simulation in simulations.values() for tier in simulation.link_loads)
     return [
         Plot(
             "Completion times", _completion_times(simulations), "A line that stops short has flows that never finish."
         ),
-        Plot("Throughput", _throughput(simulations, 0, end_us or 1, faults, near_faults=False)),
-        *(_around(simulations, fault, end_us) for fault in faults[:_PLOTTED_FAULTS] if fault.at_us < end_us),
+        _whole_run(simulations, faults, end_us or 1),
+        *(_around(simulations, fault, end_us) for fault in faults[: 2 * WATCHED_FAULTS] if fault.at_us < end_us),
         *(Plot(f"Load of the {_TIERS.get(tier, tier + ' links')}", _link_load(simulations, tier)) for tier in tiers),
     ]
 
@@ -84,34 +85,43 @@ def _link_load(simulations: Simulations, tier: str) -> str:
 def _around(simulations: Simulations, fault: FaultSpec, end_us: float) -> Plot:
     last_us = end_us if fault.at_us == 0 else min(end_us, (fault.until_us or fault.at_us) + _AFTER_US)
     first_us = max(0.0, fault.at_us - max(_BEFORE_US, (last_us - fault.at_us) / 10))
-    image = _throughput(simulations, first_us, last_us, [fault], near_faults=True)
-    note = "Flows to or from hosts whose own link, or whose switch's, has one of the job's faults."
-    return Plot(f"Around the fault: {describe_fault(fault)}", image, note)
+    timelines = {label: 1 + _watched(run).index(fault) for label, run in simulations.items() if fault in _watched(run)}
+    axes = _throughput(simulations, timelines, first_us, last_us)
+    axes.axvspan(fault.at_us, fault.until_us or last_us, color="#e69f00", alpha=0.1, linewidth=0)
+    note = "Only the flows to or from the hosts that this part serves."
+    return Plot(f"Around the fault: {describe_fault(fault)}", _finished(axes, simulations), note)
 
 
-def _throughput(
-    simulations: Simulations, from_us: float, to_us: float, faults: list[FaultSpec], near_faults: bool
-) -> str:
-    axes, curves = new_plot("Time (us)"), {}
-    for label, simulation in simulations.items():
-        times_us, delivered = (
-            simulation.outcome.timeline_ns / 1e3,
-            simulation.outcome.timeline_bytes[:, int(near_faults)],
-        )
-        steps = _TIME_STEPS
-        if simulation.study.engine == "packet":  # steps that hold few packets would show only their graininess
-            packets = np.ptp(np.interp([from_us, to_us], times_us, delivered)) / simulation.design.payload_bytes
-            steps = int(np.clip(packets / _FEWEST_PACKETS_A_STEP / simulation.design.planes, 8, steps))
-        edges_us = np.linspace(from_us, to_us, steps + 1)
-        gbps = 8e-3 * np.diff(np.interp(edges_us, times_us, delivered)) / np.diff(edges_us)
-        curves[label] = (edges_us.repeat(2)[1:-1], gbps.repeat(2))
-    peak_gbps = max(gbps.max() for _, gbps in curves.values())
-    scale, prefix = next((pair for pair in ((1e6, "P"), (1e3, "T")) if peak_gbps >= pair[0]), (1, "G"))
-    for label, (edges_us, gbps) in curves.items():
-        _draw(axes, simulations, label, edges_us, gbps / scale)
-    for fault in faults[:100]:
+def _watched(simulation: Simulation) -> tuple[FaultSpec, ...]:
+    return simulation.design.spec.faults[:WATCHED_FAULTS]
+
+
+def _whole_run(simulations: Simulations, faults: list[FaultSpec], end_us: float) -> Plot:
+    axes = _throughput(simulations, dict.fromkeys(simulations, 0), 0, end_us)
+    for fault in faults:
         axes.axvline(fault.at_us, color="#8a93a0", linestyle=":", linewidth=1)
-        if near_faults:
-            axes.axvspan(fault.at_us, fault.until_us or to_us, color="#e69f00", alpha=0.08, linewidth=0)
-    axes.set(ylabel=f"Payload delivered ({prefix}b/s)", xlim=(from_us, to_us), ylim=(0, 1.08 * peak_gbps / scale or 1))
-    return _finished(axes, simulations)
+    return Plot("Throughput of the network", _finished(axes, simulations), "Dotted: a fault begins." * bool(faults))
+
+
+def _rates(simulation: Simulation, timeline: int, from_us: float, to_us: float) -> tuple[np.ndarray, np.ndarray]:
+    """The edges of steps in time, and the Gb/s in each."""
+    times_us, delivered = simulation.outcome.timeline_ns / 1e3, simulation.outcome.timeline_bytes[:, timeline]
+    design, step_us = simulation.design, (to_us - from_us) / _TIME_STEPS
+    if simulation.study.engine == "packet":  # a step of few packets, or of a broken number of them, shows only ripple
+        packets = np.ptp(np.interp([from_us, to_us], times_us, delivered)) / design.payload_bytes
+        step_us = (to_us - from_us) / np.clip(packets / _FEWEST_PACKETS_A_STEP / design.planes, 8, _TIME_STEPS)
+        packet_us = design.mtu_bytes * design.ns_per_byte / 1e3
+        step_us = np.ceil(step_us / packet_us) * packet_us
+    edges_us = np.arange(from_us, to_us + step_us, step_us)
+    return edges_us, 8e-3 * np.diff(np.interp(edges_us, times_us, delivered)) / step_us
+
+
+def _throughput(simulations: Simulations, timelines: dict[str, int], from_us: float, to_us: float) -> Axes:
+    curves = {label: _rates(simulations[label], timeline, from_us, to_us) for label, timeline in timelines.items()}
+    peak_gbps = max(gbps.max() for _, gbps in curves.values())
+    scale, unit = rate_unit(peak_gbps)
+    axes = new_plot("Time (us)", f"Payload delivered ({unit})")
+    for label, (edges_us, gbps) in curves.items():
+        _draw(axes, simulations, label, edges_us.repeat(2)[1:-1], gbps.repeat(2) / scale)
+    axes.set(xlim=(from_us, to_us), ylim=(0, 1.08 * peak_gbps / scale or 1))
+    return axes

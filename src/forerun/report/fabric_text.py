@@ -9,9 +9,13 @@ Json = dict[str, Any]
 Rows = list[list[str]]
 
 
+def rate_unit(gbps: float) -> tuple[float, str]:
+    return next((pair for pair in ((1e6, "Pb/s"), (1e3, "Tb/s")) if gbps >= pair[0]), (1, "Gb/s"))
+
+
 def rate(gbps: float) -> str:
-    scale, prefix = next((pair for pair in ((1e6, "P"), (1e3, "T")) if gbps >= pair[0]), (1, "G"))
-    return f"{gbps / scale:,.4g} {prefix}b/s"
+    scale, unit = rate_unit(gbps)
+    return f"{gbps / scale:,.4g} {unit}"
 
 
 def microseconds(time_us: float | None) -> str:
@@ -37,7 +41,7 @@ def parts_rows(parts: Json) -> Rows:
         ["Longest path", f"{parts['max_switch_hops']} {'switches' if parts['switches'] else 'hops'}"],
         ["Bisection", f"{rate(parts['bisection_gbps'])} each way{share}"],
         ["Power", f"{parts['power_kw']:,.1f} kW"],
-        ["Cost", f"{compact(parts['cost'])} at the unit figures of [fabric.units], by default round assumptions"],
+        ["Cost", f"{compact(parts['cost'])} (assumed prices; see [fabric.units])"],
     ]
 
 

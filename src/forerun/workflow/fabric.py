@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -75,7 +77,7 @@ def fabric_simulate(
         stage = f"Simulating {label}" if len(studies) > 1 else "Simulating"
         listener.say(f"{stage}: {study.design.hosts:,} hosts in the {study.engine} engine.")
         listener.stage("Loading the engine (its first use compiles it)")
-        simulations[label] = simulate(study, lambda share, name=stage: listener.stage(name, round(1000 * share), 1000))  # type: ignore[misc]
+        simulations[label] = simulate(study, partial(_show_progress, listener, stage))
     listener.stage("Writing the page")
     page = folder / "fabric.html"
     write_simulation_page(simulations, page)
@@ -98,6 +100,10 @@ def fabric_fit(logs: AnyPath | Sequence[AnyPath]) -> list[Json]:
     ]
 
 
+def _show_progress(listener: Listener, stage: str, share: float) -> None:
+    listener.stage(stage, round(1000 * share), 1000)
+
+
 def _folder(folder: Path) -> Path:
     if folder.is_file() or folder.suffix.lower() in (".html", ".htm"):
         raise InputError(f"--out {folder} names a file. Name a folder for the page.")
@@ -113,12 +119,12 @@ def _variants(paths: list[Path], overrides: Sequence[str], compare: Sequence[str
         if "." not in key or not (found := _VALUE.findall(values)):
             raise InputError(f"--compare {comparison}: expected section.key=a,b as in fabric.routing=ecmp,adaptive")
         choices.append([f"{key.strip()}={value.strip()}" for value in found])
-    combinations = list(itertools.islice(itertools.product(paths or [None], *choices), MAX_COMPARED + 1))
-    if len(combinations) > MAX_COMPARED:
+    if max(len(paths), 1) * math.prod(map(len, choices)) > MAX_COMPARED:
         raise InputError(f"One page compares at most {MAX_COMPARED} simulations. Give fewer jobs or --compare values.")
     stems_differ = len({path.stem for path in paths}) == len(paths)
+    files: Sequence[Path | None] = paths or [None]
     variants = {}
-    for path, *settings in combinations:
+    for path, settings in itertools.product(files, itertools.product(*choices)):
         names = [path.stem if stems_differ else str(path)] if path and (len(paths) > 1 or not settings) else []
         label = ", ".join(names + [setting.partition(".")[2] for setting in settings]) or "fabric"
         variants[label] = load_job(path, [*overrides, *settings])

@@ -47,7 +47,8 @@ def simulated_flows(design: Design, schedule: Schedule) -> int:
 
 def run_collective(wiring: Wiring, schedule: Schedule, faults: Faults, seed: int, progress: Progress) -> Outcome:
     """A stage starts when the one before has ended in all groups, and never if a flow of that one cannot finish."""
-    fabric, tallies, random = Fabric(wiring, faults, seed), [], np.random.default_rng([seed, 3])
+    fabric, random = Fabric(wiring, faults, seed), np.random.default_rng([seed, 3])
+    tallies: list[_Tally] = []
     for number, stage in enumerate(schedule.stages):
 
         def stage_progress(share: float, done: int = number) -> None:
@@ -142,7 +143,7 @@ def _rings(fabric: Fabric, rings: list[Ring], progress: Progress) -> list[_Tally
         np.concatenate([np.full(ring.members.size, float(ring.message_bytes)) for ring in rings]),
     )
     all_steps, summed_fct_ns = steps_left.copy(), np.zeros(len(ring_of))
-    is_near_fault = fabric.faults.are_near(demand.src, demand.dst)
+    is_watched = fabric.faults.watch(demand.src, demand.dst)
     fabric.record_idle(fabric.now)
     for until_ns in fabric.periods():
         routes, transfer = fabric.try_out(demand)
@@ -157,11 +158,10 @@ def _rings(fabric: Fabric, rings: list[Ring], progress: Progress) -> list[_Tally
         steps_left -= steps
         summed_fct_ns += np.nan_to_num(fct_ns) * steps[ring_of]
         fabric.book(routes, fabric.stream_bytes(demand, 1) * steps[ring_of].repeat(streams_per_flow(design)))
-        moved_bytes = demand.size_bytes * steps[ring_of]
-        fabric.record(np.array([fabric.now + period_ns]), np.array([[moved_bytes.sum(), moved_bytes @ is_near_fault]]))
+        fabric.record(np.array([fabric.now + period_ns]), np.array([demand.size_bytes * steps[ring_of] @ is_watched]))
         progress(1 - steps_left.sum() / all_steps.sum())
         if not steps_left.any() or until_ns == math.inf:
-            fabric.now += period_ns
+            fabric.now += float(period_ns)
             break
         fabric.record_idle(until_ns)
         fabric.now = until_ns

@@ -87,7 +87,8 @@ def _cross(builder: RouteBuilder, meshes: _Meshes, legs: Legs, ends: tuple[Ints,
     if wanted is None:
         direct, spare = (capacity > 0) * min(2 / nodes, 1), capacity
     else:
-        loads = np.bincount(np.ravel_multi_index(ends, capacity.shape), wanted, capacity.size).reshape(capacity.shape)
+        loads: Floats = np.zeros(capacity.shape)
+        np.add.at(loads, ends, wanted)
         loads = loads * _reachable_share(loads, capacity)
         direct, spare = np.minimum(shares_of(capacity, loads), 1), np.maximum(capacity - loads, 1e-9 * capacity)
     detour = 1 - direct[ends] if nodes > 2 else np.zeros(len(mesh))

@@ -62,7 +62,7 @@ class Fabric:
         self._change = next(self._changes, None)
         self._link_bytes = np.zeros(wiring.links)
         self._step_ends_ns: list[Floats] = [np.zeros(1)]
-        self._step_bytes: list[Floats] = [np.zeros((1, 2))]
+        self._step_bytes: list[Floats] = [np.zeros((1, faults.timelines))]
 
     def demand(self, src: Ints, dst: Ints, size_bytes: Floats) -> Demand:
         hashes = self._random.integers(2**62, size=(len(src), streams_per_flow(self.wiring.design)))
@@ -84,7 +84,7 @@ class Fabric:
         self._step_bytes.append(payload_bytes)
 
     def record_idle(self, until_ns: float) -> None:
-        self.record(np.array([until_ns]), np.zeros((1, 2)))
+        self.record(np.array([until_ns]), np.zeros((1, self.faults.timelines)))
 
     def book(self, routes: Routes, stream_bytes: Floats) -> None:
         carried = np.bincount(routes.resource, stream_bytes[routes.stream] * routes.share, len(routes.bytes_per_ns))
@@ -109,12 +109,13 @@ class Fabric:
         started_at, finished_at = wanted_start_ns.copy(), np.full(len(left_bytes), np.nan)
         payload_share, latency_ns = demand.size_bytes.sum() / total_bytes.sum(), np.zeros(len(start_ns))
         moved_share, is_under_way = 0.0, np.zeros(len(left_bytes), bool)
-        is_near_fault = self.faults.are_near(demand.src, demand.dst).repeat(streams)
+        is_watched = self.faults.watch(demand.src, demand.dst).repeat(streams, axis=0)
         self.record_idle(self.now)
         for until_ns in self.periods():
             routes = route(self.wiring, demand, self._capacity)
-            fluid = solver.new_fluid(routes, left_bytes, np.where(is_under_way, -1.0, wanted_start_ns), self.now)
-            fluid.streams["is_near_fault"] = is_near_fault
+            fluid = solver.new_fluid(
+                routes, left_bytes, np.where(is_under_way, -1.0, wanted_start_ns), is_watched, self.now
+            )
             is_paused = True
             while is_paused:
                 is_paused = solver.advance(fluid, until_ns)
@@ -138,7 +139,9 @@ class Fabric:
     def try_out(self, demand: Demand) -> tuple[Routes, Transfer]:
         """How the flows would fare if they started together and the links stayed as they are. Nothing is booked."""
         routes, total_bytes = route(self.wiring, demand, self._capacity), self.stream_bytes(demand, 1)
-        fluid = solver.new_fluid(routes, total_bytes, np.zeros(len(total_bytes)), 0.0)
+        fluid = solver.new_fluid(
+            routes, total_bytes, np.zeros(len(total_bytes)), np.zeros((len(total_bytes), 0), bool), 0.0
+        )
         while solver.advance(fluid, math.inf):
             pass
         wire_ns = fluid.streams["finished_at"].reshape(len(demand.src), -1).max(axis=1)

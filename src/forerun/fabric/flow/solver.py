@@ -6,15 +6,16 @@ import numpy as np
 
 from forerun.fabric.compiled import entry, kernel
 from forerun.fabric.flow.routes import Routes
-from forerun.fabric.wiring import Floats
+from forerun.fabric.wiring import Bools, Floats
 
 # With more streams than this under way, starts and ends are gathered for a share of the typical stream's duration
 # before rates are solved again. Otherwise the work would grow with the square of their number.
 EXACT_STREAMS, GATHERED_SHARE = 512, 0.01
+MANY_STREAMS, GATHERED_SHARE_OF_MANY = 32_768, 0.05
 _ENTRIES_A_CALL = 20_000_000
 _STEPS_A_CALL = 4096
 
-_STREAM = np.dtype([(name, "f8") for name in ("left_bytes", "rate", "started_at", "finished_at", "is_near_fault")])
+_STREAM = np.dtype([(name, "f8") for name in ("left_bytes", "rate", "started_at", "finished_at")])
 _RESOURCE = np.dtype([("room", "f8"), ("shares", "f8"), ("last_entry", "i4"), ("users", "i4")])
 _CANDIDATE = np.dtype([("rate", "f8"), ("resource", "i8")])
 _CLOCK = np.dtype([("now", "f8"), ("active", "i8"), ("next_start", "i8"), ("steps", "i8")])
@@ -37,9 +38,10 @@ class Fluid(NamedTuple):
     clock: Any
     step_ends_ns: Any
     step_bytes: Any
+    is_watched: Any
 
 
-def new_fluid(routes: Routes, left_bytes: Floats, start_ns: Floats, now: float) -> Fluid:
+def new_fluid(routes: Routes, left_bytes: Floats, start_ns: Floats, is_watched: Bools, now: float) -> Fluid:
     streams, clock = np.zeros(len(left_bytes), _STREAM), np.zeros(1, _CLOCK)
     streams["left_bytes"], streams["started_at"], streams["finished_at"], clock["now"] = (
         left_bytes,
@@ -62,7 +64,8 @@ def new_fluid(routes: Routes, left_bytes: Floats, start_ns: Floats, now: float) 
         heap=np.zeros(len(routes.bytes_per_ns), _CANDIDATE),
         clock=clock,
         step_ends_ns=np.zeros(_STEPS_A_CALL),
-        step_bytes=np.zeros((_STEPS_A_CALL, 2)),
+        step_bytes=np.zeros((_STEPS_A_CALL, is_watched.shape[1])),
+        is_watched=is_watched,
     )
 
 
@@ -162,13 +165,16 @@ def _next_solve_ns(fluid: Fluid, next_start_ns: float) -> float:
             moving += 1
             inverse_durations += 1 / (ends_at - max(stream.started_at, 0.0))
     if moving > EXACT_STREAMS:
-        return float(max(soonest, clock.now + GATHERED_SHARE * moving / inverse_durations))
+        share = GATHERED_SHARE_OF_MANY if moving > MANY_STREAMS else GATHERED_SHARE
+        return float(max(soonest, clock.now + share * moving / inverse_durations))
     return soonest
 
 
 @kernel
 def _flow_until(fluid: Fluid, until_ns: float) -> None:
-    clock, kept, all_bytes, near_fault_bytes = fluid.clock[0], 0, 0.0, 0.0
+    clock, kept, timelines = fluid.clock[0], 0, fluid.step_bytes.shape[1]
+    for timeline in range(timelines):
+        fluid.step_bytes[clock.steps, timeline] = 0
     for index in range(clock.active):
         number = fluid.active[index]
         stream = fluid.streams[number]
@@ -180,10 +186,9 @@ def _flow_until(fluid: Fluid, until_ns: float) -> None:
             fluid.active[kept] = number
             kept += 1
         stream.left_bytes -= moved_bytes
-        all_bytes += moved_bytes
-        near_fault_bytes += moved_bytes * stream.is_near_fault
+        for timeline in range(timelines):
+            fluid.step_bytes[clock.steps, timeline] += moved_bytes * fluid.is_watched[number, timeline]
     fluid.step_ends_ns[clock.steps] = until_ns
-    fluid.step_bytes[clock.steps, 0], fluid.step_bytes[clock.steps, 1] = all_bytes, near_fault_bytes
     clock.active, clock.now = kept, until_ns
     clock.steps += 1
 

@@ -1,5 +1,6 @@
 """A collective as single messages, each waiting for those that bring its data."""
 
+from dataclasses import fields
 from typing import NamedTuple
 
 import numpy as np
@@ -58,24 +59,28 @@ def _graph(part: Part) -> _Graph:
 
 
 def collective_messages(schedule: Schedule, hosts: int, reconnect: bool) -> Messages:
-    """Each stage ends in an empty message a host, which waits for all that the host is sent, and starts its next."""
-    src, dst, sizes, on_nvlink, connections, edges = ([] for _ in range(6))
-    first, first_connection, all_hosts = 0, 0, np.arange(hosts)
-    for (part,) in schedule.stages:
-        graph = _graph(part)
-        count = len(graph.src) * graph.repeats
-        own_src, own_dst = np.tile(graph.src, graph.repeats), np.tile(graph.dst, graph.repeats)
-        edges += [first + graph.edges]
-        if first:
-            edges += [np.stack([first - hosts + own_src, first + np.arange(count)])]
-        edges += [np.stack([first + np.arange(count), first + count + own_dst])]
-        src += [own_src, all_hosts]
-        dst += [own_dst, all_hosts]
-        sizes += [np.full(count, part.message_bytes), np.zeros(hosts, np.int64)]
-        on_nvlink += [np.tile(graph.on_nvlink, graph.repeats), np.ones(hosts, bool)]
-        own_connections = count if reconnect else len(graph.src)
-        connections += [first_connection + np.arange(count) % own_connections]
-        connections += [np.full(hosts, first_connection + own_connections)]
-        first, first_connection = first + count + hosts, first_connection + own_connections + 1
-    columns = [np.concatenate(column) for column in (src, dst, sizes, on_nvlink, connections)]
-    return Messages(*columns[:3], np.zeros(first), *columns[3:], np.concatenate(edges, axis=1))
+    stages: list[Messages] = []
+    for (part,) in schedule.stages:  # only a torus has several parts in a stage
+        first_connection = int(stages[-1].connection[-1]) + 1 if stages else 0
+        stages.append(_stage(part, hosts, sum(map(len, stages)), first_connection, reconnect))
+    columns = {field.name: [getattr(stage, field.name) for stage in stages] for field in fields(Messages)}
+    return Messages(**{name: np.concatenate(column, axis=-1) for name, column in columns.items()})
+
+
+def _stage(part: Part, hosts: int, first: int, first_connection: int, reconnect: bool) -> Messages:
+    """It ends in an empty message a host, which waits for all that the host is sent and starts its next stage."""
+    graph, all_hosts = _graph(part), np.arange(hosts)
+    src, dst = np.tile(graph.src, graph.repeats), np.tile(graph.dst, graph.repeats)
+    numbers, connections = first + np.arange(len(src)), len(src) if reconnect else len(graph.src)
+    edges = [first + graph.edges, np.stack([numbers, first + len(src) + dst])]
+    if first:
+        edges.append(np.stack([first - hosts + src, numbers]))
+    return Messages(
+        src=np.append(src, all_hosts),
+        dst=np.append(dst, all_hosts),
+        size_bytes=np.repeat([part.message_bytes, 0], [len(src), hosts]),
+        start_ns=np.zeros(len(src) + hosts),
+        on_nvlink=np.append(np.tile(graph.on_nvlink, graph.repeats), np.ones(hosts, bool)),
+        connection=first_connection + np.append(np.arange(len(src)) % connections, np.full(hosts, connections)),
+        edges=np.concatenate(edges, axis=1),
+    )

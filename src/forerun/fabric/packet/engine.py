@@ -18,6 +18,7 @@ _COUNTERS = {
     "trimmed": "trims",
     "ecn_marked": "marks",
     "timeouts": "timeouts",
+    "needless_timeouts": "needless_timeouts",
     "packets_lost": "lost",
     "acks": "acks",
     "paths_retired": "retired",
@@ -26,8 +27,7 @@ _COUNTERS = {
 
 
 def run_packets(wiring: Wiring, messages: Messages, faults: Faults, seed: int, progress: Progress) -> Outcome:
-    state = initial_state(wiring, messages, seed)
-    state.receivers["is_near_fault"] = faults.are_near(messages.src, messages.dst)
+    state = initial_state(wiring, messages, faults.watch(messages.src, messages.dst), seed)
     total_packets = max(1, int(state.routes["packets"].sum(dtype=np.int64)))
     changes = faults.changes()
     change = next(changes, None)
@@ -81,6 +81,6 @@ def _outcome(state: State, messages: Messages) -> Outcome:
         ),
         link_bytes=state.links["bytes"].copy(),
         timeline_ns=np.arange(bins + 1) * tally["bin_ns"],
-        timeline_bytes=np.vstack([[0, 0], state.timeline[:bins].cumsum(axis=0)]),
+        timeline_bytes=np.pad(state.timeline[:bins].cumsum(axis=0), ((1, 0), (0, 0))),
         counters=counters,
     )

@@ -4,7 +4,7 @@ from typing import Any
 
 from forerun.fabric.compiled import kernel
 from forerun.fabric.packet.calendar import follow, schedule
-from forerun.fabric.packet.paths import control_ns, header_returns
+from forerun.fabric.packet.paths import base_rtt_ns, control_ns, header_returns
 from forerun.fabric.packet.ports import timeout_ns, wire_bytes
 from forerun.fabric.packet.state import (
     ACK,
@@ -21,17 +21,17 @@ from forerun.fabric.packet.state import (
 
 
 @kernel
-def _record_delivery(state: State, now: float, payload_bytes: int, is_near_fault: int) -> None:
+def _record_delivery(state: State, now: float, flow: int, payload_bytes: int) -> None:
     """When the run outgrows the timeline, its bins are joined in pairs."""
     tally, timeline = state.tally[0], state.timeline
     while now >= tally.bin_ns * TIMELINE_BINS:
         for index in range(TIMELINE_BINS):
-            for column in range(2):
+            for column in range(timeline.shape[1]):
                 is_old = 2 * index < TIMELINE_BINS
                 timeline[index, column] = timeline[2 * index, column] + timeline[2 * index + 1, column] if is_old else 0
         tally.bin_ns *= 2
-    timeline[int(now / tally.bin_ns), 0] += payload_bytes
-    timeline[int(now / tally.bin_ns), 1] += payload_bytes * is_near_fault
+    for column in range(timeline.shape[1]):
+        timeline[int(now / tally.bin_ns), column] += payload_bytes * state.is_watched[flow, column]
     tally.packets_done += 1
 
 
@@ -43,20 +43,26 @@ def receive(state: State, packet: Any) -> None:
         state.received_bits[bit >> 3] |= 1 << (bit & 7)
         payload_bytes = wire_bytes(settings, route, packet.number) - settings.header_bytes
         receiver.bytes += payload_bytes
-        _record_delivery(state, packet.time, payload_bytes, receiver.is_near_fault)
+        _record_delivery(state, packet.time, packet.flow, payload_bytes)
     is_complete = receiver.reported + receiver.held + 1 == route.packets
     if is_first or is_complete or packet.flags & (MARKED | WANTS_ACK) or receiver.held == HELD_PACKETS:
-        receiver.reported += receiver.held + 1
-        receiver.held = 0
-        packet.number = receiver.reported
-        send_ack(state, packet)
+        receiver.held += 1
+        _report_held(state, packet)
         return
     held = state.held[packet.flow, receiver.held]
     held.sent_at, held.number = packet.time - packet.age, packet.number
     receiver.held += 1
     if not receiver.has_timer:
         receiver.has_timer = True
-        schedule(state, HOLD_EXPIRED, packet.flow, max(packet.time, _hold_deadline(state, packet.flow)))
+        follow(state, packet, HOLD_EXPIRED, max(packet.time, _hold_deadline(state, packet.flow)))
+
+
+@kernel
+def _report_held(state: State, ack: Any) -> None:
+    receiver = state.receivers[ack.flow]
+    ack.number = receiver.reported = receiver.reported + receiver.held
+    receiver.held = 0
+    send_ack(state, ack)
 
 
 @kernel
@@ -79,10 +85,15 @@ def _hold_deadline(state: State, flow: int) -> float:
 
 @kernel
 def on_hold_expired(state: State, timer: Any) -> None:
-    """A flow whose packets are far apart, as in an all-to-all, times out on packets that did arrive."""
-    flow, receiver = timer.flow, state.receivers[timer.flow]
-    if receiver.held and _hold_deadline(state, flow) <= timer.time:
-        expires_at = max(timer.time, state.held[flow, 0].sent_at + state.settings[0].timeout_ns)
+    """Packets that are far apart, as in an all-to-all, are acknowledged now, or else time out though they arrived."""
+    settings, flow, receiver = state.settings[0], timer.flow, state.receivers[timer.flow]
+    is_due = receiver.held > 0 and _hold_deadline(state, flow) <= timer.time
+    if is_due and settings.has_ack_timer:
+        # The wait is not the network's, so the sender keeps the delay that it last saw.
+        timer.age = state.senders[flow].delay + base_rtt_ns(settings, state.routes[flow]) / 2
+        _report_held(state, timer)
+    elif is_due:
+        expires_at = max(timer.time, state.held[flow, 0].sent_at + settings.timeout_ns)
         timeout = state.events[schedule(state, TIMEOUT, flow, expires_at)]
         timeout.number, timeout.flags = state.held[flow, 0].number, SPURIOUS
         receiver.held -= 1
@@ -90,4 +101,4 @@ def on_hold_expired(state: State, timer: Any) -> None:
             state.held[flow, index] = state.held[flow, index + 1]
     receiver.has_timer = receiver.held > 0
     if receiver.has_timer:
-        schedule(state, HOLD_EXPIRED, flow, max(timer.time, _hold_deadline(state, flow)))
+        follow(state, timer, HOLD_EXPIRED, max(timer.time, _hold_deadline(state, flow)))

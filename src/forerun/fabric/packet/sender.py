@@ -26,7 +26,7 @@ from forerun.fabric.packet.state import (
 def _may_send(state: State, flow: int) -> bool:
     sender = state.senders[flow]
     has_packet = sender.first_resend != NONE or sender.next_number < state.routes[flow].packets
-    return bool(has_packet and not sender.is_over and sender.in_flight + 1 <= sender.window)
+    return bool(has_packet and not (sender.is_over or sender.is_waiting) and sender.in_flight + 1 <= sender.window)
 
 
 @kernel
@@ -84,6 +84,16 @@ def _take_packet(state: State, packet: Any) -> None:
 
 
 @kernel
+def _hand_over(state: State, flow: int, now: float) -> None:
+    """A connection sends its messages in order. The next begins once this one is all sent."""
+    sender = state.senders[flow]
+    if sender.next_message != NONE and sender.next_number == state.routes[flow].packets:
+        state.senders[sender.next_message].is_waiting = False
+        wake(state, sender.next_message, now)
+        sender.next_message = NONE
+
+
+@kernel
 def _transmit(state: State, packet: Any, nic: Any, now: float) -> None:
     """A packet's clock starts when it reaches the wire. A port that falls behind holds the whole NIC up."""
     settings, route = state.settings[0], state.routes[packet.flow]
@@ -114,6 +124,7 @@ def on_send(state: State, event: Any) -> None:
             choose_path(state, event, now)
             _transmit(state, event, nic, now)
             wake(state, flow, now)
+            _hand_over(state, flow, now)
             sent += 1
     nic.is_due = nic.first_ready != NONE
     if nic.is_due:
@@ -161,7 +172,9 @@ def on_timeout(state: State, packet: Any) -> None:
     state.tally[0].timeouts += 1
     _queue_resend(state, packet)
     window.after_timeout(state.senders[packet.flow])
-    if not packet.flags & SPURIOUS:
+    if packet.flags & SPURIOUS:
+        state.tally[0].needless_timeouts += 1
+    else:
         retire(state, packet)
         _count_timeout(state, packet)
 
@@ -192,13 +205,21 @@ def on_start(state: State, event: Any) -> None:
         sender = state.senders[event.flow]
         sender.window = window.largest_window(settings, base_rtt_ns(settings, route))
         sender.adjusted_at = event.time
+        connection = state.connections[route.connection]
+        earlier, connection.last_message = connection.last_message, event.flow
+        if earlier != NONE and not state.senders[earlier].is_over:
+            sender.is_waiting, state.senders[earlier].next_message = True, event.flow
+            _hand_over(state, earlier, event.time)
 
 
 @kernel
 def _end(state: State, flow: int) -> None:
-    state.senders[flow].is_over = True
-    state.connections[state.routes[flow].connection].unfinished -= 1
-    state.tally[0].under_way -= 1
+    """A message that fails takes with it those that wait their turn behind it."""
+    while flow != NONE:
+        state.senders[flow].is_over = True
+        state.connections[state.routes[flow].connection].unfinished -= 1
+        state.tally[0].under_way -= 1
+        flow = state.senders[flow].next_message
 
 
 @kernel

@@ -11,7 +11,7 @@ from forerun.fabric.packet import constants
 from forerun.fabric.packet import state as layout
 from forerun.fabric.packet.state import BUCKETS, CHUNK_EVENTS, NONE, State
 from forerun.fabric.shapes import Clos
-from forerun.fabric.wiring import Wiring, leaf_of
+from forerun.fabric.wiring import Bools, Wiring, leaf_of
 
 _ROUTINGS = {"ecmp": layout.ECMP, "spray": layout.SPRAY, "adaptive": layout.ADAPTIVE}
 _BYTES_OF_SETUP_PER_MESSAGE = 130  # the caller's arrays, and numpy's temporaries
@@ -105,6 +105,7 @@ def _settings(wiring: Wiring, most_successors: int) -> Any:
         mtu_bytes=design.mtu_bytes,
         header_bytes=design.header_bytes,
         marks_last_hop=design.routing != "adaptive" if spec.last_hop_ecn is None else spec.last_hop_ecn,
+        has_ack_timer=design.routing == "adaptive" if spec.ack_timer is None else spec.ack_timer,
         has_faults=bool(spec.faults),
         # The most that one chunk of events can take: a fresh chunk in every bucket, and what each event schedules.
         spare_chunks=BUCKETS + 2 * design.planes + most_successors + 16,
@@ -140,7 +141,7 @@ def _message_records(messages: Messages) -> Any:
     return records
 
 
-def initial_state(wiring: Wiring, messages: Messages, seed: int) -> State:
+def initial_state(wiring: Wiring, messages: Messages, is_watched: Bools, seed: int) -> State:
     design, count, random = wiring.design, len(messages), np.random.default_rng([seed, 1])
     routes, records = _routes(design, messages), _message_records(messages)
     settings = _settings(wiring, int(np.diff(records["first_successor"]).max()))
@@ -168,7 +169,7 @@ def initial_state(wiring: Wiring, messages: Messages, seed: int) -> State:
         port_down_at=np.full(min(faulty_links, design.hosts * design.planes), np.inf),
         nics=_records(layout.NIC, design.hosts, first_ready=NONE),
         routes=routes,
-        senders=_records(layout.SENDER, count, first_resend=NONE, timed_out_at=-np.inf),
+        senders=_records(layout.SENDER, count, first_resend=NONE, next_message=NONE, timed_out_at=-np.inf),
         receivers=_records(layout.RECEIVER, count, first_bit=first_bits - routes["packets"]),
         held=np.zeros((count, layout.HELD_PACKETS), layout.HELD),
         received_bits=np.zeros(first_bits[-1] // 8 + 1, np.uint8),
@@ -176,9 +177,12 @@ def initial_state(wiring: Wiring, messages: Messages, seed: int) -> State:
         messages=records,
         successors=messages.edges[1][np.argsort(messages.edges[0], kind="stable")].astype(np.int32),
         start_order=free[np.argsort(messages.start_ns[free], kind="stable")].astype(np.int32),
-        connections=_records(layout.CONNECTION, len(users), salt=salts[:-1], plane=first_planes, unfinished=users),
+        connections=_records(
+            layout.CONNECTION, len(users), salt=salts[:-1], plane=first_planes, unfinished=users, last_message=NONE
+        ),
         cursors=np.zeros((len(users), design.planes), np.uint16),
         skips=np.zeros((len(users), constants.ENTROPIES * is_adaptive), np.uint8),
         retired_bits=np.zeros((len(users), _retired_bytes(design) * is_adaptive), np.uint8),
-        timeline=np.zeros((layout.TIMELINE_BINS, 2)),
+        timeline=np.zeros((layout.TIMELINE_BINS, is_watched.shape[1])),
+        is_watched=is_watched,
     )

@@ -1,0 +1,87 @@
+"""Run the fabric benchmarks: `python -m benchmarks.fabric [NAME...]`. The first three need an idle machine."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from pathlib import Path
+
+from benchmarks.fabric_accuracy import against_flow_engine, against_htsim, nccl_fits
+from benchmarks.fabric_mrc import mrc_behaviour, simulated
+from benchmarks.targets import Result, report
+from forerun.fabric.collectives import Network
+from forerun.fabric.design import resolve
+from forerun.job.fabric_spec import FabricSpec
+
+FULL_SIZE = {"hosts": 131_072, "planes": 8, "radix": 512, "link_gbps": 100, "routing": "adaptive"}
+
+
+def _command(engine: str, hosts: int) -> tuple[float, float, dict]:
+    """Wall seconds and peak GB of the whole command, with start-up and the page, and its result."""
+    keys = {f"fabric.{key}": value for key, value in (FULL_SIZE | {"hosts": hosts}).items()}
+    settings = [f"--set={key}={value}" for key, value in (keys | {"traffic.engine": engine}).items()]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "forerun", "fabric", "simulate", "--json", "--out", folder, *settings]
+        started = time.perf_counter()
+        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | {"OMP_NUM_THREADS": "1"})
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.perf_counter() - started, status
+        result = json.loads(Path(folder, "fabric.json").read_text())
+    assert result["flows_finished"] == hosts
+    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, result
+
+
+def full_size(engine: str, most_seconds: float, most_gb: float, repeats: int) -> list[Result]:
+    _command(engine, 1024)  # compiles
+    runs = sorted((_command(engine, FULL_SIZE["hosts"]) for _ in range(repeats)), key=lambda run: run[0])
+    seconds, peak_gb, result = runs[repeats // 2]
+    work = f"{engine.capitalize()} engine, permutation, 131,072 hosts, 2 MB each"
+    detail = f"{result['packets']:,} packets, done after {result['completion_us']:.1f} us"
+    return [Result(f"{work}: s", seconds, most_seconds, True, detail), Result(f"{work}: GB", peak_gb, most_gb, True)]
+
+
+def rates() -> list[Result]:
+    fabrics = {
+        "8 planes, 2 tiers": FULL_SIZE | {"hosts": 1024},
+        "1 plane, 3 tiers": {"hosts": 1024, "radix": 16, "link_gbps": 100, "link_latency_ns": 1000, "routing": "spray"},
+    }
+    results = []
+    for name, fabric in fabrics.items():
+        packets = simulated(fabric, {"engine": "packet"}).summary["packets"]
+        times = timeit.repeat(lambda fabric=fabric: simulated(fabric, {"engine": "packet"}), number=1, repeat=5)
+        results.append(Result(f"Million packets a second, 1,024 hosts, {name}", packets / sorted(times)[2] / 1e6, 1))
+    network = Network.of(resolve(FabricSpec(**FULL_SIZE, nvlink_domain=8)))
+    seconds = timeit.timeit(lambda: network.seconds("all_reduce", 1e9, 1024, 2), number=200_000)
+    return [*results, Result("Closed-form collective: us a call", seconds / 0.2, 2, at_most=True)]
+
+
+if __name__ == "__main__":
+    suites = {
+        "flow": lambda: full_size("flow", 5, 1, repeats=3),
+        "packet": lambda: full_size("packet", 240, 3, repeats=1),
+        "rates": rates,
+        "mrc": mrc_behaviour,
+        "closed-form": against_flow_engine,
+        "htsim": lambda: against_htsim(arguments.references),
+        "nccl": lambda: nccl_fits(arguments.references / "nccl"),
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(suites)}; default: all")
+    parser.add_argument(
+        "--references",
+        type=Path,
+        default=Path(__file__).parents[2] / "shared/fabric",
+        help="a folder with htsim.csv, the pairs that it names, and nccl/",
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(suites):
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
+    names = arguments.names or list(suites)
+    if not arguments.references.exists():
+        print(f"htsim and nccl are left out: {arguments.references} is absent.")
+        names = [name for name in names if name not in ("htsim", "nccl")]
+    raise SystemExit(report([result for name in names for result in suites[name]()]))

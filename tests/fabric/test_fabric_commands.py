@@ -1,0 +1,118 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from forerun.cli.commands import app
+from forerun.runs.listener import Listener
+from forerun.workflow.fabric import fabric_simulate
+
+JOB = """
+[cluster]
+gpus = 32
+[fabric]
+radix = 8
+link_gbps = 100
+[[fabric.faults]]
+what = "nic"
+ids = [9]
+at_us = 20
+[traffic]
+flows = "flows.csv"
+"""
+
+
+@pytest.fixture(autouse=True)
+def job_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs/small.toml").write_text(JOB)
+    (tmp_path / "jobs/flows.csv").write_text("src,dst,bytes\n0,9,1 MB\n1,20,1 MB\n")
+
+
+def forerun(*arguments):
+    return CliRunner().invoke(app, list(arguments), catch_exceptions=False)
+
+
+def test_the_example_is_sized_and_can_be_simulated(tmp_path):
+    forerun("init", "fabric-131k")
+    parts = json.loads(forerun("fabric", "size", "job.toml", "--json").stdout)
+    assert [parts[key] for key in ("hosts", "switches", "links", "max_switch_hops")] == [131_072, 6_144, 2_097_152, 3]
+    assert "52.43 Pb/s" in forerun("fabric", "size", "job.toml", "--out", "page").stdout
+    assert "524,288" in (tmp_path / "page/fabric-size.html").read_text()
+    run = json.loads(forerun("fabric", "simulate", "job.toml", "--set", "fabric.hosts=1024", "--json").stdout)
+    assert (run["flows"], run["flows_finished"], run["engine"]) == (1024, 1024, "flow")
+
+
+def test_runs_are_compared_on_one_page(tmp_path):
+    (tmp_path / "jobs/<b>$x^$.toml").write_text(JOB)
+    jobs = ("jobs/small.toml", "jobs/<b>$x^$.toml")
+    result = forerun("fabric", "simulate", *jobs, "--compare", "traffic.engine=packet,flow", "--json")
+    runs = json.loads(result.stdout)["runs"]
+    assert [(run["engine"], run["flows_finished"], run["unfinished"][0]["dst"]) for run in runs[:2]] == [
+        ("packet", 1, 9),
+        ("flow", 1, 9),
+    ]
+    page = (tmp_path / "runs/small-fabric/fabric.html").read_text()
+    assert "Around the fault: nic 9 dead from 20 us" in page
+    assert "&lt;b&gt;$x^$, engine=flow" in page
+    rows = (tmp_path / "runs/small-fabric/fabric-completions.csv").read_text().splitlines()
+    assert rows[1:3] == ["0,0,9,1000000,0.000,", f"0,1,20,1000000,0.000,{runs[0]['fct_max_us']:.3f}"]
+
+
+def test_other_topologies_and_a_run_in_which_nothing_arrives():
+    settings = (
+        "--set",
+        "fabric.faults=[{what='nic', ids=[0, 1]}]",
+        "--compare",
+        "fabric.topology=clos,dragonfly,torus",
+    )
+    result = forerun("fabric", "simulate", "jobs/small.toml", *settings)
+    assert result.exit_code == 0
+    assert "2 of 2 flows cannot finish" in result.stdout
+
+
+def test_progress_is_shown_and_a_seed_repeats(monkeypatch):
+    monkeypatch.setattr("forerun.report.fabric_page.write_simulation_page", lambda *_: None)
+    shown = []
+
+    class Recorder(Listener):
+        def stage(self, name, done=0, total=None):
+            shown.extend([done / total] if total else [])
+
+    settings = ["fabric.hosts=256", "fabric.planes=1", "traffic.message_bytes=8 MB"]
+    assert fabric_simulate(overrides=settings, listener=Recorder()) == fabric_simulate(overrides=settings)
+    assert shown == sorted(shown)
+    assert any(0 < share < 1 for share in shown)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            ["fabric.hosts=131072", "traffic.pattern=all-to-all", "traffic.engine=packet"],
+            "GB of memory in the packet engine",
+        ),
+        (["fabric.shape=64x64x32", "traffic.pattern=all_to_all"], "GB of memory in the flow engine"),
+        (["fabric.hosts=64", "traffic.engine=packet", "traffic.message_bytes=1 TB"], "lower traffic.message_bytes"),
+        (["fabric.shape=4x4", "traffic.engine=packet"], "not on a torus"),
+        (["fabric.hosts=64", "traffic.pattern=all_gather", "traffic.algorithm=tree"], "ring or hierarchical"),
+        (["fabric.hosts=64", "traffic.pattern=all_gather", "traffic.ranks=128"], "needs 128 hosts"),
+        (["fabric.hosts=64", "traffic.pattern=incast", "traffic.senders=64"], "at most 63"),
+        (["fabric.hosts=64", "traffic.flows=absent.csv"], "absent.csv"),
+        (["fabric.hosts=64", "fabric.queue_bytes=100"], "holds no packet"),
+        (["fabric.hosts=64", "fabric.faults=[{what='nic', ids=[0], at_us=5, until_us=2}]"], "later than at_us"),
+    ],
+)
+def test_wrong_input_gets_a_message(settings, message, monkeypatch):
+    monkeypatch.setattr("forerun.fabric.study.free_memory_bytes", lambda: 16 * 10**9)
+    result = forerun("fabric", "simulate", *(f"--set={setting}" for setting in settings))
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+
+
+def test_nccl_tests_output_is_fitted(tmp_path):
+    (tmp_path / "log").write_text(
+        "1000000 250000 float sum -1 110.0 9.09 13.64 0\n9000000 2250000 float sum -1 910.0 9.89 14.84 0\n"
+    )
+    assert forerun("fabric", "fit", "log").stdout.split()[-7:] == ["all_reduce", "4", "10", "us", "15", "GB/s", "0.0%"]
