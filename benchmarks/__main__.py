@@ -5,7 +5,7 @@ import os
 from functools import partial
 from pathlib import Path
 
-from benchmarks import diloco, sharding, throughput, time_to_loss
+from benchmarks import diloco, rehearsal, sharding, throughput, time_to_loss, tuning
 from benchmarks.targets import report
 
 if __name__ == "__main__":
@@ -16,6 +16,8 @@ if __name__ == "__main__":
         "diloco-quality": diloco.quality,
         "diloco-traffic": diloco.traffic,
         "diloco-streaming": diloco.streaming,
+        "rehearsal": rehearsal.accuracy,
+        "prune": tuning.prune_and_distil,
     }
     suites = {
         "dense": throughput.dense,
@@ -24,6 +26,7 @@ if __name__ == "__main__":
         "state-memory": sharding.state_memory,
         "checkpoint": sharding.checkpoint_stall,
         "diloco-endurance": diloco.endurance,
+        "arithmetic": tuning.arithmetic,
     }
     known = [*suites, *on_text]
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(known)}; default: all")

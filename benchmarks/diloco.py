@@ -96,7 +96,7 @@ def quality(text: Path) -> list[Result]:
 
 def traffic(text: Path) -> list[Result]:
     """All bytes to and from the store, the first snapshot too, against sending and receiving a gradient each step."""
-    steps, keys = 2000, ["train.steps=2000", "diloco.inner_steps=100"]
+    steps, keys = 2000, ["train.steps=2000", "diloco.inner_steps=100", "train.global_batch=2"]
     with bench_on(text) as bench:
         exact, four = (bench.loss(2, *keys, f"diloco.compression={kind}") for kind in ("none", "int4"))
         workers = bench.run(2, *keys)
@@ -110,10 +110,10 @@ def traffic(text: Path) -> list[Result]:
 
 
 def streaming(text: Path) -> list[Result]:
-    keys = ["train.steps=1600", "diloco.inner_steps=100"]
+    keys = ["train.steps=1600", "diloco.inner_steps=100", "train.global_batch=4"]
     with bench_on(text) as bench:
-        free = bench.run(2, "train.steps=200", "diloco.inner_steps=100")[0]
-        round_seconds = 100 * BATCH["seq_len"] * BATCH["global_batch"] / free["tokens_per_s"]
+        free = bench.run(2, *keys, "train.steps=200")[0]
+        round_seconds = 100 * BATCH["seq_len"] * 4 / free["tokens_per_s"]
         # A delta goes up and another comes down, in a third of the time that a round trains.
         link_bytes_per_s = 2 * 1.016 * free["params_total"] / (round_seconds / 3)
         blocking, streamed = (

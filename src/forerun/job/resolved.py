@@ -5,7 +5,7 @@ from typing import Literal
 import tomli_w
 
 from forerun.job.cluster_spec import ClusterSpec
-from forerun.job.data_spec import DataSpec
+from forerun.job.data_spec import DataSpec, redact
 from forerun.job.diloco_spec import Diloco
 from forerun.job.layout import Layout
 from forerun.job.load import Table
@@ -58,6 +58,8 @@ class ResolvedJob(Section):
         """In the form of a job file."""
         public = self.model_copy(update={"data": self.data.without_secrets()})
         table = public.model_dump(mode="json", exclude_none=True)
+        if isinstance(self.train.mlflow, str):
+            table["train"]["mlflow"] = redact(self.train.mlflow)
         if tokens := table.pop("shared_tokens", None):
             del table["train"]["steps"]
             table["train"] = {"tokens": tokens} | table["train"]

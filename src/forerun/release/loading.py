@@ -15,6 +15,7 @@ from forerun.job.shape import complete_shape
 from forerun.model.decoder import Decoder, empty_decoder
 from forerun.model.hf import export_weights, import_weights
 from forerun.model.stored import StoredParts, whole_parts
+from forerun.release.export_kinds import open_converted
 from forerun.runs.checkpoints import checkpoint_folder, checkpoint_steps, last_whole_checkpoint
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
@@ -53,6 +54,8 @@ def open_model(name: str, listener: Listener, device: torch.device | None = None
     """Computes in FP32, on a GPU if there is one. A run folder gives its newest weights."""
     device = device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
     listener.stage("Loading the model")
+    if converted := open_converted(name, device):
+        return LanguageModel(*converted)
     run = RunFolder(Path(name))
     if run.exists():
         exported_step = run.identity().exported_step if run.model.exists() else None

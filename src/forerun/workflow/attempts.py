@@ -111,7 +111,8 @@ def _attempt(setting: Setting, accounts: Accounts) -> Ending:
         accounts.attempt.resumed_from_step = step
         accounts.note("resumed", f"Resumed from the checkpoint of step {step:,}.")
     orders = Orders(
-        job=job.model_copy(update={"data": DataSpec()}),  # a source's URL may hold a password
+        # A source's URL, or MLflow's, may hold a password.
+        job=job.model_copy(update={"data": DataSpec(), "train": job.train.model_copy(update={"mlflow": False})}),
         run=run.path.absolute(),
         prepared=setting.prepared.folder,
         device_kind=setting.machine.kind,

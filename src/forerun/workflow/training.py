@@ -5,6 +5,7 @@ import json
 import math
 import time
 from contextlib import suppress
+from dataclasses import replace
 from itertools import chain
 from typing import Any, Protocol
 
@@ -36,6 +37,7 @@ from forerun.workflow.sizing import Text
 from forerun.workflow.summary import summarise
 from forerun.workflow.teaching import check_teacher_can_open, check_teacher_suits, with_teachers_tokenizer
 from forerun.workflow.text import prepare_text, text_of_run, write_validation
+from forerun.workflow.tracking import tracked, tracking_store
 
 _WITHOUT_EFFECT_ON_RESULT = (
     *(
@@ -100,6 +102,7 @@ class _Lead:
         run, listener, job = self._run, self._listener, self._job()
         machine = find_machine(self._torchrun.devices if self._torchrun else None).with_gpus(job.cluster.gpus)
         _check_before_preparing(job, machine)
+        tracking = None if slicer else tracking_store(job.train.mlflow)
         preparing = time.perf_counter()
         prepared = self._text(job)
         prepare_seconds = time.perf_counter() - preparing
@@ -119,17 +122,10 @@ class _Lead:
             resolved, self._joining = slicer.slice_of(resolved, forecaster), None
         setting, changes = self._settle(job, resolved, prepared, forecaster)
 
-        seconds = {"start_up": time.perf_counter() - started - prepare_seconds, "prepare": prepare_seconds}
-        try:
-            ending = train_and_export(setting, seconds, changes)
-        except RunFailedError:
-            with suppress(OSError, InputError):  # the disk may be full, or no step taken
-                write_run_page([run], run.report_file)
-            raise
-        summary = summarise(setting, ending)
-        listener.stage("Writing the report")
-        write_atomically(run.summary_file, json.dumps(summary, indent=2) + "\n")
-        write_run_page([run], run.report_file)
+        with tracked(run, tracking, listener) as tracker:
+            seconds = {"start_up": time.perf_counter() - started - prepare_seconds, "prepare": prepare_seconds}
+            summary = _train_and_report(replace(setting, listener=tracker), seconds, changes)
+            tracker.finish(summary)
         return summary
 
     def _job(self) -> Job:
@@ -190,6 +186,21 @@ class _Lead:
         ):
             self._listener.say(line)
         return setting, changes
+
+
+def _train_and_report(setting: Setting, seconds_so_far: dict[str, float], changes: list[str]) -> dict[str, Any]:
+    run = setting.run
+    try:
+        ending = train_and_export(setting, seconds_so_far, changes)
+    except RunFailedError:
+        with suppress(OSError, InputError):  # the disk may be full, or no step taken
+            write_run_page([run], run.report_file)
+        raise
+    summary = summarise(setting, ending)
+    setting.listener.stage("Writing the report")
+    write_atomically(run.summary_file, json.dumps(summary, indent=2) + "\n")
+    write_run_page([run], run.report_file)
+    return summary
 
 
 def _check_before_preparing(job: Job, machine: Machine) -> None:

@@ -1,0 +1,41 @@
+"""What fine-tuning and shrinking are worth, by the commands that a user would run."""
+
+import tempfile
+from contextlib import chdir
+from pathlib import Path
+
+import tomli_w
+
+from benchmarks.targets import Result
+from forerun import workflow
+
+_TEACHER = {"layers": 4, "hidden": 96, "heads": 4, "vocab": 2048}
+_BATCH = {"seq_len": 128, "global_batch": 8, "validate_every": 0, "validation_bytes": 2**17}
+_TEACHER_STEPS, _STUDENT_STEPS = 800, 150
+
+
+def arithmetic() -> list[Result]:
+    with tempfile.TemporaryDirectory() as folder, chdir(workflow.init("arithmetic", Path(folder, "recipe"))):
+        seconds = sum(workflow.train(f"{name}.toml")["seconds"] for name in ("bare", "steps"))
+        bare, steps = (workflow.ask(f"runs/{name}", "questions.jsonl")["accuracy"] for name in ("bare", "steps"))
+    lead = 100 * (max(steps.values()) - max(bare.values()))
+    return [Result("Arithmetic: lead of worked steps, in points", lead, 30, detail=f"{steps}; {bare}; {seconds:.0f} s")]
+
+
+def prune_and_distil(text: Path) -> list[Result]:
+    def train(name: str, model: dict[str, object], steps: int, **keys: object) -> float:
+        job = {"data": {"sources": ["data"]}, "model": model, "train": _BATCH | {"steps": steps} | keys}
+        Path(f"{name}.toml").write_text(tomli_w.dumps(job))
+        return workflow.train(f"{name}.toml", name)["val_loss"]
+
+    sources = [str(text.resolve())]
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        Path("text.toml").write_text(tomli_w.dumps({"data": {"sources": sources}, "model": _TEACHER}))
+        workflow.prepare("text.toml", "data")
+        teacher = train("teacher", _TEACHER, _TEACHER_STEPS)
+        cut = workflow.prune("teacher", sources, "pruned", layers="25%")
+        unhealed = workflow.evaluate("pruned", "teacher/validation.jsonl")["loss"]
+        healed = train("healed", {"weights": "pruned"}, _STUDENT_STEPS, teacher="teacher")
+        scratch = train("scratch", {"like": "pruned"}, _STUDENT_STEPS)
+    detail = f"{healed:.3f} against {scratch:.3f}; teacher {teacher:.3f}, pruned {unhealed:.3f}; {cut['after']}"
+    return [Result("Pruned and distilled: loss against from scratch", healed / scratch, 1, at_most=True, detail=detail)]
