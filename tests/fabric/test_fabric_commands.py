@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 from forerun.cli.commands import app
 from forerun.runs.listener import Listener
-from forerun.workflow.fabric import fabric_simulate
+from forerun.workflow.fabric import fabric_simulate, fabric_size
 
 JOB = """
 [cluster]
@@ -42,6 +42,12 @@ def test_the_example_is_sized_and_can_be_simulated(tmp_path):
     assert "524,288" in (tmp_path / "page/fabric-size.html").read_text()
     run = json.loads(forerun("fabric", "simulate", "job.toml", "--set", "fabric.hosts=1024", "--json").stdout)
     assert (run["flows"], run["flows_finished"], run["engine"]) == (1024, 1024, "flow")
+
+
+def test_the_cluster_fills_what_the_fabric_leaves_open():
+    cluster = ["cluster.gpus=2048", "cluster.accelerator=H100", "fabric.topology=rail", "fabric.planes=1"]
+    assert fabric_size(overrides=cluster)["link_gbps"] == 400
+    assert fabric_size(overrides=[*cluster, "cluster.internode_gbps_per_gpu=200"])["radix"] == 256
 
 
 def test_runs_are_compared_on_one_page(tmp_path):

@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from forerun.fabric.collectives import Collective, Network, bus_factor
+from forerun.fabric.collectives import Collective, Network, algorithms, bus_factor
 from forerun.fabric.design import Design
 from forerun.fabric.faults import Faults
 from forerun.fabric.flow.collective import sampled_peers
@@ -14,6 +14,7 @@ from forerun.fabric.schedule import Schedule
 from forerun.fabric.study import Study, run_study
 from forerun.fabric.traffic import pattern_of
 from forerun.fabric.wiring import ABSENT, Floats, Wiring, wire
+from forerun.job.fabric_spec import Algorithm
 
 SHARES = np.unique(np.concatenate([np.linspace(0, 1, 201), 1 - np.logspace(-5, -2, 13)]))
 _LISTED_UNFINISHED = 20
@@ -62,7 +63,8 @@ def simulate(study: Study, progress: Progress = lambda _: None) -> Simulation:
 def _quantiles(values: Floats, copies: Floats, shares: Floats) -> Floats:
     order = np.argsort(values)
     reached = copies[order].cumsum()
-    return values.take(order[np.minimum(np.searchsorted(reached, shares * reached[-1]), len(order) - 1)])
+    chosen = order[np.minimum(np.searchsorted(reached, shares * reached[-1]), len(order) - 1)]
+    return np.asarray(values[chosen])
 
 
 def _summary(study: Study, outcome: Outcome) -> dict[str, Any]:
@@ -96,17 +98,22 @@ def _link_loads(wiring: Wiring, outcome: Outcome) -> dict[str, Floats]:
     return {tier: loads[cables][wiring.lower[cables] != ABSENT].ravel() for tier, cables in tiers.items()}
 
 
+def _closed_form_us(study: Study, schedule: Schedule, algorithm: Algorithm) -> float:
+    traffic, network = study.traffic, Network.of(study.design)
+    collective = cast(Collective, traffic.pattern)
+    return 1e6 * network.seconds(collective, traffic.message_bytes, schedule.ranks, traffic.stride, algorithm)
+
+
 def _collective(study: Study, schedule: Schedule, time_us: float | None) -> dict[str, Any]:
     """Bandwidths are those of nccl-tests, in its GB/s."""
-    traffic, collective = study.traffic, cast(Collective, pattern_of(study.traffic))
+    traffic, collective = study.traffic, pattern_of(study.traffic)
     algorithm_gb_per_s = traffic.message_bytes / time_us / 1e3 if time_us else None
-    group = (schedule.ranks, traffic.stride, schedule.algorithm)
     return {
         "algorithm": schedule.algorithm,
         "ranks": schedule.ranks,
         "algorithm_gb_per_s": algorithm_gb_per_s,
         "bus_gb_per_s": algorithm_gb_per_s and algorithm_gb_per_s * bus_factor(collective, schedule.ranks),
-        "closed_form_us": Network.of(study.design).seconds(collective, traffic.message_bytes, *group) * 1e6,
+        "closed_form_us": _closed_form_us(study, schedule, schedule.algorithm),
     }
 
 
@@ -145,6 +152,12 @@ def _notes(study: Study, summary: dict[str, Any]) -> list[str]:
         )
     if late := [fault for fault in faults if fault.at_us >= (summary["completion_us"] or np.inf)]:
         notes.append(f"The traffic ended before the fault at {late[0].at_us:g} us. Raise traffic.message_bytes.")
+    if isinstance(study.work, Schedule) and study.traffic.algorithm is None:
+        times_us = {
+            name: _closed_form_us(study, study.work, name) for name in algorithms(summary["pattern"], study.design)
+        }
+        if 1.5 * times_us[best := min(times_us, key=times_us.__getitem__)] < summary["closed_form_us"]:
+            notes.append(f'traffic.algorithm = "{best}" would take about {times_us[best]:,.0f} us, by the closed form.')
     if study.engine == "flow" and isinstance(study.work, Schedule):
         peers = [count for part in study.work.parts if (count := sampled_peers(study.design, part))]
         notes += [f"Each rank's {count:,} random peers stood for all of its peers." for count in peers]

@@ -15,7 +15,7 @@ def _word(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, int) else value
+    return [value] if isinstance(value, int | str) else value
 
 
 def _sides(value: Any) -> Any:

@@ -17,6 +17,7 @@ from forerun.job.errors import InputError
 from forerun.job.fabric_spec import FabricSpec, TrafficSpec
 from forerun.job.failures import explained_failures
 from forerun.job.files import write_atomically
+from forerun.job.hardware import catalogue, find_accelerator
 from forerun.job.load import load_job
 from forerun.job.schema import Job
 from forerun.runs.listener import Listener
@@ -33,9 +34,20 @@ _VALUE = re.compile(r"(?:\[.*?\](?=\s*(?:,\s*\[|$))|[^,])+")  # commas part valu
 
 
 def _design(job: Job) -> Design:
-    cluster = job.cluster
-    spec = with_cluster(job.fabric or FabricSpec(), cluster.gpus, cluster.gpus_per_node, cluster.internode_gbps_per_gpu)
-    return resolve(spec)
+    """What `[fabric]` leaves open comes from `[cluster]`, and then from the catalogue's figures for its accelerator."""
+    cluster, spec = job.cluster, job.fabric or FabricSpec()
+    per_node, nic_gbps = cluster.gpus_per_node, cluster.internode_gbps_per_gpu
+    is_torus = spec.topology == "torus" or (spec.topology is None and spec.shape)
+    if (cluster.accelerator or "cpu").strip().lower() != "cpu" and not is_torus:
+        listed = find_accelerator(cluster.accelerator or "", catalogue(cluster.catalogue))
+        per_node = per_node or listed.gpus_per_node
+        nic_gbps = nic_gbps or (None if spec.link_gbps else listed.internode_gbps_per_gpu)
+        nvlink = {
+            "nvlink_domain": spec.nvlink_domain or max(per_node, listed.scaleup_domain or 1),
+            "nvlink_gbps": spec.nvlink_gbps or 8 * listed.scaleup_gb_s_per_direction,
+        }
+        spec = spec.model_copy(update=nvlink)
+    return resolve(with_cluster(spec, cluster.gpus, per_node, nic_gbps))
 
 
 @explained_failures()
