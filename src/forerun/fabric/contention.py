@@ -9,10 +9,11 @@ from typing import Literal, NamedTuple
 
 from forerun.fabric.design import Design
 from forerun.fabric.shapes import Clos, Dragonfly, Torus
+from forerun.fabric.trees import edges_cut
 
 Pattern = Literal["ring", "tree", "exchange"]
 
-_GROUPS_EXAMINED = 16
+_GROUPS_EXAMINED, _BLOCKS_EXAMINED, _LARGEST_TREE_COUNTED = 16, 8, 512
 
 
 class Paths(NamedTuple):
@@ -46,27 +47,26 @@ class Group(NamedTuple):
             first, last = number * span // block_hosts, ((number + 1) * span - 1) // block_hosts
             if first < last:
                 head, tail = (first + 1) * block_hosts - number * span, (number + 1) * span - last * block_hosts
-                inner = (last - first - 1) * self._leaving(block_hosts)
-                of_group = max(of_group, (self._leaving(head) + inner + self._leaving(tail)) / span)
-                before = self._leaving((block_hosts - head) % span)
-                after = self._leaving((block_hosts - tail) % span) if number + 1 < groups else 0
-                of_block = max(
-                    of_block,
-                    before + self._leaving(head),
-                    after + self._leaving(tail),
-                    inner and self._leaving(block_hosts),
-                )
+                starts = range(head, span - tail, block_hosts)
+                inner = max((self._leaving(at, block_hosts) for at in starts[:_BLOCKS_EXAMINED]), default=0.0)
+                from_head, from_tail = self._leaving(0, head), self._leaving(span - tail, tail)
+                of_group = max(of_group, (from_head + len(starts) * inner + from_tail) / span)
+                before, after = (block_hosts - head) % span, (block_hosts - tail) % span * (number + 1 < groups)
+                from_head += self._leaving(span - before, before)
+                of_block = max(of_block, from_head, inner, from_tail + self._leaving(0, after))
         return of_group, of_block / block_hosts
 
-    def _leaving(self, hosts: int) -> float:
-        """How many hosts' traffic leaves that many consecutive hosts among the `gap` groups that lie interleaved."""
+    def _leaving(self, start: int, hosts: int) -> float:
+        """How many hosts' traffic leaves a run of hosts, among the `gap` groups that lie interleaved."""
         if self.pattern == "exchange":
             return hosts * min(1.0, (self.peers - hosts / self.gap) / (self.peers - 1))
-        around = min(hosts, self.gap, max(0, self.peers * self.gap - hosts))
-        if self.pattern == "ring":
+        around = min(hosts, self.gap, self.peers * self.gap - hosts)
+        if self.pattern == "ring" or hosts <= self.gap:
             return around
-        # Two trees cut twice what a ring does, unless the block holds half of them.
-        return min(hosts, around * (1 if 2 * hosts >= self.peers * self.gap else 2))
+        if self.peers > _LARGEST_TREE_COUNTED:  # two trees cut about twice what a ring does
+            return min(hosts, 2 * around)
+        cut = edges_cut(self.peers, start // self.gap, (start + hosts) // self.gap)
+        return min(hosts, self.gap * cut / self.flows_per_host)
 
     def targets(self, block_hosts: int, blocks: int) -> int:
         """How many other blocks one block sends to."""

@@ -176,7 +176,8 @@ def rank_designs(design: Design) -> list[dict[str, Any]]:
                 other = resolve(spec.model_copy(update=hardware | {"topology": topology, "planes": planes}))
             except InputError:
                 continue  # it does not reach that many hosts
-            designs.setdefault(other.describe(), other)
+            if not isinstance(other.shape, Dragonfly) or other.shape.groups > 2:  # else mostly one huge copper mesh
+                designs.setdefault(other.describe(), other)
     wanted_share = 0.999 / spec.oversubscription / spec.core_oversubscription
     lists = [parts_list(other) for other in designs.values()]
     return sorted(lists, key=lambda parts: (parts["bisection_share"] < wanted_share, parts["cost"]))

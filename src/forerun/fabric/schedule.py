@@ -9,6 +9,7 @@ from forerun.fabric.collectives import TREE_CHUNKS, algorithms, ranks_in_domain
 from forerun.fabric.contention import torus_axes
 from forerun.fabric.design import Design
 from forerun.fabric.shapes import Torus
+from forerun.fabric.trees import tree_parents
 from forerun.fabric.wiring import Ints
 from forerun.job.errors import InputError
 from forerun.job.fabric_spec import Algorithm, TrafficSpec
@@ -63,14 +64,8 @@ class Trees:
         return math.ceil(self.size_bytes / 2 / self.chunks)
 
     def parents(self) -> Ints:
-        """By tree and node; a root is its own parent. The inner nodes of one tree are the leaves of the other."""
-        count = self.members.shape[1]
-        nodes = np.arange(count)
-        lowest_bit = nodes & -nodes
-        above = (nodes ^ lowest_bit) | lowest_bit << 1
-        first = np.where(above < count, above, nodes ^ lowest_bit)
-        second = (first[nodes - 1] + 1) % count if count % 2 else count - 1 - first[::-1]
-        return np.stack([first, second])
+        """By tree and node."""
+        return np.array(tree_parents(self.members.shape[1]))
 
 
 @dataclass(frozen=True)

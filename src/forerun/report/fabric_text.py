@@ -38,7 +38,7 @@ def parts_rows(parts: Json) -> Rows:
         ["Switches", _itemised(parts["switches"], parts["switches_by_tier"])],
         ["Links", _itemised(parts["links"], parts["links_by_tier"])],
         ["Optics", f"{parts['optics']:,}"],
-        ["Longest path", f"{parts['max_switch_hops']} {'switches' if parts['switches'] else 'hops'}"],
+        ["Hops", f"{parts['max_switch_hops']} on the longest path"],
         ["Bisection", f"{rate(parts['bisection_gbps'])} each way{share}"],
         ["Power", f"{parts['power_kw']:,.1f} kW"],
         ["Cost", f"{compact(parts['cost'])} (assumed prices; see [fabric.units])"],
