@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint requirements.lock
 PROGRAMS := $(CURDIR)/.venv/programs
 export PATH := $(PATH):$(PROGRAMS)/bin
-EVERYTHING := '.[dask,s3,tensorboard,torchao,dev]'
+EVERYTHING := '.[dask,gguf,int8,mlflow,s3,serve,tensorboard,torchao,transformers,dev]'
 
 .PHONY: demo test lint benchmark gpu programs lock
 
@@ -29,7 +29,8 @@ gpu:
 
 # Real servers for some tests, from conda-forge. Needs micromamba.
 programs: | .venv/product
-	test -x $(PROGRAMS)/bin/weed || micromamba create --quiet --yes --prefix $(PROGRAMS) --channel conda-forge seaweedfs
+	test -x $(PROGRAMS)/bin/weed -a -x $(PROGRAMS)/bin/llama-server || \
+		micromamba create --quiet --yes --prefix $(PROGRAMS) --channel conda-forge seaweedfs 'llama.cpp=*=cpu*'
 
 # torch comes first and alone, so that no other package chooses its build.
 .venv/product: requirements.lock pyproject.toml

@@ -1,19 +1,257 @@
 """`forerun export`, `promote`, `rollback`, `serve` and `drift`."""
 
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from forerun import workflow
-from forerun.cli.shell import AsJson, Model, command_group, print_path, working
+from forerun.cli.shell import AsJson, Model, Overrides, aligned, command_group, print_result, working
+from forerun.release.registry import DEFAULT_NAME
+from forerun.report import units
+from forerun.workflow import service
 
 app = command_group()
 
+Json = dict[str, Any]
+MoreText = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]
+Name = Annotated[str, typer.Option(help="The model's name in the registry.")]
+Registry = Annotated[
+    str | None, typer.Option(metavar="URI", help="Default: MLFLOW_TRACKING_URI, or else runs/mlflow.db.")
+]
+KeyFile = Annotated[Path | None, typer.Option(help="Default: the key in FORERUN_API_KEY, if any.")]
+ModelOrAlias = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run folder, an export, a hub id, or NAME@production.")
+]
+
+
+def _text_option(purpose: str) -> Any:
+    return typer.Option(metavar="FILE...", help=purpose)
+
+
+def _files(text: list[str] | None, more: list[str] | None) -> list[str]:
+    if more and not text:
+        raise typer.BadParameter(f"{more[0]} is one argument too many. Files go after --text.")
+    return [*(text or ()), *(more or ())]
+
+
+def _exit_on_signals() -> None:
+    """Through every `finally`, so that no engine or half-written file stays behind."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda caught, _: sys.exit(128 + caught))
+
 
 @app.command()
-def export(model: Model, out: Annotated[Path, typer.Option(help="A new folder.")], as_json: AsJson = False) -> None:
-    """Write a Hugging Face folder, from an unfinished run's last checkpoint too."""
+def export(
+    model: Model,
+    out: Annotated[Path, typer.Option(help="A new folder, or a .gguf file.")],
+    format: Annotated[str | None, typer.Option(metavar="hf|gguf", help="Default: by the suffix of --out.")] = None,
+    quantize: Annotated[str | None, typer.Option(metavar="int8", help="Default: FP32.")] = None,
+    text: Annotated[list[str] | None, _text_option("To check the loss on. Default: the validation text.")] = None,
+    more_text: MoreText = None,
+    context: Annotated[int | None, typer.Option(help="A shorter context than the model's.")] = None,
+    tolerance: Annotated[float, typer.Option(help="The share by which the loss may rise.")] = 0.02,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a Hugging Face folder or a GGUF file, load it back, and compare size, speed and loss."""
+    _exit_on_signals()
     with working() as listener:
-        path = workflow.export(model, out, listener)
-    print_path(path, as_json)
+        result = service.export(
+            model,
+            out,
+            format=format,
+            quantize=quantize,
+            text=_files(text, more_text),
+            context=context,
+            tolerance=tolerance,
+            overrides=overrides or (),
+            listener=listener,
+        )
+    print_result(result, as_json, _describe_export)
+
+
+def _describe_export(result: Json) -> str:
+    before, after = result["before"], result["after"]
+    shown: dict[str, tuple[str, Callable[[Any], str]]] = {
+        "Size": ("bytes", units.size),
+        "Loss": ("loss", "{:.4f}".format),
+        "Tokens/s": ("tokens_per_s", "{:,.0f}".format),
+    }
+    rows = [["", "Before", "After", "Ratio"]]
+    for label, (key, show) in shown.items():
+        ratio = f"{after[key] / before[key]:.3f}" if after[key] and before[key] else ""
+        rows.append([label, show(before[key]), "not measured" if after[key] is None else show(after[key]), ratio])
+    rows.append(["Run by", before["engine"], after["engine"] or "", ""])
+    lines = [*aligned(rows), f"The loss is on the start of {result['checked_on']}. Speeds are of one CPU sequence."]
+    if strings := after.get("same_ids_on_strings"):
+        lines.append(f"llama.cpp gives the same token ids on {strings} strings, and the same probabilities.")
+    return "\n".join([*lines, f"Wrote {result['path']}"])
+
+
+@app.command()
+def promote(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, an export or a hub id.")],
+    text: Annotated[list[str] | None, _text_option("Bits per byte on this must not rise.")] = None,
+    more_text: MoreText = None,
+    questions: Annotated[Path | None, typer.Option(help="Accuracy on these must not fall.")] = None,
+    name: Name = DEFAULT_NAME,
+    run: Annotated[Path | None, typer.Option(help="The run that an export came from.")] = None,
+    tolerance: Annotated[float, typer.Option(help="The share by which a score may be worse.")] = 0.0,
+    engine: Annotated[
+        str | None, typer.Option(help="To record answers and latency with, as in serve. none: answers only.")
+    ] = None,
+    registry: Registry = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Register a model, and make it the production version unless it is worse than that. Exits 1 if it is."""
+    _exit_on_signals()
+    with working() as listener:
+        result = service.promote(
+            model,
+            _files(text, more_text),
+            questions=questions,
+            name=name,
+            run=run,
+            tolerance=tolerance,
+            engine=engine,
+            registry=registry,
+            overrides=overrides or (),
+            listener=listener,
+        )
+    print_result(result, as_json, _describe_promotion)
+    raise typer.Exit(0 if result["promoted"] else 1)
+
+
+def _describe_promotion(result: Json) -> str:
+    sides = {one["version"]: one["scores"] for one in (result["compared_with"], result) if one}
+    rows = [["", *(f"Version {number}" for number in sides)]]
+    for key in result["scores"]:
+        cells = ("not finite" if scores[key] is None else f"{scores[key]:.4f}" for scores in sides.values())
+        rows.append([key.replace("_", " ").capitalize(), *cells])
+    alias = f"{result['name']}@production"
+    if result["promoted"]:
+        return "\n".join([*aligned(rows), f"{alias} is version {result['version']}, in {result['registry']}"])
+    stays = f"\n{alias} stays version {result['production']}." if result["production"] else ""
+    verdict = f"Version {result['version']} is registered but not promoted: {'; '.join(result['reasons'])}.{stays}"
+    return "\n".join([*aligned(rows), verdict])
+
+
+@app.command()
+def rollback(
+    name: Name = DEFAULT_NAME,
+    to: Annotated[int | None, typer.Option(metavar="VERSION", help="Default: the one that it replaced.")] = None,
+    registry: Registry = None,
+    as_json: AsJson = False,
+) -> None:
+    """Move the production alias back."""
+    with working() as listener:
+        result = service.rollback(name, to=to, registry=registry, listener=listener)
+    describe = "{name}@production is version {production}, and was {was}. Restart `forerun serve` to serve it."
+    print_result(result, as_json, describe.format_map)
+
+
+@app.command()
+def serve(
+    model: ModelOrAlias,
+    host: Annotated[str, typer.Option(help="Any other address needs an API key.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(help="0 takes a free one.")] = 8000,
+    name: Annotated[str | None, typer.Option(help="What clients ask for. Default: the last part of MODEL.")] = None,
+    engine: Annotated[
+        str | None, typer.Option(metavar="transformers|llama.cpp|vllm", help="Default: by the model's format.")
+    ] = None,
+    api_key_file: KeyFile = None,
+    cache_tokens: Annotated[int, typer.Option(help="The KV cache that all requests share.")] = 16_384,
+    registry: Registry = None,
+    as_json: AsJson = False,
+) -> None:
+    """Serve an OpenAI-compatible endpoint, until interrupted."""
+    _exit_on_signals()
+    with ExitStack() as stack:
+        with working() as listener:
+            server = stack.enter_context(
+                service.serve(
+                    model,
+                    host=host,
+                    port=port,
+                    name=name,
+                    engine=engine,
+                    api_key_file=api_key_file,
+                    cache_tokens=cache_tokens,
+                    registry=registry,
+                    listener=listener,
+                )
+            )
+        print_result(server.details, as_json, _describe_server)
+        with working() as listener, suppress(KeyboardInterrupt):
+            listener.stage("Serving")
+            server.wait(listener)
+    raise typer.Exit(128 + signal.SIGINT)
+
+
+def _describe_server(details: Json) -> str:
+    version = f" version {details['version']}" if details["version"] else ""
+    key = f" It listens on {details['host']}, and asks for the API key." if details["api_key_needed"] else ""
+    lines = [
+        f'Serving "{details["model"]}"{version} at {details["url"]} with {details["engine"]}.{key} Ctrl-C stops it.'
+    ]
+    if failed := details["failed_versions"]:
+        lines.append(
+            f"This is not the production version, {failed[0]}, which failed. `forerun rollback` moves the alias."
+        )
+    return "\n".join(lines)
+
+
+@app.command()
+def drift(
+    model: ModelOrAlias,
+    text: Annotated[list[str] | None, _text_option("New text, or a JSON-lines log of chat requests.")] = None,
+    more_text: MoreText = None,
+    server: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Replay the recorded prompts here.")] = None,
+    reference: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Usual text, or a run folder. Default: the validation text."),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The page to write.")] = Path("drift.html"),
+    tokens: Annotated[int, typer.Option(help="How many to score, of each side.")] = 32_768,
+    latency_factor: Annotated[float, typer.Option(help="How many times slower the server may be.")] = 2.0,
+    api_key_file: KeyFile = None,
+    registry: Registry = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare new text with the validation text, or a server with its answers at promotion. Exits 1 on drift."""
+    with working() as listener:
+        result = service.drift(
+            model,
+            _files(text, more_text),
+            server=server,
+            reference=reference or (),
+            out=out,
+            tokens=tokens,
+            latency_factor=latency_factor,
+            api_key_file=api_key_file,
+            registry=registry,
+            overrides=overrides or (),
+            listener=listener,
+        )
+    print_result(result, as_json, _describe_drift)
+    raise typer.Exit(int(result["drift"]))
+
+
+def _describe_drift(result: Json) -> str:
+    from forerun.report.drift_page import measure_rows
+
+    lines = aligned([["", "Now", "Expected", "Threshold", ""], *measure_rows(result)])
+    if text := result["text"]:
+        lines += ["", f"The most unusual of {text['inputs_scored']:,} inputs scored ({text['inputs']:,} read):"]
+        for one in text["unusual"][:5]:
+            lines.append(
+                f"  {one['bits_per_byte']:5.2f} bits per byte  {one['place']}: {' '.join(one['text'].split()):.60}"
+            )
+    return "\n".join([*lines, "", f"{'Drift' if result['drift'] else 'No drift'}. Report: {result['report']}"])

@@ -1,0 +1,83 @@
+"""Measure a model before and after its export, on the same short text."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forerun.data.scored import Item, scored_text, to_score
+from forerun.job.errors import InputError
+from forerun.model.attention import KVCache
+from forerun.model.decoder import Decoder
+from forerun.model.scoring import window_batches
+from forerun.release.loading import LanguageModel
+
+_SAMPLE_CHARACTERS, _DOCUMENT_CHARACTERS = 12_000, 2000
+_TIMED_TOKENS = 24
+
+
+def short_sample(items: Iterable[Item]) -> list[Item]:
+    """The first items, with long documents in pieces."""
+    sample: list[Item] = []
+    left = _SAMPLE_CHARACTERS
+    for item in items:
+        if isinstance(item, str):
+            starts = range(0, min(len(item), left), _DOCUMENT_CHARACTERS)
+            sample += [item[start : start + _DOCUMENT_CHARACTERS] for start in starts]
+        elif scored_text(item):
+            sample.append(item)
+        if (left := left - len(scored_text(item))) <= 0:
+            break
+    if not sample:
+        raise InputError("There is no text to score in the files given to --text.")
+    return sample
+
+
+def builtin_text() -> list[Item]:
+    """For a model that comes with no validation text: part of Python's language reference."""
+    from pydoc_data.topics import topics
+
+    return [text[:_DOCUMENT_CHARACTERS] for _, text in sorted(topics.items())]
+
+
+@torch.no_grad()
+def loss_of(logits_of: Callable[[Tensor], Tensor], model: LanguageModel, sample: list[Item]) -> float:
+    """As `forerun eval` defines it, from another implementation's logits."""
+    nats, tokens = 0.0, 0
+    for batch in window_batches(to_score(model.tokenizer, sample).pairs, model.decoder.shape.context, 1024):
+        inputs, targets = map(torch.from_numpy, batch)
+        nats += float(
+            torch.nn.functional.cross_entropy(logits_of(inputs).flatten(0, 1), targets.flatten(), reduction="sum")
+        )
+        tokens += int((targets >= 0).sum())
+    return nats / tokens
+
+
+def timed_tokens(context: int) -> int:
+    return max(1, min(_TIMED_TOKENS, context - 2))
+
+
+@torch.no_grad()
+def tokens_per_s(next_logits: Callable[[Tensor], Tensor], first_id: int, count: int) -> float:
+    """Of one greedy sequence. The median step, since the first ones allocate."""
+    token_11, seconds = torch.tensor([[first_id]]), []
+    for _ in range(count):
+        started = time.perf_counter()
+        token_11 = next_logits(token_11).argmax(-1)
+        seconds.append(time.perf_counter() - started)
+    return 1 / sorted(seconds)[len(seconds) // 2]
+
+
+def decoder_speed(decoder: Decoder, first_id: int) -> float:
+    count = timed_tokens(decoder.shape.context)
+    caches = [KVCache(count) for _ in decoder.layers]
+    return tokens_per_s(lambda token: decoder(token, caches=caches).value, first_id, count)
+
+
+def transformers_speed(model: Any, first_id: int, count: int) -> float:
+    from transformers import DynamicCache
+
+    cache = DynamicCache(config=model.config)
+    return tokens_per_s(lambda token: model(token, past_key_values=cache, use_cache=True).logits, first_id, count)

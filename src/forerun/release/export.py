@@ -1,0 +1,131 @@
+"""Export a model, load the result back, and put it at its place only if it holds."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+import torch
+
+from forerun.data.scored import Item
+from forerun.job.errors import InputError, RunFailedError
+from forerun.job.files import flush_to_disk
+from forerun.release.check import decoder_speed, loss_of, timed_tokens, transformers_speed
+from forerun.release.engine_choice import LLAMA_ADVICE, find_program
+from forerun.release.evaluate import evaluate_texts
+from forerun.release.loading import LanguageModel, open_model
+from forerun.runs.listener import Listener
+
+Figures = dict[str, Any]
+
+_CPU = torch.device("cpu")
+_UNNOTICED_NATS = 0.005  # a share of a loss near 0 would be mere rounding
+
+
+@dataclass(frozen=True)
+class Target:
+    out: Path
+    gguf: bool
+    int8: bool
+    tolerance: float
+
+
+def limit_context(model: LanguageModel, context: int) -> None:
+    shape = model.decoder.shape
+    if not 4 <= context <= shape.context:
+        raise InputError(f"--context must be from 4 to the model's own, {shape.context}.")
+    model.decoder.shape = shape.model_copy(update={"context": context})
+
+
+def export_checked(model: LanguageModel, target: Target, sample: list[Item], listener: Listener) -> Figures:
+    if not all(tensor.isfinite().all() for tensor in model.decoder.state_dict().values()):
+        raise InputError("The model has weights that are not finite. Export an earlier checkpoint.")
+    with _placed_last(target.out) as path:
+        listener.stage("Writing")
+        write = _gguf if target.gguf else _int8_folder if target.int8 else _plain_folder
+        after = write(model, path, target, sample, listener)
+        listener.stage("Measuring the original")
+        weight_bytes = sum(tensor.nbytes for tensor in model.decoder.state_dict().values())
+        # A plain folder has been seen to hold the same bits, so it is measured once.
+        before = (after if write is _plain_folder else _measured(model, sample)) | {"bytes": weight_bytes}
+        if not after["loss"] <= before["loss"] + max(target.tolerance * before["loss"], _UNNOTICED_NATS):
+            raise RunFailedError(
+                f"The export's loss is {after['loss']:.4f}, against {before['loss']:.4f}, so nothing was written. "
+                f"Leave out --quantize, or raise --tolerance from {target.tolerance:g}."
+            )
+        after["bytes"] = sum(file.stat().st_size for file in _files(path))
+    return {"before": before, "after": after}
+
+
+def _files(path: Path) -> list[Path]:
+    return list(path.iterdir()) if path.is_dir() else [path]
+
+
+@contextmanager
+def _placed_last(out: Path) -> Iterator[Path]:
+    out = out.resolve()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(mkdtemp(".partial", ".export-", out.parent))
+    try:
+        yield scratch / out.name
+        for file in _files(scratch / out.name):
+            flush_to_disk(file)
+        if out.is_file():
+            raise InputError(f"{out} has appeared meanwhile. Choose another --out.")
+        (scratch / out.name).rename(out)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _measured(model: LanguageModel, sample: list[Item]) -> Figures:
+    speed = decoder_speed(model.decoder, model.tokenizer.end_id)
+    return {"loss": evaluate_texts(model, sample, Listener()).loss, "tokens_per_s": speed, "engine": "Forerun"}
+
+
+def _plain_folder(model: LanguageModel, path: Path, _: Target, sample: list[Item], listener: Listener) -> Figures:
+    model.export(path)
+    back = open_model(str(path), listener, _CPU)
+    ours, theirs = model.decoder.state_dict(), back.decoder.state_dict()
+    same_weights = ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+    if not same_weights or back.tokenizer.fingerprint != model.tokenizer.fingerprint:
+        raise RunFailedError("The export, loaded back, is not the model, so nothing was written.")
+    listener.stage("Measuring the export")
+    return _measured(back, sample)
+
+
+def _int8_folder(model: LanguageModel, path: Path, _: Target, sample: list[Item], listener: Listener) -> Figures:
+    from forerun.release.int8 import open_in_transformers, quantize_folder, quietly
+
+    model.export(path)
+    with quietly():
+        quantize_folder(path, model.decoder)
+        listener.stage("Checking the export in transformers")
+        try:
+            back = open_in_transformers(path)
+            loss = loss_of(lambda tokens: back(tokens, use_cache=False).logits, model, sample)
+            speed = transformers_speed(back, model.tokenizer.end_id, timed_tokens(model.decoder.shape.context))
+        except Exception as error:  # whatever these versions of transformers and torchao raise
+            raise RunFailedError(f"transformers cannot run the export, so nothing was written: {error}") from error
+    return {"loss": loss, "tokens_per_s": speed, "engine": "transformers"}
+
+
+def _gguf(model: LanguageModel, path: Path, target: Target, sample: list[Item], listener: Listener) -> Figures:
+    from forerun.release.gguf_check import check_in_llama_cpp
+    from forerun.release.gguf_file import read_gguf, write_gguf
+
+    if halved := write_gguf(path, model.decoder, model.tokenizer, model.stop_ids, target.int8):
+        listener.say(f"{len(halved)} matrices, such as {halved[0]}, stay in 16 bits: their rows are no multiple of 32.")
+    listener.stage("Loading the export back")
+    back = LanguageModel(*read_gguf(path, _CPU))
+    figures = {"loss": evaluate_texts(back, sample, Listener()).loss, "tokens_per_s": None, "engine": None}
+    if not find_program("llama-server"):
+        listener.say(f"The file was read back, but not run in llama.cpp. {LLAMA_ADVICE}")
+        return figures
+    listener.stage("Checking the export in llama.cpp")
+    try:
+        return figures | {"engine": "llama.cpp"} | check_in_llama_cpp(path, back, sample, target.int8, listener)
+    except RunFailedError as error:
+        raise RunFailedError(f"The export fails its check, so nothing was written. {error}") from error

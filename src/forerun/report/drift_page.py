@@ -1,0 +1,56 @@
+"""The page of `forerun drift`."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.ticker import PercentFormatter, ScalarFormatter
+
+from forerun.report.page import COLOURS, inline_image, new_plot, plot_text, write_page
+
+Json = dict[str, Any]
+
+_SIDES = {"reference": ("Validation", COLOURS[0]), "new": ("New", COLOURS[1])}
+
+
+def measure_rows(result: Json) -> list[list[str]]:
+    """Measure, value now, expected value, threshold and verdict."""
+    rows, verdicts = [], {True: "DRIFT", False: "ok"}
+    if text := result["text"]:
+        for label, key in (("Bits per byte", "bits_per_byte"), ("Token divergence, bits", "token_divergence")):
+            values = (f"{text[key][name]:.3f}" for name in ("value", "expected", "threshold"))
+            rows.append([label, *values, verdicts[text[key]["drift"]]])
+    if server := result["server"]:
+        answers, latency = server["answers"], server["latency"]
+        counts = map(str, (len(answers["changed"]), 0, answers["threshold"]))
+        rows.append([f"Changed answers, of {answers['prompts']}", *counts, verdicts[answers["drift"]]])
+        seconds = (latency[name] for name in ("seconds", "recorded_seconds", "threshold_seconds"))
+        values = (f"{1000 * value:,.0f}" if value else "none" for value in seconds)
+        rows.append(["Median latency, ms", *values, verdicts[latency["drift"]]])
+    return rows
+
+
+def _inputs_plot(points: Json) -> str:
+    axes = new_plot("Tokens scored", "Bits per byte")
+    for side, (label, colour) in _SIDES.items():
+        axes.scatter(*zip(*points[side], strict=True), s=14, alpha=0.55, color=colour, label=label, linewidths=0)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter(ScalarFormatter())
+    axes.legend(frameon=False)
+    return inline_image(axes)
+
+
+def _tokens_plot(risen: list[Json]) -> str:
+    axes = new_plot("Share of all tokens")
+    for offset, key, (label, colour) in zip((-0.2, 0.2), ("reference_share", "share"), _SIDES.values(), strict=True):
+        places = [row + offset for row in range(len(risen))]
+        axes.barh(places, [token[key] for token in risen], 0.4, color=colour, label=label)
+    axes.set_yticks(range(len(risen)), [plot_text(ascii(token["token"][:16])) for token in risen])
+    axes.invert_yaxis()
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=False)
+    return inline_image(axes)
+
+
+def write_drift_page(result: Json, points: Json | None, path: Path) -> None:
+    plots = points and {"inputs": _inputs_plot(points), "tokens": _tokens_plot(result["text"]["risen_tokens"])}
+    write_page("drift.html", path, rows=measure_rows(result), plots=plots, **result)

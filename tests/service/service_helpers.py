@@ -1,0 +1,69 @@
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+from helpers import made_up_documents, tiny_model
+from typer.testing import CliRunner
+
+from forerun.cli.commands import app
+from forerun.data import Tokenizer
+from forerun.release.gguf_check import mixed_strings
+from forerun.release.loading import LanguageModel
+
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp's llama-server")
+KEY = "dummy-key-0123456789"
+
+
+def own_tokenizer():
+    return Tokenizer.train([*made_up_documents(20), *mixed_strings(300, seed=1)], 300)
+
+
+def save_tiny_model(folder, tokenizer=None, **changes):
+    model = LanguageModel(tiny_model(**changes), tokenizer or own_tokenizer())
+    model.export(folder)
+    return model
+
+
+def sentences(count, seed, animals=("cat", "dog", "hen", "fox", "owl", "bee")):
+    """A corpus whose documents differ in length and in their favourite words, as real ones do."""
+    chooser = random.Random(seed)
+    verbs, places = ("sees", "feeds", "follows", "likes"), ("barn", "field", "river", "wood", "yard")
+    documents = []
+    for _ in range(count):
+        weights = [chooser.random() + 0.2 for _ in animals]
+        lines = (
+            "The {} {} the {} by the {}.".format(
+                *chooser.choices(animals, weights),
+                chooser.choice(verbs),
+                *chooser.choices(animals, weights),
+                chooser.choice(places),
+            )
+            for _ in range(chooser.randint(2, 9))
+        )
+        documents.append(" ".join(lines))
+    return documents
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
+    return path
+
+
+def forerun(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+@contextmanager
+def serve_command(*arguments, **variables):
+    """`forerun serve` in a process of its own, and what it printed once it was up."""
+    command = [sys.executable, "-m", "forerun", "serve", *map(str, arguments), "--port", "0", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | variables) as process:
+        try:
+            yield process, json.loads("".join(iter(lambda: process.stdout.readline() or "}\n", "}\n")) + "}")
+        finally:
+            process.terminate()

@@ -1,0 +1,187 @@
+import gzip
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import Heard, write_documents
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.spatial.distance import jensenshannon
+from service_helpers import forerun, sentences, write_lines
+
+from forerun import workflow
+from forerun.job.data_spec import DataSpec
+from forerun.release import drift, probe_replay
+from forerun.release.drift_inputs import Input, read_inputs
+from forerun.release.drift_scores import Scored, draw, score_inputs
+from forerun.release.loading import open_model
+from forerun.release.probe_replay import Exchange, Replay
+from forerun.workflow import service
+
+OTHER_ANIMALS = ("cat", "dog", "yak", "emu", "gnu")
+
+
+@pytest.fixture(autouse=True)
+def few_plots(request, monkeypatch):
+    if "page" not in request.node.name:
+        for plot in ("_inputs_plot", "_tokens_plot"):
+            monkeypatch.setattr(f"forerun.report.drift_page.{plot}", lambda _: "")
+
+
+@pytest.fixture(scope="module")
+def model(trained):
+    return open_model(str(trained / "good"), Heard())
+
+
+def scored(model, texts):
+    return score_inputs(model, [Input(text, "") for text in texts], 10**5, Heard())
+
+
+def alarms(measures):
+    return [name for name, measure in measures.items() if measure["drift"]]
+
+
+def request(text):
+    return {"model": "m", "messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]}
+
+
+def test_no_alarm_on_the_same_corpus_and_an_alarm_on_another(model):
+    known = scored(model, sentences(60, seed=2))
+    same = [alarms(drift.compare(known, scored(model, sentences(25, seed)))) for seed in range(10, 30)]
+    other = [alarms(drift.compare(known, scored(model, sentences(25, seed, OTHER_ANIMALS)))) for seed in range(30, 50)]
+    assert same.count([]) >= 19
+    assert all(other)
+
+
+def test_short_inputs_are_no_drift_and_a_shift_of_topic_alone_is(model):
+    known = scored(model, sentences(200, seed=2))
+    assert not alarms(drift.compare(known, scored(model, [" ".join(text.split()[:3]) for text in sentences(90, 3)])))
+    assert "token_divergence" in alarms(drift.compare(known, scored(model, sentences(60, 3, ("cat",)))))
+
+
+def test_the_threshold_is_that_of_a_two_sample_t_test():
+    random = np.random.default_rng(0)
+    known, new = (
+        [Scored(np.zeros(1, np.int64), np.array([bits]), np.ones(1), "") for bits in random.normal(3, 0.5, count)]
+        for count in (40, 10)
+    )
+    values, measure = np.array([one.bits[0] for one in known]), drift.compare(known, new)["bits_per_byte"]
+    margin = 2.976 * values.std(ddof=1) * math.sqrt(1 / 40 + 1 / 10)  # Student's t at 0.9975, with 39 degrees
+    assert measure["threshold"] - measure["expected"] == pytest.approx(margin, rel=0.1)
+    assert measure["value"] == pytest.approx(np.mean([one.bits[0] for one in new]))
+
+
+def test_an_input_scores_as_in_eval(model, trained):
+    Path("one.txt").write_text(text := "The cat sees the owl by the café 世界.")
+    assert scored(model, [text])[0].bits_per_byte == pytest.approx(
+        workflow.evaluate(trained / "good", "one.txt")["bits_per_byte"], rel=1e-5
+    )
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)), max_size=9))
+def test_jensen_shannon_is_scipys(counts):
+    one, other = (side / side.sum() for side in np.array([*counts, (1, 0), (0, 1)]).T)
+    assert drift.jensen_shannon_bits(one, other) == pytest.approx(jensenshannon(one, other, base=2) ** 2)
+
+
+def test_a_long_stream_is_sampled_from_end_to_end():
+    drawn, count = draw((Input(str(number), "") for number in range(20_000)), 4096)
+    assert (count, len(drawn)) == (20_000, 256)
+    assert np.mean([int(one.text) for one in drawn]) == pytest.approx(10_000, rel=0.1)
+
+
+def test_the_page_lists_the_odd_request_as_text(trained):
+    odd = "<script>alert('$x$')</script>"
+    texts = sentences(30, seed=4)
+    write_lines(Path("requests.jsonl"), map(request, [*texts[:6], odd, *texts[6:]]))
+    result = json.loads(forerun("drift", trained / "good", "--text", "requests.jsonl", "--json").stdout)
+    first = result["text"]["unusual"][0]
+    assert (first["place"], first["text"], result["text"]["inputs"]) == ("requests.jsonl, line 7", odd, 31)
+    page = Path("drift.html").read_text()
+    assert ("<script>" in page, "&lt;script&gt;" in page, page.count("data:image/svg+xml")) == (False, True, 2)
+
+
+def test_exit_status_by_run_export_and_alias(trained, mlflow):
+    Path("other.txt").write_text("\n".join(sentences(60, 5, OTHER_ANIMALS)))  # one file, which is a collection
+    service.promote(trained / "good", trained / "test.jsonl", engine="none")
+    for model in ([trained / "good"], [trained / "good.gguf", "--reference", trained / "good"], ["production"]):
+        statuses = [
+            forerun("drift", *model, "--text", text).exit_code for text in (trained / "test.jsonl", "other.txt")
+        ]
+        assert statuses == [0, 1]
+
+
+def test_one_long_validation_document_is_enough(trained):
+    Path("book.txt").write_text(" ".join(sentences(60, seed=6)))
+    write_documents(Path("other.jsonl"), sentences(30, 5, OTHER_ANIMALS))
+    found = [
+        service.drift(trained / "good", text, reference="book.txt", listener=(heard := Heard()))["drift"]
+        for text in (trained / "test.jsonl", "other.jsonl")
+    ]
+    assert (found, "1 document" in heard.text) == ([False, True], True)
+
+
+def test_logs_as_gateways_write_them():
+    parts = [{"type": "text", "text": "four"}, {"type": "image_url", "image_url": {"url": "data:"}}]
+    history = [*request("old")["messages"], {"role": "assistant", "content": None}, {"role": "User", "content": "five"}]
+    records = [
+        request("one"),
+        {"time": 1, "request": {"headers": {"authorization": "secret"}, "body": request("two")}},
+        {"body": json.dumps(request("three"))},
+        request(parts),
+        {"messages": history},
+        {"prompt": "six"},
+        request("half \ud83d"),
+        request(""),
+    ]
+    Path("requests.log.gz").write_bytes(
+        gzip.compress(b"\xef\xbb\xbf" + "\r\n\r\n".join(map(json.dumps, records)).encode())
+    )
+    found = list(read_inputs(DataSpec(sources=["requests.log.gz"])))
+    assert [one.text for one in found] == ["one", "two", "three", "four", "five", "six", "half ?"]
+    assert found[2].place == "requests.log.gz, line 5"
+
+
+@pytest.mark.parametrize("line", ['{"messages": [{"role": "us', '{"status": 200}', '{"messages": ["hello"]}', "[1]"])
+def test_a_broken_line_is_named_or_skipped(line):
+    Path("log.jsonl").write_text(json.dumps(request("one")) + "\n" + line)
+    with pytest.raises(workflow.InputError, match=r"log\.jsonl, line 2.*skip_broken"):
+        list(read_inputs(DataSpec(sources=["log.jsonl"])))
+    assert len(list(read_inputs(DataSpec(sources=["log.jsonl"], skip_broken=True)))) == 1
+
+
+@pytest.mark.parametrize(
+    ("model", "arguments", "fix"),
+    [
+        ("good", [], "--text FILE, --server"),
+        ("good", ["--text", "empty.txt"], "no text"),
+        ("good", ["--server", "127.0.0.1:1"], "NAME@production"),
+        ("good", ["--text", "word.txt", "--reference", "word.txt"], "too few"),
+        ("good", ["--text", "word.txt", "--out", "word.txt"], ".html"),
+        ("good.gguf", ["--text", "word.txt"], "--reference"),
+    ],
+)
+def test_wrong_input(model, arguments, fix, trained):
+    Path("empty.txt").touch()
+    Path("word.txt").write_text("word")
+    result = forerun("drift", trained / model, *arguments)
+    assert (result.exit_code, fix in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "changed", "expected"),
+    [
+        (0.2, 0.39, 3, []),
+        (0.2, 0.41, 0, ["latency"]),
+        (0.2, 0.01, 4, ["answers"]),
+        (0.004, 0.04, 0, []),
+        (None, 9, 0, []),
+    ],
+)
+def test_what_counts_as_a_servers_drift(before, now, changed, expected):
+    recorded = Replay(exchanges=[Exchange(prompt="p", answer=" a b", seconds=before)] * 12)
+    answers = ["a c"] * changed + ["a b"] * (12 - changed)
+    replayed = Replay(exchanges=[Exchange(prompt="p", answer=answer, seconds=now) for answer in answers])
+    assert alarms(probe_replay.compare(recorded, replayed, 2)) == expected

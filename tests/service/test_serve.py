@@ -1,0 +1,191 @@
+import json
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import openai
+import psutil
+import pytest
+from helpers import Heard
+from service_helpers import KEY, forerun, needs_llama_cpp, serve_command
+
+from forerun import workflow
+from forerun.data.chat import Chat
+from forerun.release.engine import Address
+from forerun.release.engine_choice import Serving, check_exposure, choose_engine, launch_of
+from forerun.release.generate import Sampling, generate_reply
+from forerun.release.loading import open_model
+from forerun.release.probe import Client, ServerError
+from forerun.workflow import service
+
+PROMPTS = ["The cat", "The owl feeds the", "The fox sees the hen by", "The bee likes"]
+
+
+def exercise(client, trained):
+    """Completions at once, and chat with and without streaming, against Forerun's own greedy text."""
+    greedy = {"model": "good", "max_tokens": 20, "temperature": 0}
+    assert [model.id for model in client.models.list()] == ["good"]
+    with ThreadPoolExecutor() as pool:
+        texts = list(pool.map(lambda text: client.completions.create(prompt=text, **greedy).choices[0].text, PROMPTS))
+    assert texts == [workflow.generate(trained / "good", one, max_tokens=20, temperature=0)["text"] for one in PROMPTS]
+    model, messages = open_model(str(trained / "good"), Heard()), [{"role": "user", "content": "The cat"}]
+    reply = client.chat.completions.create(messages=messages, **greedy)
+    assert reply.usage.prompt_tokens == len(Chat(model.tokenizer).prompt_ids(messages))
+    chunks = client.chat.completions.create(messages=messages, stream=True, **greedy)
+    streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
+    expected = generate_reply(model, messages, Sampling(20, temperature=0)).strip()
+    assert streamed.strip() == reply.choices[0].message.content.strip() == expected != ""
+    sampled = {client.completions.create(prompt="The", **greedy | {"temperature": 1.2}).choices[0].text for _ in "abc"}
+    assert len(sampled) > 1
+
+
+def listening(process):
+    family = psutil.Process(process.pid).children(recursive=True)
+    return family, {one.laddr.ip for child in family for one in child.net_connections() if one.status == "LISTEN"}
+
+
+def still_running(family):
+    _, alive = psutil.wait_procs(family, timeout=0)
+    for _ in range(40):
+        if not (alive := [one for one in psutil.wait_procs(alive, timeout=0.25)[1] if one.status() != "zombie"]):
+            break
+    return alive
+
+
+def test_transformers_serves_one_model_on_loopback_and_ends_with_the_command(trained, tmp_path):
+    with serve_command(trained / "good", "--engine", "transformers", TMPDIR=str(tmp_path)) as (process, details):
+        client = openai.OpenAI(base_url=details["url"], api_key="none", max_retries=0)
+        exercise(client, trained)
+        other = str(trained / "weak/model")
+        with pytest.raises(openai.BadRequestError, match="pinned"):
+            client.completions.create(model=other, prompt="The")
+        with pytest.raises(ServerError):
+            Client(details["url"]).call("/load_model", {"model": other})
+        assert [model.id for model in client.models.list()] == ["good"]
+        family, addresses = listening(process)
+        assert addresses == {"127.0.0.1"}
+        process.terminate()
+        assert process.wait() == 143
+        assert still_running(family) == list(tmp_path.glob("forerun-*")) == []
+
+
+@needs_llama_cpp
+def test_llama_cpp_checks_the_key_and_dies_even_of_a_kill(trained, tmp_path, capfd):
+    with serve_command(trained / "good.gguf", FORERUN_API_KEY=KEY, TMPDIR=str(tmp_path)) as (process, details):
+        exercise(openai.OpenAI(base_url=details["url"], api_key=KEY, max_retries=0), trained)
+        with pytest.raises(openai.AuthenticationError):
+            openai.OpenAI(base_url=details["url"], api_key="wrong").completions.create(model="good", prompt="The")
+        family, addresses = listening(process)
+        assert addresses == {"127.0.0.1"}
+        assert KEY[-4:] not in str([details["model"], *(child.cmdline()[:-1] for child in family)])
+        process.kill()
+        assert still_running(family) == []
+    assert KEY not in capfd.readouterr().err
+
+
+@needs_llama_cpp
+def test_the_command_fails_when_its_engine_stops(trained):
+    with serve_command(trained / "good.gguf") as (process, _):
+        next(child for child in listening(process)[0] if child.name() == "llama-server").kill()
+        assert process.wait(10) == 1
+
+
+@pytest.mark.parametrize(
+    ("engine", "host", "key", "refusal"),
+    [
+        ("llama.cpp", "0.0.0.0", None, "needs an API key"),
+        ("llama.cpp", "", None, "needs an API key"),
+        ("llama.cpp", "::", None, "needs an API key"),
+        ("llama.cpp", "localhost.example", None, "needs an API key"),
+        ("transformers", "0.0.0.0", KEY, "cannot check"),
+        ("transformers", "127.0.0.1", KEY, "cannot check"),
+        ("vllm", "0.0.0.0", KEY, "/invocations"),
+    ],
+)
+def test_exposure_is_refused(engine, host, key, refusal):
+    with pytest.raises(workflow.InputError, match=refusal):
+        check_exposure(engine, host, key)
+
+
+def test_wrong_input_starts_nothing(trained):
+    Path("keys").write_text("one-key,another")
+    Path("pickled").mkdir()
+    Path("pickled/config.json").write_text("{}")
+    Path("pickled/pytorch_model.bin").touch()
+    for arguments, fix in (
+        ([trained / "good", "--api-key-file", "keys"], "one key"),
+        ([trained / "good", "--engine", "llama.cpp"], "serves GGUF"),
+        (["pickled"], "never read"),
+        (["absent.gguf"], "does not exist"),
+    ):
+        result = forerun("serve", *arguments)
+        assert (result.exit_code, fix in result.stderr, "one-key" in result.stderr) == (2, True, False)
+
+
+def test_vllm_is_chosen_where_installed_and_gets_its_key_out_of_sight(trained, tmp_path, monkeypatch):
+    (tmp_path / "vllm").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert choose_engine(trained / "good/model", None) == "vllm"
+    launch = launch_of(trained / "good/model", "vllm", Address("127.0.0.1", 1), Serving("good", key=KEY), tmp_path)
+    assert launch.command[1:] == ["serve", "good", "--load-format", "safetensors", "--host", "127.0.0.1", "--port", "1"]
+    assert launch.variables["VLLM_API_KEY"] == KEY
+
+
+@needs_llama_cpp
+class TestWithRegistry:
+    @pytest.fixture
+    def stored(self, trained, mlflow):
+        """The artifacts' folder of version 2, which has replaced version 1."""
+        for name in ("weak", "good"):
+            assert service.promote(trained / f"{name}.gguf", trained / "test.jsonl", run=trained / name)["promoted"]
+        return Path(urlsplit(mlflow.get_model_version("forerun", "2").source).path).parent
+
+    @pytest.mark.parametrize("fault", ["files", "answers", "engine"])
+    def test_the_previous_version_is_served_if_production_fails(self, fault, stored, mlflow):
+        if fault == "answers":
+            replay = json.loads((stored / "replay.json").read_text())
+            replay["exchanges"] = [one | {"answer": "something else"} for one in replay["exchanges"]]
+            (stored / "replay.json").write_text(json.dumps(replay))
+        else:
+            os.truncate(stored / "model.gguf", 1000)
+        if fault == "engine":
+            from forerun.release.registry import fingerprint_of
+
+            mlflow.set_model_version_tag(
+                "forerun", "2", "forerun.model_fingerprint", fingerprint_of(stored / "model.gguf")
+            )
+        with service.serve("production", port=0, listener=(heard := Heard())) as server:
+            assert (server.details["version"], server.details["failed_versions"]) == (1, [2])
+        cause = {"files": "have changed", "answers": "not those recorded", "engine": "stopped"}[fault]
+        assert "Version 2 of forerun fails its start-up check" in heard.text
+        assert cause in heard.text
+        assert int(mlflow.get_model_version_by_alias("forerun", "production").version) == 2
+
+    def test_a_server_is_watched_for_other_answers(self, stored):
+        with service.serve("forerun@production", port=0) as server:
+            watch = ["drift", "production", "--server", server.details["url"], "--latency-factor", 1000, "--json"]
+            assert (result := forerun(*watch)).exit_code == 0
+            measures = json.loads(result.stdout)["server"]
+            assert (measures["answers"]["changed"], measures["answers"]["prompts"]) == ([], 12)
+            assert measures["latency"]["recorded_seconds"] > 0
+            port = urlsplit(server.details["url"]).port
+            assert "Cannot listen" in forerun("serve", "production", "--port", port).stderr
+            service.rollback()  # and the server was not restarted
+            assert (result := forerun(*watch)).exit_code == 1
+            assert json.loads(result.stdout)["server"]["answers"]["drift"]
+            assert "Answers that have changed" in Path("drift.html").read_text()
+        result = forerun(*watch)
+        assert (result.exit_code, "does not answer" in result.stdout + result.stderr) == (1, True)
+
+
+def test_a_model_whose_engine_does_not_start_is_not_promoted(trained, mlflow, tmp_path, monkeypatch):
+    (tmp_path / "llama-server").write_text(f"#!{sys.executable}\nimport os\nprint('no room', sorted(os.environ))")
+    (tmp_path / "llama-server").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", "hunter2")
+    result = service.promote(trained / "good.gguf", trained / "test.jsonl")
+    assert (result["promoted"], result["production"]) == (False, None)
+    assert "no room" in result["reasons"][0]
+    assert "MLFLOW_TRACKING_PASSWORD" not in result["reasons"][0]

@@ -1,0 +1,52 @@
+from pathlib import Path
+
+import pytest
+from helpers import Heard, metrics_of
+
+from forerun import workflow
+from forerun.release.engine import Address
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+
+
+def the_run(mlflow):
+    (run,) = mlflow.search_runs([mlflow.get_experiment_by_name("forerun").experiment_id])
+    return run
+
+
+def test_a_run_is_logged_from_its_first_step_and_resumes_as_one(job, mlflow):
+    workflow.train(job, "run", ["train.steps=6"])
+    workflow.train(job, "run", ["train.steps=9", "train.mlflow=true"])
+    summary = workflow.train(job, "run", ["train.steps=12", "train.mlflow=true"])
+    run = the_run(mlflow)
+    history = sorted((point.step, point.value) for point in mlflow.get_metric_history(run.info.run_id, "loss"))
+    assert history == [(line["step"], line["loss"]) for line in metrics_of(Path("run"))]
+    assert (run.info.status, run.data.params["train.steps"], run.data.tags["changed.train.steps"]) == (
+        "FINISHED",
+        "9",
+        "12",
+    )
+    assert run.data.tags["forerun.data_fingerprint"] == summary["data_fingerprint"]
+    assert run.data.metrics["summary.val_loss"] == summary["val_loss"]
+    assert {file.path for file in mlflow.list_artifacts(run.info.run_id)} == {"job.toml", "summary.json", "report.html"}
+
+
+def test_a_store_that_fails_on_the_way_costs_no_step(job, mlflow, monkeypatch):
+    log_batch = type(mlflow).log_batch
+
+    def failing(client, run_id, metrics=(), **more):
+        if metrics:
+            raise ConnectionError("gone")
+        log_batch(client, run_id, **more)
+
+    monkeypatch.setattr(type(mlflow), "log_batch", failing)
+    assert workflow.train(job, "run", ["train.mlflow=true"], heard := Heard())["steps"] == 12
+    assert "failed: gone" in heard.text
+
+
+def test_a_server_that_is_down_is_told_before_training(job, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    with pytest.raises(workflow.InputError, match=r"MLflow at http://127\.0\.0\.1") as caught:
+        workflow.train(job, "run", [f"train.mlflow=http://me:hunter2@127.0.0.1:{Address.free().port}"])
+    assert "hunter2" not in str(caught.value)
+    assert not Path("run/data").exists()
