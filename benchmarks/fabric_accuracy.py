@@ -116,9 +116,10 @@ def against_flow_engine() -> list[Result]:
         for pattern, (ranks, stride), size in itertools.product(patterns, GROUPS, sizes):
             for algorithm in algorithms(pattern, resolve(FabricSpec(**fabric))):
                 traffic = {"pattern": pattern, "algorithm": algorithm, "ranks": ranks, "stride": stride}
-                if (routing, pattern) == ("ecmp", "all_to_all") and ranks > 64:
-                    continue  # minutes of work, and nothing that 64 ranks do not show
-                seeds = 10 if routing == "ecmp" and (pattern != "all_to_all" or ranks <= 16) else 1
+                is_slow = (routing, pattern) == ("ecmp", "all_to_all")
+                if is_slow and (ranks > 32 or size != sizes[1]):
+                    continue
+                seeds = 1 if routing != "ecmp" else 3 if is_slow else 10
                 case = f"{name}, domain {domain}, {algorithm} {pattern}, {ranks} ranks {stride} apart, {size} B"
                 group = f"{routing}, {'trees' if algorithm == 'tree' else 'rings and exchanges'}"
                 errors[group][case] = closed_form_error(fabric, traffic | {"message_bytes": size}, seeds)

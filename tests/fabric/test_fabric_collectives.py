@@ -29,6 +29,11 @@ def test_the_textbook_formulas():
     assert network.seconds("all_reduce", 1e9, 1) == 0
 
 
+def test_a_dragonfly_of_one_group_can_be_priced():
+    network = Network.of(design(topology="dragonfly", hosts=36, radix=64, routing="spray"))
+    assert 0 < network.seconds("all_reduce", 1e6, 36, algorithm="tree") < 1e-3
+
+
 def test_the_planners_imports_are_light():
     script = (
         "import sys, forerun.fabric.collectives, forerun.fabric.parts; print({'numpy', 'numba'} & set(sys.modules))"

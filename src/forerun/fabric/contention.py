@@ -39,6 +39,8 @@ class Group(NamedTuple):
 
     def shares_leaving(self, block_hosts: int, hosts: int) -> tuple[float, float]:
         """With hosts cut into consecutive blocks: the most that leaves one, of a group's traffic and of a block's."""
+        if block_hosts >= hosts:
+            return 0.0, 0.0
         span = self.peers * self.gap
         groups = max(1, hosts // span)
         of_group = of_block = 0.0

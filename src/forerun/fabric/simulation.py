@@ -93,7 +93,9 @@ def _summary(study: Study, outcome: Outcome) -> dict[str, Any]:
 
 def _link_loads(wiring: Wiring, outcome: Outcome) -> dict[str, Floats]:
     """The share of a healthy link's rate that each direction of each cable used over the run."""
-    loads = outcome.link_bytes.reshape(-1, 2) * (8 / wiring.link_gbps / max(outcome.end_ns, 1e-9))
+    busy_ns = outcome.link_bytes.reshape(-1, 2) * (8 / wiring.link_gbps)
+    # A flow that is cut off goes on sending after the last delivery.
+    loads = busy_ns / max(outcome.end_ns, busy_ns.max() * np.isnan(outcome.fct_ns).any(), 1e-9)
     tiers = {tier: slice(cables.start, cables.stop) for tier, cables in wiring.cables.items() if cables}
     return {tier: loads[cables][wiring.lower[cables] != ABSENT].ravel() for tier, cables in tiers.items()}
 
