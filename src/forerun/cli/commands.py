@@ -1,6 +1,5 @@
 """Arguments in, results and exit status out. The work is in `workflow`."""
 
-from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,6 +21,8 @@ MoreText = Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")]
 
 def _print_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         typer.echo(f"forerun {version('forerun')}")
         raise typer.Exit
 

@@ -1,7 +1,9 @@
 """Turn what the machine refuses into a message that says what to change."""
 
 import errno
+import logging
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,6 +20,18 @@ _DISK_ADVICE = (
 # Matched by text, since safetensors and torch's allocators raise plain errors.
 _DISK_FULL = tuple(os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", os.strerror(errno.ENOMEM))
+
+
+@contextmanager
+def quiet_libraries() -> Iterator[None]:
+    """torchao and transformers warn of kernels that are not used here."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(level)
 
 
 @contextmanager

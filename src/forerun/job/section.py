@@ -23,7 +23,7 @@ _QUANTITY = re.compile(r"\s*((?:[1-9]\d{0,2}(?:,\d{3})+|\d[\d_]*|(?=\.))(?:\.\d+
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 def _scaled(text: str, units: dict[str, int]) -> Decimal | None:

@@ -5,12 +5,14 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor, nn
 
+from forerun.job.failures import quiet_libraries
 from forerun.model.kernels.matmul import linear
 
 
 def apply_fp8(model: nn.Module, weight_names: Collection[str], emulate: bool) -> None:
-    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-    from torchao.float8.float8_linear import Float8Linear
+    with quiet_libraries():
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+        from torchao.float8.float8_linear import Float8Linear
 
     # A micro-batch's tokens are the inner dimension of a weight's gradient, and need not be a multiple of 16.
     config = Float8LinearConfig(emulate=emulate, pad_inner_dim=True)
