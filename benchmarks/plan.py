@@ -99,7 +99,7 @@ def _command_seconds(table: dict, *arguments: str) -> tuple[float, dict]:
 
 
 def speed() -> list[Result]:
-    job, hardware, gpus, _ = prospect_of(validate_job(LARGEST, "benchmark"), NO_CALIBRATION)
+    job, hardware, gpus, *_ = prospect_of(validate_job(LARGEST, "benchmark"), NO_CALIBRATION)
     start, estimator = time.perf_counter(), estimator_of(job, hardware, NO_CALIBRATION, gpus)
     layouts = axis_layouts(estimator, job.layout, AXES | SETTINGS)
     count = sum(1 for layout in layouts for _ in candidates(estimator, layout, 1, SETTINGS, prune=False))

@@ -12,14 +12,14 @@ from forerun import workflow
 
 _KEYS = ("model.layers", "model.hidden", "train.seq_len", "train.global_batch", "train.steps")
 SHAPES = {
-    "narrow": ((2, 64, 64, 8, 240), []),
-    "dense": ((4, 128, 128, 8, 48), []),
-    "wide": ((2, 384, 64, 8, 36), ["train.optimizer=adamw"]),
-    "experts": ((2, 96, 128, 8, 60), ["model.moe.experts=8"]),
-    "long": ((2, 64, 1024, 2, 42), []),
-    "recomputed": ((6, 96, 128, 8, 36), ["layout.recompute=full"]),
+    "narrow": ((2, 64, 64, 8, 120), []),
+    "dense": ((4, 128, 128, 8, 24), []),
+    "wide": ((2, 384, 64, 8, 24), ["train.optimizer=adamw"]),
+    "experts": ((2, 96, 128, 8, 32), ["model.moe.experts=8"]),
+    "long": ((2, 64, 1024, 2, 24), []),
+    "recomputed": ((6, 96, 128, 8, 20), ["layout.recompute=full"]),
 }
-_REHEARSED_SHARE = 6
+_REHEARSED_SHARE = 4
 
 
 def _train(job: Path, out: Path, overrides: list[str]) -> dict:
@@ -48,8 +48,8 @@ def rehearsed() -> list[Result]:
             for kind, plan in plans.items():
                 errors[f"{kind}time"][shape] = 100 * (plan["seconds"] / run["seconds"] - 1)
                 errors[f"{kind}memory"][shape] = 100 * (plan["peak_mem_gib"] * 2**30 / run["peak_memory_bytes"] - 1)
+            print(shape, {kind: round(own[shape], 1) for kind, own in errors.items()}, flush=True)
     details = {kind: ", ".join(f"{shape} {error:+.1f}" for shape, error in own.items()) for kind, own in errors.items()}
-    print(*(f"{kind}: {details[kind]}" for kind in errors if kind.startswith("uncalibrated")), sep="\n")
     return [
         Result(f"CPU runs, {name} {kind} error, %", pick(map(abs, errors[kind].values())), target, True, details[kind])
         for kind, target in (("time", 10), ("memory", 15))

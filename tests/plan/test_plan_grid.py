@@ -54,3 +54,12 @@ def test_times_as_people_save_them(tmp_path, times, outcome):
     else:
         with pytest.raises(InputError, match=outcome):
             read_grid(path)
+
+
+def test_a_misspelt_site_is_no_site_of_its_own(tmp_path):
+    rows = "time,site,gco2_per_kwh\n0,{},1\n1,north,500\n2,north,500\n"
+    (path := tmp_path / "grid.csv").write_text(rows.format("NORTH."))
+    assert [(series.site, len(series.times)) for series in read_grid(path)] == [("north", 3)]
+    path.write_text(rows.format("nort"))
+    with pytest.raises(InputError, match="line 2: site = 'nort'"):
+        read_grid(path)

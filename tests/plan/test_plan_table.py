@@ -1,5 +1,6 @@
 import csv
 import math
+import statistics
 
 import pytest
 
@@ -27,12 +28,13 @@ def write(path, rows, **dialect):
 def test_accuracy_is_no_worse_and_the_constants_are_the_fits():
     runs = read_runs(PUBLISHED)
     found = plan_accuracy.measure(runs, draws=2)
-    assert mean(found.dense) < 15.2
+    assert mean(found.dense) < 14.2
     assert mean(found.calibrated) < 10
-    assert mean(found.moe) < 23.5
+    assert mean(found.moe) < 22.5
     assert mean(found.memory) < 8.5
     assert found.fits_right["aleph_alpha"] >= 90
-    assert math.fsum(found.layout_losses["aleph_alpha"]) / len(found.layout_losses["aleph_alpha"]) < 3
+    assert statistics.fmean(found.layout_losses["aleph_alpha"]) < 3
+    assert statistics.fmean(loss for losses in found.layout_losses.values() for loss in losses) < 3
     assert 70 < found.rows_in_range < 90
     assert fitted().time == pytest.approx(found.timed.fit(), rel=0.02)
     assert fitted().memory == pytest.approx(MemoryRows.of(runs).fit(), rel=0.02)
@@ -92,6 +94,7 @@ def test_rows_unlike_those_seen_stay_within_physics(tmp_path):
         {"seq_len": 2**20, "cp": 64},
         experts,
         {"precision": "fp8"},
+        {"precision": "TF32", "pp": 64},
     ]
     rows = [ROW | kind | {"accelerator": name} for name in catalogue() for kind in kinds]
     for row, found in zip(rows, workflow.plan_table(write(tmp_path / "runs.csv", rows)), strict=True):
@@ -124,3 +127,9 @@ def test_a_few_measured_runs_calibrate_the_rest(tmp_path):
     calibrated = workflow.plan_table(table, calibration=write(tmp_path / "measured.csv", slower[:5]))
     assert calibrated[5]["tokens_per_s_per_gpu"] == pytest.approx(slower[5]["tokens_per_s_per_gpu"], rel=0.05)
     assert calibrated[5]["basis"] == "calibrated"
+
+
+def test_an_empty_width_follows_from_the_parameter_count(tmp_path):
+    row = ROW | {"kv_heads": 8, "ffn_hidden": "", "params_b": 8.03}
+    (run,) = read_runs(write(tmp_path / "runs.csv", [row]))
+    assert run.described.workload.shape.ffn_hidden == pytest.approx(14336, abs=2)

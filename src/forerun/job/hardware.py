@@ -78,7 +78,8 @@ def _with_rows(
     """A row changes the accelerator of its name, or adds one, which may start as a copy of the one it is `like`."""
     listed = dict(listed)
     for row in read_sheet(path, ["name"], [*_FIGURES, *_COUNTS, *_PEAKS, *_BEST_MATMULS]):
-        name = row.text("name")
+        if not (name := row.text("name")):
+            raise row.error("name", "each accelerator needs one")
         like = _match(row.text("like"), listed)
         if row.text("like") and not like:
             raise row.error("like", f"expected one of {', '.join(listed)}")

@@ -14,6 +14,7 @@ from forerun.job.errors import InputError
 MAX_SHEET_BYTES = 64 * 2**20
 _HEADER_SEARCH_LINES = 30
 _BLANK = {"", "-", "--", "\u2013", "\u2014", "?", "na", "n/a", "#n/a", "nan", "null", "unknown"}
+_SUMMARIES = {"total", "totals", "sum", "mean", "average"}
 _FLAGS = dict.fromkeys(("yes", "y", "true", "1", "1.0"), True) | dict.fromkeys(("no", "n", "false", "0", "0.0"), False)
 _SPACED_GROUP = re.compile(r"(?<=\d)[\s'\u2019_](?=\d{3}(?!\d))")
 _EITHER_WAY = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
@@ -102,9 +103,9 @@ def read_sheet(
         if any(cells[len(header) :]):
             raise InputError(f"{path}, line {line}: more cells than columns. Quote a cell that holds {delimiter!r}.")
         named = dict(zip(header, cells, strict=False))
-        # Neither a blank row, nor a lone remark or total, nor the header again.
+        # Neither a blank row, nor a lone remark, nor a total, nor the header again.
         repeats_header = all(_column_name(named.get(name, ""), other_names) == name for name in required)
-        if any(named.get(name) for name in required) and sum(map(bool, cells)) > 1 and not repeats_header:
+        if sum(map(bool, cells)) > 1 and cells[0].lower().rstrip(":") not in _SUMMARIES and not repeats_header:
             found.append((line, named))
     mark = _decimal_mark({cells.get(name, "") for _, cells in found for name in numeric}, delimiter)
     return [Row(path, line, cells, mark) for line, cells in found]

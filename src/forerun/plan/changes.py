@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from forerun.counts.variants import total_parameters
-from forerun.job.errors import InputError
 from forerun.job.resolved import ResolvedJob
 from forerun.plan.calibration import Calibration
 from forerun.plan.choose import AXES, NO_CALIBRATION, SETTINGS, Candidate, candidates, estimator_of
@@ -15,6 +14,7 @@ from forerun.plan.records import Change
 from forerun.plan.search import rank_layouts
 
 _MOST_GPUS = 2**20
+_MOST_DOUBLINGS = 6  # past these, what does not fit is not the state, and more devices will not help
 
 
 def smallest_change(job: ResolvedJob, hardware: Hardware, calibration: Calibration | None = None) -> Change | None:
@@ -35,20 +35,16 @@ def smallest_change(job: ResolvedJob, hardware: Hardware, calibration: Calibrati
         same = Candidate(1.0, seconds, seconds, footprint.total, job.layout, job.train.micro_batch)
         return _change(job, same, {"cluster.host_memory": f"{needed_gib} GiB"})
     gpus = max(2 * ranks, 2 ** math.ceil(math.log2(4 * total_parameters(job.shape) / hardware.memory_bytes)))
-    while gpus <= _MOST_GPUS and not hardware.fabric:
-        if change := _on_other_axes(job, hardware, gpus, calibration):
+    for _ in range(_MOST_DOUBLINGS * (not hardware.fabric and not hardware.is_cpu)):
+        if gpus <= _MOST_GPUS and (change := _on_other_axes(job, hardware, gpus, calibration)):
             return change
         gpus *= 2
     return None
 
 
 def _on_other_axes(job: ResolvedJob, hardware: Hardware, gpus: int, calibration: Calibration) -> Change | None:
-    try:
-        ranking = rank_layouts(job, hardware, gpus, SETTINGS | AXES, calibration, quick=True)
-    except InputError:
-        return None
-    best = ranking.best[0]
-    if best.overflow > 1:
+    ranking = rank_layouts(job, hardware, gpus, SETTINGS | AXES, calibration, quick=True)
+    if not ranking.best or (best := ranking.best[0]).overflow > 1:
         return None
     # All the axes in use, since a job that sets one of them has none chosen for it.
     axes: dict[str, int | str] = {"cluster.gpus": best.layout.ranks} if gpus != job.layout.ranks else {}

@@ -19,7 +19,8 @@ AXES = frozenset({"dp", "tp", "pp", "cp", "ep", "virtual_stages", "schedule"})
 _MOST_MICRO_BATCH_TOKENS = {True: 4096, False: 65536}
 # The model cannot tell layouts apart that are this close, so the simpler one is taken.
 _SHARDING_HANDICAP = {"none": 1.0, "zero1": 1.01, "zero2": 1.015, "hybrid": 1.02, "full": 1.02}
-_OFFLOAD_HANDICAP = {"none": 1.0, "optimizer": 1.05, "all": 1.07}
+# No fitted run offloads, so offload has to promise much.
+_OFFLOAD_HANDICAP = {"none": 1.0, "optimizer": 1.2, "all": 1.22}
 _RECOMPUTES: tuple[Recompute, ...] = ("none", "selective", "full")
 _OFFLOADS: tuple[Offload, ...] = ("none", "optimizer", "all")
 NO_CALIBRATION = Calibration()
@@ -95,6 +96,17 @@ def candidates(
                     if excess <= 1 and prune:
                         needs[size] = level
                     yield Candidate(max(1.0, excess), handicap * seconds, seconds, footprint.total, tried, size)
+
+
+def sampled(estimator: Estimator, layout: Layout, micro_batch: int, unset: Collection[str]) -> Candidate:
+    """The best of a few settings, which is enough to tell promising axes from the rest."""
+    opens_sharding = "sharding" in unset and layout.dp * layout.cp > 1
+    layouts = (
+        [layout.model_copy(update={"sharding": name}) for name in ("zero1", "full")] if opens_sharding else [layout]
+    )
+    size, few = 1 if "micro_batch" in unset else micro_batch, {"recompute"} & set(unset)
+    found = (candidate for each in layouts for candidate in candidates(estimator, each, size, few))
+    return min(found, key=lambda candidate: candidate.rank)
 
 
 def _micro_batches(estimator: Estimator, layout: Layout) -> list[int]:

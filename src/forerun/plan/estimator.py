@@ -27,7 +27,7 @@ class _Axes(NamedTuple):
     pipeline: Pipeline
     counts: dict[int, int]
     flowing: dict[tuple[int, Recompute, bool], list[Flowing]]
-    priced: dict[tuple[int, Recompute, bool], Priced]
+    priced: dict[tuple[int, Recompute, int], Priced]
 
 
 class _Split(NamedTuple):
@@ -124,7 +124,8 @@ class Estimator:
             given = self.workload, self.hardware.is_cpu, layout
             blocks = self._activations(layout.tp, layout.ep, layout.recompute)
             shared = split.units, blocks, micro_batch, self._count(split.axes, layout, micro_batch)
-            flowing = split.axes.flowing[key] = [memory.own_flowing(*given, *rank, *shared) for rank in split.fullest]
+            flowing = [memory.own_flowing(*given, stage, values, *shared) for stage, values in split.fullest]
+            split.axes.flowing[key] = flowing
         most = 0.0
         for index, own in enumerate(held):
             items = memory.own_memory(own, flowing[index], self._memory_factor)
@@ -154,6 +155,14 @@ class Estimator:
         """A pipeline pads its micro-batches to one size. Without one, the last may be short."""
         return micro_batch if layout.pp > 1 else layout.rows_per_rank(self.workload.global_batch) / count
 
+    def _copy_bytes(self, layout: Layout) -> int:
+        """A parameter and micro-batch: Forerun adds gradients up in FP32, and casts masters that are not sharded."""
+        if not self._own:
+            return 0
+        if layout.sharding != "none" or self.workload.value_bytes == 4:
+            return 12
+        return 24 if layout.offload == "none" else 4
+
     def _micro_batch(self, split: _Split, layout: Layout, micro_batch: int) -> MicroBatch:
         workload, (_, dense, moe, _, last) = self.workload, split.axes.pipeline.slowest
         rows, tp, cp = (
@@ -164,8 +173,7 @@ class Estimator:
         units = self._kernels(tp, cp, layout.ep, rows, layout.recompute)
         stream_bytes = rows * workload.seq_len * workload.shape.hidden * workload.value_bytes / (tp * cp)
         send = self.network.seconds("send", stream_bytes, layout.pp, self.ranks // layout.pp)
-        # For each micro-batch, Forerun casts the masters, casts their gradients back, and adds those up.
-        copy_bytes = (12 if workload.value_bytes == 4 else 24) * (self._own and layout.offload == "none")
+        copy_bytes = self._copy_bytes(layout)
         return MicroBatch(
             Kernels._make([dense * a + moe * b + last * c for a, b, c in units]),
             self.stack,
@@ -194,7 +202,7 @@ class Estimator:
         return Work(self._micro_batch(split, layout, micro_batch), self._around(split, layout, micro_batch))
 
     def step(self, layout: Layout, micro_batch: int) -> StepSeconds:
-        split, key = self._split(layout), (micro_batch, layout.recompute, layout.offload == "none")
+        split, key = self._split(layout), (micro_batch, layout.recompute, self._copy_bytes(layout))
         if (known := split.axes.priced.get(key)) is None:
             known = split.axes.priced[key] = priced(self._micro_batch(split, layout, micro_batch), self.constants)
         return whole_step(known, self._around(split, layout, micro_batch), self.constants)

@@ -1,7 +1,8 @@
 """The best hour and site to start a run, from a CSV file of a grid's carbon intensity or price by the hour."""
 
 import re
-from collections import defaultdict
+import unicodedata
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -40,8 +41,14 @@ class Series(NamedTuple):
 def read_grid(path: Path) -> list[Series]:
     by_site: dict[str, list[Row]] = defaultdict(list)
     for row in read_sheet(path, ["time"], _FIGURES, _OTHER_NAMES):
-        by_site[row.cells.get("site", "")].append(row)
-    found = [_series(site, rows) for site, rows in by_site.items()]
+        by_site[re.sub(r"\W", "", unicodedata.normalize("NFKC", row.cells.get("site", ""))).casefold()].append(row)
+    most = max(map(len, by_site.values()), default=0)
+    if stray := next((rows for rows in by_site.values() if len(rows) == 1 < most), None):
+        raise stray[0].error("site", "no other row has this site. Mend its spelling")
+    found = [
+        _series(Counter(row.cells.get("site", "") for row in rows).most_common(1)[0][0], rows)
+        for rows in by_site.values()
+    ]
     if not any(series.gco2_per_kwh is not None or series.price_per_kwh is not None for series in found):
         raise InputError(f"{path} has no figures in any of the columns {', '.join(_FIGURES)}.")
     return found
@@ -105,6 +112,8 @@ def _moment(row: Row, day_first: bool) -> datetime:
     cell = row.text("time")
     with suppress(ValueError):
         return datetime.fromisoformat(cell)
+    with suppress(ValueError):
+        return datetime.strptime(cell, "%d %b %Y %H:%M")
     with suppress(ValueError):
         if match := _DATE.fullmatch(cell.lower().replace("t", " ", 1) if "utc" not in cell.lower() else cell.lower()):
             a, b, c, hour, minute, second = (int(part or 0) for part in match.groups()[:6])

@@ -11,8 +11,8 @@ from forerun.plan.hardware import GIB
 from forerun.plan.shares import Stage, Units, Values, splits_experts_by_tp
 from forerun.plan.workload import Workload
 
-# Measured as resident sizes: a process that prepares text and trains, one rank of several, and what recompute imports.
-CPU_RUNTIME_BYTES, _CPU_RANK_BYTES, _RECOMPUTE_IMPORT_BYTES = 0.435 * GIB, 0.34 * GIB, 0.1 * GIB
+# Measured as resident sizes: a process that prepares text and trains, and one rank of several.
+CPU_RUNTIME_BYTES, _CPU_RANK_BYTES = 0.435 * GIB, 0.34 * GIB
 _GPU_WORKSPACE_BYTES = 0.25 * GIB  # assumed: cuBLAS's and the compiler's
 _CPU_HEAP_SLACK = 1.1  # freed activations stay in the heap, and leave gaps
 _NARROW_ACTIVATION_SHARE = 0.65  # assumed, where the inputs of products are kept in FP8
@@ -139,7 +139,7 @@ def own_flowing(
         kept, parked = min(kept, _BLOCKS_ON_DEVICE * tokens * block.kept), kept
     activations = kept + tokens * (block.whole - block.kept + block.passing)
     if on_cpu:
-        activations = _CPU_HEAP_SLACK * activations + _RECOMPUTE_IMPORT_BYTES * (layout.recompute != "none")
+        activations *= _CPU_HEAP_SLACK
     logits = 0.0
     if stage.last:  # a chunk of them, and the head's gradient
         chunk = min(tokens, logits_chunk_rows(vocab, not on_cpu)) * vocab / layout.tp

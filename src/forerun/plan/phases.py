@@ -22,7 +22,7 @@ _COMPILE_SECONDS, _JOIN_SECONDS_PER_DOUBLING = 60.0, 3.0
 _INITIAL_VALUES_PER_S = 1e8
 _OUTER_STEP_PASSES = 30  # bytes of host memory traffic a parameter, besides the deltas
 _BOOKKEEPING_SECONDS = 1e-3  # a step's batch and log line, which a GPU does not wait for
-_FILE_SECONDS = 0.02
+_FILE_SECONDS, _DRAIN_SECONDS = 0.02, 0.5  # the second until the devices are idle, and busy again
 
 
 class Saving(NamedTuple):
@@ -66,7 +66,7 @@ def saving(
     factor = run.factors.get("checkpoint", 1.0) if run else 1.0
     write = factor * (_FILE_SECONDS + 8e-9 * size_bytes / storage_gbps(job, hardware))
     rate = hardware.host_link_bytes_per_s if job.layout.offload == "none" else hardware.host_bytes_per_s / 2
-    copy = size_bytes / (1 if hardware.is_cpu else job.layout.ranks) / rate
+    copy = size_bytes / (1 if hardware.is_cpu else job.layout.ranks) / rate + _DRAIN_SECONDS * (not hardware.is_cpu)
     steps_between = every if isinstance(every, int) else math.ceil(parse_seconds(every) / step_seconds)
     return Saving(
         min(copy, write) if copies else write,

@@ -21,6 +21,7 @@ from forerun.plan.holdings import holdings_of, memory_fields
 from forerun.plan.phases import STEP_PHASES, Saving, outside_steps, phase_of, saving, step_items, sync_seconds
 from forerun.plan.records import Matmul, Plan, Range, Reliability
 from forerun.plan.shares import Product
+from forerun.plan.workload import Precision
 
 
 def predict(job: ResolvedJob, hardware: Hardware, calibration: Calibration | None = None, advise: bool = True) -> Plan:
@@ -151,7 +152,7 @@ def _matmuls(estimator: Estimator, job: ResolvedJob, items: dict[str, float]) ->
     """Each precision's seconds, shared out by the arithmetic and the memory traffic of each shape."""
     shape, layout, rates, stage = job.shape, job.layout, estimator.rates, estimator.slowest_stage(job.layout)
     tokens = job.train.micro_batch * job.train.seq_len / layout.cp
-    costs: dict[tuple[str, int, int, int, str], float] = {}
+    costs: dict[tuple[str, int, int, int, Precision], float] = {}
     head = Product("lm_head", shape.vocab / layout.tp, shape.hidden, 1, 1, job.train.plain_precision)
     for product, blocks in [*_products(estimator, job, stage.dense, stage.moe), *([(head, 1)] * stage.last)]:
         rows, (_, outputs, inputs, _, matrices, precision) = tokens * product.rows_per_token, product

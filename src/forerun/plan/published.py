@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from forerun.counts.variants import total_parameters
 from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.errors import InputError
 from forerun.job.hardware import Accelerator, catalogue, find_accelerator
@@ -21,11 +22,14 @@ _NUMERIC = (
     *("layers", "hidden", "ffn_hidden", "vocab", "params_b", "seq_len", "gpus", "internode_gbps_per_gpu"),
     *("global_batch_seqs", "step_seconds", "tokens_per_s_per_gpu", "tflops_per_gpu", "peak_mem_gib"),
 )
+# The first of these that a cell holds, as in "mxfp8" or "bf16-mixed".
 _PRECISIONS: dict[str, Precision] = {
-    **dict.fromkeys(["bf16", "fp16", "bfloat16", "float16", "amp", "mixed"], "bf16"),
-    **dict.fromkeys(["fp8", "mxfp8", "float8", "int8"], "fp8"),
-    **dict.fromkeys(["fp4", "nvfp4", "mxfp4"], "fp4"),
-    **dict.fromkeys(["fp32", "float32", "tf32"], "fp32"),
+    "fp4": "fp4",
+    "fp8": "fp8",
+    "float8": "fp8",
+    "int8": "fp8",
+    "16": "bf16",
+    "32": "fp32",
 }
 _SHARDINGS: dict[str, Sharding] = {
     **dict.fromkeys(["none", "no", "ddp", "zero0"], "none"),
@@ -93,10 +97,17 @@ def _needed(row: Row, column: str, most: int = 2**31) -> int:
 
 
 def _describe(row: Row, listed: dict[str, Accelerator]) -> Described:
+    if not row.text("accelerator"):
+        raise row.error("accelerator", "a prediction needs it. Remove a row that describes no run")
     try:
         accelerator = find_accelerator(row.text("accelerator"), listed)
     except InputError as error:
         raise row.error("accelerator", str(error)) from error
+    if row.text("precision").lower() == "tf32":  # FP32 values, at half the 16-bit rate
+        peaks = accelerator.peak_flops_per_s
+        accelerator = replace(
+            accelerator, peak_flops_per_s=peaks | {"fp32": peaks.get("bf16", max(peaks.values())) / 2}
+        )
     gbps = row.number("internode_gbps_per_gpu", most=1e9)
     cluster = ClusterSpec(
         gpus_per_node=row.count("gpus_per_node"), internode_gbps_per_gpu=max(gbps, 1e-3) if gbps else None
@@ -104,7 +115,7 @@ def _describe(row: Row, listed: dict[str, Accelerator]) -> Described:
     hardware, shape, seq_len = listed_hardware(accelerator, cluster), _shape(row), _needed(row, "seq_len")
     layout, micro_batch = _layout(row, shape, hardware), row.count("micro_batch")
     usual_rows = (micro_batch or 1) * max(layout.pp, _USUAL_BATCH_TOKENS // (seq_len * layout.dp * (micro_batch or 1)))
-    precision, flash = row.choice("precision", _PRECISIONS) or "bf16", row.flag("flash_attention")
+    precision, flash = _precision(row), row.flag("flash_attention")
     sequence_parallel = row.flag("sequence_parallel")
     flash = accelerator.family != "volta" if flash is None else flash
     workload = Workload(
@@ -121,13 +132,20 @@ def _describe(row: Row, listed: dict[str, Accelerator]) -> Described:
     return Described(workload, hardware, layout, sharding, recompute, micro_batch)
 
 
+def _precision(row: Row) -> Precision:
+    cell = row.text("precision").lower() or "bf16"
+    if (precision := next((meaning for part, meaning in _PRECISIONS.items() if part in cell), None)) is None:
+        raise row.error("precision", "expected fp32, tf32, bf16, fp16, fp8 or fp4")
+    return precision
+
+
 def _layout(row: Row, shape: Shape, hardware: Hardware) -> Layout:
     tp, pp, cp, ep = (row.count(axis, most=_MOST_RANKS) or 1 for axis in ("tp", "pp", "cp", "ep"))
     gpus, dp = row.count("gpus", most=_MOST_RANKS), row.count("dp", most=_MOST_RANKS)
     if gpus and (gpus % (tp * pp * cp) or (dp and dp * tp * pp * cp != gpus)):
         raise row.error("gpus", f"expected dp x tp x pp x cp = {(dp or 1) * tp * pp * cp}, with ep inside them")
-    if pp > shape.layers + 2:
-        raise row.error("pp", f"more stages than the {shape.layers} layers can fill")
+    if pp > _MOST_LAYERS:
+        raise row.error("pp", f"expected at most {_MOST_LAYERS:,} stages")
     usual_stages = max(1, min(4, shape.layers // pp // 2)) if hardware.is_recent else 1
     virtual_stages = (row.count("virtual_stages", least=0, most=_MOST_LAYERS) or usual_stages) if pp > 1 else 1
     dp = dp or (gpus or tp * pp * cp) // (tp * pp * cp)
@@ -155,7 +173,11 @@ def _shape(row: Row) -> Shape:
             shared_hidden=width * (row.count("shared_experts", least=0) or 0),
             dense_layers=row.count("dense_layers", least=0, most=layers - 1) or 0,
         )
-    return Variant(**keys, departures=Departures(plain_mlp=not gated, latent=Latent() if mla else None))
+    shape = Variant(**keys, departures=Departures(plain_mlp=not gated, latent=Latent() if mla else None))
+    if not (row.text("ffn_hidden") or shape.moe) and (billions := row.number("params_b")):
+        missing = (1e9 * billions - total_parameters(shape)) / (layers * hidden * (3 if gated else 2))
+        return shape.model_copy(update={"ffn_hidden": max(hidden, ffn_hidden + round(missing))})
+    return shape
 
 
 def with_settings(

@@ -5,16 +5,17 @@ from collections.abc import Collection, Iterator
 from itertools import product
 from typing import NamedTuple
 
-from forerun.job.errors import InputError
 from forerun.job.layout import Layout, layout_problems
 from forerun.job.resolved import ResolvedJob
 from forerun.plan.calibration import Calibration
-from forerun.plan.choose import Candidate, candidates, estimator_of
+from forerun.plan.choose import Candidate, candidates, estimator_of, sampled
 from forerun.plan.estimator import Estimator
 from forerun.plan.hardware import Hardware
 
 _VIRTUAL_STAGES = (1, 2, 3, 4, 6, 8)
 _AXIS_HANDICAP = 1.005  # for each axis in use, so that of two equal layouts the simpler wins
+_MOST_PIPELINED_LAYERS = 512  # balancing stages takes the square of the layers
+_QUICKLY_REFINED = 5
 _MOST_IDLE_SHARE = 0.5
 
 
@@ -35,7 +36,9 @@ def axis_layouts(estimator: Estimator, given: Layout, unset: Collection[str], qu
     def values(axis: str, open_values: list[int]) -> list[int]:
         return open_values if axis in unset else [getattr(given, axis)]
 
-    tps, pps = values("tp", _divisors(ranks, shape.kv_heads)), values("pp", _divisors(ranks, shape.layers))
+    most_tp = min(shape.kv_heads, 8) if quick else shape.kv_heads
+    most_pp = shape.layers if shape.layers <= _MOST_PIPELINED_LAYERS else 1
+    tps, pps = values("tp", _divisors(ranks, most_tp)), values("pp", _divisors(ranks, most_pp))
     for tp, pp in product(tps, pps):
         if ranks % (tp * pp):
             continue
@@ -78,24 +81,24 @@ def rank_layouts(
     calibration: Calibration,
     quick: bool = False,
 ) -> Ranking:
-    """On all the devices, or on the most that some layout can use."""
+    """On all the devices, or on the most that some layout can use. A `quick` search refines only the likeliest axes."""
     for ranks in _counts_downward(gpus):
         estimator, best, layouts = estimator_of(job, hardware, calibration, ranks), [], 0
-        for layout in axis_layouts(estimator, job.layout, unset, quick):
-            found = list(
-                candidates(
-                    estimator, layout, min(job.train.micro_batch, layout.rows_per_rank(job.train.global_batch)), unset
-                )
-            )
+        axes = list(axis_layouts(estimator, job.layout, unset, quick))
+        if quick:
+            axes.sort(key=lambda layout: sampled(estimator, layout, _micro_batch(job, layout), unset).rank)
+        for layout in axes[: _QUICKLY_REFINED if quick else None]:
+            found = list(candidates(estimator, layout, _micro_batch(job, layout), unset))
             winner, layouts = min(found, key=lambda candidate: candidate.rank), layouts + len(found)
             in_use = sum(size > 1 for size in (layout.tp, layout.pp, layout.cp, layout.ep, layout.virtual_stages))
             best.append(winner._replace(score=winner.score * _AXIS_HANDICAP**in_use))
         if best:
             return Ranking(sorted(best, key=lambda candidate: candidate.rank), layouts)
-    raise InputError(
-        f"No layout spreads this model and train.global_batch = {job.train.global_batch:,} over {gpus:,} devices, or "
-        "half of them. Raise train.global_batch, lower cluster.gpus, or remove keys from [layout]."
-    )
+    return Ranking([], 0)
+
+
+def _micro_batch(job: ResolvedJob, layout: Layout) -> int:
+    return min(job.train.micro_batch, layout.rows_per_rank(job.train.global_batch))
 
 
 def _counts_downward(gpus: int) -> Iterator[int]:

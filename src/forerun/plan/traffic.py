@@ -33,7 +33,10 @@ def data_traffic(workload: Workload, network: Network, layout: Layout, stage: St
     if values.experts:
         copies = expert_copies(workload, layout)
         groups.append((values.experts, copies, expert_shards(workload, layout), layout.ranks // layout.pp // copies))
+    domain, rails = network.domain.gpus, 1.0
     for count, ranks, shards, stride in groups:
+        if 2 * count >= values.common + values.experts and shards * stride > domain:
+            rails = max(1.0, min(domain, _MOST_RAILS) / stride)
         unit = count / units
         gather = units * network.seconds("all_gather", unit * workload.value_bytes, shards, stride)
         scatter = units * network.seconds("reduce_scatter", unit * gradient_bytes, shards, stride)
@@ -46,8 +49,6 @@ def data_traffic(workload: Workload, network: Network, layout: Layout, stage: St
         else:
             each += 2 * gather + scatter
     sharers, muon_bytes = layout.shards * layout.tp, values.held_muon * workload.value_bytes
-    domain = network.domain.gpus
-    rails = max(1, min(domain, _MOST_RAILS) / layout.tp) if sharers > domain else 1
     return DataTraffic(each, once, rails, 2 * network.seconds("all_to_all", muon_bytes, sharers) if muon_bytes else 0.0)
 
 

@@ -27,7 +27,7 @@ def bars(items: dict[str, float], x_label: str, show: Callable[[float], str]) ->
 
 
 def options_plot(result: Json, measure: str, y_label: str) -> Axes | None:
-    """Each option's finish against its cost or energy, with the range of its time."""
+    """Each option's finish against its cost or energy, with its range, numbered as in the table."""
     options = [option for option in result["options"] if option["fits"] and option[measure] is not None]
     if len(options) < 2:
         return None
@@ -49,11 +49,12 @@ def options_plot(result: Json, measure: str, y_label: str) -> Axes | None:
             alpha=0.3,
         )
         axes.plot(x, y, "*" if number == 1 else "o", color=colour, markersize=13 if number == 1 else 6)
-        if number <= _MOST_NAMES:
-            axes.annotate(plot_text(option["name"][:30]), (x, y), (6, -3), textcoords="offset points", fontsize=7.5)
+        axes.annotate(str(number), (x, y), (4, 4), textcoords="offset points", fontsize=8)
+    for index, kind in enumerate(kinds[: len(COLOURS)]):
+        axes.plot([], [], "o", color=COLOURS[index], label=plot_text(kind[:30]))
     if result["deadline_days"]:
         axes.axvline(result["deadline_days"], color="#555555", linestyle="--", linewidth=1, label="deadline")
-        axes.legend(frameon=False)
+    axes.legend(frameon=False, fontsize=8)
     axes.set(xlim=(0, None), ylim=(0, None))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: units.compact(value)))
     return axes

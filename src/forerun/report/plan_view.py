@@ -149,7 +149,7 @@ def details(plan: Json) -> dict[str, Rows]:
     def shares(items: dict[str, float]) -> Rows:
         total = sum(items.values())
         return [
-            (label(key), f"{seconds(value)}  {value / total:4.0%}")
+            (label(key), f"{seconds(value)} {f'({value / total:.0%})':>6}")
             for key, value in items.items()
             if value > 5e-4 * total
         ]
@@ -180,6 +180,10 @@ def details(plan: Json) -> dict[str, Rows]:
     }
 
 
+def _numbered(rows: list[list[str]]) -> list[list[str]]:
+    return [[f"{number:>2}. {name}", *rest] for number, (name, *rest) in enumerate(rows, 1)]
+
+
 def ranking_table(result: Json) -> list[list[str]]:
     rows = [
         [
@@ -191,7 +195,7 @@ def ranking_table(result: Json) -> list[list[str]]:
         ]
         for plan in result["ranking"]
     ]
-    return [["Layout", "Tokens/s a device", "Memory", "Time", "Cost"], *rows]
+    return [["Layout", "Tokens/s a device", "Memory", "Time", "Cost"], *_numbered(rows)]
 
 
 def options_table(result: Json) -> list[list[str]]:
@@ -213,7 +217,7 @@ def options_table(result: Json) -> list[list[str]]:
         ]
         for option in result["options"]
     ]
-    return [["Option", "Verdict", "Done in", "Cost", "Energy", "Basis"], *rows]
+    return [["Option", "Verdict", "Done in", "Cost", "Energy", "Basis"], *_numbered(rows)]
 
 
 def verdict(result: Json) -> str:

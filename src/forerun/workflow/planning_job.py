@@ -15,6 +15,7 @@ from forerun.job.schema import Job, ModelSpec
 from forerun.job.shape import Shape, complete_shape
 from forerun.job.variants import Departures, Variant
 from forerun.plan.calibration import Calibration
+from forerun.plan.grid import Series, read_grid
 from forerun.plan.hardware import Hardware, cpu_threads, device_hardware, hardware_of
 from forerun.plan.phases import BYTES_PER_TOKEN
 from forerun.plan.remarks import has_fp8
@@ -26,7 +27,7 @@ _AMPLE_TEXT = Text(train_tokens=2**62, tokenizer_vocab=32_768)
 _TRAINED_SHARE = 0.95
 # Assumed text bytes for each stored byte.
 _EXPANSION = {".gz": 3.0, ".zst": 3.0, ".zstd": 3.0, ".bz2": 3.7, ".xz": 3.7, ".zip": 2.7, ".parquet": 1.7}
-_MOST_CHOSEN_BATCH_TOKENS = 2**26
+_MOST_CHOSEN_BATCH_TOKENS, _MOST_SEQ_LEN = 2**26, 2**24
 
 
 class Prospect(NamedTuple):
@@ -34,6 +35,7 @@ class Prospect(NamedTuple):
     hardware: Hardware
     gpus: int  # that are there for each site; the layout may use fewer
     notes: list[str]
+    grid: list[Series]
 
 
 def hardware_for(job: Job, calibration: Calibration) -> Hardware:
@@ -52,6 +54,8 @@ def hardware_for(job: Job, calibration: Calibration) -> Hardware:
 
 def prospect_of(given: Job, calibration: Calibration) -> Prospect:
     """Micro-batch, sharding, recompute and offload are yet to be chosen."""
+    if (given.train.seq_len or 0) > _MOST_SEQ_LEN:
+        raise InputError(f"train.seq_len = {given.train.seq_len:,} is past the planner's limit of {_MOST_SEQ_LEN:,}.")
     if (given.model.context or math.inf) < (given.train.seq_len or 0):
         raise InputError(f"model.context = {given.model.context} is less than train.seq_len = {given.train.seq_len}.")
     hardware, (model, departures), layout = (
@@ -82,7 +86,8 @@ def prospect_of(given: Job, calibration: Calibration) -> Prospect:
         resolved = planned_job(job, text, machine, hardware, calibration)
     if model.hidden:
         resolved = resolved.model_copy(update={"shape": _true_shape(model, departures, resolved.shape)})
-    return Prospect(resolved, hardware, resolved.layout.ranks if hardware.is_cpu else gpus, notes)
+    grid = read_grid(Path(given.cluster.grid_hours)) if given.cluster.grid_hours else []
+    return Prospect(resolved, hardware, resolved.layout.ranks if hardware.is_cpu else gpus, notes, grid)
 
 
 def _machine(hardware: Hardware, gpus: int) -> Machine:

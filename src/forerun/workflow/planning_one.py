@@ -1,10 +1,9 @@
 """The plan of one job, with what it leaves unset chosen as `train` would."""
 
-from pathlib import Path
-
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
 from forerun.plan.calibration import Calibration
+from forerun.plan.grid import best_starts, means
 from forerun.plan.predict import predict
 from forerun.plan.records import Plan
 from forerun.workflow.choosing import with_best_layout
@@ -24,15 +23,9 @@ def finished_plan(job: ResolvedJob, prospect: Prospect, calibration: Calibration
         notes.append(
             f"The layout uses {job.layout.ranks:,} of the {prospect.gpus:,} devices, and only those are counted."
         )
-    starts = None
-    if cluster.grid_hours:
-        from forerun.plan.grid import best_starts, means, read_grid
-
-        sites = read_grid(Path(cluster.grid_hours))
-        if usual := {key: mean for key, mean in means(sites).items() if getattr(cluster, key) is None}:
-            job = job.model_copy(update={"cluster": cluster.model_copy(update=usual)})
-            notes.append(f"Taken as the mean of cluster.grid_hours: {', '.join(usual)}.")
+    if usual := {key: mean for key, mean in means(prospect.grid).items() if getattr(cluster, key) is None}:
+        job = job.model_copy(update={"cluster": cluster.model_copy(update=usual)})
+        notes.append(f"Taken as the mean of cluster.grid_hours: {', '.join(usual)}.")
     plan = predict(job, prospect.hardware, calibration, advise)
-    if cluster.grid_hours:
-        starts = best_starts(sites, 24 * plan.days, plan.energy_mwh)
+    starts = best_starts(prospect.grid, 24 * plan.days, plan.energy_mwh) if prospect.grid else None
     return plan.model_copy(update={"starts": starts, "notes": (*plan.notes, *notes)})

@@ -190,13 +190,21 @@ def _name(job: Job, option: OptionSpec) -> str:
 def _outcome(given: Job, option: OptionSpec, calibration: Calibration) -> Outcome:
     prospect = prospect_of(given, calibration)
     ranking = rank_layouts(prospect.job, prospect.hardware, prospect.gpus, unset_keys(given), calibration)
-    shown = [candidate for candidate in ranking.best[:_SHOWN_LAYOUTS] if candidate.overflow <= 1] or ranking.best[:1]
-    jobs = [with_choice(prospect.job, candidate) for candidate in shown]
+    if not ranking.best:
+        raise InputError(
+            f"No layout spreads this model and train.global_batch = {prospect.job.train.global_batch:,} over "
+            f"{prospect.gpus:,} devices, or half of them. Raise it, lower cluster.gpus, or unset keys of [layout]."
+        )
+    offloads = ranking.best[0].layout.offload != "none"
+    usable = [found for found in ranking.best if found.overflow <= 1 and (offloads or found.layout.offload == "none")]
+    jobs = [with_choice(prospect.job, found) for found in usable[:_SHOWN_LAYOUTS] or ranking.best[:1]]
     if "checkpoint_every" not in given.train.model_fields_set:
         jobs = [_checkpointing_best(job, finished_plan(job, prospect, calibration, advise=False)) for job in jobs]
-    plans = [finished_plan(job, prospect, calibration) for job in jobs]
+    planned = sorted(((job, finished_plan(job, prospect, calibration)) for job in jobs), key=lambda pair: pair[1].days)
     lead_days = parse_seconds(option.lead_time) / 86400 if option.lead_time else 0.0
-    return Outcome(_name(given, option), lead_days, given, jobs[0], plans, ranking.layouts)
+    return Outcome(
+        _name(given, option), lead_days, given, planned[0][0], [plan for _, plan in planned], ranking.layouts
+    )
 
 
 def _checkpointing_best(job: ResolvedJob, plan: Plan) -> ResolvedJob:
