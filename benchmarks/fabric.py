@@ -40,7 +40,7 @@ def full_size(engine: str, most_seconds: float, most_gb: float, repeats: int) ->
     runs = sorted((_command(engine, FULL_SIZE["hosts"]) for _ in range(repeats)), key=lambda run: run[0])
     seconds, peak_gb, result = runs[repeats // 2]
     work = f"{engine.capitalize()} engine, permutation, 131,072 hosts, 2 MB each"
-    detail = f"{result['packets']:,} packets, done after {result['completion_us']:.1f} us"
+    detail = f"{result['packets']:,} packets" if result["packets"] else ""
     return [Result(f"{work}: s", seconds, most_seconds, True, detail), Result(f"{work}: GB", peak_gb, most_gb, True)]
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from fabrics import CLOS, SMALL, design, send
 
+from benchmarks.fabric_mrc import simulated
 from forerun.fabric.flow import solver
 from forerun.fabric.flow.engine import route
 from forerun.fabric.flow.routes import Demand
@@ -77,6 +78,16 @@ def test_gathering_the_ends_of_many_flows_stays_near_the_exact_times():
     outcome = send("flow", CLOS, [(0, 9)] * len(units), 1000 * units)
     exact_ns = 85.12 * (units.cumsum() + units * (len(units) - units)) + 3 * 85.12 + 4 * 1005.12
     assert outcome.fct_ns == pytest.approx(exact_ns, rel=0.01)
+
+
+@pytest.mark.parametrize("topology", ["clos", "dragonfly"])
+def test_merging_healthy_planes_changes_nothing(topology):
+    fabric = CLOS | {"topology": topology, "planes": 3, "oversubscription": 2}
+    harmless = [{"what": "link", "ids": [0], "at_us": 1e6}]
+    merged, apart = (simulated(fabric | {"faults": faults}, {"engine": "flow"}) for faults in ([], harmless))
+    assert merged.fct_us == pytest.approx(apart.fct_us, rel=1e-6)
+    for tier, load in merged.summary["link_load"].items():
+        assert load == pytest.approx(apart.summary["link_load"][tier], rel=1e-5)
 
 
 def test_a_dragonfly_group_that_sends_to_one_other():

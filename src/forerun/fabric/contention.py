@@ -96,10 +96,11 @@ def _clos(design: Design, shape: Clos, group: Group) -> Paths:
     pod_hosts = shape.hosts_per_leaf * shape.leaves_per_pod
     off_pod, pod_share = group.shares_leaving(pod_hosts, shape.hosts) if shape.tiers == 3 else (0.0, 0.0)
     leaf_hosts = min(shape.hosts_per_leaf, math.ceil(shape.hosts / shape.rails))
-    to_spine = max(1.0, _load(design, group, leaf_share, leaf_hosts, shape.uplinks))
-    to_core = max(to_spine, _load(design, group, pod_share, pod_hosts, shape.uplinks * shape.core_links))
-    mean = 1 - off_leaf + (off_leaf - off_pod) * to_spine + off_pod * to_core
-    return Paths(2 + 2 * off_leaf + 2 * off_pod, 2 + 2 * bool(off_leaf) + 2 * bool(off_pod), mean, to_core)
+    tiers = ((leaf_share, leaf_hosts, shape.uplinks), (pod_share, pod_hosts, shape.uplinks * shape.core_links))
+    to_spine, to_core = (max(1.0, _usual_load(design, group, *tier)) for tier in tiers)
+    mean = 1 - off_leaf + (off_leaf - off_pod) * to_spine + off_pod * max(to_spine, to_core)
+    worst = max(1.0, *(_load(design, group, *tier) for tier in tiers))
+    return Paths(2 + 2 * off_leaf + 2 * off_pod, 2 + 2 * bool(off_leaf) + 2 * bool(off_pod), mean, worst)
 
 
 def _load(design: Design, group: Group, share: float, hosts: int, links: int) -> float:
@@ -114,7 +115,14 @@ def _load(design: Design, group: Group, share: float, hosts: int, links: int) ->
     return fullest_link(flows, links, bundles if group.pattern == "ring" else 2 * bundles) / group.flows_per_host
 
 
-def fullest_link(flows: int, links: int, bundles: int) -> float:
+def _usual_load(design: Design, group: Group, share: float, hosts: int, links: int) -> float:
+    """What one hop of a ring meets: the others that hash onto its link up or down, in the worst of the planes."""
+    if design.routing != "ecmp" or group.pattern != "ring" or share * hosts < 1:
+        return _load(design, group, share, hosts, links)
+    return 1 + fullest_link(round(share * hosts) - 1, links, 2 * design.planes / links)
+
+
+def fullest_link(flows: int, links: int, bundles: float) -> float:
     """The expected most flows on one link, when each bundle hashes `flows` onto its `links`."""
     if links == 1:
         return flows

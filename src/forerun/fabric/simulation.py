@@ -9,6 +9,7 @@ from forerun.fabric.collectives import Collective, Network, algorithms, bus_fact
 from forerun.fabric.design import Design
 from forerun.fabric.faults import Faults
 from forerun.fabric.flow.collective import sampled_peers
+from forerun.fabric.flow.engine import planes_are_alike
 from forerun.fabric.messages import Messages, Outcome, Progress
 from forerun.fabric.schedule import Schedule
 from forerun.fabric.study import Study, run_study
@@ -36,7 +37,7 @@ class Simulation:
 
 
 def simulate(study: Study, progress: Progress = lambda _: None) -> Simulation:
-    wiring = wire(study.design)
+    wiring = wire(study.design, merge_planes=study.engine == "flow" and planes_are_alike(study.design))
     faults = Faults(wiring)
     outcome = run_study(study, wiring, faults, progress)
     loads = _link_loads(wiring, outcome)

@@ -24,7 +24,10 @@ ABSENT = -1  # both ends of a cable that a mesh lacks at its edge
 
 @dataclass(frozen=True)
 class Wiring:
+    """`planes` is 1 where the design's planes are merged into links of their joint rate, as a torus's always are."""
+
     design: Design
+    planes: int
     nodes: dict[str, range]
     cables: dict[str, range]
     lower: Ints
@@ -36,23 +39,22 @@ class Wiring:
 
     @property
     def link_gbps(self) -> float:
-        """The planes of a torus are parallel cables, and count as one."""
-        return self.design.nic_gbps if isinstance(self.design.shape, Torus) else self.design.link_gbps
+        return self.design.link_gbps * (self.design.planes // self.planes)
 
 
-def wire(design: Design) -> Wiring:
+def wire(design: Design, merge_planes: bool = False) -> Wiring:
     shape = design.shape
+    planes = 1 if merge_planes or isinstance(shape, Torus) else design.planes
     if isinstance(shape, Clos):
-        nodes, ends = _clos(shape, design.planes)
+        nodes, ends = _clos(shape, planes)
     elif isinstance(shape, Dragonfly):
-        nodes, ends = _dragonfly(shape, design.planes)
+        nodes, ends = _dragonfly(shape, planes)
     else:
         nodes, ends = _torus(shape)
     pairs = [np.broadcast_arrays(*pair) for pair in ends.values()]
     lower, upper = (np.concatenate([pair[end].ravel() for pair in pairs], dtype=np.int32) for end in (0, 1))
-    return Wiring(
-        design, nodes, _numbered(**{name: pair[0].size for name, pair in zip(ends, pairs, strict=True)}), lower, upper
-    )
+    cables = _numbered(**{name: pair[0].size for name, pair in zip(ends, pairs, strict=True)})
+    return Wiring(design, planes, nodes, cables, lower, upper)
 
 
 def _numbered(**counts: int) -> dict[str, range]:

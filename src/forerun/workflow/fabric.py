@@ -152,5 +152,5 @@ def _write_completions(simulations: list["Simulation"], path: Path) -> None:
         if isinstance(flows := simulation.study.work, Messages):
             columns = (flows.src, flows.dst, flows.size_bytes, flows.start_ns / 1e3, simulation.outcome.fct_ns / 1e3)
             rows = zip(*(column.tolist() for column in columns), strict=True)
-            lines += (f"{run},{src},{dst},{size},{at:.3f},{fct:.3f}\n" for src, dst, size, at, fct in rows)
+            lines += map(f"{run},%d,%d,%d,%.3f,%.3f\n".__mod__, rows)
     write_atomically(path, "".join(lines).replace("nan", ""))

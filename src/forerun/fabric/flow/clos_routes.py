@@ -13,10 +13,10 @@ def clos_routes(wiring: Wiring, shape: Clos, demand: Demand, capacity: Floats) -
     pods = leaves // shape.leaves_per_pod
     spine_links = _links(wiring, "spine", shape.leaves, shape.uplinks)
     core_links = _links(wiring, "core", shape.pods, shape.uplinks * shape.core_links)
-    is_open = np.ones((len(demand.src), design.planes), bool)
+    is_open = np.ones((len(demand.src), wiring.planes), bool)
     if not keeps_to_one_path(design) and not capacity.all():
         is_open = _open_planes(shape, capacity[spine_links] > 0, capacity[core_links] > 0, leaves)
-    builder, legs = leave_nics(design, demand, capacity, is_open)
+    builder, legs = leave_nics(wiring, demand, capacity, is_open)
     for links, ends in ((spine_links, leaves), (core_links, pods)):
         crossing = legs.where((ends[0] != ends[1])[legs.flow])
         if not len(crossing.flow):
@@ -37,7 +37,7 @@ def clos_routes(wiring: Wiring, shape: Clos, demand: Demand, capacity: Floats) -
 def _links(wiring: Wiring, tier: str, owners: int, each: int) -> Ints:
     """By direction (up, down), plane, the leaf or pod that owns them, and port."""
     cables = wiring.cables.get(tier, range(0))
-    links = np.arange(2 * cables.start, 2 * cables.stop, dtype=np.int32).reshape(wiring.design.planes, owners, each, 2)
+    links = np.arange(2 * cables.start, 2 * cables.stop, dtype=np.int32).reshape(wiring.planes, owners, each, 2)
     return np.moveaxis(links, -1, 0)
 
 

@@ -7,14 +7,14 @@ import numpy as np
 
 from forerun.fabric.design import Design
 from forerun.fabric.faults import Faults
-from forerun.fabric.flow.engine import Fabric
+from forerun.fabric.flow.engine import Fabric, planes_are_alike
 from forerun.fabric.flow.routes import keeps_to_one_path, streams_per_flow
 from forerun.fabric.messages import Outcome, Progress
 from forerun.fabric.schedule import Exchange, Part, Ring, Schedule, Trees
 from forerun.fabric.shapes import Torus
 from forerun.fabric.wiring import Floats, Ints, Wiring
 
-_EXACT_EXCHANGE_LEGS, _FEWEST_SAMPLED_PEERS = 2**21, 4
+_EXACT_EXCHANGE_PAIRS, _FEWEST_SAMPLED_PEERS = 2**20, 4
 
 
 class _Tally(NamedTuple):
@@ -30,7 +30,8 @@ def sampled_peers(design: Design, part: Part) -> int | None:
     """A large all-to-all over pooled links is simulated with a few random peers a rank, who stand for all."""
     if not isinstance(part, Exchange) or keeps_to_one_path(design) or isinstance(design.shape, Torus):
         return None
-    peers = max(_FEWEST_SAMPLED_PEERS, _EXACT_EXCHANGE_LEGS // design.planes // part.members.size)
+    planes = 1 if planes_are_alike(design) else design.planes
+    peers = max(_FEWEST_SAMPLED_PEERS, _EXACT_EXCHANGE_PAIRS // planes // part.members.size)
     return peers if peers * part.members.size < part.network_messages else None
 
 

@@ -14,7 +14,7 @@ from forerun.fabric.wiring import Floats, Ints, Wiring, gateway, pair_number
 
 
 def dragonfly_routes(wiring: Wiring, shape: Dragonfly, demand: Demand, capacity: Floats) -> Routes:
-    builder, legs = leave_nics(wiring.design, demand, capacity, np.ones((len(demand.src), 1), bool))
+    builder, legs = leave_nics(wiring, demand, capacity, np.ones((len(demand.src), 1), bool))
     groups, switches = np.divmod(np.stack([demand.src, demand.dst]) // shape.hosts_per_switch, shape.switches_per_group)
     if keeps_to_one_path(wiring.design):
         hops = _minimal(builder, wiring, shape, legs, groups, switches, demand.hashes)
@@ -127,15 +127,15 @@ def _spreading(
     groups, switches = groups[:, legs.flow], switches[:, legs.flow]
     is_far = groups[0] != groups[1]
     is_near = ~is_far & (switches[0] != switches[1])
-    wanted, is_blind = wanted_shares[legs.flow] * design.link_gbps / 8, design.routing == "spray"
-    local = _meshes(builder, capacity, wiring.cables["local"].start, design.planes * shape.groups, size, 1)
+    wanted, is_blind = wanted_shares[legs.flow] * wiring.link_gbps / 8, design.routing == "spray"
+    local = _meshes(builder, capacity, wiring.cables["local"].start, wiring.planes * shape.groups, size, 1)
     local_mesh, hops = legs.plane * shape.groups + groups, np.zeros(len(is_far))
     ends = (local_mesh[0, is_near], *switches[:, is_near])
     hops[is_near] = 1 + _cross(builder, local, legs.where(is_near), ends, None if is_blind else wanted[is_near])
     if not is_far.any():
         return hops
     far, each = legs.where(is_far), shape.links_per_group_pair
-    between = _meshes(builder, capacity, wiring.cables["global"].start, design.planes, shape.groups, each)
+    between = _meshes(builder, capacity, wiring.cables["global"].start, wiring.planes, shape.groups, each)
     detour = _cross(builder, between, far, (far.plane, *groups[:, is_far]), None if is_blind else wanted[is_far])
     local_hops = 1 - 1 / size  # some ways out of a group start at the sender's own switch
     for side, own in enumerate((local.leaving, local.entering)):

@@ -20,8 +20,15 @@ from forerun.fabric.wiring import Floats, Ints, Wiring
 _BYTES_PER_ENTRY, _BYTES_PER_LEG, _BYTES_PER_FLOW, _BYTES_PER_CABLE = 36, 130, 200, 150
 
 
+def planes_are_alike(design: Design) -> bool:
+    """Then one plane of their joint rate gives the same result for a fraction of the work."""
+    return not (design.spec.faults or keeps_to_one_path(design))
+
+
 def memory_bytes(design: Design, cables: int, flows: int) -> int:
     shape, planes = design.shape, design.planes
+    if planes_are_alike(design):
+        cables, planes = cables // planes, 1
     if isinstance(shape, Clos):
         entries = 2.0 * shape.tiers * planes
     elif isinstance(shape, Dragonfly):
@@ -87,8 +94,7 @@ class Fabric:
         self.record(np.array([until_ns]), np.zeros((1, self.faults.timelines)))
 
     def book(self, routes: Routes, stream_bytes: Floats) -> None:
-        carried = np.bincount(routes.resource, stream_bytes[routes.stream] * routes.share, len(routes.bytes_per_ns))
-        self._link_bytes += routes.link_bytes(carried.astype(float), self.wiring.links)
+        self._link_bytes += routes.link_bytes(stream_bytes, self.wiring.links)
 
     def stream_bytes(self, demand: Demand, messages: Floats | float) -> Floats:
         """With headers. A flow may stand for several messages."""

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from forerun.fabric.design import Design
+from forerun.fabric.flow import sparse
 from forerun.fabric.shapes import Torus
-from forerun.fabric.wiring import Bools, Floats, Ints
+from forerun.fabric.wiring import Bools, Floats, Ints, Wiring
 
 
 class Demand(NamedTuple):
@@ -35,7 +36,7 @@ class Legs(NamedTuple):
 
 
 class Spread(NamedTuple):
-    """The share of a pool's traffic that each of its links carries."""
+    """The share of a pool's traffic that each of its links carries. `pools` is broadcast over the other two."""
 
     pools: Ints
     links: Ints
@@ -54,10 +55,12 @@ class Routes:
     path_links: Floats
     spreads: list[Spread]
 
-    def link_bytes(self, resource_bytes: Floats, links: int) -> Floats:
-        carried = resource_bytes[:links].copy()
+    def link_bytes(self, stream_bytes: Floats, links: int) -> Floats:
+        resource_bytes = np.zeros(len(self.bytes_per_ns))
+        sparse.add_loads(self.stream, self.resource, self.share, stream_bytes, resource_bytes)
+        carried = resource_bytes[:links]
         for pools, members, shares in self.spreads:
-            carried += np.bincount(members, resource_bytes[pools] * shares, links)
+            carried += np.bincount(members.ravel(), (resource_bytes[pools] * shares).ravel(), links)
         return carried
 
 
@@ -87,35 +90,36 @@ class RouteBuilder:
         return first + np.arange(bytes_per_ns.size).reshape(bytes_per_ns.shape)
 
     def spread(self, pools: Ints, links: Ints, shares: Floats) -> None:
-        self._spreads.append(Spread(*(array.ravel() for array in np.broadcast_arrays(pools, links, shares))))
+        self._spreads.append(Spread(pools, links, shares))
 
     def use(self, streams: Ints, resources: Ints, shares: Floats) -> None:
-        used = shares > 0
-        self._entries.append(
-            (streams[used].astype(np.int32), resources[used].astype(np.int32), shares[used].astype(np.float32))
-        )
+        if not (used := shares > 0).all():
+            streams, resources, shares = streams[used], resources[used], shares[used]
+        self._entries.append((streams.astype(np.int32), resources.astype(np.int32), shares.astype(np.float32)))
 
     def build(self, path_links: Floats) -> Routes:
         """A stream that was given no way at all is tied to a resource without capacity."""
-        counts = sum(np.bincount(streams, minlength=self._streams) for streams, _, _ in self._entries)
-        stranded = np.flatnonzero(np.broadcast_to(counts, self._streams) == 0)
+        counts = np.zeros(self._streams, np.int64)
+        for streams, _, _ in self._entries:
+            sparse.count(streams, counts)
+        stranded = np.flatnonzero(counts == 0)
         self.use(stranded, self.pools(np.zeros(1)).repeat(len(stranded)), np.ones(len(stranded)))
-        streams, resources, shares = (np.concatenate(column) for column in zip(*self._entries, strict=True))
-        self._entries.clear()
-        order = np.argsort(streams, kind="stable")
-        first_entry = np.append(0, np.bincount(streams, minlength=self._streams).cumsum())
+        first_entry = np.append(0, np.maximum(counts, 1).cumsum())
+        resources, shares = np.empty(first_entry[-1], np.int32), np.empty(first_entry[-1], np.float32)
+        next_entry = first_entry[:-1].copy()
+        while self._entries:
+            sparse.place(*self._entries.pop(), next_entry, resources, shares)
+        streams = np.arange(self._streams, dtype=np.int32).repeat(np.diff(first_entry))
         capacities = np.concatenate(self._capacities)
-        return Routes(
-            first_entry, streams[order], resources[order], shares[order], capacities, path_links, self._spreads
-        )
+        return Routes(first_entry, streams, resources, shares, capacities, path_links, self._spreads)
 
 
-def leave_nics(design: Design, demand: Demand, capacity: Floats, is_open: Bools) -> tuple[RouteBuilder, Legs]:
+def leave_nics(wiring: Wiring, demand: Demand, capacity: Floats, is_open: Bools) -> tuple[RouteBuilder, Legs]:
     """Splits flows equally over the planes that reach their receiver. `is_open` says so for the switches between."""
-    planes = np.arange(design.planes)
+    design, planes = wiring.design, np.arange(wiring.planes)
     out, back = (
-        2 * (demand.src[:, None] * design.planes + planes),
-        2 * (demand.dst[:, None] * design.planes + planes) + 1,
+        2 * (demand.src[:, None] * wiring.planes + planes),
+        2 * (demand.dst[:, None] * wiring.planes + planes) + 1,
     )
     if keeps_to_one_path(design):
         flow, plane = np.indices(out.shape).reshape(2, -1)
