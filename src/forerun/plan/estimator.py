@@ -121,11 +121,14 @@ class Estimator:
             given = self.workload, self.hardware.is_cpu, layout
             held = split.held[offloaded] = [memory.own_held(*given, *rank, split.units) for rank in split.fullest]
         if (flowing := split.axes.flowing.get(key)) is None:
-            given = self.workload, self.hardware.is_cpu, layout
             blocks = self._activations(layout.tp, layout.ep, layout.recompute)
-            shared = split.units, blocks, micro_batch, self._count(split.axes, layout, micro_batch)
-            flowing = [memory.own_flowing(*given, stage, values, *shared) for stage, values in split.fullest]
-            split.axes.flowing[key] = flowing
+            count, on_cpu = self._count(split.axes, layout, micro_batch), self.hardware.is_cpu
+            flowing = split.axes.flowing[key] = [
+                memory.own_flowing(
+                    self.workload, on_cpu, layout, stage, values, split.units, blocks, micro_batch, count
+                )
+                for stage, values in split.fullest
+            ]
         most = 0.0
         for index, own in enumerate(held):
             items = memory.own_memory(own, flowing[index], self._memory_factor)
