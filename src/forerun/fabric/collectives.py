@@ -200,7 +200,7 @@ class Network:
     def _tree(self, nodes: int, gap: int, share: float) -> Cost:
         """Two binary trees with half the buffer each. A rank sends on up to four edges, and the pipeline must fill."""
         _, worst = self._mean_and_worst("tree", nodes, gap)
-        levels = [self._level(nodes, gap, level) for level in range((nodes - 1).bit_length())]
+        levels = [min(self._level(nodes, gap, level), worst) for level in range((nodes - 1).bit_length())]
         edges = min(4, 2 * (nodes - 1))
         stream_per_byte = share / 2 * edges * worst.seconds_per_byte
         seconds, fill = 2 * sum(hop.seconds for hop in levels), 2 * len(levels) - 1
