@@ -48,6 +48,12 @@ def _train(job: Path, out: Path, overrides: list[str], link_bytes_per_s: float |
     workflow.train(job, out, overrides)
 
 
+def _forking() -> Any:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["forerun.workflow.training", __name__])
+    return context
+
+
 class Bench:
     def __init__(self, folder: Path, text: Path) -> None:
         self._folder, self._job = folder, folder / "job.toml"
@@ -59,8 +65,7 @@ class Bench:
 
     def run(self, workers: int, *overrides: str, link_bytes_per_s: float | None = None) -> list[dict[str, Any]]:
         """The summary of each worker. No workers is a plain run."""
-        folder, context = Path(tempfile.mkdtemp(dir=self._folder)), multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["forerun.workflow.training"])
+        folder, context = Path(tempfile.mkdtemp(dir=self._folder)), _forking()
         keys = [f"data.sources={self._folder / 'data'}", *overrides]
         keys += [f"diloco.store={folder / 'store'}", f"diloco.workers={workers}"] if workers else []
         runs = [folder / f"worker-{number}" for number in range(max(workers, 1))]
@@ -132,7 +137,7 @@ def endurance() -> list[Result]:
     for seed in range(_SCHEDULES):
         with tempfile.TemporaryDirectory() as folder:
             try:
-                happened += run_schedule(seed, Path(folder)) + Counter(sound=1)
+                happened += run_schedule(seed, Path(folder), _forking()) + Counter(sound=1)
             except AssertionError as error:
                 print(f"Schedule {seed}: {error}")
     detail = ", ".join(f"{name} {count:,}" for name, count in happened.items())

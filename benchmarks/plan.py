@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import tomli_w
 
-from benchmarks import plan_accuracy, plan_cpu
+from benchmarks import plan_accuracy
 from benchmarks.plan_accuracy import mean
 from benchmarks.plan_fit import PUBLISHED
 from benchmarks.targets import Result, report
@@ -134,7 +134,6 @@ if __name__ == "__main__":
         "accuracy": lambda: accuracy(arguments.plot),
         "published": published,
         "speed": speed,
-        "cpu": plan_cpu.rehearsed,
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(suites)}; default: all")

@@ -1,7 +1,6 @@
 """The real DiLoCo worker around a toy trainer, so that hundreds of kills and freezes take minutes, not hours."""
 
 import json
-import multiprocessing
 import os
 import random
 import signal
@@ -106,13 +105,16 @@ def _logged_toy(charter: Charter, settings: Diloco, folder: Path, rows_a_step: i
         write_log(toy.train(), weights=toy.weights.tobytes().hex())
 
 
-def run_schedule(seed: int, folder: Path, store: str | None = None) -> Counter[str]:
-    """Raises AssertionError on a divergence, a hang, a lost round or a row trained twice. Returns what happened."""
-    chooser, context = random.Random(seed), multiprocessing.get_context("forkserver")
+def run_schedule(seed: int, folder: Path, context: Any) -> Counter[str]:
+    """Raises AssertionError on a divergence, a hang, a lost round or a row trained twice. Returns what happened.
+
+    `context` must start processes at once, or they are killed before they have joined.
+    """
+    chooser = random.Random(seed)
     fragments, compression = chooser.choice([1, 1, 2, 3]), chooser.choice(["none", "int8", "int4"])
     train = chooser.choice([{"steps": 150}, {"tokens": 6000}])
     keys = {"fragments": fragments, "compression": compression, "inner_steps": 6, "deadline": "0.25 s"}
-    charter, settings = found_store(store or str(folder / "store"), folder, train, snapshot_every=2, **keys)
+    charter, settings = found_store(str(folder / "store"), folder, train, snapshot_every=2, **keys)
     running: dict[str, Any] = {}
     frozen: set[str] = set()
     done: Counter[str] = Counter()

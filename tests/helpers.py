@@ -100,7 +100,9 @@ def take_step(learner, job, step):
 def forking():
     """Makes fresh processes in a moment, with the slow imports done."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["forerun.workflow.training", "forerun.train.pipeline", "torch._dynamo", "pytest"])
+    context.set_forkserver_preload(
+        ["forerun.workflow.training", "forerun.train.pipeline", "torch._dynamo", "pytest", "benchmarks.toy_workers"]
+    )
     return context
 
 

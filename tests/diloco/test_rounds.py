@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
+from helpers import forking
 
 from benchmarks.toy_workers import RATE, Toy, found_store, run_schedule, target_of
 from forerun.diloco import snapshots
@@ -300,6 +301,6 @@ def test_claims_never_overlap_and_one_made_again_after_cleaning_is_void(toys, tm
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_schedule_of_kills_freezes_and_joins(tmp_path, seed):
-    happened = run_schedule(seed, tmp_path)
+    happened = run_schedule(seed, tmp_path, forking())
     assert min(happened["kill"], happened["freeze"], happened["join"] - 2) >= 1
     assert happened["turns"] >= 10

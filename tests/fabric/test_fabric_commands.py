@@ -111,7 +111,7 @@ def test_progress_is_shown_and_a_seed_repeats(monkeypatch):
     ],
 )
 def test_wrong_input_gets_a_message(settings, message, monkeypatch):
-    monkeypatch.setattr("forerun.fabric.study.free_memory_bytes", lambda: 16 * 10**9)
+    monkeypatch.setattr("forerun.fabric.study.free_host_bytes", lambda: 16 * 10**9)
     result = forerun("fabric", "simulate", *(f"--set={setting}" for setting in settings))
     assert (result.exit_code, result.stdout) == (2, "")
     assert message in result.stderr

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from plan_helpers import GH200, LLAMA, job_of, plan_of
 
+from forerun.job import host_memory
 from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.load import overlay
 from forerun.plan import hardware
@@ -47,7 +48,7 @@ def test_offload_of_a_7b_model_names_the_host_memory_that_it_needs():
 
 def test_a_cpu_plan_honours_the_containers_limit(tmp_path, monkeypatch):
     (limit := tmp_path / "memory.max").write_text(f"{GIB}\n")
-    monkeypatch.setattr(hardware, "_CGROUP_LIMIT_FILES", (str(limit),))
+    monkeypatch.setattr(host_memory, "_CGROUP_LIMIT_FILES", (str(limit),))
     plan = plan_of({"model": {"like": "smollm2-135m"}, "train": {"steps": 5}})
     assert (plan.host_limit_gib, plan.fits, plan.basis) == (1, False, "extrapolated")
 

@@ -12,8 +12,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from forerun import workflow
 from forerun.counts import state_bytes
 from forerun.counts.memory import UPDATE_CHUNK_VALUES, resident_bytes
+from forerun.job import host_memory
 from forerun.parallel.host_link import HostLink
-from forerun.train import device
 from forerun.train.residence import OnHost, Streamed
 
 MODEL = VARIANTS["dots1"]
@@ -132,11 +132,11 @@ def test_a_run_resumes_with_and_without_offload_and_reports_it(job, tmp_path):
 
 def test_host_memory_is_checked_against_the_containers_limit_before_anything_is_built(job, tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text(f"{94 * 2**30}\n")
-    monkeypatch.setattr(device, "_CGROUP_LIMIT_FILES", [tmp_path / "memory.max"])
-    monkeypatch.setattr(device.psutil, "virtual_memory", lambda: type("Host", (), {"available": 2**41}))
+    monkeypatch.setattr(host_memory, "_CGROUP_LIMIT_FILES", [tmp_path / "memory.max"])
+    monkeypatch.setattr("psutil.virtual_memory", lambda: type("Host", (), {"available": 2**41, "total": 2**41}))
     h100 = replace(LAPTOP, kind="cuda", name="NVIDIA H100 80GB HBM3", free_memory_bytes=79 * 2**30, fast_bf16=True)
     monkeypatch.setattr(
-        "forerun.workflow.training.find_machine", lambda _: replace(h100, free_host_bytes=device.free_host_bytes())
+        "forerun.workflow.training.find_machine", lambda _: replace(h100, free_host_bytes=host_memory.free_host_bytes())
     )
     job.write_text('[data]\nsources = ["text.jsonl"]\n[model]\nlike = "llama-3.1-8b"\n[train]\nsteps = 1\n')
     with pytest.raises(workflow.InputError, match=r"(?s)host memory.* 9[0-3]\.\d"):

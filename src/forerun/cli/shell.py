@@ -43,7 +43,7 @@ def working() -> Iterator[workflow.Listener]:
         typer.echo(str(error), err=True)
         raise typer.Exit(128 + error.number) from error
     except KeyboardInterrupt as error:
-        typer.echo("Interrupted. The same command goes on from what was saved.", err=True)
+        typer.echo("Interrupted. Where work was saved, the same command goes on from there.", err=True)
         raise typer.Exit(128 + signal.SIGINT) from error
 
 

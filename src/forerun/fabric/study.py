@@ -1,11 +1,7 @@
 """Choose an engine for a design and its traffic, refuse what the machine cannot hold, and run it."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-
-import psutil
 
 from forerun.fabric.collectives import ALGORITHMS
 from forerun.fabric.design import Design
@@ -23,6 +19,7 @@ from forerun.fabric.traffic import pairwise_messages, pattern_of
 from forerun.fabric.wiring import Wiring
 from forerun.job.errors import InputError
 from forerun.job.fabric_spec import Engine, TrafficSpec
+from forerun.job.host_memory import free_host_bytes
 
 DEFAULT_MOST_PACKETS, DEFAULT_MOST_MESSAGES = 20_000_000, 1_000_000  # above these the default is the flow engine
 MAX_PACKETS, MAX_PACKETS_A_FLOW = 10**10, 2**31 - 1
@@ -52,7 +49,7 @@ def prepare_study(design: Design, traffic: TrafficSpec) -> Study:
         flows = len(work) if isinstance(work, Messages) else flow_collective.simulated_flows(design, work)
         needed_bytes = _PROGRAM_BYTES + flow_engine.memory_bytes(design, count_cables(design), flows)
         fix = "Simulate fewer hosts or flows, or a smaller group (traffic.ranks)."
-    if needed_bytes > (free_bytes := free_memory_bytes()):
+    if needed_bytes > (free_bytes := free_host_bytes()):
         raise InputError(
             f"This simulation needs about {needed_bytes / 1e9:,.1f} GB of memory in the {engine} engine, and "
             f"{free_bytes / 1e9:,.1f} GB are free. {fix}"
@@ -64,13 +61,6 @@ def prepare_study(design: Design, traffic: TrafficSpec) -> Study:
             'Set traffic.engine = "flow" or lower traffic.message_bytes.'
         )
     return Study(design, traffic, work, engine, needed_bytes)
-
-
-def free_memory_bytes() -> int:
-    free_bytes = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):  # a container's limit, where there is one
-        free_bytes = min(free_bytes, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return free_bytes
 
 
 def _size_in_packets(design: Design, work: Messages | Schedule) -> tuple[int, int, int]:

@@ -133,7 +133,8 @@ def _anchor_paths(table: Table, base: Path) -> Table:
 def _known_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
     for name, field in section.model_fields.items():
         yield prefix + name
-        for kind in (field.annotation, *get_args(field.annotation)):
+        inner = get_args(field.annotation)
+        for kind in (field.annotation, *inner, *(nested for one in inner for nested in get_args(one))):
             if isinstance(kind, type) and issubclass(kind, BaseModel):
                 yield from _known_keys(kind, f"{prefix}{name}.")
 
@@ -141,10 +142,11 @@ def _known_keys(section: type[BaseModel], prefix: str = "") -> Iterator[str]:
 def _explain(problem: Any) -> str:
     key = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "extra_forbidden":
+        named = ".".join(part for part in problem["loc"] if isinstance(part, str))
         known = list(_known_keys(Job))
         misplaced = [other for other in known if other.rpartition(".")[2] == str(problem["loc"][-1]).lower()]
-        alike = [other for other in known if other.count(".") == key.count(".")]
-        near = misplaced or difflib.get_close_matches(key.lower(), alike, n=1, cutoff=0.8)
+        alike = [other for other in known if other.count(".") == named.count(".")]
+        near = misplaced or difflib.get_close_matches(named.lower(), alike, n=1, cutoff=0.8)
         return f"{key} is not a key. " + (f"Did you mean {near[0]}?" if near else "docs/job.md lists the keys.")
     message = problem["msg"].removeprefix("Value error, ")
     if isinstance(problem["input"], dict | list):

@@ -10,6 +10,7 @@ import numpy as np
 from forerun.fabric.nccl import LARGE_BYTES, fit_nccl_test, read_nccl_tests
 from forerun.job.diloco_spec import Diloco
 from forerun.job.errors import InputError
+from forerun.job.host_memory import host_limit_bytes
 from forerun.job.hub import read_json_object
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob, ResolvedTrain
@@ -18,7 +19,7 @@ from forerun.plan.basis import work_fingerprint
 from forerun.plan.calibration import FILE_NAME, Calibration, MeasuredCollective, RunCalibration, TableCalibration
 from forerun.plan.choose import NO_CALIBRATION, estimator_of
 from forerun.plan.constants import fitted
-from forerun.plan.hardware import GIB, Hardware, cpu_hardware, device_hardware, host_limit_bytes
+from forerun.plan.hardware import GIB, Hardware, cpu_hardware, device_hardware
 from forerun.plan.inference import calibrate_constants, stacked
 from forerun.plan.phases import BYTES_PER_TOKEN, STEP_PHASES
 from forerun.plan.predict import predict

@@ -12,6 +12,7 @@ from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.errors import InputError
 from forerun.job.fabric_spec import FabricSpec
 from forerun.job.hardware import Accelerator, accelerator_of_device, catalogue, find_accelerator
+from forerun.job.host_memory import host_limit_bytes
 
 GIB = 2**30
 # The best matmul over the peak, where none was measured: that of the family's measured part. TPUs' is from
@@ -27,7 +28,6 @@ _NCCL_STEP_NS = 5e3  # assumed, for each step of a collective inside a node
 _GPU_FLOPS_PER_BYTE, _CPU_FLOPS_PER_BYTE = 180, 5
 _CPU_FLOPS_PER_THREAD = {"avx512f": 125e9, "avx2": 60e9, "": 45e9}
 _CPU_WATTS_PER_THREAD, _LOOPBACK_GB_S = 12, 1.0
-_CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
@@ -142,6 +142,8 @@ def hardware_of(cluster: ClusterSpec, fabric: FabricSpec | None = None) -> Hardw
 
 
 def listed_hardware(accelerator: Accelerator, cluster: ClusterSpec, fabric: FabricSpec | None = None) -> Hardware:
+    if fabric and not (fabric.nic_gbps or (fabric.planes and fabric.link_gbps)):
+        fabric = fabric.model_copy(update={"nic_gbps": cluster.internode_gbps_per_gpu})
     # An "80 GB" device offers about 79.2 GiB.
     return Hardware(
         accelerator,
@@ -201,11 +203,3 @@ def _flops_per_thread() -> float:
     info = Path("/proc/cpuinfo")
     flags = info.read_text() if info.is_file() else ""
     return next(rate for flag, rate in _CPU_FLOPS_PER_THREAD.items() if flag in flags)
-
-
-def host_limit_bytes() -> int:
-    """A container sees the whole host's memory, but is killed at its own limit."""
-    import psutil
-
-    limits = (Path(name).read_text().strip() for name in _CGROUP_LIMIT_FILES if Path(name).is_file())
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit != "max")])

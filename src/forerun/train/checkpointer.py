@@ -10,11 +10,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
+from forerun.job.host_memory import free_host_bytes
 from forerun.model.stored import Part, write_parts
 from forerun.parallel.mesh import Mesh
 from forerun.runs.checkpoints import Course, StoredFile, commit_checkpoint, partial_folder
 from forerun.runs.folder import RunFolder
-from forerun.train.device import free_host_bytes
 
 
 class Checkpointer:

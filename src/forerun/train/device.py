@@ -6,13 +6,12 @@ import resource
 import sys
 import time
 from functools import cache
-from pathlib import Path
 
-import psutil
 import torch
 
 from forerun.counts.fp8 import fp8_share, mixed_peak
 from forerun.job.hardware import accelerator_of_device
+from forerun.job.host_memory import free_host_bytes
 from forerun.job.layout import Devices
 from forerun.job.machine import CPU_PROCESSES, Machine, Peak
 from forerun.job.resolved import ResolvedJob
@@ -20,7 +19,6 @@ from forerun.model.kernels.matmul import times_transposed
 from forerun.parallel.laid_out import DTYPES
 
 _FP8_CAPABILITY = (8, 9)  # Ada, Hopper and later
-_CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _PEAK_SECONDS = 0.5
 
 
@@ -37,13 +35,6 @@ def find_machine(launched: Devices | None = None) -> Machine:
     )
     free_bytes = free_host_bytes()
     return Machine("cpu", name, threads, free_bytes, False, launched or CPU_PROCESSES, False, free_bytes)
-
-
-def free_host_bytes() -> int:
-    """A container sees the whole host's memory, but is killed at its own limit."""
-    limits = (Path(name).read_text().strip() for name in _CGROUP_LIMIT_FILES if Path(name).is_file())
-    used_bytes = psutil.Process().memory_info().rss
-    return min([psutil.virtual_memory().available, *(int(limit) - used_bytes for limit in limits if limit != "max")])
 
 
 def peak_memory_bytes(device: torch.device) -> int:
