@@ -15,7 +15,7 @@ from forerun import workflow
 from forerun.job.data_spec import DataSpec
 from forerun.release import drift, probe_replay
 from forerun.release.drift_inputs import Input, read_inputs
-from forerun.release.drift_scores import Scored, draw, score_inputs
+from forerun.release.drift_scores import Drawn, Scored, draw, score_inputs
 from forerun.release.loading import open_model
 from forerun.release.probe_replay import Exchange, Replay
 from forerun.workflow import service
@@ -36,7 +36,7 @@ def model(trained):
 
 
 def scored(model, texts):
-    return score_inputs(model, [Input(text, "") for text in texts], 10**5, Heard())
+    return score_inputs(model, [Drawn(text, "", len(text)) for text in texts], 10**5, Heard())
 
 
 def alarms(measures):
@@ -144,7 +144,9 @@ def test_logs_as_gateways_write_them():
     assert found[2].place == "requests.log.gz, line 5"
 
 
-@pytest.mark.parametrize("line", ['{"messages": [{"role": "us', '{"status": 200}', '{"messages": ["hello"]}', "[1]"])
+@pytest.mark.parametrize(
+    "line", ['{"messages": [{"role": "us', '{"status": 200}', '{"messages": [{"role": "usr"}]}', "[1]"]
+)
 def test_a_broken_line_is_named_or_skipped(line):
     Path("log.jsonl").write_text(json.dumps(request("one")) + "\n" + line)
     with pytest.raises(workflow.InputError, match=r"log\.jsonl, line 2.*skip_broken"):

@@ -67,10 +67,9 @@ def test_an_export_that_loses_too_much_leaves_nothing(trained, tmp_path):
     model = open_model(str(trained / "good"), Heard(), CPU)
     with torch.no_grad():  # the same function, but one channel now takes up all of each row's range
         for block in model.decoder.layers.values():
-            for norm, matrix in ((block.post_attention_layernorm, "up_proj"), (None, "gate_proj")):
-                getattr(block.mlp, matrix).weight[:, 0] *= 1e4
-                if norm:
-                    norm.weight[0] /= 1e4
+            block.input_layernorm.weight[0] /= 1e4
+            for matrix in (block.self_attn.q_proj, block.self_attn.k_proj, block.self_attn.v_proj):
+                matrix.weight[:, 0] *= 1e4
     model.export(Path("spiky"))
     result = forerun("export", "spiky", "--out", "int8", "--quantize", "int8", "--text", trained / "test.jsonl")
     assert (result.exit_code, "nothing was written" in result.stderr) == (1, True)

@@ -51,6 +51,12 @@ def test_a_better_model_is_promoted_with_its_job_data_and_scores(promote, traine
     assert weights.read_bytes() == (trained / "good/model/model.safetensors").read_bytes()
 
 
+def test_the_production_version_can_be_exported(promote, trained):
+    promote("good")
+    assert workflow.export("forerun@production", "out")["checked_on"] == "the validation text"
+    assert Path("out/model.safetensors").read_bytes() == (trained / "good/model/model.safetensors").read_bytes()
+
+
 def test_a_worse_model_is_registered_but_exits_1(promote, mlflow):
     promote("good")
     status, result = promote("weak")
@@ -170,7 +176,8 @@ def test_a_server_that_is_down_shows_no_password_and_telemetry_is_off():
     script = (
         "import os; from forerun.cli import main\n"
         "try: main()\n"
-        "finally: from mlflow.telemetry import get_telemetry_client as client; print(os.environ['MLFLOW_DISABLE_TELEMETRY'], client())"
+        "finally: from mlflow.telemetry import get_telemetry_client as client; "
+        "print(os.environ['MLFLOW_DISABLE_TELEMETRY'], client())"
     )
     uri = f"http://me:hunter2@127.0.0.1:{Address.free().port}"
     variables = {"MLFLOW_TRACKING_URI": uri, "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "DO_NOT_TRACK": "1"}

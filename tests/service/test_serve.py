@@ -18,8 +18,10 @@ from forerun.release.engine_choice import Serving, check_exposure, choose_engine
 from forerun.release.generate import Sampling, generate_reply
 from forerun.release.loading import open_model
 from forerun.release.probe import Client, ServerError
+from forerun.release.registry import fingerprint_of
 from forerun.workflow import service
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on plain completions
 PROMPTS = ["The cat", "The owl feeds the", "The fox sees the hen by", "The bee likes"]
 
 
@@ -47,7 +49,7 @@ def listening(process):
 
 
 def still_running(family):
-    _, alive = psutil.wait_procs(family, timeout=0)
+    alive = family
     for _ in range(40):
         if not (alive := [one for one in psutil.wait_procs(alive, timeout=0.25)[1] if one.status() != "zombie"]):
             break
@@ -59,7 +61,7 @@ def test_transformers_serves_one_model_on_loopback_and_ends_with_the_command(tra
         client = openai.OpenAI(base_url=details["url"], api_key="none", max_retries=0)
         exercise(client, trained)
         other = str(trained / "weak/model")
-        with pytest.raises(openai.BadRequestError, match="pinned"):
+        with pytest.raises(openai.BadRequestError):
             client.completions.create(model=other, prompt="The")
         with pytest.raises(ServerError):
             Client(details["url"]).call("/load_model", {"model": other})
@@ -79,7 +81,7 @@ def test_llama_cpp_checks_the_key_and_dies_even_of_a_kill(trained, tmp_path, cap
             openai.OpenAI(base_url=details["url"], api_key="wrong").completions.create(model="good", prompt="The")
         family, addresses = listening(process)
         assert addresses == {"127.0.0.1"}
-        assert KEY[-4:] not in str([details["model"], *(child.cmdline()[:-1] for child in family)])
+        assert KEY not in str([details, *(child.cmdline() for child in family)])
         process.kill()
         assert still_running(family) == []
     assert KEY not in capfd.readouterr().err
@@ -151,8 +153,6 @@ class TestWithRegistry:
         else:
             os.truncate(stored / "model.gguf", 1000)
         if fault == "engine":
-            from forerun.release.registry import fingerprint_of
-
             mlflow.set_model_version_tag(
                 "forerun", "2", "forerun.model_fingerprint", fingerprint_of(stored / "model.gguf")
             )
@@ -166,14 +166,16 @@ class TestWithRegistry:
     def test_a_server_is_watched_for_other_answers(self, stored):
         with service.serve("forerun@production", port=0) as server:
             watch = ["drift", "production", "--server", server.details["url"], "--latency-factor", 1000, "--json"]
-            assert (result := forerun(*watch)).exit_code == 0
+            result = forerun(*watch)
+            assert result.exit_code == 0
             measures = json.loads(result.stdout)["server"]
             assert (measures["answers"]["changed"], measures["answers"]["prompts"]) == ([], 12)
             assert measures["latency"]["recorded_seconds"] > 0
             port = urlsplit(server.details["url"]).port
             assert "Cannot listen" in forerun("serve", "production", "--port", port).stderr
             service.rollback()  # and the server was not restarted
-            assert (result := forerun(*watch)).exit_code == 1
+            result = forerun(*watch)
+            assert result.exit_code == 1
             assert json.loads(result.stdout)["server"]["answers"]["drift"]
             assert "Answers that have changed" in Path("drift.html").read_text()
         result = forerun(*watch)

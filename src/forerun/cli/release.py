@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from forerun.cli.shell import AsJson, Model, Overrides, aligned, command_group, print_result, working
+from forerun.cli.shell import AsJson, Overrides, aligned, command_group, print_result, working
 from forerun.release.registry import DEFAULT_NAME
 from forerun.report import units
 from forerun.workflow import service
@@ -47,7 +47,7 @@ def _exit_on_signals() -> None:
 
 @app.command()
 def export(
-    model: Model,
+    model: ModelOrAlias,
     out: Annotated[Path, typer.Option(help="A new folder, or a .gguf file.")],
     format: Annotated[str | None, typer.Option(metavar="hf|gguf", help="Default: by the suffix of --out.")] = None,
     quantize: Annotated[str | None, typer.Option(metavar="int8", help="Default: FP32.")] = None,
@@ -55,6 +55,7 @@ def export(
     more_text: MoreText = None,
     context: Annotated[int | None, typer.Option(help="A shorter context than the model's.")] = None,
     tolerance: Annotated[float, typer.Option(help="The share by which the loss may rise.")] = 0.02,
+    registry: Registry = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
@@ -68,6 +69,7 @@ def export(
             quantize=quantize,
             text=_files(text, more_text),
             context=context,
+            registry=registry,
             tolerance=tolerance,
             overrides=overrides or (),
             listener=listener,

@@ -1,5 +1,6 @@
 """Measure a model before and after its export, on the same short text."""
 
+import statistics
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -60,24 +61,19 @@ def timed_tokens(context: int) -> int:
 
 
 @torch.no_grad()
-def tokens_per_s(next_logits: Callable[[Tensor], Tensor], first_id: int, count: int) -> float:
-    """Of one greedy sequence. The median step, since the first ones allocate."""
-    token_11, seconds = torch.tensor([[first_id]]), []
+def decoder_speed(decoder: Decoder, first_id: int) -> float:
+    """Tokens a second, of one greedy sequence. By the median step, since the first ones allocate."""
+    count, token_11, seconds = timed_tokens(decoder.shape.context), torch.tensor([[first_id]]), []
+    caches = [KVCache(count) for _ in decoder.layers]
     for _ in range(count):
         started = time.perf_counter()
-        token_11 = next_logits(token_11).argmax(-1)
+        token_11 = decoder(token_11, caches=caches).value.argmax(-1)
         seconds.append(time.perf_counter() - started)
-    return 1 / sorted(seconds)[len(seconds) // 2]
-
-
-def decoder_speed(decoder: Decoder, first_id: int) -> float:
-    count = timed_tokens(decoder.shape.context)
-    caches = [KVCache(count) for _ in decoder.layers]
-    return tokens_per_s(lambda token: decoder(token, caches=caches).value, first_id, count)
+    return 1 / statistics.median(seconds)
 
 
 def transformers_speed(model: Any, first_id: int, count: int) -> float:
-    from transformers import DynamicCache
-
-    cache = DynamicCache(config=model.config)
-    return tokens_per_s(lambda token: model(token, past_key_values=cache, use_cache=True).logits, first_id, count)
+    for tokens in (1, count):  # the first call warms up
+        started = time.perf_counter()
+        model.generate(torch.tensor([[first_id]]), min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False)
+    return count / (time.perf_counter() - started)

@@ -7,7 +7,7 @@ whole, because the tokens of one are far from independent.
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,16 +23,19 @@ Json = dict[str, Any]
 
 _DRAWS = 300
 _CONFIDENCE = 0.9975  # one-sided, for each of the two measures
-_SMALLEST_RISE = 0.02  # of the expected value: enough text makes any difference significant
+_SMALLEST_RISE = 0.05  # of the expected value: enough text makes any difference significant
 _FEWEST_DOCUMENTS, _SECTIONS, _FEWEST_CHARACTERS = 8, 16, 256
 _LISTED, _SHOWN_TOKENS = 10, 80
 
 
-def text_drift(
-    model: LanguageModel, reference: Iterable[Input], new: Iterable[Input], tokens: int, listener: Listener
-) -> Json:
-    known, section_characters = score_reference(model, reference, tokens, listener)
-    drawn, count = draw(sections(new, section_characters), tokens)
+class Usual(NamedTuple):
+    documents: list[Scored]
+    long_characters: int  # a new input far longer than this counts as several documents
+
+
+def text_drift(model: LanguageModel, usual: Usual, new: Iterable[Input], tokens: int, listener: Listener) -> Json:
+    known = usual.documents
+    drawn, count = draw(sections(new, usual.long_characters), tokens)
     if not (scored := drawn and score_inputs(model, drawn, tokens, listener)):
         raise InputError("There is no text in the files given to --text, and no user's message.")
     if not all(np.isfinite(one.bits).all() for one in (*known, *scored)):
@@ -54,18 +57,10 @@ def text_drift(
     }
 
 
-def score_reference(
-    model: LanguageModel, reference: Iterable[Input], tokens: int, listener: Listener
-) -> tuple[list[Scored], int]:
-    """Also the length past which a new input is a collection, and no longer one document."""
-    lengths: list[int] = []
-
-    def measured(one: Input) -> Input:
-        lengths[:] = [max([*lengths, len(one.text)])]
-        return one
-
-    drawn, count = draw(map(measured, reference), tokens)
-    characters = sum(len(one.text) for one in drawn)
+def score_usual(model: LanguageModel, reference: Iterable[Input], tokens: int, listener: Listener) -> Usual:
+    drawn, count = draw(reference, tokens)
+    characters = sum(one.characters for one in drawn)
+    long = int(np.percentile([one.characters for one in drawn] or [0], 90))
     if count < _FEWEST_DOCUMENTS:
         if characters < _FEWEST_CHARACTERS:
             raise InputError(f"The validation text has {characters} characters, too few. Give more with --reference.")
@@ -73,27 +68,33 @@ def score_reference(
             f"The validation text is {count} document(s), so the threshold comes from the spread within them, and "
             "ordinary text may pass it. --reference can name more."
         )
-        drawn, _ = draw(sections(drawn, characters // _SECTIONS), tokens)
-    return score_inputs(model, drawn, tokens, listener), lengths[0]
+        kept = [Input(one.text, one.place) for one in drawn]
+        drawn, _ = draw(sections(kept, sum(len(one.text) for one in kept) // _SECTIONS), tokens)
+    return Usual(score_inputs(model, drawn, tokens, listener), max(long, _FEWEST_CHARACTERS))
 
 
 def compare(known: list[Scored], new: list[Scored]) -> dict[str, Json]:
     random, pairs = np.random.default_rng(0), min(len(new), len(known) // 2)
     vocab = 1 + max(int(one.ids.max()) for one in (*known, *new))
     draws = np.empty((_DRAWS, 2, 2))  # by side (validation, new) and measure
+    log_tokens = []
     for row in draws:
         order = [known[number] for number in random.permutation(len(known))]
         sides = order[:pairs], [new[number] for number in random.permutation(len(new))[:pairs]]
         lengths = [min(len(one.ids), len(other.ids)) for one, other in zip(*sides, strict=True)]
+        log_tokens.append(math.log(sum(lengths)))
         others = _shares([one.ids for one in order[pairs:]], vocab)
         for values, side in zip(row, sides, strict=True):
             cut = list(zip(side, lengths, strict=True))
             bits = sum(one.bits[:length].sum() for one, length in cut)
             values[0] = bits / sum(one.text_bytes[:length].sum() for one, length in cut)
             values[1] = jensen_shannon_bits(_shares([one.ids[:length] for one, length in cut], vocab), others)
+    # Both sides of a draw have the same size, so what follows from that size is no part of the spread.
+    by_size = np.vander(np.array(log_tokens) - np.mean(log_tokens), 3)
+    residuals = draws[:, 0] - by_size @ np.linalg.lstsq(by_size, draws[:, 0], rcond=None)[0]
     # From the spread of a draw without replacement to that of the difference between two samples.
     widening = math.sqrt((1 / len(new) + 1 / len(known)) / (1 / pairs - 1 / len(known)))
-    spreads = special.stdtrit(len(known) - 1, _CONFIDENCE) * widening * draws[:, 0].std(0)
+    spreads = special.stdtrit(len(known) - 1, _CONFIDENCE) * widening * residuals.std(0)
     measures = {}
     for name, expected, value, spread in zip(
         ("bits_per_byte", "token_divergence"), *draws.mean(0), spreads, strict=True

@@ -17,6 +17,7 @@ from forerun.job.errors import InputError
 
 # Where gateways and batch files keep the request.
 _WRAPPERS = ("request", "body", "request_body", "payload")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 
 
 class Input(NamedTuple):
@@ -53,9 +54,10 @@ def _messages(record: Any, depth: int = 0) -> list[Any] | None:
 def user_text(messages: list[Any]) -> str:
     """The last thing that the user said. Earlier turns were requests of their own, and system prompts never change."""
     for message in reversed(messages):
-        if not isinstance(role := _field(message, "role"), str):
-            raise ValueError("a message has no role")
-        if same_name(role, "user"):
+        role = str(_field(message, "role")).strip().lower()
+        if role not in _ROLES:
+            raise ValueError(f"a message has the role {role!r:.40}, and not one of {', '.join(_ROLES)}")
+        if role == "user":
             content = _field(message, "content")
             if isinstance(content, dict):
                 raise ValueError("a message's content is not text")

@@ -20,6 +20,12 @@ _EXCERPTS, _EXCERPT_CHARACTERS = 8, 4096
 _FEWEST_TOKENS_AN_INPUT = 16
 
 
+class Drawn(NamedTuple):
+    text: str  # of a long input, excerpts
+    place: str
+    characters: int
+
+
 class Scored(NamedTuple):
     """Windows of one input, end to end. All but the last are full, so that equal places have equal context."""
 
@@ -43,14 +49,14 @@ def sections(inputs: Iterable[Input], characters: int) -> Iterator[Input]:
             yield Input(text[part * len(text) // count : (part + 1) * len(text) // count], f"{place}, part {part + 1}")
 
 
-def draw(inputs: Iterable[Input], tokens: int) -> tuple[list[Input], int]:
+def draw(inputs: Iterable[Input], tokens: int) -> tuple[list[Drawn], int]:
     """As many as could be scored, in random order, and how many there were. Memory does not grow with the stream."""
     chooser, most = random.Random(0), tokens // _FEWEST_TOKENS_AN_INPUT
-    drawn: list[Input] = []
+    drawn: list[Drawn] = []
     count = 0
     for count, (text, place) in enumerate(inputs, 1):
         if (slot := len(drawn) if count <= most else chooser.randrange(count)) < most:
-            drawn[slot : slot + 1] = [Input(_excerpts(text), place)]
+            drawn[slot : slot + 1] = [Drawn(_excerpts(text), place, len(text))]
     chooser.shuffle(drawn)
     return drawn, count
 
@@ -62,12 +68,12 @@ def _excerpts(text: str) -> str:
     return "\n".join(text[start : start + _EXCERPT_CHARACTERS] for start in islice(starts, _EXCERPTS))
 
 
-def score_inputs(model: LanguageModel, inputs: list[Input], tokens: int, listener: Listener) -> list[Scored]:
+def score_inputs(model: LanguageModel, inputs: list[Drawn], tokens: int, listener: Listener) -> list[Scored]:
     """The first inputs, up to about `tokens` in all. A long one gives windows from anywhere in it."""
     chooser, window = random.Random(0), min(_WINDOW_TOKENS, model.decoder.shape.context)
     windows_an_input, left = max(1, tokens // window // len(inputs)), tokens
     chosen: list[tuple[list[NDArray[np.int64]], str]] = []
-    for text, place in inputs:
+    for text, place, _ in inputs:
         ids = model.tokenizer.encode_documents([text])[0]
         full = [ids[start : start + window] for start in range(0, len(ids) - window + 1, window)]
         chooser.shuffle(full)
@@ -95,7 +101,7 @@ def score_inputs(model: LanguageModel, inputs: list[Input], tokens: int, listene
 def _bits(model: LanguageModel, windows: list[NDArray[np.int64]], listener: Listener) -> list[NDArray[np.float64]]:
     """Each window follows an end token, as a document does."""
     decoder, order = model.decoder, sorted(range(len(windows)), key=lambda number: -len(windows[number]))
-    bits, first = {}, 0
+    bits, first = dict[int, NDArray[np.float64]](), 0
     while first < len(order):
         length = len(windows[order[first]])
         batch = order[first : first + max(1, _BATCH_TOKENS // length)]

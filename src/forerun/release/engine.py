@@ -107,6 +107,7 @@ class Engine:
 
     def stop(self) -> None:
         assert self._guard.stdin is not None
+        self._on_line = lambda _: None
         self._guard.stdin.close()
         self._guard.wait()
 

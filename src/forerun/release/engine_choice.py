@@ -86,8 +86,8 @@ def launch_of(model: Path, engine: str, address: Address, serving: Serving, scra
         (scratch / f"{name}.gguf").symlink_to(model.resolve())
         command = [find_program("llama-server"), "--model", f"{name}.gguf", "--alias", name, "--threads", _threads()]
         command += ["--parallel", str(_SLOTS), "--kv-unified", "--ctx-size", str(tokens)]
-        # It would show clients each other's prompts under /slots, and log the end of the key above this level.
-        command += ["--offline", "--no-webui", "--no-slots", "--verbosity", "2", "--log-colors", "off"]
+        # It would show clients each other's prompts under /slots, and log the end of the key among its notes.
+        command += ["--offline", "--no-webui", "--no-slots", "--verbosity", "1", "--log-colors", "off"]
         variables = {"LLAMA_API_KEY": key} if key else {}
     elif engine == "vllm":
         _stage(model, scratch / name)
@@ -114,7 +114,13 @@ def _threads() -> str:
 def _stage(model: Path, folder: Path) -> None:
     """Links to the safetensors alone, so that no pickle or code beside them is in reach, and settings for chat."""
     tokenizer = Tokenizer.open(str(model))
-    tokenizer.with_chat_template(tokenizer.chat_template or DEFAULT_TEMPLATE).save(folder)
+    template = tokenizer.chat_template or DEFAULT_TEMPLATE
+    tokenizer.with_chat_template(template).save(folder)
+    if (
+        str(read_json_object(model / "config.json").get("model_type")).startswith("qwen")
+        and "<|im_start|>" not in template
+    ):
+        _describe_replies(folder / "tokenizer_config.json", list(tokenizer.special_tokens()))
     for path in (*weight_files(model), model / "config.json", model / WEIGHT_INDEX):
         if path.exists():
             (folder / path.name).symlink_to(path.resolve())
@@ -124,3 +130,14 @@ def _stage(model: Path, folder: Path) -> None:
     neutral = (None, False, 0, 1)
     settings |= {key: value for key, value in _SAMPLING.items() if settings.get(key) in neutral}
     (folder / own.name).write_text(json.dumps(settings), encoding="utf-8")
+
+
+def _describe_replies(tokenizer_config: Path, closing_tokens: list[str]) -> None:
+    """transformers looks for Qwen's marks in any model of Qwen's class. Finding none, it repeats the prompt."""
+    fields = {
+        "reasoning_content": {"open": "<think>", "close": "</think>", "content": "text"},
+        "content": {"close": closing_tokens, "content": "text"},
+    }
+    replies = {"defaults": {"role": "assistant"}, "start_anchor_pattern": r"\Z", "fields": fields}
+    config = {"response_template": replies} | read_json_object(tokenizer_config)
+    tokenizer_config.write_text(json.dumps(config), encoding="utf-8")

@@ -9,6 +9,7 @@ from tempfile import mkdtemp
 from typing import Any
 
 import torch
+import xxhash
 
 from forerun.data.scored import Item
 from forerun.job.errors import InputError, RunFailedError
@@ -16,6 +17,8 @@ from forerun.job.files import flush_to_disk
 from forerun.release.check import decoder_speed, loss_of, timed_tokens, transformers_speed
 from forerun.release.engine_choice import LLAMA_ADVICE, find_program
 from forerun.release.evaluate import evaluate_texts
+from forerun.release.gguf_check import check_in_llama_cpp
+from forerun.release.int8 import open_in_transformers, quantize_folder, quietly
 from forerun.release.loading import LanguageModel, open_model
 from forerun.runs.listener import Listener
 
@@ -41,16 +44,30 @@ def limit_context(model: LanguageModel, context: int) -> None:
 
 
 def export_checked(model: LanguageModel, target: Target, sample: list[Item], listener: Listener) -> Figures:
+    """Uses `model` up: its weights make room for those that are loaded back."""
     if not all(tensor.isfinite().all() for tensor in model.decoder.state_dict().values()):
         raise InputError("The model has weights that are not finite. Export an earlier checkpoint.")
     with _placed_last(target.out) as path:
         listener.stage("Writing")
-        write = _gguf if target.gguf else _int8_folder if target.int8 else _plain_folder
-        after = write(model, path, target, sample, listener)
+        _write(model, path, target, listener)
         listener.stage("Measuring the original")
-        weight_bytes = sum(tensor.nbytes for tensor in model.decoder.state_dict().values())
-        # A plain folder has been seen to hold the same bits, so it is measured once.
-        before = (after if write is _plain_folder else _measured(model, sample)) | {"bytes": weight_bytes}
+        before: Figures = {
+            "bytes": sum(tensor.nbytes for tensor in model.decoder.state_dict().values()),
+            "loss": evaluate_texts(model, sample, Listener()).loss,
+            "tokens_per_s": decoder_speed(model.decoder, model.tokenizer.end_id),
+            "engine": "Forerun",
+        }
+        fingerprint = _fingerprint(model)
+        model.decoder.to("meta")
+        listener.stage("Loading the export back")
+        if target.gguf:
+            after = _check_gguf(path, target.int8, sample, listener)
+        elif target.int8:
+            after = _check_int8_folder(path, model, sample)
+        elif _fingerprint(open_model(str(path), listener, _CPU)) == fingerprint:
+            after = dict(before)  # the same bits, so there is nothing new to measure
+        else:
+            raise RunFailedError("The export, loaded back, is not the model, so nothing was written.")
         if not after["loss"] <= before["loss"] + max(target.tolerance * before["loss"], _UNNOTICED_NATS):
             raise RunFailedError(
                 f"The export's loss is {after['loss']:.4f}, against {before['loss']:.4f}, so nothing was written. "
@@ -80,52 +97,45 @@ def _placed_last(out: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _measured(model: LanguageModel, sample: list[Item]) -> Figures:
-    speed = decoder_speed(model.decoder, model.tokenizer.end_id)
-    return {"loss": evaluate_texts(model, sample, Listener()).loss, "tokens_per_s": speed, "engine": "Forerun"}
+def _write(model: LanguageModel, path: Path, target: Target, listener: Listener) -> None:
+    if target.gguf:
+        from forerun.release.gguf_file import write_gguf
 
-
-def _plain_folder(model: LanguageModel, path: Path, _: Target, sample: list[Item], listener: Listener) -> Figures:
+        if wide := write_gguf(path, model.decoder, model.tokenizer, model.stop_ids, target.int8):
+            listener.say(f"{len(wide)} matrices, such as {wide[0]}, stay in 16 bits: their rows are no multiple of 32.")
+        return
     model.export(path)
-    back = open_model(str(path), listener, _CPU)
-    ours, theirs = model.decoder.state_dict(), back.decoder.state_dict()
-    same_weights = ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
-    if not same_weights or back.tokenizer.fingerprint != model.tokenizer.fingerprint:
-        raise RunFailedError("The export, loaded back, is not the model, so nothing was written.")
-    listener.stage("Measuring the export")
-    return _measured(back, sample)
+    if target.int8:
+        with quietly():
+            quantize_folder(path, model.decoder)
 
 
-def _int8_folder(model: LanguageModel, path: Path, _: Target, sample: list[Item], listener: Listener) -> Figures:
-    from forerun.release.int8 import open_in_transformers, quantize_folder, quietly
+def _fingerprint(model: LanguageModel) -> str:
+    digest = xxhash.xxh3_128(model.tokenizer.fingerprint.encode())
+    for tensor in model.decoder.state_dict().values():
+        digest.update(tensor.numpy().data)
+    return digest.hexdigest()
 
-    model.export(path)
-    with quietly():
-        quantize_folder(path, model.decoder)
-        listener.stage("Checking the export in transformers")
-        try:
+
+def _check_int8_folder(path: Path, model: LanguageModel, sample: list[Item]) -> Figures:
+    try:
+        with quietly():
             back = open_in_transformers(path)
             loss = loss_of(lambda tokens: back(tokens, use_cache=False).logits, model, sample)
             speed = transformers_speed(back, model.tokenizer.end_id, timed_tokens(model.decoder.shape.context))
-        except Exception as error:  # whatever these versions of transformers and torchao raise
-            raise RunFailedError(f"transformers cannot run the export, so nothing was written: {error}") from error
+    except Exception as error:  # whatever these versions of transformers and torchao raise
+        raise RunFailedError(f"transformers cannot run the export, so nothing was written: {error}") from error
     return {"loss": loss, "tokens_per_s": speed, "engine": "transformers"}
 
 
-def _gguf(model: LanguageModel, path: Path, target: Target, sample: list[Item], listener: Listener) -> Figures:
-    from forerun.release.gguf_check import check_in_llama_cpp
-    from forerun.release.gguf_file import read_gguf, write_gguf
-
-    if halved := write_gguf(path, model.decoder, model.tokenizer, model.stop_ids, target.int8):
-        listener.say(f"{len(halved)} matrices, such as {halved[0]}, stay in 16 bits: their rows are no multiple of 32.")
-    listener.stage("Loading the export back")
-    back = LanguageModel(*read_gguf(path, _CPU))
+def _check_gguf(path: Path, int8: bool, sample: list[Item], listener: Listener) -> Figures:
+    back = open_model(str(path), listener, _CPU)
     figures = {"loss": evaluate_texts(back, sample, Listener()).loss, "tokens_per_s": None, "engine": None}
     if not find_program("llama-server"):
         listener.say(f"The file was read back, but not run in llama.cpp. {LLAMA_ADVICE}")
         return figures
     listener.stage("Checking the export in llama.cpp")
     try:
-        return figures | {"engine": "llama.cpp"} | check_in_llama_cpp(path, back, sample, target.int8, listener)
+        return figures | {"engine": "llama.cpp"} | check_in_llama_cpp(path, back, sample, int8, listener)
     except RunFailedError as error:
         raise RunFailedError(f"The export fails its check, so nothing was written. {error}") from error

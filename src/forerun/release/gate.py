@@ -38,7 +38,7 @@ class Evaluation:
         return digest.hexdigest()
 
     def score(self, model: LanguageModel, listener: Listener) -> Scores:
-        scores = {}
+        scores: Scores = {}
         if self.text.sources:
             score = evaluate_texts(model, self.items(), listener)
             scores |= {"bits_per_byte": score.bits_per_byte, "loss": score.loss}

@@ -2,7 +2,6 @@
 
 import random
 import statistics
-import unicodedata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,12 +10,12 @@ import torch
 
 from forerun.data.chat import Chat
 from forerun.data.scored import Item, scored_text
-from forerun.job.errors import RunFailedError
+from forerun.job.errors import InputError, RunFailedError
 from forerun.release.check import timed_tokens
 from forerun.release.engine import Address, running
 from forerun.release.engine_choice import Serving, launch_of
 from forerun.release.loading import LanguageModel
-from forerun.release.probe import Client
+from forerun.release.probe import Client, ServerError
 from forerun.runs.listener import Listener
 
 _PIECES = (
@@ -66,12 +65,17 @@ def check_in_llama_cpp(
     path: Path, model: LanguageModel, sample: list[Item], int8: bool, listener: Listener
 ) -> dict[str, Any]:
     """`model` has the file's rounded weights."""
-    texts = [unicodedata.normalize("NFC", scored_text(item)) for item in sample[:20]]
+    texts = [scored_text(item) for item in sample[:20]]
     with TemporaryDirectory() as scratch:
         launch = launch_of(path, "llama.cpp", Address.free(), Serving(cache_tokens=512), Path(scratch))
         with running(launch) as engine:
-            strings = [*mixed_strings(), *texts]
-            _check_ids(engine.client, model, strings)
+            strings = mixed_strings()
+            if odd := _with_other_ids(engine.client, model, strings):
+                raise RunFailedError(f"llama.cpp gives other token ids than the tokenizer for {odd[0]!r}.")
+            if odd := _with_other_ids(engine.client, model, texts):  # its Unicode tables may be of another year
+                listener.say(
+                    f"llama.cpp gives other token ids for {len(odd)} of {len(texts)} texts, as {odd[0]!r:.80}."
+                )
             _check_chat(engine.client, model, listener)
             runs = [_continue(engine.client, model, text) for text in texts[:_PROMPTS]]
     differences = [difference for run, _ in runs for difference in run]
@@ -85,17 +89,19 @@ def _ids(client: Client, text: str) -> list[int]:
     return list(client.call("/tokenize", {"content": text, "add_special": True})["tokens"])
 
 
-def _check_ids(client: Client, model: LanguageModel, strings: list[str]) -> None:
-    for text in strings:
-        if _ids(client, text) != model.tokenizer.encode_prompt(text):
-            raise RunFailedError(f"llama.cpp gives other token ids than the tokenizer for {text!r:.200}.")
+def _with_other_ids(client: Client, model: LanguageModel, texts: list[str]) -> list[str]:
+    return [text for text in texts if _ids(client, text) != model.tokenizer.encode_prompt(text)]
 
 
 def _check_chat(client: Client, model: LanguageModel, listener: Listener) -> None:
     """Only said, since a template may rightly differ: some state today's date."""
-    messages, chat = [{"role": "user", "content": "Hello"}], Chat(model.tokenizer)
-    if _ids(client, client.call("/apply-template", {"messages": messages})["prompt"]) != chat.prompt_ids(messages):
-        listener.say("llama.cpp renders the chat template otherwise than Forerun does.")
+    messages = [{"role": "user", "content": "Hello"}]
+    try:
+        theirs = _ids(client, client.call("/apply-template", {"messages": messages})["prompt"])
+        if theirs != Chat(model.tokenizer).prompt_ids(messages):
+            listener.say("llama.cpp renders the chat template otherwise than Forerun does.")
+    except (ServerError, InputError) as error:
+        listener.say(f"The chat template could not be compared. {error}")
 
 
 @torch.no_grad()

@@ -34,7 +34,7 @@ def write_gguf(path: Path, decoder: Decoder, tokenizer: Tokenizer, stop_ids: tup
     writer = gguf.GGUFWriter(path, architecture_of(shape))
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
     for key, value in settings_of(shape).items():
-        adders[type(value)](f"{writer.arch}.{key}", value)  # type: ignore[operator]
+        adders[type(value)](f"{writer.arch}.{key}", value)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if int8 else gguf.LlamaFileType.ALL_F32)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     with TemporaryDirectory() as folder:

@@ -98,7 +98,8 @@ def reordered(name: str, tensor: Tensor, shape: Shape, back: bool = False) -> Te
     if architecture_of(shape) != "llama" or not (".q_proj." in name or ".k_proj." in name):
         return tensor
     half = shape.head_dim // 2
-    return tensor.unflatten(0, (-1, half, 2) if back else (-1, 2, half)).transpose(1, 2).flatten(0, 2)
+    by_head = tensor.reshape(-1, *((half, 2) if back else (2, half)), *tensor.shape[1:])
+    return by_head.transpose(1, 2).flatten(0, 2)
 
 
 def their_tensors(shape: Shape, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

@@ -84,7 +84,8 @@ def quantize_folder(folder: Path, decoder: Decoder) -> None:
 def open_in_transformers(folder: Path) -> Any:
     from transformers import AutoModelForCausalLM
 
-    model, loading = AutoModelForCausalLM.from_pretrained(folder, use_safetensors=True, output_loading_info=True)
+    loaded: Any = AutoModelForCausalLM.from_pretrained(folder, use_safetensors=True, output_loading_info=True)
+    model, loading = loaded
     if problems := {kind: sorted(names)[:3] for kind, names in loading.items() if names}:
         raise ValueError(problems)
     return model

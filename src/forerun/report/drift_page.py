@@ -32,7 +32,8 @@ def measure_rows(result: Json) -> list[list[str]]:
 def _inputs_plot(points: Json) -> str:
     axes = new_plot("Tokens scored", "Bits per byte")
     for side, (label, colour) in _SIDES.items():
-        axes.scatter(*zip(*points[side], strict=True), s=14, alpha=0.55, color=colour, label=label, linewidths=0)
+        lengths, scores = zip(*points[side], strict=True)
+        axes.scatter(lengths, scores, s=14, alpha=0.55, color=colour, label=label, linewidths=0)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(ScalarFormatter())
     axes.legend(frameon=False)

@@ -1,56 +1,39 @@
 """`drift`: new text against the validation text, and a server against its answers at promotion."""
 
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from forerun.job.data_spec import DataSpec
 from forerun.job.errors import InputError
 from forerun.release.probe import KEY_VARIABLE, Client, ServerError
 from forerun.release.probe_replay import REPLAY_FILE, Replay, answered_by, compare
-from forerun.release.registry import Registry, Version
 from forerun.runs.listener import Listener
-from forerun.workflow.registry import run_of, validation_file
+from forerun.workflow.registry import NamedModel, run_of, validation_file
 
 Json = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Watched:
-    model: str
-    registered: tuple[Registry, Version] | None
-
-    def files(self) -> str:
-        return str(self.registered[0].model(self.registered[1])) if self.registered else self.model
-
-    def validation(self) -> Path:
-        if self.registered:
-            file = self.registered[0].file(self.registered[1], "validation.jsonl")
-        else:
-            file = (run := run_of(self.model)) and validation_file(run)
-        if file is None or not file.exists():
-            raise InputError(
-                f"{self.model} has no validation text. Name its run folder, or usual text, with --reference."
-            )
-        return file
-
-
-def drift_of_text(watched: Watched, new: DataSpec, reference: DataSpec | None, tokens: int, listener: Listener) -> Json:
+def drift_of_text(
+    watched: NamedModel, new: DataSpec, reference: DataSpec | None, tokens: int, listener: Listener
+) -> Json:
     from forerun.data.sources import list_sources
     from forerun.release.drift_inputs import read_inputs
 
     if reference and len(reference.sources) == 1 and (run := run_of(reference.sources[0])):
         reference = DataSpec(sources=[str(validation_file(run))])
-    reference = reference or DataSpec(sources=[str(watched.validation())])
+    if reference is None:
+        if (file := watched.validation()) is None:
+            raise InputError(f"{watched.name} has no validation text. Name its run, or usual text, with --reference.")
+        reference = DataSpec(sources=[str(file)])
     list_sources(new)  # a mistyped name is told before the model is loaded
-    from forerun.release.drift import text_drift
+    from forerun.release.drift import score_usual, text_drift
     from forerun.release.loading import open_model
 
     model = open_model(watched.files(), listener)
-    return text_drift(model, read_inputs(reference), read_inputs(new), tokens, listener)
+    usual = score_usual(model, read_inputs(reference), tokens, listener)
+    return text_drift(model, usual, read_inputs(new), tokens, listener)
 
 
-def drift_of_server(watched: Watched, client: Client, latency_factor: float, listener: Listener) -> Json:
+def drift_of_server(watched: NamedModel, client: Client, latency_factor: float, listener: Listener) -> Json:
     assert watched.registered
     registry, version = watched.registered
     recorded = Replay.read(registry.file(version, REPLAY_FILE))

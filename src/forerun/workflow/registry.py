@@ -9,8 +9,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+import tomli_w
+
 from forerun.job.errors import InputError, RunFailedError
-from forerun.release.registry import PRODUCTION, Registry, Version, fingerprint_of
+from forerun.release.registry import PRODUCTION, Reference, Registry, Version, fingerprint_of
 from forerun.release.registry_store import Store
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
@@ -45,6 +47,31 @@ def validation_file(run: RunFolder) -> Path:
 
 
 @dataclass(frozen=True)
+class NamedModel:
+    name: str
+    registered: tuple[Registry, Version] | None = None
+
+    def files(self) -> str:
+        return str(self.registered[0].model(self.registered[1])) if self.registered else self.name
+
+    def validation(self) -> Path | None:
+        if self.registered:
+            return self.registered[0].file(self.registered[1], "validation.jsonl")
+        file = (run := run_of(self.name)) and validation_file(run)
+        return file if file and file.exists() else None
+
+
+@contextmanager
+def named_model(name: str, uri: str | None) -> Iterator[NamedModel]:
+    """MODEL, which may be in the registry."""
+    if (reference := Reference.parse(name)) is None:
+        yield NamedModel(name)
+        return
+    with opened_registry(uri, reference.name) as registry:
+        yield NamedModel(name, (registry, registry.get(reference.which)))
+
+
+@dataclass(frozen=True)
 class Promotion:
     registry: Registry
     evaluation: "Evaluation"
@@ -61,7 +88,7 @@ class Promotion:
         registry, listener = self.registry, self.listener
         tags = {"evaluation_fingerprint": self.evaluation.fingerprint(), "model_fingerprint": fingerprint_of(files)}
         current = registry.find(PRODUCTION)
-        current_scores = current and self._score_current(current)
+        current_scores = self._score_current(current) if current else None
         if current and current.fingerprint == tags["model_fingerprint"]:
             listener.say(f"These weights are in production already, as version {current.number}.")
             return self._result(current, current, current_scores, current_scores, [])
@@ -78,7 +105,9 @@ class Promotion:
                 reasons.append(f"it cannot be served. {error}")
         tags["state"] = "refused" if reasons else "registered"
         if run:
-            beside += [run.job_file, validation_file(run), *filter(Path.exists, [run.summary_file])]
+            job_file = files.with_name(run.job_file.name)  # as it was run: the run's own may have been edited since
+            job_file.write_text(tomli_w.dumps(run.identity().job), encoding="utf-8")
+            beside += [job_file, validation_file(run), *filter(Path.exists, [run.summary_file])]
             tags |= run.identity().model_dump(include={"data_fingerprint", "tokenizer_fingerprint"}, exclude_none=True)
         else:
             listener.say("The version will have no job, data fingerprint or validation text. --run RUN adds them.")

@@ -17,7 +17,7 @@ from forerun.release.registry import DEFAULT_NAME, Reference, checked_name
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
 from forerun.workflow.commands import AnyPath
-from forerun.workflow.registry import Promotion, opened_registry, roll_back, run_of
+from forerun.workflow.registry import Promotion, named_model, opened_registry, roll_back, run_of
 
 if TYPE_CHECKING:
     from forerun.workflow.serving import Server
@@ -49,6 +49,7 @@ def export(
     text: Paths = (),
     context: int | None = None,
     tolerance: float = 0.02,
+    registry: str | None = None,
     overrides: Sequence[str] = (),
     listener: Listener = _SILENT,
 ) -> Json:
@@ -73,13 +74,13 @@ def export(
     from forerun.release.export import Target, export_checked, limit_context
     from forerun.release.loading import open_model
 
-    if text:
-        sample, origin = short_sample(read_items(_text(text, overrides))), "the given text"
-    elif (run := run_of(str(model))) and run.validation_file.exists():
-        sample, origin = short_sample(read_items(_text(run.validation_file, ()))), "the validation text"
-    else:
-        sample, origin = short_sample(builtin_text()), "Python's documentation"
-    opened = open_model(str(model), listener, torch.device("cpu"))
+    with named_model(str(model), registry) as named:
+        if source := text or named.validation():
+            sample = short_sample(read_items(_text(source, overrides if text else ())))
+            origin = "the given text" if text else "the validation text"
+        else:
+            sample, origin = short_sample(builtin_text()), "Python's documentation"
+        opened = open_model(named.files(), listener, torch.device("cpu"))
     if context is not None:
         limit_context(opened, context)
     figures = export_checked(opened, Target(out, has_suffix, bool(quantize), tolerance), sample, listener)
@@ -105,6 +106,8 @@ def promote(
         raise InputError("Name the evaluation that decides: --text FILE, --questions FILE, or both.")
     _check_share("--tolerance", tolerance)
     checked_name(name)
+    if Reference.parse(str(model)):
+        raise InputError(f"{model} is in the registry already. `forerun rollback --to VERSION` goes back to a version.")
     require_extra("mlflow", "`forerun promote`")
     from forerun.data.questions import read_questions
     from forerun.release.engine_choice import choose_engine
@@ -187,23 +190,18 @@ def drift(
 ) -> Json:
     """Drift is no error: the result's `drift` is true."""
     from forerun.release.probe import Client, api_key
-    from forerun.workflow.drifting import Watched, drift_of_server, drift_of_text
+    from forerun.workflow.drifting import drift_of_server, drift_of_text
 
-    alias = Reference.parse(str(model))
     if not text and not server:
         raise InputError("Name what to watch: --text FILE, --server ADDRESS, or both.")
-    if server and not alias:
+    if server and not Reference.parse(str(model)):
         raise InputError("--server compares with answers recorded at promotion. Give MODEL as NAME@production.")
     if Path(out).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out} should name an .html file.")
     if tokens < _FEWEST_DRIFT_TOKENS or not 1 <= latency_factor <= 1e6:
         raise InputError(f"--tokens must be {_FEWEST_DRIFT_TOKENS} or more, and --latency-factor from 1 to a million.")
     client = Client(server, api_key(Path(api_key_file) if api_key_file else None)) if server else None
-    with ExitStack() as stack:
-        watched = Watched(str(model), None)
-        if alias:
-            opened = stack.enter_context(opened_registry(registry, alias.name))
-            watched = Watched(str(model), (opened, opened.get(alias.which)))
+    with named_model(str(model), registry) as watched:
         # The server first, while this process leaves the machine idle.
         of_server = drift_of_server(watched, client, latency_factor, listener) if client else None
         usual = _text(reference, overrides) if reference else None

@@ -56,7 +56,7 @@ def serve_version(
         for version in chain([wanted], registry.before(wanted) if reference.which == PRODUCTION else ()):
             try:
                 files, replay_file = registry.model(version), registry.file(version, REPLAY_FILE)
-                recorded = replay_file and Replay.read(replay_file)
+                recorded = Replay.read(replay_file) if replay_file else None
                 server = stack.enter_context(_checked(files, host, port, serving, recorded, listener))
                 break
             except RunFailedError as error:

@@ -1,0 +1,186 @@
+"""The targets of export and drift: `python -m benchmarks.service [NAME...]`, with nothing else running.
+
+Needs the extras gguf and int8, llama-server on the path, and real text: by default that in ../shared/text.
+"""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from benchmarks.targets import Result, report
+from forerun import workflow
+from forerun.data import Tokenizer, read_texts
+from forerun.job.data_spec import DataSpec
+from forerun.release.drift import score_usual, text_drift
+from forerun.release.drift_inputs import Input, read_inputs
+from forerun.release.gguf_check import mixed_strings
+from forerun.release.loading import open_model
+from forerun.release.probe import Client
+from forerun.workflow.registry import run_of, validation_file
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+SAMPLES, DRIFT_TOKENS, GENERATED_TOKENS = 20, 32_768, 64
+SILENT = workflow.Listener()
+
+
+def _documents(path: Path) -> list[str]:
+    documents = list(dict.fromkeys(read_texts(DataSpec(sources=[str(path)]))))
+    random.Random(0).shuffle(documents)
+    return documents
+
+
+def _write(path: Path, documents: list[str]) -> Path:
+    path.write_text("".join(json.dumps({"text": document}) + "\n" for document in documents), encoding="utf-8")
+    return path
+
+
+def _exported(out: Path, text: Path) -> dict:
+    """Once for each work folder."""
+    figures = out.with_name(f"{out.name}.json")
+    if not figures.exists():
+        sample = _write(out.with_name("sample.jsonl"), [one[:1000] for one in _documents(text / "c4_validation.jsonl")])
+        figures.write_text(json.dumps(workflow.export(SMOLLM2, out, quantize="int8", text=sample)))
+    return json.loads(figures.read_text())
+
+
+def int8(work: Path, text: Path) -> list[Result]:
+    results = []
+    for label, out in (("int8 folder", work / "int8"), ("int8 GGUF", work / "int8.gguf")):
+        figures = _exported(out, text)
+        before, after = figures["before"], figures["after"]
+        sizes = f"{after['bytes'] / 1e6:.0f} MB of {before['bytes'] / 1e6:.0f}"
+        losses = f"{after['loss']:.4f} against {before['loss']:.4f}"
+        results += [
+            Result(f"SmolLM2-135M, {label}: size over FP32's", after["bytes"] / before["bytes"], 0.35, True, sizes),
+            Result(
+                f"SmolLM2-135M, {label}: rise in loss, %", 100 * (after["loss"] / before["loss"] - 1), 1, True, losses
+            ),
+        ]
+    return results
+
+
+def speed(work: Path, text: Path) -> list[Result]:
+    """Wall time of whole requests, prompt included, taken in turns. llama.cpp's includes HTTP."""
+    from transformers import AutoModelForCausalLM
+
+    from forerun.release.check import transformers_speed
+    from forerun.release.int8 import open_in_transformers
+
+    _exported(work / "int8.gguf", text)
+    plain = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.float32)
+    prompt = Tokenizer.open(SMOLLM2).encode_prompt("The history of the printing press begins")
+    request = {
+        "prompt": prompt,
+        "n_predict": GENERATED_TOKENS,
+        "temperature": 0,
+        "ignore_eos": True,
+        "cache_prompt": False,
+    }
+    settings = {"min_new_tokens": GENERATED_TOKENS, "max_new_tokens": GENERATED_TOKENS, "do_sample": False}
+    with workflow.serve(work / "int8.gguf", port=0) as server:
+        client, rates = Client(server.details["url"]), {"llama.cpp": [], "transformers": []}
+        engines = {
+            "llama.cpp": lambda: client.call("/completion", request)["tokens_predicted"],
+            "transformers": lambda: plain.generate(torch.tensor([prompt]), **settings).shape[1] - len(prompt),
+        }
+        for name, generate in [*engines.items()] * 4:
+            started = time.perf_counter()
+            rates[name].append(generate() / (time.perf_counter() - started))
+    theirs, fp32 = (statistics.median(rate[1:]) for rate in rates.values())
+    detail = f"{theirs:.0f} against {fp32:.1f} tokens/s, on {torch.get_num_threads()} threads"
+    if (work / "int8").exists():
+        detail += (
+            f"; the int8 folder in transformers: {transformers_speed(open_in_transformers(work / 'int8'), 0, 24):.1f}"
+        )
+    return [Result("SmolLM2-135M: int8 GGUF in llama.cpp over FP32 in transformers", theirs / fp32, 2, detail=detail)]
+
+
+def _corpora(text: Path) -> dict[str, tuple[list[str], list[list[str]]]]:
+    """For each, documents to train on, and samples of others that share no document."""
+    speeches, pages = _documents(text / "sotu.jsonl.xz"), _documents(text / "c4_train.jsonl")
+    unseen = [page for page in _documents(text / "c4_sample.json.gz") if page not in pages]
+    held = 4 * SAMPLES
+    return {
+        "speeches": (speeches[held:], [speeches[first:held:SAMPLES] for first in range(SAMPLES)]),
+        "web pages": (pages, [unseen[first::SAMPLES] for first in range(SAMPLES)]),
+    }
+
+
+def _trained(run: Path, documents: list[str]) -> Path:
+    if not (run / "summary.json").exists():
+        source = _write(run.with_suffix(".jsonl"), documents)
+        run.with_suffix(".toml").write_text(
+            f"[data]\nsources = [{json.dumps(source.name)}]\n[model]\nlayers = 2\nhidden = 64\nvocab = 1024\n"
+            "[train]\nsteps = 300\nseq_len = 128\nglobal_batch = 8\n"
+        )
+        workflow.train(run.with_suffix(".toml"), run)
+    return run
+
+
+def own_tokenizer(work: Path, text: Path) -> list[Result]:
+    documents, samples = _corpora(text)["web pages"]
+    run, out = _trained(work / "web pages", documents), work / "own.gguf"
+    if not out.exists():
+        workflow.export(run, out)
+    tokenizer, prompts = Tokenizer.open(str(run / "model")), [" ".join(one[0].split()[:6]) for one in samples]
+    with workflow.serve(out, port=0) as server:
+        client, request = Client(server.details["url"]), {"max_tokens": 48, "temperature": 0}
+        same_ids = sum(
+            client.call("/tokenize", {"content": string})["tokens"] == tokenizer.encode_prompt(string)
+            for string in mixed_strings(100, seed=2)
+        )
+        same_texts = sum(
+            client.call("/v1/completions", request | {"prompt": prompt})["choices"][0]["text"]
+            == workflow.generate(run, prompt, **request)["text"]
+            for prompt in prompts
+        )
+    return [
+        Result("Our tokenizer in llama.cpp: strings with the same ids", same_ids, 100),
+        Result("Our model in llama.cpp, FP32: prompts with the same 48 greedy tokens", same_texts, len(prompts)),
+    ]
+
+
+def drift(work: Path, text: Path) -> list[Result]:
+    corpora, results = _corpora(text), []
+    for name, (documents, _) in corpora.items():
+        run = run_of(str(_trained(work / name, documents)))
+        model, reference = open_model(str(run.path), SILENT), DataSpec(sources=[str(validation_file(run))])
+        usual = score_usual(model, read_inputs(reference), DRIFT_TOKENS, SILENT)
+        for other, (_, samples) in corpora.items():
+            found = [text_drift(model, usual, [Input(one, "") for one in new], DRIFT_TOKENS, SILENT) for new in samples]
+            alarms = sum(one["drift"] for one in found)
+            detail = f"{len(samples[0])} documents a sample, against {len(usual.documents)}; alarms: " + ", ".join(
+                f"{sum(one[key]['drift'] for one in found)} by {key}" for key in ("bits_per_byte", "token_divergence")
+            )
+            results.append(
+                Result(f"Trained on {name}: samples of {other} without an alarm", SAMPLES - alarms, 19, detail=detail)
+                if other == name
+                else Result(f"Trained on {name}: samples of {other} with an alarm", alarms, 20, detail=detail)
+            )
+    return results
+
+
+if __name__ == "__main__":
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    suites = {"int8": int8, "speed": speed, "own-tokenizer": own_tokenizer, "drift": drift}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(suites)}; default: all")
+    parser.add_argument("--text", type=Path, default=Path(__file__).parents[2] / "shared/text")
+    parser.add_argument("--work", type=Path, help="Keep the models here, and use them again.")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(suites):
+        parser.error(f"no such benchmark: {', '.join(unknown)}")
+    if not arguments.text.is_dir():
+        parser.error(f"{arguments.text} is absent. Give --text a folder with the files that this module names.")
+    with TemporaryDirectory() as scratch:
+        (work := arguments.work or Path(scratch)).mkdir(exist_ok=True)
+        raise SystemExit(
+            report([one for name in arguments.names or suites for one in suites[name](work, arguments.text)])
+        )
