@@ -4,6 +4,7 @@ import json
 import random
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -172,3 +173,29 @@ def test_a_templates_own_refusal_names_the_line(tmp_path):
     )
     with pytest.raises(InputError, match=r"chat\.jsonl, line 21: .*no system role"):
         prepared_of(tmp_path, [*conversations(20), {"messages": TALK}], tokenizer=str(tmp_path / "t"))
+
+
+def test_parquet_gives_the_same_tokens_and_not_its_column_of_prompts(tmp_path):
+    rows = [record | {"prompt": record["messages"][0]["content"]} for record in conversations(40)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "chat.parquet")
+    found = prepare(DataSpec(sources=[str(tmp_path / "chat.parquet")]), tmp_path / "data", vocab=280)
+    assert found.fingerprint == prepared_of(tmp_path, conversations(40)).fingerprint
+
+
+def test_a_shared_greeting_does_not_decide_what_is_held_out(tmp_path):
+    greeted = [
+        {"messages": [said("user", "Hi"), said("assistant", "Hello"), *one["messages"]]} for one in conversations(200)
+    ]
+    assert 8 <= len(list(prepared_of(tmp_path, greeted).validation_records())) <= 12
+
+
+def test_tool_calls_are_learnt_or_refused_and_never_learnt_as_silence(tmp_path):
+    call = said("assistant", None, function_call={"name": "add", "arguments": '{"a": 1}'})
+    records = [*conversations(30), {"messages": [said("user", "Add"), call], "tools": [{"name": "adder"}]}]
+    prepared = prepared_of(tmp_path, records)
+    inputs, targets = ChatRows(prepared, 256, 0).rows(0, 30)
+    assert "adder" in prepared.tokenizer.decode(inputs.ravel())
+    assert '{"name": "add", "arguments": {"a": 1}}' in prepared.tokenizer.decode(targets[targets >= 0])
+    chat_with(NO_REASONING).tokenizer.save(tmp_path / "t")
+    with pytest.raises(InputError, match="line 31: the chat template has no place for its tool calls"):
+        prepared_of(tmp_path, records, tokenizer=str(tmp_path / "t"))

@@ -222,6 +222,16 @@ def test_a_finished_run_goes_on_in_a_new_store(job):
     assert summary["tokens"] == sum(line["tokens"] for line in metrics_of(Path("run")))
 
 
+def test_a_worker_that_is_further_on_does_not_follow_a_stale_one_to_a_new_store(job):
+    with pytest.raises(workflow.StoppedBySignalError):
+        workflow.train(job, "stale", DILOCO, Interrupting(2))
+    workflow.train(job, "ahead", DILOCO)
+    longer = [*DILOCO, "train.steps=20", "diloco.store=longer"]
+    workflow.train(job, "stale", longer)
+    with pytest.raises(workflow.InputError, match="would discard"):
+        workflow.train(job, "ahead", longer)
+
+
 def test_a_store_that_stays_away_ends_the_run_with_a_checkpoint(job):
     class Unmounting(workflow.Listener):
         def step(self, record, *_):

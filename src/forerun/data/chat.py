@@ -111,6 +111,12 @@ class Chat:
             content = f"{THINK}\n{reasoning}\n{END_THINK}\n{message['content']}"
             messages[index] = message = message | {"content": content, "reasoning_content": ""}
             whole = self._render(messages[: index + 1], tools, False)
+        if message.get("tool_calls") and whole == self._render(
+            [*messages[:index], message | {"tool_calls": []}], tools, False
+        ):
+            raise TemplateRefusalError(
+                "the chat template has no place for its tool calls, which would be learnt as silence"
+            )
         if END_THINK in message["content"] and END_THINK not in whole:
             raise TemplateRefusalError("the chat template drops its reasoning, which could then not be learnt")
         return whole

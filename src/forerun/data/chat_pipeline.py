@@ -34,6 +34,7 @@ class _Kept(NamedTuple):
     file: str
     line: int
     size_bytes: int
+    own_hash: int
     opening_hash: int  # of all up to the first answer, so that other answers to it fall on the same side
 
 
@@ -136,7 +137,7 @@ def _read(
                     first_sources[digest] = number
                     spool.write(record.utf8 + b"\n")
                     opening = xxhash.xxh3_64_intdigest(json.dumps(messages[: turns[0]]).encode())
-                    yield _Kept(number, shown, record.line, len(record.utf8), opening)
+                    yield _Kept(number, shown, record.line, len(record.utf8), digest % 2**64, opening)
             on_progress("read", len(first_sources), None)
 
 
@@ -148,17 +149,19 @@ def _spooled(path: Path) -> Iterator[Conversation]:
 def _hold_out(kept: list[_Kept], sources: list[Source]) -> set[int]:
     if any(source.is_validation for source in sources):
         return {number for number, one in enumerate(kept) if sources[one.source].is_validation}
-    sizes: Counter[int] = Counter()
+    by_opening: Counter[int] = Counter()
     for one in kept:
-        sizes[one.opening_hash] += one.size_bytes
-    wanted_bytes, drawn = min(VALIDATION_SHARE * sizes.total(), MAX_VALIDATION_BYTES), set()
-    # An opening that much of the text shares stays in training.
-    for opening in sorted(sizes, key=lambda opening: (sizes[opening] > wanted_bytes, opening)):
-        if wanted_bytes <= 0 or (drawn and sizes[opening] > VALIDATION_SHARE * sizes.total()):
+        by_opening[one.opening_hash] += one.size_bytes
+    wanted_bytes, drawn = min(VALIDATION_SHARE * by_opening.total(), MAX_VALIDATION_BYTES), set()
+    # An opening that many share, such as a greeting, says nothing of what follows. Those are drawn one by one.
+    lots = [one.opening_hash if by_opening[one.opening_hash] <= wanted_bytes else one.own_hash for one in kept]
+    last_lot = None
+    for lot, number in sorted(zip(lots, range(len(kept)), strict=True)):
+        if wanted_bytes <= 0 and lot != last_lot:
             break
-        drawn.add(opening)
-        wanted_bytes -= sizes[opening]
-    return {number for number, one in enumerate(kept) if one.opening_hash in drawn}
+        drawn.add(number)
+        wanted_bytes, last_lot = wanted_bytes - kept[number].size_bytes, lot
+    return drawn
 
 
 def _write(

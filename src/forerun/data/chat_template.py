@@ -12,6 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 # For a tokenizer that has none. It needs no new token: as in training on text, the end token opens and closes.
 DEFAULT_TEMPLATE = (
     "{{ eos_token }}"
+    "{% if tools %}{{ '<|tools|>\\n' + tools | tojson + '\\n' }}{% endif %}"
     "{% for message in messages %}"
     "{{ '<|' + message.role + '|>\\n' }}"
     "{% if message.reasoning_content %}{{ '<think>\\n' + message.reasoning_content + '\\n</think>\\n' }}{% endif %}"

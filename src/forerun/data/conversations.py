@@ -1,12 +1,13 @@
-"""Read conversations: JSON records with `messages`, as chat APIs have them."""
+"""Read conversations: JSON or Parquet records with `messages`, as chat APIs have them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import IO, Any
 
 from forerun.data.json_reader import json_records
 from forerun.data.masking import mask_contacts
-from forerun.data.records import Broken, Document, Record, same_name
+from forerun.data.records import BadFileError, Broken, Document, Record, same_name
 from forerun.job.data_spec import DataSpec
 
 # `messages`, and perhaps `tools`.
@@ -27,7 +28,31 @@ def messages_in(record: Any) -> Any:
 
 def read_conversations(file: IO[str], shown: str, spec: DataSpec, *, may_be_array: bool) -> Iterator[Record]:
     """Each as JSON in one fixed form, so that equal conversations have equal bytes."""
-    for place, number, record in json_records(file, shown, spec, may_be_array=may_be_array):
+    return _documents(json_records(file, shown, spec, may_be_array=may_be_array), spec)
+
+
+def parquet_holds_conversations(file: IO[bytes]) -> bool:
+    import pyarrow.parquet
+
+    with suppress(pyarrow.ArrowException):
+        schema = pyarrow.parquet.ParquetFile(file).schema_arrow
+        return any(same_name(field.name, "messages") and pyarrow.types.is_nested(field.type) for field in schema)
+    return False
+
+
+def read_parquet_conversations(file: IO[bytes], spec: DataSpec) -> Iterator[Record]:
+    import pyarrow.parquet
+
+    try:
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        rows = (row for batch in table.iter_batches(64) for row in batch.to_pylist())
+        yield from _documents(((f"row {number}", number, row) for number, row in enumerate(rows, 1)), spec)
+    except pyarrow.ArrowException as error:
+        raise BadFileError(f"the Parquet file cannot be read ({error})", "Copy the file again") from None
+
+
+def _documents(records: Iterable[tuple[str, int, Any]], spec: DataSpec) -> Iterator[Record]:
+    for place, number, record in records:
         if isinstance(record, Broken):
             yield record
             continue
@@ -36,7 +61,7 @@ def read_conversations(file: IO[str], shown: str, spec: DataSpec, *, may_be_arra
             yield Document(json.dumps(conversation, ensure_ascii=False).encode(), number)
         except UnicodeEncodeError:
             yield Broken(f"{place}: the text holds half of a \\u surrogate pair", "Mend the line", number)
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             yield Broken(f"{place}: {error}", "Mend the line", number)
 
 
@@ -52,10 +77,13 @@ def _conversation(record: Any, masked: bool) -> Conversation:
 
 
 def _message(given: dict[str, Any], masked: bool) -> dict[str, Any]:
-    role = str(given.get("role")).strip().lower()
+    role = str(given.get("role")).strip().lower().replace("function", "tool")
     if role not in _ROLES:
         raise ValueError(f"a message has the role {given.get('role')!r:.40}, and not one of {', '.join(_ROLES)}")
-    if "content" not in given and not given.get("tool_calls"):
+    calls = given.get("tool_calls") or (
+        given.get("function_call") and [{"type": "function", "function": given["function_call"]}]
+    )
+    if "content" not in given and not calls:
         raise ValueError("a message has no content")
     texts = {"content": _text(given.get("content"))}
     if reasoning := next(filter(None, map(given.get, _REASONING_FIELDS)), None):
@@ -63,7 +91,7 @@ def _message(given: dict[str, Any], masked: bool) -> dict[str, Any]:
     message: dict[str, Any] = {"role": role} | {
         key: mask_contacts(text) if masked else text for key, text in texts.items()
     }
-    if calls := given.get("tool_calls"):
+    if calls:
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     if given.get("weight") == 0:
         message["weight"] = 0

@@ -8,7 +8,13 @@ from contextlib import suppress
 from itertools import islice
 from typing import IO
 
-from forerun.data.conversations import Conversation, messages_in, read_conversations
+from forerun.data.conversations import (
+    Conversation,
+    messages_in,
+    parquet_holds_conversations,
+    read_conversations,
+    read_parquet_conversations,
+)
 from forerun.data.formats import ARCHIVE_ERRORS, MAX_DOCUMENT_CHARACTERS, format_of, open_bytes, too_long
 from forerun.data.json_reader import json_records, read_json
 from forerun.data.records import (
@@ -30,6 +36,7 @@ from forerun.job.errors import InputError
 WHOLE_FILE_CHARACTERS = 16_000_000
 PART_CHARACTERS = 1_000_000
 
+_CHAT_KINDS = ("json", "jsonl", "parquet")
 _LEADING_BLANK_LINES = re.compile(r"\s*\n")
 
 
@@ -52,10 +59,15 @@ def read_items(spec: DataSpec) -> Iterator[str | Conversation]:
 def holds_conversations(file: SourceFile, spec: DataSpec) -> bool:
     """By its first record, unless the job names another field."""
     kind, compression = format_of(file.name)
-    if kind not in ("json", "jsonl") or not same_name(spec.text_field or "messages", "messages"):
+    if kind not in _CHAT_KINDS or not same_name(spec.text_field or "messages", "messages"):
         return False
     # Whatever is wrong with the file is reported when it is read in earnest.
-    with suppress(BadFileError, UnicodeError, *ARCHIVE_ERRORS), open_bytes(file.location, compression) as stream:
+    with (
+        suppress(BadFileError, UnicodeError, *ARCHIVE_ERRORS),
+        open_bytes(file.location, compression, seekable=kind == "parquet") as stream,
+    ):
+        if kind == "parquet":
+            return parquet_holds_conversations(io.BytesIO(stream.read()) if compression else stream)
         text = io.TextIOWrapper(stream, spec.encoding, errors="surrogateescape")
         records = (value for _, _, value in json_records(text, "", spec, may_be_array=kind == "json"))
         whole = (record for record in islice(records, SAMPLED_RECORDS) if not isinstance(record, Broken))
@@ -75,15 +87,18 @@ def read_file(file: SourceFile, spec: DataSpec, chat: bool = False) -> Iterator[
 
 def _records(file: SourceFile, shown: str, spec: DataSpec, chat: bool) -> Iterator[Record]:
     kind, compression = format_of(file.name)
-    if chat and kind not in ("json", "jsonl"):
-        raise InputError(f"{shown} is not JSON lines, and the other sources are conversations. Add it to data.exclude.")
+    if chat and kind not in _CHAT_KINDS:
+        raise InputError(
+            f"{shown} is not JSON or Parquet, and the other sources are conversations. Add it to data.exclude."
+        )
     line = 0
     try:
         if kind in ("unknown", "unnamed") and _starts_with_record(file, compression, spec):
             kind = "jsonl"
         with open_bytes(file.location, compression, seekable=kind == "parquet") as stream:
             if kind == "parquet":
-                records = read_parquet(io.BytesIO(stream.read()) if compression else stream, shown, spec)
+                table = io.BytesIO(stream.read()) if compression else stream
+                records = read_parquet_conversations(table, spec) if chat else read_parquet(table, shown, spec)
             else:
                 text = io.TextIOWrapper(stream, spec.encoding, errors="surrogateescape")
                 if kind in ("json", "jsonl"):

@@ -28,6 +28,7 @@ class Charter(BaseModel):
     # Where the run stood when it came to this store.
     origin: str | None = None  # the hash of its checkpoint
     previous_id: str | None = None  # the store that it used before
+    shared_tokens: int = 0  # of the rounds that were closed there
     start_step: int = 0
     start_tokens: int = 0
     start_row: int = 0

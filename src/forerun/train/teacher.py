@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from forerun.job.errors import InputError
+from forerun.job.failures import quiet_libraries
 from forerun.job.hub import weights_folder
 
 _PROBE_TOKENS = 8
@@ -18,17 +19,18 @@ _PROBE_TOKENS = 8
 class Teacher:
     def __init__(self, name: str, vocab: int, device: torch.device, dtype: torch.dtype) -> None:
         """`vocab` is the student's. A table may be padded past the tokenizer's size, so the two can differ."""
-        import transformers
-
-        transformers.logging.disable_progress_bar()
         try:
-            model, found = transformers.AutoModelForCausalLM.from_pretrained(
-                weights_folder(name),
-                dtype=dtype,
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
+            with quiet_libraries():
+                import transformers
+
+                transformers.logging.disable_progress_bar()
+                model, found = transformers.AutoModelForCausalLM.from_pretrained(
+                    weights_folder(name),
+                    dtype=dtype,
+                    use_safetensors=True,
+                    trust_remote_code=False,
+                    output_loading_info=True,
+                )
         except (OSError, ValueError, RuntimeError) as error:
             reason = str(error).strip().partition("\n")[0]
             raise InputError(f"train.teacher: transformers cannot open {name}: {reason}") from error

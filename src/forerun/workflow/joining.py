@@ -124,7 +124,11 @@ class Joining:
         if own.weights_fingerprint and own.weights_fingerprint != charter.weights_fingerprint:
             raise InputError(f"model.weights is not the model that {self.location} started from. Remove it to join.")
         is_origin = own.origin == charter.origin
-        if own.origin and not (is_origin or (own.previous_id and own.previous_id in (charter.id, charter.previous_id))):
+        # Workers that move to a new store together may differ by the steps of one round, but not by a closed one.
+        moves_along = (
+            own.previous_id and own.previous_id == charter.previous_id and own.shared_tokens <= charter.shared_tokens
+        )
+        if own.origin and not (is_origin or moves_along or own.previous_id == charter.id):
             raise InputError(
                 f"{self.location} holds a run that did not start from {self.run.path}, and joining it would discard "
                 "what this one has learnt. Start this run first, with an empty diloco.store, or join with a new --out."
@@ -151,6 +155,7 @@ class Joining:
             start_step=step,
             start_tokens=course.tokens,
             start_row=course.next_row,
+            shared_tokens=course.diloco["shared_tokens"] if course.diloco else 0,
         )
 
     def _check_tokenizer(self, fingerprint: str) -> None:
