@@ -18,7 +18,6 @@ from forerun.release.drift_inputs import Input, read_inputs
 from forerun.release.drift_scores import Drawn, Scored, draw, score_inputs
 from forerun.release.loading import open_model
 from forerun.release.probe_replay import Exchange, Replay
-from forerun.workflow import service
 
 OTHER_ANIMALS = ("cat", "dog", "yak", "emu", "gnu")
 
@@ -47,7 +46,8 @@ def request(text):
     return {"model": "m", "messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]}
 
 
-def test_no_alarm_on_the_same_corpus_and_an_alarm_on_another(model):
+def test_no_alarm_on_the_same_corpus_and_an_alarm_on_another(model, monkeypatch):
+    monkeypatch.setattr(drift, "_DRAWS", 60)
     known = scored(model, sentences(60, seed=2))
     same = [alarms(drift.compare(known, scored(model, sentences(25, seed)))) for seed in range(10, 30)]
     other = [alarms(drift.compare(known, scored(model, sentences(25, seed, OTHER_ANIMALS)))) for seed in range(30, 50)]
@@ -86,6 +86,14 @@ def test_jensen_shannon_is_scipys(counts):
     assert drift.jensen_shannon_bits(one, other) == pytest.approx(jensenshannon(one, other, base=2) ** 2)
 
 
+def test_a_few_long_inputs_count_as_many(model):
+    usual = drift.score_usual(model, (Input(text, "") for text in sentences(60, seed=2)), 8192, Heard())
+    found = drift.text_drift(model, usual, [Input(" ".join(sentences(20, 3, ("cat", "dog"))), "book")], 8192, Heard())
+    assert found["inputs"] > 5
+    assert found["token_divergence"]["drift"]
+    assert found["unusual"][0]["place"].startswith("book, part ")
+
+
 def test_a_long_stream_is_sampled_from_end_to_end():
     drawn, count = draw((Input(str(number), "") for number in range(20_000)), 4096)
     assert (count, len(drawn)) == (20_000, 256)
@@ -105,7 +113,7 @@ def test_the_page_lists_the_odd_request_as_text(trained):
 
 def test_exit_status_by_run_export_and_alias(trained, mlflow):
     Path("other.txt").write_text("\n".join(sentences(60, 5, OTHER_ANIMALS)))  # one file, which is a collection
-    service.promote(trained / "good", trained / "test.jsonl", engine="none")
+    workflow.promote(trained / "good", trained / "test.jsonl", engine="none")
     for model in ([trained / "good"], [trained / "good.gguf", "--reference", trained / "good"], ["production"]):
         statuses = [
             forerun("drift", *model, "--text", text).exit_code for text in (trained / "test.jsonl", "other.txt")
@@ -117,7 +125,7 @@ def test_one_long_validation_document_is_enough(trained):
     Path("book.txt").write_text(" ".join(sentences(60, seed=6)))
     write_documents(Path("other.jsonl"), sentences(30, 5, OTHER_ANIMALS))
     found = [
-        service.drift(trained / "good", text, reference="book.txt", listener=(heard := Heard()))["drift"]
+        workflow.drift(trained / "good", text, reference="book.txt", listener=(heard := Heard()))["drift"]
         for text in (trained / "test.jsonl", "other.jsonl")
     ]
     assert (found, "1 document" in heard.text) == ([False, True], True)

@@ -11,11 +11,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forerun import workflow
 from forerun.data import Tokenizer
+from forerun.data.chat import Chat
 from forerun.release import gguf_file
 from forerun.release.gguf_check import mixed_strings
 from forerun.release.loading import open_model
 from forerun.release.probe import Client
-from forerun.workflow.service import serve
 
 UNWINDOWED = {
     name: {key: value for key, value in changes.items() if not key.startswith(("window", "global_"))}
@@ -35,13 +35,13 @@ def text(tmp_path):
 
 @contextmanager
 def llama_cpp(path):
-    with serve(path, port=0, cache_tokens=512) as server:
+    with workflow.serve(path, port=0, cache_tokens=512) as server:
         yield Client(server.details["url"])
 
 
 @needs_llama_cpp
 @pytest.mark.parametrize("variant", UNWINDOWED)
-def test_llama_cpp_computes_what_transformers_does(variant, text, monkeypatch):
+def test_llama_cpp_computes_what_transformers_does(variant):
     model = save_tiny_model(Path("hf"), **UNWINDOWED[variant])
     gguf_file.write_gguf(Path("m.gguf"), model.decoder, model.tokenizer, model.stop_ids, int8=False)
     prompt = random_tokens(1, 70)
@@ -71,7 +71,7 @@ def test_our_own_tokenizer_gives_the_same_ids_and_greedy_text(trained):
 
 @needs_llama_cpp
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
-def test_published_tokenizers_convert(name, text):
+def test_published_tokenizers_convert(name):
     try:
         tokenizer = Tokenizer.open(name)
     except workflow.InputError as error:
@@ -81,6 +81,9 @@ def test_published_tokenizers_convert(name, text):
     with llama_cpp("m.gguf") as client:
         for string in mixed_strings():
             assert client.call("/tokenize", {"content": string})["tokens"] == tokenizer.encode_prompt(string)
+        messages = [{"role": role, "content": "Hi"} for role in ("user", "assistant", "user")]
+        prompt = client.call("/apply-template", {"messages": messages})["prompt"]
+        assert client.call("/tokenize", {"content": prompt})["tokens"] == Chat(tokenizer).prompt_ids(messages)
 
 
 @needs_llama_cpp

@@ -18,7 +18,6 @@ from forerun import workflow
 from forerun.release.engine import Address
 from forerun.release.gate import objections
 from forerun.release.registry import Reference
-from forerun.workflow import service
 from forerun.workflow.registry import Promotion
 
 
@@ -80,8 +79,8 @@ def test_questions_can_be_the_evaluation(trained, mlflow, monkeypatch):
         "forerun.release.gate.score_questions", lambda *_: {"accuracy": {"direct": 0, "step_by_step": next(accuracies)}}
     )
     questions = write_lines(Path("questions.jsonl"), [{"question": "Who sees?", "answer": "cat"}])
-    assert service.promote(trained / "weak", questions=questions, engine="none")["promoted"]
-    result = service.promote(trained / "good", questions=questions, engine="none")
+    assert workflow.promote(trained / "weak", questions=questions, engine="none")["promoted"]
+    result = workflow.promote(trained / "good", questions=questions, engine="none")
     assert result["reasons"] == ["its accuracy is 0.25, against 0.5"]
 
 
@@ -94,11 +93,11 @@ def test_the_same_weights_again_change_nothing(promote, mlflow):
 def test_rollback_walks_back_through_what_was_in_production(promote, trained, mlflow):
     for model in ("weak", "good", "weak.gguf", "good.gguf"):  # the third is refused, and the fourth is as good
         promote(model, "--run", trained / model.removesuffix(".gguf"))
-    assert [service.rollback()["production"] for _ in range(2)] == [2, 1]
+    assert [workflow.rollback()["production"] for _ in range(2)] == [2, 1]
     assert (forerun("rollback").exit_code, int(production(mlflow).version)) == (1, 1)
-    assert service.rollback(to=4)["production"] == int(production(mlflow).version) == 4
+    assert workflow.rollback(to=4)["production"] == int(production(mlflow).version) == 4
     shutil.rmtree(urlsplit(mlflow.get_model_version("forerun", "2").source).path)
-    assert service.rollback(listener=(heard := Heard()))["production"] == 1
+    assert workflow.rollback(listener=(heard := Heard()))["production"] == 1
     assert "version 2 are missing" in heard.text
 
 
@@ -107,7 +106,7 @@ def test_a_promotion_that_was_overtaken_does_not_move_the_alias(promote, trained
 
     def overtaken(*arguments):
         monkeypatch.setattr(Promotion, "_record", record)
-        service.promote(trained / "good", trained / "test.jsonl", engine="none")
+        workflow.promote(trained / "good", trained / "test.jsonl", engine="none")
         return record(*arguments)
 
     monkeypatch.setattr(Promotion, "_record", overtaken)
@@ -166,7 +165,7 @@ def test_a_store_may_have_any_path(empty_store, trained):
     folder.mkdir()
     store = shutil.copy(empty_store, folder)
     for model in ("weak", "good"):
-        assert service.promote(trained / model, trained / "test.jsonl", engine="none", registry=store)["promoted"]
+        assert workflow.promote(trained / model, trained / "test.jsonl", engine="none", registry=store)["promoted"]
     with closing(sqlite3.connect(store)) as connection:
         assert connection.execute("select count(*) from model_versions").fetchone() == (2,)
     assert list(Path().iterdir()) == [folder]

@@ -19,7 +19,6 @@ from forerun.release.generate import Sampling, generate_reply
 from forerun.release.loading import open_model
 from forerun.release.probe import Client, ServerError
 from forerun.release.registry import fingerprint_of
-from forerun.workflow import service
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on plain completions
 PROMPTS = ["The cat", "The owl feeds the", "The fox sees the hen by", "The bee likes"]
@@ -141,7 +140,7 @@ class TestWithRegistry:
     def stored(self, trained, mlflow):
         """The artifacts' folder of version 2, which has replaced version 1."""
         for name in ("weak", "good"):
-            assert service.promote(trained / f"{name}.gguf", trained / "test.jsonl", run=trained / name)["promoted"]
+            assert workflow.promote(trained / f"{name}.gguf", trained / "test.jsonl", run=trained / name)["promoted"]
         return Path(urlsplit(mlflow.get_model_version("forerun", "2").source).path).parent
 
     @pytest.mark.parametrize("fault", ["files", "answers", "engine"])
@@ -156,7 +155,7 @@ class TestWithRegistry:
             mlflow.set_model_version_tag(
                 "forerun", "2", "forerun.model_fingerprint", fingerprint_of(stored / "model.gguf")
             )
-        with service.serve("production", port=0, listener=(heard := Heard())) as server:
+        with workflow.serve("production", port=0, listener=(heard := Heard())) as server:
             assert (server.details["version"], server.details["failed_versions"]) == (1, [2])
         cause = {"files": "have changed", "answers": "not those recorded", "engine": "stopped"}[fault]
         assert "Version 2 of forerun fails its start-up check" in heard.text
@@ -164,7 +163,7 @@ class TestWithRegistry:
         assert int(mlflow.get_model_version_by_alias("forerun", "production").version) == 2
 
     def test_a_server_is_watched_for_other_answers(self, stored):
-        with service.serve("forerun@production", port=0) as server:
+        with workflow.serve("forerun@production", port=0) as server:
             watch = ["drift", "production", "--server", server.details["url"], "--latency-factor", 1000, "--json"]
             result = forerun(*watch)
             assert result.exit_code == 0
@@ -173,7 +172,7 @@ class TestWithRegistry:
             assert measures["latency"]["recorded_seconds"] > 0
             port = urlsplit(server.details["url"]).port
             assert "Cannot listen" in forerun("serve", "production", "--port", port).stderr
-            service.rollback()  # and the server was not restarted
+            workflow.rollback()  # and the server was not restarted
             result = forerun(*watch)
             assert result.exit_code == 1
             assert json.loads(result.stdout)["server"]["answers"]["drift"]
@@ -187,7 +186,7 @@ def test_a_model_whose_engine_does_not_start_is_not_promoted(trained, mlflow, tm
     (tmp_path / "llama-server").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", "hunter2")
-    result = service.promote(trained / "good.gguf", trained / "test.jsonl")
+    result = workflow.promote(trained / "good.gguf", trained / "test.jsonl")
     assert (result["promoted"], result["production"]) == (False, None)
     assert "no room" in result["reasons"][0]
     assert "MLFLOW_TRACKING_PASSWORD" not in result["reasons"][0]

@@ -9,10 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
+from forerun import workflow
 from forerun.cli.shell import AsJson, Overrides, aligned, command_group, print_result, working
 from forerun.release.registry import DEFAULT_NAME
 from forerun.report import units
-from forerun.workflow import service
 
 app = command_group()
 
@@ -62,7 +62,7 @@ def export(
     """Write a Hugging Face folder or a GGUF file, load it back, and compare size, speed and loss."""
     _exit_on_signals()
     with working() as listener:
-        result = service.export(
+        result = workflow.export(
             model,
             out,
             format=format,
@@ -114,7 +114,7 @@ def promote(
     """Register a model, and make it the production version unless it is worse than that. Exits 1 if it is."""
     _exit_on_signals()
     with working() as listener:
-        result = service.promote(
+        result = workflow.promote(
             model,
             _files(text, more_text),
             questions=questions,
@@ -153,7 +153,7 @@ def rollback(
 ) -> None:
     """Move the production alias back."""
     with working() as listener:
-        result = service.rollback(name, to=to, registry=registry, listener=listener)
+        result = workflow.rollback(name, to=to, registry=registry, listener=listener)
     describe = "{name}@production is version {production}, and was {was}. Restart `forerun serve` to serve it."
     print_result(result, as_json, describe.format_map)
 
@@ -177,7 +177,7 @@ def serve(
     with ExitStack() as stack:
         with working() as listener:
             server = stack.enter_context(
-                service.serve(
+                workflow.serve(
                     model,
                     host=host,
                     port=port,
@@ -229,7 +229,7 @@ def drift(
 ) -> None:
     """Compare new text with the validation text, or a server with its answers at promotion. Exits 1 on drift."""
     with working() as listener:
-        result = service.drift(
+        result = workflow.drift(
             model,
             _files(text, more_text),
             server=server,
