@@ -55,7 +55,7 @@ class Forerun:
         self.job, self.rows, self.end_id, self.device = job, rows, end_id, torch.device(find_machine().kind)
         self.learner = build_learner(job, Mesh(job.layout, self.device, _rank()))
         self.learner.initialise(job.train.seed)
-        self._sync = Alone(job.train, 0, Course(next_row=0, tokens=0))
+        self._sync = Alone(job, 0, Course(next_row=0, tokens=0))
         self.losses: list[float] = []
 
     def export(self, folder: Path) -> None:

@@ -145,7 +145,7 @@ def test_a_run_that_began_alone_goes_on_with_others_who_need_only_text_and_store
         workflow.train(job, "a", alone, Interrupting(5))
     first = start("a", [*alone, *DILOCO, "diloco.workers=2"])
     wait_until(Path("store/diloco.json").exists)
-    job.write_text('[data]\nsources = ["text.jsonl"]\n[train]\nglobal_batch = 4\n')
+    job.write_text('[data]\nsources = ["text.jsonl"]\n')
     finish(start("b", ["diloco.store=store"]), first)
     assert_agree("a", "b")
     assert_no_row_twice("a", "b")
@@ -230,6 +230,26 @@ def test_a_worker_that_is_further_on_does_not_follow_a_stale_one_to_a_new_store(
     workflow.train(job, "stale", longer)
     with pytest.raises(workflow.InputError, match="would discard"):
         workflow.train(job, "ahead", longer)
+
+
+def test_going_on_alone_keeps_the_shared_progress(job, start):
+    shared = [*DILOCO, "train.tokens=12800", "diloco.workers=2"]
+    other = start("b", shared)
+    with pytest.raises(workflow.StoppedBySignalError):
+        workflow.train(job, "a", [*shared, "diloco.worker=a"], Interrupting(33))
+    other.kill()
+    summary = workflow.train("a", overrides=["diloco.store="])
+    rates = [line["lr"] for line in metrics_of(Path("a"))][30:]
+    assert rates == sorted(rates, reverse=True)
+    assert (summary["steps"], summary["tokens"]) == (pytest.approx(100 - 32, abs=1), pytest.approx(12800, abs=128))
+
+
+def test_a_copy_of_a_workers_folder_gets_rows_of_its_own(job, start):
+    with pytest.raises(workflow.StoppedBySignalError):
+        workflow.train(job, "a", [*DILOCO, "diloco.worker=a", "train.steps=40"], Interrupting(4))
+    shutil.copytree("a", "b")
+    finish(*(start(name, [*DILOCO, "train.steps=40"], 0.02) for name in "ab"))
+    assert_no_row_twice("a", "b")
 
 
 def test_a_store_that_stays_away_ends_the_run_with_a_checkpoint(job):

@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import pairwise
 
 import numpy as np
@@ -258,6 +259,12 @@ def test_a_store_that_is_away_is_waited_for_and_not_begun_again(toys, tmp_path):
     assert all(list(one.workers) == ["a", "b"] for one in a.rounds)
     assert any("is away" in text for text in a.said)
     assert any("is back" in text for text in a.said)
+
+
+def test_a_store_whose_founder_never_published_is_not_waited_on_for_ever(toys):
+    joiner = toys({"steps": 4}, patience="0.2 s", deadline="1 s")("b")
+    with pytest.raises(RunFailedError, match="has no weights yet"), closing(joiner.worker):
+        joiner.worker.start(None, has_first_weights=False)
 
 
 def test_patience_ends(toys, tmp_path):

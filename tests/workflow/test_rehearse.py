@@ -48,6 +48,12 @@ def test_the_plan_is_frozen_before_step_1_and_scored_phase_by_phase(job):
     assert longer["tokens_per_s"]["error"] is not None
 
 
+def test_validation_is_priced_by_the_text_that_is_held_out(job):
+    job.write_text('[data]\nsources = ["text.jsonl"]\n')
+    plan = workflow.plan(job)
+    assert plan["phase_seconds"]["validation"] < 0.2 * plan["steps"] * plan["step_seconds"]
+
+
 def test_a_run_is_told_beforehand_that_max_cost_will_stop_it(job):
     heard = Heard()
     limited = ["train.steps=100000", "train.max_cost=0.001", "cluster.price_per_gpu_hour=3.6"]
@@ -111,6 +117,9 @@ def test_a_rehearsal_replaces_only_a_rehearsal(job):
     assert len(metrics_of(Path("run"))) == 12
     for steps, hidden in ((5, 32), (3, 64)):
         assert workflow.rehearse(job, "slice", [f"model.hidden={hidden}"], steps=steps)["steps"] == steps
+    with pytest.raises(workflow.InputError, match="FP8"):
+        workflow.rehearse(job, "slice", ["train.precision=fp8"])
+    assert Path("slice/calibration.json").exists()
     with pytest.raises(workflow.InputError, match="holds a rehearsal"):
         workflow.train(job, "slice")
 

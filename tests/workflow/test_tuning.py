@@ -104,6 +104,12 @@ def test_packed_conversations_give_the_gradient_of_each_alone():
         ("0.5", r"We get \boxed{1/2} of 8", True),
         ("The Hague", "Answer: hague.", True),
         ("A", "B", False),
+        ("1/2", r"\boxed{\frac{1}{2}}", True),
+        ("42", "#### Step 1: add\nThat makes 42", True),
+        ("42", "The answer is 42 (with n = 6)", True),
+        ("12", "The answer is 5 + 7 = 12.", True),
+        ("B", "The answer is B. Because A is wrong.", True),
+        ("x = -2", "x = 2", False),
         ("C++", "C", False),
     ],
 )

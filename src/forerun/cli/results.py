@@ -35,7 +35,9 @@ def describe_run(summary: dict[str, Any]) -> str:
         "Model": run / "model",
         "Report": run / "report.html",
     }
-    lines = [f"{label:<12}{value}" for label, value in rows.items()]
+    # A worker that joins a finished run has no speed of its own.
+    unmeasured = () if summary["tokens_per_s"] else ("Speed", "MFU", "", "FP8", "DiLoCo")
+    lines = [f"{label:<12}{value}" for label, value in rows.items() if label not in unmeasured]
     if sample := summary["sample"]:
         lines = ["Sample", *(f"  | {line}" for line in (sample["prompt"] + sample["text"]).splitlines()), "", *lines]
     return "\n".join(["", *lines])
@@ -81,6 +83,12 @@ def describe_prepared(summary: dict[str, Any]) -> str:
     ) + (f"\nReport: {summary['report']}" if summary["report"] else "")
 
 
+def _wilson_interval(share: float, count: int) -> tuple[float, float]:
+    prior = 1.96**2 / count
+    middle, half = share + prior / 2, math.sqrt(prior * share * (1 - share) + prior**2 / 4)
+    return max(0.0, middle - half) / (1 + prior), (middle + half) / (1 + prior)
+
+
 def describe_score(score: dict[str, Any]) -> str:
     lines = []
     if "accuracy" in score:
@@ -90,11 +98,11 @@ def describe_score(score: dict[str, Any]) -> str:
             *(f"  | {line}" for line in example["step_by_step"].splitlines()),
             "",
         ]
-        rows = [[f"{count:,} questions", "right", "margin", "no answer"]]
+        rows = [[f"{count:,} questions", "right", "95% range", "no answer"]]
         for way, share in score["accuracy"].items():
             label = way.replace("_", " ") + (f" of {score['samples']}" if way == "majority_vote" else "")
-            margin = 1.96 * math.sqrt(share * (1 - share) / count)
-            rows.append([label, f"{share:.1%}", f"±{margin:.1%}", f"{score['unanswered'][way]:,}"])
+            low, high = _wilson_interval(share, count)
+            rows.append([label, f"{share:.1%}", f"{low:.0%} to {high:.0%}", f"{score['unanswered'][way]:,}"])
         lines += aligned(rows)
     if "loss" in score:
         lines.append(

@@ -22,6 +22,7 @@ class Sent(BaseModel):
 
 class Place(BaseModel):
     store_id: str
+    worker: str
     turn: int  # the one that it trains towards
     step: int
     shared_tokens: int  # up to the last turn that it has the result of

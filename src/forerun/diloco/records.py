@@ -24,6 +24,7 @@ class Charter(BaseModel):
     data_fingerprint: str
     tokenizer_fingerprint: str
     weights_fingerprint: str | None = None
+    teacher_fingerprint: str | None = None
     tokens_per_step: int  # of all workers, as expected at the start
     # Where the run stood when it came to this store.
     origin: str | None = None  # the hash of its checkpoint

@@ -148,17 +148,23 @@ class Replica:
 
     def _snapshot_after(self, turn: int, damage: str) -> int:
         """If the newest one did not serve, a worker that still has the state is asked for another."""
-        asked = False
+        asked, company_at = False, time.monotonic()
         while (newest := snapshots.newest_snapshot_turn(self._store)) is None or newest <= turn:
             if not asked:
                 asked = True
-                self.roll.announce(ready=False, holds=None, wants_snapshot_after=newest)
+                self.roll.announce(ready=False, holds=None, wants_snapshot_after=-1 if newest is None else newest)
                 self._note(f"Waiting for a snapshot of the shared weights{f', since {damage}' * bool(damage)}.")
             self.roll.look(0)
             if damage and not any(other.ready for other in self.roll.alive()):
                 raise RunFailedError(
                     f"In the store {self._store.location}, {damage}, and no worker is there to replace it. To go on "
                     "from this run's last checkpoint, give it a new diloco.store."
+                )
+            if any(other.wants_snapshot_after is None and other.holds is None for other in self.roll.alive()):
+                company_at = time.monotonic()
+            elif time.monotonic() - company_at > parse_seconds(self._settings.patience):
+                raise RunFailedError(
+                    f"The store {self._store.location} has no weights yet. Start the run that founded it."
                 )
             self._store.pause(self.beat_seconds / 2)
         return newest

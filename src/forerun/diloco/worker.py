@@ -81,7 +81,9 @@ class Worker:
         standing = self._known = self._wait(replica.catch_up)
         if standing.turn == 0:
             self._wait(replica.wait_for_company)
-        if saved is None or not self._resumes(saved, standing):
+        if saved is None or saved.worker != self._settings.worker or not self._resumes(saved, standing):
+            # Its claims may have been trained on since, by this worker or by the one that it is a copy of.
+            self.place = None
             self._rejoin()
         assert self.place is not None
         if self.place.leg is None or self.place.step >= self.place.leg.last_step:
@@ -211,7 +213,12 @@ class Worker:
         self._residual[:] = 0
         self._known, work = standing, [Work() for _ in range(self._settings.fragments)]
         fresh = Place(
-            store_id=self._charter.id, turn=standing.turn, step=standing.step, shared_tokens=standing.tokens, work=work
+            store_id=self._charter.id,
+            worker=self._settings.worker,
+            turn=standing.turn,
+            step=standing.step,
+            shared_tokens=standing.tokens,
+            work=work,
         )
         if self.place is None:
             self.place = fresh

@@ -87,9 +87,8 @@ def clos_reach(spec: FabricSpec, radix: int, tiers: int, rails: int = 1) -> int:
 
 
 def clos(spec: FabricSpec, hosts: int, radix: int, rails: int) -> Clos:
-    # Keys that describe uplinks or name a spine ask for a second tier, even where one switch would do.
+    # Keys that describe uplinks ask for a second tier, even where one switch would do.
     wants_spines = spec.spines or spec.hosts_per_switch or spec.oversubscription > 1
-    wants_spines = wants_spines or any(fault.what in ("link", "spine") for fault in spec.faults)
     choices = [spec.tiers] if spec.tiers else [2, 3] if wants_spines else [1, 2, 3]
     tiers = next((tiers for tiers in choices if hosts <= clos_reach(spec, radix, tiers, rails)), None)
     if tiers is None:

@@ -3,6 +3,7 @@
 On a CPU the two are one memory and a copy is done at once, but all that is done around it is the same.
 """
 
+import mmap
 import time
 import weakref
 from collections import deque
@@ -74,7 +75,9 @@ class HostLink:
 
     def allocate(self, size_bytes: int) -> Tensor:
         """Zeroed bytes on the host, pinned in place: torch's allocator would round their size up to a power of 2."""
-        buffer = torch.zeros(size_bytes, dtype=torch.uint8)
+        # In pages of its own, since a page cannot be pinned twice.
+        padded = torch.zeros(size_bytes + 2 * mmap.PAGESIZE, dtype=torch.uint8)
+        buffer = padded[-padded.data_ptr() % mmap.PAGESIZE :][:size_bytes]
         if self._on_gpu and size_bytes:
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size_bytes, 0))
             self._pinned[buffer.data_ptr()] = buffer

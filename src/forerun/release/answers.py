@@ -6,10 +6,13 @@ from decimal import Decimal
 
 from forerun.data.chat import END_THINK, THINK
 
-_MARKED = re.compile(r"####|\banswer\s*(?:is\b:?|:|=)", re.IGNORECASE)
-_BOXED = re.compile(r"\\boxed\{([^{}]*)\}")
+_MARKED = re.compile(r"####(?=[^\n]*\s*\Z)|\banswer\s*(?:is\b:?|:|=)", re.IGNORECASE)
+_FRACTION = re.compile(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}")
+_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
 # A minus sign counts unless it follows a digit or a bracket, where it subtracts.
 _NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:/\d+)?")
+_WORKING = re.compile(r"[\d\s$.,()x*/+\u00d7\u00f7-]+=")  # as in "5 + 7 = 12"
+_SENTENCE_END = re.compile(r"(?<!\b[A-Z][a-z])[.!?]\s|\n")
 
 
 def _final_part(reply: str) -> tuple[str, bool]:
@@ -17,10 +20,11 @@ def _final_part(reply: str) -> tuple[str, bool]:
     if THINK in reply and END_THINK not in reply:
         return "", False
     reply = unicodedata.normalize("NFKC", reply.rpartition(END_THINK)[2]).replace("\u2212", "-")
+    reply = re.sub(r"\\text(?:bf)?(?=\{)", "", _FRACTION.sub(r"\1/\2", reply))
     if boxed := _BOXED.findall(reply):
         return boxed[-1], True
     *before, last = _MARKED.split(reply)
-    return (last.strip().partition("\n")[0], True) if before else (reply.strip(), False)
+    return (_SENTENCE_END.split(last.strip())[0], True) if before else (reply.strip(), False)
 
 
 def _plain_number(text: str) -> str:
@@ -38,7 +42,8 @@ def final_answer(reply: str, numeric: bool) -> str | None:
     """A number: the first after "answer is" or the like, else the last. Words: without case, marks and articles."""
     part, marked = _final_part(reply)
     if numeric:
-        numbers = _NUMBER.findall(part)
-        return _plain_number(numbers[-1 if not marked or "=" in part else 0]) if numbers else None
-    words = re.findall(r"[\w+#]+", part.rpartition("\n")[2].casefold())
+        working = _WORKING.match(part) if marked else None
+        numbers = _NUMBER.findall(part[working.end() :] if working else part)
+        return _plain_number(numbers[0 if marked else -1]) if numbers else None
+    words = re.findall(r"(?:-(?=\d))?[\w+#/^]+", part.rpartition("\n")[2].casefold())
     return " ".join(words[1:] if len(words) > 1 and words[0] in ("a", "an", "the") else words) or part.strip() or None

@@ -75,7 +75,9 @@ def commit_checkpoint(run: RunFolder, step: int, course: Course, files: dict[str
     partial.rename(checkpoint_folder(run, step))
     shutil.rmtree(replaced, ignore_errors=True)
     flush_to_disk(run.checkpoints)
-    for old_step in checkpoint_steps(run)[:-keep]:
+    # A later step is superseded: its DiLoCo worker has taken shared weights that are a little behind it.
+    steps = checkpoint_steps(run)
+    for old_step in set(steps) - set([other for other in steps if other <= step][-keep:]):
         # Renamed first, so that a kill cannot leave what looks like a damaged checkpoint.
         shutil.rmtree(checkpoint_folder(run, old_step).rename(partial_folder(run, old_step)))
 

@@ -28,7 +28,9 @@ def run_figures(run: RunFolder) -> dict[str, Any]:
     warm: Counter[str] = Counter()
     warm_phases: Counter[str] = Counter()
     last, skipped_steps = None, []
+    rounds, unshared_tokens = read_rounds(run.rounds_file), 0
     for record in read_steps(run.metrics_file):
+        unshared_tokens += record.tokens if rounds and record.step > rounds[-1].step else 0
         peak = ledger.attempts[record.attempt].peak
         amounts: dict[str, Any] = {
             "tokens": record.tokens,
@@ -54,14 +56,14 @@ def run_figures(run: RunFolder) -> dict[str, Any]:
     }
     figures |= (_speed(every, warm or every, ledger) if ledger.attempts else {}) | _spending(ledger) | _ranks(ledger)
     figures |= _offload(ledger, figures["phase_seconds"])
-    if rounds := read_rounds(run.rounds_file):
+    if rounds:
         sync_seconds = figures["phase_seconds"].get("sync", 0.0)
         training_share = _ratio(every["seconds"], every["seconds"] + sync_seconds)
         own = {"own_tokens": every["tokens"], "sync_seconds": sync_seconds, "training_share": training_share}
         figures["diloco"] = round_figures(rounds) | own
         figures["mfu"]["with_sync"] = figures["mfu"]["steps_only"] * training_share
         figures["steps"] = max(figures["steps"], rounds[-1].step)
-        figures["tokens"] = max(figures["tokens"], rounds[-1].tokens)
+        figures["tokens"] = max(figures["tokens"], rounds[-1].tokens + unshared_tokens)
     step_phases = {phase: seconds / warm["steps"] for phase, seconds in warm_phases.items()}
     return figures | {"prediction": scored_prediction(run, figures, step_phases)}
 

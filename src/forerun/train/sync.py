@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from forerun.job.resolved import ResolvedTrain
+from forerun.job.resolved import ResolvedJob
 from forerun.model.stored import Part
 from forerun.runs.checkpoints import Course
 from forerun.runs.metrics import StepRecord
@@ -52,8 +52,10 @@ class Sync(Protocol):
 class Alone:
     failure: Exception | None = None
 
-    def __init__(self, settings: ResolvedTrain, step: int, course: Course) -> None:
-        self._settings, self.step, self._row, self._tokens = settings, step, course.next_row, course.tokens
+    def __init__(self, job: ResolvedJob, step: int, course: Course) -> None:
+        self._settings, self.step, self._row, self._tokens = job.train, step, course.next_row, course.tokens
+        # Longer than its own steps where DiLoCo workers have done a part.
+        self._length_steps = (job.shared_tokens or 0) / (job.train.global_batch * job.train.seq_len) or job.train.steps
 
     @property
     def finished(self) -> bool:
@@ -64,7 +66,9 @@ class Alone:
 
     def next_step(self) -> Step:
         self.step, self._row = self.step + 1, self._row + self._settings.global_batch
-        return Step(self.step, self._row - self._settings.global_batch, learning_rate(self._settings, self.step))
+        position = self._length_steps - (self._settings.steps - self.step)
+        lr = learning_rate(self._settings, self.step, position, self._length_steps)
+        return Step(self.step, self._row - self._settings.global_batch, lr)
 
     def count(self, record: StepRecord) -> None:
         self._tokens += record.tokens

@@ -80,7 +80,7 @@ def _fill(learner: Learner, orders: Orders) -> None:
 def _sync(orders: Orders, learner: Learner, tell: Tell) -> Sync:
     if orders.diloco:
         return DilocoSync(orders, learner.model, tell)
-    return Alone(orders.job.train, orders.resume_step, orders.course)
+    return Alone(orders.job, orders.resume_step, orders.course)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Size a run on conversations, which are never cut."""
 
+from dataclasses import replace
 from typing import Any
 
 from forerun.data import Prepared
@@ -22,7 +23,7 @@ def sized_for_chat(job: Job, prepared: Prepared) -> tuple[Job, Text]:
             "tokens, and none is cut. Raise it."
         )
     job = job.model_copy(update={"train": job.train.model_copy(update={"seq_len": seq_len})})
-    return job, Text(rows * seq_len, prepared.tokenizer.vocab_size)
+    return job, replace(Text.of(prepared), train_tokens=rows * seq_len)
 
 
 def chat_figures(prepared: Prepared, seq_len: int) -> dict[str, Any]:

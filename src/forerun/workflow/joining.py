@@ -29,11 +29,12 @@ _SHARED_KEYS = {
     "train": (
         *("steps", "tokens", "seq_len", "seed", "document_mask", "optimizer", "lr", "embedding_lr_factor", "momentum"),
         *("weight_decay", "warmup_steps", "decay_fraction", "clip_norm", "balance_loss_weight", "router_bias_rate"),
+        "teacher_weight",
     ),
     "diloco": ("inner_steps", "fragments", "outer_lr", "outer_momentum"),
 }
 _INHERITED_KEYS = {
-    "train": ("validation_bytes",),
+    "train": ("global_batch", "validation_bytes"),
     "diloco": ("workers", "deadline", "compression", "snapshot_every"),
 }
 # A mistyped address should not take as long to show as an outage may last.
@@ -123,6 +124,9 @@ class Joining:
             )
         if own.weights_fingerprint and own.weights_fingerprint != charter.weights_fingerprint:
             raise InputError(f"model.weights is not the model that {self.location} started from. Remove it to join.")
+        if own.teacher_fingerprint != charter.teacher_fingerprint:
+            theirs = "a copy of their teacher" if charter.teacher_fingerprint else 'no teacher: train.teacher = ""'
+            raise InputError(f"train.teacher is not that of the workers of {self.location}. Give this one {theirs}.")
         is_origin = own.origin == charter.origin
         # Workers that move to a new store together may differ by the steps of one round, but not by a closed one.
         moves_along = (
@@ -149,6 +153,7 @@ class Joining:
             data_fingerprint=prepared.fingerprint,
             tokenizer_fingerprint=prepared.tokenizer.fingerprint,
             weights_fingerprint=self.run.identity().weights_fingerprint if begun else weights,
+            teacher_fingerprint=fingerprint_weights(job.train.teacher) if job.train.teacher else None,
             tokens_per_step=job.diloco.workers * job.train.global_batch * job.train.seq_len,
             origin=hash_file(checkpoint_folder(self.run, step) / MANIFEST) if step else None,
             previous_id=course.diloco["store_id"] if course.diloco else None,

@@ -22,7 +22,7 @@ from forerun.plan.remarks import has_fp8
 from forerun.workflow.choosing import planned_job
 from forerun.workflow.sizing import Text, resolve
 
-NO_STORE = "store"
+_NO_STORE = "store"
 _AMPLE_TEXT = Text(train_tokens=2**62, tokenizer_vocab=32_768)
 _TRAINED_SHARE = 0.95
 # Assumed text bytes for each stored byte.
@@ -72,7 +72,7 @@ def prospect_of(given: Job, calibration: Calibration) -> Prospect:
     text, notes = _text_of(given, model)
     diloco = given.diloco
     if diloco.workers > 1 and not diloco.store:
-        diloco = diloco.model_copy(update={"store": NO_STORE})
+        diloco = diloco.model_copy(update={"store": _NO_STORE})
     job = given.model_copy(update={"model": _exportable(model), "diloco": diloco})
     machine, train = _machine(hardware, gpus), given.train
     resolved = resolve(job, text, machine, hardware.peak("bf16"))
@@ -133,9 +133,10 @@ def _text_of(job: Job, model: ModelSpec) -> tuple[Text, list[str]]:
     from forerun.data import Prepared, SourceMissingError, Tokenizer
     from forerun.data.recipe import vocab_for
     from forerun.data.sources import list_sources
+    from forerun.data.split import MAX_VALIDATION_BYTES
 
     if prepared := Prepared.named_by(data):
-        return Text(prepared.train_tokens, prepared.manifest["vocab_size"]), []
+        return Text.of(prepared), []
     try:
         files = [file for source in list_sources(data.model_copy(update={"validation": []})) for file in source.files]
     except SourceMissingError:
@@ -146,7 +147,8 @@ def _text_of(job: Job, model: ModelSpec) -> tuple[Text, list[str]]:
     vocab = model.vocab or (Tokenizer.open(data.tokenizer).vocab_size if data.tokenizer else vocab_for(int(text_bytes)))
     # A small vocabulary cuts text finer.
     tokens = int(_TRAINED_SHARE * text_bytes / min(BYTES_PER_TOKEN, max(1.0, 0.55 * math.log2(vocab) - 3.3)))
+    held_out_bytes = None if data.validation else int(min((1 - _TRAINED_SHARE) * text_bytes, MAX_VALIDATION_BYTES))
     note = f"The text is estimated at {tokens:,} tokens from its files' sizes. `forerun prepare` counts them."
     if has_length:  # a run may repeat its text, and a sample may stand for text that is yet to come
-        return Text(max(tokens, 2 * (train.seq_len or 32) * (train.global_batch or 4)), vocab), []
-    return Text(tokens, vocab), [note]
+        return Text(max(tokens, 2 * (train.seq_len or 32) * (train.global_batch or 4)), vocab, held_out_bytes), []
+    return Text(tokens, vocab, held_out_bytes), [note]

@@ -23,7 +23,7 @@ from forerun.plan.remarks import advised_interval, has_fp8
 from forerun.plan.search import rank_layouts
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
-from forerun.workflow.planning_job import NO_STORE, hardware_for, prospect_of
+from forerun.workflow.planning_job import hardware_for, prospect_of
 from forerun.workflow.planning_one import finished_plan
 
 _MOST_OPTIONS = 200
@@ -242,7 +242,6 @@ def _job_text(winner: Outcome) -> str:
         "cluster": {"gpus": job.layout.ranks} if given.cluster.gpus else {},
     }
     if job.diloco and not given.diloco.store:
-        changes["diloco"] = {"store": NO_STORE}
         remarks.append("# Set diloco.store to a folder or bucket that every site reaches, and run this job at each.")
     sections = {
         name: {key: value for key, value in keys.items() if value != []}

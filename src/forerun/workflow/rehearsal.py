@@ -34,11 +34,9 @@ class Rehearsal:
         self._whole: tuple[ResolvedJob, Forecaster] | None = None
         self._scratch_store: str | None = None
 
-    def clear(self) -> None:
+    def _clear(self) -> None:
         """An earlier rehearsal goes, but for its prepared text."""
         run = self._run
-        if run.has_begun() and not run.identity().rehearsal:
-            raise InputError(f"{run.path} holds a run. Choose another --out; `plan --calibration` can use that one.")
         with suppress(InputError):
             if earlier := Calibration.read(run.path / FILE_NAME).run:
                 self._earlier_prepare_seconds = earlier.fixed_seconds["prepare"]
@@ -49,6 +47,7 @@ class Rehearsal:
 
     def slice_of(self, job: ResolvedJob, forecaster: Forecaster) -> ResolvedJob:
         self._whole, train, plan = (job, forecaster), job.train, forecaster.checked_plan(job)
+        self._clear()
         seconds = min(max(_SHARE_OF_JOB * plan.seconds, _SHORTEST_SECONDS), _LONGEST_SECONDS)
         steps = min(self._steps or max(_FEWEST_STEPS, math.ceil(seconds / plan.step_seconds)), max(2, train.steps))
         every = train.checkpoint_every

@@ -1,5 +1,6 @@
 """What a job may change when its run goes on. What it leaves unset comes from the run."""
 
+import math
 from pathlib import Path
 
 import xxhash
@@ -9,8 +10,10 @@ from forerun.job.files import hash_file
 from forerun.job.hub import weight_files, weights_folder
 from forerun.job.like import spell_out
 from forerun.job.load import Table, differences, overlay, validate_job
+from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job, ModelSpec
 from forerun.job.shape import complete_shape
+from forerun.runs.checkpoints import course_at, last_whole_checkpoint
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
 
@@ -36,6 +39,18 @@ def continued_job(run: RunFolder, given: Job, listener: Listener) -> Job:
     fixed = {"train": set(_FIXED_TRAIN_KEYS)}
     _refuse(run, stored.model_dump(include=fixed), job.model_dump(include=fixed))
     return job
+
+
+def alone_after_diloco(run: RunFolder, job: ResolvedJob, tokens: float | None) -> ResolvedJob:
+    """A length in tokens still counts what the other workers gave."""
+    if tokens is None:
+        return job
+    step = last_whole_checkpoint(run, lambda _: None) or 0
+    tokens_left = max(0, tokens - course_at(run, step, job.train).tokens)
+    steps = step + math.ceil(tokens_left / (job.train.global_batch * job.train.seq_len))
+    return job.model_copy(
+        update={"train": job.train.model_copy(update={"steps": steps}), "shared_tokens": math.ceil(tokens)}
+    )
 
 
 def _reachable(given: ModelSpec, stored: ModelSpec, listener: Listener) -> ModelSpec:

@@ -6,6 +6,7 @@ and that the text does not limit, follows from a measured speed.
 
 import math
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from forerun.counts import flops_per_token, params_active, state_bytes
 from forerun.job.diloco_spec import Diloco, DilocoSpec
@@ -16,6 +17,9 @@ from forerun.job.resolved import Precision, ResolvedJob, ResolvedTrain
 from forerun.job.schema import Job, TrainSpec
 from forerun.job.shape import Shape
 from forerun.workflow.shapes import layout_for, workable_shapes
+
+if TYPE_CHECKING:
+    from forerun.data import Prepared
 
 _BUDGET_SECONDS = {"cpu": 150, "cuda": 1800}
 _NOMINAL_FLOPS_PER_CPU_THREAD = 60e9
@@ -32,6 +36,12 @@ _USUAL_INNER_STEPS, _FEWEST_ROUNDS = 100, 16
 class Text:
     train_tokens: int
     tokenizer_vocab: int
+    held_out_bytes: int | None = None
+
+    @classmethod
+    def of(cls, prepared: "Prepared") -> "Text":
+        manifest = prepared.manifest
+        return cls(prepared.train_tokens, manifest["vocab_size"], manifest["accounting"]["validation_bytes"])
 
 
 def precision_on(machine: Machine, train: TrainSpec) -> Precision:
@@ -45,7 +55,7 @@ def resolve(job: Job, text: Text, machine: Machine, flops_per_s: float) -> Resol
     train, precision = job.train, precision_on(machine, job.train)
     seq_len = train.seq_len or _choose_seq_len(job, text, machine)
     shape = _choose_shape(job, text, machine, seq_len)
-    wanted_tokens = _length_tokens(train, text)
+    wanted_tokens = length_tokens(train, text)
     if wanted_tokens is None and not train.steps:
         affordable = _budget_seconds(job, machine) * flops_per_s
         wanted_tokens = min(_coarse(affordable / flops_per_token(shape, seq_len)), _most_tokens(job, text))
@@ -53,10 +63,11 @@ def resolve(job: Job, text: Text, machine: Machine, flops_per_s: float) -> Resol
     _check_text_fills_a_batch(text, seq_len, global_batch, chosen=not (train.seq_len or train.global_batch))
     shared = bool(job.diloco.store)
     # A length that is given in tokens counts those of all workers. One that is chosen fills this worker's budget.
-    shared_tokens = math.ceil(tokens) if shared and (tokens := _length_tokens(train, text)) else None
+    shared_tokens = math.ceil(tokens) if shared and (tokens := length_tokens(train, text)) else None
     step_tokens = global_batch * seq_len * (job.diloco.workers if shared_tokens else 1)
     steps = train.steps or max(1, math.ceil((wanted_tokens or 0) / step_tokens))
     validation_bytes = train.validation_bytes or _choose_validation_bytes(shape, machine)
+    validation_bytes = max(16, min(validation_bytes, text.held_out_bytes or validation_bytes))
     validation_tokens = min(validation_bytes / _BYTES_PER_TOKEN, text.train_tokens / 20)
     chosen = {
         "seq_len": seq_len,
@@ -68,13 +79,13 @@ def resolve(job: Job, text: Text, machine: Machine, flops_per_s: float) -> Resol
         "balance_loss_weight": 1e-4 if shape.moe and shape.moe.balance == "bias" else 0.01,
         # A validated token costs a third of a trained one; together they may add a twentieth to the run.
         "validate_every": max(math.ceil(steps / 20), math.ceil(20 / 3 * validation_tokens / (global_batch * seq_len))),
-        "validation_bytes": validation_bytes,
     }
     layout = layout_for(job, shape, machine, global_batch)
     settings = chosen | train.model_dump(exclude_none=True, exclude={"tokens", "epochs"})
     micro_batch = min(train.micro_batch or global_batch, layout.rows_per_rank(global_batch))
     settled = ResolvedTrain.model_validate(
-        settings | {"steps": steps, "precision": precision, "micro_batch": micro_batch}
+        settings
+        | {"steps": steps, "validation_bytes": validation_bytes, "precision": precision, "micro_batch": micro_batch}
     )
     return ResolvedJob(
         shape=shape,
@@ -118,7 +129,7 @@ def _budget_seconds(job: Job, machine: Machine) -> float:
     return 0.75 * 3600 * min(limits_hours) if limits_hours else _BUDGET_SECONDS[machine.kind]
 
 
-def _length_tokens(train: TrainSpec, text: Text) -> float | None:
+def length_tokens(train: TrainSpec, text: Text) -> float | None:
     return train.epochs * text.train_tokens if train.epochs else train.tokens
 
 
@@ -144,7 +155,7 @@ def _choose_seq_len(job: Job, text: Text, machine: Machine) -> int:
 def _choose_shape(job: Job, text: Text, machine: Machine, seq_len: int) -> Shape:
     """The largest that gets enough tokens for its size, and whose state leaves half the memory free."""
     train = job.train
-    given_tokens = _length_tokens(train, text)
+    given_tokens = length_tokens(train, text)
     if train.steps:
         given_tokens = train.steps * seq_len * (train.global_batch or (8 if machine.kind == "cpu" else 32))
 

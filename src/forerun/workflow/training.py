@@ -31,9 +31,9 @@ from forerun.workflow.attempts import Setting, train_and_export
 from forerun.workflow.chatting import sized_for_chat
 from forerun.workflow.forecast import Forecaster, plan_lines
 from forerun.workflow.joining import Joining, with_worker_name
-from forerun.workflow.resume import continued_job, fingerprint_weights
+from forerun.workflow.resume import alone_after_diloco, continued_job, fingerprint_weights
 from forerun.workflow.shapes import workable_shapes
-from forerun.workflow.sizing import Text
+from forerun.workflow.sizing import Text, length_tokens
 from forerun.workflow.summary import summarise
 from forerun.workflow.teaching import check_teacher_can_open, check_teacher_suits, with_teachers_tokenizer
 from forerun.workflow.text import prepare_text, text_of_run, write_validation
@@ -60,8 +60,6 @@ _TORCHRUN_LOCK_SECONDS = 30
 class Slicer(Protocol):
     """Makes a run a rehearsal."""
 
-    def clear(self) -> None: ...
-
     def slice_of(self, job: ResolvedJob, forecaster: Forecaster) -> ResolvedJob: ...
 
 
@@ -80,11 +78,15 @@ def train_in(
         return {}
     try:
         with run.claimed(_TORCHRUN_LOCK_SECONDS if torchrun else 0):
-            if slicer:
-                slicer.clear()
-            elif run.identity().rehearsal:
+            if slicer and run.has_begun() and not run.identity().rehearsal:
+                raise InputError(
+                    f"{run.path} holds a run. Choose another --out; `plan --calibration` can use that one."
+                )
+            if run.identity().rehearsal and not slicer:
                 raise InputError(f"{run.path} holds a rehearsal. Choose another --out, and give it as --calibration.")
-            return _Lead(run, given, listener, torchrun).train(calibration, started, slicer)
+            return _Lead(run, given, listener, torchrun, run.has_begun() and not slicer).train(
+                calibration, started, slicer
+            )
     finally:
         if torchrun:
             torchrun.dismiss()
@@ -93,9 +95,11 @@ def train_in(
 class _Lead:
     """The process that holds the run folder."""
 
-    def __init__(self, run: RunFolder, given: Job, listener: Listener, torchrun: Torchrun | None) -> None:
+    def __init__(
+        self, run: RunFolder, given: Job, listener: Listener, torchrun: Torchrun | None, resuming: bool
+    ) -> None:
         self._run, self._given, self._listener, self._torchrun = run, given, listener, torchrun
-        self._resuming = run.has_begun()
+        self._resuming = resuming
         self._joining: Joining | None = None
 
     def train(self, calibration: Calibration, started: float, slicer: Slicer | None) -> dict[str, Any]:
@@ -108,10 +112,11 @@ class _Lead:
         prepare_seconds = time.perf_counter() - preparing
 
         listener.stage("Measuring the machine")
-        text = Text(prepared.train_tokens, prepared.tokenizer.vocab_size)
-        job, text = sized_for_chat(job, prepared) if prepared.is_chat else (job, text)
+        job, text = sized_for_chat(job, prepared) if prepared.is_chat else (job, Text.of(prepared))
         forecaster = Forecaster(machine, text, calibration)
         resolved = forecaster.resolved(job)
+        if self._resuming and not resolved.diloco and run.rounds_file.exists():
+            resolved = alone_after_diloco(run, resolved, length_tokens(job.train, text))
         if self._resuming and (summary := _summary_if_finished(run, resolved)):
             key = "tokens" if resolved.shared_tokens else "steps"
             listener.say(f"{run.path} is finished. To train further, raise train.{key}.")
