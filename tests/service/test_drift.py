@@ -1,6 +1,7 @@
 import gzip
 import json
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -119,6 +120,11 @@ def test_exit_status_by_run_export_and_alias(trained, mlflow):
             forerun("drift", *model, "--text", text).exit_code for text in (trained / "test.jsonl", "other.txt")
         ]
         assert statuses == [0, 1]
+
+
+def test_a_run_that_was_moved_and_lost_its_prepared_text(trained):
+    shutil.copytree(trained / "good", "run [1]", ignore=shutil.ignore_patterns("data"))
+    assert not workflow.drift("run [1]", trained / "test.jsonl")["drift"]
 
 
 def test_one_long_validation_document_is_enough(trained):

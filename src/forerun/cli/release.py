@@ -91,7 +91,8 @@ def _describe_export(result: Json) -> str:
     rows.append(["Run by", before["engine"], after["engine"] or "", ""])
     lines = [*aligned(rows), f"The loss is on the start of {result['checked_on']}. Speeds are of one CPU sequence."]
     if strings := after.get("same_ids_on_strings"):
-        lines.append(f"llama.cpp gives the same token ids on {strings} strings, and the same probabilities.")
+        nats = after["log_probability_difference"]
+        lines.append(f"llama.cpp gives the same ids on {strings} strings, and log-probabilities {nats:.3f} from ours.")
     return "\n".join([*lines, f"Wrote {result['path']}"])
 
 

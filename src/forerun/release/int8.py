@@ -5,8 +5,6 @@ exact: a rounding there changes which experts run.
 """
 
 import json
-import logging
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +17,7 @@ from torch import Tensor
 
 from forerun.data import Tokenizer
 from forerun.job.errors import InputError
+from forerun.job.failures import quiet_libraries
 from forerun.job.hf_config import shape_of
 from forerun.job.hub import read_json_object
 from forerun.model.decoder import Decoder, empty_decoder
@@ -29,17 +28,11 @@ _IN_BF16 = ("model.embed_tokens.weight", "lm_head.weight")
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """torchao and transformers report on kernels that are not used here, and draw progress bars of their own."""
-    level = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            from transformers.utils.logging import disable_progress_bar
+    with quiet_libraries():
+        from transformers.utils.logging import disable_progress_bar
 
-            disable_progress_bar()
-            yield
-    finally:
-        logging.disable(level)
+        disable_progress_bar()
+        yield
 
 
 def _their_name(name: str) -> str:

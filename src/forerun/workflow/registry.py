@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -40,10 +40,14 @@ def run_of(model: str) -> RunFolder | None:
 
 def validation_file(run: RunFolder) -> Path:
     """All that was held out if the run still has it, since a threshold wants many documents."""
+    from forerun.data import Prepared, is_prepared
     from forerun.data.folder import VALIDATION
 
-    whole = run.data / VALIDATION
-    return whole if whole.is_file() else run.validation_file
+    for folder in (run.data, *map(Path, run.job().data.sources[:1])):
+        with suppress(InputError, OSError):
+            if is_prepared(folder) and Prepared.open(folder).fingerprint == run.identity().data_fingerprint:
+                return folder / VALIDATION
+    return run.validation_file
 
 
 @dataclass(frozen=True)
