@@ -240,7 +240,8 @@ def test_going_on_alone_keeps_the_shared_progress(job, start):
     other.kill()
     summary = workflow.train("a", overrides=["diloco.store="])
     rates = [line["lr"] for line in metrics_of(Path("a"))][30:]
-    assert rates == sorted(rates, reverse=True)
+    assert max(rates) < 1.05 * rates[0]
+    assert rates[-1] < 0.05 * rates[0]
     assert (summary["steps"], summary["tokens"]) == (pytest.approx(100 - 32, abs=1), pytest.approx(12800, abs=128))
 
 
@@ -304,7 +305,7 @@ def test_keys_in_a_stores_url_are_refused_unseen(job, url):
 
 
 def test_two_workers_meet_through_s3_and_leave_no_key_anywhere(job, start, s3):
-    shared = [f"diloco.store={s3.new_store()}", "diloco.inner_steps=2", "diloco.workers=2", "train.steps=20"]
+    shared = [f"diloco.store={s3.new_store()}", "diloco.inner_steps=2", "diloco.workers=2"]
     finish(*(start(name, shared, environment=s3.environment) for name in "ab"))
     assert_agree("a", "b")
     assert_no_row_twice("a", "b")

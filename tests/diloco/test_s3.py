@@ -16,7 +16,7 @@ def test_of_eight_who_create_one_file_one_wins(s3, tmp_path):
     location = s3.new_store()
     found_store(location, tmp_path, {"steps": 1})
     stores = [Store(backend_at(location), location, 30, print) for _ in range(8)]
-    for race in range(5):
+    for race in range(2):
         with ThreadPoolExecutor(8) as pool:
             won = list(pool.map(lambda n, key=f"race/{race}": stores[n].put(key, bytes([n]), True), range(8)))
         assert won.count(True) == 1

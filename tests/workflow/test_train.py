@@ -162,7 +162,7 @@ def test_each_template_is_a_job_that_runs(job, template):
     [
         (["train.global_batch=4096"], "too few for one batch"),
         (["model.qkv_bias=true", "model.qk_norm=true"], "could not be exported"),
-        (["model.hidden=65536", "model.layers=200"], "Choose a smaller model"),
+        (["model.hidden=65536", "model.layers=200"], "choose a smaller model"),
         (["data.sources=absent.txt"], r"absent\.txt"),
         (["model.context=16"], r"model\.context"),
         (["train.max_cost=5"], "price_per_gpu_hour"),

@@ -86,7 +86,9 @@ class Forecaster:
             plan = plan.model_copy(update={"notes": (*plan.notes, _TEACHER_NOTE)})
         if plan.fits:
             return plan
+        # The machine is what it is, so a change to [cluster] is no advice here.
         change = plan.smallest_change
+        change = None if change is None or any(key.startswith("cluster.") for key in change.settings) else change
         advice = f"This would fit: {change_text(change.model_dump())}" if change else MEMORY_ADVICE
         if plan.host_peak_gib["train"] > plan.host_limit_gib:
             items = ", ".join(
