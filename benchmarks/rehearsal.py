@@ -47,12 +47,12 @@ def _command(folder: str, *arguments: str) -> tuple[dict[str, Any], float]:
     return json.loads(done.stdout), time.perf_counter() - start
 
 
-def accuracy(text: Path) -> list[Result]:
+def accuracy(text: Path, shapes: dict[str, Any] = SHAPES) -> list[Result]:
     results = []
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "text.toml").write_text(tomli_w.dumps({"data": {"sources": [str(text.resolve())]}}))
         _command(folder, "prepare", "text.toml", "--out", "data")
-        for number, (name, (model, train, layout)) in enumerate(SHAPES.items()):
+        for number, (name, (model, train, layout)) in enumerate(shapes.items()):
             job = {"data": {"sources": ["data"]}, "model": model, "train": train, "layout": layout}
             Path(folder, f"{number}.toml").write_text(tomli_w.dumps(job))
             rehearsed, rehearsal_seconds = _command(folder, "rehearse", f"{number}.toml")
@@ -60,7 +60,8 @@ def accuracy(text: Path) -> list[Result]:
             predicted, memory = rehearsed["predicted_seconds"], rehearsed["predicted_peak_memory_bytes"]
             detail = (
                 f"{predicted:.1f} s against {seconds:.1f}; {rehearsed['predicted_seconds_before']:.1f} before a "
-                f"rehearsal of {rehearsal_seconds:.0f} s"
+                f"rehearsal of {rehearsal_seconds:.0f} s, in which the same steps took "
+                f"{summary['tokens_per_s'] / rehearsed['tokens_per_s'] - 1:+.0%} as long"
             )
             results += [
                 Result(f"{name}: percent off in time", 100 * abs(predicted / seconds - 1), 10, True, detail),
@@ -68,5 +69,4 @@ def accuracy(text: Path) -> list[Result]:
                     f"{name}: percent off in memory", 100 * abs(memory / summary["peak_memory_bytes"] - 1), 15, True
                 ),
             ]
-            print(results[-2], results[-1].measured, flush=True)
     return results

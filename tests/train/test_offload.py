@@ -48,6 +48,14 @@ def test_weights_moments_and_norms_are_those_without_offload(monkeypatch, layout
     assert all(piece.resident.equal(piece.value) for piece in learner.model.pieces)
 
 
+def test_sums_are_the_same_without_the_adding_thread(monkeypatch):
+    results = []
+    for threads in (1, 2):
+        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
+        results.append(trained({"offload": "optimizer"}, micro_batch=2)[2])
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
 def test_in_bf16_the_device_holds_only_bf16_weights_and_the_host_sums_in_fp32():
     job = tiny_job(MODEL, {"offload": "optimizer"}, precision="bf16", micro_batch=1)
     learner, plain = new_learner(job), new_learner(tiny_job(MODEL, precision="bf16", micro_batch=1))

@@ -30,9 +30,10 @@ class HostState:
             replace(piece, on_host=OnHost(*tensors))
             for piece, *tensors in zip(pieces, masters, sums, staging, strict=True)
         ]
-        self._adder = ThreadPoolExecutor(1)
+        # Beside a CPU's own team of threads, a second team would make all its work over twice as slow.
+        self._adder = ThreadPoolExecutor(1) if link.device.type == "cuda" or torch.get_num_threads() == 1 else None
         self._widened = torch.empty(_CACHED_VALUES)
-        self._adding: dict[int, Future[None]] = {}  # by piece, in this step
+        self._adding: dict[int, Future[None] | None] = {}  # by piece, in this step
         self._leaving: deque[Transfer] = deque()
         for number, piece in enumerate(self.pieces):
             piece.parameter.register_post_accumulate_grad_hook(partial(self._send_gradient, number))
@@ -46,7 +47,8 @@ class HostState:
                 earlier.result()
         transfer = self.link.to_host([(on_host.staging, local_part(parameter.grad))])
         parameter.grad = None
-        self._adding[number] = self._adder.submit(self._add, on_host, transfer.end, first=earlier is None)
+        add = partial(self._add, on_host, transfer.end, first=number not in self._adding)
+        self._adding[number] = self._adder.submit(add) if self._adder else add()
         self._leaving.append(transfer)
         while len(self._leaving) > 2 and sum(one.size_bytes for one in self._leaving) > _MOST_LEAVING_BYTES:
             self._leaving.popleft().join()
@@ -68,10 +70,10 @@ class HostState:
             self._leaving.popleft().join()
         with self.link.exposed():
             for number, piece in enumerate(self.pieces):
-                if adding := self._adding.pop(number, None):
-                    adding.result()
-                else:
+                if number not in self._adding:
                     piece.grad.zero_()
+                elif adding := self._adding.pop(number):
+                    adding.result()
 
     def sum_over_(self, axis: Axis, total: Tensor) -> None:
         """Through the device, which is where ranks exchange."""
