@@ -6,6 +6,7 @@ from helpers import VARIANTS, tiny_shape
 from hypothesis import given
 from hypothesis import strategies as st
 
+from forerun.counts.weights import tensor_sizes
 from forerun.diloco import chunks
 from forerun.diloco.codec import decode, encode, encoded_bytes
 from forerun.diloco.outer import OuterState
@@ -29,7 +30,7 @@ def test_zeros_stay_zeros(compression):
 @pytest.mark.parametrize("fragments", [1, 2, 5])
 def test_chunks_cover_each_value_once_within_their_bound(monkeypatch, fragments):
     monkeypatch.setattr(chunks, "CHUNK_VALUES", 2048)
-    sizes = chunks.tensor_sizes(tiny_shape(**VARIANTS["dots1"]))
+    sizes = tensor_sizes(tiny_shape(**VARIANTS["dots1"]))
     cut, seen = chunks.cut_into_chunks(sizes, fragments), {name: np.zeros(size) for name, size in sizes.items()}
     for chunk in cut:
         assert chunk.values <= 2048

@@ -83,6 +83,11 @@ def active_values(shape: Shape, weights: Iterable[Weight], matrices_only: bool) 
     )
 
 
+def tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    """All that a model's file holds."""
+    return {weight.name: weight.size for weight in list_weights(shape)} | router_bias_sizes(shape)
+
+
 def router_bias_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
     """State that is saved with the weights but is no parameter."""
     return {

@@ -4,10 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from forerun.counts import list_weights
 from forerun.counts.boxes import Box
-from forerun.counts.weights import router_bias_sizes
-from forerun.job.shape import Shape
 
 BLOCK_VALUES = 128  # share one scale when compressed; no block spans two tensors
 CHUNK_VALUES = 2**23
@@ -31,10 +28,6 @@ class Chunk(NamedTuple):
     @property
     def values(self) -> int:
         return int(self.span.stop - self.span.start)
-
-
-def tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
-    return {weight.name: weight.size for weight in list_weights(shape)} | router_bias_sizes(shape)
 
 
 def _padded(values: int) -> int:

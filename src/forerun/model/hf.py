@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from forerun.counts.weights import list_weights, router_bias_sizes
+from forerun.counts.weights import tensor_sizes
 from forerun.job.errors import InputError
 from forerun.job.hf_config import config_of, family_of
 from forerun.job.hub import weight_files
@@ -20,10 +20,6 @@ from forerun.model.stored import Parts, write_safetensors
 Size = tuple[int, ...]
 
 _MIXTRAL_NAMES = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
-
-
-def _our_sizes(shape: Shape) -> dict[str, Size]:
-    return {weight.name: weight.size for weight in list_weights(shape)} | router_bias_sizes(shape)
 
 
 def _their_names(name: str, size: Size, family: str) -> list[str]:
@@ -39,7 +35,7 @@ def _their_names(name: str, size: Size, family: str) -> list[str]:
 def _their_sizes(shape: Shape) -> dict[str, Size]:
     family = family_of(shape)
     return {
-        theirs: size[-2:] for ours, size in _our_sizes(shape).items() for theirs in _their_names(ours, size, family)
+        theirs: size[-2:] for ours, size in tensor_sizes(shape).items() for theirs in _their_names(ours, size, family)
     }
 
 
@@ -78,7 +74,7 @@ def _is_copy_of_embedding(name: str, paths: dict[str, Path]) -> bool:
 @torch.no_grad()
 def import_weights(shape: Shape, parts: Parts, folder: Path) -> None:
     """Reads only the parts asked for."""
-    paths, sizes, family = find_weights(shape, folder), _our_sizes(shape), family_of(shape)
+    paths, sizes, family = find_weights(shape, folder), tensor_sizes(shape), family_of(shape)
     for name, (tensor, box) in parts.items():
         names, destinations = _their_names(name, sizes[name], family), [tensor]
         if tensor.ndim == 3:
@@ -102,7 +98,7 @@ def export_weights(
     stop_ids: Sequence[int] = (),
 ) -> None:
     """Write config.json and the FP32 masters, so that the export computes exactly what was trained."""
-    tensors = (read(name, size) for name, size in _our_sizes(shape).items())
+    tensors = (read(name, size) for name, size in tensor_sizes(shape).items())
     write_safetensors(folder / "model.safetensors", _their_sizes(shape) | dict(_absent_shared_experts(shape)), tensors)
     token_ids = {"bos_token_id": end_id if start_id is None else start_id, "eos_token_id": end_id}
     documents: dict[str, Any] = {

@@ -13,8 +13,9 @@ import torch
 from torch import Tensor
 
 from forerun.counts.boxes import Box
+from forerun.counts.weights import tensor_sizes
 from forerun.diloco.backends import backend_at
-from forerun.diloco.chunks import Chunk, cut_into_chunks, tensor_sizes
+from forerun.diloco.chunks import Chunk, cut_into_chunks
 from forerun.diloco.codec import Vector
 from forerun.diloco.place import Place
 from forerun.diloco.replica import Note, Seat

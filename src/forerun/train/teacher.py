@@ -24,7 +24,8 @@ class Teacher:
                 import transformers
 
                 transformers.logging.disable_progress_bar()
-                model, found = transformers.AutoModelForCausalLM.from_pretrained(
+                opener: Any = transformers.AutoModelForCausalLM
+                model, found = opener.from_pretrained(
                     weights_folder(name),
                     dtype=dtype,
                     use_safetensors=True,
