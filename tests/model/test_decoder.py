@@ -11,7 +11,7 @@ from forerun.model.decoder import empty_decoder
 from forerun.model.initial import initialise
 from forerun.model.masks import attend, block_mask, first_visible_keys, strip_mask
 from forerun.model.moe import ExpertLoad, balance_loss
-from forerun.model.scoring import scoring_batches
+from forerun.model.scoring import window_batches
 from forerun.model.stored import whole_parts
 
 
@@ -84,7 +84,8 @@ def test_initial_weights_follow_from_the_seed_and_the_name():
 def test_scoring_sees_every_token_once_after_its_predecessor(lengths, context, batch_tokens):
     documents = np.split(np.arange(1, sum(lengths) + 1), np.cumsum(lengths)[:-1])
     pairs = []
-    for inputs, targets in scoring_batches(documents, 0, context, batch_tokens):
+    shifted = [(np.append(0, document)[:-1], document) for document in documents]
+    for inputs, targets in window_batches(shifted, context, batch_tokens):
         assert inputs.shape[1] <= context
         pairs += zip(inputs[targets >= 0].tolist(), targets[targets >= 0].tolist(), strict=True)
     assert sorted(pairs) == sorted(pair for text in documents for pair in zip([0, *text], text, strict=False))

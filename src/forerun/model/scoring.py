@@ -34,13 +34,6 @@ class Score:
         return self.nats / math.log(2) / self.text_bytes
 
 
-def scoring_batches(
-    documents: Sequence[Tokens], end_id: int, context: int, batch_tokens: int
-) -> Iterator[tuple[Tokens, Tokens]]:
-    pairs = [(np.concatenate(([end_id], document))[:-1], document) for document in documents]
-    return window_batches(pairs, context, batch_tokens)
-
-
 def window_batches(
     pairs: Sequence[tuple[Tokens, Tokens]], context: int, batch_tokens: int
 ) -> Iterator[tuple[Tokens, Tokens]]:
