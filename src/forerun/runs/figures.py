@@ -33,6 +33,7 @@ def run_figures(run: RunFolder) -> dict[str, Any]:
         unshared_tokens += record.tokens if rounds and record.step > rounds[-1].step else 0
         peak = ledger.attempts[record.attempt].peak
         amounts: dict[str, Any] = {
+            "steps": 1,
             "tokens": record.tokens,
             "seconds": record.step_seconds,
             "flops": record.flops,
@@ -42,7 +43,7 @@ def run_figures(run: RunFolder) -> dict[str, Any]:
         }
         every.update(amounts)
         if last is not None and last.attempt == record.attempt:
-            warm.update(amounts | {"steps": 1})
+            warm.update(amounts)
             warm_phases.update(record.phase_seconds)
         if record.skipped:
             skipped_steps.append(record.step)
@@ -65,7 +66,7 @@ def run_figures(run: RunFolder) -> dict[str, Any]:
         figures["steps"] = max(figures["steps"], rounds[-1].step)
         figures["tokens"] = max(figures["tokens"], rounds[-1].tokens + unshared_tokens)
     step_phases = {phase: seconds / warm["steps"] for phase, seconds in warm_phases.items()}
-    return figures | {"prediction": scored_prediction(run, figures, step_phases)}
+    return figures | {"prediction": scored_prediction(run, figures, every["steps"], step_phases)}
 
 
 def _ratio(amount: float, per: float) -> float:

@@ -15,7 +15,7 @@ def _scored(predicted: float | None, measured: float | None) -> dict[str, float 
 
 
 def scored_prediction(
-    run: RunFolder, figures: Mapping[str, Any], step_phases: Mapping[str, float]
+    run: RunFolder, figures: Mapping[str, Any], own_steps: int, step_phases: Mapping[str, float]
 ) -> dict[str, Any] | None:
     """`step_phases` are the seconds of a mean step. A plan for several DiLoCo workers is scored by this one's share."""
     if not run.plan_file.exists() or not step_phases:
@@ -29,8 +29,8 @@ def scored_prediction(
     outside = [phase for phase in plan["phase_seconds"] | measured_outside if phase not in plan["step_phase_seconds"]]
     as_planned = job.layout.model_dump(exclude_none=True).items() <= plan["layout"].items()
     as_planned &= (job.train.micro_batch, job.train.precision) == (plan["micro_batch"], plan["precision"])
-    # Totals compare only if the run went as far as the plan.
-    whole = as_planned and (figures["steps"] == plan["steps"] or (job.train.tokens or 2**63) <= figures["tokens"])
+    # Totals compare only if this worker took the plan's steps. DiLoCo's last round can make that one more or fewer.
+    whole = as_planned and abs(own_steps - plan["steps"]) <= bool(job.train.tokens)
     stretch = plan["seconds"] / (86400 * plan["days"])
     cost = plan["cost"] and plan["cost"] * stretch / plan["sites"]
     return {

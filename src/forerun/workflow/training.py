@@ -251,7 +251,8 @@ def _changes(run: RunFolder, resolved: ResolvedJob) -> dict[str, str]:
     sections = {"train", "layout", "diloco", "cluster"}
     before, after = (job.model_dump(include=sections) for job in (run.job(), validate_job(resolved.table(), "the job")))
     changed = differences(before, after)
-    return {key: f"{key} changed from {old} to {new}." for key, (old, new) in changed.items()}
+    shown = {key: ["unset" if value is None else value for value in pair] for key, pair in changed.items()}
+    return {key: f"{key} changed from {old} to {new}." for key, (old, new) in shown.items()}
 
 
 def _summary_if_finished(run: RunFolder, resolved: ResolvedJob) -> dict[str, Any] | None:
