@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import psutil
 
+from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.errors import InputError
 from forerun.job.failures import MEMORY_ADVICE
 from forerun.job.layout import Layout
@@ -61,7 +62,7 @@ class Forecaster:
         hardware = measured = self.hardware(job)
         if hardware.is_cpu:
             # By a nominal speed, so that one job on one machine always gets the same micro-batch, and the same bits.
-            hardware = replace(hardware, accelerator=hardware_of(type(job.cluster)()).accelerator)
+            hardware = replace(hardware, accelerator=hardware_of(ClusterSpec()).accelerator)
         resolved = planned_job(job, self.text, self.machine, hardware, self.calibration)
         if not hardware.is_cpu or self.calibration.run_on(measured):
             return resolved

@@ -1,6 +1,5 @@
 """`train`: join text, job, ranks and report around a run folder."""
 
-import importlib.util
 import json
 import math
 import time
@@ -10,18 +9,15 @@ from itertools import chain
 from typing import Any, Protocol
 
 from forerun.data import Prepared
-from forerun.job.errors import InputError, RunFailedError, missing_extra
+from forerun.job.errors import InputError, RunFailedError
 from forerun.job.files import folder_written_whole, write_atomically
-from forerun.job.hub import read_json_object, weights_folder
+from forerun.job.hub import weights_folder
 from forerun.job.like import spell_out
-from forerun.job.load import differences, validate_job
-from forerun.job.machine import Machine
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
 from forerun.model.hf import find_weights
 from forerun.plan.calibration import Calibration
 from forerun.report.run_page import write_run_page
-from forerun.runs.checkpoints import checkpoint_steps
 from forerun.runs.folder import RunFolder, write_record
 from forerun.runs.listener import Listener
 from forerun.train.device import find_machine, peak_of_job
@@ -30,29 +26,16 @@ from forerun.workflow.announcement import announcement
 from forerun.workflow.attempts import Setting, train_and_export
 from forerun.workflow.chatting import sized_for_chat
 from forerun.workflow.forecast import Forecaster, plan_lines
+from forerun.workflow.going_on import changes_since_last_start, check_can_go_on, summary_if_finished
 from forerun.workflow.joining import Joining, with_worker_name
+from forerun.workflow.refusals import check_before_preparing, check_vocab
 from forerun.workflow.resume import alone_after_diloco, continued_job, fingerprint_weights
-from forerun.workflow.shapes import workable_shapes
 from forerun.workflow.sizing import Text, length_tokens
 from forerun.workflow.summary import summarise
-from forerun.workflow.teaching import check_teacher_can_open, check_teacher_suits, with_teachers_tokenizer
+from forerun.workflow.teaching import check_teacher_suits, with_teachers_tokenizer
 from forerun.workflow.text import prepare_text, text_of_run, write_validation
 from forerun.workflow.tracking import tracked, tracking_store
 
-_WITHOUT_EFFECT_ON_RESULT = (
-    *(
-        "layout.",
-        "cluster.",
-        "diloco.",
-        "train.steps",
-        "train.tokens",
-        "train.micro_batch",
-        "train.compile",
-        "train.max_",
-        "train.tensorboard",
-    ),
-    *("train.checkpoint_every", "train.keep_checkpoints", "train.validate_every", "train.mlflow"),
-)
 # Under torchrun, the rank 0 before a restart may still be on its way out.
 _TORCHRUN_LOCK_SECONDS = 30
 
@@ -105,7 +88,7 @@ class _Lead:
     def train(self, calibration: Calibration, started: float, slicer: Slicer | None) -> dict[str, Any]:
         run, listener, job = self._run, self._listener, self._job()
         machine = find_machine(self._torchrun.devices if self._torchrun else None).with_gpus(job.cluster.gpus)
-        _check_before_preparing(job, machine)
+        check_before_preparing(job, machine)
         tracking = None if slicer else tracking_store(job.train.mlflow)
         preparing = time.perf_counter()
         prepared = self._text(job)
@@ -117,12 +100,12 @@ class _Lead:
         resolved = forecaster.resolved(job)
         if self._resuming and not resolved.diloco and run.rounds_file.exists():
             resolved = alone_after_diloco(run, resolved, length_tokens(job.train, text))
-        if self._resuming and (summary := _summary_if_finished(run, resolved)):
+        if self._resuming and (summary := summary_if_finished(run, resolved)):
             key = "tokens" if resolved.shared_tokens else "steps"
             listener.say(f"{run.path} is finished. To train further, raise train.{key}.")
             return summary
         if self._resuming:
-            _check_can_go_on(run, resolved)
+            check_can_go_on(run, resolved)
         if slicer:
             resolved, self._joining = slicer.slice_of(resolved, forecaster), None
         setting, changes = self._settle(job, resolved, prepared, forecaster)
@@ -157,7 +140,7 @@ class _Lead:
         if self._resuming:
             return text_of_run(self._run, job.data, job.model.vocab or 0, self._listener)
         prepared = prepare_text(job.data, job.model, self._run.data, self._listener)
-        _check_vocab(job, prepared, explicit=bool(self._given.model.vocab or self._given.model.weights))
+        check_vocab(job, prepared, explicit=bool(self._given.model.vocab or self._given.model.weights))
         return prepared
 
     def _settle(
@@ -172,7 +155,7 @@ class _Lead:
             resolved, seat = joining.seat(job, resolved, forecaster.resolved, prepared)
             plan = forecaster.checked_plan(resolved)
             seat.state_on_disk = plan.disk_gib["outer_state"] > 0
-        changes = list(_changes(run, resolved).values()) if self._resuming else []
+        changes = list(changes_since_last_start(run, resolved).values()) if self._resuming else []
         if not self._resuming:
             _record_origin(run, resolved, prepared)
             write_record(plan, run.plan_file)
@@ -206,71 +189,6 @@ def _train_and_report(setting: Setting, seconds_so_far: dict[str, float], change
     write_atomically(run.summary_file, json.dumps(summary, indent=2) + "\n")
     write_run_page([run], run.report_file)
     return summary
-
-
-def _check_before_preparing(job: Job, machine: Machine) -> None:
-    """Preparing can take long, so what can be refused without the text is refused first."""
-    workable_shapes(job, machine, job.model.vocab or 1024, seq_len=1)
-    if job.train.max_cost and job.cluster.price_per_gpu_hour is None:
-        raise InputError("train.max_cost needs cluster.price_per_gpu_hour.")
-    if job.train.precision == "fp8" and not (machine.has_fp8 or job.train.fp8_emulate):
-        raise InputError(
-            f'train.precision = "fp8" needs a GPU with FP8 units (Ada, Hopper, MI300 or later), and this is '
-            f'{machine.name}. Use "auto", or set train.fp8_emulate = true for the same rounding with no gain in speed.'
-        )
-    if job.train.precision == "fp8" and importlib.util.find_spec("torchao") is None:
-        raise missing_extra("torchao", 'train.precision = "fp8"')
-    if job.train.teacher:
-        check_teacher_can_open(job.train.teacher)
-    if job.train.tensorboard and importlib.util.find_spec("tensorboard") is None:
-        raise missing_extra("tensorboard", "train.tensorboard")
-
-
-def _check_vocab(job: Job, prepared: Prepared, explicit: bool) -> None:
-    if explicit and (job.model.vocab or 0) < prepared.tokenizer.vocab_size:
-        raise InputError(
-            f"The tokenizer has {prepared.tokenizer.vocab_size:,} tokens, more than model.vocab = {job.model.vocab:,}. "
-            "Remove model.vocab, or use the model's own tokenizer."
-        )
-
-
-def _check_can_go_on(run: RunFolder, resolved: ResolvedJob) -> None:
-    reached = max(checkpoint_steps(run), default=0)
-    if run.model.exists() and not reached:
-        raise InputError(
-            f"{run.path} has no checkpoint to go on from. To train further, set model.weights to {run.model} "
-            "and choose another --out."
-        )
-    if resolved.train.steps < reached and not resolved.shared_tokens:
-        raise InputError(
-            f"{run.path} is at step {reached:,}, past this job's {resolved.train.steps:,}. Choose another --out."
-        )
-
-
-def _changes(run: RunFolder, resolved: ResolvedJob) -> dict[str, str]:
-    sections = {"train", "layout", "diloco", "cluster"}
-    before, after = (job.model_dump(include=sections) for job in (run.job(), validate_job(resolved.table(), "the job")))
-    changed = differences(before, after)
-    shown = {key: ["unset" if value is None else value for value in pair] for key, pair in changed.items()}
-    return {key: f"{key} changed from {old} to {new}." for key, (old, new) in shown.items()}
-
-
-def _summary_if_finished(run: RunFolder, resolved: ResolvedJob) -> dict[str, Any] | None:
-    if not (run.summary_file.exists() and run.model.exists() and run.report_file.exists()):
-        return None
-    summary = read_json_object(run.summary_file)
-    if resolved.shared_tokens:
-        if summary["stopped_by"] != "steps" or summary["tokens"] < resolved.shared_tokens:
-            return None
-    elif (summary["steps"], summary["stopped_by"]) != (resolved.train.steps, "steps"):
-        return None
-    changes = _changes(run, resolved)
-    # The old result must not pass for that of other settings.
-    if unapplied := [text for key, text in changes.items() if not key.startswith(_WITHOUT_EFFECT_ON_RESULT)]:
-        raise InputError(
-            f"{run.path} is finished, but {' '.join(unapplied)} Choose another --out, or raise train.steps."
-        )
-    return summary | {"run": str(run.path)}
 
 
 def _record_origin(run: RunFolder, job: ResolvedJob, prepared: Prepared) -> None:
