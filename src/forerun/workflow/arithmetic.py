@@ -21,7 +21,7 @@ heads = 4
 vocab = 300
 
 [train]
-steps = 700
+steps = 900
 seq_len = 128
 global_batch = 16
 validation_bytes = "20k"
@@ -41,9 +41,9 @@ def _question(terms: tuple[int, ...]) -> str:
 
 
 def _steps(terms: tuple[int, ...]) -> str:
-    """Each line adds the first two terms, and copies the rest."""
+    """Each line adds the first two terms, and copies the rest. With their tens, sums are learnt sooner."""
     sums = list(accumulate(terms))
-    return "\n".join("+".join(map(str, (sums[done] % 10, *terms[done + 1 :]))) for done in range(1, len(terms)))
+    return "\n".join("+".join((f"{sums[done]:02d}", *map(str, terms[done + 1 :]))) for done in range(1, len(terms)))
 
 
 def _write_lines(path: Path, records: Iterable[dict[str, Any]]) -> None:
