@@ -126,3 +126,8 @@ class Plan(Record):
     starts: Starts | None = None
     assumptions: tuple[str, ...]
     notes: tuple[str, ...]
+
+    @property
+    def seconds_range(self) -> list[float]:
+        """Of `seconds`, so without failures."""
+        return [days / self.days * self.seconds for days in (self.days_range.low, self.days_range.high)]

@@ -182,7 +182,7 @@ def evaluate(
     from forerun.release.evaluate import evaluate_texts
     from forerun.release.loading import open_model
 
-    score = evaluate_texts(open_model(str(model), listener), read_items(_data_of(text, overrides)), listener)
+    score = evaluate_texts(open_model(str(model), listener), read_items(data_of(text, overrides)), listener)
     counts = {"documents": score.documents, "tokens": score.tokens, "bytes": score.text_bytes}
     return {"loss": score.loss, "bits_per_byte": score.bits_per_byte} | counts
 
@@ -233,9 +233,9 @@ def prune(
 
     if tokens < 1:
         raise InputError("--tokens must be 1 or more.")
-    items = read_items(_data_of(text, overrides))
+    items = read_items(data_of(text, overrides))
     return prune_model(str(model), items, Amounts(layers, ffn, experts), tokens, Path(out), listener)
 
 
-def _data_of(text: AnyPath | Sequence[AnyPath], overrides: Sequence[str]) -> DataSpec:
+def data_of(text: AnyPath | Sequence[AnyPath], overrides: Sequence[str]) -> DataSpec:
     return load_job(None, overrides, {"data": {"sources": [str(name) for name in _listed(text)]}}).data

@@ -108,7 +108,7 @@ class Forecaster:
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:
-    low, high = (duration(days / plan.days * plan.seconds) for days in (plan.days_range.low, plan.days_range.high))
+    low, high = map(duration, plan.seconds_range)
     price = "" if plan.cost is None else f", cost {cost(plan.cost / plan.sites)}"
     yield (
         f"Plan ({plan.basis}): {duration(plan.seconds)} ({low} to {high}), {plan.tokens_per_s / plan.sites:,.0f} "

@@ -86,7 +86,6 @@ class Rehearsal:
         calibration.save(run.path / FILE_NAME)
         plan, rounds = predict(job, hardware, calibration), read_rounds(run.rounds_file)
         before = predict(job, hardware, started_from)
-        stretch = plan.seconds / (86400 * plan.days)
         return {
             "run": str(run.path),
             "calibration": str(run.path / FILE_NAME),
@@ -98,7 +97,7 @@ class Rehearsal:
             "offloaded_bytes": summary["offloaded_bytes"],
             "predicted_steps": plan.steps,
             "predicted_seconds": plan.seconds,
-            "predicted_seconds_range": [86400 * days * stretch for days in plan.days_range.model_dump().values()],
+            "predicted_seconds_range": plan.seconds_range,
             "predicted_seconds_before": before.seconds,
             "predicted_cost": plan.cost,
             "predicted_peak_memory_bytes": round(plan.peak_mem_gib * 2**30),

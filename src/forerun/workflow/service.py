@@ -3,20 +3,17 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
-from forerun.job.data_spec import DataSpec
 from forerun.job.errors import InputError
 from forerun.job.failures import explained_failures
-from forerun.job.load import load_job
 from forerun.release.export_kinds import require_extra
 from forerun.release.registry import DEFAULT_NAME, Reference, checked_name
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
-from forerun.workflow.commands import AnyPath
+from forerun.workflow.commands import AnyPath, data_of
 from forerun.workflow.registry import Promotion, named_model, opened_registry, roll_back, run_of
 
 if TYPE_CHECKING:
@@ -27,11 +24,6 @@ Paths = AnyPath | Sequence[AnyPath]
 
 _SILENT = Listener()
 _FEWEST_DRIFT_TOKENS = 4096
-
-
-def _text(paths: Paths, overrides: Sequence[str]) -> DataSpec:
-    names = [str(name) for name in ([paths] if isinstance(paths, str | PathLike) else paths)]
-    return load_job(None, overrides, {"data": {"sources": names}}).data
 
 
 def _check_share(option: str, value: float) -> None:
@@ -76,7 +68,7 @@ def export(
 
     with named_model(str(model), registry) as named:
         if source := text or named.validation():
-            sample = short_sample(read_items(_text(source, overrides if text else ())))
+            sample = short_sample(read_items(data_of(source, overrides if text else ())))
             origin = "the given text" if text else "the validation text"
         else:
             sample, origin = short_sample(builtin_text()), "Python's documentation"
@@ -114,7 +106,7 @@ def promote(
     from forerun.release.gate import Evaluation
     from forerun.release.serving import model_files
 
-    data, origin = _text(text, overrides), RunFolder(Path(run)) if run else run_of(str(model))
+    data, origin = data_of(text, overrides), RunFolder(Path(run)) if run else run_of(str(model))
     evaluation = Evaluation(data, read_questions(Path(questions), data) if questions else [])
     next(evaluation.items(), None)  # wrong input is told before a registry is made
     if origin:
@@ -204,8 +196,8 @@ def drift(
     with named_model(str(model), registry) as watched:
         # The server first, while this process leaves the machine idle.
         of_server = drift_of_server(watched, client, latency_factor, listener) if client else None
-        usual = _text(reference, overrides) if reference else None
-        of_text = drift_of_text(watched, _text(text, overrides), usual, tokens, listener) if text else None
+        usual = data_of(reference, overrides) if reference else None
+        of_text = drift_of_text(watched, data_of(text, overrides), usual, tokens, listener) if text else None
     from forerun.report.drift_page import write_drift_page
 
     points = of_text.pop("points") if of_text else None
