@@ -181,22 +181,36 @@ def test_a_run_whose_deltas_are_all_bad_stops(toys):
         alone.train()
 
 
-def test_a_worker_whose_copy_is_corrupted_sees_it_by_the_hash_and_rebuilds(toys):
+def test_a_worker_that_computes_another_result_sees_it_by_the_hash_and_rebuilds(toys):
     toy = toys({"steps": 20}, workers=2)
     sound, faulty = toy("sound"), toy("faulty")
     state, step = faulty.worker._replica.state, faulty.worker._replica.state.step
 
     def faulty_step(chunk, deltas):
-        if faulty.worker.place.step == 8 and not faulty.said and not faulty.worker.notes:
-            while len(sound.rounds) < 2:
-                time.sleep(0.01)
-            state.momentum[3] += 1
+        state.step = step
+        while not sound.rounds:
+            time.sleep(0.01)
+        state.momentum[chunk.span.start] += 1
         step(chunk, deltas)
 
     state.step = faulty_step
     together(sound, faulty)
     assert any("differ from another's" in text for text in faulty.said)
     assert sound.weights.tobytes() == faulty.weights.tobytes()
+
+
+@pytest.mark.parametrize("step", [2, 6])
+def test_damage_in_memory_never_becomes_the_shared_state(tmp_path, step):
+    def toy(name):
+        return Toy(*found_store(str(tmp_path / name), tmp_path, {"steps": 12}), tmp_path / "a")
+
+    def flip_a_bit(toy):
+        toy.worker._replica.state.momentum.view(np.uint32)[3] ^= 2**30 * (toy.worker.place.step == step)
+
+    sound, damaged = toy("sound").train(), toy("damaged")
+    damaged.after_step = flip_a_bit
+    assert any("damaged in memory" in text for text in damaged.train().said)
+    assert hashes(damaged) == hashes(sound)
 
 
 @pytest.mark.parametrize("copied", [True, False])

@@ -42,6 +42,12 @@ class OuterState:
         self.weights[chunk.span], self.momentum[chunk.span] = weights, momentum
         self.digests[chunk.number] = digest_of(self.weights[chunk.span], self.momentum[chunk.span])
 
+    def changed_at_rest(self, chunk: Chunk) -> bool:
+        """The digest becomes that of what is there, so that a snapshot replaces it."""
+        recorded = self.digests[chunk.number]
+        self.digests[chunk.number] = digest_of(self.weights[chunk.span], self.momentum[chunk.span])
+        return recorded != self.digests[chunk.number]
+
     def step(self, chunk: Chunk, deltas: Iterable[tuple[Vector, float]]) -> None:
         """Nesterov's step on deltas with their shares. A delta is the shared weights minus a worker's."""
         gradient = np.zeros(chunk.values, np.float32)

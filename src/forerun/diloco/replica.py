@@ -204,6 +204,11 @@ class Replica:
             except BadDeltaError as error:
                 raise StaleError(f"{turn_folder(leg.turn)} lists {offer.worker}, but {error}") from None
 
+        # The first hash in the store is believed, so damage must be found before this worker can write one.
+        if any(on_chunks(self.state.changed_at_rest, chunks)):
+            self._note("This worker's shared weights are damaged in memory, so it builds them again from the store.")
+            raise StaleError("this worker's copy is damaged")
+
         def step(chunk: Chunk) -> None:
             if self._snapshot:
                 self._snapshot.wait_before_changing(chunk)
