@@ -8,7 +8,7 @@ import pytest
 from benchmarks.toy_workers import Toy, found_store
 from forerun.diloco.backends import backend_at
 from forerun.diloco.charter import Doorway
-from forerun.diloco.store import Store, StoreAwayError
+from forerun.diloco.store import InterruptedWaitError, Store, StoreAwayError
 from forerun.job.errors import InputError
 
 
@@ -40,14 +40,16 @@ def test_a_wrong_key_is_refused_at_once_and_not_shown(s3, monkeypatch):
 
 
 def test_a_server_that_is_not_there_is_retried_without_showing_its_password(monkeypatch):
+    def give_up(text):
+        raise InterruptedWaitError(text)
 
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://me:hunter2@127.0.0.1:{closed.getsockname()[1]}")
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", "dummy-access-key")
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "dummy-secret-key")
-        said = []
+        with pytest.raises(InterruptedWaitError, match="Trying again") as said:
+            Doorway("s3://bucket/run", 600, give_up).read_charter()
         with pytest.raises(StoreAwayError) as failure:
-            Doorway("s3://bucket/run", 1.5, said.append).read_charter()
-    assert "Trying again" in said[0]
-    assert "hunter2" not in said[0] + str(failure.value)
+            Doorway("s3://bucket/run", 0, give_up).read_charter()
+    assert "hunter2" not in f"{said.value}{failure.value}"
