@@ -109,8 +109,8 @@ def test_a_run_moves_between_layouts_and_listens_on_loopback_only(job):
 
 def test_a_dead_rank_and_a_hung_one_are_named_and_the_run_restarts(job):
     settings = [*MOE, "train.steps=30"]
-    heard = At({7: lambda ranks: ranks[1].kill(), 12: lambda ranks: ranks[0]})
-    layout = ["layout.dp=2", "layout.sharding=full", "layout.hang_timeout=8 s"]
+    heard = At({7: lambda ranks: ranks[1].kill(), 14: lambda ranks: ranks[0]})
+    layout = ["layout.dp=2", "layout.sharding=full", "layout.hang_timeout=8 s", "layout.max_restarts=1"]
     summary = workflow.train(job, "run", settings + layout, heard)
     assert "Rank 1 ended with SIGKILL" in heard.text
     assert "Rank 0 did not answer within 8 s" in heard.text

@@ -7,6 +7,7 @@ leaves no half checkpoint, and later damage is found before anything is loaded.
 import re
 import shutil
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -124,6 +125,7 @@ def _damage(folder: Path, step: int) -> str | None:
             return f"{name} is missing."
         if (size_bytes := (folder / name).stat().st_size) != stored.size_bytes:
             return f"{name} has {size_bytes:,} bytes instead of {stored.size_bytes:,}."
-        if hash_file(folder / name) != stored.xxh3_128:
-            return f"{name} does not match its hash."
-    return None
+    with ThreadPoolExecutor() as pool:
+        found = dict(zip(manifest.files, pool.map(hash_file, map(folder.joinpath, manifest.files)), strict=True))
+    changed = (name for name, stored in manifest.files.items() if found[name] != stored.xxh3_128)
+    return next((f"{name} does not match its hash." for name in changed), None)

@@ -61,7 +61,7 @@ def _reachable(given: ModelSpec, stored: ModelSpec, listener: Listener) -> Model
     unchanged_hub_id = origin == stored.weights and not Path(origin).is_absolute()
     if not unchanged_hub_id:
         try:
-            spell_out(ModelSpec(like=given.like, weights=given.weights))
+            spell_out(ModelSpec(like=given.like, weights=given.weights))  # alone, so that only its own faults show
         except InputError as error:
             if Path(origin).exists() or (given.weights and not stored.weights):
                 raise
