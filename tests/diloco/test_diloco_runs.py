@@ -82,7 +82,7 @@ def summary_of(name):
 
 
 def assert_agree(*names):
-    hashes = {(one.turn, one.hash) for name in names for one in rounds_of(name)}
+    hashes = {((one.store_id, one.turn), one.hash) for name in names for one in rounds_of(name)}
     assert len(hashes) == len({turn for turn, _ in hashes})
     for name in names[1:]:
         torch.testing.assert_close(model_of(name), model_of(names[0]), atol=0, rtol=0)
@@ -213,13 +213,21 @@ def test_a_run_with_progress_of_its_own_does_not_lose_it_to_a_strangers_store(jo
     assert workflow.train(job, "learnt")["diloco"] is None
 
 
-def test_a_finished_run_goes_on_in_a_new_store(job):
+@pytest.mark.parametrize("store", ["store", "another"])
+def test_a_finished_run_is_made_longer(job, store):
     workflow.train(job, "run", DILOCO)
-    with pytest.raises(workflow.InputError, match="To change them for all, give the workers a new"):
-        workflow.train(job, "run", [*DILOCO, "train.steps=20"])
-    summary = workflow.train(job, "run", [*DILOCO, "train.steps=20", "diloco.store=longer"])
+    longer = [*DILOCO, "train.steps=20", f"diloco.store={store}"]
+    for run, overrides in (
+        ("stranger", [*DILOCO, "train.steps=20"]),
+        ("run", [*DILOCO, "train.steps=20", "train.lr=1"]),
+    ):
+        with pytest.raises(workflow.InputError, match="must share model and schedule"):
+            workflow.train(job, run, overrides)
+    summary = workflow.train(job, "run", longer)
     assert [line["step"] for line in metrics_of(Path("run"))] == list(range(1, 21))
     assert summary["tokens"] == sum(line["tokens"] for line in metrics_of(Path("run")))
+    assert workflow.train(job, "late", longer)["steps"] == 20
+    assert_agree("run", "late")
 
 
 def test_a_worker_that_is_further_on_does_not_follow_a_stale_one_to_a_new_store(job):

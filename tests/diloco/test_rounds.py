@@ -13,6 +13,7 @@ from helpers import forking
 from benchmarks.toy_workers import RATE, Toy, found_store, run_schedule, target_of
 from forerun.diloco import snapshots
 from forerun.diloco.backends import Folder
+from forerun.diloco.charter import Doorway
 from forerun.diloco.claims import claim_rows
 from forerun.diloco.store import InterruptedWaitError, Store, StoreAwayError
 from forerun.job.errors import InputError, RunFailedError
@@ -81,6 +82,29 @@ def test_a_length_in_tokens_counts_all_workers(toys, fragments):
     a, b = together(toy("a", rows=1), toy("b", rows=2))
     assert 1010 <= a.rounds[-1].tokens == 10 * len(a.rows + b.rows) < 1010 + 30
     assert a.weights.tobytes() == b.weights.tobytes()
+
+
+@pytest.mark.parametrize("fragments", [1, 2])
+@pytest.mark.parametrize("raised_at", [3, 8, None])
+def test_a_run_that_is_made_longer_keeps_its_momentum(tmp_path, fragments, raised_at):
+    def toy(name, steps, worker="a"):
+        keys = {"fragments": fragments, "worker": worker, "outer_momentum": 0.9, "snapshot_every": 9}
+        return Toy(*found_store(str(tmp_path / name), tmp_path, {"steps": steps}, **keys), tmp_path / worker)
+
+    def lengthen():
+        doorway = Doorway(str(tmp_path / "short"), 5, print)
+        charter = doorway.read_charter()
+        doorway.rewrite(charter.model_copy(update={"job": charter.job | {"train": {"steps": 16}}}))
+
+    first = toy("short", 8)
+    first.after_step = lambda own: own.worker.place.step == raised_at and lengthen()
+    assert first.train().rounds[-1].step == (16 if raised_at else 8)
+    lengthen()
+    second = toy("short", 8, "b").train()
+    assert sorted(first.rows + second.rows) == list(range(32))
+    assert hashes(toy("short", 8, "late").train()) == hashes(first) | hashes(second)
+    if fragments == 1:  # streaming would not have stopped for a turn on the whole model
+        assert second.weights.tobytes() == toy("long", 16).train().weights.tobytes()
 
 
 def test_error_feedback_makes_up_for_four_bits(toys, tmp_path):

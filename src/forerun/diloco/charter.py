@@ -68,6 +68,9 @@ class Doorway:
         self._put(CHARTER, charter.model_dump_json(indent=2).encode(), only_if_absent=True)
         return self.read_charter() or charter
 
+    def rewrite(self, charter: Charter) -> None:
+        self._put(CHARTER, charter.model_dump_json(indent=2).encode(), only_if_absent=False)
+
     def fetch_tokenizer(self, charter: Charter, into: Path) -> None:
         folder = f"tokenizers/{charter.tokenizer_fingerprint}"
         for name in self._store.names(folder):

@@ -27,8 +27,13 @@ def standing_after(charter: Charter, before: Standing, new_tokens: int) -> Stand
             "legs": before.legs[1:],
         }
     )
-    done_steps, length_steps = _progress(charter, after, after.step)
-    return after if leg.fragment is None and done_steps >= length_steps else _with_legs(charter, after)
+    return going_on(charter, after) if leg.fragment is None else _with_legs(charter, after)
+
+
+def going_on(charter: Charter, standing: Standing) -> Standing:
+    """After a turn on the whole model. It has no legs if the run's length is reached."""
+    done_steps, length_steps = _progress(charter, standing, standing.step)
+    return standing if done_steps >= length_steps else _with_legs(charter, standing)
 
 
 def _progress(charter: Charter, standing: Standing, step: int) -> tuple[float, float]:

@@ -1,4 +1,4 @@
-"""What workers write to a store, and where. All of it is written once, but for each worker's presence."""
+"""What workers write to a store, and where. All is written once, but for presences and the run's length."""
 
 import re
 from typing import Annotated, Any

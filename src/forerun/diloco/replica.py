@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from forerun.diloco import snapshots
 from forerun.diloco.chunks import Chunk, chunks_of
 from forerun.diloco.closing import OpenTurn
 from forerun.diloco.deltas import BadDeltaError, Deltas, on_chunks
-from forerun.diloco.legs import first_standing
+from forerun.diloco.legs import first_standing, going_on
 from forerun.diloco.outer import OuterState
 from forerun.diloco.records import (
     MANIFEST,
@@ -29,7 +30,7 @@ from forerun.diloco.records import (
     turn_folder,
 )
 from forerun.diloco.roll import Roll
-from forerun.diloco.store import StaleError, Store
+from forerun.diloco.store import CHARTER, StaleError, Store
 from forerun.job.diloco_spec import Diloco
 from forerun.job.errors import RunFailedError
 from forerun.job.section import parse_seconds
@@ -138,7 +139,7 @@ class Replica:
                     loaded_turn = self._snapshot_after(loaded_turn, damage)
                     self.roll.announce(holds=loaded_turn)
                     self.finish()  # a snapshot of the old state may be on its way
-                    self.standing = snapshots.load_snapshot(self._store, self.state, loaded_turn)
+                    self.standing = self._reopened(snapshots.load_snapshot(self._store, self.state, loaded_turn))
                 while self.standing.legs and (manifest := self._manifest(self.standing.turn)):
                     self._apply(self.standing, manifest, time.monotonic())
                 return self.standing
@@ -169,6 +170,18 @@ class Replica:
             self._store.pause(self.beat_seconds / 2)
         return newest
 
+    def _latest_charter(self) -> Charter:
+        """Another worker may have raised the length."""
+        with suppress(StaleError):
+            self._charter = self._store.read(Charter, CHARTER) or self._charter
+        return self._charter
+
+    def _reopened(self, standing: Standing) -> Standing:
+        """No manifest settles the first legs of a run that had ended and is now longer."""
+        if standing.legs or not (longer := going_on(self._latest_charter(), standing)).legs:
+            return standing
+        return self._store.settle(f"{turn_folder(standing.turn)}/reopened.json", longer)
+
     def _manifest(self, turn: int) -> Manifest | None:
         manifest = self._store.read(Manifest, f"{turn_folder(turn)}/{MANIFEST}")
         snapshots.check_not_cleaned(self._store, turn)
@@ -189,7 +202,7 @@ class Replica:
 
         open_turn = OpenTurn(self._store, self.deltas, standing, chunks)
         if open_turn.wait(self.roll, overdue, self.beat_seconds / 2):
-            manifest = open_turn.manifest(self._charter, self._token)
+            manifest = open_turn.manifest(self._latest_charter(), self._token)
             self._store.put(f"{turn_folder(turn)}/{MANIFEST}", manifest.model_dump_json().encode(), only_if_absent=True)
         if (winner := self._manifest(turn)) is None:
             raise StaleError(f"{turn_folder(turn)} is cleaned away")
@@ -220,7 +233,7 @@ class Replica:
         if self._store.settle(f"{turn_folder(leg.turn)}/hash.json", own) != own:
             self._note("This worker's shared weights differ from another's, so it builds them again from the store.")
             raise StaleError(f"the weights after {turn_folder(leg.turn)} do not match their hash")
-        self.standing = manifest.standing
+        self.standing = self._reopened(manifest.standing)
         self.roll.reach_turn(manifest.standing.turn, [*(offer.worker for offer in manifest.offers), *manifest.left_out])
         sent_bytes, received_bytes = self._store.take_traffic()
         self._note(

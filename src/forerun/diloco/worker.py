@@ -239,7 +239,7 @@ class Worker:
             count = batch * (steps - held_steps if leg.fragment is None else self._settings.inner_steps)
             place.rows.append(self._wait(partial(claim_rows, self._store, self._charter.start_row, count)))
             place.free_row = place.rows[-1][1]
-        place.leg, place.step = leg, leg.first_step - 1
+        place.leg, place.step, place.finished = leg, leg.first_step - 1, False
         self._pulse.turn = place.turn
 
     def _wait(self, call: Callable[[], Result]) -> Result:

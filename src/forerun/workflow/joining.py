@@ -49,6 +49,11 @@ def _shared_keys(job: ResolvedJob) -> Table:
     return {"model": job.shape.model_dump(mode="json", exclude_none=True)} | _picked(job.table(), _SHARED_KEYS)
 
 
+def _is_only_longer(own: Table, theirs: Table) -> bool:
+    changed = differences(theirs, own)
+    return list(changed) in (["train.steps"], ["train.tokens"]) and all(new > old for old, new in changed.values())
+
+
 def with_worker_name(job: Job, run: RunFolder) -> Job:
     name = job.diloco.worker or f"{socket.gethostname()}-{run.path.resolve().name}"[-100:]
     return job.model_copy(update={"diloco": job.diloco.model_copy(update={"worker": name})})
@@ -115,7 +120,10 @@ class Joining:
         charter = self.charter
         if charter.id != own.id:
             resolved = resolve(self._completed(job, charter))
-        self._refuse(charter.job, _shared_keys(resolved))
+        shared = _shared_keys(resolved)
+        lengthens = own.previous_id == charter.id and _is_only_longer(shared, charter.job)
+        if not lengthens:
+            self._refuse(charter.job, shared)
         self._check_tokenizer(own.tokenizer_fingerprint)
         if own.data_fingerprint != charter.data_fingerprint:
             raise InputError(
@@ -137,6 +145,9 @@ class Joining:
                 f"{self.location} holds a run that did not start from {self.run.path}, and joining it would discard "
                 "what this one has learnt. Start this run first, with an empty diloco.store, or join with a new --out."
             )
+        if lengthens:
+            charter = charter.model_copy(update={"job": shared})
+            self.doorway.rewrite(charter)
         first = is_origin and own.weights_fingerprint == charter.weights_fingerprint
         return resolved, DilocoSeat(charter=charter, home=self._home(), has_first_weights=first)
 
@@ -174,8 +185,9 @@ class Joining:
         if changed := differences(theirs, own):
             listed = "; ".join(f"{key} is {old} there, and {new} here" for key, (old, new) in changed.items())
             raise InputError(
-                f"The workers of {self.location} must share model and schedule, but {listed}. Leave those keys unset "
-                "to take the store's. To change them for all, give the workers a new diloco.store."
+                f"The workers of {self.location} must share model and schedule, but {listed}. Give this one their "
+                "values, which a new worker takes for what it leaves unset. A worker that is in the run may raise the "
+                "length for all; any other change needs a new diloco.store."
             )
 
     def _home(self) -> str:
