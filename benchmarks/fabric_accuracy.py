@@ -22,7 +22,7 @@ def htsim_fabric(row: dict[str, str]) -> dict:
     hosts, down, up, slow = (int(row[key]) for key in ("hosts", "hosts_per_leaf", "uplinks_per_leaf", "degraded_arg"))
     keys = ("hosts", "tiers", "link_gbps", "link_latency_ns", "switch_latency_ns", "mtu_bytes", "queue_bytes")
     fabric = {key: int(row[key]) for key in keys} | {"hosts_per_switch": down, "oversubscription": down / up}
-    fabric |= {"routing": ROUTINGS[row["routing"]], "last_hop_ecn": True, "ack_timer": False, "radix": 32}
+    fabric |= {"routing": ROUTINGS[row["routing"]], "radix": 32}
     fabric["spines"] = int(row["pods"]) * int(row["aggs_per_pod"])
     fault = {"what": "spine", "ids": list(range(slow))}
     if row["tiers"] == "3":

@@ -127,7 +127,7 @@ def test_bytes_are_conserved_and_no_link_exceeds_its_rate(engine, seed):
     if engine == "packet":
         counts = outcome.counters
         assert counts["packets"] == np.ceil(sizes / 1000).sum() + counts["retransmits"]
-        assert counts["retransmits"] == counts["trimmed"] + counts["timeouts"]
+        assert counts["retransmits"] <= counts["trimmed"] + counts["timeouts"]  # a late ACK calls a resend off
 
 
 @both_engines

@@ -77,10 +77,21 @@ def test_a_large_incast_keeps_its_link_busy():
     assert wire_us < run.summary["completion_us"] < 1.05 * wire_us * 8 / 7  # trimmed headers take up to an eighth
 
 
+def test_acks_take_their_share_of_the_links():
+    outcome = send("packet", CLOS, [(0, 1), (1, 0)], 10**7)
+    assert outcome.end_ns == pytest.approx(10_000 * (85.12 + 5.12 / 4) + 2100, rel=0.002)  # an ACK every 4 packets
+
+
+def test_an_all_to_all_gives_htsims_times_and_counts():
+    run = simulated(HTSIM | {"routing": "spray"}, {"pattern": "all_to_all", "message_bytes": "16 MB"}).summary
+    figures = [run[key] for key in ("fct_mean_us", "completion_us", "acks")]
+    assert figures == pytest.approx([1350.63, 1586.61, 370_009], rel=0.1)
+
+
 def test_receivers_without_an_ack_timer_cause_needless_resends():
     traffic = {"pattern": "all_to_all", "message_bytes": 128 * 40_000}
     held, timely = (simulated(HTSIM | {"ack_timer": has_timer}, traffic).summary for has_timer in (False, True))
-    assert held["needless_timeouts"] > 1000 > timely["timeouts"] == 0
+    assert held["needless_resends"] > 1000 > timely["timeouts"] == 0
     assert "fabric.ack_timer" in held["notes"][0]
 
 

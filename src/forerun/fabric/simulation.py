@@ -148,9 +148,9 @@ def _notes(study: Study, summary: dict[str, Any]) -> list[str]:
             "In the flow engine, senders know of a fault at once and nothing is resent. That flatters adaptive "
             "routing, and makes spraying over slow links look worse than it is."
         )
-    if summary.get("needless_timeouts", 0) > 0.02 * summary["packets"]:
+    if summary.get("needless_resends", 0) > 0.02 * summary["packets"]:
         notes.append(
-            f"{summary['needless_timeouts']:,} packets were resent although they had arrived, because receivers held "
+            f"{summary['needless_resends']:,} packets were resent although they had arrived, because receivers held "
             "their ACKs back, as htsim's do. Set fabric.ack_timer = true for receivers that answer in time."
         )
     if late := [fault for fault in faults if fault.at_us >= (summary["completion_us"] or np.inf)]:

@@ -115,8 +115,8 @@ class FabricSpec(Section):
 
     header_bytes: Annotated[Bytes, Field(le=200)] | None = None
     timeout_us: Annotated[Microseconds, Field(ge=1)] | None = None
-    last_hop_ecn: bool | None = None
-    ack_timer: bool | None = None
+    last_hop_ecn: bool = True
+    ack_timer: bool = False
 
 
 class TrafficSpec(Section):

@@ -9,7 +9,7 @@ from forerun.fabric.faults import Change, Faults
 from forerun.fabric.messages import Messages, Outcome, Progress
 from forerun.fabric.packet import loop
 from forerun.fabric.packet.setup import initial_state
-from forerun.fabric.packet.state import CHUNK_EVENTS, State
+from forerun.fabric.packet.state import State
 from forerun.fabric.wiring import Wiring
 
 _COUNTERS = {
@@ -18,7 +18,7 @@ _COUNTERS = {
     "trimmed": "trims",
     "ecn_marked": "marks",
     "timeouts": "timeouts",
-    "needless_timeouts": "needless_timeouts",
+    "needless_resends": "duplicates",
     "packets_lost": "lost",
     "acks": "acks",
     "paths_retired": "retired",
@@ -60,8 +60,8 @@ def _doubled(records: Any) -> Any:
 
 
 def _with_room(state: State) -> State:
-    if state.tally["fresh_resend"][0] + CHUNK_EVENTS > len(state.resends):
-        return state._replace(resends=_doubled(state.resends))
+    if state.tally["fresh_place"][0] + state.settings["spare_places"][0] > len(state.places):
+        return state._replace(places=_doubled(state.places))
     return state._replace(events=_doubled(state.events), chunks=_doubled(state.chunks))
 
 

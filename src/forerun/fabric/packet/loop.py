@@ -75,9 +75,8 @@ def advance(state: State, until_ns: float) -> int:
         next_start_ns = _next_start_ns(state)
         if tally.under_way == 0 and next_start_ns == np.inf:
             return DONE
-        if tally.chunks_used + settings.spare_chunks > len(state.chunks) or tally.fresh_resend + CHUNK_EVENTS > len(
-            state.resends
-        ):
+        lacks_places = tally.fresh_place + settings.spare_places > len(state.places)
+        if lacks_places or tally.chunks_used + settings.spare_chunks > len(state.chunks):
             return NEEDS_ROOM
         if tally.bucket == BUCKETS:
             if min(tally.overflow_from, next_start_ns) == np.inf:

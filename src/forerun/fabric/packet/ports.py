@@ -48,6 +48,23 @@ def occupy(state: State, link: int, now: float, size_bytes: int) -> float:
 
 
 @kernel
+def answer_ns(state: State, packet: Any) -> float:
+    """The way of an ACK or NACK back to the sender, over the links as they are now.
+
+    It overtakes each queue, but not the packet on the wire, and its own bytes delay all that is queued.
+    """
+    settings, route = state.settings[0], state.routes[packet.flow]
+    total_ns = control_ns(settings, route.links)
+    for hop in range(route.links):
+        link = link_at(settings, route, packet, hop) ^ 1
+        backlog_ns = state.links[link].free_at - packet.time
+        if backlog_ns > 0:
+            total_ns += min(backlog_ns, uniform(state) * settings.packet_ns * slowdown_of(state, link))
+        occupy(state, link, packet.time, CONTROL_BYTES)
+    return total_ns
+
+
+@kernel
 def cross(state: State, packet: Any) -> bool:
     """The packet reaches the far end of its link. False if the link lost it.
 
@@ -58,10 +75,11 @@ def cross(state: State, packet: Any) -> bool:
     if settings.has_faults and is_lost_on(state, link):
         lose(state, packet)
         return False
-    if packet.flags & (QUEUED | MARKED) == QUEUED and (settings.marks_last_hop or packet.hop < route.links - 1):
+    is_last_hop = packet.hop == route.links - 1
+    if packet.flags & (QUEUED | MARKED) == QUEUED and (settings.marks_last_hop or not is_last_hop):
         excess_ns = state.links[link].free_at - packet.time - settings.ecn_from_ns
         if excess_ns > 0 and excess_ns > uniform(state) * (settings.ecn_to_ns - settings.ecn_from_ns):
-            packet.flags |= MARKED
+            packet.flags |= MARKED | (LAST_HOP if is_last_hop else 0)
             state.tally[0].marks += 1
     packet.hop += 1
     return True
@@ -94,6 +112,6 @@ def _trim(state: State, packet: Any, link: int) -> None:
     state.headers_free_at[link] = leaves_at + settings.control_ns * slowdown_of(state, link) / constants.HEADER_SHARE
     if header_returns(state, packet, packet.hop):
         packet.flags = LAST_HOP if packet.hop == links - 1 else 0
-        follow(state, packet, NACK, leaves_at + control_ns(settings, links - packet.hop) + control_ns(settings, links))
+        follow(state, packet, NACK, leaves_at + control_ns(settings, links - packet.hop) + answer_ns(state, packet))
     else:
         lose(state, packet)

@@ -5,7 +5,7 @@ from typing import Any
 from forerun.fabric.compiled import kernel
 from forerun.fabric.packet.calendar import follow, schedule
 from forerun.fabric.packet.paths import base_rtt_ns, control_ns, header_returns
-from forerun.fabric.packet.ports import timeout_ns, wire_bytes
+from forerun.fabric.packet.ports import answer_ns, timeout_ns, wire_bytes
 from forerun.fabric.packet.state import (
     ACK,
     ACK_AGAIN,
@@ -36,22 +36,30 @@ def _record_delivery(state: State, now: float, flow: int, payload_bytes: int) ->
 
 
 @kernel
+def has_arrived(state: State, flow: int, number: int) -> bool:
+    bit = state.receivers[flow].first_bit + number
+    return bool(state.received_bits[bit >> 3] >> (bit & 7) & 1)
+
+
+@kernel
 def receive(state: State, packet: Any) -> None:
     settings, route, receiver = state.settings[0], state.routes[packet.flow], state.receivers[packet.flow]
-    is_first, bit = receiver.bytes == 0, receiver.first_bit + packet.number
-    if not state.received_bits[bit >> 3] >> (bit & 7) & 1:
-        state.received_bits[bit >> 3] |= 1 << (bit & 7)
-        payload_bytes = wire_bytes(settings, route, packet.number) - settings.header_bytes
-        receiver.bytes += payload_bytes
-        _record_delivery(state, packet.time, packet.flow, payload_bytes)
-    is_complete = receiver.reported + receiver.held + 1 == route.packets
-    if is_first or is_complete or packet.flags & (MARKED | WANTS_ACK) or receiver.held == HELD_PACKETS:
-        receiver.held += 1
+    if has_arrived(state, packet.flow, packet.number):
+        state.tally[0].duplicates += 1
         _report_held(state, packet)
         return
-    held = state.held[packet.flow, receiver.held]
-    held.sent_at, held.number = packet.time - packet.age, packet.number
+    is_first, bit = receiver.bytes == 0, receiver.first_bit + packet.number
+    state.received_bits[bit >> 3] |= 1 << (bit & 7)
+    payload_bytes = wire_bytes(settings, route, packet.number) - settings.header_bytes
+    receiver.bytes += payload_bytes
+    _record_delivery(state, packet.time, packet.flow, payload_bytes)
     receiver.held += 1
+    is_complete = receiver.reported + receiver.held == route.packets
+    if is_first or is_complete or packet.flags & (MARKED | WANTS_ACK) or receiver.held > HELD_PACKETS:
+        _report_held(state, packet)
+        return
+    held = state.held[packet.flow, receiver.held - 1]
+    held.sent_at, held.number = packet.time - packet.age, packet.number
     if not receiver.has_timer:
         receiver.has_timer = True
         follow(state, packet, HOLD_EXPIRED, max(packet.time, _hold_deadline(state, packet.flow)))
@@ -61,7 +69,7 @@ def receive(state: State, packet: Any) -> None:
 def _report_held(state: State, ack: Any) -> None:
     receiver = state.receivers[ack.flow]
     ack.number = receiver.reported = receiver.reported + receiver.held
-    receiver.held = 0
+    receiver.held = receiver.expired = 0
     send_ack(state, ack)
 
 
@@ -71,34 +79,32 @@ def send_ack(state: State, ack: Any) -> None:
     links = state.routes[ack.flow].links
     state.tally[0].acks += 1
     if header_returns(state, ack, links):
-        follow(state, ack, ACK, ack.time + control_ns(state.settings[0], links))
+        follow(state, ack, ACK, ack.time + answer_ns(state, ack))
     else:
         follow(state, ack, ACK_AGAIN, ack.time + timeout_ns(state, ack.flow))
 
 
 @kernel
 def _hold_deadline(state: State, flow: int) -> float:
-    """The last moment at which an ACK would still beat the timer of the oldest packet held."""
-    settings = state.settings[0]
-    return float(state.held[flow, 0].sent_at + settings.timeout_ns - control_ns(settings, state.routes[flow].links))
+    """The last moment at which an ACK would still beat the timer of the next packet held."""
+    settings, held = state.settings[0], state.held[flow, state.receivers[flow].expired]
+    return float(held.sent_at + settings.timeout_ns - control_ns(settings, state.routes[flow].links))
 
 
 @kernel
 def on_hold_expired(state: State, timer: Any) -> None:
     """Packets that are far apart, as in an all-to-all, are acknowledged now, or else time out though they arrived."""
     settings, flow, receiver = state.settings[0], timer.flow, state.receivers[timer.flow]
-    is_due = receiver.held > 0 and _hold_deadline(state, flow) <= timer.time
+    is_due = receiver.held > receiver.expired and _hold_deadline(state, flow) <= timer.time
     if is_due and settings.has_ack_timer:
         # The wait is not the network's, so the sender keeps the delay that it last saw.
         timer.age = state.senders[flow].delay + base_rtt_ns(settings, state.routes[flow]) / 2
         _report_held(state, timer)
     elif is_due:
-        expires_at = max(timer.time, state.held[flow, 0].sent_at + settings.timeout_ns)
-        timeout = state.events[schedule(state, TIMEOUT, flow, expires_at)]
-        timeout.number, timeout.flags = state.held[flow, 0].number, SPURIOUS
-        receiver.held -= 1
-        for index in range(receiver.held):
-            state.held[flow, index] = state.held[flow, index + 1]
-    receiver.has_timer = receiver.held > 0
+        held = state.held[flow, receiver.expired]
+        timeout = state.events[schedule(state, TIMEOUT, flow, max(timer.time, held.sent_at + settings.timeout_ns))]
+        timeout.number, timeout.flags = held.number, SPURIOUS
+        receiver.expired += 1
+    receiver.has_timer = receiver.held > receiver.expired
     if receiver.has_timer:
         follow(state, timer, HOLD_EXPIRED, max(timer.time, _hold_deadline(state, flow)))

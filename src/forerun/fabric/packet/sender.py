@@ -3,11 +3,11 @@
 from typing import Any
 
 from forerun.fabric.compiled import kernel
-from forerun.fabric.packet import constants, window
+from forerun.fabric.packet import constants, lines, window
 from forerun.fabric.packet.calendar import follow, schedule
 from forerun.fabric.packet.paths import base_rtt_ns, choose_path, link_at, retire, sit_out
 from forerun.fabric.packet.ports import lose, occupy, wire_bytes
-from forerun.fabric.packet.receiver import send_ack
+from forerun.fabric.packet.receiver import has_arrived, send_ack
 from forerun.fabric.packet.state import (
     DATA,
     LAST_HOP,
@@ -25,7 +25,7 @@ from forerun.fabric.packet.state import (
 @kernel
 def _may_send(state: State, flow: int) -> bool:
     sender = state.senders[flow]
-    has_packet = sender.first_resend != NONE or sender.next_number < state.routes[flow].packets
+    has_packet = sender.first != NONE or sender.next_number < state.routes[flow].packets
     return bool(has_packet and not (sender.is_over or sender.is_waiting) and sender.in_flight + 1 <= sender.window)
 
 
@@ -37,12 +37,8 @@ def wake(state: State, flow: int, now: float) -> None:
         return
     host = state.routes[flow].src
     nic = state.nics[host]
-    sender.is_ready, sender.next_ready = True, NONE
-    if nic.first_ready == NONE:
-        nic.first_ready = flow
-    else:
-        state.senders[nic.last_ready].next_ready = flow
-    nic.last_ready = flow
+    sender.is_ready = True
+    lines.join(state, nic, flow)
     if not nic.is_due:
         nic.is_due = True
         schedule(state, SEND, host, max(now, nic.free_at))
@@ -50,37 +46,36 @@ def wake(state: State, flow: int, now: float) -> None:
 
 @kernel
 def _queue_resend(state: State, packet: Any) -> None:
-    tally, sender = state.tally[0], state.senders[packet.flow]
-    node = tally.free_resend
-    if node == NONE:
-        node = tally.fresh_resend
-        tally.fresh_resend += 1
-    else:
-        tally.free_resend = state.resends[node].next
-    state.resends[node].number, state.resends[node].next = packet.number, NONE
-    if sender.first_resend == NONE:
-        sender.first_resend = node
-    else:
-        state.resends[sender.last_resend].next = node
-    sender.last_resend = node
+    sender = state.senders[packet.flow]
+    lines.join(state, sender, packet.number)
     sender.in_flight -= 1
+
+
+@kernel
+def _drop_needless_resends(state: State, flow: int) -> None:
+    """An ACK has come for packets that timed out, before their turn to be resent."""
+    sender = state.senders[flow]
+    while sender.first != NONE and state.receivers[flow].expired == 0:
+        if not has_arrived(state, flow, state.places[sender.first].number):
+            return
+        lines.take_first(state, sender)
+        sender.in_flight += 1
 
 
 @kernel
 def _take_packet(state: State, packet: Any) -> None:
     """The receiver is asked for an ACK wherever the sender would otherwise wait for one in vain."""
     tally, sender = state.tally[0], state.senders[packet.flow]
-    node = sender.first_resend
-    if node == NONE:
+    is_resend = sender.first != NONE
+    if is_resend:
+        packet.number = lines.take_first(state, sender)
+        tally.resends += 1
+    else:
         packet.number = sender.next_number
         sender.next_number += 1
-    else:
-        packet.number, sender.first_resend = state.resends[node].number, state.resends[node].next
-        state.resends[node].next, tally.free_resend = tally.free_resend, node
-        tally.resends += 1
     tally.packets += 1
     sender.in_flight += 1
-    packet.flags = WANTS_ACK if node != NONE or not _may_send(state, packet.flow) else 0
+    packet.flags = WANTS_ACK if is_resend or not _may_send(state, packet.flow) else 0
 
 
 @kernel
@@ -115,9 +110,8 @@ def on_send(state: State, event: Any) -> None:
     nic = state.nics[host]
     nic.free_at = max(nic.free_at, now)
     sent = 0
-    while sent < state.settings[0].planes and nic.first_ready != NONE:
-        flow = event.flow = nic.first_ready
-        nic.first_ready = state.senders[flow].next_ready
+    while sent < state.settings[0].planes and nic.first != NONE:
+        flow = event.flow = lines.take_first(state, nic)
         state.senders[flow].is_ready = False
         if _may_send(state, flow):
             _take_packet(state, event)
@@ -126,19 +120,21 @@ def on_send(state: State, event: Any) -> None:
             wake(state, flow, now)
             _hand_over(state, flow, now)
             sent += 1
-    nic.is_due = nic.first_ready != NONE
+    nic.is_due = nic.first != NONE
     if nic.is_due:
         schedule(state, SEND, host, nic.free_at)
 
 
 @kernel
 def on_ack(state: State, ack: Any) -> None:
+    """A mark or a trim on the last hop is incast, which no other path avoids."""
     settings, route, sender = state.settings[0], state.routes[ack.flow], state.senders[ack.flow]
     acked, is_marked = max(ack.number - sender.acked, 0), ack.flags & MARKED != 0
     sender.acked += acked
     sender.in_flight -= acked
     sender.timeouts = 0
-    if is_marked:
+    _drop_needless_resends(state, ack.flow)
+    if is_marked and not ack.flags & LAST_HOP:
         sit_out(state, ack, constants.SKIPS_AFTER_MARK)
     window.after_ack(settings, sender, ack, acked, base_rtt_ns(settings, route), is_marked)
     if sender.acked == route.packets:
@@ -147,7 +143,6 @@ def on_ack(state: State, ack: Any) -> None:
 
 @kernel
 def on_nack(state: State, nack: Any) -> None:
-    """A trim on the last hop is incast, which no other path avoids."""
     settings, sender = state.settings[0], state.senders[nack.flow]
     state.tally[0].trims += 1
     if not nack.flags & LAST_HOP:
@@ -169,14 +164,16 @@ def _count_timeout(state: State, event: Any) -> None:
 
 @kernel
 def on_timeout(state: State, packet: Any) -> None:
+    """As in htsim, a flow whose packets lie too far apart to be acknowledged in time takes one more place in line."""
+    sender = state.senders[packet.flow]
     state.tally[0].timeouts += 1
-    _queue_resend(state, packet)
-    window.after_timeout(state.senders[packet.flow])
-    if packet.flags & SPURIOUS:
-        state.tally[0].needless_timeouts += 1
-    else:
+    if not packet.flags & SPURIOUS:
         retire(state, packet)
         _count_timeout(state, packet)
+    elif sender.first == NONE:
+        sender.is_ready = False
+    _queue_resend(state, packet)
+    window.after_timeout(sender)
 
 
 @kernel

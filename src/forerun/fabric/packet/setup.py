@@ -45,7 +45,9 @@ def _window_packets(design: Design) -> float:
 
 def memory_bytes(design: Design, cables: int, messages: int, connections: int, senders: int, packets: int) -> int:
     """Events are counted as a full window from each sending host, or two where it has many flows."""
-    per_message = sum(kind.itemsize for kind in (layout.ROUTE, layout.SENDER, layout.RECEIVER, layout.MESSAGE))
+    per_message = sum(
+        kind.itemsize for kind in (layout.ROUTE, layout.SENDER, layout.RECEIVER, layout.MESSAGE, layout.PLACE)
+    )
     per_message += layout.HELD_PACKETS * layout.HELD.itemsize + 2 * layout.EVENT.itemsize + _BYTES_OF_SETUP_PER_MESSAGE
     per_connection = layout.CONNECTION.itemsize + 2 * design.planes
     if design.routing == "adaptive":
@@ -104,11 +106,12 @@ def _settings(wiring: Wiring, most_successors: int) -> Any:
         routing=_ROUTINGS[design.routing],
         mtu_bytes=design.mtu_bytes,
         header_bytes=design.header_bytes,
-        marks_last_hop=design.routing != "adaptive" if spec.last_hop_ecn is None else spec.last_hop_ecn,
-        has_ack_timer=design.routing == "adaptive" if spec.ack_timer is None else spec.ack_timer,
+        marks_last_hop=spec.last_hop_ecn,
+        has_ack_timer=spec.ack_timer,
         has_faults=bool(spec.faults),
         # The most that one chunk of events can take: a fresh chunk in every bucket, and what each event schedules.
         spare_chunks=BUCKETS + 2 * design.planes + most_successors + 16,
+        spare_places=CHUNK_EVENTS * (design.planes + 2),
     )
 
 
@@ -158,7 +161,7 @@ def initial_state(wiring: Wiring, messages: Messages, is_watched: Bools, seed: i
     return State(
         settings=settings,
         tally=_records(
-            layout.TALLY, 1, overflow_from=np.inf, bin_ns=16, random=salts[-1], free_chunk=NONE, free_resend=NONE
+            layout.TALLY, 1, overflow_from=np.inf, bin_ns=16, random=salts[-1], free_chunk=NONE, free_place=NONE
         ),
         events=np.zeros(chunks * CHUNK_EVENTS, layout.EVENT),
         chunks=np.zeros(chunks, layout.CHUNK),
@@ -167,13 +170,13 @@ def initial_state(wiring: Wiring, messages: Messages, is_watched: Bools, seed: i
         headers_free_at=np.zeros(wiring.links),
         health=_records(layout.HEALTH, faulty_links, slowdown=1),
         port_down_at=np.full(min(faulty_links, design.hosts * design.planes), np.inf),
-        nics=_records(layout.NIC, design.hosts, first_ready=NONE),
+        nics=_records(layout.NIC, design.hosts, first=NONE),
         routes=routes,
-        senders=_records(layout.SENDER, count, first_resend=NONE, next_message=NONE, timed_out_at=-np.inf),
+        senders=_records(layout.SENDER, count, first=NONE, next_message=NONE, timed_out_at=-np.inf),
         receivers=_records(layout.RECEIVER, count, first_bit=first_bits - routes["packets"]),
         held=np.zeros((count, layout.HELD_PACKETS), layout.HELD),
         received_bits=np.zeros(first_bits[-1] // 8 + 1, np.uint8),
-        resends=np.zeros(16 * CHUNK_EVENTS, layout.RESEND),
+        places=np.zeros(count + 2 * int(settings["spare_places"][0]), layout.PLACE),
         messages=records,
         successors=messages.edges[1][np.argsort(messages.edges[0], kind="stable")].astype(np.int32),
         start_order=free[np.argsort(messages.start_ns[free], kind="stable")].astype(np.int32),
