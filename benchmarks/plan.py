@@ -60,9 +60,11 @@ def accuracy(plot: Path | None) -> list[Result]:
     return [
         Result("Dense, source left out, % error", mean(found.dense), 16, True, _listed(found.dense)),
         Result("After calibrating on 5 rows", mean(found.calibrated), 10, True, _listed(found.calibrated)),
+        Result("The same, on 5 adjacent rows", mean(found.calibrated_on_adjacent), 10, True),
+        Result("The same, with one row ten times off", mean(found.calibrated_with_outlier), 10, True),
         Result("MoE, source left out", mean(found.moe), 30, True, _listed(found.moe)),
-        Result("Peak memory, source left out", mean(found.memory), 10, True, _listed(found.memory)),
-        Result("Fits or not, aleph_alpha left out, % right", found.fits_right["aleph_alpha"], 90),
+        Result("Peak memory, % error", mean(found.memory), 10, True, _listed(found.memory)),
+        Result("Fits or not on aleph_alpha, % right", found.fits_right["aleph_alpha"], 90),
         Result("Lost by our layout, aleph_alpha left out, %", by_source["aleph_alpha"], 3, True),
         Result("The same, all sources", statistics.fmean(every_contest), 3, True, _listed(by_source)),
         Result("Rows in the 80% range, %", found.rows_in_range, 70, False, _listed(found.in_range)),

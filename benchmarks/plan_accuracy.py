@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.plan_fit import MemoryRows, TimedRows, spread_of
+from benchmarks.plan_fit import TimedRows, spread_of
 from forerun.plan.constants import fitted
 from forerun.plan.published import Run
 from forerun.plan.table import settle
@@ -21,6 +21,8 @@ class Accuracy(NamedTuple):
     moe: BySource
     in_sample: BySource  # of all of a source's rows, under the constants that are shipped
     calibrated: BySource
+    calibrated_on_adjacent: BySource
+    calibrated_with_outlier: BySource  # one of the rows is ten times too slow
     in_range: BySource
     rows_in_range: float
     memory: BySource
@@ -39,7 +41,7 @@ def _by_source(values: np.ndarray, sources: np.ndarray) -> BySource:
 
 
 def measure(runs: Sequence[Run], draws: int = 20) -> Accuracy:
-    timed = TimedRows(runs, fitted().memory)
+    timed = TimedRows(runs)
     log_errors, constants = timed.left_out()
     errors, sources, moe = np.abs(np.expm1(log_errors)), timed.sources, timed.moe
     in_range = np.zeros(len(errors), dtype=bool)
@@ -47,13 +49,19 @@ def measure(runs: Sequence[Run], draws: int = 20) -> Accuracy:
         for kind in (False, True):
             own, others = (sources == source) & (moe == kind), (sources != source) & (moe == kind)
             in_range[own] = np.abs(log_errors[own]) <= spread_of(log_errors[others], sources[others])
-    calibrated = timed.calibrated(constants, draws)
+
+    def calibrated(**how: Any) -> BySource:
+        found = timed.calibrated(constants, draws, **how)
+        return {str(source): 100 * float(np.abs(np.expm1(own)).mean()) for source, own in found.items()}
+
     memory, fits_right = _memory(runs)
     return Accuracy(
         dense=_by_source(errors[~moe], sources[~moe]),
         moe=_by_source(errors[moe], sources[moe]),
         in_sample=_by_source(np.abs(np.expm1(timed.log_errors(fitted().time, sources != ""))), sources),
-        calibrated={str(source): 100 * float(np.abs(np.expm1(own)).mean()) for source, own in calibrated.items()},
+        calibrated=calibrated(),
+        calibrated_on_adjacent=calibrated(adjacent=True),
+        calibrated_with_outlier=calibrated(outlier=10),
         in_range=_by_source(in_range, sources),
         rows_in_range=100 * float(in_range.mean()),
         memory=memory,
@@ -65,11 +73,10 @@ def measure(runs: Sequence[Run], draws: int = 20) -> Accuracy:
 
 
 def _memory(runs: Sequence[Run]) -> tuple[BySource, BySource]:
-    """For the sources that give peaks or runs that did not fit."""
-    rows, errors, verdicts = MemoryRows.of(runs), {}, {}
+    """For the sources that give peaks or runs that did not fit. Nothing of memory is fitted, so none is left out."""
+    errors, verdicts = {}, {}
     for source in dict.fromkeys(run.source for run in runs if run.measured.peak_mem_gib or not run.measured.fits):
-        constants = rows.fit(source)
-        own = [(run.measured, settle(run.described, constants)) for run in runs if run.source == source]
+        own = [(run.measured, settle(run.described)) for run in runs if run.source == source]
         if ratios := [
             settled.peak_mem_gib / measured.peak_mem_gib for measured, settled in own if measured.peak_mem_gib
         ]:

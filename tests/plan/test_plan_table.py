@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks import plan_accuracy
 from benchmarks.plan_accuracy import mean
-from benchmarks.plan_fit import PUBLISHED, MemoryRows
+from benchmarks.plan_fit import PUBLISHED
 from forerun import workflow
 from forerun.job.errors import InputError
 from forerun.job.hardware import catalogue
@@ -28,16 +28,15 @@ def write(path, rows, **dialect):
 def test_accuracy_is_no_worse_and_the_constants_are_the_fits():
     runs = read_runs(PUBLISHED)
     found = plan_accuracy.measure(runs, draws=2)
-    assert mean(found.dense) < 14.2
-    assert mean(found.calibrated) < 10
-    assert mean(found.moe) < 22.5
-    assert mean(found.memory) < 8.5
-    assert found.fits_right["aleph_alpha"] >= 90
+    assert mean(found.dense) < 12.9
+    assert max(map(mean, (found.calibrated, found.calibrated_with_outlier))) < 9.5
+    assert mean(found.moe) < 18
+    assert mean(found.memory) < 7
+    assert found.fits_right["aleph_alpha"] >= 91.5
     assert statistics.fmean(found.layout_losses["aleph_alpha"]) < 3
     assert statistics.fmean(loss for losses in found.layout_losses.values() for loss in losses) < 3
     assert 70 < found.rows_in_range < 90
     assert fitted().time == pytest.approx(found.timed.fit(), rel=0.02)
-    assert fitted().memory == pytest.approx(MemoryRows.of(runs).fit(), rel=0.02)
 
 
 def test_the_copy_of_the_runs_is_the_published_table(shared):

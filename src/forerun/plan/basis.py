@@ -18,7 +18,7 @@ def work_fingerprint(workload: Workload, layout: Layout, micro_batch: int) -> st
 
     settings = layout.model_dump(exclude={"hang_timeout", "max_restarts"})
     return xxh3_64_hexdigest(
-        repr((workload.shape, workload.seq_len, workload.precision, settings, micro_batch)).encode()
+        repr((workload.shape, workload.teacher, workload.seq_len, workload.precision, settings, micro_batch)).encode()
     )
 
 
@@ -47,6 +47,7 @@ def basis_of(
             if value > _BEYOND * seen[what][1] or (what != "GPUs" and value < seen[what][0] / _BEYOND)
         ]
         reasons += ["no fitted run offloads"] * (layout.offload != "none")
+        reasons += ["no published run has a teacher"] * (workload.teacher is not None)
         reasons += ["no published run is in FP32"] * (workload.precision == "fp32")
     links = [f"links as measured in {sources}"] if calibration.collectives and not hardware.is_cpu else []
     if reasons:

@@ -72,7 +72,7 @@ def calibration_of_nccl(path: Path) -> Calibration:
 
 
 def calibration_of_table(path: Path, additions: str | None = None, links: Calibration = NO_CALIBRATION) -> Calibration:
-    runs = [(run, settle(run.described, fitted().memory, links)) for run in read_runs(path, additions)]
+    runs = [(run, settle(run.described, links)) for run in read_runs(path, additions)]
     timed = [(run, settled, rate) for run, settled in runs if (rate := run.measured.tokens_per_s_per_gpu)]
     if not timed:
         raise InputError(f"{path} has no row with tokens_per_s_per_gpu or step_seconds, so it calibrates nothing.")
@@ -161,7 +161,7 @@ def calibration_of_run(
         if plan.phase_seconds[phase] > 0 and phase in attempt.phase_seconds:
             factors[phase] = attempt.phase_seconds[phase] / plan.phase_seconds[phase]
     peak_bytes = max((rank.peak_memory_bytes for rank in attempt.ranks), default=0) or plan.peak_mem_gib * GIB
-    uncertain = sum(estimator.footprint(job.layout, job.train.micro_batch).device[3:])
+    uncertain = estimator.footprint(job.layout, job.train.micro_batch).device.uncertain
     memory_factor = max(0.1, 1 + (peak_bytes - plan.peak_mem_gib * GIB) / uncertain)
     calibration = calibration.model_copy(update={"factors": factors, "memory_factor": memory_factor})
     return Calibration(sources=(run.path.resolve().name,), run=calibration)

@@ -51,9 +51,7 @@ def estimator_of(job: ResolvedJob, hardware: Hardware, calibration: Calibration,
     workload = Workload.of(job)
     run = calibration.run_on(hardware)
     memory_factor = run.memory_factor if run else 1.0
-    return Estimator(
-        workload, hardware, ranks or job.layout.ranks, calibration.constants_on(hardware), None, memory_factor
-    )
+    return Estimator(workload, hardware, ranks or job.layout.ranks, calibration.constants_on(hardware), memory_factor)
 
 
 def with_choice(job: ResolvedJob, candidate: Candidate) -> ResolvedJob:

@@ -1,12 +1,12 @@
 """Price layouts of one workload on one kind of hardware. What layouts have in common is worked out once."""
 
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from forerun.job.layout import Layout
 from forerun.job.schema import Recompute
 from forerun.plan import memory, shares
-from forerun.plan.constants import CPU, Constants, MemoryConstants, fitted
+from forerun.plan.constants import CPU, Constants, fitted
 from forerun.plan.hardware import GIB, Hardware
 from forerun.plan.kernels import Kernels, Rates, block_kernels, head_kernels, redone_passes
 from forerun.plan.memory import Activations, Flowing, Footprint, Held, Memory
@@ -50,20 +50,19 @@ class Estimator:
         hardware: Hardware,
         ranks: int,
         constants: Constants | None = None,
-        memory_constants: MemoryConstants | None = None,
         memory_factor: float = 1.0,
     ) -> None:
         self.workload, self.hardware, self.ranks = workload, hardware, ranks
         self.constants = constants or (CPU if hardware.is_cpu else fitted().time)
         self.network, self.rates = hardware.network(ranks), Rates.of(hardware, ranks)
         self.stack, self._own = stack_of(workload, hardware, ranks), workload.own
-        self._memory_constants, self._memory_factor = memory_constants or fitted().memory, memory_factor
+        self._memory_factor = memory_factor
         if hardware.is_cpu:
             self.usable_bytes = hardware.memory_bytes / min(ranks, hardware.gpus_per_node)
-        elif workload.own:
-            self.usable_bytes = _GPU_USABLE_SHARE * (hardware.memory_bytes - _GPU_RESERVED_BYTES)
         else:
-            self.usable_bytes = self._memory_constants.usable_share * hardware.memory_bytes
+            self.usable_bytes = (hardware.memory_bytes - _GPU_RESERVED_BYTES) * (_GPU_USABLE_SHARE if self._own else 1)
+        teaching = workload.of_teacher()
+        self._teacher = teaching and Estimator(teaching, hardware, 1 if not hardware.is_cpu else ranks, self.constants)
         self._axes_key: tuple[object, ...] = ()
         self._splits: dict[tuple[object, ...], _Split] = {}
         self._units: dict[tuple[int, ...], Units] = {}
@@ -74,7 +73,8 @@ class Estimator:
     def _split(self, layout: Layout) -> _Split:
         axes_key = layout.tp, layout.pp, layout.cp, layout.ep, layout.virtual_stages, layout.schedule
         if axes_key != self._axes_key:  # a search never returns to earlier axes, so only the latest are remembered
-            self._axes = _Axes(self._pipeline(layout.pp, layout.virtual_stages), {}, {}, {})
+            teachers = layout.tp * layout.cp if self._teacher else 0
+            self._axes = _Axes(self._pipeline(layout.pp, layout.virtual_stages, teachers), {}, {}, {})
             self._axes_key, self._splits = axes_key, {}
         key = layout.sharding, layout.shard_group
         if (split := self._splits.get(key)) is None:
@@ -115,7 +115,9 @@ class Estimator:
         """Of the fullest rank."""
         split = self._split(layout)
         if not self._own:
-            return max(self._others(self._memory_constants, layout, micro_batch, *rank) for rank in split.fullest)
+            blocks = self._activations(layout.tp, layout.ep, layout.recompute)
+            rest = split.units, blocks, micro_batch, self._count(split.axes, layout, micro_batch)
+            return max(memory.other_footprint(self.workload, layout, *rank, *rest) for rank in split.fullest)
         offloaded, key = layout.offload != "none", (micro_batch, layout.recompute, layout.offload == "all")
         if (held := split.held.get(offloaded)) is None:
             given = self.workload, self.hardware.is_cpu, layout
@@ -135,24 +137,6 @@ class Estimator:
             if (total := sum(items)) > most:
                 most, fullest, device = total, index, items
         return Footprint(most, Memory._make(device), *split.fullest[fullest], flowing[fullest].parked)
-
-    def _others(
-        self, constants: MemoryConstants, layout: Layout, micro_batch: int, stage: Stage, values: Values
-    ) -> Footprint:
-        split, workload = self._split(layout), self.workload
-        is_eager = workload.trainer == "megatron" and self.stack.composed > 0 and not self.hardware.is_recent
-        blocks, count = (
-            self._activations(layout.tp, layout.ep, layout.recompute),
-            self._count(split.axes, layout, micro_batch),
-        )
-        return memory.other_footprint(
-            workload, constants, is_eager, layout, stage, values, split.units, blocks, micro_batch, count
-        )
-
-    def bytes_under(self, constants: MemoryConstants, layout: Layout, micro_batch: int) -> Any:
-        """For the fit, where each constant is an array: the fullest rank's total under other constants."""
-        fullest = self.footprint(layout, micro_batch)
-        return self._others(constants, layout, micro_batch, fullest.stage, fullest.values).total
 
     def _rows(self, layout: Layout, micro_batch: int, count: int) -> float:
         """A pipeline pads its micro-batches to one size. Without one, the last may be short."""
@@ -181,7 +165,6 @@ class Estimator:
             Kernels._make([dense * a + moe * b + last * c for a, b, c in units]),
             self.stack,
             *redone_passes(workload, layout.recompute),
-            ring_share=0.0 if self._own else 1 - 1 / cp,
             in_lockstep=tp > 1,
             sends=2 * layout.virtual_stages * send,
             master_copies=(split.slowest.common + split.slowest.experts) * copy_bytes / self.rates.bytes_per_s,
@@ -204,8 +187,20 @@ class Estimator:
         split = self._split(layout)
         return Work(self._micro_batch(split, layout, micro_batch), self._around(split, layout, micro_batch))
 
+    def forward_seconds(self, rows: float, cp: int) -> float:
+        """Of the whole model on one rank, with logits for a `cp`th of the tokens. Backward would take twice as long."""
+        _, dense, moe, *_ = self._pipeline(1, 1, 0).slowest
+        kernels = Kernels._make([dense * a + moe * b + c / cp for a, b, c in self._kernels(1, 1, 1, rows, "none")])
+        # The mask that keeps documents apart leaves the kernel no half of the square to skip.
+        masked = kernels._replace(attention=2 * kernels.attention)
+        return float(priced(MicroBatch(masked, self.stack, 0, 0, 0, 0, 0), self.constants).busy) / 3
+
     def step(self, layout: Layout, micro_batch: int) -> StepSeconds:
         split, key = self._split(layout), (micro_batch, layout.recompute, self._copy_bytes(layout))
         if (known := split.axes.priced.get(key)) is None:
-            known = split.axes.priced[key] = priced(self._micro_batch(split, layout, micro_batch), self.constants)
+            work, teacher = self._micro_batch(split, layout, micro_batch), 0.0
+            if self._teacher and split.axes.pipeline.slowest.last:
+                rows = self._rows(layout, micro_batch, self._count(split.axes, layout, micro_batch))
+                teacher = self._teacher.forward_seconds(rows, layout.cp)
+            known = split.axes.priced[key] = priced(work, self.constants, teacher)
         return whole_step(known, self._around(split, layout, micro_batch), self.constants)

@@ -1,5 +1,6 @@
 """The machines that a plan is for: an accelerator of the catalogue, a device that was measured, or a CPU."""
 
+import math
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -66,11 +67,11 @@ class Hardware:
         return self.accelerator.family not in ("volta", "ampere")
 
     @cached_property
-    def power_ratio(self) -> float:
-        """Recent GPUs throttle under sustained matmuls, so one with fewer watts for its peak reaches less of it."""
+    def sustained_share(self) -> float:
+        """Recent GPUs throttle under 16-bit matmuls. Near their limit, power grows about as the clock's square."""
         if self.accelerator.family not in ("hopper", "blackwell"):
             return 1.0
-        return min(1.0, self.accelerator.tdp_w / self.peak("bf16") / _H100_JOULES_PER_FLOP)
+        return min(1.0, math.sqrt(self.accelerator.tdp_w / self.peak("bf16") / _H100_JOULES_PER_FLOP))
 
     @cached_property
     def domain_gpus(self) -> int:

@@ -54,7 +54,8 @@ def memory_fields(
     items = host._asdict() | {"outer_state": outer * (not outer_on_disk), "checkpoint_copy": copy}
     # Weights are made, imported and exported a tensor at a time.
     tensor = 4.0 * shape.hidden * max(shape.vocab, shape.moe.experts * shape.moe.expert_hidden if shape.moe else 0)
-    passing = ranks_here * (footprint.total - sum(footprint.device[:3]) - footprint.device.buffers) * hardware.is_cpu
+    tensor += ranks_here * footprint.device.teacher * (not hardware.is_cpu)  # which comes through the host whole
+    passing = ranks_here * (footprint.device.uncertain - footprint.device.buffers) * hardware.is_cpu
     training = sum(items.values()) - copy
     peaks = {
         "load": min(training - passing - host.parked_activations + tensor, max(training, limit)),

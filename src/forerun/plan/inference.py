@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.plan.constants import Constants
+from forerun.plan.constants import FITTED, Constants
 from forerun.plan.kernels import Kernels
 from forerun.plan.stack import Stack
 from forerun.plan.timing import NO_HOST_TRAFFIC, Around, MicroBatch, Work, step_seconds
@@ -18,32 +18,36 @@ from forerun.plan.traffic import DataTraffic
 
 Floats = NDArray[np.float64]
 
-# Standard deviations of logarithms: of each constant about its prior, and of a source about the shared value.
-_SPREADS = {
-    "slowdown": (1e-6, 0.07),
-    "matmul_efficiency": (0.03, 0.06),
-    "power_exponent": (0.5, 0.1),
-    "fp8_efficiency": (0.15, 0.12),
-    "fp4_efficiency": (0.2, 0.1),
-    "attention_efficiency": (0.25, 0.3),
-    "ported_attention": (0.2, 0.1),
-    "pointwise_passes": (0.25, 0.4),
-    "composed_passes": (0.3, 0.2),
-    "logit_passes": (0.3, 0.4),
-    "tuned_fusion": (0.15, 0.1),
-    "tensor_exposed": (0.2, 0.4),
-    "tuned_overlap": (0.5, 0.1),
-    "data_slowdown": (0.3, 0.4),
-    "idle_rails": (0.7, 0.5),
-    "early_sharding_slowdown": (1.0, 1.0),
-    "bubble_factor": (0.15, 0.25),
+# Standard deviations of logarithms: of a fitted constant about its prior, and of one source about the shared value.
+_PRIOR_SPREADS = {
+    "matmul_efficiency": 0.03,
+    "attention_efficiency": 0.25,
+    "ported_attention": 0.2,
+    "memory_efficiency": 0.3,
+    "fusion": 0.15,
+    "idle_rails": 0.7,
 }
-_PRIOR, _SOURCE = np.array([_SPREADS.get(name, (0.5, 0.4)) for name in Constants._fields]).T
+_SOURCE_SPREADS = {
+    "slowdown": 0.07,
+    "matmul_efficiency": 0.06,
+    "narrow_slowdown": 0.12,
+    "attention_efficiency": 0.3,
+    "ported_attention": 0.1,
+    "memory_efficiency": 0.25,
+    "fusion": 0.1,
+    "tuned_overlap": 0.1,
+    "idle_rails": 0.5,
+    "bubble_slowdown": 0.25,
+}
+_HELD = 1e-6
+_PRIOR = np.array([_PRIOR_SPREADS.get(name, 0.5) if name in FITTED else _HELD for name in Constants._fields])
+_SOURCE = np.array([_SOURCE_SPREADS.get(name, 0.4) for name in Constants._fields])
 # In the shared fit, sources get less room than in a calibration, so that the constants explain their levels too.
 _SHARED_FIT_ROOM = 0.6
 _ROW_SPREAD = 0.05  # releases of one trainer differ by about as much
 _MOST_INDEPENDENT_ROWS = 20  # of a source
-_ITERATIONS = 25
+_USUAL_ERROR, _STRAY_ERROR = 0.1, 0.5
+_ITERATIONS = 12
 
 
 def stacked(works: Sequence[Work]) -> Work:
@@ -64,22 +68,33 @@ def fit_constants(work: Work, seconds: Floats, sources: Sequence[Any], prior: Co
 
 
 def calibrate_constants(work: Work, seconds: Floats, shared: Constants) -> Constants:
-    """The constants of one more source."""
-    return _solve(work, seconds, [0] * len(seconds), shared, np.full_like(_PRIOR, 1e-6), _SOURCE)[1][0]
+    """The constants of one more source. A few rows cannot outvote a mistyped one, so that is set aside beforehand."""
+    errors = np.log(seconds) - log_seconds(work, np.log(shared))
+    level, spreads = np.median(errors), _SOURCE.copy()
+    # Where all the rows are far off alike, no one part of the step is to blame.
+    spreads[Constants._fields.index("slowdown")] += max(0.0, abs(level) - _USUAL_ERROR) / 2
+    trust = 1 / (1 + ((errors - level) / _STRAY_ERROR) ** 4)
+    return _solve(work, seconds, [0] * len(seconds), shared, np.full_like(_PRIOR, _HELD), spreads, trust)[1][0]
 
 
 def _solve(
-    work: Work, seconds: Floats, sources: Sequence[Any], prior: Constants, prior_spreads: Floats, source_spreads: Floats
+    work: Work,
+    seconds: Floats,
+    sources: Sequence[Any],
+    prior: Constants,
+    prior_spreads: Floats,
+    source_spreads: Floats,
+    trust: Floats | float = 1.0,
 ) -> tuple[Constants, list[Constants]]:
     """Damped Gauss-Newton on logarithms, reweighted so that a row far off pulls no harder than one a little off."""
     _, source_of_row, sizes = np.unique(sources, return_inverse=True, return_counts=True)
-    row_weights = np.minimum(1, _MOST_INDEPENDENT_ROWS / sizes)[source_of_row] / _ROW_SPREAD**2
+    row_weights = trust * np.minimum(1, _MOST_INDEPENDENT_ROWS / sizes)[source_of_row] / _ROW_SPREAD**2
     start, target, count = np.log(prior), np.log(seconds), len(prior)
     shared, departures = np.zeros(count), np.zeros((len(sizes), count))
     for _ in range(_ITERATIONS):
         at = (start + shared + departures)[source_of_row].T
         predicted = log_seconds(work, at)
-        slopes = np.array([log_seconds(work, at + 1e-5 * unit[:, None]) - predicted for unit in np.eye(count)]).T / 1e-5
+        slopes = (log_seconds(work, at[:, None] + 1e-5 * np.eye(count)[..., None]) - predicted).T / 1e-5
         errors = target - predicted
         weights = row_weights / np.sqrt(1 + (errors / _ROW_SPREAD) ** 2)
         wanted = errors + (slopes * (at.T - start)).sum(1)
@@ -94,7 +109,7 @@ def _solve(
             own.append((inverse, gram, pull))
         best = np.linalg.solve(matrix, right)
         best_departures = np.array([inverse @ (pull - gram @ best) for inverse, gram, pull in own])
-        shared += np.clip(0.5 * (best - shared), -0.3, 0.3)
-        departures += np.clip(0.5 * (best_departures - departures), -0.3, 0.3)
+        shared += np.clip(0.7 * (best - shared), -0.4, 0.4)
+        departures += np.clip(0.7 * (best_departures - departures), -0.4, 0.4)
     of_sources = [Constants(*np.exp(start + shared + departure).tolist()) for departure in departures]
     return Constants(*np.exp(start + shared).tolist()), of_sources

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from forerun.counts.activations import saved_values
 from forerun.counts.variants import mean_keys, value_dim
-from forerun.fabric.collectives import Network
+from forerun.fabric.collectives import Network, ranks_in_domain
 from forerun.job.schema import Recompute
 from forerun.plan.hardware import Hardware
 from forerun.plan.shares import Product, splits_experts_by_tp
@@ -15,16 +15,20 @@ from forerun.plan.workload import Workload
 
 _WAVE_VALUES = 128 * 128 * 256  # outputs that a GPU computes at once: a tile on each of its multiprocessors
 _ATTENTION_TILE_KEYS = 64  # computed beyond the causal edge, for each query
+# Assumed.
+_IDLE_WAVES = 0.1  # at the end of each product, whose tiles the library sizes to fill the last wave
+_OPERANDS_EXPOSED = 0.15  # of a product's memory traffic: what its arithmetic does not hide
+_ACCUMULATION_EXPOSED = 0.4  # of a pass over the gradients, which most trainers add up inside the product
+_EXPERTS_PER_BLOCK_LAUNCH = 16  # whose products take as long to start as the block's router and dispatcher
 
 
 class Kernels(NamedTuple):
     """Seconds, unless named otherwise. Those of memory traffic are for one pass over the data."""
 
     matmul: float = 0.0
-    fp8_matmul: float = 0.0
-    fp4_matmul: float = 0.0
+    narrow_matmul: float = 0.0  # in FP8 or FP4
     operands: float = 0.0
-    tails: float = 0.0  # one wave of tiles for each product
+    tails: float = 0.0
     casts: float = 0.0
     attention: float = 0.0
     scores: float = 0.0
@@ -46,7 +50,7 @@ class Rates(NamedTuple):
 
     flops_per_s: dict[str, float]
     bytes_per_s: float
-    wave_values: int
+    idle_values: float  # of a product's output
 
     @classmethod
     def of(cls, hardware: Hardware, ranks: int) -> "Rates":
@@ -55,7 +59,7 @@ class Rates(NamedTuple):
         return cls(
             flops_per_s,
             hardware.accelerator.memory_bw_gb_s * 1e9 / sharing,
-            0 if hardware.is_cpu or hardware.compiles_steps else _WAVE_VALUES,
+            0 if hardware.is_cpu or hardware.compiles_steps else _IDLE_WAVES * _WAVE_VALUES,
         )
 
 
@@ -94,7 +98,7 @@ def block_kernels(
         seconds[precision] += own_flops / rates.flops_per_s[precision]
         values = tokens * rows_per_token * (outputs + inputs) + matrices * outputs * inputs
         depths = outputs + inputs + tokens * rows_per_token / matrices  # of the forward product and the two backward
-        tails += 2 * rates.wave_values * depths / rates.flops_per_s[precision]
+        tails += 2 * rates.idle_values * depths / rates.flops_per_s[precision]
         narrow = precision in ("fp8", "fp4")
         operand_bytes += 3 * values * (1.5 if narrow else value_bytes)
         cast_bytes += narrow * values * value_bytes
@@ -116,32 +120,41 @@ def block_kernels(
 
     passes = 3 if recompute == "full" else 2.5 if recompute == "selective" and workload.own else 2
     stream_bytes = tokens * shape.hidden * value_bytes
-    exchange = 0.0
-    if moe and ep > 1:
-        stride = tp * cp if workload.own else 1
-        exchange = network.seconds("all_to_all", stream_bytes * moe.top_k / row_split, ep, stride)
+    exchange = _exchange_seconds(workload, network, moe.top_k, stream_bytes / row_split, axes) if moe else 0.0
     # A trainer that waits for the experts' counts cannot run ahead of the device. A CPU takes them one by one.
     waits = bool(moe) and (ep > 1 or not workload.own or value_bytes == 4)
+    # Megatron's grouped product starts a kernel for each expert.
+    one_by_one = moe.experts / ep if moe and workload.trainer == "megatron" else 0
     return Kernels(
         matmul=seconds["fp32"] + seconds["bf16"] + (0 if workload.flash_attention else attention),
-        fp8_matmul=seconds["fp8"],
-        fp4_matmul=seconds["fp4"],
-        operands=operand_bytes / rates.bytes_per_s,
+        narrow_matmul=seconds["fp8"] + seconds["fp4"],
+        operands=_OPERANDS_EXPOSED * operand_bytes / rates.bytes_per_s,
         tails=tails,
         casts=cast_bytes / rates.bytes_per_s,
         attention=attention if workload.flash_attention else 0.0,
         scores=0.0 if workload.flash_attention else keys * shape.heads / tp * seconds_per_value,
         pointwise=pointwise * seconds_per_value,
         routing=saved.routed_rows / row_split * seconds_per_value,
-        accumulation=4 * weights / rates.bytes_per_s,
+        accumulation=_ACCUMULATION_EXPOSED * 4 * weights / rates.bytes_per_s,
         flops=flops,
         redone_flops=redone_flops,
         blocks=passes / 2 * (1 + (tp > 1) + (cp > 1) / 2),  # collectives, and the copies around them
-        expert_blocks=passes / 2 * waits,
+        expert_blocks=passes / 2 * waits * (1 + one_by_one / _EXPERTS_PER_BLOCK_LAUNCH),
         tensor=2 * passes * network.seconds("all_reduce", stream_bytes, tp),
         context=_context_seconds(workload, network, tokens, tp, cp, 3 if recompute == "full" else 2),
         expert=2 * (2 if passes == 2 else 3) * exchange,
     )
+
+
+def _exchange_seconds(
+    workload: Workload, network: Network, top_k: int, stream_bytes: float, axes: tuple[int, int, int]
+) -> float:
+    """Forerun sends a token to each of its experts. Other trainers send it once to each node that has any of them."""
+    tp, cp, ep = axes
+    stride, copies = tp * cp if workload.own else 1, float(top_k)
+    if not workload.own and (nodes := ep // ranks_in_domain(ep, stride, network.domain.gpus)) > 1:
+        copies = nodes * (1 - (1 - 1 / nodes) ** top_k)
+    return network.seconds("all_to_all", stream_bytes * copies, ep, stride)
 
 
 def _context_seconds(workload: Workload, network: Network, tokens: float, tp: int, cp: int, passes: int) -> float:
@@ -162,11 +175,12 @@ def head_kernels(workload: Workload, rates: Rates, tp: int, tokens: float) -> Ke
     shape, value_bytes = workload.shape, workload.value_bytes
     vocab = shape.vocab / tp
     flops = 6 * tokens * vocab * shape.hidden
+    operand_bytes = 3 * value_bytes * (tokens * (vocab + shape.hidden) + vocab * shape.hidden)
     return Kernels(
         matmul=flops / rates.flops_per_s[workload.plain_precision],
-        operands=3 * value_bytes * (tokens * (vocab + shape.hidden) + vocab * shape.hidden) / rates.bytes_per_s,
+        operands=_OPERANDS_EXPOSED * operand_bytes / rates.bytes_per_s,
         logits=tokens * vocab * value_bytes / rates.bytes_per_s,
-        accumulation=8 * vocab * shape.hidden / rates.bytes_per_s,
+        accumulation=_ACCUMULATION_EXPOSED * 8 * vocab * shape.hidden / rates.bytes_per_s,
         flops=flops,
         blocks=1,
     )

@@ -1,23 +1,31 @@
 """The peak memory of a device: Forerun's by what its trainer holds, other trainers' by their usual habits."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from forerun.counts.activations import saved_values
 from forerun.counts.memory import UPDATE_CHUNK_VALUES, logits_chunk_rows
+from forerun.counts.variants import total_parameters
 from forerun.job.layout import Layout
 from forerun.job.schema import Recompute
-from forerun.plan.constants import MemoryConstants
 from forerun.plan.hardware import GIB
 from forerun.plan.shares import Stage, Units, Values, splits_experts_by_tp
 from forerun.plan.workload import Workload
 
 # Measured as resident sizes: a process that prepares text and trains, and one rank of several.
 CPU_RUNTIME_BYTES, _CPU_RANK_BYTES = 0.435 * GIB, 0.34 * GIB
+_CPU_TEACHER_BYTES = 0.1 * GIB  # transformers
 _GPU_WORKSPACE_BYTES = 0.25 * GIB  # assumed: cuBLAS's and the compiler's
 _CPU_HEAP_SLACK = 1.1  # freed activations stay in the heap, and leave gaps
 _NARROW_ACTIVATION_SHARE = 0.65  # assumed, where the inputs of products are kept in FP8
 _CHUNKS_ON_DEVICE = 3  # of an offloaded update: coming, being updated, going
 _BLOCKS_ON_DEVICE = 3  # while the others' activations are parked
+# Of other trainers.
+_SCORE_BYTES = 5  # for each query-key pair without FlashAttention (arXiv 2205.05198)
+_FUSED_LOGIT_BYTES = 4  # one FP32 copy, which becomes its own gradient
+_PLAIN_LOGIT_BYTES = 12  # FP32 log-probabilities, their gradient and the logits'
+_GATHERED_LOGIT_BYTES = 16  # of all tensor ranks, with the 16-bit parts and their joined copy
+_OTHERS_WORKSPACE_BYTES = GIB  # assumed
 
 
 class Activations(NamedTuple):
@@ -34,11 +42,17 @@ class Memory(NamedTuple):
     weights: float
     gradients: float
     optimizer: float
+    teacher: float
     working_copies: float
     activations: float
     logits: float
     buffers: float
     reused: float = 0.0  # negative: with one micro-batch, gradients appear as activations go
+
+    @property
+    def uncertain(self) -> float:
+        """All that is not counted exactly."""
+        return sum(self[4:])
 
 
 class Footprint(NamedTuple):
@@ -60,6 +74,9 @@ def block_activations(workload: Workload, moe: bool, tp: int, ep: int, recompute
         saved.routed_rows / (1 if splits_experts_by_tp(workload, ep) else tp) * (1 if workload.own and ep == 1 else 2)
     )
     inner = normed + (saved.inner + saved.routed_inner) / tp + rows
+    if workload.eager:  # each norm keeps its input in FP32 and its unscaled output; SwiGLU, the gate's activation
+        attention += 2 * stream
+        inner += 2 * stream + (saved.inner + saved.routed_inner) / 3 / tp
     kept = whole = attention + stream + inner
     if recompute == "full":
         kept = stream
@@ -82,6 +99,7 @@ class Held(NamedTuple):
     weights: float
     gradients: float
     optimizer: float
+    teacher: float
     working: float
     casts: bool  # whether each forward pass casts the masters
     update: float  # in passing, after the activations have gone
@@ -102,6 +120,9 @@ def _largest_block(stage: Stage, units: Units) -> float:
     return units[1].common + units[1].experts if stage.moe else units[0].common
 
 
+_teacher_values = lru_cache(maxsize=8)(total_parameters)
+
+
 def own_held(workload: Workload, on_cpu: bool, layout: Layout, stage: Stage, values: Values, units: Units) -> Held:
     size, held, computed, table = workload.value_bytes, values.held, values.common + values.experts, units[2].common
     largest, sharded, offloaded = _largest_block(stage, units), layout.shards > 1, layout.offload != "none"
@@ -117,7 +138,9 @@ def own_held(workload: Workload, on_cpu: bool, layout: Layout, stage: Stage, val
     if offloaded:
         state = size * held, size * min(held, 2 * largest + table), 0.0
     runtime = (CPU_RUNTIME_BYTES if layout.ranks == 1 else _CPU_RANK_BYTES) if on_cpu else _GPU_WORKSPACE_BYTES
-    return Held(*state, working, size < 4 and not (sharded or offloaded), update, runtime)
+    teacher = size * _teacher_values(workload.teacher) if workload.teacher and stage.last else 0.0
+    runtime += _CPU_TEACHER_BYTES * (on_cpu and teacher > 0)
+    return Held(*state, teacher, working, size < 4 and not (sharded or offloaded), update, runtime)
 
 
 def own_flowing(
@@ -144,25 +167,29 @@ def own_flowing(
     if stage.last:  # a chunk of them, and the head's gradient
         chunk = min(tokens, logits_chunk_rows(vocab, not on_cpu)) * vocab / layout.tp
         logits = chunk * (12 if layout.tp > 1 else size if on_cpu else 2 * size) + units[2].common * (4 + size)
+        if teacher := workload.teacher:  # its probabilities, their padded copy and what they came from
+            logits += chunk * layout.tp * (8 + size)
+            row_tokens = tokens * layout.cp
+            # Its forward pass comes before the student's, and holds a mask and one block's values at a time.
+            passing = row_tokens * (size * sum(saved_values(teacher, teacher.layers - 1)) + 3 * workload.seq_len)
+            activations = max(activations + row_tokens * size * teacher.hidden, kept * (1 - 1 / under_way) + passing)
     cast = _largest_block(stage, units) if layout.recompute == "full" else (values.common + values.experts) * under_way
     return Flowing(activations, logits, size * cast, kept * (micro_batches == 1 and not on_cpu), parked)
 
 
 def own_memory(held: Held, flowing: Flowing, factor: float) -> tuple[float, ...]:
     """The fields of `Memory`. `factor` is a calibration's, on all but the state."""
-    weights, gradients, optimizer, working, casts, update, runtime = held
+    weights, gradients, optimizer, teacher, working, casts, update, runtime = held
     activations, logits, cast_bytes, replaced, _ = flowing
     reused = -(replaced if replaced < gradients else gradients) if optimizer else 0.0
     spare = update - activations - logits - reused
     working, buffers = working + casts * cast_bytes, runtime + spare * (spare > 0)
     uncertain = factor * working, factor * activations, factor * logits, factor * buffers, factor * reused
-    return weights, gradients, optimizer, *uncertain
+    return weights, gradients, optimizer, teacher, *uncertain
 
 
 def other_footprint(
     workload: Workload,
-    constants: MemoryConstants,
-    is_eager: bool,
     layout: Layout,
     stage: Stage,
     values: Values,
@@ -175,18 +202,18 @@ def other_footprint(
     tokens, under_way = micro_batch * workload.seq_len / layout.cp, in_flight(layout, stage.rank, micro_batches)
     block = moe if stage.moe else dense
     kept = under_way * (stage.dense * dense.kept + stage.moe * moe.kept) + block.whole - block.kept + block.passing
-    activations = tokens * kept * (constants.eager_activation_factor if is_eager else constants.activation_factor)
+    activations = tokens * kept
     if workload.lean and workload.precision in ("fp8", "fp4"):
         activations *= _NARROW_ACTIVATION_SHARE
     if not workload.flash_attention:
         layers = 1 + under_way * (stage.dense + stage.moe) * (layout.recompute == "none")
-        activations += constants.score_bytes * tokens * workload.seq_len * shape.heads / layout.tp * layers
-    fused = workload.lean or workload.trainer == "megatron"
-    logit_bytes = constants.fused_logit_bytes if fused else constants.plain_logit_bytes
-    # An eager trainer gathers the logits of all tensor ranks, and takes the loss in FP32.
-    logits = (
-        stage.last * tokens * shape.vocab * (constants.gathered_logit_bytes if is_eager else logit_bytes / layout.tp)
-    )
+        activations += _SCORE_BYTES * tokens * workload.seq_len * shape.heads / layout.tp * layers
+    if workload.eager:
+        logit_bytes: float = _GATHERED_LOGIT_BYTES
+    else:
+        fused = workload.lean or workload.trainer == "megatron"
+        logit_bytes = (_FUSED_LOGIT_BYTES if fused else _PLAIN_LOGIT_BYTES) / layout.tp
+    logits = stage.last * tokens * shape.vocab * logit_bytes
 
     computed, held, gradient_bytes = values.common + values.experts, values.held, size if workload.lean else 4
     masters = 4 * held * (size < 4 or layout.shards > 1)
@@ -200,5 +227,5 @@ def other_footprint(
             else units[2].common + (1 if workload.lean else 3) * largest
         )
         gradients, working = gradient_bytes * held, size * gathered + (0 if workload.lean else 4 * largest)
-    device = Memory(masters, gradients, 8 * held, working, activations, logits, constants.workspace_gib * GIB)
+    device = Memory(masters, gradients, 8 * held, 0.0, working, activations, logits, _OTHERS_WORKSPACE_BYTES)
     return Footprint(sum(device), device, stage, values, 0.0)

@@ -23,6 +23,8 @@ from forerun.plan.records import Matmul, Plan, Range, Reliability
 from forerun.plan.shares import Product
 from forerun.plan.workload import Precision
 
+_OPERAND_BYTES = 2  # of each value, that a product's arithmetic does not hide
+
 
 def predict(job: ResolvedJob, hardware: Hardware, calibration: Calibration | None = None, advise: bool = True) -> Plan:
     """Without `advise`, a plan that does not fit names no change, which can take a search."""
@@ -156,7 +158,7 @@ def _matmuls(estimator: Estimator, job: ResolvedJob, items: dict[str, float]) ->
     head = Product("lm_head", shape.vocab / layout.tp, shape.hidden, 1, 1, job.train.plain_precision)
     for product, blocks in [*_products(estimator, job, stage.dense, stage.moe), *([(head, 1)] * stage.last)]:
         rows, (_, outputs, inputs, _, matrices, precision) = tokens * product.rows_per_token, product
-        traffic = estimator.constants.operand_passes * 6 * (rows * (outputs + inputs) + matrices * outputs * inputs)
+        traffic = _OPERAND_BYTES * (rows * (outputs + inputs) + matrices * outputs * inputs)
         cost = blocks * (6 * rows * outputs * inputs / rates.flops_per_s[precision] + traffic / rates.bytes_per_s)
         key = product.name.removesuffix(".weight"), round(rows / matrices), round(inputs), round(outputs), precision
         costs[key] = costs.get(key, 0.0) + cost

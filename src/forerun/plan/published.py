@@ -13,7 +13,7 @@ from forerun.job.layout import Layout
 from forerun.job.schema import Recompute, Sharding
 from forerun.job.shape import MoeShape, Shape
 from forerun.job.sheets import Row, read_sheet
-from forerun.job.variants import Departures, Latent, Variant
+from forerun.job.variants import Departures, Latent, Variant, departures_of
 from forerun.plan.hardware import Hardware, listed_hardware
 from forerun.plan.workload import Precision, Workload
 
@@ -188,4 +188,5 @@ def with_settings(
     group = math.gcd(ranks, max(1, hardware.domain_gpus // layout.tp)) if sharding == "hybrid" else None
     layout = layout.model_copy(update={"sharding": sharding, "recompute": recompute, "shard_group": group})
     is_fsdp = sharding in ("full", "hybrid") or (sharding == "zero2" and layout.pp == 1)
-    return replace(described.workload, trainer="fsdp" if is_fsdp else "megatron", lean=lean), layout
+    eager = not (is_fsdp or hardware.is_recent or departures_of(described.workload.shape).plain_mlp)
+    return replace(described.workload, trainer="fsdp" if is_fsdp else "megatron", eager=eager, lean=lean), layout

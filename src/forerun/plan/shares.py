@@ -62,7 +62,8 @@ def weights_of_block(shape: Shape, moe: bool) -> list[Weight]:
     return block_weights(shape, shape.layers - 1 if moe else 0)
 
 
-def pipeline_of(workload: Workload, pp: int, virtual_stages: int) -> Pipeline:
+def pipeline_of(workload: Workload, pp: int, virtual_stages: int, teachers: int) -> Pipeline:
+    """`teachers` is how many ranks each run the whole teacher on rows that they share."""
     shape = workload.shape
     if workload.own:
         ranges = stage_layers(shape, pp * virtual_stages, workload.seq_len)
@@ -77,6 +78,7 @@ def pipeline_of(workload: Workload, pp: int, virtual_stages: int) -> Pipeline:
     head = shape.vocab * shape.hidden
     block = (active_parameters(shape, matrices_only=True) - head) / shape.layers
     block += shape.heads * shape.head_dim * min(workload.seq_len, 2 * shape.window or workload.seq_len)
+    head += teachers * active_parameters(workload.teacher) // 3 if workload.teacher else 0
     costs = [(stage.dense + stage.moe) * block + stage.last * head for stage in stages]
     fullest: list[Stage] = []
     for stage in stages:  # an earlier rank has more micro-batches under way

@@ -14,7 +14,7 @@ _COMPILED_LAUNCHES = 1 / 3
 class Stack(NamedTuple):
     """Most are degrees, from 0 to 1."""
 
-    power: float  # watts for each peak FLOP/s, where that limits the clock
+    power: float  # share of the best 16-bit product's rate that the power limit sustains
     tuned: float  # the accelerator maker's own stack, which overlaps its collectives
     fused: float  # pointwise work is compiled or fused
     ported: float  # attention kernels were written for an older GPU
@@ -38,7 +38,7 @@ def stack_of(workload: Workload, hardware: Hardware, ranks: int) -> Stack:
     tuned = tuned_degree(workload, hardware, ranks)
     fused = max(tuned, workload.own)
     return Stack(
-        power=hardware.power_ratio,
+        power=hardware.sustained_share,
         tuned=tuned,
         fused=fused,
         ported=(1 - tuned) * (hardware.accelerator.family in ("hopper", "blackwell")),

@@ -12,7 +12,7 @@ from forerun.job.schema import Recompute, Sharding
 from forerun.plan.basis import basis_of
 from forerun.plan.calibration import Calibration
 from forerun.plan.choose import NO_CALIBRATION
-from forerun.plan.constants import Constants, MemoryConstants, fitted
+from forerun.plan.constants import Constants
 from forerun.plan.estimator import Estimator
 from forerun.plan.hardware import GIB
 from forerun.plan.published import Described, Run, with_settings
@@ -35,12 +35,12 @@ class Settled(NamedTuple):
     fits: bool
 
 
-def settle(described: Described, constants: MemoryConstants, calibration: Calibration = NO_CALIBRATION) -> Settled:
+def settle(described: Described, calibration: Calibration = NO_CALIBRATION) -> Settled:
     """Whoever ran it took the usual settings, or else the next that fit."""
     hardware, short_bytes = calibration.applied_to(described.hardware), 0.0
     for sharding, recompute, lean in _settings(described):
         workload, layout = with_settings(described, sharding, recompute, lean)
-        estimator = Estimator(workload, hardware, layout.ranks, _PRIORS, constants)
+        estimator = Estimator(workload, hardware, layout.ranks, _PRIORS)
         peaks = {size: estimator.footprint(layout, size).total for size in _micro_batches(described)}
         if fitting := [size for size, peak_bytes in peaks.items() if peak_bytes <= estimator.usable_bytes]:
             break
@@ -62,13 +62,18 @@ def _with_recomputed_share(work: Work, share: float) -> Work:
 
 
 def _settings(described: Described) -> Iterator[tuple[Sharding, Recompute, bool]]:
-    layout, sharding = described.layout, described.sharding
+    """Sharding, recompute and whether the trainer is lean, in the order in which people try them."""
+    layout, hardware, sharding = described.layout, described.hardware, described.sharding
+    unsplit = layout.tp * layout.pp * layout.ep == 1
     if sharding is None:
-        whole = layout.tp * layout.pp * layout.ep == 1
-        too_large = 4 * total_parameters(described.workload.shape) > 1.6 * described.hardware.memory_bytes
-        sharding = "full" if (whole and too_large) or described.hardware.accelerator.family == "tpu" else "zero1"
-    recomputes: Sequence[Recompute] = [described.recompute] if described.recompute else ["none", "selective", "full"]
-    return ((sharding, recompute, lean) for recompute in recomputes for lean in (False, True))
+        weights_fill_device = 2 * total_parameters(described.workload.shape) > 0.8 * hardware.memory_bytes
+        sharding = "full" if (unsplit and weights_fill_device) or hardware.accelerator.family == "tpu" else "zero1"
+    tried: list[tuple[Sharding, Recompute]] = [(sharding, described.recompute or "none")]
+    if described.recompute is None:
+        if described.sharding is None and unsplit:
+            tried.append((sharding := "full", "none"))
+        tried += [(sharding, "selective"), (sharding, "full")]
+    return ((*settings, lean) for settings in tried for lean in (False, True))
 
 
 def _micro_batches(described: Described) -> list[int]:
@@ -81,7 +86,7 @@ def _micro_batches(described: Described) -> list[int]:
 
 
 def predict_row(described: Described, calibration: Calibration = NO_CALIBRATION) -> dict[str, Any]:
-    hardware, settled = described.hardware, settle(described, fitted().memory, calibration)
+    hardware, settled = described.hardware, settle(described, calibration)
     run, peak_gib, fits = calibration.run_on(hardware), settled.peak_mem_gib, settled.fits
     seconds = sum(step_seconds(settled.work, calibration.constants_on(hardware))) * (run.step_factor if run else 1)
     if calibration.table and calibration.table.memory_factor != 1:

@@ -19,7 +19,6 @@ class MicroBatch(NamedTuple):
     stack: Stack
     redone_attention: float
     redone_pointwise: float
-    ring_share: float  # of attention's keys that come from other ranks
     in_lockstep: float  # 1 under tensor parallelism
     sends: float  # seconds
     master_copies: float  # seconds
@@ -59,12 +58,13 @@ class StepSeconds(NamedTuple):
     attention: Any
     memory_bound: Any
     recompute: Any
+    teacher: Any
     launch: Any
-    bubble: Any
     tp: Any
     cp: Any
     ep: Any
     pp: Any
+    bubble: Any
     dp: Any
     offload: Any
     optimizer: Any
@@ -85,30 +85,28 @@ def step_seconds(work: Work, constants: Constants) -> StepSeconds:
     return whole_step(priced(work.micro_batch, constants), work.around, constants)
 
 
-def priced(micro_batch: MicroBatch, c: Constants) -> Priced:
-    k, stack, redone_attention, redone_pointwise, ring_share, in_lockstep, sends, master_copies = micro_batch
+def priced(micro_batch: MicroBatch, c: Constants, teacher: float = 0.0) -> Priced:
+    """`teacher` is the seconds of its forward pass."""
+    k, stack, redone_attention, redone_pointwise, in_lockstep, sends, master_copies = micro_batch
     power, tuned, fused, ported, composed, _, launches, overlaps, _ = stack
-    efficiency = c.matmul_efficiency * power**c.power_exponent
-    fusion, shown = c.tuned_fusion**fused, c.tuned_overlap**tuned
+    efficiency, passing = c.matmul_efficiency * power, 1 / c.memory_efficiency
+    fusion, shown = c.fusion**fused * passing, c.tuned_overlap**tuned
 
-    matmul = (k.matmul + k.tails * c.tail_waves) / efficiency + k.operands * c.operand_passes
-    narrow = (k.fp8_matmul / c.fp8_efficiency + k.fp4_matmul / c.fp4_efficiency) / efficiency
-    narrow = narrow + k.casts * c.cast_passes * fusion
-    attention_efficiency = efficiency * c.attention_efficiency * c.ported_attention**ported
-    attention = k.attention * (1 + c.ring_imbalance * ring_share) / attention_efficiency + k.scores * c.score_passes
-    pointwise = k.pointwise * c.pointwise_passes * fusion * c.composed_passes**composed + k.routing * c.routing_passes
-    memory_bound = (
-        pointwise + master_copies + (k.logits * c.logit_passes + k.accumulation * c.accumulation_passes) * fusion
-    )
+    matmul = (k.matmul + k.tails) / efficiency + k.operands * passing
+    narrow = k.narrow_matmul * c.narrow_slowdown / c.matmul_efficiency + k.casts * fusion
+    attention = k.attention / (efficiency * c.attention_efficiency * c.ported_attention**ported)
+    attention = attention + k.scores * c.score_passes * passing
+    pointwise = k.pointwise * c.pointwise_passes * fusion / c.fusion**composed + k.routing * c.routing_passes * passing
+    memory_bound = pointwise + master_copies + (k.logits * c.logit_passes + k.accumulation) * fusion
     recompute = (matmul + narrow) * k.redone_flops / k.flops + pointwise * redone_pointwise / 3
     recompute = recompute + _ATTENTION_FORWARD_SHARE * attention * redone_attention
-    busy = matmul + narrow + attention + memory_bound + recompute
-    tp = (k.tensor * c.tensor_exposed + busy * in_lockstep * c.tensor_wait) * shown
-    cp, ep = k.context * shown, k.expert * c.expert_exposed
+    busy = matmul + narrow + attention + memory_bound + recompute + teacher
+    tp = (k.tensor * c.tensor_slowdown + busy * in_lockstep * c.tensor_wait) * shown
+    cp, ep = k.context * shown, k.expert * c.expert_slowdown * shown
     busy = busy + tp + cp + ep
     launch_seconds = launches * 1e-3 * (k.blocks * c.block_launch_ms + k.expert_blocks * c.expert_launch_ms)
     launch = _beyond(launch_seconds, busy, overlaps)
-    computing = matmul, narrow, attention, memory_bound, recompute, launch
+    computing = matmul, narrow, attention, memory_bound, recompute, teacher, launch
     return Priced(computing, (tp, cp, ep, sends * shown), busy + launch, launch_seconds, efficiency, shown, stack)
 
 
@@ -116,18 +114,18 @@ def whole_step(micro_batch: Priced, around: Around, c: Constants) -> StepSeconds
     computing, (tp, cp, ep, pp), busy, launch_seconds, efficiency, shown, stack = micro_batch
     data, host, count, bubble, update, muon = around
     early, overlaps, doublings = stack.early, stack.overlaps, stack.doublings
-    each = data.each * c.data_slowdown * data.rails**c.idle_rails * c.early_sharding_slowdown**early
+    each = data.each * c.data_slowdown * data.rails**c.idle_rails
     sharding = _partly(each, busy, (c.sharding_exposed * shown) ** (1 - early))
     dp = count * sharding + _partly(data.once * c.data_slowdown, busy, c.gradient_exposed * shown)
-    update = update * c.update_passes + muon / efficiency + data.update + (1 - overlaps) * launch_seconds / 2
+    update = update * c.update_passes / c.memory_efficiency + muon / efficiency + data.update
+    update = update + (1 - overlaps) * launch_seconds / 2
     offload = 0.0
     if host is not NO_HOST_TRAFFIC:
         links = _beyond(host.gradients + host.parked, _BACKWARD_SHARE * busy, overlaps)
         links += _beyond(host.parked, (1 - _BACKWARD_SHARE) * busy, overlaps)
         offload = count * (links + _beyond(host.sums, busy, overlaps)) + _beyond(host.update, update, overlaps)
-    bubble = bubble * c.bubble_factor * (busy + pp + sharding)
+    bubble = bubble * c.bubble_slowdown * (busy + pp + sharding)
     jitter = (count * (busy + pp) + bubble + dp + update) * c.jitter_per_doubling * doublings
     s, n = c.slowdown, c.slowdown * count
-    matmul, narrow, attention, memory_bound, recompute, launch = computing
-    computing = n * matmul, n * narrow, n * attention, n * memory_bound, n * recompute, n * launch, s * bubble
-    return StepSeconds._make((*computing, n * tp, n * cp, n * ep, n * pp, s * dp, s * offload, s * update, s * jitter))
+    repeated = [n * seconds for seconds in (*computing, tp, cp, ep, pp)]
+    return StepSeconds._make((*repeated, s * bubble, s * dp, s * offload, s * update, s * jitter))

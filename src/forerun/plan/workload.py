@@ -1,12 +1,13 @@
 """What is trained, and by which kind of trainer: all that a step's cost depends on but hardware and layout."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob
 from forerun.job.shape import Shape
+from forerun.plan.teacher import teacher_shape
 
 # Published runs come from two kinds of trainer, which differ in what recompute redoes and in what they keep.
 Trainer = Literal["forerun", "megatron", "fsdp"]
@@ -23,8 +24,10 @@ class Workload:
     optimizer: str = "adamw"
     trainer: Trainer = "forerun"
     fp8_min_width: int = 0
+    teacher: Shape | None = None
     flash_attention: bool = True
     sequence_parallel: bool = True
+    eager: bool = False  # RMSNorm, SwiGLU and the loss are written in plain torch, as Llama's own code has them
     lean: bool = False  # 16-bit gradients and a fused loss, which others' runs turn to when memory is short
 
     @classmethod
@@ -38,6 +41,7 @@ class Workload:
             train.value_bytes,
             train.optimizer,
             fp8_min_width=train.fp8_min_width,
+            teacher=teacher_shape(train.teacher) if train.teacher and train.teacher_weight else None,
         )
 
     @property
@@ -47,6 +51,12 @@ class Workload:
     @property
     def plain_precision(self) -> Precision:
         return "fp32" if self.value_bytes == 4 else "bf16"
+
+    def of_teacher(self) -> "Workload | None":
+        """transformers runs it, eagerly and never in FP8."""
+        if self.teacher is None:
+            return None
+        return replace(self, shape=self.teacher, precision=self.plain_precision, trainer="fsdp", teacher=None)
 
     def micro_batches(self, layout: Layout, micro_batch: int) -> int:
         if self.trainer == "forerun":

@@ -19,6 +19,7 @@ from forerun.plan.grid import Series, read_grid
 from forerun.plan.hardware import Hardware, cpu_threads, device_hardware, hardware_of
 from forerun.plan.phases import BYTES_PER_TOKEN
 from forerun.plan.remarks import has_fp8
+from forerun.plan.teacher import teacher_shape
 from forerun.workflow.choosing import planned_job
 from forerun.workflow.sizing import Text, resolve
 
@@ -69,6 +70,8 @@ def prospect_of(given: Job, calibration: Calibration) -> Prospect:
         or (not layout.dp and fabric_hosts)
         or (layout.dp or layout.ep) * layout.tp * layout.pp * layout.cp
     )
+    if given.train.teacher and not (model.vocab or given.data.tokenizer):  # the student takes its tokenizer
+        model = model.model_copy(update={"vocab": teacher_shape(given.train.teacher).vocab})
     text, notes = _text_of(given, model)
     diloco = given.diloco
     if diloco.workers > 1 and not diloco.store:
