@@ -48,7 +48,7 @@ def measure(runs: Sequence[Run], draws: int = 20) -> Accuracy:
     for source in constants:  # the range, too, comes from the other sources alone
         for kind in (False, True):
             own, others = (sources == source) & (moe == kind), (sources != source) & (moe == kind)
-            in_range[own] = np.abs(log_errors[own]) <= spread_of(log_errors[others], sources[others])
+            in_range[own] = np.abs(log_errors[own]) <= spread_of(log_errors[others])
 
     def calibrated(**how: Any) -> BySource:
         found = timed.calibrated(constants, draws, **how)
@@ -90,7 +90,7 @@ def layout_losses(timed: TimedRows, log_errors: np.ndarray) -> dict[str, list[fl
     """Among the layouts measured for one model, batch and cluster. One that was run twice counts at its best."""
     contests = defaultdict(lambda: defaultdict(list))
     for row, (run, settled) in enumerate(zip(timed.runs, timed.settled, strict=True)):
-        workload, accelerator = run.described.workload, run.described.hardware.accelerator.name
+        workload, accelerator = settled.workload, run.described.hardware.accelerator.name
         job = workload.shape, workload.seq_len, workload.global_batch, workload.precision
         contests[run.source, job, accelerator, settled.layout.ranks][settled.work].append(row)
     predicted, losses = timed.seconds / np.exp(log_errors), defaultdict(list)

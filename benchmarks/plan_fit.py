@@ -19,12 +19,6 @@ PUBLISHED = Path(__file__).with_name("plan_published.csv")
 CALIBRATION_ROWS = 5
 
 
-def weights_by_source(sources: np.ndarray, most_rows: float = 1) -> np.ndarray:
-    """With these, no source counts for more than `most_rows` rows."""
-    _, index, sizes = np.unique(sources, return_inverse=True, return_counts=True)
-    return np.minimum(1, most_rows / sizes)[index]
-
-
 class TimedRows:
     """The runs that have a measured speed."""
 
@@ -77,22 +71,19 @@ class TimedRows:
         return errors
 
 
-def spread_of(log_errors: np.ndarray, sources: np.ndarray) -> float:
-    """The absolute log error that 80% stay within, with a large source weighing somewhat less than its rows."""
-    order = np.argsort(np.abs(log_errors))
-    weights = weights_by_source(sources)[order] ** 0.25
-    return float(np.abs(log_errors)[order][np.searchsorted(np.cumsum(weights), 0.8 * weights.sum())])
+def spread_of(log_errors: np.ndarray) -> float:
+    """The absolute log error that 80% stay within."""
+    return float(np.quantile(np.abs(log_errors), 0.8))
 
 
 def fit_all(runs: Sequence[Run]) -> dict:
     timed = TimedRows(runs)
     errors, constants = timed.left_out()
     calibrated = timed.calibrated(constants, draws=10)
-    calibrated_sources = np.concatenate([[source] * len(own) for source, own in calibrated.items()])
     spreads = {
-        "dense": spread_of(errors[~timed.moe], timed.sources[~timed.moe]),
-        "moe": spread_of(errors[timed.moe], timed.sources[timed.moe]),
-        "calibrated": spread_of(np.concatenate(list(calibrated.values())), calibrated_sources),
+        "dense": spread_of(errors[~timed.moe]),
+        "moe": spread_of(errors[timed.moe]),
+        "calibrated": spread_of(np.concatenate(list(calibrated.values()))),
     }
     extents = [extent(settled.workload, settled.layout) for settled in timed.settled]
     seen = {what: [bound(own[what] for own in extents) for bound in (min, max)] for what in extents[0]}

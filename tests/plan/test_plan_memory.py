@@ -59,6 +59,11 @@ def test_a_cpu_plan_honours_the_containers_limit(tmp_path, monkeypatch):
         {"train": {"micro_batch": 8}, "layout": {"recompute": "none", "dp": 64}},
         {"layout": {"sharding": "none", "offload": "none", "dp": 64}},
         {"model": {"like": "llama-3.1-70b"}, "cluster": {"accelerator": "A100-40GB", "gpus": 2}},
+        {
+            "model": {"like": "llama-3.1-405b"},
+            "train": {"seq_len": 4096, "global_batch": 256, "optimizer": "muon"},
+            "cluster": {"accelerator": "MI300X", "gpus": 8},
+        },
     ],
 )
 def test_the_smallest_change_does_fit(sections):
@@ -69,6 +74,17 @@ def test_the_smallest_change_does_fit(sections):
         section, name = key.split(".")
         changed = overlay(changed, {section: {name: value}})
     assert plan_of(changed).fits
+
+
+@pytest.mark.parametrize("like", ["llama-3.1-8b", "mixtral-8x7b"])
+def test_memory_falls_with_each_degree_of_sharding(like):
+    job, machine, *_ = prospect_of(job_of(model={"like": like}), Calibration())
+    estimator = estimator_of(job, machine, Calibration())
+    peaks = [
+        estimator.footprint(job.layout.model_copy(update={"sharding": sharding}), 1).total
+        for sharding in ("none", "zero1", "zero2", "full")
+    ]
+    assert peaks == sorted(set(peaks), reverse=True)
 
 
 def test_only_unset_keys_are_chosen():

@@ -1,5 +1,6 @@
 import csv
 import math
+import random
 import statistics
 
 import pytest
@@ -8,13 +9,17 @@ from benchmarks import plan_accuracy
 from benchmarks.plan_accuracy import mean
 from benchmarks.plan_fit import PUBLISHED
 from forerun import workflow
+from forerun.counts.variants import model_flops_per_token, total_parameters
 from forerun.job.errors import InputError
-from forerun.job.hardware import catalogue
+from forerun.job.hardware import accelerators, catalogue
 from forerun.plan.constants import fitted
 from forerun.plan.published import read_runs
+from forerun.plan.table import settle
 
 ROW = {"id": "a", "layers": 32, "hidden": 4096, "heads": 32, "ffn_hidden": 14336, "gated_mlp": "yes", "vocab": 128256}
 ROW |= {"seq_len": 8192, "accelerator": "H100-SXM", "gpus": 64, "sharding": "full", "tokens_per_s_per_gpu": 7123.5}
+ROW |= {"tp": 1, "pp": 1}
+EXPERTS = {"layers": 48, "hidden": 2048, "experts": 128, "top_k": 8, "expert_ffn_hidden": 768, "sharding": ""}
 
 
 def write(path, rows, **dialect):
@@ -34,6 +39,7 @@ def test_accuracy_is_no_worse_and_the_constants_are_the_fits():
     assert mean(found.memory) < 7
     assert found.fits_right["aleph_alpha"] >= 91.5
     assert statistics.fmean(found.layout_losses["aleph_alpha"]) < 3
+    assert max(found.layout_losses["moe_modelzoo"]) < 3
     assert statistics.fmean(loss for losses in found.layout_losses.values() for loss in losses) < 3
     assert 70 < found.rows_in_range < 90
     assert fitted().time == pytest.approx(found.timed.fit(), rel=0.02)
@@ -75,6 +81,7 @@ def test_a_spreadsheets_table_reads_the_same(tmp_path):
         ({"layers": ""}, "line 2: layers is empty"),
         ({"accelerator": "H10"}, "Did you mean H.*cluster.catalogue"),
         ({"tp": 3}, "expected dp x tp x pp x cp"),
+        ({"dp": 8, "tp": 2, "pp": 2, "cp": 1}, "expected dp x tp x pp x cp = 32"),
         ({"recompute": "some"}, "expected one of none"),
         ({"hidden": "4,096", "tokens_per_s_per_gpu": 7}, "may group thousands or start decimals"),
     ],
@@ -117,18 +124,74 @@ def test_users_add_accelerators(tmp_path):
         workflow.plan_table(table, setting)
 
 
-def test_a_few_measured_runs_calibrate_the_rest(tmp_path):
+@pytest.mark.parametrize(("speed", "typo"), [(0.7, 1), (0.3, 1), (0.9, 10)])
+def test_a_few_measured_runs_calibrate_the_rest(tmp_path, speed, typo):
     rows = [ROW | {"gpus": 8 * 2**power, "seq_len": 2048 * (1 + power % 3)} for power in range(7)]
     plain = workflow.plan_table(table := write(tmp_path / "runs.csv", rows))
     slower = [
-        row | {"tokens_per_s_per_gpu": 0.7 * own["tokens_per_s_per_gpu"]} for row, own in zip(rows, plain, strict=True)
+        row | {"tokens_per_s_per_gpu": speed * own["tokens_per_s_per_gpu"]}
+        for row, own in zip(rows, plain, strict=True)
     ]
+    slower[1]["tokens_per_s_per_gpu"] *= typo
     calibrated = workflow.plan_table(table, calibration=write(tmp_path / "measured.csv", slower[:5]))
     assert calibrated[5]["tokens_per_s_per_gpu"] == pytest.approx(slower[5]["tokens_per_s_per_gpu"], rel=0.05)
     assert calibrated[5]["basis"] == "calibrated"
 
 
-def test_an_empty_width_follows_from_the_parameter_count(tmp_path):
-    row = ROW | {"kv_heads": 8, "ffn_hidden": "", "params_b": 8.03}
-    (run,) = read_runs(write(tmp_path / "runs.csv", [row]))
-    assert run.described.workload.shape.ffn_hidden == pytest.approx(14336, abs=2)
+@pytest.mark.parametrize(
+    ("cells", "within"),
+    [
+        ({"ffn_hidden": "", "params_b": 8.03}, 0.001),
+        (EXPERTS | {"expert_ffn_hidden": "", "params_b": 30.5}, 0.002),
+        ({"layers": "", "hidden": "", "heads": "", "ffn_hidden": "", "params_b": 13}, 0.001),
+    ],
+)
+def test_empty_sizes_follow_from_the_parameter_count(tmp_path, cells, within):
+    (run,) = read_runs(write(tmp_path / "runs.csv", [ROW | cells]))
+    assert total_parameters(run.described.workload.shape) == pytest.approx(1e9 * cells["params_b"], rel=within)
+
+
+def test_empty_axes_are_those_that_the_run_needs(tmp_path):
+    open_axes = ROW | {"tp": "", "pp": ""}
+    rows = [open_axes, open_axes | {"dp": 8}, open_axes | {"global_batch_seqs": 16}, ROW | EXPERTS]
+    plain, few_copies, few_rows, experts = (
+        settle(run.described).layout for run in read_runs(write(tmp_path / "runs.csv", rows))
+    )
+    assert (plain.dp, few_copies.dp, few_copies.ranks) == (64, 8, 64)
+    assert few_rows.dp <= 16
+    assert experts.ep > 1
+
+
+def test_any_cell_may_be_empty_and_every_accelerator_is_plausible(tmp_path):
+    values = {
+        "precision": ["fp16", "bf16", "fp8", "mxfp8", "nvfp4", "int8"],
+        "sharding": ["none", "zero1", "zero2", "full", "hybrid"],
+        "recompute": ["none", "selective", "full"],
+        "sequence_parallel": ["yes", "no"],
+        "flash_attention": ["yes", "no"],
+        "family": ["gpt", "llama", "moe"],
+        "tp": [1, 2],
+        "pp": [1, 2],
+        "cp": [1, 2],
+        "virtual_stages": [1, 3],
+        "micro_batch": [2, 4],
+        "global_batch_seqs": [1024, 1953.125],
+        "seq_len": [2048, 4096],
+        "window": [0, 1024],
+        "global_every": [2],
+        "kv_heads": [8],
+        "tied": ["yes", "no"],
+        "gpus_per_node": [8, 64],
+        "internode_gbps_per_gpu": [200, 400],
+    }
+    draw = random.Random(0)
+    rows = [
+        ROW | {"accelerator": name} | {column: draw.choice(["", *choices]) for column, choices in values.items()}
+        for name in accelerators()
+        for _ in range(3)
+    ]
+    table = write(tmp_path / "runs.csv", rows)
+    for run, found in zip(read_runs(table), workflow.plan_table(table), strict=True):
+        workload, hardware = run.described.workload, run.described.hardware
+        flops_per_s = found["tokens_per_s_per_gpu"] * model_flops_per_token(workload.shape, workload.seq_len)
+        assert 0.05 * hardware.peak("bf16") < flops_per_s < 0.8 * hardware.peak(workload.precision), run.id

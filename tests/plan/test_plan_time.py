@@ -20,9 +20,24 @@ def test_every_accelerator_gives_a_sound_plan(accelerator):
     assert 0.1 < plan.mfu["steps_only"] < 0.8
     assert sum(plan.step_items.values()) == pytest.approx(plan.step_seconds) == sum(plan.step_phase_seconds.values())
     assert sum(matmul.seconds for matmul in plan.matmuls) == pytest.approx(plan.step_items["matmul"])
+    assert sum(plan.memory_gib.values()) == pytest.approx(plan.peak_mem_gib)
     assert plan.days_range.low < plan.days < plan.days_range.high
     assert plan.cost_range.low < plan.cost < plan.cost_range.high
     assert type(plan).model_validate_json(plan.model_dump_json()) == plan
+
+
+@pytest.mark.parametrize("like", ["qwen3-0.6b", "llama-3.1-8b", "mixtral-8x7b"])
+def test_more_devices_take_less_time_and_cost_more(like):
+    plans = [plan_of(model={"like": like}, train={"seq_len": 4096}, cluster={"gpus": gpus}) for gpus in (16, 64, 256)]
+    assert all(plan.fits for plan in plans)
+    assert plans[0].days > plans[1].days > plans[2].days
+    assert plans[2].cost > plans[0].cost
+
+
+def test_a_plan_says_when_a_search_would_pay():
+    experts = {"model": {"like": "qwen3-30b-a3b"}, "train": {"seq_len": 4096}}
+    assert any("--search" in note for note in plan_of(**experts).notes)
+    assert not any("--search" in note for note in plan_of().notes)
 
 
 def test_the_bubble_is_that_of_the_schedule():

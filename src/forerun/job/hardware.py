@@ -44,7 +44,7 @@ _FIGURES = (
     *("internode_gbps_per_gpu", "host_memory_gb_per_gpu", "price_per_gpu_hour"),
 )
 _COUNTS = ("gpus_per_node", "scaleup_domain")
-_PEAKS = {f"{kind}_tflops": kind for kind in _PRECISIONS}
+_PEAKS = {f"{kind}_tflops": kind for kind in _PRECISIONS} | {"int8_tops": "int8"}
 _BEST_MATMULS = {f"best_measured_{kind}_matmul_tflops": kind for kind in ("bf16", "fp8")}
 
 Cooling = Literal["air", "liquid"]

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from forerun.counts.variants import total_parameters
+from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob
 from forerun.plan.calibration import Calibration
 from forerun.plan.choose import AXES, NO_CALIBRATION, SETTINGS, Candidate, candidates, estimator_of
@@ -13,7 +14,7 @@ from forerun.plan.host import host_memory
 from forerun.plan.records import Change
 from forerun.plan.search import rank_layouts
 
-_MOST_GPUS = 2**20
+_MOST_GPUS, _MOST_HOST_GROWTH = 2**20, 4
 _MOST_DOUBLINGS = 6  # past these, what does not fit is not the state, and more devices will not help
 
 
@@ -29,11 +30,12 @@ def smallest_change(job: ResolvedJob, hardware: Hardware, calibration: Calibrati
     roomy = replace(roomy, memory_bytes=math.inf) if hardware.is_cpu else roomy
     estimator = estimator_of(job, roomy, calibration)
     footprint = estimator.footprint(job.layout, job.train.micro_batch)
-    if footprint.total <= estimator.usable_bytes:
-        needed_gib = math.ceil(sum(host_memory(estimator, job.layout, footprint)) / GIB)
+    needed_bytes = sum(host_memory(estimator, job.layout, footprint))
+    within_reach = hardware.is_cpu or needed_bytes <= _MOST_HOST_GROWTH * hardware.node_memory_bytes(ranks)
+    if footprint.total <= estimator.usable_bytes and within_reach:
         seconds = sum(estimator.step(job.layout, job.train.micro_batch))
         same = Candidate(1.0, seconds, seconds, footprint.total, job.layout, job.train.micro_batch)
-        return _change(job, same, {"cluster.host_memory": f"{needed_gib} GiB"})
+        return _change(job, same, {"cluster.host_memory": f"{math.ceil(needed_bytes / GIB)} GiB"} | _axes(job.layout))
     gpus = max(2 * ranks, 2 ** math.ceil(math.log2(4 * total_parameters(job.shape) / hardware.memory_bytes)))
     for _ in range(_MOST_DOUBLINGS * (not hardware.fabric and not hardware.is_cpu)):
         if gpus <= _MOST_GPUS and (change := _on_other_axes(job, hardware, gpus, calibration)):
@@ -46,12 +48,14 @@ def _on_other_axes(job: ResolvedJob, hardware: Hardware, gpus: int, calibration:
     ranking = rank_layouts(job, hardware, gpus, SETTINGS | AXES, calibration, quick=True)
     if not ranking.best or (best := ranking.best[0]).overflow > 1:
         return None
-    # All the axes in use, since a job that sets one of them has none chosen for it.
-    axes: dict[str, int | str] = {"cluster.gpus": best.layout.ranks} if gpus != job.layout.ranks else {}
-    axes |= {f"layout.{axis}": size for axis in ("tp", "pp", "cp", "ep") if (size := getattr(best.layout, axis)) > 1}
-    if best.layout.virtual_stages > 1:
-        axes["layout.virtual_stages"] = best.layout.virtual_stages
-    return _change(job, best, axes)
+    more: dict[str, int | str] = {"cluster.gpus": best.layout.ranks} if gpus != job.layout.ranks else {}
+    return _change(job, best, more | _axes(best.layout))
+
+
+def _axes(layout: Layout) -> dict[str, int | str]:
+    """All that are in use, since a job that sets one of them has none chosen for it."""
+    axes = ("tp", "pp", "cp", "ep", "virtual_stages")
+    return {f"layout.{axis}": size for axis in axes if (size := getattr(layout, axis)) > 1}
 
 
 def _settings(job: ResolvedJob, candidate: Candidate) -> dict[str, int | str]:

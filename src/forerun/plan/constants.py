@@ -17,12 +17,10 @@ class Constants(NamedTuple):
     ported_attention: Any = 0.75  # of that, with kernels for an older GPU
     memory_efficiency: Any = 0.6  # of the rated bandwidth
     fusion: Any = 0.6  # share of pointwise passes that compiling leaves; chains of small kernels add as many
-    block_launch_ms: Any = 1.2
-    expert_launch_ms: Any = 3.0
+    expert_launch_ms: Any = 3.0  # of the host, for a block's router and dispatcher
     tensor_wait: Any = 0.1  # of computing, as tensor ranks wait for the slowest in every block
     gradient_exposed: Any = 0.4  # share of a step's gradient sum that backward does not hide
     tuned_overlap: Any = 0.5  # share of exposed traffic that is left in the accelerator maker's own stack
-    idle_rails: Any = 0.5  # sharding between nodes is slower by (a node's NICs that it could use) ** this
     jitter_per_doubling: Any = 0.01
 
     # Not fitted. Only a calibration moves them.
@@ -32,6 +30,9 @@ class Constants(NamedTuple):
     expert_slowdown: Any = 1.0
     data_slowdown: Any = 1.0
     bubble_slowdown: Any = 1.0
+    # Gathers between nodes are slower by (a node's NICs that they could use) ** this: 0 with all busy, 1 with one.
+    idle_rails: Any = 0.5
+    block_launch_ms: Any = 1.5  # about 150 eager operations, forward and backward, of 10 microseconds
     sharding_exposed: Any = 0.1  # the first gathers and the last scatters have nothing to hide behind
     # Times that a value is read or written, forward and backward.
     pointwise_passes: Any = 5.0  # in and out; then in again, with its gradient in and out

@@ -13,7 +13,7 @@ from forerun.plan.memory import Activations, Flowing, Footprint, Held, Memory
 from forerun.plan.shares import Pipeline, Stage, Units, Values
 from forerun.plan.stack import stack_of
 from forerun.plan.timing import NO_HOST_TRAFFIC, Around, MicroBatch, Priced, StepSeconds, Work, priced, whole_step
-from forerun.plan.traffic import DataTraffic, data_traffic, host_traffic
+from forerun.plan.traffic import MOST_RAILS, DataTraffic, data_traffic, host_traffic
 from forerun.plan.workload import Workload
 
 # Assumed: what the CUDA context and NCCL take outside torch's count, and what fragmentation and error may add to it.
@@ -116,8 +116,11 @@ class Estimator:
         split = self._split(layout)
         if not self._own:
             blocks = self._activations(layout.tp, layout.ep, layout.recompute)
-            rest = split.units, blocks, micro_batch, self._count(split.axes, layout, micro_batch)
-            return max(memory.other_footprint(self.workload, layout, *rank, *rest) for rank in split.fullest)
+            count = self._count(split.axes, layout, micro_batch)
+            return max(
+                memory.other_footprint(self.workload, layout, stage, values, split.units, blocks, micro_batch, count)
+                for stage, values in split.fullest
+            )
         offloaded, key = layout.offload != "none", (micro_batch, layout.recompute, layout.offload == "all")
         if (held := split.held.get(offloaded)) is None:
             given = self.workload, self.hardware.is_cpu, layout
@@ -166,6 +169,7 @@ class Estimator:
             self.stack,
             *redone_passes(workload, layout.recompute),
             in_lockstep=tp > 1,
+            tensor_rails=min(domain, MOST_RAILS) if tp > (domain := self.network.domain.gpus) else 0,
             sends=2 * layout.virtual_stages * send,
             master_copies=(split.slowest.common + split.slowest.experts) * copy_bytes / self.rates.bytes_per_s,
         )
@@ -193,7 +197,7 @@ class Estimator:
         kernels = Kernels._make([dense * a + moe * b + c / cp for a, b, c in self._kernels(1, 1, 1, rows, "none")])
         # The mask that keeps documents apart leaves the kernel no half of the square to skip.
         masked = kernels._replace(attention=2 * kernels.attention)
-        return float(priced(MicroBatch(masked, self.stack, 0, 0, 0, 0, 0), self.constants).busy) / 3
+        return float(priced(MicroBatch(masked, self.stack, 0, 0, 0, 0, 0, 0), self.constants).busy) / 3
 
     def step(self, layout: Layout, micro_batch: int) -> StepSeconds:
         split, key = self._split(layout), (micro_batch, layout.recompute, self._copy_bytes(layout))

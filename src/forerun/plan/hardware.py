@@ -19,6 +19,7 @@ GIB = 2**30
 # The best matmul over the peak, where none was measured: that of the family's measured part. TPUs' is from
 # jax-ml/scaling-book, roofline.md. The rest are assumptions.
 _ATTAINABLE = {"ampere": 0.87, "hopper": 0.80, "blackwell": 0.73, "tpu": 0.95, "volta": 0.85, "cdna": 0.55}
+_ATTAINABLE["geforce"] = 0.95  # its peak with FP32 sums is capped at half of what the chip can feed and cool
 _USUALLY_ATTAINABLE = 0.75
 _H100_JOULES_PER_FLOP = 700 / 989e12
 _NARROW_ATTAINABLE = {"fp8": 0.92, "fp4": 0.8}  # against the 16-bit share

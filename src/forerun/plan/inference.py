@@ -25,7 +25,6 @@ _PRIOR_SPREADS = {
     "ported_attention": 0.2,
     "memory_efficiency": 0.3,
     "fusion": 0.15,
-    "idle_rails": 0.7,
 }
 _SOURCE_SPREADS = {
     "slowdown": 0.07,

@@ -3,18 +3,17 @@
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from forerun.counts.variants import total_parameters
 from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.errors import InputError
 from forerun.job.hardware import Accelerator, catalogue, find_accelerator
 from forerun.job.layout import Layout
 from forerun.job.schema import Recompute, Sharding
-from forerun.job.shape import MoeShape, Shape
 from forerun.job.sheets import Row, read_sheet
-from forerun.job.variants import Departures, Latent, Variant, departures_of
+from forerun.job.variants import departures_of
 from forerun.plan.hardware import Hardware, listed_hardware
+from forerun.plan.usual import layouts_of, shape_of
 from forerun.plan.workload import Precision, Workload
 
 _REQUIRED = ("layers", "hidden", "seq_len", "accelerator")
@@ -42,8 +41,7 @@ _RECOMPUTES: dict[str, Recompute] = {
     **dict.fromkeys(["selective", "partial"], "selective"),
     **dict.fromkeys(["full", "yes", "true"], "full"),
 }
-_MOST_LAYERS, _MOST_RANKS = 10_000, 2**24
-_USUAL_VOCAB, _USUAL_BATCH_TOKENS = 50_304, 2**22
+_USUAL_SEQ_LEN, _USUAL_BATCH_TOKENS = 4096, 2**22
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,8 @@ class Described:
 
     workload: Workload
     hardware: Hardware
-    layout: Layout
+    layouts: tuple[Layout, ...]  # that the row allows, the simplest first
+    global_batch: int | None
     sharding: Sharding | None
     recompute: Recompute | None
     micro_batch: int | None
@@ -83,17 +82,11 @@ def read_runs(path: Path, additions: str | None = None) -> list[Run]:
 
 
 def _measured(row: Row, described: Described) -> Measured:
-    rate, workload = row.number("tokens_per_s_per_gpu"), described.workload
-    if not rate and (seconds := row.number("step_seconds")) and row.text("global_batch_seqs"):
-        rate = workload.global_batch * workload.seq_len / seconds / described.layout.ranks
+    rate = row.number("tokens_per_s_per_gpu")
+    if not rate and (seconds := row.number("step_seconds")) and described.global_batch:
+        rate = described.global_batch * described.workload.seq_len / seconds / described.layouts[0].ranks
     fits = False if row.text("fits").lower() == "oom" else row.flag("fits")
     return Measured(rate or None, row.number("peak_mem_gib") or None, fits)
-
-
-def _needed(row: Row, column: str, most: int = 2**31) -> int:
-    if (count := row.count(column, most=most)) is None:
-        raise row.error(column, "a prediction needs it")
-    return count
 
 
 def _describe(row: Row, listed: dict[str, Accelerator]) -> Described:
@@ -103,25 +96,19 @@ def _describe(row: Row, listed: dict[str, Accelerator]) -> Described:
         accelerator = find_accelerator(row.text("accelerator"), listed)
     except InputError as error:
         raise row.error("accelerator", str(error)) from error
-    if row.text("precision").lower() == "tf32":  # FP32 values, at half the 16-bit rate
-        peaks = accelerator.peak_flops_per_s
-        accelerator = replace(
-            accelerator, peak_flops_per_s=peaks | {"fp32": peaks.get("bf16", max(peaks.values())) / 2}
-        )
+    accelerator = _with_borrowed_peak(accelerator, row.text("precision").lower())
     gbps = row.number("internode_gbps_per_gpu", most=1e9)
     cluster = ClusterSpec(
         gpus_per_node=row.count("gpus_per_node"), internode_gbps_per_gpu=max(gbps, 1e-3) if gbps else None
     )
-    hardware, shape, seq_len = listed_hardware(accelerator, cluster), _shape(row), _needed(row, "seq_len")
-    layout, micro_batch = _layout(row, shape, hardware), row.count("micro_batch")
-    usual_rows = (micro_batch or 1) * max(layout.pp, _USUAL_BATCH_TOKENS // (seq_len * layout.dp * (micro_batch or 1)))
+    hardware, shape = listed_hardware(accelerator, cluster), shape_of(row)
     precision, flash = _precision(row), row.flag("flash_attention")
     sequence_parallel = row.flag("sequence_parallel")
     flash = accelerator.family != "volta" if flash is None else flash
     workload = Workload(
         shape,
-        seq_len,
-        row.count("global_batch_seqs") or layout.dp * usual_rows,
+        row.count("seq_len") or _USUAL_SEQ_LEN,
+        0,  # the batch, which may depend on the layout
         precision,
         value_bytes=4 if precision == "fp32" else 2,
         trainer="megatron",
@@ -129,7 +116,23 @@ def _describe(row: Row, listed: dict[str, Accelerator]) -> Described:
         sequence_parallel=hardware.is_recent if sequence_parallel is None else sequence_parallel,
     )
     sharding, recompute = row.choice("sharding", _SHARDINGS), row.choice("recompute", _RECOMPUTES)
-    return Described(workload, hardware, layout, sharding, recompute, micro_batch)
+    # A batch that was given in tokens, or for each device, need not come to whole sequences.
+    global_batch, micro_batch = (
+        math.ceil(row.number(column, 1e-3, 2**31) or 0) or None for column in ("global_batch_seqs", "micro_batch")
+    )
+    return Described(
+        workload, hardware, layouts_of(row, shape, hardware), global_batch, sharding, recompute, micro_batch
+    )
+
+
+def _with_borrowed_peak(accelerator: Accelerator, precision: str) -> Accelerator:
+    """TF32 is priced as FP32 at half the 16-bit rate, and INT8 as FP8 at its own."""
+    peaks = accelerator.peak_flops_per_s
+    if precision == "tf32" and "bf16" in peaks:
+        peaks = peaks | {"fp32": peaks["bf16"] / 2}
+    elif "int8" in precision and "int8" in peaks:
+        peaks = peaks | {"fp8": peaks["int8"]}
+    return replace(accelerator, peak_flops_per_s=peaks)
 
 
 def _precision(row: Row) -> Precision:
@@ -139,54 +142,18 @@ def _precision(row: Row) -> Precision:
     return precision
 
 
-def _layout(row: Row, shape: Shape, hardware: Hardware) -> Layout:
-    tp, pp, cp, ep = (row.count(axis, most=_MOST_RANKS) or 1 for axis in ("tp", "pp", "cp", "ep"))
-    gpus, dp = row.count("gpus", most=_MOST_RANKS), row.count("dp", most=_MOST_RANKS)
-    if gpus and (gpus % (tp * pp * cp) or (dp and dp * tp * pp * cp != gpus)):
-        raise row.error("gpus", f"expected dp x tp x pp x cp = {(dp or 1) * tp * pp * cp}, with ep inside them")
-    if pp > _MOST_LAYERS:
-        raise row.error("pp", f"expected at most {_MOST_LAYERS:,} stages")
-    usual_stages = max(1, min(4, shape.layers // pp // 2)) if hardware.is_recent else 1
-    virtual_stages = (row.count("virtual_stages", least=0, most=_MOST_LAYERS) or usual_stages) if pp > 1 else 1
-    dp = dp or (gpus or tp * pp * cp) // (tp * pp * cp)
-    return Layout(dp=dp, tp=tp, pp=pp, cp=cp, ep=ep if shape.moe else 1, virtual_stages=virtual_stages)
-
-
-def _shape(row: Row) -> Shape:
-    layers, hidden, mla = _needed(row, "layers", _MOST_LAYERS), _needed(row, "hidden"), row.flag("mla")
-    heads, gated = row.count("heads") or max(1, hidden // 128), row.flag("gated_mlp")
-    gated = row.text("family").lower() != "gpt" if gated is None else gated
-    ffn_hidden = row.count("ffn_hidden", least=0) or (round(8 * hidden / 3) if gated else 4 * hidden)
-    keys: dict[str, Any] = {"layers": layers, "hidden": hidden, "heads": heads, "ffn_hidden": ffn_hidden, "context": 1}
-    keys["kv_heads"] = heads if mla else row.count("kv_heads") or heads
-    keys["head_dim"] = 192 if mla else row.count("head_dim") or math.ceil(hidden / heads)
-    keys["vocab"], tied = row.count("vocab") or _USUAL_VOCAB, row.flag("tied")
-    keys["tied"] = not gated if tied is None else tied
-    keys["window"], every = row.count("window", least=0) or 0, row.count("global_every", least=0)
-    keys["global_layers"] = tuple(range(every - 1, layers, every)) if every and keys["window"] else ()
-    if (experts := row.count("experts", least=0) or 0) > 1:
-        width = row.count("expert_ffn_hidden") or ffn_hidden
-        keys["moe"] = MoeShape(
-            experts=experts,
-            top_k=row.count("top_k", most=experts) or 2,
-            expert_hidden=width,
-            shared_hidden=width * (row.count("shared_experts", least=0) or 0),
-            dense_layers=row.count("dense_layers", least=0, most=layers - 1) or 0,
-        )
-    shape = Variant(**keys, departures=Departures(plain_mlp=not gated, latent=Latent() if mla else None))
-    if not (row.text("ffn_hidden") or shape.moe) and (billions := row.number("params_b")):
-        missing = (1e9 * billions - total_parameters(shape)) / (layers * hidden * (3 if gated else 2))
-        return shape.model_copy(update={"ffn_hidden": max(hidden, ffn_hidden + round(missing))})
-    return shape
-
-
 def with_settings(
-    described: Described, sharding: Sharding, recompute: Recompute, lean: bool
+    described: Described, layout: Layout, sharding: Sharding, recompute: Recompute, lean: bool
 ) -> tuple[Workload, Layout]:
-    layout, hardware = described.layout, described.hardware
-    ranks = layout.dp * layout.cp
-    group = math.gcd(ranks, max(1, hardware.domain_gpus // layout.tp)) if sharding == "hybrid" else None
-    layout = layout.model_copy(update={"sharding": sharding, "recompute": recompute, "shard_group": group})
+    workload, hardware, micro_batch = described.workload, described.hardware, described.micro_batch or 1
+    usual_micro_batches = max(layout.pp, _USUAL_BATCH_TOKENS // (workload.seq_len * layout.dp * micro_batch))
+    group = math.gcd(layout.dp * layout.cp, max(1, hardware.domain_gpus // layout.tp)) if sharding == "hybrid" else None
     is_fsdp = sharding in ("full", "hybrid") or (sharding == "zero2" and layout.pp == 1)
-    eager = not (is_fsdp or hardware.is_recent or departures_of(described.workload.shape).plain_mlp)
-    return replace(described.workload, trainer="fsdp" if is_fsdp else "megatron", eager=eager, lean=lean), layout
+    workload = replace(
+        workload,
+        global_batch=described.global_batch or layout.dp * micro_batch * usual_micro_batches,
+        trainer="fsdp" if is_fsdp else "megatron",
+        eager=not (is_fsdp or hardware.is_recent or departures_of(workload.shape).plain_mlp),
+        lean=lean,
+    )
+    return workload, layout.model_copy(update={"sharding": sharding, "recompute": recompute, "shard_group": group})

@@ -14,13 +14,14 @@ from forerun.plan.calibration import Calibration
 from forerun.plan.choose import NO_CALIBRATION
 from forerun.plan.constants import Constants
 from forerun.plan.estimator import Estimator
-from forerun.plan.hardware import GIB
+from forerun.plan.hardware import GIB, Hardware
 from forerun.plan.published import Described, Run, with_settings
 from forerun.plan.timing import Work, step_seconds
 from forerun.plan.workload import Workload
 
 _MOST_MICRO_BATCH_TOKENS = 2**15
-_PRIORS = Constants()  # these choose a micro-batch, so that the choice depends on no fit
+_WORTH_THE_TROUBLE = 1.1  # the speed that one more axis, recompute or a lean trainer must bring
+_PRIORS = Constants()  # these fill empty cells, so that the choice depends on no fit
 
 
 class Settled(NamedTuple):
@@ -36,23 +37,40 @@ class Settled(NamedTuple):
 
 
 def settle(described: Described, calibration: Calibration = NO_CALIBRATION) -> Settled:
-    """Whoever ran it took the usual settings, or else the next that fit."""
-    hardware, short_bytes = calibration.applied_to(described.hardware), 0.0
-    for sharding, recompute, lean in _settings(described):
-        workload, layout = with_settings(described, sharding, recompute, lean)
+    """Whoever ran it took the simplest layout and settings that fit, unless others were clearly faster."""
+    hardware = calibration.applied_to(described.hardware)
+    found = [settled for layout in described.layouts for settled in _attempts(described, hardware, layout)]
+    if not (fitting := [settled for settled in found if settled.fits]):
+        return min(found, key=lambda settled: settled.peak_mem_gib)
+    return min(fitting, key=_effort) if len(fitting) > 1 else fitting[0]
+
+
+def _effort(settled: Settled) -> float:
+    layout = settled.layout
+    troubles = sum((layout.tp > 1, layout.pp > 1, layout.ep > 1, layout.recompute != "none", settled.workload.lean))
+    return float(_WORTH_THE_TROUBLE**troubles * sum(step_seconds(settled.work, _PRIORS)) / settled.tokens_per_gpu)
+
+
+def _attempts(described: Described, hardware: Hardware, axes: Layout) -> Iterator[Settled]:
+    """Up to the first that fits. Where the micro-batch is open, later ones may pay by making room for a larger one."""
+    short_bytes = 0.0
+    for sharding, recompute, lean in _settings(described, axes):
+        workload, layout = with_settings(described, axes, sharding, recompute, lean)
         estimator = Estimator(workload, hardware, layout.ranks, _PRIORS)
-        peaks = {size: estimator.footprint(layout, size).total for size in _micro_batches(described)}
-        if fitting := [size for size, peak_bytes in peaks.items() if peak_bytes <= estimator.usable_bytes]:
-            break
+        sizes = _micro_batches(workload, layout, described.micro_batch)
+        peaks = {size: estimator.footprint(layout, size).total for size in sizes}
+        fitting = [size for size in sizes if peaks[size] <= estimator.usable_bytes]
+        micro_batch = min(fitting or sizes[-1:], key=lambda size: sum(estimator.step(layout, size)))
+        work, peak_bytes = estimator.work(layout, micro_batch), peaks[micro_batch]
         if recompute != "full":
-            short_bytes = min(peaks.values()) - estimator.usable_bytes
-    micro_batch = min(fitting or [min(peaks)], key=lambda size: sum(estimator.step(layout, size)))
-    work, peak_bytes = estimator.work(layout, micro_batch), peaks[micro_batch]
-    if fitting and recompute == "full" and short_bytes:  # then only as many layers are recomputed as must be
-        work = _with_recomputed_share(work, short_bytes / (short_bytes + estimator.usable_bytes - peak_bytes))
-        peak_bytes = estimator.usable_bytes
-    tokens = workload.global_batch * workload.seq_len / layout.ranks
-    return Settled(work, workload, layout, micro_batch, tokens, peak_bytes / GIB, bool(fitting))
+            short_bytes = max(0.0, peaks[sizes[-1]] - estimator.usable_bytes)
+        elif fitting and short_bytes and micro_batch == sizes[-1]:  # then only as many layers are recomputed as must be
+            work = _with_recomputed_share(work, short_bytes / (short_bytes + estimator.usable_bytes - peak_bytes))
+            peak_bytes = estimator.usable_bytes
+        tokens = workload.global_batch * workload.seq_len / layout.ranks
+        yield Settled(work, workload, layout, micro_batch, tokens, peak_bytes / GIB, bool(fitting))
+        if fitting == sizes:
+            return
 
 
 def _with_recomputed_share(work: Work, share: float) -> Work:
@@ -61,9 +79,9 @@ def _with_recomputed_share(work: Work, share: float) -> Work:
     return Work(whole._replace(kernels=kernels, redone_attention=share, redone_pointwise=share), work.around)
 
 
-def _settings(described: Described) -> Iterator[tuple[Sharding, Recompute, bool]]:
+def _settings(described: Described, layout: Layout) -> Iterator[tuple[Sharding, Recompute, bool]]:
     """Sharding, recompute and whether the trainer is lean, in the order in which people try them."""
-    layout, hardware, sharding = described.layout, described.hardware, described.sharding
+    hardware, sharding = described.hardware, described.sharding
     unsplit = layout.tp * layout.pp * layout.ep == 1
     if sharding is None:
         weights_fill_device = 2 * total_parameters(described.workload.shape) > 0.8 * hardware.memory_bytes
@@ -76,11 +94,11 @@ def _settings(described: Described) -> Iterator[tuple[Sharding, Recompute, bool]
     return ((*settings, lean) for settings in tried for lean in (False, True))
 
 
-def _micro_batches(described: Described) -> list[int]:
-    workload, layout = described.workload, described.layout
+def _micro_batches(workload: Workload, layout: Layout, stated: int | None) -> list[int]:
+    """The largest first."""
     rows = layout.rows_per_rank(workload.global_batch)
-    if described.micro_batch:
-        return [min(described.micro_batch, rows)]
+    if stated:
+        return [min(stated, rows)]
     most = max(1, min(rows, _MOST_MICRO_BATCH_TOKENS * layout.cp // workload.seq_len))
     return [2**power for power in range(most.bit_length() - 1, -1, -1)]
 

@@ -20,6 +20,7 @@ class MicroBatch(NamedTuple):
     redone_attention: float
     redone_pointwise: float
     in_lockstep: float  # 1 under tensor parallelism
+    tensor_rails: float  # NICs of a node that its traffic could use, or 0 if that stays inside one
     sends: float  # seconds
     master_copies: float  # seconds
 
@@ -87,7 +88,7 @@ def step_seconds(work: Work, constants: Constants) -> StepSeconds:
 
 def priced(micro_batch: MicroBatch, c: Constants, teacher: float = 0.0) -> Priced:
     """`teacher` is the seconds of its forward pass."""
-    k, stack, redone_attention, redone_pointwise, in_lockstep, sends, master_copies = micro_batch
+    k, stack, redone_attention, redone_pointwise, in_lockstep, tensor_rails, sends, master_copies = micro_batch
     power, tuned, fused, ported, composed, _, launches, overlaps, _ = stack
     efficiency, passing = c.matmul_efficiency * power, 1 / c.memory_efficiency
     fusion, shown = c.fusion**fused * passing, c.tuned_overlap**tuned
@@ -101,7 +102,9 @@ def priced(micro_batch: MicroBatch, c: Constants, teacher: float = 0.0) -> Price
     recompute = (matmul + narrow) * k.redone_flops / k.flops + pointwise * redone_pointwise / 3
     recompute = recompute + _ATTENTION_FORWARD_SHARE * attention * redone_attention
     busy = matmul + narrow + attention + memory_bound + recompute + teacher
-    tp = (k.tensor * c.tensor_slowdown + busy * in_lockstep * c.tensor_wait) * shown
+    # The kernels that overlap tensor-parallel traffic work over a node's own links only.
+    tensor_shown = tensor_rails**c.idle_rails + shown * (tensor_rails == 0)
+    tp = k.tensor * c.tensor_slowdown * tensor_shown + busy * in_lockstep * c.tensor_wait * shown
     cp, ep = k.context * shown, k.expert * c.expert_slowdown * shown
     busy = busy + tp + cp + ep
     launch_seconds = launches * 1e-3 * (k.blocks * c.block_launch_ms + k.expert_blocks * c.expert_launch_ms)

@@ -8,7 +8,7 @@ from forerun.plan.hardware import Hardware
 from forerun.plan.shares import Stage, Values, expert_copies, expert_shards
 from forerun.plan.workload import Workload
 
-_MOST_RAILS = 8
+MOST_RAILS = 8
 
 
 class DataTraffic(NamedTuple):
@@ -36,7 +36,7 @@ def data_traffic(workload: Workload, network: Network, layout: Layout, stage: St
     domain, rails = network.domain.gpus, 1.0
     for count, ranks, shards, stride in groups:
         if 2 * count >= values.common + values.experts and shards * stride > domain:
-            rails = max(1.0, min(domain, _MOST_RAILS) / stride)
+            rails = max(1.0, min(domain, MOST_RAILS) / stride)
         unit = count / units
         gather = units * network.seconds("all_gather", unit * workload.value_bytes, shards, stride)
         scatter = units * network.seconds("reduce_scatter", unit * gradient_bytes, shards, stride)

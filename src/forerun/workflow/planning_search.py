@@ -17,7 +17,7 @@ from forerun.job.schema import LENGTH_KEYS, Job
 from forerun.job.search_spec import Goal, OptionSpec, SearchSpec
 from forerun.job.section import parse_seconds
 from forerun.plan.calibration import Calibration
-from forerun.plan.choose import unset_keys, with_choice
+from forerun.plan.choose import AXES, SETTINGS, unset_keys, with_choice
 from forerun.plan.records import Plan
 from forerun.plan.remarks import advised_interval, has_fp8
 from forerun.plan.search import rank_layouts
@@ -48,19 +48,7 @@ _OPTION_FIGURES = _FIGURES | {
     "carbon_t",
     "basis",
 }
-_LAYOUT_KEYS = {
-    "dp",
-    "tp",
-    "pp",
-    "cp",
-    "ep",
-    "sharding",
-    "shard_group",
-    "schedule",
-    "virtual_stages",
-    "recompute",
-    "offload",
-}
+_LAYOUT_KEYS = {*AXES, *SETTINGS, "shard_group"} - {"micro_batch"}
 _FIRST_LINE = "# Written by `forerun plan --search`"
 
 
