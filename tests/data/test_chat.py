@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from forerun.data import Tokenizer, prepare
 from forerun.data.chat import Chat
 from forerun.data.chat_rows import ChatRows, pack, sequence_lengths
+from forerun.data.scored import scored_text
 from forerun.job.data_spec import DataSpec
 from forerun.job.errors import InputError
 
@@ -63,6 +64,11 @@ def test_the_default_template_learns_the_assistants_turns_with_their_reasoning_a
     assert learnt(chat_with(), [*TALK[:2], TALK[2] | {"weight": 0}, *TALK[3:]]) == [
         expected[expected.index(END) + 13 :]
     ]
+
+
+def test_bits_per_byte_counts_the_bytes_of_the_learnt_turns_alone():
+    messages = [said("assistant", "Welcome"), *TALK[1:2], TALK[2] | {"weight": 0}, *TALK[3:]]
+    assert scored_text({"messages": messages}) == "three and three\nSix"
 
 
 def test_a_template_that_forgets_earlier_reasoning_gives_a_sequence_a_turn():

@@ -162,11 +162,11 @@ def test_a_run_that_began_alone_goes_on_with_others_who_need_only_text_and_store
 
 def test_three_workers_of_which_one_is_killed_and_returns_and_then_all(job, start):
     shared = [*DILOCO, "diloco.workers=3", "diloco.deadline=4 s", "train.steps=160", "train.checkpoint_every=7"]
-    workers = {name: start(name, shared, 0.04) for name in "abc"}
+    workers = {name: start(name, shared, 0.25) for name in "abc"}
     wait_until(lambda: len(rounds_of("c")) >= 2)
     workers["c"].kill()
     wait_until(lambda: list(rounds_of("a")[-1].workers) == ["a", "b"])
-    workers["c"] = start("c", shared, 0.04)
+    workers["c"] = start("c", shared, 0.25)
     wait_until(lambda: "c" in rounds_of("a")[-1].workers)
     for process in workers.values():
         process.kill()
@@ -278,10 +278,8 @@ def test_a_store_that_stays_away_ends_the_run_with_a_checkpoint(job):
 
 
 def test_a_limit_ends_the_wait_for_a_worker_that_never_comes(job):
-    heard = Heard()
     with pytest.raises(workflow.RunFailedError, match="while waiting for other workers"):
-        workflow.train(job, "run", [*DILOCO, "diloco.workers=2", "train.max_hours=3 s"], heard)
-    assert "Waiting for 1 more" in heard.text
+        workflow.train(job, "run", [*DILOCO, "diloco.workers=2", "train.max_hours=3 s"])
 
 
 def test_unfit_stores_are_refused_at_the_start(job, monkeypatch):

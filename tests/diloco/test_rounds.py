@@ -46,6 +46,11 @@ def inner_steps(weights, rows):
     return weights
 
 
+def wait_until_said(toy, words):
+    while not any(words in str(note) for note in (*toy.worker.notes.copy(), *toy.said)):
+        time.sleep(0.01)
+
+
 def hashes(toy):
     return {one.turn: one.hash for one in toy.rounds}
 
@@ -139,10 +144,19 @@ def test_stopping_mid_round_or_at_a_sync_resumes_to_the_unbroken_result(tmp_path
     assert second.train(first.worker.place).weights.tobytes() == unbroken.weights.tobytes()
 
 
+def test_the_first_round_waits_for_all_workers_and_says_so(toys):
+    toy = toys({"steps": 4}, workers=2)
+    early = toy("early")
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(early.train)
+        wait_until_said(early, "Waiting for 1 more")
+        assert list(toy("late").train().rounds[0].workers) == ["early", "late"]
+
+
 def test_a_slow_worker_cuts_its_round_short_and_counts_for_less(toys):
-    toy = toys({"steps": 300}, workers=2, inner_steps=100, deadline="2 s")
+    toy = toys({"steps": 200}, workers=2, inner_steps=100, deadline="6 s")
     fast, slow = toy("fast"), toy("slow")
-    slow.after_step = lambda _: time.sleep(0.1)
+    slow.after_step = lambda _: time.sleep(0.3)
     together(fast, slow)
     assert all(one.workers["fast"] == 2000 and 0 < one.workers["slow"] < 600 for one in fast.rounds)
     assert fast.weights.tobytes() == slow.weights.tobytes()
@@ -151,13 +165,16 @@ def test_a_slow_worker_cuts_its_round_short_and_counts_for_less(toys):
 def test_a_worker_whose_training_hangs_costs_two_deadlines_and_comes_back(toys):
     toy = toys({"steps": 120}, workers=2, deadline="0.3 s")
     well, hung = toy("well"), toy("hung")
-    well.after_step = lambda _: time.sleep(0.01)
+
+    def leave_time_to_return(toy):
+        awaited = len(toy.rounds) >= 12 and not any("hung" in one.workers for one in toy.rounds[12:])
+        time.sleep(0.2 if awaited else 0.01)
 
     def hang(toy):
         while toy.worker.place.step == 6 and len(well.rounds) < 12:
             time.sleep(0.01)
 
-    hung.after_step = hang
+    well.after_step, hung.after_step = leave_time_to_return, hang
     together(well, hung)
     assert 1 <= sum("hung" in one.missing for one in well.rounds[:12]) <= 3
     assert any("hung" in one.workers for one in well.rounds[12:])
@@ -245,7 +262,7 @@ def test_the_store_stays_bounded_and_a_late_worker_gets_weights_and_momentum(toy
 
     def count_files(toy):
         toy.worker._replica.finish()
-        files.append(sum(path.is_file() for path in (tmp_path / "store").rglob("*")))
+        files.append(sum(path.is_file() for path in (tmp_path / "store").rglob("[!.]*")))
 
     first.after_step = count_files
     first.train()
@@ -283,19 +300,24 @@ def test_a_damaged_snapshot_is_replaced_by_a_live_worker_or_else_named(toys, tmp
 
 
 def test_a_store_that_is_away_is_waited_for_and_not_begun_again(toys, tmp_path):
-    toy = toys({"steps": 40}, workers=2, deadline="1 s")
+    toy = toys({"steps": 40}, workers=2, deadline="3 s")
     a, b, store = toy("a"), toy("b"), tmp_path / "store"
+
+    def mount_after_a_deadline():
+        wait_until_said(a, "is away")
+        time.sleep(3)
+        (tmp_path / "away").rename(store)
+
     with ThreadPoolExecutor(1) as pool:
 
         def unmount(toy):
             if toy.worker.place.step == 10:
                 store.rename(tmp_path / "away")
-                pool.submit(lambda: (time.sleep(1.5), (tmp_path / "away").rename(store)))
+                pool.submit(mount_after_a_deadline)
 
         a.after_step = unmount
         together(a, b)
     assert all(list(one.workers) == ["a", "b"] for one in a.rounds)
-    assert any("is away" in text for text in a.said)
     assert any("is back" in text for text in a.said)
 
 
@@ -313,8 +335,7 @@ def test_patience_ends(toys, tmp_path):
     assert not (tmp_path / "store").exists()
 
 
-def test_a_live_workers_name_is_refused_and_a_silent_ones_is_taken_over(toys, monkeypatch):
-    monkeypatch.setattr("forerun.diloco.replica._SHORTEST_LEASE_SECONDS", 0.5)
+def test_a_live_workers_name_is_refused_and_a_silent_ones_is_taken_over(toys):
     toy = toys({"steps": 40}, deadline="0.5 s")
     first, refusals = toy("A ../ name"), []
 

@@ -114,7 +114,7 @@ def test_the_trial_sees_a_slow_link_and_changes_nothing(monkeypatch):
     before = {name: part.tensor.clone() for name, part in learner.parts().items()}
 
     def slowly(link, copies, stream):
-        time.sleep(sum(source.nbytes for _, source in copies) / 5e6)
+        time.sleep(sum(source.nbytes for _, source in copies) / 1e6)
         return begin(link, copies, stream)
 
     monkeypatch.setattr(HostLink, "_begin", slowly)

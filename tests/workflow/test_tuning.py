@@ -21,7 +21,8 @@ from helpers import (
 
 from forerun import workflow
 from forerun.data import Tokenizer
-from forerun.data.questions import Question
+from forerun.data.questions import Question, read_questions
+from forerun.job.data_spec import DataSpec
 from forerun.release import questions
 from forerun.release.answers import expects_number, final_answer
 from forerun.release.generate import Sampling, continuations
@@ -140,17 +141,30 @@ def test_prompts_in_a_batch_get_what_they_get_alone():
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("suffix", "content", "message"),
     [
-        ('{"question": "a"}\n', "line 1: no answer"),
-        ('{"question": "a", "answer": 1}\n{\n', "line 2: not valid JSON"),
-        ("", "no question"),
+        ("jsonl", '{"question": "a"}\n', "line 1: no answer"),
+        ("jsonl", '{"question": "a", "answer": 1}\n{\n', "line 2: not valid JSON"),
+        (
+            "jsonl",
+            '{"messages": [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]}',
+            "no question",
+        ),
+        ("jsonl", "", "no question"),
+        ("csv", "question,answer\na,1\nb,\n", "line 3: no answer"),
+        ("csv", "question,answer\na,1\nb\n", "line 3: 1 cells"),
+        ("csv", "question,reply\na,1\n", 'no field "answer".*Each record needs'),
     ],
 )
-def test_a_broken_file_of_questions_is_named(tmp_path, content, message):
-    (tmp_path / "asked.jsonl").write_text(content)
+def test_a_broken_file_of_questions_is_named(tmp_path, suffix, content, message):
+    (tmp_path / f"asked.{suffix}").write_text(content)
     with pytest.raises(workflow.InputError, match=message):
-        workflow.ask("no model is opened", tmp_path / "asked.jsonl")
+        workflow.ask("no model is opened", tmp_path / f"asked.{suffix}")
+
+
+def test_every_row_of_a_spreadsheet_is_a_question(tmp_path):
+    (tmp_path / "asked.csv").write_text('Quiz 1\n\nAnswer;Question\n3;Mean\n;\nthé;"a; b"\n', encoding="cp1252")
+    assert read_questions(tmp_path / "asked.csv", DataSpec(encoding="cp1252")) == [("Mean", "3"), ("a; b", "thé")]
 
 
 TEACHERS = {
@@ -242,10 +256,12 @@ def test_what_adds_nothing_is_what_goes(variant, amounts):
         ({"layers": 2}, "From 1 to 1 can go"),
         ({"ffn": "half"}, "expected a count"),
         ({"experts": 1}, "has none"),
+        ({"layers": 1}, "too short to choose a cut"),
     ],
 )
 def test_impossible_cuts_are_refused(job, amounts, message):
     LanguageModel(tiny_model(), Tokenizer.train(["text"], 300)).export(Path("model"))
+    Path("word.txt").write_text("word")
     with pytest.raises(workflow.InputError, match=message):
-        workflow.prune("model", "text.jsonl", "out", **amounts)
+        workflow.prune("model", "word.txt", "out", **amounts)
     assert not Path("out").exists()
