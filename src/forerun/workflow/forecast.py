@@ -23,12 +23,10 @@ from forerun.train.device import find_peak
 from forerun.train.trial import sustained_flops_per_s
 from forerun.workflow.choosing import planned_job
 from forerun.workflow.sizing import Text, precision_on, resolve
-from forerun.workflow.teaching import teacher_bytes
 
 # A GPU that runs out of memory says so, so a job that is predicted to miss by less than this may try.
 _GPU_BENEFIT_OF_DOUBT = 1.1
 _SLOW_CPU_SHARE = 0.05
-_TEACHER_NOTE = "The plan leaves out the teacher's time. `forerun rehearse` measures it."
 
 
 @dataclass(frozen=True)
@@ -42,21 +40,12 @@ class Forecaster:
         precision = plain_precision(precision_on(machine, job.train), job.train)
         flops_per_s = find_peak(machine.kind, machine.name, precision).flops_per_s
         host_bytes = min(machine.free_host_bytes + psutil.Process().memory_info().rss, cluster.host_memory or math.inf)
-        # The planner knows nothing of a teacher, so the room that one takes is set aside.
-        taken_bytes = teacher_bytes(job.train.teacher, 4 if precision == "fp32" else 2) if job.train.teacher else 0
         if machine.kind == "cuda":
             node = cluster.model_copy(update={"gpus_per_node": machine.devices.per_node})
-            return device_hardware(
-                machine.name, flops_per_s, max(1, machine.free_memory_bytes - taken_bytes), host_bytes, node
-            )
+            return device_hardware(machine.name, flops_per_s, machine.free_memory_bytes, host_bytes, node)
         # Under torchrun, the peak was measured with one rank's threads.
         ranks = machine.devices.per_node if machine.devices.fixed else 1
-        return cpu_hardware(
-            ranks * flops_per_s,
-            max(1, host_bytes - ranks * taken_bytes),
-            ranks * machine.threads,
-            machine.devices.per_node,
-        )
+        return cpu_hardware(ranks * flops_per_s, host_bytes, ranks * machine.threads, machine.devices.per_node)
 
     def resolved(self, job: Job) -> ResolvedJob:
         hardware = measured = self.hardware(job)
@@ -83,8 +72,6 @@ class Forecaster:
     def checked_plan(self, job: ResolvedJob) -> Plan:
         """A host that runs out of memory kills the process without a word, so that is refused beforehand."""
         plan = predict(job, self.hardware(job), self.calibration)
-        if job.train.teacher and not self.calibration.run:
-            plan = plan.model_copy(update={"notes": (*plan.notes, _TEACHER_NOTE)})
         if plan.fits:
             return plan
         # The machine is what it is, so a change to [cluster] is no advice here.

@@ -1,7 +1,6 @@
 """Check a teacher before anything is built."""
 
 import importlib.util
-from pathlib import Path
 
 from forerun.data import Tokenizer
 from forerun.job.errors import InputError, missing_extra
@@ -29,11 +28,3 @@ def check_teacher_suits(name: str, tokenizer: Tokenizer, seq_len: int) -> None:
     # Learnt positions end at the table's last row. Rotary ones merely go on.
     if seq_len > (positions := config.get("n_positions") or seq_len):
         raise InputError(f"train.teacher: {name} reads at most {positions:,} tokens. Lower train.seq_len to that.")
-
-
-def teacher_bytes(name: str, value_bytes: int) -> int:
-    """As it is held for computing, from the size of its files."""
-    folder: Path = weights_folder(name)
-    config = read_json_object(folder / "config.json")
-    stored_bytes = 4 if (config.get("dtype") or config.get("torch_dtype") or "float32") == "float32" else 2
-    return sum(path.stat().st_size for path in weight_files(folder)) * value_bytes // stored_bytes
