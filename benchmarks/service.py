@@ -8,7 +8,10 @@ import json
 import os
 import random
 import statistics
+import sysconfig
 import time
+from collections import Counter
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -27,6 +30,7 @@ from forerun.workflow.registry import run_of, validation_file
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 SAMPLES, DRIFT_TOKENS, GENERATED_TOKENS = 20, 32_768, 64
+VALIDATION_SIZES, SAMPLE_SIZES = (13, 50), (5, 25)
 SILENT = workflow.Listener()
 
 
@@ -167,9 +171,44 @@ def drift(work: Path, text: Path) -> list[Result]:
     return results
 
 
+def _modules() -> list[str]:
+    library = Path(sysconfig.get_path("stdlib"))
+    files = (
+        path for path in library.rglob("*.py") if not {"site-packages", "test"} & set(path.relative_to(library).parts)
+    )
+    modules = sorted({text for path in files if len(text := path.read_text("utf-8", errors="replace")) > 200})
+    random.Random(0).shuffle(modules)
+    return modules
+
+
+def drift_splits(name: str, work: Path, text: Path) -> list[Result]:
+    """On corpora that guided no rule. Each trial draws validation text and samples anew, from unseen documents."""
+    corpora = {"DCLM": _documents(text / "dclm_a.jsonl"), "Python": _modules()}
+    model = open_model(str(_trained(work / name, corpora[name][:200])), SILENT)
+    unseen = {key: documents[200:] for key, documents in corpora.items()}
+    unseen["speeches"] = _documents(text / "sotu.jsonl.xz")
+    chooser, alarms = random.Random(0), Counter()
+    for size in VALIDATION_SIZES * SAMPLES:
+        pools = {key: [Input(one, "") for one in chooser.sample(pool, len(pool))] for key, pool in unseen.items()}
+        usual = score_usual(model, pools[name][-size:], DRIFT_TOKENS, SILENT)
+        for other, pool in pools.items():
+            for count in SAMPLE_SIZES:
+                alarms[other, size, count] += text_drift(model, usual, pool[:count], DRIFT_TOKENS, SILENT)["drift"]
+    return [
+        Result(
+            f"Trained on {name}, {size} validation documents: alarms on {count} of {other}",
+            found,
+            1 if other == name else SAMPLES,
+            other == name,
+        )
+        for (other, size, count), found in sorted(alarms.items())
+    ]
+
+
 if __name__ == "__main__":
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
     suites = {"int8": int8, "speed": speed, "own-tokenizer": own_tokenizer, "drift": drift}
+    suites |= {f"drift-{name.lower()}": partial(drift_splits, name) for name in ("DCLM", "Python")}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(suites)}; default: all")
     parser.add_argument("--text", type=Path, default=Path(__file__).parents[2] / "shared/text")

@@ -1,5 +1,6 @@
 import shutil
 import signal
+import socket
 
 import pytest
 from helpers import write_documents
@@ -19,6 +20,14 @@ def own_folder(tmp_path, monkeypatch):
     yield
     for number, handler in handlers.items():
         signal.signal(number, handler)
+
+
+@pytest.fixture
+def closed_port():
+    """Held, so that nothing else can come to listen on it."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
 
 
 @pytest.fixture(scope="session")

@@ -7,6 +7,7 @@ import sys
 from contextlib import contextmanager
 
 import pytest
+import torch
 from helpers import made_up_documents, tiny_model
 from typer.testing import CliRunner
 
@@ -47,6 +48,23 @@ def sentences(count, seed, animals=("cat", "dog", "hen", "fox", "owl", "bee")):
         )
         documents.append(" ".join(lines))
     return documents
+
+
+@torch.no_grad()
+def greedy_text(model, prompt_ids, count):
+    """Up to the first near tie, which another engine or processor may round the other way."""
+    ids = list(prompt_ids)
+    for _ in range(count):
+        (best, second), (token, _) = model.decoder(torch.tensor([ids])).value[0, -1].topk(2)
+        if best - second < 0.005 or token in model.stop_ids:
+            break
+        ids.append(int(token))
+    return model.tokenizer.decode(ids[len(prompt_ids) :])
+
+
+def assert_begin_alike(texts, expected):
+    assert [text[: len(start)] for text, start in zip(texts, expected, strict=True)] == expected
+    assert sum(map(len, expected)) > 20
 
 
 def write_lines(path, records):

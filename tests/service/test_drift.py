@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 from helpers import Heard, write_documents
 from hypothesis import given
@@ -62,14 +63,15 @@ def test_short_inputs_are_no_drift_and_a_shift_of_topic_alone_is(model):
     assert "token_divergence" in alarms(drift.compare(known, scored(model, sentences(60, 3, ("cat",)))))
 
 
-def test_the_threshold_is_that_of_a_two_sample_t_test():
+@pytest.mark.parametrize(("documents", "students_t"), [(40, 3.153), (12, 4.317)])  # tables: 0.9975, 20 and 6 degrees
+def test_the_threshold_is_that_of_a_t_test_with_half_the_degrees_of_freedom(documents, students_t):
     random = np.random.default_rng(0)
     known, new = (
         [Scored(np.zeros(1, np.int64), np.array([bits]), np.ones(1), "") for bits in random.normal(3, 0.5, count)]
-        for count in (40, 10)
+        for count in (documents, 5)
     )
     values, measure = np.array([one.bits[0] for one in known]), drift.compare(known, new)["bits_per_byte"]
-    margin = 2.976 * values.std(ddof=1) * math.sqrt(1 / 40 + 1 / 10)  # Student's t at 0.9975, with 39 degrees
+    margin = students_t * values.std(ddof=1) * math.sqrt(1 / documents + 1 / 5)
     assert measure["threshold"] - measure["expected"] == pytest.approx(margin, rel=0.1)
     assert measure["value"] == pytest.approx(np.mean([one.bits[0] for one in new]))
 
@@ -156,6 +158,11 @@ def test_logs_as_gateways_write_them():
     found = list(read_inputs(DataSpec(sources=["requests.log.gz"])))
     assert [one.text for one in found] == ["one", "two", "three", "four", "five", "six", "half ?"]
     assert found[2].place == "requests.log.gz, line 5"
+
+
+def test_conversations_in_parquet_give_their_last_request():
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([request("one"), request("two")]), "log.parquet")
+    assert [one.text for one in read_inputs(DataSpec(sources=["log.parquet"]))] == ["one", "two"]
 
 
 @pytest.mark.parametrize(

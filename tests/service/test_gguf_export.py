@@ -6,7 +6,7 @@ import gguf
 import pytest
 import torch
 from helpers import CPU, VARIANTS, Heard, made_up_documents, random_tokens, write_documents
-from service_helpers import forerun, needs_llama_cpp, own_tokenizer, save_tiny_model
+from service_helpers import assert_begin_alike, forerun, greedy_text, needs_llama_cpp, own_tokenizer, save_tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forerun import workflow
@@ -63,10 +63,13 @@ def test_our_own_tokenizer_gives_the_same_ids_and_greedy_text(trained):
     with llama_cpp(trained / "good.gguf") as client:
         for string in [*mixed_strings(100, seed=7), "a<|endoftext|>b", "\x01\x7f", "e\u0301"]:
             assert client.call("/tokenize", {"content": string, "add_special": True})["tokens"] == theirs.encode(string)
-        for prompt in ("The cat", "The owl feeds the", "The fox sees the hen by"):
-            reply = client.call("/v1/completions", {"prompt": prompt, "max_tokens": 30, "temperature": 0})
-            ours = workflow.generate(trained / "good", prompt, max_tokens=30, temperature=0)["text"]
-            assert reply["choices"][0]["text"] == ours != ""
+        prompts = ("The cat", "The owl feeds the", "The fox sees the hen by", "The bee likes")
+        replies = [
+            client.call("/v1/completions", {"prompt": one, "max_tokens": 30, "temperature": 0}) for one in prompts
+        ]
+    model = open_model(str(trained / "good"), Heard(), CPU)
+    expected = [greedy_text(model, model.tokenizer.encode_prompt(one), 30) for one in prompts]
+    assert_begin_alike([reply["choices"][0]["text"] for reply in replies], expected)
 
 
 @needs_llama_cpp

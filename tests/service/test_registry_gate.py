@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from service_helpers import forerun, write_lines
 
 from forerun import workflow
-from forerun.release.engine import Address
 from forerun.release.gate import objections
 from forerun.release.registry import Reference
 from forerun.workflow.registry import Promotion
@@ -154,6 +153,12 @@ def test_wrong_input(more, fix, promote, mlflow):
     assert (status, fix in message, "hunter2" in message, mlflow.search_model_versions()) == (2, True, False, [])
 
 
+def test_a_promotion_with_nothing_to_score_makes_no_registry(trained):
+    write_lines(Path("requests.jsonl"), [{"messages": [{"role": "user", "content": "Hello"}]}])
+    result = forerun("promote", trained / "good", "--text", "requests.jsonl")
+    assert (result.exit_code, "no assistant's turn" in result.stderr, Path("runs").exists()) == (2, True, False)
+
+
 def test_reading_commands_make_no_registry(tmp_path):
     for command in (["rollback"], ["serve", "production"], ["drift", "production", "--text", "x"]):
         assert "There is no registry" in forerun(*command).stderr
@@ -171,14 +176,14 @@ def test_a_store_may_have_any_path(empty_store, trained):
     assert list(Path().iterdir()) == [folder]
 
 
-def test_a_server_that_is_down_shows_no_password_and_telemetry_is_off():
+def test_a_server_that_is_down_shows_no_password_and_telemetry_is_off(closed_port):
     script = (
         "import os; from forerun.cli import main\n"
         "try: main()\n"
         "finally: from mlflow.telemetry import get_telemetry_client as client; "
         "print(os.environ['MLFLOW_DISABLE_TELEMETRY'], client())"
     )
-    uri = f"http://me:hunter2@127.0.0.1:{Address.free().port}"
+    uri = f"http://me:hunter2@127.0.0.1:{closed_port}"
     variables = {"MLFLOW_TRACKING_URI": uri, "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "DO_NOT_TRACK": "1"}
     result = subprocess.run([sys.executable, "-c", script, "rollback"], env=variables, capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (2, "true None\n")

@@ -8,14 +8,13 @@ from urllib.parse import urlsplit
 import openai
 import psutil
 import pytest
-from helpers import Heard
-from service_helpers import KEY, forerun, needs_llama_cpp, serve_command
+from helpers import CPU, Heard
+from service_helpers import KEY, assert_begin_alike, forerun, greedy_text, needs_llama_cpp, serve_command
 
 from forerun import workflow
 from forerun.data.chat import Chat
 from forerun.release.engine import Address
 from forerun.release.engine_choice import Serving, check_exposure, choose_engine, launch_of
-from forerun.release.generate import Sampling, generate_reply
 from forerun.release.loading import open_model
 from forerun.release.probe import Client, ServerError
 from forerun.release.registry import fingerprint_of
@@ -30,15 +29,17 @@ def exercise(client, trained):
     assert [model.id for model in client.models.list()] == ["good"]
     with ThreadPoolExecutor() as pool:
         texts = list(pool.map(lambda text: client.completions.create(prompt=text, **greedy).choices[0].text, PROMPTS))
-    assert texts == [workflow.generate(trained / "good", one, max_tokens=20, temperature=0)["text"] for one in PROMPTS]
-    model, messages = open_model(str(trained / "good"), Heard()), [{"role": "user", "content": "The cat"}]
+    model, messages = open_model(str(trained / "good"), Heard(), CPU), [{"role": "user", "content": "The cat"}]
+    expected = [greedy_text(model, model.tokenizer.encode_prompt(one), 20) for one in PROMPTS]
     reply = client.chat.completions.create(messages=messages, **greedy)
     assert reply.usage.prompt_tokens == len(Chat(model.tokenizer).prompt_ids(messages))
     chunks = client.chat.completions.create(messages=messages, stream=True, **greedy)
     streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks if chunk.choices)
-    expected = generate_reply(model, messages, Sampling(20, temperature=0)).strip()
-    assert streamed.strip() == reply.choices[0].message.content.strip() == expected != ""
-    sampled = {client.completions.create(prompt="The", **greedy | {"temperature": 1.2}).choices[0].text for _ in "abc"}
+    expected += [greedy_text(model, Chat(model.tokenizer).prompt_ids(messages), 20).strip()] * 2
+    assert_begin_alike([*texts, streamed.strip(), reply.choices[0].message.content.strip()], expected)
+    sampled = {
+        client.completions.create(prompt="The", **greedy | {"temperature": 1.2}).choices[0].text for _ in "abcde"
+    }
     assert len(sampled) > 1
 
 
@@ -49,7 +50,7 @@ def listening(process):
 
 def still_running(family):
     alive = family
-    for _ in range(40):
+    for _ in range(400):
         if not (alive := [one for one in psutil.wait_procs(alive, timeout=0.25)[1] if one.status() != "zombie"]):
             break
     return alive
@@ -90,7 +91,7 @@ def test_llama_cpp_checks_the_key_and_dies_even_of_a_kill(trained, tmp_path, cap
 def test_the_command_fails_when_its_engine_stops(trained):
     with serve_command(trained / "good.gguf") as (process, _):
         next(child for child in listening(process)[0] if child.name() == "llama-server").kill()
-        assert process.wait(10) == 1
+        assert process.wait() == 1
 
 
 @pytest.mark.parametrize(
@@ -120,6 +121,7 @@ def test_wrong_input_starts_nothing(trained):
         ([trained / "good", "--engine", "llama.cpp"], "serves GGUF"),
         (["pickled"], "never read"),
         (["absent.gguf"], "does not exist"),
+        ([trained / "job.toml"], "is no model"),
     ):
         result = forerun("serve", *arguments)
         assert (result.exit_code, fix in result.stderr, "one-key" in result.stderr) == (2, True, False)

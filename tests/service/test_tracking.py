@@ -4,7 +4,6 @@ import pytest
 from helpers import Heard, metrics_of
 
 from forerun import workflow
-from forerun.release.engine import Address
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -44,9 +43,9 @@ def test_a_store_that_fails_on_the_way_costs_no_step(job, mlflow, monkeypatch):
     assert "failed: gone" in heard.text
 
 
-def test_a_server_that_is_down_is_told_before_training(job, monkeypatch):
+def test_a_server_that_is_down_is_told_before_training(job, closed_port, monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with pytest.raises(workflow.InputError, match=r"MLflow at http://127\.0\.0\.1") as caught:
-        workflow.train(job, "run", [f"train.mlflow=http://me:hunter2@127.0.0.1:{Address.free().port}"])
+        workflow.train(job, "run", [f"train.mlflow=http://me:hunter2@127.0.0.1:{closed_port}"])
     assert "hunter2" not in str(caught.value)
     assert not Path("run/data").exists()

@@ -252,7 +252,7 @@ def _describe_drift(result: Json) -> str:
 
     lines = aligned([["", "Now", "Expected", "Threshold", ""], *measure_rows(result)])
     if text := result["text"]:
-        lines += ["", f"The most unusual of {text['inputs_scored']:,} inputs scored ({text['inputs']:,} read):"]
+        lines += ["", f"Inputs: {text['inputs']:,} read, {text['inputs_scored']:,} scored. The most unusual:"]
         for one in text["unusual"][:5]:
             lines.append(
                 f"  {one['bits_per_byte']:5.2f} bits per byte  {one['place']}: {' '.join(one['text'].split()):.60}"

@@ -16,7 +16,7 @@ from jinja2 import TemplateError
 from numpy.typing import NDArray
 
 from forerun.data.chat_template import DEFAULT_TEMPLATE, compile_template
-from forerun.data.conversations import Conversation
+from forerun.data.conversations import Conversation, is_learnt
 from forerun.data.tokenizer import Tokenizer
 from forerun.job.errors import InputError
 
@@ -88,7 +88,7 @@ class Chat:
         messages, tools = self._as_text(conversation["messages"]), self._as_text(conversation.get("tools"))
         text, turns = "", list[tuple[int, int]]()
         for index, message in enumerate(messages):
-            if message["role"] != "assistant" or message.get("weight") == 0 or not index:
+            if not is_learnt(index, message):
                 continue
             prompt, whole = self._render(messages[:index], tools, True), self._with_turn(messages, index, tools)
             if not whole.startswith(text):

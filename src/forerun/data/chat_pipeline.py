@@ -13,7 +13,7 @@ import xxhash
 from forerun.data.accounting import notices
 from forerun.data.chat import Chat, TemplateRefusalError
 from forerun.data.chat_rows import LENGTHS, TARGET_BIT
-from forerun.data.conversations import Conversation, plain_text
+from forerun.data.conversations import Conversation, is_learnt, plain_text
 from forerun.data.folder import TOKENIZER, TOKENS, VALIDATION
 from forerun.data.readers import read_file
 from forerun.data.recipe import vocab_for
@@ -123,9 +123,7 @@ def _read(
                     tally.add(number, "broken", record.size)
                     continue
                 messages, digest = json.loads(record.utf8)["messages"], xxhash.xxh3_128_intdigest(record.utf8)
-                turns = [
-                    at for at, one in enumerate(messages) if at and one["role"] == "assistant" and "weight" not in one
-                ]
+                turns = [at for at, one in enumerate(messages) if is_learnt(at, one)]
                 earlier = first_sources.get(digest)
                 if not turns:
                     tally.add(number, "no_assistant_turn", len(record.utf8))

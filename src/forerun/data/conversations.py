@@ -1,13 +1,16 @@
 """Read conversations: JSON or Parquet records with `messages`, as chat APIs have them."""
 
+import io
 import json
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO, Any, Literal
 
+from forerun.data.formats import ARCHIVE_ERRORS, format_of, open_bytes
 from forerun.data.json_reader import json_records
 from forerun.data.masking import mask_contacts
-from forerun.data.records import BadFileError, Broken, Document, Record, same_name
+from forerun.data.records import BadFileError, Broken, Document, Record, same_name, undecodable
+from forerun.data.sources import SourceFile
 from forerun.job.data_spec import DataSpec
 
 # `messages`, and perhaps `tools`.
@@ -19,11 +22,28 @@ _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _PASSED_ON = ("name", "tool_call_id")
 
 
+def field_of(record: Any, wanted: str) -> Any:
+    fields = record.items() if isinstance(record, dict) else ()
+    return next((value for name, value in fields if same_name(name, wanted)), None)
+
+
 def messages_in(record: Any) -> Any:
-    fields = (
-        (value for name, value in record.items() if same_name(name, "messages")) if isinstance(record, dict) else ()
-    )
-    return next(iter(fields), None)
+    return field_of(record, "messages")
+
+
+def json_values(file: SourceFile, spec: DataSpec, *, may_be_array: bool) -> Iterator[tuple[str, Any]]:
+    """Each record's place, and its value or else what is `Broken` about it or about the file."""
+    try:
+        with open_bytes(file.location, format_of(file.name).compression) as stream:
+            text = io.TextIOWrapper(stream, spec.encoding, errors="surrogateescape")
+            for place, _, record in json_records(text, file.name, spec, may_be_array=may_be_array):
+                yield place, record
+    except BadFileError as error:
+        yield "", Broken(error.problem, error.fix, 0)
+    except UnicodeError:
+        yield "", undecodable(1, 0, spec.encoding)
+    except ARCHIVE_ERRORS as error:
+        yield "", Broken(f"the file is damaged or cut off ({error})", "Copy it again", 0)
 
 
 def read_conversations(file: IO[str], shown: str, spec: DataSpec, *, may_be_array: bool) -> Iterator[Record]:
@@ -118,7 +138,11 @@ def _call(call: Any) -> Any:
     return call
 
 
-def plain_text(conversation: Conversation, role: str | None = None) -> str:
-    """What was said, by all or by one role."""
-    messages = (message for message in conversation["messages"] if role in (None, message["role"]))
+def is_learnt(index: int, message: dict[str, Any]) -> bool:
+    return index > 0 and message["role"] == "assistant" and message.get("weight") != 0
+
+
+def plain_text(conversation: Conversation, role: Literal["assistant"] | None = None) -> str:
+    """What was said by all, or in those of the assistant's turns that carry a loss."""
+    messages = (one for index, one in enumerate(conversation["messages"]) if role is None or is_learnt(index, one))
     return "\n".join(text for one in messages for text in (one.get("reasoning_content"), one["content"]) if text)

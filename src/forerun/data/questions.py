@@ -1,20 +1,20 @@
 """Read pairs of question and answer, from JSON lines, a JSON array or a CSV table."""
 
-import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from forerun.data.conversations import messages_in
-from forerun.data.formats import ARCHIVE_ERRORS, format_of, open_bytes
-from forerun.data.json_reader import json_records
-from forerun.data.records import BadFileError, Broken, same_name
+from forerun.data.conversations import field_of, json_values, messages_in
+from forerun.data.formats import format_of
+from forerun.data.readers import read_file
+from forerun.data.records import Broken, Document
+from forerun.data.sources import SourceFile
 from forerun.job.data_spec import DataSpec
 from forerun.job.errors import InputError
-from forerun.job.sheets import read_sheet
 
 MAX_QUESTIONS = 1_000_000
 _FIELDS = ("question", "answer")
+_EXPECTED = 'Each record needs a "question" and an "answer".'
 
 
 class Question(NamedTuple):
@@ -23,12 +23,16 @@ class Question(NamedTuple):
 
 
 def read_questions(path: Path, spec: DataSpec) -> list[Question]:
-    questions = []
-    for place, cells in _records(path, spec):
+    if not path.is_file():
+        raise InputError(f"--questions {path} is no file.")
+    file, questions = SourceFile(path.name, str(path), path.stat().st_size), []
+    for place, cells in (_rows if format_of(path.name).kind in ("csv", "tsv") else _records)(file, spec):
+        if isinstance(cells, Broken):
+            raise InputError(f"{path}, {cells.problem}. {cells.fix}. {_EXPECTED}")
         for field, cell in zip(_FIELDS, cells, strict=True):
             if isinstance(cell, list | dict) or cell is None or not str(cell).strip():
-                raise InputError(f'{path}, {place}: no {field}. Expected {{"question": "...", "answer": "..."}}.')
-            if "\ufffd" in str(cell) or str(cell) != str(cell).encode(errors="replace").decode():
+                raise InputError(f"{path}, {place}: no {field}. {_EXPECTED}")
+            if str(cell) != str(cell).encode(errors="replace").decode():
                 raise InputError(f"{path}, {place}: the {field} is not UTF-8 text. Save the file as UTF-8.")
         questions.append(Question(*(str(cell).strip() for cell in cells)))
         if len(questions) > MAX_QUESTIONS:
@@ -38,31 +42,27 @@ def read_questions(path: Path, spec: DataSpec) -> list[Question]:
     return questions
 
 
-def _records(path: Path, spec: DataSpec) -> Iterator[tuple[str, list[Any]]]:
-    kind, compression = format_of(path.name)
-    if kind in ("csv", "tsv"):
-        yield from (
-            (f"line {row.line}", [row.cells.get(field) for field in _FIELDS]) for row in read_sheet(path, _FIELDS, ())
-        )
-        return
+def _rows(file: SourceFile, spec: DataSpec) -> Iterator[tuple[str, list[Any] | Broken]]:
+    """Each column is read as a source's text is."""
+    columns = (read_file(file, spec.model_copy(update={"text_field": field, "skip_broken": True})) for field in _FIELDS)
     try:
-        with open_bytes(str(path), compression) as stream:
-            for place, _, record in json_records(
-                io.TextIOWrapper(stream, spec.encoding, "surrogateescape"), str(path), spec
-            ):
-                if isinstance(record, Broken):
-                    raise BadFileError(record.problem, record.fix)
-                yield place, _cells(record)
-    except BadFileError as error:
-        raise InputError(f"{path}, {error.problem}. {error.fix}.") from None
-    except (UnicodeError, *ARCHIVE_ERRORS) as error:
-        raise InputError(f"Cannot read {path}: {error}.") from None
+        for cells in zip(*columns, strict=True):
+            broken = next((cell for cell in cells if isinstance(cell, Broken)), None)
+            yield (
+                f"line {cells[0].line}",
+                broken or [cell.utf8.decode() for cell in cells if isinstance(cell, Document)],
+            )
+    except InputError as error:  # whose last sentence is advice for sources
+        raise InputError(f"{str(error).rpartition('. ')[0] or error}. {_EXPECTED}") from None
 
 
-def _cells(record: Any) -> list[Any]:
+def _records(file: SourceFile, spec: DataSpec) -> Iterator[tuple[str, list[Any] | Broken]]:
     """A conversation of one exchange serves too."""
-    messages = messages_in(record)
-    if isinstance(messages, list) and len(messages) == 2 and all(isinstance(one, dict) for one in messages):
-        return [one.get("content") for one in messages]
-    fields = record.items() if isinstance(record, dict) else ()
-    return [next((value for name, value in fields if same_name(name, field)), None) for field in _FIELDS]
+    for place, record in json_values(file, spec, may_be_array=True):
+        match record, messages_in(record):
+            case Broken(), _:
+                yield place, record
+            case _, [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]:
+                yield place, [question, answer]
+            case _:
+                yield place, [field_of(record, field) for field in _FIELDS]

@@ -23,6 +23,9 @@ Json = dict[str, Any]
 
 _DRAWS = 300
 _CONFIDENCE = 0.9975  # one-sided, for each of the two measures
+# Documents have heavier tails than a normal law, so a few tell less of their spread. A variance from n values of
+# kurtosis k has 2n / (k - 1) degrees of freedom. This takes k as 5.
+_FREEDOM_A_DOCUMENT = 0.5
 _SMALLEST_RISE = 0.05  # of the expected value: enough text makes any difference significant
 _FEWEST_DOCUMENTS, _SECTIONS, _FEWEST_CHARACTERS = 8, 16, 256
 _LISTED, _SHOWN_TOKENS = 10, 80
@@ -94,7 +97,7 @@ def compare(known: list[Scored], new: list[Scored]) -> dict[str, Json]:
     residuals = draws[:, 0] - by_size @ np.linalg.lstsq(by_size, draws[:, 0], rcond=None)[0]
     # From the spread of a draw without replacement to that of the difference between two samples.
     widening = math.sqrt((1 / len(new) + 1 / len(known)) / (1 / pairs - 1 / len(known)))
-    spreads = special.stdtrit(len(known) - 1, _CONFIDENCE) * widening * residuals.std(0)
+    spreads = special.stdtrit(_FREEDOM_A_DOCUMENT * len(known), _CONFIDENCE) * widening * residuals.std(0)
     measures = {}
     for name, expected, value, spread in zip(
         ("bits_per_byte", "token_divergence"), *draws.mean(0), spreads, strict=True

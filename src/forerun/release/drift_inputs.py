@@ -1,16 +1,15 @@
 """Read what a model is being given: documents, or a log of chat requests."""
 
-import io
 import json
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-from forerun.data.formats import ARCHIVE_ERRORS, format_of, open_bytes
-from forerun.data.json_reader import json_records
-from forerun.data.readers import read_file
-from forerun.data.records import SAMPLED_RECORDS, BadFileError, Broken, Document, same_name, undecodable
+from forerun.data.conversations import field_of, json_values
+from forerun.data.formats import format_of
+from forerun.data.readers import holds_conversations, read_file
+from forerun.data.records import SAMPLED_RECORDS, Broken, Document, same_name
 from forerun.data.sources import SourceFile, list_sources
 from forerun.job.data_spec import DataSpec, redact
 from forerun.job.errors import InputError
@@ -28,59 +27,47 @@ class Input(NamedTuple):
 def read_inputs(spec: DataSpec) -> Iterator[Input]:
     for source in list_sources(spec):
         for file in source.files:
-            if _is_log(file, spec):
-                found = _requests(file, spec)
-            else:
-                documents = (record for record in read_file(file, spec) if isinstance(record, Document))
-                found = (Input(document.utf8.decode(), f"line {document.line}") for document in documents)
+            found = _requests(file, spec) if _is_log(file, spec) else _documents(file, spec)
             yield from (Input(text, f"{file.name}, {place}") for text, place in found if text.strip())
 
 
-def _field(record: Any, wanted: str) -> Any:
-    fields = record.items() if isinstance(record, dict) else ()
-    return next((value for name, value in fields if same_name(name, wanted)), None)
+def _documents(file: SourceFile, spec: DataSpec) -> Iterator[Input]:
+    chat = holds_conversations(file, spec)
+    for record in read_file(file, spec, chat):
+        if isinstance(record, Document):
+            text = user_text(json.loads(record.utf8)["messages"]) if chat else record.utf8.decode()
+            yield Input(text, f"line {record.line}")
 
 
 def _messages(record: Any, depth: int = 0) -> list[Any] | None:
     if isinstance(record, str) and depth:
         with suppress(ValueError, RecursionError):
             record = json.loads(record)
-    if isinstance(messages := _field(record, "messages"), list):
+    if isinstance(messages := field_of(record, "messages"), list):
         return messages
-    inner = (_messages(_field(record, wrapper), depth + 1) for wrapper in _WRAPPERS if depth < 2)
+    inner = (_messages(field_of(record, wrapper), depth + 1) for wrapper in _WRAPPERS if depth < 2)
     return next((messages for messages in inner if messages is not None), None)
 
 
 def user_text(messages: list[Any]) -> str:
     """The last thing that the user said. Earlier turns were requests of their own, and system prompts never change."""
     for message in reversed(messages):
-        role = str(_field(message, "role")).strip().lower()
+        role = str(field_of(message, "role")).strip().lower()
         if role not in _ROLES:
             raise ValueError(f"a message has the role {role!r:.40}, and not one of {', '.join(_ROLES)}")
         if role == "user":
-            content = _field(message, "content")
+            content = field_of(message, "content")
             if isinstance(content, dict):
                 raise ValueError("a message's content is not text")
             parts = content if isinstance(content, list) else [content]
-            texts = (_field(part, "text") if isinstance(part, dict) else part for part in parts)
+            texts = (field_of(part, "text") if isinstance(part, dict) else part for part in parts)
             # A client can send half of a surrogate pair, and one such request must not stop the watch.
             return "\n".join(str(text) for text in texts if text is not None).encode(errors="replace").decode()
     return ""
 
 
 def _records(file: SourceFile, spec: DataSpec) -> Iterator[tuple[str, Any]]:
-    kind, compression = format_of(file.name)
-    try:
-        with open_bytes(file.location, compression) as stream:
-            text = io.TextIOWrapper(stream, spec.encoding, errors="surrogateescape")
-            for place, _, record in json_records(text, file.name, spec, may_be_array=kind == "json"):
-                yield place, record
-    except BadFileError as error:
-        yield "", Broken(error.problem, error.fix, 0)
-    except UnicodeError:
-        yield "", undecodable(1, 0, spec.encoding)
-    except ARCHIVE_ERRORS as error:
-        yield "", Broken(f"the file is damaged or cut off ({error})", "Copy it again", 0)
+    return json_values(file, spec, may_be_array=format_of(file.name).kind == "json")
 
 
 def _is_log(file: SourceFile, spec: DataSpec) -> bool:
@@ -98,7 +85,7 @@ def _requests(file: SourceFile, spec: DataSpec) -> Iterator[Input]:
             try:
                 if (messages := _messages(record)) is not None:
                     yield Input(user_text(messages), place)
-                elif isinstance(prompt := _field(record, "prompt"), str):
+                elif isinstance(prompt := field_of(record, "prompt"), str):
                     yield Input(user_text([{"role": "user", "content": prompt}]), place)
                 else:
                     raise ValueError('expected a request, as in {"messages": [{"role": "user", "content": "..."}]}')

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from forerun.model.kernels.matmul import linear
 from forerun.release.drift_inputs import Input
 from forerun.release.loading import LanguageModel
+from forerun.release.sampling import reservoir
 from forerun.runs.listener import Listener
 
 _WINDOW_TOKENS, _BATCH_TOKENS, _LOGITS_VALUES = 256, 2048, 2**24
@@ -51,14 +52,8 @@ def sections(inputs: Iterable[Input], characters: int) -> Iterator[Input]:
 
 def draw(inputs: Iterable[Input], tokens: int) -> tuple[list[Drawn], int]:
     """As many as could be scored, in random order, and how many there were. Memory does not grow with the stream."""
-    chooser, most = random.Random(0), tokens // _FEWEST_TOKENS_AN_INPUT
-    drawn: list[Drawn] = []
-    count = 0
-    for count, (text, place) in enumerate(inputs, 1):
-        if (slot := len(drawn) if count <= most else chooser.randrange(count)) < most:
-            drawn[slot : slot + 1] = [Drawn(_excerpts(text), place, len(text))]
-    chooser.shuffle(drawn)
-    return drawn, count
+    drawn = (Drawn(_excerpts(text), place, len(text)) for text, place in inputs)
+    return reservoir(drawn, tokens // _FEWEST_TOKENS_AN_INPUT)
 
 
 def _excerpts(text: str) -> str:

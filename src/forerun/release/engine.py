@@ -16,7 +16,7 @@ from forerun.job.errors import InputError
 from forerun.release.probe import KEY_VARIABLE, Client, ServerError
 
 LOOPBACK = "127.0.0.1"
-_START_SECONDS = 1800
+_START_SECONDS, _LAST_WORDS_SECONDS = 1800, 30
 _SHOWN_LINES = 12
 # Credentials that an engine has no use for, and keys that would lock us out of it.
 _WITHHELD = ("MLFLOW_", "AWS_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "LLAMA_API_KEY", "VLLM_API_KEY", KEY_VARIABLE)
@@ -84,7 +84,7 @@ class Engine:
                         self._on_line(line)
 
     def _stopped(self) -> ServerError:
-        self._reader.join(2)
+        self._reader.join(_LAST_WORDS_SECONDS)
         return ServerError("\n  ".join([f"The server of {self.name} stopped. Its last words:", *self._lines]))
 
     def wait_until_up(self) -> None:

@@ -1,4 +1,4 @@
-"""Tell the kinds of export apart, and find out early whether their packages are installed."""
+"""Tell the kinds of model apart without loading one, and find out early whether their packages are installed."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from forerun.job.errors import InputError, missing_extra
 from forerun.job.hub import read_json_object
+from forerun.runs.checkpoints import checkpoint_steps
+from forerun.runs.folder import RunFolder
 
 if TYPE_CHECKING:
     import torch
@@ -24,6 +26,25 @@ _MODULES_OF_EXTRA = {
 def require_extra(extra: str, purpose: str) -> None:
     if not all(map(find_spec, _MODULES_OF_EXTRA[extra])):
         raise missing_extra(extra, purpose)
+
+
+def check_new_folder(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder. Choose another --out.")
+
+
+def newest_weights(name: str) -> RunFolder | str:
+    """A run whose last checkpoint is not exported yet, or else the name of a Hugging Face folder or hub model."""
+    if Path(name).is_file():
+        raise InputError(f"{name} is no model. Give a run folder, a Hugging Face folder, a GGUF file or a hub id.")
+    if not (run := RunFolder(Path(name))).exists():
+        return name
+    exported_step = run.identity().exported_step if run.model.exists() else None
+    if max(checkpoint_steps(run), default=0) > (exported_step or 0):
+        return run
+    if not run.model.exists():
+        raise InputError(f"{name} has no checkpoint yet. `forerun train {name}` goes on with it.")
+    return str(run.model)
 
 
 def is_gguf(name: str | Path) -> bool:

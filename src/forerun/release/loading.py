@@ -1,4 +1,4 @@
-"""Open MODEL: a run folder, a Hugging Face folder or a hub id."""
+"""Open MODEL: a run folder, an export or a hub id."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,15 +15,10 @@ from forerun.job.shape import complete_shape
 from forerun.model.decoder import Decoder, empty_decoder
 from forerun.model.hf import export_weights, import_weights
 from forerun.model.stored import StoredParts, whole_parts
-from forerun.release.export_kinds import open_converted
-from forerun.runs.checkpoints import checkpoint_folder, checkpoint_steps, last_whole_checkpoint
+from forerun.release.export_kinds import check_new_folder, newest_weights, open_converted
+from forerun.runs.checkpoints import checkpoint_folder, last_whole_checkpoint
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
-
-
-def check_new_folder(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} exists and is not an empty folder. Choose another --out.")
 
 
 @dataclass(frozen=True)
@@ -56,14 +51,9 @@ def open_model(name: str, listener: Listener, device: torch.device | None = None
     listener.stage("Loading the model")
     if converted := open_converted(name, device):
         return LanguageModel(*converted)
-    run = RunFolder(Path(name))
-    if run.exists():
-        exported_step = run.identity().exported_step if run.model.exists() else None
-        if max(checkpoint_steps(run), default=0) > (exported_step or 0):
-            return _open_checkpoint(run, listener, device)
-        if not run.model.exists():
-            raise InputError(f"{name} has no checkpoint yet. `forerun train {name}` goes on with it.")
-        name = str(run.model)
+    if isinstance(found := newest_weights(name), RunFolder):
+        return _open_checkpoint(found, listener, device)
+    name = found
     decoder = empty_decoder(published_shape(name), device)
     import_weights(decoder.shape, whole_parts(decoder), weights_folder(name))
     tokenizer = Tokenizer.open(name)

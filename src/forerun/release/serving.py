@@ -9,10 +9,9 @@ from forerun.job.errors import InputError
 from forerun.job.hub import WEIGHT_INDEX, model_folder, weight_files
 from forerun.release.engine import Address, Engine, running
 from forerun.release.engine_choice import Serving, check_exposure, choose_engine, launch_of
-from forerun.release.export_kinds import is_gguf
+from forerun.release.export_kinds import is_gguf, newest_weights
 from forerun.release.probe import Client, ServerError
 from forerun.release.probe_replay import Replay, answered_by, begins_otherwise
-from forerun.runs.checkpoints import checkpoint_steps
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
 
@@ -28,16 +27,14 @@ def model_files(name: str, scratch: Path, listener: Listener) -> Path:
         (scratch / "model.gguf").symlink_to(Path(name).resolve())
         return scratch / "model.gguf"
     folder = scratch / "model"
-    if (run := RunFolder(Path(name))).exists():
-        if not run.model.exists() or max(checkpoint_steps(run), default=0) > (run.identity().exported_step or 0):
-            import torch
+    if isinstance(found := newest_weights(name), RunFolder):
+        import torch
 
-            from forerun.release.loading import open_model
+        from forerun.release.loading import open_model
 
-            open_model(name, listener, torch.device("cpu")).export(folder)
-            return folder
-        name = str(run.model)
-    source = model_folder(name, [*_SETTINGS, "model*.safetensors"])
+        open_model(name, listener, torch.device("cpu")).export(folder)
+        return folder
+    source = model_folder(found, [*_SETTINGS, "model*.safetensors"])
     if not (source / "config.json").is_file():
         raise InputError(f"{name} has no config.json. Give a run folder, a Hugging Face folder or a GGUF file.")
     folder.mkdir()

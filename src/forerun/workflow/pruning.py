@@ -1,19 +1,20 @@
 """`prune`: measure on the user's text, cut, write, and score what was written."""
 
-import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from forerun.counts import params_total
-from forerun.data.scored import Item, to_score
+from forerun.data.scored import Item, scored_text, to_score
 from forerun.job.errors import InputError
 from forerun.job.shape import Shape
 from forerun.release.evaluate import evaluate_texts
+from forerun.release.export_kinds import check_new_folder
 from forerun.release.importance import measure_importance
-from forerun.release.loading import LanguageModel, check_new_folder, open_model
+from forerun.release.loading import LanguageModel, open_model
 from forerun.release.prune import Amounts, pruned, smaller_widths
+from forerun.release.sampling import reservoir
 from forerun.runs.listener import Listener
 
 _PASSAGE_CHARACTERS = 4000
@@ -22,26 +23,23 @@ _CHARACTERS_A_TOKEN = 4
 _SCORED_SHARE = 0.25
 
 
-def _sample(items: Iterable[Item], tokens: int) -> list[Item]:
-    """Passages from all over the text, not only from its start."""
-    chooser, kept, seen, characters = random.Random(0), list[Item](), 0, 0
-    most = max(2, tokens // 16)
+def _passages(items: Iterable[Item]) -> Iterator[Item]:
+    left = _MOST_READ_CHARACTERS
     for item in items:
-        starts = range(0, len(item), _PASSAGE_CHARACTERS)
-        for passage in (
-            [item[start : start + _PASSAGE_CHARACTERS] for start in starts] if isinstance(item, str) else [item]
-        ):
-            seen, characters = seen + 1, characters + len(str(passage))
-            if len(kept) < most:
-                kept.append(passage)
-            elif (place := chooser.randrange(seen)) < most:
-                kept[place] = passage
-        if characters > _MOST_READ_CHARACTERS:
-            break
-    chooser.shuffle(kept)
+        if isinstance(item, str):
+            yield from (item[start : start + _PASSAGE_CHARACTERS] for start in range(0, len(item), _PASSAGE_CHARACTERS))
+        elif scored_text(item):
+            yield item
+        if (left := left - len(str(item))) < 0:
+            return
+
+
+def _sample(items: Iterable[Item], tokens: int) -> list[Item]:
+    """Passages from all over the text, not only from its start. At least two, if it has them."""
+    kept, _ = reservoir(_passages(items), max(2, tokens // 16))
     wanted = tokens * _CHARACTERS_A_TOKEN / (1 - _SCORED_SHARE)
     sizes = accumulate((len(str(passage)) for passage in kept), initial=0)
-    return [passage for passage, before in zip(kept, sizes, strict=False) if before < wanted]
+    return kept[: max(2, sum(before < wanted for before in sizes))]
 
 
 def prune_model(
@@ -52,11 +50,14 @@ def prune_model(
     shape = model.decoder.shape
     smaller_widths(shape, amounts)
     passages = _sample(items, tokens)
-    if not passages:
-        raise InputError("There is no text to measure on in the files given to --text.")
+    if len(passages) < 2:
+        raise InputError(
+            f"--text is too short to choose a cut on one part and score it on another. Give over "
+            f"{_PASSAGE_CHARACTERS:,} characters."
+        )
     # The loss is of other passages than those that chose the cut.
     split = max(1, round(_SCORED_SHARE * len(passages)))
-    scored, measured = passages[:split], passages[split:] or passages
+    scored, measured = passages[:split], passages[split:]
     pairs = to_score(model.tokenizer, measured).pairs
     rows = [
         inputs[start : start + shape.context] for inputs, _ in pairs for start in range(0, len(inputs), shape.context)

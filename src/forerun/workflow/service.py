@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.job.errors import InputError
 from forerun.job.failures import explained_failures
-from forerun.release.export_kinds import require_extra
+from forerun.release.export_kinds import check_new_folder, require_extra
 from forerun.release.registry import DEFAULT_NAME, Reference, checked_name
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
@@ -52,8 +52,9 @@ def export(
         raise InputError("--format takes hf or gguf, and --quantize takes int8.")
     if has_suffix != (format == "gguf"):
         raise InputError(f"--out {out} should end in .gguf for --format gguf, and only then.")
-    if out.exists() and (has_suffix or not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} exists{'' if has_suffix else ' and is not an empty folder'}. Choose another --out.")
+    if has_suffix and out.exists():
+        raise InputError(f"{out} exists. Choose another --out.")
+    check_new_folder(out)
     _check_share("--tolerance", tolerance)
     if has_suffix:
         require_extra("gguf", "--format gguf")
@@ -102,13 +103,15 @@ def promote(
         raise InputError(f"{model} is in the registry already. `forerun rollback --to VERSION` goes back to a version.")
     require_extra("mlflow", "`forerun promote`")
     from forerun.data.questions import read_questions
+    from forerun.data.scored import scored_text
     from forerun.release.engine_choice import choose_engine
     from forerun.release.gate import Evaluation
     from forerun.release.serving import model_files
 
     data, origin = data_of(text, overrides), RunFolder(Path(run)) if run else run_of(str(model))
     evaluation = Evaluation(data, read_questions(Path(questions), data) if questions else [])
-    next(evaluation.items(), None)  # wrong input is told before a registry is made
+    if text and not any(map(scored_text, evaluation.items())):  # told before a registry is made
+        raise InputError("There is no text to score in the files given to --text, and no assistant's turn.")
     if origin:
         origin.identity()
     with TemporaryDirectory(prefix="forerun-") as scratch:
