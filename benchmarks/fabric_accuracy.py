@@ -2,14 +2,17 @@
 
 import csv
 import itertools
+import random
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.fabric_mrc import simulated
 from benchmarks.targets import Result
-from forerun.fabric.collectives import algorithms
+from forerun.fabric.collectives import ALGORITHMS, algorithms
+from forerun.fabric.contention.torus import torus_axes
 from forerun.fabric.design import resolve
 from forerun.fabric.nccl import LARGE_BYTES, fit_nccl_test, read_nccl_tests
 from forerun.job.fabric_spec import FabricSpec
@@ -41,17 +44,22 @@ def htsim_traffic(row: dict[str, str], folder: Path) -> dict:
     )
 
 
-def htsim_errors(rows: list[dict[str, str]], folder: Path, seeds: int) -> dict[str, float]:
-    """Of means over seeds, for rows that differ only in theirs. A collective is judged by when it ends."""
+def htsim_errors(rows: list[dict[str, str]], folder: Path, seeds: int) -> dict[str, tuple[float, float]]:
+    """For rows that differ only in their seed: the error of our mean against theirs, and the chance of it.
+
+    That is how often the mean of one run of ours for each row lies as far from our mean as htsim's does.
+    """
     runs = [
         simulated(htsim_fabric(row), htsim_traffic(row, folder) | {"seed": 1000 * int(row["seed"]) + seed}).summary
         for row in rows
         for seed in range(seeds)
     ]
-    figures = ["completion_us"] if "algorithm" in runs[0] else ["fct_mean_us", "completion_us"]
-    return {
-        key: np.mean([run[key] for run in runs]) / np.mean([float(row[key]) for row in rows]) - 1 for key in figures
-    }
+    errors = {}
+    for key in ("fct_mean_us", "completion_us"):
+        ours, theirs = np.reshape([run[key] for run in runs], (-1, seeds)), np.mean([float(row[key]) for row in rows])
+        means = np.random.default_rng(0).permuted(np.tile(ours, 1000), axis=1).mean(axis=0)
+        errors[key] = ours.mean() / theirs - 1, np.mean(abs(means - ours.mean()) >= abs(theirs - ours.mean()))
+    return errors
 
 
 def htsim_cases(folder: Path) -> dict[str, list[dict[str, str]]]:
@@ -64,9 +72,7 @@ def htsim_cases(folder: Path) -> dict[str, list[dict[str, str]]]:
     return cases
 
 
-def kind_of(row: dict[str, str]) -> str | None:
-    if row["routing"] == "reps" and row["pattern"] == "permutation":
-        return None  # another algorithm than MRC's; these cases have a row for the bitmap, which is the nearest
+def kind_of(row: dict[str, str]) -> str:
     return "slow links" if row["degraded_arg"] != "0" else "ECMP" if row["routing"] == "ecmp" else "healthy and sprayed"
 
 
@@ -81,12 +87,11 @@ def _worst(work: str, errors: dict[str, float], percent: float) -> Result:
 def against_htsim(folder: Path) -> list[Result]:
     errors = defaultdict(dict)
     for case, rows in htsim_cases(folder).items():
-        seeds = 10 if rows[0]["routing"] == "ecmp" and int(rows[0]["flows"]) <= 128 else 2
+        seeds = 20 if rows[0]["routing"] == "ecmp" and rows[0]["pattern"] == "permutation" else 4
         found = htsim_errors(rows, folder, seeds)
-        print(case, *(f"{key} {error:+.1%}" for key, error in found.items()))
-        for key, error in found.items():
-            if kind := kind_of(rows[0]):
-                errors[kind, key][case] = error
+        print(case, *(f"{key} {error:+.1%} (chance {chance:.0%})" for key, (error, chance) in found.items()))
+        for key, (error, _) in found.items():
+            errors[kind_of(rows[0]), key][case] = error
     return [_worst(f"htsim, {kind}, {key}", cases, TOLERANCES[kind]) for (kind, key), cases in sorted(errors.items())]
 
 
@@ -98,31 +103,68 @@ FABRICS = {
     "dragonfly": {"topology": "dragonfly", "hosts": 256, "radix": 15, "link_gbps": 200},
     "torus": {"shape": [8, 8, 4]},
 }
-GROUPS = [(128, 1), (64, 1), (8, 1), (32, 2), (16, 8), (4, 32)]
+GROUPS = [(128, 1), (64, 1), (8, 1), (32, 2), (16, 8), (4, 32), (24, 4), (12, 1)]
+FEWEST_DRAWS, STANDARD_ERROR = 20, 0.02
 
 
-def closed_form_error(fabric: dict, traffic: dict, seeds: int = 1) -> float:
-    runs = [simulated(fabric, traffic | {"engine": "flow", "seed": seed}).summary for seed in range(seeds)]
-    return runs[0]["closed_form_us"] / np.mean([run["completion_us"] for run in runs]) - 1
+def flow_engine_draws(fabric: dict, traffic: dict) -> list[float]:
+    """Each over the closed form. With hashing, enough that their mean has the standard error wanted."""
+    draws: list[float] = []
+    fewest = FEWEST_DRAWS if fabric.get("routing") == "ecmp" and "shape" not in fabric else 1
+    while len(draws) < fewest or np.std(draws) / np.mean(draws) > STANDARD_ERROR * len(draws) ** 0.5:
+        run = simulated(fabric, traffic | {"engine": "flow", "seed": len(draws)}).summary
+        draws.append(run["completion_us"] / run["closed_form_us"])
+    return draws
 
 
-def against_flow_engine() -> list[Result]:
-    errors = defaultdict(dict)
-    patterns, sizes = ("all_reduce", "all_gather", "all_to_all"), (2**14, 2**22, 2**30)
+def closed_form_error(fabric: dict, traffic: dict) -> float:
+    return 1 / np.mean(flow_engine_draws(fabric, traffic)) - 1
+
+
+def grid_cases() -> Iterator[tuple[dict, dict]]:
+    """A hashed all-to-all is slow to simulate, so it is kept to small groups."""
     for name, routing, domain in itertools.product(FABRICS, ("adaptive", "ecmp"), (1, 8)):
         fabric = FABRICS[name] | {"routing": routing, "nvlink_domain": domain}
         if (name, domain) in (("rail", 1), ("torus", 8)):
             continue
+        patterns, sizes = ("all_reduce", "all_to_all"), (2**14, 2**22, 2**30)
         for pattern, (ranks, stride), size in itertools.product(patterns, GROUPS, sizes):
-            for algorithm in algorithms(pattern, resolve(FabricSpec(**fabric))):
-                traffic = {"pattern": pattern, "algorithm": algorithm, "ranks": ranks, "stride": stride}
-                is_slow = (routing, pattern) == ("ecmp", "all_to_all")
-                if is_slow and (ranks > 32 or size != sizes[1]):
-                    continue
-                seeds = 1 if routing != "ecmp" else 3 if is_slow else 10
-                case = f"{name}, domain {domain}, {algorithm} {pattern}, {ranks} ranks {stride} apart, {size} B"
-                group = f"{routing}, {'trees' if algorithm == 'tree' else 'rings and exchanges'}"
-                errors[group][case] = closed_form_error(fabric, traffic | {"message_bytes": size}, seeds)
+            if (routing, pattern) != ("ecmp", "all_to_all") or (ranks <= 16 and size == sizes[1]):
+                traffic = {"pattern": pattern, "ranks": ranks, "stride": stride, "message_bytes": size}
+                for algorithm in algorithms(pattern, resolve(FabricSpec(**fabric))):
+                    yield fabric, traffic | {"algorithm": algorithm}
+
+
+def random_cases(count: int = 400, seed: int = 0) -> Iterator[tuple[dict, dict]]:
+    """Switched fabrics and groups of any size, so that the groups seldom line up with the switches."""
+    choice = random.Random(seed).choice
+    for _ in range(count):
+        fabric = {
+            "topology": choice(["clos", "clos", "rail", "dragonfly"]),
+            "hosts": choice(range(128, 1025, 8)),
+            "radix": choice([20, 24, 32, 48, 64]),
+            "planes": choice([1, 1, 2, 4]),
+            "oversubscription": choice([1, 1, 2, 3]),
+            "routing": choice(["adaptive", "spray", "ecmp"]),
+        }
+        fabric["nvlink_domain"] = choice([8] if fabric["topology"] == "rail" else [1, 4, 8])
+        pattern, stride = choice(list(ALGORITHMS)[:-1]), choice([1, 1, 2, 4, 8, 16])
+        most = min(fabric["hosts"] // stride, 16 if (fabric["routing"], pattern) == ("ecmp", "all_to_all") else 256)
+        traffic = {"pattern": pattern, "ranks": choice(range(2, most + 1)), "stride": stride}
+        yield fabric, traffic | {"algorithm": choice(ALGORITHMS[pattern]), "message_bytes": 2 ** choice(range(14, 31))}
+
+
+def against_flow_engine() -> list[Result]:
+    errors, spreads = defaultdict(dict), []
+    for name, cases in {"grid": grid_cases(), "random": random_cases()}.items():
+        for fabric, traffic in cases:
+            draws, kind = flow_engine_draws(fabric, traffic), "ECMP" if fabric["routing"] == "ecmp" else "spread"
+            if "shape" in fabric:
+                is_box = torus_axes(resolve(FabricSpec(**fabric)).shape, traffic["ranks"], traffic["stride"])
+                kind = "torus, boxes" if is_box else "torus, other groups"
+            errors[f"{name}, {kind}"][str(fabric | traffic)] = 1 / np.mean(draws) - 1
+            spreads.append(np.std(draws) / np.mean(draws))
+    print(f"One ECMP draw has a standard deviation of up to {max(spreads):.0%} of its mean.")
     return [_worst(f"Closed form, {group}", cases, 10) for group, cases in errors.items()]
 
 

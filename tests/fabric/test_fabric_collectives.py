@@ -1,6 +1,7 @@
 import itertools
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -8,8 +9,9 @@ from fabrics import CLOS, design
 
 from benchmarks.fabric_accuracy import FABRICS, closed_form_error
 from benchmarks.fabric_mrc import simulated
-from forerun.fabric.collectives import ALGORITHMS, Domain, Network, algorithms
-from forerun.fabric.contention import fullest_link
+from forerun.fabric.collectives import ALGORITHMS, Domain, Network, algorithms, ranks_in_domain
+from forerun.fabric.contention.collisions import Load, fullest_link
+from forerun.fabric.contention.groups import Groups
 from forerun.fabric.packet.collective import collective_messages
 from forerun.fabric.schedule import schedule
 from forerun.job.fabric_spec import TrafficSpec
@@ -44,17 +46,42 @@ def test_the_planners_imports_are_light():
 @pytest.mark.parametrize(("flows", "links", "bundles"), [(16, 16, 8), (12, 4, 4), (2000, 4, 16)])
 def test_expected_collisions_match_random_draws(flows, links, bundles):
     draws = np.random.default_rng(0).multinomial(flows, [1 / links] * links, (2000, bundles))
-    assert fullest_link(flows, links, bundles) == pytest.approx(draws.max(axis=(1, 2)).mean(), rel=0.03)
+    assert fullest_link({Load(flows, 1 / links): links * bundles}) == pytest.approx(
+        draws.max(axis=(1, 2)).mean(), rel=0.03
+    )
+
+
+@pytest.mark.parametrize(("pattern", "algorithm"), [("ring", "ring"), ("tree", "tree"), ("exchange", "direct")])
+def test_the_flows_counted_between_blocks_are_those_that_are_simulated(pattern, algorithm):
+    made = design(**CLOS | {"hosts": 100}, nvlink_domain=6 if pattern == "exchange" else 1)
+    for ranks, stride, size in itertools.product((2, 7, 12, 24, 33), (1, 3), (1, 4, 10, 64)):
+        traffic = TrafficSpec(ranks=ranks, stride=stride, algorithm=algorithm, message_bytes=1)
+        plan = schedule(made, traffic, "all_to_all" if pattern == "exchange" else "all_reduce")
+        sent = collective_messages(plan, made.hosts, reconnect=False)
+        first = np.unique(sent.connection, return_index=True)[1]
+        src, dst = (hosts[first][~sent.on_nvlink[first]] // size for hosts in (sent.src, sent.dst))
+        inside = ranks_in_domain(ranks, stride, made.domain.gpus)
+        groups = Groups(pattern, ranks // inside, stride * inside, inside, made.hosts)
+        for block in range(-(-made.hosts // size)):
+            expected = Counter(dst[(src == block) & (dst != block)].tolist())
+            assert groups.targets(block * size, size, size) == expected
+            assert groups.leaving(block * size, size) == expected.total()
+
+
+@pytest.mark.parametrize(("name", "algorithm"), [("3:1", "ring"), ("3:1", "tree"), ("dragonfly", "tree")])
+def test_the_closed_form_expects_the_collisions_of_groups_that_straddle_switches(name, algorithm):
+    traffic = {"pattern": "all_reduce", "algorithm": algorithm, "ranks": 16, "stride": 8, "message_bytes": 2**30}
+    assert abs(closed_form_error(FABRICS[name] | {"routing": "ecmp"}, traffic)) < 0.1
 
 
 @pytest.mark.parametrize("name", FABRICS)
 def test_the_closed_form_is_within_a_tenth_of_the_flow_engine(name):
     groups = [(1, 64, 1), (8, 64, 1), (8, 16, 8)] if name != "rail" else [(8, 64, 1), (8, 16, 8)]
-    for (pattern, algorithm), (domain, ranks, stride), size in itertools.product(PAIRS, groups, (2**15, 2**29)):
-        if algorithm != "tree" or name in ("2 tiers", "rail"):
+    for pair, (domain, ranks, stride), size in itertools.product(PAIRS, groups, (2**15, 2**29)):
+        if pair != ("all_reduce", "tree") or name != "torus":
             traffic = {
-                "pattern": pattern,
-                "algorithm": algorithm,
+                "pattern": pair[0],
+                "algorithm": pair[1],
                 "ranks": ranks,
                 "stride": stride,
                 "message_bytes": size,

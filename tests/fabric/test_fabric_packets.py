@@ -34,9 +34,10 @@ def test_one_flow_gives_htsims_time_and_counts():
 
 def test_htsims_own_pairs(shared):
     for case, rows in fabric_accuracy.htsim_cases(shared / "fabric").items():
-        if "-2MB-" in case and rows[0]["routing"] != "ecmp" and (kind := fabric_accuracy.kind_of(rows[0])):
+        if "-2MB-" in case and rows[0]["routing"] != "ecmp":
             errors = fabric_accuracy.htsim_errors(rows, shared / "fabric", seeds=1)
-            assert 100 * max(map(abs, errors.values())) < fabric_accuracy.TOLERANCES[kind], case
+            tolerance = fabric_accuracy.TOLERANCES[fabric_accuracy.kind_of(rows[0])]
+            assert 100 * max(abs(error) for error, _ in errors.values()) < tolerance, case
 
 
 def test_mrcs_published_behaviour():

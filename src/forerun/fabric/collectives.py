@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from forerun.fabric import contention
-from forerun.fabric.contention import Pattern
+from forerun.fabric.contention.chains import Paths
+from forerun.fabric.contention.groups import Groups, Pattern
+from forerun.fabric.contention.torus import axis_ring, torus_axes
 from forerun.fabric.design import Design, Domain
 from forerun.fabric.shapes import Torus
 from forerun.job.fabric_spec import Algorithm
@@ -95,6 +97,7 @@ class Network:
     _costs: dict[tuple[str, int, int, str | None], tuple[Cost, ...]] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
+    _known_paths: dict[Groups, Paths] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def of(
@@ -160,15 +163,21 @@ class Network:
             seconds + empty_ns * 1e-9, per_byte * design.mtu_bytes / design.payload_bytes, (full_ns - empty_ns) * 1e-9
         )
 
+    def _paths(self, pattern: Pattern, nodes: int, gap: int, each: int = 1) -> Paths:
+        if self.design is None:
+            return Paths(0, 0, self.oversubscription, self.oversubscription, (nodes - 1).bit_length())
+        groups = Groups(pattern, nodes, gap, each, self.design.hosts)
+        if groups not in self._known_paths:
+            self._known_paths[groups] = contention.paths(self.design, groups)
+        return self._known_paths[groups]
+
     def _mean_and_worst(self, pattern: Pattern, nodes: int, gap: int, each: int = 1) -> tuple[Hop, Hop]:
-        paths = contention.Paths(0, 0, self.oversubscription, self.oversubscription)
-        if self.design:
-            paths = contention.paths(self.design, contention.Group(pattern, nodes, gap, each))
+        paths = self._paths(pattern, nodes, gap, each)
         return self._hop(paths.mean_links, paths.mean_slowdown), self._hop(paths.most_links, paths.worst_slowdown)
 
     def _ring(self, passes: int, inside: int, nodes: int, gap: int, share: float) -> Cost:
         """As in NCCL, `inside` rings run side by side, and each leaves a domain through another GPU's NIC."""
-        (mean, worst), nvlink = self._mean_and_worst("ring", nodes, gap), self._nvlink(inside)
+        (mean, worst), nvlink = self._mean_and_worst("ring", nodes, gap, inside), self._nvlink(inside)
         steps, message_share = passes * (inside * nodes - 1), share / (inside * nodes) / inside
         nvlink_per_byte = (inside - 1) * nvlink.seconds_per_byte
         return Cost(
@@ -183,42 +192,38 @@ class Network:
     def _axes(self, passes: int, nodes: int, gap: int, share: float) -> Cost | None:
         """On a torus: one axis after another, with a part of the buffer starting along each axis each way."""
         shape = self.design and self.design.shape
-        axes = contention.torus_axes(shape, nodes, gap) if isinstance(shape, Torus) else []
-        rings = [contention.axis_ring(axis, both_ways=True) for axis in axes]
+        axes = torus_axes(shape, nodes, gap) if isinstance(shape, Torus) else []
+        if not axes:
+            return None
+        rings = [axis_ring(axis, both_ways=True) for axis in axes]
         hops = [self._hop(ring.mean_links, ring.worst_slowdown) for ring in rings]
-        steps, seconds, per_byte, store_seconds = [passes * (axis.peers - 1) for axis in axes], 0.0, 0.0, 0.0
-        shares = [share / len(axes) / 2 for _ in axes]
-        for _ in axes:
+        shares, latest, fullest = [share / len(axes) / 2 for _ in axes], [], []
+        for _ in axes:  # a stage waits for the axis with the most latency, or for that with the most bytes
             shares = [shares[index - 1] / axis.peers for index, axis in enumerate(axes)]
-            seconds += max(count * hop.seconds for count, hop in zip(steps, hops, strict=True))
-            store_seconds += max(count * hop.store_seconds for count, hop in zip(steps, hops, strict=True))
-            per_byte += max(
-                count * hop.seconds_per_byte * part for count, hop, part in zip(steps, hops, shares, strict=True)
-            )
-        return Cost(seconds, per_byte, 0.0, 0.0, store_seconds, self._payload_bytes / min(shares)) if axes else None
+            stage = [
+                Hop(steps * hop.seconds, steps * hop.seconds_per_byte * part, steps * hop.store_seconds)
+                for steps, hop, part in zip((passes * (axis.peers - 1) for axis in axes), hops, shares, strict=True)
+            ]
+            latest.append(max(stage))
+            fullest.append(max(stage, key=lambda hop: (hop.seconds_per_byte, hop.seconds)))
+        chain, link = (Hop(*map(sum, zip(*stages, strict=True))) for stages in (latest, fullest))
+        return Cost(*chain[:2], *link[:2], chain.store_seconds, self._payload_bytes / min(shares))
 
     def _tree(self, nodes: int, gap: int, share: float) -> Cost:
         """Two binary trees with half the buffer each. A rank sends on up to four edges, and the pipeline must fill."""
-        _, worst = self._mean_and_worst("tree", nodes, gap)
-        levels = [min(self._level(nodes, gap, level), worst) for level in range((nodes - 1).bit_length())]
-        edges = min(4, 2 * (nodes - 1))
+        mean, worst = self._mean_and_worst("tree", nodes, gap)
+        hops, edges = 2 * self._paths("tree", nodes, gap).tree_depth, min(4, 2 * (nodes - 1))
         stream_per_byte = share / 2 * edges * worst.seconds_per_byte
-        seconds, fill = 2 * sum(hop.seconds for hop in levels), 2 * len(levels) - 1
-        # Filling takes a chunk's time at each level. A chunk is a packet, until there are more than enough of those.
-        packet_seconds = fill * edges * worst.seconds_per_byte * self._payload_bytes
-        store_seconds = 2 * sum(hop.store_seconds for hop in levels)
+        # Filling takes a chunk's time at each hop. A chunk is a packet, until there are more than enough of those.
+        fill_per_byte = edges * max(0.0, hops * mean.seconds_per_byte - worst.seconds_per_byte)
         return Cost(
-            seconds,
+            hops * mean.seconds,
             stream_per_byte,
-            seconds,
-            stream_per_byte * (1 + fill / TREE_CHUNKS),
-            store_seconds + packet_seconds,
+            hops * mean.seconds,
+            stream_per_byte + share / 2 * fill_per_byte / TREE_CHUNKS,
+            hops * mean.store_seconds + fill_per_byte * self._payload_bytes,
             2 * self._payload_bytes / share,
         )
-
-    def _level(self, nodes: int, gap: int, level: int) -> Hop:
-        """The longest edge at a level of the trees. It may lead out of the pair of subtrees that it starts in."""
-        return self._mean_and_worst("ring", max(2, min(4, nodes >> level)), gap << level)[1]
 
     def _all_to_all(self, inside: int, nodes: int, stride: int, gather_first: bool) -> Cost:
         ranks, nvlink = inside * nodes, self._nvlink(inside)

@@ -2,14 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 from forerun.fabric import shapes
-from forerun.fabric.shapes import Clos, Shape, Torus
+from forerun.fabric.shapes import Amount, Clos, Shape, Torus
 from forerun.job.errors import InputError
 from forerun.job.fabric_spec import MAX_HOSTS, FabricSpec, Routing, Topology
-
-Amount = TypeVar("Amount", bound=Any)  # a number, or an array of them
 
 SWITCH_GBPS = 51_200.0
 NIC_GBPS = 800.0
@@ -55,6 +52,10 @@ class Design:
     def routing(self) -> Routing:
         """On a Clos every path is minimal, and a single minimal path is what ECMP takes."""
         return "ecmp" if self.spec.routing == "minimal" and isinstance(self.shape, Clos) else self.spec.routing
+
+    @property
+    def keeps_to_one_path(self) -> bool:
+        return self.routing in ("ecmp", "minimal")
 
     @property
     def header_bytes(self) -> int:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from forerun.fabric.collectives import TREE_CHUNKS, algorithms, ranks_in_domain
-from forerun.fabric.contention import torus_axes
+from forerun.fabric.contention.torus import torus_axes
 from forerun.fabric.design import Design
 from forerun.fabric.shapes import Torus
-from forerun.fabric.trees import tree_parents
+from forerun.fabric.trees import parent
 from forerun.fabric.wiring import Ints
 from forerun.job.errors import InputError
 from forerun.job.fabric_spec import Algorithm, TrafficSpec
@@ -65,7 +65,8 @@ class Trees:
 
     def parents(self) -> Ints:
         """By tree and node."""
-        return np.array(tree_parents(self.members.shape[1]))
+        nodes = self.members.shape[1]
+        return np.array([[parent(nodes, tree, node) for node in range(nodes)] for tree in (0, 1)])
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,12 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from forerun.job.errors import InputError
 from forerun.job.fabric_spec import FabricSpec
+
+Amount = TypeVar("Amount", bound=Any)  # a number, or an array of them
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -46,6 +49,12 @@ class Dragonfly:
     @property
     def hosts_per_group(self) -> int:
         return self.hosts_per_switch * self.switches_per_group
+
+    def gateway(self, group: Amount, other_group: Amount, parallel: Amount) -> Amount:
+        """The switch of `group` that holds its link number `parallel` to `other_group`."""
+        port = (other_group - group - 1) % self.groups + parallel * (self.groups - 1)
+        switch: Amount = port % self.switches_per_group
+        return switch
 
 
 @dataclass(frozen=True)
@@ -106,6 +115,9 @@ def clos(spec: FabricSpec, hosts: int, radix: int, rails: int) -> Clos:
         return Clos(hosts, 2, rails, down, up, leaves, leaves, _spines_per_pod(spec, 1, up, radix // leaves), 0, 0)
     widest, _ = _split_ports(radix, spec.core_oversubscription, spec.leaves_per_pod, "leaves_per_pod")
     per_pod = min(widest, leaves if spec.leaves_per_pod else ceil_div(leaves, 2))
+    whole_units = per_pod // rails * rails  # else a server's GPUs would lie in different pods
+    if whole_units and not spec.leaves_per_pod and leaves <= whole_units * radix:
+        per_pod = whole_units
     pods, core_links = ceil_div(leaves, per_pod), math.ceil(per_pod / spec.core_oversubscription - 1e-9)
     spines = _spines_per_pod(spec, pods, up, radix // (per_pod + core_links))
     return Clos(

@@ -4,23 +4,33 @@ The construction is that of Sanders, Speck and Träff (2009), which NCCL uses fo
 """
 
 from functools import lru_cache
+from itertools import pairwise
 
 
-@lru_cache(maxsize=64)
-def tree_parents(nodes: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """A root is its own parent, and has one child."""
-    first = []
-    for node in range(nodes):
-        lowest_bit = node & -node
-        above = (node ^ lowest_bit) | lowest_bit << 1
-        first.append(above if above < nodes else node ^ lowest_bit)
-    if nodes % 2:
-        return tuple(first), tuple((first[node - 1] + 1) % nodes for node in range(nodes))
-    return tuple(first), tuple(nodes - 1 - parent for parent in reversed(first))
+def parent(nodes: int, tree: int, node: int) -> int:
+    """A root is its own parent, and has one child. The second tree is the first, shifted or mirrored."""
+    if tree and nodes % 2:
+        return (parent(nodes, 0, (node - 1) % nodes) + 1) % nodes
+    if tree:
+        return nodes - 1 - parent(nodes, 0, nodes - 1 - node)
+    lowest_bit = node & -node
+    above = (node ^ lowest_bit) | lowest_bit << 1
+    return above if above < nodes else node ^ lowest_bit
 
 
-@lru_cache(maxsize=8192)
-def edges_cut(nodes: int, start: int, stop: int) -> int:
-    """The edges of both trees that have one end in a range of nodes."""
-    edges = (edge for parents in tree_parents(nodes) for edge in enumerate(parents))
-    return sum((start <= child < stop) != (start <= parent < stop) for child, parent in edges)
+@lru_cache(maxsize=2**14)
+def way_to_root(nodes: int, tree: int, node: int) -> tuple[int, ...]:
+    above = parent(nodes, tree, node)
+    return (node,) if above == node else (node, *way_to_root(nodes, tree, above))
+
+
+@lru_cache(maxsize=2**12)
+def neighbours_outside(nodes: int, start: int, stop: int) -> tuple[int, ...]:
+    """The far end of each edge that leaves a range. Nodes are in order, so all lie above the nodes at its two ends."""
+    ends = {(start - 1) % nodes, start, stop - 1, stop % nodes} | ({0, nodes - 1} if nodes % 2 else set())
+    return tuple(
+        above if start <= child < stop else child
+        for tree in (0, 1)
+        for child, above in {edge for end in ends for edge in pairwise(way_to_root(nodes, tree, end))}
+        if (start <= child < stop) != (start <= above < stop)
+    )

@@ -101,12 +101,6 @@ def pair_number(first: Ints, second: Ints) -> Ints:
     return number
 
 
-def gateway(shape: Dragonfly, group: Ints, other_group: Ints, parallel: Ints) -> Ints:
-    """The switch of `group` that holds its link number `parallel` to `other_group`."""
-    port: Ints = (other_group - group - 1) % shape.groups + parallel * (shape.groups - 1)
-    return port % shape.switches_per_group
-
-
 def _dragonfly(shape: Dragonfly, planes: int) -> tuple[dict[str, range], Ends]:
     per_plane = shape.groups * shape.switches_per_group
     nodes = _numbered(nic=shape.hosts, leaf=planes * per_plane)
@@ -120,7 +114,7 @@ def _dragonfly(shape: Dragonfly, planes: int) -> tuple[dict[str, range], Ends]:
 
     def end(group: Ints, other: Ints) -> Ints:
         first = shape.hosts + plane * per_plane + group * shape.switches_per_group
-        return first + gateway(shape, group, other, parallel)
+        return first + shape.gateway(group, other, parallel)
 
     ends["global"] = (end(low[pair], high[pair]), end(high[pair], low[pair]))
     return nodes, ends

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from forerun.fabric.flow.routes import Demand, Legs, RouteBuilder, Routes, keeps_to_one_path, leave_nics, shares_of
+from forerun.fabric.flow.routes import Demand, Legs, RouteBuilder, Routes, leave_nics, shares_of
 from forerun.fabric.shapes import Clos
 from forerun.fabric.wiring import Bools, Floats, Ints, Wiring, leaf_of
 
@@ -14,14 +14,14 @@ def clos_routes(wiring: Wiring, shape: Clos, demand: Demand, capacity: Floats) -
     spine_links = _links(wiring, "spine", shape.leaves, shape.uplinks)
     core_links = _links(wiring, "core", shape.pods, shape.uplinks * shape.core_links)
     is_open = np.ones((len(demand.src), wiring.planes), bool)
-    if not keeps_to_one_path(design) and not capacity.all():
+    if not design.keeps_to_one_path and not capacity.all():
         is_open = _open_planes(shape, capacity[spine_links] > 0, capacity[core_links] > 0, leaves)
     builder, legs = leave_nics(wiring, demand, capacity, is_open)
     for links, ends in ((spine_links, leaves), (core_links, pods)):
         crossing = legs.where((ends[0] != ends[1])[legs.flow])
         if not len(crossing.flow):
             continue
-        if keeps_to_one_path(design):
+        if design.keeps_to_one_path:
             hashes = demand.hashes[crossing.flow, crossing.plane]
             choice = hashes % shape.uplinks
             if links is core_links:

@@ -8,7 +8,7 @@ import numpy as np
 from forerun.fabric.design import Design
 from forerun.fabric.faults import Faults
 from forerun.fabric.flow.engine import Fabric, planes_are_alike
-from forerun.fabric.flow.routes import keeps_to_one_path, streams_per_flow
+from forerun.fabric.flow.routes import streams_per_flow
 from forerun.fabric.messages import Outcome, Progress
 from forerun.fabric.schedule import Exchange, Part, Ring, Schedule, Trees
 from forerun.fabric.shapes import Torus
@@ -28,7 +28,7 @@ class _Tally(NamedTuple):
 
 def sampled_peers(design: Design, part: Part) -> int | None:
     """A large all-to-all over pooled links is simulated with a few random peers a rank, who stand for all."""
-    if not isinstance(part, Exchange) or keeps_to_one_path(design) or isinstance(design.shape, Torus):
+    if not isinstance(part, Exchange) or design.keeps_to_one_path or isinstance(design.shape, Torus):
         return None
     planes = 1 if planes_are_alike(design) else design.planes
     peers = max(_FEWEST_SAMPLED_PEERS, _EXACT_EXCHANGE_PAIRS // planes // part.members.size)

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forerun.fabric.flow.routes import Demand, Legs, RouteBuilder, Routes, keeps_to_one_path, leave_nics, shares_of
+from forerun.fabric.flow.routes import Demand, Legs, RouteBuilder, Routes, leave_nics, shares_of
 from forerun.fabric.shapes import Dragonfly
-from forerun.fabric.wiring import Floats, Ints, Wiring, gateway, pair_number
+from forerun.fabric.wiring import Floats, Ints, Wiring, pair_number
 
 
 def dragonfly_routes(wiring: Wiring, shape: Dragonfly, demand: Demand, capacity: Floats) -> Routes:
     builder, legs = leave_nics(wiring, demand, capacity, np.ones((len(demand.src), 1), bool))
     groups, switches = np.divmod(np.stack([demand.src, demand.dst]) // shape.hosts_per_switch, shape.switches_per_group)
-    if keeps_to_one_path(wiring.design):
+    if wiring.design.keeps_to_one_path:
         hops = _minimal(builder, wiring, shape, legs, groups, switches, demand.hashes)
     else:
         hops = _spreading(builder, wiring, shape, legs, groups, switches, _wanted_shares(demand), capacity)
@@ -39,8 +39,8 @@ def _minimal(
     parallel = hashes[legs.flow, legs.plane] % max(each, 1)
     link = _mesh_link(wiring.cables["global"].start, shape.groups, each, legs.plane, src_group, dst_group, parallel)
     builder.use(legs.stream, link, legs.share * is_far)
-    way_out = np.where(is_far, gateway(shape, src_group, dst_group, parallel), dst)
-    way_in = np.where(is_far, gateway(shape, dst_group, src_group, parallel), dst)
+    way_out = np.where(is_far, shape.gateway(src_group, dst_group, parallel), dst)
+    way_in = np.where(is_far, shape.gateway(dst_group, src_group, parallel), dst)
     for group, start, end in ((src_group, src, way_out), (dst_group, way_in, dst)):
         mesh = legs.plane * shape.groups + group
         link = _mesh_link(wiring.cables["local"].start, shape.switches_per_group, 1, mesh, start, end, 0)

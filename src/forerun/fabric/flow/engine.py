@@ -11,7 +11,7 @@ from forerun.fabric.faults import Faults
 from forerun.fabric.flow import solver
 from forerun.fabric.flow.clos_routes import clos_routes
 from forerun.fabric.flow.dragonfly_routes import dragonfly_routes
-from forerun.fabric.flow.routes import Demand, Routes, keeps_to_one_path, streams_per_flow
+from forerun.fabric.flow.routes import Demand, Routes, streams_per_flow
 from forerun.fabric.flow.torus_routes import torus_routes
 from forerun.fabric.messages import Messages, Outcome, Progress
 from forerun.fabric.shapes import Clos, Dragonfly
@@ -22,7 +22,7 @@ _BYTES_PER_ENTRY, _BYTES_PER_LEG, _BYTES_PER_FLOW, _BYTES_PER_CABLE = 36, 130, 2
 
 def planes_are_alike(design: Design) -> bool:
     """Then one plane of their joint rate gives the same result for a fraction of the work."""
-    return not (design.spec.faults or keeps_to_one_path(design))
+    return not (design.spec.faults or design.keeps_to_one_path)
 
 
 def memory_bytes(design: Design, cables: int, flows: int) -> int:
@@ -32,10 +32,10 @@ def memory_bytes(design: Design, cables: int, flows: int) -> int:
     if isinstance(shape, Clos):
         entries = 2.0 * shape.tiers * planes
     elif isinstance(shape, Dragonfly):
-        entries = (5 if keeps_to_one_path(design) else 13) * planes
+        entries = (5 if design.keeps_to_one_path else 13) * planes
     else:
         hops = sum(side / (4 if shape.wraps(side) else 3) for side in shape.sides)
-        entries, planes = 1.3 * hops * (1 if keeps_to_one_path(design) else len(shape.sides)), 1
+        entries, planes = 1.3 * hops * (1 if design.keeps_to_one_path else len(shape.sides)), 1
     return int(
         flows * (entries * _BYTES_PER_ENTRY + planes * _BYTES_PER_LEG + _BYTES_PER_FLOW) + cables * _BYTES_PER_CABLE
     )

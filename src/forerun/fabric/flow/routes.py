@@ -64,12 +64,8 @@ class Routes:
         return carried
 
 
-def keeps_to_one_path(design: Design) -> bool:
-    return design.routing in ("ecmp", "minimal")
-
-
 def streams_per_flow(design: Design) -> int:
-    return design.planes if keeps_to_one_path(design) and not isinstance(design.shape, Torus) else 1
+    return design.planes if design.keeps_to_one_path and not isinstance(design.shape, Torus) else 1
 
 
 def shares_of(amounts: Floats, totals: Floats) -> Floats:
@@ -121,7 +117,7 @@ def leave_nics(wiring: Wiring, demand: Demand, capacity: Floats, is_open: Bools)
         2 * (demand.src[:, None] * wiring.planes + planes),
         2 * (demand.dst[:, None] * wiring.planes + planes) + 1,
     )
-    if keeps_to_one_path(design):
+    if design.keeps_to_one_path:
         flow, plane = np.indices(out.shape).reshape(2, -1)
         legs = Legs(np.arange(len(flow)), flow, plane, np.ones(len(flow)))
     else:

@@ -1,0 +1,90 @@
+"""The slowest chain of messages that wait for one another, on a switched fabric."""
+
+import math
+from collections.abc import Sequence
+from operator import mul
+from typing import NamedTuple
+
+from forerun.fabric.contention.groups import Groups
+from forerun.fabric.trees import way_to_root
+
+_LEAVES_EXAMINED = 8
+
+Chain = tuple[int, int, int]  # hops by tier
+
+
+class Paths(NamedTuple):
+    """Means are along the slowest chain of messages. A slowdown is a host's time over what its own link would need."""
+
+    mean_links: float
+    most_links: float
+    mean_slowdown: float = 1.0
+    worst_slowdown: float = 1.0
+    tree_depth: int = 0
+
+
+class Tiers(NamedTuple):
+    """A flow stays on its switch, stays in its pod or dragonfly group, or leaves that too.
+
+    `sizes` are the hosts of those two blocks. `links` and `slowdowns` are what a flow usually meets at each tier.
+    """
+
+    sizes: tuple[int, int]
+    rails: int
+    links: Sequence[float]
+    slowdowns: Sequence[float]
+    worst_slowdown: float
+
+    def of(self, src: int, dst: int) -> int:
+        inner, outer = self.sizes
+        return 2 if src // outer != dst // outer else src // inner != dst // inner or (src - dst) % self.rails > 0
+
+
+def paths_through(tiers: Tiers, groups: Groups, is_hashed: bool) -> Paths:
+    # The longest chains pass a host at the edge of a block.
+    edges = {edge for size in tiers.sizes for first in groups.blocks(size) for edge in (first, first + size - 1)}
+    edges = {min(edge, groups.busy_hosts - 1) for edge in edges}
+    if groups.pattern == "tree":
+        chains = _tree_chains(groups, tiers, edges)
+    else:
+        chains = {_ring_chain(groups, tiers, edge) for edge in edges}
+    links, hops = max((math.fsum(map(mul, hops, tiers.links)), hops) for hops in chains)
+    farthest = max(tier for chain in chains for tier in range(3) if chain[tier])
+    if groups.pattern == "exchange" and groups.step % tiers.rails:
+        farthest = max(farthest, 1)
+    slowdown = min(math.fsum(map(mul, hops, tiers.slowdowns)) / sum(hops), tiers.worst_slowdown)
+    if groups.pattern == "ring" and is_hashed and (hashed := hops[1] + hops[2]):
+        # Of many rings, the unluckiest sets the time. Its luck evens out over its hashed hops.
+        rings = groups.busy_hosts / groups.peers / groups.each
+        luck = math.sqrt(math.log(rings) / math.log(rings * hashed) / hashed) if rings > 1 else 0.0
+        slowdown += luck * hashed / sum(hops) * max(0.0, tiers.worst_slowdown - tiers.slowdowns[farthest])
+    return Paths(links / sum(hops), tiers.links[farthest], slowdown, tiers.worst_slowdown, sum(hops))
+
+
+def _tree_chains(groups: Groups, tiers: Tiers, edges: set[int]) -> set[Chain]:
+    """Up from the leaves beside each edge, and from others where a tree is cut by a pod's."""
+    starts = {groups.member(edge) for edge in edges}
+    if (outer := tiers.sizes[1]) < groups.busy_hosts:
+        origin = groups.member(outer - 1)[0]
+        starts |= {(origin, turn * groups.peers // _LEAVES_EXAMINED) for turn in range(_LEAVES_EXAMINED)}
+    chains = set()
+    for origin, pair in {(origin, place // 2) for origin, place in starts}:
+        for tree, leaf in enumerate((min(2 * pair + 1, groups.peers - 1), 2 * pair)):
+            hosts = [origin + node * groups.gap for node in way_to_root(groups.peers, tree, leaf)]
+            crossed = list(map(tiers.of, hosts, hosts[1:]))
+            chains.add((crossed.count(0), crossed.count(1), crossed.count(2)))
+    return chains
+
+
+def _ring_chain(groups: Groups, tiers: Tiers, host: int) -> Chain:
+    """Round a host's ring. Where a domain has several of its hosts, the ring takes the way of each in turn."""
+    stride, peers, (inner, outer) = groups.gap // groups.each, groups.peers, tiers.sizes
+    origin, off_switch, off_pod = groups.member(host)[0], 0, 0
+    origin -= origin % groups.span // stride * stride
+    lanes = range(origin, origin + groups.gap, stride)
+    for first in lanes:
+        last = first + groups.span - groups.gap
+        switches, pods = (min(peers, last // size - first // size + 1) for size in (inner, outer))
+        off_switch += peers if groups.gap % tiers.rails else max(switches * (switches > 1), pods * (pods > 1))
+        off_pod += pods * (pods > 1)
+    return len(lanes) * peers - off_switch, off_switch - off_pod, off_pod

@@ -1,0 +1,61 @@
+"""What hashing does to the fullest link."""
+
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from itertools import accumulate
+from statistics import NormalDist
+from typing import NamedTuple
+
+_NORMAL_FROM_FLOWS, _MOST_STEPS = 100, 32
+
+
+class Load(NamedTuple):
+    """A link carries `certain` flows, and each of `hashed` others by a chance."""
+
+    hashed: int
+    chance: float
+    certain: int = 0
+
+    @property
+    def mean(self) -> float:
+        return self.certain + self.hashed * self.chance
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(self.hashed * self.chance * (1 - self.chance))
+
+    def at_most(self, flows: int) -> float:
+        if not self.deviation:
+            return float(flows >= self.mean)
+        if self.hashed * self.chance > _NORMAL_FROM_FLOWS:
+            return NormalDist(self.mean, self.deviation).cdf(flows + 0.5)
+        chances, count = _binomial(self.hashed, self.chance), flows - self.certain
+        return 0.0 if count < 0 else min(chances[count], 1.0) if count < len(chances) else 1.0
+
+
+@lru_cache(maxsize=1024)
+def _binomial(trials: int, chance: float) -> list[float]:
+    """Cumulative, as far as the tail matters."""
+    terms = [(1 - chance) ** trials]
+    while len(terms) <= trials and (len(terms) <= trials * chance or terms[-1] > 1e-10):
+        terms.append(terms[-1] * (trials + 1 - len(terms)) / len(terms) * chance / (1 - chance))
+    return list(accumulate(terms))
+
+
+def fullest_link(links_by_load: Mapping[Load, float]) -> float:
+    """The expected most flows on one link, taking links to be independent."""
+    least = max((max(load.certain, math.ceil(load.hashed * load.chance - 1e-9)) for load in links_by_load), default=0)
+    tops = {load: load.mean + 6 * load.deviation + 8 * bool(load.deviation) for load in links_by_load}
+    rivals = [(load, links) for load, links in links_by_load.items() if tops[load] > least]
+    most = math.ceil(max(tops.values(), default=0))
+    step = (most - least) // _MOST_STEPS + 1
+    return least + step * sum(
+        1 - math.prod(load.at_most(flows + step // 2) ** links for load, links in rivals)
+        for flows in range(least, most, step)
+    )
+
+
+def usual_company(flows: float, links: int, planes: int) -> float:
+    """The flows on one flow's link, itself included: up or down, in the worst of the planes."""
+    return 1 + fullest_link({Load(max(0, round(flows) - 1), 1 / links): 2 * planes})

@@ -1,0 +1,139 @@
+"""The load on a dragonfly's two kinds of full mesh, routed as in the flow engine."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from forerun.fabric.contention.chains import Tiers
+from forerun.fabric.contention.collisions import Load, fullest_link, usual_company
+from forerun.fabric.contention.groups import Groups
+from forerun.fabric.design import Design
+from forerun.fabric.shapes import Dragonfly
+
+_SWITCHES_EXAMINED, _SWITCHES_EXAMINED_A_BLOCK = 128, 32
+
+
+class _Block(NamedTuple):
+    """One of the dragonfly's groups, which stands for `copies`. `near` holds some of its switches' flows inside it."""
+
+    first: int
+    copies: float
+    far: Counter[int]
+    near: dict[int, Counter[int]]
+
+
+class _Sender(NamedTuple):
+    """A node of a mesh: the flows on its fullest link, the links that they take in all, and its most detoured share."""
+
+    load: float
+    links_taken: float
+    detour: float
+
+
+class _Loads(NamedTuple):
+    """The flows on the links of a flow inside a group, of one between groups, and on the fullest link of all."""
+
+    near: float
+    far: float
+    worst: float
+    near_detour: float = 0.0
+    far_detour: float = 0.0
+
+
+def dragonfly_tiers(design: Design, shape: Dragonfly, groups: Groups) -> Tiers:
+    loads = (_hashed if design.keeps_to_one_path else _spread)(design, shape, groups, list(_blocks(shape, groups)))
+    near, far, worst = (max(1.0, load / groups.flows_per_host) for load in loads[:3])
+    local_hops = 1 - 1 / shape.switches_per_group  # some ways out of a group start at the sender's own switch
+    links = (2, 3 + loads.near_detour, 3 + 2 * local_hops + loads.far_detour * (1 + local_hops))
+    return Tiers((shape.hosts_per_switch, shape.hosts_per_group), 1, links, (1, near, far), worst)
+
+
+def _blocks(shape: Dragonfly, groups: Groups) -> Iterator[_Block]:
+    size, per_switch = shape.hosts_per_group, shape.hosts_per_switch
+    last, most = shape.switches_per_group - 1, _SWITCHES_EXAMINED_A_BLOCK
+    switches = {turn * last // (most - 1) for turn in range(most)}
+    for first, count in groups.blocks(size, _SWITCHES_EXAMINED // len(switches)).items():
+        hosts = range(first, first + size)
+        near = {
+            switch: groups.targets(hosts[switch * per_switch], per_switch, per_switch, hosts) for switch in switches
+        }
+        yield _Block(first, count, groups.targets(first, size, size), near)
+
+
+def _spread(design: Design, shape: Dragonfly, groups: Groups, blocks: list[_Block]) -> _Loads:
+    switches, each, per_switch = shape.switches_per_group, shape.links_per_group_pair, shape.hosts_per_switch
+    local_hops, local_links = 1 - 1 / switches, max(1, switches - 1)
+    far = [_sender(design, groups, block.far, shape.groups, each) for block in blocks]
+    taken = sum(block.copies * sender.links_taken for block, sender in zip(blocks, far, strict=True))
+    far_load = max(taken / max(1, each * shape.groups * (shape.groups - 1)), *(sender.load for sender in far))
+    near_load = near_detour = 0.0
+    for block in blocks:
+        near = [_sender(design, groups, flows, switches, 1) for flows in block.near.values()]
+        taken = sum(sender.links_taken for sender in near) / len(near) + 2 * local_hops * block.far.total() / switches
+        for switch, flows in block.near.items():
+            outward = groups.leaving(block.first + switch * per_switch, per_switch) - flows.total()
+            taken = max(taken, flows.total() + outward * local_hops)
+        near_load = max(near_load, taken / local_links, *(sender.load for sender in near))
+        near_detour = max(near_detour, *(sender.detour for sender in near))
+    worst = max(near_load, far_load)
+    return _Loads(near_load, worst, worst, near_detour, max(sender.detour for sender in far))
+
+
+def _sender(design: Design, groups: Groups, flows: Counter[int], nodes: int, each: int) -> _Sender:
+    """With `each` links to every other node."""
+    if not flows or nodes == 1:
+        return _Sender(0, 0, 0)
+    total, most, links = flows.total(), max(flows.values()), each * (nodes - 1)
+    if design.routing == "spray" or nodes == 2:
+        detour = 1 - 2 / nodes
+        return _Sender(max(most * (1 - detour) / each, total / links), total * (1 + detour), detour)
+    load = max(total / links, groups.flows_per_host)
+    for _ in range(4):  # a node also carries as many detours as it makes
+        over = [pair for pair in flows.values() if pair > load * each]
+        load = max(load, (total + sum(over)) / (links + each * len(over)))
+    detoured = sum(max(0, pair - load * each) for pair in flows.values())
+    return _Sender(load, total + detoured, max(0, 1 - load * each / most))
+
+
+def _hashed(design: Design, shape: Dragonfly, groups: Groups, blocks: list[_Block]) -> _Loads:
+    each, loads = max(1, shape.links_per_group_pair), defaultdict[Load, float](float)
+    for block in blocks:
+        for flows in block.far.values():
+            loads[Load(flows, 1 / each)] += block.copies * each * design.planes
+        for load in _local_loads(shape, groups, block):
+            loads[load] += block.copies * design.planes * (shape.switches_per_group / len(block.near)) ** 2
+    near = max(max(flows.values(), default=0) for block in blocks for flows in block.near.values())
+    far = usual_company(max(max(block.far.values(), default=0) for block in blocks), each, design.planes)
+    return _Loads(near, far, fullest_link(loads))
+
+
+def _local_loads(shape: Dragonfly, groups: Groups, block: _Block) -> Iterator[Load]:
+    """A flow between groups takes a local link to the switch with its global link, and another at the far end."""
+    out, back = ({switch: _by_gateway(shape, groups, block, switch, way) for switch in block.near} for way in (1, -1))
+    first_switch, each = block.first // shape.hosts_per_switch, max(1, shape.links_per_group_pair)
+    for src, near in block.near.items():
+        for dst in block.near:
+            certain, feeds = near.get(first_switch + dst, 0), out[src].get(dst, []) + back[dst].get(src, [])
+            # A link that only carries flows of one global link is never the fuller of the two.
+            if src != dst and (certain or len(feeds) > 1 or (feeds and feeds[0][1] > 1)):
+                hashed = sum(flows for flows, _ in feeds)
+                yield Load(hashed, sum(flows * links for flows, links in feeds) / max(1, hashed * each), certain)
+
+
+def _by_gateway(
+    shape: Dragonfly, groups: Groups, block: _Block, switch: int, way: int
+) -> dict[int, list[tuple[int, int]]]:
+    """For each other group: the switch's flows to or from it, and how many of the links there the gateway holds."""
+    own, first = block.first // shape.hosts_per_group, block.first + switch * shape.hosts_per_switch
+    feeds = defaultdict(list)
+    for other, flows in groups.targets(first, shape.hosts_per_switch, shape.hosts_per_group, way=way).items():
+        for gateway, links in _gateways(shape, (other - own) % shape.groups).items():
+            feeds[gateway].append((flows, links))
+    return feeds
+
+
+@lru_cache(maxsize=1024)
+def _gateways(shape: Dragonfly, groups_ahead: int) -> Counter[int]:
+    parallels = range(shape.links_per_group_pair if groups_ahead else 0)
+    return Counter(shape.gateway(0, groups_ahead, parallel) for parallel in parallels)

@@ -1,0 +1,82 @@
+"""Paths on a torus. They are exact for a group that is a box."""
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from forerun.fabric.contention.chains import Paths
+from forerun.fabric.contention.groups import Groups
+from forerun.fabric.shapes import Torus
+
+_FLOWS_EXAMINED = 97
+
+
+class Axis(NamedTuple):
+    """A group's extent along one dimension of a torus."""
+
+    peers: int
+    gap: int
+    is_closed: bool  # it spans a side that wraps around
+
+
+def torus_axes(shape: Torus, peers: int, gap: int) -> list[Axis]:
+    """Empty unless the group is a box."""
+    axes = []
+    for side in shape.sides:
+        if gap % side == 0:
+            gap //= side
+        elif peers > 1:
+            here = min(peers, side // gap)
+            if side % gap or peers % here or side % (here * gap):
+                return []
+            axes.append(Axis(here, gap, shape.wraps(side) and here * gap == side))
+            peers, gap = peers // here, 1
+    return axes if peers == 1 else []
+
+
+def axis_ring(axis: Axis, both_ways: bool) -> Paths:
+    """An open ring returns along the links that the opposite ring uses. Two peers on a closed one use both halves."""
+    mean_links, most_links = float(axis.gap), axis.gap
+    if not axis.is_closed:
+        mean_links, most_links = 2 * axis.gap * (1 - 1 / axis.peers), axis.gap * (axis.peers - 1)
+    load = axis.gap * (2 if both_ways and not axis.is_closed else 1)
+    if axis.is_closed and axis.peers == 2:
+        load = math.ceil(axis.gap / 2) * (2 if both_ways else 1)
+    return Paths(mean_links, most_links, load, load)
+
+
+def torus_paths(shape: Torus, groups: Groups) -> Paths:
+    if not (axes := torus_axes(shape, groups.peers, groups.gap)):
+        return _sampled(shape, groups)
+    farthest = sum(axis.gap * (axis.peers // 2 if axis.is_closed else axis.peers - 1) for axis in axes)
+    if groups.pattern == "exchange":
+        middles = [axis.gap * (axis.peers**2 // 4) / axis.peers / (2 if axis.is_closed else 1) for axis in axes]
+        load = max(middles) * groups.peers / (groups.peers - 1)
+        return Paths(farthest / 2, farthest, load, load)
+    first = axis_ring(axes[0], both_ways=False)
+    mean_links, most_links, turns = 0.0, 0.0, 1.0
+    for axis in axes:  # a ring steps along the next dimension each time that it has been round this one
+        along = axis_ring(axis, both_ways=False)
+        mean_links += turns * along.mean_links
+        most_links += along.most_links
+        turns /= axis.peers
+    return Paths(mean_links, most_links, first.mean_slowdown, first.worst_slowdown)
+
+
+def _sampled(shape: Torus, groups: Groups) -> Paths:
+    """For groups that are no boxes: some flows' steps along each dimension, as if they were spread evenly over it."""
+    steps_by_way: dict[tuple[int, bool], float] = defaultdict(float)
+    lengths = []
+    for turn in range(_FLOWS_EXAMINED):
+        src = int(turn * (math.sqrt(5) - 1) / 2 % 1 * groups.busy_hosts)
+        origin, place = groups.member(src)
+        ahead = 1 + (groups.pattern == "exchange") * turn * (groups.peers - 1) // _FLOWS_EXAMINED
+        dst, length = origin + (place + ahead) % groups.peers * groups.gap, 0
+        for dimension, side in enumerate(shape.sides):
+            (src, start), (dst, end) = divmod(src, side), divmod(dst, side)
+            steps = (end - start + side // 2) % side - side // 2 if shape.wraps(side) else end - start
+            steps_by_way[dimension, steps < 0 and (2 * steps != -side or start % 2 > 0)] += abs(steps)
+            length += abs(steps)
+        lengths.append(length)
+    load = max(1.0, max(steps_by_way.values()) / len(lengths))
+    return Paths(sum(lengths) / len(lengths), max(lengths), load, load)
