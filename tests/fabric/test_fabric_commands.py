@@ -4,6 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from forerun.cli.commands import app
+from forerun.job.fabric_spec import FaultSpec, TrafficSpec
 from forerun.runs.listener import Listener
 from forerun.workflow.fabric import fabric_simulate, fabric_size
 
@@ -48,6 +49,21 @@ def test_the_cluster_fills_what_the_fabric_leaves_open():
     cluster = ["cluster.gpus=2048", "cluster.accelerator=H100", "fabric.topology=rail", "fabric.planes=1"]
     assert fabric_size(overrides=cluster)["link_gbps"] == 400
     assert fabric_size(overrides=[*cluster, "cluster.internode_gbps_per_gpu=200"])["radix"] == 256
+
+
+def test_quantities_may_be_typed_as_designers_say_them():
+    typed = ["topology=Fat-Tree", "oversubscription=3:1", "link_gbps=400G", "switch_gbps=25.6 Tb/s", "hosts=2k"]
+    plain = ["oversubscription=3", "link_gbps=400", "switch_gbps=25600", "hosts=2000"]
+    first, second = (fabric_size(overrides=[f"fabric.{key}" for key in keys]) for keys in (typed, plain))
+    assert first == second
+    assert FaultSpec(what="spine", ids=["2-4", 9]).ids == (2, 3, 4, 9)
+    assert TrafficSpec(pattern="AllReduce").pattern == "all_reduce"
+
+
+def test_keys_that_have_no_effect_are_named():
+    settings = ("--set=fabric.topology=dragonfly", "--set=fabric.tiers=2", "--set=traffic.ranks=8")
+    assert "Not used with dragonfly: fabric.tiers." in forerun("fabric", "size", "jobs/small.toml", *settings).stdout
+    assert "Not used with flows: traffic.ranks." in forerun("fabric", "simulate", "jobs/small.toml", *settings).stdout
 
 
 def test_runs_are_compared_on_one_page(tmp_path):
@@ -106,6 +122,8 @@ def test_progress_is_shown_and_a_seed_repeats(monkeypatch):
         (["fabric.hosts=64", "traffic.pattern=all_gather", "traffic.ranks=128"], "needs 128 hosts"),
         (["fabric.hosts=64", "traffic.pattern=incast", "traffic.senders=64"], "at most 63"),
         (["fabric.hosts=64", "traffic.flows=absent.csv"], "absent.csv"),
+        (["fabric.hosts=64", "fabric.link_gbps=50 GB/s"], "fabric.link_gbps"),
+        (["fabric.hosts=64", "fabric.faults=[{what='nic', ids='9-3'}]"], "a range runs upwards"),
         (["fabric.hosts=64", "fabric.queue_bytes=100"], "holds no packet"),
         (["fabric.hosts=64", "fabric.faults=[{what='nic', ids=[0], at_us=5, until_us=2}]"], "later than at_us"),
     ],

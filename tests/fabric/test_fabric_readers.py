@@ -37,6 +37,7 @@ def test_flows_without_sizes_take_the_jobs(tmp_path):
         ("src,dst\n", "no flows"),
         ("src,dst\n0,1\n0,2000\n", "line 3: host 2000"),
         ("src,dst\n4,4\n", "sends to itself"),
+        ("src,dst\n0,1\n#REF!,4\n", "line 3: src = '#REF!'"),
         ("src,dst\n-1,4\n", "not a whole number"),
         ("src,dst,size_mb\n0,1,5\n", "unit of the column 'size_mb'"),
         ("src,dst,start\n0,1,5\n", "unit of the column 'start'"),

@@ -68,7 +68,12 @@ class Cost(NamedTuple):
     whole_packets_from_bytes: float = 1.0
 
     def plus(self, seconds: float, per_byte: float) -> "Cost":
-        return Cost(self[0] + seconds, self[1] + per_byte, self[2] + seconds, self[3] + per_byte, self[4], self[5])
+        return self._replace(
+            chain_seconds=self.chain_seconds + seconds,
+            chain_seconds_per_byte=self.chain_seconds_per_byte + per_byte,
+            link_seconds=self.link_seconds + seconds,
+            link_seconds_per_byte=self.link_seconds_per_byte + per_byte,
+        )
 
 
 class Hop(NamedTuple):

@@ -27,6 +27,7 @@ _NAMES = {
 }
 _NS_PER_UNIT = {"startns": 1.0, "startus": 1e3, "startms": 1e6, "starts": 1e9}
 _LOOKS_LIKE = {"bytes": re.compile(r"byte|size|len|[kmg]i?b$"), "start": re.compile(r"start|time|delay|^at.?s$")}
+_COMMENT = re.compile(r"#(?!N/A$|NV$|[A-Z/0]+[!?]$)")  # not a spreadsheet's error, such as #REF!
 _SPACED_THOUSANDS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}(?:\1\d{3})*")
 _EXPECTED = "Expected the columns src and dst, and optionally bytes and start_us."
@@ -84,7 +85,7 @@ def _read_rows(path: Path, lines: Iterator[str], header: _Header, hosts: int, de
     src, dst, sizes, starts = array("q"), array("q"), array("q"), array("d")
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=False)
     for cells in reader:
-        if not "".join(cells).strip() or cells[0].startswith("#"):
+        if not "".join(cells).strip() or _COMMENT.match(cells[0]):
             continue
         try:
             if len(src) == MAX_FLOWS:

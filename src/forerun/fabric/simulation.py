@@ -10,6 +10,7 @@ from forerun.fabric.design import Design
 from forerun.fabric.faults import Faults
 from forerun.fabric.flow.collective import sampled_peers
 from forerun.fabric.flow.engine import planes_are_alike
+from forerun.fabric.idle_keys import idle_key_notes
 from forerun.fabric.messages import Messages, Outcome, Progress
 from forerun.fabric.schedule import Schedule
 from forerun.fabric.study import Study, run_study
@@ -114,6 +115,7 @@ def _collective(study: Study, schedule: Schedule, time_us: float | None) -> dict
     return {
         "algorithm": schedule.algorithm,
         "ranks": schedule.ranks,
+        "nvlink_domain": study.design.domain.gpus,
         "algorithm_gb_per_s": algorithm_gb_per_s,
         "bus_gb_per_s": algorithm_gb_per_s and algorithm_gb_per_s * bus_factor(collective, schedule.ranks),
         "closed_form_us": _closed_form_us(study, schedule, schedule.algorithm),
@@ -140,7 +142,9 @@ def _victim(study: Study, messages: Messages, outcome: Outcome, wiring: Wiring, 
 
 
 def _notes(study: Study, summary: dict[str, Any]) -> list[str]:
-    notes, faults = [], study.design.spec.faults
+    design, faults = study.design, study.design.spec.faults
+    notes = idle_key_notes("fabric", design.spec, design.topology)
+    notes += idle_key_notes("traffic", study.traffic, summary["pattern"])
     if unfinished := summary["flows"] - summary["flows_finished"]:
         notes.append(f"{unfinished:,} of {summary['flows']:,} flows cannot finish. The times are those of the others.")
     if faults and study.engine == "flow":

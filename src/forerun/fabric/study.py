@@ -32,7 +32,6 @@ class Study:
     traffic: TrafficSpec
     work: Messages | Schedule
     engine: Engine
-    memory_bytes: int
 
 
 def prepare_study(design: Design, traffic: TrafficSpec) -> Study:
@@ -60,7 +59,7 @@ def prepare_study(design: Design, traffic: TrafficSpec) -> Study:
             f"packet engine takes up to {MAX_PACKETS:,}, which is hours of work, and {MAX_PACKETS_A_FLOW:,} a flow. "
             'Set traffic.engine = "flow" or lower traffic.message_bytes.'
         )
-    return Study(design, traffic, work, engine, needed_bytes)
+    return Study(design, traffic, work, engine)
 
 
 def _size_in_packets(design: Design, work: Messages | Schedule) -> tuple[int, int, int]:

@@ -1,5 +1,6 @@
 """The `[fabric]` and `[traffic]` sections of a job file. A key left at None is derived in `fabric.design`."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, model_validator
@@ -7,15 +8,49 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, model_validator
 from forerun.job.section import Bytes, Count, CountFromZero, Section
 
 MAX_HOSTS = 2**24
+MAX_IDS_IN_RANGES = 2**14
+
+_SPELLINGS = {
+    "fattree": "clos",
+    "leafspine": "clos",
+    "allreduce": "all_reduce",
+    "allgather": "all_gather",
+    "reducescatter": "reduce_scatter",
+    "alltoall": "all_to_all",
+}
+_RATE = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([GT])(?:b(?:it)?(?:ps|/s)|b?E?)\s*")  # a capital B would be bytes
 
 
 def _word(value: Any) -> Any:
-    """People write ECMP, Clos and all-reduce."""
-    return value.strip().lower().replace("-", "_").replace(" ", "_") if isinstance(value, str) else value
+    """People write ECMP, fat-tree and AllReduce."""
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower().replace("-", "_").replace(" ", "_")
+    return _SPELLINGS.get(word.replace("_", ""), word)
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, int | str) else value
+def _rate(value: Any) -> Any:
+    """400G, 51.2 Tb/s."""
+    match = _RATE.fullmatch(value) if isinstance(value, str) else None
+    return float(f"{match[1]}e{3 * (match[2] == 'T')}") if match else value
+
+
+def _ratio(value: Any) -> Any:
+    return value.strip().removesuffix(":1") if isinstance(value, str) else value
+
+
+def _ids(value: Any) -> Any:
+    """One id, a list of them, or ranges such as "0-15"."""
+    if not isinstance(value, int | str | list | tuple):
+        return value
+    ids: list[Any] = []
+    for item in [value] if isinstance(value, int | str) else value:
+        match = re.fullmatch(r"\s*(\d{1,18})\s*-\s*(\d{1,18})\s*", item) if isinstance(item, str) else None
+        named = range(int(match[1]), int(match[2]) + 1) if match else [item]
+        if match and not 0 < len(named) <= MAX_IDS_IN_RANGES - len(ids):
+            raise ValueError(f'a range runs upwards, as in "0-15", and names at most {MAX_IDS_IN_RANGES:,} ids a fault')
+        ids += named
+    return ids
 
 
 def _sides(value: Any) -> Any:
@@ -33,16 +68,16 @@ Pattern = Literal[
 Part = Literal["link", "nic_port", "nic", "leaf", "spine", "core", "switch", "plane"]
 Hosts = Annotated[Count, Field(le=MAX_HOSTS)]
 Ports = Annotated[Count, Field(le=8192)]
-Gbps = Annotated[float, Field(ge=0.001, le=1e8)]
-Ratio = Annotated[float, Field(ge=1, le=1024)]
+Gbps = Annotated[float, Field(ge=0.001, le=1e8), BeforeValidator(_rate)]
+Ratio = Annotated[float, Field(ge=1, le=1024), BeforeValidator(_ratio)]
 Nanoseconds = Annotated[float, Field(ge=0, le=1e8)]
 Microseconds = Annotated[float, Field(ge=0, le=1e10)]
 
 
 class FaultSpec(Section):
     what: Annotated[Part, Word]
-    ids: Annotated[tuple[CountFromZero, ...], Field(min_length=1), BeforeValidator(_listed)]
-    gbps: Annotated[float, Field(ge=0, le=1e8)] | None = None
+    ids: Annotated[tuple[CountFromZero, ...], Field(min_length=1), BeforeValidator(_ids)]
+    gbps: Annotated[float, Field(ge=0, le=1e8), BeforeValidator(_rate)] | None = None
     loss: Annotated[float, Field(ge=0, le=1)] | None = None
     at_us: Microseconds = 0
     until_us: Microseconds | None = None

@@ -1,6 +1,7 @@
 """The fabric's results as rows of words, which the terminal and the pages share."""
 
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Any
 
 from forerun.report.units import compact, size
@@ -69,6 +70,8 @@ _FIGURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "engine": ("Engine", str),
     "pattern": ("Traffic", str),
     "algorithm": ("Algorithm", str),
+    "ranks": ("Ranks a group", _count),
+    "nvlink_domain": ("GPUs an NVLink domain", _count),
     "flows": ("Flows", _count),
     "flows_finished": ("Flows finished", _count),
     "completion_us": ("All done after", microseconds),
@@ -115,7 +118,7 @@ def _aligned(rows: Rows) -> str:
 
 
 def describe_parts(parts: Json) -> str:
-    blocks = [_aligned(parts_rows(parts))]
+    blocks = [_aligned(parts_rows(parts)), *parts["notes"]]
     if len(parts["designs"]) > 1:
         heading = "With the same switch and NIC, by cost, those with the bisection asked for first:"
         blocks.append(f"{heading}\n{_aligned(ranking_rows(parts['designs']))}")
@@ -125,7 +128,7 @@ def describe_parts(parts: Json) -> str:
 def describe_simulations(result: Json) -> str:
     runs = result.get("runs", [result])
     designs = "\n".join(dict.fromkeys(f"{run['design']}, {run['hosts']:,} hosts" for run in runs))
-    labels = [["", *(run["label"] for run in runs)]] if len(runs) > 1 else []
+    labels = [["", *row] for row in zip_longest(*(run["label"].split(", ") for run in runs), fillvalue="") if runs[1:]]
     return "\n\n".join([designs, _aligned(labels + simulation_rows(runs)), *notes(runs), f"Page: {result['report']}"])
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forerun.fabric.design import Design, resolve, with_cluster
+from forerun.fabric.idle_keys import idle_key_notes
 from forerun.fabric.parts import parts_list, rank_designs
 from forerun.job.errors import InputError
 from forerun.job.fabric_spec import FabricSpec, TrafficSpec
@@ -54,7 +55,8 @@ def _design(job: Job) -> Design:
 def fabric_size(job: AnyPath | None = None, overrides: Sequence[str] = (), out: AnyPath | None = None) -> Json:
     """The parts list of the job's fabric, and in `designs` a ranking of all that its switch and NIC allow."""
     design = _design(load_job(Path(job) if job else None, overrides))
-    result = parts_list(design) | {"designs": rank_designs(design)}
+    notes = idle_key_notes("fabric", design.spec, design.topology)
+    result = parts_list(design) | {"designs": rank_designs(design), "notes": notes}
     if out:
         from forerun.report.fabric_page import write_size_page
 
