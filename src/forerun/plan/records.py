@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, computed_field
 
 FORMAT_VERSION = 1
 
@@ -127,6 +127,7 @@ class Plan(Record):
     assumptions: tuple[str, ...]
     notes: tuple[str, ...]
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def seconds_range(self) -> list[float]:
         """Of `seconds`, so without failures."""

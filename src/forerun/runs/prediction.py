@@ -38,7 +38,7 @@ def scored_prediction(
         "as_planned": as_planned,
         "whole": whole,
         "seconds": _scored(plan["seconds"], figures["seconds"] if whole else None),
-        "seconds_range": [86400 * days * stretch for days in plan["days_range"].values()],
+        "seconds_range": plan["seconds_range"],
         "cost": _scored(cost, figures["cost"] if whole else None),
         "tokens_per_s": _scored(plan["tokens_per_s"] / plan["sites"], figures["tokens_per_s"]),
         "peak_memory_bytes": _scored(plan["peak_mem_gib"] * _GIB, figures["peak_memory_bytes"]),

@@ -199,6 +199,8 @@ class DilocoSync:
             self._tell(News(event=Event(kind="diloco", text=note)))
             return
         self._tell(News(round=note))
+        if note.step < self._orders.resume_step:
+            return  # only replayed, to rebuild the shared state
         lines = [f"{name} is left out: {reason}" for name, reason in note.left_out.items()]
         lines += [f"{name} missed the deadline" for name in note.missing]
         if list(note.workers) != self._members:
