@@ -31,6 +31,7 @@ from forerun.workflow.registry import run_of, validation_file
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 SAMPLES, DRIFT_TOKENS, GENERATED_TOKENS = 20, 32_768, 64
 VALIDATION_SIZES, SAMPLE_SIZES = (13, 50), (5, 25)
+MEASURES = ("bits_per_byte", "token_divergence", "separation")
 SILENT = workflow.Listener()
 
 
@@ -43,6 +44,10 @@ def _documents(path: Path) -> list[str]:
 def _write(path: Path, documents: list[str]) -> Path:
     path.write_text("".join(json.dumps({"text": document}) + "\n" for document in documents), encoding="utf-8")
     return path
+
+
+def _inputs(documents: list[str]) -> list[Input]:
+    return [Input(document, f"line {line}") for line, document in enumerate(documents, 1)]
 
 
 def _exported(out: Path, text: Path) -> dict:
@@ -158,10 +163,10 @@ def drift(work: Path, text: Path) -> list[Result]:
         model, reference = open_model(str(run.path), SILENT), DataSpec(sources=[str(validation_file(run))])
         usual = score_usual(model, read_inputs(reference), DRIFT_TOKENS, SILENT)
         for other, (_, samples) in corpora.items():
-            found = [text_drift(model, usual, [Input(one, "") for one in new], DRIFT_TOKENS, SILENT) for new in samples]
+            found = [text_drift(model, usual, _inputs(new), DRIFT_TOKENS, SILENT) for new in samples]
             alarms = sum(one["drift"] for one in found)
             detail = f"{len(samples[0])} documents a sample, against {len(usual.documents)}; alarms: " + ", ".join(
-                f"{sum(one[key]['drift'] for one in found)} by {key}" for key in ("bits_per_byte", "token_divergence")
+                f"{sum(bool(one[key] and one[key]['drift']) for one in found)} by {key}" for key in MEASURES
             )
             results.append(
                 Result(f"Trained on {name}: samples of {other} without an alarm", SAMPLES - alarms, 19, detail=detail)
@@ -182,14 +187,14 @@ def _modules() -> list[str]:
 
 
 def drift_splits(name: str, work: Path, text: Path) -> list[Result]:
-    """On corpora that guided no rule. Each trial draws validation text and samples anew, from unseen documents."""
+    """On corpora that set no constant. Each trial draws validation text and samples anew, from unseen documents."""
     corpora = {"DCLM": _documents(text / "dclm_a.jsonl"), "Python": _modules()}
     model = open_model(str(_trained(work / name, corpora[name][:200])), SILENT)
     unseen = {key: documents[200:] for key, documents in corpora.items()}
     unseen["speeches"] = _documents(text / "sotu.jsonl.xz")
     chooser, alarms = random.Random(0), Counter()
     for size in VALIDATION_SIZES * SAMPLES:
-        pools = {key: [Input(one, "") for one in chooser.sample(pool, len(pool))] for key, pool in unseen.items()}
+        pools = {key: _inputs(chooser.sample(pool, len(pool))) for key, pool in unseen.items()}
         usual = score_usual(model, pools[name][-size:], DRIFT_TOKENS, SILENT)
         for other, pool in pools.items():
             for count in SAMPLE_SIZES:

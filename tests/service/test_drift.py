@@ -10,7 +10,8 @@ import pytest
 from helpers import Heard, write_documents
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.spatial.distance import jensenshannon
+from scipy.spatial.distance import cdist, jensenshannon, pdist
+from scipy.stats import permutation_test
 from service_helpers import forerun, sentences, write_lines
 
 from forerun import workflow
@@ -18,6 +19,7 @@ from forerun.job.data_spec import DataSpec
 from forerun.release import drift, probe_replay
 from forerun.release.drift_inputs import Input, read_inputs
 from forerun.release.drift_scores import Drawn, Scored, draw, score_inputs
+from forerun.release.drift_separation import separation
 from forerun.release.loading import open_model
 from forerun.release.probe_replay import Exchange, Replay
 
@@ -37,7 +39,7 @@ def model(trained):
 
 
 def scored(model, texts):
-    return score_inputs(model, [Drawn(text, "", len(text)) for text in texts], 10**5, Heard())
+    return score_inputs(model, [Drawn(text, str(at), len(text)) for at, text in enumerate(texts)], 10**5, Heard())
 
 
 def alarms(measures):
@@ -74,6 +76,37 @@ def test_the_threshold_is_that_of_a_t_test_with_half_the_degrees_of_freedom(docu
     margin = students_t * values.std(ddof=1) * math.sqrt(1 / documents + 1 / 5)
     assert measure["threshold"] - measure["expected"] == pytest.approx(margin, rel=0.1)
     assert measure["value"] == pytest.approx(np.mean([one.bits[0] for one in new]))
+
+
+def documents_of(shares, places):
+    random = np.random.default_rng(len(places))
+    return [
+        Scored(random.choice(len(row), 200, p=row), np.ones(200), np.ones(200), place)
+        for row, place in zip(shares, places, strict=True)
+    ]
+
+
+def test_separation_is_scipys_permutation_test_of_the_energy_distance():
+    shares = np.random.default_rng(0).dirichlet(np.ones(30), 24)
+    known, new = documents_of(shares[:14], "abcdefghijklmn"), documents_of(shares[14:], "opqrstuvwx")
+    roots = np.sqrt([np.bincount(one.ids, minlength=30) / 400 for one in known + new])
+
+    def energy(one, other):
+        within = sum(pdist(roots[side], "sqeuclidean").mean() for side in (one, other))
+        return cdist(roots[one], roots[other], "sqeuclidean").mean() - within / 2
+
+    theirs = permutation_test((range(14), range(14, 24)), energy, n_resamples=4000, rng=0)
+    ours = separation(known, new)
+    assert ours["value"] == pytest.approx(theirs.statistic)
+    assert ours["threshold"] == pytest.approx(np.quantile(theirs.null_distribution, 0.995), rel=0.2)
+
+
+def test_a_narrow_corpus_amid_a_broad_one_separates_and_the_parts_of_one_document_do_not():
+    shares = np.random.default_rng(0).dirichlet(np.ones(30), 14)
+    known, narrow = documents_of(shares[1:], "abcdefghijklm"), [(shares[0] + shares.mean(0)) / 2] * 20
+    new = documents_of(narrow, [f"line {line}" for line in range(20)])
+    assert (alarms(drift.compare(known, new)), separation(known, new)["drift"]) == ([], True)
+    assert separation(known, documents_of(narrow, [f"line 1, part {part}" for part in range(20)])) is None
 
 
 def test_an_input_scores_as_in_eval(model, trained):

@@ -16,13 +16,14 @@ from scipy import special
 from forerun.job.errors import InputError
 from forerun.release.drift_inputs import Input
 from forerun.release.drift_scores import Scored, draw, score_inputs, sections
+from forerun.release.drift_separation import separation
 from forerun.release.loading import LanguageModel
 from forerun.runs.listener import Listener
 
 Json = dict[str, Any]
 
 _DRAWS = 300
-_CONFIDENCE = 0.9975  # one-sided, for each of the two measures
+_CONFIDENCE = 0.9975  # one-sided, for each of two measures
 # Documents have heavier tails than a normal law, so a few tell less of their spread. A variance from n values of
 # kurtosis k has 2n / (k - 1) degrees of freedom. This takes k as 5.
 _FREEDOM_A_DOCUMENT = 0.5
@@ -43,9 +44,9 @@ def text_drift(model: LanguageModel, usual: Usual, new: Iterable[Input], tokens:
         raise InputError("There is no text in the files given to --text, and no user's message.")
     if not all(np.isfinite(one.bits).all() for one in (*known, *scored)):
         raise InputError("The model's loss is not finite, so it can tell nothing of the text.")
-    measures = compare(known, scored)
+    measures = compare(known, scored) | {"separation": separation(known, scored)}
     return {
-        "drift": any(measure["drift"] for measure in measures.values()),
+        "drift": any(measure and measure["drift"] for measure in measures.values()),
         **measures,
         "inputs": count,
         "inputs_scored": len(scored),

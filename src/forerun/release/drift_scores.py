@@ -1,6 +1,7 @@
 """Draw a sample from a stream of inputs, and score each of its tokens."""
 
 import random
+import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import islice
@@ -34,6 +35,11 @@ class Scored(NamedTuple):
     bits: NDArray[np.float64]
     text_bytes: NDArray[np.float64]
     place: str
+
+    @property
+    def document(self) -> str:
+        """The place of the input that it may be a section of."""
+        return re.sub(r", part \d+$", "", self.place)
 
     @property
     def bits_per_byte(self) -> float:

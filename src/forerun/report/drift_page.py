@@ -9,6 +9,7 @@ from forerun.report.page import COLOURS, inline_image, new_plot, plot_text, writ
 
 Json = dict[str, Any]
 
+_MEASURES = {"bits_per_byte": "Bits per byte", "token_divergence": "Token divergence, bits", "separation": "Separation"}
 _SIDES = {"reference": ("Validation", COLOURS[0]), "new": ("New", COLOURS[1])}
 
 
@@ -16,9 +17,9 @@ def measure_rows(result: Json) -> list[list[str]]:
     """Measure, value now, expected value, threshold and verdict."""
     rows, verdicts = [], {True: "DRIFT", False: "ok"}
     if text := result["text"]:
-        for label, key in (("Bits per byte", "bits_per_byte"), ("Token divergence, bits", "token_divergence")):
+        for key in filter(text.get, _MEASURES):
             values = (f"{text[key][name]:.3f}" for name in ("value", "expected", "threshold"))
-            rows.append([label, *values, verdicts[text[key]["drift"]]])
+            rows.append([_MEASURES[key], *values, verdicts[text[key]["drift"]]])
     if server := result["server"]:
         answers, latency = server["answers"], server["latency"]
         counts = map(str, (len(answers["changed"]), 0, answers["threshold"]))
