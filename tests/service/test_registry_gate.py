@@ -49,8 +49,10 @@ def test_a_better_model_is_promoted_with_its_job_data_and_scores(promote, traine
     assert weights.read_bytes() == (trained / "good/model/model.safetensors").read_bytes()
 
 
-def test_the_production_version_can_be_exported(promote, trained):
+def test_the_production_version_can_be_scored_and_exported(promote, trained):
     promote("good")
+    text = trained / "test.jsonl"
+    assert workflow.evaluate("production", text) == workflow.evaluate(trained / "good", text)
     assert workflow.export("forerun@production", "out")["checked_on"] == "the validation text"
     assert Path("out/model.safetensors").read_bytes() == (trained / "good/model/model.safetensors").read_bytes()
 

@@ -12,3 +12,6 @@ class Listener:
 
     def step(self, record: StepRecord, last_step: int, mfu: float) -> None:
         """A training step has finished."""
+
+
+SILENT = Listener()

@@ -13,20 +13,21 @@ from forerun.job.files import folder_written_whole
 from forerun.job.load import edits, load_job
 from forerun.job.schema import Job
 from forerun.runs.folder import RunFolder
-from forerun.runs.listener import Listener
+from forerun.runs.listener import SILENT, Listener
 
 if TYPE_CHECKING:
     from forerun.plan.calibration import Calibration
+    from forerun.release.loading import LanguageModel
 
 AnyPath = str | PathLike[str]
+Paths = AnyPath | Sequence[AnyPath]
 Json = dict[str, Any]
 
-_SILENT = Listener()
 _MOST_SAMPLES = 1000
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
-def _listed(paths: AnyPath | Sequence[AnyPath]) -> Sequence[AnyPath]:
+def _listed(paths: Paths) -> Sequence[AnyPath]:
     return [paths] if isinstance(paths, str | PathLike) else paths
 
 
@@ -58,18 +59,22 @@ def train(
     job: AnyPath | None = None,
     out: AnyPath | None = None,
     overrides: Sequence[str] = (),
-    listener: Listener = _SILENT,
-    calibration: AnyPath | Sequence[AnyPath] = (),
+    listener: Listener = SILENT,
+    calibration: Paths = (),
 ) -> Json:
     """Prepare, train and report, or go on with the run in `out`. `job` is a job file or a run folder."""
     started = time.perf_counter()
     given, run = _job_and_run(Path(job) if job else None, Path(out) if out else None, overrides)
     from forerun.workflow.training import train_in
 
-    return train_in(run, given, _calibration(calibration, given), listener, started)
+    return train_in(run, given, read_calibration(calibration, given), listener, started)
 
 
-def _calibration(paths: AnyPath | Sequence[AnyPath], job: Job) -> "Calibration":
+def read_calibration(paths: Paths, job: Job) -> "Calibration":
+    from forerun.plan.calibration import Calibration
+
+    if not paths:
+        return Calibration()  # without the imports that fitting needs
     from forerun.plan.calibrating import calibration_from
 
     return calibration_from([Path(path) for path in _listed(paths)], job.cluster.catalogue)
@@ -80,8 +85,8 @@ def rehearse(
     job: AnyPath,
     out: AnyPath | None = None,
     overrides: Sequence[str] = (),
-    listener: Listener = _SILENT,
-    calibration: AnyPath | Sequence[AnyPath] = (),
+    listener: Listener = SILENT,
+    calibration: Paths = (),
     steps: int | None = None,
     compare: Sequence[str] = (),
 ) -> Json:
@@ -98,7 +103,7 @@ def rehearse(
         return rehearse_variants(path, folder, overrides, compare, options, listener)
     from forerun.workflow.rehearsal import rehearse_in
 
-    return rehearse_in(RunFolder(folder), given, steps, _calibration(calibration, given), listener, started)
+    return rehearse_in(RunFolder(folder), given, steps, read_calibration(calibration, given), listener, started)
 
 
 def _job_and_run(job: Path | None, out: Path | None, overrides: Sequence[str]) -> tuple[Job, RunFolder]:
@@ -118,7 +123,7 @@ def _job_and_run(job: Path | None, out: Path | None, overrides: Sequence[str]) -
 
 @explained_failures()
 def prepare(
-    job: AnyPath, out: AnyPath | None = None, overrides: Sequence[str] = (), listener: Listener = _SILENT
+    job: AnyPath, out: AnyPath | None = None, overrides: Sequence[str] = (), listener: Listener = SILENT
 ) -> Json:
     from forerun.job.like import spell_out
     from forerun.workflow.teaching import with_teachers_tokenizer
@@ -134,7 +139,7 @@ def prepare(
 
 
 @explained_failures()
-def report(runs: AnyPath | Sequence[AnyPath], out: AnyPath | None = None) -> Path:
+def report(runs: Paths, out: AnyPath | None = None) -> Path:
     """One run's page, or several runs overlaid."""
     from forerun.report.run_page import write_run_page
 
@@ -144,6 +149,14 @@ def report(runs: AnyPath | Sequence[AnyPath], out: AnyPath | None = None) -> Pat
         raise InputError(f"--out {page} should name an .html file.")
     write_run_page(folders, page)
     return page
+
+
+def _opened(model: AnyPath, listener: Listener) -> "LanguageModel":
+    from forerun.release.loading import open_model
+    from forerun.workflow.registry import named_model
+
+    with named_model(str(model), None) as named:
+        return open_model(named.files(), listener)
 
 
 @explained_failures()
@@ -156,15 +169,14 @@ def generate(
     top_p: float = 0.95,
     seed: int = 0,
     chat: bool = False,
-    listener: Listener = _SILENT,
+    listener: Listener = SILENT,
 ) -> Json:
     from forerun.release.generate import Sampling, generate_reply, generate_text
-    from forerun.release.loading import open_model
 
     if prompt != prompt.encode(errors="replace").decode():
         raise InputError("The prompt is not valid UTF-8.")
     sampling = Sampling(max_tokens, temperature, top_p, seed)
-    opened = open_model(str(model), listener)
+    opened = _opened(model, listener)
     listener.stage("Generating")
     if chat:
         if not opened.tokenizer.chat_template:
@@ -174,15 +186,12 @@ def generate(
 
 
 @explained_failures()
-def evaluate(
-    model: AnyPath, text: AnyPath | Sequence[AnyPath], overrides: Sequence[str] = (), listener: Listener = _SILENT
-) -> Json:
+def evaluate(model: AnyPath, text: Paths, overrides: Sequence[str] = (), listener: Listener = SILENT) -> Json:
     """`overrides` may set the `data` keys that say how files are read."""
     from forerun.data.readers import read_items
     from forerun.release.evaluate import evaluate_texts
-    from forerun.release.loading import open_model
 
-    score = evaluate_texts(open_model(str(model), listener), read_items(data_of(text, overrides)), listener)
+    score = evaluate_texts(_opened(model, listener), read_items(data_of(text, overrides)), listener)
     counts = {"documents": score.documents, "tokens": score.tokens, "bytes": score.text_bytes}
     return {"loss": score.loss, "bits_per_byte": score.bits_per_byte} | counts
 
@@ -197,7 +206,7 @@ def ask(
     temperature: float = 0.7,
     seed: int = 0,
     overrides: Sequence[str] = (),
-    listener: Listener = _SILENT,
+    listener: Listener = SILENT,
 ) -> Json:
     """`eval --questions`. With no samples, there is no vote."""
     from forerun.data.questions import read_questions
@@ -206,17 +215,16 @@ def ask(
         raise InputError(f"--samples must be from 0 to {_MOST_SAMPLES:,}.")
     asked = read_questions(Path(questions), load_job(None, overrides).data)
     from forerun.release.generate import Sampling
-    from forerun.release.loading import open_model
     from forerun.release.questions import score_questions
 
     sampling = Sampling(max_tokens, temperature, seed=seed)
-    return score_questions(open_model(str(model), listener), asked, samples, sampling, listener)
+    return score_questions(_opened(model, listener), asked, samples, sampling, listener)
 
 
 @explained_failures()
 def prune(
     model: AnyPath,
-    text: AnyPath | Sequence[AnyPath],
+    text: Paths,
     out: AnyPath,
     *,
     layers: str | float | None = None,
@@ -224,7 +232,7 @@ def prune(
     experts: str | float | None = None,
     tokens: int = 32_768,
     overrides: Sequence[str] = (),
-    listener: Listener = _SILENT,
+    listener: Listener = SILENT,
 ) -> Json:
     """What to remove is a count, a share below 1, or a percentage such as "25%"."""
     from forerun.data.readers import read_items
@@ -237,5 +245,5 @@ def prune(
     return prune_model(str(model), items, Amounts(layers, ffn, experts), tokens, Path(out), listener)
 
 
-def data_of(text: AnyPath | Sequence[AnyPath], overrides: Sequence[str]) -> DataSpec:
+def data_of(text: Paths, overrides: Sequence[str]) -> DataSpec:
     return load_job(None, overrides, {"data": {"sources": [str(name) for name in _listed(text)]}}).data

@@ -2,32 +2,23 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from forerun.job.errors import InputError
 from forerun.job.failures import explained_failures
 from forerun.job.load import load_job
-from forerun.job.schema import Job
 from forerun.runs.folder import RunFolder
-from forerun.runs.listener import Listener
-from forerun.workflow.commands import AnyPath, Json
-
-if TYPE_CHECKING:
-    from forerun.plan.calibration import Calibration
-
-Calibrations = AnyPath | Sequence[AnyPath]
-
-_SILENT = Listener()
+from forerun.runs.listener import SILENT, Listener
+from forerun.workflow.commands import AnyPath, Json, Paths, read_calibration
 
 
 @explained_failures()
 def plan(
     job: AnyPath,
     overrides: Sequence[str] = (),
-    calibration: Calibrations = (),
+    calibration: Paths = (),
     search: bool = False,
     out: AnyPath | None = None,
-    listener: Listener = _SILENT,
+    listener: Listener = SILENT,
 ) -> Json:
     """`job` is a job file or a run folder. A search writes the winning job and a page; a plan, a page if asked."""
     path = Path(job)
@@ -51,7 +42,7 @@ def plan(
 
 @explained_failures()
 def plan_table(
-    table: AnyPath, overrides: Sequence[str] = (), calibration: Calibrations = (), out: AnyPath | None = None
+    table: AnyPath, overrides: Sequence[str] = (), calibration: Paths = (), out: AnyPath | None = None
 ) -> list[Json]:
     """Of `overrides`, only cluster.catalogue applies."""
     from forerun.plan.published import read_runs
@@ -66,17 +57,6 @@ def plan_table(
 
         write_table_page(Path(table).name, rows, page_path(Path(out)))
     return rows
-
-
-def read_calibration(paths: Calibrations, job: Job) -> "Calibration":
-    from forerun.plan.calibration import Calibration
-
-    listed = [Path(path) for path in (paths if isinstance(paths, Sequence) and not isinstance(paths, str) else [paths])]
-    if not listed:
-        return Calibration()
-    from forerun.plan.calibrating import calibration_from
-
-    return calibration_from(listed, job.cluster.catalogue)
 
 
 def page_path(out: Path) -> Path:

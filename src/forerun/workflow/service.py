@@ -5,24 +5,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from forerun.job.errors import InputError
 from forerun.job.failures import explained_failures
 from forerun.release.export_kinds import check_new_folder, require_extra
 from forerun.release.registry import DEFAULT_NAME, Reference, checked_name
 from forerun.runs.folder import RunFolder
-from forerun.runs.listener import Listener
-from forerun.workflow.commands import AnyPath, data_of
+from forerun.runs.listener import SILENT, Listener
+from forerun.workflow.commands import AnyPath, Json, Paths, data_of
 from forerun.workflow.registry import Promotion, named_model, opened_registry, roll_back, run_of
 
 if TYPE_CHECKING:
     from forerun.workflow.serving import Server
 
-Json = dict[str, Any]
-Paths = AnyPath | Sequence[AnyPath]
 
-_SILENT = Listener()
 _FEWEST_DRIFT_TOKENS = 4096
 
 
@@ -43,7 +40,7 @@ def export(
     tolerance: float = 0.02,
     registry: str | None = None,
     overrides: Sequence[str] = (),
-    listener: Listener = _SILENT,
+    listener: Listener = SILENT,
 ) -> Json:
     """The format follows `out`'s suffix unless it is given."""
     out, has_suffix = Path(out), Path(out).suffix.lower() == ".gguf"
@@ -92,7 +89,7 @@ def promote(
     engine: str | None = None,
     registry: str | None = None,
     overrides: Sequence[str] = (),
-    listener: Listener = _SILENT,
+    listener: Listener = SILENT,
 ) -> Json:
     """A model that fails the gate is no error: `promoted` is false, and `reasons` says why."""
     if not text and not questions:
@@ -124,7 +121,7 @@ def promote(
 
 @explained_failures()
 def rollback(
-    name: str = DEFAULT_NAME, *, to: int | None = None, registry: str | None = None, listener: Listener = _SILENT
+    name: str = DEFAULT_NAME, *, to: int | None = None, registry: str | None = None, listener: Listener = SILENT
 ) -> Json:
     with opened_registry(registry, name) as opened:
         return roll_back(opened, to, listener)
@@ -141,7 +138,7 @@ def serve(
     api_key_file: AnyPath | None = None,
     cache_tokens: int = 16_384,
     registry: str | None = None,
-    listener: Listener = _SILENT,
+    listener: Listener = SILENT,
 ) -> Iterator["Server"]:
     """Serves inside the `with` block. The server's `details` are what `--json` prints."""
     from forerun.release.engine_choice import Serving
@@ -181,7 +178,7 @@ def drift(
     api_key_file: AnyPath | None = None,
     registry: str | None = None,
     overrides: Sequence[str] = (),
-    listener: Listener = _SILENT,
+    listener: Listener = SILENT,
 ) -> Json:
     """Drift is no error: the result's `drift` is true."""
     from forerun.release.probe import Client, api_key
