@@ -87,9 +87,10 @@ def _worst(work: str, errors: dict[str, float], percent: float) -> Result:
 def against_htsim(folder: Path) -> list[Result]:
     errors = defaultdict(dict)
     for case, rows in htsim_cases(folder).items():
-        seeds = 20 if rows[0]["routing"] == "ecmp" and rows[0]["pattern"] == "permutation" else 4
+        seeds = 40 if rows[0]["routing"] == "ecmp" and rows[0]["pattern"] == "permutation" else 4
         found = htsim_errors(rows, folder, seeds)
-        print(case, *(f"{key} {error:+.1%} (chance {chance:.0%})" for key, (error, chance) in found.items()))
+        shown = "{} {:+.1%}" + " (chance {:.0%})" * (seeds > 4)
+        print(case, *(shown.format(key, *figures) for key, figures in found.items()))
         for key, (error, _) in found.items():
             errors[kind_of(rows[0]), key][case] = error
     return [_worst(f"htsim, {kind}, {key}", cases, TOLERANCES[kind]) for (kind, key), cases in sorted(errors.items())]
@@ -135,7 +136,7 @@ def grid_cases() -> Iterator[tuple[dict, dict]]:
                     yield fabric, traffic | {"algorithm": algorithm}
 
 
-def random_cases(count: int = 400, seed: int = 0) -> Iterator[tuple[dict, dict]]:
+def random_cases(count: int = 500, seed: int = 2) -> Iterator[tuple[dict, dict]]:
     """Switched fabrics and groups of any size, so that the groups seldom line up with the switches."""
     choice = random.Random(seed).choice
     for _ in range(count):

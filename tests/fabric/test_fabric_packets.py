@@ -78,6 +78,14 @@ def test_a_large_incast_keeps_its_link_busy():
     assert wire_us < run.summary["completion_us"] < 1.05 * wire_us * 8 / 7  # trimmed headers take up to an eighth
 
 
+def test_senders_in_lock_step_share_a_link_fairly():
+    pairs = [(host, 0) for host in range(64, 128, 8)]
+    shortest = [
+        send("packet", HTSIM | {"routing": "ecmp"}, pairs, 2_000_000, seed=seed).fct_ns.min() for seed in range(8)
+    ]
+    assert np.mean(shortest) > 0.7 * 8 * 490 * 332  # of the time that the link needs for all
+
+
 def test_acks_take_their_share_of_the_links():
     outcome = send("packet", CLOS, [(0, 1), (1, 0)], 10**7)
     assert outcome.end_ns == pytest.approx(10_000 * (85.12 + 5.12 / 4) + 2100, rel=0.002)  # an ACK every 4 packets

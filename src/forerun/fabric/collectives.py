@@ -217,7 +217,7 @@ class Network:
     def _tree(self, nodes: int, gap: int, share: float) -> Cost:
         """Two binary trees with half the buffer each. A rank sends on up to four edges, and the pipeline must fill."""
         mean, worst = self._mean_and_worst("tree", nodes, gap)
-        hops, edges = 2 * self._paths("tree", nodes, gap).tree_depth, min(4, 2 * (nodes - 1))
+        hops, edges = 2 * self._paths("tree", nodes, gap).tree_depth, min(4, nodes)
         stream_per_byte = share / 2 * edges * worst.seconds_per_byte
         # Filling takes a chunk's time at each hop. A chunk is a packet, until there are more than enough of those.
         fill_per_byte = edges * max(0.0, hops * mean.seconds_per_byte - worst.seconds_per_byte)

@@ -11,7 +11,7 @@ from forerun.fabric.contention.groups import Groups
 from forerun.fabric.design import Design
 from forerun.fabric.shapes import Dragonfly
 
-_SWITCHES_EXAMINED, _SWITCHES_EXAMINED_A_BLOCK = 128, 32
+_SWITCHES_EXAMINED, _SWITCHES_EXAMINED_A_BLOCK = 96, 32
 
 
 class _Block(NamedTuple):

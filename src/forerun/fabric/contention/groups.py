@@ -44,7 +44,7 @@ class Groups(NamedTuple):
 
     @property
     def flows_per_host(self) -> int:
-        return {"ring": 1, "tree": min(4, 2 * self.peers - 2), "exchange": (self.peers - 1) * self.each}[self.pattern]
+        return {"ring": 1, "tree": min(4, self.peers), "exchange": (self.peers - 1) * self.each}[self.pattern]
 
     @property
     def step(self) -> int:
@@ -55,11 +55,13 @@ class Groups(NamedTuple):
         """The first hosts of some blocks, and how many blocks each stands for. Groups meet blocks in few ways."""
         count = -(-self.busy_hosts // size)
         kinds = min(count, self.span // math.gcd(self.span, size))
-        chosen = set(range(min(kinds, most)))
-        if kinds > most:
-            chosen = {turn * kinds // most + turn % 2 for turn in range(most)}
-            chosen |= {self.span // 2 // size, (self.span - 1) // size}
-        return {number * size: count / len(chosen) for number in sorted(chosen)}
+        if kinds <= 2 * most:
+            return {number * size: (count - number - 1) // kinds + 1 for number in range(kinds)}
+        # The fullest are rare: those where groups end, and where trees have their roots.
+        ends = range(self.span // 2, self.busy_hosts + 1, self.span // 2)
+        rare = {(end - 1) // size for end in ends[: most // 2]}
+        usual = {turn * kinds // most + turn % 2 for turn in range(most)} - rare
+        return {number * size: 1 if number in rare else (count - len(rare)) / len(usual) for number in rare | usual}
 
     def leaving(self, first: int, size: int) -> int:
         """The flows out of a block. As many enter it."""

@@ -95,7 +95,9 @@ def forward(state: State, packet: Any) -> None:
         return
     wait_ns, wire_ns = state.links[link].free_at - packet.time, settings.packet_ns * slowdown_of(state, link)
     is_last_hop = packet.hop == route.links - 1
-    is_trimmed = wait_ns > wire_ns and wait_ns + wire_ns * size_bytes / settings.mtu_bytes > settings.queue_ns
+    excess_ns = wait_ns + wire_ns * size_bytes / settings.mtu_bytes - settings.queue_ns
+    # The limit is blurred by a packet. Else the same one of several senders in lock step gets every free place.
+    is_trimmed = wait_ns > wire_ns and excess_ns > -wire_ns and excess_ns > (2 * uniform(state) - 1) * wire_ns
     leaves_at = occupy(state, link, packet.time, CONTROL_BYTES if is_trimmed else size_bytes)
     if is_trimmed:
         _trim(state, packet, link)
