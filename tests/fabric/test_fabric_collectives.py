@@ -45,10 +45,10 @@ def test_the_planners_imports_are_light():
 
 @pytest.mark.parametrize(("flows", "links", "bundles"), [(16, 16, 8), (12, 4, 4), (2000, 4, 16)])
 def test_expected_collisions_match_random_draws(flows, links, bundles):
-    draws = np.random.default_rng(0).multinomial(flows, [1 / links] * links, (2000, bundles))
-    assert fullest_link({Load(flows, 1 / links): links * bundles}) == pytest.approx(
-        draws.max(axis=(1, 2)).mean(), rel=0.03
-    )
+    draws = np.random.default_rng(0).multinomial(flows, [1 / links] * links, (2000, bundles)).max(axis=(1, 2))
+    fullest = fullest_link({Load(flows, 1 / links): links * bundles})
+    assert fullest.mean == pytest.approx(draws.mean(), rel=0.03)
+    assert fullest.excess == pytest.approx(np.maximum(draws - draws.mean(), 0).mean(), rel=0.15)
 
 
 @pytest.mark.parametrize(("pattern", "algorithm"), [("ring", "ring"), ("tree", "tree"), ("exchange", "direct")])

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 
 from forerun.fabric import contention
 from forerun.fabric.contention.chains import Paths
+from forerun.fabric.contention.collisions import Fullest
 from forerun.fabric.contention.groups import Groups, Pattern
 from forerun.fabric.contention.torus import axis_ring, torus_axes
 from forerun.fabric.design import Design, Domain
@@ -58,6 +59,7 @@ class Cost(NamedTuple):
     """The larger of two lines in the size: the chain of dependent messages, and the busiest link.
 
     The chain also waits for each switch to store a packet, which takes longer until messages fill whole packets.
+    With hashing, the link sets the time in unlucky draws even where the chain does on average.
     """
 
     chain_seconds: float = 0.0
@@ -66,6 +68,8 @@ class Cost(NamedTuple):
     link_seconds_per_byte: float = 0.0
     store_seconds: float = 0.0
     whole_packets_from_bytes: float = 1.0
+    unlucky_chance: float = 0.0
+    unlucky_seconds_per_byte: float = 0.0
 
     def plus(self, seconds: float, per_byte: float) -> "Cost":
         return self._replace(
@@ -120,11 +124,13 @@ class Network:
             names = (algorithm,) if algorithm else algorithms(collective, self.design)
             costs = self._costs[key] = tuple({self._cost(collective, name, ranks, stride) for name in names})
         best = math.inf
-        for chain, chain_per_byte, link, link_per_byte, store, whole_from in costs:
+        for chain, chain_per_byte, link, link_per_byte, store, whole_from, unlucky, unlucky_per_byte in costs:
             chain += chain_per_byte * size_bytes + (
                 store if size_bytes > whole_from else store * size_bytes / whole_from
             )
             link += link_per_byte * size_bytes
+            if unlucky:
+                chain += max(0.0, unlucky * (link - chain) + unlucky_per_byte * size_bytes)
             if chain < best and link < best:
                 best = chain if chain > link else link
         return best
@@ -170,7 +176,7 @@ class Network:
 
     def _paths(self, pattern: Pattern, nodes: int, gap: int, each: int = 1) -> Paths:
         if self.design is None:
-            return Paths(0, 0, self.oversubscription, self.oversubscription, (nodes - 1).bit_length())
+            return Paths(0, 0, self.oversubscription, Fullest(self.oversubscription), (nodes - 1).bit_length())
         groups = Groups(pattern, nodes, gap, each, self.design.hosts)
         if groups not in self._known_paths:
             self._known_paths[groups] = contention.paths(self.design, groups)
@@ -178,13 +184,16 @@ class Network:
 
     def _mean_and_worst(self, pattern: Pattern, nodes: int, gap: int, each: int = 1) -> tuple[Hop, Hop]:
         paths = self._paths(pattern, nodes, gap, each)
-        return self._hop(paths.mean_links, paths.mean_slowdown), self._hop(paths.most_links, paths.worst_slowdown)
+        return self._hop(paths.mean_links, paths.mean_slowdown), self._hop(paths.most_links, paths.worst_slowdown.mean)
 
     def _ring(self, passes: int, inside: int, nodes: int, gap: int, share: float) -> Cost:
         """As in NCCL, `inside` rings run side by side, and each leaves a domain through another GPU's NIC."""
         (mean, worst), nvlink = self._mean_and_worst("ring", nodes, gap, inside), self._nvlink(inside)
         steps, message_share = passes * (inside * nodes - 1), share / (inside * nodes) / inside
         nvlink_per_byte = (inside - 1) * nvlink.seconds_per_byte
+        fullest = self._paths("ring", nodes, gap, inside).worst_slowdown
+        if nvlink_per_byte > worst.seconds_per_byte:
+            fullest = Fullest(fullest.mean)
         return Cost(
             steps * ((inside - 1) * nvlink.seconds + mean.seconds) / inside,
             steps * message_share * ((inside - 1) * nvlink_per_byte + mean.seconds_per_byte) / inside,
@@ -192,6 +201,8 @@ class Network:
             steps * message_share * max(nvlink_per_byte, worst.seconds_per_byte),
             steps * mean.store_seconds / inside,
             self._payload_bytes / message_share,
+            fullest.chance_above,
+            steps * message_share * self._hop(0, fullest.excess).seconds_per_byte,
         )
 
     def _axes(self, passes: int, nodes: int, gap: int, share: float) -> Cost | None:
@@ -201,7 +212,7 @@ class Network:
         if not axes:
             return None
         rings = [axis_ring(axis, both_ways=True) for axis in axes]
-        hops = [self._hop(ring.mean_links, ring.worst_slowdown) for ring in rings]
+        hops = [self._hop(ring.mean_links, ring.mean_slowdown) for ring in rings]
         shares, latest, fullest = [share / len(axes) / 2 for _ in axes], [], []
         for _ in axes:  # a stage waits for the axis with the most latency, or for that with the most bytes
             shares = [shares[index - 1] / axis.peers for index, axis in enumerate(axes)]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from operator import mul
 from typing import NamedTuple
 
+from forerun.fabric.contention.collisions import Fullest
 from forerun.fabric.contention.groups import Groups
 from forerun.fabric.trees import way_to_root
 
@@ -18,8 +19,8 @@ class Paths(NamedTuple):
 
     mean_links: float
     most_links: float
-    mean_slowdown: float = 1.0
-    worst_slowdown: float = 1.0
+    mean_slowdown: float
+    worst_slowdown: Fullest
     tree_depth: int = 0
 
 
@@ -33,7 +34,7 @@ class Tiers(NamedTuple):
     rails: int
     links: Sequence[float]
     slowdowns: Sequence[float]
-    worst_slowdown: float
+    worst_slowdown: Fullest
 
     def of(self, src: int, dst: int) -> int:
         inner, outer = self.sizes
@@ -52,12 +53,12 @@ def paths_through(tiers: Tiers, groups: Groups, is_hashed: bool) -> Paths:
     farthest = max(tier for chain in chains for tier in range(3) if chain[tier])
     if groups.pattern == "exchange" and groups.step % tiers.rails:
         farthest = max(farthest, 1)
-    slowdown = min(math.fsum(map(mul, hops, tiers.slowdowns)) / sum(hops), tiers.worst_slowdown)
+    slowdown = min(math.fsum(map(mul, hops, tiers.slowdowns)) / sum(hops), tiers.worst_slowdown.mean)
     if groups.pattern == "ring" and is_hashed and (hashed := hops[1] + hops[2]):
         # Of many rings, the unluckiest sets the time. Its luck evens out over its hashed hops.
         rings = groups.busy_hosts / groups.peers / groups.each
         luck = math.sqrt(math.log(rings) / math.log(rings * hashed) / hashed) if rings > 1 else 0.0
-        slowdown += luck * hashed / sum(hops) * max(0.0, tiers.worst_slowdown - tiers.slowdowns[farthest])
+        slowdown += luck * hashed / sum(hops) * max(0.0, tiers.worst_slowdown.mean - tiers.slowdowns[farthest])
     return Paths(links / sum(hops), tiers.links[farthest], slowdown, tiers.worst_slowdown, sum(hops))
 
 

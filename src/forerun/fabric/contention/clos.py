@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 
 from forerun.fabric.contention.chains import Tiers
-from forerun.fabric.contention.collisions import Load, fullest_link, usual_company
+from forerun.fabric.contention.collisions import Fullest, Load, fullest_link, usual_company
 from forerun.fabric.contention.groups import Groups
 from forerun.fabric.design import Design
 from forerun.fabric.shapes import Clos
@@ -26,7 +26,7 @@ def clos_tiers(design: Design, shape: Clos, groups: Groups) -> Tiers:
                 loads[Load(math.ceil(flows), 1 / links)] += count * rails * links * design.planes * ways
         usual = usual_company(most, links, design.planes) if design.keeps_to_one_path else most / links
         slowdowns[tier] = max(slowdowns[tier - 1], usual / groups.flows_per_host)
-    worst = max(1.0, fullest_link(loads) / groups.flows_per_host) if loads else max(slowdowns)
+    worst = fullest_link(loads).slowdown(groups.flows_per_host) if loads else Fullest(max(slowdowns))
     return Tiers((unit_hosts, pod_hosts), shape.rails, (2, 4, 6), slowdowns, worst)
 
 

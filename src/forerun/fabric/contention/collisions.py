@@ -43,19 +43,35 @@ def _binomial(trials: int, chance: float) -> list[float]:
     return list(accumulate(terms))
 
 
-def fullest_link(links_by_load: Mapping[Load, float]) -> float:
-    """The expected most flows on one link, taking links to be independent."""
+class Fullest(NamedTuple):
+    """The mean load of the fullest link over all draws of the hashes, the chance of more, and the mean excess."""
+
+    mean: float
+    chance_above: float = 0.0
+    excess: float = 0.0
+
+    def slowdown(self, flows_per_host: int) -> "Fullest":
+        """A host's own link is always full."""
+        mean = self.mean / flows_per_host
+        return Fullest(mean, self.chance_above, self.excess / flows_per_host) if mean > 1 else Fullest(1.0)
+
+
+def fullest_link(links_by_load: Mapping[Load, float]) -> Fullest:
+    """In flows. Links are taken to be independent."""
     least = max((max(load.certain, math.ceil(load.hashed * load.chance - 1e-9)) for load in links_by_load), default=0)
     tops = {load: load.mean + 6 * load.deviation + 8 * bool(load.deviation) for load in links_by_load}
     rivals = [(load, links) for load, links in links_by_load.items() if tops[load] > least]
     most = math.ceil(max(tops.values(), default=0))
     step = (most - least) // _MOST_STEPS + 1
-    return least + step * sum(
+    exceeded = [
         1 - math.prod(load.at_most(flows + step // 2) ** links for load, links in rivals)
         for flows in range(least, most, step)
-    )
+    ]
+    steps = sum(exceeded)
+    chance, *tail = exceeded[int(steps) :] or [0.0]
+    return Fullest(least + step * steps, chance, step * (chance * (1 - steps % 1) + sum(tail)))
 
 
 def usual_company(flows: float, links: int, planes: int) -> float:
     """The flows on one flow's link, itself included: up or down, in the worst of the planes."""
-    return 1 + fullest_link({Load(max(0, round(flows) - 1), 1 / links): 2 * planes})
+    return 1 + fullest_link({Load(max(0, round(flows) - 1), 1 / links): 2 * planes}).mean

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from forerun.fabric.contention.chains import Tiers
-from forerun.fabric.contention.collisions import Load, fullest_link, usual_company
+from forerun.fabric.contention.collisions import Fullest, Load, fullest_link, usual_company
 from forerun.fabric.contention.groups import Groups
 from forerun.fabric.design import Design
 from forerun.fabric.shapes import Dragonfly
@@ -36,14 +36,15 @@ class _Loads(NamedTuple):
 
     near: float
     far: float
-    worst: float
+    worst: Fullest
     near_detour: float = 0.0
     far_detour: float = 0.0
 
 
 def dragonfly_tiers(design: Design, shape: Dragonfly, groups: Groups) -> Tiers:
     loads = (_hashed if design.keeps_to_one_path else _spread)(design, shape, groups, list(_blocks(shape, groups)))
-    near, far, worst = (max(1.0, load / groups.flows_per_host) for load in loads[:3])
+    near, far = (max(1.0, load / groups.flows_per_host) for load in (loads.near, loads.far))
+    worst = loads.worst.slowdown(groups.flows_per_host)
     local_hops = 1 - 1 / shape.switches_per_group  # some ways out of a group start at the sender's own switch
     links = (2, 3 + loads.near_detour, 3 + 2 * local_hops + loads.far_detour * (1 + local_hops))
     return Tiers((shape.hosts_per_switch, shape.hosts_per_group), 1, links, (1, near, far), worst)
@@ -77,7 +78,7 @@ def _spread(design: Design, shape: Dragonfly, groups: Groups, blocks: list[_Bloc
         near_load = max(near_load, taken / local_links, *(sender.load for sender in near))
         near_detour = max(near_detour, *(sender.detour for sender in near))
     worst = max(near_load, far_load)
-    return _Loads(near_load, worst, worst, near_detour, max(sender.detour for sender in far))
+    return _Loads(near_load, worst, Fullest(worst), near_detour, max(sender.detour for sender in far))
 
 
 def _sender(design: Design, groups: Groups, flows: Counter[int], nodes: int, each: int) -> _Sender:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from forerun.fabric.contention.chains import Paths
+from forerun.fabric.contention.collisions import Fullest
 from forerun.fabric.contention.groups import Groups
 from forerun.fabric.shapes import Torus
 
@@ -42,7 +43,7 @@ def axis_ring(axis: Axis, both_ways: bool) -> Paths:
     load = axis.gap * (2 if both_ways and not axis.is_closed else 1)
     if axis.is_closed and axis.peers == 2:
         load = math.ceil(axis.gap / 2) * (2 if both_ways else 1)
-    return Paths(mean_links, most_links, load, load)
+    return Paths(mean_links, most_links, load, Fullest(load))
 
 
 def torus_paths(shape: Torus, groups: Groups) -> Paths:
@@ -52,7 +53,7 @@ def torus_paths(shape: Torus, groups: Groups) -> Paths:
     if groups.pattern == "exchange":
         middles = [axis.gap * (axis.peers**2 // 4) / axis.peers / (2 if axis.is_closed else 1) for axis in axes]
         load = max(middles) * groups.peers / (groups.peers - 1)
-        return Paths(farthest / 2, farthest, load, load)
+        return Paths(farthest / 2, farthest, load, Fullest(load))
     first = axis_ring(axes[0], both_ways=False)
     mean_links, most_links, turns = 0.0, 0.0, 1.0
     for axis in axes:  # a ring steps along the next dimension each time that it has been round this one
@@ -79,4 +80,4 @@ def _sampled(shape: Torus, groups: Groups) -> Paths:
             length += abs(steps)
         lengths.append(length)
     load = max(1.0, max(steps_by_way.values()) / len(lengths))
-    return Paths(sum(lengths) / len(lengths), max(lengths), load, load)
+    return Paths(sum(lengths) / len(lengths), max(lengths), load, Fullest(load))
