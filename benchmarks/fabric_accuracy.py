@@ -103,6 +103,7 @@ FABRICS = {
     "rail": {"topology": "rail", "hosts": 512, "radix": 32, "link_gbps": 400},
     "dragonfly": {"topology": "dragonfly", "hosts": 256, "radix": 15, "link_gbps": 200},
     "torus": {"shape": [8, 8, 4]},
+    "flat torus": {"shape": [16, 16]},
 }
 GROUPS = [(128, 1), (64, 1), (8, 1), (32, 2), (16, 8), (4, 32), (24, 4), (12, 1)]
 FEWEST_DRAWS, STANDARD_ERROR = 20, 0.02
@@ -126,7 +127,7 @@ def grid_cases() -> Iterator[tuple[dict, dict]]:
     """A hashed all-to-all is slow to simulate, so it is kept to small groups."""
     for name, routing, domain in itertools.product(FABRICS, ("adaptive", "ecmp"), (1, 8)):
         fabric = FABRICS[name] | {"routing": routing, "nvlink_domain": domain}
-        if (name, domain) in (("rail", 1), ("torus", 8)):
+        if (name, domain) in (("rail", 1), ("torus", 8), ("flat torus", 8)):
             continue
         patterns, sizes = ("all_reduce", "all_to_all"), (2**14, 2**22, 2**30)
         for pattern, (ranks, stride), size in itertools.product(patterns, GROUPS, sizes):

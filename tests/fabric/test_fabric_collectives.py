@@ -78,7 +78,7 @@ def test_the_closed_form_expects_the_collisions_of_groups_that_straddle_switches
 def test_the_closed_form_is_within_a_tenth_of_the_flow_engine(name):
     groups = [(1, 64, 1), (8, 64, 1), (8, 16, 8)] if name != "rail" else [(8, 64, 1), (8, 16, 8)]
     for pair, (domain, ranks, stride), size in itertools.product(PAIRS, groups, (2**15, 2**29)):
-        if pair != ("all_reduce", "tree") or name != "torus":
+        if pair != ("all_reduce", "tree") or "torus" not in name:
             traffic = {
                 "pattern": pair[0],
                 "algorithm": pair[1],
@@ -86,7 +86,7 @@ def test_the_closed_form_is_within_a_tenth_of_the_flow_engine(name):
                 "stride": stride,
                 "message_bytes": size,
             }
-            fabric = FABRICS[name] | {"nvlink_domain": 1 if name == "torus" else domain}
+            fabric = FABRICS[name] | {"nvlink_domain": 1 if "torus" in name else domain}
             assert abs(closed_form_error(fabric, traffic)) < 0.1, (domain, traffic)
 
 

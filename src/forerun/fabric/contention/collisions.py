@@ -64,7 +64,7 @@ def fullest_link(links_by_load: Mapping[Load, float]) -> Fullest:
     most = math.ceil(max(tops.values(), default=0))
     step = (most - least) // _MOST_STEPS + 1
     exceeded = [
-        1 - math.prod(load.at_most(flows + step // 2) ** links for load, links in rivals)
+        1.0 - math.prod(load.at_most(flows + step // 2) ** links for load, links in rivals)
         for flows in range(least, most, step)
     ]
     steps = sum(exceeded)
