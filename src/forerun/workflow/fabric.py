@@ -9,7 +9,7 @@ from dataclasses import asdict
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from forerun.fabric.design import Design, resolve, with_cluster
 from forerun.fabric.idle_keys import idle_key_notes
@@ -21,16 +21,14 @@ from forerun.job.files import write_atomically
 from forerun.job.hardware import catalogue, find_accelerator
 from forerun.job.load import load_job
 from forerun.job.schema import Job
-from forerun.runs.listener import Listener
+from forerun.runs.listener import SILENT, Listener
+from forerun.workflow.commands import AnyPath, Json
 
 if TYPE_CHECKING:
     from forerun.fabric.simulation import Simulation
 
-AnyPath = str | PathLike[str]
-Json = dict[str, Any]
 
 MAX_COMPARED = 16
-_SILENT = Listener()
 _VALUE = re.compile(r"(?:\[.*?\](?=\s*(?:,\s*\[|$))|[^,])+")  # commas part values, except inside a list
 
 
@@ -72,7 +70,7 @@ def fabric_simulate(
     overrides: Sequence[str] = (),
     out: AnyPath | None = None,
     compare: Sequence[str] = (),
-    listener: Listener = _SILENT,
+    listener: Listener = SILENT,
 ) -> Json:
     """Simulates each job with each value in `compare` ("fabric.routing=ecmp,spray"), and writes one page for all.
 
