@@ -118,7 +118,10 @@ class Store:
 def _check_file(file: Path, create: bool) -> None:
     """MLflow would try a file that it cannot open again and again, for minutes."""
     if not file.exists() and not create:
-        raise InputError(f"There is no registry at {file}. `forerun promote` makes one, and --registry names another.")
+        raise InputError(
+            f"There is no registry at {file}. `forerun promote` makes one, "
+            "and MLFLOW_TRACKING_URI or --registry names another."
+        )
     file.parent.mkdir(parents=True, exist_ok=True)
     try:
         with closing(sqlite3.connect(file, timeout=60)) as connection:
