@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -46,27 +45,40 @@ def eventually(condition, seconds=120):
         time.sleep(0.02)
 
 
+HOLDING = """
+import os, time
+from forerun.runs import metrics
+
+def append_when_let_go(path, record, append=metrics.append_step):
+    while os.path.exists(f"hold-{record.step - 1}"):
+        time.sleep(0.01)
+    append(path, record)
+
+metrics.append_step = append_when_let_go
+"""
+
+
+@pytest.fixture(autouse=True)
+def ranks_that_can_be_held(job, monkeypatch):
+    Path("sitecustomize.py").write_text(HOLDING)
+    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()), prepend=os.pathsep)
+
+
 class At(Heard):
-    """Does something, once, when a step is reported. The ranks are held meanwhile, or they would run on ahead."""
+    """Does something, once, when a step is reported. The ranks wait in the next, or they would run on ahead."""
 
     def __init__(self, actions):
         super().__init__()
-        self.actions, self.ranks, self.current = actions, [], []
-
-    def stage(self, name, done=0, total=None):
-        if name == "Building the model":
-            self.current = rank_processes()
-            self.ranks += self.current
+        self.actions, self.ranks = actions, []
+        for step in actions:
+            Path(f"hold-{step}").touch()
 
     def step(self, record, last_step, mfu):
         if record.step in self.actions:
-            for rank in self.current:
-                rank.suspend()
-            left_frozen = self.actions.pop(record.step)(self.current)
-            for rank in self.current:
-                with suppress(psutil.NoSuchProcess):
-                    if rank is not left_frozen:
-                        rank.resume()
+            ranks = rank_processes()
+            self.ranks += ranks
+            self.actions.pop(record.step)(ranks)
+            Path(f"hold-{record.step}").unlink()
 
 
 def stop():
@@ -109,7 +121,7 @@ def test_a_run_moves_between_layouts_and_listens_on_loopback_only(job):
 
 def test_a_dead_rank_and_a_hung_one_are_named_and_the_run_restarts(job):
     settings = [*MOE, "train.steps=30"]
-    heard = At({7: lambda ranks: ranks[1].kill(), 14: lambda ranks: ranks[0]})
+    heard = At({7: lambda ranks: ranks[1].kill(), 14: lambda ranks: ranks[0].suspend()})
     layout = ["layout.dp=2", "layout.sharding=full", "layout.hang_timeout=8 s", "layout.max_restarts=1"]
     summary = workflow.train(job, "run", settings + layout, heard)
     assert "Rank 1 ended with SIGKILL" in heard.text
@@ -118,14 +130,13 @@ def test_a_dead_rank_and_a_hung_one_are_named_and_the_run_restarts(job):
     assert_matches_one_process(job, settings)
 
 
-def test_a_rank_that_hangs_after_the_last_collective_is_not_waited_for_for_ever(job, monkeypatch):
+def test_a_rank_that_hangs_after_the_last_collective_is_not_waited_for_for_ever(job):
     Path("sitecustomize.py").write_text(
         "import multiprocessing, os, time\n"
         "leave = os._exit\n"
         "is_rank_1 = lambda: multiprocessing.current_process().name.endswith('-2')\n"
         "os._exit = lambda status: time.sleep(999) if is_rank_1() else leave(status)\n"
     )
-    monkeypatch.setenv("PYTHONPATH", str(Path.cwd()), prepend=os.pathsep)
     assert workflow.train(job, "run", ["layout.dp=2", "layout.hang_timeout=8 s"])["starts"] == 1
     assert rank_processes() == []
 
@@ -194,12 +205,14 @@ def test_two_torchrun_agents_as_two_nodes_survive_the_kill_of_one(job):
         environment = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "GLOO_SOCKET_IFNAME": "lo"}
         return subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment)
 
+    Path("hold-8").touch()
     agents = [agent(1), agent(0)]
     try:
         eventually(lambda: logged_steps() >= 8)
         its_ranks = descendants(agents[1].pid)
         agents[1].kill()
         eventually(lambda: not any(map(is_alive, its_ranks)), seconds=10)
+        Path("hold-8").unlink()
         agents.append(agent(0))
         printed = "".join(agents[index].communicate(timeout=120)[0] for index in (0, 2))
     finally:
