@@ -40,12 +40,15 @@ class OuterState:
 
     def set(self, chunk: Chunk, weights: Vector, momentum: Vector | float) -> None:
         self.weights[chunk.span], self.momentum[chunk.span] = weights, momentum
+        self._record_digest(chunk)
+
+    def _record_digest(self, chunk: Chunk) -> None:
         self.digests[chunk.number] = digest_of(self.weights[chunk.span], self.momentum[chunk.span])
 
     def changed_at_rest(self, chunk: Chunk) -> bool:
         """The digest becomes that of what is there, so that a snapshot replaces it."""
         recorded = self.digests[chunk.number]
-        self.digests[chunk.number] = digest_of(self.weights[chunk.span], self.momentum[chunk.span])
+        self._record_digest(chunk)
         return recorded != self.digests[chunk.number]
 
     def step(self, chunk: Chunk, deltas: Iterable[tuple[Vector, float]]) -> None:

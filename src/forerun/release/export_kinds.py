@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from forerun.job.errors import InputError, missing_extra
 from forerun.job.hub import read_json_object
-from forerun.runs.checkpoints import checkpoint_steps
+from forerun.runs.checkpoints import newest_checkpoint_step
 from forerun.runs.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def newest_weights(name: str) -> RunFolder | str:
     if not (run := RunFolder(Path(name))).exists():
         return name
     exported_step = run.identity().exported_step if run.model.exists() else None
-    if max(checkpoint_steps(run), default=0) > (exported_step or 0):
+    if newest_checkpoint_step(run) > (exported_step or 0):
         return run
     if not run.model.exists():
         raise InputError(f"{name} has no checkpoint yet. `forerun train {name}` goes on with it.")

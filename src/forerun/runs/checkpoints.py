@@ -52,6 +52,11 @@ def checkpoint_steps(run: RunFolder) -> list[int]:
     return sorted(int(match[1]) for match in matches if match)
 
 
+def newest_checkpoint_step(run: RunFolder) -> int:
+    """0 if there is none. Its files are not checked."""
+    return max(checkpoint_steps(run), default=0)
+
+
 def partial_folder(run: RunFolder, step: int) -> Path:
     return run.checkpoints / f"partial-{step:08d}"
 

@@ -22,7 +22,13 @@ from forerun.job.resolved import ResolvedJob
 from forerun.model.hf import export_weights
 from forerun.model.stored import StoredParts
 from forerun.runs.accounts import Accounts
-from forerun.runs.checkpoints import checkpoint_folder, checkpoint_steps, clear_after, course_at, last_whole_checkpoint
+from forerun.runs.checkpoints import (
+    checkpoint_folder,
+    clear_after,
+    course_at,
+    last_whole_checkpoint,
+    newest_checkpoint_step,
+)
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import Attempt, Ledger
 from forerun.runs.listener import Listener
@@ -62,7 +68,7 @@ class Setting:
 def train_and_export(setting: Setting, seconds_so_far: dict[str, float], changes: list[str]) -> Ending:
     restarts = 0
     while True:
-        saved_step = max(checkpoint_steps(setting.run), default=0)
+        saved_step = newest_checkpoint_step(setting.run)
         try:
             with _accounts(setting, seconds_so_far) as accounts:
                 for change in changes:
@@ -70,7 +76,7 @@ def train_and_export(setting: Setting, seconds_so_far: dict[str, float], changes
                 return _attempt(setting, accounts)
         except RankLostError as error:
             # A long run on many devices loses ranks all its life. Only one that gets nowhere is given up.
-            got_on = max(checkpoint_steps(setting.run), default=0) > saved_step
+            got_on = newest_checkpoint_step(setting.run) > saved_step
             restarts, most = 1 if got_on else restarts + 1, setting.job.layout.max_restarts
             if restarts > most:
                 raise RunFailedError(

@@ -6,7 +6,7 @@ from forerun.job.errors import InputError
 from forerun.job.hub import read_json_object
 from forerun.job.load import differences, validate_job
 from forerun.job.resolved import ResolvedJob
-from forerun.runs.checkpoints import checkpoint_steps
+from forerun.runs.checkpoints import newest_checkpoint_step
 from forerun.runs.folder import RunFolder
 
 _WITHOUT_EFFECT_ON_RESULT = (
@@ -17,7 +17,7 @@ _WITHOUT_EFFECT_ON_RESULT = (
 
 
 def check_can_go_on(run: RunFolder, resolved: ResolvedJob) -> None:
-    reached = max(checkpoint_steps(run), default=0)
+    reached = newest_checkpoint_step(run)
     if run.model.exists() and not reached:
         raise InputError(
             f"{run.path} has no checkpoint to go on from. To train further, set model.weights to {run.model} "
