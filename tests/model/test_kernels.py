@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.model.kernels import cross_entropy, experts, matmul, pointwise
+from forerun.model.kernels import cross_entropy, expert_loop, experts, matmul, pointwise
 
 BOTH_FORMS = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 
@@ -17,7 +17,7 @@ def library(request):
         pytest.skip("this torch has no oneDNN")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(matmul, "ONEDNN_IS_FASTER", request.param)
-        patch.setattr(experts, "ONEDNN_IS_FASTER", request.param)
+        patch.setattr(expert_loop, "ONEDNN_IS_FASTER", request.param)
         patch.setattr(matmul, "_ONEDNN_MIN_WORK", 1)
         yield
 

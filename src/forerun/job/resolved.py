@@ -13,12 +13,15 @@ from forerun.job.schema import TrainSpec
 from forerun.job.section import Section
 from forerun.job.shape import Shape
 
-Precision = Literal["fp32", "bf16", "fp8"]
+PlainPrecision = Literal["fp32", "bf16", "fp16"]
+Precision = Literal[PlainPrecision, "fp8"]
 
 
-def plain_precision(precision: Precision, train: TrainSpec) -> Literal["fp32", "bf16"]:
+def plain_precision(precision: Precision, train: TrainSpec) -> PlainPrecision:
     """Of all that is not FP8. Emulation is mostly for CPUs, where BF16 can be very slow."""
-    return "fp32" if precision == "fp32" or (precision == "fp8" and train.fp8_emulate) else "bf16"
+    if precision == "fp8":
+        return "fp32" if train.fp8_emulate else "bf16"
+    return precision
 
 
 class ResolvedTrain(TrainSpec):
@@ -36,7 +39,7 @@ class ResolvedTrain(TrainSpec):
     validation_bytes: int
 
     @property
-    def plain_precision(self) -> Literal["fp32", "bf16"]:
+    def plain_precision(self) -> PlainPrecision:
         return plain_precision(self.precision, self)
 
     @property

@@ -98,7 +98,7 @@ class TrainSpec(Section):
     balance_loss_weight: NonNegativeFloat | None = None
     router_bias_rate: NonNegativeFloat = 1e-3
     seed: CountFromZero = 0
-    precision: Literal["auto", "fp32", "bf16", "fp8"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
     fp8_min_width: Count = 2048
     fp8_emulate: bool = False
     compile: bool | None = None

@@ -5,23 +5,18 @@ Causality, document masks and windows all come to one number for each query: the
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
+from forerun.model.kernels import hand_tuned
+from forerun.model.kernels.strip_attention import Strip, strip_attention
+
 _CPU_STRIP_QUERIES = 64
 _GPU_STRIP_QUERIES = 1024
-
-
-class Strip(NamedTuple):
-    """Consecutive queries, the keys that any of them sees, and 0 or minus infinity for each pair."""
-
-    first_key: int
-    end_key: int
-    bias_b1qk: Tensor
 
 
 # None is plain causal attention, for which the flash kernels need no mask.
@@ -73,6 +68,8 @@ def attend(q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, mask: Mask) -> Tensor
         return cast(Tensor, flex(q, k, v, block_mask=mask, enable_gqa=True)).transpose(1, 2)
     if mask is None:
         return _sdpa(q_bthd, k_bthd, v_bthd, None)
+    if hand_tuned(q_bthd) and torch.is_grad_enabled():
+        return strip_attention(q_bthd, k_bthd, v_bthd, mask)
     queries = q_bthd.split([strip.bias_b1qk.shape[2] for strip in mask], dim=1)
     parts = [
         _sdpa(q, k_bthd[:, first:end], v_bthd[:, first:end], bias)

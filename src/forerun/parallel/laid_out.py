@@ -27,7 +27,7 @@ from forerun.parallel.sharding import apply_sharding, plan_backward, release_gat
 from forerun.parallel.stage import Stage
 from forerun.parallel.tensor import apply_tensor_parallel
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class LaidOutModel:
