@@ -1,14 +1,19 @@
 """Each hand-tuned operation, and the form that GPUs compile, against autograd on a formula in float64."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
 
-from forerun.model.kernels import cross_entropy, expert_loop, experts, matmul, pointwise
+from forerun.model import masks
+from forerun.model.kernels import cross_entropy, expert_loop, experts, feed_forward, matmul, pointwise
+from forerun.train.batches import document_positions
 
-BOTH_FORMS = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+EVERY_FORM = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 
 
 @pytest.fixture(autouse=True, params=[False, True], ids=["mkl", "onednn"], scope="module")
@@ -36,12 +41,12 @@ def assert_agrees(ours, reference, sizes, dtype=torch.float32):
         assert (found - expected).norm() <= (1e-5 if dtype == torch.float32 else 2e-2) * expected.norm()
 
 
-@BOTH_FORMS
+@EVERY_FORM
 def test_linear(dtype):
     assert_agrees(matmul.linear, F.linear, [(3, 50, 40), (72, 40), (72,)], dtype)
 
 
-@BOTH_FORMS
+@EVERY_FORM
 def test_rms_norm(dtype):
     def reference(x, weight):
         return x / (x.square().mean(-1, keepdim=True) + 0.1).sqrt() * weight
@@ -49,7 +54,7 @@ def test_rms_norm(dtype):
     assert_agrees(lambda x, weight: pointwise.rms_norm(x, weight, 0.1), reference, [(2, 5, 3, 12), (12,)], dtype)
 
 
-@BOTH_FORMS
+@EVERY_FORM
 def test_rotate(dtype):
     angles = torch.arange(20.0).view(1, 5, 1, 4)
 
@@ -61,11 +66,44 @@ def test_rotate(dtype):
     assert_agrees(lambda x: pointwise.rotate(x, cos, sin), reference, [(2, 5, 3, 8)], dtype)
 
 
-def test_swiglu():
-    assert_agrees(pointwise.swiglu, lambda gate, up: gate * gate.sigmoid() * up, [(7, 9), (7, 9)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_feed_forward(dtype, monkeypatch):
+    monkeypatch.setattr(feed_forward, "values_in_cache", lambda: 100)
+    assert_agrees(
+        feed_forward.feed_forward,
+        lambda x, gate, up, down: (F.silu(x @ gate.T) * (x @ up.T)) @ down.T,
+        [(3, 17, 8), (12, 8), (12, 8), (8, 12)],
+        dtype,
+    )
 
 
-@BOTH_FORMS
+def test_projections_of_one_input():
+    assert_agrees(
+        lambda x, *weights: torch.cat(matmul.projections(x, *weights), -1),
+        lambda x, *weights: x @ torch.cat(weights).T,
+        [(3, 17, 8), (12, 8), (4, 8), (4, 8)],
+    )
+
+
+@given(length=st.integers(1, 400), heads=st.sampled_from([(1, 1), (4, 2), (3, 1)]), window=st.sampled_from([0, 70]))
+def test_strip_attention_with_documents_and_windows(length, heads, window):
+    starts = torch.rand(2, length, generator=torch.Generator().manual_seed(length)) < 0.003
+    first_keys = masks.first_visible_keys(torch.from_numpy(document_positions(starts.numpy())), window, 0)
+    keys = torch.arange(length)
+    sees = (keys >= first_keys[:, None, :, None]) & (keys <= keys[:, None])
+
+    def reference(*qkv):
+        # The means give each input a gradient that is not zero, even for a single token.
+        out = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv), sees, enable_gqa=True)
+        return out.transpose(1, 2) + sum(x.mean() for x in qkv)
+
+    def ours(*qkv):
+        return masks.attend(*qkv, masks.strip_mask(first_keys, 0, torch.float32)) + sum(x.mean() for x in qkv)
+
+    assert_agrees(ours, reference, [(2, length, count, 8) for count in (heads[0], heads[1], heads[1])])
+
+
+@EVERY_FORM
 def test_head_loss_over_several_chunks_with_padding(dtype):
     targets = torch.randint(5000, (1100,), generator=torch.Generator().manual_seed(0))
     targets[::3] = -100
@@ -77,12 +115,27 @@ def test_head_loss_over_several_chunks_with_padding(dtype):
     )
 
 
-def test_a_hopeless_target_has_its_true_loss():
-    losses, _ = cross_entropy.softmax_loss(torch.tensor([[300.0, 0.0]]), torch.tensor([1]))
-    assert losses.item() == 300
+@pytest.mark.parametrize(("logits", "loss"), [([300.0, 0.0], 300), ([50.0, 0.0], 50), ([-300.0, -300.0], math.log(2))])
+def test_extreme_logits_have_their_true_loss_and_gradient(logits, loss):
+    hidden = torch.tensor([logits], requires_grad=True)
+    found = cross_entropy.head_loss(hidden, torch.eye(2), torch.tensor([1]))
+    found.backward()
+    assert found.item() == pytest.approx(loss)
+    assert hidden.grad[0].tolist() == pytest.approx([1 - math.exp(-loss), math.exp(-loss) - 1])
 
 
-@BOTH_FORMS
+@pytest.mark.parametrize("targets", [[-100, 3, -1, 0], [-100] * 4])
+def test_no_logits_are_made_for_tokens_without_a_loss(targets):
+    hidden, weight = torch.randn(4, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
+    with FlopCounterMode(display=False) as counter:
+        cross_entropy.head_loss(hidden, weight, torch.tensor(targets)).backward()
+    counted = [target >= 0 for target in targets]
+    assert counter.get_total_flops() <= 6 * 50 * 8 * sum(counted)
+    assert hidden.grad.any(1).tolist() == counted
+    assert weight.grad.any() == any(counted)
+
+
+@EVERY_FORM
 @given(tokens=st.integers(1, 70), top_k=st.integers(1, 3), unused=st.integers(0, 2), inner=st.sampled_from([8, 13]))
 def test_experts_drop_no_token_whatever_their_load(dtype, tokens, top_k, unused, inner):
     chosen = (

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor, nn
 
+from forerun.model.kernels import hand_tuned
+from forerun.model.kernels.feed_forward import feed_forward
 from forerun.model.kernels.matmul import linear
-from forerun.model.kernels.pointwise import rms_norm, swiglu
+from forerun.model.kernels.pointwise import rms_norm
 
 
 class Linear(nn.Linear):
@@ -13,6 +15,12 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
+
+
+def can_fuse(x: Tensor, *layers: nn.Linear) -> bool:
+    """Whether a CPU kernel may take the weights of these layers instead of calling them. FP8 replaces the layers."""
+    plain = all(type(layer) is Linear and layer.bias is None for layer in layers)
+    return plain and hand_tuned(x) and torch.is_grad_enabled()
 
 
 class Embedding(nn.Module):
@@ -42,5 +50,7 @@ class FeedForward(nn.Module):
         self.down_proj = Linear(inner, hidden, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
+        if can_fuse(x, self.gate_proj, self.up_proj, self.down_proj):
+            return feed_forward(x, self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight)
+        y: Tensor = self.down_proj(nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
         return y

@@ -1,7 +1,8 @@
-"""The model's operations. Each is a plain formula, which GPUs compile, and a hand-tuned form for FP32 on a CPU.
+"""The model's operations. Each is a plain formula, which GPUs compile, and a hand-tuned form for a CPU.
 
 Compiling costs a CPU half a minute and a C++ compiler, so there the passes over memory are cut by hand instead.
-Without gradients, norms, rotations and projections stay plain: they then round exactly as transformers does.
+Without gradients, norms, RoPE and projections stay plain: they then round exactly as transformers does. FP16 stays
+plain too, since the hand-tuned forms rely on FP32's range, which BF16 shares.
 """
 
 import torch
@@ -9,4 +10,9 @@ from torch import Tensor
 
 
 def hand_tuned(x: Tensor) -> bool:
-    return x.device.type == "cpu" and x.dtype == torch.float32 and not torch.compiler.is_compiling()
+    return x.device.type == "cpu" and x.dtype != torch.float16 and not torch.compiler.is_compiling()
+
+
+def values_in_cache() -> int:
+    """How many values of each operand a chain of pointwise operations can keep in the cores' L2 caches."""
+    return 2**16 * torch.get_num_threads()

@@ -1,8 +1,10 @@
 """The head and its cross-entropy, a chunk of tokens at a time, so that all the logits never exist at once.
 
-Gradients are made in the forward pass while a chunk's logits are at hand. Nothing is recomputed.
+Gradients are made in the forward pass while a chunk's logits are at hand. Nothing is recomputed. A CPU makes no logits
+for tokens that carry no loss. A GPU does, since it would have to wait for their number.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,19 +12,23 @@ import torch
 from torch import Tensor
 
 from forerun.counts.memory import logits_chunk_rows
-from forerun.model.kernels import hand_tuned
-from forerun.model.kernels.matmul import times_transposed, weight_gradient
+from forerun.model.kernels import hand_tuned, values_in_cache
+from forerun.model.kernels.matmul import add_product_, times_transposed, weight_gradient
 
 # From logits and targets: each token's loss, and its gradient with respect to the logits.
 SoftmaxLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+Tokens = slice | Tensor
 # For some of the tokens: the distribution to learn less the true token's, which changes the gradient and not the loss.
-TargetShift = Callable[[slice], Tensor]
+TargetShift = Callable[[Tokens], Tensor]
+
+# Beyond these odds against a target, sums of exponentials come close to FP32's largest number.
+_MOST_ODDS = 1e25
 
 
 def softmax_loss(logits_nv: Tensor, targets_n: Tensor) -> tuple[Tensor, Tensor]:
     """May overwrite the logits."""
     target_logits = logits_nv.gather(1, targets_n[:, None])[:, 0].float()
-    if hand_tuned(logits_nv):
+    if hand_tuned(logits_nv) and logits_nv.dtype == torch.float32:
         top = logits_nv.amax(1)
         probabilities = torch.softmax(logits_nv, 1, out=logits_nv)
         # The largest probability gives the normaliser with no second exponential, and cannot underflow.
@@ -36,7 +42,33 @@ def softmax_loss(logits_nv: Tensor, targets_n: Tensor) -> tuple[Tensor, Tensor]:
 
 def _chunks(hidden_nd: Tensor, vocab: int) -> list[slice]:
     most_rows = logits_chunk_rows(vocab, hidden_nd.is_cuda and torch.is_grad_enabled())
-    return [slice(start, start + most_rows) for start in range(0, len(hidden_nd), most_rows)]
+    return [slice(start, start + most_rows) for start in range(0, max(1, len(hidden_nd)), most_rows)]
+
+
+def _chunk_in_cache(
+    hidden_nd: Tensor, weight_vd: Tensor, targets_n: Tensor, grad_weight: Tensor
+) -> tuple[Tensor, Tensor] | None:
+    """The losses and the gradient of the states; that of the weight is added. None if a target is too unlikely.
+
+    Logits are taken relative to the target's instead of the largest, so each block of the vocabulary is exponentiated
+    and summed while it is in the cache. The sums then divide the narrow states instead of the wide logits.
+    """
+    base_2_nd, block_rows = hidden_nd * math.log2(math.e), max(512, 4 * values_in_cache() // len(hidden_nd))
+    target_logits = (base_2_nd * weight_vd[targets_n]).sum(1)
+    odds_vn = hidden_nd.new_empty(len(weight_vd), len(hidden_nd))
+    totals_n = torch.zeros(len(hidden_nd))
+    blocks = list(zip(*(whole.split(block_rows) for whole in (weight_vd, odds_vn, grad_weight)), strict=True))
+    for weight, odds, _ in blocks:
+        totals_n += torch.sub(times_transposed(weight, base_2_nd), target_logits, out=odds).exp2_().float().sum(0)
+    if not totals_n.max() < _MOST_ODDS:
+        return None
+    target_odds = odds_vn.gather(0, targets_n[None])[0]
+    odds_vn.scatter_(0, targets_n[None], (target_odds - totals_n)[None].to(odds_vn.dtype))
+    scaled_nd, grad_hidden = (hidden_nd / totals_n[:, None]).to(odds_vn.dtype), torch.zeros(hidden_nd.shape)
+    for weight, odds, grad in blocks:
+        add_product_(grad, odds, scaled_nd.T)
+        grad_hidden += weight_gradient(odds, weight)
+    return (totals_n / target_odds).log_(), grad_hidden.div_(totals_n[:, None])
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -54,16 +86,20 @@ class _HeadLoss(torch.autograd.Function):
         counted_n, targets_n = targets_n >= 0, targets_n.clamp(min=0)
         # Zeroing a padded token's narrow state is cheaper than zeroing its wide row of logits.
         hidden_nd = hidden_nd * counted_n[:, None]
-        grad_hidden, grad_weight, losses = torch.empty_like(hidden_nd), None, []
+        in_cache = hand_tuned(hidden_nd) and loss_of is softmax_loss and shift is None and len(hidden_nd) > 0
+        grad_hidden, losses = torch.empty_like(hidden_nd), []
+        grad_weight = torch.zeros(weight_vd.shape, device=weight_vd.device)
         for rows in chunks:
-            chunk_losses, grad_logits = loss_of(times_transposed(hidden_nd[rows], weight_vd), targets_n[rows])
+            if in_cache and (done := _chunk_in_cache(hidden_nd[rows], weight_vd, targets_n[rows], grad_weight)):
+                chunk_losses, grad_hidden[rows] = done
+            else:
+                chunk_losses, grad_logits = loss_of(times_transposed(hidden_nd[rows], weight_vd), targets_n[rows])
+                if shift:
+                    grad_logits -= shift(rows)
+                torch.mul(times_transposed(grad_logits, weight_vd.T), counted_n[rows, None], out=grad_hidden[rows])
+                grad_weight += weight_gradient(grad_logits, hidden_nd[rows])
+                del grad_logits
             losses.append(chunk_losses)
-            if shift:
-                grad_logits -= shift(rows)
-            torch.mul(times_transposed(grad_logits, weight_vd.T), counted_n[rows, None], out=grad_hidden[rows])
-            part = weight_gradient(grad_logits, hidden_nd[rows])
-            grad_weight = part.float() if grad_weight is None else grad_weight.add_(part)
-            del grad_logits, part
         ctx.gradients = grad_hidden, grad_weight
         return (torch.cat(losses) * counted_n).sum()
 
@@ -84,6 +120,8 @@ def head_loss(
 ) -> Tensor:
     """The summed cross-entropy of the targets that are not negative. `vocab` sizes the chunks, if not the weight."""
     hidden_nd, targets_n = hidden.flatten(0, -2), targets.flatten()
+    if hand_tuned(hidden) and len(kept := (targets_n >= 0).nonzero()[:, 0]) < len(targets_n):
+        hidden_nd, targets_n, shift = hidden_nd.index_select(0, kept), targets_n[kept], shift and _among(shift, kept)
     chunks = _chunks(hidden_nd, vocab or len(weight_vd))
     if torch.is_grad_enabled():
         loss: Tensor = _HeadLoss.apply(hidden_nd, weight_vd, targets_n, loss_of, chunks, shift)
@@ -91,3 +129,7 @@ def head_loss(
     weight_vd = weight_vd.to(hidden.dtype)
     losses = [loss_of(times_transposed(hidden_nd[rows], weight_vd), targets_n[rows].clamp(min=0))[0] for rows in chunks]
     return (torch.cat(losses) * (targets_n >= 0)).sum()
+
+
+def _among(shift: TargetShift, kept: Tensor) -> TargetShift:
+    return lambda tokens: shift(kept[tokens])

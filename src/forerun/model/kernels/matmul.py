@@ -23,8 +23,9 @@ ONEDNN_IS_FASTER = (
 
 
 def _suits_onednn(x: Tensor, columns: int) -> bool:
-    work = x.numel() * columns
-    return ONEDNN_IS_FASTER and hand_tuned(x) and work >= _ONEDNN_MIN_WORK and x.numel() >= 16 * x.shape[-1]
+    if not (ONEDNN_IS_FASTER and hand_tuned(x) and x.dtype == torch.float32):
+        return False
+    return x.numel() * columns >= _ONEDNN_MIN_WORK and x.numel() >= 16 * x.shape[-1]
 
 
 def times_transposed(x: Tensor, weight: Tensor) -> Tensor:
@@ -33,6 +34,13 @@ def times_transposed(x: Tensor, weight: Tensor) -> Tensor:
         product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
         return product
     return F.linear(x, weight)
+
+
+def add_product_(total_nm: Tensor, x_nk: Tensor, weight_mk: Tensor) -> Tensor:
+    """total += x @ weight.T, outside autograd. The sum is made inside the product where the library can."""
+    if total_nm.dtype != x_nk.dtype or _suits_onednn(x_nk, len(weight_mk)):
+        return total_nm.add_(times_transposed(x_nk, weight_mk))
+    return total_nm.addmm_(x_nk, weight_mk.T)
 
 
 def weight_gradient(grad_nm: Tensor, x_nk: Tensor) -> Tensor:
@@ -49,21 +57,31 @@ def weight_gradient(grad_nm: Tensor, x_nk: Tensor) -> Tensor:
     return gradient.view(outputs, inputs)
 
 
-class _Linear(torch.autograd.Function):
+class _Projections(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return times_transposed(x, weight)
+    def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(x, *weights)
+        return tuple(times_transposed(x, weight) for weight in weights)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        x, weight = ctx.saved_tensors
-        return times_transposed(grad, weight.T), weight_gradient(grad.flatten(0, -2), x.flatten(0, -2))
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        x, *weights = ctx.saved_tensors
+        x_nk, grads_nm = x.flatten(0, -2), [grad.flatten(0, -2) for grad in grads]
+        grad_x = times_transposed(grads_nm[0], weights[0].T)
+        for grad, weight in zip(grads_nm[1:], weights[1:], strict=True):
+            add_product_(grad_x, grad, weight.T)
+        return grad_x.view_as(x), *(weight_gradient(grad, x_nk) for grad in grads_nm)
+
+
+def projections(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+    """x @ weight.T for each weight. The gradients of x are summed inside their products."""
+    products: tuple[Tensor, ...] = _Projections.apply(x, *(weight.to(x.dtype) for weight in weights))
+    return products
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """In the precision of x, whatever that of the master weights."""
     if not (torch.is_grad_enabled() and _suits_onednn(x, weight.shape[0])):
         return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
-    product: Tensor = _Linear.apply(x, weight.to(x.dtype))
+    (product,) = projections(x, weight)
     return product if bias is None else product + bias

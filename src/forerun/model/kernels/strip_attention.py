@@ -1,12 +1,15 @@
 """Attention on a CPU, a strip of queries at a time, over only the keys that the strip sees.
 
-Each strip adds its gradients to its own keys and values. Autograd would pad every one of them to the full length.
+Batched products over grouped heads beat the flash kernel at these sizes. A short strip's probabilities are kept for
+backward and a long one's are recomputed, so memory stays linear in the sequence length.
 """
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+KEPT_STRIP_KEYS = 256
 
 
 class Strip(NamedTuple):
@@ -18,38 +21,58 @@ class Strip(NamedTuple):
 
 
 def strip_attention(q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, strips: list[Strip]) -> Tensor:
-    out: Tensor = _StripAttention.apply(q_bthd, k_bthd, v_bthd, strips)
-    return out
+    # Scores need FP32's digits, whatever the precision of the rest.
+    out: Tensor = _StripAttention.apply(q_bthd.float(), k_bthd.float(), v_bthd.float(), strips)
+    return out.to(q_bthd.dtype)
+
+
+def _by_key_head(x_bthd: Tensor, kv_heads: int) -> Tensor:
+    """A matrix for each sequence and key head. The query heads that share it lie side by side in its rows."""
+    return x_bthd.unflatten(2, (kv_heads, -1)).transpose(1, 2).reshape(len(x_bthd) * kv_heads, -1, x_bthd.shape[3])
+
+
+def _write_back(x_bthd: Tensor, by_key_head: Tensor) -> None:
+    sequences, tokens, _, head_dim = x_bthd.shape
+    source = by_key_head.view(sequences, len(by_key_head) // sequences, tokens, -1, head_dim).transpose(1, 2)
+    x_bthd.view(source.shape).copy_(source)
+
+
+def _probabilities(queries: Tensor, keys: Tensor, bias_b1qk: Tensor) -> Tensor:
+    scores, (sequences, _, tokens, width) = queries @ keys.mT, bias_b1qk.shape
+    grouped = scores.view(sequences, len(scores) // sequences, tokens, -1, width)
+    torch.add(bias_b1qk[:, :, :, None], grouped, alpha=queries.shape[-1] ** -0.5, out=grouped)
+    return torch.softmax(scores, -1, out=scores)
 
 
 class _StripAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, strips: list[Strip]) -> Tensor:
-        outs, normalisers = [], []
-        for queries, (first, end, bias) in zip(q.split([s.bias_b1qk.shape[2] for s in strips], 1), strips, strict=True):
-            out, normaliser = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-                *(x.transpose(1, 2) for x in (queries, k[:, first:end], v[:, first:end])), attn_mask=bias
-            )
-            outs.append(out.transpose(1, 2))
-            normalisers.append(normaliser)
-        out = torch.cat(outs, 1)
-        ctx.strips = strips
-        ctx.save_for_backward(q, k, v, out, *normalisers)
-        return out
+    def forward(ctx: Any, q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, strips: list[Strip]) -> Tensor:
+        kv_heads, lengths = k_bthd.shape[2], [strip.bias_b1qk.shape[2] for strip in strips]
+        k, v = _by_key_head(k_bthd, kv_heads), _by_key_head(v_bthd, kv_heads)
+        out_bthd, saved = q_bthd.new_empty(q_bthd.shape), list[Tensor | None]()
+        for q, out, (first, end, bias) in zip(q_bthd.split(lengths, 1), out_bthd.split(lengths, 1), strips, strict=True):
+            queries = _by_key_head(q, kv_heads).contiguous()
+            probabilities = _probabilities(queries, k[:, first:end], bias)
+            _write_back(out, probabilities @ v[:, first:end])
+            saved += [queries, probabilities if end - first <= KEPT_STRIP_KEYS else None]
+        ctx.strips, ctx.lengths, ctx.key_size = strips, lengths, k_bthd.shape
+        ctx.save_for_backward(k, v, *saved)
+        return out_bthd
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        q, k, v, out, *normalisers = ctx.saved_tensors
-        grad_q, grad_k, grad_v, start = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v), 0
-        for (first, end, bias), normaliser in zip(ctx.strips, normalisers, strict=True):
-            rows, keys = slice(start, start + bias.shape[2]), slice(first, end)
-            parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-                *(x.transpose(1, 2) for x in (grad[:, rows], q[:, rows], k[:, keys], v[:, keys], out[:, rows])),
-                *(normaliser, 0.0, False),
-                attn_mask=bias,
-            )
-            grad_q[:, rows] = parts[0].transpose(1, 2)
-            grad_k[:, keys] += parts[1].transpose(1, 2)
-            grad_v[:, keys] += parts[2].transpose(1, 2)
-            start = rows.stop
+    def backward(ctx: Any, grad_bthd: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        k, v, *saved = ctx.saved_tensors
+        grad_q, grad_k, grad_v = grad_bthd.new_empty(grad_bthd.shape), torch.zeros_like(k), torch.zeros_like(v)
+        rows = zip(grad_bthd.split(ctx.lengths, 1), grad_q.split(ctx.lengths, 1), strict=True)
+        scale = k.shape[-1] ** -0.5
+        for (grad, own_grad_q), (first, end, bias), queries, kept in zip(
+            rows, ctx.strips, saved[::2], saved[1::2], strict=True
+        ):
+            grad, keys = _by_key_head(grad, ctx.key_size[2]), k[:, first:end]
+            probabilities = _probabilities(queries, keys, bias) if kept is None else kept
+            grad_v[:, first:end].add_(probabilities.mT @ grad)
+            grad_scores = torch.ops.aten._softmax_backward_data(grad @ v[:, first:end].mT, probabilities, -1, k.dtype)
+            _write_back(own_grad_q, (grad_scores @ keys).mul_(scale))
+            grad_k[:, first:end].add_(grad_scores.mT @ queries, alpha=scale)
+        grad_k, grad_v = (x.unflatten(0, (len(grad_q), -1)).transpose(1, 2).contiguous() for x in (grad_k, grad_v))
         return grad_q, grad_k, grad_v, None

@@ -1,0 +1,44 @@
+"""The SwiGLU feed-forward layer as one operation, for training on a CPU."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forerun.model.kernels import values_in_cache
+from forerun.model.kernels.matmul import add_product_, times_transposed, weight_gradient
+
+
+def feed_forward(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    y_nd: Tensor = _FeedForward.apply(x.flatten(0, -2), *(weight.to(x.dtype) for weight in (gate, up, down)))
+    return y_nd.view_as(x)
+
+
+def swiglu_with_derivatives_(gate: Tensor, up: Tensor, out: Tensor | None = None) -> Tensor:
+    """silu(gate) * up. Overwrites `gate` with the derivative by `up`, and `up` with the derivative by `gate`.
+
+    One exponential serves all three, which leaves two products for backward.
+    """
+    sigmoid = gate.sigmoid()
+    out = torch.mul(gate.mul_(sigmoid), up, out=out)
+    torch.lerp(out, up, sigmoid, out=up)
+    return out
+
+
+class _FeedForward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x_nd: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        gated, upped = times_transposed(x_nd, gate), times_transposed(x_nd, up)
+        inner = torch.empty_like(gated)
+        for parts in zip(*(whole.view(-1).split(values_in_cache()) for whole in (gated, upped, inner)), strict=True):
+            swiglu_with_derivatives_(*parts)
+        ctx.save_for_backward(x_nd, gate, up, down, inner, upped, gated)
+        return times_transposed(inner, down)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        x, gate, up, down, inner, by_gate, by_up = ctx.saved_tensors
+        grad_inner = times_transposed(grad, down.T)
+        grad_gated, grad_upped = grad_inner * by_gate, grad_inner.mul_(by_up)
+        grad_x = add_product_(times_transposed(grad_gated, gate.T), grad_upped, up.T)
+        return grad_x, weight_gradient(grad_gated, x), weight_gradient(grad_upped, x), weight_gradient(grad, inner)
