@@ -21,7 +21,7 @@ from forerun.model.hf import export_weights
 from forerun.parallel.mesh import Mesh
 from forerun.runs.checkpoints import Course
 from forerun.runs.metrics import StepRecord
-from forerun.train.adamw import ADAM_BETA2, ADAM_EPS
+from forerun.train.adamw import ADAM_EPS
 from forerun.train.batches import Rows, RowSource, batches_on, read_batch
 from forerun.train.device import find_machine
 from forerun.train.learner import build_learner
@@ -122,7 +122,7 @@ class Transformers:
             {"params": [p for name, p in self.model.named_parameters() if decayed[name] == kind], "weight_decay": decay}
             for kind, decay in ((True, job.train.weight_decay), (False, 0.0))
         ]
-        self.optimizer = torch.optim.AdamW(groups, betas=(0.9, ADAM_BETA2), eps=ADAM_EPS, fused=True)
+        self.optimizer = torch.optim.AdamW(groups, betas=(job.train.momentum, job.train.beta2), eps=ADAM_EPS, fused=True)
         self.losses: list[float] = []
 
     def train(self, count: int) -> None:

@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 import torch
 from helpers import CPU, EXPERTS, VARIANTS, gradients, new_learner, take_step, tiny_job, uneven_batch
+from torch.utils.flop_counter import FlopCounterMode
 
 from forerun.counts import MUON_ROLES
 from forerun.counts.memory import UPDATE_CHUNK_VALUES
+from forerun.counts.update import newton_schulz_flops
 from forerun.model.decoder import empty_decoder
 from forerun.model.initial import initialise
 from forerun.model.stored import StoredParts, whole_parts, write_parts
 from forerun.train import muon
-from forerun.train.adamw import ADAM_BETA2, ADAM_EPS
+from forerun.train.adamw import ADAM_EPS
 from forerun.train.batches import document_positions
 from forerun.train.residence import OnDevice
 from forerun.train.schedule import learning_rate
@@ -83,9 +85,11 @@ def plain_backward(model, batch):
 
 
 def test_adamw_with_clipping_and_padding_equals_a_plain_loop():
-    job = tiny_job(optimizer="adamw", clip_norm=0.05, embedding_lr_factor=1, weight_decay=0, micro_batch=3)
+    job = tiny_job(
+        optimizer="adamw", clip_norm=0.05, embedding_lr_factor=1, weight_decay=0, micro_batch=3, momentum=0.9, beta2=0.9
+    )
     ours, theirs = new_learner(job), plain_twin(job)
-    optimizer = torch.optim.AdamW(theirs.parameters(), betas=(0.9, ADAM_BETA2), eps=ADAM_EPS, weight_decay=0)
+    optimizer = torch.optim.AdamW(theirs.parameters(), betas=(0.9, 0.9), eps=ADAM_EPS, weight_decay=0)
     for step in range(1, 6):
         loss = plain_backward(theirs, uneven_batch(job, step))
         norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.05).item()
@@ -116,7 +120,7 @@ def test_batched_muon_equals_torchs_matrix_by_matrix(monkeypatch):
         for matrix, grad in zip(theirs, matrices(piece.grad for piece in pieces), strict=True):
             matrix.grad = grad
         optimizer.step()
-        muon.muon_update(pieces, momenta, OnDevice(), muon.Rates(0.1, 0.9, 0.1), one, one > 0, torch.float32)
+        muon.muon_update(pieces, momenta, OnDevice(), muon.Rates(0.1, 0.9, 0.1, 0), one, one > 0, torch.float32, 5)
     for ours, expected, before in zip(matrices(piece.value for piece in pieces), theirs, start, strict=True):
         assert (ours - expected).norm() < 0.03 * (expected - before).norm()  # torch iterates in BF16
 
@@ -124,6 +128,38 @@ def test_batched_muon_equals_torchs_matrix_by_matrix(monkeypatch):
 def test_the_schedule_by_hand():
     train = tiny_job(steps=10, lr=1, warmup_steps=2, decay_fraction=0.3).train
     assert [learning_rate(train, step) for step in range(1, 11)] == [0.5, 1, 1, 1, 1, 1, 1, 0.75, 0.5, 0.25]
+
+
+def test_min_lr_and_the_constant_schedule_by_hand():
+    def rates(**keys):
+        train = tiny_job(steps=6, lr=1, warmup_steps=2, decay_fraction=0.5, **keys).train
+        return [learning_rate(train, step) for step in range(1, 7)]
+
+    assert rates(min_lr=0.2) == pytest.approx([0.5, 1, 1, 0.8, 0.6, 0.4])
+    assert rates(lr_schedule="constant") == [0.5, 1, 1, 1, 1, 1]
+
+
+def test_the_cosine_schedule_equals_torchs():
+    train = tiny_job(steps=20, lr=1, min_lr=0.1, warmup_steps=4, lr_schedule="cosine").train
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    theirs = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, T_max=17, eta_min=0.1)
+    for step in range(4, 21):
+        assert learning_rate(train, step) == pytest.approx(theirs.get_last_lr()[0])
+        optimizer.step()
+        theirs.step()
+
+
+@pytest.mark.parametrize(("steps", "smallest"), [(3, 0.012), (4, 0.003), (5, 0.002)])
+@pytest.mark.parametrize("size", [(24, 24), (24, 72), (72, 24)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_newton_schulz_keeps_singular_vectors_and_evens_out_singular_values(steps, smallest, size, dtype):
+    left, _, right = torch.linalg.svd(torch.randn(size, generator=torch.Generator().manual_seed(0)), False)
+    values = torch.logspace(0, np.log10(2 * smallest), 24)
+    tiny = 1e-7 * (left * values) @ right
+    with FlopCounterMode(display=False) as counter:
+        found = muon.orthogonalise(tiny[None], steps, dtype)[0]
+    assert (left.T @ found @ right.T - torch.eye(24)).abs().max() < (0.33 if dtype == torch.float32 else 0.5)
+    assert counter.get_total_flops() == newton_schulz_flops(*sorted(size), steps, dtype.itemsize)
 
 
 def test_an_end_token_starts_a_document():

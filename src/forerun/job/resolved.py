@@ -9,7 +9,7 @@ from forerun.job.data_spec import DataSpec, redact
 from forerun.job.diloco_spec import Diloco
 from forerun.job.layout import Layout
 from forerun.job.load import Table
-from forerun.job.schema import TrainSpec
+from forerun.job.schema import Optimizer, TrainSpec
 from forerun.job.section import Section
 from forerun.job.shape import Shape
 
@@ -29,9 +29,13 @@ class ResolvedTrain(TrainSpec):
     seq_len: int
     global_batch: int
     micro_batch: int
+    optimizer: Optimizer
     lr: float
     embedding_lr_factor: float
     momentum: float
+    beta2: float
+    newton_schulz_steps: int
+    weight_decay: float
     warmup_steps: int
     balance_loss_weight: float
     precision: Precision

@@ -19,6 +19,8 @@ Recompute = Literal["none", "selective", "full"]
 Offload = Literal["none", "optimizer", "all"]
 Sharding = Literal["none", "zero1", "zero2", "full", "hybrid"]
 Schedule = Literal["gpipe", "1f1b", "interleaved"]
+Optimizer = Literal["muon", "adamw"]
+Beta = Annotated[float, Field(ge=0, lt=1)]
 Degree = Annotated[Count, Field(le=2**24)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -87,11 +89,15 @@ class TrainSpec(Section):
     seq_len: Count | None = None
     global_batch: Count | None = None
     micro_batch: Count | None = None
-    optimizer: Literal["muon", "adamw"] = "muon"
+    optimizer: Optimizer | None = None
     lr: PositiveFloat | None = None
+    lr_schedule: Literal["wsd", "cosine", "constant"] = "wsd"
+    min_lr: NonNegativeFloat = 0.0
     embedding_lr_factor: NonNegativeFloat | None = None
-    momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
-    weight_decay: NonNegativeFloat = 0.1
+    momentum: Beta | None = None
+    beta2: Beta | None = None
+    newton_schulz_steps: Annotated[Count, Field(ge=3, le=5)] | None = None
+    weight_decay: NonNegativeFloat | None = None
     warmup_steps: CountFromZero | None = None
     decay_fraction: Fraction = 0.7
     clip_norm: NonNegativeFloat = 1.0

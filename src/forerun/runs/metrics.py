@@ -8,6 +8,8 @@ from pydantic import BaseModel, ValidationError
 
 from forerun.job.errors import InputError
 
+MIN_LOSS_SCALE = 1.0
+
 
 class StepRecord(BaseModel):
     step: int
@@ -27,6 +29,12 @@ class StepRecord(BaseModel):
     expert_load: list[list[int]] | None = None  # tokens by layer and expert, on about a hundred steps
     val_loss: float | None = None
     val_bits_per_byte: float | None = None
+    loss_scale: float | None = None  # in FP16
+
+    @property
+    def diverged(self) -> bool:
+        """Skipped, and not merely because the loss scale was too high."""
+        return self.skipped and (self.loss is None or (self.loss_scale or 0) <= MIN_LOSS_SCALE)
 
 
 def append_step(path: Path, record: StepRecord) -> None:

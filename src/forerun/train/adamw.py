@@ -11,7 +11,6 @@ from forerun.parallel.pieces import Piece
 from forerun.train.muon import Rates
 from forerun.train.residence import Residence, Slice, slices_of
 
-ADAM_BETA2 = 0.95
 ADAM_EPS = 1e-8
 
 
@@ -54,7 +53,7 @@ def adamw_update(
             found_inf=(~finite).float().to(device),
             amsgrad=False,
             beta1=rates.momentum,
-            beta2=ADAM_BETA2,
+            beta2=rates.beta2,
             lr=rates.lr,
             weight_decay=rates.weight_decay,
             eps=ADAM_EPS,

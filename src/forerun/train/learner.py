@@ -8,6 +8,7 @@ from forerun.model.stored import Part
 from forerun.parallel.laid_out import LaidOutModel
 from forerun.parallel.mesh import Mesh
 from forerun.train.device import keep_freed_memory
+from forerun.train.loss_scale import LossScale
 from forerun.train.objective import NextToken
 from forerun.train.stepper import AccumulatingStepper, Stepper
 from forerun.train.updater import Updater
@@ -36,10 +37,11 @@ def build_learner(job: ResolvedJob, mesh: Mesh) -> Learner:
         keep_freed_memory(up_to_bytes=2**22 if job.layout.shards > 1 else 2**27)
     compiled = mesh.device.type == "cuda" if job.train.compile is None else job.train.compile
     model = LaidOutModel(job, mesh, compiled)
-    objective = NextToken(model, job.train)
+    loss_scale = LossScale(job.train, mesh.device)
+    objective = NextToken(model, job.train, loss_scale)
     stepper: Stepper = AccumulatingStepper(model, objective, job.train.micro_batch)
     if job.layout.pp > 1:
         from forerun.train.pipeline import PipelinedStepper
 
         stepper = PipelinedStepper(model, objective, job)
-    return Learner(model, objective, stepper, Updater(model, job.train))
+    return Learner(model, objective, stepper, Updater(model, job.train, loss_scale))

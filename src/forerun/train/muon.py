@@ -7,17 +7,24 @@ means about the same under both.
 
 import math
 from collections.abc import Iterator
+from functools import partial, reduce
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from forerun.counts.memory import UPDATE_CHUNK_VALUES
+from forerun.counts.update import iterates_on_gram
 from forerun.parallel.pieces import Piece, Spread, on_whole_matrices
 from forerun.train.residence import Residence, Slice, slices_of
 
-_QUINTIC = (3.4445, -4.7750, 2.0315)
-_ITERATIONS = 5
+# The quintic of each step, by the number of steps. Five steps are Jordan's. For fewer, each quintic is the minimax fit
+# to 1 on the interval that the one before leaves (the method of arXiv 2505.16932), starting from 0.012 and from 0.003.
+_QUINTICS = {
+    3: [(7.9392, -22.6398, 16.3766), (3.531, -2.6199, 0.5168), (2.5346, -1.8575, 0.4329)],
+    4: [(8.302, -24.0426, 17.4701), (4.0265, -2.9693, 0.5559), (3.5004, -2.5979, 0.5143), (2.4971, -1.8263, 0.4295)],
+    5: [(3.4445, -4.7750, 2.0315)] * 5,
+}
 _ADAMW_UPDATE_RMS = 0.2
 
 
@@ -25,18 +32,32 @@ class Rates(NamedTuple):
     lr: float
     momentum: float
     weight_decay: float
+    beta2: float
 
 
-def orthogonalise(x_nrc: Tensor) -> Tensor:
+def orthogonalise(x_nrc: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
+    """Brings each matrix's singular values close to 1, computing in `dtype`."""
     if x_nrc.shape[1] > x_nrc.shape[2]:
-        return orthogonalise(x_nrc.mT).mT
-    a, b, c = _QUINTIC
+        return orthogonalise(x_nrc.mT, steps, dtype).mT
     norms = torch.linalg.vector_norm(x_nrc, dim=(1, 2), keepdim=True, dtype=torch.float32)
-    x: Tensor = (x_nrc / norms.clamp(min=1e-12)).to(x_nrc.dtype)
-    for _ in range(_ITERATIONS):
+    x: Tensor = (x_nrc / norms.clamp(min=1e-12)).to(dtype)
+    if iterates_on_gram(x.shape[1], x.shape[2], dtype.itemsize):
+        return _whitening(x @ x.mT, _QUINTICS[steps]) @ x
+    for a, b, c in _QUINTICS[steps]:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+    return x.to(x_nrc.dtype)
+
+
+def _whitening(gram: Tensor, quintics: list[tuple[float, float, float]]) -> Tensor:
+    """The product of the factors that the iteration would apply to x, from its small Gram matrix alone."""
+    factors: list[Tensor] = []
+    for a, b, c in quintics:
+        if factors:
+            gram = factors[-1] @ gram @ factors[-1]
+        factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+        factors[-1].diagonal(dim1=1, dim2=2).add_(a)
+    return reduce(lambda product, factor: factor @ product, factors)
 
 
 def _batches(pieces: list[Piece], moments: list[tuple[Tensor, ...]]) -> Iterator[tuple[Piece, list[Slice]]]:
@@ -60,9 +81,13 @@ def muon_update(
     grad_divisor: Tensor,
     finite: Tensor,
     dtype: torch.dtype,
+    newton_schulz_steps: int,
 ) -> None:
     """Changes nothing unless `finite`. The iteration runs on that tensor's device, wherever the rest does."""
     batches = list(_batches(pieces, moments))
+    iterate = partial(orthogonalise, steps=newton_schulz_steps, dtype=dtype)
+    # Until it is normalised, a gradient can be too small for FP16.
+    sent_dtype = torch.float32 if dtype == torch.float16 else dtype
     for batch, (piece, _) in zip(residence.visit([batch for _, batch in batches]), batches, strict=True):
         here, lengths = batch[0].value.device, [len(part.value) for part in batch]
         applied = finite.float().to(here)
@@ -72,7 +97,7 @@ def muon_update(
         )
         for part, grad in zip(batch, stacked.split(lengths), strict=True):
             grad.lerp_(part.moments[0].lerp_(grad, blend), rates.momentum)
-        directions = on_whole_matrices(orthogonalise, stacked.to(finite.device, dtype), piece.sharers, piece.spread)
+        directions = on_whole_matrices(iterate, stacked.to(finite.device, sent_dtype), piece.sharers, piece.spread)
         step_size = -rates.lr * _ADAMW_UPDATE_RMS * math.sqrt(max(piece.spread.size)) * applied
         for part, direction in zip(batch, directions.to(here).split(lengths), strict=True):
             part.value.mul_(decay).addcmul_(direction, step_size)

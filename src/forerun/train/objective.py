@@ -15,12 +15,13 @@ from torch import Tensor
 from forerun.counts.boxes import Box
 from forerun.job.resolved import ResolvedTrain
 from forerun.model.decoder import Readout
-from forerun.model.kernels.cross_entropy import TargetShift, head_loss, softmax_loss
+from forerun.model.kernels.cross_entropy import TargetShift, Tokens, head_loss, softmax_loss
 from forerun.model.masks import block_mask, strip_mask
 from forerun.model.moe import ExpertLoad, balance_loss
 from forerun.parallel.laid_out import LaidOutModel
 from forerun.parallel.stage import Stage
 from forerun.parallel.tensor import split_softmax_loss
+from forerun.train.loss_scale import LossScale
 from forerun.train.teacher import Teacher
 
 _FLEX_MIN_HEAD_DIM = 16
@@ -51,8 +52,8 @@ class _AlsoMinimise(torch.autograd.Function):
 
 
 class NextToken:
-    def __init__(self, model: LaidOutModel, settings: ResolvedTrain) -> None:
-        self._shape, self._mesh, self._settings = model.shape, model.mesh, settings
+    def __init__(self, model: LaidOutModel, settings: ResolvedTrain, loss_scale: LossScale) -> None:
+        self._shape, self._mesh, self._settings, self._loss_scale = model.shape, model.mesh, settings, loss_scale
         self._full_step_tokens = settings.global_batch * settings.seq_len
         loss_of = split_softmax_loss(model.shape.vocab, model.mesh.tp) if model.mesh.tp.size > 1 else softmax_loss
         self._softmax_loss = torch.compile(loss_of, dynamic=False) if model.compiled else loss_of
@@ -78,7 +79,7 @@ class NextToken:
         )
         (own_vocab,) = Box.whole((self._shape.vocab,)).part(0, tp.index, tp.size).slices
 
-        def shift(rows: slice) -> Tensor:
+        def shift(rows: Tokens) -> Tensor:
             theirs_nv = probabilities(rows)
             theirs_nv.scatter_add_(1, targets_n1[rows], theirs_nv.new_full((len(theirs_nv), 1), -1))
             return theirs_nv[:, own_vocab].mul_(self._settings.teacher_weight)
@@ -100,8 +101,9 @@ class NextToken:
         moe, nothing = self._shape.moe, value.new_zeros((), dtype=torch.float32)
         counts_le = nothing.new_zeros((self._shape.layers - moe.dense_layers, moe.experts) if moe else (0, 0))
         loss, balance = value.detach() if stage.last else nothing, nothing
+        per_token = self._loss_scale.factor / self._full_step_tokens
         if stage.last:
-            value = value / self._full_step_tokens
+            value = value * per_token
         # The ranks of a tensor-parallel group all see the same tokens.
         twins = self._mesh.tp.size
         if moe and loads:
@@ -109,7 +111,7 @@ class NextToken:
             first = min(loads) - moe.dense_layers
             counts_le[first : first + len(loads)] = counts_lbe.sum(1)
             balance = balance_loss(ExpertLoad(self._mesh.cp.sum_(counts_lbe), shares_lbe)) / len(counts_le)
-            weight = self._settings.balance_loss_weight / self._full_step_tokens / twins
+            weight = self._settings.balance_loss_weight / twins * per_token
             value = _AlsoMinimise.apply(value, weight * balance)
         speaks = self._mesh.tp.index == 0
         return value, Outcome(loss * speaks, balance.detach() * speaks, counts_le * speaks)

@@ -60,7 +60,7 @@ class Readings:
         for phase, start, end in sent.spans:
             phase_seconds[phase] = phase_seconds.get(phase, 0.0) + end.seconds_since(start)
         step_seconds = sum(phase_seconds.values())
-        finite, loss, grad_norm, balance_loss, tokens, masked_flops = sent.values[:6].tolist()
+        finite, loss, grad_norm, balance_loss, tokens, masked_flops, loss_scale = sent.values[:7].tolist()
         record = StepRecord(
             step=sent.step.number,
             loss=finite_or_none(loss),
@@ -74,9 +74,10 @@ class Readings:
             flops=self._flops_per_token * tokens,
             masked_flops=masked_flops,
             attempt=self._attempt,
+            loss_scale=loss_scale if self._job.train.precision == "fp16" else None,
         )
         if moe := self._job.shape.moe:
-            counts_le, steps = sent.values[6:].view(-1, moe.experts), self._job.train.steps
+            counts_le, steps = sent.values[7:].view(-1, moe.experts), self._job.train.steps
             record.balance_loss = finite_or_none(balance_loss)
             record.expert_imbalance = float((counts_le.amax(1) / counts_le.mean(1)).max())
             if record.step in (1, steps) or record.step % math.ceil(steps / _EXPERT_LOAD_RECORDS) == 0:

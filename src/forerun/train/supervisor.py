@@ -100,8 +100,8 @@ class RunSupervisor:
         self._log(record)
         self._census.count(record)
         self._tell(News(step=record))
-        self._skipped_in_a_row = self._skipped_in_a_row + 1 if record.skipped else 0
-        if record.skipped:
+        self._skipped_in_a_row = self._skipped_in_a_row + 1 if record.diverged else 0
+        if record.diverged:
             text = f"Step {record.step:,} was skipped: its loss or gradient was not finite."
             self._tell(News(event=Event(kind="skipped_step", text=text)))
         if self._skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
@@ -119,7 +119,7 @@ class RunSupervisor:
         if self._stop_reason:
             self._end(validated)
         # Weights that just gave a non-finite step must not push good checkpoints out.
-        if self._stop_reason or (self._checkpoint_due and not record.skipped):
+        if self._stop_reason or (self._checkpoint_due and not record.diverged):
             self._save()
         if self._stop_reason:
             self._tell(self._census.take())
@@ -170,7 +170,8 @@ class RunSupervisor:
         self._checkpointer.wait()
         # No rank leaves before the first has logged this step and finished the checkpoint.
         self._tell(self._census.take())
-        raise RunFailedError(f"{what}. Lower train.lr and run again: finished checkpoints are kept.")
+        wider = ' or set train.precision = "fp32",' if self._settings.precision == "fp16" else ""
+        raise RunFailedError(f"{what}. Lower train.lr{wider} and run again: finished checkpoints are kept.")
 
     @contextmanager
     def _phase(self, name: str) -> Iterator[None]:

@@ -46,11 +46,11 @@ class Teacher:
     @torch.no_grad()
     def probabilities(
         self, tokens_bt: Tensor, positions_bt: Tensor, own: Callable[[Tensor], Tensor]
-    ) -> Callable[[slice], Tensor]:
+    ) -> Callable[[slice | Tensor], Tensor]:
         """For some of the tokens that `own` picks, row after row. Positions that restart keep documents apart."""
         hidden_nd = own(self._hidden(tokens_bt, positions_bt)).flatten(0, 1)
 
-        def of_rows(rows: slice) -> Tensor:
+        def of_rows(rows: slice | Tensor) -> Tensor:
             found_nv = self._logits(hidden_nd[rows])[:, : self._vocab].softmax(1, dtype=torch.float32)
             return torch.nn.functional.pad(found_nv, (0, self._vocab - found_nv.shape[1]))
 

@@ -29,6 +29,7 @@ from forerun.train.signals import catching_stop_signals
 from forerun.train.supervisor import RunSupervisor
 from forerun.train.sync import Alone, Sync
 from forerun.train.tensorboard import tensorboard_observer
+from forerun.train.updater import LOSS_SCALE_PART
 from forerun.train.validation import Validation
 
 
@@ -67,7 +68,11 @@ def train_rank(orders: Orders, device: torch.device, rank: int, tell: Tell) -> N
 def _fill(learner: Learner, orders: Orders) -> None:
     job = orders.job
     if orders.resume_step:
-        StoredParts(checkpoint_folder(RunFolder(orders.run), orders.resume_step)).load(learner.parts())
+        stored = StoredParts(checkpoint_folder(RunFolder(orders.run), orders.resume_step))
+        # A run may turn to FP16 when it resumes, and its loss scale then starts afresh.
+        stored.load(
+            {name: part for name, part in learner.parts().items() if name != LOSS_SCALE_PART or stored.holds(name)}
+        )
     elif orders.diloco and not orders.diloco.has_first_weights:
         return  # they come from the store
     elif job.weights:

@@ -21,10 +21,12 @@ from forerun.parallel.laid_out import LaidOutModel
 from forerun.parallel.pieces import Piece
 from forerun.train.adamw import adamw_update
 from forerun.train.batches import Batch
+from forerun.train.loss_scale import LossScale
 from forerun.train.muon import Rates, muon_update
 from forerun.train.objective import Outcome
 from forerun.train.residence import OnDevice, OnHost, Residence, Streamed, zeros_beside
 
+LOSS_SCALE_PART = "loss_scale"
 _TRIAL_VALUES = 2**29  # several chunks, so that streaming overlaps as it will later
 _SUMMED_VALUES = 2**22
 _DECAYED_ROLES = ("matrix", "experts", "head", "router")
@@ -45,6 +47,7 @@ class Totals(NamedTuple):
     balance_loss: Tensor
     tokens: Tensor
     masked_flops: Tensor
+    loss_scale: Tensor
     counts_le: Tensor
 
 
@@ -57,8 +60,8 @@ def _squared_norm(grads: list[Tensor], device: torch.device) -> Tensor:
 
 
 class Updater:
-    def __init__(self, model: LaidOutModel, settings: ResolvedTrain) -> None:
-        self._model, self._settings = model, settings
+    def __init__(self, model: LaidOutModel, settings: ResolvedTrain, loss_scale: LossScale) -> None:
+        self._model, self._settings, self._loss_scale = model, settings, loss_scale
         self._groups: dict[Group, list[Piece]] = defaultdict(list)
         self._updates = torch.zeros(1, device=model.mesh.device)  # steps that were not skipped
         for piece in model.pieces:
@@ -114,6 +117,8 @@ class Updater:
         }
         if self._model.mesh.rank == 0 or not primary_only:
             parts["updates"] = Part(self._updates, Box.whole((1,)))
+            if self._loss_scale.enabled:
+                parts[LOSS_SCALE_PART] = Part(self._loss_scale.state, Box.whole((2,)))
         return parts
 
     def state_bytes(self) -> int:
@@ -131,6 +136,7 @@ class Updater:
         for group, pieces in self._groups.items():
             self._apply(group, pieces, self._residences[group], lr, divisor.float(), totals.finite)
         self._updates += totals.finite
+        self._loss_scale.update(totals.finite)
         self._move_router_biases(totals)
         for piece in self._model.pieces:
             piece.parameter.grad = None
@@ -139,15 +145,16 @@ class Updater:
     def _apply(
         self, group: Group, pieces: list[Piece], residence: Residence, lr: float, divisor: Tensor, finite: Tensor
     ) -> None:
-        rates = Rates(lr * group.lr_factor, self._settings.momentum, group.weight_decay)
+        settings, dtype = self._settings, self._model.compute_dtype
+        rates = Rates(lr * group.lr_factor, settings.momentum, group.weight_decay, settings.beta2)
         moments = [tuple(self._moments[piece.weight.name].values()) for piece in pieces]
         if group.muon:
-            muon_update(pieces, moments, residence, rates, divisor, finite, self._model.compute_dtype)
+            muon_update(pieces, moments, residence, rates, divisor, finite, dtype, settings.newton_schulz_steps)
         else:
             adamw_update(pieces, moments, residence, rates, divisor, finite, self._updates)
 
     def _total(self, batch: Batch, outcome: Outcome) -> tuple[Totals, Tensor]:
-        """Also the share of a full step's tokens that were targets, by which gradients are still to be divided."""
+        """Also what gradients are still to be divided by: the loss scale, times the targets' share of a full step."""
         mesh, loss = self._model.mesh, outcome.loss.double()
         grads = [piece.grad for piece in self._model.pieces if piece.primary and piece.box.values]
         squares = _squared_norm(grads, mesh.device)
@@ -160,12 +167,13 @@ class Updater:
         own = torch.stack((loss, squares, outcome.balance_loss.double(), *counted))
         sums = mesh.world.sum_(torch.cat((own, outcome.counts_le.double().flatten())))
         loss, squares, balance, targets, tokens, masked_flops = sums[:6]
-        filled = targets / (self._settings.global_batch * self._settings.seq_len)
+        scale = self._loss_scale.factor.double()
+        divisor = scale * targets / (self._settings.global_batch * self._settings.seq_len)
         finite, counts_le = (loss + squares).isfinite(), sums[6:].view(outcome.counts_le.shape)
         totals = Totals(
-            finite, loss / targets, squares.sqrt() / filled, balance / targets, tokens, masked_flops, counts_le
+            finite, loss / targets, squares.sqrt() / divisor, balance / targets, tokens, masked_flops, scale, counts_le
         )
-        return totals, filled
+        return totals, divisor
 
     def _move_router_biases(self, totals: Totals) -> None:
         """DeepSeek-V3's balancing (arXiv 2408.15664), once a step, from the whole step's counts."""

@@ -135,7 +135,7 @@ def _attempt(setting: Setting, accounts: Accounts) -> Ending:
     try:
         _run_ranks(setting, orders, accounts.receive)
     except RunFailedError:
-        after = [record.skipped for record in read_steps(run.metrics_file) if record.step > step]
+        after = [record.diverged for record in read_steps(run.metrics_file) if record.step > step]
         if step and len(after) >= MAX_SKIPPED_IN_A_ROW and all(after):
             # Skipped steps change nothing, so these weights would fail in the same way for ever.
             clear_after(run, step - 1)

@@ -47,11 +47,12 @@ class Text:
 def precision_on(machine: Machine, train: TrainSpec) -> Precision:
     if train.precision != "auto":
         return train.precision
-    return "bf16" if machine.fast_bf16 else "fp32"
+    return "bf16" if machine.fast_bf16 else "fp16" if machine.kind == "cuda" else "fp32"
 
 
 def resolve(job: Job, text: Text, machine: Machine, flops_per_s: float) -> ResolvedJob:
     """`job.model` is spelled out. `flops_per_s` is what training should sustain. The planner chooses the rest."""
+    job = job.model_copy(update={"train": job.train.model_copy(update={"optimizer": job.train.optimizer or "muon"})})
     train, precision = job.train, precision_on(machine, job.train)
     seq_len = train.seq_len or _choose_seq_len(job, text, machine)
     shape = _choose_shape(job, text, machine, seq_len)
@@ -74,6 +75,9 @@ def resolve(job: Job, text: Text, machine: Machine, flops_per_s: float) -> Resol
         "global_batch": global_batch,
         "lr": _choose_lr(job, shape, steps),
         "momentum": _choose_momentum(train, steps),
+        "beta2": 0.95,
+        "newton_schulz_steps": 5,
+        "weight_decay": 0.1,
         "embedding_lr_factor": 1.0 if job.model.weights else 20.0,
         "warmup_steps": min(1000, steps // (10 if job.model.weights or train.optimizer == "adamw" else 50)),
         "balance_loss_weight": 1e-4 if shape.moe and shape.moe.balance == "bias" else 0.01,

@@ -50,7 +50,9 @@ class _StripAttention(torch.autograd.Function):
         kv_heads, lengths = k_bthd.shape[2], [strip.bias_b1qk.shape[2] for strip in strips]
         k, v = _by_key_head(k_bthd, kv_heads), _by_key_head(v_bthd, kv_heads)
         out_bthd, saved = q_bthd.new_empty(q_bthd.shape), list[Tensor | None]()
-        for q, out, (first, end, bias) in zip(q_bthd.split(lengths, 1), out_bthd.split(lengths, 1), strips, strict=True):
+        for q, out, (first, end, bias) in zip(
+            q_bthd.split(lengths, 1), out_bthd.split(lengths, 1), strips, strict=True
+        ):
             queries = _by_key_head(q, kv_heads).contiguous()
             probabilities = _probabilities(queries, k[:, first:end], bias)
             _write_back(out, probabilities @ v[:, first:end])

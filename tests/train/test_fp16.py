@@ -1,0 +1,73 @@
+"""FP16 with loss scaling, against FP32 and against PyTorch's gradient scaler."""
+
+import pytest
+import torch
+from helpers import CPU, VARIANTS, gradients, metrics_of, new_learner, take_step, tiny_job, uneven_batch
+
+from forerun import workflow
+from forerun.train import loss_scale
+from forerun.train.loss_scale import LossScale
+
+
+def gradient_in_a_large_step(precision, scale=None):
+    """Of one micro-batch among a million tokens."""
+    batch, job = uneven_batch(tiny_job()), tiny_job(precision=precision, global_batch=40_000)
+    learner = new_learner(job)
+    factor = learner.parts()["loss_scale"].tensor[0] if precision == "fp16" else torch.ones(())
+    if scale:
+        factor.fill_(scale)
+    learner.stepper.forward_backward(batch)
+    return torch.cat([grad.flatten() for grad in gradients(learner).values()]) / factor
+
+
+def test_scaling_saves_the_gradients_of_a_large_step_from_underflow():
+    exact = gradient_in_a_large_step("fp32")
+    assert (gradient_in_a_large_step("fp16") - exact).norm() < 0.003 * exact.norm()
+    assert (gradient_in_a_large_step("fp16", scale=1) - exact).norm() > 0.05 * exact.norm()
+
+
+@pytest.mark.parametrize("variant", ["qwen3", "dots1"])
+@pytest.mark.parametrize("optimizer", ["muon", "adamw"])
+def test_losses_and_gradient_norms_follow_fp32(variant, optimizer):
+    def run(precision):
+        job = tiny_job(VARIANTS[variant], optimizer=optimizer, precision=precision, lr=3e-3, micro_batch=3)
+        learner = new_learner(job)
+        totals = [take_step(learner, job, step) for step in range(1, 9)]
+        return [step.loss.item() for step in totals], totals[0].grad_norm.item()
+
+    (losses, norm), (expected_losses, expected_norm) = run("fp16"), run("fp32")
+    assert losses == pytest.approx(expected_losses, rel=2e-3)
+    assert norm == pytest.approx(expected_norm, rel=5e-3)
+
+
+def test_the_scale_moves_as_pytorchs_does(monkeypatch):
+    monkeypatch.setattr(loss_scale, "_GROWTH_INTERVAL_STEPS", 3)
+    ours = LossScale(tiny_job(precision="fp16").train, CPU)
+    theirs = torch.amp.GradScaler("cpu", init_scale=ours.factor.item(), growth_interval=3)
+    weight = torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0)
+    for finite in torch.rand(40, generator=torch.Generator().manual_seed(0)) < 0.8:
+        optimizer.zero_grad()
+        theirs.scale(weight * (1 if finite else torch.inf)).backward()
+        theirs.step(optimizer)
+        theirs.update()
+        ours.update(finite)
+        assert ours.factor.item() == theirs.get_scale()
+
+
+def test_a_run_recovers_from_many_overflows_and_resumes_with_its_scale(job, no_plots, monkeypatch):
+    run, build = job.parent / "run", LossScale.__init__
+    workflow.train(job, out=run, overrides=["train.steps=3"])
+
+    def far_too_high(self, *arguments):
+        build(self, *arguments)
+        self.factor.fill_(2.0**26)
+
+    monkeypatch.setattr(LossScale, "__init__", far_too_high)
+    for steps in (24, 27):
+        workflow.train(job, out=run, overrides=["train.precision=fp16", f"train.steps={steps}"])
+    in_fp16 = metrics_of(run)[3:]
+    assert [line["skipped"] for line in in_fp16[:6]] == [True] * 6
+    assert [line["loss_scale"] for line in in_fp16[:3]] == [2**26, 2**25, 2**24]
+    assert not any(line["skipped"] for line in in_fp16[-4:])
+    assert in_fp16[-1]["loss"] < in_fp16[0]["loss"]
