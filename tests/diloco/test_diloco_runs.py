@@ -290,7 +290,7 @@ def test_unfit_stores_are_refused_at_the_start(job, monkeypatch):
     with pytest.raises(workflow.InputError, match=r"needs diloco\.store"):
         workflow.train(job, "run", ["diloco.workers=2"])
     Path("newer").mkdir()
-    Path("newer/diloco.json").write_text('{"format_version": 2}')
+    Path("newer/diloco.json").write_text('{"format_version": 99}')
     with pytest.raises(workflow.InputError, match="format version 2"):
         workflow.train(job, "run", ["diloco.store=newer"])
     put = Folder.put

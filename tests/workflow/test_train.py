@@ -176,7 +176,7 @@ def test_wrong_input_is_refused_before_step_1_and_the_folder_stays_usable(job, o
 
 
 def test_running_out_of_memory_says_what_to_change(job, monkeypatch):
-    monkeypatch.setattr("forerun.model.layers.swiglu", lambda *_: torch.empty(2**58))
+    monkeypatch.setattr("forerun.model.layers.feed_forward", lambda *_: torch.empty(2**58))
     with pytest.raises(RunFailedError, match=r"Out of memory\. Lower train\.micro_batch"):
         workflow.train(job, "run")
 

@@ -14,6 +14,7 @@ from forerun.diloco.backends import backend_at
 from forerun.diloco.records import FORMAT_VERSION, Charter
 from forerun.diloco.store import CHARTER, Store, cause_of
 from forerun.job.errors import InputError
+from forerun.job.migration import migrated_job
 
 _OWN_NAMES = {CHARTER, "tokenizers", "lost+found"}
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
@@ -35,12 +36,15 @@ class Doorway:
         if data is None:
             return None
         with self._damage_explained():
-            if (version := json.loads(data)["format_version"]) != FORMAT_VERSION:
+            if (version := json.loads(data)["format_version"]) not in range(1, FORMAT_VERSION + 1):
                 raise InputError(
                     f"The store {self._location} has format version {version}, and this Forerun reads "
                     f"{FORMAT_VERSION}. Upgrade Forerun."
                 )
-            return Charter.model_validate_json(data)
+            stored = Charter.model_validate_json(data)
+            return stored.model_copy(
+                update={"format_version": FORMAT_VERSION, "job": migrated_job(stored.job, version)}
+            )
 
     def wait_for_charter(self) -> Charter | None:
         def present() -> None:

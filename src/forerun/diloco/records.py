@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field, NonNegativeInt
 
 from forerun.job.diloco_spec import Compression
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 
 Token = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]  # names a folder

@@ -13,9 +13,10 @@ from forerun.job.errors import InputError
 from forerun.job.files import write_atomically
 from forerun.job.hub import read_json_object
 from forerun.job.load import Table, validate_job
+from forerun.job.migration import migrated_job
 from forerun.job.schema import Job
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LOCK_NAME = ".lock"
 _BEFORE_IDENTITY = (_LOCK_NAME, "lost+found", "run.json")
 
@@ -82,12 +83,14 @@ class RunFolder:
         if not self.exists():
             raise InputError(f"{self.path} is not a run folder: it lacks run.json or job.toml.")
         version = read_json_object(self.identity_file).get("format_version")
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise InputError(
                 f"{self.identity_file} has format version {version}, and this Forerun reads {FORMAT_VERSION}. "
                 "Upgrade Forerun."
             )
-        return read_record(Identity, self.identity_file)
+        stored = read_record(Identity, self.identity_file)
+        job = migrated_job(stored.job, stored.format_version)
+        return stored.model_copy(update={"format_version": FORMAT_VERSION, "job": job})
 
     def job(self) -> Job:
         return validate_job(self.identity().job, str(self.identity_file))

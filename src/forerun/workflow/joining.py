@@ -29,7 +29,7 @@ _SHARED_KEYS = {
     "train": (
         *("steps", "tokens", "seq_len", "seed", "document_mask", "optimizer", "lr", "embedding_lr_factor", "momentum"),
         *("weight_decay", "warmup_steps", "decay_fraction", "clip_norm", "balance_loss_weight", "router_bias_rate"),
-        "teacher_weight",
+        *("teacher_weight", "lr_schedule", "min_lr", "beta2", "newton_schulz_steps"),
     ),
     "diloco": ("inner_steps", "fragments", "outer_lr", "outer_momentum"),
 }

@@ -11,11 +11,11 @@ from forerun.data.scored import Item, item_of, scored_text
 from forerun.release.generate import Sampling, generate_reply, generate_text
 from forerun.release.loading import open_model
 from forerun.runs.figures import run_figures
-from forerun.runs.folder import FORMAT_VERSION
 from forerun.runs.news import Ending
 from forerun.workflow.attempts import Setting
 from forerun.workflow.chatting import chat_figures
 
+FORMAT_VERSION = 1
 _PROMPT_CHARACTERS = 60
 _QUESTION_CHARACTERS = 400
 _SAMPLE_TOKENS = 100

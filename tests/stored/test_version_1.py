@@ -1,0 +1,65 @@
+"""What commit 6b68aa4 stored still opens, and a run that it began keeps its recipe.
+
+The archive holds what that commit wrote for the job.toml inside it: `run`, and `worker` with its DiLoCo `store`.
+"""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+from helpers import Heard, metrics_of
+
+from forerun import workflow
+from forerun.job.errors import InputError
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).with_name("version-1.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    for path in (*tmp_path.glob("*/run.json"), *tmp_path.glob("*/job.toml")):
+        path.write_text(path.read_text().replace("/tmp/v1", str(tmp_path)))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def recipe_of(run):
+    train = json.loads((run / "run.json").read_text())["job"]["train"]
+    return {key: value for key, value in train.items() if key != "steps"}
+
+
+@pytest.mark.parametrize("named", ["job.toml", "run"])
+def test_a_resumed_run_takes_the_steps_that_the_release_took(stored, named):
+    run, expected = stored / "run", metrics_of(stored / "run")
+    shutil.rmtree(run / "checkpoints/step-00000012")
+    shutil.rmtree(run / "model")
+    (run / "summary.json").unlink()
+    heard = Heard()
+    workflow.train(Path(named), out=run, listener=heard)
+    assert "changed from" not in heard.text
+    found = metrics_of(run)
+    assert [line["attempt"] for line in found] == [0] * 6 + [1] * 6
+    for key in ("lr", "loss", "grad_norm"):
+        assert [line[key] for line in found] == pytest.approx([line[key] for line in expected], rel=1e-4)
+    assert found[-1]["val_loss"] == pytest.approx(expected[-1]["val_loss"], rel=1e-5)
+
+
+def test_a_finished_run_is_still_finished_and_serves_as_a_calibration(stored):
+    summary = json.loads((stored / "run/summary.json").read_text())
+    assert workflow.train(Path("job.toml"), out=Path("run"))["val_loss"] == summary["val_loss"]
+    assert workflow.evaluate("run", ["run/validation.jsonl"])["loss"] == pytest.approx(summary["val_loss"], rel=1e-5)
+    assert workflow.plan(Path("job.toml"), calibration=[Path("run")])["basis"] == "calibrated"
+
+
+def test_a_store_is_lengthened_and_joined_with_its_own_recipe(stored):
+    before, in_store = recipe_of(stored / "worker"), ["diloco.store=store"]
+    with pytest.raises(InputError, match=r"train\.beta2 is 0\.95 there"):
+        workflow.train(Path("job.toml"), out=Path("other"), overrides=[*in_store, "train.beta2=0.99"])
+    workflow.train(Path("job.toml"), out=Path("second"), overrides=in_store)
+    assert workflow.train(Path("worker"), overrides=["train.steps=16"])["steps"] == 16
+    fixed = {"lr_schedule": "wsd", "min_lr": 0, "beta2": 0.95, "newton_schulz_steps": 5}
+    assert recipe_of(stored / "worker") == recipe_of(stored / "second") == before | fixed
