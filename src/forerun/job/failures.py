@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ _DISK_ADVICE = (
 # Matched by text, since safetensors and torch's allocators raise plain errors.
 _DISK_FULL = tuple(os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", os.strerror(errno.ENOMEM))
+_NO_COMPILER = re.compile(r"find C compiler|No working C\+\+ compiler|InvalidCxxCompiler|Python\.h|/bin/g?cc'")
 
 
 @contextmanager
@@ -34,6 +36,13 @@ def quiet_libraries() -> Iterator[None]:
         logging.disable(level)
 
 
+def _compile_failure(text: str) -> str:
+    cause = text.strip().partition("\n")[0]
+    if _NO_COMPILER.search(text):
+        return f"Compiling failed ({cause}). Install a C compiler and Python's headers, or set train.compile = false."
+    return f"Compiling failed ({cause}). Set train.compile = false to train without compiling, which is slower."
+
+
 @contextmanager
 def explained_failures() -> Iterator[None]:
     try:
@@ -43,13 +52,12 @@ def explained_failures() -> Iterator[None]:
     except Exception as error:
         if cause := next((text for text in _DISK_FULL if text in str(error)), None):
             raise RunFailedError(f"The disk is full ({cause}). {_DISK_ADVICE}") from error
-        if isinstance(error, MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY):
+        # Inductor also reports a kernel that needs too much shared memory as "out of memory".
+        out_of_memory = any(text in str(error) for text in _OUT_OF_MEMORY) and "out of resource" not in str(error)
+        if isinstance(error, MemoryError) or out_of_memory:
             raise RunFailedError(f"Out of memory. {MEMORY_ADVICE}") from error
         if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
-            cause = str(error).strip().partition("\n")[0]
-            raise RunFailedError(
-                f"Compiling failed ({cause}). Install a C compiler if there is none, or set train.compile = false."
-            ) from error
+            raise RunFailedError(_compile_failure(str(error))) from error
         if isinstance(error, OSError) and error.filename:
             raise InputError(f"{error.filename}: {error.strerror}.") from error
         raise

@@ -13,6 +13,9 @@ from torch import Tensor
 # Newer torch recommends names that 2.11 lacks.
 warnings.filterwarnings("ignore", message=r".*(all_gather_into_tensor|reduce_scatter_tensor).* deprecated")
 
+# For functions that run between compiled graphs. `make gpu-dry` accepts a graph break with this reason and no other.
+outside_graphs = torch.compiler.disable(reason="a collective")
+
 
 @dataclass
 class Traffic:
@@ -55,7 +58,7 @@ class Axis:
         self.traffic.sent_bytes += 2 * x.nbytes * (self.size - 1) / self.size
         return dist.all_reduce(x, group=self.group, async_op=True)
 
-    @torch.compiler.disable
+    @outside_graphs
     def gather(self, x: Tensor, dim: int = 0) -> Tensor:
         if self.size == 1:
             return x

@@ -8,12 +8,11 @@ import math
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from forerun.model.attention import Rotation
 from forerun.model.moe import MixtureOfExperts
-from forerun.parallel.axis import Axis, exchanged
+from forerun.parallel.axis import Axis, exchanged, outside_graphs
 from forerun.parallel.stage import Stage
 
 _SEQUENCE, _HEADS = 1, 2
@@ -23,14 +22,14 @@ def apply_context_parallel(stage: Stage, cp: Axis) -> None:
     own = partial(cp.own_chunk, dim=_SEQUENCE)
     to_heads, to_sequence = partial(_trade, cp, _HEADS, _SEQUENCE), partial(_trade, cp, _SEQUENCE, _HEADS)
 
-    @torch.compiler.disable
+    @outside_graphs
     def before_attending(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         q, k, v, mask = arguments
         if (repeats := cp.size // math.gcd(k.shape[_HEADS], cp.size)) > 1:
             k, v = (x.repeat_interleave(repeats, _HEADS) for x in (k, v))
         return *(exchanged(x, to_heads, to_sequence) for x in (q, k, v)), mask
 
-    @torch.compiler.disable
+    @outside_graphs
     def after_attending(_: nn.Module, __: Any, attended: Tensor) -> Tensor:
         return exchanged(attended, to_sequence, to_heads)
 

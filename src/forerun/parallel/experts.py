@@ -1,26 +1,36 @@
 """Expert parallelism: rows travel to their expert's rank and back, by all-to-all.
 
-Sizes differ with the routing, so the host waits for the counts once a layer.
+Sizes differ with the routing, so the host waits for the counts once a layer, and the experts are compiled for any
+number of rows.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from forerun.model.kernels.experts import combine, dispatch, sort_by_expert
+from forerun.model.kernels.experts import Routes, combine, dispatch, sort_by_expert
 from forerun.model.moe import Experts
-from forerun.parallel.axis import Axis, exchanged
+from forerun.parallel.axis import Axis, exchanged, outside_graphs
+
+_FEWEST_COMPILED_ROWS = 2  # the compiler would make graphs of their own for none and for one
 
 
-def apply_expert_parallel(experts: Experts, ep: Axis) -> None:
+def read_row_counts(counts: Tensor) -> list[list[int]]:
+    """The one place where the host waits."""
+    return counts.tolist()
+
+
+def apply_expert_parallel(experts: Experts, ep: Axis, compiled: bool) -> None:
     run_own = experts.forward
+    run_compiled = torch.compile(_run_unsorted, dynamic=False) if compiled else None
 
-    @torch.compiler.disable
+    @outside_graphs
     def run_everywhere(x_rd: Tensor, weights_r: Tensor, counts_e: Tensor) -> Tensor:
         asked = counts_e.view(ep.size, -1)
         arriving = ep.all_to_all(asked, [1] * ep.size, [1] * ep.size)
-        sent_rows, received_rows = torch.stack((asked, arriving)).sum(2).tolist()
+        sent_rows, received_rows = read_row_counts(torch.stack((asked, arriving)).sum(2))
         out = partial(ep.all_to_all, send_rows=sent_rows, receive_rows=received_rows)
         home = partial(ep.all_to_all, send_rows=received_rows, receive_rows=sent_rows)
         # Rows arrive by sender and then by expert.
@@ -29,7 +39,17 @@ def apply_expert_parallel(experts: Experts, ep: Axis) -> None:
             own_experts.repeat_interleave(arriving.flatten(), output_size=sum(received_rows))[:, None]
         )
         x_rd, weights_r = exchanged(x_rd, out, home), exchanged(weights_r, out, home)
-        y_rd = run_own(dispatch(x_rd, routes), weights_r[routes.choices_r], arriving.sum(0))
-        return exchanged(combine(y_rd, routes), home, out)
+        run: Callable[..., Tensor] = _run_unsorted
+        if run_compiled and len(x_rd) >= _FEWEST_COMPILED_ROWS:
+            run = run_compiled
+            for by_row in (x_rd, weights_r, *routes):
+                torch._dynamo.maybe_mark_dynamic(by_row, 0)
+        return exchanged(run(run_own, x_rd, weights_r, routes, arriving.sum(0)), home, out)
 
     experts.forward = run_everywhere  # type: ignore[method-assign]
+
+
+def _run_unsorted(
+    run_sorted: Callable[..., Tensor], x_rd: Tensor, weights_r: Tensor, routes: Routes, counts_e: Tensor
+) -> Tensor:
+    return combine(run_sorted(dispatch(x_rd, routes), weights_r.gather(0, routes.choices_r), counts_e), routes)

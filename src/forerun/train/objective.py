@@ -16,15 +16,13 @@ from forerun.counts.boxes import Box
 from forerun.job.resolved import ResolvedTrain
 from forerun.model.decoder import Readout
 from forerun.model.kernels.cross_entropy import TargetShift, Tokens, head_loss, softmax_loss
-from forerun.model.masks import block_mask, strip_mask
+from forerun.model.masks import training_mask_builder
 from forerun.model.moe import ExpertLoad, balance_loss
 from forerun.parallel.laid_out import LaidOutModel
 from forerun.parallel.stage import Stage
 from forerun.parallel.tensor import split_softmax_loss
 from forerun.train.loss_scale import LossScale
 from forerun.train.teacher import Teacher
-
-_FLEX_MIN_HEAD_DIM = 16
 
 
 class Outcome(NamedTuple):
@@ -58,8 +56,9 @@ class NextToken:
         loss_of = split_softmax_loss(model.shape.vocab, model.mesh.tp) if model.mesh.tp.size > 1 else softmax_loss
         self._softmax_loss = torch.compile(loss_of, dynamic=False) if model.compiled else loss_of
         on_gpu = model.mesh.device.type == "cuda"
-        flex = model.compiled and on_gpu and model.shape.head_dim >= _FLEX_MIN_HEAD_DIM
-        self._build_mask = block_mask if flex else strip_mask
+        self._build_mask = training_mask_builder(
+            model.mesh.device, model.compute_dtype, model.shape.head_dim, settings.seq_len, model.compiled
+        )
         # On a CPU, strips beat the causal kernel even where no document masks anything.
         self._plain_causal = on_gpu and not settings.document_mask
         self._teacher: Teacher | None = None

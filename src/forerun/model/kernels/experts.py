@@ -11,9 +11,7 @@ from torch import Tensor
 
 from forerun.model.kernels import hand_tuned
 from forerun.model.kernels.expert_loop import run_expert_loop
-
-# grouped_mm's kernel is for BF16, and needs rows that are a multiple of 16 bytes.
-_GROUPED_ALIGNMENT = 8
+from forerun.model.kernels.grouped_matmul import grouped_linear
 
 
 class Routes(NamedTuple):
@@ -74,9 +72,9 @@ def run_experts(x_rd: Tensor, weights_r: Tensor, counts_e: Tensor, gate: Tensor,
     The scaling comes before the down projection, so that the experts' outputs need not be kept for backward.
     """
     gate, up, down = gate.to(x_rd.dtype), up.to(x_rd.dtype), down.to(x_rd.dtype)
-    if x_rd.dtype != torch.bfloat16 or any(size % _GROUPED_ALIGNMENT for size in gate.shape[1:]):
+    if hand_tuned(x_rd):
         y_rd: Tensor = run_expert_loop(x_rd, weights_r, counts_e, gate, up, down)
         return y_rd
-    ends = counts_e.cumsum(0, dtype=torch.int32)
-    inner = F.silu(F.grouped_mm(x_rd, gate.mT, offs=ends)) * F.grouped_mm(x_rd, up.mT, offs=ends)
-    return F.grouped_mm((inner * weights_r[:, None]).to(x_rd.dtype), down.mT, offs=ends)
+    linear = grouped_linear(counts_e, x_rd.dtype, gate.shape[1:])
+    inner = F.silu(linear(x_rd, gate)) * linear(x_rd, up)
+    return linear(inner * weights_r[:, None].to(x_rd.dtype), down)

@@ -1,0 +1,91 @@
+"""Multiply consecutive groups of rows by one matrix each.
+
+PyTorch has a kernel for this only in BF16 on Hopper and data-centre Blackwell GPUs. Elsewhere its `grouped_mm` copies
+the group sizes to the host in every call, nine times for a layer of experts. Here they are copied once, and the loops
+over groups are custom operators, so that the block around them still compiles as one graph.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_HOPPER, _BLACKWELL = 9, 10  # major compute capabilities
+_ALIGNMENT = 8  # the kernel needs rows that are a multiple of 16 bytes
+
+# From rows sorted by group and the groups' stacked matrices, to each row times its matrix, transposed.
+GroupedLinear = Callable[[Tensor, Tensor], Tensor]
+
+
+def grouped_linear(counts_e: Tensor, dtype: torch.dtype, widths: tuple[int, ...]) -> GroupedLinear:
+    """For groups of `counts_e` rows, and matrices whose sides are among `widths`."""
+    ends_e = counts_e.cumsum(0, dtype=torch.int32)
+    major = torch.cuda.get_device_properties(counts_e.device).major if counts_e.is_cuda else None
+    if major not in (_HOPPER, _BLACKWELL) or dtype != torch.bfloat16 or any(width % _ALIGNMENT for width in widths):
+        host_ends_e = _to_host(ends_e)
+        return lambda x_ri, weight_eoi: _linear_by_group(x_ri, weight_eoi, host_ends_e)
+    if major == _BLACKWELL:
+        return lambda x_ri, weight_eoi: F.grouped_mm(
+            x_ri, ZeroUnusedGradients.apply(weight_eoi, counts_e).mT, offs=ends_e
+        )
+    return lambda x_ri, weight_eoi: F.grouped_mm(x_ri, weight_eoi.mT, offs=ends_e)
+
+
+class ZeroUnusedGradients(torch.autograd.Function):
+    """Blackwell's kernel can leave garbage as the gradient of a matrix that has no rows (pytorch/pytorch#172439)."""
+
+    @staticmethod
+    def forward(ctx: Any, weight_eoi: Tensor, counts_e: Tensor) -> Tensor:
+        ctx.save_for_backward(counts_e)
+        return weight_eoi.view_as(weight_eoi)
+
+    @staticmethod
+    def backward(ctx: Any, grad_eoi: Tensor) -> tuple[Tensor, None]:
+        (counts_e,) = ctx.saved_tensors
+        return torch.where(counts_e[:, None, None] > 0, grad_eoi, 0), None
+
+
+def row_ranges(host_ends_e: Tensor) -> list[slice]:
+    return [slice(start, end) for start, end in pairwise([0, *host_ends_e.tolist()])]
+
+
+@torch.library.custom_op("forerun::to_host", mutates_args=())
+def _to_host(x: Tensor) -> Tensor:
+    """An operator of its own, or the compiler might copy again in backward instead of keeping the result."""
+    return x.to("cpu", copy=True)
+
+
+@torch.library.custom_op("forerun::linear_by_group", mutates_args=())
+def _linear_by_group(x_ri: Tensor, weight_eoi: Tensor, host_ends_e: Tensor) -> Tensor:
+    y_ro = x_ri.new_empty(len(x_ri), weight_eoi.shape[1])
+    for rows, weight_io in zip(row_ranges(host_ends_e), weight_eoi.mT, strict=True):
+        torch.mm(x_ri[rows], weight_io, out=y_ro[rows])
+    return y_ro
+
+
+@torch.library.custom_op("forerun::weight_gradient_by_group", mutates_args=())
+def _weight_gradient_by_group(grad_ro: Tensor, x_ri: Tensor, host_ends_e: Tensor) -> Tensor:
+    grad_eoi = x_ri.new_empty(len(host_ends_e), grad_ro.shape[1], x_ri.shape[1])
+    for rows, grad_oi in zip(row_ranges(host_ends_e), grad_eoi, strict=True):
+        torch.mm(grad_ro[rows].T, x_ri[rows], out=grad_oi)
+    return grad_eoi
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _linear_by_group_backward(ctx: Any, grad_ro: Tensor) -> tuple[Tensor, Tensor, None]:
+    x_ri, weight_eoi, host_ends_e = ctx.saved_tensors
+    grad_ri = _linear_by_group(grad_ro, weight_eoi.mT, host_ends_e)
+    return grad_ri, _weight_gradient_by_group(grad_ro, x_ri, host_ends_e), None
+
+
+_linear_by_group.register_autograd(_linear_by_group_backward, setup_context=_save_inputs)
+# The results' shapes, for the compiler.
+_to_host.register_fake(lambda x: torch.empty_like(x, device="cpu"))
+_linear_by_group.register_fake(lambda x, weight, ends: x.new_empty(x.shape[0], weight.shape[1]))
+_weight_gradient_by_group.register_fake(lambda grad, x, ends: x.new_empty(ends.shape[0], grad.shape[1], x.shape[1]))

@@ -1,0 +1,65 @@
+"""What the GPU's kernels compute, as far as a CPU can run them."""
+
+import pytest
+import torch
+
+from forerun.job.errors import RunFailedError
+from forerun.job.failures import explained_failures
+from forerun.model.kernels.grouped_matmul import ZeroUnusedGradients, grouped_linear
+from forerun.model.masks import block_mask, strip_mask, training_mask_builder
+
+COUNTS = torch.tensor([3, 0, 5, 1])
+
+
+def grouped_product(x, weight, counts):
+    return grouped_linear(counts, x.dtype, weight.shape[1:])(x, weight)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_loop_over_groups_equals_a_product_for_each_row(compiled):
+    x, weight = (torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((9, 5), (4, 7, 5)))
+    run = torch.compile(grouped_product, backend="aot_eager", fullgraph=True) if compiled else grouped_product
+    found, expected = run(x, weight, COUNTS), torch.einsum("ri,roi->ro", x, weight.repeat_interleave(COUNTS, 0))
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), (x, weight)) for y in (found, expected)))
+
+
+def test_garbage_in_the_gradient_of_an_unused_expert_is_cleared():
+    weight, grad = torch.ones(4, 2, 2, requires_grad=True), torch.ones(4, 2, 2)
+    grad[1] = torch.nan
+    ZeroUnusedGradients.apply(weight, COUNTS).backward(grad)
+    assert weight.grad.sum((1, 2)).tolist() == [4, 0, 4, 4]
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "head_dim", "seq_len", "expected"),
+    [
+        ((9, 0), torch.bfloat16, 128, 2048, block_mask),
+        ((8, 9), torch.float16, 64, 2048, block_mask),
+        ((7, 5), torch.float16, 128, 2048, strip_mask),
+        ((8, 9), torch.float32, 128, 2048, strip_mask),
+        ((9, 0), torch.bfloat16, 128, 64, strip_mask),
+    ],
+)
+def test_flex_attention_is_chosen_only_where_it_compiles(monkeypatch, capability, dtype, head_dim, seq_len, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert training_mask_builder(torch.device("cuda"), dtype, head_dim, seq_len, compiled=True) is expected
+    assert training_mask_builder(torch.device("cuda"), dtype, head_dim, seq_len, compiled=False) is strip_mask
+
+
+class InductorError(RuntimeError):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("text", "blames_compiler"),
+    [
+        ("RuntimeError: Failed to find C compiler. Please specify via CC environment variable.", True),
+        ("LoweringException: NoValidChoicesError: No choices to select", False),
+        ("RuntimeError: No valid triton configs. OutOfMemoryError: out of resource: shared memory", False),
+    ],
+)
+def test_a_compile_error_blames_the_c_compiler_only_if_it_is_missing(text, blames_compiler):
+    with pytest.raises(RunFailedError, match="Compiling failed") as raised, explained_failures():
+        raise InductorError(text)
+    assert ("Install a C compiler" in str(raised.value)) == blames_compiler
