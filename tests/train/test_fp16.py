@@ -61,13 +61,13 @@ def test_a_run_recovers_from_many_overflows_and_resumes_with_its_scale(job, no_p
 
     def far_too_high(self, *arguments):
         build(self, *arguments)
-        self.factor.fill_(2.0**26)
+        self.factor.fill_(2.0**29)
 
     monkeypatch.setattr(LossScale, "__init__", far_too_high)
     for steps in (24, 27):
         workflow.train(job, out=run, overrides=["train.precision=fp16", f"train.steps={steps}"])
     in_fp16 = metrics_of(run)[3:]
     assert [line["skipped"] for line in in_fp16[:6]] == [True] * 6
-    assert [line["loss_scale"] for line in in_fp16[:3]] == [2**26, 2**25, 2**24]
+    assert [line["loss_scale"] for line in in_fp16[:3]] == [2**29, 2**28, 2**27]
     assert not any(line["skipped"] for line in in_fp16[-4:])
     assert in_fp16[-1]["loss"] < in_fp16[0]["loss"]

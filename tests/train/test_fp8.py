@@ -1,5 +1,7 @@
 """FP8 by emulation, and the published arithmetic of the 21B mixture of experts."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 from helpers import LAPTOP, Heard, metrics_of, new_learner, tiny_job, uneven_batch
@@ -20,6 +22,7 @@ MOE = {
     "ffn_hidden": 64,
     "moe": {"experts": 4, "expert_hidden": 32, "shared_hidden": 32, "dense_layers": 1},
 }
+needs_torchao = pytest.mark.skipif(not find_spec("torchao"), reason="needs the torchao extra")
 GH200 = Machine("cuda", "NVIDIA GH200 480GB", 72, 94 * 2**30, True, has_fp8=True, free_host_bytes=440 * 2**30)
 
 
@@ -38,6 +41,7 @@ def test_the_gh200_template_has_the_published_figures(tmp_path):
     assert 22_500 * flops / peak.mixed_flops_per_s == pytest.approx(0.375, abs=0.002)
 
 
+@needs_torchao
 def test_the_layers_that_counts_names_are_converted_and_no_router_expert_or_head():
     from torchao.float8.float8_linear import Float8Linear
 
@@ -51,6 +55,7 @@ def test_the_layers_that_counts_names_are_converted_and_no_router_expert_or_head
 
 
 @pytest.mark.parametrize("layout", [{}, {"offload": "all", "recompute": "selective"}], ids=str)
+@needs_torchao
 def test_gradients_are_rounded_but_near(layout):
     rounded, exact = new_learner(tiny_job(MOE, layout, seq_len=23, **EMULATED)), new_learner(tiny_job(MOE, seq_len=23))
     for learner in (rounded, exact):
@@ -60,6 +65,7 @@ def test_gradients_are_rounded_but_near(layout):
 
 
 @pytest.mark.usefixtures("no_plots")
+@needs_torchao
 def test_a_run_matches_its_control_and_gives_both_mfus(job, tmp_path):
     heard, length = Heard(), ["train.steps=80", "train.checkpoint_every=100"]
     control = workflow.train(job, "control", length)
@@ -75,6 +81,7 @@ def test_a_run_matches_its_control_and_gives_both_mfus(job, tmp_path):
 
 
 @pytest.mark.usefixtures("no_plots")
+@needs_torchao
 def test_a_small_model_is_left_alone_and_says_so(job):
     heard = Heard()
     workflow.train(job, "run", ["train.precision=fp8", "train.fp8_emulate=true"], heard)

@@ -47,6 +47,20 @@ def tensor_split_dim(weight: Weight) -> int | None:
     return _TENSOR_SPLITS.get(".".join(weight.name.split(".")[-2:]))
 
 
+def has_16_bit_copy(weight: Weight, layout: Layout) -> bool:
+    """Whether, in mixed precision, a rank keeps a 16-bit copy of the weight from one step to the next.
+
+    FSDP makes its own copies as it gathers. The embedding and the head stay in FP32 unless they are offloaded: a
+    lookup casts only the rows that it reads, and the head's gradient is summed in FP32 over chunks of tokens.
+    """
+    if tensor_split_dim(weight) is None:
+        return False
+    if layout.offload != "none":
+        return True
+    shards = layout.share_of(Place(0, 0, 0, 0), experts=weight.role == "experts").shards
+    return shards == 1 and weight.role not in ("embedding", "head")
+
+
 def computed_box(weight: Weight, layout: Layout, place: Place) -> Box:
     """What the rank computes with, after tensor and expert parallelism."""
     box = Box.whole(weight.size)

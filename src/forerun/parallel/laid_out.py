@@ -6,7 +6,7 @@ Everything but the last happens on the meta device, so no rank ever holds more t
 import torch
 from torch import Tensor, nn
 
-from forerun.counts.boxes import Box, computed_box, stage_weights, tensor_split_dim
+from forerun.counts.boxes import Box, computed_box, has_16_bit_copy, stage_weights
 from forerun.counts.fp8 import converted_weights
 from forerun.counts.stages import stage_layers
 from forerun.job.resolved import ResolvedJob
@@ -26,6 +26,7 @@ from forerun.parallel.recompute import apply_recompute
 from forerun.parallel.sharding import apply_sharding, plan_backward, release_gathered
 from forerun.parallel.stage import Stage
 from forerun.parallel.tensor import apply_tensor_parallel
+from forerun.parallel.weight_copies import refresh_copies, with_master
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -52,7 +53,7 @@ class LaidOutModel:
                 stage = Stage(shape, compute_dtype, index, stage_layers(shape, layout.stages, seq_len))
                 for weight in weights:
                     module, _, name = weight.name.rpartition(".")
-                    dtype = compute_dtype if self.link and tensor_split_dim(weight) is not None else torch.float32
+                    dtype = compute_dtype if has_16_bit_copy(weight, layout) else torch.float32
                     own = nn.Parameter(torch.empty(computed_box(weight, layout, mesh.place).size, dtype=dtype))
                     stage.get_submodule(module).register_parameter(name, own)
             if in_fp8:
@@ -62,6 +63,8 @@ class LaidOutModel:
                 piece_of(weight, stage.get_parameter(weight.name), mesh, number, _is_table(weight.name) and index > 0)
                 for number, weight in enumerate(weights)
             ]
+            if not self.link:
+                pieces = [piece if piece.parameter.dtype == torch.float32 else with_master(piece) for piece in pieces]
             self.stages.append(stage)
             self.pieces += pieces
             self._copy_sums[index] = CopySums([] if self.link else pieces, mesh.traffic)
@@ -77,7 +80,7 @@ class LaidOutModel:
             apply_context_parallel(stage, mesh.cp)
         for module in stage.modules():
             if mesh.ep.size > 1 and isinstance(module, Experts):
-                apply_expert_parallel(module, mesh.ep)
+                apply_expert_parallel(module, mesh.ep, self.compiled)
         # Like blocks share one compilation, so depth adds no compile time. Collectives stay outside the graphs.
         collectives_inside = mesh.tp.size * mesh.cp.size * mesh.ep.size > 1
         if self.compiled and collectives_inside:
@@ -106,6 +109,13 @@ class LaidOutModel:
         """After writing to `parts`."""
         if self.host:
             self.host.upload_weights()
+        refresh_copies(self.pieces)
+
+    def finish_step(self) -> None:
+        """After the update."""
+        for piece in self.pieces:
+            piece.drop_gradient()
+        refresh_copies(self.pieces)
 
     def before_backward(self, stage: Stage, last_micro_batch: bool) -> None:
         self._copy_sums[stage.index].last_micro_batch = last_micro_batch

@@ -46,22 +46,30 @@ class Piece:
     sharers: Axis  # the ranks that hold the other parts of its matrices
     spread: Spread
     on_host: OnHost | None = None
+    master: Tensor | None = None  # in FP32 on the device, if the parameter is a 16-bit copy
 
     @property
     def resident(self) -> Tensor:
-        """On the device. Without offload, it is the master too."""
+        """What the device holds for computing: the master itself, or a copy of it."""
         return local_part(self.parameter)
 
     @property
     def value(self) -> Tensor:
-        return self.on_host.master if self.on_host else self.resident
+        """The FP32 master."""
+        if self.on_host:
+            return self.on_host.master
+        return self.resident if self.master is None else self.master
 
     @property
     def grad(self) -> Tensor:
         if self.on_host:
             return self.on_host.grad_sum
-        assert self.parameter.grad is not None
-        return local_part(self.parameter.grad)
+        grad = self.parameter.grad if self.master is None else self.master.grad
+        assert grad is not None
+        return local_part(grad)
+
+    def drop_gradient(self) -> None:
+        (self.parameter if self.master is None else self.master).grad = None
 
 
 def piece_of(weight: Weight, parameter: nn.Parameter, mesh: Mesh, number: int, repeated: bool) -> Piece:

@@ -138,8 +138,7 @@ class Updater:
         self._updates += totals.finite
         self._loss_scale.update(totals.finite)
         self._move_router_biases(totals)
-        for piece in self._model.pieces:
-            piece.parameter.grad = None
+        self._model.finish_step()
         return totals
 
     def _apply(
