@@ -58,6 +58,11 @@ class Mesh:
 
     def _new_axis(self, groups: list[tuple[int, ...]], traffic: Traffic, backend: str | None) -> Axis:
         timeout = timedelta(seconds=parse_seconds(self.layout.hang_timeout))
-        made = {ranks: dist.new_group(list(ranks), timeout, backend) for ranks in groups if len(ranks) > 1}
         own = next(ranks for ranks in groups if self.rank in ranks)
-        return Axis(own, own.index(self.rank), made.get(own), traffic)
+        shared = [ranks for ranks in groups if len(ranks) > 1]
+        if shared and backend is None and self.device.type == "cuda":
+            # One NCCL split makes all groups of the axis. With `new_group`, every rank would join a split for each.
+            group = dist.split_group(split_ranks=[list(ranks) for ranks in groups], timeout=timeout)
+        else:
+            group = {ranks: dist.new_group(list(ranks), timeout, backend) for ranks in shared}.get(own)
+        return Axis(own, own.index(self.rank), group if len(own) > 1 else None, traffic)

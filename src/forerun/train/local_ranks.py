@@ -15,6 +15,7 @@ import tempfile
 import threading
 import time
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import wait
@@ -37,6 +38,7 @@ from forerun.train.world import joined, keep_to_loopback
 
 # After one rank fails, the others get this long to fail too. Those that do not are the ones that hung.
 _GRACE_SECONDS = 2.0
+_WATCHDOG_GRACE_SECONDS = 60.0  # each rank's NCCL watchdog has its own clock, and may write a report before it aborts
 
 
 class RankLostError(RunFailedError):
@@ -102,11 +104,12 @@ def _end_with_standard_input() -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _rank_main(orders: Orders, rank: int, folder: Path, pipe: int) -> None:
+def _rank_main(orders: Orders, rank: int, folder: Path, pipe: int, last_heard: Any) -> None:
     _end_with_standard_input()
     news_file = os.fdopen(pipe, "w", buffering=1, encoding="utf-8")
 
     def tell(news: News) -> None:
+        last_heard[rank] = time.monotonic()
         if rank == 0:
             news_file.write(news.model_dump_json() + "\n")
 
@@ -124,7 +127,18 @@ def _rank_main(orders: Orders, rank: int, folder: Path, pipe: int) -> None:
     os._exit(1)
 
 
-def _verdict(ranks: list[Any], folder: Path, hang_timeout: str) -> _Failure:
+def _aborted_while_waiting(ranks: list[Any], last_heard: Sequence[float], hang_seconds: float) -> set[int]:
+    """After `hang_timeout`, NCCL's watchdog aborts the ranks that wait, and not the one that they wait for.
+
+    An abort after a long silence is taken for that. A rank runs a step ahead, so it may be silent for less time.
+    """
+    silent_before = time.monotonic() - hang_seconds / 2
+    return {
+        rank for rank, one in enumerate(ranks) if one.exitcode == -signal.SIGABRT and last_heard[rank] < silent_before
+    }
+
+
+def _verdict(ranks: list[Any], timed_out: set[int], folder: Path, hang_timeout: str) -> _Failure:
     """When one rank fails, the rest fail for want of it. The cause is the one that stands out."""
     files = sorted(folder.glob("failure-*.json"))
     failures = [_Failure.model_validate_json(path.read_bytes()) for path in files]
@@ -132,14 +146,31 @@ def _verdict(ranks: list[Any], folder: Path, hang_timeout: str) -> _Failure:
         return explained[0]
     spoke = {int(path.stem.rpartition("-")[2]) for path in files}
     for rank, process in enumerate(ranks):
-        if process.exitcode and rank not in spoke:
+        if process.exitcode and rank not in spoke | timed_out:
             how = signal.Signals(-process.exitcode).name if process.exitcode < 0 else f"status {process.exitcode}"
             hint = " The system does that when memory runs out." if how == "SIGKILL" else ""
             return _Failure(kind="lost", text=f"Rank {rank} ended with {how}.{hint}")
     silent = [str(rank) for rank, process in enumerate(ranks) if process.exitcode is None]
-    if silent and (not failures or re.search("timed out|timeout", failures[0].text, re.IGNORECASE)):
+    if silent and (timed_out or not failures or re.search("timed out|timeout", failures[0].text, re.IGNORECASE)):
         return _Failure(kind="lost", text=f"Rank {', '.join(silent)} did not answer within {hang_timeout}.")
-    return failures[0]
+    return failures[0] if failures else _Failure(kind="lost", text=f"Every rank waited for more than {hang_timeout}.")
+
+
+def _watch(ranks: list[Any], last_heard: Sequence[float], hang_seconds: float) -> set[int]:
+    """Until all ranks have ended, or only those that hung are left. Returns the ranks that NCCL timed out."""
+    wait([process.sentinel for process in ranks])
+    timed_out: set[int] = set()
+    # No one waits for a rank that hangs after the last collective, so that case is timed here.
+    deadline = time.monotonic() + hang_seconds
+    while True:
+        running = [process.sentinel for process in ranks if process.exitcode is None]
+        timed_out |= _aborted_while_waiting(ranks, last_heard, hang_seconds)
+        if any(process.exitcode for process in ranks):
+            grace = _WATCHDOG_GRACE_SECONDS if timed_out and len(running) > 1 else _GRACE_SECONDS
+            deadline = min(deadline, time.monotonic() + grace)
+        if not running or time.monotonic() >= deadline:
+            return timed_out
+        wait(running, deadline - time.monotonic())
 
 
 def _start_and_watch(folder: Path, pipe: int) -> None:
@@ -149,22 +180,18 @@ def _start_and_watch(folder: Path, pipe: int) -> None:
     keep_to_loopback()
     orders = Orders.model_validate_json((folder / "orders.json").read_bytes())
     start = partial(multiprocessing.get_context("fork").Process, target=_rank_main)
-    ranks = [start(args=(orders, rank, folder, pipe)) for rank in range(orders.job.layout.ranks)]
+    layout = orders.job.layout
+    last_heard: Any = multiprocessing.RawArray("d", [time.monotonic()] * layout.ranks)
+    ranks = [start(args=(orders, rank, folder, pipe, last_heard)) for rank in range(layout.ranks)]
     for process in ranks:
         process.start()
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     _end_with_standard_input()
-    wait([process.sentinel for process in ranks])
-    # No one waits for a rank that hangs after the last collective, so that case is timed here.
-    deadline = time.monotonic() + parse_seconds(orders.job.layout.hang_timeout)
-    while (running := [one.sentinel for one in ranks if one.exitcode is None]) and time.monotonic() < deadline:
-        if any(process.exitcode for process in ranks):
-            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-        wait(running, max(0, deadline - time.monotonic()))
+    timed_out = _watch(ranks, last_heard, parse_seconds(layout.hang_timeout))
     if all(process.exitcode == 0 for process in ranks):
         return
-    write_record(_verdict(ranks, folder, orders.job.layout.hang_timeout), folder / "verdict.json")
+    write_record(_verdict(ranks, timed_out, folder, layout.hang_timeout), folder / "verdict.json")
     for process in ranks:
         process.kill()
         process.join()
