@@ -6,10 +6,11 @@ from typing import NamedTuple
 from forerun.job.layout import Layout
 from forerun.job.schema import Recompute
 from forerun.plan import memory, shares
+from forerun.plan.activations import Activations, block_activations, gpu_block_activations
 from forerun.plan.constants import CPU, Constants, fitted
 from forerun.plan.hardware import GIB, Hardware
 from forerun.plan.kernels import Kernels, Rates, block_kernels, head_kernels, redone_passes
-from forerun.plan.memory import Activations, Flowing, Footprint, Held, Memory
+from forerun.plan.memory import Flowing, Footprint, Held, Memory
 from forerun.plan.shares import Pipeline, Stage, Units, Values
 from forerun.plan.stack import stack_of
 from forerun.plan.timing import NO_HOST_TRAFFIC, Around, MicroBatch, Priced, StepSeconds, Work, priced, whole_step
@@ -105,7 +106,8 @@ class Estimator:
         return list(zip(dense, routed, head, strict=True))
 
     def _block_activations(self, tp: int, ep: int, recompute: Recompute) -> tuple[Activations, Activations]:
-        dense, moe = (memory.block_activations(self.workload, kind, tp, ep, recompute) for kind in (False, True))
+        of_block = gpu_block_activations if self._own and not self.hardware.is_cpu else block_activations
+        dense, moe = (of_block(self.workload, kind, tp, ep, recompute) for kind in (False, True))
         return dense, moe
 
     def slowest_stage(self, layout: Layout) -> Stage:
@@ -146,12 +148,12 @@ class Estimator:
         return micro_batch if layout.pp > 1 else layout.rows_per_rank(self.workload.global_batch) / count
 
     def _copy_bytes(self, layout: Layout) -> int:
-        """A parameter and micro-batch: Forerun adds gradients up in FP32, and casts masters that are not sharded."""
+        """A parameter and micro-batch: Forerun adds gradients up in FP32."""
         if not self._own:
             return 0
         if layout.sharding != "none" or self.workload.value_bytes == 4:
             return 12
-        return 24 if layout.offload == "none" else 4
+        return 10 if layout.offload == "none" else 4
 
     def _micro_batch(self, split: _Split, layout: Layout, micro_batch: int) -> MicroBatch:
         workload, (_, dense, moe, _, last) = self.workload, split.axes.pipeline.slowest

@@ -6,6 +6,7 @@ Nothing here is fitted: `timing` scales these figures by the constants. That kee
 from typing import NamedTuple
 
 from forerun.counts.activations import saved_values
+from forerun.counts.attention import GPU_STRIP_QUERIES
 from forerun.counts.variants import mean_keys, value_dim
 from forerun.fabric.collectives import Network, ranks_in_domain
 from forerun.job.schema import Recompute
@@ -51,6 +52,8 @@ class Rates(NamedTuple):
     flops_per_s: dict[str, float]
     bytes_per_s: float
     idle_values: float  # of a product's output
+    is_cpu: bool
+    has_grouped_matmul: bool  # in PyTorch, for BF16
 
     @classmethod
     def of(cls, hardware: Hardware, ranks: int) -> "Rates":
@@ -60,6 +63,8 @@ class Rates(NamedTuple):
             flops_per_s,
             hardware.accelerator.memory_bw_gb_s * 1e9 / sharing,
             0 if hardware.is_cpu or hardware.compiles_steps else _IDLE_WAVES * _WAVE_VALUES,
+            hardware.is_cpu,
+            hardware.accelerator.family in ("hopper", "blackwell") or hardware.compiles_steps,
         )
 
 
@@ -113,7 +118,9 @@ def block_kernels(
     pointwise = 4 * saved.stream / stream_split + (saved.attention + saved.inner + saved.routed_inner) / tp
     seconds_per_value = tokens * value_bytes / rates.bytes_per_s
     keys = workload.seq_len
-    if workload.flash_attention:
+    if workload.attends_in_strips and not rates.is_cpu:  # each strip takes all keys up to its last query
+        keys = min(keys, (keys + GPU_STRIP_QUERIES) // 2)
+    elif workload.flash_attention:
         keys = min(keys, mean_keys(shape, keys) + _ATTENTION_TILE_KEYS)  # type: ignore[assignment]
     attention_flops = 6 * tokens * keys * shape.heads / tp * (shape.head_dim + value_dim(shape))
     attention = attention_flops / rates.flops_per_s[workload.plain_precision]
@@ -122,9 +129,10 @@ def block_kernels(
     stream_bytes = tokens * shape.hidden * value_bytes
     exchange = _exchange_seconds(workload, network, moe.top_k, stream_bytes / row_split, axes) if moe else 0.0
     # A trainer that waits for the experts' counts cannot run ahead of the device. A CPU takes them one by one.
-    waits = bool(moe) and (ep > 1 or not workload.own or value_bytes == 4)
-    # Megatron's grouped product starts a kernel for each expert.
-    one_by_one = moe.experts / ep if moe and workload.trainer == "megatron" else 0
+    loops = workload.own and (value_bytes == 4 or workload.fp16 or not rates.has_grouped_matmul)
+    waits = bool(moe) and (ep > 1 or not workload.own or loops)
+    # Megatron's grouped product starts a kernel for each expert, and so does Forerun's loop.
+    one_by_one = moe.experts / ep if moe and (workload.trainer == "megatron" or (loops and not rates.is_cpu)) else 0
     return Kernels(
         matmul=seconds["fp32"] + seconds["bf16"] + (0 if workload.flash_attention else attention),
         narrow_matmul=seconds["fp8"] + seconds["fp4"],

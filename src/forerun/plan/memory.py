@@ -4,12 +4,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from forerun.counts.activations import saved_values
+from forerun.counts.attention import GPU_STRIP_QUERIES
 from forerun.counts.memory import UPDATE_CHUNK_VALUES, logits_chunk_rows
 from forerun.counts.variants import total_parameters
 from forerun.job.layout import Layout
-from forerun.job.schema import Recompute
+from forerun.plan.activations import Activations
 from forerun.plan.hardware import GIB
-from forerun.plan.shares import Stage, Units, Values, splits_experts_by_tp
+from forerun.plan.shares import Stage, Units, Values, expert_shards
 from forerun.plan.workload import Workload
 
 # Measured as resident sizes: a process that prepares text and trains, and one rank of several.
@@ -20,20 +21,13 @@ _CPU_HEAP_SLACK = 1.1  # freed activations stay in the heap, and leave gaps
 _NARROW_ACTIVATION_SHARE = 0.65  # assumed, where the inputs of products are kept in FP8
 _CHUNKS_ON_DEVICE = 3  # of an offloaded update: coming, being updated, going
 _BLOCKS_ON_DEVICE = 3  # while the others' activations are parked
+_EAGER_LOSS_BYTES = 13  # beside each logit: three FP32 values and a flag for the target
 # Of other trainers.
 _SCORE_BYTES = 5  # for each query-key pair without FlashAttention (arXiv 2205.05198)
 _FUSED_LOGIT_BYTES = 4  # one FP32 copy, which becomes its own gradient
 _PLAIN_LOGIT_BYTES = 12  # FP32 log-probabilities, their gradient and the logits'
 _GATHERED_LOGIT_BYTES = 16  # of all tensor ranks, with the 16-bit parts and their joined copy
 _OTHERS_WORKSPACE_BYTES = GIB  # assumed
-
-
-class Activations(NamedTuple):
-    """Bytes a token of one block."""
-
-    kept: float
-    whole: float  # with nothing recomputed
-    passing: float  # gradients on their way through it
 
 
 class Memory(NamedTuple):
@@ -63,28 +57,6 @@ class Footprint(NamedTuple):
     parked_bytes: float
 
 
-def block_activations(workload: Workload, moe: bool, tp: int, ep: int, recompute: Recompute) -> Activations:
-    shape = workload.shape
-    saved = saved_values(shape, shape.layers - 1 if moe else 0)
-    stream = saved.stream / (tp if workload.sequence_parallel else 1)
-    # Forerun keeps a half's gathered input. Megatron gathers it again in backward.
-    normed = stream if workload.trainer == "megatron" else saved.stream
-    attention = stream + normed + (saved.attention + workload.own * shape.heads * shape.head_dim) / tp
-    rows = (
-        saved.routed_rows / (1 if splits_experts_by_tp(workload, ep) else tp) * (1 if workload.own and ep == 1 else 2)
-    )
-    inner = normed + (saved.inner + saved.routed_inner) / tp + rows
-    if workload.eager:  # each norm keeps its input in FP32 and its unscaled output; SwiGLU, the gate's activation
-        attention += 2 * stream
-        inner += 2 * stream + (saved.inner + saved.routed_inner) / 3 / tp
-    kept = whole = attention + stream + inner
-    if recompute == "full":
-        kept = stream
-    elif recompute == "selective" and workload.flash_attention:
-        kept = {"forerun": whole - inner + normed, "fsdp": whole / 2, "megatron": whole - inner / 3}[workload.trainer]
-    return Activations(*(workload.value_bytes * values for values in (kept, whole, 2 * inner / 3 + 2 * stream)))
-
-
 def in_flight(layout: Layout, rank: int, micro_batches: int) -> float:
     """Micro-batches whose activations a rank of the pipeline holds at once."""
     pp, virtual = layout.pp, layout.virtual_stages
@@ -101,7 +73,6 @@ class Held(NamedTuple):
     optimizer: float
     teacher: float
     working: float
-    casts: bool  # whether each forward pass casts the masters
     update: float  # in passing, after the activations have gone
     runtime: float
 
@@ -111,7 +82,6 @@ class Flowing(NamedTuple):
 
     activations: float
     logits: float
-    casts: float  # of the masters, which backward needs
     replaced: float  # activations whose place gradients can take
     parked: float
 
@@ -129,9 +99,15 @@ def own_held(workload: Workload, on_cpu: bool, layout: Layout, stage: Stage, val
     if not sharded:
         working = size * largest
     elif layout.sharding in ("zero1", "zero2"):
-        working = computed * (size + 4 * (layout.sharding == "zero1")) + (size + 4) * largest
+        # On a GPU, the sharded gradients take the place of the whole ones, a block at a time.
+        whole_gradients = 4 * (computed - held * (not on_cpu and not offloaded)) * (layout.sharding == "zero1")
+        working = size * computed + whole_gradients + (size + 4) * largest
     else:  # the head, the block at work and the one being fetched, each with a gradient
         working = (table * (stage.first or stage.last) + 2 * largest) * (size + 4)
+    if size < 4 and not offloaded:  # the 16-bit copies of the weights that FSDP does not gather
+        tables = table * (1 if stage.first and stage.last and workload.shape.tied else stage.first + stage.last)
+        unsharded_experts = values.experts * (expert_shards(workload, layout) == 1)
+        working += size * (unsharded_experts if sharded else computed - tables)
     chunk_values = min(held, max(UPDATE_CHUNK_VALUES["cpu" if on_cpu else "cuda"], largest / 8))
     update = chunk_values * ((4 + 4 * size) * (values.held_muon > 0) + _CHUNKS_ON_DEVICE * 16 * offloaded)
     state = 4 * held, 4 * held, 8 * held - 4 * values.held_muon
@@ -140,7 +116,15 @@ def own_held(workload: Workload, on_cpu: bool, layout: Layout, stage: Stage, val
     runtime = (CPU_RUNTIME_BYTES if layout.ranks == 1 else _CPU_RANK_BYTES) if on_cpu else _GPU_WORKSPACE_BYTES
     teacher = size * _teacher_values(workload.teacher) if workload.teacher and stage.last else 0.0
     runtime += _CPU_TEACHER_BYTES * (on_cpu and teacher > 0)
-    return Held(*state, teacher, working, size < 4 and not (sharded or offloaded), update, runtime)
+    return Held(*state, teacher, working, update, runtime)
+
+
+def _logit_bytes(workload: Workload, on_cpu: bool, layout: Layout) -> int:
+    if on_cpu:
+        return 12 if layout.tp > 1 else workload.value_bytes
+    if workload.compiled:
+        return 2 * workload.value_bytes
+    return workload.value_bytes + (8 if layout.tp > 1 else _EAGER_LOSS_BYTES)
 
 
 def own_flowing(
@@ -160,30 +144,35 @@ def own_flowing(
     kept, parked = tokens * under_way * (stage.dense * dense.kept + stage.moe * moe.kept), 0.0
     if layout.offload == "all":
         kept, parked = min(kept, _BLOCKS_ON_DEVICE * tokens * block.kept), kept
-    activations = kept + tokens * (block.whole - block.kept + block.passing)
+    in_backward = tokens * (block.whole - block.kept + block.passing)
+    activations = kept + in_backward
     if on_cpu:
         activations *= _CPU_HEAP_SLACK
+    elif workload.attends_in_strips:  # the masks, which all layers share
+        keys = min(workload.seq_len, (workload.seq_len + GPU_STRIP_QUERIES) / 2)
+        activations += tokens * layout.cp * under_way * keys * size
     logits = 0.0
     if stage.last:  # a chunk of them, and the head's gradient
         chunk = min(tokens, logits_chunk_rows(vocab, not on_cpu)) * vocab / layout.tp
-        logits = chunk * (12 if layout.tp > 1 else size if on_cpu else 2 * size) + units[2].common * (4 + size)
+        logits = chunk * _logit_bytes(workload, on_cpu, layout) + units[2].common * (4 + size)
         if teacher := workload.teacher:  # its probabilities, their padded copy and what they came from
             logits += chunk * layout.tp * (8 + size)
             row_tokens = tokens * layout.cp
             # Its forward pass comes before the student's, and holds a mask and one block's values at a time.
             passing = row_tokens * (size * sum(saved_values(teacher, teacher.layers - 1)) + 3 * workload.seq_len)
             activations = max(activations + row_tokens * size * teacher.hidden, kept * (1 - 1 / under_way) + passing)
-    cast = _largest_block(stage, units) if layout.recompute == "full" else (values.common + values.experts) * under_way
-    return Flowing(activations, logits, size * cast, kept * (micro_batches == 1 and not on_cpu), parked)
+    if not on_cpu:  # the logits are gone before backward starts
+        activations -= min(logits, in_backward)
+    return Flowing(activations, logits, kept * (micro_batches == 1 and not on_cpu), parked)
 
 
 def own_memory(held: Held, flowing: Flowing, factor: float) -> tuple[float, ...]:
     """The fields of `Memory`. `factor` is a calibration's, on all but the state."""
-    weights, gradients, optimizer, teacher, working, casts, update, runtime = held
-    activations, logits, cast_bytes, replaced, _ = flowing
+    weights, gradients, optimizer, teacher, working, update, runtime = held
+    activations, logits, replaced, _ = flowing
     reused = -(replaced if replaced < gradients else gradients) if optimizer else 0.0
     spare = update - activations - logits - reused
-    working, buffers = working + casts * cast_bytes, runtime + spare * (spare > 0)
+    buffers = runtime + spare * (spare > 0)
     uncertain = factor * working, factor * activations, factor * logits, factor * buffers, factor * reused
     return weights, gradients, optimizer, teacher, *uncertain
 

@@ -155,7 +155,7 @@ def _matmuls(estimator: Estimator, job: ResolvedJob, items: dict[str, float]) ->
     shape, layout, rates, stage = job.shape, job.layout, estimator.rates, estimator.slowest_stage(job.layout)
     tokens = job.train.micro_batch * job.train.seq_len / layout.cp
     costs: dict[tuple[str, int, int, int, Precision], float] = {}
-    head = Product("lm_head", shape.vocab / layout.tp, shape.hidden, 1, 1, job.train.plain_precision)
+    head = Product("lm_head", shape.vocab / layout.tp, shape.hidden, 1, 1, estimator.workload.plain_precision)
     for product, blocks in [*_products(estimator, job, stage.dense, stage.moe), *([(head, 1)] * stage.last)]:
         rows, (_, outputs, inputs, _, matrices, precision) = tokens * product.rows_per_token, product
         traffic = _OPERAND_BYTES * (rows * (outputs + inputs) + matrices * outputs * inputs)
@@ -165,4 +165,5 @@ def _matmuls(estimator: Estimator, job: ResolvedJob, items: dict[str, float]) ->
     for (name, rows, inputs, outputs, precision), cost in costs.items():
         alike = sum(other for key, other in costs.items() if key[4] == precision)
         seconds = items["fp8_matmul" if precision == "fp8" else "matmul"] * cost / alike
-        yield Matmul(name=name, rows=rows, inputs=inputs, outputs=outputs, precision=precision, seconds=seconds)
+        shown = "fp16" if estimator.workload.fp16 else precision
+        yield Matmul(name=name, rows=rows, inputs=inputs, outputs=outputs, precision=shown, seconds=seconds)

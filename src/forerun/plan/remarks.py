@@ -56,7 +56,7 @@ def assumptions(job: ResolvedJob, hardware: Hardware) -> Iterator[str]:
 
 def fp8_advice(job: ResolvedJob, estimator: Estimator, step_seconds: float) -> Iterator[str]:
     workload, hardware = estimator.workload, estimator.hardware
-    if workload.precision == "fp32" or not has_fp8(hardware):
+    if workload.precision == "fp32" or workload.fp16 or not has_fp8(hardware):
         return
     other = replace(workload, precision="bf16" if workload.precision == "fp8" else "fp8")
     other_step = Estimator(other, hardware, estimator.ranks, estimator.constants).step(

@@ -7,13 +7,12 @@ from forerun.counts import MUON_ROLES, Weight
 from forerun.counts.boxes import held_box, tensor_split_dim
 from forerun.counts.fp8 import fp8_weights
 from forerun.counts.stages import stage_layers
+from forerun.counts.update import newton_schulz_flops
 from forerun.counts.variants import active_parameters, block_weights, is_matrix
 from forerun.job.layout import Layout, Place
 from forerun.job.shape import Shape
 from forerun.job.variants import Variant
 from forerun.plan.workload import Precision, Workload
-
-_NEWTON_SCHULZ_ITERATIONS = 5
 
 
 class Stage(NamedTuple):
@@ -164,7 +163,9 @@ def _values(workload: Workload, layout: Layout, weights: list[Weight]) -> Values
             held_muon += kept
             # Ranks that share matrices take some of them whole, so a rank with any share does at least one.
             matrices = max(even / (short * long), 1 / workload.shape.layers * layout.pp)
-            muon_flops += matrices * _NEWTON_SCHULZ_ITERATIONS * short * short * (4 * long + 2 * short)
+            muon_flops += matrices * newton_schulz_flops(
+                short, long, workload.newton_schulz_steps, workload.value_bytes
+            )
     return Values(common, experts, held, held_muon, muon_flops)
 
 

@@ -36,7 +36,8 @@ def tuned_degree(workload: Workload, hardware: Hardware, ranks: int) -> float:
 
 def stack_of(workload: Workload, hardware: Hardware, ranks: int) -> Stack:
     tuned = tuned_degree(workload, hardware, ranks)
-    fused = max(tuned, workload.own)
+    compiled = workload.own and workload.compiled and not hardware.is_cpu
+    fused = max(tuned, compiled or (workload.own and hardware.is_cpu))
     return Stack(
         power=hardware.sustained_share,
         tuned=tuned,
@@ -44,11 +45,7 @@ def stack_of(workload: Workload, hardware: Hardware, ranks: int) -> Stack:
         ported=(1 - tuned) * (hardware.accelerator.family in ("hopper", "blackwell")),
         composed=(1 - fused) * (not departures_of(workload.shape).plain_mlp),
         early=float(not workload.flash_attention),
-        launches=0.0
-        if hardware.compiles_steps
-        else _COMPILED_LAUNCHES
-        if workload.own and not hardware.is_cpu
-        else 1.0,
+        launches=0.0 if hardware.compiles_steps else _COMPILED_LAUNCHES if compiled else 1.0,
         overlaps=float(not hardware.is_cpu),
         doublings=math.log2(ranks),
     )

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from forerun.counts.attention import suits_flex_attention
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob
 from forerun.job.shape import Shape
@@ -25,6 +26,10 @@ class Workload:
     trainer: Trainer = "forerun"
     fp8_min_width: int = 0
     teacher: Shape | None = None
+    newton_schulz_steps: int = 5
+    fp16: bool = False  # priced as "bf16": a GPU with units for both runs them at one rate
+    compiled: bool = True  # on a GPU
+    document_mask: bool = False
     flash_attention: bool = True
     sequence_parallel: bool = True
     eager: bool = False  # RMSNorm, SwiGLU and the loss are written in plain torch, as Llama's own code has them
@@ -33,15 +38,20 @@ class Workload:
     @classmethod
     def of(cls, job: ResolvedJob) -> "Workload":
         train = job.train
+        precision = train.plain_precision if train.fp8_emulate else train.precision
         return cls(
             job.shape,
             train.seq_len,
             train.global_batch,
-            train.plain_precision if train.fp8_emulate else train.precision,
+            "bf16" if precision == "fp16" else precision,
             train.value_bytes,
             train.optimizer,
             fp8_min_width=train.fp8_min_width,
             teacher=teacher_shape(train.teacher) if train.teacher and train.teacher_weight else None,
+            newton_schulz_steps=train.newton_schulz_steps,
+            fp16=precision == "fp16",
+            compiled=train.compile is not False,
+            document_mask=train.document_mask,
         )
 
     @property
@@ -51,6 +61,13 @@ class Workload:
     @property
     def plain_precision(self) -> Precision:
         return "fp32" if self.value_bytes == 4 else "bf16"
+
+    @property
+    def attends_in_strips(self) -> bool:
+        """On a GPU, where flex attention cannot apply the mask. FP16 stands for the GPUs that are too old for it."""
+        shape = self.shape
+        flex = self.compiled and not self.fp16 and suits_flex_attention(self.value_bytes, shape.head_dim, self.seq_len)
+        return self.own and (self.document_mask or 0 < shape.window < self.seq_len) and not flex
 
     def of_teacher(self) -> "Workload | None":
         """transformers runs it, eagerly and never in FP8."""
