@@ -4,8 +4,13 @@ PIP := $(BIN)/pip install --quiet --constraint requirements.lock
 PROGRAMS := $(CURDIR)/.venv/programs
 export PATH := $(PATH):$(PROGRAMS)/bin
 EVERYTHING := '.[dask,gguf,int8,mlflow,s3,serve,tensorboard,torchao,transformers,dev]'
+DRY_TORCH ?= 2.14.1
+DRY_VENV := build/gpu-dry/venv-$(DRY_TORCH)
+GPU_PYTHON_VERSION ?= 3.12
+# What a machine set up for PyTorch and transformers usually lacks.
+GPU_WHEELS ?= pydantic pydantic-core annotated-types typing-inspection typing-extensions tomli-w rensa loky cloudpickle torchao
 
-.PHONY: demo test lint benchmark gpu programs lock
+.PHONY: demo test lint benchmark gpu gpu-wheels gpu-dry programs lock
 
 demo: .venv/product
 	$(BIN)/forerun train
@@ -25,7 +30,24 @@ benchmark: .venv/everything
 
 # In the machine's own Python, with its own CUDA build of torch. Nothing is downloaded.
 gpu:
-	PYTHONPATH=$(CURDIR)/src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu $(ARGS)
+	$(if $(wildcard wheels/*.whl),$(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target build/gpu-site wheels/*.whl)
+	PYTHONPATH=$(CURDIR)/src:$(CURDIR)/build/gpu-site$${PYTHONPATH:+:$$PYTHONPATH} $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+# Run it beforehand on a machine with a network, and copy wheels/ along with the repository.
+gpu-wheels:
+	rm -rf wheels
+	$(PYTHON) -m pip download --quiet --constraint requirements.lock --no-deps --only-binary :all: --dest wheels \
+		--python-version $(GPU_PYTHON_VERSION) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 $(GPU_WHEELS)
+
+gpu-dry: $(DRY_VENV)/ready
+	$(DRY_VENV)/bin/python -m benchmarks.gpu_dry $(ARGS)
+
+# The lock holds a CPU build of torch. All else stays as locked.
+$(DRY_VENV)/ready: requirements.lock pyproject.toml
+	$(PYTHON) -m venv $(DRY_VENV)
+	grep -v -E '^(torch|setuptools)==' requirements.lock > $(DRY_VENV)/constraints.txt
+	$(DRY_VENV)/bin/pip install --quiet --no-compile --constraint $(DRY_VENV)/constraints.txt torch==$(DRY_TORCH) --editable '.[torchao]'
+	touch $@
 
 # Real servers for some tests, from conda-forge. Needs micromamba.
 programs: | .venv/product

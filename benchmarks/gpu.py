@@ -69,21 +69,26 @@ def dense(model: dict[str, Any], train: dict[str, Any]) -> list[Result]:
 
 def moe(model: dict[str, Any], train: dict[str, Any]) -> list[Result]:
     """With the defaults: Muon, document masks and the balance loss."""
-    job, machine = job_of(model, train | {"global_batch": 256, "micro_batch": 8}), find_machine()
+    job, machine = job_of(model, train | {"optimizer": "muon", "global_batch": 256, "micro_batch": 8}), find_machine()
     peak = find_peak(machine.kind, machine.name, job.train.precision)
     mfu = tokens_per_s(Forerun, job) * flops_per_token(job.shape, job.train.seq_len) / peak.flops_per_s
     return [Result("3B MoE: MFU in percent, causal", 100 * mfu, 40, detail=f"of {peak.description}")]
 
 
 def offload(large: dict[str, Any], fitting: dict[str, Any], train: dict[str, Any]) -> list[Result]:
-    """Against the same blocks in a model shallow enough to fit, by FLOP/s. The planner chooses the micro-batch."""
+    """Against the same blocks in a model shallow enough to fit, by FLOP/s."""
+    offloaded, resident = (
+        tokens_per_s(Forerun, job) * flops_per_token(job.shape, job.train.seq_len)
+        for job in offload_jobs(large, fitting, train)
+    )
+    return [Result("6B MoE: percent that offload costs", 100 * (1 - offloaded / resident), 10, at_most=True)]
 
-    def flops_per_s(model: dict[str, Any], offload: str) -> float:
-        job = chosen_job(model, train, {"dp": 1, "offload": offload})
-        return tokens_per_s(Forerun, job) * flops_per_token(job.shape, job.train.seq_len)
 
-    cost = 1 - flops_per_s(large, "optimizer") / flops_per_s(fitting, "none")
-    return [Result("6B MoE: percent that offload costs", 100 * cost, 10, at_most=True)]
+def offload_jobs(large: dict[str, Any], fitting: dict[str, Any], train: dict[str, Any]) -> list[ResolvedJob]:
+    """The planner chooses the large model's micro-batch and recompute, and the other takes the same."""
+    offloaded = chosen_job(large, train, {"dp": 1, "offload": "optimizer"})
+    layout = {"dp": 1, "offload": "none", "recompute": offloaded.layout.recompute}
+    return [offloaded, chosen_job(fitting, train | {"micro_batch": offloaded.train.micro_batch}, layout)]
 
 
 def fp8(model: dict[str, Any], train: dict[str, Any], **fp8_keys: Any) -> list[Result]:

@@ -80,6 +80,7 @@ def test_offload_through_real_streams_follows_no_offload(monkeypatch, offload, u
 
 @pytest.mark.skipif(not find_machine().has_fp8, reason="needs FP8 units")
 def test_fp8_with_offload_compiles_and_matches_its_control(job):
+    pytest.importorskip("torchao")
     settings = [f"model.{key}={value}" for key, value in DENSE.items()]
     settings += [f"train.{key}={value}" for key, value in BATCH.items()]
     settings += ["layout.dp=1", "train.document_mask=false", "train.steps=100", "train.checkpoint_every=100"]

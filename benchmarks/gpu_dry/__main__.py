@@ -1,0 +1,111 @@
+"""Check the CUDA path with no GPU: `make gpu-dry`."""
+
+import argparse
+import multiprocessing
+import os
+import sys
+import textwrap
+import time
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from fnmatch import fnmatch
+from pathlib import Path
+
+from benchmarks.gpu_dry import null_cuda
+from benchmarks.gpu_dry.cases import CASES, Case
+from benchmarks.gpu_dry.checks import Trace, faults
+from benchmarks.gpu_dry.trace import trace_case
+
+_BUILD = Path("build/gpu-dry").resolve()
+_MOST_WORKERS = 8
+_HEADER = (
+    "| Case | Job | Allocated GiB | Against the plan | Reserved GiB | Host syncs | Graphs | Seconds | Result |\n"
+    "|---|---|---|---|---|---|---|---|---|"
+)
+
+
+def _environment() -> dict[str, str]:
+    return null_cuda.build(_BUILD / "lib") | {
+        "TORCHINDUCTOR_CACHE_DIR": str(_BUILD / "cache"),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "0",
+        "OMP_NUM_THREADS": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+
+
+def _trace_in_new_process(case: Case) -> Trace:
+    """A process can pose as only one GPU. It is forked from a server that has imported torch."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([trace_case.__module__])
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(trace_case, case).result()
+
+
+def _row(case: Case, trace: Trace, passed: bool) -> str:
+    shape, train, layout = trace.job.shape, trace.job.train, trace.job.layout
+    job = f"{shape.layers} x {shape.hidden}, {train.precision}, {train.micro_batch} x {train.seq_len} tokens"
+    job += "".join(f", {key} {value}" for key in ("recompute", "offload") if (value := getattr(layout, key)) != "none")
+    memory = f"{trace.allocated_gib:.1f} | {trace.memory_error:+.1%} | {trace.reserved_gib:.1f}"
+    counts = f"{trace.host_syncs} | {trace.graphs} | {trace.seconds:.0f}"
+    return f"| {case.name} | {job} | {memory} | {counts} | {'ok' if passed else 'FAILED'} |"
+
+
+def _print_estimate(case: Case, trace: Trace, kernels: int) -> None:
+    estimate, train = trace.estimate, trace.job.train
+    if case.target_tokens_per_s:
+        target, reached = f"{case.target_tokens_per_s:,} tokens/s", estimate.tokens_per_s >= case.target_tokens_per_s
+    else:
+        target, reached = f"{case.target_mfu_percent}% MFU", estimate.mfu_percent >= case.target_mfu_percent
+    print(
+        f"\n{case.name}: roofline estimate, not a measurement: {estimate.tokens_per_s:,.0f} tokens/s, "
+        f"{estimate.mfu_percent:.1f}% MFU. The target of {target} is {'reached' if reached else 'missed'}."
+    )
+    by_kind: Counter[str] = Counter()
+    for (kind, _), seconds in estimate.step_seconds.items():
+        by_kind[kind] += seconds
+    by_kernel = [(" ".join(key)[:100], seconds) for key, seconds in estimate.step_seconds.most_common(kernels)]
+    for name, seconds in by_kind.most_common() + by_kernel:
+        print(f"{1e3 * seconds * train.micro_batch / train.global_batch:9.2f} ms per micro-batch: {name}")
+
+
+def run(cases: list[Case], kernels: int) -> int:
+    start, traces, failures = time.perf_counter(), {}, {}
+    os.environ |= _environment()
+    print(_HEADER, flush=True)
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_WORKERS)) as workers:
+        running = {workers.submit(_trace_in_new_process, case): case for case in cases}
+        for future in as_completed(running):
+            case = running[future]
+            if error := future.exception():
+                failures[case.name] = "".join(traceback.format_exception(error.__cause__ or error))
+                print(f"| {case.name} | {type(error).__name__} | | | | | | | FAILED |", flush=True)
+                continue
+            trace = traces[case.name] = future.result()
+            if found := "\n".join(faults(case, trace)):
+                failures[case.name] = found
+            print(_row(case, trace, passed=not found), flush=True)
+    for case in cases:
+        if case.name in traces and traces[case.name].estimate:
+            _print_estimate(case, traces[case.name], kernels)
+    for name, text in failures.items():
+        print(f"\n{name} failed:\n{textwrap.indent(text, '  ')}")
+    print(f"\n{len(cases) - len(failures)} of {len(cases)} cases passed in {time.perf_counter() - start:.0f} s.")
+    return int(bool(failures))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="make gpu-dry ARGS=...", description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="names of cases, or patterns such as 't4-*'")
+    parser.add_argument("--list", action="store_true", help="print the names of the cases")
+    parser.add_argument("--kernels", type=int, default=0, help="list this many of the costliest kernels of an estimate")
+    options = parser.parse_args()
+    for pattern in options.patterns:
+        if not any(fnmatch(case.name, pattern) for case in CASES):
+            parser.error(f"no case matches {pattern!r}; --list prints their names")
+    chosen = [case for case in CASES if any(fnmatch(case.name, pattern) for pattern in options.patterns)]
+    if options.list:
+        print(*(case.name for case in chosen), sep="\n")
+    else:
+        sys.exit(run(chosen, options.kernels))

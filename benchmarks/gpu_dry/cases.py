@@ -1,0 +1,88 @@
+"""The jobs of the dry run: a covering set, since each compiled case costs up to a minute of one core."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmarks.gpu import DENSE_1_3B, DENSE_WIDE, MOE_3B, MOE_6B
+
+Table = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Case:
+    """`model`, `train` and `layout` are sections of a job file. Forerun chooses what they leave unset."""
+
+    gpu: str
+    label: str
+    model: Table = field(default_factory=dict)
+    train: Table = field(default_factory=dict)
+    layout: Table = field(default_factory=dict)
+    target_tokens_per_s: float | None = None  # of the roofline estimate
+    target_mfu_percent: float | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.gpu}-{self.label}"
+
+
+_QWEN3_0_6B = {"layers": 28, "hidden": 1024, "heads": 16, "kv_heads": 8, "head_dim": 128, "ffn_hidden": 3072}
+_QWEN3_0_6B |= {"vocab": 151_936, "tied": True}
+_SMALL_MOE = MOE_3B | {"layers": 4}
+_SHALLOW_DENSE = DENSE_1_3B | {"layers": 4}
+_ALL_GPUS = ("t4", "l4", "a100", "4090", "h100", "b200")
+_EAGER = {"compile": False}
+
+
+def _batch(rows: int, micro_batch: int | None = None, seq_len: int = 2048) -> Table:
+    return {"steps": 1000, "seq_len": seq_len, "global_batch": rows, "micro_batch": micro_batch}
+
+
+# As `make gpu` runs them.
+_DENSE_BENCHMARK = _batch(96, 12) | {"optimizer": "adamw", "document_mask": False}
+_MOE_BENCHMARK = _batch(256, 8) | {"optimizer": "muon"}
+_FP8_BENCHMARK = _batch(64, 8) | {"precision": "fp8"}
+
+_COMPILED = [
+    Case("h100", "moe", MOE_3B, _MOE_BENCHMARK, target_mfu_percent=42),
+    Case("h100", "dense", DENSE_1_3B, _DENSE_BENCHMARK, target_tokens_per_s=64_000),
+    Case("h100", "fp8", DENSE_WIDE, _FP8_BENCHMARK),
+    Case("h100", "offload", MOE_6B | {"layers": 2}, _batch(16, 8), {"offload": "optimizer"}),
+    *(Case(gpu, "default") for gpu in _ALL_GPUS),
+    Case("t4", "qwen3", _QWEN3_0_6B, _batch(32)),
+    Case("t4", "moe", _SMALL_MOE, _batch(32)),
+    Case("l4", "qwen3-fp32", _QWEN3_0_6B, _batch(32) | {"precision": "fp32"}),
+    Case("a100", "moe", MOE_3B, _batch(64)),
+    Case("b200", "moe", MOE_3B, _batch(64)),
+    Case("4090", "qwen3-long", _QWEN3_0_6B, _batch(4, seq_len=32_768)),
+    Case("h100", "qwen3-short", _QWEN3_0_6B, _batch(512, seq_len=64)),
+    Case("h100", "ep", _SMALL_MOE, _batch(64, 8), {"dp": 4, "ep": 2, "sharding": "full"}),
+    Case("h100", "tp-cp", _SHALLOW_DENSE, _batch(32, 16), {"tp": 2, "cp": 2}),
+]
+
+_LAYOUTS = {
+    "replicated": {"dp": 2, "sharding": "none"},
+    "zero1": {"dp": 4, "sharding": "zero1"},
+    "zero2": {"dp": 4, "sharding": "zero2"},
+    "full": {"dp": 4, "sharding": "full"},
+    "hybrid": {"dp": 4, "sharding": "hybrid"},
+    "tp": {"tp": 2},
+    "cp": {"cp": 2},
+    "gpipe": {"pp": 2, "schedule": "gpipe"},
+    "1f1b": {"pp": 2, "schedule": "1f1b"},
+    "interleaved": {"pp": 2, "schedule": "interleaved"},
+}
+
+_NOT_COMPILED = [
+    *(Case(gpu, "default-eager", train=_EAGER) for gpu in _ALL_GPUS),
+    *(Case(gpu, "qwen3-eager", _QWEN3_0_6B, _batch(64) | _EAGER) for gpu in ("t4", "l4")),
+    *(Case(gpu, "dense-eager", DENSE_1_3B, _batch(96) | _EAGER) for gpu in ("a100", "h100", "b200")),
+    *(Case(gpu, "moe-eager", _SMALL_MOE, _batch(64) | _EAGER) for gpu in ("t4", "l4", "4090")),
+    *(Case(gpu, "moe-eager", MOE_3B, _batch(64) | _EAGER) for gpu in ("a100", "h100", "b200")),
+    Case("t4", "qwen3-short-eager", _QWEN3_0_6B, _batch(512, seq_len=64) | _EAGER),
+    Case("a100", "qwen3-long-eager", _QWEN3_0_6B, _batch(4, seq_len=32_768) | _EAGER),
+    Case("a100", "ep-eager", MOE_3B, _batch(32, 4) | _EAGER, {"dp": 2, "ep": 2, "sharding": "none"}),
+    *(Case("h100", f"{name}-eager", DENSE_1_3B, _batch(32, 2) | _EAGER, axes) for name, axes in _LAYOUTS.items()),
+]
+
+# The slow ones come first, so that the cores finish together.
+CASES = _COMPILED + _NOT_COMPILED

@@ -1,0 +1,62 @@
+"""What a traced step must satisfy."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from benchmarks.gpu_dry.cases import Case
+from benchmarks.gpu_dry.null_cuda import GPUS
+from forerun.job.resolved import ResolvedJob
+
+MEMORY_TOLERANCE = 0.1
+
+
+class Estimate(NamedTuple):
+    tokens_per_s: float
+    mfu_percent: float
+    step_seconds: Counter[tuple[str, str]]  # by kind of work and kernel
+
+
+@dataclass
+class Trace:
+    job: ResolvedJob
+    planned_gib: float
+    allocated_gib: float
+    reserved_gib: float
+    micro_batches: int
+    host_syncs: int
+    graphs: int
+    recompiled_graphs: int
+    graph_breaks: list[str]
+    communicator_splits: int
+    estimate: Estimate | None = None
+    seconds: float = 0.0
+
+    @property
+    def memory_error(self) -> float:
+        return self.allocated_gib / self.planned_gib - 1
+
+
+def allowed_host_syncs(case: Case, trace: Trace) -> float:
+    """The exceptions that docs/gpu.md lists."""
+    job, moe = trace.job, trace.job.shape.moe
+    if job.layout.offload != "none":
+        return float("inf")
+    if moe is None:
+        return 0
+    has_grouped_kernel = GPUS[case.gpu].major in (9, 10) and job.train.plain_precision == "bf16"
+    per_forward_pass = (job.layout.ep > 1) + (not has_grouped_kernel)
+    forward_passes = trace.micro_batches * (1 if job.layout.recompute == "none" else 2)
+    return per_forward_pass * forward_passes * (job.shape.layers - moe.dense_layers)
+
+
+def faults(case: Case, trace: Trace) -> Iterator[str]:
+    for reason in trace.graph_breaks:
+        yield f"The graph breaks: {reason}"
+    if trace.recompiled_graphs:
+        yield f"The second step compiled {trace.recompiled_graphs} more graphs."
+    if trace.host_syncs > (allowed := allowed_host_syncs(case, trace)):
+        yield f"The host waited for the GPU {trace.host_syncs} times in a step, and {allowed} are allowed."
+    if abs(trace.memory_error) > MEMORY_TOLERANCE:
+        yield f"Peak memory is {trace.allocated_gib:.1f} GiB, and the plan says {trace.planned_gib:.1f} GiB."

@@ -1,0 +1,66 @@
+"""Answers that only a real GPU, or another rank, could give."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.pipelining import PipelineStage
+from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers the "fake" backend)
+
+from forerun.job.resolved import ResolvedJob
+from forerun.model.kernels import grouped_matmul
+from forerun.parallel import experts
+from forerun.train import device
+
+# Assumed, for the GPUs whose rate Forerun measures because its catalogue lacks them.
+_MATMUL_FLOPS_PER_S = {torch.float32: 6e12, torch.float16: 40e12, torch.bfloat16: 60e12}
+_NCCL_ID_KEY, _NCCL_ID_BYTES = "default_pg/0//cuda//0", 128
+
+
+def replace_measurements() -> None:
+    device._fastest_matmul_flops_per_s = lambda _, dtype: _MATMUL_FLOPS_PER_S[dtype]
+    # Inductor would compile several forms of each pointwise kernel in order to time them.
+    torch._inductor.config.triton.autotune_pointwise = False
+    # The null library has no cuDNN, so flash or memory-efficient attention runs in its place.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def route_evenly(job: ResolvedJob) -> None:
+    """No kernel writes the experts' row counts. The host still reads them, so that the wait is counted."""
+    if not job.shape.moe:
+        return
+    rows = job.train.micro_batch * job.train.seq_len // job.layout.cp * job.shape.moe.top_k
+    read_rows = experts.read_row_counts
+
+    def even_row_counts(counts: Tensor) -> list[list[int]]:
+        return [[rows // job.layout.ep] * len(by_rank) for by_rank in read_rows(counts)]
+
+    def even_groups(ends_e: Tensor) -> list[slice]:
+        return [slice(rows * group // len(ends_e), rows * (group + 1) // len(ends_e)) for group in range(len(ends_e))]
+
+    experts.read_row_counts, grouped_matmul.row_ranges = even_row_counts, even_groups
+
+
+def vote_alone_on_pipeline_shapes() -> None:
+    """Newer pipeline schedules poll all stages on whether their tensors' sizes were given."""
+
+    def own_vote(stage: Any, received_result: Tensor | None = None) -> Tensor:
+        return torch.tensor(int(stage._user_meta.is_complete_for_forward()))
+
+    PipelineStage._warmup_backward_result = own_vote
+
+
+def lone_rank_store() -> dist.Store:
+    """NCCL's process group runs on the null library. Gloo would wait for real peers, so its groups are fake."""
+    new_group: Callable[..., Any] = dist.new_group
+
+    def new_group_without_peers(ranks: list[int], timeout: timedelta, backend: str | None) -> Any:
+        return new_group(ranks, timeout, "fake" if backend == "gloo" else backend)
+
+    dist.new_group = new_group_without_peers
+    store = dist.HashStore()
+    store.set(_NCCL_ID_KEY, bytes(_NCCL_ID_BYTES))  # as rank 0 would
+    return store

@@ -1,0 +1,115 @@
+"""Take two steps of one case on the null library, in a fresh process, and record what the second one did."""
+
+import time
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch._inductor.compile_fx  # imported once, before the cases' processes are forked
+from torch._dynamo.utils import counters
+
+from benchmarks.contenders import random_rows
+from benchmarks.gpu_dry import stand_ins
+from benchmarks.gpu_dry.cases import Case
+from benchmarks.gpu_dry.checks import Estimate, Trace
+from benchmarks.gpu_dry.null_cuda import NullCuda
+from benchmarks.gpu_dry.roofline import Roofline
+from forerun.counts import flops_per_token
+from forerun.job.load import validate_job
+from forerun.job.resolved import ResolvedJob
+from forerun.parallel.mesh import Mesh
+from forerun.plan.calibration import Calibration
+from forerun.plan.choose import estimator_of
+from forerun.train.batches import Batch, batches_on, read_batch
+from forerun.train.device import find_machine, peak_of_job
+from forerun.train.learner import Learner, build_learner
+from forerun.train.world import joined
+from forerun.workflow.forecast import Forecaster
+from forerun.workflow.sizing import Text
+
+_AMPLE_TEXT = Text(train_tokens=10**11, tokenizer_vocab=32_768)
+_HOST_BYTES = 256 * 2**30
+# From the second on, a micro-batch finds the gradient sums in place, so more of them reach no higher peak.
+_MICRO_BATCHES = 2
+_LEARNING_RATE = 1e-3
+
+
+def trace_case(case: Case) -> Trace:
+    start, null = time.perf_counter(), NullCuda(case.gpu)
+    stand_ins.replace_measurements()
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    machine = replace(find_machine(), free_host_bytes=_HOST_BYTES)
+    forecaster = Forecaster(machine, _AMPLE_TEXT, Calibration())
+    sections = {"model": case.model, "train": case.train, "layout": {"dp": 1} | case.layout}
+    job = forecaster.resolved(validate_job(sections, case.name))
+    planned_gib = forecaster.checked_plan(job).peak_mem_gib
+    rank = _fullest_rank(job, forecaster)
+    stand_ins.route_evenly(job)
+
+    with ExitStack() as stack:
+        device = torch.device("cuda", 0)
+        if job.layout.ranks > 1:
+            stand_ins.vote_alone_on_pipeline_shapes()
+            stack.enter_context(joined(stand_ins.lone_rank_store(), job.layout, rank, 0, "cuda"))
+        learner = build_learner(job, Mesh(job.layout, device, rank))
+        read = partial(read_batch, job, partial(random_rows, job), 0, learner.model.mesh.place.dp)
+        batch_from = batches_on(device, read, job.train.global_batch)
+
+        def step() -> int:
+            batch = _shortened(job, batch_from(0))
+            learner.updater.update(_LEARNING_RATE, batch, learner.stepper.forward_backward(batch))
+            return len(batch.planes_3bt.split(job.train.micro_batch, dim=1))
+
+        step()
+        torch.cuda.reset_peak_memory_stats()
+        syncs_before, graphs = null.host_syncs(), counters["stats"]["unique_graphs"]
+        micro_batches = step()
+        trace = Trace(
+            job=job,
+            planned_gib=planned_gib,
+            allocated_gib=torch.cuda.max_memory_allocated() / 2**30,
+            reserved_gib=torch.cuda.max_memory_reserved() / 2**30,
+            micro_batches=micro_batches,
+            host_syncs=null.host_syncs() - syncs_before,
+            graphs=graphs,
+            recompiled_graphs=counters["stats"]["unique_graphs"] - graphs,
+            graph_breaks=_graph_breaks(),
+            communicator_splits=null.communicator_splits(),
+        )
+        if case.target_tokens_per_s or case.target_mfu_percent:
+            trace.estimate = _estimate(job, learner, batch_from(0), null, peak_of_job(machine, job).flops_per_s)
+    trace.seconds = time.perf_counter() - start
+    return trace
+
+
+def _fullest_rank(job: ResolvedJob, forecaster: Forecaster) -> int:
+    """The one that the plan's peak is for."""
+    footprint = estimator_of(job, forecaster.hardware(job), Calibration()).footprint(job.layout, job.train.micro_batch)
+    return next(rank for rank in range(job.layout.ranks) if job.layout.place_of(rank).pp == footprint.stage.rank)
+
+
+def _shortened(job: ResolvedJob, batch: Batch) -> Batch:
+    if job.layout.pp > 1:  # a schedule has a fixed length
+        return batch
+    return replace(batch, planes_3bt=batch.planes_3bt[:, : _MICRO_BATCHES * job.train.micro_batch])
+
+
+def _graph_breaks() -> list[str]:
+    """Tensor, context and expert parallelism keep their collectives out of the graphs on purpose."""
+    reasons = [reason for reason in counters["graph_break"] if "a collective" not in reason]
+    if skipped := counters["frames"]["total"] - counters["frames"]["ok"]:
+        reasons.append(f"{skipped} functions were left uncompiled. TORCH_LOGS=graph_breaks names them.")
+    return reasons
+
+
+def _estimate(job: ResolvedJob, learner: Learner, batch: Batch, null: NullCuda, peak_flops_per_s: float) -> Estimate:
+    roofline = Roofline(job, null.launches)
+    with roofline.tracing(updating=False):
+        outcome = learner.stepper.forward_backward(batch)
+    with roofline.tracing(updating=True):
+        learner.updater.update(_LEARNING_RATE, batch, outcome)
+    tokens_per_s = job.train.global_batch * job.train.seq_len / roofline.seconds.total()
+    mfu_percent = 100 * tokens_per_s * flops_per_token(job.shape, job.train.seq_len) / peak_flops_per_s
+    return Estimate(tokens_per_s, mfu_percent, Counter(roofline.seconds))
