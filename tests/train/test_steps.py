@@ -120,7 +120,9 @@ def test_batched_muon_equals_torchs_matrix_by_matrix(monkeypatch):
         for matrix, grad in zip(theirs, matrices(piece.grad for piece in pieces), strict=True):
             matrix.grad = grad
         optimizer.step()
-        muon.muon_update(pieces, momenta, OnDevice(), muon.Rates(0.1, 0.9, 0.1, 0), one, one > 0, torch.float32, 5)
+        muon.muon_update(
+            pieces, momenta, OnDevice(), muon.Rates(0.1, 0.9, 0.1, 0), one, one > 0, torch.float32, 5, False
+        )
     for ours, expected, before in zip(matrices(piece.value for piece in pieces), theirs, start, strict=True):
         assert (ours - expected).norm() < 0.03 * (expected - before).norm()  # torch iterates in BF16
 

@@ -8,7 +8,7 @@ from forerun.job.shape import Shape
 
 _ONE_PROCESS = Layout()
 # Muon, and an offloaded AdamW, take this many values at a time: what stays in a CPU's cache, or fills a GPU.
-UPDATE_CHUNK_VALUES = {"cpu": 2**20, "cuda": 2**27}
+UPDATE_CHUNK_VALUES = {"cpu": 2**20, "cuda": 2**25}
 
 
 def state_bytes(shape: Shape, optimizer: str, layout: Layout = _ONE_PROCESS, seq_len: int = 1, rank: int = 0) -> int:

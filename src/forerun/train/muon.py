@@ -6,9 +6,9 @@ means about the same under both.
 """
 
 import math
-from collections.abc import Iterator
-from functools import partial, reduce
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from functools import cache, partial, reduce
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ def orthogonalise(x_nrc: Tensor, steps: int, dtype: torch.dtype) -> Tensor:
     if x_nrc.shape[1] > x_nrc.shape[2]:
         return orthogonalise(x_nrc.mT, steps, dtype).mT
     norms = torch.linalg.vector_norm(x_nrc, dim=(1, 2), keepdim=True, dtype=torch.float32)
-    x: Tensor = (x_nrc / norms.clamp(min=1e-12)).to(dtype)
+    x = torch.div(x_nrc, norms.clamp(min=1e-12), out=torch.empty_like(x_nrc, dtype=dtype))
     if iterates_on_gram(x.shape[1], x.shape[2], dtype.itemsize):
         return _whitening(x @ x.mT, _QUINTICS[steps]) @ x
     for a, b, c in _QUINTICS[steps]:
@@ -73,6 +73,34 @@ def _batches(pieces: list[Piece], moments: list[tuple[Tensor, ...]]) -> Iterator
     yield from waiting.values()
 
 
+def _nesterov_(
+    direction: Tensor, grad: Tensor, moment: Tensor, grad_divisor: Tensor, applied: Tensor, momentum: float
+) -> None:
+    """Updates `moment` and writes `direction`. `applied` is 0 in a step that is skipped, and otherwise 1."""
+    grad = (grad / grad_divisor).nan_to_num_(0, 0, 0).mul_(applied)
+    direction.copy_(grad.lerp_(moment.lerp_(grad, (1 - momentum) * applied), momentum))
+
+
+def _descend_(value: Tensor, direction: Tensor, decay: Tensor, step_size: Tensor) -> None:
+    value.mul_(decay).addcmul_(direction, step_size)
+
+
+@cache
+def _compiled(function: Callable[..., None]) -> Callable[..., None]:
+    """As one pass over memory, and one graph for tensors of every size."""
+    graph = torch.compile(function, dynamic=False)
+
+    def run(*arguments: Any) -> None:
+        # Detached, or the compiler would tell views apart by what they are views of.
+        flat = [x.view(-1).detach() if isinstance(x, Tensor) and x.ndim else x for x in arguments]
+        for x in flat:
+            if isinstance(x, Tensor) and x.ndim:
+                torch._dynamo.maybe_mark_dynamic(x, 0)
+        graph(*flat)
+
+    return run
+
+
 def muon_update(
     pieces: list[Piece],
     moments: list[tuple[Tensor, ...]],
@@ -82,6 +110,7 @@ def muon_update(
     finite: Tensor,
     dtype: torch.dtype,
     newton_schulz_steps: int,
+    compiled: bool,
 ) -> None:
     """Changes nothing unless `finite`. The iteration runs on that tensor's device, wherever the rest does."""
     batches = list(_batches(pieces, moments))
@@ -90,14 +119,15 @@ def muon_update(
     sent_dtype = torch.float32 if dtype == torch.float16 else dtype
     for batch, (piece, _) in zip(residence.visit([batch for _, batch in batches]), batches, strict=True):
         here, lengths = batch[0].value.device, [len(part.value) for part in batch]
-        applied = finite.float().to(here)
-        decay, blend = 1 - rates.lr * rates.weight_decay * applied, (1 - rates.momentum) * applied
-        stacked = (
-            torch.cat([part.grad for part in batch]).div_(grad_divisor.to(here)).nan_to_num_(0, 0, 0).mul_(applied)
-        )
-        for part, grad in zip(batch, stacked.split(lengths), strict=True):
-            grad.lerp_(part.moments[0].lerp_(grad, blend), rates.momentum)
-        directions = on_whole_matrices(iterate, stacked.to(finite.device, sent_dtype), piece.sharers, piece.spread)
+        # Offloaded work on the host stays uncompiled, so that it needs no C++ compiler.
+        fuses = compiled and here == finite.device
+        nesterov_, descend_ = (_compiled(_nesterov_), _compiled(_descend_)) if fuses else (_nesterov_, _descend_)
+        applied, divisor = finite.float().to(here), grad_divisor.to(here)
+        stacked = batch[0].value.new_empty(sum(lengths), *batch[0].value.shape[1:], dtype=sent_dtype)
+        for part, direction in zip(batch, stacked.split(lengths), strict=True):
+            nesterov_(direction, part.grad, part.moments[0], divisor, applied, rates.momentum)
+        directions = on_whole_matrices(iterate, stacked.to(finite.device), piece.sharers, piece.spread)
+        decay = 1 - rates.lr * rates.weight_decay * applied
         step_size = -rates.lr * _ADAMW_UPDATE_RMS * math.sqrt(max(piece.spread.size)) * applied
         for part, direction in zip(batch, directions.to(here).split(lengths), strict=True):
-            part.value.mul_(decay).addcmul_(direction, step_size)
+            descend_(part.value, direction.contiguous() if fuses else direction, decay, step_size)

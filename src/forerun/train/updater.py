@@ -148,7 +148,8 @@ class Updater:
         rates = Rates(lr * group.lr_factor, settings.momentum, group.weight_decay, settings.beta2)
         moments = [tuple(self._moments[piece.weight.name].values()) for piece in pieces]
         if group.muon:
-            muon_update(pieces, moments, residence, rates, divisor, finite, dtype, settings.newton_schulz_steps)
+            steps, compiled = settings.newton_schulz_steps, self._model.compiled
+            muon_update(pieces, moments, residence, rates, divisor, finite, dtype, steps, compiled)
         else:
             adamw_update(pieces, moments, residence, rates, divisor, finite, self._updates)
 
