@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from helpers import VARIANTS, new_learner, take_step, tiny_job
 
 from forerun.job.errors import RunFailedError
 from forerun.job.failures import explained_failures
+from forerun.model.kernels.gpu_matmul import precise_linear
 from forerun.model.kernels.grouped_matmul import ZeroUnusedGradients, grouped_linear
 from forerun.model.masks import block_mask, strip_mask, training_mask_builder
 
@@ -22,6 +24,36 @@ def test_the_loop_over_groups_equals_a_product_for_each_row(compiled):
     found, expected = run(x, weight, COUNTS), torch.einsum("ri,roi->ro", x, weight.repeat_interleave(COUNTS, 0))
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), (x, weight)) for y in (found, expected)))
+
+
+def test_the_routers_product_of_bf16_inputs_is_as_precise_as_fp32_needs():
+    generator = torch.Generator().manual_seed(0)
+    x, weight, grad = (torch.randn(size, generator=generator) for size in ((2, 9, 64), (8, 64), (2, 9, 8)))
+    x, weight = x.bfloat16().requires_grad_(), weight.requires_grad_()
+    found, expected = (
+        (y, *torch.autograd.grad(y, (x, weight), grad)) for y in (precise_linear(x, weight), x.float() @ weight.T)
+    )
+    for ours, exact, tolerance in zip(found, expected, (2e-5, 1e-2, 2e-5), strict=True):
+        assert ours.dtype == exact.dtype
+        assert (ours - exact).norm() < tolerance * exact.norm()
+
+
+@pytest.mark.parametrize("variant", ["qwen2", "dots1"])
+def test_compiled_blocks_and_updates_follow_uncompiled_ones(variant, monkeypatch):
+    """Traced as for a GPU, with the operators then run one by one, which needs no C++ compiler."""
+    compile_graphs = torch.compile
+    monkeypatch.setattr(
+        torch,
+        "compile",
+        lambda function, **_: compile_graphs(function, backend="aot_eager", dynamic=False, fullgraph=True),
+    )
+    results = []
+    for compiled in (False, True):
+        job = tiny_job(VARIANTS[variant], optimizer="muon", compile=compiled, micro_batch=4, lr=3e-3)
+        learner = new_learner(job)
+        results.append([take_step(learner, job, step).loss.item() for step in (1, 2, 3, 4)])
+    torch.compiler.reset()
+    assert results[1] == pytest.approx(results[0], abs=1e-4)
 
 
 def test_garbage_in_the_gradient_of_an_unused_expert_is_cleared():

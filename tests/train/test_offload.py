@@ -90,7 +90,9 @@ def test_parked_activations_leave_the_device(offload, most_alive):
     learner, storages = new_learner(job), []
     (stage,) = learner.model.stages
     for block in stage.layers.values():
-        block.mlp.up_proj.register_forward_hook(lambda _, __, y: storages.append(StorageWeakRef(y.untyped_storage())))
+        block.post_attention_layernorm.register_forward_hook(
+            lambda _, __, y: storages.append(StorageWeakRef(y.untyped_storage()))
+        )
     loss, _ = learner.objective(stage, uneven_batch(job).planes_3bt)
     assert sum(not storage.expired() for storage in storages) == most_alive
     loss.backward()

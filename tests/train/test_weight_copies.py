@@ -15,6 +15,7 @@ def copies_of(learner):
 
 
 def assert_copies_are_fresh(learner):
+    assert learner.model.head_copy.equal(learner.model.stages[0].head_weight.to(learner.model.compute_dtype))
     assert copies_of(learner)
     for piece in copies_of(learner):
         assert piece.resident.equal(piece.value.to(learner.model.compute_dtype)), piece.weight.name

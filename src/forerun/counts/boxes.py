@@ -48,7 +48,7 @@ def tensor_split_dim(weight: Weight) -> int | None:
 
 
 def has_16_bit_copy(weight: Weight, layout: Layout) -> bool:
-    """Whether, in mixed precision, a rank keeps a 16-bit copy of the weight from one step to the next.
+    """Whether, in mixed precision, a rank's parameter for the weight is a 16-bit copy that lasts between steps.
 
     FSDP makes its own copies as it gathers. The embedding and the head stay in FP32 unless they are offloaded: a
     lookup casts only the rows that it reads, and the head's gradient is summed in FP32 over chunks of tokens.

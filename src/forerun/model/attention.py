@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from forerun.job.shape import Shape
-from forerun.model.kernels.matmul import projections
 from forerun.model.kernels.pointwise import rotate
-from forerun.model.layers import Linear, RMSNorm, can_fuse
+from forerun.model.layers import Linear, RMSNorm, project
 from forerun.model.masks import Mask, attend
 
 
@@ -64,11 +63,7 @@ class Attention(nn.Module):
         self.attend = Attend()
 
     def forward(self, x_btd: Tensor, rotation: Rotation, mask: Mask, cache: KVCache | None = None) -> Tensor:
-        layers = (self.q_proj, self.k_proj, self.v_proj)
-        if can_fuse(x_btd, *layers):
-            projected = projections(x_btd, *(layer.weight for layer in layers))
-        else:
-            projected = tuple(layer(x_btd) for layer in layers)
+        projected = project(x_btd, self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in projected)
         q, k = rotate(self.q_norm(q), *rotation), rotate(self.k_norm(k), *rotation)
         if cache is not None:

@@ -33,11 +33,15 @@ class Block(nn.Module):
 
     def forward(
         self, x: Tensor, rotation: Rotation, mask: Mask, counted_bt: Tensor, cache: KVCache | None
-    ) -> tuple[Tensor, ExpertLoad | None]:
+    ) -> tuple[Tensor, ExpertLoad | None, Tensor]:
+        """The last result is the stream between the two halves, which only the compiler needs.
+
+        As an output it is stored once. Otherwise each backward kernel would read both of its terms and add them again.
+        """
         x = x + self.self_attn(self.input_layernorm(x), rotation, mask, cache)
         normed = self.post_attention_layernorm(x)
         y, load = self.mlp(normed, counted_bt) if isinstance(self.mlp, MixtureOfExperts) else (self.mlp(normed), None)
-        return x + y, load
+        return x + y, load, x.detach()
 
 
 class Decoder(nn.Module):
@@ -61,8 +65,12 @@ class Decoder(nn.Module):
         x: Tensor = self.embed_tokens(tokens_bt).to(self.compute_dtype)
         return x
 
+    @property
+    def head_weight(self) -> Tensor:
+        return (self.lm_head or self.embed_tokens).weight
+
     def read_out(self, x: Tensor, readout: Readout) -> Tensor:
-        return readout(self.norm(x), (self.lm_head or self.embed_tokens).weight)
+        return readout(self.norm(x), self.head_weight)
 
     def run_layers(
         self,
@@ -79,20 +87,22 @@ class Decoder(nn.Module):
         """
         length, cached = tokens_bt.shape[1], caches[0].length if caches else 0
         plain_causal = positions_bt is None and not cached
-        if positions_bt is None:
-            positions_bt = torch.arange(cached, cached + length, device=tokens_bt.device).expand_as(tokens_bt)
+        if positions_bt is None:  # one row for all
+            positions_bt = torch.arange(cached, cached + length, device=tokens_bt.device)[None]
         if counted_bt is None:
             counted_bt = torch.ones_like(tokens_bt, dtype=torch.bool)
         masks = {
             window: None
             if plain_causal and not 0 < window < length
-            else build_mask(first_visible_keys(positions_bt, window, cached), cached, self.compute_dtype)
+            else build_mask(
+                first_visible_keys(positions_bt.expand_as(tokens_bt), window, cached), cached, self.compute_dtype
+            )
             for window in {self.shape.window_of(int(layer)) for layer in self.layers}
         }
         rotation, loads = rotation_at(self.shape, positions_bt), {}
         for layer, block in self.layers.items():
             cache = caches[int(layer)] if caches else None
-            x, load = block(x, rotation, masks[self.shape.window_of(int(layer))], counted_bt, cache)
+            x, load, _ = block(x, rotation, masks[self.shape.window_of(int(layer))], counted_bt, cache)
             if load is not None:
                 loads[int(layer)] = load
         return Output(x, loads)

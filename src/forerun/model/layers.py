@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from forerun.model.kernels import hand_tuned
 from forerun.model.kernels.feed_forward import feed_forward
-from forerun.model.kernels.matmul import linear
+from forerun.model.kernels.matmul import linear, projections
 from forerun.model.kernels.pointwise import rms_norm
 
 
@@ -17,10 +17,16 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-def can_fuse(x: Tensor, *layers: nn.Linear) -> bool:
-    """Whether a CPU kernel may take the weights of these layers instead of calling them. FP8 replaces the layers."""
-    plain = all(type(layer) is Linear and layer.bias is None for layer in layers)
-    return plain and hand_tuned(x) and torch.is_grad_enabled()
+def _can_fuse(*layers: nn.Linear) -> bool:
+    """Whether a kernel may take the weights of these layers instead of calling them. FP8 replaces the layers."""
+    return torch.is_grad_enabled() and all(type(layer) is Linear and layer.bias is None for layer in layers)
+
+
+def project(x: Tensor, *layers: nn.Linear) -> tuple[Tensor, ...]:
+    """Each layer applied to the same input."""
+    if _can_fuse(*layers):
+        return projections(x, *(layer.weight for layer in layers))
+    return tuple(layer(x) for layer in layers)
 
 
 class Embedding(nn.Module):
@@ -50,7 +56,8 @@ class FeedForward(nn.Module):
         self.down_proj = Linear(inner, hidden, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if can_fuse(x, self.gate_proj, self.up_proj, self.down_proj):
+        if hand_tuned(x) and _can_fuse(self.gate_proj, self.up_proj, self.down_proj):
             return feed_forward(x, self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight)
-        y: Tensor = self.down_proj(nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = project(x, self.gate_proj, self.up_proj)
+        y: Tensor = self.down_proj(nn.functional.silu(gate) * up)
         return y

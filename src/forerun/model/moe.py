@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from forerun.job.shape import MoeShape
 from forerun.model.kernels.experts import combine, dispatch, run_experts, sort_by_expert
-from forerun.model.kernels.matmul import linear
+from forerun.model.kernels.matmul import linear_in_fp32
 from forerun.model.layers import FeedForward
 
 
@@ -38,7 +38,7 @@ class Router(nn.Module):
 
     def forward(self, x_btd: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The chosen experts, their weights, and every expert's share of the scores. Always in FP32."""
-        logits = linear(x_btd.float(), self.weight)
+        logits = linear_in_fp32(x_btd, self.weight)
         if self.e_score_correction_bias is None:
             scores = shares = ranking = logits.softmax(-1)
         else:

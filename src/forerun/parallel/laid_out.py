@@ -3,6 +3,8 @@
 Everything but the last happens on the meta device, so no rank ever holds more than its share.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -29,6 +31,8 @@ from forerun.parallel.tensor import apply_tensor_parallel
 from forerun.parallel.weight_copies import refresh_copies, with_master
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# By default, an expression that reads five tensors is stored in FP32, as RoPE's gradient would be, instead of fused.
+_INDUCTOR_OPTIONS: dict[str, Any] = {"realize_reads_threshold": 32}
 
 
 class LaidOutModel:
@@ -70,6 +74,9 @@ class LaidOutModel:
             self._copy_sums[index] = CopySums([] if self.link else pieces, mesh.traffic)
         self.host = HostState(self.pieces, self.link) if self.link else None
         self.pieces = self.host.pieces if self.host else self.pieces
+        self._head = self._unsharded_head()
+        # The head's parameter stays in FP32 for the sake of its gradient, so its 16-bit copy is kept here.
+        self.head_copy = None if self._head is None else torch.empty_like(self._head, dtype=compute_dtype)
         self.router_biases = {name: bias for stage in self.stages for name, bias in stage.named_buffers()}
 
     def _arrange(self, stage: Stage) -> None:
@@ -88,11 +95,25 @@ class LaidOutModel:
         apply_recompute(stage, mesh.layout.recompute)
         if self.compiled and not collectives_inside:
             _compile(list(stage.layers.values()))
+        if self.compiled and stage.last:
+            _compile([stage.norm])
         if self.link and mesh.layout.offload == "all":
             apply_parking(stage, self.link)
         if mesh.shards.size > 1:
             apply_sharding(stage, mesh)
         stage.to_empty(device=mesh.device)
+
+    def _unsharded_head(self) -> Tensor | None:
+        """If this rank has it, and it differs from the precision of computing."""
+        stage = self.stages[-1]
+        if not stage.last or self.mesh.shards.size > 1 or stage.head_weight.dtype == self.compute_dtype:
+            return None
+        return stage.head_weight.detach()
+
+    def _refresh_copies(self) -> None:
+        refresh_copies(self.pieces)
+        if self._head is not None and self.head_copy is not None:
+            self.head_copy.copy_(self._head)
 
     def parts(self, primary_only: bool = False) -> dict[str, Part]:
         """With `primary_only`, the ranks' parts together cover each tensor exactly once."""
@@ -109,13 +130,13 @@ class LaidOutModel:
         """After writing to `parts`."""
         if self.host:
             self.host.upload_weights()
-        refresh_copies(self.pieces)
+        self._refresh_copies()
 
     def finish_step(self) -> None:
         """After the update."""
         for piece in self.pieces:
             piece.drop_gradient()
-        refresh_copies(self.pieces)
+        self._refresh_copies()
 
     def before_backward(self, stage: Stage, last_micro_batch: bool) -> None:
         self._copy_sums[stage.index].last_micro_batch = last_micro_batch
@@ -151,4 +172,4 @@ def _is_table(name: str) -> bool:
 
 def _compile(modules: list[nn.Module]) -> None:
     for module in modules:
-        module.forward = torch.compile(module.forward, dynamic=False)
+        module.forward = torch.compile(module.forward, dynamic=False, options=_INDUCTOR_OPTIONS)

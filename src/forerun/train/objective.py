@@ -52,6 +52,7 @@ class _AlsoMinimise(torch.autograd.Function):
 class NextToken:
     def __init__(self, model: LaidOutModel, settings: ResolvedTrain, loss_scale: LossScale) -> None:
         self._shape, self._mesh, self._settings, self._loss_scale = model.shape, model.mesh, settings, loss_scale
+        self._head_copy = model.head_copy
         self._full_step_tokens = settings.global_batch * settings.seq_len
         loss_of = split_softmax_loss(model.shape.vocab, model.mesh.tp) if model.mesh.tp.size > 1 else softmax_loss
         self._softmax_loss = torch.compile(loss_of, dynamic=False) if model.compiled else loss_of
@@ -67,7 +68,14 @@ class NextToken:
 
     def summed_loss(self, targets_bt: Tensor, shift: TargetShift | None = None) -> Readout:
         own_targets = self._mesh.cp.own_chunk(targets_bt, 1)
-        return partial(head_loss, targets=own_targets, loss_of=self._softmax_loss, vocab=self._shape.vocab, shift=shift)
+        return partial(
+            head_loss,
+            targets=own_targets,
+            loss_of=self._softmax_loss,
+            vocab=self._shape.vocab,
+            shift=shift,
+            copy_vd=self._head_copy,
+        )
 
     def _towards_teacher(self, teacher: Teacher, planes_3bt: Tensor) -> TargetShift:
         inputs, targets, positions = planes_3bt

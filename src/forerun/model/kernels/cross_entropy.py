@@ -77,12 +77,12 @@ class _HeadLoss(torch.autograd.Function):
         ctx: Any,
         hidden_nd: Tensor,
         master_vd: Tensor,
+        weight_vd: Tensor,
         targets_n: Tensor,
         loss_of: SoftmaxLoss,
         chunks: list[slice],
         shift: TargetShift | None,
     ) -> Tensor:
-        weight_vd = master_vd.to(hidden_nd.dtype)
         counted_n, targets_n = targets_n >= 0, targets_n.clamp(min=0)
         # Zeroing a padded token's narrow state is cheaper than zeroing its wide row of logits.
         hidden_nd = hidden_nd * counted_n[:, None]
@@ -97,17 +97,20 @@ class _HeadLoss(torch.autograd.Function):
                 if shift:
                     grad_logits -= shift(rows)
                 torch.mul(times_transposed(grad_logits, weight_vd.T), counted_n[rows, None], out=grad_hidden[rows])
-                grad_weight += weight_gradient(grad_logits, hidden_nd[rows])
+                if grad_logits.is_cuda:  # summed in FP32, since no loss scale keeps it within FP16's range
+                    add_product_(grad_weight, grad_logits.T, hidden_nd[rows].T)
+                else:
+                    grad_weight += weight_gradient(grad_logits, hidden_nd[rows])
                 del grad_logits
             losses.append(chunk_losses)
         ctx.gradients = grad_hidden, grad_weight
         return (torch.cat(losses) * counted_n).sum()
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, None, None, None, None]:
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight = ctx.gradients
         del ctx.gradients
-        return grad_hidden.mul_(scale), grad_weight.mul_(scale), None, None, None, None
+        return grad_hidden.mul_(scale), grad_weight.mul_(scale), None, None, None, None, None
 
 
 def head_loss(
@@ -117,17 +120,21 @@ def head_loss(
     loss_of: SoftmaxLoss = softmax_loss,
     vocab: int | None = None,
     shift: TargetShift | None = None,
+    copy_vd: Tensor | None = None,
 ) -> Tensor:
-    """The summed cross-entropy of the targets that are not negative. `vocab` sizes the chunks, if not the weight."""
+    """The summed cross-entropy of the targets that are not negative.
+
+    `vocab` sizes the chunks, if not the weight. `copy_vd` is the weight in the precision of `hidden`, if one is kept.
+    """
+    copy_vd = weight_vd.detach().to(hidden.dtype) if copy_vd is None else copy_vd
     hidden_nd, targets_n = hidden.flatten(0, -2), targets.flatten()
     if hand_tuned(hidden) and len(kept := (targets_n >= 0).nonzero()[:, 0]) < len(targets_n):
         hidden_nd, targets_n, shift = hidden_nd.index_select(0, kept), targets_n[kept], shift and _among(shift, kept)
     chunks = _chunks(hidden_nd, vocab or len(weight_vd))
     if torch.is_grad_enabled():
-        loss: Tensor = _HeadLoss.apply(hidden_nd, weight_vd, targets_n, loss_of, chunks, shift)
+        loss: Tensor = _HeadLoss.apply(hidden_nd, weight_vd, copy_vd, targets_n, loss_of, chunks, shift)
         return loss
-    weight_vd = weight_vd.to(hidden.dtype)
-    losses = [loss_of(times_transposed(hidden_nd[rows], weight_vd), targets_n[rows].clamp(min=0))[0] for rows in chunks]
+    losses = [loss_of(times_transposed(hidden_nd[rows], copy_vd), targets_n[rows].clamp(min=0))[0] for rows in chunks]
     return (torch.cat(losses) * (targets_n >= 0)).sum()
 
 

@@ -3,6 +3,7 @@
 Both moves are gathers, forward and backward, so there are no atomic adds and the sums have one order.
 """
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -27,11 +28,10 @@ def sort_by_expert(experts_nk: Tensor) -> Routes:
     return Routes(rows.view_as(experts_nk), choices_r)
 
 
-def _sum_rows(x_rd: Tensor, rows_nk: Tensor, weights_nk: Tensor | None = None) -> Tensor:
+def _sum_rows(x_rd: Tensor, rows_nk: Tensor) -> Tensor:
     if hand_tuned(x_rd):
-        return F.embedding_bag(rows_nk, x_rd, mode="sum", per_sample_weights=weights_nk)
-    chosen_nkd = x_rd[rows_nk].float()
-    return (chosen_nkd if weights_nk is None else chosen_nkd * weights_nk[..., None]).sum(1).to(x_rd.dtype)
+        return F.embedding_bag(rows_nk, x_rd, mode="sum")
+    return reduce(torch.add, (x_rd[rows_n].float() for rows_n in rows_nk.T)).to(x_rd.dtype)
 
 
 class _Dispatch(torch.autograd.Function):
@@ -42,7 +42,9 @@ class _Dispatch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_rd: Tensor) -> tuple[Tensor, None, None]:
-        return _sum_rows(grad_rd, ctx.saved_tensors[0]), None, None
+        grad_nd = _sum_rows(grad_rd, ctx.saved_tensors[0])
+        # This changes nothing, but has the compiler store the sum once, where each later kernel would gather it again.
+        return grad_nd.as_strided(grad_nd.shape, grad_nd.stride()), None, None
 
 
 class _Combine(torch.autograd.Function):

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from forerun.model.kernels import hand_tuned
+from forerun.model.kernels.gpu_matmul import precise_linear, sum_of_products
 
 # Below this many multiply-adds, calling oneDNN costs more than it saves.
 _ONEDNN_MIN_WORK = 1 << 22
@@ -38,6 +39,8 @@ def times_transposed(x: Tensor, weight: Tensor) -> Tensor:
 
 def add_product_(total_nm: Tensor, x_nk: Tensor, weight_mk: Tensor) -> Tensor:
     """total += x @ weight.T, outside autograd. The sum is made inside the product where the library can."""
+    if total_nm.dtype != x_nk.dtype and x_nk.is_cuda:
+        return torch.addmm(total_nm, x_nk, weight_mk.T, out_dtype=total_nm.dtype, out=total_nm)
     if total_nm.dtype != x_nk.dtype or _suits_onednn(x_nk, len(weight_mk)):
         return total_nm.add_(times_transposed(x_nk, weight_mk))
     return total_nm.addmm_(x_nk, weight_mk.T)
@@ -67,16 +70,28 @@ class _Projections(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
         x, *weights = ctx.saved_tensors
         x_nk, grads_nm = x.flatten(0, -2), [grad.flatten(0, -2) for grad in grads]
-        grad_x = times_transposed(grads_nm[0], weights[0].T)
-        for grad, weight in zip(grads_nm[1:], weights[1:], strict=True):
-            add_product_(grad_x, grad, weight.T)
-        return grad_x.view_as(x), *(weight_gradient(grad, x_nk) for grad in grads_nm)
+        # These come first, or the compiler would write each gradient twice: for them, and for the custom operator.
+        grad_weights = [weight_gradient(grad, x_nk) for grad in grads_nm]
+        if hand_tuned(x):
+            grad_x = times_transposed(grads_nm[0], weights[0].T)
+            for grad, weight in zip(grads_nm[1:], weights[1:], strict=True):
+                add_product_(grad_x, grad, weight.T)
+        else:
+            grad_x = sum_of_products(grads_nm, weights)
+        return grad_x.view_as(x), *grad_weights
 
 
 def projections(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
     """x @ weight.T for each weight. The gradients of x are summed inside their products."""
     products: tuple[Tensor, ...] = _Projections.apply(x, *(weight.to(x.dtype) for weight in weights))
     return products
+
+
+def linear_in_fp32(x: Tensor, weight: Tensor) -> Tensor:
+    """Whatever the precision of x."""
+    if x.is_cuda and x.dtype == torch.bfloat16 and torch.is_grad_enabled():
+        return precise_linear(x, weight)
+    return linear(x.float(), weight)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -21,8 +21,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if hand_tuned(x) and torch.is_grad_enabled():
         rotated: Tensor = _Rotate.apply(x, cos.to(x.dtype), sin.to(x.dtype))
         return rotated
-    first, second = x.float().chunk(2, dim=-1)
-    return (x * cos + torch.cat((-second * sin, first * sin), dim=-1)).to(x.dtype)
+    # A flip, unlike a concatenation, compiles into the kernel of the norm before it, in backward too.
+    signs = torch.arange(-1, 2, 2, device=x.device)[:, None]
+    crossed: Tensor = x.unflatten(-1, (2, -1)).flip(-2) * (sin.unsqueeze(-2) * signs)
+    return (x * cos + crossed.flatten(-2)).to(x.dtype)
 
 
 class _RMSNorm(torch.autograd.Function):
