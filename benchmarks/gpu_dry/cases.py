@@ -44,19 +44,24 @@ _FP8_BENCHMARK = _batch(64, 8) | {"precision": "fp8"}
 
 _COMPILED = [
     Case("h100", "moe", MOE_3B, _MOE_BENCHMARK, target_mfu_percent=42),
+    Case("h100", "moe-planned", MOE_3B, _MOE_BENCHMARK | {"micro_batch": None}, target_mfu_percent=42),
     Case("h100", "dense", DENSE_1_3B, _DENSE_BENCHMARK, target_tokens_per_s=64_000),
     Case("h100", "fp8", DENSE_WIDE, _FP8_BENCHMARK),
-    Case("h100", "offload", MOE_6B | {"layers": 2}, _batch(16, 8), {"offload": "optimizer"}),
+    Case("h100", "offload", MOE_6B | {"layers": 8}, _batch(16, 8), {"offload": "optimizer"}),
     *(Case(gpu, "default") for gpu in _ALL_GPUS),
     Case("t4", "qwen3", _QWEN3_0_6B, _batch(32)),
-    Case("t4", "moe", _SMALL_MOE, _batch(32)),
+    *(Case(gpu, "moe", _SMALL_MOE, _batch(32)) for gpu in ("t4", "l4", "4090")),
     Case("l4", "qwen3-fp32", _QWEN3_0_6B, _batch(32) | {"precision": "fp32"}),
-    Case("a100", "moe", MOE_3B, _batch(64)),
-    Case("b200", "moe", MOE_3B, _batch(64)),
+    *(Case(gpu, "moe", MOE_3B, _batch(64)) for gpu in ("a100", "b200")),
+    *(Case(gpu, "dense", DENSE_1_3B, _DENSE_BENCHMARK) for gpu in ("a100", "b200")),
+    *(Case(gpu, "dense", _SHALLOW_DENSE, _DENSE_BENCHMARK | {"micro_batch": None}) for gpu in ("t4", "l4", "4090")),
     Case("4090", "qwen3-long", _QWEN3_0_6B, _batch(4, seq_len=32_768)),
     Case("h100", "qwen3-short", _QWEN3_0_6B, _batch(512, seq_len=64)),
-    Case("h100", "ep", _SMALL_MOE, _batch(64, 8), {"dp": 4, "ep": 2, "sharding": "full"}),
-    Case("h100", "tp-cp", _SHALLOW_DENSE, _batch(32, 16), {"tp": 2, "cp": 2}),
+    Case("h100", "ep", MOE_3B, _batch(64, 8), {"dp": 4, "ep": 2, "sharding": "full"}),
+    Case("h100", "tp-cp", DENSE_1_3B, _batch(32, 16), {"tp": 2, "cp": 2}),
+    Case(
+        "a100", "pp-full", DENSE_1_3B, _batch(32, 4), {"dp": 2, "pp": 2, "sharding": "full", "recompute": "selective"}
+    ),
 ]
 
 _LAYOUTS = {
@@ -65,6 +70,7 @@ _LAYOUTS = {
     "zero2": {"dp": 4, "sharding": "zero2"},
     "full": {"dp": 4, "sharding": "full"},
     "hybrid": {"dp": 4, "sharding": "hybrid"},
+    "64-ranks": {"dp": 16, "tp": 2, "cp": 2, "sharding": "hybrid"},
     "tp": {"tp": 2},
     "cp": {"cp": 2},
     "gpipe": {"pp": 2, "schedule": "gpipe"},
@@ -80,6 +86,14 @@ _NOT_COMPILED = [
     *(Case(gpu, "moe-eager", MOE_3B, _batch(64) | _EAGER) for gpu in ("a100", "h100", "b200")),
     Case("t4", "qwen3-short-eager", _QWEN3_0_6B, _batch(512, seq_len=64) | _EAGER),
     Case("a100", "qwen3-long-eager", _QWEN3_0_6B, _batch(4, seq_len=32_768) | _EAGER),
+    Case("h100", "offload-all-eager", DENSE_1_3B, _batch(8, 4) | _EAGER, {"offload": "all"}),
+    Case(
+        "a100",
+        "offload-host-eager",
+        _SHALLOW_DENSE,
+        _batch(8, 4) | _EAGER | {"optimizer": "adamw"},
+        {"offload": "optimizer", "offload_update": "host"},
+    ),
     Case("a100", "ep-eager", MOE_3B, _batch(32, 4) | _EAGER, {"dp": 2, "ep": 2, "sharding": "none"}),
     *(Case("h100", f"{name}-eager", DENSE_1_3B, _batch(32, 2) | _EAGER, axes) for name, axes in _LAYOUTS.items()),
 ]

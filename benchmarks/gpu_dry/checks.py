@@ -10,6 +10,7 @@ from benchmarks.gpu_dry.null_cuda import GPUS
 from forerun.job.resolved import ResolvedJob
 
 MEMORY_TOLERANCE = 0.1
+MOST_COMMUNICATOR_SPLITS = 13  # the axes of a `Mesh`
 
 
 class Estimate(NamedTuple):
@@ -58,5 +59,7 @@ def faults(case: Case, trace: Trace) -> Iterator[str]:
         yield f"The second step compiled {trace.recompiled_graphs} more graphs."
     if trace.host_syncs > (allowed := allowed_host_syncs(case, trace)):
         yield f"The host waited for the GPU {trace.host_syncs} times in a step, and {allowed} are allowed."
+    if trace.communicator_splits > MOST_COMMUNICATOR_SPLITS:
+        yield f"NCCL split its communicator {trace.communicator_splits} times, which is more than once for each axis."
     if abs(trace.memory_error) > MEMORY_TOLERANCE:
         yield f"Peak memory is {trace.allocated_gib:.1f} GiB, and the plan says {trace.planned_gib:.1f} GiB."

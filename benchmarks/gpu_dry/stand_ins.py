@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,8 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers
 from forerun.job.resolved import ResolvedJob
 from forerun.model.kernels import grouped_matmul
 from forerun.parallel import experts
+from forerun.parallel.host_link import HostLink
+from forerun.parallel.offload import HostState
 from forerun.train import device
 
 # Assumed, for the GPUs whose rate Forerun measures because its catalogue lacks them.
@@ -26,6 +29,18 @@ def replace_measurements() -> None:
     torch._inductor.config.triton.autotune_pointwise = False
     # The null library has no cuDNN, so flash or memory-efficient attention runs in its place.
     torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def leave_host_state_untouched() -> None:
+    """Offloaded state then takes address space only. The host would fill many GiB with sums of garbage."""
+    allocate = HostLink.allocate
+
+    def allocate_without_zeroing(link: HostLink, size_bytes: int) -> Tensor:
+        with patch.object(torch, "zeros", torch.empty):
+            return allocate(link, size_bytes)
+
+    HostLink.allocate = allocate_without_zeroing
+    HostState._add = lambda *_, **__: None
 
 
 def route_evenly(job: ResolvedJob) -> None:

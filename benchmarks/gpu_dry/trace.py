@@ -1,5 +1,6 @@
 """Take two steps of one case on the null library, in a fresh process, and record what the second one did."""
 
+import re
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -16,7 +17,7 @@ from benchmarks.gpu_dry.cases import Case
 from benchmarks.gpu_dry.checks import Estimate, Trace
 from benchmarks.gpu_dry.null_cuda import NullCuda
 from benchmarks.gpu_dry.roofline import Roofline
-from forerun.counts import flops_per_token
+from forerun.counts import flops_per_token, params_active
 from forerun.job.load import validate_job
 from forerun.job.resolved import ResolvedJob
 from forerun.parallel.mesh import Mesh
@@ -34,6 +35,10 @@ _HOST_BYTES = 256 * 2**30
 # From the second on, a micro-batch finds the gradient sums in place, so more of them reach no higher peak.
 _MICRO_BATCHES = 2
 _LEARNING_RATE = 1e-3
+# With no kernel running, timing the two ways of an offloaded update would always choose the device.
+_LAYOUT_DEFAULTS = {"dp": 1, "offload_update": "device"}
+# Context and expert parallelism keep their collectives, and FSDP's for the experts, out of the graphs on purpose.
+_BREAK_AT_COLLECTIVE = re.compile("a collective|skipping FSDP hooks")
 
 
 def trace_case(case: Case) -> Trace:
@@ -42,10 +47,11 @@ def trace_case(case: Case) -> Trace:
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     machine = replace(find_machine(), free_host_bytes=_HOST_BYTES)
     forecaster = Forecaster(machine, _AMPLE_TEXT, Calibration())
-    sections = {"model": case.model, "train": case.train, "layout": {"dp": 1} | case.layout}
+    sections = {"model": case.model, "train": case.train, "layout": _LAYOUT_DEFAULTS | case.layout}
     job = forecaster.resolved(validate_job(sections, case.name))
     planned_gib = forecaster.checked_plan(job).peak_mem_gib
     rank = _fullest_rank(job, forecaster)
+    stand_ins.leave_host_state_untouched()
     stand_ins.route_evenly(job)
 
     with ExitStack() as stack:
@@ -97,19 +103,23 @@ def _shortened(job: ResolvedJob, batch: Batch) -> Batch:
 
 
 def _graph_breaks() -> list[str]:
-    """Tensor, context and expert parallelism keep their collectives out of the graphs on purpose."""
-    reasons = [reason for reason in counters["graph_break"] if "a collective" not in reason]
+    reasons = [reason for reason in counters["graph_break"] if not _BREAK_AT_COLLECTIVE.search(reason)]
     if skipped := counters["frames"]["total"] - counters["frames"]["ok"]:
         reasons.append(f"{skipped} functions were left uncompiled. TORCH_LOGS=graph_breaks names them.")
     return reasons
 
 
 def _estimate(job: ResolvedJob, learner: Learner, batch: Batch, null: NullCuda, peak_flops_per_s: float) -> Estimate:
-    roofline = Roofline(job, null.launches)
+    # A shorter last micro-batch is compiled now, and not while it is priced.
+    learner.updater.update(_LEARNING_RATE, batch, learner.stepper.forward_backward(batch))
+    roofline = Roofline(job.train.seq_len, null.launches)
     with roofline.tracing(updating=False):
         outcome = learner.stepper.forward_backward(batch)
     with roofline.tracing(updating=True):
         learner.updater.update(_LEARNING_RATE, batch, outcome)
-    tokens_per_s = job.train.global_batch * job.train.seq_len / roofline.seconds.total()
+    tokens = job.train.global_batch * job.train.seq_len
+    if roofline.model_matmul_flops < 6 * params_active(job.shape, matrices_only=True) * tokens:
+        raise RuntimeError("The roofline missed some of the model's matrix products, so its estimate is too good.")
+    tokens_per_s = tokens / roofline.seconds.total()
     mfu_percent = 100 * tokens_per_s * flops_per_token(job.shape, job.train.seq_len) / peak_flops_per_s
     return Estimate(tokens_per_s, mfu_percent, Counter(roofline.seconds))

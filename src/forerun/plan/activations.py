@@ -46,18 +46,22 @@ def gpu_block_activations(workload: Workload, moe: bool, tp: int, ep: int, recom
     shape, eager = workload.shape, not workload.compiled
     saved, widening = saved_values(shape, shape.layers - 1 if moe else 0), 4 / workload.value_bytes
     stream, normed = saved.stream / tp, saved.stream  # each half keeps its input as tensor parallelism gathered it
+    # Compiled FP8 layers keep no inputs: backward makes them again as it casts them.
+    remakes_inputs = workload.precision == "fp8" and not eager and shape.hidden >= workload.fp8_min_width
+    layer_input: float = 0 if remakes_inputs else normed
     norm_input = stream * widening if eager else stream
 
     query, key = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     attention = saved.attention + eager * shape.qk_norm * (query + key) * (widening - 1)
     if workload.attends_in_strips:  # keys and values are repeated for each head, and the strips' outputs joined
         attention += 2 * (query - key) + query * (workload.seq_len > GPU_STRIP_QUERIES)
-    attention = norm_input + normed + attention / tp
+    attention = norm_input + layer_input + attention / tp
 
     # SwiGLU's activation, and an expert's values before the router's weight scales them.
-    inner = saved.inner * (1 + eager / 3) + saved.routed_inner * (1 + 2 * eager / 3)
-    router_input = normed * (widening - (not saved.inner)) if saved.routed_rows else 0
-    feed_forward = norm_input + normed + router_input + inner / tp + saved.routed_rows
+    inner = saved.inner * (1 + (eager - remakes_inputs) / 3) + saved.routed_inner * (1 + 2 * eager / 3)
+    if saved.routed_rows:  # in FP16 the router takes an FP32 copy of its input
+        layer_input = normed * (1 + workload.fp16 * (widening - (not saved.inner)))
+    feed_forward = norm_input + layer_input + inner / tp + saved.routed_rows
 
     whole = attention + feed_forward
     kept = {"none": whole, "selective": attention + norm_input + normed, "full": stream}[recompute]

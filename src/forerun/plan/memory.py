@@ -109,7 +109,8 @@ def own_held(workload: Workload, on_cpu: bool, layout: Layout, stage: Stage, val
         unsharded_experts = values.experts * (expert_shards(workload, layout) == 1)
         working += size * (unsharded_experts if sharded else computed - tables)
     chunk_values = min(held, max(UPDATE_CHUNK_VALUES["cpu" if on_cpu else "cuda"], largest / 8))
-    update = chunk_values * ((4 + 4 * size) * (values.held_muon > 0) + _CHUNKS_ON_DEVICE * 16 * offloaded)
+    muon_bytes = (4 + 4 * size + _CHUNKS_ON_DEVICE * 12 * offloaded) * (values.held_muon > 0)
+    update = chunk_values * max(muon_bytes, _CHUNKS_ON_DEVICE * 16 * offloaded)
     state = 4 * held, 4 * held, 8 * held - 4 * values.held_muon
     if offloaded:
         state = size * held, size * min(held, 2 * largest + table), 0.0
@@ -123,7 +124,7 @@ def _logit_bytes(workload: Workload, on_cpu: bool, layout: Layout) -> int:
     if on_cpu:
         return 12 if layout.tp > 1 else workload.value_bytes
     if workload.compiled:
-        return 2 * workload.value_bytes
+        return 2 * workload.value_bytes + 4 * (layout.tp > 1)
     return workload.value_bytes + (8 if layout.tp > 1 else _EAGER_LOSS_BYTES)
 
 
