@@ -5,14 +5,22 @@ import os
 from functools import partial
 from pathlib import Path
 
-from benchmarks import diloco, rehearsal, sharding, throughput, time_to_loss, tuning
+import torch
+
+from benchmarks import defaults, diloco, fine_tuning, rehearsal, sharding, throughput, time_to_loss, tuning
 from benchmarks.targets import report
+from forerun.train.device import find_machine
 
 if __name__ == "__main__":
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
     parser = argparse.ArgumentParser(description=__doc__)
-    on_text = {
+    on_c4 = {
+        "smollm2": fine_tuning.throughput,
+        "bf16": fine_tuning.bf16,
         "time-to-loss": time_to_loss.time_to_loss,
+        "learning-rates": defaults.learning_rates,
+    }
+    on_text = {
         "diloco-quality": diloco.quality,
         "diloco-traffic": diloco.traffic,
         "diloco-streaming": diloco.streaming,
@@ -22,21 +30,28 @@ if __name__ == "__main__":
     suites = {
         "dense": throughput.dense,
         "moe": throughput.moe,
+        "chat": fine_tuning.chat,
+        "optimizer-share": defaults.optimizer_share,
         "scaling": sharding.scaling,
         "state-memory": sharding.state_memory,
         "checkpoint": sharding.checkpoint_stall,
         "diloco-endurance": diloco.endurance,
         "arithmetic": tuning.arithmetic,
     }
-    known = [*suites, *on_text]
+    known = [*suites, *on_c4, *on_text]
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(known)}; default: all")
-    parser.add_argument("--text", type=Path, default=Path(__file__).parents[2] / "shared/text/sotu.jsonl.xz")
+    texts = Path(__file__).parents[2] / "shared/text"
+    parser.add_argument("--text", type=Path, default=texts / "sotu.jsonl.xz")
+    parser.add_argument("--c4", type=Path, nargs="+", default=[texts / "c4_train.jsonl", texts / "c4_sample.json.gz"])
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(known):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     if arguments.text.exists():
         suites |= {name: partial(suite, arguments.text) for name, suite in on_text.items()}
+    if all(path.exists() for path in arguments.c4):
+        suites |= {name: partial(suite, arguments.c4) for name, suite in on_c4.items()}
     names = arguments.names or known
     if left_out := [name for name in names if name not in suites]:
-        print(f"Left out, since {arguments.text} is absent: {', '.join(left_out)}. Give other text with --text.")
+        print(f"Left out, since their text is absent: {', '.join(left_out)}. Give it with --text and --c4.")
+    print(f"Processor: {find_machine().name}, with {torch.backends.cpu.get_cpu_capability()}", flush=True)
     raise SystemExit(report([result for name in names if name in suites for result in suites[name]()]))

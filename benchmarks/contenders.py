@@ -15,9 +15,10 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from forerun.job.hub import weights_folder
 from forerun.job.load import validate_job
 from forerun.job.resolved import ResolvedJob
-from forerun.model.hf import export_weights
+from forerun.model.hf import export_weights, import_weights
 from forerun.parallel.mesh import Mesh
 from forerun.runs.checkpoints import Course
 from forerun.runs.metrics import StepRecord
@@ -51,16 +52,21 @@ def _rank() -> int:
 class Forerun:
     """Through the real loop, with its batching and its readings of each step."""
 
-    def __init__(self, job: ResolvedJob, rows: RowSource, end_id: int = 0) -> None:
+    def __init__(self, job: ResolvedJob, rows: RowSource, end_id: int | None = 0) -> None:
         self.job, self.rows, self.end_id, self.device = job, rows, end_id, torch.device(find_machine().kind)
         self.learner = build_learner(job, Mesh(job.layout, self.device, _rank()))
-        self.learner.initialise(job.train.seed)
+        if job.weights:
+            import_weights(job.shape, self.learner.model.parts(), weights_folder(job.weights))
+            self.learner.model.weights_changed()
+        else:
+            self.learner.initialise(job.train.seed)
         self._sync = Alone(job, 0, Course(next_row=0, tokens=0))
         self.losses: list[float] = []
+        self.optimizer_shares: list[float] = []
 
     def export(self, folder: Path) -> None:
         parts = self.learner.model.parts()
-        export_weights(self.job.shape, lambda name, _: parts[name].tensor, folder, None, self.end_id)
+        export_weights(self.job.shape, lambda name, _: parts[name].tensor, folder, None, self.end_id or 0)
 
     def train(self, count: int) -> None:
         self._last_step = len(self.losses) + count
@@ -76,6 +82,7 @@ class Forerun:
 
     def observe(self, record: StepRecord) -> None:
         self.losses.append(record.loss)
+        self.optimizer_shares.append(record.phase_seconds["optimizer"] / record.step_seconds)
 
     def pause(self, record: StepRecord) -> bool:
         self.observe(record)
@@ -103,7 +110,8 @@ class Transformers:
         self.job, self.rows, self.lr_of_step, self.device = job, rows, lr_of_step, torch.device(find_machine().kind)
         torch.manual_seed(job.train.seed)
         if weights:
-            self.model = transformers.AutoModelForCausalLM.from_pretrained(weights, **options).to(self.device)
+            self.model = transformers.AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32, **options)
+            self.model.to(self.device)
         else:
             with self.device:
                 config = transformers.AutoConfig.for_model(**config_of(job.shape))
@@ -122,8 +130,13 @@ class Transformers:
             {"params": [p for name, p in self.model.named_parameters() if decayed[name] == kind], "weight_decay": decay}
             for kind, decay in ((True, job.train.weight_decay), (False, 0.0))
         ]
-        self.optimizer = torch.optim.AdamW(groups, betas=(job.train.momentum, job.train.beta2), eps=ADAM_EPS, fused=True)
+        self.optimizer = torch.optim.AdamW(
+            groups, betas=(job.train.momentum, job.train.beta2), eps=ADAM_EPS, fused=True
+        )
         self.losses: list[float] = []
+
+    def export(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
 
     def train(self, count: int) -> None:
         settings, losses = self.job.train, []

@@ -57,7 +57,7 @@ def compare(name: str, model: dict[str, Any], speed_target: float, variants: dic
 
 
 def dense() -> list[Result]:
-    return compare("dense", DENSE, 1.2, {"eager": {}, "compiled": {"compiled": True}})
+    return compare("dense", DENSE, 1.3, {"eager": {}, "compiled": {"compiled": True}})
 
 
 def moe() -> list[Result]:
@@ -66,4 +66,4 @@ def moe() -> list[Result]:
         "eager, expert loop": {"experts_implementation": "eager"},
         "compiled": {"compiled": True, "experts_implementation": "grouped_mm"},
     }
-    return compare("MoE", MOE, 1.35, variants)
+    return compare("MoE", MOE, 1.45, variants)

@@ -1,107 +1,66 @@
-"""Training time to the validation loss that transformers' Llama reaches with AdamW at its best rate.
+"""Training time to the validation loss that transformers' Qwen3 reaches with AdamW at its best learning rate.
 
-Both sides read the same rows, and both are exported and scored by the same code. Forerun has its defaults, and is
-given ever more steps, each run from the start with its own schedule, until it reaches that loss.
+Both sides train the same architecture on the same rows. Forerun has its defaults, and is given ever more tokens, each
+run from the start with its own schedule, until it reaches that loss. No default was tuned on this shape or on C4.
 """
 
 import math
 import statistics
 import tempfile
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
-import torch
-
-from benchmarks.contenders import Forerun, Remote, Transformers, job_of
+from benchmarks.contenders import Remote, Transformers
+from benchmarks.corpus import Dataset
 from benchmarks.targets import Result
-from forerun.data import Prepared, RowOrder, prepare
-from forerun.job.data_spec import DataSpec
-from forerun.job.like import published_shape
-from forerun.model.decoder import empty_decoder
-from forerun.model.hf import import_weights
-from forerun.model.stored import whole_parts
-from forerun.release.evaluate import evaluate_texts
-from forerun.release.loading import LanguageModel
-from forerun.runs.listener import Listener
-from forerun.train.batches import Rows
 
-MODEL = {"layers": 4, "hidden": 128, "heads": 4, "kv_heads": 2, "ffn_hidden": 384, "vocab": 4096}
-BATCH = {"seq_len": 128, "global_batch": 16}
-_THEIR_STEPS = 400
+MODEL = {"layers": 4, "hidden": 160, "heads": 4, "kv_heads": 2, "ffn_hidden": 448, "vocab": 4096}
+_SEQ_LEN = 128
+_THEIR_TRAIN = {"seq_len": _SEQ_LEN, "global_batch": 16, "steps": 400, "optimizer": "adamw"}
+_THEIR_TRAIN |= {"momentum": 0.9, "beta2": 0.95, "weight_decay": 0.1}
+_THEIR_TOKENS = _THEIR_TRAIN["steps"] * _THEIR_TRAIN["global_batch"] * _SEQ_LEN
 _THEIR_RATES = (1.5e-3, 3e-3, 6e-3)
-_OUR_STEPS = range(70, 401, 10)
-_TURNS, _STEPS_A_TURN = 15, 4
-
-
-@cache
-def _order(data: Path) -> RowOrder:
-    return RowOrder(Prepared.open(data), BATCH["seq_len"], seed=0)
-
-
-def rows_of(data: Path, first: int, count: int) -> Rows:
-    return _order(data).rows(first, count)
+_OUR_SHARES = (0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.85, 1)
+_TURNS, _STEPS_PER_TURN = 10, 4
+_WORK, _TARGET = "Pretraining: sooner to transformers' best AdamW loss", 3
 
 
 def their_rate(peak: float, step: int) -> float:
     """Warm-up over a tenth of the steps, then a cosine to a tenth of the peak."""
-    progress = max(0.0, (step / _THEIR_STEPS - 0.1) / 0.9)
-    return peak * min(10 * step / _THEIR_STEPS, 0.55 + 0.45 * math.cos(math.pi * progress))
+    done = step / _THEIR_TRAIN["steps"]
+    return peak * min(10 * done, 0.55 + 0.45 * math.cos(math.pi * max(0.0, (done - 0.1) / 0.9)))
 
 
-def validation_loss(contender: Forerun | Transformers, data: Path) -> float:
+def time_to_loss(sources: list[Path]) -> list[Result]:
     with tempfile.TemporaryDirectory() as folder:
-        if isinstance(contender, Forerun):
-            contender.export(Path(folder))
-        else:
-            contender.model.save_pretrained(folder)
-        decoder = empty_decoder(published_shape(folder), torch.device("cpu"))
-        import_weights(decoder.shape, whole_parts(decoder), Path(folder))
-    prepared = Prepared.open(data)
-    return evaluate_texts(LanguageModel(decoder, prepared.tokenizer), prepared.validation_texts(), Listener()).loss
-
-
-def _final_loss(contender: Remote, steps: int, data: Path) -> float:
-    contender.train(steps)
-    loss = contender.apply(validation_loss, data)[0]
-    contender.close()
-    return loss
-
-
-def time_to_loss(text: Path) -> list[Result]:
-    with tempfile.TemporaryDirectory() as folder:
-        data = Path(folder)
-        end_id = prepare(DataSpec(sources=[str(text)]), data, vocab=MODEL["vocab"]).tokenizer.end_id
-        rows, llama = partial(rows_of, data), job_of(MODEL | {"qk_norm": False}, BATCH | {"steps": _THEIR_STEPS})
+        dataset = Dataset.prepared(Path(folder), sources, MODEL["vocab"])
+        their_job = dataset.job(MODEL, _THEIR_TRAIN)
 
         def theirs(rate: float, compiled: bool = False) -> Remote:
-            return Remote(Transformers, llama, rows, None, partial(their_rate, rate), compiled)
+            return Remote(Transformers, their_job, dataset.rows(their_job), None, partial(their_rate, rate), compiled)
 
-        def ours(steps: int) -> Remote:
-            return Remote(Forerun, job_of(MODEL, BATCH | {"steps": steps}), rows, end_id)
-
-        losses = {rate: _final_loss(theirs(rate), _THEIR_STEPS, data) for rate in _THEIR_RATES}
-        print("transformers, loss by rate:", ", ".join(f"{rate:g}: {loss:.3f}" for rate, loss in losses.items()))
+        losses = {rate: dataset.train_and_score(theirs(rate), their_job.train.steps)[0] for rate in _THEIR_RATES}
+        print("transformers:", ", ".join(f"{loss:.3f} at {rate:g}" for rate, loss in losses.items()), flush=True)
         best_rate = min(losses, key=losses.__getitem__)
-        for steps in _OUR_STEPS:
-            loss = _final_loss(ours(steps), steps, data)
-            print(f"Forerun, {steps} steps: {loss:.3f}")
+        for share in _OUR_SHARES:
+            job = dataset.job(MODEL, {"seq_len": _SEQ_LEN, "tokens": round(share * _THEIR_TOKENS)})
+            loss = dataset.train_and_score(dataset.forerun(job), job.train.steps)[0]
+            print(f"Forerun, {job.train.steps} steps of {job.train.global_batch} sequences: {loss:.3f}", flush=True)
             if loss <= losses[best_rate]:
                 break
         else:
-            return [Result("CPU: sooner to the same loss", 0, 2.5, detail="the loss was not reached")]
+            return [Result(_WORK, 0, _TARGET, detail="the loss was not reached")]
 
         # All steps of a run cost the same, so a sample of them is timed, in turns. Compiling is not counted.
-        runs = {"Forerun": (ours(steps), steps)}
-        runs |= {label: (theirs(best_rate, label == "compiled"), _THEIR_STEPS) for label in ("eager", "compiled")}
+        runs = {"Forerun": (dataset.forerun(job), job.train.steps)}
+        runs |= {kind: (theirs(best_rate, kind == "compiled"), their_job.train.steps) for kind in ("eager", "compiled")}
         turns = [
-            {label: run.train(_STEPS_A_TURN) * count / _STEPS_A_TURN for label, (run, count) in runs.items()}
+            {label: run.train(_STEPS_PER_TURN) * count / _STEPS_PER_TURN for label, (run, count) in runs.items()}
             for _ in range(1 + _TURNS)
         ]
-    for run, _ in runs.values():
-        run.close()
+        for run, _ in runs.values():
+            run.close()
     seconds = {label: statistics.mean(turn[label] for turn in turns[1:]) for label in runs}
-    detail = f"loss {losses[best_rate]:.3f} in {steps} steps; " + ", ".join(
-        f"{k} {s:.1f} s" for k, s in seconds.items()
-    )
-    sooner = min(seconds["eager"], seconds["compiled"]) / seconds["Forerun"]
-    return [Result("CPU: sooner to the same loss", sooner, 2.5, detail=detail)]
+    times = ", ".join(f"{label} {value:.1f} s" for label, value in seconds.items())
+    detail = f"loss {losses[best_rate]:.3f} on {share:.0%} of the tokens; {times}"
+    return [Result(_WORK, min(seconds["eager"], seconds["compiled"]) / seconds["Forerun"], _TARGET, detail=detail)]

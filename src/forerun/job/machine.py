@@ -1,6 +1,7 @@
 """What is known of the machine that a job is about to run on."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
@@ -26,6 +27,17 @@ class Peak(BaseModel):
         return self.model_copy(update=scaled)
 
 
+def cpu_flags() -> list[str]:
+    info = Path("/proc/cpuinfo")
+    return info.read_text().partition("\n\n")[0].split() if info.is_file() else []
+
+
+def cpu_has_fast_bf16() -> bool:
+    """AMX, or AVX-512 BF16 on AMD (which alone has SSE4a). Intel's AVX-512 BF16 is hardly faster than FP32."""
+    flags = set(cpu_flags())
+    return "amx_bf16" in flags or {"avx512_bf16", "sse4a"} <= flags
+
+
 @dataclass(frozen=True)
 class Machine:
     kind: Literal["cpu", "cuda"]
@@ -36,6 +48,7 @@ class Machine:
     devices: Devices = CPU_PROCESSES
     has_fp8: bool = False
     free_host_bytes: int = 2**63
+    gpu_peak_flops_per_s: float = 500e12  # in the job's precision; planning fills in the device's own
 
     def with_gpus(self, most: int | None) -> "Machine":
         if self.devices.kind != "GPUs" or not most or most >= self.devices.count:

@@ -13,7 +13,7 @@ from forerun.counts.fp8 import fp8_share, mixed_peak
 from forerun.job.hardware import accelerator_of_device
 from forerun.job.host_memory import free_host_bytes
 from forerun.job.layout import Devices
-from forerun.job.machine import CPU_PROCESSES, Machine, Peak
+from forerun.job.machine import CPU_PROCESSES, Machine, Peak, cpu_has_fast_bf16
 from forerun.job.resolved import ResolvedJob
 from forerun.model.kernels.matmul import times_transposed
 from forerun.parallel.laid_out import DTYPES
@@ -34,7 +34,7 @@ def find_machine(launched: Devices | None = None) -> Machine:
         f"{torch.cpu.get_capabilities().get('cpu_name') or platform.machine()} ({threads} thread{'s' * (threads > 1)})"
     )
     free_bytes = free_host_bytes()
-    return Machine("cpu", name, threads, free_bytes, False, launched or CPU_PROCESSES, False, free_bytes)
+    return Machine("cpu", name, threads, free_bytes, cpu_has_fast_bf16(), launched or CPU_PROCESSES, False, free_bytes)
 
 
 def peak_memory_bytes(device: torch.device) -> int:

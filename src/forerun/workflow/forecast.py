@@ -37,7 +37,9 @@ class Forecaster:
 
     def hardware(self, job: Job | ResolvedJob) -> Hardware:
         machine, cluster = self.machine, job.cluster
-        precision = plain_precision(precision_on(machine, job.train), job.train)
+        precision = plain_precision(
+            precision_on(machine, job) if isinstance(job, Job) else job.train.precision, job.train
+        )
         flops_per_s = find_peak(machine.kind, machine.name, precision).flops_per_s
         host_bytes = min(machine.free_host_bytes + psutil.Process().memory_info().rss, cluster.host_memory or math.inf)
         if machine.kind == "cuda":

@@ -9,7 +9,7 @@ from forerun.job.errors import InputError
 from forerun.job.hf_config import family_of
 from forerun.job.layout import Devices
 from forerun.job.like import spell_out_with_departures
-from forerun.job.machine import CPU_PROCESSES, Machine
+from forerun.job.machine import CPU_PROCESSES, Machine, cpu_has_fast_bf16
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job, ModelSpec
 from forerun.job.shape import Shape, complete_shape
@@ -20,7 +20,7 @@ from forerun.plan.hardware import Hardware, cpu_threads, device_hardware, hardwa
 from forerun.plan.phases import BYTES_PER_TOKEN
 from forerun.plan.remarks import has_fp8
 from forerun.plan.teacher import teacher_shape
-from forerun.workflow.choosing import planned_job
+from forerun.workflow.choosing import planned_job, with_own_speed
 from forerun.workflow.sizing import Text, resolve
 
 _NO_STORE = "store"
@@ -77,7 +77,7 @@ def prospect_of(given: Job, calibration: Calibration) -> Prospect:
     if diloco.workers > 1 and not diloco.store:
         diloco = diloco.model_copy(update={"store": _NO_STORE})
     job = given.model_copy(update={"model": _exportable(model), "diloco": diloco})
-    machine, train = _machine(hardware, gpus), given.train
+    machine, train = with_own_speed(_machine(hardware, gpus), hardware, job), given.train
     resolved = resolve(job, text, machine, hardware.peak("bf16"))
     if resolved.layout.ranks < gpus > hardware.gpus_per_node and not (train.global_batch or layout.dp):
         # On several nodes a launcher fixes the ranks, and the batch then gives each a row.
@@ -96,9 +96,11 @@ def prospect_of(given: Job, calibration: Calibration) -> Prospect:
 def _machine(hardware: Hardware, gpus: int) -> Machine:
     memory_bytes, host_bytes = int(hardware.memory_bytes), int(hardware.node_memory_bytes(gpus))
     if hardware.is_cpu:
-        return Machine("cpu", "cpu", cpu_threads(), memory_bytes, False, CPU_PROCESSES, False, host_bytes)
+        return Machine("cpu", "cpu", cpu_threads(), memory_bytes, cpu_has_fast_bf16(), CPU_PROCESSES, False, host_bytes)
     devices = Devices(gpus, min(gpus, hardware.gpus_per_node), "GPUs")
-    return Machine("cuda", hardware.accelerator.name, 1, memory_bytes, True, devices, has_fp8(hardware), host_bytes)
+    name, peaks = hardware.accelerator.name, hardware.accelerator.peak_flops_per_s
+    fast_bf16 = "bf16" in peaks or "fp16" not in peaks
+    return Machine("cuda", name, 1, memory_bytes, fast_bf16, devices, has_fp8(hardware), host_bytes)
 
 
 def _exportable(model: ModelSpec) -> ModelSpec:

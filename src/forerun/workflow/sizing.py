@@ -13,9 +13,10 @@ from forerun.job.diloco_spec import Diloco, DilocoSpec
 from forerun.job.errors import InputError
 from forerun.job.layout import Layout, complete_layout
 from forerun.job.machine import Machine
-from forerun.job.resolved import Precision, ResolvedJob, ResolvedTrain
-from forerun.job.schema import Job, TrainSpec
+from forerun.job.resolved import Precision, ResolvedJob, ResolvedTrain, plain_precision
+from forerun.job.schema import Job, Optimizer, TrainSpec
 from forerun.job.shape import Shape
+from forerun.workflow.hyperparameters import MOST_BATCH_TOKENS, Recipe, efficient_batch_tokens
 from forerun.workflow.shapes import layout_for, workable_shapes
 
 if TYPE_CHECKING:
@@ -23,11 +24,13 @@ if TYPE_CHECKING:
 
 _BUDGET_SECONDS = {"cpu": 150, "cuda": 1800}
 _NOMINAL_FLOPS_PER_CPU_THREAD = 60e9
-_NOMINAL_GPU_FLOPS = 150e12
+NOMINAL_MFU = 0.3
+_MIN_CPU_BF16_WIDTH = 512
 # Repeating text is about as good as new text for four epochs (arXiv 2305.16264).
 _MOST_EPOCHS = 4
 _MIN_TOKENS_PER_PARAMETER = {"cpu": 1.5, "cuda": 10}
 _MIN_BATCH_TOKENS = 128
+_BUSY_BATCH_TOKENS = {"cpu": 512, "cuda": 16384}
 _BYTES_PER_TOKEN = 4
 _USUAL_INNER_STEPS, _FEWEST_ROUNDS = 100, 16
 
@@ -44,42 +47,44 @@ class Text:
         return cls(prepared.train_tokens, manifest["vocab_size"], manifest["accounting"]["validation_bytes"])
 
 
-def precision_on(machine: Machine, train: TrainSpec) -> Precision:
-    if train.precision != "auto":
-        return train.precision
-    return "bf16" if machine.fast_bf16 else "fp16" if machine.kind == "cuda" else "fp32"
+def precision_on(machine: Machine, job: Job) -> Precision:
+    if job.train.precision != "auto":
+        return job.train.precision
+    if machine.kind == "cuda":
+        return "bf16" if machine.fast_bf16 else "fp16"
+    # A narrow model spends little of its step in matrix products, and experts would need a new kernel for every load.
+    gains = (job.model.hidden or 0) >= _MIN_CPU_BF16_WIDTH and not job.model.moe
+    return "bf16" if machine.fast_bf16 and gains else "fp32"
 
 
 def resolve(job: Job, text: Text, machine: Machine, flops_per_s: float) -> ResolvedJob:
     """`job.model` is spelled out. `flops_per_s` is what training should sustain. The planner chooses the rest."""
-    job = job.model_copy(update={"train": job.train.model_copy(update={"optimizer": job.train.optimizer or "muon"})})
-    train, precision = job.train, precision_on(machine, job.train)
+    train, precision = job.train, precision_on(machine, job)
     seq_len = train.seq_len or _choose_seq_len(job, text, machine)
     shape = _choose_shape(job, text, machine, seq_len)
     wanted_tokens = length_tokens(train, text)
     if wanted_tokens is None and not train.steps:
-        affordable = _budget_seconds(job, machine) * flops_per_s
-        wanted_tokens = min(_coarse(affordable / flops_per_token(shape, seq_len)), _most_tokens(job, text))
-    global_batch = train.global_batch or _choose_batch(job, text, machine, seq_len, wanted_tokens)
+        affordable = _budget_seconds(job, machine) * flops_per_s / flops_per_token(shape, seq_len)
+        wanted_tokens = (
+            _most_tokens(job, text) if makes_one_pass(job) else min(_coarse(affordable), _most_tokens(job, text))
+        )
+    recipe = Recipe(train, shape, seq_len, bool(job.model.weights), machine, plain_precision(precision, train))
+    optimizer, global_batch = _choose_optimizer_and_batch(job, text, recipe, wanted_tokens)
     _check_text_fills_a_batch(text, seq_len, global_batch, chosen=not (train.seq_len or train.global_batch))
     shared = bool(job.diloco.store)
-    # A length that is given in tokens counts those of all workers. One that is chosen fills this worker's budget.
-    shared_tokens = math.ceil(tokens) if shared and (tokens := length_tokens(train, text)) else None
+    # A length in tokens or epochs counts those of all workers. One that fills a budget is this worker's.
+    counts_all = shared and (length_tokens(train, text) or makes_one_pass(job))
+    shared_tokens = math.ceil(wanted_tokens) if counts_all and wanted_tokens else None
     step_tokens = global_batch * seq_len * (job.diloco.workers if shared_tokens else 1)
     steps = train.steps or max(1, math.ceil((wanted_tokens or 0) / step_tokens))
     validation_bytes = train.validation_bytes or _choose_validation_bytes(shape, machine)
     validation_bytes = max(16, min(validation_bytes, text.held_out_bytes or validation_bytes))
     validation_tokens = min(validation_bytes / _BYTES_PER_TOKEN, text.train_tokens / 20)
+    epochs = steps * global_batch * seq_len * (job.diloco.workers if shared else 1) / text.train_tokens
     chosen = {
         "seq_len": seq_len,
         "global_batch": global_batch,
-        "lr": _choose_lr(job, shape, steps),
-        "momentum": _choose_momentum(train, steps),
-        "beta2": 0.95,
-        "newton_schulz_steps": 5,
-        "weight_decay": 0.1,
-        "embedding_lr_factor": 1.0 if job.model.weights else 20.0,
-        "warmup_steps": min(1000, steps // (10 if job.model.weights or train.optimizer == "adamw" else 50)),
+        **recipe.settings(optimizer, steps, global_batch * seq_len, epochs),
         "balance_loss_weight": 1e-4 if shape.moe and shape.moe.balance == "bias" else 0.01,
         # A validated token costs a third of a trained one; together they may add a twentieth to the run.
         "validate_every": max(math.ceil(steps / 20), math.ceil(20 / 3 * validation_tokens / (global_batch * seq_len))),
@@ -114,7 +119,7 @@ def _settled_diloco(spec: DilocoSpec, steps: int) -> Diloco:
 
 def _nominal_flops_per_s(machine: Machine) -> float:
     if machine.kind == "cuda":
-        return _NOMINAL_GPU_FLOPS
+        return NOMINAL_MFU * machine.gpu_peak_flops_per_s
     return _NOMINAL_FLOPS_PER_CPU_THREAD * machine.threads * (machine.devices.per_node if machine.devices.fixed else 1)
 
 
@@ -137,12 +142,26 @@ def length_tokens(train: TrainSpec, text: Text) -> float | None:
     return train.epochs * text.train_tokens if train.epochs else train.tokens
 
 
+def makes_one_pass(job: Job) -> bool:
+    """A fine-tune with no length and no limit learns from all its data, however long that takes."""
+    train = job.train
+    return bool(job.model.weights) and not any(
+        (train.steps, train.tokens, train.epochs, train.max_hours, train.max_cost)
+    )
+
+
 def _most_tokens(job: Job, text: Text) -> int:
     return text.train_tokens * (1 if job.model.weights else _MOST_EPOCHS)
 
 
 def _power_of_two(value: float) -> int:
     return 1 << max(0, int(value).bit_length() - 1)
+
+
+def _round_up(rows: float) -> int:
+    """To a number with at most three significant bits, which splits evenly into micro-batches."""
+    unit = _power_of_two(rows / 4)
+    return unit * math.ceil(rows / unit)
 
 
 def _coarse(value: float) -> float:
@@ -166,22 +185,33 @@ def _choose_shape(job: Job, text: Text, machine: Machine, seq_len: int) -> Shape
     def suits(shape: Shape) -> bool:
         affordable = _budget_seconds(job, machine) * _nominal_flops_per_s(machine) / flops_per_token(shape, seq_len)
         tokens = min(given_tokens or affordable, _most_tokens(job, text))
-        fits = state_bytes(shape, train.optimizer) < machine.free_memory_bytes / 2
+        fits = state_bytes(shape, train.optimizer or "muon") < machine.free_memory_bytes / 2
         return fits and tokens >= _MIN_TOKENS_PER_PARAMETER[machine.kind] * params_active(shape)
 
     shapes = workable_shapes(job, machine, text.tokenizer_vocab, seq_len)
     return next(filter(suits, reversed(shapes)), shapes[0])
 
 
-def _choose_batch(job: Job, text: Text, machine: Machine, seq_len: int, wanted_tokens: float | None) -> int:
-    """Tokens a batch grow with the square root of the run's tokens."""
-    train, least = job.train, 2048 if machine.kind == "cpu" else 16384
-    # With steps given, batch = 2 x sqrt(steps x batch) solves to 4 x steps.
-    batch_tokens = 4 * train.steps if train.steps and machine.kind == "cuda" else 2 * math.sqrt(wanted_tokens or 0)
-    batch_tokens = min(max(batch_tokens, least), 2**22, max(text.train_tokens / 16, _MIN_BATCH_TOKENS))
+def _choose_optimizer_and_batch(
+    job: Job, text: Text, recipe: Recipe, wanted_tokens: float | None
+) -> tuple[Optimizer, int]:
+    """The batch suits the run's length, keeps the device busy, and is large enough for the update to cost little."""
+    train, machine, seq_len = job.train, recipe.machine, recipe.seq_len
+    most_tokens = min(MOST_BATCH_TOKENS, max(text.train_tokens / 16, _MIN_BATCH_TOKENS))
+    if train.global_batch:
+        return recipe.optimizer(train.global_batch * seq_len, most_tokens), train.global_batch
+    if wanted_tokens:
+        suited_tokens = max(efficient_batch_tokens(wanted_tokens), _BUSY_BATCH_TOKENS[machine.kind])
+    else:  # the steps are given, so a larger batch is a longer run
+        suited_tokens = 2048 if machine.kind == "cpu" else max(4 * (train.steps or 0), _BUSY_BATCH_TOKENS["cuda"])
+    optimizer = recipe.optimizer(suited_tokens, most_tokens)
+    rows = max(
+        _power_of_two(math.sqrt(2) * suited_tokens / seq_len), _round_up(recipe.least_batch_tokens(optimizer) / seq_len)
+    )
+    rows = min(rows, _power_of_two(most_tokens / seq_len)) if rows * seq_len > most_tokens else rows
     # Each data-parallel rank needs a row. Only GPUs that no one asked for can be left idle instead.
     least_rows = _layout_alone(job, machine).dp if job.layout.dp or machine.devices.fixed else job.layout.ep
-    return max(_power_of_two(batch_tokens / seq_len), least_rows)
+    return optimizer, max(rows, least_rows)
 
 
 def _check_text_fills_a_batch(text: Text, seq_len: int, global_batch: int, chosen: bool) -> None:
@@ -191,19 +221,6 @@ def _check_text_fills_a_batch(text: Text, seq_len: int, global_batch: int, chose
             f"The training text has {text.train_tokens:,} tokens, too few for one batch of {global_batch:,} x "
             f"{seq_len:,}. {fix}."
         )
-
-
-def _choose_lr(job: Job, shape: Shape, steps: int) -> float:
-    """Tuned at width 128 and a few hundred steps, and lowered for wider models and longer runs."""
-    if job.model.weights:
-        return 1e-4 if shape.hidden <= 1024 else 3e-5
-    tuned = 0.018 if job.train.optimizer == "muon" else 0.004
-    return float(f"{tuned * (128 / max(shape.hidden, 128)) ** 0.5 * (150 / max(steps, 150)) ** 0.3:.2g}")
-
-
-def _choose_momentum(train: TrainSpec, steps: int) -> float:
-    """A short run changes too quickly for a long memory."""
-    return round(min(max(1 - 2.4 / math.sqrt(steps), 0.8), 0.95), 2) if train.optimizer == "muon" else 0.9
 
 
 def _choose_validation_bytes(shape: Shape, machine: Machine) -> int:

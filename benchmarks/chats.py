@@ -1,0 +1,32 @@
+"""Conversations of mixed length, made from real text: a function of Python's standard library, and its docstring."""
+
+import ast
+import random
+import sysconfig
+from collections.abc import Iterator
+from pathlib import Path
+
+_SHORTEST_CHARACTERS, _LONGEST_CHARACTERS = 150, 1300
+
+
+def _documented_functions() -> Iterator[tuple[str, str]]:
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.FunctionDef) and (docstring := ast.get_docstring(node)) and node.body[1:]:
+                del node.body[0]
+                yield ast.unparse(node), docstring
+
+
+def docstring_chats(count: int) -> list[list[dict[str, str]]]:
+    pairs = {
+        source: docstring
+        for source, docstring in _documented_functions()
+        if _SHORTEST_CHARACTERS <= len(source + docstring) <= _LONGEST_CHARACTERS
+    }
+    return [
+        [
+            {"role": "user", "content": f"Write the docstring of this function.\n\n{source}"},
+            {"role": "assistant", "content": docstring},
+        ]
+        for source, docstring in random.Random(0).sample(sorted(pairs.items()), count)
+    ]

@@ -1,0 +1,94 @@
+"""Real text for the benchmarks: the job that `forerun train` would make of it, its rows, and a model's loss on it."""
+
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.contenders import Forerun, Remote
+from forerun.data import Prepared, prepare
+from forerun.data.chat_rows import row_order
+from forerun.data.scored import Item, item_of
+from forerun.job.data_spec import DataSpec
+from forerun.job.like import published_shape, spell_out
+from forerun.job.load import validate_job
+from forerun.job.resolved import ResolvedJob
+from forerun.model.decoder import empty_decoder
+from forerun.model.hf import import_weights
+from forerun.model.stored import whole_parts
+from forerun.plan.calibration import Calibration
+from forerun.release.evaluate import evaluate_texts
+from forerun.release.loading import LanguageModel
+from forerun.runs.listener import Listener
+from forerun.train.batches import Rows
+from forerun.train.device import find_machine
+from forerun.workflow.chatting import sized_for_chat
+from forerun.workflow.forecast import Forecaster
+from forerun.workflow.sizing import Text
+
+_MOST_VALIDATION_DOCUMENTS = 60
+_order = cache(lambda folder, seq_len, seed: row_order(Prepared.open(folder), seq_len, seed))
+
+
+@dataclass(frozen=True)
+class _RowsOf:
+    folder: Path
+    seq_len: int
+    seed: int
+
+    def __call__(self, first: int, count: int) -> Rows:
+        return _order(self.folder, self.seq_len, self.seed).rows(first, count)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    folder: Path
+    validation: list[Item]
+
+    @classmethod
+    def prepared(cls, folder: Path, sources: list[Path], vocab: int | None = None, **keys: Any) -> "Dataset":
+        spec = DataSpec(sources=list(map(str, sources)), **keys)
+        records = prepare(spec, folder, vocab=vocab).validation_records()
+        return cls(folder, list(map(item_of, islice(records, _MOST_VALIDATION_DOCUMENTS))))
+
+    def job(self, model: dict[str, Any], train: dict[str, Any]) -> ResolvedJob:
+        job, prepared = validate_job({"model": model, "train": train}, "the benchmark"), Prepared.open(self.folder)
+        job = job.model_copy(update={"model": spell_out(job.model)})
+        job, text = sized_for_chat(job, prepared) if prepared.is_chat else (job, Text.of(prepared))
+        return Forecaster(find_machine(), text, Calibration()).resolved(job)
+
+    def rows(self, job: ResolvedJob) -> _RowsOf:
+        return _RowsOf(self.folder, job.train.seq_len, job.train.seed)
+
+    def end_id(self) -> int | None:
+        prepared = Prepared.open(self.folder)
+        return None if prepared.is_chat else prepared.tokenizer.end_id
+
+    def forerun(self, job: ResolvedJob) -> Remote:
+        return Remote(Forerun, job, self.rows(job), self.end_id())
+
+    def loss_of(self, contender: Any) -> float:
+        """Every contender is exported, and scored by the same code."""
+        with tempfile.TemporaryDirectory() as folder:
+            contender.export(Path(folder))
+            decoder = empty_decoder(published_shape(folder), torch.device("cpu"))
+            import_weights(decoder.shape, whole_parts(decoder), Path(folder))
+        model = LanguageModel(decoder, Prepared.open(self.folder).tokenizer)
+        return evaluate_texts(model, self.validation, Listener()).loss
+
+    def train_and_score(self, contender: Remote, steps: int) -> tuple[float, float]:
+        """The validation loss, and the seconds that the steps took."""
+        seconds = contender.train(steps)
+        loss = contender.apply(self.loss_of)[0]
+        contender.close()
+        return loss, seconds
+
+    def final_loss(self, job: ResolvedJob) -> float:
+        """Of a whole run in this process."""
+        contender = Forerun(job, self.rows(job), self.end_id())
+        contender.train(job.train.steps)
+        return self.loss_of(contender)
