@@ -28,6 +28,7 @@ class Case:
 _QWEN3_0_6B = {"layers": 28, "hidden": 1024, "heads": 16, "kv_heads": 8, "head_dim": 128, "ffn_hidden": 3072}
 _QWEN3_0_6B |= {"vocab": 151_936, "tied": True}
 _SMALL_MOE = MOE_3B | {"layers": 4}
+_WINDOWED_MOE = MOE_3B | {"window": 512, "global_every": 2, "moe": MOE_3B["moe"] | {"shared_hidden": 2048}}
 _SHALLOW_DENSE = DENSE_1_3B | {"layers": 4}
 _ALL_GPUS = ("t4", "l4", "a100", "4090", "h100", "b200")
 _EAGER = {"compile": False}
@@ -57,6 +58,7 @@ _COMPILED = [
     *(Case(gpu, "dense", _SHALLOW_DENSE, _DENSE_BENCHMARK | {"micro_batch": None}) for gpu in ("t4", "l4", "4090")),
     Case("4090", "qwen3-long", _QWEN3_0_6B, _batch(4, seq_len=32_768)),
     Case("h100", "qwen3-short", _QWEN3_0_6B, _batch(512, seq_len=64)),
+    Case("h100", "windows", _WINDOWED_MOE, _batch(32, 16), {"recompute": "full"}),
     Case("h100", "ep", MOE_3B, _batch(64, 8), {"dp": 4, "ep": 2, "sharding": "full"}),
     Case("h100", "tp-cp", DENSE_1_3B, _batch(32, 16), {"tp": 2, "cp": 2}),
     Case(

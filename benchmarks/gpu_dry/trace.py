@@ -26,6 +26,7 @@ from forerun.plan.choose import estimator_of
 from forerun.train.batches import Batch, batches_on, read_batch
 from forerun.train.device import find_machine, peak_of_job
 from forerun.train.learner import Learner, build_learner
+from forerun.train.validation import Validation
 from forerun.train.world import joined
 from forerun.workflow.forecast import Forecaster
 from forerun.workflow.sizing import Text
@@ -86,6 +87,7 @@ def trace_case(case: Case) -> Trace:
         )
         if case.target_tokens_per_s or case.target_mfu_percent:
             trace.estimate = _estimate(job, learner, batch_from(0), null, peak_of_job(machine, job).flops_per_s)
+        _validate(job, learner)
     trace.seconds = time.perf_counter() - start
     return trace
 
@@ -107,6 +109,13 @@ def _graph_breaks() -> list[str]:
     if skipped := counters["frames"]["total"] - counters["frames"]["ok"]:
         reasons.append(f"{skipped} functions were left uncompiled. TORCH_LOGS=graph_breaks names them.")
     return reasons
+
+
+def _validate(job: ResolvedJob, learner: Learner) -> None:
+    """With cuDNN allowed. The null library lacks it, so this fails if validation chooses its attention."""
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    texts = ["a document " * 30, "another"]
+    Validation(learner, texts, stand_ins.ByteTokenizer(), job.train).score(lambda *_: True)
 
 
 def _estimate(job: ResolvedJob, learner: Learner, batch: Batch, null: NullCuda, peak_flops_per_s: float) -> Estimate:
