@@ -11,7 +11,6 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -51,6 +50,9 @@ class Roofline(TorchDispatchMode):
 
     @contextmanager
     def tracing(self, updating: bool) -> Iterator[None]:
+        # In torch 2.11 this import initializes CUDA, which must not happen before a case's process is forked.
+        from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
         run = CachingAutotuner.run
 
         def run_and_price(kernel: Any, *arguments: Any, **options: Any) -> Any:

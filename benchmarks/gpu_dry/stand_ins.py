@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+import torch._inductor.config
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.pipelining import PipelineStage

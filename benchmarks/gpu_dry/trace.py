@@ -8,7 +8,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-import torch._inductor.compile_fx  # imported once, before the cases' processes are forked
 from torch._dynamo.utils import counters
 
 from benchmarks.contenders import random_rows
