@@ -26,6 +26,7 @@ lint: .venv/everything
 	$(BIN)/lint-imports --no-cache
 
 benchmark: .venv/everything
+	$(PIP) --editable '.[benchmark]'
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # In the machine's own Python, with its own CUDA build of torch. Nothing is downloaded.
@@ -69,5 +70,5 @@ programs: | .venv/product
 lock:
 	$(PYTHON) -m venv --clear build/lock
 	build/lock/bin/pip install --quiet torch==2.13.0
-	build/lock/bin/pip install --quiet --editable $(EVERYTHING)
+	build/lock/bin/pip install --quiet --editable $(EVERYTHING) --editable '.[benchmark]'
 	build/lock/bin/pip freeze --exclude-editable | sed 's/+cpu$$//' > requirements.lock

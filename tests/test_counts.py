@@ -44,7 +44,7 @@ def test_document_masks_leave_fewer_pairs():
 
 @pytest.mark.parametrize("variant", ["llama", "qwen3", "qwen3_moe", "dots1"])
 def test_the_matmul_part_agrees_with_a_flop_counter(variant, monkeypatch):
-    monkeypatch.setattr("forerun.model.kernels.experts.ONEDNN_IS_FASTER", False)
+    monkeypatch.setattr("forerun.model.kernels.expert_loop.ONEDNN_IS_FASTER", False)
     model = tiny_model(**VARIANTS[variant])
     with FlopCounterMode(display=False) as counter:
         model(random_tokens(2, 16)).value.sum().backward()

@@ -291,7 +291,7 @@ def test_unfit_stores_are_refused_at_the_start(job, monkeypatch):
         workflow.train(job, "run", ["diloco.workers=2"])
     Path("newer").mkdir()
     Path("newer/diloco.json").write_text('{"format_version": 99}')
-    with pytest.raises(workflow.InputError, match="format version 2"):
+    with pytest.raises(workflow.InputError, match="format version 99"):
         workflow.train(job, "run", ["diloco.store=newer"])
     put = Folder.put
     monkeypatch.setattr(Folder, "put", lambda folder, key, data, only_if_absent: put(folder, key, data, False))

@@ -85,9 +85,8 @@ def plain_backward(model, batch):
 
 
 def test_adamw_with_clipping_and_padding_equals_a_plain_loop():
-    job = tiny_job(
-        optimizer="adamw", clip_norm=0.05, embedding_lr_factor=1, weight_decay=0, micro_batch=3, momentum=0.9, beta2=0.9
-    )
+    recipe = {"lr": 4e-3, "embedding_lr_factor": 1, "weight_decay": 0, "momentum": 0.9, "beta2": 0.9}
+    job = tiny_job(optimizer="adamw", clip_norm=0.05, micro_batch=3, **recipe)
     ours, theirs = new_learner(job), plain_twin(job)
     optimizer = torch.optim.AdamW(theirs.parameters(), betas=(0.9, 0.9), eps=ADAM_EPS, weight_decay=0)
     for step in range(1, 6):

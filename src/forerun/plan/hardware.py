@@ -4,7 +4,6 @@ import math
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Literal
 
 from forerun.fabric.collectives import Domain, Network
@@ -14,6 +13,7 @@ from forerun.job.errors import InputError
 from forerun.job.fabric_spec import FabricSpec
 from forerun.job.hardware import Accelerator, accelerator_of_device, catalogue, find_accelerator
 from forerun.job.host_memory import host_limit_bytes
+from forerun.job.machine import cpu_flags
 
 GIB = 2**30
 # The best matmul over the peak, where none was measured: that of the family's measured part. TPUs' is from
@@ -202,6 +202,5 @@ def cpu_threads() -> int:
 
 def _flops_per_thread() -> float:
     """Nominal, so that one job on one machine gives one plan. A calibration replaces it."""
-    info = Path("/proc/cpuinfo")
-    flags = info.read_text() if info.is_file() else ""
+    flags = ["", *cpu_flags()]
     return next(rate for flag, rate in _CPU_FLOPS_PER_THREAD.items() if flag in flags)

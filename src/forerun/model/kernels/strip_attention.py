@@ -28,7 +28,8 @@ def strip_attention(q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, strips: list
 
 def _by_key_head(x_bthd: Tensor, kv_heads: int) -> Tensor:
     """A matrix for each sequence and key head. The query heads that share it lie side by side in its rows."""
-    return x_bthd.unflatten(2, (kv_heads, -1)).transpose(1, 2).reshape(len(x_bthd) * kv_heads, -1, x_bthd.shape[3])
+    by_head = torch.unflatten(x_bthd, 2, (kv_heads, -1)).transpose(1, 2)
+    return by_head.reshape(len(x_bthd) * kv_heads, -1, x_bthd.shape[3])
 
 
 def _write_back(x_bthd: Tensor, by_key_head: Tensor) -> None:
