@@ -46,9 +46,11 @@ def test_document_masks_leave_fewer_pairs():
 def test_the_matmul_part_agrees_with_a_flop_counter(variant, monkeypatch):
     monkeypatch.setattr("forerun.model.kernels.expert_loop.ONEDNN_IS_FASTER", False)
     model = tiny_model(**VARIANTS[variant])
-    with FlopCounterMode(display=False) as counter:
+    in_place = {torch.ops.aten.addmm_: lambda total, left, right, **_: 2 * left[0] * left[1] * right[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
         model(random_tokens(2, 16)).value.sum().backward()
-    assert counter.get_flop_counts()["Global"][torch.ops.aten.mm] == 6 * params_active(model.shape, True) * 32
+    counted = counter.get_flop_counts()["Global"]
+    assert counted[torch.ops.aten.mm] + counted[torch.ops.aten.addmm_] == 6 * params_active(model.shape, True) * 32
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])

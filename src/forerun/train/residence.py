@@ -27,8 +27,10 @@ class Slice(NamedTuple):
 def slices_of(piece: Piece, moments: Iterable[Tensor], size: tuple[int, ...], most: int) -> Iterator[Slice]:
     """Each tensor is viewed as `size` and split along its first dimension."""
     staging = piece.on_host.staging if piece.on_host else piece.value
-    splits = (tensor.view(size).split(most) for tensor in (piece.value, piece.grad, piece.resident, staging, *moments))
-    for value, grad, resident, staged, *kept in zip(*splits, strict=True):
+    views = [tensor.view(size) for tensor in (piece.value, piece.grad, piece.resident, staging, *moments)]
+    # Splitting costs a small model more than its arithmetic does.
+    splits = [views] if len(views[0]) <= most else zip(*(view.split(most) for view in views), strict=True)
+    for value, grad, resident, staged, *kept in splits:
         yield Slice(value, grad, tuple(kept), resident, staged)
 
 

@@ -20,6 +20,7 @@ _UPDATE_SHARE = 0.09
 # An update's passes over one parameter take as long as this many model FLOPs.
 _CACHED_PARAMS, _CACHED_FLOPS_PER_PARAM = 4_000_000, 150
 _FLOPS_PER_PARAM = {("cpu", 4): 500, ("cpu", 2): 1000, ("cuda", 4): 1000, ("cuda", 2): 7000}
+_CPU_FLOPS_PER_TENSOR = 10e6  # the calls that update a tensor, whatever its size
 # Muon loses to AdamW if it needs a batch this many times as large, or if it adds this share to a step of a given size.
 _MOST_BATCH_GROWTH, _MOST_ADDED_SHARE = 4, 0.5
 _MOST_EMBEDDING_LR_FACTOR = 150
@@ -68,7 +69,9 @@ class Recipe:
         """The tokens whose forward and backward passes take as long as an update."""
         params, value_bytes = params_total(self.shape), 4 if self.precision == "fp32" else 2
         cached = self.machine.kind == "cpu" and params < _CACHED_PARAMS
-        flops = params * (_CACHED_FLOPS_PER_PARAM if cached else _FLOPS_PER_PARAM[self.machine.kind, value_bytes])
+        flops: float = params * (_CACHED_FLOPS_PER_PARAM if cached else _FLOPS_PER_PARAM[self.machine.kind, value_bytes])
+        if self.machine.kind == "cpu":
+            flops += _CPU_FLOPS_PER_TENSOR * len(list_weights(self.shape))
         if optimizer == "muon":
             flops += muon_flops(self.shape, self.newton_schulz_steps, value_bytes)
         return flops / flops_per_token(self.shape, self.seq_len)
