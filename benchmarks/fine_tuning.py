@@ -23,7 +23,7 @@ from forerun.train.schedule import learning_rate
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 _ROUNDS, _BF16_STEPS = 5, 20
 _TRAINING_CHATS, _VALIDATION_CHATS = 80, 40
-_THEIR_BATCH, _THEIR_RATES = 8, (1.5e-4, 4e-4, 1e-3)
+_THEIR_BATCH, _THEIR_RATES = 8, (5e-5, 1.5e-4, 4e-4)
 _OUR_EPOCHS = (0.5, 0.75, 1, 1.5, 2)
 
 

@@ -101,7 +101,7 @@ class Recipe:
     def _lr(self, optimizer: Optimizer, steps: int, batch_tokens: int) -> float:
         width = max(self.shape.hidden, 64)
         if self.pretrained:
-            return float(2e-4 * (576 / width) ** 1.3)
+            return float(7e-5 * (576 / width) ** 1.4 * (batch_tokens / 512) ** 0.25)
         if optimizer == "muon":
             return float(0.02 * (128 / width) ** 0.5 * (300 / max(steps, 150)) ** 0.25)
         # The Step Law. It holds at its own batch size, and is too high for tiny models and too low for very short runs.
