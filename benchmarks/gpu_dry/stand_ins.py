@@ -52,11 +52,11 @@ def leave_host_state_untouched() -> None:
     HostState._add = lambda *_, **__: None
 
 
-def route_evenly(job: ResolvedJob) -> None:
+def route_evenly(job: ResolvedJob, micro_batch_tokens: int) -> None:
     """No kernel writes the experts' row counts. The host still reads them, so that the wait is counted."""
     if not job.shape.moe:
         return
-    rows = job.train.micro_batch * job.train.seq_len // job.layout.cp * job.shape.moe.top_k
+    rows = micro_batch_tokens // job.layout.cp * job.shape.moe.top_k
     read_rows = experts.read_row_counts
 
     def even_row_counts(counts: Tensor) -> list[list[int]]:

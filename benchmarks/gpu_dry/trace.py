@@ -1,5 +1,6 @@
 """Take two steps of one case on the null library, in a fresh process, and record what the second one did."""
 
+import math
 import re
 import time
 from collections import Counter
@@ -17,6 +18,7 @@ from benchmarks.gpu_dry.checks import Estimate, Trace
 from benchmarks.gpu_dry.null_cuda import NullCuda
 from benchmarks.gpu_dry.roofline import Roofline
 from forerun.counts import flops_per_token, params_active
+from forerun.job.layout import Devices
 from forerun.job.load import validate_job
 from forerun.job.resolved import ResolvedJob
 from forerun.parallel.mesh import Mesh
@@ -31,7 +33,7 @@ from forerun.workflow.forecast import Forecaster
 from forerun.workflow.sizing import Text
 
 _AMPLE_TEXT = Text(train_tokens=10**11, tokenizer_vocab=32_768)
-_HOST_BYTES = 256 * 2**30
+_HOST_BYTES, _GPUS_PER_NODE = 256 * 2**30, 8
 # From the second on, a micro-batch finds the gradient sums in place, so more of them reach no higher peak.
 _MICRO_BATCHES = 2
 _LEARNING_RATE = 1e-3
@@ -45,14 +47,15 @@ def trace_case(case: Case) -> Trace:
     start, null = time.perf_counter(), NullCuda(case.gpu)
     stand_ins.replace_measurements()
     torch._dynamo.config.fail_on_recompile_limit_hit = True
-    machine = replace(find_machine(), free_host_bytes=_HOST_BYTES)
+    gpus = max(_GPUS_PER_NODE, math.prod(case.layout.get(axis, 1) for axis in ("dp", "tp", "pp", "cp")))
+    machine = replace(find_machine(Devices(gpus, _GPUS_PER_NODE, "GPUs")), free_host_bytes=_HOST_BYTES)
     forecaster = Forecaster(machine, _AMPLE_TEXT, Calibration())
     sections = {"model": case.model, "train": case.train, "layout": _LAYOUT_DEFAULTS | case.layout}
     job = forecaster.resolved(validate_job(sections, case.name))
     planned_gib = forecaster.checked_plan(job).peak_mem_gib
     rank = _fullest_rank(job, forecaster)
     stand_ins.leave_host_state_untouched()
-    stand_ins.route_evenly(job)
+    stand_ins.route_evenly(job, job.train.micro_batch * job.train.seq_len)
 
     with ExitStack() as stack:
         device = torch.device("cuda", 0)
@@ -113,8 +116,9 @@ def _graph_breaks() -> list[str]:
 def _validate(job: ResolvedJob, learner: Learner) -> None:
     """With cuDNN allowed. The null library lacks it, so this fails if validation chooses its attention."""
     torch.backends.cuda.enable_cudnn_sdp(True)
-    texts = ["a document " * 30, "another"]
-    Validation(learner, texts, stand_ins.ByteTokenizer(), job.train).score(lambda *_: True)
+    text = "document" * 40
+    stand_ins.route_evenly(job, len(text))
+    Validation(learner, [text], stand_ins.ByteTokenizer(), job.train).score(lambda *_: True)
 
 
 def _estimate(job: ResolvedJob, learner: Learner, batch: Batch, null: NullCuda, peak_flops_per_s: float) -> Estimate:

@@ -103,7 +103,9 @@ def own_held(workload: Workload, on_cpu: bool, layout: Layout, stage: Stage, val
         whole_gradients = 4 * (computed - held * (not on_cpu and not offloaded)) * (layout.sharding == "zero1")
         working = size * computed + whole_gradients + (size + 4) * largest
     else:  # the head, the block at work and the one being fetched, each with a gradient
-        working = (table * (stage.first or stage.last) + 2 * largest) * (size + 4)
+        # On a GPU, the head and its gradient are counted once, with the logits.
+        has_table = stage.first or stage.last if on_cpu else stage.first and not stage.last
+        working = (table * has_table + 2 * largest) * (size + 4)
     if size < 4 and not offloaded:  # the 16-bit copies of the weights that FSDP does not gather
         tables = table * (1 if stage.first and stage.last and workload.shape.tied else stage.first + stage.last)
         unsharded_experts = values.experts * (expert_shards(workload, layout) == 1)

@@ -69,7 +69,9 @@ class Recipe:
         """The tokens whose forward and backward passes take as long as an update."""
         params, value_bytes = params_total(self.shape), 4 if self.precision == "fp32" else 2
         cached = self.machine.kind == "cpu" and params < _CACHED_PARAMS
-        flops: float = params * (_CACHED_FLOPS_PER_PARAM if cached else _FLOPS_PER_PARAM[self.machine.kind, value_bytes])
+        flops: float = params * (
+            _CACHED_FLOPS_PER_PARAM if cached else _FLOPS_PER_PARAM[self.machine.kind, value_bytes]
+        )
         if self.machine.kind == "cpu":
             flops += _CPU_FLOPS_PER_TENSOR * len(list_weights(self.shape))
         if optimizer == "muon":

@@ -59,8 +59,7 @@ def _chunk_in_cache(
     totals_n = torch.zeros(len(hidden_nd))
     blocks = list(zip(*(whole.split(block_rows) for whole in (weight_vd, odds_vn, grad_weight)), strict=True))
     for weight, odds, _ in blocks:
-        logits = times_transposed(weight, base_2_nd, room=odds)
-        totals_n += torch.sub(logits, target_logits, out=odds).exp2_().float().sum(0)
+        totals_n += torch.sub(times_transposed(weight, base_2_nd), target_logits, out=odds).exp2_().float().sum(0)
     if not totals_n.max() < _MOST_ODDS:
         return None
     target_odds = odds_vn.gather(0, targets_n[None])[0]

@@ -41,9 +41,7 @@ class _ExpertByExpert(torch.autograd.Function):
             inputs = x[window]
             gated, upped = times_transposed(inputs, own_gate), times_transposed(inputs, own_up)
             inner = swiglu_with_derivatives_(gated, upped)
-            out = y[rows]
-            product = times_transposed(inner, own_down, room=out if rows == window else None)
-            torch.mul(product[own], weights_r1[rows], out=out)
+            torch.mul(times_transposed(inner, own_down)[own], weights_r1[rows], out=y[rows])
             saved += [inner, upped, gated]
         ctx.counts = counts
         ctx.save_for_backward(x, weights_r1, gate, up, down, *saved)
@@ -63,6 +61,5 @@ class _ExpertByExpert(torch.autograd.Function):
             grad_gated, grad_upped = grad_inner.mul_(scale) * by_gate, grad_inner.mul_(by_up)
             torch.mm(grad_gated[own].T, inputs, out=grad_gate[expert])
             torch.mm(grad_upped[own].T, inputs, out=grad_up[expert])
-            product = times_transposed(grad_gated, gate[expert].T, room=grad_x[rows] if rows == window else None)
-            grad_x[rows] = add_product_(product, grad_upped, up[expert].T)[own]
+            grad_x[rows] = add_product_(times_transposed(grad_gated, gate[expert].T), grad_upped, up[expert].T)[own]
         return grad_x, grad_weights, None, grad_gate, grad_up, grad_down

@@ -29,12 +29,12 @@ def _suits_onednn(x: Tensor, columns: int) -> bool:
     return x.numel() * columns >= _ONEDNN_MIN_WORK and x.numel() >= 16 * x.shape[-1]
 
 
-def times_transposed(x: Tensor, weight: Tensor, room: Tensor | None = None) -> Tensor:
-    """x @ weight.T, outside autograd. The result is written to `room` if the library can do that."""
+def times_transposed(x: Tensor, weight: Tensor) -> Tensor:
+    """x @ weight.T, outside autograd."""
     if _suits_onednn(x, weight.shape[0]):
         product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
         return product
-    return F.linear(x, weight) if room is None else torch.mm(x, weight.T, out=room)
+    return F.linear(x, weight)
 
 
 def add_product_(total_nm: Tensor, x_nk: Tensor, weight_mk: Tensor) -> Tensor:
