@@ -66,7 +66,7 @@ class Forerun:
 
     def export(self, folder: Path) -> None:
         parts = self.learner.model.parts()
-        export_weights(self.job.shape, lambda name, _: parts[name].tensor, folder, None, self.end_id or 0)
+        export_weights(self.job.shape, lambda name, _: parts[name].tensor, folder)
 
     def train(self, count: int) -> None:
         self._last_step = len(self.losses) + count

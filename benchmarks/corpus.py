@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from benchmarks.contenders import Forerun, Remote
-from forerun.data import Prepared, prepare
-from forerun.data.chat_rows import row_order
+from forerun.data import Prepared, RowOrder, prepare
 from forerun.data.scored import Item, item_of
 from forerun.job.data_spec import DataSpec
 from forerun.job.like import published_shape, spell_out
@@ -31,7 +30,7 @@ from forerun.workflow.forecast import Forecaster
 from forerun.workflow.sizing import Text
 
 _MOST_VALIDATION_DOCUMENTS = 60
-_order = cache(lambda folder, seq_len, seed: row_order(Prepared.open(folder), seq_len, seed))
+_order = cache(lambda folder, seq_len, seed: RowOrder(Prepared.open(folder), seq_len, seed))
 
 
 @dataclass(frozen=True)
@@ -65,8 +64,7 @@ class Dataset:
         return _RowsOf(self.folder, job.train.seq_len, job.train.seed)
 
     def end_id(self) -> int | None:
-        prepared = Prepared.open(self.folder)
-        return None if prepared.is_chat else prepared.tokenizer.end_id
+        return Prepared.open(self.folder).separator_id
 
     def forerun(self, job: ResolvedJob) -> Remote:
         return Remote(Forerun, job, self.rows(job), self.end_id())

@@ -26,7 +26,7 @@ _NCCL_ID_KEY, _NCCL_ID_BYTES = "default_pg/0//cuda//0", 128
 
 
 class ByteTokenizer:
-    end_id = 0
+    opening_id = 0
 
     def encode_documents(self, texts: list[str]) -> list[np.ndarray]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]

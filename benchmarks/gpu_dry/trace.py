@@ -18,6 +18,7 @@ from benchmarks.gpu_dry.checks import Estimate, Trace
 from benchmarks.gpu_dry.null_cuda import NullCuda
 from benchmarks.gpu_dry.roofline import Roofline
 from forerun.counts import flops_per_token, params_active
+from forerun.data.scored import to_score
 from forerun.job.layout import Devices
 from forerun.job.load import validate_job
 from forerun.job.resolved import ResolvedJob
@@ -118,7 +119,7 @@ def _validate(job: ResolvedJob, learner: Learner) -> None:
     torch.backends.cuda.enable_cudnn_sdp(True)
     text = "document" * 40
     stand_ins.route_evenly(job, len(text))
-    Validation(learner, [text], stand_ins.ByteTokenizer(), job.train).score(lambda *_: True)
+    Validation(learner, {"text": to_score(stand_ins.ByteTokenizer(), [text])}, None, job.train).score(lambda *_: True)
 
 
 def _estimate(job: ResolvedJob, learner: Learner, batch: Batch, null: NullCuda, peak_flops_per_s: float) -> Estimate:

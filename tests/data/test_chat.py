@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.data import Tokenizer, prepare
+from forerun.data import RowOrder, Tokenizer, prepare
 from forerun.data.chat import Chat
-from forerun.data.chat_rows import ChatRows, pack, sequence_lengths
+from forerun.data.chat_rows import pack
 from forerun.data.scored import scored_text
 from forerun.job.data_spec import DataSpec
 from forerun.job.errors import InputError
@@ -137,9 +137,9 @@ def test_every_conversation_is_accounted_for_and_seen_once_an_epoch(tmp_path):
     summary, held_out = prepared.summary(), [record["messages"] for record in prepared.validation_records()]
     assert (summary["documents_kept"], summary["dropped"]) == (100, {"exact_duplicate": 7, "no_assistant_turn": 1})
     assert 3 <= len(held_out) <= 8
-    rows = len(pack(sequence_lengths(prepared), 96))
+    rows = len(pack(prepared.sequence_lengths(), 96))
     for epoch in range(2):
-        _, targets = ChatRows(prepared, 96, 0).rows(epoch * rows, rows)
+        _, targets = RowOrder(prepared, 96, 0).rows(epoch * rows, rows)
         answers = prepared.tokenizer.decode(targets[targets >= 0]).split(END)[:-1]
         assert sorted(answers) == sorted(
             one["messages"][1]["content"] for one in records if one["messages"] not in held_out
@@ -162,8 +162,8 @@ def test_other_ways_of_writing_a_conversation_give_the_same_tokens(tmp_path):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"text": "plain"}, r'line 31: expected \{"messages"'),
-        ({"messages": [{"from": "human", "value": "Hi"}]}, "line 31: a message has the role None"),
+        ({"title": "plain"}, "line 31: no field 'messages'"),
+        ({"messages": [{"speaker": "me", "value": "Hi"}]}, "line 31: a message has the role None"),
         ({"messages": [said("user", [{"type": "image_url"}])]}, "line 31: a message's content is not text"),
     ],
 )
@@ -199,9 +199,12 @@ def test_tool_calls_are_learnt_or_refused_and_never_learnt_as_silence(tmp_path):
     call = said("assistant", None, function_call={"name": "add", "arguments": '{"a": 1}'})
     records = [*conversations(30), {"messages": [said("user", "Add"), call], "tools": [{"name": "adder"}]}]
     prepared = prepared_of(tmp_path, records)
-    inputs, targets = ChatRows(prepared, 256, 0).rows(0, 30)
+    inputs, targets = RowOrder(prepared, 256, 0).rows(0, 30)
     assert "adder" in prepared.tokenizer.decode(inputs.ravel())
     assert '{"name": "add", "arguments": {"a": 1}}' in prepared.tokenizer.decode(targets[targets >= 0])
     chat_with(NO_REASONING).tokenizer.save(tmp_path / "t")
+    with pytest.raises(InputError, match=r"line 31: the chat template has no place for its tools\."):
+        prepared_of(tmp_path, records, tokenizer=str(tmp_path / "t"))
+    del records[-1]["tools"]
     with pytest.raises(InputError, match="line 31: the chat template has no place for its tool calls"):
         prepared_of(tmp_path, records, tokenizer=str(tmp_path / "t"))

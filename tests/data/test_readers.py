@@ -104,11 +104,11 @@ def test_line_separators_inside_a_json_string_do_not_end_the_record(tmp_path):
 REFUSED = {
     "two-fields.jsonl": ('\n{"title": "A title", "body": "The body"}\n', r"line 2: 'title', 'body' .*data\.text_field"),
     "two-spellings.jsonl": ('{"Text": "a b", "TEXT": "c d"}\n', r"line 1: .*data\.text_field"),
-    "two-columns.csv": ("question,answer\nWhy is it?,It just is.\n", r"line 1: 'question', 'answer' .*text_field"),
+    "two-columns.csv": ("english,french\nWhy is it?,Pourquoi donc ?\n", r"line 2: 'english', 'french' .*prompt_field"),
     "two-headers.csv": ("Details,Values\nreview,stars\nIt was fine.,3\n", r"line 1: .*header.*text_field"),
     "no-header.csv": ("It was fine.,good\nGreat film,good\nSo so.,bad\n", r"line 1: .*header.*text_field"),
     "two-columns.parquet": (parquet(a=["x y"], b=["z w"]), r"'a', 'b' .*data\.text_field"),
-    "numbers.parquet": (parquet(text=[1]), r"int64.*data\.text_field"),
+    "numbers.parquet": (parquet(text=[1]), r"row 1: .*a number.*data\.text_field"),
     "latin.txt": ("one\ntwo\ncafé\n".encode("cp1252"), r"line 3: .*UTF-8.*data\.encoding"),
     "latin.jsonl": (jsonl(["a b"] * 5000 + ["café"]).encode("cp1252"), r"line 5001: .*data\.encoding"),
     "latin.csv": (table(["a b", "c\ncafé"]).encode("cp1252"), r"line 4: .*data\.encoding"),

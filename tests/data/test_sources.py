@@ -14,9 +14,11 @@ from data.texts import documents, jsonl, read, write
 from pydantic import ValidationError
 
 from forerun.data import SourceMissingError, is_prepared_from, prepare
+from forerun.data.formats import file_system_of
 from forerun.data.sources import list_sources
-from forerun.job.data_spec import EXAMPLE_SOURCE, DataSpec, anchor_data_paths, redact, redact_message
+from forerun.job.data_spec import EXAMPLE_SOURCE, DataSpec, anchor_data_paths
 from forerun.job.errors import InputError
+from forerun.job.urls import redact, redact_message
 from forerun.report.data_page import write_data_page
 
 
@@ -177,3 +179,26 @@ def test_an_s3_prefix_gives_what_the_same_files_give_on_disk(tmp_path, prepared_
         monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
         fingerprints = {prepared_of(source).fingerprint for source in ("s3://bucket/web", "s3://bucket/web/*.jsonl")}
     assert fingerprints == {prepared_of(tmp_path / "web").fingerprint}
+
+
+def test_a_servers_refusal_and_an_index_page_are_named(monkeypatch):
+    pytest.importorskip("aiohttp")
+    with serving(lambda request: (int(request.path[1:4]), b"<html>Index of /</html>")) as host:
+        for path, message in (("401.txt", "401.*login"), ("503.txt", "503.*later"), ("200/", "is a web page")):
+            with pytest.raises(InputError, match=message):
+                read(f"http://{host}/{path}")
+
+
+def test_a_web_source_has_no_total_time_limit_and_follows_the_proxy(monkeypatch):
+    pytest.importorskip("aiohttp")
+    with serving(lambda request: (200, request.path.encode())) as proxy, serving(lambda _: (404, b"")) as host:
+        monkeypatch.setenv("http_proxy", f"http://{proxy}")
+        monkeypatch.setenv("no_proxy", "")
+        assert read(f"http://{host}/a.txt") == [f"http://{host}/a.txt"]
+        assert file_system_of(f"http://{host}/a.txt")[0].client_kwargs["timeout"].total is None
+
+
+def test_a_long_zstd_window_is_no_damage(tmp_path):
+    frame = bytes.fromhex("28b52ffd00a8") + bytes.fromhex("090000") + b"a"  # a window of 2 GiB, and one raw byte
+    with pytest.raises(InputError, match="--long"):
+        read(write(tmp_path / "a.txt.zst", frame), skip_broken=True)

@@ -134,5 +134,5 @@ def test_a_dask_cluster_that_loses_a_worker_midway_gives_the_same_bytes(spec, ex
         with distributed.get_task_stream(client) as tasks:
             prepared = prepare(on_cluster, tmp_path / "out", vocab=400, on_progress=kill_a_worker)
     assert len(worker_ids) == 1
-    assert {"read_files", "clean_chunk", "tokenize_shard"} <= {task["key"].partition("-")[0] for task in tasks.data}
+    assert {"read_files", "clean_chunk", "tokenize_documents"} <= {task["key"].partition("-")[0] for task in tasks.data}
     assert contents(prepared) == expected

@@ -34,7 +34,7 @@ THEIR_MODELS = [
 
 
 def export(model, folder):
-    export_weights(model.shape, lambda name, _: model.state_dict()[name], folder, None, 0)
+    export_weights(model.shape, lambda name, _: model.state_dict()[name], folder)
 
 
 def imported(folder):

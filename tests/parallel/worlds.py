@@ -11,6 +11,7 @@ from helpers import forking, gradients, new_learner, tiny_job, uneven_batch
 
 from forerun.counts import state_bytes
 from forerun.counts.memory import UPDATE_CHUNK_VALUES
+from forerun.data.scored import to_score
 from forerun.train.schedule import learning_rate
 from forerun.train.validation import Validation
 from forerun.train.world import joined, keep_to_loopback
@@ -64,7 +65,7 @@ def odd_job(model, layout=None, **train):
 
 
 class CharacterTokenizer:
-    end_id = 0
+    opening_id = 0
 
     def encode_documents(self, texts):
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -86,7 +87,9 @@ def trace(job, rank=0):
             steps.append([float(total) for total in totals[:6]] + totals.counts_le.flatten().tolist())
             if step == 5:
                 texts = ["a held-out document, of three windows or so, in all", "tiny", "one more, not so long"] * 2
-                score = Validation(learner, texts, CharacterTokenizer(), job.train).score(lambda *_: True)
+                score = Validation(learner, {"text": to_score(CharacterTokenizer(), texts)}, None, job.train).score(
+                    lambda *_: True
+                )
     assert learner.updater.state_bytes() == state_bytes(job.shape, job.train.optimizer, job.layout, 23, rank)
     return {
         "steps": np.array(steps),

@@ -56,7 +56,7 @@ def greedy_text(model, prompt_ids, count):
     ids = list(prompt_ids)
     for _ in range(count):
         (best, second), (token, _) = model.decoder(torch.tensor([ids])).value[0, -1].topk(2)
-        if best - second < 0.005 or token in model.stop_ids:
+        if best - second < 0.005 or token in model.tokenizer.stop_ids:
             break
         ids.append(int(token))
     return model.tokenizer.decode(ids[len(prompt_ids) :])

@@ -43,7 +43,7 @@ def llama_cpp(path):
 @pytest.mark.parametrize("variant", UNWINDOWED)
 def test_llama_cpp_computes_what_transformers_does(variant):
     model = save_tiny_model(Path("hf"), **UNWINDOWED[variant])
-    gguf_file.write_gguf(Path("m.gguf"), model.decoder, model.tokenizer, model.stop_ids, int8=False)
+    gguf_file.write_gguf(Path("m.gguf"), model.decoder, model.tokenizer, int8=False)
     prompt = random_tokens(1, 70)
     with torch.no_grad():
         expected = AutoModelForCausalLM.from_pretrained("hf")(prompt).logits[0].log_softmax(-1)
@@ -80,7 +80,7 @@ def test_published_tokenizers_convert(name):
     except workflow.InputError as error:
         pytest.skip(f"needs the hub: {error}")
     model = save_tiny_model(Path("hf"), tokenizer, vocab=tokenizer.vocab_size + 7, layers=1)
-    gguf_file.write_gguf(Path("m.gguf"), model.decoder, tokenizer, model.stop_ids, int8=False)
+    gguf_file.write_gguf(Path("m.gguf"), model.decoder, tokenizer, int8=False)
     with llama_cpp("m.gguf") as client:
         for string in mixed_strings():
             assert client.call("/tokenize", {"content": string})["tokens"] == tokenizer.encode_prompt(string)

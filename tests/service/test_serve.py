@@ -2,6 +2,8 @@ import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -60,6 +62,7 @@ def test_transformers_serves_one_model_on_loopback_and_ends_with_the_command(tra
     with serve_command(trained / "good", "--engine", "transformers", TMPDIR=str(tmp_path)) as (process, details):
         client = openai.OpenAI(base_url=details["url"], api_key="none", max_retries=0)
         exercise(client, trained)
+        exercise_limits(client, trained)
         other = str(trained / "weak/model")
         with pytest.raises(openai.BadRequestError):
             client.completions.create(model=other, prompt="The")
@@ -132,8 +135,51 @@ def test_vllm_is_chosen_where_installed_and_gets_its_key_out_of_sight(trained, t
     monkeypatch.setenv("PATH", str(tmp_path))
     assert choose_engine(trained / "good/model", None) == "vllm"
     launch = launch_of(trained / "good/model", "vllm", Address("127.0.0.1", 1), Serving("good", key=KEY), tmp_path)
-    assert launch.command[1:] == ["serve", "good", "--load-format", "safetensors", "--host", "127.0.0.1", "--port", "1"]
+    expected = "serve good --load-format safetensors --served-model-name good forerun --host 127.0.0.1 --port 1"
+    assert launch.command[1:] == expected.split()
     assert launch.variables["VLLM_API_KEY"] == KEY
+    (tmp_path / "config.json").write_text('{"layer_types": ["sliding_attention", "full_attention"]}')
+    assert choose_engine(tmp_path, None) == "transformers"
+    with pytest.raises(workflow.InputError, match="sliding windows"):
+        choose_engine(tmp_path, "vllm")
+
+
+def status_for_page(url, origin):
+    with closing(HTTPConnection(urlsplit(url).netloc)) as connection:
+        body = json.dumps({"model": "forerun", "prompt": "The", "max_tokens": 1})
+        connection.request("POST", "/v1/completions", body, {"Origin": origin, "Content-Type": "application/json"})
+        return connection.getresponse().status
+
+
+@needs_llama_cpp
+def test_no_other_sites_page_can_query_a_gguf_model(trained):
+    with workflow.serve(trained / "good.gguf", port=0) as server:
+        origins = ("https://example.org", "null", "http://localhost:3000")
+        assert [status_for_page(server.details["url"], origin) for origin in origins] == [403, 403, 200]
+        engine = psutil.Process().children(recursive=True)
+        (port,) = (
+            one.laddr.port
+            for child in engine
+            if child.name() == "llama-server"
+            for one in child.net_connections()
+            if one.status == "LISTEN"
+        )
+        assert status_for_page(f"http://127.0.0.1:{port}", origins[0]) == 401
+
+
+def exercise_limits(client, trained):
+    request = {"model": "forerun", "prompt": "The cat", "max_tokens": 20, "temperature": 0}
+    whole = client.completions.create(**request).choices[0].text
+    stop = whole[8:13]
+    stopped = client.completions.create(**request, stop=[stop]).choices[0]
+    streamed = "".join(
+        one.choices[0].text for one in client.completions.create(**request, stop=stop, stream=True) if one.choices
+    )
+    assert (stopped.text, streamed, stopped.finish_reason) == (*[whole.partition(stop)[0]] * 2, "stop")
+    context = json.loads((trained / "good/model/config.json").read_text())["max_position_embeddings"]
+    assert client.completions.create(**request | {"max_tokens": 5000}).usage.total_tokens <= context
+    with pytest.raises(openai.BadRequestError, match="context"):
+        client.completions.create(**request | {"prompt": "The cat " * context})
 
 
 @needs_llama_cpp

@@ -92,12 +92,15 @@ def rehearse(
 def prepare(
     job: Annotated[Path, typer.Argument(help="A job file.")],
     out: Annotated[Path | None, typer.Option(help="The folder to write. Default: runs/JOB-data.")] = None,
+    show: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Print N examples as the model sees them, with the loss mask.")
+    ] = 0,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
     """Read, clean, deduplicate and tokenize a job's text."""
     with working() as listener:
-        summary = workflow.prepare(job, out, overrides or (), listener)
+        summary = workflow.prepare(job, out, overrides or (), listener, show)
     print_result(summary, as_json, describe_prepared)
 
 

@@ -9,15 +9,25 @@ from typing import Any
 from forerun.cli.shell import aligned
 from forerun.report import units
 from forerun.report.units import describe_straggler
-from forerun.report.wording import describe_diloco, describe_mixed_mfu, describe_offload, describe_prediction
+from forerun.report.wording import (
+    describe_diloco,
+    describe_mixed_mfu,
+    describe_offload,
+    describe_prediction,
+    loss_by_source_rows,
+)
 
 
 def describe_run(summary: dict[str, Any]) -> str:
     mfu, basis, run = summary["mfu"], summary["mfu_basis"], Path(summary["run"])
     skipped = f", {len(summary['skipped_steps'])} skipped as not finite" if summary["skipped_steps"] else ""
+    initial, by_source = summary.get("initial_val_loss"), loss_by_source_rows(summary)
+    before = "" if initial is None else f" ({initial:.3f} before training)"
+    sources = [f"{name}: {old and f'{old} -> '}{new}" for name, old, new in by_source]
     rows = {
-        "Validation": f"loss {summary['val_loss']:.3f}, {summary['val_bits_per_byte']:.3f} bits per byte "
+        "Validation": f"loss {summary['val_loss']:.3f}{before}, {summary['val_bits_per_byte']:.3f} bits per byte "
         f"(xz: {summary['val_xz_bits_per_byte']:.3f})",
+        **({"By source": f"\n{'':12}".join(sources)} if len(sources) > 1 else {}),
         "Trained": f"{summary['tokens']:,} tokens in {summary['steps']:,} steps{skipped}, "
         f"{units.duration(summary['seconds'])} in all",
         "Speed": f"{summary['tokens_per_s']:,.0f} tokens/s",
@@ -69,6 +79,14 @@ def describe_rehearsal(result: dict[str, Any]) -> str:
     return "\n".join([*lines, f"Report: {result.get('comparison') or Path(result['run'], 'report.html')}"])
 
 
+def _describe_example(example: dict[str, Any]) -> str:
+    lines = [f"{example['source']}, {example['tokens']:,} tokens:"]
+    for span in example["spans"]:
+        margin = "   loss |" if span["has_loss"] else "no loss |"
+        lines += [f"  {margin} {line}" for line in span["text"].replace("\n", "\\n\n").removesuffix("\n").split("\n")]
+    return "\n".join([*lines, "", ""])
+
+
 def describe_prepared(summary: dict[str, Any]) -> str:
     dropped = "".join(
         f"\n  {count:,} dropped: {reason.replace('_', ' ')}" for reason, count in summary["dropped"].items() if count
@@ -78,9 +96,13 @@ def describe_prepared(summary: dict[str, Any]) -> str:
         f"\n  {count:.3g} epochs of {name}" for name, count in epochs.items() if len(set(epochs.values())) > 1
     )
     return (
-        f"{summary['documents_kept']:,} of {summary['documents_in']:,} documents kept{dropped}\n"
-        f"{summary['tokens']:,} tokens in {summary['folder']}{mixed}"
-    ) + (f"\nReport: {summary['report']}" if summary["report"] else "")
+        "".join(map(_describe_example, summary.get("examples", ())))
+        + (
+            f"{summary['documents_kept']:,} of {summary['documents_in']:,} documents kept{dropped}\n"
+            f"{summary['tokens']:,} tokens in {summary['folder']}{mixed}"
+        )
+        + (f"\nReport: {summary['report']}" if summary["report"] else "")
+    )
 
 
 def _wilson_interval(share: float, count: int) -> tuple[float, float]:

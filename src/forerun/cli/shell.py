@@ -22,7 +22,9 @@ Calibrations = Annotated[
     list[Path] | None,
     typer.Option(help="A run folder, calibration.json, nccl-tests output or a CSV file of runs. Repeatable."),
 ]
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A run folder, a Hugging Face folder or a hub id.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run folder, RUN@STEP, a Hugging Face folder or a hub id.")
+]
 
 
 def command_group(**settings: Any) -> typer.Typer:

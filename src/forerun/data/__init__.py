@@ -5,8 +5,9 @@ from forerun.data.pipeline import prepare
 from forerun.data.prepared import Prepared
 from forerun.data.readers import read_texts
 from forerun.data.recipe import is_prepared_from
-from forerun.data.rows import IGNORED_TARGET, RowOrder
+from forerun.data.rows import RowOrder
 from forerun.data.sources import SourceMissingError
+from forerun.data.token_stream import IGNORED_TARGET
 from forerun.data.tokenizer import Tokenizer
 
 __all__ = [

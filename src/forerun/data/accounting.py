@@ -13,6 +13,7 @@ _SAMPLES_A_REASON = 5
 _SAMPLE_BYTES = 600
 _ADVICE = {
     "broken": "See the accounting page for the lines.",
+    "label_false": "Answers whose label is false are ones to avoid, and are not learnt.",
     "no_assistant_turn": "Only what the assistant says after another message is learnt.",
     "empty": "Check data.text_field.",
     "binary": 'If the files are UTF-16, set data.encoding = "utf-16".',
@@ -42,7 +43,7 @@ def _funnel(index: Array) -> dict[str, Any]:
     }
 
 
-def account(corpus: Corpus, sources: list[Source], twins: Array) -> dict[str, Any]:
+def account(corpus: Corpus, sources: list[Source], fields: list[dict[str, Any]], twins: Array) -> dict[str, Any]:
     """Bytes are those of the text as read, in UTF-8 and before masking."""
     by_source = [
         {
@@ -50,6 +51,8 @@ def account(corpus: Corpus, sources: list[Source], twins: Array) -> dict[str, An
             "role": "validation" if source.is_validation else "training",
             "files": len(source.files),
             "ignored_files": dict(source.ignored_suffixes.most_common()),
+            "left_out_files": source.left_out,
+            **fields[number],
             **_funnel(corpus.index[corpus.source_range(number)]),
         }
         for number, source in enumerate(sources)
@@ -113,6 +116,13 @@ def notices(accounting: dict[str, Any]) -> list[str]:
             found.append(f"{name}: {dropped['empty']:,} of {source['documents_in']:,} are empty. {_ADVICE['empty']}")
         if "broken" in dropped:
             found.append(f"{name}: skipped {dropped['broken']:,} broken lines or files.")
+        if "label_false" in dropped:
+            found.append(f"{name}: left out {dropped['label_false']:,} conversations whose label is false.")
+        if left_out := source["left_out_files"]:
+            found.append(
+                f"{name}: left out {', '.join(left_out[:5])}{', ...' * (len(left_out) > 5)}, as a dataset's held-out "
+                "splits or description. To use one, name it in data.validation or data.sources."
+            )
         if "in_validation" in dropped:
             found.append(f"{name}: {dropped['in_validation']:,} documents are also in validation and left training.")
         if ignored := Counter(source["ignored_files"]):

@@ -1,30 +1,22 @@
-"""Conversations to tokens, and which of those the assistant wrote.
-
-A turn is what the template adds to the prompt that asks for it. Some templates rewrite earlier turns, to drop their
-reasoning; the conversation then gives several sequences, so that each turn is learnt as it will be asked for.
-"""
+"""Conversations to tokens, and which of those the assistant wrote."""
 
 import re
 import uuid
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from jinja2 import TemplateError
+import tokenizers
 from numpy.typing import NDArray
 
-from forerun.data.chat_template import DEFAULT_TEMPLATE, compile_template
-from forerun.data.conversations import Conversation, is_learnt
+from forerun.data.chat_template import END_THINK, THINK, TemplateRefusalError
+from forerun.data.chat_turns import Passage, Turns
+from forerun.data.conversations import Conversation, Message, with_strings
+from forerun.data.text_encoder import TextEncoder
 from forerun.data.tokenizer import Tokenizer
 from forerun.job.errors import InputError
 
-THINK, END_THINK = "<think>", "</think>"
-
-
-class TemplateRefusalError(Exception):
-    """The template cannot render this conversation."""
+_CONTEXT_CHARACTERS = 64
 
 
 class Sequence(NamedTuple):
@@ -32,116 +24,84 @@ class Sequence(NamedTuple):
     is_target: NDArray[np.bool_]
 
 
-class _Rendered(NamedTuple):
-    text: str
-    turns: list[tuple[int, int]]  # the characters that the assistant wrote
-
-
 class Chat:
+    """Only the template can write a special token. It is encoded under a secret name, and its real name is text."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.tokenizer = tokenizer if tokenizer.chat_template else tokenizer.with_chat_template(DEFAULT_TEMPLATE)
-        try:
-            self._template = compile_template(self.tokenizer.chat_template or "", tokenizer.named_tokens())
-        except TemplateError as error:
-            raise InputError(f"The tokenizer's chat template cannot be read: {error}.") from error
+        self.tokenizer = tokenizer.with_chat_template()
+        self._template = self.tokenizer.compiled_template
         self._special = tokenizer.special_tokens()
         self._any_special = re.compile("|".join(map(re.escape, sorted(self._special, key=len, reverse=True))))
-        # Marks where text that spells a special token is cut, so that it stays text.
-        self._cut = f"\x00{uuid.uuid4().hex}"
+        self._secret = f"Z{uuid.uuid4().hex[:16]}"
+        stop_ids = self.tokenizer.stop_ids
+        self._turns = Turns(self._template, [token for token, number in self._special.items() if number in stop_ids])
+
+    def check(self, conversation: Conversation) -> None:
+        """Raises TemplateRefusalError unless all of it can be learnt."""
+        self._passages(conversation)
 
     def sequences(self, conversation: Conversation) -> list[Sequence]:
-        return [self._encoded(rendered) for rendered in self._rendered(conversation)]
+        return list(map(self._encoded, self._passages(conversation)))
 
     def texts(self, conversation: Conversation) -> list[str]:
-        return [rendered.text.replace(self._cut, "") for rendered in self._rendered(conversation)]
+        return ["".join(passage).replace(self._secret, "") for passage in self._passages(conversation)]
 
-    def prompt_ids(self, messages: list[dict[str, Any]], opening: str = "") -> list[int]:
-        """Asks for the assistant's next turn, which is to begin with `opening`."""
+    def prompt_text(self, messages: list[Message], tools: Any = None) -> str:
+        """Asks for the assistant's next turn."""
+        return self._prompt(messages, tools).replace(self._secret, "")
+
+    def prompt_ids(self, messages: list[Message], opening: str = "", tools: Any = None) -> list[int]:
+        """The same, for a turn that is to begin with `opening`."""
+        return [int(token) for token in self._encoded([self._prompt(messages, tools), opening]).ids]
+
+    def _prompt(self, messages: list[Message], tools: Any) -> str:
+        conversation = self._as_text({"messages": messages, "tools": tools})
         try:
-            text = self._render(self._as_text(messages), None, prompt=True) + opening
+            return self._template.render(*self._template.adapted(conversation), prompt=True)
         except TemplateRefusalError as error:
             raise InputError(f"The prompt cannot be used: {error}.") from error
-        return [int(token) for token in self._encoded(_Rendered(text, [])).ids]
+
+    def _passages(self, conversation: Conversation) -> list[Passage]:
+        return self._turns.passages(self._as_text(conversation))
+
+    def _as_text(self, conversation: Conversation) -> Conversation:
+        """Breaks up each special token that it spells, until the template is done."""
+
+        def broken_up(found: re.Match[str]) -> str:
+            return found[0] if found[0] in (THINK, END_THINK) else found[0][0] + self._secret + found[0][1:]
+
+        return dict(with_strings(conversation, lambda text: self._any_special.sub(broken_up, text)))
+
+    def _secret_name(self, token_id: int) -> str:
+        return f"Y{self._secret[1:]}{token_id}Y"
 
     @cached_property
-    def stop_ids(self) -> tuple[int, ...]:
-        """The end token, and the one with which the template ends a turn."""
-        exchange = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hello"}]
-        ids, is_target = self.sequences({"messages": exchange})[0]
-        last = int(ids[is_target][-1])
-        return tuple(dict.fromkeys([self.tokenizer.end_id, *([last] if last in self._special.values() else [])]))
+    def _encoder(self) -> tuple[TextEncoder, NDArray[np.int64]]:
+        """Also the real id for each of its own."""
+        encoder, real_ids = TextEncoder(self.tokenizer.json, caches_words=False), {}
+        for number in self._special.values():
+            real = self.tokenizer.added_token(number) or tokenizers.AddedToken("", normalized=False)
+            options = {key: getattr(real, key) for key in ("lstrip", "rstrip", "normalized")}
+            real_ids[encoder.add_token(tokenizers.AddedToken(self._secret_name(number), **options))] = number
+        table = np.arange(max(self.tokenizer.vocab_size, max(real_ids) + 1))
+        table[list(real_ids)] = list(real_ids.values())
+        return encoder, table
 
-    def _render(self, messages: list[Any], tools: Any, prompt: bool) -> str:
-        try:
-            return self._template(messages=messages, tools=tools, add_generation_prompt=prompt)
-        except Exception as error:  # a template is code, and can fail in any way
-            raise TemplateRefusalError(f"the chat template refuses it ({error})") from error
-
-    def _as_text(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._any_special.sub(lambda found: found[0][0] + self._cut + found[0][1:], value)
-        if isinstance(value, dict):
-            return {key: self._as_text(inner) for key, inner in value.items()}
-        return [self._as_text(inner) for inner in value] if isinstance(value, list) else value
-
-    def _rendered(self, conversation: Conversation) -> Iterator[_Rendered]:
-        messages, tools = self._as_text(conversation["messages"]), self._as_text(conversation.get("tools"))
-        text, turns = "", list[tuple[int, int]]()
-        for index, message in enumerate(messages):
-            if not is_learnt(index, message):
-                continue
-            prompt, whole = self._render(messages[:index], tools, True), self._with_turn(messages, index, tools)
-            if not whole.startswith(text):
-                yield _Rendered(text, turns)
-                turns = []
-            start = len(prompt) if whole.startswith(prompt) else _shared_length(prompt, whole)
-            # What follows the token that ends the turn is the template's, not the assistant's.
-            closed = whole.rstrip()
-            text = closed if closed.endswith(tuple(self._special)) else whole
-            turns.append((start, len(text)))
-        if turns:
-            yield _Rendered(text, turns)
-
-    def _with_turn(self, messages: list[Any], index: int, tools: Any) -> str:
-        """Where the template has no place for reasoning, it moves into the turn's content."""
-        message, whole = messages[index], self._render(messages[: index + 1], tools, False)
-        if (reasoning := message.get("reasoning_content")) and whole == self._render(
-            [*messages[:index], message | {"reasoning_content": ""}], tools, False
-        ):
-            content = f"{THINK}\n{reasoning}\n{END_THINK}\n{message['content']}"
-            messages[index] = message = message | {"content": content, "reasoning_content": ""}
-            whole = self._render(messages[: index + 1], tools, False)
-        if message.get("tool_calls") and whole == self._render(
-            [*messages[:index], message | {"tool_calls": []}], tools, False
-        ):
-            raise TemplateRefusalError(
-                "the chat template has no place for its tool calls, which would be learnt as silence"
-            )
-        if END_THINK in message["content"] and END_THINK not in whole:
-            raise TemplateRefusalError("the chat template drops its reasoning, which could then not be learnt")
-        return whole
-
-    def _encoded(self, rendered: _Rendered) -> Sequence:
-        pieces, first = rendered.text.split(self._cut), 0
-        ids: list[int] = []
-        ends: list[int] = []
-        for piece, encoding in zip(pieces, self.tokenizer.encode_rendered(pieces), strict=True):
-            ids += encoding.ids
-            ends += [first + end for _, end in encoding.offsets]
-            first += len(piece) + len(self._cut)
-        # A token is the assistant's if it ends inside a turn.
-        is_target = np.searchsorted(np.array(rendered.turns, np.int64).ravel(), ends) % 2 == 1
+    def _encoded(self, passage: Passage) -> Sequence:
+        """A prompt has the tokens that it has by itself, so none spans the start of a reply."""
+        encoder, real_ids = self._encoder
+        named = (self._any_special.sub(lambda found: self._secret_name(self._special[found[0]]), x) for x in passage)
+        parts = [part.replace(self._secret, "") for part in named]
+        contexts = ["", *(part[-_CONTEXT_CHARACTERS:] for part in parts[:-1])]
+        encoded = encoder.encode([*contexts, *map(str.__add__, contexts, parts)])
+        pieces = []
+        for part, alone, joined in zip(parts, encoded, encoded[len(parts) :], strict=False):
+            if not np.array_equal(joined[: len(alone)], alone):
+                # After a line break, since some tokenizers put a space before every text.
+                alone, joined, bare = encoder.encode(["\n", f"\n{part}", part])
+                if not np.array_equal(joined[: len(alone)], alone):
+                    alone, joined = alone[:0], bare
+            pieces.append(joined[len(alone) :])
+        is_target = np.repeat(np.arange(len(pieces)) % 2 == 1, list(map(len, pieces)))
         is_target[:1] = False
-        return Sequence(np.array(ids, np.int64), is_target)
-
-
-def _shared_length(one: str, other: str) -> int:
-    return next((at for at, (ours, theirs) in enumerate(zip(one, other, strict=False)) if ours != theirs), len(other))
-
-
-def stop_ids_of(tokenizer: Tokenizer) -> tuple[int, ...]:
-    """A template that is past reading must not keep a model from being exported."""
-    with suppress(InputError, TemplateRefusalError, IndexError):
-        if tokenizer.chat_template:
-            return Chat(tokenizer).stop_ids
-    return (tokenizer.end_id,)
+        return Sequence(real_ids[np.concatenate(pieces)], is_target)

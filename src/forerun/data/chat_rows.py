@@ -7,19 +7,11 @@ from bisect import bisect_left, insort
 from collections import defaultdict
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
-from forerun.data.folder import TOKENS
-from forerun.data.prepared import Prepared
-from forerun.data.rows import IGNORED_TARGET, PROMPT_TARGET, RowOrder, mapped, permuted
+from forerun.data.token_stream import PROMPT_TARGET, TokenStream
 
-LENGTHS = "lengths.bin"
 TARGET_BIT = 1 << 31
-
-
-def sequence_lengths(prepared: Prepared) -> NDArray[np.int64]:
-    return np.fromfile(prepared.folder / TOKENS / LENGTHS, "<u4").astype(np.int64)
 
 
 def pack(lengths: NDArray[np.int64], seq_len: int) -> list[list[int]]:
@@ -48,25 +40,15 @@ def pack(lengths: NDArray[np.int64], seq_len: int) -> list[list[int]]:
 
 
 class ChatRows:
-    def __init__(self, prepared: Prepared, seq_len: int, seed: int) -> None:
-        self._seq_len, self._seed, lengths = seq_len, seed, sequence_lengths(prepared)
-        self._tokens = mapped(prepared.folder / TOKENS / prepared.manifest["shards"][0]["file"], "<u4")
-        self._starts, self._rows = np.concatenate(([0], np.cumsum(lengths))), pack(lengths, seq_len)
+    def __init__(self, stream: TokenStream, lengths: NDArray[np.int64], seq_len: int) -> None:
+        self._stream, self._lengths, self._rows = stream, lengths, pack(lengths, seq_len)
+        self._starts, self.count = np.cumsum(lengths) - lengths, len(self._rows)
 
-    def rows(self, first: int, count: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        inputs = np.zeros((count, self._seq_len), np.int64)
-        targets = np.full((count, self._seq_len), IGNORED_TARGET, np.int64)
-        for slot in range(count):
-            epoch, position = divmod(first + slot, len(self._rows))
-            key, column = xxhash.xxh3_64_intdigest(f"{self._seed} {epoch}".encode()), 0
-            for number in self._rows[permuted(position, len(self._rows), key)]:
-                stored = self._tokens[self._starts[number] : self._starts[number + 1]].astype(np.int64)
-                ids, end = stored % TARGET_BIT, column + len(stored)
-                inputs[slot, column:end] = ids
-                targets[slot, column : end - 1] = np.where(stored >= TARGET_BIT, ids, PROMPT_TARGET)[1:]
-                column = end
-        return inputs, targets
-
-
-def row_order(prepared: Prepared, seq_len: int, seed: int) -> RowOrder | ChatRows:
-    return (ChatRows if prepared.is_chat else RowOrder)(prepared, seq_len, seed)
+    def fill(self, row: int, inputs: NDArray[np.int64], targets: NDArray[np.int64]) -> None:
+        column = 0
+        for number in self._rows[row]:
+            stored = self._stream.read(int(self._starts[number]), int(self._lengths[number]))
+            ids, end = stored % TARGET_BIT, column + len(stored)
+            inputs[column:end] = ids
+            targets[column : end - 1] = np.where(stored >= TARGET_BIT, ids, PROMPT_TARGET)[1:]
+            column = end

@@ -5,6 +5,7 @@ its number, later stages never parse a source again, and they share the work eve
 """
 
 import enum
+import io
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -24,6 +25,8 @@ class Fate(enum.IntEnum):
 
     KEPT = 0
     BROKEN = enum.auto()
+    LABEL_FALSE = enum.auto()
+    NO_ASSISTANT_TURN = enum.auto()
     EMPTY = enum.auto()
     BINARY = enum.auto()
     REPEATED_LINE = enum.auto()
@@ -50,17 +53,21 @@ INDEX_ROW = np.dtype(
         ("file", "<u4"),
         ("line", "<u4"),
         ("continues", "?"),
+        ("is_chat", "?"),
         ("fate", "u1"),
         ("hash", "<u8"),
         ("hash_rest", "<u8"),
+        ("prompt_hash", "<u8"),  # of a conversation, up to its first answer
     ]
 )
 SPAN = np.dtype([("chunk", "<u4"), ("start", "<i8"), ("size", "<i8")])
 
 
 def save_array(path: Path, array: Array) -> None:
+    content = io.BytesIO()  # writing to a file itself, NumPy would not say that the disk is full
+    np.save(content, array, allow_pickle=False)
     with whole_file(path) as file:
-        np.save(file, array, allow_pickle=False)
+        file.write(content.getbuffer())
 
 
 @dataclass(frozen=True)
@@ -96,10 +103,12 @@ class Spans:
 
 
 class Corpus:
-    """The index of all documents, numbered in reading order: about 45 bytes of memory for each."""
+    """The index of all documents, numbered in reading order: about 55 bytes of memory for each."""
 
-    def __init__(self, chunks: list[Chunk], text_suffix: str, files_by_source: Iterable[int]) -> None:
-        self.chunks, self.text_suffix = chunks, text_suffix
+    def __init__(self, chunks: list[Chunk], files_by_source: Iterable[int]) -> None:
+        self.chunks = chunks
+        # Cleaning writes a chunk again only if it changed something.
+        self._paths = [chunk.path("changed" if chunk.path("changed").exists() else "text") for chunk in chunks]
         counts = [len(np.load(chunk.path("clean.npy"), mmap_mode="r")) for chunk in chunks]
         self.chunk_firsts: Array = np.cumsum([0, *counts])
         self.index: Array = np.empty(sum(counts), INDEX_ROW)
@@ -124,7 +133,7 @@ class Corpus:
         rows["start"] = self._start(documents) - self._start(self.chunk_firsts[rows["chunk"]]) + skip
         rows["size"] = self.index["size"][documents] - skip if sizes is None else sizes
         used = np.unique(rows["chunk"]).tolist()
-        return Spans({number: self.chunks[number].path(self.text_suffix) for number in used}, rows)
+        return Spans({number: self._paths[number] for number in used}, rows)
 
     def _start(self, documents: Array) -> Array:
         return np.asarray(self._ends[documents] - self.index["size"][documents])

@@ -4,6 +4,7 @@ A document goes only if its text was compared with that of a document that is ke
 removes text unlike all that remains, and a false candidate costs only time.
 """
 
+import json
 from collections import Counter
 from functools import lru_cache
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 
 from forerun.data import minhash
 from forerun.data.chunks import Array, Corpus, Fate, Spans, save_array
+from forerun.data.conversations import learnt_text, plain_text
 from forerun.data.workers import Workers
 
 NO_TWIN = -1
@@ -19,6 +21,29 @@ _TASK_BYTES = 16_000_000
 # These two keep the work linear where thousands of documents are built on one template.
 _BUCKET_CAPACITY = 8
 _COMPARISONS = 8
+# Short answers are alike by design, and one changed digit makes another example.
+_FEWEST_COMPARED_WORDS = 40
+
+
+def _compared_parts(utf8: bytes, is_chat: bool) -> list[bytes]:
+    """A conversation is a near copy only if both its replies and its prompts are, whatever its system message."""
+    if not is_chat:
+        return [utf8]
+    conversation = json.loads(utf8)
+    asked = [message for message in conversation["messages"] if message["role"] in ("user", "tool")]
+    return [learnt_text(conversation).encode(), plain_text(asked).encode() or b"-"]
+
+
+def band_keys(texts: list[bytes], index: Array) -> Array:
+    """[documents, bands]. A conversation with short replies gets keys that only its exact copies share."""
+    parts = [_compared_parts(utf8, is_chat)[0] for utf8, is_chat in zip(texts, index["is_chat"].tolist(), strict=True)]
+    is_compared = ~index["is_chat"]
+    for row in np.flatnonzero(index["is_chat"]):
+        is_compared[row] = len(parts[row].split(maxsplit=_FEWEST_COMPARED_WORDS)) > _FEWEST_COMPARED_WORDS
+    keys = np.repeat(index["hash"][:, None], minhash.BANDS, axis=1)
+    if is_compared.any():
+        keys[is_compared] = minhash.band_keys([minhash.shingles(parts[row]) for row in np.flatnonzero(is_compared)])
+    return keys
 
 
 def deduplicate(corpus: Corpus, level: str, first_training: int, work: Path, workers: Workers) -> Array:
@@ -81,7 +106,8 @@ def _near_copies(corpus: Corpus, first_training: int, workers: Workers) -> Array
         spans = corpus.spans(documents)
         band_files = {number: corpus.chunks[number].path("bands.npy") for number in spans.paths}
         rows = documents - corpus.chunk_firsts[spans.rows["chunk"]]
-        tasks.append((spans, band_files, rows, shared_bands[documents], int(np.sum(documents < first_training))))
+        is_chat, protected = corpus.index["is_chat"][documents], int(np.sum(documents < first_training))
+        tasks.append((spans, is_chat, band_files, rows, shared_bands[documents], protected))
     found = workers.map("compare", _compare, tasks)
     pairs = [documents[positions] for documents, positions in zip(batches, found, strict=True)]
     return np.concatenate([np.empty((2, 0), np.int64), *pairs], axis=1)
@@ -106,13 +132,19 @@ def _whole_groups(documents: Array, groups: Array, sizes: Array) -> list[Array]:
     return [np.sort(batch) for batch in np.split(documents[order], cuts) if len(batch)]
 
 
-def _compare(spans: Spans, band_files: dict[int, Path], rows: Array, shared_bands: Array, protected: int) -> Array:
+def _compare(
+    spans: Spans, is_chat: Array, band_files: dict[int, Path], rows: Array, shared_bands: Array, protected: int
+) -> Array:
     """[2, copies]: the positions of the near copies and of what they repeat. The first `protected` always stay."""
-    small_shingles = lru_cache(maxsize=1024)(lambda position: minhash.shingles(spans.text(position)))
-    large_shingles = lru_cache(maxsize=4)(lambda position: minhash.shingles(spans.text(position)))
 
-    def shingles(position: int) -> Array:
-        return (small_shingles if spans.rows["size"][position] < 50_000 else large_shingles)(position)
+    def shingles(position: int) -> list[Array]:
+        return list(map(minhash.shingles, _compared_parts(spans.text(position), is_chat[position])))
+
+    small_shingles, large_shingles = lru_cache(maxsize=1024)(shingles), lru_cache(maxsize=4)(shingles)
+
+    def are_alike(*positions: int) -> bool:
+        one, other = ((small_shingles if spans.rows["size"][at] < 50_000 else large_shingles)(at) for at in positions)
+        return len(one) == len(other) and min(map(minhash.similarity, one, other)) >= minhash.THRESHOLD
 
     buckets: dict[int, tuple[int, ...]] = {}
     pairs = []
@@ -123,7 +155,7 @@ def _compare(spans: Spans, band_files: dict[int, Path], rows: Array, shared_band
             keys = [key for band, key in enumerate(all_keys.tolist()) if shared >> band & 1]
             votes = Counter(other for key in keys for other in buckets.get(key, ()))
             for other, _ in votes.most_common(_COMPARISONS if position >= protected else 0):
-                if minhash.similarity(shingles(position), shingles(other)) >= minhash.THRESHOLD:
+                if are_alike(position, other):
                     pairs.append((position, other))
                     break
             else:

@@ -14,10 +14,11 @@ from typing import Any
 from forerun.job.errors import InputError
 from forerun.job.files import flush_to_disk, write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MARKER = ".forerun-data"
 MANIFEST = "forerun-data.json"
 TOKENS = "tokens"
+LENGTHS, CHECKSUMS = "lengths.bin", "checksums.bin"  # beside the shards
 TOKENIZER = "tokenizer"
 VALIDATION = "validation.jsonl"
 _WORK = "work"

@@ -4,15 +4,17 @@ import bz2
 import gzip
 import io
 import lzma
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import IO, Any, Literal, NamedTuple
 
-from forerun.job.data_spec import is_url, redact, redact_message
 from forerun.job.errors import InputError, missing_extra
+from forerun.job.urls import is_url, redact, redact_message
 
 MAX_DOCUMENT_CHARACTERS = 64_000_000  # War and Peace has about 3.2 million
+_CONNECT_SECONDS, _SILENCE_SECONDS = 60, 300
 
 Kind = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "foreign", "unknown", "unnamed"]
 
@@ -64,8 +66,32 @@ def explained(location: str) -> Iterator[None]:
             raise missing_extra("s3", f"Reading {redact(location)}") from None
         raise InputError(f"Reading {redact(location)} needs another package: {error}.") from None
     except Exception as error:  # each back end has its own classes
+        raise InputError(cannot_read(location, error)) from None
+
+
+def cannot_read(location: str, error: BaseException) -> str:
+    # fsspec reports every failure to reach a web page as a missing file, with the true one as its cause.
+    error = error.__cause__ or error if isinstance(error, FileNotFoundError) else error
+    if isinstance(status := getattr(error, "status", None), int):
+        advice = "Check the login or the token" if status in (401, 403) else "Try again later" * (status >= 429)
+        reason = f"the server answers {status} {getattr(error, 'message', '')}. {advice}".rstrip(". ")
+    else:
         reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
-        raise InputError(f"Cannot read {redact(location)}: {redact_message(str(reason), location)}.") from None
+    return f"Cannot read {redact(location)}: {redact_message(reason, location)}."
+
+
+def file_system_of(url: str) -> tuple[Any, str]:
+    """fsspec's file system and path. A download may take any time while bytes keep coming, and follows proxies."""
+    from fsspec.core import url_to_fs
+
+    options = {}
+    if web := re.search(r"(?:^|::)(https?)://", url):
+        import aiohttp
+
+        timeout = aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS, sock_read=_SILENCE_SECONDS)
+        options[web[1]] = {"client_kwargs": {"timeout": timeout, "trust_env": True}}
+    system, path = url_to_fs(url, **options)
+    return system, path
 
 
 class _RemoteFile(io.RawIOBase):
@@ -100,9 +126,7 @@ def open_bytes(location: str, compression: str | None = None, *, seekable: bool 
         file: Any
         with explained(location):
             if is_url(location):
-                from fsspec.core import url_to_fs
-
-                system, path = url_to_fs(location)
+                system, path = file_system_of(location)
                 # Many web servers serve no byte ranges; block size 0 streams the file in one request.
                 options = {"block_size": 0} if location.startswith("http") and not seekable else {}
                 remote = stack.enter_context(system.open(path, "rb", **options))

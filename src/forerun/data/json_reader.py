@@ -1,57 +1,36 @@
-"""JSON lines, and .json files, which hold either JSON lines or one array of records."""
+"""JSON lines, and .json files, which hold JSON lines, an array of records, or an object around such an array."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 from typing import IO, Any
 
+from forerun.data.conversations import is_message_list
+from forerun.data.field_names import CHAT_NAMES, SIDE_ROLES
 from forerun.data.formats import MAX_DOCUMENT_CHARACTERS
-from forerun.data.records import (
-    SAMPLED_RECORDS,
-    BadFileError,
-    Broken,
-    Document,
-    Record,
-    bounded_lines,
-    choose_field,
-    first_undecodable,
-    same_name,
-    undecodable,
-)
+from forerun.data.records import BadFileError, Broken, Row, bounded_lines, first_undecodable, folded, undecodable
 from forerun.job.data_spec import DataSpec
 
-# Line number, size, and the parsed value or what is wrong with it.
-_Parsed = tuple[int, int, Any]
 _MEND = "Mend the line"
 
 
-def read_json(file: IO[str], shown: str, spec: DataSpec, *, may_be_array: bool) -> Iterator[Record]:
-    unit, parsed = _parsed(file, spec, may_be_array)
-    return _documents(parsed, shown, unit, spec)
-
-
-def json_records(
-    file: IO[str], shown: str, spec: DataSpec, *, may_be_array: bool = True
-) -> Iterator[tuple[str, int, Any]]:
-    """Each record's place (as "line 3"), its number, and its value or else what is `Broken` about it."""
-    unit, parsed = _parsed(file, spec, may_be_array)
-    return ((f"{unit} {number}", number, value) for number, _, value in parsed)
-
-
-def _parsed(file: IO[str], spec: DataSpec, may_be_array: bool) -> tuple[str, Iterator[_Parsed]]:
+def json_rows(file: IO[str], spec: DataSpec, *, may_be_array: bool) -> Iterator[Row | Broken]:
     lines = ((number, line) for number, line in enumerate(bounded_lines(file), 1) if line.strip())
     head = list(islice(lines, 1))
     opening = head[0][1].strip() if head else ""
     if opening == "[" or (may_be_array and (opening == "{" or opening.startswith("["))):
-        return "record", _whole_value(*head[0], file, spec)
-    return "line", ((number, len(line), _parse(line, number, spec)) for number, line in chain(head, lines))
+        yield from _records_in(_whole_value(*head[0], file, spec), spec)
+        return
+    rows = (_parse(line, number, spec) for number, line in chain(head, lines))
+    first_rows = list(islice(rows, 2 if may_be_array else 0))
+    yield from _records_in(first_rows[0], spec) if len(first_rows) == 1 else chain(first_rows, rows)
 
 
-def _parse(text: str, first_line: int, spec: DataSpec) -> Any:
+def _parse(text: str, first_line: int, spec: DataSpec) -> Row | Broken:
     if (position := first_undecodable(text)) is not None:
         return undecodable(first_line + text.count("\n", 0, position), len(text), spec.encoding)
     try:
-        return json.loads(text.rstrip(), strict=False)
+        return Row("line", first_line, len(text), json.loads(text.rstrip(), strict=False))
     except json.JSONDecodeError as error:
         line = first_line + error.lineno - 1
         return Broken(f"line {line}: not valid JSON ({error.msg}: column {error.colno})", _MEND, line, len(text))
@@ -59,58 +38,43 @@ def _parse(text: str, first_line: int, spec: DataSpec) -> Any:
         return Broken(f"line {first_line}: JSON too deep or a number too long to read", _MEND, first_line, len(text))
 
 
-def _whole_value(number: int, first_line: str, file: IO[str], spec: DataSpec) -> Iterator[_Parsed]:
+def _whole_value(number: int, first_line: str, file: IO[str], spec: DataSpec) -> Row | Broken:
     text = first_line + file.read(MAX_DOCUMENT_CHARACTERS)
     if len(text) > MAX_DOCUMENT_CHARACTERS:
         problem = f"line {number}: one JSON value is over the limit of {MAX_DOCUMENT_CHARACTERS:,} characters"
         raise BadFileError(problem, "Save it as JSON lines, one record a line")
-    value = _parse(text, number, spec)
-    return ((row, 0, record) for row, record in enumerate(value if isinstance(value, list) else [value], 1))
+    return _parse(text, number, spec)
 
 
-def _documents(parsed: Iterable[_Parsed], shown: str, unit: str, spec: DataSpec) -> Iterator[Record]:
-    parsed = iter(parsed)
-    field = None
-    while group := _next_group(parsed):
-        records = [(number, value) for number, _, value in group if isinstance(value, dict)]
-        if field is None and records:
-            if not spec.skip_broken:  # a broken line is the better thing to report, and it ends the reading
-                yield from (value for _, _, value in group if isinstance(value, Broken))
-            names = list(dict.fromkeys(name for _, record in records for name in record))
-            # Records that spell the name differently are one field; one record with both spellings is not.
-            wanted = spec.text_field or "text"
-            spellings = ([name for name in record if same_name(name, wanted)] for _, record in records)
-            place = f"{shown}, {unit} {records[0][0]}"
-            field = choose_field(next(filter(None, spellings), names), [r for _, r in records], spec.text_field, place)
-        for number, size, value in group:
-            yield (
-                value if isinstance(value, Broken) else _document(value, field or "", f"{unit} {number}", number, size)
-            )
+def _records_in(whole: Row | Broken, spec: DataSpec) -> Iterator[Row | Broken]:
+    """Of a file that is one value. What lies beside a wrapped array, such as `system`, goes with each record."""
+    value: Any = whole.value if isinstance(whole, Row) else None
+    if is_message_list(value):
+        value = [{"messages": value}]
+    elif isinstance(value, dict) and (name := _wrapped_array(value, spec)):
+        shared = {key: inner for key, inner in value.items() if folded(key) in SIDE_ROLES}
+        value = [shared | record for record in value[name]]
+    if isinstance(value, list):
+        yield from (Row("record", number, 0, record) for number, record in enumerate(value, 1))
+    else:
+        yield whole
 
 
-def _next_group(parsed: Iterator[_Parsed]) -> list[_Parsed]:
-    """A sample's worth of records, or fewer if they are long."""
-    group, total_size = [], 0
-    for item in islice(parsed, SAMPLED_RECORDS):
-        group.append(item)
-        total_size += item[1]
-        if total_size > 1_000_000:
-            break
-    return group
-
-
-def _document(value: Any, field: str, place: str, number: int, size: int) -> Record:
-    if isinstance(value, dict):
-        name = field if field in value else next((name for name in value if same_name(name, field)), None)
-        if name is None:
-            return Broken(f"{place}: no field {field!r}", "Add it or set data.text_field", number, size)
-        value = "" if value[name] is None else value[name]
-        if not isinstance(value, str):
-            problem = f"{place}: {field!r} holds a {type(value).__name__}, not a string"
-            return Broken(problem, "Mend it or set data.text_field", number, size)
-    elif not isinstance(value, str):
-        return Broken(f'{place}: expected an object such as {{"text": "..."}}', _MEND, number, size)
-    try:
-        return Document(value.encode(), number)
-    except UnicodeEncodeError:
-        return Broken(f"{place}: the text holds half of a \\u surrogate pair", _MEND, number, size)
+def _wrapped_array(value: dict[str, Any], spec: DataSpec) -> str | None:
+    """The one array of records in an object that is no record itself. Of several, that called `train`."""
+    if {*map(folded, spec.text_fields or ["text"]), *CHAT_NAMES} & set(map(folded, value)):
+        return None
+    arrays = [
+        name
+        for name, inner in value.items()
+        if isinstance(inner, list) and inner and all(isinstance(record, dict) for record in inner)
+        if folded(name) not in SIDE_ROLES and not is_message_list(inner)
+    ]
+    arrays = [name for name in arrays if folded(name) == "train"] or arrays
+    if len(arrays) != 1:
+        return None
+    beside = sum(len(inner) for inner in value.values() if isinstance(inner, str))
+    inside = sum(
+        len(inner) for record in value[arrays[0]] for inner in record.values() if isinstance(inner, str | list)
+    )
+    return arrays[0] if inside > beside else None

@@ -8,6 +8,7 @@ import errno
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +17,22 @@ import xxhash
 
 from forerun.data import folder, stages
 from forerun.data.accounting import account, explain_loss, notices
-from forerun.data.chat_pipeline import build_chat
-from forerun.data.chunks import Array, Chunk, Corpus
+from forerun.data.chat import Chat
+from forerun.data.chunks import Array, Chunk, Corpus, Fate
 from forerun.data.dedup import deduplicate
 from forerun.data.formats import format_of
 from forerun.data.prepared import NewerFormatError, Prepared
-from forerun.data.readers import holds_conversations, read_file
+from forerun.data.readers import read_file, refusal
 from forerun.data.recipe import check_agrees, has_tokenizer, shares_of, text_recipe, vocab_for
+from forerun.data.records import Broken
 from forerun.data.shards import write_shards
 from forerun.data.sources import Source, SourceFile, list_sources
 from forerun.data.split import hold_out, sample_text
-from forerun.data.tokenizer import SMALLEST_VOCAB, Tokenizer
+from forerun.data.tokenizer import END_TOKEN, SMALLEST_VOCAB, Tokenizer
 from forerun.data.workers import Progress, Workers, start_workers
 from forerun.job.data_spec import DataSpec
 from forerun.job.errors import InputError, RunFailedError
+from forerun.job.files import check_utf8
 
 _CHUNK_BYTES_RANGE = (1_000_000, 16_000_000)
 _CHUNKS_WANTED = 128
@@ -41,36 +44,40 @@ _MAX_SAMPLE_BYTES = 100_000_000
 
 
 def prepare(
-    spec: DataSpec, out: Path, *, vocab: int | None = None, on_progress: Progress = lambda *_: None
+    spec: DataSpec,
+    out: Path,
+    *,
+    vocab: int | None = None,
+    for_qwen2_class: bool = False,
+    on_progress: Progress = lambda *_: None,
 ) -> Prepared:
     """The text of `spec` as tokens in `out`. What is there already, finished or not, is used if it still applies."""
     tokenizer = None if spec.tokenizer is None else Tokenizer.open(spec.tokenizer)
     if (named := Prepared.named_by(spec)) is not None:
         check_agrees(named, spec, tokenizer)
-        return named
+        return named.checked()
+    if tokenizer and for_qwen2_class:
+        tokenizer = tokenizer.for_qwen2_class()
     if tokenizer is None and vocab is not None and vocab < SMALLEST_VOCAB:
         raise InputError(f"model.vocab is {vocab}. A tokenizer needs {SMALLEST_VOCAB}: every byte and the end token.")
     if spec.weights is not None and len(spec.weights) != len(spec.sources):
         raise InputError("data.weights needs one number for each entry of data.sources. A folder is one source.")
-    out = out.absolute()
+    check_utf8(out := out.absolute())
     folder.check_usable(out)
     sources = list_sources(spec, out)
     if not folder.is_prepared(out):
         _try_largest_files(spec, sources)
     with folder.claim(out):
-        recipe = text_recipe(spec, sources, on_progress)
+        recipe = text_recipe(spec, sources, on_progress) | ({"qwen2_class": True} if for_qwen2_class else {})
         prepared = _reusable(out, recipe, tokenizer, vocab)
         if prepared is None:
             # Names and sizes decide how the work is cut up, so unfinished work is of use only while they hold too.
             cuts = [_estimated_bytes(file) for source in sources for file in source.files]
-            key = json.dumps([folder.FORMAT_VERSION, recipe, cuts, tokenizer.fingerprint if tokenizer else vocab])
+            key = json.dumps([folder.FORMAT_VERSION, recipe, cuts, _description(tokenizer) if tokenizer else vocab])
             try:
                 work = folder.open_work(out, xxhash.xxh3_64_hexdigest(key.encode()))
-                if any(holds_conversations(_largest_file(source), spec) for source in sources):
-                    manifest = build_chat(spec, sources, tokenizer, vocab, work, on_progress)
-                else:
-                    with start_workers(spec, sum(cuts), work, on_progress) as workers:
-                        manifest = _build(spec, sources, tokenizer, vocab, work, workers)
+                with start_workers(spec, sum(cuts), work, on_progress) as workers:
+                    manifest = _build(spec, sources, tokenizer, vocab, for_qwen2_class, work, workers)
                 folder.publish(work, out, {"format_version": folder.FORMAT_VERSION, "recipe": recipe, **manifest})
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -84,22 +91,25 @@ def prepare(
     return prepared
 
 
-def _largest_file(source: Source) -> SourceFile:
-    return max(source.files, key=lambda file: file.stored_bytes)
+def _description(tokenizer: Tokenizer) -> list[Any]:
+    """All of a tokenizer that prepared data depends on, or passes on to an export."""
+    template = tokenizer.with_chat_template().chat_template
+    return [tokenizer.fingerprint, tokenizer.opening_id, template, tokenizer.generation_config]
 
 
 def _try_largest_files(spec: DataSpec, sources: list[Source]) -> None:
     """Refuse a huge file of the wrong kind now, and not after all of it has been hashed."""
     for source in sources:
-        if (largest := _largest_file(source)).stored_bytes > _HUGE_FILE_BYTES:
-            next(read_file(largest, spec, holds_conversations(largest, spec)), None)
+        if (largest := max(source.files, key=lambda file: file.stored_bytes)).stored_bytes > _HUGE_FILE_BYTES:
+            next(read_file(largest, spec), None)
 
 
 def _reusable(out: Path, recipe: dict[str, Any], tokenizer: Tokenizer | None, vocab: int | None) -> Prepared | None:
     try:
         prepared = Prepared.open(out)
         is_same = prepared.manifest["recipe"] == recipe and has_tokenizer(prepared, tokenizer, vocab)
-        return prepared if is_same and prepared.tokenizer else None
+        is_same = is_same and _description(prepared.tokenizer) == _description(tokenizer or prepared.tokenizer)
+        return prepared.checked() if is_same else None
     except NewerFormatError:
         raise
     except InputError:
@@ -107,11 +117,19 @@ def _reusable(out: Path, recipe: dict[str, Any], tokenizer: Tokenizer | None, vo
 
 
 def _build(
-    spec: DataSpec, sources: list[Source], tokenizer: Tokenizer | None, vocab: int | None, work: Path, workers: Workers
+    spec: DataSpec,
+    sources: list[Source],
+    tokenizer: Tokenizer | None,
+    vocab: int | None,
+    for_qwen2_class: bool,
+    work: Path,
+    workers: Workers,
 ) -> dict[str, Any]:
-    corpus = _read_and_clean(spec, sources, work, workers)
+    if tokenizer:
+        tokenizer.save(work / folder.TOKENIZER)
+    corpus, fields = _read_and_clean(spec, sources, tokenizer, work, workers)
     first_training = int(corpus.source_firsts[len(spec.validation)])
-    accounting = account(corpus, sources, deduplicate(corpus, spec.dedup, first_training, work, workers))
+    accounting = account(corpus, sources, fields, deduplicate(corpus, spec.dedup, first_training, work, workers))
     shares = shares_of(spec)
     _check_text_left(accounting["sources"], is_weighted=shares is not None)
     pools = [corpus.source_range(number) for number in range(len(spec.validation), len(sources))]
@@ -119,9 +137,9 @@ def _build(
     if spec.validation:
         held = np.where(np.arange(len(corpus.index)) < first_training, corpus.index["size"], 0)
     else:
-        held = hold_out(corpus, pools)
+        held = hold_out(corpus, pools, shares)
     if not held.any():
-        raise InputError("The text is too short to hold any out for validation. Add more to data.sources.")
+        raise InputError("The dataset is too short to hold any out for validation. Add more to data.sources.")
     trained_vocab = None
     if tokenizer is None:
         default_vocab = vocab_for(sum(s["bytes_kept"] for s in accounting["sources"] if s["role"] == "training"))
@@ -131,7 +149,10 @@ def _build(
         if tokenizer is None:
             workers.on_progress("train tokenizer", 0, None)
             tokenizer = Tokenizer.train(_tokenizer_sample(corpus, held, pools, shares or [1.0], asked), asked)
+            tokenizer = tokenizer.for_qwen2_class() if for_qwen2_class else tokenizer
         trained_vocab = {"asked": asked, "reached": tokenizer.vocab_size, "default": default_vocab}
+    if corpus.index["is_chat"][corpus.kept()].any():
+        tokenizer = tokenizer.with_chat_template()
     tokenizer.save(work / folder.TOKENIZER)
     manifest = write_shards(corpus, held, tokenizer, shares, accounting, work, workers)
     return {"trained_vocab": trained_vocab, "notices": notices(accounting), **manifest, "accounting": accounting}
@@ -143,15 +164,19 @@ def _estimated_bytes(file: SourceFile) -> int:
     return file.stored_bytes * ratio + _FILE_OVERHEAD_BYTES
 
 
-def _read_and_clean(spec: DataSpec, sources: list[Source], work: Path, workers: Workers) -> Corpus:
+def _read_and_clean(
+    spec: DataSpec, sources: list[Source], tokenizer: Tokenizer | None, work: Path, workers: Workers
+) -> tuple[Corpus, list[dict[str, Any]]]:
+    """Also each source's format and fields."""
     sizes = [list(map(_estimated_bytes, source.files)) for source in sources]
     chunk_bytes = int(np.clip(sum(map(sum, sizes)) // _CHUNKS_WANTED, *_CHUNK_BYTES_RANGE))
     # The web rules are a choice about what to train on. Validation keeps to the light ones, so that scores compare.
     training_spec = spec.model_copy(update={"sources": [], "validation": [], "scheduler": None})
     validation_spec = training_spec.model_copy(update={"filter": "light"} if spec.filter == "web" else {})
     tasks: list[tuple[Any, ...]] = []
-    first_file = 0
+    first_file, first_tasks = 0, []
     for source, file_sizes in zip(sources, sizes, strict=True):
+        first_tasks.append(len(tasks))
         cuts = np.flatnonzero(np.diff(np.cumsum(file_sizes) // chunk_bytes)) + 1
         for start, end in zip([0, *cuts.tolist()], [*cuts.tolist(), len(file_sizes)], strict=True):
             own_spec = validation_spec if source.is_validation else training_spec
@@ -159,10 +184,29 @@ def _read_and_clean(spec: DataSpec, sources: list[Source], work: Path, workers: 
             tasks.append((batch, source.files[start:end], first_file + start, own_spec, chunk_bytes))
         first_file += len(source.files)
     read = workers.map("read", stages.read_files, tasks)
-    to_clean = [(chunk, task[3]) for task, chunks in zip(tasks, read, strict=True) for chunk in chunks]
+    saved = (work / folder.TOKENIZER, tokenizer.fingerprint) if tokenizer else None
+    to_clean = [
+        (Chunk(work, name), task[3], saved) for task, found in zip(tasks, read, strict=True) for name in found["chunks"]
+    ]
     workers.map("clean", stages.clean_chunk, to_clean)
-    chunks = [chunk for chunk, _ in to_clean]
-    return Corpus(chunks, "masked" if spec.mask_contacts else "text", [len(source.files) for source in sources])
+    corpus = Corpus([chunk for chunk, *_ in to_clean], [len(source.files) for source in sources])
+    if len(refused := np.flatnonzero(corpus.index["fate"] == Fate.BROKEN)[:1]) and not spec.skip_broken:
+        row, files = corpus.index[refused[0]], [file for source in sources for file in source.files]
+        problem = f"line {row['line']}: {corpus.spans(refused).text(0).decode()}"
+        raise refusal(
+            files[row["file"]].location,
+            Broken(problem, "Mend it or choose a model whose template takes it", row["line"]),
+        )
+    return corpus, [_fields(read[start:end]) for start, end in pairwise([*first_tasks, len(tasks)])]
+
+
+def _fields(found: list[dict[str, Any]]) -> dict[str, Any]:
+    formats, used, seen = ({name: None for one in found for name in one[key]} for key in ("formats", "used", "seen"))
+    return {
+        "format": ", ".join(sorted(formats)) or "text",
+        "fields_used": [name for name in seen | used if name in used],
+        "fields_ignored": [name for name in seen if name not in used],
+    }
 
 
 def _check_text_left(sources: list[dict[str, Any]], *, is_weighted: bool) -> None:
@@ -181,4 +225,11 @@ def _tokenizer_sample(
     for pool, share in zip(pools, shares, strict=True):
         documents = corpus.kept(pool)
         sizes = corpus.index["size"][documents].astype(np.int64) - held[documents]
-        yield from sample_text(corpus, documents[sizes > 0], sizes[sizes > 0], int(share * budget_bytes) + 1)
+        is_chat, pool_budget_bytes = corpus.index["is_chat"][documents], int(share * budget_bytes) + 1
+        if (is_text := (sizes > 0) & ~is_chat).any():
+            text_bytes = int(pool_budget_bytes * (sizes[is_text].sum() / sizes.sum()))
+            yield from sample_text(corpus, documents[is_text], sizes[is_text], max(text_bytes, 1))
+        if len(conversations := documents[(sizes > 0) & is_chat]):
+            chat = Chat(Tokenizer.train([], SMALLEST_VOCAB))
+            for utf8 in corpus.spans(conversations[:: int(sizes.sum()) // pool_budget_bytes + 1]):
+                yield from (piece for text in chat.texts(json.loads(utf8)) for piece in text.split(END_TOKEN))

@@ -8,14 +8,30 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from forerun.data.folder import FORMAT_VERSION, MANIFEST, MARKER, TOKENIZER, TOKENS, VALIDATION, is_prepared
+from forerun.data.folder import (
+    CHECKSUMS,
+    FORMAT_VERSION,
+    LENGTHS,
+    MANIFEST,
+    MARKER,
+    TOKENIZER,
+    TOKENS,
+    VALIDATION,
+    is_prepared,
+)
+from forerun.data.token_stream import BLOCK_BYTES, Shard, block_checksums, mapped
 from forerun.data.tokenizer import Tokenizer
-from forerun.job.data_spec import DataSpec, is_url
+from forerun.job.data_spec import DataSpec
 from forerun.job.errors import InputError
+from forerun.job.files import hash_file
 from forerun.job.hub import read_json_object
+from forerun.job.urls import is_url
 
+CHAT_DTYPE = "<u4"
 _AGAIN = "Prepare the text again."
+_MOST_BYTES_CHECKED_AT_ONCE = 2**28
 
 
 class NewerFormatError(InputError):
@@ -31,7 +47,8 @@ class Prepared:
         self.training_sources: list[dict[str, Any]] = [
             source for source in manifest["accounting"]["sources"] if source["role"] == "training"
         ]
-        self.is_chat: bool = manifest.get("chat", False)
+        self.is_chat: bool = any(shard["chat"] for shard in manifest["shards"])  # whether it has conversations
+        self.opening_id: int | None = manifest["opening_id"]  # if each document has one of its own
         self.shares: list[float] | None = manifest["recipe"]["shares"]
 
     @classmethod
@@ -42,12 +59,11 @@ class Prepared:
         version = manifest.get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise NewerFormatError(f"{folder} has format {version}, from a newer Forerun. Upgrade to use it.")
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise InputError(f"{folder} has format {version}, and this Forerun reads {FORMAT_VERSION}. {_AGAIN}")
         try:
-            prepared = cls(folder.absolute(), manifest)
-            token_bytes = np.dtype(manifest["token_dtype"]).itemsize
-            sizes = {f"{TOKENS}/{shard['file']}": shard["tokens"] * token_bytes for shard in manifest["shards"]}
+            prepared = cls(folder.absolute(), _from_version_1(manifest) if version == 1 else manifest)
+            sizes = {f"{TOKENS}/{shard.path.name}": shard.size_bytes for shard in prepared._unchecked_shards}
             sizes |= manifest["file_bytes"]
         except (KeyError, TypeError) as error:
             raise InputError(f"{folder / MANIFEST} is damaged: it lacks {error}. {_AGAIN}") from error
@@ -55,6 +71,50 @@ class Prepared:
             if not (folder / name).is_file() or (folder / name).stat().st_size != expected_bytes:
                 raise InputError(f"{folder / name} is missing or damaged: it had {expected_bytes:,} bytes. {_AGAIN}")
         return prepared
+
+    def checked(self) -> Self:
+        """By content. Of a large dataset only the small files: its tokens are checked as they are read."""
+        damaged = [
+            name for name, digest in self.manifest["file_hashes"].items() if hash_file(self.folder / name) != digest
+        ]
+        if sum(shard.size_bytes for shard in self.shards) <= _MOST_BYTES_CHECKED_AT_ONCE:
+            damaged += [
+                f"{TOKENS}/{shard.path.name}"
+                for shard in self.shards
+                if shard.checksums is not None and (block_checksums(shard.path.read_bytes()) != shard.checksums).any()
+            ]
+        if damaged:
+            raise InputError(f"{self.folder / damaged[0]} is damaged: it does not match its checksum. {_AGAIN}")
+        return self
+
+    @cached_property
+    def _unchecked_shards(self) -> list[Shard]:
+        dtypes = {False: self.manifest["token_dtype"], True: CHAT_DTYPE}
+        return [
+            Shard(self.folder / TOKENS / one["file"], dtypes[one["chat"]], one["tokens"], one["source"], one["chat"])
+            for one in self.manifest["shards"]
+        ]
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        shards = self._unchecked_shards
+        if f"{TOKENS}/{CHECKSUMS}" not in self.manifest["file_bytes"]:
+            return shards
+        ends = np.cumsum([-(-shard.size_bytes // BLOCK_BYTES) for shard in shards])
+        checksums = np.split(mapped(self.folder / TOKENS / CHECKSUMS, "<u8"), ends[:-1])
+        return [shard._replace(checksums=own) for shard, own in zip(shards, checksums, strict=True)]
+
+    def sequence_lengths(self, source: int | None = None) -> NDArray[np.int64]:
+        """Of the conversations of one training source, or of all."""
+        lengths = np.fromfile(self.folder / TOKENS / LENGTHS, "<u4").astype(np.int64)
+        shards = [shard for shard in self.manifest["shards"] if shard["chat"]]
+        sources = np.repeat([shard["source"] for shard in shards], [shard["sequences"] for shard in shards])
+        return lengths if source is None else lengths[sources == source]
+
+    @property
+    def separator_id(self) -> int | None:
+        """The token at which each document starts, if one does. Otherwise they start after a token with no target."""
+        return None if self.is_chat or self.opening_id is not None else self.tokenizer.end_id
 
     @classmethod
     def named_by(cls, spec: DataSpec) -> Self | None:
@@ -101,5 +161,24 @@ class Prepared:
             "vocab_size": self.manifest["vocab_size"],
             "epochs_by_source": self.epochs_by_source(self.train_tokens),
             "notices": self.notices(),
-            "format_version": FORMAT_VERSION,
+            "format_version": self.manifest["format_version"],
         }
+
+
+def _from_version_1(manifest: dict[str, Any]) -> dict[str, Any]:
+    """It held either documents, with no start token, or one shard of conversations. It had no checksums."""
+    is_chat, accounting = manifest.get("chat", False), manifest["accounting"]
+    sequences = manifest["file_bytes"].get(f"{TOKENS}/{LENGTHS}", 0) // 4
+    fields: dict[str, Any] = {
+        "format": "messages" if is_chat else "text",
+        "fields_used": [],
+        "fields_ignored": [],
+        "left_out_files": [],
+    }
+    counts = {"train_conversations": accounting["train_documents"] * is_chat}
+    return manifest | {
+        "opening_id": None,
+        "file_hashes": {},
+        "shards": [shard | {"chat": is_chat, "sequences": sequences} for shard in manifest["shards"]],
+        "accounting": accounting | counts | {"sources": [source | fields for source in accounting["sources"]]},
+    }

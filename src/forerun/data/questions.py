@@ -1,13 +1,13 @@
-"""Read pairs of question and answer, from JSON lines, a JSON array or a CSV table."""
+"""Read pairs of question and answer, from JSON, a CSV table or Parquet."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from forerun.data.conversations import field_of, json_values, messages_in
 from forerun.data.formats import format_of
-from forerun.data.readers import read_file
-from forerun.data.records import Broken, Document
+from forerun.data.readers import read_rows
+from forerun.data.records import Broken, field_of
 from forerun.data.sources import SourceFile
 from forerun.job.data_spec import DataSpec
 from forerun.job.errors import InputError
@@ -15,54 +15,46 @@ from forerun.job.errors import InputError
 MAX_QUESTIONS = 1_000_000
 _FIELDS = ("question", "answer")
 _EXPECTED = 'Each record needs a "question" and an "answer".'
+_WITH_COMMA = re.compile(r"[-+]?(\d+|\d{1,3}(\.\d{3})+),\d+ ?%?")
+_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 class Question(NamedTuple):
     text: str
     answer: str
+    decimal_comma: bool = False
 
 
 def read_questions(path: Path, spec: DataSpec) -> list[Question]:
     if not path.is_file():
         raise InputError(f"--questions {path} is no file.")
-    file, questions = SourceFile(path.name, str(path), path.stat().st_size), []
-    for place, cells in (_rows if format_of(path.name).kind in ("csv", "tsv") else _records)(file, spec):
-        if isinstance(cells, Broken):
-            raise InputError(f"{path}, {cells.problem}. {cells.fix}. {_EXPECTED}")
+    kind, questions = format_of(path.name).kind, []
+    for place, cells in _pairs(path, spec):
         for field, cell in zip(_FIELDS, cells, strict=True):
             if isinstance(cell, list | dict) or cell is None or not str(cell).strip():
                 raise InputError(f"{path}, {place}: no {field}. {_EXPECTED}")
-            if str(cell) != str(cell).encode(errors="replace").decode():
+            if isinstance(cell, bytes) or str(cell) != str(cell).encode(errors="replace").decode():
                 raise InputError(f"{path}, {place}: the {field} is not UTF-8 text. Save the file as UTF-8.")
-        questions.append(Question(*(str(cell).strip() for cell in cells)))
+        questions.append(Question(str(cells[0]).strip(), str(cells[1]).strip()))
         if len(questions) > MAX_QUESTIONS:
             raise InputError(f"{path} has over {MAX_QUESTIONS:,} questions. Split it.")
     if not questions:
         raise InputError(f"{path} holds no question.")
+    # A spreadsheet writes all its numbers alike, so one "1,5" tells what "1,250" means.
+    with_comma = [one.answer for one in questions if _WITH_COMMA.fullmatch(one.answer)]
+    if kind in ("csv", "tsv") and not all(map(_MAYBE_THOUSANDS.fullmatch, with_comma)):
+        return [one._replace(decimal_comma=bool(_WITH_COMMA.fullmatch(one.answer))) for one in questions]
     return questions
 
 
-def _rows(file: SourceFile, spec: DataSpec) -> Iterator[tuple[str, list[Any] | Broken]]:
-    """Each column is read as a source's text is."""
-    columns = (read_file(file, spec.model_copy(update={"text_field": field, "skip_broken": True})) for field in _FIELDS)
-    try:
-        for cells in zip(*columns, strict=True):
-            broken = next((cell for cell in cells if isinstance(cell, Broken)), None)
-            yield (
-                f"line {cells[0].line}",
-                broken or [cell.utf8.decode() for cell in cells if isinstance(cell, Document)],
-            )
-    except InputError as error:  # whose last sentence is advice for sources
-        raise InputError(f"{str(error).rpartition('. ')[0] or error}. {_EXPECTED}") from None
-
-
-def _records(file: SourceFile, spec: DataSpec) -> Iterator[tuple[str, list[Any] | Broken]]:
+def _pairs(path: Path, spec: DataSpec) -> Iterator[tuple[str, list[Any]]]:
     """A conversation of one exchange serves too."""
-    for place, record in json_values(file, spec, may_be_array=True):
-        match record, messages_in(record):
-            case Broken(), _:
-                yield place, record
-            case _, [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]:
-                yield place, [question, answer]
+    file, kind = SourceFile(path.name, str(path), path.stat().st_size), format_of(path.name).kind
+    for row in read_rows(file, spec, kind if kind in ("csv", "tsv", "parquet") else "json"):
+        if isinstance(row, Broken):
+            raise InputError(f"{path}, {row.problem}. {row.fix}. {_EXPECTED}")
+        match field_of(row.value, "messages"):
+            case [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]:
+                yield row.place, [question, answer]
             case _:
-                yield place, [field_of(record, field) for field in _FIELDS]
+                yield row.place, [field_of(row.value, field) for field in _FIELDS]

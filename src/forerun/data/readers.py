@@ -3,131 +3,175 @@
 import io
 import json
 import re
-from collections.abc import Iterator
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
 from typing import IO
 
-from forerun.data.conversations import (
-    Conversation,
-    messages_in,
-    parquet_holds_conversations,
-    read_conversations,
-    read_parquet_conversations,
-)
-from forerun.data.formats import ARCHIVE_ERRORS, MAX_DOCUMENT_CHARACTERS, format_of, open_bytes, too_long
-from forerun.data.json_reader import json_records, read_json
+from forerun.data.conversations import Conversation, learnt_turns
+from forerun.data.field_choice import Choice, chat_marker, choose_fields, rendered_chat_error
+from forerun.data.field_names import CHAT_NAMES, PROMPT_NAMES
+from forerun.data.formats import ARCHIVE_ERRORS, MAX_DOCUMENT_CHARACTERS, Kind, format_of, open_bytes, too_long
+from forerun.data.json_reader import json_rows
+from forerun.data.parquet_reader import parquet_rows
+from forerun.data.record_formats import Reading, RecordReader
 from forerun.data.records import (
     SAMPLED_RECORDS,
     BadFileError,
     Broken,
     Document,
     Record,
+    Row,
     first_undecodable,
-    same_name,
     undecodable,
 )
 from forerun.data.sources import SourceFile, list_sources
-from forerun.data.table_reader import read_parquet, read_table
-from forerun.job.data_spec import DataSpec, redact
+from forerun.data.table_reader import table_rows
+from forerun.job.data_spec import DataSpec
 from forerun.job.errors import InputError
+from forerun.job.urls import redact
 
 # A text file longer than any book is a collection. It is read in parts, so that all cores share the work.
 WHOLE_FILE_CHARACTERS = 16_000_000
 PART_CHARACTERS = 1_000_000
 
-_CHAT_KINDS = ("json", "jsonl", "parquet")
+_ROW_KINDS = ("json", "jsonl", "csv", "tsv", "parquet")
+_SAMPLED_CHARACTERS = 1_000_000
 _LEADING_BLANK_LINES = re.compile(r"\s*\n")
 
 
 def read_texts(spec: DataSpec) -> Iterator[str]:
-    """The documents of `spec.sources` as read, with no cleaning."""
-    for source in list_sources(spec.model_copy(update={"validation": []})):
-        for file in source.files:
-            yield from (record.utf8.decode() for record in read_file(file, spec) if isinstance(record, Document))
+    """The plain documents of `spec.sources` as read, with no cleaning."""
+    return (item for item in read_items(spec) if isinstance(item, str))
 
 
 def read_items(spec: DataSpec) -> Iterator[str | Conversation]:
-    """As `read_texts`, but a file of conversations gives those."""
-    for source in list_sources(spec.model_copy(update={"validation": []})):
-        for file in source.files:
-            chat = holds_conversations(file, spec)
-            documents = (record.utf8 for record in read_file(file, spec, chat) if isinstance(record, Document))
-            yield from (json.loads(utf8) if chat else utf8.decode() for utf8 in documents)
+    """Those, and the conversations that have an answer to learn."""
+    for source in list_sources(spec.model_copy(update={"validation": []}), all_splits=True):
+        for record in (record for file in source.files for record in read_file(file, spec)):
+            if isinstance(record, Document) and not record.is_chat:
+                yield record.utf8.decode()
+            elif isinstance(record, Document):
+                conversation = json.loads(record.utf8)
+                if "label" not in conversation and learnt_turns(conversation["messages"]):
+                    yield conversation
 
 
-def holds_conversations(file: SourceFile, spec: DataSpec) -> bool:
-    """By its first record, unless the job names another field."""
-    kind, compression = format_of(file.name)
-    if kind not in _CHAT_KINDS or not same_name(spec.text_field or "messages", "messages"):
-        return False
-    # Whatever is wrong with the file is reported when it is read in earnest.
-    with (
-        suppress(BadFileError, UnicodeError, *ARCHIVE_ERRORS),
-        open_bytes(file.location, compression, seekable=kind == "parquet") as stream,
-    ):
-        if kind == "parquet":
-            return parquet_holds_conversations(io.BytesIO(stream.read()) if compression else stream)
-        text = io.TextIOWrapper(stream, spec.encoding, errors="surrogateescape")
-        records = (value for _, _, value in json_records(text, "", spec, may_be_array=kind == "json"))
-        whole = (record for record in islice(records, SAMPLED_RECORDS) if not isinstance(record, Broken))
-        return isinstance(messages_in(next(whole, None)), list)
-    return False
+def refusal(location: str, broken: Broken) -> InputError:
+    skip = "set data.skip_broken = true to skip and count what is broken"
+    return InputError(f"{redact(location)}, {broken.problem}. {broken.fix}, or {skip}.")
 
 
-def read_file(file: SourceFile, spec: DataSpec, chat: bool = False) -> Iterator[Record]:
+def read_file(file: SourceFile, spec: DataSpec, reading: Reading | None = None) -> Iterator[Record]:
     """Broken records are yielded only under `data.skip_broken`; otherwise the first one stops the work."""
-    shown = redact(file.location)
-    for record in _records(file, shown, spec, chat):
+    for record in _records(file, spec, reading or Reading()):
         if isinstance(record, Broken) and not spec.skip_broken:
-            skip = "set data.skip_broken = true to skip and count what is broken"
-            raise InputError(f"{shown}, {record.problem}. {record.fix}, or {skip}.")
+            raise refusal(file.location, record)
         yield record
 
 
-def _records(file: SourceFile, shown: str, spec: DataSpec, chat: bool) -> Iterator[Record]:
-    kind, compression = format_of(file.name)
-    if chat and kind not in _CHAT_KINDS:
-        raise InputError(
-            f"{shown} is not JSON or Parquet, and the other sources are conversations. Add it to data.exclude."
-        )
-    line = 0
+def read_rows(
+    file: SourceFile, spec: DataSpec, kind: Kind, is_needed: Callable[[str], bool] | None = None
+) -> Iterator[Row | Broken]:
+    """The parsed records of a JSON file or a table. `is_needed` spares reading Parquet's other columns."""
+    compression, line = format_of(file.name).compression, 0
     try:
-        if kind in ("unknown", "unnamed") and _starts_with_record(file, compression, spec):
-            kind = "jsonl"
-        with open_bytes(file.location, compression, seekable=kind == "parquet") as stream:
+        with _failures_named(file), open_bytes(file.location, compression, seekable=kind == "parquet") as stream:
+            rows: Iterator[Row | Broken]
             if kind == "parquet":
-                table = io.BytesIO(stream.read()) if compression else stream
-                records = read_parquet_conversations(table, spec) if chat else read_parquet(table, shown, spec)
+                rows = parquet_rows(io.BytesIO(stream.read()) if compression else stream, is_needed)
+            elif kind in ("csv", "tsv"):
+                delimiters = ",;\t|" if kind == "csv" else "\t,;"
+                rows = table_rows(_decoded(stream, spec), redact(file.location), spec, delimiters=delimiters)
             else:
-                text = io.TextIOWrapper(stream, spec.encoding, errors="surrogateescape")
-                if kind in ("json", "jsonl"):
-                    records = (read_conversations if chat else read_json)(
-                        text, shown, spec, may_be_array=kind == "json"
-                    )
-                elif kind in ("csv", "tsv"):
-                    records = read_table(text, shown, spec, delimiters=",;\t|" if kind == "csv" else "\t,;")
-                else:
-                    records = _read_text(text, spec)
-            for record in records:
-                line = record.line
-                yield record
-    except BadFileError as error:
-        yield Broken(error.problem, error.fix, line + 1)
-    except UnicodeError:
-        yield undecodable(line + 1, 0, spec.encoding)
+                rows = json_rows(_decoded(stream, spec), spec, may_be_array=kind == "json")
+            for row in rows:
+                line = row.number if isinstance(row, Row) else row.line
+                yield row
+    except _READ_ERRORS as error:
+        yield _broken_file(error, line, compression, spec)
+
+
+_READ_ERRORS = (BadFileError, UnicodeError, *ARCHIVE_ERRORS)
+
+
+def _decoded(stream: IO[bytes], spec: DataSpec) -> IO[str]:
+    return io.TextIOWrapper(stream, spec.encoding, errors="surrogateescape")
+
+
+@contextmanager
+def _failures_named(file: SourceFile) -> Iterator[None]:
+    """Those that are no damage to the file, and so must not be skipped."""
+    try:
+        yield
     except ARCHIVE_ERRORS as error:
-        if compression is None:
-            raise InputError(f"Cannot read {shown}: {error}.") from None
-        problem = f"after line {line}: the {compression} archive is damaged or cut off ({error})"
-        yield Broken(problem, "Copy the file again", line + 1)
+        if "requires too much memory" in str(error):
+            raise InputError(
+                f"{redact(file.location)} was compressed with a window of over 128 MiB (zstd --long), which cannot be "
+                "read here. Unpack it with `zstd -d --long=31`, and compress it again without --long."
+            ) from None
+        if format_of(file.name).compression is None:
+            raise InputError(f"Cannot read {redact(file.location)}: {error}.") from None
+        raise
+
+
+def _broken_file(error: Exception, last_line: int, compression: str | None, spec: DataSpec) -> Broken:
+    if isinstance(error, BadFileError):
+        return Broken(error.problem, error.fix, last_line + 1)
+    if isinstance(error, UnicodeError):
+        return undecodable(last_line + 1, 0, spec.encoding)
+    problem = f"after line {last_line}: the {compression} archive is damaged or cut off ({error})"
+    return Broken(problem, "Copy the file again", last_line + 1)
+
+
+def _records(file: SourceFile, spec: DataSpec, reading: Reading) -> Iterator[Record]:
+    (kind, compression), line = format_of(file.name), 0
+    if kind in _ROW_KINDS:
+        yield from _records_of_rows(file, spec, kind, reading)
+        return
+    try:
+        with _failures_named(file):
+            if kind != "text" and _starts_with_record(file, compression, spec):
+                yield from _records_of_rows(file, spec, "jsonl", reading)
+                return
+            reading.formats.add("text")
+            with open_bytes(file.location, compression) as stream:
+                for record in _read_text(_decoded(stream, spec), spec):
+                    start = record.utf8[:200] if isinstance(record, Document) and not line else b""
+                    if spec.format != "text" and (marker := chat_marker(start.decode(errors="ignore"))):
+                        raise rendered_chat_error(redact(file.location), marker)
+                    line = record.line
+                    yield record
+    except _READ_ERRORS as error:
+        yield _broken_file(error, line, compression, spec)
+
+
+def _records_of_rows(file: SourceFile, spec: DataSpec, kind: Kind, reading: Reading) -> Iterator[Record]:
+    rows, first_rows, size = read_rows(file, spec, kind), list[Row](), 0
+    for row in rows:
+        if isinstance(row, Broken):  # it is the better thing to report than a doubt about the fields
+            yield row
+            continue
+        first_rows.append(row)
+        if (size := size + row.size) > _SAMPLED_CHARACTERS or len(first_rows) == SAMPLED_RECORDS:
+            break
+    objects = [row for row in first_rows if isinstance(row.value, dict)]
+    choice = Choice("text", ("text",))
+    if objects:
+        choice = choose_fields([row.value for row in objects], spec, f"{redact(file.location)}, {objects[0].place}")
+        reading.see(objects[0].value)
+    reader = RecordReader(choice, spec, reading)
+    is_long_table = kind == "parquet" and next(rows, None) is not None
+    for row in read_rows(file, spec, kind, reader.needs) if is_long_table else chain(first_rows, rows):
+        yield row if isinstance(row, Broken) else reader.read(row)
 
 
 def _starts_with_record(file: SourceFile, compression: str | None, spec: DataSpec) -> bool:
     """Shards are often named like part-0001.gz. Read as plain text, they would teach a model JSON."""
     with open_bytes(file.location, compression) as stream:
         start = io.TextIOWrapper(stream, spec.encoding, errors="replace").read(1 << 16)
-    record = rf'\ufeff?\s*+\{{[^\n]*?"{re.escape(spec.text_field or "text")}" *:'
+    names = "|".join(map(re.escape, [*(spec.text_fields or ["text"]), *spec.prompt_field, *CHAT_NAMES, *PROMPT_NAMES]))
+    record = rf'\ufeff?\s*+\{{[^\n]*?"(?:{names})" *:'
     return re.match(record, start, re.IGNORECASE) is not None
 
 

@@ -6,18 +6,19 @@ from typing import Any
 
 import xxhash
 
-from forerun.data.chat_template import DEFAULT_TEMPLATE
 from forerun.data.formats import explained, format_of, open_bytes
 from forerun.data.prepared import Prepared
 from forerun.data.sources import Source, SourceFile, list_sources
 from forerun.data.tokenizer import Tokenizer
 from forerun.data.workers import Progress
-from forerun.job.data_spec import DataSpec, is_url
+from forerun.job.data_spec import DataSpec
 from forerun.job.errors import InputError
+from forerun.job.urls import is_url
 
 # Raise this when the same files and settings would give other tokens, so that older results are not reused.
-RULES_VERSION = 1
+RULES_VERSION = 2
 _SHAPING_SETTINGS = {"text_field", "encoding", "quoted_cells", "skip_broken", "filter", "dedup", "mask_contacts"}
+_SHAPING_IF_SET = {"format", "prompt_field", "completion_field", "ignore_fields"}
 _VOCAB_BY_TEXT_BYTES = ((10**6, 1024), (30 * 10**6, 4096), (300 * 10**6, 8192), (3 * 10**9, 16384))
 
 
@@ -42,7 +43,9 @@ def text_recipe(spec: DataSpec, sources: list[Source], on_progress: Progress) ->
             if done % (total // 200 + 1) == 0 or done == total:
                 on_progress("check", done, total)
         contents.append({"validation": source.is_validation, "content": digest.hexdigest()})
-    settings = spec.model_dump(include=_SHAPING_SETTINGS)
+    settings = spec.model_dump(include=_SHAPING_SETTINGS) | spec.model_dump(
+        include=_SHAPING_IF_SET, exclude_defaults=True
+    )
     return {"rules_version": RULES_VERSION, "sources": contents, "shares": shares_of(spec), **settings}
 
 
@@ -65,7 +68,7 @@ def _file_digest(file: SourceFile) -> bytes:
 
 def has_tokenizer(prepared: Prepared, tokenizer: Tokenizer | None, vocab: int | None) -> bool:
     if tokenizer is not None:
-        same_template = (tokenizer.chat_template or DEFAULT_TEMPLATE) == prepared.tokenizer.chat_template
+        same_template = tokenizer.chat_template in (None, prepared.tokenizer.chat_template)
         return tokenizer.fingerprint == prepared.tokenizer.fingerprint and (same_template or not prepared.is_chat)
     trained = prepared.manifest["trained_vocab"]
     # Where the text ran out of pairs to merge, every size from the one reached up gives the same tokenizer.
@@ -86,7 +89,8 @@ def check_agrees(named: Prepared, spec: DataSpec, tokenizer: Tokenizer | None) -
         differing.append("weights")
     if spec.validation:
         own = [source["content"] for source in recipe["sources"] if source["validation"]]
-        listed = list_sources(DataSpec(sources=spec.validation, exclude=spec.exclude))
+        held_out = DataSpec(sources=spec.validation, exclude=spec.exclude)
+        listed = list_sources(held_out, all_splits=True, all_files=recipe["rules_version"] == 1)
         if own != [source["content"] for source in text_recipe(spec, listed, lambda *_: None)["sources"]]:
             differing.append("validation")
     if differing:
@@ -101,7 +105,10 @@ def is_prepared_from(prepared: Prepared, spec: DataSpec, vocab: int | None) -> b
     if (named := Prepared.named_by(spec)) is not None:
         tokenizer = tokenizer or named.tokenizer
         return named.fingerprint == prepared.fingerprint and has_tokenizer(prepared, tokenizer, vocab)
-    recipe = text_recipe(spec, list_sources(spec), lambda *_: None)
-    # A run goes on with the text that it began with, even if newer rules would clean that text otherwise.
-    recipe["rules_version"] = prepared.manifest["recipe"]["rules_version"]
-    return recipe == prepared.manifest["recipe"] and has_tokenizer(prepared, tokenizer, vocab)
+    # A run goes on with the text that it began with, even if newer rules would read or clean that text otherwise.
+    stored = prepared.manifest["recipe"]
+    recipe = text_recipe(spec, list_sources(spec, all_files=stored["rules_version"] == 1), lambda *_: None)
+    if tokenizer and stored.get("qwen2_class"):
+        tokenizer = tokenizer.for_qwen2_class()
+    how_made = {key: stored[key] for key in ("rules_version", "qwen2_class") if key in stored}
+    return recipe | how_made == stored and has_tokenizer(prepared, tokenizer, vocab)

@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.data.chat import Chat, TemplateRefusalError
-from forerun.data.conversations import Conversation, plain_text
-from forerun.data.rows import IGNORED_TARGET
+from forerun.data.chat import Chat
+from forerun.data.chat_template import TemplateRefusalError
+from forerun.data.conversations import Conversation, learnt_text, messages_of, tools_of
+from forerun.data.prepared import Prepared
+from forerun.data.token_stream import IGNORED_TARGET
 from forerun.data.tokenizer import Tokenizer
 from forerun.job.errors import InputError
 
@@ -22,17 +24,23 @@ class Scored(NamedTuple):
 
 def item_of(record: dict[str, Any]) -> Item:
     """From a line of a validation file."""
-    return record if "messages" in record else str(record["text"])
+    if "messages" not in record:
+        return str(record["text"])
+    return {"messages": messages_of(record["messages"])} | (
+        {"tools": tools_of(record["tools"])} if "tools" in record else {}
+    )
 
 
 def scored_text(item: Item) -> str:
-    return item if isinstance(item, str) else plain_text(item, "assistant")
+    return item if isinstance(item, str) else learnt_text(item)
 
 
-def to_score(tokenizer: Tokenizer, items: Sequence[Item]) -> Scored:
+def to_score(tokenizer: Tokenizer, items: Sequence[Item], opening_id: int | None = None) -> Scored:
+    """Documents follow `opening_id`, which is the tokenizer's by default."""
+    opening = [tokenizer.opening_id if opening_id is None else opening_id]
     documents = tokenizer.encode_documents([item for item in items if isinstance(item, str)])
     pairs: list[tuple[NDArray[Any], NDArray[Any]]] = [
-        (np.concatenate(([tokenizer.end_id], document))[:-1], document) for document in documents
+        (np.concatenate((opening, document))[:-1], document) for document in documents
     ]
     if conversations := [item for item in items if not isinstance(item, str)]:
         chat = Chat(tokenizer)
@@ -42,3 +50,12 @@ def to_score(tokenizer: Tokenizer, items: Sequence[Item]) -> Scored:
             raise InputError(f"A conversation cannot be scored: {error}.") from error
         pairs += [(ids[:-1], np.where(is_target, ids, IGNORED_TARGET)[1:]) for ids, is_target in sequences]
     return Scored(pairs, [scored_text(item) for item in items])
+
+
+def scored_by_source(records: Sequence[dict[str, Any]], prepared: Prepared) -> dict[str, Scored]:
+    """A run's validation records, whose documents open as those that it trains on do."""
+    items: dict[str, list[Item]] = {}
+    for record in records:
+        items.setdefault(record.get("source", "validation"), []).append(item_of(record))
+    opening_id = prepared.tokenizer.end_id if prepared.opening_id is None else prepared.opening_id
+    return {source: to_score(prepared.tokenizer, own, opening_id) for source, own in items.items()}

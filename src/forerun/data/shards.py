@@ -1,4 +1,4 @@
-"""The last stage: token shards, the held-out documents, and the fingerprint of both."""
+"""The last stage: token shards, the held-out records, and the checksums and fingerprint of both."""
 
 import json
 from pathlib import Path
@@ -8,11 +8,16 @@ import numpy as np
 import xxhash
 
 from forerun.data import stages
+from forerun.data.chat import Chat
+from forerun.data.chat_rows import TARGET_BIT
 from forerun.data.chunks import Array, Corpus, Fate
-from forerun.data.folder import TOKENIZER, TOKENS, VALIDATION
+from forerun.data.conversations import plain_text
+from forerun.data.folder import CHECKSUMS, LENGTHS, TOKENIZER, TOKENS, VALIDATION
+from forerun.data.prepared import CHAT_DTYPE
+from forerun.data.token_stream import block_checksums
 from forerun.data.tokenizer import Tokenizer
 from forerun.data.workers import Workers
-from forerun.job.files import whole_file
+from forerun.job.files import hash_file, whole_file
 
 
 def write_shards(
@@ -26,62 +31,118 @@ def write_shards(
 ) -> dict[str, Any]:
     """Write the tokens, add their counts to `accounting`, and give the manifest's entries that describe them."""
     dtype = "<u2" if tokenizer.vocab_size <= 1 << 16 else "<u4"
-    token_bytes = np.dtype(dtype).itemsize
+    is_trained_on = (corpus.index["fate"] == Fate.KEPT) & (corpus.index["size"] > held)
+    conversations = int(np.count_nonzero(is_trained_on & corpus.index["is_chat"]))
+    # Otherwise the end token of one document also opens the next. Beside conversations, it cannot mark a start.
+    opening_id = tokenizer.opening_id if conversations or tokenizer.opening_id != tokenizer.end_id else None
     training = [source for source in accounting["sources"] if source["role"] == "training"]
     first_training_source = len(accounting["sources"]) - len(training)
-    for source in training:
-        source["train_tokens"] = 0
-    accounting["train_documents"] = accounting["train_bytes"] = 0
-    tasks = []
+
     shards: list[dict[str, Any]] = []
+    text_tasks, chat_tasks = list[tuple[Any, ...]](), list[tuple[Any, ...]]()
+    saved = (work / TOKENIZER, tokenizer.fingerprint)
     for number in range(len(corpus.chunks)):
-        documents = corpus.kept(corpus.chunk_range(number))
-        sizes = corpus.index["size"][documents].astype(np.int64) - held[documents]
-        documents, sizes = documents[sizes > 0], sizes[sizes > 0]
-        if len(documents):
-            source_number = int(np.searchsorted(corpus.source_firsts, documents[0], side="right")) - 1
+        chunk = corpus.chunk_range(number)
+        for is_chat in (False, True):
+            documents = np.flatnonzero(is_trained_on[chunk] & (corpus.index["is_chat"][chunk] == is_chat)) + chunk.start
+            if not len(documents):
+                continue
+            source = int(np.searchsorted(corpus.source_firsts, documents[0], side="right")) - 1 - first_training_source
             # The recipe's key is in the name, so that a run never reads on in text that was rebuilt under it.
-            name = f"{work.name[:8]}-{len(shards):06d}.bin"
-            shard: dict[str, Any] = {"file": name, "source": source_number - first_training_source}
-            spans = corpus.spans(documents, 0, sizes)
-            tasks.append((work / TOKENS / shard["file"], spans, work / TOKENIZER, tokenizer.fingerprint, dtype))
-            shards.append(shard)
-            accounting["train_documents"] += len(documents)
-            accounting["train_bytes"] += int(sizes.sum())
-    workers.map("tokenize", stages.tokenize_shard, tasks)
+            path = work / TOKENS / f"{work.name[:8]}-{len(shards):06d}.bin"
+            shards.append({"file": path.name, "source": source, "chat": is_chat})
+            spans = corpus.spans(documents, 0, corpus.index["size"][documents].astype(np.int64) - held[documents])
+            if is_chat:
+                chat_tasks.append((path, spans, saved))
+            else:
+                text_tasks.append((path, spans, saved, dtype, opening_id))
+    for function, tasks in ((stages.tokenize_documents, text_tasks), (stages.tokenize_conversations, chat_tasks)):
+        if tasks:
+            workers.map("tokenize", function, tasks)
 
-    train_digest = xxhash.xxh3_128()  # of the stream, so it does not matter where one shard ends and the next begins
-    for shard in shards:
-        content = (work / TOKENS / shard["file"]).read_bytes()
-        train_digest.update(content)
-        shard["tokens"] = len(content) // token_bytes
-        training[shard["source"]]["train_tokens"] += shard["tokens"]
-
-    documents = np.flatnonzero(held)
-    documents = documents[corpus.index["fate"][documents] == Fate.KEPT]
-    # The draw took the lowest values of one half of the hash, so the other half gives an order independent of it.
-    documents = documents[np.argsort(corpus.index["hash_rest"][documents], kind="stable")]
-    skipped_bytes = corpus.index["size"][documents].astype(np.int64) - held[documents]
-    validation_digest, validation_tokens = xxhash.xxh3_128(), 0
-    with whole_file(work / VALIDATION) as file:
-        for texts in stages.text_batches(corpus.spans(documents, skipped_bytes)):
-            content = stages.packed(tokenizer, texts, dtype)
-            validation_digest.update(content)
-            validation_tokens += len(content) // token_bytes
-            file.writelines(json.dumps({"text": text}, ensure_ascii=False).encode() + b"\n" for text in texts)
-    accounting["validation_documents"] = len(documents)
-    accounting["validation_tails"] = int(np.count_nonzero(skipped_bytes))
-    accounting["validation_bytes"] = int(held[documents].sum(dtype=np.int64))
-    accounting["validation_tokens"] = validation_tokens
+    train_digests, assistant_tokens = _count_and_hash(shards, dtype, work)
+    for number, source in enumerate(training):
+        source["train_tokens"] = sum(shard["tokens"] for shard in shards if shard["source"] == number)
+    accounting |= {
+        "train_documents": int(np.count_nonzero(is_trained_on)),
+        "train_bytes": int((corpus.index["size"] - held)[is_trained_on].sum(dtype=np.int64)),
+        "train_conversations": conversations,
+        "assistant_tokens": assistant_tokens,
+    }
+    validation_digest = _write_validation(corpus, held, tokenizer, dtype, opening_id, accounting, work)
 
     mixture = [shares, [source["train_tokens"] for source in training]] if shares else None
-    identity = [train_digest.hexdigest(), validation_digest.hexdigest(), dtype, mixture]
-    other_files = [work / VALIDATION, *sorted((work / TOKENIZER).iterdir())]
+    identity = [train_digests[0], validation_digest, dtype, mixture, *train_digests[1:]]
+    small_files = [work / VALIDATION, *sorted((work / TOKENIZER).iterdir()), *(work / TOKENS).glob(LENGTHS)]
     return {
         "fingerprint": xxhash.xxh3_128_hexdigest(json.dumps(identity).encode()),
         "tokenizer_fingerprint": tokenizer.fingerprint,
         "vocab_size": tokenizer.vocab_size,
         "token_dtype": dtype,
+        "opening_id": opening_id,
         "shards": shards,
-        "file_bytes": {path.relative_to(work).as_posix(): path.stat().st_size for path in other_files},
+        "file_bytes": {
+            path.relative_to(work).as_posix(): path.stat().st_size for path in [*small_files, work / TOKENS / CHECKSUMS]
+        },
+        "file_hashes": {path.relative_to(work).as_posix(): hash_file(path) for path in small_files},
     }
+
+
+def _count_and_hash(shards: list[dict[str, Any]], dtype: str, work: Path) -> tuple[list[str], int]:
+    """The digests are of the streams, so it does not matter where one shard ends and the next begins."""
+    text_digest, chat_digest, assistant_tokens, lengths = xxhash.xxh3_128(), xxhash.xxh3_128(), 0, []
+    with whole_file(work / TOKENS / CHECKSUMS) as checksums:
+        for shard in shards:
+            content = (work / TOKENS / shard["file"]).read_bytes()
+            checksums.write(block_checksums(content).tobytes())
+            (chat_digest if shard["chat"] else text_digest).update(content)
+            tokens = np.frombuffer(content, CHAT_DTYPE if shard["chat"] else dtype)
+            shard["tokens"] = len(tokens)
+            if shard["chat"]:
+                assistant_tokens += int(np.count_nonzero(tokens >= TARGET_BIT))
+                lengths.append(np.load(stages.lengths_beside(work / TOKENS / shard["file"])))
+                shard["sequences"] = len(lengths[-1])
+    if not lengths:
+        return [text_digest.hexdigest()], 0
+    with whole_file(work / TOKENS / LENGTHS) as file:
+        file.write(np.concatenate(lengths).tobytes())
+    return [text_digest.hexdigest(), chat_digest.hexdigest(), hash_file(work / TOKENS / LENGTHS)], assistant_tokens
+
+
+def _write_validation(
+    corpus: Corpus,
+    held: Array,
+    tokenizer: Tokenizer,
+    dtype: str,
+    opening_id: int | None,
+    accounting: dict[str, Any],
+    work: Path,
+) -> str:
+    documents = np.flatnonzero(held)
+    documents = documents[corpus.index["fate"][documents] == Fate.KEPT]
+    # The draw took the lowest values of one half of the hash, so the other half gives an order independent of it.
+    documents = documents[np.argsort(corpus.index["hash_rest"][documents], kind="stable")]
+    skipped_bytes = corpus.index["size"][documents].astype(np.int64) - held[documents]
+    is_chat, sources = corpus.index["is_chat"][documents], np.searchsorted(corpus.source_firsts, documents, "right") - 1
+    with whole_file(work / VALIDATION) as file:
+        for utf8, is_conversation, source in zip(corpus.spans(documents, skipped_bytes), is_chat, sources, strict=True):
+            conversation = json.loads(utf8) if is_conversation else {}
+            record = {"text": plain_text(conversation["messages"]) if conversation else utf8.decode()} | conversation
+            record["source"] = accounting["sources"][source]["name"]
+            file.write(json.dumps(record, ensure_ascii=False).encode() + b"\n")
+    digest, tokens = xxhash.xxh3_128(), 0
+    for texts in stages.text_batches(corpus.spans(documents[~is_chat], skipped_bytes[~is_chat])):
+        digest.update(content := stages.packed(tokenizer, texts, dtype, opening_id))
+        tokens += len(content) // np.dtype(dtype).itemsize
+    if is_chat.any():
+        chat = Chat(tokenizer)
+        for utf8 in corpus.spans(documents[is_chat]):
+            digest.update(content := b"".join(stages.packed_conversation(chat, utf8)))
+            tokens += len(content) // np.dtype(CHAT_DTYPE).itemsize
+    accounting |= {
+        "validation_documents": len(documents),
+        "validation_tails": int(np.count_nonzero(skipped_bytes)),
+        "validation_bytes": int(held[documents].sum(dtype=np.int64)),
+        "validation_tokens": tokens,
+    }
+    return digest.hexdigest()

@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from forerun.data.dataset_folders import beside_the_dataset
 from forerun.data.folder import MANIFEST, MARKER, is_own_output, is_prepared
-from forerun.data.formats import explained, format_of
-from forerun.job.data_spec import EXAMPLE_SOURCE, DataSpec, has_wildcard, is_url, redact
+from forerun.data.formats import cannot_read, explained, file_system_of, format_of
+from forerun.job.data_spec import EXAMPLE_SOURCE, DataSpec, has_wildcard
 from forerun.job.errors import InputError
+from forerun.job.urls import is_url, redact
 
 _TOOL_OUTPUT = {"__pycache__", "__MACOSX", "node_modules", "_SUCCESS", "_metadata", "_common_metadata"}
 _STDLIB_LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
@@ -23,7 +25,7 @@ _OWN_MARKS = {MARKER, MANIFEST, "run.json"}
 
 
 class SourceMissingError(InputError):
-    """A source matches no file."""
+    """A source matches no file, or its server cannot be reached."""
 
 
 class SourceFile(NamedTuple):
@@ -41,10 +43,16 @@ class Source:
     is_validation: bool
     files: list[SourceFile] = field(default_factory=list)
     ignored_suffixes: Counter[str] = field(default_factory=Counter)
+    left_out: list[str] = field(default_factory=list)  # a dataset's other splits and its description
 
 
-def list_sources(spec: DataSpec, out: Path | None = None) -> list[Source]:
-    """Validation sources come first, because of two copies the first is kept."""
+def list_sources(
+    spec: DataSpec, out: Path | None = None, *, all_splits: bool = False, all_files: bool = False
+) -> list[Source]:
+    """Validation sources come first, because of two copies the first is kept.
+
+    Of a dataset's folder, `all_splits` keeps the test split too, and `all_files` also its description.
+    """
     if not spec.sources:
         raise InputError('data.sources is empty. Name your text, as in: sources = ["texts/"]')
     names = [*spec.validation, *spec.sources]
@@ -52,6 +60,13 @@ def list_sources(spec: DataSpec, out: Path | None = None) -> list[Source]:
     for name, source in zip(names, sources, strict=True):
         with explained(name):
             _add_files(source, name, spec.exclude, out)
+        if not all_files and name != EXAMPLE_SOURCE:
+            sizes = {file.name: file.stored_bytes for file in source.files}
+            left_out = beside_the_dataset(sizes, all_splits or source.is_validation)
+            source.files, source.left_out = (
+                [file for file in source.files if file.name not in left_out],
+                sorted(left_out),
+            )
         if not source.files:
             key = "data.validation" if source.is_validation else "data.sources"
             others = ", ".join(f"{count} *{suffix}" for suffix, count in source.ignored_suffixes.most_common(5))
@@ -176,17 +191,29 @@ def _matching_files(pattern: Path, seen: set[str]) -> list[SourceFile]:
     return files
 
 
-def _remote_files(url: str) -> tuple[list[SourceFile], bool]:
-    from fsspec.core import url_to_fs
+def _refuse_web_page(url: str, details: dict[str, Any]) -> None:
+    """Unless the URL says that it is one."""
+    is_folder = redact(str(details.get("url") or url)).endswith("/")
+    if (is_folder or details.get("mimetype") == "text/html") and not redact(url).lower().endswith((".html", ".htm")):
+        raise InputError(
+            f"{redact(url)} is a web page, such as a folder's index or a login form, and not a file of the dataset. "
+            "List the URL of each file in data.sources."
+        )
 
-    system, path = url_to_fs(url)
+
+def _remote_files(url: str) -> tuple[list[SourceFile], bool]:
+    system, path = file_system_of(url)
     inner, chain, outer = url.partition("::")
     is_web = inner.startswith(("http://", "https://"))
     if is_web or not has_wildcard(path):
         try:
             details = system.info(path)
-        except FileNotFoundError:
+        except FileNotFoundError as error:
+            if is_web and error.__cause__ and getattr(error.__cause__, "status", 0) not in (404, 410):
+                raise SourceMissingError(cannot_read(url, error)) from None
             return [], True
+        if is_web:
+            _refuse_web_page(url, details)
         if details["type"] != "directory":
             return [SourceFile(redact(inner).rpartition("/")[2], url, details["size"] or 0)], True
         root, found = path.rstrip("/"), system.find(path, detail=True)

@@ -1,4 +1,4 @@
-"""CSV, TSV and Parquet. For the first two, the work is to find the header and the delimiter that a spreadsheet used."""
+"""CSV and TSV. The work is to find the header and the delimiter that a spreadsheet used."""
 
 import csv
 import re
@@ -7,25 +7,17 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
+from forerun.data.field_names import names_a_format
 from forerun.data.formats import MAX_DOCUMENT_CHARACTERS, too_long
-from forerun.data.records import (
-    SAMPLED_RECORDS,
-    BadFileError,
-    Broken,
-    Document,
-    Record,
-    bounded_lines,
-    choose_field,
-    first_undecodable,
-    same_name,
-    undecodable,
-)
+from forerun.data.records import BadFileError, Broken, Row, bounded_lines, first_undecodable, folded, undecodable
 from forerun.job.data_spec import DataSpec
 from forerun.job.errors import InputError
 
 _HEADER_SEARCH_LINES = 30
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not hold
 _COLUMN_NAME = re.compile(r"[^\W\d][\w./()#%-]{0,30}:?( [\w/()#%-]{1,20}){0,2}")
+_SENTENCE = re.compile(r"\S+(\s+\S+){2,}[.!]|.{100,}")
+_NUMBER = re.compile(r"[-+]?\d[\d.,]*")
 
 
 class _Header(NamedTuple):
@@ -35,32 +27,28 @@ class _Header(NamedTuple):
     is_padded: bool  # a space follows each delimiter
 
 
-def read_table(file: IO[str], shown: str, spec: DataSpec, *, delimiters: str) -> Iterator[Record]:
+def table_rows(file: IO[str], shown: str, spec: DataSpec, *, delimiters: str) -> Iterator[Row | Broken]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_CHARACTERS))
     lines = bounded_lines(file)
     head = list(islice(lines, _HEADER_SEARCH_LINES))
     if not any(line.strip() for line in head):
         head += _lines_until_text(lines)
-    header = _find_header(head, delimiters, spec.text_field or "text")
+    header = _find_header(head, delimiters, spec)
     if header is None:
         for number, line in enumerate(head, 1):
             if first_undecodable(line) is not None:
                 raise BadFileError(*undecodable(number, 0, spec.encoding)[:2])
         if any(line.strip() for line in head):
             raise InputError(
-                f"{shown}, line 1: cannot tell which line is the header. Set data.text_field to the name of the "
-                'column of text, or add a header that calls it "text".'
+                f"{shown}, line 1: cannot tell which line is the header. Add one that names the columns, as "
+                '"text" or "question,answer" does, or name them in data.text_field or data.prompt_field.'
             )
         return
-    rows = _rows(chain(head[header.line_index + 1 :], lines), header, spec)
-    place = f"{shown}, line {header.line_index + 1}"
-    is_named = any(same_name(name, spec.text_field or "text") for name in header.names)
-    first_rows = [] if is_named else list(islice(rows, SAMPLED_RECORDS))
-    sample = [dict(zip(header.names, row[1], strict=False)) for row in first_rows if not isinstance(row, Broken)]
-    field = choose_field([name for name in header.names if name], sample, spec.text_field, place)
-    column = header.names.index(field)
-    for row in chain(first_rows, rows):
-        yield row if isinstance(row, Broken) else _document(*row, column, header, spec)
+    names = [name for name in header.names if name]
+    if repeated := next((name for name in names if names.count(name) > 1 and _is_named([name], spec, 1)), None):
+        raise InputError(f"{shown}, line {header.line_index + 1}: two columns are called {repeated!r}. Rename one.")
+    for row in _rows(chain(head[header.line_index + 1 :], lines), header, spec):
+        yield row if isinstance(row, Broken) else _named_cells(*row, header)
 
 
 def _lines_until_text(lines: Iterator[str]) -> list[str]:
@@ -82,12 +70,35 @@ def _readings(index: int, line: str, delimiters: str) -> list[_Header]:
     return sorted(readings, key=lambda reading: -len(reading.names))
 
 
-def _find_header(lines: list[str], delimiters: str, wanted: str) -> _Header | None:
-    """The first line that names the text column. Else the first full line, provided that it reads like names."""
+def _is_named(names: list[str], spec: DataSpec, least_of_pair: int = 2) -> bool:
+    return _is_named_by_job(names, spec) or names_a_format(set(map(folded, names)), least_of_pair)
+
+
+def _is_named_by_job(names: list[str], spec: DataSpec) -> bool:
+    wanted = (spec.text_fields, [*spec.prompt_field, *filter(None, [spec.completion_field])])
+    return any(own and set(map(folded, own)) <= set(map(folded, names)) for own in wanted)
+
+
+def _could_be_data(reading: _Header, earlier: list[_Header]) -> bool:
+    """A cell of data may say "text" too. A title above the header has fewer cells, or cells that are no names."""
+    cells = [name for name in reading.names if name]
+    as_wide = [other.names for other in earlier if sum(map(bool, other.names)) >= len(cells)]
+    return (
+        any(map(_SENTENCE.fullmatch, cells))
+        or (bool(as_wide) and any(map(_NUMBER.fullmatch, cells)))
+        or any(len(names) > 1 and all(map(_COLUMN_NAME.fullmatch, filter(None, names))) for names in as_wide)
+    )
+
+
+def _find_header(lines: list[str], delimiters: str, spec: DataSpec) -> _Header | None:
+    """The first line that names the columns to read. Else the first full line, provided that it reads like names."""
     by_line = [readings for index, line in enumerate(lines) if (readings := _readings(index, line, delimiters))]
-    for reading in chain.from_iterable(by_line):
-        if any(same_name(name, wanted) for name in reading.names):
-            return reading
+    for at, readings in enumerate(by_line):
+        for reading in readings:
+            if _is_named_by_job(reading.names, spec) or (
+                _is_named(reading.names, spec) and not _could_be_data(reading, [other[0] for other in by_line[:at]])
+            ):
+                return reading
     best, best_count = None, 0
     for reading, *_ in by_line:
         names = set(reading.names) - {""}
@@ -124,49 +135,10 @@ def _rows(lines: Iterable[str], header: _Header, spec: DataSpec) -> Iterator[tup
             yield number, cells
 
 
-def _document(number: int, cells: list[str], column: int, header: _Header, spec: DataSpec) -> Record:
-    if len(cells) <= column or any(cell.strip() for cell in cells[len(header.names) :]):
+def _named_cells(number: int, cells: list[str], header: _Header) -> Row | Broken:
+    """A row may end early. Whether it then lacks something is for its format to say."""
+    size = sum(map(len, cells))
+    if any(cell.strip() for cell in cells[len(header.names) :]):
         problem = f"line {number}: {len(cells)} cells under a header of {len(header.names)}"
-        fix = "Put quotation marks around text that holds the delimiter or a line break"
-        return Broken(problem, fix, number, sum(map(len, cells)))
-    text = cells[column]
-    if (position := first_undecodable(text)) is not None:
-        return undecodable(number + text.count("\n", 0, position), len(text), spec.encoding)
-    return Document(text.encode(), number)
-
-
-def read_parquet(file: IO[bytes], shown: str, spec: DataSpec) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    number = 0
-    try:
-        # Without a buffer, a whole column of a row group is read at once, and that can be gigabytes.
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
-        if table.metadata.num_rows == 0:
-            return
-        names = table.schema_arrow.names
-        is_named = any(same_name(name, spec.text_field or "text") for name in names)
-        sample = [] if is_named else next(table.iter_batches(SAMPLED_RECORDS, use_threads=False)).to_pylist()
-        field = choose_field(names, sample, spec.text_field, shown)
-        for batch in table.iter_batches(64, columns=[field], use_threads=False):
-            column = batch.column(0)
-            is_string = "string" in str(column.type) and not pyarrow.types.is_nested(column.type)
-            if not is_string and str(column.type) not in ("binary", "large_binary", "null"):
-                raise InputError(f"{shown}: column {field!r} holds {column.type}, not text. Set data.text_field.")
-            for utf8 in column.cast(pyarrow.large_binary()).to_pylist():
-                number += 1
-                yield _parquet_document(utf8 or b"", number)
-    except (pyarrow.ArrowException, OSError) as error:
-        reason = str(error).partition("\n")[0].rstrip(".")
-        raise BadFileError(f"row {number + 1}: not readable as Parquet ({reason})", "Copy the file again") from None
-
-
-def _parquet_document(utf8: bytes, number: int) -> Record:
-    try:
-        characters = len(utf8.decode())
-    except UnicodeDecodeError:
-        return Broken(f"row {number}: the bytes are not UTF-8", "Mend the row", number, len(utf8))
-    if characters > MAX_DOCUMENT_CHARACTERS:
-        return Broken(too_long(f"row {number}"), "Cut it into several", number, len(utf8))
-    return Document(utf8, number)
+        return Broken(problem, "Put quotation marks around text that holds the delimiter or a line break", number, size)
+    return Row("line", number, size, {name: cell for name, cell in zip(header.names, cells, strict=False) if name})

@@ -1,8 +1,9 @@
-"""A Hugging Face tokenizer, set up so that users' text is only ever text, and trained here if the job names none."""
+"""A model's tokenizer, with the one description of its start, end and stop tokens and its chat template."""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -11,9 +12,11 @@ import numpy as np
 import tokenizers
 import xxhash
 from numpy.typing import NDArray
-from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from forerun.data.word_cache import QWEN2_WORDS, WordCache, word_cache_for
+from forerun.data.chat_template import ChatTemplate, default_template
+from forerun.data.text_encoder import TextEncoder
+from forerun.data.word_cache import QWEN2_WORDS
 from forerun.job.errors import InputError
 from forerun.job.files import write_atomically
 from forerun.job.hub import model_folder, read_json_object
@@ -22,45 +25,52 @@ END_TOKEN = "<|endoftext|>"
 SMALLEST_VOCAB = 257  # every byte, and the end token
 _USUAL_END_TOKENS = (END_TOKEN, "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 _CARRIED_FILES = ("chat_template.jinja", "chat_template.json", "special_tokens_map.json")
-# The library holds over 100 bytes for each character that it encodes, so long texts go through in pieces.
-_PIECE_CHARACTERS = 20_000
-_BATCH_CHARACTERS = 500_000
-_SEAM_CONTEXT_CHARACTERS = 100
-_AFTER_WORD = re.compile(r"(?<=\w)\W|(?<=\n)\S")
+_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json")
+# The one class for which transformers 4 and 5 both follow tokenizer.json. Version 5 rebuilds the others from their
+# vocabularies, with rules of its own.
+_PLAIN_CLASS = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, config: dict[str, Any], carried_files: dict[str, str]) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        config: dict[str, Any],
+        carried_files: dict[str, str],
+        generation: dict[str, Any],
+    ) -> None:
         backend.no_truncation()
         backend.no_padding()
         if getattr(backend.model, "dropout", None):
             backend.model.dropout = None
         self._end_token = _token_text(config["eos_token"])
-        self.end_id: int = backend.get_vocab()[self._end_token]
+        vocab = backend.get_vocab()
+        self.end_id: int = vocab[self._end_token]
         start_token = _token_text(config.get("bos_token"))
         self.start_id: int | None = backend.token_to_id(start_token) if start_token else None
-        self.vocab_size: int = max(backend.get_vocab().values()) + 1
-        self._json: str = backend.to_str()
-        self._backend, self._config, self._carried_files = backend, config, carried_files
+        self.adds_start: bool = backend.encode("a").ids[:1] == [self.start_id]
+        # What a document follows, in training, scoring and generation.
+        self.opening_id: int = self.start_id if self.adds_start and self.start_id is not None else self.end_id
+        self.vocab_size: int = max(vocab.values()) + 1
+        self.json: str = backend.to_str()
+        self._backend, self._config, self._carried_files, self._generation = backend, config, carried_files, generation
 
     @classmethod
     def open(cls, name: str) -> Self:
         """From a Hugging Face folder, a tokenizer.json or a hub id."""
         path = Path(name)
         if not path.is_file():
-            patterns = ["tokenizer.json", "tokenizer_config.json", "config.json", *_CARRIED_FILES]
-            path = model_folder(name, patterns) / "tokenizer.json"
+            path = model_folder(name, ["tokenizer.json", *_SETTINGS_FILES, *_CARRIED_FILES]) / "tokenizer.json"
         if not path.is_file():
             raise InputError(f"{name} has no tokenizer.json. Set data.tokenizer to a folder or hub id that has one.")
         try:
-            backend = tokenizers.Tokenizer.from_file(str(path))
+            backend = tokenizers.Tokenizer.from_buffer(path.read_bytes())
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"{path} is not a tokenizer that the tokenizers library reads: {error}.") from error
         # The files beside it describe it only if it is the folder's own tokenizer.
         beside = {file.name: file for file in path.parent.iterdir()} if path.name == "tokenizer.json" else {}
-        config, special, model = (
-            read_json_object(beside[file]) if file in beside else {}
-            for file in ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+        config, special, model, generation = (
+            read_json_object(beside[file]) if file in beside else {} for file in _SETTINGS_FILES
         )
         for role in ("bos_token", "eos_token"):
             if not config.get(role) and (token := special.get(role) or _token_in_model_config(backend, model, role)):
@@ -71,18 +81,16 @@ class Tokenizer:
             config["eos_token"] = max(usual, key=added.__contains__, default="")
         if backend.token_to_id(_token_text(config["eos_token"])) is None:
             raise InputError(f"{path} has no end token. Name one as eos_token in a tokenizer_config.json beside it.")
-        if config.pop("auto_map", None) or not config.get("tokenizer_class"):
-            config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        _make_self_contained(backend, config)
+        generation["eos_token_id"] = [*_ids_in(generation, "eos_token_id"), *_ids_in(model, "eos_token_id")]
         carried = {file: beside[file].read_text(encoding="utf-8") for file in _CARRIED_FILES if file in beside}
-        return cls(backend, config, carried)
+        return cls(backend, config, carried, generation)
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab: int) -> Self:
         """Lossless byte-level BPE. It has fewer than `vocab` tokens if the text runs out of pairs to merge."""
         backend = tokenizers.Tokenizer(models.BPE())
-        split = pre_tokenizers.Split(tokenizers.Regex(QWEN2_WORDS), behavior="isolated")
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        backend.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
+        backend.pre_tokenizer = _qwen2_pre_tokenizer()
         backend.decoder = decoders.ByteLevel()
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
         trainer = trainers.BpeTrainer(
@@ -90,24 +98,58 @@ class Tokenizer:
         )
         # The trainer's time grows with the square of a word's length, and DNA or base64 is one endless word.
         backend.train_from_iterator((piece for text in texts for piece in re.split(r"(\S{128})", text)), trainer)
-        config = {
-            "tokenizer_class": "PreTrainedTokenizerFast",
-            "eos_token": END_TOKEN,
-            "pad_token": END_TOKEN,
-            "clean_up_tokenization_spaces": False,
-            "model_input_names": ["input_ids", "attention_mask"],
-        }
-        return cls(backend, config, {})
+        config: dict[str, Any] = {"eos_token": END_TOKEN, "pad_token": END_TOKEN, "clean_up_tokenization_spaces": False}
+        _make_self_contained(backend, config)
+        return cls(backend, config, {}, {})
+
+    def for_qwen2_class(self) -> Self:
+        """With the rules that transformers 5 gives the vocabulary of every Qwen2 model, whatever its files say."""
+        backend = tokenizers.Tokenizer.from_str(self.json)
+        if not isinstance(backend.model, models.BPE) or not isinstance(backend.decoder, decoders.ByteLevel):
+            raise InputError(
+                "model.qkv_bias exports as Qwen2, for which transformers reads only byte-level BPE tokenizers. Set "
+                "model.qkv_bias = false, or choose another data.tokenizer."
+            )
+        backend.normalizer, backend.pre_tokenizer = normalizers.NFC(), _qwen2_pre_tokenizer()
+        backend.model.ignore_merges = False
+        config = self._config | {"add_prefix_space": False, "unk_token": self._config.get("unk_token")}
+        return type(self)(backend, config, self._carried_files, self._generation)
+
+    def splits_as_qwen2(self) -> bool:
+        content, wanted = json.loads(self.json), json.loads(_qwen2_pre_tokenizer().__getstate__())["pretokenizers"][0]
+        return content["normalizer"] == {"type": "NFC"} and wanted in (content["pre_tokenizer"] or {}).get(
+            "pretokenizers", ()
+        )
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        config = json.dumps(self._config, indent=2, ensure_ascii=False)
-        for name, text in {
-            **self._carried_files,
-            "tokenizer_config.json": config,
-            "tokenizer.json": self._json,
-        }.items():
+        settings = {"tokenizer_config.json": self._config, "generation_config.json": self.generation_config}
+        files = {
+            name: json.dumps(keys, indent=2, ensure_ascii=False, sort_keys=True) for name, keys in settings.items()
+        }
+        for name, text in (self._carried_files | files | {"tokenizer.json": self.json}).items():
             write_atomically(folder / name, text)
+
+    @cached_property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The end token, the one with which the template ends a turn, and those that the model declares."""
+        turn_ends = []
+        with suppress(InputError):  # a template that is past reading must not keep a model from being exported
+            if self.chat_template and (token := self.compiled_template.turn_end(self.special_tokens())):
+                turn_ends.append(self.special_tokens()[token])
+        declared = (token for token in _ids_in(self._generation, "eos_token_id") if token < self.vocab_size)
+        return tuple(dict.fromkeys([self.end_id, *turn_ends, *declared]))
+
+    @property
+    def generation_config(self) -> dict[str, Any]:
+        """The source's own, with every stop token."""
+        own = {key: value for key, value in self._generation.items() if key != "_from_model_config"}
+        return own | self.token_ids | ({"eos_token_id": list(self.stop_ids)} if len(self.stop_ids) > 1 else {})
+
+    @property
+    def token_ids(self) -> dict[str, int]:
+        """As config.json has them."""
+        return {"bos_token_id": self.end_id if self.start_id is None else self.start_id, "eos_token_id": self.end_id}
 
     @cached_property
     def chat_template(self) -> str | None:
@@ -118,8 +160,17 @@ class Tokenizer:
             template = next((one["template"] for one in template if one["name"] == "default"), None)
         return template or None
 
-    def with_chat_template(self, template: str) -> Self:
-        return type(self)(self._backend, self._config, self._carried_files | {"chat_template.jinja": template})
+    @cached_property
+    def compiled_template(self) -> ChatTemplate:
+        return ChatTemplate(self.chat_template or default_template(self.adds_start), self.named_tokens())
+
+    def with_chat_template(self, template: str | None = None) -> Self:
+        """By default its own, or else one that needs no new token."""
+        template = template or self.chat_template or default_template(self.adds_start)
+        if template == self.chat_template:
+            return self
+        files = self._carried_files | {"chat_template.jinja": template}
+        return type(self)(self._backend, self._config, files, self._generation)
 
     def named_tokens(self) -> dict[str, str]:
         """As a chat template knows them."""
@@ -127,17 +178,20 @@ class Tokenizer:
         return {key: text for key, text in named.items() if text and not key.startswith("add_")}
 
     def special_tokens(self) -> dict[str, int]:
-        added = self._backend.get_added_tokens_decoder().items()
+        added = self._added_tokens.items()
         return {token.content: number for number, token in added if token.special} | {self._end_token: self.end_id}
 
-    def encode_rendered(self, texts: list[str]) -> list[tokenizers.Encoding]:
-        """Special tokens are recognised, and none is added."""
-        return [self._backend.encode(text, add_special_tokens=False) for text in texts]
+    def added_token(self, token_id: int) -> tokenizers.AddedToken | None:
+        return self._added_tokens.get(token_id)
+
+    @cached_property
+    def _added_tokens(self) -> dict[int, tokenizers.AddedToken]:
+        return dict(self._backend.get_added_tokens_decoder())
 
     @cached_property
     def fingerprint(self) -> str:
         """Of what decides a text's ids, leaving out what only differs between versions of the file's format."""
-        content = json.loads(self._json)
+        content = json.loads(self.json)
         model = content["model"]
         merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", [])]
         options = [model.get(key) or None for key in ("type", "unk_token", "byte_fallback", "ignore_merges")]
@@ -154,79 +208,49 @@ class Tokenizer:
 
     def encode_documents(self, texts: list[str]) -> list[NDArray[np.int64]]:
         """Ids with no special token: none is added, and one spelled out in the text stays text."""
-        encoded: list[list[NDArray[np.int64]]] = [[] for _ in texts]
-        for owners, pieces in self._batches(texts):
-            all_ids = self._word_cache.encode(pieces) if self._word_cache else self._plain_batch(pieces)
-            for owner, piece, own_ids in zip(owners, pieces, all_ids, strict=True):
-                ids = np.array(own_ids, dtype=np.int64)
-                encoded[owner].append(self._without_end_id(piece) if self.end_id in ids else ids)
-        return [pieces[0] if len(pieces) == 1 else np.concatenate(pieces) for pieces in encoded]
+        encoded = zip(texts, self._encoder.encode(texts), strict=True)
+        return [self._without_end_id(text) if self.end_id in ids else ids for text, ids in encoded]
 
     @cached_property
-    def _plain(self) -> tokenizers.Tokenizer:
-        backend = tokenizers.Tokenizer.from_str(self._json)
-        backend.encode_special_tokens = True  # meaning: as ordinary text
-        return backend
-
-    @cached_property
-    def _word_cache(self) -> WordCache | None:
-        return word_cache_for(self._json, self._plain_batch)
-
-    def _plain_batch(self, texts: list[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self._plain.encode_batch_fast(texts, add_special_tokens=False)]
-
-    def _plain_ids(self, text: str) -> list[int]:
-        return list(self._plain.encode(text, add_special_tokens=False).ids)
+    def _encoder(self) -> TextEncoder:
+        return TextEncoder(self.json)
 
     def _without_end_id(self, text: str) -> NDArray[np.int64]:
         """Some vocabularies hold the end token as an ordinary word. Cut in two, it cannot be matched."""
         first, rest = re.escape(self._end_token[:1]), re.escape(self._end_token[1:])
-        ids = [token for part in re.split(f"(?<={first})(?={rest})", text) for token in self._plain_ids(part)]
+        ids = np.concatenate(self._encoder.encode(re.split(f"(?<={first})(?={rest})", text)))
         if self.end_id in ids:
             raise InputError(
                 f"The tokenizer gives its end token {self._end_token!r} for ordinary text, so documents could not be "
                 "told apart. Set data.tokenizer to another, or leave it unset to train one."
             )
-        return np.array(ids, dtype=np.int64)
+        return ids
 
-    def _batches(self, texts: list[str]) -> Iterator[tuple[list[int], list[str]]]:
-        owners: list[int] = []
-        pieces: list[str] = []
-        characters = 0
-        for owner, text in enumerate(texts):
-            for piece in self._pieces(text):
-                owners.append(owner)
-                pieces.append(piece)
-                characters += len(piece) + 20
-                if characters >= _BATCH_CHARACTERS:
-                    yield owners, pieces
-                    owners, pieces, characters = [], [], 0
-        yield owners, pieces
 
-    def _pieces(self, text: str) -> Iterator[str]:
-        """Pieces whose ids join to those of the whole, unless a million characters hold no place where they would."""
-        start, target = 0, _PIECE_CHARACTERS
-        while len(text) - target > _PIECE_CHARACTERS:
-            seam = self._seam_near(text, target)
-            if seam is None and target - start >= 1_000_000:
-                seam = target, target
-            if seam is not None:
-                yield text[start : seam[0]]
-                start = seam[1]
-            target += _PIECE_CHARACTERS
-        yield text[start:]
+def _qwen2_pre_tokenizer() -> pre_tokenizers.PreTokenizer:
+    split = pre_tokenizers.Split(tokenizers.Regex(QWEN2_WORDS), behavior="isolated")
+    return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
-    def _seam_near(self, text: str, target: int) -> tuple[int, int] | None:
-        """Where one piece may end and the next begin. Each place is tried out, since every tokenizer has its rules."""
-        for match, _ in zip(_AFTER_WORD.finditer(text, target, target + 2000), range(8), strict=False):
-            cut = match.start()
-            left, right = text[cut - _SEAM_CONTEXT_CHARACTERS : cut], text[cut : cut + _SEAM_CONTEXT_CHARACTERS]
-            whole, left_ids = self._plain_ids(left + right), self._plain_ids(left)
-            if whole == left_ids + self._plain_ids(right):
-                return cut, cut
-            if right[0] == " " and whole == left_ids + self._plain_ids(right[1:]):  # it puts a space before each text
-                return cut, cut + 1
-        return None
+
+def _make_self_contained(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:
+    """Move into tokenizer.json what the tokenizer's class would have done, so that it needs no class."""
+    start = _token_text(config.get("bos_token"))
+    start_id = backend.token_to_id(start) if start else None
+    if config.pop("add_bos_token", None) and start_id is not None and backend.encode("a").ids[:1] != [start_id]:
+        backend.post_processor = processors.TemplateProcessing(
+            single=[start, "$A"], pair=[start, "$A", start, "$B"], special_tokens=[(start, start_id)]
+        )
+    for key in ("auto_map", "add_eos_token", "legacy"):
+        config.pop(key, None)
+    if isinstance(config.get("extra_special_tokens"), list):  # version 5's name, which version 4 cannot read
+        config["additional_special_tokens"] = config.pop("extra_special_tokens")
+    config["add_prefix_space"] = getattr(backend.pre_tokenizer, "add_prefix_space", False)
+    config |= _PLAIN_CLASS
+
+
+def _ids_in(settings: dict[str, Any], key: str) -> list[int]:
+    ids = settings[key] if isinstance(settings.get(key), list) else [settings.get(key)]
+    return [token for token in ids if isinstance(token, int) and 0 <= token < 2**32]
 
 
 def _token_text(token: Any) -> str:
@@ -234,6 +258,4 @@ def _token_text(token: Any) -> str:
 
 
 def _token_in_model_config(backend: tokenizers.Tokenizer, model_config: dict[str, Any], role: str) -> str | None:
-    ids = model_config.get(f"{role}_id")
-    first = ids[0] if isinstance(ids, list) and ids else ids
-    return backend.id_to_token(first) if isinstance(first, int) and 0 <= first < 2**32 else None
+    return next(map(backend.id_to_token, _ids_in(model_config, f"{role}_id")), None)

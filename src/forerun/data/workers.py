@@ -13,8 +13,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from forerun.job.data_spec import DataSpec, redact, redact_message
+from forerun.job.data_spec import DataSpec
 from forerun.job.errors import InputError, RunFailedError, missing_extra
+from forerun.job.urls import redact, redact_message
 
 Progress = Callable[[str, int, int | None], None]
 Result = TypeVar("Result")
@@ -102,7 +103,7 @@ def start_workers(spec: DataSpec, text_bytes: int, work: Path, on_progress: Prog
     if count > 1:
         import loky  # it starts fresh interpreters that do not import the caller's script
 
-        count = spec.workers or min(count, loky.cpu_count())
+        count = min(count, max(4, 2 * loky.cpu_count()) if spec.workers else loky.cpu_count())
     if count <= 1:
         yield Workers(on_progress)
         return

@@ -109,6 +109,10 @@ class S3:
     def delete(self, key: str) -> None:
         with suppress(FileNotFoundError):
             self._files.rm(f"{self._root}/{key}", recursive=True)
+        # s3fs ignores what a bulk delete refuses. Deleting one file raises the reason.
+        for left in self._files.find(f"{self._root}/{key}"):
+            with suppress(FileNotFoundError):
+                self._files.rm_file(left)
 
 
 def backend_at(location: str) -> Backend:

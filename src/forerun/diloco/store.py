@@ -12,8 +12,8 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 
 from forerun.diloco.backends import Backend
-from forerun.job.data_spec import redact
 from forerun.job.errors import InputError, RunFailedError
+from forerun.job.urls import redact
 
 CHARTER = "diloco.json"
 _LONGEST_RETRY_SECONDS = 5.0

@@ -2,7 +2,6 @@
 
 import codecs
 import glob
-import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,39 +9,15 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_
 
 from forerun.job.hub import anchor_model_name
 from forerun.job.section import Count, Section
+from forerun.job.urls import is_url, redact
 
 EXAMPLE_SOURCE = "example:stdlib"
-
-_URL = re.compile(r"[A-Za-z][\w+.:-]*://")
-# Either user:password@, where an unescaped password may hold a slash (but is no port number), or token@.
-_USER_INFO = re.compile(r"(?<=://)(?:[^/:\s]*:(?!\d+/|:)(?:(?!://)\S)*|[^/\s]*)@")
-# Outside the web, a question mark with no key after it is a wildcard.
-_QUERY = re.compile(r"(https?://[^\s?#]*(?=[?#])|://[^\s?]*(?=\?[\w-]+=))(\S*)", re.IGNORECASE)
 
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
-def is_url(name: str) -> bool:
-    return _URL.match(name) is not None
-
-
 def has_wildcard(name: str) -> bool:
     return any(character in name for character in "*?[")
-
-
-def redact(url: str) -> str:
-    """Without user, password and query. A signed URL has its secret in the query."""
-    return _QUERY.sub(r"\1", _USER_INFO.sub("", url))
-
-
-def redact_message(message: str, url: str) -> str:
-    """A library's message about `url`, which may quote it whole or in pieces, without its secrets."""
-    logins = [login.removesuffix("@") for login in _USER_INFO.findall(url)]
-    secrets = [piece for login in logins for piece in re.split("[:/]", login) if len(piece) > 2]
-    message = redact(message)
-    for secret in [*logins, *(query for _, query in _QUERY.findall(url)), *secrets]:
-        message = message.replace(secret, "***") if secret else message
-    return message
 
 
 class DataSpec(Section):
@@ -52,7 +27,11 @@ class DataSpec(Section):
     weights: list[Annotated[float, Field(gt=0)]] | None = None
     validation: Names = Field(default=[])
     exclude: Names = Field(default=[])
-    text_field: str | None = None
+    format: Literal["text", "messages", "sharegpt", "alpaca", "prompt_completion", "preference"] | None = None
+    text_field: str | list[str] | None = None
+    prompt_field: Names = Field(default=[])
+    completion_field: str | None = None
+    ignore_fields: Names = Field(default=[])
     encoding: str = "utf-8"
     quoted_cells: bool = True
     skip_broken: bool = False
@@ -60,8 +39,12 @@ class DataSpec(Section):
     dedup: Literal["near", "exact", "none"] = "near"
     mask_contacts: bool = False
     tokenizer: str | None = None
-    workers: Count | None = None
+    workers: Annotated[Count, Field(le=1024)] | None = None
     scheduler: str | None = None
+
+    @property
+    def text_fields(self) -> list[str]:
+        return [self.text_field] if isinstance(self.text_field, str) else self.text_field or []
 
     @field_validator("sources", "validation")
     @classmethod

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator
 
-from forerun.job.data_spec import is_url, redact
 from forerun.job.section import Count, Section, Time
+from forerun.job.urls import is_url, redact
 
 Compression = Literal["none", "int8", "int4"]
 # `--set diloco.worker=2` arrives as a number.

@@ -1,11 +1,20 @@
 """The failures that reach the user as a message instead of a traceback."""
 
+from forerun.job.urls import redact
 
-class InputError(Exception):
+
+class _MessageError(Exception):
+    """A message may quote any input, so the secrets of every URL in it are taken out."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class InputError(_MessageError):
     """The input is wrong. The message names the file, key or line, and the fix. Exit status 2."""
 
 
-class RunFailedError(Exception):
+class RunFailedError(_MessageError):
     """The input was fine but the work could not be finished. Exit status 1."""
 
 

@@ -58,6 +58,9 @@ def explained_failures() -> Iterator[None]:
             raise RunFailedError(f"Out of memory. {MEMORY_ADVICE}") from error
         if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
             raise RunFailedError(_compile_failure(str(error))) from error
+        if isinstance(error, UnicodeEncodeError) and error.reason == "surrogates not allowed":
+            around = error.object[max(0, error.start - 80) : error.end + 40]
+            raise InputError(f"{around!a} is not valid UTF-8. Rename the file or folder.") from error
         if isinstance(error, OSError) and error.filename:
             raise InputError(f"{error.filename}: {error.strerror}.") from error
         raise

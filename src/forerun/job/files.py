@@ -10,6 +10,14 @@ from typing import IO
 
 import xxhash
 
+from forerun.job.errors import InputError
+
+
+def check_utf8(path: object) -> None:
+    """Job files, safetensors and the tokenizers library can hold no other name."""
+    if str(path) != (printable := str(path).encode(errors="replace").decode()):
+        raise InputError(f"{printable} is not valid UTF-8. Rename the file or folder.")
+
 
 def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)

@@ -46,6 +46,8 @@ _DEFAULTS: dict[str, Config] = {
     "dots1": {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 62},
 }
 _COMMON_DEFAULTS: Config = {"max_position_embeddings": 32768, "tie_word_embeddings": False, "rms_norm_eps": 1e-6}
+# transformers' dots1 has these built in, and vLLM's reads them.
+_DOTS1_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 # Keys that are supported at one value only.
 _FIXED = {
     "hidden_act": "silu",
@@ -60,6 +62,7 @@ _FIXED = {
     "topk_group": 1,
     "routed_scaling_factor": 1,
     "use_mrope": False,
+    **_DOTS1_ROUTING,
 }
 _WITHOUT_EFFECT = {
     *("architectures", "transformers_version", "torch_dtype", "dtype", "use_cache", "initializer_range"),
@@ -141,6 +144,7 @@ def config_of(shape: Shape) -> Config:
             "n_routed_experts": moe.experts,
             "n_shared_experts": moe.shared_hidden // moe.expert_hidden,
             "first_k_dense_replace": moe.dense_layers,
+            **_DOTS1_ROUTING,
         }
     return config
 

@@ -1,14 +1,24 @@
-"""The host's memory. A container sees all of it, but is killed at its own limit."""
+"""The host's memory. A container or a Slurm job sees all of it, but is killed at its own limit."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
-_CGROUP_LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def _cgroup_limit_files() -> Iterator[Path]:
+    """Of this process's group and of each above it, in versions 2 and 1. A container's own group is the root."""
+    lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.is_file() else []
+    groups = {kind: path for _, kinds, path in (line.split(":", 2) for line in lines) for kind in kinds.split(",")}
+    for kind, name in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
+        own = Path(groups.get(kind, "").lstrip("/"))
+        yield from (_CGROUP_ROOT / kind / group / name for group in (own, *own.parents))
 
 
 def host_limit_bytes() -> int:
     import psutil
 
-    limits = (Path(name).read_text().strip() for name in _CGROUP_LIMIT_FILES if Path(name).is_file())
+    limits = (path.read_text().strip() for path in _cgroup_limit_files() if path.is_file())
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit != "max")])
 
 

@@ -9,11 +9,13 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from forerun.job.cluster_spec import anchor_cluster_paths
-from forerun.job.data_spec import anchor_data_paths, redact
+from forerun.job.data_spec import anchor_data_paths
 from forerun.job.diloco_spec import anchor_store
 from forerun.job.errors import InputError
+from forerun.job.files import check_utf8
 from forerun.job.hub import anchor_model_name
 from forerun.job.schema import LENGTH_KEYS, Job
+from forerun.job.urls import redact
 
 MAX_JOB_BYTES = 16 * 2**20
 
@@ -21,6 +23,32 @@ Table = dict[str, Any]
 
 # Keys that say one thing in different ways: setting one replaces the others.
 _ALTERNATIVES = [LENGTH_KEYS, ("like", "weights"), ("global_every", "global_layers")]
+# What other trainers call Forerun's keys.
+_NAMES_ELSEWHERE = {
+    "train.lr": "learning_rate peak_lr max_lr",
+    "train.global_batch": "batch_size batch global_batch_size train_batch_size total_batch_size",
+    "train.micro_batch": "micro_batch_size per_device_train_batch_size device_batch_size local_batch_size",
+    "train.global_batch and train.micro_batch, whose ratio is the gradient accumulation": (
+        "grad_accum grad_accum_steps gradient_accumulation gradient_accumulation_steps accumulation_steps"
+    ),
+    "train.steps": "max_steps num_steps train_steps max_iters iterations",
+    "train.epochs": "num_epochs num_train_epochs n_epochs max_epochs",
+    "train.seq_len": "max_length max_seq_length max_seq_len sequence_len sequence_length block_size cutoff_len",
+    "train.lr_schedule": "lr_scheduler lr_scheduler_type scheduler",
+    "train.warmup_steps": "warmup warmup_ratio warmup_iters",
+    "train.clip_norm": "max_grad_norm grad_clip gradient_clipping",
+    "train.precision": "bf16 fp16 dtype torch_dtype mixed_precision",
+    "train.checkpoint_every": "save_steps save_every checkpoint_interval",
+    "train.validate_every": "eval_steps eval_every eval_interval",
+    "train.momentum": "beta1 adam_beta1",
+    "layout.recompute": "gradient_checkpointing activation_checkpointing",
+    "model.weights": "base_model model_name model_name_or_path pretrained name",
+    "model.hidden": "hidden_size d_model n_embd dim",
+    "model.layers": "num_layers n_layer n_layers num_hidden_layers",
+    "model.heads": "num_heads n_head n_heads num_attention_heads",
+    "model.vocab": "vocab_size",
+    "data.sources": "dataset datasets data_files path train_file",
+}
 
 
 def load_job(path: Path | None, overrides: Sequence[str] = (), defaults: Table | None = None) -> Job:
@@ -29,6 +57,9 @@ def load_job(path: Path | None, overrides: Sequence[str] = (), defaults: Table |
         table = overlay(table, _anchor_paths(_read_toml(path), path.resolve().parent))
     for override in overrides:
         table = overlay(table, _anchor_paths(_parse_override(override), Path.cwd()))
+    for _, value in dotted(table):
+        for text in value if isinstance(value, list) else [value]:
+            check_utf8(text if isinstance(text, str) else "")
     return validate_job(table, " with ".join(filter(None, [str(path or "the job"), "--set" if overrides else ""])))
 
 
@@ -100,7 +131,7 @@ def _parse_override(override: str) -> Table:
     value: Any
     try:
         value = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except (tomllib.TOMLDecodeError, RecursionError):
         # A shell strips the quotes from ["a.txt","b.txt"].
         is_list = text.startswith("[") and text.endswith("]")
         value = [item.strip() for item in text[1:-1].split(",")] if is_list else text
@@ -146,7 +177,10 @@ def _explain(problem: Any) -> str:
         known = list(_known_keys(Job))
         misplaced = [other for other in known if other.rpartition(".")[2] == str(problem["loc"][-1]).lower()]
         alike = [other for other in known if other.count(".") == named.count(".")]
-        near = misplaced or difflib.get_close_matches(named.lower(), alike, n=1, cutoff=0.8)
+        typed = str(problem["loc"][-1]).lower().replace("-", "_")
+        ours = [ours for ours, theirs in _NAMES_ELSEWHERE.items() if typed in theirs.split()]
+        is_training_key = problem["loc"][0] in ("train", "model", "data") or len(problem["loc"]) == 1
+        near = ours * is_training_key or misplaced or difflib.get_close_matches(named.lower(), alike, n=1, cutoff=0.8)
         return f"{key} is not a key. " + (f"Did you mean {near[0]}?" if near else "docs/job.md lists the keys.")
     message = problem["msg"].removeprefix("Value error, ")
     if isinstance(problem["input"], dict | list):

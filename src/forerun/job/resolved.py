@@ -5,7 +5,7 @@ from typing import Literal
 import tomli_w
 
 from forerun.job.cluster_spec import ClusterSpec
-from forerun.job.data_spec import DataSpec, redact
+from forerun.job.data_spec import DataSpec
 from forerun.job.diloco_spec import Diloco
 from forerun.job.layout import Layout
 from forerun.job.load import Table
@@ -63,10 +63,8 @@ class ResolvedJob(Section):
 
     def table(self) -> Table:
         """In the form of a job file."""
-        public = self.model_copy(update={"data": self.data.without_secrets()})
+        public = self.model_copy(update={"data": self.data.without_secrets(), "train": self.train.without_secrets()})
         table = public.model_dump(mode="json", exclude_none=True)
-        if isinstance(self.train.mlflow, str):
-            table["train"]["mlflow"] = redact(self.train.mlflow)
         if tokens := table.pop("shared_tokens", None):
             del table["train"]["steps"]
             table["train"] = {"tokens": tokens} | table["train"]

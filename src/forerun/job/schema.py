@@ -10,6 +10,7 @@ from forerun.job.diloco_spec import DilocoSpec
 from forerun.job.fabric_spec import FabricSpec, TrafficSpec
 from forerun.job.search_spec import SearchSpec
 from forerun.job.section import Count, CountFromZero, Hours, Section, StepsOrTime, Time
+from forerun.job.urls import redact
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")
 
@@ -22,6 +23,9 @@ Schedule = Literal["gpipe", "1f1b", "interleaved"]
 Optimizer = Literal["muon", "adamw"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Degree = Annotated[Count, Field(le=2**24)]
+# Far above any published model.
+Width = Annotated[Count, Field(le=2**20)]
+Vocab = Annotated[Count, Field(le=2**22)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -41,10 +45,10 @@ class RopeScaling(Section):
 
 
 class MoeSpec(Section):
-    experts: Count | None = None
-    top_k: Count | None = None
-    expert_hidden: Count | None = None
-    shared_hidden: CountFromZero | None = None
+    experts: Width | None = None
+    top_k: Width | None = None
+    expert_hidden: Width | None = None
+    shared_hidden: Annotated[CountFromZero, Field(le=2**20)] | None = None
     dense_layers: CountFromZero | None = None
     router: Router | None = None
     balance: Balance | None = None
@@ -55,12 +59,12 @@ class ModelSpec(Section):
     like: str | None = None
     weights: str | None = None
     layers: Annotated[Count, Field(le=10_000)] | None = None
-    hidden: Count | None = None
-    heads: Count | None = None
-    kv_heads: Count | None = None
-    head_dim: Count | None = None
-    ffn_hidden: Count | None = None
-    vocab: Count | None = None
+    hidden: Width | None = None
+    heads: Width | None = None
+    kv_heads: Width | None = None
+    head_dim: Width | None = None
+    ffn_hidden: Width | None = None
+    vocab: Vocab | None = None
     context: Count | None = None
     tied: bool | None = None
     qk_norm: bool | None = None
@@ -85,7 +89,7 @@ class ModelSpec(Section):
 class TrainSpec(Section):
     steps: Count | None = None
     tokens: Count | None = None
-    epochs: PositiveFloat | None = None
+    epochs: Annotated[PositiveFloat, Field(le=1_000_000)] | None = None
     seq_len: Count | None = None
     global_batch: Count | None = None
     micro_batch: Count | None = None
@@ -126,6 +130,9 @@ class TrainSpec(Section):
         if len(given) > 1:
             raise ValueError(f"{' and '.join(given)} each set the run's length: keep one")
         return self
+
+    def without_secrets(self) -> Self:
+        return self.model_copy(update={"mlflow": redact(self.mlflow)}) if isinstance(self.mlflow, str) else self
 
 
 class LayoutSpec(Section):

@@ -1,7 +1,7 @@
 """Read and write Hugging Face folders, a tensor at a time."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from forerun.job.errors import InputError
 from forerun.job.hf_config import config_of, family_of
 from forerun.job.hub import weight_files
 from forerun.job.shape import Shape
+from forerun.job.weights_checksum import BLANK_CHECKSUM, write_checksum
 from forerun.model.stored import Parts, write_safetensors
 
 Size = tuple[int, ...]
@@ -90,23 +91,14 @@ def import_weights(shape: Shape, parts: Parts, folder: Path) -> None:
 
 
 def export_weights(
-    shape: Shape,
-    read: Callable[[str, Size], Tensor],
-    folder: Path,
-    start_id: int | None,
-    end_id: int,
-    stop_ids: Sequence[int] = (),
+    shape: Shape, read: Callable[[str, Size], Tensor], folder: Path, token_ids: Mapping[str, Any] | None = None
 ) -> None:
     """Write config.json and the FP32 masters, so that the export computes exactly what was trained."""
-    tensors = (read(name, size) for name, size in tensor_sizes(shape).items())
-    write_safetensors(folder / "model.safetensors", _their_sizes(shape) | dict(_absent_shared_experts(shape)), tensors)
-    token_ids = {"bos_token_id": end_id if start_id is None else start_id, "eos_token_id": end_id}
-    documents: dict[str, Any] = {
-        "config.json": config_of(shape) | {"torch_dtype": "float32", **token_ids},
-        "generation_config.json": token_ids | ({"eos_token_id": list(stop_ids)} if len(stop_ids) > 1 else {}),
-    }
-    for file_name, document in documents.items():
-        (folder / file_name).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    path, tensors = folder / "model.safetensors", (read(name, size) for name, size in tensor_sizes(shape).items())
+    sizes = _their_sizes(shape) | dict(_absent_shared_experts(shape))
+    write_checksum(path, write_safetensors(path, sizes, tensors, **BLANK_CHECKSUM))
+    config = config_of(shape) | {"torch_dtype": "float32", **(token_ids or {})}
+    (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
 def _absent_shared_experts(shape: Shape) -> Iterator[tuple[str, Size]]:

@@ -1,7 +1,7 @@
 """Loss and bits per byte on whole documents: the one definition behind validation and `forerun eval`.
 
-Each document follows an end token, and each of its tokens is scored once, in consecutive windows of the model's
-full context. The end token after it is not scored, since it stands for no bytes.
+Each document follows the start token, or else an end token. Each of its tokens is scored once, in consecutive windows
+of the model's full context. The end token after it is not scored, since it stands for no bytes.
 """
 
 import math

@@ -30,7 +30,9 @@ def whole_parts(model: nn.Module) -> dict[str, Part]:
     return {name: Part(tensor, Box.whole(tuple(tensor.shape))) for name, tensor in model.state_dict().items()}
 
 
-def write_safetensors(path: Path, sizes: Mapping[str, tuple[int, ...]], tensors: Iterable[Tensor]) -> bytes:
+def write_safetensors(
+    path: Path, sizes: Mapping[str, tuple[int, ...]], tensors: Iterable[Tensor], **metadata: str
+) -> bytes:
     """FP32 tensors in the order of `sizes`, flushed to disk. Returns the file's hash.
 
     The library's writer needs all tensors in memory at once; this one takes them as they come.
@@ -40,7 +42,7 @@ def write_safetensors(path: Path, sizes: Mapping[str, tuple[int, ...]], tensors:
         name: {"dtype": "F32", "shape": size, "data_offsets": offsets[index : index + 2]}
         for index, (name, size) in enumerate(sizes.items())
     }
-    header = json.dumps({"__metadata__": {"format": "pt"}, **entries}).encode()
+    header = json.dumps({"__metadata__": {"format": "pt", **metadata}, **entries}).encode()
     header += b" " * (-len(header) % 8)
     contents = (tensor.detach().to("cpu", torch.float32).flatten().numpy().data for tensor in tensors)
     digest = xxhash.xxh3_128()

@@ -11,7 +11,6 @@ from forerun.fabric.nccl import LARGE_BYTES, fit_nccl_test, read_nccl_tests
 from forerun.job.diloco_spec import Diloco
 from forerun.job.errors import InputError
 from forerun.job.host_memory import host_limit_bytes
-from forerun.job.hub import read_json_object
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob, ResolvedTrain
 from forerun.job.shape import complete_shape
@@ -119,9 +118,9 @@ def calibration_of_run(
     run.check_records()
     every_step = list(read_steps(run.metrics_file))
     records = [record for record in every_step if record.attempt == every_step[-1].attempt]
-    if len(records) < 2 or not run.summary_file.exists():
+    if len(records) < 2 or (summary := run.summary()) is None:
         raise InputError(f"{run.path} cannot calibrate a plan: that needs a finished run with two steps or more.")
-    attempt, summary = Ledger.of(run).attempts[records[0].attempt], read_json_object(run.summary_file)
+    attempt = Ledger.of(run).attempts[records[0].attempt]
     job = job_of_run(run, len(records))
     hardware = hardware or _hardware_of_run(job, attempt)
     warm: Counter[str] = Counter()

@@ -109,7 +109,7 @@ def outside_steps(
     validated_rows = validated_bytes / (run.bytes_per_token if run else BYTES_PER_TOKEN) / train.seq_len
     # A forward pass costs a third of a step's. Rows go through the stages of a pipeline one stage at a time.
     row_seconds = phases["forward_backward"] / 3 / layout.rows_per_rank(train.global_batch) * layout.pp
-    validations = math.ceil(train.steps / train.validate_every) if train.validate_every else 1
+    validations = 1 + (math.ceil(train.steps / train.validate_every) if train.validate_every else 1)
 
     sync = 0.0
     if diloco := job.diloco:

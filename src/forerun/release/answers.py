@@ -4,7 +4,7 @@ import re
 import unicodedata
 from decimal import Decimal
 
-from forerun.data.chat import END_THINK, THINK
+from forerun.data.chat_template import END_THINK, THINK
 
 _MARKED = re.compile(r"####(?=[^\n]*\s*\Z)|\banswer\s*(?:is\b:?|:|=)", re.IGNORECASE)
 _FRACTION = re.compile(r"\\[dt]?frac\{([^{}]*)\}\{([^{}]*)\}")
@@ -32,6 +32,11 @@ def _plain_number(text: str) -> str:
     value = Decimal(numerator) / (Decimal(denominator) or 1) if denominator else Decimal(numerator)
     digits = f"{value or abs(value):f}"  # no minus zero
     return digits.rstrip("0").rstrip(".") if "." in digits else digits
+
+
+def with_decimal_point(text: str) -> str:
+    """So 1.234,5 becomes 1234.5."""
+    return re.sub(r"(\d{1,3}(?:\.\d{3})+|\d+),(\d+)", lambda found: f"{found[1].replace('.', '')}.{found[2]}", text)
 
 
 def expects_number(answer: str) -> bool:

@@ -6,13 +6,13 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
-from forerun.data.conversations import field_of, json_values
 from forerun.data.formats import format_of
-from forerun.data.readers import holds_conversations, read_file
-from forerun.data.records import SAMPLED_RECORDS, Broken, Document, same_name
+from forerun.data.readers import read_file, read_rows
+from forerun.data.records import SAMPLED_RECORDS, Broken, Document, Row, field_of, folded
 from forerun.data.sources import SourceFile, list_sources
-from forerun.job.data_spec import DataSpec, redact
+from forerun.job.data_spec import DataSpec
 from forerun.job.errors import InputError
+from forerun.job.urls import redact
 
 # Where gateways and batch files keep the request.
 _WRAPPERS = ("request", "body", "request_body", "payload")
@@ -25,17 +25,16 @@ class Input(NamedTuple):
 
 
 def read_inputs(spec: DataSpec) -> Iterator[Input]:
-    for source in list_sources(spec):
+    for source in list_sources(spec, all_splits=True):
         for file in source.files:
             found = _requests(file, spec) if _is_log(file, spec) else _documents(file, spec)
             yield from (Input(text, f"{file.name}, {place}") for text, place in found if text.strip())
 
 
 def _documents(file: SourceFile, spec: DataSpec) -> Iterator[Input]:
-    chat = holds_conversations(file, spec)
-    for record in read_file(file, spec, chat):
+    for record in read_file(file, spec):
         if isinstance(record, Document):
-            text = user_text(json.loads(record.utf8)["messages"]) if chat else record.utf8.decode()
+            text = user_text(json.loads(record.utf8)["messages"]) if record.is_chat else record.utf8.decode()
             yield Input(text, f"line {record.line}")
 
 
@@ -67,14 +66,13 @@ def user_text(messages: list[Any]) -> str:
 
 
 def _records(file: SourceFile, spec: DataSpec) -> Iterator[tuple[str, Any]]:
-    return json_values(file, spec, may_be_array=format_of(file.name).kind == "json")
+    rows = read_rows(file, spec, "json" if format_of(file.name).kind == "json" else "jsonl")
+    return ((row.place, row.value) if isinstance(row, Row) else ("", row) for row in rows)
 
 
 def _is_log(file: SourceFile, spec: DataSpec) -> bool:
     """Whatever its name, since logs are called requests.log as often as requests.jsonl."""
-    if format_of(file.name).kind in ("parquet", "csv", "tsv") or not same_name(
-        spec.text_field or "messages", "messages"
-    ):
+    if format_of(file.name).kind in ("parquet", "csv", "tsv") or set(map(folded, spec.text_fields)) - {"messages"}:
         return False
     return any(_messages(record) is not None for _, record in islice(_records(file, spec), SAMPLED_RECORDS))
 
@@ -85,7 +83,7 @@ def _requests(file: SourceFile, spec: DataSpec) -> Iterator[Input]:
             try:
                 if (messages := _messages(record)) is not None:
                     yield Input(user_text(messages), place)
-                elif isinstance(prompt := field_of(record, "prompt"), str):
+                elif isinstance(prompt := field_of(record, "prompt") or field_of(record, "text"), str):
                     yield Input(user_text([{"role": "user", "content": prompt}]), place)
                 else:
                     raise ValueError('expected a request, as in {"messages": [{"role": "user", "content": "..."}]}')

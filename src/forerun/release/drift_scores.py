@@ -100,13 +100,13 @@ def score_inputs(model: LanguageModel, inputs: list[Drawn], tokens: int, listene
 
 @torch.no_grad()
 def _bits(model: LanguageModel, windows: list[NDArray[np.int64]], listener: Listener) -> list[NDArray[np.float64]]:
-    """Each window follows an end token, as a document does."""
+    """Each window opens as a document does."""
     decoder, order = model.decoder, sorted(range(len(windows)), key=lambda number: -len(windows[number]))
     bits, first = dict[int, NDArray[np.float64]](), 0
     while first < len(order):
         length = len(windows[order[first]])
         batch = order[first : first + max(1, _BATCH_TOKENS // length)]
-        rows = np.full((len(batch), length + 1), model.tokenizer.end_id)
+        rows = np.full((len(batch), length + 1), model.tokenizer.opening_id)
         for row, number in zip(rows, batch, strict=True):
             row[1 : len(windows[number]) + 1] = windows[number]
         tokens_bt = torch.from_numpy(rows).to(decoder.norm.weight.device)

@@ -11,7 +11,6 @@ from pathlib import Path
 import psutil
 
 from forerun.data import Tokenizer
-from forerun.data.chat_template import DEFAULT_TEMPLATE
 from forerun.job.errors import InputError
 from forerun.job.hub import WEIGHT_INDEX, read_json_object, weight_files
 from forerun.release.engine import Address, Launch
@@ -20,6 +19,7 @@ from forerun.release.probe import KEY_VARIABLE
 
 ENGINES = ("transformers", "llama.cpp", "vllm")
 CACHE_TOKENS = 16_384
+USUAL_NAME = "forerun"  # every server also answers to it
 LLAMA_ADVICE = (
     "Put llama-server on the path, from `micromamba install -c conda-forge llama.cpp` or `brew install llama.cpp`."
 )
@@ -46,7 +46,14 @@ def choose_engine(model: Path, wanted: str | None) -> str:
     if wanted not in (None, *ENGINES):
         raise InputError(f"--engine {wanted} is none of {', '.join(ENGINES)}.")
     gguf, quantized = is_gguf(model), is_quantized_folder(model)
-    engine = wanted or ("llama.cpp" if gguf else "vllm" if find_program("vllm") and not quantized else "transformers")
+    # vLLM's Qwen and dots1 models give no layer a window of its own, whatever layer_types says.
+    windowed = not gguf and "sliding_attention" in (read_json_object(model / "config.json").get("layer_types") or ())
+    suits_vllm = find_program("vllm") and not (quantized or windowed)
+    engine = wanted or ("llama.cpp" if gguf else "vllm" if suits_vllm else "transformers")
+    if engine == "vllm" and windowed:
+        raise InputError(
+            "vLLM would not compute this model's sliding windows as they were trained. Leave out --engine."
+        )
     if gguf != (engine == "llama.cpp"):
         raise InputError("llama.cpp serves GGUF files, and the other engines folders. Leave out --engine.")
     if engine == "llama.cpp" and not find_program("llama-server"):
@@ -92,6 +99,7 @@ def launch_of(model: Path, engine: str, address: Address, serving: Serving, scra
     elif engine == "vllm":
         _stage(model, scratch / name)
         command = [find_program("vllm"), "serve", name, "--load-format", "safetensors"]
+        command += ["--served-model-name", *dict.fromkeys([name, USUAL_NAME])]
         variables = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"} | ({"VLLM_API_KEY": key} if key else {})
     else:
         _stage(model, scratch / name)
@@ -113,23 +121,19 @@ def _threads() -> str:
 
 def _stage(model: Path, folder: Path) -> None:
     """Links to the safetensors alone, so that no pickle or code beside them is in reach, and settings for chat."""
-    tokenizer = Tokenizer.open(str(model))
-    template = tokenizer.chat_template or DEFAULT_TEMPLATE
-    tokenizer.with_chat_template(template).save(folder)
-    if (
-        str(read_json_object(model / "config.json").get("model_type")).startswith("qwen")
-        and "<|im_start|>" not in template
+    tokenizer = Tokenizer.open(str(model)).with_chat_template()
+    tokenizer.save(folder)
+    if str(read_json_object(model / "config.json").get("model_type")).startswith("qwen") and "<|im_start|>" not in str(
+        tokenizer.chat_template
     ):
         _describe_replies(folder / "tokenizer_config.json", list(tokenizer.special_tokens()))
     for path in (*weight_files(model), model / "config.json", model / WEIGHT_INDEX):
         if path.exists():
             (folder / path.name).symlink_to(path.resolve())
-    own = model / "generation_config.json"
-    settings = {"eos_token_id": tokenizer.end_id} | (read_json_object(own) if own.exists() else {})
-    settings.pop("_from_model_config", None)
+    settings = tokenizer.generation_config
     neutral = (None, False, 0, 1)
     settings |= {key: value for key, value in _SAMPLING.items() if settings.get(key) in neutral}
-    (folder / own.name).write_text(json.dumps(settings), encoding="utf-8")
+    (folder / "generation_config.json").write_text(json.dumps(settings), encoding="utf-8")
 
 
 def _describe_replies(tokenizer_config: Path, closing_tokens: list[str]) -> None:

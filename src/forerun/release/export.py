@@ -54,7 +54,7 @@ def export_checked(model: LanguageModel, target: Target, sample: list[Item], lis
         before: Figures = {
             "bytes": sum(tensor.nbytes for tensor in model.decoder.state_dict().values()),
             "loss": evaluate_texts(model, sample, Listener()).loss,
-            "tokens_per_s": decoder_speed(model.decoder, model.tokenizer.end_id),
+            "tokens_per_s": decoder_speed(model.decoder, model.tokenizer.opening_id),
             "engine": "Forerun",
         }
         fingerprint = _fingerprint(model)
@@ -101,7 +101,7 @@ def _write(model: LanguageModel, path: Path, target: Target, listener: Listener)
     if target.gguf:
         from forerun.release.gguf_file import write_gguf
 
-        if wide := write_gguf(path, model.decoder, model.tokenizer, model.stop_ids, target.int8):
+        if wide := write_gguf(path, model.decoder, model.tokenizer, target.int8):
             listener.say(f"{len(wide)} matrices, such as {wide[0]}, stay in 16 bits: their rows are no multiple of 32.")
         return
     model.export(path)
@@ -122,7 +122,7 @@ def _check_int8_folder(path: Path, model: LanguageModel, sample: list[Item]) -> 
         with quietly():
             back = open_in_transformers(path)
             loss = loss_of(lambda tokens: back(tokens, use_cache=False).logits, model, sample)
-            speed = transformers_speed(back, model.tokenizer.end_id, timed_tokens(model.decoder.shape.context))
+            speed = transformers_speed(back, model.tokenizer.opening_id, timed_tokens(model.decoder.shape.context))
     except Exception as error:  # whatever these versions of transformers and torchao raise
         raise RunFailedError(f"transformers cannot run the export, so nothing was written: {error}") from error
     return {"loss": loss, "tokens_per_s": speed, "engine": "transformers"}

@@ -2,12 +2,15 @@
 
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from forerun.job.errors import InputError, missing_extra
-from forerun.job.hub import read_json_object
-from forerun.runs.checkpoints import newest_checkpoint_step
+from forerun.job.files import check_utf8
+from forerun.job.hub import read_json_object, run_and_step
+from forerun.job.weights_checksum import checked_weights
+from forerun.runs.checkpoints import check_checkpoint, last_whole_checkpoint, newest_checkpoint_step
 from forerun.runs.folder import RunFolder
+from forerun.runs.listener import Listener
 
 if TYPE_CHECKING:
     import torch
@@ -33,18 +36,30 @@ def check_new_folder(out: Path) -> None:
         raise InputError(f"{out} exists and is not an empty folder. Choose another --out.")
 
 
-def newest_weights(name: str) -> RunFolder | str:
-    """A run whose last checkpoint is not exported yet, or else the name of a Hugging Face folder or hub model."""
+class Checkpoint(NamedTuple):
+    run: RunFolder
+    step: int
+
+
+def newest_weights(name: str, listener: Listener) -> Checkpoint | str:
+    """A checkpoint that has been checked, or else the name of a Hugging Face folder or hub model."""
+    check_utf8(name)
+    if named := run_and_step(name):
+        check_checkpoint(run := RunFolder(named[0]), named[1])
+        return Checkpoint(run, named[1])
     if Path(name).is_file():
         raise InputError(f"{name} is no model. Give a run folder, a Hugging Face folder, a GGUF file or a hub id.")
     if not (run := RunFolder(Path(name))).exists():
+        checked_weights(Path(name))
         return name
     exported_step = run.identity().exported_step if run.model.exists() else None
     if newest_checkpoint_step(run) > (exported_step or 0):
-        return run
+        step = last_whole_checkpoint(run, listener.say) or 0
+        listener.say(f"The run is not finished: using its checkpoint of step {step:,}.")
+        return Checkpoint(run, step)
     if not run.model.exists():
         raise InputError(f"{name} has no checkpoint yet. `forerun train {name}` goes on with it.")
-    return str(run.model)
+    return str(checked_weights(run.model))
 
 
 def is_gguf(name: str | Path) -> bool:

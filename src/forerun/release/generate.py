@@ -34,11 +34,11 @@ class Sampling:
 
 def generate_text(model: LanguageModel, prompt: str, sampling: Sampling) -> str:
     """The continuation alone."""
-    return continuations(model, [model.tokenizer.encode_prompt(prompt) or [model.tokenizer.end_id]], sampling)[0]
+    return continuations(model, [model.tokenizer.encode_prompt(prompt) or [model.tokenizer.opening_id]], sampling)[0]
 
 
-def generate_reply(model: LanguageModel, messages: list[dict[str, Any]], sampling: Sampling) -> str:
-    return continuations(model, [Chat(model.tokenizer).prompt_ids(messages)], sampling)[0]
+def generate_reply(model: LanguageModel, messages: list[dict[str, Any]], sampling: Sampling, tools: Any = None) -> str:
+    return continuations(model, [Chat(model.tokenizer).prompt_ids(messages, tools=tools)], sampling)[0]
 
 
 def continuations(
@@ -48,7 +48,7 @@ def continuations(
     on_progress: Callable[[int], None] = lambda _: None,
 ) -> list[str]:
     """Prompts of one length go together, so that none needs padding."""
-    tokenizer, stop_ids, texts = model.tokenizer, model.stop_ids, [""] * len(prompts)
+    tokenizer, stop_ids, texts = model.tokenizer, model.tokenizer.stop_ids, [""] * len(prompts)
     generator, done = torch.Generator().manual_seed(sampling.seed % 2**64), 0
     by_length = defaultdict(list)
     for number, prompt in enumerate(prompts):

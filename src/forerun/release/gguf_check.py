@@ -108,7 +108,8 @@ def _check_chat(client: Client, model: LanguageModel, listener: Listener) -> Non
 def _continue(client: Client, model: LanguageModel, text: str) -> tuple[list[float], float]:
     """How far the likeliest tokens' log-probabilities are from ours, and the tokens a second."""
     context = model.decoder.shape.context
-    prompt = [model.tokenizer.end_id, *model.tokenizer.encode_prompt(text)][: max(1, min(_PROMPT_TOKENS, context // 2))]
+    document = [model.tokenizer.opening_id, *model.tokenizer.encode_documents([text])[0].tolist()]
+    prompt = document[: max(1, min(_PROMPT_TOKENS, context // 2))]
     # The server fails on output that is not UTF-8, so it is held to a letter. The probabilities are those before that.
     request = {"temperature": 0, "logit_bias": [[model.tokenizer.encode_prompt("a")[-1], 1000]]}
     timed = client.call("/completion", request | {"prompt": prompt, "n_predict": timed_tokens(context - len(prompt))})

@@ -28,7 +28,7 @@ def _kind(name: str, tensor: torch.Tensor, int8: bool) -> Kind:
     return Kind.F16 if tensor.shape[-1] % _BLOCK_VALUES else Kind.Q8_0
 
 
-def write_gguf(path: Path, decoder: Decoder, tokenizer: Tokenizer, stop_ids: tuple[int, ...], int8: bool) -> list[str]:
+def write_gguf(path: Path, decoder: Decoder, tokenizer: Tokenizer, int8: bool) -> list[str]:
     """Gives the matrices that stay in 16 bits, since their rows are no multiple of a block."""
     shape = decoder.shape
     writer = gguf.GGUFWriter(path, architecture_of(shape))
@@ -40,7 +40,7 @@ def write_gguf(path: Path, decoder: Decoder, tokenizer: Tokenizer, stop_ids: tup
     with TemporaryDirectory() as folder:
         tokenizer.save(Path(folder))
         files = {file.name: file.read_text(encoding="utf-8") for file in sorted(Path(folder).iterdir())}
-    add_vocabulary(writer, tokenizer, json.loads(files["tokenizer.json"]), shape.vocab, stop_ids)
+    add_vocabulary(writer, tokenizer, json.loads(files["tokenizer.json"]), shape.vocab)
     ours = {"format_version": FORMAT_VERSION, "shape": shape.model_dump(mode="json"), "tokenizer": files}
     writer.add_string(_OUR_KEY, json.dumps(ours, ensure_ascii=False))
     halved = []

@@ -10,7 +10,6 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 
 from forerun.data import Tokenizer
-from forerun.data.chat_template import DEFAULT_TEMPLATE
 from forerun.data.word_cache import QWEN2_WORDS
 from forerun.job.errors import InputError
 
@@ -60,9 +59,7 @@ def splitting_rule(content: dict[str, Any]) -> str:
     raise _refused(f"its pre-tokenizer ({'; '.join(steps):.200}) is none of {', '.join(_RULES.values())}")
 
 
-def add_vocabulary(
-    writer: GGUFWriter, tokenizer: Tokenizer, content: dict[str, Any], vocab: int, stop_ids: tuple[int, ...]
-) -> None:
+def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, content: dict[str, Any], vocab: int) -> None:
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(splitting_rule(content))
     known = {number: (text, TokenType.NORMAL) for text, number in content["model"]["vocab"].items()}
@@ -77,11 +74,11 @@ def add_vocabulary(
     added = tokenizer.encode_prompt("")
     if added not in ([], [tokenizer.start_id]):
         raise _refused(f"it adds {tokenizer.decode(added)!r} to every text")
-    writer.add_bos_token_id(tokenizer.end_id if tokenizer.start_id is None else tokenizer.start_id)
+    writer.add_bos_token_id(tokenizer.token_ids["bos_token_id"])
     writer.add_add_bos_token(bool(added))
     writer.add_add_eos_token(False)
     for add, number in zip(
-        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), stop_ids, strict=False
+        (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id), tokenizer.stop_ids, strict=False
     ):
         add(number)
-    writer.add_chat_template(tokenizer.chat_template or DEFAULT_TEMPLATE)
+    writer.add_chat_template(tokenizer.with_chat_template().chat_template or "")

@@ -1,4 +1,4 @@
-"""Open MODEL: a run folder, an export or a hub id."""
+"""Open MODEL: a run folder, RUN@STEP, an export or a hub id."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 
 from forerun.data import Tokenizer
-from forerun.data.chat import stop_ids_of
 from forerun.job.errors import InputError
 from forerun.job.files import folder_written_whole
 from forerun.job.hub import weights_folder
@@ -15,8 +14,8 @@ from forerun.job.shape import complete_shape
 from forerun.model.decoder import Decoder, empty_decoder
 from forerun.model.hf import export_weights, import_weights
 from forerun.model.stored import StoredParts, whole_parts
-from forerun.release.export_kinds import check_new_folder, newest_weights, open_converted
-from forerun.runs.checkpoints import checkpoint_folder, last_whole_checkpoint
+from forerun.release.export_kinds import Checkpoint, check_new_folder, newest_weights, open_converted
+from forerun.runs.checkpoints import checkpoint_folder
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
 
@@ -26,23 +25,12 @@ class LanguageModel:
     decoder: Decoder
     tokenizer: Tokenizer
 
-    @property
-    def stop_ids(self) -> tuple[int, ...]:
-        return stop_ids_of(self.tokenizer)
-
     def export(self, out: Path) -> None:
         check_new_folder(out)
         with folder_written_whole(out.resolve()) as folder:
-            tensors, tokenizer = self.decoder.state_dict(), self.tokenizer
-            export_weights(
-                self.decoder.shape,
-                lambda name, _: tensors[name],
-                folder,
-                tokenizer.start_id,
-                tokenizer.end_id,
-                self.stop_ids,
-            )
-            tokenizer.save(folder)
+            tensors = self.decoder.state_dict()
+            export_weights(self.decoder.shape, lambda name, _: tensors[name], folder, self.tokenizer.token_ids)
+            self.tokenizer.save(folder)
 
 
 def open_model(name: str, listener: Listener, device: torch.device | None = None) -> LanguageModel:
@@ -51,21 +39,21 @@ def open_model(name: str, listener: Listener, device: torch.device | None = None
     listener.stage("Loading the model")
     if converted := open_converted(name, device):
         return LanguageModel(*converted)
-    if isinstance(found := newest_weights(name), RunFolder):
-        return _open_checkpoint(found, listener, device)
-    name = found
+    if isinstance(found := newest_weights(name, listener), Checkpoint):
+        return open_checkpoint(found, device)
+    run, name = RunFolder(Path(found).parent), found
     decoder = empty_decoder(published_shape(name), device)
     import_weights(decoder.shape, whole_parts(decoder), weights_folder(name))
     tokenizer = Tokenizer.open(name)
+    if run.exists() and Path(name) == run.model and tokenizer.fingerprint != run.identity().tokenizer_fingerprint:
+        raise InputError(f"{name}/tokenizer.json is not the run's tokenizer. Copy it again from {run.tokenizer}.")
     if tokenizer.vocab_size > decoder.shape.vocab:
         raise InputError(f"{name}: the tokenizer has {tokenizer.vocab_size} tokens, the model {decoder.shape.vocab}.")
     return LanguageModel(decoder, tokenizer)
 
 
-def _open_checkpoint(run: RunFolder, listener: Listener, device: torch.device) -> LanguageModel:
-    step = last_whole_checkpoint(run, listener.say)
-    assert step is not None
-    listener.say(f"The run is not finished: using its checkpoint of step {step:,}.")
+def open_checkpoint(checkpoint: Checkpoint, device: torch.device) -> LanguageModel:
+    run, step = checkpoint
     decoder = empty_decoder(complete_shape(run.job().model), device)
     StoredParts(checkpoint_folder(run, step)).load(whole_parts(decoder))
     return LanguageModel(decoder, Tokenizer.open(str(run.tokenizer)))

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from forerun.job.data_spec import redact
 from forerun.job.errors import InputError, RunFailedError
+from forerun.job.urls import redact
 
 KEY_VARIABLE = "FORERUN_API_KEY"
 _TIMEOUT_SECONDS = 120

@@ -64,6 +64,10 @@ def choose_prompts(model: "LanguageModel", items: "Iterable[Item]") -> Replay:
         else:
             asked = (message["content"] for message in item["messages"] if message["role"] == "user")
             exchange = Exchange(prompt=next(asked, "")[: 10 * _PROMPT_CHARACTERS], chat=chat is not None)
+            if chat and exchange.prompt and tokenizer.compiled_template.states_date:
+                # A server would put in each day's date, so it gets the prompt as rendered here, with a fixed one.
+                start = tokenizer.decode(tokenizer.encode_prompt(""))
+                exchange = Exchange(prompt=chat.prompt_text(_messages(exchange)).removeprefix(start))
         ids = (
             chat.prompt_ids(_messages(exchange)) if chat and exchange.chat else tokenizer.encode_prompt(exchange.prompt)
         )

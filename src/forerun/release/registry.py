@@ -10,6 +10,7 @@ import xxhash
 
 from forerun.job.errors import InputError, RunFailedError
 from forerun.job.files import hash_file
+from forerun.job.hub import run_and_step
 from forerun.job.load import Table
 from forerun.release.registry_store import Store
 
@@ -28,7 +29,7 @@ class Reference(NamedTuple):
     def parse(cls, model: str) -> "Reference | None":
         """None unless MODEL is `NAME@ALIAS`, `@ALIAS`, `production` or MLflow's `models:/...`, and no such path."""
         found = _REFERENCE.fullmatch(f"@{model}" if model == PRODUCTION else model)
-        if not found or Path(model).exists():
+        if not found or Path(model).exists() or run_and_step(model):
             return None
         return cls(found[1] or found[3] or DEFAULT_NAME, found[2] or found[4])
 

@@ -13,9 +13,9 @@ from urllib.request import url2pathname
 
 from filelock import FileLock
 
-from forerun.job.data_spec import redact, redact_message
 from forerun.job.errors import InputError, RunFailedError
 from forerun.job.load import Table, dotted
+from forerun.job.urls import redact, redact_message
 from forerun.release.export_kinds import require_extra
 
 EMBEDDED = Path("runs/mlflow.db")
@@ -43,7 +43,12 @@ def _import_mlflow() -> Any:
 
 def _full_uri(given: str | None) -> str:
     uri = given or os.environ.get("MLFLOW_TRACKING_URI") or str(EMBEDDED)
-    if uri.startswith("databricks") or ("://" in uri and not uri.startswith(_SQLITE)):
+    if re.match(r"databricks(-uc)?(://|$)", uri):
+        raise InputError(
+            "Databricks is not supported as an MLflow store: it needs workspace paths and Unity Catalog names. Give "
+            "an MLflow server's address, as in https://HOST, or a .db file."
+        )
+    if "://" in uri and not uri.startswith(_SQLITE):
         return uri
     path = Path(uri.removeprefix(_SQLITE)).expanduser()
     if not uri.startswith(_SQLITE) and path.suffix not in (".db", ".sqlite", ".sqlite3"):

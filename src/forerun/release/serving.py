@@ -1,7 +1,9 @@
 """A model's files, and an engine that has been seen to answer with them."""
 
+import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -9,10 +11,11 @@ from forerun.job.errors import InputError
 from forerun.job.hub import WEIGHT_INDEX, model_folder, weight_files
 from forerun.release.engine import Address, Engine, running
 from forerun.release.engine_choice import Serving, check_exposure, choose_engine, launch_of
-from forerun.release.export_kinds import is_gguf, newest_weights
+from forerun.release.export_kinds import Checkpoint, is_gguf, newest_weights
+from forerun.release.gateway import gateway
 from forerun.release.probe import Client, ServerError
 from forerun.release.probe_replay import Replay, answered_by, begins_otherwise
-from forerun.runs.folder import RunFolder
+from forerun.release.request_limits import Limits
 from forerun.runs.listener import Listener
 
 _SETTINGS = (
@@ -27,12 +30,12 @@ def model_files(name: str, scratch: Path, listener: Listener) -> Path:
         (scratch / "model.gguf").symlink_to(Path(name).resolve())
         return scratch / "model.gguf"
     folder = scratch / "model"
-    if isinstance(found := newest_weights(name), RunFolder):
+    if isinstance(found := newest_weights(name, listener), Checkpoint):
         import torch
 
-        from forerun.release.loading import open_model
+        from forerun.release.loading import open_checkpoint
 
-        open_model(name, listener, torch.device("cpu")).export(folder)
+        open_checkpoint(found, torch.device("cpu")).export(folder)
         return folder
     source = model_folder(found, [*_SETTINGS, "model*.safetensors"])
     if not (source / "config.json").is_file():
@@ -52,13 +55,23 @@ def started(
     check_exposure(engine, host, serving.key)
     address = Address.free(host, port)
     listener.stage(f"Starting {engine}")
-    with TemporaryDirectory(prefix="forerun-") as scratch:
+    with TemporaryDirectory(prefix="forerun-") as scratch, ExitStack() as stack:
+        # With no key to keep web pages out, a gateway takes the address, and gives the engine a secret key.
+        inner = serving if serving.key or engine == "transformers" else replace(serving, key=secrets.token_hex(16))
         try:
-            launch = launch_of(model, engine, address, serving, Path(scratch))
+            launch = launch_of(model, engine, address if serving.key else _other_port(address), inner, Path(scratch))
         except OSError as error:
             raise ServerError(f"The model cannot be handed to {engine}: {error}.") from error
-        with running(launch) as server:
-            yield server, address
+        server = stack.enter_context(running(launch))
+        if not serving.key:
+            limits = Limits.of(model) if engine == "transformers" else None
+            stack.enter_context(gateway(address, launch, serving.name, limits))
+            server.client = Client(address.url)
+        yield server, address
+
+
+def _other_port(address: Address) -> Address:
+    return next(other for other in iter(Address.free, None) if other.port != address.port)
 
 
 def check_start(engine: Engine, address: Address, serving: Serving, recorded: Replay | None) -> None:

@@ -4,11 +4,16 @@ from pathlib import Path
 from typing import Any
 
 from forerun.data import Prepared
+from forerun.data.examples import examples_of
 from forerun.report.page import COLOURS, inline_image, new_plot, write_page
 from forerun.report.units import size
+from forerun.report.wording import describe_fields
 
+REPORTED_EXAMPLES = 3, 600  # how many, and the characters of each span
 RULES = {
     "broken": "Lines or files that could not be read, skipped under data.skip_broken",
+    "label_false": "The conversation's label is false, so its answer is one to avoid",
+    "no_assistant_turn": "The assistant says nothing that carries a loss",
     "empty": "Nothing but white space",
     "binary": "Over 10% control characters or replacement marks",
     "repeated_line": "One line, 20 times or more, is 95% of the text",
@@ -39,6 +44,8 @@ def write_data_page(prepared: Prepared, path: Path) -> None:
         recipe=prepared.manifest["recipe"],
         funnel=funnel,
         rules=RULES,
+        examples=examples_of(prepared, *REPORTED_EXAMPLES),
+        describe_fields=describe_fields,
         samples=accounting["samples"],
         funnel_plot=_funnel_plot(funnel, summary["bytes_in"]),
         length_plot=_length_plot(accounting["length_histogram"]),

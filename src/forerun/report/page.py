@@ -10,11 +10,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from forerun.job.errors import InputError
 from forerun.job.files import write_atomically
 from forerun.report.units import compact, duration, size
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#b8a800")
+_OWN_TITLE = " · Forerun</title>"
 
 
 def new_plot(x_label: str, y_label: str = "", height_inches: float = 3.1) -> Axes:
@@ -52,6 +54,9 @@ def write_page(template: str, path: Path, **values: Any) -> None:
         lstrip_blocks=True,
     )
     environment.filters |= {"compact": compact, "duration": duration, "size": size}
+    path = path.resolve()
+    if path.is_file() and (content := path.read_bytes()) and _OWN_TITLE.encode() not in content:
+        raise InputError(f"{path} exists, and is not one of Forerun's pages. Move it, or choose another --out.")
     path.parent.mkdir(parents=True, exist_ok=True)
     # A file name that is not valid UTF-8 must not cost the page.
     write_atomically(path, environment.get_template(template).render(**values).encode(errors="replace").decode())

@@ -1,6 +1,7 @@
 """report.html for one run, and the page that overlays several."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 from typing import Any
@@ -10,20 +11,29 @@ from forerun.report import units
 from forerun.report.page import COLOURS, write_page
 from forerun.report.run_plots import run_plots
 from forerun.report.run_view import RunView, view_of
-from forerun.report.wording import describe_diloco, describe_mixed_mfu, describe_offload, prediction_rows
+from forerun.report.wording import (
+    describe_diloco,
+    describe_mixed_mfu,
+    describe_offload,
+    describe_worse,
+    loss_by_source_rows,
+    prediction_rows,
+)
 from forerun.runs.figures import MFU_CONVENTIONS
 from forerun.runs.folder import RunFolder
 
 _MOST_LISTED_ROUNDS = 200
+_OTHER_TEXT, _OTHER_TOKENS = "validation fingerprint", "tokenizer fingerprint"
 
 Figures = dict[str, Any]
 
 
 def _scored(key: str) -> Callable[[Figures], str]:
-    return lambda figures: f"{figures[key]:.3f}" if key in figures else "not yet"
+    return lambda figures: f"{figures[key]:.3f}" if figures.get(key) is not None else "not yet"
 
 
 _FIGURES: dict[str, Callable[[Figures], str]] = {
+    "Validation loss before training": lambda f: _scored("initial_val_loss")(f) if f.get("initial_val_loss") else "",
     "Validation loss": _scored("val_loss"),
     "Validation bits per byte": _scored("val_bits_per_byte"),
     "xz on the same documents, each alone": _scored("val_xz_bits_per_byte"),
@@ -52,13 +62,15 @@ _MFU: dict[str, Callable[[Figures], str]] = {
 }
 
 
-def write_run_page(folders: list[RunFolder], path: Path) -> None:
+def write_run_page(folders: list[RunFolder], path: Path, quotes_dataset: bool = True) -> None:
     names = [folder.path.resolve().name for folder in folders]
     if len(set(names)) < len(names):
         names = [str(folder.path) for folder in folders]
     runs = [view_of(*parts) for parts in zip(folders, names, cycle(COLOURS))]
     settings = {key: [run.settings.get(key, "unset") for run in runs] for run in runs for key in run.settings}
     differing = {key: values for key, values in settings.items() if any(value != values[0] for value in values)}
+    # Figures that cannot be compared are not put side by side. Each run's own stand in its section.
+    unlike = ("Validation", "xz") if _OTHER_TEXT in differing else ("Validation loss",) * (_OTHER_TOKENS in differing)
     write_page(
         "run.html",
         path,
@@ -66,8 +78,10 @@ def write_run_page(folders: list[RunFolder], path: Path) -> None:
         tiles=_tiles(runs[0].figures),
         warnings=list(_warnings(runs, differing)),
         differing=differing,
-        plots=list(run_plots(runs)),
-        figures=_rows(_FIGURES, runs),
+        plots=list(run_plots([_without_loss(run) for run in runs] if unlike else runs)),
+        figures=_rows({label: show for label, show in _FIGURES.items() if not label.startswith(unlike)}, runs),
+        loss_by_source_rows=loss_by_source_rows,
+        quotes_dataset=quotes_dataset,
         mfu=_rows(_MFU, runs),
         formula=FLOP_FORMULA,
         conventions={
@@ -78,6 +92,10 @@ def write_run_page(folders: list[RunFolder], path: Path) -> None:
     )
 
 
+def _without_loss(run: RunView) -> RunView:
+    return replace(run, curves={name: points for name, points in run.curves.items() if name != "val_loss"})
+
+
 def _rows(shows: dict[str, Callable[[Figures], str]], runs: list[RunView]) -> dict[str, list[str]]:
     rows = {label: [show(run.figures) for run in runs] for label, show in shows.items()}
     return {label: values for label, values in rows.items() if any(values)}
@@ -85,8 +103,13 @@ def _rows(shows: dict[str, Callable[[Figures], str]], runs: list[RunView]) -> di
 
 def _tiles(figures: Figures) -> list[tuple[str, str, str]]:
     basis, mixed = figures["mfu_basis"], figures["mfu"].get("mixed_peak")
+    before = figures.get("initial_val_loss")
     return [
-        ("Validation loss", _scored("val_loss")(figures), "nats a token"),
+        (
+            "Validation loss",
+            _scored("val_loss")(figures),
+            "nats per token" + (f"; {before:.3f} before" if before else ""),
+        ),
         ("Bits per byte", _scored("val_bits_per_byte")(figures), f"xz: {_scored('val_xz_bits_per_byte')(figures)}"),
         ("Tokens/s", f"{figures['tokens_per_s']:,.0f}", "steps only"),
         (
@@ -114,7 +137,12 @@ def _warnings(runs: list[RunView], differing: dict[str, list[Any]]) -> Iterator[
             yield f"{run.name} has a straggler: {units.describe_straggler(straggler)}."
         if skipped := run.figures["skipped_steps"]:
             yield f"{run.name} skipped {len(skipped)} non-finite step(s), the first at step {skipped[0]:,}."
-    if "tokenizer fingerprint" in differing:
+        if worse := describe_worse(run.figures):
+            yield worse
+    if _OTHER_TEXT in differing:
+        yield (
+            "The runs were scored on different text, so their validation figures are not comparable. To compare them, "
+            "run `forerun eval RUN --text FILE` on each, with a file that neither was trained on."
+        )
+    elif _OTHER_TOKENS in differing:
         yield "The runs use different tokenizers, so their losses are not comparable. Compare bits per byte."
-    elif "text fingerprint" in differing:
-        yield "The runs use different text, so their validation figures are not comparable."

@@ -1,5 +1,6 @@
 """A run folder, read for showing. It may be finished, stopped or still going."""
 
+import json
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,6 @@ from numpy.typing import NDArray
 
 from forerun.counts import params_total
 from forerun.job.errors import InputError
-from forerun.job.hub import read_json_object
 from forerun.job.load import dotted
 from forerun.job.shape import complete_shape
 from forerun.report.units import compact
@@ -33,17 +33,20 @@ class RunView:
     curves: dict[str, NDArray[np.float64]]  # rows of (tokens so far, value)
     expert_load: list[list[int]] | None
     rounds: list[RoundRecord]
+    examples: list[dict[str, Any]]
 
 
 def view_of(run: RunFolder, name: str, colour: str) -> RunView:
     identity = run.identity()
     if run.has_begun():
         run.check_records()
-    figures = read_json_object(run.summary_file) if run.summary_file.exists() else run_figures(run)
+    figures = run.summary() or run_figures(run)
     if not figures["steps"]:
         raise InputError(f"{run.path} has taken no step yet, so there is nothing to report.")
     points: dict[str, list[tuple[int, float]]] = defaultdict(list)
     tokens, expert_load = 0, None
+    if figures.get("initial_val_loss") is not None:
+        points["val_loss"].append((0, figures["initial_val_loss"]))
     for record in read_steps(run.metrics_file):
         tokens += record.tokens
         expert_load = record.expert_load or expert_load
@@ -60,9 +63,11 @@ def view_of(run: RunFolder, name: str, colour: str) -> RunView:
         f"{compact(figures['tokens'])} tokens in {figures['steps']:,} steps, on {figures['hardware']}",
         job_text=tomli_w.dumps(identity.job),
         settings=dict(dotted(job.model_dump(mode="json", exclude_none=True)))
-        | {"text fingerprint": identity.data_fingerprint, "tokenizer fingerprint": identity.tokenizer_fingerprint},
+        | {"text fingerprint": identity.data_fingerprint, "tokenizer fingerprint": identity.tokenizer_fingerprint}
+        | {"validation fingerprint": run.validation_fingerprint()},
         figures=figures | {"params_total": params_total(shape)},
         curves={curve: np.array(rows, dtype=np.float64) for curve, rows in points.items()},
         expert_load=expert_load,
         rounds=read_rounds(run.rounds_file),
+        examples=json.loads(run.examples_file.read_bytes()) if run.examples_file.exists() else [],
     )

@@ -66,3 +66,34 @@ def describe_diloco(figures: dict[str, Any]) -> str:
         f"training stood still for {duration(diloco['sync_seconds'])}, "
         f"so MFU is {mfu['with_sync']:.1%} with sync and {mfu['steps_only']:.1%} without"
     )
+
+
+def describe_fields(source: dict[str, Any]) -> str:
+    def listed(names: list[str]) -> str:
+        return ", ".join(name[:40] for name in names[:20]) + ", ..." * (len(names) > 20) or "none"
+
+    if not source["fields_used"]:
+        return f"format {source['format']}"
+    used, ignored = listed(source["fields_used"]), listed(source["fields_ignored"])
+    return f"format {source['format']}; fields used: {used}; fields ignored: {ignored}"
+
+
+def describe_worse(summary: dict[str, Any]) -> str | None:
+    """If the run had finished with a lower validation loss before it was extended."""
+    scored = [finish for finish in summary.get("earlier_finishes", ()) if finish["val_loss"] is not None]
+    best = min(scored, key=lambda finish: finish["val_loss"], default=None)
+    if best is None or best["val_loss"] >= summary["val_loss"]:
+        return None
+    return (
+        f"The extended run is worse: its validation loss is {summary['val_loss']:.4f}, and was {best['val_loss']:.4f} "
+        f"when it finished at step {best['step']:,}. Those weights are kept as {summary['run']}@{best['step']}."
+    )
+
+
+def loss_by_source_rows(figures: dict[str, Any]) -> list[list[str]]:
+    """Each source's name, and its validation loss before and after training."""
+    before, after = (figures.get(key) or {} for key in ("initial_val_loss_by_source", "val_loss_by_source"))
+    return [
+        [source, *("" if losses.get(source) is None else f"{losses[source]:.3f}" for losses in (before, after))]
+        for source in before | after
+    ]

@@ -44,12 +44,15 @@ class Accounts:
             if news.energy:
                 attempt.energy_joules, attempt.energy_source = news.energy
             attempt.ranks = news.ranks or attempt.ranks
+            attempt.initial_validation = news.initial_validation or attempt.initial_validation
             self.ending = news.ending or self.ending
         self._last_step = news.last_step or self._last_step
         if news.round:
             append_round(self._run.rounds_file, news.round)
         if news.stage:
             self._listener.stage(*news.stage)
+        if news.initial_validation and news.initial_validation.loss is not None:
+            self._listener.say(f"Before training: validation loss {news.initial_validation.loss:.3f}")
         if news.step:
             peak_flops_per_s = attempt.peak.mixed_flops_per_s or attempt.peak.flops_per_s
             mfu = news.step.flops / news.step.step_seconds / peak_flops_per_s

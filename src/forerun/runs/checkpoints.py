@@ -83,7 +83,8 @@ def commit_checkpoint(run: RunFolder, step: int, course: Course, files: dict[str
     flush_to_disk(run.checkpoints)
     # A later step is superseded: its DiLoCo worker has taken shared weights that are a little behind it.
     steps = checkpoint_steps(run)
-    for old_step in set(steps) - set([other for other in steps if other <= step][-keep:]):
+    finished = {finish.step for finish in run.identity().finishes}
+    for old_step in set(steps) - finished - set([other for other in steps if other <= step][-keep:]):
         # Renamed first, so that a kill cannot leave what looks like a damaged checkpoint.
         shutil.rmtree(checkpoint_folder(run, old_step).rename(partial_folder(run, old_step)))
 
@@ -100,6 +101,15 @@ def last_whole_checkpoint(run: RunFolder, on_damage: Callable[[str], None]) -> i
             f"Every checkpoint in {run.checkpoints} is damaged. Copy a whole one there, or start anew in another --out."
         )
     return None
+
+
+def check_checkpoint(run: RunFolder, step: int) -> None:
+    if step not in (steps := checkpoint_steps(run)):
+        raise InputError(
+            f"{run.path} has no checkpoint of step {step}. It has: {', '.join(map(str, steps)) or 'none'}."
+        )
+    if damage := _damage(checkpoint_folder(run, step), step):
+        raise InputError(f"The checkpoint {checkpoint_folder(run, step)} is damaged: {damage}")
 
 
 def clear_after(run: RunFolder, step: int) -> None:

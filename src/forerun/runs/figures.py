@@ -55,6 +55,9 @@ def run_figures(run: RunFolder) -> dict[str, Any]:
         "skipped_steps": skipped_steps,
         "diloco": None,
     }
+    initial = next(filter(None, (attempt.initial_validation for attempt in reversed(ledger.attempts))), None)
+    figures["initial_val_loss"] = initial and initial.loss
+    figures["initial_val_loss_by_source"] = initial.loss_by_source if initial else {}
     figures |= (_speed(every, warm or every, ledger) if ledger.attempts else {}) | _spending(ledger) | _ranks(ledger)
     figures |= _offload(ledger, figures["phase_seconds"])
     if rounds:

@@ -2,15 +2,16 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import xxhash
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from forerun.job.errors import InputError
-from forerun.job.files import write_atomically
+from forerun.job.files import check_utf8, write_atomically
 from forerun.job.hub import read_json_object
 from forerun.job.load import Table, validate_job
 from forerun.job.migration import migrated_job
@@ -23,6 +24,14 @@ _BEFORE_IDENTITY = (_LOCK_NAME, "lost+found", "run.json")
 Record = TypeVar("Record", bound=BaseModel)
 
 
+class Finish(BaseModel):
+    """A step at which the run had finished before it was extended. Its checkpoint is never pruned."""
+
+    step: int
+    val_loss: float | None
+    validation_fingerprint: str
+
+
 class Identity(BaseModel):
     """run.json: marks the folder as a run, names by content what it was started from, and has the job as last run."""
 
@@ -31,6 +40,7 @@ class Identity(BaseModel):
     tokenizer_fingerprint: str | None = None
     weights_fingerprint: str | None = None
     exported_step: int | None = None
+    finishes: list[Finish] = []
     rehearsal: bool = False
     job: Table = {}  # job.toml may have been edited since
 
@@ -58,6 +68,7 @@ class RunFolder:
         self.rounds_file = path / "rounds.jsonl"
         self.summary_file = path / "summary.json"
         self.validation_file = path / "validation.jsonl"
+        self.examples_file = path / "examples.json"
         self.report_file = path / "report.html"
         self.data = path / "data"
         self.checkpoints = path / "checkpoints"
@@ -99,9 +110,34 @@ class RunFolder:
         for path in (self.ledger_file, self.metrics_file):
             if not path.exists():
                 raise InputError(f"{path} is missing, and the run's figures need it. Copy the whole run folder.")
+        if (
+            not self.metrics_file.stat().st_size
+            and not self.rounds_file.exists()
+            and any(self.checkpoints.glob("step-*"))
+        ):
+            raise InputError(f"{self.metrics_file} is empty, and the run's figures need it. Restore it from a copy.")
+
+    def summary(self) -> dict[str, Any] | None:
+        """None if it is damaged, or if the run has been started again since it was written."""
+        with suppress(InputError):
+            summary = read_json_object(self.summary_file)
+            if summary.get("starts") == len(read_json_object(self.ledger_file).get("attempts", ())):
+                return summary
+        return None
+
+    def validation_fingerprint(self) -> str:
+        """Runs whose fingerprints differ were scored on different text, or weigh it differently."""
+        items = [record.get("messages") or record["text"] for record in self.validation_records()]
+        weights = self.validation_weights()
+        return xxhash.xxh3_64_hexdigest(json.dumps([items, weights and list(weights.values())]).encode())
+
+    def validation_weights(self) -> dict[str, float] | None:
+        """By source, if the validation loss is a weighted mean."""
+        weights = {record.get("source", ""): record.get("share", 0.0) for record in self.validation_records()}
+        return dict(sorted(weights.items())) if len(weights) > 1 and all(weights.values()) else None
 
     def validation_records(self) -> list[dict[str, Any]]:
-        """Each has `text`, and a conversation its `messages` too."""
+        """Each has `text`, and a conversation its `messages` too. Newer runs add `source`, and its `share` of a mix."""
         with self.validation_file.open("rb") as file:
             return list(map(json.loads, file))
 
@@ -114,6 +150,7 @@ class RunFolder:
     @contextmanager
     def claimed(self, wait_seconds: float = 0) -> Iterator[None]:
         """Make the folder if need be, and hold it against other processes. The lock dies with its process."""
+        check_utf8(self.path.absolute())
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Give --out a folder.")
         self.path.mkdir(parents=True, exist_ok=True)

@@ -26,6 +26,13 @@ class RankFigures(BaseModel):
     phase_seconds: dict[str, float]  # in steps after the first
 
 
+class InitialValidation(BaseModel):
+    """Before the first step."""
+
+    loss: float | None
+    loss_by_source: dict[str, float | None]
+
+
 class Attempt(BaseModel):
     started: str
     hardware: str
@@ -33,6 +40,7 @@ class Attempt(BaseModel):
     peak: Peak
     price_per_gpu_hour: float | None
     resumed_from_step: int | None = None
+    initial_validation: InitialValidation | None = None
     seconds: float = 0.0
     phase_seconds: dict[str, float] = {}
     energy_joules: float | None = None

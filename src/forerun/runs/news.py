@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from pydantic import BaseModel
 
-from forerun.runs.ledger import Event, RankFigures
+from forerun.runs.ledger import Event, InitialValidation, RankFigures
 from forerun.runs.metrics import StepRecord
 from forerun.runs.rounds import RoundRecord
 
@@ -15,6 +15,7 @@ class Ending(BaseModel):
     val_loss: float | None = None
     val_bits_per_byte: float | None = None
     val_tokens: int = 0
+    val_loss_by_source: dict[str, float | None] = {}
 
 
 class News(BaseModel):
@@ -26,6 +27,7 @@ class News(BaseModel):
     phase_seconds: dict[str, float] = {}
     ranks: list[RankFigures] | None = None
     energy: tuple[float, str] | None = None  # joules so far, and their source
+    initial_validation: InitialValidation | None = None
     ending: Ending | None = None
 
 

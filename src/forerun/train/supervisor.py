@@ -14,7 +14,7 @@ import torch
 from forerun.job.errors import RunFailedError
 from forerun.job.section import parse_seconds
 from forerun.runs.folder import RunFolder
-from forerun.runs.ledger import Event
+from forerun.runs.ledger import Event, InitialValidation
 from forerun.runs.metrics import StepRecord
 from forerun.runs.news import Ending, News, Tell
 from forerun.train.census import Census
@@ -158,7 +158,13 @@ class RunSupervisor:
             val_loss=finite_or_none(score.loss),
             val_bits_per_byte=finite_or_none(score.bits_per_byte),
             val_tokens=score.tokens,
+            val_loss_by_source={source: finite_or_none(loss) for source, loss in score.loss_by_source.items()},
         )
+
+    def validate_initial_weights(self) -> None:
+        if validated := self._validate(0):
+            initial = InitialValidation(loss=validated.val_loss, loss_by_source=validated.val_loss_by_source)
+            self._tell(News(initial_validation=initial))
 
     def _end(self, validated: Ending | None) -> None:
         step = self._sync.step

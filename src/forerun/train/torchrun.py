@@ -4,21 +4,24 @@ Rank 0 prepares the run as a lone process would, then hands its orders to the ot
 """
 
 import os
+import socket
 import threading
 import time
 import uuid
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 
 import torch.distributed as dist
 
+from forerun.job.errors import InputError
 from forerun.job.layout import Devices
 from forerun.runs.news import Tell
 from forerun.train.orders import Orders
 from forerun.train.trainer import train_rank
-from forerun.train.world import joined, keep_to_loopback
+from forerun.train.world import joined, keep_to_loopback, leave_loopback
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _SHARED_FOLDER_SECONDS = 0.1, 15
 _MEETING_TIMEOUT = timedelta(minutes=10)
 
 
@@ -44,12 +47,20 @@ class Torchrun:
         return cls(rank, local_rank, Devices(ranks, local_ranks, "launched ranks"), store)
 
     def lead(self, orders: Orders, tell: Tell) -> None:
-        self._train(orders, self._hand_out(orders.model_dump_json()), tell)
+        prefix = f"forerun/{uuid.uuid4().hex}"
+        token = _token_file(orders, prefix)
+        token.write_text(socket.gethostname())
+        try:
+            self._hand_out(prefix, orders.model_dump_json())
+            self._check_nodes(orders, prefix)
+        finally:
+            token.unlink()
+        self._train(orders, prefix, tell)
 
     def dismiss(self) -> None:
         """For rank 0 to call as it leaves: if there was nothing to train, the others are still waiting to hear."""
         if not self.met:
-            self._hand_out("")
+            self._hand_out(f"forerun/{uuid.uuid4().hex}", "")
 
     def follow(self) -> None:
         """Waits for as long as rank 0 prepares the text."""
@@ -60,11 +71,33 @@ class Torchrun:
         prefix, _, orders = self._store.get(f"forerun/answer/{token}").decode().partition("\n")
         self._store.add(f"{prefix}/answered", 1)
         if orders:
-            self._train(Orders.model_validate_json(orders), prefix, lambda _: None)
+            self._check_nodes(given := Orders.model_validate_json(orders), prefix)
+            self._train(given, prefix, lambda _: None)
 
-    def _hand_out(self, orders: str) -> str:
+    def _check_nodes(self, orders: Orders, prefix: str) -> None:
+        """Every rank must see rank 0's files, and be reachable from the other machines."""
+        store, token = dist.PrefixStore(f"{prefix}/nodes", self._store), _token_file(orders, prefix)
+        deadline = time.monotonic() + _SHARED_FOLDER_SECONDS
+        while not (is_shared := token.exists() and orders.prepared.is_dir()) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        if not is_shared:
+            store.set("unshared", socket.gethostname())
+        elif token.read_text() != socket.gethostname():
+            store.set("several machines", "")
+        if store.add("checked", 1) == self.devices.count:
+            store.set("all checked", "")
+        store.wait(["all checked"])
+        if store.check(["unshared"]):
+            raise InputError(
+                f"The node {store.get('unshared').decode()} does not see rank 0's {orders.run} and {orders.prepared}. "
+                "Put both on a file system that all nodes share, at the same path."
+            )
+        if store.check(["several machines"]):
+            leave_loopback(os.environ["MASTER_ADDR"])
+
+    def _hand_out(self, prefix: str, orders: str) -> None:
         """The store outlives restarts, and holds the keys of earlier ones. So each rank has a token of its own."""
-        self.met, prefix, answered = True, f"forerun/{uuid.uuid4().hex}", set()
+        self.met, answered = True, set()
         deadline = time.monotonic() + _MEETING_TIMEOUT.total_seconds()
         while self._store.add(f"{prefix}/answered", 0) < self.devices.count - 1:
             if time.monotonic() > deadline:
@@ -74,12 +107,15 @@ class Torchrun:
                     self._store.set(f"forerun/answer/{token}", f"{prefix}\n{orders}")
                     answered.add(token)
             time.sleep(_POLL_SECONDS)
-        return prefix
 
     def _train(self, orders: Orders, prefix: str, tell: Tell) -> None:
         store = dist.PrefixStore(prefix, self._store)
         with joined(store, orders.job.layout, self.rank, self.local_rank, orders.device_kind) as device:
             train_rank(orders, device, self.rank, tell)
+
+
+def _token_file(orders: Orders, prefix: str) -> Path:
+    return orders.run / f".ranks-{prefix.rpartition('/')[2]}"
 
 
 def _end_with_parent(parent: int) -> None:

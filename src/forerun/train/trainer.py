@@ -7,9 +7,8 @@ from functools import partial
 
 import torch
 
-from forerun.data import Prepared
-from forerun.data.chat_rows import row_order
-from forerun.data.scored import item_of
+from forerun.data import Prepared, RowOrder
+from forerun.data.scored import scored_by_source
 from forerun.job.hub import weights_folder
 from forerun.model.hf import import_weights
 from forerun.model.initial import initialise
@@ -40,8 +39,9 @@ def train_rank(orders: Orders, device: torch.device, rank: int, tell: Tell) -> N
     mesh, prepared = Mesh(job.layout, device, rank), Prepared.open(orders.prepared)
     learner = build_learner(job, mesh)
     _fill(learner, orders)
-    order = row_order(prepared, job.train.seq_len, job.train.seed)
-    validation = Validation(learner, list(map(item_of, run.validation_records())), prepared.tokenizer, job.train)
+    order = RowOrder(prepared, job.train.seq_len, job.train.seed)
+    held_out = scored_by_source(run.validation_records(), prepared)
+    validation = Validation(learner, held_out, run.validation_weights(), job.train)
     with (
         _step_log(orders, writes=rank == 0) as log,
         closing(_sync(orders, learner, tell)) as sync,
@@ -51,11 +51,11 @@ def train_rank(orders: Orders, device: torch.device, rank: int, tell: Tell) -> N
         tell(News(phase_seconds={"start_up": time.time() - orders.given_at}))
         # A new run on its own takes a step even if its limit has passed, so that there is a model and a rate to report.
         if not ((orders.resume_step or job.diloco) and supervisor.ends_at_once()):
+            if not sync.step:
+                supervisor.validate_initial_weights()
             stage = "Compiling and taking the first step" if learner.model.compiled else "Taking the first step"
             tell(News(stage=(stage, 0, None)))
-            # A conversation may have end tokens inside it.
-            end_id = None if prepared.is_chat else prepared.tokenizer.end_id
-            read = partial(read_batch, job, order.rows, end_id, mesh.place.dp)
+            read = partial(read_batch, job, order.rows, prepared.separator_id, mesh.place.dp)
             readings = Readings(job, device, orders.attempt)
             mesh.traffic.within = readings.within
             batch_from, steps_ahead = batches_on(device, read, job.train.global_batch), int(device.type == "cuda")

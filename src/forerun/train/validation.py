@@ -1,46 +1,70 @@
 """Score the run's held-out documents under its layout."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from forerun.data import Tokenizer
-from forerun.data.scored import Item, to_score
+from forerun.data.scored import Scored
 from forerun.job.resolved import ResolvedTrain
 from forerun.model.scoring import Score, window_batches
 from forerun.train.batches import Rows, padded, padded_length
 from forerun.train.learner import Learner
 
 
+class ValidationScore(NamedTuple):
+    loss: float
+    bits_per_byte: float
+    tokens: int
+    loss_by_source: dict[str, float]
+
+
 class Validation:
-    def __init__(self, learner: Learner, items: Sequence[Item], tokenizer: Tokenizer, settings: ResolvedTrain) -> None:
+    def __init__(
+        self,
+        learner: Learner,
+        scored_by_source: Mapping[str, Scored],
+        weights: Mapping[str, float] | None,
+        settings: ResolvedTrain,
+    ) -> None:
+        """With `weights`, the loss is the weighted mean of the sources' losses."""
         self._model, self._objective, self._mesh = learner.model, learner.objective, learner.model.mesh
-        pairs, texts = to_score(tokenizer, items)
-        tokens = sum(int((targets >= 0).sum()) for _, targets in pairs)
-        self._unscored = Score(0, tokens, sum(len(text.encode()) for text in texts), len(texts))
+        self._weights, self._unscored, batches = weights, dict[str, Score](), list[tuple[int, Rows]]()
         batch_tokens, dp = settings.micro_batch * settings.seq_len, self._mesh.layout.dp
-        batches = list(window_batches(pairs, self._model.shape.context, batch_tokens))
+        for number, (source, (pairs, texts)) in enumerate(scored_by_source.items()):
+            tokens = sum(int((targets >= 0).sum()) for _, targets in pairs)
+            self._unscored[source] = Score(0, tokens, sum(len(text.encode()) for text in texts), len(texts))
+            batches += [(number, rows) for rows in window_batches(pairs, self._model.shape.context, batch_tokens)]
         # Sharded ranks must make the same number of passes, so some end with an empty one.
         empty = padded((np.zeros((0, 0), np.int64), np.zeros((0, 0), np.int64)), 1, 1)
-        self._own = [*batches[self._mesh.place.dp :: dp], empty][: math.ceil(len(batches) / dp)]
+        self._own = [*batches[self._mesh.place.dp :: dp], (0, empty)][: math.ceil(len(batches) / dp)]
 
     @torch.no_grad()
-    def score(self, goes_on: Callable[[int, int], bool]) -> Score | None:
+    def score(self, goes_on: Callable[[int, int], bool]) -> ValidationScore | None:
         """`goes_on` is told the batches done and their total, and answers the same on every rank."""
-        nats = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+        nats = torch.zeros(len(self._unscored), dtype=torch.float64, device=self._mesh.device)
         # Batches here come in many sizes, and each would be compiled anew.
         with torch.compiler.set_stance("force_eager") if self._model.compiled else nullcontext():
-            for done, rows in enumerate(self._own):
+            for done, (source, rows) in enumerate(self._own):
                 if not goes_on(done, len(self._own)):
                     return None
-                nats += self._own_nats(rows)
+                nats[source] += self._own_nats(rows)
         self._model.release_gathered()
-        return self._unscored + Score(nats=float(self._mesh.world.sum_(nats)))
+        sums = zip(self._unscored.items(), self._mesh.world.sum_(nats).tolist(), strict=True)
+        scores = {source: unscored + Score(nats=own) for (source, unscored), own in sums if unscored.tokens}
+        total = sum(scores.values(), Score())
+        parts = (
+            [(score, self._weights[source]) for source, score in scores.items()] if self._weights else [(total, 1.0)]
+        )
+        loss, bits_per_byte = np.average(
+            [(score.loss, score.bits_per_byte) for score, _ in parts], axis=0, weights=[weight for _, weight in parts]
+        ).tolist()
+        return ValidationScore(loss, bits_per_byte, total.tokens, {source: one.loss for source, one in scores.items()})
 
     def _own_nats(self, rows: Rows) -> Tensor | float:
         """One batch through the stages in turn. The training schedule cannot do this: it has one fixed size."""

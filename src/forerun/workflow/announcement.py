@@ -48,7 +48,7 @@ def announcement(setting: Setting, given: Job, epoch_tokens: int, resuming: bool
                 f"{chat['too_long']:,} of {chat['sequences']:,} are too long for train.seq_len = {train.seq_len:,} "
                 f"and are left out, since none is cut. The longest has {chat['longest_tokens']:,} tokens."
             )
-    elif len(epochs := prepared.epochs_by_source(tokens)) > 1:
+    if len(epochs := prepared.epochs_by_source(tokens)) > 1:
         yield "Epochs by source: " + "; ".join(f"{name} {count:.3g}" for name, count in epochs.items()) + "."
     yield f"Device: {setting.machine.name}, in {train.precision}, {train.micro_batch} sequence(s) at a time."
     slow_fp16 = train.precision == "fp16" and setting.machine.kind == "cpu"

@@ -12,18 +12,13 @@ from functools import partial
 import torch
 
 from forerun.data import Prepared
-from forerun.data.chat import stop_ids_of
 from forerun.job.data_spec import DataSpec
 from forerun.job.errors import InputError, RunFailedError, StoppedBySignalError
 from forerun.job.failures import explained_failures
-from forerun.job.files import folder_written_whole
 from forerun.job.machine import Machine, Peak
 from forerun.job.resolved import ResolvedJob
-from forerun.model.hf import export_weights
-from forerun.model.stored import StoredParts
 from forerun.runs.accounts import Accounts
 from forerun.runs.checkpoints import (
-    checkpoint_folder,
     clear_after,
     course_at,
     last_whole_checkpoint,
@@ -40,6 +35,7 @@ from forerun.train.orders import DilocoSeat, Limit, Orders
 from forerun.train.supervisor import MAX_SKIPPED_IN_A_ROW
 from forerun.train.torchrun import Torchrun
 from forerun.train.trainer import train_rank
+from forerun.workflow.run_export import export_run
 
 
 @dataclass(frozen=True)
@@ -136,7 +132,8 @@ def _attempt(setting: Setting, accounts: Accounts) -> Ending:
         _run_ranks(setting, orders, accounts.receive)
     except RunFailedError:
         after = [record.diverged for record in read_steps(run.metrics_file) if record.step > step]
-        if step and len(after) >= MAX_SKIPPED_IN_A_ROW and all(after):
+        is_finish = step in (finish.step for finish in run.identity().finishes)
+        if step and not is_finish and len(after) >= MAX_SKIPPED_IN_A_ROW and all(after):
             # Skipped steps change nothing, so these weights would fail in the same way for ever.
             clear_after(run, step - 1)
             accounts.note("damaged_checkpoint", f"Checkpoint {step:,} gave no finite step, and is set aside.")
@@ -157,7 +154,7 @@ def _attempt(setting: Setting, accounts: Accounts) -> Ending:
         )
     setting.listener.stage("Exporting")
     with accounts.phase("export"):
-        _export(setting, ending.step)
+        export_run(run, job.shape, setting.prepared.tokenizer, ending.step, setting.listener)
     return ending
 
 
@@ -180,15 +177,3 @@ def _limit(setting: Setting, spent: Ledger) -> Limit | None:
         seconds_left["max_cost"] = 3600 * (train.max_cost - (spent.cost() or 0)) / (price * setting.billed_devices)
     limits = (Limit(key=key, reached_at=time.time() + seconds) for key, seconds in seconds_left.items())
     return min(limits, key=lambda limit: limit.reached_at, default=None)
-
-
-def _export(setting: Setting, step: int) -> None:
-    """From the checkpoint, a tensor at a time, whatever the layout that wrote it."""
-    run, tokenizer = setting.run, setting.prepared.tokenizer
-    with folder_written_whole(run.model) as folder:
-        stored = StoredParts(checkpoint_folder(run, step))
-        export_weights(
-            setting.job.shape, stored.whole, folder, tokenizer.start_id, tokenizer.end_id, stop_ids_of(tokenizer)
-        )
-        tokenizer.save(folder)
-    run.update_identity(exported_step=step)

@@ -3,9 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from forerun.data import Prepared
-from forerun.data.chat_rows import pack, sequence_lengths
-from forerun.job.errors import InputError
+from forerun.data import Prepared, RowOrder
 from forerun.job.schema import Job
 from forerun.workflow.sizing import Text
 
@@ -14,24 +12,18 @@ _SHORTEST_ROW, _LONGEST_CHOSEN_ROW = 128, 4096
 
 def sized_for_chat(job: Job, prepared: Prepared) -> tuple[Job, Text]:
     """A row holds the longest conversation if it can. An epoch is all the rows, their padding included."""
-    lengths = sequence_lengths(prepared)
-    holds_longest = max(_SHORTEST_ROW, 1 << (int(lengths.max()) - 1).bit_length())
+    holds_longest = max(_SHORTEST_ROW, 1 << (int(prepared.sequence_lengths().max()) - 1).bit_length())
     seq_len = job.train.seq_len or min(holds_longest, job.model.context or _LONGEST_CHOSEN_ROW, _LONGEST_CHOSEN_ROW)
-    if not (rows := len(pack(lengths, seq_len))):
-        raise InputError(
-            f"Every conversation is too long for train.seq_len = {seq_len:,}: the shortest has {lengths.min():,} "
-            "tokens, and none is cut. Raise it."
-        )
     job = job.model_copy(update={"train": job.train.model_copy(update={"seq_len": seq_len})})
-    return job, replace(Text.of(prepared), train_tokens=rows * seq_len)
+    return job, replace(Text.of(prepared), train_tokens=RowOrder(prepared, seq_len, 0).rows_per_epoch * seq_len)
 
 
 def chat_figures(prepared: Prepared, seq_len: int) -> dict[str, Any]:
-    lengths, accounting = sequence_lengths(prepared), prepared.manifest["accounting"]
+    lengths, accounting = prepared.sequence_lengths(), prepared.manifest["accounting"]
     return {
-        "conversations": accounting["train_documents"],
+        "conversations": accounting["train_conversations"],
         "sequences": len(lengths),
         "too_long": int((lengths > seq_len).sum()),
         "longest_tokens": int(lengths.max()),
-        "assistant_share": accounting["assistant_tokens"] / prepared.train_tokens,
+        "assistant_share": accounting["assistant_tokens"] / int(lengths.sum()),
     }

@@ -23,12 +23,20 @@ AnyPath = str | PathLike[str]
 Paths = AnyPath | Sequence[AnyPath]
 Json = dict[str, Any]
 
-_MOST_SAMPLES = 1000
+_MOST_SAMPLES, _SHOWN_CHARACTERS = 1000, 4000
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
 def _listed(paths: Paths) -> Sequence[AnyPath]:
     return [paths] if isinstance(paths, str | PathLike) else paths
+
+
+def job_path(job: AnyPath) -> Path:
+    if not isinstance(job, str | PathLike):
+        raise InputError(
+            f'A job is the path of a job file, not a {type(job).__name__}. Keys go in overrides=["train.steps=100"].'
+        )
+    return Path(job)
 
 
 @explained_failures()
@@ -64,7 +72,7 @@ def train(
 ) -> Json:
     """Prepare, train and report, or go on with the run in `out`. `job` is a job file or a run folder."""
     started = time.perf_counter()
-    given, run = _job_and_run(Path(job) if job else None, Path(out) if out else None, overrides)
+    given, run = _job_and_run(None if job in (None, "") else job_path(job), Path(out) if out else None, overrides)
     from forerun.workflow.training import train_in
 
     return train_in(run, given, read_calibration(calibration, given), listener, started)
@@ -91,7 +99,7 @@ def rehearse(
     compare: Sequence[str] = (),
 ) -> Json:
     """Run a slice of the job here, and correct its plan. Each of `compare` is a variant's overrides."""
-    started, path = time.perf_counter(), Path(job)
+    started, path = time.perf_counter(), job_path(job)
     given = load_job(RunFolder(path).job_file if RunFolder(path).exists() else path, overrides)
     folder = Path(out or Path("runs", f"{path.resolve().stem}-rehearsal"))
     if steps is not None and steps < 2:
@@ -123,19 +131,24 @@ def _job_and_run(job: Path | None, out: Path | None, overrides: Sequence[str]) -
 
 @explained_failures()
 def prepare(
-    job: AnyPath, out: AnyPath | None = None, overrides: Sequence[str] = (), listener: Listener = SILENT
+    job: AnyPath, out: AnyPath | None = None, overrides: Sequence[str] = (), listener: Listener = SILENT, show: int = 0
 ) -> Json:
+    """With `show`, the result has that many `examples`, as the model sees them."""
+    from forerun.data.examples import examples_of
     from forerun.job.like import spell_out
     from forerun.workflow.teaching import with_teachers_tokenizer
     from forerun.workflow.text import DATA_PAGE, prepare_text
 
-    given = with_teachers_tokenizer(load_job(Path(job), overrides))
+    given = with_teachers_tokenizer(load_job(job_path(job), overrides))
     folder = Path(out or Path("runs", f"{Path(job).stem}-data"))
     if (run := RunFolder(folder.resolve().parent)).exists() and run.has_begun() and folder.resolve() == run.data:
         raise InputError(f"{folder} is the text of a run. Choose another --out.")
     prepared = prepare_text(given.data, spell_out(given.model), folder, listener)
-    page = None if prepared.is_chat else str(prepared.folder / DATA_PAGE)
-    return prepared.summary() | {"folder": str(prepared.folder), "report": page}
+    page = prepared.folder / DATA_PAGE
+    examples = {"examples": examples_of(prepared, show, _SHOWN_CHARACTERS)} if show > 0 else {}
+    return (
+        prepared.summary() | {"folder": str(prepared.folder), "report": str(page) if page.exists() else None} | examples
+    )
 
 
 @explained_failures()

@@ -3,11 +3,12 @@
 from typing import Any
 
 from forerun.job.errors import InputError
-from forerun.job.hub import read_json_object
 from forerun.job.load import differences, validate_job
 from forerun.job.resolved import ResolvedJob
+from forerun.job.weights_checksum import is_damaged
 from forerun.runs.checkpoints import newest_checkpoint_step
-from forerun.runs.folder import RunFolder
+from forerun.runs.folder import Finish, RunFolder
+from forerun.runs.metrics import read_steps
 
 _WITHOUT_EFFECT_ON_RESULT = (
     *("layout.", "cluster.", "diloco.", "train.steps", "train.tokens", "train.micro_batch", "train.compile"),
@@ -37,10 +38,21 @@ def changes_since_last_start(run: RunFolder, resolved: ResolvedJob) -> dict[str,
     return {key: f"{key} changed from {old} to {new}." for key, (old, new) in shown.items()}
 
 
+def finishes_so_far(run: RunFolder) -> list[Finish]:
+    """With the exported step, if that is the end of the job as it was last run."""
+    identity = run.identity()
+    step, known = identity.exported_step or 0, [finish.step for finish in identity.finishes]
+    if step < (run.job().train.steps or 1) or step in known or not run.validation_file.exists():
+        return identity.finishes
+    losses = [record.val_loss for record in read_steps(run.metrics_file) if record.step == step]
+    finish = Finish(step=step, val_loss=(losses or [None])[-1], validation_fingerprint=run.validation_fingerprint())
+    return [*identity.finishes, finish]
+
+
 def summary_if_finished(run: RunFolder, resolved: ResolvedJob) -> dict[str, Any] | None:
-    if not (run.summary_file.exists() and run.model.exists() and run.report_file.exists()):
+    summary = run.summary()
+    if not (summary and run.report_file.exists()) or not (run.model / "config.json").exists() or is_damaged(run.model):
         return None
-    summary = read_json_object(run.summary_file)
     if resolved.shared_tokens:
         if summary["stopped_by"] != "steps" or summary["tokens"] < resolved.shared_tokens:
             return None

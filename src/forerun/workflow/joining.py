@@ -89,8 +89,10 @@ class Joining:
         theirs, own = ({k: v for k, v in keys["model"].items() if k not in loose} for keys in (self.charter.job, table))
         self._refuse({"model": theirs}, {"model": own})
         if named := job.data.tokenizer or job.model.weights:
-            self._check_tokenizer(Tokenizer.open(named).fingerprint)
-            return job
+            tokenizer = Tokenizer.open(named)
+            if tokenizer.fingerprint == self.charter.tokenizer_fingerprint:
+                return job
+            self._check_tokenizer((tokenizer.for_qwen2_class() if job.model.qkv_bias else tokenizer).fingerprint)
         with folder_written_whole(self.run.tokenizer) as folder:
             self.doorway.fetch_tokenizer(self.charter, folder)
         return job.model_copy(

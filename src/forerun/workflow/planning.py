@@ -8,7 +8,7 @@ from forerun.job.failures import explained_failures
 from forerun.job.load import load_job
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import SILENT, Listener
-from forerun.workflow.commands import AnyPath, Json, Paths, read_calibration
+from forerun.workflow.commands import AnyPath, Json, Paths, job_path, read_calibration
 
 
 @explained_failures()
@@ -21,7 +21,7 @@ def plan(
     listener: Listener = SILENT,
 ) -> Json:
     """`job` is a job file or a run folder. A search writes the winning job and a page; a plan, a page if asked."""
-    path = Path(job)
+    path = job_path(job)
     given = load_job(run.job_file if (run := RunFolder(path)).exists() else path, overrides)
     measured = read_calibration(calibration, given)
     if search:

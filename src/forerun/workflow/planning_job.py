@@ -4,7 +4,6 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from forerun.job.data_spec import is_url
 from forerun.job.errors import InputError
 from forerun.job.hf_config import family_of
 from forerun.job.layout import Devices
@@ -13,6 +12,7 @@ from forerun.job.machine import CPU_PROCESSES, Machine, cpu_has_fast_bf16
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job, ModelSpec
 from forerun.job.shape import Shape, complete_shape
+from forerun.job.urls import is_url
 from forerun.job.variants import Departures, Variant
 from forerun.plan.calibration import Calibration
 from forerun.plan.grid import Series, read_grid

@@ -221,9 +221,12 @@ def _option_figures(outcome: Outcome, deadline_days: float) -> dict[str, Any]:
 def _job_text(winner: Outcome) -> str:
     """The job as given, with the choices. Paths are absolute, and what depends on the text stays open."""
     given, job, remarks = winner.given, winner.job, [f"{_FIRST_LINE}. Run it with `forerun train`."]
-    if (data := given.data.without_secrets()) != given.data:
-        remarks.append("# Passwords and queries were taken out of the URLs under [data]: put them back.")
-    table = given.model_copy(update={"data": data}).model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    public = given
+    for name, section in (("data", given.data), ("train", given.train)):
+        if section.without_secrets() != section:
+            remarks.append(f"# Passwords and queries were taken out of the URLs under [{name}]: put them back.")
+            public = public.model_copy(update={name: section.without_secrets()})
+    table = public.model_dump(mode="json", exclude_unset=True, exclude_none=True)
     changes = _pinned_shape(given, job) | {
         "train": job.train.model_dump(include={"seq_len", "global_batch", "micro_batch", "checkpoint_every"}),
         "layout": job.layout.model_dump(include=_LAYOUT_KEYS, exclude_none=True),

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import tomli_w
 
 from forerun.job.errors import InputError, RunFailedError
+from forerun.job.hub import run_and_step
 from forerun.release.registry import PRODUCTION, Reference, Registry, Version, fingerprint_of
 from forerun.release.registry_store import Store
 from forerun.runs.folder import RunFolder
@@ -32,8 +33,8 @@ def opened_registry(uri: str | None, name: str, create: bool = False) -> Iterato
 
 
 def run_of(model: str) -> RunFolder | None:
-    """Of RUN, or of RUN/model."""
-    path = Path(model).resolve()
+    """Of RUN, RUN@STEP or RUN/model."""
+    path = (found[0] if (found := run_and_step(model)) else Path(model)).resolve()
     runs = (RunFolder(folder) for folder in (path, *([path.parent] if path.name == "model" else [])))
     return next((run for run in runs if run.exists()), None)
 
@@ -111,7 +112,7 @@ class Promotion:
         if run:
             job_file = files.with_name(run.job_file.name)  # as it was run: the run's own may have been edited since
             job_file.write_text(tomli_w.dumps(run.identity().job), encoding="utf-8")
-            beside += [job_file, validation_file(run), *filter(Path.exists, [run.summary_file])]
+            beside += [job_file, validation_file(run), *([run.summary_file] if run.summary() else [])]
             tags |= run.identity().model_dump(include={"data_fingerprint", "tokenizer_fingerprint"}, exclude_none=True)
         else:
             listener.say("The version will have no job, data fingerprint or validation text. --run RUN adds them.")

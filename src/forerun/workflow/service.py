@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from forerun.job.errors import InputError
 from forerun.job.failures import explained_failures
+from forerun.job.files import check_utf8
 from forerun.release.export_kinds import check_new_folder, require_extra
 from forerun.release.registry import DEFAULT_NAME, Reference, checked_name
 from forerun.runs.folder import RunFolder
@@ -52,6 +53,7 @@ def export(
     if has_suffix and out.exists():
         raise InputError(f"{out} exists. Choose another --out.")
     check_new_folder(out)
+    check_utf8(out.absolute())
     _check_share("--tolerance", tolerance)
     if has_suffix:
         require_extra("gguf", "--format gguf")
@@ -202,6 +204,13 @@ def drift(
 
     points = of_text.pop("points") if of_text else None
     found = any(part["drift"] for part in (of_text, of_server) if part)
-    result = {"model": str(model), "drift": found, "text": of_text, "server": of_server, "report": str(out)}
+    result = {
+        "model": str(model),
+        "drift": found,
+        "answers_changed": bool(of_server and of_server["answers"]["drift"]),
+        "text": of_text,
+        "server": of_server,
+        "report": str(out),
+    }
     write_drift_page(result, points, Path(out))
     return result

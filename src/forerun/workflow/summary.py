@@ -7,6 +7,7 @@ from typing import Any
 
 from forerun.counts import params_active, params_total
 from forerun.counts.fp8 import converted_weights
+from forerun.data.conversations import learnt_turns
 from forerun.data.scored import Item, item_of, scored_text
 from forerun.release.generate import Sampling, generate_reply, generate_text
 from forerun.release.loading import open_model
@@ -37,11 +38,10 @@ def _sample(setting: Setting, first: Item) -> dict[str, str] | None:
         start = first[:_PROMPT_CHARACTERS]
         prompt = start.rpartition(" ")[0].rstrip() or start
         return {"prompt": prompt, "text": generate_text(model, prompt, sampling)}
-    roles = [message["role"] for message in first["messages"]]
-    asked = first["messages"][: roles.index("assistant", 1)]
+    asked = first["messages"][: learnt_turns(first["messages"])[0]]
     return {
         "prompt": asked[-1]["content"][-_QUESTION_CHARACTERS:] + "\n",
-        "text": generate_reply(model, asked, sampling),
+        "text": generate_reply(model, asked, sampling, first.get("tools")),
     }
 
 
@@ -72,6 +72,11 @@ def summarise(setting: Setting, ending: Ending) -> dict[str, Any]:
         **ending.model_dump(exclude={"step"}),
         "val_xz_bits_per_byte": xz_bits_per_byte(list(map(scored_text, items))),
         "val_documents": len(items),
+        "earlier_finishes": [
+            {"step": finish.step, "val_loss": finish.val_loss}
+            for finish in run.identity().finishes
+            if finish.step < ending.step and finish.validation_fingerprint == run.validation_fingerprint()
+        ],
         **run_figures(run),
         "params_total": params_total(job.shape),
         "params_active": params_active(job.shape),

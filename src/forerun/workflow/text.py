@@ -1,15 +1,15 @@
 """The text of a job: prepared for a new run, and checked against a run that goes on."""
 
-import json
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from forerun.data import Prepared, SourceMissingError, Tokenizer, is_prepared, is_prepared_from, prepare
 from forerun.job.data_spec import EXAMPLE_SOURCE, DataSpec
 from forerun.job.errors import InputError
-from forerun.job.files import write_atomically
 from forerun.job.schema import ModelSpec
 from forerun.report.data_page import write_data_page
+from forerun.report.wording import describe_fields
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
 
@@ -20,34 +20,42 @@ def _with_tokenizer(data: DataSpec, model: ModelSpec) -> DataSpec:
     return data.model_copy(update={"tokenizer": data.tokenizer or model.weights})
 
 
-def prepare_text(data: DataSpec, model: ModelSpec, out: Path, listener: Listener) -> Prepared:
+def prepare_text(
+    data: DataSpec, model: ModelSpec, out: Path, listener: Listener, tokenizer_is_fixed: bool = False
+) -> Prepared:
     """`model` is spelled out."""
     if not data.sources:
         raise InputError('The job names no text. Add it as: [data] sources = ["my-text.txt"]')
     if data.tokenizer and model.weights:
         _check_tokenizer_fits_weights(data.tokenizer, model.weights)
-    prepared = prepare(_with_tokenizer(data, model), out, vocab=model.vocab, on_progress=listener.stage)
-    if prepared.folder == out.absolute() and not prepared.is_chat:
-        listener.stage("Writing the text's report")
+    prepared = prepare(
+        _with_tokenizer(data, model),
+        out,
+        vocab=model.vocab,
+        for_qwen2_class=bool(model.qkv_bias) and not (model.weights or tokenizer_is_fixed),
+        on_progress=listener.stage,
+    )
+    if prepared.folder == out.absolute():
+        listener.stage("Writing the dataset's report")
         write_data_page(prepared, out / DATA_PAGE)
-    for notice in prepared.notices():
+    for notice in (*source_lines(prepared), *prepared.notices(), *_tokenizer_notices(prepared, model)):
         listener.say(notice)
     return prepared
 
 
-def write_validation(run: RunFolder, prepared: Prepared, most_bytes: int) -> None:
-    """The first of the held-out documents, the last of them cut to fit. A conversation stays whole."""
-    lines = []
-    for record in prepared.validation_records():
-        encoded = record["text"].encode()
-        if prepared.is_chat:
-            lines.append(json.dumps(record) + "\n")
-        elif kept := encoded[:most_bytes].decode(errors="ignore"):
-            lines.append(json.dumps({"text": kept}) + "\n")
-        most_bytes -= len(encoded)
-        if most_bytes <= 0:
-            break
-    write_atomically(run.validation_file, "".join(lines))
+def source_lines(prepared: Prepared) -> Iterator[str]:
+    return (f"{source['name']}: {describe_fields(source)}." for source in prepared.manifest["accounting"]["sources"])
+
+
+def _tokenizer_notices(prepared: Prepared, model: ModelSpec) -> Iterator[str]:
+    tokenizer = prepared.tokenizer
+    if not prepared.is_chat and prepared.opening_id is None and tokenizer.opening_id != tokenizer.end_id:
+        yield f"{prepared.folder} was prepared without the model's start token. Prepare it again to add that."
+    if model.qkv_bias and not tokenizer.splits_as_qwen2():
+        yield (
+            "This model exports as Qwen2, and transformers 5 will tokenize for it by Qwen2's rules, not its own. Load "
+            "its tokenizer with PreTrainedTokenizerFast instead of AutoTokenizer."
+        )
 
 
 def _check_tokenizer_fits_weights(tokenizer: str, weights: str) -> None:
@@ -61,7 +69,9 @@ def text_of_run(run: RunFolder, data: DataSpec, vocab: int, listener: Listener) 
     """The run's own prepared text, once the job's sources are seen to be that same text, wherever they now lie."""
     identity = run.identity()
     named = data.tokenizer if data.tokenizer and _available(data.tokenizer) else None
-    if named and Tokenizer.open(named).fingerprint != identity.tokenizer_fingerprint:
+    if named and identity.tokenizer_fingerprint not in _fingerprints(
+        Tokenizer.open(named), bool(run.job().model.qkv_bias)
+    ):
         raise InputError(f"data.tokenizer is not the tokenizer of {run.path}. Restore it, or choose another --out.")
     own = _own_text(run, listener)
     # The example's text differs between Python versions, and is nothing that its user can change.
@@ -82,9 +92,15 @@ def text_of_run(run: RunFolder, data: DataSpec, vocab: int, listener: Listener) 
     return own or current
 
 
+def _fingerprints(tokenizer: Tokenizer, for_qwen2_class: bool) -> Iterator[str | None]:
+    yield tokenizer.fingerprint
+    if for_qwen2_class:
+        yield tokenizer.for_qwen2_class().fingerprint
+
+
 def _own_text(run: RunFolder, listener: Listener) -> Prepared | None:
     try:
-        own = Prepared.open(run.data) if is_prepared(run.data) else None
+        own = Prepared.open(run.data).checked() if is_prepared(run.data) else None
     except InputError as error:
         listener.say(str(error))
         return None

@@ -7,6 +7,8 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -14,6 +16,7 @@ from pydantic import BaseModel
 from forerun.job.errors import RunFailedError, StoppedBySignalError
 from forerun.job.load import dotted
 from forerun.release.registry_store import Store
+from forerun.report.run_page import write_run_page
 from forerun.runs.folder import RunFolder, read_record, write_record
 from forerun.runs.listener import Listener
 from forerun.runs.metrics import StepRecord, read_steps
@@ -153,8 +156,12 @@ class _Sender:
                 client.log_batch(
                     self._id, [Metric(f"summary.{key}", value, now, summary["steps"]) for key, value in figures.items()]
                 )
-                for file in filter(lambda file: file.exists(), (run.job_file, run.summary_file, run.report_file)):
-                    client.log_artifact(self._id, str(file))
+                client.log_artifact(self._id, str(run.job_file))
+                if summary:  # without the sample and the examples, which quote the dataset
+                    client.log_dict(self._id, summary | {"sample": None}, run.summary_file.name)
+                    with TemporaryDirectory() as folder:
+                        write_run_page([run], page := Path(folder, run.report_file.name), quotes_dataset=False)
+                        client.log_artifact(self._id, str(page))
                 client.set_terminated(self._id, status)
         except RunFailedError as error:
             self._tracker.say(f"{error} The run folder has every figure.")

@@ -9,15 +9,19 @@ from itertools import chain
 from typing import Any, Protocol
 
 from forerun.data import Prepared
+from forerun.data.examples import examples_of
 from forerun.job.errors import InputError, RunFailedError
 from forerun.job.files import folder_written_whole, write_atomically
 from forerun.job.hub import weights_folder
 from forerun.job.like import spell_out
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
+from forerun.job.weights_checksum import checked_weights
 from forerun.model.hf import find_weights
 from forerun.plan.calibration import Calibration
+from forerun.report.data_page import REPORTED_EXAMPLES
 from forerun.report.run_page import write_run_page
+from forerun.report.wording import describe_worse
 from forerun.runs.folder import RunFolder, write_record
 from forerun.runs.listener import Listener
 from forerun.train.device import find_machine, peak_of_job
@@ -26,15 +30,16 @@ from forerun.workflow.announcement import announcement
 from forerun.workflow.attempts import Setting, train_and_export
 from forerun.workflow.chatting import sized_for_chat
 from forerun.workflow.forecast import Forecaster, plan_lines
-from forerun.workflow.going_on import changes_since_last_start, check_can_go_on, summary_if_finished
+from forerun.workflow.going_on import changes_since_last_start, check_can_go_on, finishes_so_far, summary_if_finished
 from forerun.workflow.joining import Joining, with_worker_name
 from forerun.workflow.refusals import check_before_preparing, check_vocab
 from forerun.workflow.resume import alone_after_diloco, continued_job, fingerprint_weights
 from forerun.workflow.sizing import Text, length_tokens
 from forerun.workflow.summary import summarise
 from forerun.workflow.teaching import check_teacher_suits, with_teachers_tokenizer
-from forerun.workflow.text import prepare_text, text_of_run, write_validation
+from forerun.workflow.text import prepare_text, source_lines, text_of_run
 from forerun.workflow.tracking import tracked, tracking_store
+from forerun.workflow.validation_sample import write_validation
 
 # Under torchrun, the rank 0 before a restart may still be on its way out.
 _TORCHRUN_LOCK_SECONDS = 30
@@ -138,8 +143,12 @@ class _Lead:
 
     def _text(self, job: Job) -> Prepared:
         if self._resuming:
-            return text_of_run(self._run, job.data, job.model.vocab or 0, self._listener)
-        prepared = prepare_text(job.data, job.model, self._run.data, self._listener)
+            prepared = text_of_run(self._run, job.data, job.model.vocab or 0, self._listener)
+            for line in source_lines(prepared):
+                self._listener.say(line)
+            return prepared
+        from_store = bool(self._joining and self._joining.charter)
+        prepared = prepare_text(job.data, job.model, self._run.data, self._listener, tokenizer_is_fixed=from_store)
         check_vocab(job, prepared, explicit=bool(self._given.model.vocab or self._given.model.weights))
         return prepared
 
@@ -155,14 +164,14 @@ class _Lead:
             resolved, seat = joining.seat(job, resolved, forecaster.resolved, prepared)
             plan = forecaster.checked_plan(resolved)
             seat.state_on_disk = plan.disk_gib["outer_state"] > 0
-        changes = list(changes_since_last_start(run, resolved).values()) if self._resuming else []
+        changed = changes_since_last_start(run, resolved) if self._resuming else {}
         if not self._resuming:
             _record_origin(run, resolved, prepared)
             write_record(plan, run.plan_file)
-        run.summary_file.unlink(missing_ok=True)
-        run.update_identity(job=resolved.table())
+        run.update_identity(job=resolved.table(), finishes=finishes_so_far(run) if self._resuming else [])
         write_atomically(run.job_file, resolved.toml())
-        write_validation(run, prepared, resolved.train.validation_bytes)
+        if not (self._resuming and run.validation_file.exists()) or "train.validation_bytes" in changed:
+            write_validation(run, prepared, resolved.train.validation_bytes)
         # Local CPU ranks share the threads whose peak was measured.
         peak = peak_of_job(machine, resolved).times(
             resolved.layout.ranks if self._torchrun or machine.kind == "cuda" else 1
@@ -173,7 +182,7 @@ class _Lead:
             () if self._resuming else plan_lines(plan),
         ):
             self._listener.say(line)
-        return setting, changes
+        return setting, list(changed.values())
 
 
 def _train_and_report(setting: Setting, seconds_so_far: dict[str, float], changes: list[str]) -> dict[str, Any]:
@@ -185,6 +194,8 @@ def _train_and_report(setting: Setting, seconds_so_far: dict[str, float], change
             write_run_page([run], run.report_file)
         raise
     summary = summarise(setting, ending)
+    if worse := describe_worse(summary):
+        setting.listener.say(worse)
     setting.listener.stage("Writing the report")
     write_atomically(run.summary_file, json.dumps(summary, indent=2) + "\n")
     write_run_page([run], run.report_file)
@@ -193,9 +204,10 @@ def _train_and_report(setting: Setting, seconds_so_far: dict[str, float], change
 
 def _record_origin(run: RunFolder, job: ResolvedJob, prepared: Prepared) -> None:
     if job.weights:
-        find_weights(job.shape, weights_folder(job.weights))
+        find_weights(job.shape, checked_weights(weights_folder(job.weights)))
     with folder_written_whole(run.tokenizer) as folder:
         prepared.tokenizer.save(folder)
+    write_atomically(run.examples_file, json.dumps(examples_of(prepared, *REPORTED_EXAMPLES)))
     run.update_identity(
         data_fingerprint=prepared.fingerprint,
         tokenizer_fingerprint=prepared.tokenizer.fingerprint,

@@ -8,6 +8,7 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=64
+#SBATCH --mem=0
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@600
 #SBATCH --requeue
@@ -22,6 +23,10 @@ port=$((20000 + SLURM_JOB_ID % 10000))
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=540
 # With a shared store, an agent that joins after a restart waits for an address that is never published again.
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
+# torchrun would give each rank one thread, which slows an offloaded update.
+cpus=${SLURM_CPUS_PER_TASK:-1}
+threads=$((cpus / ${SLURM_GPUS_ON_NODE:-1}))
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((threads > 0 ? threads : 1))}
 
 out_of_time=0
 save_and_stop() {
@@ -30,7 +35,8 @@ save_and_stop() {
 }
 trap save_and_stop USR1
 
-srun --kill-on-bad-exit=0 torchrun \
+# Some versions of srun do not inherit the CPUs of the job. Whoever reaches the port can run code: keep it private.
+srun --cpus-per-task="$cpus" --kill-on-bad-exit=0 torchrun \
   --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node=auto --max-restarts=3 \
   --rdzv-backend=c10d --rdzv-endpoint="$head_node:$port" --rdzv-id="$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}" \
   -m forerun train "$@" &

@@ -1,0 +1,57 @@
+"""Training examples as the model sees them, decoded from the stored tokens, with their loss masks."""
+
+from collections.abc import Iterator
+from itertools import chain, islice, pairwise, zip_longest
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.data.chat_rows import TARGET_BIT
+from forerun.data.prepared import Prepared
+from forerun.data.token_stream import TokenStream, new_mapper
+
+_READ_TOKENS = 2**16
+
+
+def examples_of(prepared: Prepared, count: int, most_characters: int) -> list[dict[str, Any]]:
+    """The first of each source and kind in turn. The middle of a span of over `most_characters` is left out."""
+    kinds = dict.fromkeys((shard.source, shard.is_chat) for shard in prepared.shards)
+    in_turn = chain.from_iterable(zip_longest(*(_examples(prepared, *kind, most_characters) for kind in kinds)))
+    return list(islice(filter(None, in_turn), count))
+
+
+def _examples(prepared: Prepared, source: int, is_chat: bool, most_characters: int) -> Iterator[dict[str, Any]]:
+    stream = TokenStream(
+        [one for one in prepared.shards if (one.source, one.is_chat) == (source, is_chat)], new_mapper()
+    )
+    decode = prepared.tokenizer.decode
+    for ids, is_target in _conversations(stream, prepared, source) if is_chat else _documents(stream, prepared):
+        edges, spans = [0, *(np.flatnonzero(np.diff(is_target)) + 1).tolist(), len(ids)], []
+        for start, end in pairwise(edges):
+            own, before = ids[start:end], ids[max(start - 1, 0) : start]
+            own = own if len(own) <= 2 * most_characters else np.r_[own[:most_characters], own[-most_characters:]]
+            # After the token before, since some tokenizers drop the space that starts a text.
+            text = decode(np.r_[before, own]).removeprefix(decode(before))
+            if len(text) > most_characters:
+                text = f"{text[: most_characters // 2]} [...] {text[-most_characters // 2 :]}"
+            spans.append({"text": text, "tokens": end - start, "has_loss": bool(is_target[start])})
+        yield {"source": prepared.training_sources[source]["name"], "tokens": len(ids), "spans": spans}
+
+
+def _conversations(stream: TokenStream, prepared: Prepared, source: int) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    start = 0
+    for length in map(int, prepared.sequence_lengths(source)):
+        stored, start = stream.read(start, length), start + length
+        yield stored % TARGET_BIT, stored >= TARGET_BIT
+
+
+def _documents(stream: TokenStream, prepared: Prepared) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+    start, end_id, has_opening = 0, prepared.tokenizer.end_id, prepared.opening_id is not None
+    while start < stream.tokens:
+        count = _READ_TOKENS
+        while not len(ends := np.flatnonzero((tokens := stream.read(start, count))[has_opening:] == end_id)):
+            count *= 4
+        length = int(ends[0]) + has_opening + 1
+        ids, start = tokens[:length] if has_opening else np.r_[end_id, tokens[:length]], start + length
+        yield ids, np.arange(len(ids)) > 0

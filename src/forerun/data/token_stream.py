@@ -1,0 +1,79 @@
+"""Read tokens from shards that lie end to end. Each block is checked against its checksum as it is read."""
+
+from bisect import bisect_right
+from collections.abc import Callable
+from functools import lru_cache
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from forerun.job.errors import RunFailedError
+
+IGNORED_TARGET = -100  # no token follows here
+PROMPT_TARGET = -1  # one does, and is not learnt
+BLOCK_BYTES = 16_384
+_OPEN_SHARDS = 128  # each map holds a file descriptor
+
+Mapper = Callable[[Path, str], NDArray[Any]]
+
+
+class Shard(NamedTuple):
+    path: Path
+    dtype: str
+    tokens: int
+    source: int
+    is_chat: bool
+    checksums: NDArray[np.uint64] | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return self.tokens * np.dtype(self.dtype).itemsize
+
+
+def block_checksums(content: Any) -> NDArray[np.uint64]:
+    view = memoryview(content).cast("B")
+    blocks = (view[start : start + BLOCK_BYTES] for start in range(0, len(view), BLOCK_BYTES))
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, blocks), "<u8")
+
+
+def mapped(path: Path, dtype: str) -> NDArray[Any]:
+    try:
+        return np.asarray(np.memmap(path, dtype, mode="r"))  # the plain view slices several times faster
+    except FileNotFoundError:
+        raise RunFailedError(f"{path} is gone: the prepared text was moved or rebuilt during the run.") from None
+
+
+def new_mapper() -> Mapper:
+    """One for all the streams of a reader, which bounds its open files."""
+    return lru_cache(_OPEN_SHARDS)(mapped)
+
+
+class TokenStream:
+    def __init__(self, shards: list[Shard], mapper: Mapper) -> None:
+        self._shards, self._mapper = shards, mapper
+        self._starts = [0, *accumulate(shard.tokens for shard in shards)]
+        self.tokens = self._starts[-1]
+
+    def read(self, start: int, count: int) -> NDArray[np.int64]:
+        """Fewer where the stream ends."""
+        tokens = np.empty(min(count, self.tokens - start), np.int64)
+        number, filled = bisect_right(self._starts, start) - 1, 0
+        while filled < len(tokens):
+            shard, offset = self._shards[number], start + filled - self._starts[number]
+            stored = self._mapper(shard.path, shard.dtype)
+            piece = stored[offset : offset + len(tokens) - filled]
+            if shard.checksums is not None:
+                block = BLOCK_BYTES // stored.itemsize
+                first, end = offset // block, -(-(offset + len(piece)) // block)
+                if (
+                    block_checksums(stored[first * block : end * block]).tobytes()
+                    != shard.checksums[first:end].tobytes()
+                ):
+                    raise RunFailedError(f"{shard.path} is damaged. Prepare the text again, or restore that file.")
+            tokens[filled : filled + len(piece)] = piece
+            number, filled = number + 1, filled + len(piece)
+        return tokens

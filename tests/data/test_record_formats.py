@@ -1,0 +1,249 @@
+"""The same exchanges in every form, and the fields that must not be passed over."""
+
+import csv
+import io
+import json
+
+import numpy as np
+import pyarrow.parquet
+import pytest
+from data.texts import documents, read, write
+
+from forerun.data import RowOrder
+from forerun.data.examples import examples_of
+from forerun.data.questions import read_questions
+from forerun.data.readers import read_items
+from forerun.job.data_spec import DataSpec
+from forerun.job.errors import InputError
+
+PAIRS = [(f'What is "item" {n}, then?', f"It is number {n};\nno more.") for n in range(60)]
+SYSTEM = "Answer in one sentence, and name the catalogue number."
+
+
+def said(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def exchange(asked, answer):
+    return [said("user", asked), said("assistant", answer)]
+
+
+FORMS = {
+    "messages": lambda q, a: {"messages": exchange(q, a), "prompt": q},
+    "sharegpt": lambda q, a: {
+        "source": "written for this test",
+        "conversations": [{"from": "human", "value": q}, {"from": "gpt", "value": a}],
+    },
+    "other name": lambda q, a: {"dialog": exchange(q, a)},
+    "alpaca": lambda q, a: {"instruction": q, "input": "", "output": a, "text": f"### Task: {q}\n### Response: {a}"},
+    "dolly": lambda q, a: {"instruction": q, "context": "", "response": a, "category": "open_qa"},
+    "prompt": lambda q, a: {"prompt": q, "completion": a},
+    "prompt lists": lambda q, a: {"prompt": exchange(q, a)[:1], "completion": exchange(q, a)[1:]},
+    "unanswered": lambda q, a: {"messages": exchange(q, a)[:1], "response": a},
+    "question": lambda q, a: {"ID": 1, "Question": q, "Answer": a},
+    "chatml": lambda q, a: {"text": f"<|im_start|>user\n{q}<|im_end|>\n<|im_start|>assistant\n{a}<|im_end|>\n"},
+}
+
+
+def as_strings(records, spell=json.dumps):
+    return [{k: spell(v) if isinstance(v, list | dict) else v for k, v in one.items()} for one in records]
+
+
+def as_csv(records, spell=json.dumps, **options):
+    writer = csv.DictWriter(buffer := io.StringIO(), list(records[0]), lineterminator="\n", **options)
+    writer.writeheader()
+    writer.writerows(as_strings(records, spell))
+    return buffer.getvalue()
+
+
+def as_parquet(records):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def as_lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+CONTAINERS = {
+    "a.jsonl": as_lines,
+    "strings.jsonl": lambda records: as_lines(as_strings(records)),
+    "a.json": lambda records: json.dumps(records, indent=1),
+    "wrapped.json": lambda records: json.dumps({"description": "An export of ours", "data": records}),
+    "a.csv": as_csv,
+    "pandas.csv": lambda records: as_csv(records, repr, delimiter=";"),
+    "a.parquet": as_parquet,
+    "strings.parquet": lambda records: as_parquet(as_strings(records)),
+}
+
+
+def items(tmp_path, records, name="a.jsonl", **keys):
+    return list(read_items(DataSpec(sources=[write(tmp_path / name, CONTAINERS[name](records))], **keys)))
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_gives_the_same_conversations(tmp_path, form, container):
+    records = [FORMS[form](*pair) for pair in PAIRS]
+    assert items(tmp_path, records, container) == [{"messages": exchange(*pair)} for pair in PAIRS]
+    with_system = items(tmp_path, [record | {"system": SYSTEM} for record in records], container)
+    assert with_system == [{"messages": [said("system", SYSTEM), *exchange(*pair)]} for pair in PAIRS]
+
+
+def test_alpacas_input_history_and_reasoning_are_used(tmp_path):
+    record = {"instruction": "Add", "input": "1 2", "output": 3, "history": [["Hi", "Hello"]], "reasoning": "1+2"}
+    answer = said("assistant", "3", reasoning_content="1+2")
+    assert items(tmp_path, [record]) == [{"messages": [*exchange("Hi", "Hello"), said("user", "Add\n\n1 2"), answer]}]
+
+
+def test_named_fields_hold_for_the_files_that_have_them(tmp_path):
+    keys = {"prompt_field": "english", "completion_field": "french"}
+    assert items(tmp_path, [{"english": "Good day", "french": "Bon jour"}], **keys) == [
+        {"messages": exchange("Good day", "Bon jour")}
+    ]
+    assert items(tmp_path, [{"text": "Some replay"}], **keys) == ["Some replay"]
+    with pytest.raises(InputError, match=r"no field .english."):
+        items(tmp_path, [{"englisch": "Good day", "french": "Bon jour"}], **keys)
+
+
+def test_tool_calls_read_alike_from_the_api_sharegpt_and_parquet(tmp_path):
+    def record(name, arguments):
+        call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+        return {"messages": [said("user", "Go"), said("assistant", "", tool_calls=[call])]}
+
+    records = [record("tide", {"port": "Brest"}), record("price", {"grain": "rye"})]
+    api = [record("tide", '{"port":"Brest"}'), record("price", '{"grain": "rye"}')]
+    calls = (json.dumps(one["messages"][1]["tool_calls"][0]["function"]) for one in records)
+    turns = [
+        {"conversations": [{"from": "human", "value": "Go"}, {"from": "function_call", "value": x}]} for x in calls
+    ]
+    assert items(tmp_path, records, "a.parquet") == items(tmp_path, api) == items(tmp_path, turns) == records
+
+
+@pytest.mark.parametrize("container", ["a.jsonl", "a.csv", "a.parquet"])
+@pytest.mark.parametrize(("name", "good", "bad"), [("label", True, False), ("weight", 1, 0)])
+def test_answers_to_avoid_are_not_learnt(tmp_path, container, name, good, bad):
+    records = [{"prompt": q, "completion": a, name: bad if n > 54 else good} for n, (q, a) in enumerate(PAIRS)]
+    assert items(tmp_path, records, container) == [{"messages": exchange(*pair)} for pair in PAIRS[:55]]
+
+
+TALK, LONG = {"messages": exchange("Why?", "It just is.")}, "A long passage of ordinary words. " * 9
+REFUSED = [
+    ([{"prompt": "Why so?", "chosen": "It is.", "rejected": "No idea."}], "'rejected' .*DPO"),
+    ([TALK] * 60 + [TALK | {"rejected": "No idea."}], "line 61: 'rejected'"),
+    ([TALK | {"label": 0}], "'label' is 0"),
+    ([TALK | {"weight": 0.5}], "'weight' is 0.5"),
+    ([{"messages": [said("user", "Hi"), said("assistant", "Ho", weight=2)]}], "'weight' is 2"),
+    ([{"question": "Which one?", "choices": ["a", "b"], "answer": 1}], "'choices' is part"),
+    ([{"messages": [said("system", "One"), *TALK["messages"]], "system": "Two"}], "'system' differs"),
+    ([{"text": "Some words", "system": "Be brief."}], "'system' cannot be applied"),
+    ([{"problem": "Add them", "solution": "So it is 3", "answer": "3"}], "could each be the reply"),
+    ([{"question": "Who is it?", "answer": "Me", "passage": LONG}], "most of the text is in 'passage'"),
+    ([{"question": "What is 1 and 2?", "sum": 3}], "one half of an exchange"),
+    ([{"title": "A page about it", "paragraphs": [LONG]}], "most of the text is in 'paragraphs'"),
+    ([{"text": "A short title", "body": LONG}], "most of the text is in 'body'"),
+    ([{"text": "<s>[INST] Why? [/INST] It is.</s>"}], r"already rendered.*data\.format"),
+    ([TALK | {"tools": [json.loads('{"a":' * 900 + "1" + "}" * 900)]}], "nested over 50"),
+]
+
+
+@pytest.mark.parametrize(("records", "message"), REFUSED)
+def test_what_cannot_be_used_is_refused_by_name(tmp_path, records, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        items(tmp_path, records)
+    assert "text_field to one" not in str(refusal.value)
+
+
+def test_the_advice_works(tmp_path):
+    page = {"title": "A page", "paragraphs": ["One two.", "Three four."]}
+    assert items(tmp_path, [page], text_field=["title", "paragraphs"]) == ["A page\n\nOne two.\n\nThree four."]
+    assert items(tmp_path, [TALK | {"label": 0}], ignore_fields="label") == [TALK]
+    assert items(tmp_path, [{"text": "[INST] Why?"}], format="text") == ["[INST] Why?"]
+
+
+def test_a_data_row_is_never_the_header(tmp_path):
+    rows = ["1,The river rose in the night.,photo", "2,We walked to the mill.,text", "c,nobody came,text"]
+    assert len(read(write(tmp_path / "a.csv", "\n".join(["id,content,type", *rows])))) == 3
+    with pytest.raises(InputError, match="which line is the header"):
+        read(write(tmp_path / "b.csv", "\n".join(rows[:2])))
+
+
+@pytest.mark.parametrize(("answers", "decimal"), [(["1,5", "1,250"], True), (["1,250", "7"], False)])
+def test_a_decimal_comma_in_an_answer_is_a_number(tmp_path, answers, decimal):
+    from forerun.release.questions import _answer_in
+
+    write(tmp_path / "a.csv", "question;answer\n" + "".join(f"How many?;{answer}\n" for answer in answers))
+    last = read_questions(tmp_path / "a.csv", DataSpec())[answers.index("1,250")]
+    assert _answer_in(last.answer, last) == _answer_in("It is 1.25" if decimal else "It is 1250", last)
+
+
+def test_a_datasets_other_splits_and_readme_stay_out(tmp_path, prepared_of):
+    for name, first in (("data/train-00000.jsonl", 0), ("data/test-00000.jsonl", 100), ("validation/a.jsonl", 200)):
+        write(tmp_path / "set" / name, documents(30, first))
+    write(tmp_path / "set/README.md", "This is our dataset.")
+    prepared = prepared_of(tmp_path / "set")
+    assert prepared.fingerprint == prepared_of(tmp_path / "set/data/train-00000.jsonl").fingerprint
+    assert "README.md, data/test-00000.jsonl, validation/a.jsonl" in prepared.notices()[0]
+    for name in ("train.py", "test_a.py", "README.md"):
+        write(tmp_path / "code" / name, name)
+    assert len(read(tmp_path / "code")) == 3
+
+
+def test_conversations_mix_with_text_by_weight_on_any_number_of_workers(tmp_path, prepared_of):
+    chats = write(tmp_path / "chats.csv", as_csv([FORMS["question"](*pair) for pair in PAIRS]))
+    sources = chats, write(tmp_path / "replay.jsonl", documents(60))
+    prepared = prepared_of(*sources, weights=[3, 1])
+    assert prepared.fingerprint == prepared_of(*sources, weights=[3, 1], workers=2).fingerprint
+    source = prepared.summary()["sources"][0]
+    assert (source["format"], source["fields_used"], source["fields_ignored"]) == (
+        "prompt_completion",
+        ["Question", "Answer"],
+        ["ID"],
+    )
+    inputs, targets = RowOrder(prepared, 128, 0).rows(0, 200)
+    is_chat = (targets == -1).any(1)
+    assert is_chat.sum() == 150
+    # In text, each document opens with a token of its own, after one that has no target.
+    end_id, after_gap = prepared.tokenizer.end_id, np.roll(targets == -100, 1, 1)[~is_chat, 1:]
+    assert after_gap.any()
+    assert (inputs[~is_chat, 1:][after_gap] == end_id).all()
+    chat, text = examples_of(prepared, 2, 10_000)
+    assert [span["text"] for span in chat["spans"] if span["has_loss"]] in [[f"{a}<|endoftext|>"] for _, a in PAIRS]
+    assert text["spans"][1]["text"].removesuffix("<|endoftext|>") in documents(60)
+
+
+def test_a_near_copy_needs_like_prompts_and_like_replies(tmp_path, prepared_of):
+    texts = documents(40)
+    pairs = [*zip(texts[:20], texts[20:], strict=True), (texts[0], texts[20] + " More."), (texts[1], "Something else")]
+    pairs += [("Another question", texts[21])]
+    source = write(tmp_path / "a.jsonl", as_lines(FORMS["prompt"](*pair) for pair in pairs))
+    assert prepared_of(source).summary()["dropped"] == {"near_duplicate": 1}
+
+
+def test_contacts_are_masked_in_every_string(tmp_path, prepared_of):
+    def record(n):
+        call = {"name": "send", "arguments": json.dumps({"to": [f"Hi\nann{n}@example.org"], "at": "+44 20 7946 0958"})}
+        messages = [said("user", f"Mail {n}"), said("assistant", None, tool_calls=[call])]
+        return {"system": "I am bo@example.org", "messages": messages, "tools": [{"name": "as cy@example.org"}]}
+
+    prepared = prepared_of(write(tmp_path / "a.jsonl", as_lines(map(record, range(30)))), mask_contacts=True)
+    stored = str(examples_of(prepared, 30, 10_000)) + str(list(prepared.validation_records()))
+    assert "<PHONE>" in stored
+    assert "@" not in stored
+    assert "7946" not in stored
+
+
+def test_the_shared_cases(shared):
+    def of(name):
+        return list(read_items(DataSpec(sources=[str(shared / "cases/records" / name)])))
+
+    for name in ("alpaca.json", "prompt-completion.jsonl", "prompt-completion-lists.jsonl", "question-answer.csv"):
+        assert of(name) == of("messages.jsonl")
+    for name in ("sharegpt.jsonl", "messages-as-string.jsonl", "rendered-chatml.jsonl"):
+        assert of(name) == of("messages.jsonl")
+    assert of("system-column.jsonl") == of("system-message.jsonl")
+    assert of("short-answers.csv")[1]["messages"][1] == said("assistant", "8")
+    assert (len(of("cell-named-text.csv")), of("wrapped.json")[0][:16]) == (4, "What is a river?")
+    for name, field in (("preference.jsonl", "rejected"), ("title-paragraphs.jsonl", "paragraphs")):
+        with pytest.raises(InputError, match=field):
+            of(name)
