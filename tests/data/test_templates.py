@@ -58,7 +58,8 @@ def learnt(tmp_path, template, messages, **options):
 
 def test_a_system_message_that_moves_to_the_last_turn_stays_out_of_the_loss(tmp_path):
     template = (
-        "{% for m in messages[1:] %}{% if m.role == 'user' %}[Q]{{ messages[0].content if loop.last }}{{ m.content }}[A]"
+        "{% for m in messages[1:] %}{% if m.role == 'user' %}"
+        "[Q]{{ messages[0].content if loop.last }}{{ m.content }}[A]"
         "{% else %}{{ m.content + eos_token }}{% endif %}{% endfor %}"
     )
     messages = [

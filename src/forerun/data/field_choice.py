@@ -139,6 +139,8 @@ def _text_field(sample: _Sample) -> str:
     sizes = sample.prose_sizes()
     strings = [name for name, values in sample.columns.items() if any(isinstance(value, str) for value in values)]
     candidates = ["text"] if "text" in sample.columns else [name for name in strings if name in sizes]
+    if len(candidates) > 1:
+        candidates = [name for name in candidates if not _holds_labels(sample.columns[name])] or candidates
     candidates = candidates or (strings if len(sample.columns) == 1 else [])
     joined = f"To join them into one document, set data.text_field = {sample.as_toml(sizes)}."
     if len(candidates) > 1:
@@ -164,6 +166,12 @@ def _text_field(sample: _Sample) -> str:
             f'{_PAIR_ADVICE} If it is a whole document, set data.format = "text".'
         )
     return name
+
+
+def _holds_labels(values: list[Any]) -> bool:
+    """Whether a column is mostly single words, among which a few have two, as "photo caption" has."""
+    strings = [value for value in values if isinstance(value, str) and value.strip()]
+    return max(map(len, strings)) <= 40 and 2 * sum(bool(_PROSE.search(one)) for one in strings) < len(strings)
 
 
 def _repeats(sample: _Sample, other: str, used: str) -> bool:
