@@ -39,6 +39,23 @@ def test_a_wrong_key_is_refused_at_once_and_not_shown(s3, monkeypatch):
     assert not any(key in str(refusal.value) for key in ("a-wrong-secret", *s3.keys))
 
 
+def test_a_key_that_may_not_delete_is_refused_at_once(s3, monkeypatch):
+    from s3fs import S3FileSystem
+
+    call = S3FileSystem._call_s3
+
+    async def without_deletes(self, method, *arguments, **options):
+        if method == "delete_objects":  # S3 answers 200 and lists the refusals
+            return {"Errors": [{"Key": one["Key"], "Code": "AccessDenied"} for one in options["Delete"]["Objects"]]}
+        if method == "delete_object":
+            raise PermissionError("Access Denied")
+        return await call(self, method, *arguments, **options)
+
+    monkeypatch.setattr(S3FileSystem, "_call_s3", without_deletes)
+    with pytest.raises(InputError, match="Access Denied"):
+        Doorway(s3.new_store(), 60, print).check()
+
+
 def test_a_server_that_is_not_there_is_retried_without_showing_its_password(monkeypatch):
     def give_up(text):
         raise InterruptedWaitError(text)

@@ -6,6 +6,7 @@ from helpers import EXPERTS, VARIANTS, tiny_shape
 from forerun.counts import params_active, params_total
 from forerun.job.errors import InputError
 from forerun.job.hf_config import config_of, family_of, shape_of
+from forerun.job.hub import model_folder
 from forerun.job.like import published_shape, spell_out
 from forerun.job.schema import ModelSpec
 from forerun.job.shape import complete_shape
@@ -82,3 +83,13 @@ def test_a_shape_that_cannot_work_or_export_is_refused(changes, fix):
 def test_an_unsupported_config_key_is_refused_by_name(key, value):
     with pytest.raises(InputError, match=key):
         shape_of(config_of(tiny_shape(moe=EXPERTS)) | {key: value}, "config.json")
+
+
+@pytest.mark.parametrize("revision", [None, "v1.0", "refs/pr/3"])
+def test_a_hub_id_may_pin_a_revision(monkeypatch, revision):
+    asked = []
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda name, revision, **_: asked.append((name, revision)) or "cached"
+    )
+    model_folder(f"org/model@{revision}" if revision else "org/model", ["config.json"])
+    assert asked == [("org/model", revision)]

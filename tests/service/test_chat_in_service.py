@@ -1,12 +1,17 @@
 import json
 import random
+import re
 from pathlib import Path
 
 import openai
 import pytest
+from helpers import tiny_model
 from service_helpers import needs_llama_cpp, sentences, write_lines
 
 from forerun import workflow
+from forerun.data import Tokenizer
+from forerun.release.loading import LanguageModel
+from forerun.release.probe_replay import choose_prompts
 
 SOUNDS = {"cat": "mew", "dog": "woof", "hen": "cluck", "owl": "hoot"}
 
@@ -50,3 +55,14 @@ def test_a_chat_model_from_training_to_drift():
         assert (reply.message.content, reply.finish_reason) == (unseen[-1][1], "stop")
         assert not workflow.drift("production", "usual.jsonl", server=url, latency_factor=1000)["drift"]
     assert workflow.drift("production", "other.jsonl")["drift"]
+
+
+def test_a_template_that_states_the_date_is_replayed_with_a_fixed_one():
+    template = (
+        "{{ strftime_now('Year %Y. ') }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+        "{{ 'assistant: ' if add_generation_prompt }}"
+    )
+    tokenizer = Tokenizer.train(["what says the cat?"] * 3, 270).with_chat_template(template)
+    first = choose_prompts(LanguageModel(tiny_model(), tokenizer), [conversation("Cat?", "mew")]).exchanges[0]
+    assert not first.chat
+    assert re.fullmatch(r"Year \d{4}\. user: Cat\?<\|endoftext\|>assistant: ", first.prompt)

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,15 @@ def test_a_run_is_logged_from_its_first_step_and_resumes_as_one(job, mlflow):
     assert run.data.tags["forerun.data_fingerprint"] == summary["data_fingerprint"]
     assert run.data.metrics["summary.val_loss"] == summary["val_loss"]
     assert {file.path for file in mlflow.list_artifacts(run.info.run_id)} == {"job.toml", "summary.json", "report.html"}
+
+
+def test_no_text_of_the_dataset_is_uploaded(job, mlflow):
+    workflow.train(job, "run", ["train.mlflow=true"])
+    folder = Path(mlflow.download_artifacts(the_run(mlflow).info.run_id, "", str(Path.cwd())))
+    uploaded = "".join((folder / name).read_text() for name in ("job.toml", "summary.json", "report.html"))
+    openings = [json.loads(line)["text"][:12] for line in Path("text.jsonl").read_text().splitlines()]
+    assert any(opening in Path("run/report.html").read_text() for opening in openings)
+    assert not any(opening in uploaded for opening in openings)
 
 
 def test_a_store_that_fails_on_the_way_costs_no_step(job, mlflow, monkeypatch):

@@ -1,6 +1,7 @@
 """What commit 6b68aa4 stored still opens, and a run that it began keeps its recipe.
 
-The archive holds what that commit wrote for the job.toml inside it: `run`, and `worker` with its DiLoCo `store`.
+The archives hold what that commit wrote for the job files inside them. `version-1`: `run`, and `worker` with its DiLoCo
+`store`. `version-1-records`: `chat` with its GGUF file, and `mix`, whose sources are read differently now.
 """
 
 import json
@@ -19,8 +20,9 @@ pytestmark = pytest.mark.usefixtures("no_plots")
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).with_name("version-1.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
+    for path in Path(__file__).parent.glob("version-1*.tar.xz"):
+        with tarfile.open(path) as archive:
+            archive.extractall(tmp_path, filter="data")
     for path in (*tmp_path.glob("*/run.json"), *tmp_path.glob("*/job.toml")):
         path.write_text(path.read_text().replace("/tmp/v1", str(tmp_path)))
     monkeypatch.chdir(tmp_path)
@@ -32,9 +34,12 @@ def recipe_of(run):
     return {key: value for key, value in train.items() if key != "steps"}
 
 
-@pytest.mark.parametrize("named", ["job.toml", "run"])
-def test_a_resumed_run_takes_the_steps_that_the_release_took(stored, named):
-    run, expected = stored / "run", metrics_of(stored / "run")
+@pytest.mark.parametrize(
+    ("named", "folder"),
+    [("job.toml", "run"), ("run", "run"), ("chat.toml", "chat"), ("chat", "chat"), ("mix.toml", "mix"), ("mix", "mix")],
+)
+def test_a_resumed_run_takes_the_steps_that_the_release_took(stored, named, folder):
+    run, expected = stored / folder, metrics_of(stored / folder)
     shutil.rmtree(run / "checkpoints/step-00000012")
     shutil.rmtree(run / "model")
     (run / "summary.json").unlink()
@@ -63,3 +68,18 @@ def test_a_store_is_lengthened_and_joined_with_its_own_recipe(stored):
     assert workflow.train(Path("worker"), overrides=["train.steps=16"])["steps"] == 16
     fixed = {"lr_schedule": "wsd", "min_lr": 0, "beta2": 0.95, "newton_schulz_steps": 5}
     assert recipe_of(stored / "worker") == recipe_of(stored / "second") == before | fixed
+
+
+@pytest.mark.parametrize("name", ["chat", "mix"])
+def test_prepared_data_serves_a_new_run(stored, name):
+    before = json.loads((stored / name / "summary.json").read_text())
+    Path("new.toml").write_text(
+        f'[data]\nsources = ["{name}/data"]\n[model]\nlayers = 1\nhidden = 16\nheads = 2\n[train]\nsteps = 2\n'
+    )
+    assert workflow.train("new.toml", "new")["data_fingerprint"] == before["data_fingerprint"]
+
+
+def test_a_chat_model_and_its_gguf_file_score_as_they_did(stored):
+    loss = json.loads((stored / "chat/summary.json").read_text())["val_loss"]
+    for name, tolerance in (("chat", 1e-5), ("chat/model", 1e-5), ("chat.gguf", 1e-2)):
+        assert workflow.evaluate(name, ["chat/validation.jsonl"])["loss"] == pytest.approx(loss, rel=tolerance)

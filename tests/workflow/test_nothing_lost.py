@@ -140,6 +140,16 @@ def test_bad_input_gets_a_message_without_secrets(job, override, message):
     assert "hunter2" not in str(refusal.value)
 
 
+def test_a_model_too_large_to_exist_is_refused_by_the_planner_too(job):
+    with pytest.raises(InputError, match=r"model\.hidden"):
+        workflow.plan(job, ["model.hidden=1e12"])
+
+
+def test_a_mix_of_windowed_and_global_layers_names_the_transformers_that_it_needs(job):
+    workflow.train(job, "run", ["model.window=8", "model.global_every=2", "train.steps=1"], heard := Heard())
+    assert "transformers 4.57 or later" in heard.text
+
+
 def test_a_dict_is_no_job_and_a_search_writes_no_password(job):
     with pytest.raises(InputError, match="not a dict"):
         workflow.train({"data": {"sources": ["text.jsonl"]}})

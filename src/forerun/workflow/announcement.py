@@ -21,6 +21,11 @@ def announcement(setting: Setting, given: Job, epoch_tokens: int, resuming: bool
         f"Model: {params_total(shape):,} parameters; {shape.layers} layers of width {shape.hidden}{experts}, "
         f"vocabulary {shape.vocab:,}{'' if shape_given else chosen}."
     )
+    if len({shape.window_of(layer) for layer in range(shape.layers)}) > 1:
+        yield (
+            "The export will need transformers 4.57 or later, since only some layers have a sliding window. "
+            "Older versions may load it and apply the window to every layer."
+        )
     workers = job.diloco.workers if job.diloco else 1
     tokens = job.shared_tokens or train.steps * train.global_batch * train.seq_len * workers
     length_given = given.train.steps or given.train.tokens or given.train.epochs

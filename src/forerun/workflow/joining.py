@@ -130,7 +130,8 @@ class Joining:
         if own.data_fingerprint != charter.data_fingerprint:
             raise InputError(
                 f"The text (data.sources, or how [data] prepares it) is not what the workers of {self.location} train "
-                "on. Give this worker the same text, or another diloco.store."
+                "on. Give this worker the same text, such as a copy of another worker's data folder, or another "
+                "diloco.store."
             )
         if own.weights_fingerprint and own.weights_fingerprint != charter.weights_fingerprint:
             raise InputError(f"model.weights is not the model that {self.location} started from. Remove it to join.")
