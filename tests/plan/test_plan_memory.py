@@ -47,8 +47,8 @@ def test_offload_of_a_7b_model_names_the_host_memory_that_it_needs():
 
 
 def test_a_cpu_plan_honours_the_containers_limit(tmp_path, monkeypatch):
-    (limit := tmp_path / "memory.max").write_text(f"{GIB}\n")
-    monkeypatch.setattr(host_memory, "_CGROUP_LIMIT_FILES", (str(limit),))
+    (tmp_path / "memory.max").write_text(f"{GIB}\n")
+    monkeypatch.setattr(host_memory, "_CGROUP_ROOT", tmp_path)
     plan = plan_of({"model": {"like": "smollm2-135m"}, "train": {"steps": 5}})
     assert (plan.host_limit_gib, plan.fits, plan.basis) == (1, False, "extrapolated")
 

@@ -1,7 +1,8 @@
 """What commit 6b68aa4 stored still opens, and a run that it began keeps its recipe.
 
 The archives hold what that commit wrote for the job files inside them. `version-1`: `run`, and `worker` with its DiLoCo
-`store`. `version-1-records`: `chat` with its GGUF file, and `mix`, whose sources are read differently now.
+`store`. `version-1-records`: `chat` with its GGUF file, and `mix`, whose sources are read differently now;
+their reports are left out.
 """
 
 import json

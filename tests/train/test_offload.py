@@ -142,7 +142,7 @@ def test_a_run_resumes_with_and_without_offload_and_reports_it(job, tmp_path):
 
 def test_host_memory_is_checked_against_the_containers_limit_before_anything_is_built(job, tmp_path, monkeypatch):
     (tmp_path / "memory.max").write_text(f"{94 * 2**30}\n")
-    monkeypatch.setattr(host_memory, "_CGROUP_LIMIT_FILES", [tmp_path / "memory.max"])
+    monkeypatch.setattr(host_memory, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Host", (), {"available": 2**41, "total": 2**41}))
     h100 = replace(LAPTOP, kind="cuda", name="NVIDIA H100 80GB HBM3", free_memory_bytes=79 * 2**30, fast_bf16=True)
     monkeypatch.setattr(

@@ -152,8 +152,8 @@ def test_prompts_in_a_batch_get_what_they_get_alone():
         ),
         ("jsonl", "", "no question"),
         ("csv", "question,answer\na,1\nb,\n", "line 3: no answer"),
-        ("csv", "question,answer\na,1\nb\n", "line 3: 1 cells"),
-        ("csv", "question,reply\na,1\n", 'no field "answer".*Each record needs'),
+        ("csv", "question,answer\na,1\nb\n", "line 3: no answer"),
+        ("csv", "question,reply\na,1\n", 'line 2: no answer. Each record needs.*It has "question", "reply"'),
     ],
 )
 def test_a_broken_file_of_questions_is_named(tmp_path, suffix, content, message):
@@ -164,7 +164,8 @@ def test_a_broken_file_of_questions_is_named(tmp_path, suffix, content, message)
 
 def test_every_row_of_a_spreadsheet_is_a_question(tmp_path):
     (tmp_path / "asked.csv").write_text('Quiz 1\n\nAnswer;Question\n3;Mean\n;\nthé;"a; b"\n', encoding="cp1252")
-    assert read_questions(tmp_path / "asked.csv", DataSpec(encoding="cp1252")) == [("Mean", "3"), ("a; b", "thé")]
+    questions = read_questions(tmp_path / "asked.csv", DataSpec(encoding="cp1252"))
+    assert [(one.text, one.answer) for one in questions] == [("Mean", "3"), ("a; b", "thé")]
 
 
 TEACHERS = {

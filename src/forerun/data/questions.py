@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,5 +57,10 @@ def _pairs(path: Path, spec: DataSpec) -> Iterator[tuple[str, list[Any]]]:
         match field_of(row.value, "messages"):
             case [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]:
                 yield row.place, [question, answer]
+            case _ if isinstance(row.value, dict) and (
+                absent := [f for f in _FIELDS if field_of(row.value, f) is None]
+            ):
+                present = ", ".join(f'"{name:.40}"' for name in islice(row.value, 10))
+                raise InputError(f"{path}, {row.place}: no {absent[0]}. {_EXPECTED} It has {present}.")
             case _:
                 yield row.place, [field_of(row.value, field) for field in _FIELDS]
