@@ -73,7 +73,7 @@ def train_until_killed(job, folder, flushes):
 
 
 def test_kill_9_at_any_write_changes_no_bit(job, tmp_path):
-    for flushes in (1, 4, 9, 14, 12, 11, 10, 9, 8, 7, 6, 5, 4, 11, 11, 11, 12, 13, 14, 15):
+    for flushes in (1, 4, 9, 14, 16, 18, 12, 11, 10, 9, 8, 7, 6, 5, 4, 11, 11, 11, 12, 13, 14, 15):
         process = forking().Process(target=train_until_killed, args=(job, tmp_path, flushes))
         process.start()
         process.join()
@@ -161,9 +161,12 @@ def test_a_full_disk_says_what_to_do_and_spares_the_checkpoints(job):
 
 def poison(monkeypatch, steps):
     head_loss, calls = objective.head_loss, iter(range(1, 1000))
-    monkeypatch.setattr(
-        objective, "head_loss", lambda *a, **k: head_loss(*a, **k) * (torch.nan if next(calls) in steps else 1)
-    )
+
+    def poisoned(*arguments, **options):
+        is_training = torch.is_grad_enabled()
+        return head_loss(*arguments, **options) * (torch.nan if is_training and next(calls) in steps else 1)
+
+    monkeypatch.setattr(objective, "head_loss", poisoned)
 
 
 def test_one_non_finite_step_is_skipped_and_shown(job, monkeypatch):
