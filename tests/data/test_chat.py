@@ -131,6 +131,17 @@ def prepared_of(folder, records, name="chat.jsonl", **keys):
     return prepare(DataSpec(sources=[str(folder / name)], **keys), folder / f"data-{name}", vocab=280)
 
 
+@pytest.mark.parametrize("prompt", ["", " ", None])
+def test_a_reply_to_an_empty_prompt_is_dropped_in_every_format(tmp_path, prompt):
+    pairs = [(f"What is {number} + 1?", str(number + 1)) for number in range(30)] + [(prompt, "31")]
+    forms = {
+        "alpaca.jsonl": [{"instruction": asked, "output": answer} for asked, answer in pairs],
+        "chat.jsonl": [{"messages": [said("user", asked), said("assistant", answer)]} for asked, answer in pairs],
+    }
+    for name, records in forms.items():
+        assert prepared_of(tmp_path, records, name).summary()["dropped"] == {"no_assistant_turn": 1}
+
+
 def test_every_conversation_is_accounted_for_and_seen_once_an_epoch(tmp_path):
     records = conversations(100)
     prepared = prepared_of(tmp_path, [*records, *records[:7], {"messages": [said("user", "Hello?")]}])

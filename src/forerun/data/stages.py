@@ -14,7 +14,7 @@ from forerun.data.chat import Chat
 from forerun.data.chat_rows import TARGET_BIT
 from forerun.data.chat_template import TemplateRefusalError
 from forerun.data.chunks import INDEX_ROW, Chunk, Fate, Spans, save_array
-from forerun.data.conversations import encoded, learnt_turns, with_strings
+from forerun.data.conversations import encoded, learnt_turns, plain_text, with_strings
 from forerun.data.dedup import band_keys
 from forerun.data.filters import judge
 from forerun.data.masking import mask_contacts
@@ -102,7 +102,8 @@ def _cleaned_conversation(utf8: bytes, spec: DataSpec, tokenizer: SavedTokenizer
         utf8 = encoded(conversation := with_strings(conversation, mask_contacts))
     if "label" in conversation:
         return Fate.LABEL_FALSE, utf8, 0
-    if not (turns := learnt_turns(conversation["messages"])):
+    turns = learnt_turns(conversation["messages"])
+    if not turns or not plain_text(conversation["messages"][: turns[-1]]).strip():
         return Fate.NO_ASSISTANT_TURN, utf8, 0
     if tokenizer:
         try:

@@ -13,7 +13,7 @@ REPORTED_EXAMPLES = 3, 600  # how many, and the characters of each span
 RULES = {
     "broken": "Lines or files that could not be read, skipped under data.skip_broken",
     "label_false": "The conversation's label is false, so its answer is one to avoid",
-    "no_assistant_turn": "The assistant says nothing that carries a loss",
+    "no_assistant_turn": "It has no prompt with a reply that carries a loss",
     "empty": "Nothing but white space",
     "binary": "Over 10% control characters or replacement marks",
     "repeated_line": "One line, 20 times or more, is 95% of the text",
