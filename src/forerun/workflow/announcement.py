@@ -34,15 +34,16 @@ def announcement(setting: Setting, given: Job, epoch_tokens: int, resuming: bool
         why = ": one pass over the dataset" if tokens >= epoch_tokens else ", chosen to fit the job's limit"
     length = f"{tokens:,} tokens of all workers, in steps" if job.shared_tokens else f"{train.steps:,} steps"
     each = f" on each of {workers} workers" if workers > 1 and not job.shared_tokens else ""
+    passes = f"{tokens / epoch_tokens:.3g}"
     yield (
         f"Length: {length} of {train.global_batch} x {train.seq_len} tokens{each}, "
-        f"{tokens / epoch_tokens:.3g} epochs ({epoch_tokens:,} tokens per epoch){'' if length_given else why}."
+        f"{passes} epoch{'s' * (passes != '1')} ({epoch_tokens:,} tokens per epoch){'' if length_given else why}."
     )
     if job.weights and not (length_given or resuming) and tokens < epoch_tokens:
         yield "The limit leaves no time for one pass over the dataset. Raise it to train on all the data."
     yield (
         f"Optimizer: {'Muon' if train.optimizer == 'muon' else 'AdamW'}, peak learning rate {train.lr:g}, "
-        f"{train.lr_schedule} schedule with {train.warmup_steps:,} warm-up steps, weight decay {train.weight_decay:g}."
+        f"{train.lr_schedule} schedule with a {train.warmup_steps:,}-step warm-up, weight decay {train.weight_decay:g}."
     )
     if prepared.is_chat:
         chat = chat_figures(prepared, train.seq_len)
@@ -55,7 +56,7 @@ def announcement(setting: Setting, given: Job, epoch_tokens: int, resuming: bool
             )
     if len(epochs := prepared.epochs_by_source(tokens)) > 1:
         yield "Epochs by source: " + "; ".join(f"{name} {count:.3g}" for name, count in epochs.items()) + "."
-    yield f"Device: {setting.machine.name}, in {train.precision}, {train.micro_batch} sequence(s) at a time."
+    yield f"Device: {setting.machine.name}, in {train.precision}, with a micro-batch size of {train.micro_batch}."
     slow_fp16 = train.precision == "fp16" and setting.machine.kind == "cpu"
     if slow_fp16 or (train.precision == "bf16" and not setting.machine.fast_bf16):
         yield f"{train.precision} can be many times slower on this device. To leave it: --set train.precision=auto"
