@@ -35,7 +35,7 @@ def grouped_linear(counts_e: Tensor, dtype: torch.dtype, widths: tuple[int, ...]
 
 
 class ZeroUnusedGradients(torch.autograd.Function):
-    """Blackwell's kernel can leave garbage as the gradient of a matrix that has no rows (pytorch/pytorch#172439)."""
+    """Blackwell's kernel can leave garbage as the gradient of a matrix that has no rows, as PyTorch's users report."""
 
     @staticmethod
     def forward(ctx: Any, weight_eoi: Tensor, counts_e: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-KEPT_STRIP_KEYS = 256
+from forerun.counts.attention import KEPT_STRIP_KEYS
 
 
 class Strip(NamedTuple):
