@@ -2,7 +2,7 @@
 
 from forerun.arch.flops import FLOP_FORMULA, flops_per_token, training_flops
 from forerun.arch.memory import state_bytes
-from forerun.arch.parameters import ParameterSpec, parameter_specs, params_active, params_total
+from forerun.arch.parameters import ParameterSpec, parameter_specs, params_active, params_total, params_trainable
 
 __all__ = [
     "FLOP_FORMULA",
@@ -11,6 +11,7 @@ __all__ = [
     "parameter_specs",
     "params_active",
     "params_total",
+    "params_trainable",
     "state_bytes",
     "training_flops",
 ]

@@ -11,7 +11,8 @@ from typing import Literal
 
 from forerun.job.shape import Latent, Shape, departures_of
 
-Role = Literal["embedding", "head", "matrix", "experts", "router", "norm", "bias"]
+Role = Literal["embedding", "head", "matrix", "experts", "router", "norm", "bias", "adapter", "expert_adapter"]
+ADAPTERS: tuple[Role, ...] = ("adapter", "expert_adapter")
 HIDDEN_MATRICES: tuple[Role, ...] = ("matrix", "experts")
 # Tensor parallelism splits a block's first projections by output, and its last by input.
 OUTPUTS, INPUTS = -2, -1
@@ -74,7 +75,7 @@ def outer_parameters(shape: Shape) -> list[ParameterSpec]:
     ]
     specs += [_linear("lm_head", table, OUTPUTS, "head")] * (not shape.tied)
     specs += [_replicated("positions.bias", (positions, shape.hidden), "bias")] * (positions > 0)
-    return _with_biases(shape, specs)
+    return _with_adapters(shape, _with_biases(shape, specs))
 
 
 @lru_cache(maxsize=256)
@@ -91,7 +92,7 @@ def block_parameters(shape: Shape, has_experts: bool) -> list[ParameterSpec]:
         specs += _feed_forward(shape, "mlp.shared_experts", moe.shared_hidden) if moe.shared_hidden else ()
     else:
         specs += _feed_forward(shape, "mlp", shape.ffn_hidden)
-    return _with_biases(shape, specs)
+    return _with_adapters(shape, _with_biases(shape, specs))
 
 
 def _attention(shape: Shape) -> Iterator[ParameterSpec]:
@@ -143,6 +144,23 @@ def _with_biases(shape: Shape, specs: list[ParameterSpec]) -> list[ParameterSpec
     return [*specs, *biases]
 
 
+def _with_adapters(shape: Shape, specs: list[ParameterSpec]) -> list[ParameterSpec]:
+    """Under LoRA, freeze the parameters and add the adapters. They are small, so every rank holds them whole."""
+    if not (lora := shape.lora):
+        return specs
+    adapters = []
+    for spec in specs:
+        module = spec.name.removesuffix(".weight")
+        if spec.is_matrix and module.rpartition(".")[2] in lora.targets:
+            *experts, outputs, inputs = spec.size
+            # A token passes through top_k experts, which share the rank between them.
+            rank = max(1, lora.rank // shape.moe.top_k) if experts and shape.moe else lora.rank
+            role: Role = "expert_adapter" if experts else "adapter"
+            adapters.append(_replicated(f"{module}.lora_A", (*experts, rank, inputs), role))
+            adapters.append(_replicated(f"{module}.lora_B", (*experts, outputs, rank), role))
+    return [*(replace(spec, trainable=False) for spec in specs), *adapters]
+
+
 @lru_cache(maxsize=64)
 def counted_specs(shape: Shape) -> tuple[tuple[int, ParameterSpec], ...]:
     """Each distinct parameter with its number of copies, which is quick to sum however deep the model is."""
@@ -152,7 +170,12 @@ def counted_specs(shape: Shape) -> tuple[tuple[int, ParameterSpec], ...]:
 
 
 def params_total(shape: Shape) -> int:
-    return sum(times * spec.count for times, spec in counted_specs(shape))
+    """Of the model as it is exported, with any adapters merged."""
+    return sum(times * spec.count for times, spec in counted_specs(shape) if spec.role not in ADAPTERS)
+
+
+def params_trainable(shape: Shape) -> int:
+    return sum(times * spec.count for times, spec in counted_specs(shape) if spec.trainable)
 
 
 @lru_cache(maxsize=64)
@@ -165,13 +188,20 @@ def active_values(shape: Shape, specs: Iterable[ParameterSpec], matrices_only: b
     return sum(
         spec.count // shape.moe.experts * shape.moe.top_k if shape.moe and spec.role == "experts" else spec.count
         for spec in specs
-        if (spec.is_matrix if matrices_only else spec.role != "embedding")
+        if (spec.is_matrix if matrices_only else spec.role not in ("embedding", *ADAPTERS))
     )
 
 
 def tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
     """All that a model's file holds."""
-    return {weight.name: weight.size for weight in parameter_specs(shape)} | router_bias_sizes(shape)
+    weights = (weight for weight in parameter_specs(shape) if weight.role not in ADAPTERS)
+    return {weight.name: weight.size for weight in weights} | router_bias_sizes(shape)
+
+
+def trained_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    """The tensors that training changes."""
+    weights = {weight.name: weight.size for weight in parameter_specs(shape) if weight.trainable}
+    return weights if shape.lora else weights | router_bias_sizes(shape)
 
 
 def router_bias_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:

@@ -73,6 +73,7 @@ class ResolvedJob(Section):
             del table["train"]["steps"]
             table["train"] = {"tokens": tokens} | table["train"]
         model = ({"weights": table.pop("weights")} if self.weights else {}) | table.pop("shape")
+        table["lora"] = model.pop("lora", None)
         return {"model": model} | {name: section for name, section in table.items() if section}
 
     def toml(self) -> str:

@@ -8,6 +8,7 @@ from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.data_spec import DataSpec
 from forerun.job.diloco_spec import DilocoSpec
 from forerun.job.fabric_spec import FabricSpec, TrafficSpec
+from forerun.job.lora_spec import LoraSpec
 from forerun.job.search_spec import SearchSpec
 from forerun.job.section import Count, CountFromZero, Hours, Section, StepsOrTime, Time
 from forerun.job.traits import (
@@ -128,6 +129,8 @@ class TrainSpec(Section):
     max_cost: Annotated[NonNegativeFloat | None, NO_EFFECT_ON_RESULT] = None
     tensorboard: Annotated[bool, NO_EFFECT_ON_RESULT] = False
     mlflow: Annotated[bool | str, NO_EFFECT_ON_RESULT, SECRET] = False
+    wandb: Annotated[bool | str, NO_EFFECT_ON_RESULT] = False
+    dpo_beta: Annotated[PositiveFloat | None, SHARED_BY_WORKERS] = None
     teacher: Annotated[str | None, MODEL_NAME] = None
     teacher_weight: Annotated[Fraction, SHARED_BY_WORKERS] = 0.75
 
@@ -166,6 +169,7 @@ class Job(Section):
     model: ModelSpec = ModelSpec()
     data: DataSpec = DataSpec()
     train: TrainSpec = TrainSpec()
+    lora: Annotated[LoraSpec | None, FIXED_ON_RESUME, SHARED_BY_WORKERS] = None
     layout: Annotated[LayoutSpec, NO_EFFECT_ON_RESULT] = LayoutSpec()
     diloco: Annotated[DilocoSpec, NO_EFFECT_ON_RESULT] = DilocoSpec()
     cluster: Annotated[ClusterSpec, NO_EFFECT_ON_RESULT] = ClusterSpec()

@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import PositiveFloat
 
 from forerun.core.errors import InputError
+from forerun.job.lora_spec import LoraSpec
 from forerun.job.schema import Balance, ModelSpec, RopeScaling, Router
 from forerun.job.section import Count, CountFromZero, Section
 
@@ -42,6 +43,7 @@ class Shape(Section):
     rope_scaling: RopeScaling | None = None
     norm_eps: PositiveFloat = 1e-6
     moe: MoeShape | None = None
+    lora: LoraSpec | None = None  # from the job's own section. It freezes every other parameter
 
     def window_of(self, layer: int) -> int:
         """The layer's sliding window in tokens, including the query itself; 0 for full attention."""

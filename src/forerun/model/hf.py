@@ -13,11 +13,12 @@ from torch import Tensor
 from forerun.arch.families import config_of, family_named, family_of
 from forerun.arch.families.base import Family
 from forerun.arch.parameters import tensor_sizes
+from forerun.arch.sharding import Box
 from forerun.core.errors import InputError
 from forerun.core.hub import read_json_object, weight_files
 from forerun.core.weights_checksum import BLANK_CHECKSUM, write_checksum
 from forerun.job.shape import Shape
-from forerun.model.tensor_files import Parts, write_safetensors
+from forerun.model.tensor_files import Part, Parts, write_safetensors
 
 Size = tuple[int, ...]
 
@@ -73,32 +74,48 @@ def _is_copy_of_embedding(name: str, paths: dict[str, Path]) -> bool:
     return name == "lm_head.weight" and torch.equal(read(name), read("model.embed_tokens.weight"))
 
 
-@torch.no_grad()
+class PretrainedWeights:
+    """The tensors of a model folder, under Forerun's names. Only the requested parts are read."""
+
+    def __init__(self, shape: Shape, folder: Path) -> None:
+        self._paths, self._sizes, self._family = find_weights(shape, folder), tensor_sizes(shape), _family_in(folder)
+
+    @torch.no_grad()
+    def load(self, parts: Parts) -> None:
+        for name, (tensor, box) in parts.items():
+            names, destinations = _their_names(name, self._sizes[name], self._family), [tensor]
+            if tensor.ndim == 3:
+                names, destinations = names[box.slices[0]], list(tensor)
+            with ExitStack() as stack:
+                files = {
+                    path: stack.enter_context(safe_open(path, framework="pt"))
+                    for path in set(map(self._paths.__getitem__, names))
+                }
+                for theirs, destination in zip(names, destinations, strict=True):
+                    if destination.numel():
+                        destination.copy_(files[self._paths[theirs]].get_slice(theirs)[box.slices[-2:]])
+
+    def whole(self, name: str, size: Size) -> Tensor:
+        self.load({name: Part(tensor := torch.empty(size), Box.whole(size))})
+        return tensor
+
+
 def import_weights(shape: Shape, parts: Parts, folder: Path) -> None:
-    """Read only the requested parts of the weights."""
-    paths, sizes, family = find_weights(shape, folder), tensor_sizes(shape), _family_in(folder)
-    for name, (tensor, box) in parts.items():
-        names, destinations = _their_names(name, sizes[name], family), [tensor]
-        if tensor.ndim == 3:
-            names, destinations = names[box.slices[0]], list(tensor)
-        with ExitStack() as stack:
-            files = {
-                path: stack.enter_context(safe_open(path, framework="pt"))
-                for path in set(map(paths.__getitem__, names))
-            }
-            for theirs, destination in zip(names, destinations, strict=True):
-                if destination.numel():
-                    destination.copy_(files[paths[theirs]].get_slice(theirs)[box.slices[-2:]])
+    PretrainedWeights(shape, folder).load(parts)
 
 
 def export_weights(
-    shape: Shape, read: Callable[[str, Size], Tensor], folder: Path, token_ids: Mapping[str, Any] | None = None
+    shape: Shape,
+    read: Callable[[str, Size], Tensor],
+    folder: Path,
+    token_ids: Mapping[str, Any] | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> None:
-    """Write config.json and the FP32 master weights, so that the export computes exactly what was trained."""
+    """Write config.json and the weights. In FP32, the export computes exactly what was trained."""
     path, tensors = folder / "model.safetensors", (read(name, size) for name, size in tensor_sizes(shape).items())
     sizes = _their_sizes(shape, family_of(shape)) | dict(_absent_shared_experts(shape))
-    write_checksum(path, write_safetensors(path, sizes, tensors, **BLANK_CHECKSUM))
-    config = config_of(shape) | {"torch_dtype": "float32", **(token_ids or {})}
+    write_checksum(path, write_safetensors(path, sizes, tensors, dtype, **BLANK_CHECKSUM))
+    config = config_of(shape) | {"torch_dtype": str(dtype).removeprefix("torch."), **(token_ids or {})}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 

@@ -1,5 +1,7 @@
 """The small modules that attention, experts and the decoder are made of."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -48,15 +50,17 @@ class RMSNorm(nn.Module):
 
 
 class FeedForward(nn.Module):
-    def __init__(self, hidden: int, inner: int) -> None:
+    def __init__(self, hidden: int, inner: int, activation: Callable[[Tensor], Tensor] = nn.functional.silu) -> None:
         super().__init__()
+        self.activation = activation
         self.gate_proj = Linear(hidden, inner, bias=False)
         self.up_proj = Linear(hidden, inner, bias=False)
         self.down_proj = Linear(inner, hidden, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        if hand_tuned(x) and _can_fuse(self.gate_proj, self.up_proj, self.down_proj):
+        is_swiglu = self.activation is nn.functional.silu
+        if is_swiglu and hand_tuned(x) and _can_fuse(self.gate_proj, self.up_proj, self.down_proj):
             return feed_forward(x, self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight)
         gate, up = project(x, self.gate_proj, self.up_proj)
-        y: Tensor = self.down_proj(nn.functional.silu(gate) * up)
+        y: Tensor = self.down_proj(self.activation(gate) * up)
         return y

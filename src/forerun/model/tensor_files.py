@@ -17,6 +17,8 @@ from forerun.arch.sharding import Box
 from forerun.core.errors import InputError
 from forerun.core.files import flush_to_disk
 
+_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+
 
 class Part(NamedTuple):
     tensor: Tensor
@@ -31,20 +33,25 @@ def whole_parts(model: nn.Module) -> dict[str, Part]:
 
 
 def write_safetensors(
-    path: Path, sizes: Mapping[str, tuple[int, ...]], tensors: Iterable[Tensor], **metadata: str
+    path: Path,
+    sizes: Mapping[str, tuple[int, ...]],
+    tensors: Iterable[Tensor],
+    dtype: torch.dtype = torch.float32,
+    /,
+    **metadata: str,
 ) -> bytes:
-    """FP32 tensors in the order of `sizes`, flushed to disk. Returns the file's hash.
+    """Tensors in the order of `sizes`, flushed to disk. Returns the file's hash.
 
     The library's writer needs all tensors in memory at once; this one takes them as they come.
     """
-    offsets = [0, *accumulate(4 * math.prod(size) for size in sizes.values())]
+    offsets = [0, *accumulate(dtype.itemsize * math.prod(size) for size in sizes.values())]
     entries = {
-        name: {"dtype": "F32", "shape": size, "data_offsets": offsets[index : index + 2]}
+        name: {"dtype": _DTYPE_NAMES[dtype], "shape": size, "data_offsets": offsets[index : index + 2]}
         for index, (name, size) in enumerate(sizes.items())
     }
     header = json.dumps({"__metadata__": {"format": "pt", **metadata}, **entries}).encode()
     header += b" " * (-len(header) % 8)
-    contents = (tensor.detach().to("cpu", torch.float32).flatten().numpy().data for tensor in tensors)
+    contents = (tensor.detach().to("cpu", dtype).flatten().view(torch.uint8).numpy().data for tensor in tensors)
     digest = xxhash.xxh3_128()
     with path.open("wb") as file:
         for block in chain([memoryview(len(header).to_bytes(8, "little") + header)], contents):

@@ -16,6 +16,7 @@ class RunResult(BaseModel):
     val_bits_per_byte: float | None = None
     val_tokens: int = 0
     val_loss_by_source: dict[str, float | None] = {}
+    val_metrics: dict[str, float | None] = {}
 
 
 class TrainEvent(BaseModel):

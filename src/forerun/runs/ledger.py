@@ -29,6 +29,7 @@ class RankStats(BaseModel):
 class InitialValidation(BaseModel):
     loss: float | None
     loss_by_source: dict[str, float | None]
+    metrics: dict[str, float | None] = {}
 
 
 class Attempt(BaseModel):

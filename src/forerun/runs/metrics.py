@@ -30,6 +30,7 @@ class StepRecord(BaseModel):
     expert_load: list[list[int]] | None = None  # tokens by layer and expert, on about a hundred steps
     val_loss: float | None = None
     val_bits_per_byte: float | None = None
+    val_metrics: dict[str, float | None] | None = None  # the objective's own
     loss_scale: float | None = None  # in FP16
 
     @property

@@ -7,14 +7,9 @@ from functools import partial
 
 import torch
 
-from forerun.core.hub import weights_folder
 from forerun.data import PreparedDataset, SequenceSampler
 from forerun.data.scored_tokens import scored_by_source
-from forerun.model.hf import import_weights
-from forerun.model.initialization import initialize
-from forerun.model.tensor_files import StoredParts
 from forerun.parallel.mesh import Mesh
-from forerun.runs.checkpoints import checkpoint_folder
 from forerun.runs.events import Emit, TrainEvent
 from forerun.runs.folder import RunFolder
 from forerun.runs.metrics import StepRecord, append_step
@@ -24,11 +19,11 @@ from forerun.train.launch.signals import catching_stop_signals
 from forerun.train.loop import run_steps
 from forerun.train.metrics.step_metrics import StepMetrics
 from forerun.train.metrics.tensorboard import tensorboard_observer
-from forerun.train.optim.updater import LOSS_SCALE_PART
 from forerun.train.step_schedule import SingleWorkerSchedule, StepSchedule
 from forerun.train.supervisor import RunSupervisor
 from forerun.train.train_state import TrainState, build_train_state
 from forerun.train.validation import Validation
+from forerun.train.weight_loading import load_weights
 from forerun.train.worker_config import WorkerConfig
 
 
@@ -38,10 +33,10 @@ def train_rank(worker_config: WorkerConfig, device: torch.device, rank: int, emi
     emit(TrainEvent(stage=("Building the model", 0, None)))
     mesh, prepared = Mesh(job.layout, device, rank), PreparedDataset.open(worker_config.prepared)
     train_state = build_train_state(job, mesh)
-    _load_weights(train_state, worker_config)
     sampler = SequenceSampler(prepared, job.train.seq_len, job.train.seed)
     held_out = scored_by_source(run.validation_records(), prepared)
     validation = Validation(train_state, held_out, run.validation_weights(), job.train)
+    load_weights(train_state, worker_config, sampler, validation, emit)
     with (
         _step_log(worker_config, writes=rank == 0) as log,
         closing(_schedule(worker_config, train_state, emit)) as schedule,
@@ -72,23 +67,6 @@ def train_rank(worker_config: WorkerConfig, device: torch.device, rank: int, emi
     if schedule.failure:
         raise schedule.failure
     emit(TrainEvent(result=supervisor.result))
-
-
-def _load_weights(train_state: TrainState, worker_config: WorkerConfig) -> None:
-    job = worker_config.job
-    if worker_config.resume_step:
-        stored = StoredParts(checkpoint_folder(RunFolder(worker_config.run), worker_config.resume_step))
-        # A run may turn to FP16 when it resumes, and its loss scale then starts afresh.
-        stored.load(
-            {name: part for name, part in train_state.parts().items() if name != LOSS_SCALE_PART or stored.holds(name)}
-        )
-    elif worker_config.diloco and not worker_config.diloco.has_first_weights:
-        return  # they come from the store
-    elif job.weights:
-        import_weights(job.shape, train_state.model.parts(), weights_folder(job.weights))
-    else:
-        initialize(job.shape, train_state.model.parts(), job.train.seed)
-    train_state.model.weights_changed()
 
 
 def _schedule(worker_config: WorkerConfig, train_state: TrainState, emit: Emit) -> StepSchedule:

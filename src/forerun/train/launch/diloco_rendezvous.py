@@ -30,12 +30,13 @@ _FIRST_CONTACT_SECONDS = 60
 
 
 def _keys_with(table: Table, trait: Trait) -> Table:
-    by_section = keys_by_section(Job, trait).items()
+    by_section = ((name, keys) for name, keys in keys_by_section(Job, trait).items() if name in table)
     return {name: {key: value for key, value in table[name].items() if key in keys} for name, keys in by_section}
 
 
 def _shared_keys(job: ResolvedJob) -> Table:
-    return {"model": job.shape.model_dump(mode="json", exclude_none=True)} | _keys_with(job.table(), SHARED_BY_WORKERS)
+    shape = job.shape.model_dump(mode="json", exclude_none=True, exclude={"lora"})
+    return {"model": shape} | _keys_with(job.table(), SHARED_BY_WORKERS)
 
 
 def _is_only_longer(own: Table, theirs: Table) -> bool:

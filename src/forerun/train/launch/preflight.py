@@ -51,6 +51,8 @@ def check_before_preparing(job: Job, machine: Machine) -> None:
         weight_files(weights_folder(job.train.teacher))
     if job.train.tensorboard:
         require_extra("tensorboard", "train.tensorboard")
+    if job.train.wandb:
+        require_extra("wandb", "train.wandb")
 
 
 def check_vocab(job: Job, prepared: PreparedDataset, explicit: bool) -> None:

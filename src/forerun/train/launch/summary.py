@@ -5,7 +5,7 @@ import platform
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from forerun.arch import params_active, params_total
+from forerun.arch import params_active, params_total, params_trainable
 from forerun.arch.fp8 import converted_weights
 from forerun.data.chat.messages import trained_turns
 from forerun.data.scored_tokens import Item, item_of, scored_text
@@ -79,6 +79,7 @@ def summarize(launch: Launch, result: RunResult) -> dict[str, Any]:
         **run_statistics(run),
         "params_total": params_total(job.shape),
         "params_active": params_active(job.shape),
+        "params_trainable": params_trainable(job.shape),
         "precision": job.train.precision,
         "document_mask": job.train.document_mask,
         "layout": job.layout.model_dump(),

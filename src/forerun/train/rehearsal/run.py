@@ -58,6 +58,7 @@ class Rehearsal:
             "checkpoint_every": steps // 2 + 1 if saves_midway else steps,
             "validate_every": 0,
             "tensorboard": False,
+            "wandb": False,
         }
         diloco = job.diloco
         if diloco:

@@ -1,0 +1,36 @@
+"""The job's `[lora]` section: low-rank adapters on frozen weights (arXiv 2106.09685)."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, PositiveFloat
+
+from forerun.job.section import Count, Section
+
+_ATTENTION, _FEED_FORWARD = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")
+PROJECTIONS = _ATTENTION + _FEED_FORWARD
+_GROUPS = {"all-linear": PROJECTIONS, "all": PROJECTIONS, "attention": _ATTENTION, "mlp": _FEED_FORWARD}
+_GROUPS |= {"qkv_proj": _ATTENTION[:3], "gate_up_proj": _FEED_FORWARD[:2]}  # Phi's fused layers
+
+Quantization = Literal["nf4", "int8"]
+
+
+def _projections(value: Any) -> tuple[str, ...]:
+    """In one order, so that every spelling of the same targets compares equal."""
+    names = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    chosen = {one for name in (str(name).strip() for name in names) for one in _GROUPS.get(name, (name,))}
+    if not chosen or chosen - set(PROJECTIONS):
+        unknown = "".join(f"{name!r:.40} cannot take an adapter; " for name in sorted(chosen - set(PROJECTIONS))[:1])
+        raise ValueError(f"{unknown}expected some of {', '.join(PROJECTIONS)}, or all-linear, attention or mlp")
+    return tuple(name for name in PROJECTIONS if name in chosen)
+
+
+def _quantization(value: Any) -> Any:
+    value = value.lower() if isinstance(value, str) else value
+    return None if value is False or value == "none" else value
+
+
+class LoraSpec(Section):
+    rank: Annotated[Count, Field(le=4096)] = 16
+    alpha: PositiveFloat = 32.0  # the same at every rank, so that the best learning rate is too
+    targets: Annotated[tuple[str, ...], BeforeValidator(_projections)] = PROJECTIONS
+    quantize: Annotated[Quantization | None, BeforeValidator(_quantization)] = None
