@@ -19,6 +19,8 @@ class Case:
     layout: Table = field(default_factory=dict)
     target_tokens_per_s: float | None = None  # of the roofline estimate
     target_mfu_percent: float | None = None
+    lora: Table | None = None
+    most_gib: float | None = None
 
     @property
     def name(self) -> str:
@@ -27,6 +29,7 @@ class Case:
 
 _QWEN3_0_6B = {"layers": 28, "hidden": 1024, "heads": 16, "kv_heads": 8, "head_dim": 128, "ffn_hidden": 3072}
 _QWEN3_0_6B |= {"vocab": 151_936, "tied": True}
+_LLAMA_8B = {"like": "llama-3.1-8b"}
 _SMALL_MOE = MOE_3B | {"layers": 4}
 _WINDOWED_MOE = MOE_3B | {"window": 512, "global_every": 2, "moe": MOE_3B["moe"] | {"shared_hidden": 2048}}
 _SHALLOW_DENSE = DENSE_1_3B | {"layers": 4}

@@ -61,7 +61,9 @@ def on_ranks(function, job):
 
 
 def odd_job(model, layout=None, **train):
-    return tiny_job(MODELS[model], (layout or {}) | {"hang_timeout": "60 s"}, **TRAIN | train)
+    layout, lora = (layout or {}) | {"hang_timeout": "60 s"}, train.pop("lora", None)
+    job = tiny_job(MODELS[model], layout, **TRAIN | train)
+    return job.model_copy(update={"shape": job.shape.model_copy(update={"lora": lora})})
 
 
 class CharacterTokenizer:

@@ -5,16 +5,19 @@ to itself can raise its MFU. The 6 FLOPs a parameter are those of PaLM (arXiv 22
 """
 
 from collections import Counter
+from collections.abc import Iterable
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.arch.parameters import active_values, block_parameters, params_active
+from forerun.arch.parameters import ADAPTERS, ParameterSpec, active_values, block_parameters, counted_specs
 from forerun.job.shape import Shape, departures_of
 
 FLOP_FORMULA = (
     "FLOPs per token = 6 x active matrix parameters (head in, input embedding out) "
-    "+ 12 x heads x head_dim x the keys that a token attends to, summed over layers"
+    "+ 12 x heads x head_dim x the keys that a token attends to, summed over layers. "
+    "Under LoRA, a frozen matrix parameter counts 4 and an adapter's 6"
 )
 
 
@@ -23,8 +26,25 @@ def value_dim(shape: Shape) -> int:
     return latent.value_dim if latent else shape.head_dim
 
 
-def _flops(shape: Shape, matrix_params: int, tokens: int, attention_pairs: int) -> int:
-    return 6 * matrix_params * tokens + 6 * shape.heads * (shape.head_dim + value_dim(shape)) * attention_pairs
+def _matrix_flops(shape: Shape, counted: Iterable[tuple[int, ParameterSpec]]) -> int:
+    """Per token. A frozen matrix needs no gradient of its own, which saves a third."""
+    total = 0
+    for times, spec in counted:
+        if spec.role in ADAPTERS:
+            routed = shape.moe if spec.role == "expert_adapter" else None
+            total += 6 * times * (spec.count // routed.experts * routed.top_k if routed else spec.count)
+        else:
+            total += (6 if spec.trainable else 4) * times * active_values(shape, [spec], matrices_only=True)
+    return total
+
+
+@lru_cache(maxsize=64)
+def _model_matrix_flops(shape: Shape) -> int:
+    return _matrix_flops(shape, counted_specs(shape))
+
+
+def _flops(shape: Shape, matrix_flops: int, tokens: int, attention_pairs: int) -> int:
+    return matrix_flops * tokens + 6 * shape.heads * (shape.head_dim + value_dim(shape)) * attention_pairs
 
 
 def _layers_by_window(shape: Shape) -> Counter[int]:
@@ -53,14 +73,14 @@ def training_flops(shape: Shape, positions: NDArray[np.int64]) -> int:
         layers * int((np.minimum(positions + 1, window) if window else positions + 1).sum())
         for window, layers in _layers_by_window(shape).items()
     )
-    return _flops(shape, params_active(shape, matrices_only=True), positions.size, pairs)
+    return _flops(shape, _model_matrix_flops(shape), positions.size, pairs)
 
 
 def layer_flops_per_token(shape: Shape, layer: int, seq_len: int) -> float:
-    matrices = active_values(shape, block_parameters(shape, shape.moe_of(layer) is not None), matrices_only=True)
+    matrices = _matrix_flops(shape, ((1, spec) for spec in block_parameters(shape, shape.moe_of(layer) is not None)))
     return _flops(shape, matrices, seq_len, _causal_pairs(shape.window_of(layer), seq_len)) / seq_len
 
 
 def flops_per_token(shape: Shape, seq_len: int) -> float:
     """With causal attention and each layer's window, and no document masks."""
-    return _flops(shape, params_active(shape, matrices_only=True), seq_len, _sequence_pairs(shape, seq_len)) / seq_len
+    return _flops(shape, _model_matrix_flops(shape), seq_len, _sequence_pairs(shape, seq_len)) / seq_len

@@ -1,7 +1,8 @@
 """Bytes that training holds on one device, exactly."""
 
 from forerun.arch.optimizers import optimizer_for
-from forerun.arch.parameters import counted_specs, params_total
+from forerun.arch.parameters import counted_specs, params_trainable
+from forerun.arch.quantization import frozen_bytes
 from forerun.arch.sharding import held_box, rank_parameters
 from forerun.job.diloco_spec import DilocoSpec
 from forerun.job.layout import Layout, RankCoordinates
@@ -12,18 +13,23 @@ _ONE_PROCESS = Layout()
 UPDATE_CHUNK_VALUES = {"cpu": 2**20, "cuda": 2**25}
 
 
-def state_bytes(shape: Shape, optimizer: str, layout: Layout = _ONE_PROCESS, seq_len: int = 1, rank: int = 0) -> int:
-    """A rank's FP32 masters and gradients, and its optimizer state."""
+def state_bytes(
+    shape: Shape, optimizer: str, layout: Layout = _ONE_PROCESS, seq_len: int = 1, rank: int = 0, value_bytes: int = 4
+) -> int:
+    """A rank's FP32 masters and gradients, and its optimizer state. Frozen weights have `value_bytes`, or are packed."""
     place = layout.place_of(rank)
+    boxes = ((weight, held_box(weight, layout, place)) for weight in rank_parameters(shape, layout, seq_len, place))
     return sum(
-        held_box(weight, layout, place).values * (8 + optimizer_for(optimizer, weight).state_bytes)
-        for weight in rank_parameters(shape, layout, seq_len, place)
+        box.values * (8 + optimizer_for(optimizer, weight).state_bytes)
+        if weight.trainable
+        else frozen_bytes(shape, weight, box, value_bytes)
+        for weight, box in boxes
     )
 
 
 def checkpoint_bytes(shape: Shape, optimizer: str) -> int:
     """FP32 masters and optimizer state."""
-    specs = counted_specs(shape)
+    specs = ((times, spec) for times, spec in counted_specs(shape) if spec.trainable)
     return sum(times * spec.count * (4 + optimizer_for(optimizer, spec).state_bytes) for times, spec in specs)
 
 
@@ -38,7 +44,7 @@ def resident_bytes(shape: Shape, layout: Layout, seq_len: int, place: RankCoordi
 def outer_state_bytes(shape: Shape, diloco: DilocoSpec) -> int:
     """On the host of a DiLoCo worker's first rank: shared weights, their momentum, and what a delta leaves behind."""
     copies = 2 + (diloco.compression == "int4") + (diloco.fragments > 1) / diloco.fragments
-    return round(4 * params_total(shape) * copies)
+    return round(4 * params_trainable(shape) * copies)
 
 
 def logits_chunk_rows(vocab: int, for_gpu_backward: bool) -> int:

@@ -18,6 +18,7 @@ class ObjectiveSpec(NamedTuple):
     applies: Callable[[TrainSpec], bool]
     head_cost: float = 1.0  # the output layer's time, over that of the fused cross-entropy
     frozen_model: Callable[[TrainSpec], str | None] = lambda _: None  # which the last stage holds and runs forward
+    scores_reference: bool = False  # in a forward pass over the dataset, before training
 
 
 NEXT_TOKEN = ObjectiveSpec("next_token", lambda _: False)  # used when no other applies
@@ -27,6 +28,7 @@ OBJECTIVES = (
         lambda train: bool(train.teacher and train.teacher_weight),
         frozen_model=lambda train: train.teacher,
     ),
+    ObjectiveSpec("dpo", lambda train: train.dpo_beta is not None, LOG_PROBS_HEAD_COST, scores_reference=True),
 )
 
 

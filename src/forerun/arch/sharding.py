@@ -63,7 +63,8 @@ def shard_dim(weight: ParameterSpec, layout: Layout) -> int:
         return 0
     shards = layout.share_of(RankCoordinates(0, 0, 0, 0), experts=True).shards
     sizes = [computed_box(weight, layout, RankCoordinates(0, 0, 0, tp)).size for tp in range(layout.tp)]
-    return next((dim for dim in range(3) if all(size[dim] % shards == 0 for size in sizes)), 0)
+    dims = range(3 if weight.trainable else 2)  # a quantized row cannot be cut
+    return next((dim for dim in dims if all(size[dim] % shards == 0 for size in sizes)), 0)
 
 
 def held_box(weight: ParameterSpec, layout: Layout, place: RankCoordinates) -> Box:

@@ -9,6 +9,8 @@ from pathlib import Path
 import xxhash
 
 from forerun.core.errors import InputError
+from forerun.core.files import hash_file
+from forerun.core.hub import weight_files, weights_folder
 
 BLANK_CHECKSUM = {"forerun_xxh3_128": "0" * 32}
 _CHECKSUM = re.compile(rb'"forerun_xxh3_128": "([0-9a-f]{32})"')
@@ -51,3 +53,7 @@ def checked_weights(folder: Path) -> Path:
             "folder, let `forerun train RUN` export it again from the checkpoint."
         )
     return folder
+
+
+def fingerprint_weights(name: str) -> str:
+    return xxhash.xxh3_128_hexdigest("".join(hash_file(path) for path in weight_files(weights_folder(name))).encode())

@@ -86,6 +86,16 @@ class SequenceSampler:
             sequences.fill(index, inputs[slot], targets[slot])
         return inputs, targets
 
+    def unshuffled_rows(self, first: int, count: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Like `rows`, in an order in which the first `sequences_per_epoch` cover every source once."""
+        inputs = np.zeros((count, self._seq_len), np.int64)
+        targets = np.full((count, self._seq_len), IGNORED_TARGET, np.int64)
+        for sequences in (sequences for pool in self._pools for sequences in pool):
+            for index in range(max(first, 0), min(first + count, sequences.count)):
+                sequences.fill(index, inputs[index - first], targets[index - first])
+            first -= sequences.count
+        return inputs, targets
+
     def _locate(self, index: int) -> tuple[int, int]:
         """Return the sequence's pool and its index in that pool. Each pool takes its share of what remains."""
         remaining_units = self._total_units

@@ -47,6 +47,11 @@ _NAMES_ELSEWHERE = {
     "model.layers": "num_layers n_layer n_layers num_hidden_layers",
     "model.heads": "num_heads n_head n_heads num_attention_heads",
     "model.vocab": "vocab_size",
+    "lora.rank": "r lora_r lora_rank",
+    "lora.alpha": "lora_alpha",
+    "lora.targets": "target_modules lora_target_modules lora_target",
+    "lora.quantize": "load_in_4bit load_in_8bit quantization_bit",
+    "train.dpo_beta": "beta pref_beta rl_beta",
     "data.sources": "dataset datasets data_files path train_file",
 }
 
@@ -172,7 +177,7 @@ def _explain(problem: Any) -> str:
         alike = [other for other in known if other.count(".") == named.count(".")]
         typed = str(problem["loc"][-1]).lower().replace("-", "_")
         ours = [ours for ours, theirs in _NAMES_ELSEWHERE.items() if typed in theirs.split()]
-        is_training_key = problem["loc"][0] in ("train", "model", "data") or len(problem["loc"]) == 1
+        is_training_key = problem["loc"][0] in ("train", "model", "data", "lora") or len(problem["loc"]) == 1
         near = ours * is_training_key or misplaced or difflib.get_close_matches(named.lower(), alike, n=1, cutoff=0.8)
         return f"{key} is not a key. " + (f"Did you mean {near[0]}?" if near else "docs/job.md lists the keys.")
     message = problem["msg"].removeprefix("Value error, ")

@@ -65,6 +65,7 @@ class ResolvedJob(Section):
     diloco: Diloco | None = None
     shared_tokens: int | None = None  # under DiLoCo, a length in tokens; `train.steps` is then an estimate
     cluster: ClusterSpec = ClusterSpec()
+    epoch_tokens: int | None = Field(None, exclude=True)
     trainer: TrainerName = Field("forerun", exclude=True)  # another one is only planned for
 
     def table(self) -> Table:

@@ -18,6 +18,13 @@ class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
 
+    @staticmethod
+    def together(x: Tensor, *layers: nn.Linear) -> tuple[Tensor, ...]:
+        """Apply several layers of this class to one input."""
+        if _can_fuse(*layers):
+            return projections(x, *(layer.weight for layer in layers))
+        return tuple(layer(x) for layer in layers)
+
 
 def _can_fuse(*layers: nn.Linear) -> bool:
     """Whether a kernel may take the weights of these layers instead of calling them. FP8 replaces the layers."""
@@ -25,9 +32,7 @@ def _can_fuse(*layers: nn.Linear) -> bool:
 
 
 def project(x: Tensor, *layers: nn.Linear) -> tuple[Tensor, ...]:
-    if _can_fuse(*layers):
-        return projections(x, *(layer.weight for layer in layers))
-    return tuple(layer(x) for layer in layers)
+    return (layers[0] if isinstance(layers[0], Linear) else Linear).together(x, *layers)
 
 
 class Embedding(nn.Module):

@@ -38,9 +38,16 @@ def window_batches(
     pairs: Sequence[tuple[Tokens, Tokens]], context: int, batch_tokens: int
 ) -> Iterator[tuple[Tokens, Tokens]]:
     """Yield inputs and targets. Windows of similar length share a batch, right-padded so that no mask is needed."""
+    return (rows for _, rows in indexed_window_batches(pairs, context, batch_tokens))
+
+
+def indexed_window_batches(
+    pairs: Sequence[tuple[Tokens, Tokens]], context: int, batch_tokens: int
+) -> Iterator[tuple[list[int], tuple[Tokens, Tokens]]]:
+    """Also yield the index in `pairs` that each row of the batch comes from."""
     windows = [
-        (inputs[start : start + context], targets[start : start + context])
-        for inputs, targets in pairs
+        (inputs[start : start + context], targets[start : start + context], index)
+        for index, (inputs, targets) in enumerate(pairs)
         for start in range(0, len(targets), context)
     ]
     windows.sort(key=lambda window: len(window[1]), reverse=True)
@@ -49,7 +56,7 @@ def window_batches(
         length = len(windows[first][1])
         group = windows[first : first + max(1, batch_tokens // length)]
         inputs, targets = np.zeros((len(group), length), np.int64), np.full((len(group), length), -100)
-        for row, (own_inputs, own_targets) in enumerate(group):
+        for row, (own_inputs, own_targets, _) in enumerate(group):
             inputs[row, : len(own_inputs)], targets[row, : len(own_targets)] = own_inputs, own_targets
-        yield inputs, targets
+        yield [index for _, _, index in group], (inputs, targets)
         first += len(group)

@@ -3,20 +3,25 @@
 All but the last step run on the meta device, so no rank ever holds more than its shard.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from forerun.arch import ParameterSpec
 from forerun.arch.fp8 import converted_weights
 from forerun.arch.pipeline_stages import stage_layers
-from forerun.arch.sharding import Box, computed_box, has_16_bit_copy, stage_parameters
+from forerun.arch.sharding import Box, computed_box, has_16_bit_copy, held_box, stage_parameters
 from forerun.job.resolved import ResolvedJob
+from forerun.model.initialization import initialize
+from forerun.model.lora import apply_lora
 from forerun.model.moe import Experts
 from forerun.model.tensor_files import Part
 from forerun.parallel.context import apply_context_parallel
 from forerun.parallel.experts import apply_expert_parallel
 from forerun.parallel.fp8 import apply_fp8
+from forerun.parallel.frozen import FrozenShard, Load, frozen_parameter, require_input_gradient
 from forerun.parallel.fsdp import apply_sharding, plan_backward, release_gathered
 from forerun.parallel.gradient_sync import GradientSync
 from forerun.parallel.mesh import Mesh
@@ -36,7 +41,7 @@ _INDUCTOR_OPTIONS: dict[str, Any] = {"realize_reads_threshold": 32}
 
 
 class ParallelModel:
-    """Its weights are left for the caller to initialise, import or restore, through `parts` and `weights_changed`."""
+    """Its weights are left for the caller to fill, through `load_weights`, or `parts` and `weights_changed`."""
 
     def __init__(self, job: ResolvedJob, mesh: Mesh, compiled: bool) -> None:
         shape, layout, seq_len, compute_dtype = (
@@ -49,17 +54,12 @@ class ParallelModel:
         self.link = HostLink(mesh.device, mesh.traffic) if layout.offload != "none" else None
         in_fp8 = {weight.name for weight in converted_weights(job)}
         self.stages: list[Stage] = []
-        self.params: list[ParameterShard] = []
+        self.params: list[ParameterShard] = []  # those that are trained
+        self.frozen: list[FrozenShard] = []
         self._gradient_syncs: dict[int, GradientSync] = {}
         for index in range(mesh.place.pp, layout.stages, layout.pp):
             weights = list(stage_parameters(shape, layout.stages, seq_len, index))
-            with torch.device("meta"):
-                stage = Stage(shape, compute_dtype, index, stage_layers(shape, layout.stages, seq_len))
-                for weight in weights:
-                    module, _, name = weight.name.rpartition(".")
-                    dtype = compute_dtype if has_16_bit_copy(weight, layout) else torch.float32
-                    own = nn.Parameter(torch.empty(computed_box(weight, layout, mesh.place).size, dtype=dtype))
-                    stage.get_submodule(module).register_parameter(name, own)
+            stage = self._meta_stage(index, weights, stage_layers(shape, layout.stages, seq_len))
             if in_fp8:
                 apply_fp8(stage, in_fp8, job.train.fp8_emulate)
             self._arrange(stage)
@@ -68,6 +68,12 @@ class ParallelModel:
                     weight, stage.get_parameter(weight.name), mesh, number, _is_table(weight.name) and index > 0
                 )
                 for number, weight in enumerate(weights)
+                if weight.trainable
+            ]
+            self.frozen += [
+                FrozenShard(weight, stage.get_parameter(weight.name), held_box(weight, layout, mesh.place))
+                for weight in weights
+                if not weight.trainable
             ]
             if not self.link:
                 params = [param if param.parameter.dtype == torch.float32 else with_master(param) for param in params]
@@ -79,7 +85,28 @@ class ParallelModel:
         self._head = self._unsharded_head()
         # The head's parameter stays in FP32 for the sake of its gradient, so its 16-bit copy is kept here.
         self.head_copy = None if self._head is None else torch.empty_like(self._head, dtype=compute_dtype)
-        self.router_biases = {name: bias for stage in self.stages for name, bias in stage.named_buffers()}
+        biases = {name: bias for stage in self.stages for name, bias in stage.named_buffers()}
+        self.router_biases, self._frozen_biases = ({}, biases) if shape.lora else (biases, {})
+
+    def _meta_stage(self, index: int, weights: list[ParameterSpec], split: tuple[range, ...]) -> Stage:
+        shape, layout = self.shape, self.mesh.layout
+        boxes = {weight: computed_box(weight, layout, self.mesh.place) for weight in weights}
+        with torch.device("meta"):
+            stage = Stage(shape, self.compute_dtype, index, split)
+        if shape.lora:
+            apply_lora(stage, shape, boxes, self.mesh.device)
+            if stage.first:
+                next(iter(stage.layers.values())).register_forward_pre_hook(require_input_gradient)
+        with torch.device("meta"):
+            for weight, box in boxes.items():
+                module, _, name = weight.name.rpartition(".")
+                if weight.trainable:
+                    dtype = self.compute_dtype if has_16_bit_copy(weight, layout) else torch.float32
+                    own = nn.Parameter(torch.empty(box.size, dtype=dtype))
+                else:
+                    own = frozen_parameter(shape, weight, box, self.compute_dtype)
+                stage.get_submodule(module).register_parameter(name, own)
+        return stage
 
     def _arrange(self, stage: Stage) -> None:
         mesh = self.mesh
@@ -118,15 +145,28 @@ class ParallelModel:
             self.head_copy.copy_(self._head)
 
     def parts(self, primary_only: bool = False) -> dict[str, Part]:
-        """With `primary_only`, the ranks' parts together cover each tensor exactly once."""
+        """The tensors that training changes. With `primary_only`, the ranks' parts together cover each tensor exactly once."""
         parts = {
             param.weight.name: Part(param.value, param.box)
             for param in self.params
             if param.primary or not primary_only
         }
         if not (primary_only and any(self.mesh.place[1:])):
-            parts |= {name: Part(bias, Box.whole(tuple(bias.shape))) for name, bias in self.router_biases.items()}
+            parts |= _whole(self.router_biases)
         return parts
+
+    def load_weights(self, seed: int, load: Load | None = None) -> None:
+        """Take the weights from `load`, or else from the seed. Adapters start from the seed, and add nothing at first."""
+        from_seed = partial(initialize, self.shape, seed=seed)
+        load = load or from_seed
+        for shard in self.frozen:
+            shard.load(self.shape, load)
+        load(_whole(self._frozen_biases))
+        (from_seed if self.shape.lora else load)(self.parts())
+        for name, part in self.parts().items():
+            if name.endswith(".lora_B"):
+                part.tensor.zero_()
+        self.weights_changed()
 
     def weights_changed(self) -> None:
         """Call this after writing to `parts`."""
@@ -166,6 +206,10 @@ class ParallelModel:
         """A tensor like the hidden states that pass between pipeline stages."""
         size = (rows, length // (self.mesh.cp.size * self.mesh.tp.size), self.shape.hidden)
         return torch.empty(size, dtype=self.compute_dtype, device=self.mesh.device)
+
+
+def _whole(tensors: dict[str, Tensor]) -> dict[str, Part]:
+    return {name: Part(tensor, Box.whole(tuple(tensor.shape))) for name, tensor in tensors.items()}
 
 
 def _is_table(name: str) -> bool:

@@ -69,7 +69,7 @@ def precision_advice(
     workload, hardware = estimator.workload, estimator.hardware
     if job.train.precision == "bf16" and not given.has_bf16:
         yield f'{given.accelerator.name} has no BF16 units, so this is slow. Set train.precision = "auto" for FP16.'
-    if step_seconds is None or workload.precision == "fp32" or workload.fp16 or not has_fp8(hardware):
+    if step_seconds is None or workload.precision == "fp32" or workload.fp16 or job.shape.lora or not has_fp8(hardware):
         return
     other = replace(workload, precision="bf16" if workload.precision == "fp8" else "fp8")
     in_fp8 = job.model_copy(update={"train": job.train.model_copy(update={"precision": "fp8"})})

@@ -71,7 +71,7 @@ def memory_fields(
     if isinstance(shape, Variant) or not estimator.workload.own:
         state = round(values.state_bytes)
     else:
-        state = state_bytes(shape, job.train.optimizer, layout, job.train.seq_len, last_tp)
+        state = state_bytes(shape, job.train.optimizer, layout, job.train.seq_len, last_tp, job.train.value_bytes)
     disk = {
         "checkpoints": (job.train.keep_checkpoints + 1 if saves_midway else 1)
         * checkpoint_bytes(job.shape, job.train.optimizer),

@@ -3,8 +3,9 @@
 import math
 from typing import NamedTuple
 
-from forerun.arch import params_total
+from forerun.arch import params_total, params_trainable
 from forerun.arch.memory import checkpoint_bytes
+from forerun.arch.objectives import objective_of
 from forerun.job.resolved import ResolvedJob
 from forerun.job.section import parse_seconds
 from forerun.plan.calibration.record import RunCalibration
@@ -91,7 +92,7 @@ def sync_seconds(job: ResolvedJob, hardware: Hardware) -> tuple[float, float]:
     """Return the seconds of one DiLoCo round: on the link to the store, and on the host."""
     if job.diloco is None:
         return 0.0, 0.0
-    parameters, workers = params_total(job.shape), job.diloco.workers
+    parameters, workers = params_trainable(job.shape), job.diloco.workers
     delta_bytes = DELTA_BYTES[job.diloco.compression] * parameters
     link = 8e-9 * delta_bytes * workers / (job.cluster.site_link_gbps or SITE_LINK_GBPS)
     host = parameters * (
@@ -119,7 +120,9 @@ def outside_steps(
     validated_rows = validated_bytes / (run.bytes_per_token if run else BYTES_PER_TOKEN) / train.seq_len
     # Forerun takes validation sequences through the stages of a pipeline one stage at a time.
     own = job.trainer == "forerun"
-    row_seconds = phases["forward_backward"] / 3 / layout.rows_per_rank(train.global_batch) * (layout.pp if own else 1)
+    passes = 2 if job.shape.lora else 3  # of a step, in units of a forward pass
+    row_seconds = phases["forward_backward"] / passes / layout.rows_per_rank(train.global_batch)
+    row_seconds *= layout.pp if own else 1
 
     sync = 0.0
     if diloco := job.diloco:
@@ -133,6 +136,11 @@ def outside_steps(
         "sync": sync,
         "export": own * (_FILE_SECONDS + 8 * parameters / node_bytes_per_s),
     }
+    if objective_of(train).scores_reference:
+        rows = min(train.steps * train.global_batch, (job.epoch_tokens or math.inf) / train.seq_len)
+        # A DiLoCo worker may be given any part of the dataset.
+        rows = job.epoch_tokens / train.seq_len if job.diloco and job.epoch_tokens else rows
+        seconds["reference"] = row_seconds * rows / layout.dp
     if run:
         seconds = {phase: value * run.factors.get(phase, 1.0) for phase, value in seconds.items()} | run.fixed_seconds
     stall = max(saves.stall_seconds, saves.write_seconds - saves.every_seconds)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from forerun.arch import flops_per_token, params_active, params_total
+from forerun.arch import flops_per_token, params_active, params_total, params_trainable
 from forerun.arch.fp8 import mixed_peak
 from forerun.core.errors import InputError
 from forerun.job.resolved import ResolvedJob
@@ -95,6 +95,7 @@ def predict(
         tokens=tokens,
         params_total=params_total(job.shape),
         params_active=params_active(job.shape),
+        params_trainable=params_trainable(job.shape),
         flops_per_token=flops,
         trainable=untrainable is None,
         basis=basis,
@@ -184,7 +185,7 @@ def _matmuls(estimator: Estimator, job: ResolvedJob, items: dict[str, float]) ->
     costs: dict[tuple[str, int, int, int, Precision], float] = {}
     head = WeightMatmul("lm_head", shape.vocab / layout.tp, shape.hidden, 1, 1, estimator.workload.plain_precision)
     for product, blocks in [*_products(estimator, job, stage.dense, stage.moe), *([(head, 1)] * stage.last)]:
-        rows, (_, outputs, inputs, _, matrices, precision) = tokens * product.rows_per_token, product
+        rows, (_, outputs, inputs, _, matrices, precision, _) = tokens * product.rows_per_token, product
         traffic = _OPERAND_BYTES * (rows * (outputs + inputs) + matrices * outputs * inputs)
         cost = blocks * (6 * rows * outputs * inputs / rates.flops_per_s[precision] + traffic / rates.bytes_per_s)
         key = product.name.removesuffix(".weight"), round(rows / matrices), round(inputs), round(outputs), precision

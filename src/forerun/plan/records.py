@@ -101,6 +101,7 @@ class Plan(Record):
     tokens: int
     params_total: int
     params_active: int
+    params_trainable: int | None = None  # not in plans of the first release
     flops_per_token: float
     trainable: bool
     basis: Basis

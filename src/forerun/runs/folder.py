@@ -75,13 +75,23 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.tokenizer = path / "tokenizer"
         self.model = path / "model"
+        self.adapter = path / "adapter"
+        self.reference_file = path / "reference.safetensors"
         self.diloco_scratch = path / ".diloco"
         self.tensorboard = path / "tensorboard"
 
     def results(self) -> list[Path]:
         """Everything that training wrote, except the prepared dataset."""
         records = (self.plan_file, self.metrics_file, self.ledger_file, self.rounds_file, self.summary_file)
-        return [*records, self.report_file, self.checkpoints, self.model, self.tokenizer]
+        return [
+            *records,
+            self.report_file,
+            self.checkpoints,
+            self.model,
+            self.adapter,
+            self.tokenizer,
+            self.reference_file,
+        ]
 
     def exists(self) -> bool:
         return self.identity_file.is_file() and self.job_file.is_file()

@@ -12,7 +12,7 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from forerun.arch.parameters import tensor_sizes
+from forerun.arch.parameters import trained_sizes
 from forerun.arch.sharding import Box
 from forerun.core.errors import RunFailedError
 from forerun.diloco.backends import backend_at
@@ -110,7 +110,7 @@ class DilocoSchedule:
         assert config is not None
         self._config = config
         self._worker_config, self._model, self._emit = worker_config, model, emit
-        chunks = split_into_chunks(tensor_sizes(job.shape), job.diloco.fragments)
+        chunks = split_into_chunks(trained_sizes(job.shape), job.diloco.fragments)
         self._ranks = _Ranks(model, chunks, job.train.global_batch)
         self._run, self._worker = RunFolder(worker_config.run), None
         if model.mesh.rank == 0:

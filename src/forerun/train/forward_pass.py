@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from forerun.model.decoder import Readout
 from forerun.model.kernels.cross_entropy import Head, softmax_loss
 from forerun.model.masks import training_mask_builder
 from forerun.model.moe import ExpertLoad, balance_loss
@@ -55,17 +54,12 @@ class ForwardPass:
         self._shape, self._mesh, self._settings = model.shape, model.mesh, settings
         loss_of = split_softmax_loss(model.shape.vocab, model.mesh.tp) if model.mesh.tp.size > 1 else softmax_loss
         loss_of = torch.compile(loss_of, dynamic=False) if model.compiled else loss_of
-        self._head = Head(loss_of, model.shape.vocab, model.head_copy)
+        self.head = Head(loss_of, model.shape.vocab, model.head_copy)
         self._build_mask = training_mask_builder(
             model.mesh.device, model.compute_dtype, model.shape.head_dim, settings.seq_len, model.compiled
         )
         # On a CPU, strips beat the causal kernel even where no document masks anything.
         self._plain_causal = model.mesh.device.type == "cuda" and not settings.document_mask
-
-    def cross_entropy(self, targets_bt: Tensor) -> Readout:
-        """For validation, whatever the objective is."""
-        own_targets = self._mesh.cp.own_chunk(targets_bt, 1)
-        return lambda hidden, weight: self._head.summed_loss(hidden, weight, own_targets)[0]
 
     def __call__(self, stage: Stage, fields: Fields, incoming: Tensor | None = None) -> tuple[Tensor, StepSums]:
         """The value is the loss to minimize in the last stage, and the next stage's input in the others."""
@@ -74,7 +68,7 @@ class ForwardPass:
 
         def loss_of(hidden: Tensor, weight: Tensor) -> Tensor:
             own = {name: mesh.cp.own_chunk(field, 1) for name, field in fields.items()}
-            losses.append(self.objective.loss(Logits(hidden, weight, self._head, mesh.tp), own))
+            losses.append(self.objective.loss(Logits(hidden, weight, self.head, mesh.tp), own))
             return losses[0].total
 
         value, loads = stage(

@@ -137,6 +137,7 @@ class RunSupervisor:
         validated = self._validate(record.step) if self._stop_reason or self._validation_due(record.step) else None
         if validated:
             record.val_loss, record.val_bits_per_byte = validated.val_loss, validated.val_bits_per_byte
+            record.val_metrics = validated.val_metrics or None
         self._report(record)
         if self._stop_reason:
             self._end(validated)
@@ -181,11 +182,14 @@ class RunSupervisor:
             val_bits_per_byte=finite_or_none(score.bits_per_byte),
             val_tokens=score.tokens,
             val_loss_by_source={source: finite_or_none(loss) for source, loss in score.loss_by_source.items()},
+            val_metrics={name: finite_or_none(value) for name, value in score.metrics.items()},
         )
 
     def validate_initial_weights(self) -> None:
         if validated := self._validate(0):
-            initial = InitialValidation(loss=validated.val_loss, loss_by_source=validated.val_loss_by_source)
+            initial = InitialValidation(
+                loss=validated.val_loss, loss_by_source=validated.val_loss_by_source, metrics=validated.val_metrics
+            )
             self._emit(TrainEvent(initial_validation=initial))
 
     def _end(self, validated: RunResult | None) -> None:

@@ -5,7 +5,6 @@ from importlib import import_module
 
 from forerun.arch.objectives import objective_of
 from forerun.job.resolved import ResolvedJob
-from forerun.model.initialization import initialize
 from forerun.model.tensor_files import Part
 from forerun.parallel.mesh import Mesh
 from forerun.parallel.parallelize import ParallelModel
@@ -28,8 +27,7 @@ class TrainState:
         return self.model.parts(primary_only) | self.updater.parts(primary_only)
 
     def initialize(self, seed: int) -> None:
-        initialize(self.model.shape, self.model.parts(), seed)
-        self.model.weights_changed()
+        self.model.load_weights(seed)
 
 
 def build_train_state(job: ResolvedJob, mesh: Mesh) -> TrainState:

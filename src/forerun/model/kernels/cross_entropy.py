@@ -40,13 +40,16 @@ def softmax_loss(logits_nv: Tensor, targets_n: Tensor) -> tuple[Tensor, Tensor]:
     return normaliser - target_logits, gradient.to(logits_nv.dtype)
 
 
-def _chunks(hidden_nd: Tensor, vocab: int) -> list[slice]:
-    most_rows = logits_chunk_rows(vocab, hidden_nd.is_cuda and torch.is_grad_enabled())
-    return [slice(start, start + most_rows) for start in range(0, max(1, len(hidden_nd)), most_rows)]
+def _with_targets(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Flattened states and targets. A CPU keeps only the tokens that have a target, and also returns their indices."""
+    hidden_nd, targets_n = hidden.flatten(0, -2), targets.flatten()
+    if hand_tuned(hidden) and len(kept := (targets_n >= 0).nonzero()[:, 0]) < len(targets_n):
+        return hidden_nd.index_select(0, kept), targets_n[kept], kept
+    return hidden_nd, targets_n, None
 
 
 def _chunk_in_cache(
-    hidden_nd: Tensor, weight_vd: Tensor, targets_n: Tensor, grad_weight: Tensor
+    hidden_nd: Tensor, weight_vd: Tensor, targets_n: Tensor, grad_weight: Tensor | None
 ) -> tuple[Tensor, Tensor] | None:
     """The losses and the gradient of the states; that of the weight is added. None if a target is too unlikely.
 
@@ -57,18 +60,26 @@ def _chunk_in_cache(
     target_logits = (base_2_nd * weight_vd[targets_n]).sum(1)
     odds_vn = hidden_nd.new_empty(len(weight_vd), len(hidden_nd))
     totals_n = torch.zeros(len(hidden_nd))
-    blocks = list(zip(*(whole.split(block_rows) for whole in (weight_vd, odds_vn, grad_weight)), strict=True))
-    for weight, odds, _ in blocks:
+    blocks = list(zip(weight_vd.split(block_rows), odds_vn.split(block_rows), strict=True))
+    for weight, odds in blocks:
         totals_n += torch.sub(times_transposed(weight, base_2_nd), target_logits, out=odds).exp2_().float().sum(0)
     if not totals_n.max() < _MOST_ODDS:
         return None
     target_odds = odds_vn.gather(0, targets_n[None])[0]
     odds_vn.scatter_(0, targets_n[None], (target_odds - totals_n)[None].to(odds_vn.dtype))
     scaled_nd, grad_hidden = (hidden_nd / totals_n[:, None]).to(odds_vn.dtype), torch.zeros(hidden_nd.shape)
-    for weight, odds, grad in blocks:
-        add_product_(grad, odds, scaled_nd.T)
+    for number, (weight, odds) in enumerate(blocks):
+        if grad_weight is not None:
+            add_product_(grad_weight[number * block_rows :][:block_rows], odds, scaled_nd.T)
         grad_hidden += weight_gradient(odds, weight)
     return (totals_n / target_odds).log_(), grad_hidden.div_(totals_n[:, None])
+
+
+def _add_weight_gradient(grad_weight: Tensor, grad_logits: Tensor, hidden_nd: Tensor) -> None:
+    if grad_logits.is_cuda:  # summed in FP32, since no loss scale keeps it within FP16's range
+        add_product_(grad_weight, grad_logits.T, hidden_nd.T)
+    else:
+        grad_weight += weight_gradient(grad_logits, hidden_nd)
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -89,7 +100,7 @@ class _HeadLoss(torch.autograd.Function):
         hidden_nd = hidden_nd * counted_n[:, None]
         in_cache = hand_tuned(hidden_nd) and loss_of is softmax_loss and shift is None and len(hidden_nd) > 0
         grad_hidden, losses, added = torch.empty_like(hidden_nd), [], torch.zeros((), device=hidden_nd.device)
-        grad_weight = torch.zeros(weight_vd.shape, device=weight_vd.device)
+        grad_weight = torch.zeros(weight_vd.shape, device=weight_vd.device) if ctx.needs_input_grad[1] else None
         for rows in chunks:
             if in_cache and (done := _chunk_in_cache(hidden_nd[rows], weight_vd, targets_n[rows], grad_weight)):
                 chunk_losses, grad_hidden[rows] = done
@@ -103,10 +114,8 @@ class _HeadLoss(torch.autograd.Function):
                     grad_logits -= shift_nv
                     del shift_nv
                 torch.mul(times_transposed(grad_logits, weight_vd.T), counted_n[rows, None], out=grad_hidden[rows])
-                if grad_logits.is_cuda:  # summed in FP32, since no loss scale keeps it within FP16's range
-                    add_product_(grad_weight, grad_logits.T, hidden_nd[rows].T)
-                else:
-                    grad_weight += weight_gradient(grad_logits, hidden_nd[rows])
+                if grad_weight is not None:
+                    _add_weight_gradient(grad_weight, grad_logits, hidden_nd[rows])
                 del grad_logits
             losses.append(chunk_losses)
         ctx.gradients = grad_hidden, grad_weight
@@ -117,17 +126,20 @@ class _HeadLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight = ctx.gradients
         del ctx.gradients
-        return grad_hidden.mul_(scale), grad_weight.mul_(scale), None, None, None, None, None
+        grad_weight = None if grad_weight is None else grad_weight.mul_(scale)
+        return grad_hidden.mul_(scale), grad_weight, None, None, None, None, None
 
 
 class _LogProbs(torch.autograd.Function):
-    """Each token has its own weight in the backward pass, so the logits are computed again there."""
+    """Each token has its own weight in the backward pass, so the head's gradient needs the logits again there."""
 
     @staticmethod
-    def forward(ctx: Any, hidden_nd: Tensor, master_vd: Tensor, targets_n: Tensor, head: "Head") -> Tensor:
+    def forward(
+        ctx: Any, hidden_nd: Tensor, master_vd: Tensor, targets_n: Tensor, head: "Head", chunks: list[slice]
+    ) -> Tensor:
         ctx.save_for_backward(hidden_nd, master_vd, targets_n)
-        ctx.head, ctx.chunks = head, _chunks(hidden_nd, head.vocab or len(master_vd))
-        return -head.token_losses(hidden_nd, head.copy_of(master_vd, hidden_nd), targets_n, ctx.chunks)
+        ctx.head, ctx.chunks = head, chunks
+        return -head.token_losses(hidden_nd, head.copy_of(master_vd, hidden_nd), targets_n, chunks)
 
     @staticmethod
     def backward(ctx: Any, grad_n: Tensor) -> tuple[Tensor | None, ...]:
@@ -139,8 +151,32 @@ class _LogProbs(torch.autograd.Function):
                 times_transposed(hidden_nd[rows], weight_vd), targets_n[rows].clamp(min=0)
             )
             grad_hidden[rows] = times_transposed(grad_logits, weight_vd.T) * scale_n1[rows]
-            grad_weight += weight_gradient(grad_logits, (hidden_nd[rows] * scale_n1[rows]).to(hidden_nd.dtype))
-        return grad_hidden, grad_weight, None, None
+            _add_weight_gradient(grad_weight, grad_logits, (hidden_nd[rows] * scale_n1[rows]).to(hidden_nd.dtype))
+            del grad_logits
+        return grad_hidden, grad_weight, None, None, None
+
+
+class _FrozenLogProbs(torch.autograd.Function):
+    """A token's gradient is computed with its logits, and only scaled in the backward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden_nd: Tensor, weight_vd: Tensor, targets_n: Tensor, head: "Head", chunks: list[slice]
+    ) -> Tensor:
+        grad_hidden, losses_n = torch.empty_like(hidden_nd), hidden_nd.new_empty(len(hidden_nd), dtype=torch.float32)
+        for rows in chunks:
+            losses_n[rows], grad_logits = head.loss_of(
+                times_transposed(hidden_nd[rows], weight_vd), targets_n[rows].clamp(min=0)
+            )
+            grad_hidden[rows] = times_transposed(grad_logits, weight_vd.T)
+            del grad_logits
+        ctx.save_for_backward(grad_hidden, targets_n >= 0)
+        return -losses_n * (targets_n >= 0)
+
+    @staticmethod
+    def backward(ctx: Any, grad_n: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, counted_n = ctx.saved_tensors
+        return (grad_hidden * (-grad_n * counted_n)[:, None]).to(grad_hidden.dtype), None, None, None, None
 
 
 class Head(NamedTuple):
@@ -159,18 +195,27 @@ class Head(NamedTuple):
         return torch.cat(losses) * (targets_n >= 0)
 
     def log_probs(self, hidden: Tensor, weight_vd: Tensor, targets: Tensor) -> Tensor:
-        log_probs_n: Tensor = _LogProbs.apply(hidden.flatten(0, -2), weight_vd, targets.flatten(), self)
-        return log_probs_n.view(targets.shape)
+        hidden_nd, targets_n, kept = _with_targets(hidden, targets)
+        chunks = self._chunks(hidden_nd, weight_vd)
+        is_frozen = torch.is_grad_enabled() and not weight_vd.requires_grad
+        found: Tensor = (_FrozenLogProbs if is_frozen else _LogProbs).apply(
+            hidden_nd, weight_vd, targets_n, self, chunks
+        )
+        found = found if kept is None else found.new_zeros(targets.numel()).index_copy(0, kept, found)
+        return found.view(targets.shape)
+
+    def _chunks(self, hidden_nd: Tensor, weight_vd: Tensor) -> list[slice]:
+        trains_head = torch.is_grad_enabled() and weight_vd.requires_grad
+        most_rows = logits_chunk_rows(self.vocab or len(weight_vd), hidden_nd.is_cuda and trains_head)
+        return [slice(start, start + most_rows) for start in range(0, max(1, len(hidden_nd)), most_rows)]
 
     def summed_loss(
         self, hidden: Tensor, weight_vd: Tensor, targets: Tensor, shift: TargetShift | None = None
     ) -> tuple[Tensor, Tensor]:
         """The summed cross-entropy of the true tokens, and what `shift` adds to it in training."""
-        copy_vd, hidden_nd, targets_n = self.copy_of(weight_vd, hidden), hidden.flatten(0, -2), targets.flatten()
-        if hand_tuned(hidden) and len(kept := (targets_n >= 0).nonzero()[:, 0]) < len(targets_n):
-            hidden_nd, targets_n = hidden_nd.index_select(0, kept), targets_n[kept]
-            shift = shift and _among(shift, kept)
-        chunks = _chunks(hidden_nd, self.vocab or len(weight_vd))
+        copy_vd, (hidden_nd, targets_n, kept) = self.copy_of(weight_vd, hidden), _with_targets(hidden, targets)
+        shift = _among(shift, kept) if shift and kept is not None else shift
+        chunks = self._chunks(hidden_nd, weight_vd)
         if torch.is_grad_enabled():
             sums: tuple[Tensor, Tensor] = _HeadLoss.apply(
                 hidden_nd, weight_vd, copy_vd, targets_n, self.loss_of, chunks, shift

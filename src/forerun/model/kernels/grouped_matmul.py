@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _HOPPER, _BLACKWELL = 9, 10  # major compute capabilities
-_ALIGNMENT = 8  # the kernel needs rows that are a multiple of 16 bytes
+GROUPED_ALIGNMENT = 8  # the kernel needs rows that are a multiple of 16 bytes
 
 # From rows sorted by group and the groups' stacked matrices, to each row times its matrix, transposed.
 GroupedLinear = Callable[[Tensor, Tensor], Tensor]
@@ -24,7 +24,11 @@ def grouped_linear(counts_e: Tensor, dtype: torch.dtype, widths: tuple[int, ...]
     """For groups of `counts_e` rows, and matrices whose sides are among `widths`."""
     ends_e = counts_e.cumsum(0, dtype=torch.int32)
     major = torch.cuda.get_device_properties(counts_e.device).major if counts_e.is_cuda else None
-    if major not in (_HOPPER, _BLACKWELL) or dtype != torch.bfloat16 or any(width % _ALIGNMENT for width in widths):
+    if (
+        major not in (_HOPPER, _BLACKWELL)
+        or dtype != torch.bfloat16
+        or any(width % GROUPED_ALIGNMENT for width in widths)
+    ):
         host_ends_e = _to_host(ends_e)
         return lambda x_ri, weight_eoi: _linear_by_group(x_ri, weight_eoi, host_ends_e)
     if major == _BLACKWELL:
@@ -78,10 +82,10 @@ def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     ctx.save_for_backward(*inputs)
 
 
-def _linear_by_group_backward(ctx: Any, grad_ro: Tensor) -> tuple[Tensor, Tensor, None]:
+def _linear_by_group_backward(ctx: Any, grad_ro: Tensor) -> tuple[Tensor, Tensor | None, None]:
     x_ri, weight_eoi, host_ends_e = ctx.saved_tensors
     grad_ri = _linear_by_group(grad_ro, weight_eoi.mT, host_ends_e)
-    return grad_ri, _weight_gradient_by_group(grad_ro, x_ri, host_ends_e), None
+    return grad_ri, _weight_gradient_by_group(grad_ro, x_ri, host_ends_e) if ctx.needs_input_grad[1] else None, None
 
 
 _linear_by_group.register_autograd(_linear_by_group_backward, setup_context=_save_inputs)

@@ -110,7 +110,7 @@ def job_of_run(run: RunFolder, steps: int) -> ResolvedJob:
     job = run.job()
     train = job.train.model_dump(exclude_none=True, exclude={"tokens"}) | {"steps": steps}
     return ResolvedJob(
-        shape=complete_shape(job.model),
+        shape=complete_shape(job.model).model_copy(update={"lora": job.lora}),
         train=ResolvedTrain.model_validate(train),
         layout=Layout.model_validate(job.layout.model_dump(exclude_none=True)),
         diloco=Diloco.model_validate(job.diloco.model_dump()) if job.diloco.store else None,
@@ -175,8 +175,8 @@ def calibration_of_run(
 
     # What lies outside steps is predicted from the corrected steps, so it is compared after them.
     plan = predict(job, hardware, links.model_copy(update={"run": calibration}), advise=False)
-    for phase in ("start_up", "validation", "checkpoint", "sync", "export"):
-        if plan.phase_seconds[phase] > 0 and phase in attempt.phase_seconds:
+    for phase in ("start_up", "reference", "validation", "checkpoint", "sync", "export"):
+        if plan.phase_seconds.get(phase) and phase in attempt.phase_seconds:
             factors[phase] = attempt.phase_seconds[phase] / plan.phase_seconds[phase]
     peak_bytes = max((rank.peak_memory_bytes for rank in attempt.ranks), default=0) or plan.peak_mem_gib * GIB
     uncertain = estimator.footprint(job.layout, job.train.micro_batch).device.uncertain

@@ -32,7 +32,7 @@ def sized_by_dataset(job: Job) -> SizedJob:
     """Read a prepared dataset's size, or estimate it from file sizes. `job.model` must already be expanded."""
     model, train, data = job.model, job.train, job.data
     has_length, ample = bool(train.steps or train.tokens), DatasetSize(_AMPLE_TOKENS, model.vocab or _USUAL_VOCAB)
-    if has_length and model.hidden and model.vocab and train.seq_len and train.global_batch:
+    if has_length and model.hidden and model.vocab and train.seq_len and train.global_batch and not model.weights:
         return SizedJob(job, ample, [])
     without_text = SizedJob(job, ample, [f"model.vocab is taken as {ample.tokenizer_vocab:,}."] * (not model.vocab))
     if not data.sources or any(map(is_url, data.sources)):
@@ -42,10 +42,10 @@ def sized_by_dataset(job: Job) -> SizedJob:
         return without_text
     from forerun.data import PreparedDataset, SourceMissingError
     from forerun.data.readers.sources import list_sources
-    from forerun.plan.resolve.sft import sized_for_chat
+    from forerun.plan.resolve.sft import sized_for
 
     if prepared := PreparedDataset.named_by(data):
-        return SizedJob(*(sized_for_chat(job, prepared) if prepared.is_chat else (job, DatasetSize.of(prepared))), [])
+        return SizedJob(*sized_for(job, prepared), [])
     try:
         files = [file for source in list_sources(data.model_copy(update={"validation": []})) for file in source.files]
     except SourceMissingError:

@@ -16,6 +16,7 @@ from forerun.job.machine import Machine
 from forerun.job.resolved import Precision, ResolvedJob, ResolvedTrain, plain_precision
 from forerun.job.schema import Job, Optimizer, TrainSpec
 from forerun.job.shape import Shape
+from forerun.plan.resolve.fine_tuning import check_fine_tuning
 from forerun.plan.resolve.hyperparameters import MOST_BATCH_TOKENS, Hyperparameters, efficient_batch_tokens
 from forerun.plan.resolve.model_shapes import layout_for, workable_shapes
 
@@ -62,15 +63,16 @@ def precision_on(machine: Machine, job: Job) -> Precision:
 def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, widest: float = math.inf) -> ResolvedJob:
     """`job.model` must be expanded. `flops_per_s` is the expected training rate. The planner chooses the rest."""
     train, precision = job.train, precision_on(machine, job)
+    check_fine_tuning(job)
     seq_len = train.seq_len or _choose_seq_len(job, text, machine)
-    shape = _choose_shape(job, text, machine, seq_len, widest)
+    shape = _choose_shape(job, text, machine, seq_len, widest).model_copy(update={"lora": job.lora})
     wanted_tokens = length_tokens(train, text)
     if wanted_tokens is None and not train.steps:
         affordable = _budget_seconds(job, machine) * flops_per_s / flops_per_token(shape, seq_len)
         wanted_tokens = (
             _most_tokens(job, text) if makes_one_pass(job) else min(_coarse(affordable), _most_tokens(job, text))
         )
-    recipe = Hyperparameters(train, shape, seq_len, bool(job.model.weights), machine, plain_precision(precision, train))
+    recipe = Hyperparameters(train, shape, seq_len, _is_fine_tune(job), machine, plain_precision(precision, train))
     optimizer, global_batch = _choose_optimizer_and_batch(job, text, recipe, wanted_tokens)
     _check_text_fills_a_batch(text, seq_len, global_batch, chosen=not (train.seq_len or train.global_batch))
     shared = bool(job.diloco.store)
@@ -87,7 +89,7 @@ def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, w
         "seq_len": seq_len,
         "global_batch": global_batch,
         **recipe.settings(optimizer, steps, global_batch * seq_len, epochs),
-        "balance_loss_weight": 1e-4 if shape.moe and shape.moe.balance == "bias" else 0.01,
+        "balance_loss_weight": _balance_loss_weight(job, shape),
         # A validated token costs a third of a trained one; together they may add a twentieth to the run.
         "validate_every": max(math.ceil(steps / 20), math.ceil(20 / 3 * validation_tokens / (global_batch * seq_len))),
     }
@@ -107,7 +109,19 @@ def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, w
         cluster=job.cluster,
         diloco=_settled_diloco(job.diloco, steps) if shared else None,
         shared_tokens=shared_tokens,
+        epoch_tokens=text.train_tokens,
     )
+
+
+def _is_fine_tune(job: Job) -> bool:
+    return bool(job.model.weights or job.lora or job.train.dpo_beta)
+
+
+def _balance_loss_weight(job: Job, shape: Shape) -> float:
+    """LoRA leaves the router frozen, and DPO's loss is not per token."""
+    if job.lora or job.train.dpo_beta:
+        return 0.0
+    return 1e-4 if shape.moe and shape.moe.balance == "bias" else 0.01
 
 
 def _settled_diloco(spec: DilocoSpec, steps: int) -> Diloco:
@@ -146,9 +160,7 @@ def length_tokens(train: TrainSpec, text: DatasetSize) -> float | None:
 def makes_one_pass(job: Job) -> bool:
     """A fine-tune with no length and no limit trains for one epoch, however long that takes."""
     train = job.train
-    return bool(job.model.weights) and not any(
-        (train.steps, train.tokens, train.epochs, train.max_hours, train.max_cost)
-    )
+    return _is_fine_tune(job) and not any((train.steps, train.tokens, train.epochs, train.max_hours, train.max_cost))
 
 
 def has_chosen_length(job: Job) -> bool:
@@ -157,7 +169,7 @@ def has_chosen_length(job: Job) -> bool:
 
 
 def _most_tokens(job: Job, text: DatasetSize) -> int:
-    return text.train_tokens * (1 if job.model.weights else _MOST_EPOCHS)
+    return text.train_tokens * (1 if _is_fine_tune(job) else _MOST_EPOCHS)
 
 
 def _power_of_two(value: float) -> int:

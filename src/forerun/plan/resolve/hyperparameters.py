@@ -6,7 +6,7 @@ The rules are fitted to small runs, and their exponents are set so that they mee
 import math
 from dataclasses import dataclass
 
-from forerun.arch import flops_per_token, parameter_specs, params_total, state_bytes
+from forerun.arch import flops_per_token, parameter_specs, params_trainable, state_bytes
 from forerun.arch.optimizers import update_flops
 from forerun.arch.parameters import HIDDEN_MATRICES
 from forerun.core.errors import InputError
@@ -25,6 +25,7 @@ _CPU_FLOPS_PER_TENSOR = 10e6  # the calls that update a tensor, whatever its siz
 # Muon loses to AdamW if it needs a batch this many times as large, or if it adds this share to a step of a given size.
 _MOST_BATCH_GROWTH, _MOST_ADDED_SHARE = 4, 0.5
 _MOST_EMBEDDING_LR_FACTOR = 150
+_DPO_LR_SHARE = 0.1
 
 
 def efficient_batch_tokens(run_tokens: float) -> float:
@@ -68,13 +69,13 @@ class Hyperparameters:
 
     def _update_tokens(self, optimizer: Optimizer) -> float:
         """The tokens whose forward and backward passes take as long as an update."""
-        params, value_bytes = params_total(self.shape), 4 if self.precision == "fp32" else 2
+        params, value_bytes = params_trainable(self.shape), 4 if self.precision == "fp32" else 2
         cached = self.machine.kind == "cpu" and params < _CACHED_PARAMS
         flops: float = params * (
             _CACHED_FLOPS_PER_PARAM if cached else _FLOPS_PER_PARAM[self.machine.kind, value_bytes]
         )
         if self.machine.kind == "cpu":
-            flops += _CPU_FLOPS_PER_TENSOR * len(parameter_specs(self.shape))
+            flops += _CPU_FLOPS_PER_TENSOR * sum(weight.trainable for weight in parameter_specs(self.shape))
         flops += update_flops(self.shape, optimizer, self.newton_schulz_steps, value_bytes)
         return flops / flops_per_token(self.shape, self.seq_len)
 
@@ -103,7 +104,11 @@ class Hyperparameters:
     def _lr(self, optimizer: Optimizer, steps: int, batch_tokens: int) -> float:
         width = max(self.shape.hidden, 64)
         if self.pretrained:
-            return float(7e-5 * (576 / width) ** 1.4 * (batch_tokens / 512) ** 0.25)
+            lr = 7e-5 * (576 / width) ** 1.4
+            if lora := self.shape.lora:
+                # Both of an adapter's factors move, so its effect grows more slowly than the learning rate.
+                lr = 1e-3 * (576 / width) ** 1.2 * (32 / lora.alpha) ** 0.5
+            return float(lr * (batch_tokens / 512) ** 0.25 * (_DPO_LR_SHARE if self.train.dpo_beta else 1))
         if optimizer == "muon":
             return float(0.02 * (128 / width) ** 0.5 * (300 / max(steps, 150)) ** 0.25)
         # The Step Law. It holds at its own batch size, and is too high for tiny models and too low for very short runs.

@@ -58,6 +58,8 @@ class Resolver:
 
     def _planned(self, job: Job, flops_per_s: float | None, widest: float = math.inf) -> tuple[ResolvedJob, Plan]:
         machine, hardware, calibration = self._machine(job), self.hardware, self.calibration
+        if self.trainer != "forerun" and (job.lora or job.train.dpo_beta):
+            raise InputError(f"LoRA and DPO are planned for Forerun's trainer only, not for {self.trainer}.")
         # Sizing knows only Forerun's rules for layouts.
         sized = job if self.trainer == "forerun" else job.model_copy(update={"layout": LayoutSpec()})
         resolved = resolve(sized, self.text, machine, flops_per_s or NOMINAL_MFU * machine.gpu_peak_flops_per_s, widest)

@@ -152,4 +152,5 @@ def _exportable(model: ModelSpec) -> ModelSpec:
 
 def _true_shape(model: ModelSpec, departures: Departures | None, resolved: Shape) -> Shape:
     shape = complete_shape(model.model_copy(update={"vocab": resolved.vocab, "context": resolved.context}))
+    shape = shape.model_copy(update={"lora": resolved.lora})
     return Variant(**dict(shape), departures=departures) if departures else shape

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from forerun.arch import params_total
+from forerun.job.lora_spec import LoraSpec
 from forerun.job.resolved import ResolvedJob
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.hardware import GIB, Hardware
@@ -18,12 +19,14 @@ _MOST_DOUBLINGS = 6  # past these, what does not fit is not the state, and more 
 
 
 def smallest_change(job: ResolvedJob, hardware: Hardware, calibration: Calibration | None = None) -> Change | None:
-    """Try in order: the fewest settings (fastest first), other axes, more host memory, more devices."""
+    """Try in order: the fewest settings (fastest first), other axes, LoRA for a fine-tune, more host memory, more devices."""
     calibration, ranks = calibration or NO_CALIBRATION, job.layout.ranks
     estimator = estimator_of(job, hardware, calibration)
     if change := _least(job, SettingsSearch(job, estimator, SETTINGS).every(job.layout)):
         return change
     if not hardware.is_cpu and (change := _on_other_axes(job, hardware, ranks, calibration)):
+        return change
+    if change := _with_lora(job, hardware, calibration):
         return change
     roomy = replace(hardware, host_memory_bytes=math.inf)
     roomy = replace(roomy, memory_bytes=math.inf) if hardware.is_cpu else roomy
@@ -41,6 +44,25 @@ def smallest_change(job: ResolvedJob, hardware: Hardware, calibration: Calibrati
         if gpus <= _MOST_GPUS and (change := _on_other_axes(job, hardware, gpus, calibration)):
             return change
         gpus *= 2
+    return None
+
+
+def _with_lora(job: ResolvedJob, hardware: Hardware, calibration: Calibration) -> Change | None:
+    """Adapters, and then 4-bit frozen weights too."""
+    given = job.shape.lora
+    if not (job.weights or given) or job.trainer != "forerun" or job.train.precision == "fp8":
+        return None
+    lora = given or LoraSpec()
+    plain: dict[str, int | str] = {} if given else {"lora.rank": lora.rank}
+    plain |= {"train.optimizer": "adamw"} if job.train.optimizer != "adamw" else {}
+    for option, settings in (
+        (lora, plain),
+        (lora.model_copy(update={"quantize": "nf4"}), plain | {"lora.quantize": "nf4"}),
+    ):
+        adapted = job.model_copy(update={"shape": job.shape.model_copy(update={"lora": option})})
+        found = SettingsSearch(adapted, estimator_of(adapted, hardware, calibration), SETTINGS).every(job.layout)
+        if option != given and (change := _least(adapted, found)):
+            return change.model_copy(update={"settings": settings | change.settings})
     return None
 
 

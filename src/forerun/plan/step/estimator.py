@@ -198,7 +198,7 @@ class Estimator:
             in_lockstep=tp > 1,
             tensor_rails=min(domain, MOST_RAILS) if tp > (domain := self.network.domain.gpus) else 0,
             sends=0.0,
-            master_copies=values * copy_bytes / self.rates.bytes_per_s,
+            master_copies=0.0 if workload.shape.lora else values * copy_bytes / self.rates.bytes_per_s,
         )
 
     def _count_block_values(self, moe: bool, tp: int, ep: int) -> float:

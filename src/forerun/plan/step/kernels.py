@@ -16,10 +16,13 @@ from forerun.plan.step.workload import Workload
 
 _WAVE_VALUES = 128 * 128 * 256  # outputs that a GPU computes at once: a tile on each of its multiprocessors
 _ATTENTION_TILE_KEYS = 64  # computed beyond the causal edge, for each query
+_FROZEN_HEAD_COST = 2 / 3  # with no gradient of its own, whatever the objective
 # Assumed.
 _IDLE_WAVES = 0.1  # at the end of each matmul, whose tiles the library sizes to fill the last wave
 _OPERANDS_EXPOSED = 0.15  # of a matmul's memory traffic: what its arithmetic does not hide
 _ACCUMULATION_EXPOSED = 0.4  # of a pass over the gradients, which most trainers add up inside the matmul
+_ADAPTER_PASSES = 4  # over a projection's input and output
+_RESTORE_PASSES = {False: 1.5, True: 4.0}  # over a dequantized weight, by whether on a CPU
 _EXPERTS_PER_BLOCK_LAUNCH = 16  # whose matmuls take as long to start as the block's router and dispatcher
 
 
@@ -96,18 +99,27 @@ def block_kernels(
     tokens = rows * workload.seq_len / cp
     seconds = dict.fromkeys(rates.flops_per_s, 0.0)
     tails = operand_bytes = cast_bytes = weights = flops = redone_flops = 0.0
-    for name, outputs, inputs, rows_per_token, matrices, precision in products:
-        own_flops = 6 * tokens * rows_per_token * outputs * inputs
+    lora, adapter_bytes = shape.lora, 0.0
+    weight_passes = 2 if lora else 3  # a frozen weight has no gradient
+    for name, outputs, inputs, rows_per_token, matrices, precision, rank in products:
+        own_flops = tokens * rows_per_token * (2 * weight_passes * outputs * inputs + 6 * rank * (outputs + inputs))
+        redone = _redone_share(workload, recompute, name)
+        # An adapter's products are too narrow to hide their operands, and a quantized weight is written out for each.
+        adapter_bytes += (
+            bool(rank) * (_ADAPTER_PASSES + redone) * tokens * rows_per_token * (outputs + inputs) * value_bytes
+        )
+        if lora and lora.quantize:
+            adapter_bytes += (2 + redone) * matrices * outputs * inputs * value_bytes * _RESTORE_PASSES[rates.is_cpu]
         seconds[precision] += own_flops / rates.flops_per_s[precision]
         values = tokens * rows_per_token * (outputs + inputs) + matrices * outputs * inputs
         depths = outputs + inputs + tokens * rows_per_token / matrices  # of the forward product and the two backward
         tails += 2 * rates.idle_values * depths / rates.flops_per_s[precision]
         narrow = precision in ("fp8", "fp4")
-        operand_bytes += 3 * values * (1.5 if narrow else value_bytes)
+        operand_bytes += weight_passes * values * (1.5 if narrow else value_bytes)
         cast_bytes += narrow * values * value_bytes
-        weights += matrices * outputs * inputs
+        weights += matrices * (rank * (outputs + inputs) if lora else outputs * inputs)
         flops += own_flops
-        redone_flops += own_flops / 3 * _redone_share(workload, recompute, name)
+        redone_flops += own_flops / weight_passes * redone
 
     moe = shape.moe if any("experts" in product.name for product in products) else None
     saved = saved_values(shape, shape.layers - 1 if moe else 0)
@@ -134,7 +146,7 @@ def block_kernels(
     return Kernels(
         matmul=seconds["fp32"] + seconds["bf16"] + (0 if workload.flash_attention else attention),
         narrow_matmul=seconds["fp8"] + seconds["fp4"],
-        operands=_OPERANDS_EXPOSED * operand_bytes / rates.bytes_per_s,
+        operands=(_OPERANDS_EXPOSED * operand_bytes + adapter_bytes) / rates.bytes_per_s,
         tails=tails,
         casts=cast_bytes / rates.bytes_per_s,
         attention=attention if workload.flash_attention else 0.0,
@@ -179,14 +191,14 @@ def _context_seconds(workload: Workload, network: Network, tokens: float, tp: in
 
 def head_kernels(workload: Workload, rates: RankRates, tp: int, tokens: float) -> Kernels:
     shape, value_bytes = workload.shape, workload.value_bytes
-    vocab, tokens = shape.vocab / tp, tokens * workload.head_cost
+    vocab, tokens = shape.vocab / tp, tokens * (_FROZEN_HEAD_COST if shape.lora else workload.head_cost)
     flops = 6 * tokens * vocab * shape.hidden
     operand_bytes = 3 * value_bytes * (tokens * (vocab + shape.hidden) + vocab * shape.hidden)
     return Kernels(
         matmul=flops / rates.flops_per_s[workload.plain_precision],
         operands=_OPERANDS_EXPOSED * operand_bytes / rates.bytes_per_s,
         logits=tokens * vocab * value_bytes / rates.bytes_per_s,
-        accumulation=_ACCUMULATION_EXPOSED * 8 * vocab * shape.hidden / rates.bytes_per_s,
+        accumulation=_ACCUMULATION_EXPOSED * 8 * vocab * shape.hidden / rates.bytes_per_s * (not shape.lora),
         flops=flops,
         blocks=1,
     )

@@ -10,7 +10,7 @@ from forerun.arch.memory import UPDATE_CHUNK_VALUES, logits_chunk_rows
 from forerun.job.layout import Layout
 from forerun.plan.hardware import GIB
 from forerun.plan.step.activations import Activations
-from forerun.plan.step.rank_share import ParamCounts, RankBlocks, Units, expert_shards
+from forerun.plan.step.rank_share import ParamCounts, RankBlocks, Units, block_products, expert_shards
 from forerun.plan.step.workload import Workload
 
 # Measured as resident sizes: a process that prepares text and trains, and one rank of several.
@@ -91,12 +91,32 @@ def _largest_block(stage: RankBlocks, units: Units) -> float:
 _teacher_values = lru_cache(maxsize=8)(params_total)
 
 
+def _frozen_working_bytes(
+    workload: Workload, on_cpu: bool, layout: Layout, stage: RankBlocks, values: ParamCounts, units: Units
+) -> float:
+    """Under LoRA: the weights that FSDP has gathered, the adapters' 16-bit copies, and dequantized matrices."""
+    shape, size, gathered = workload.shape, workload.value_bytes, 0.0
+    if layout.shards > 1 and layout.sharding in ("zero1", "zero2"):
+        gathered = values.common + values.experts
+    elif layout.shards > 1:
+        gathered = units[2].common * (stage.first or stage.last) + 2 * _largest_block(stage, units)
+    working = size * (gathered + values.held * (layout.recompute != "full"))
+    if shape.lora and shape.lora.quantize:
+        kinds = [kind for kind, blocks in ((False, stage.dense), (True, stage.moe)) if blocks]
+        products = (one for kind in kinds for one in block_products(workload, kind, layout.tp, layout.ep))
+        copies = 2 if workload.compiled or on_cpu else 3
+        working += copies * size * max((one.matrices * one.outputs * one.inputs for one in products), default=0)
+    return working
+
+
 def state_memory(
     workload: Workload, on_cpu: bool, layout: Layout, stage: RankBlocks, values: ParamCounts, units: Units
 ) -> StateMemory:
     size, held, computed, table = workload.value_bytes, values.held, values.common + values.experts, units[2].common
     largest, sharded, offloaded = _largest_block(stage, units), layout.shards > 1, layout.offload != "none"
-    if not sharded:
+    if workload.shape.lora:
+        working = _frozen_working_bytes(workload, on_cpu, layout, stage, values, units)
+    elif not sharded:
         working = size * largest
     elif layout.sharding in ("zero1", "zero2"):
         # On a GPU, the sharded gradients take the place of the whole ones, a block at a time.
@@ -106,15 +126,19 @@ def state_memory(
         # On a GPU, the head and its gradient are counted once, with the logits.
         has_table = stage.first or stage.last if on_cpu else stage.first and not stage.last
         working = (table * has_table + 2 * largest) * (size + 4)
-    if size < 4 and not offloaded:  # the 16-bit copies of the weights that FSDP does not gather
+    if (
+        size < 4 and not offloaded and not workload.shape.lora
+    ):  # the 16-bit copies of the weights that FSDP does not gather
         tables = table * (1 if stage.first and stage.last and workload.shape.tied else stage.first + stage.last)
         unsharded_experts = values.experts * (expert_shards(workload, layout) == 1)
         working += size * (unsharded_experts if sharded else computed - tables)
     chunk_values = min(held, max(UPDATE_CHUNK_VALUES["cpu" if on_cpu else "cuda"], largest / 8))
     gathered_bytes = (4 + 4 * size + _CHUNKS_ON_DEVICE * 12 * offloaded) * (values.gathered > 0)
     update = chunk_values * max(gathered_bytes, _CHUNKS_ON_DEVICE * 16 * offloaded)
-    state = 4 * held, 4 * held, values.optimizer_bytes
-    if offloaded:
+    state = 4 * held + values.frozen_bytes, 4 * held, values.optimizer_bytes
+    if offloaded and workload.shape.lora:
+        state = state[0], 0.0, 0.0
+    elif offloaded:
         state = size * held, size * min(held, 2 * largest + table), 0.0
     runtime = (CPU_RUNTIME_BYTES if layout.ranks == 1 else _CPU_RANK_BYTES) if on_cpu else _GPU_WORKSPACE_BYTES
     teacher = size * _teacher_values(workload.teacher) if workload.teacher and stage.last else 0.0
@@ -156,8 +180,9 @@ def transient_memory(
         activations += tokens * layout.cp * in_flight_count * keys * size
     logits = 0.0
     if stage.last:  # a chunk of logits, and the head's gradient
-        chunk = min(tokens, logits_chunk_rows(vocab, not on_cpu)) * vocab / layout.tp
-        logits = chunk * _logit_bytes(workload, on_cpu, layout) + units[2].common * (4 + size)
+        trains_head = not workload.shape.lora
+        chunk = min(tokens, logits_chunk_rows(vocab, trains_head and not on_cpu)) * vocab / layout.tp
+        logits = chunk * _logit_bytes(workload, on_cpu, layout) + units[2].common * (4 + size) * trains_head
         if teacher := workload.teacher:  # its probabilities, their padded copy and what they came from
             logits += chunk * layout.tp * (8 + size)
             row_tokens = tokens * layout.cp

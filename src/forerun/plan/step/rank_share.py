@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from forerun.arch.fp8 import fp8_weights
 from forerun.arch.optimizers import optimizer_for
-from forerun.arch.parameters import HIDDEN_MATRICES, ParameterSpec, block_parameters, outer_parameters
+from forerun.arch.parameters import ADAPTERS, HIDDEN_MATRICES, ParameterSpec, block_parameters, outer_parameters
 from forerun.arch.pipeline_stages import stage_layers
+from forerun.arch.quantization import frozen_bytes
 from forerun.arch.sharding import held_box
 from forerun.job.layout import Layout, RankCoordinates
 from forerun.job.shape import Shape, Variant
@@ -37,18 +38,20 @@ class WeightMatmul(NamedTuple):
     rows_per_token: float
     matrices: float
     precision: Precision
+    adapter_rank: int = 0
 
 
 class ParamCounts(NamedTuple):
     """The parameter counts and update costs of a block or an embedding table, on one rank."""
 
-    common: float  # parameters used in compute, outside routed experts
+    common: float  # parameters used in compute, outside routed experts. A quantized one counts by its size
     experts: float
     held: float  # parameters stored between steps
     optimizer_bytes: float  # the optimizer state of the stored parameters
     update_bytes: float  # of memory traffic in a pass of the update
     gathered: float  # stored parameters whose update needs whole matrices
     update_flops: float
+    frozen_bytes: float  # stored between steps. `held` leaves frozen weights out
 
     @property
     def state_bytes(self) -> float:
@@ -107,6 +110,8 @@ def splits_experts_by_tp(workload: Workload, ep: int) -> bool:
 def block_products(workload: Workload, moe: bool, tp: int, ep: int) -> list[WeightMatmul]:
     shape, products = workload.shape, []
     narrow = _narrow_names(workload, moe, tp)
+    adapters = (spec for spec in block_parameters(shape, moe) if spec.name.endswith(".lora_B"))
+    ranks = {spec.name.removesuffix("lora_B") + "weight": spec.size[-1] for spec in adapters}
     for weight in (spec for spec in block_parameters(shape, moe) if spec.is_matrix):
         routed, dim = weight.role == "experts", weight.tp_dim
         sides = [float(side) for side in weight.size[-2:]]
@@ -116,9 +121,8 @@ def block_products(workload: Workload, moe: bool, tp: int, ep: int) -> list[Weig
         elif not workload.own:
             rows /= tp
         precision = workload.precision if weight.name in narrow else workload.plain_precision
-        products.append(
-            WeightMatmul(weight.name, sides[0], sides[1], rows, weight.size[0] / ep if routed else 1, precision)
-        )
+        matrices, rank = weight.size[0] / ep if routed else 1, ranks.get(weight.name, 0)
+        products.append(WeightMatmul(weight.name, sides[0], sides[1], rows, matrices, precision, rank))
     return products
 
 
@@ -157,14 +161,20 @@ def model_values(workload: Workload, layout: Layout) -> Units:
 
 
 def _values(workload: Workload, layout: Layout, weights: list[ParameterSpec]) -> ParamCounts:
-    common = experts = held = optimizer_bytes = update_bytes = gathered = update_flops = 0.0
+    common = experts = held = optimizer_bytes = update_bytes = gathered = update_flops = frozen = 0.0
     is_built = workload.own and not isinstance(workload.shape, Variant)
     for weight in weights:
         routed, dim = weight.role == "experts", weight.tp_dim
         split = layout.tp if dim is not None and (not routed or splits_experts_by_tp(workload, layout.ep)) else 1
         computed = weight.count / split / (layout.ep if routed else 1)
         even = computed / (expert_shards(workload, layout) if routed else layout.shards)
-        kept = held_box(weight, layout, RankCoordinates(0, 0, 0, layout.tp - 1)).values if is_built else even
+        box = held_box(weight, layout, RankCoordinates(0, 0, 0, layout.tp - 1))
+        kept = box.values if is_built or weight.role in ADAPTERS else even
+        if not weight.trainable:
+            each_bytes = frozen_bytes(workload.shape, weight, box, workload.value_bytes) / max(box.values, 1)
+            frozen, computed, kept = frozen + kept * each_bytes, computed * each_bytes / workload.value_bytes, 0
+        elif weight.role in ADAPTERS:  # which are never gathered
+            computed = 0
         common, experts, held = common + computed * (not routed), experts + computed * routed, held + kept
         optimizer = optimizer_for(workload.optimizer, weight)
         optimizer_bytes += kept * optimizer.state_bytes
@@ -177,7 +187,7 @@ def _values(workload: Workload, layout: Layout, weights: list[ParameterSpec]) ->
             update_flops += matrices * optimizer.matrix_flops(
                 short, long, workload.newton_schulz_steps, workload.value_bytes
             )
-    return ParamCounts(common, experts, held, optimizer_bytes, update_bytes, gathered, update_flops)
+    return ParamCounts(common, experts, held, optimizer_bytes, update_bytes, gathered, update_flops, frozen)
 
 
 def stage_values(stage: RankBlocks, values: Units, tied: bool) -> ParamCounts:

@@ -43,7 +43,10 @@ def data_traffic(
         gather = units * network.seconds("all_gather", unit * workload.value_bytes, shards, stride)
         scatter = units * network.seconds("reduce_scatter", unit * gradient_bytes, shards, stride)
         copies = max(1, ranks // shards)
-        once += units * network.seconds("all_reduce", unit * gradient_bytes / shards, copies, stride * shards)
+        if workload.shape.lora:
+            scatter = 0.0
+        else:
+            once += units * network.seconds("all_reduce", unit * gradient_bytes / shards, copies, stride * shards)
         if workload.keeps_gathered(layout):
             once += gather + scatter
         elif layout.sharding == "zero2" and workload.trainer == "fsdp" and not workload.published:
@@ -52,6 +55,8 @@ def data_traffic(
             each, once = each + scatter, once + gather
         else:
             each += 2 * gather + scatter
+    if workload.shape.lora:  # all the ranks of a stage hold the whole adapters
+        once += network.seconds("all_reduce", 4 * values.held, layout.ranks // layout.pp)
     sharers, gathered_bytes = layout.shards * layout.tp, values.gathered * workload.value_bytes
     return DataTraffic(
         each, once, rails, 2 * network.seconds("all_to_all", gathered_bytes, sharers) if gathered_bytes else 0.0

@@ -10,6 +10,7 @@ import xxhash
 
 from forerun.core.errors import InputError
 from forerun.core.files import folder_written_whole, hash_file
+from forerun.core.weights_checksum import fingerprint_weights
 from forerun.data import PreparedDataset, Tokenizer
 from forerun.diloco.records import SharedConfig
 from forerun.diloco.store_setup import StoreSetup
@@ -22,7 +23,6 @@ from forerun.job.traits import INHERITED_BY_WORKERS, SHARED_BY_WORKERS, Trait, k
 from forerun.runs.checkpoints import MANIFEST, checkpoint_folder, last_whole_checkpoint, progress_at
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
-from forerun.train.launch.resume import fingerprint_weights
 from forerun.train.worker_config import DilocoConfig
 
 # A mistyped address should fail sooner than an outage does.
@@ -122,7 +122,8 @@ class Rendezvous:
                 "different diloco.store."
             )
         if own.weights_fingerprint and own.weights_fingerprint != config.weights_fingerprint:
-            raise InputError(f"model.weights is not the model that {self.location} started from. Remove it to join.")
+            fix = "Give this worker a copy of it." if job.lora or job.train.dpo_beta else "Remove it to join."
+            raise InputError(f"model.weights is not the model that {self.location} started from. {fix}")
         if own.teacher_fingerprint != config.teacher_fingerprint:
             theirs = "a copy of their teacher" if config.teacher_fingerprint else 'no teacher: train.teacher = ""'
             raise InputError(f"train.teacher is not that of the workers of {self.location}. Give this one {theirs}.")

@@ -22,6 +22,7 @@ from forerun.plan.hardware import Hardware, cpu_hardware, device_hardware, hardw
 from forerun.plan.predict import predict
 from forerun.plan.records import Plan
 from forerun.plan.resolve.defaults import DatasetSize, precision_on, resolve
+from forerun.plan.resolve.fine_tuning import check_fine_tuning, check_has_weights
 from forerun.plan.resolve.model_shapes import workable_shapes
 from forerun.plan.resolve.resolver import Resolver
 from forerun.report.plan_view import change_text
@@ -46,6 +47,10 @@ def check_before_preparing(job: Job, machine: Machine) -> None:
         )
     if job.train.precision == "fp8":
         require_extra("torchao", 'train.precision = "fp8"')
+    check_has_weights(job)
+    check_fine_tuning(job)
+    if job.lora and job.lora.quantize:
+        require_extra("torchao", "lora.quantize")
     if job.train.teacher:
         require_extra("transformers", "train.teacher")
         weight_files(weights_folder(job.train.teacher))
@@ -99,6 +104,7 @@ class Preflight:
         return cpu_hardware(ranks * flops_per_s, host_bytes, ranks * machine.threads, machine.devices.per_node)
 
     def resolved(self, job: Job) -> ResolvedJob:
+        check_has_weights(job)
         hardware = measured = self.hardware(job)
         if hardware.is_cpu:
             # Use a nominal speed, so that the micro-batch size, and hence the result, is reproducible on one machine.

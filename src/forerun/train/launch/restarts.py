@@ -165,7 +165,7 @@ def _attempt(launch: Launch, ledger_writer: LedgerWriter) -> RunResult:
         )
     launch.listener.stage("Exporting")
     with ledger_writer.phase("export"):
-        export_run(run, job.shape, launch.prepared.tokenizer, result.step, launch.listener)
+        export_run(run, job, launch.prepared.tokenizer, result.step, launch.listener)
     return result
 
 

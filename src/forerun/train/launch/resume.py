@@ -4,13 +4,9 @@ import math
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from forerun.arch.presets import expand_model
 from forerun.core.errors import InputError
-from forerun.core.files import hash_file
-from forerun.core.hub import weight_files, weights_folder
-from forerun.core.weights_checksum import is_damaged
+from forerun.core.weights_checksum import fingerprint_weights, is_damaged
 from forerun.job.load import Table, differences, overlay, validate_job
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job, ModelSpec
@@ -20,10 +16,6 @@ from forerun.runs.checkpoints import last_whole_checkpoint, newest_checkpoint_st
 from forerun.runs.folder import Finish, RunFolder
 from forerun.runs.listener import Listener
 from forerun.runs.metrics import read_steps
-
-
-def fingerprint_weights(name: str) -> str:
-    return xxhash.xxh3_128_hexdigest("".join(hash_file(path) for path in weight_files(weights_folder(name))).encode())
 
 
 def resumed_job(run: RunFolder, given: Job, listener: Listener) -> Job:
@@ -38,6 +30,8 @@ def resumed_job(run: RunFolder, given: Job, listener: Listener) -> Job:
         changes["model"] = {"weights": given.model.weights}
     job = validate_job(overlay(base, changes), str(run.job_file))
     fixed = keys_by_section(Job, FIXED_ON_RESUME)
+    if bool(stored.train.dpo_beta) != bool(job.train.dpo_beta):
+        fixed["train"].add("dpo_beta")
     _refuse(run, stored.model_dump(include=fixed), job.model_dump(include=fixed))
     return job
 

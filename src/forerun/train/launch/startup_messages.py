@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from forerun.arch import params_active, params_total
+from forerun.arch import params_active, params_total, params_trainable
 from forerun.arch.fp8 import converted_weights
 from forerun.arch.optimizers import OPTIMIZERS
 from forerun.job.resolved import ResolvedJob
@@ -22,6 +22,12 @@ def startup_messages(launch: Launch, given: Job, epoch_tokens: int, resuming: bo
         f"Model: {params_total(shape):,} parameters; {shape.layers} layers of width {shape.hidden}{experts}, "
         f"vocabulary {shape.vocab:,}{'' if shape_given else chosen}."
     )
+    if lora := shape.lora:
+        stored = f"frozen in {lora.quantize.replace('nf4', 'NF4')}" if lora.quantize else "frozen"
+        yield (
+            f"LoRA: {params_trainable(shape):,} trainable parameters, with rank {lora.rank} and alpha {lora.alpha:g} on "
+            f"{', '.join(lora.targets)}. The model's own weights are {stored}."
+        )
     if len({shape.window_of(layer) for layer in range(shape.layers)}) > 1:
         yield (
             "The export will need transformers 4.57 or later, since only some layers have a sliding window. "
@@ -49,7 +55,10 @@ def startup_messages(launch: Launch, given: Job, epoch_tokens: int, resuming: bo
     if prepared.is_chat:
         chat = chat_figures(prepared, train.seq_len)
         share = f"{chat['assistant_share']:.0%} of their tokens"
-        yield f"Chat: {chat['conversations']:,} conversations; the loss is on the assistant's {share}."
+        if train.dpo_beta:
+            yield f"DPO: {chat['conversations']:,} preference pairs, with beta {train.dpo_beta:g}; replies are {share}."
+        else:
+            yield f"Chat: {chat['conversations']:,} conversations; the loss is on the assistant's {share}."
         if chat["too_long"]:
             yield (
                 f"{chat['too_long']:,} of {chat['sequences']:,} are too long for train.seq_len = {train.seq_len:,} "

@@ -1,9 +1,11 @@
 """The interface of an objective, and the logits that it computes its loss from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.arch.sharding import Box
@@ -11,7 +13,10 @@ from forerun.job.resolved import ResolvedTrain
 from forerun.model.kernels.cross_entropy import Head, Tokens
 from forerun.parallel.parallelize import ParallelModel
 from forerun.parallel.process_group import ParallelGroup
-from forerun.train.batches import BatchSource, Fields
+from forerun.runs.events import Emit
+from forerun.runs.folder import RunFolder
+from forerun.train.batches import Batch, BatchSource, Fields, Rows
+from forerun.train.scoring import TokenSequence
 
 
 class Loss(NamedTuple):
@@ -58,11 +63,31 @@ class Logits(NamedTuple):
         return hard + self.tp.sum_(added), hard.detach()
 
 
+class TrainingStart(NamedTuple):
+    """What an objective may use before the first step of an attempt."""
+
+    run: RunFolder
+    model_fingerprint: str  # of the initial model
+    rows: Iterable[Rows]  # in groups, covering all that the attempt may train on
+    row_count: int
+    validation_pairs: list[TokenSequence]
+    initial_log_probs: Callable[[Sequence[TokenSequence]], NDArray[np.float64]]  # all ranks must call it together
+    emit: Emit
+
+
 class Objective:
     metric_names: tuple[str, ...] = ()  # of `Loss.metrics`, which every pipeline stage must know
+    reads_pairs = False  # whether validation asks it for `pair_metrics`
 
     def __init__(self, model: ParallelModel, settings: ResolvedTrain) -> None:
         self.model, self.settings = model, settings
+
+    def before_training(self, start: TrainingStart) -> None:
+        """Runs on every rank, before a checkpoint is restored."""
+
+    def on_host(self, batch: Batch) -> Batch:
+        """Runs before the batch goes to the device, possibly in another thread. It may add fields."""
+        return batch
 
     def batches(self, dataset: BatchSource) -> BatchSource:
         """A step's batch is requested after the previous update, so a source may sample from the current weights."""
@@ -75,4 +100,8 @@ class Objective:
 
     def loss(self, logits: Logits, fields: Fields) -> Loss:
         """Under context parallelism, both cover this rank's slice of each sequence."""
+        raise NotImplementedError
+
+    def pair_metrics(self, sequences: Sequence[TokenSequence], log_probs_n2: NDArray[np.float64]) -> dict[str, float]:
+        """`loss` and the other metrics, as means over pairs. `sequences` alternates between chosen and rejected."""
         raise NotImplementedError

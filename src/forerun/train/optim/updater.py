@@ -16,12 +16,13 @@ from torch import Tensor
 
 from forerun.arch import ParameterSpec
 from forerun.arch.optimizers import OptimizerSpec, optimizer_for
+from forerun.arch.parameters import ADAPTERS
 from forerun.arch.sharding import Box
 from forerun.job.resolved import ResolvedTrain
 from forerun.model.tensor_files import Part
 from forerun.parallel.offload.optimizer_state import OnDevice, OnHost, Streamed, UpdatePlacement, zeros_beside
 from forerun.parallel.parallelize import ParallelModel
-from forerun.parallel.shards import ParameterShard
+from forerun.parallel.shards import ParameterShard, local_part
 from forerun.train.batches import Batch
 from forerun.train.forward_pass import StepSums
 from forerun.train.optim.base import UpdateStep
@@ -30,7 +31,7 @@ from forerun.train.optim.loss_scale import LossScale
 LOSS_SCALE_PART = "loss_scale"
 _TRIAL_VALUES = 2**29  # several chunks, so that streaming overlaps as it will later
 _SUMMED_VALUES = 2**22
-_DECAYED_ROLES = ("matrix", "experts", "head", "router")
+_DECAYED_ROLES = ("matrix", "experts", "head", "router", *ADAPTERS)
 
 
 class ParamGroup(NamedTuple):
@@ -69,8 +70,7 @@ class Updater:
         self._model, self._settings, self._loss_scale = model, settings, loss_scale
         self._groups: dict[ParamGroup, list[ParameterShard]] = defaultdict(list)
         self._updates = torch.zeros(1, device=model.mesh.device)  # steps that were not skipped
-        self._trained = [param for param in model.params if param.weight.trainable]
-        for param in self._trained:
+        for param in model.params:
             self._groups[self._group_of(param.weight)].append(param)
         self._moments: dict[str, dict[str, Tensor]] = {param.weight.name: {} for param in model.params}
         for group, params in self._groups.items():
@@ -128,9 +128,10 @@ class Updater:
         return parts
 
     def state_bytes(self) -> int:
-        """The size of the master weights, gradients and moments."""
+        """The size of the master weights, gradients and moments, and of any frozen weights."""
         moments = sum(moment.nbytes for kinds in self._moments.values() for moment in kinds.values())
-        return moments + sum(2 * param.value.nbytes for param in self._model.params)
+        frozen = sum(local_part(shard.parameter).nbytes for shard in self._model.frozen)
+        return frozen + moments + sum(2 * param.value.nbytes for param in self._model.params)
 
     @torch.no_grad()
     def update(self, lr: float, batch: Batch, sums: StepSums) -> StepTotals:
@@ -167,7 +168,7 @@ class Updater:
         """Also returns the gradient divisor: the loss scale, times the denominator relative to a full step's."""
         mesh, denominator = self._model.mesh, sums.denominator.double()
         squares = _squared_norm(
-            [param.grad for param in self._trained if param.primary and param.box.values], mesh.device
+            [param.grad for param in self._model.params if param.primary and param.box.values], mesh.device
         )
         # Ranks that differ only in pp, cp or tp have read the same sequences.
         is_first = not (mesh.place.pp or mesh.place.cp or mesh.place.tp)

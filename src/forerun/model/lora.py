@@ -1,0 +1,108 @@
+"""LoRA layers, which take the place of a block's projections, and merging them back into plain weights."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from forerun.arch.parameters import HIDDEN_MATRICES, ParameterSpec, parameter_specs
+from forerun.arch.quantization import Packing, packing_of
+from forerun.arch.sharding import Box
+from forerun.job.lora_spec import Quantization
+from forerun.job.shape import Shape
+from forerun.model.kernels import hand_tuned
+from forerun.model.kernels.grouped_matmul import GROUPED_ALIGNMENT, grouped_linear
+from forerun.model.kernels.lora import Projection, adapted_feed_forward, project_adapted, project_plainly
+from forerun.model.kernels.quantization import code_values, dequantize, quantize
+from forerun.model.layers import FeedForward, Linear
+from forerun.model.moe import Experts
+
+Read = Callable[[str, tuple[int, ...]], Tensor]  # a whole tensor, by its name and size
+
+
+@cache
+def code_values_on(kind: Quantization, device: torch.device) -> Tensor:
+    return code_values(kind).to(device)
+
+
+class LoraLinear(Linear):
+    """A rank's slice of a frozen weight, with the whole adapter. The caller registers the parameters."""
+
+    lora_A: Tensor | None
+    lora_B: Tensor | None
+
+    def __init__(self, box: Box, alpha: float, packing: Packing | None, device: torch.device) -> None:
+        nn.Module.__init__(self)
+        for name in ("weight", "bias", "lora_A", "lora_B"):
+            self.register_parameter(name, None)
+        self._box, self._alpha, self._packing = box, alpha, packing
+        self._values = packing and code_values_on(packing.kind, device)
+
+    def projection(self, dtype: torch.dtype) -> Projection:
+        a, b = self.lora_A, self.lora_B
+        if a is not None and b is not None:
+            *experts, rows, columns = self._box.slices
+            a, b = a[*experts, :, columns].to(dtype), (b[*experts, rows] * (self._alpha / b.shape[-1])).to(dtype)
+            if experts and (missing := -b.shape[-1] % GROUPED_ALIGNMENT):
+                a, b = F.pad(a, (0, 0, 0, missing)), F.pad(b, (0, missing))
+        return Projection(self._packing, self._values, self.weight, a, b)
+
+    @staticmethod
+    def together(x: Tensor, *layers: "LoraLinear") -> tuple[Tensor, ...]:  # type: ignore[override]
+        outputs = zip(project_adapted(x, [layer.projection(x.dtype) for layer in layers]), layers, strict=True)
+        return tuple(y if layer.bias is None else y + layer.bias for y, layer in outputs)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.together(input, self)[0]
+
+
+def _projections(module: nn.Module, dtype: torch.dtype) -> list[Projection]:
+    return [layer.projection(dtype) for layer in module.children() if isinstance(layer, LoraLinear)]
+
+
+class LoraFeedForward(FeedForward):
+    def forward(self, x: Tensor) -> Tensor:
+        if hand_tuned(x) and self.activation is F.silu:
+            return adapted_feed_forward(x, *_projections(self, x.dtype))
+        return super().forward(x)
+
+
+class LoraExperts(Experts):
+    def forward(self, x_rd: Tensor, weights_r: Tensor, counts_e: Tensor) -> Tensor:
+        gate, up, down = _projections(self, x_rd.dtype)
+        product = grouped_linear(counts_e, x_rd.dtype, (gate.weight.shape[1], x_rd.shape[1]))
+        inner = F.silu(project_plainly(x_rd, gate, product)) * project_plainly(x_rd, up, product)
+        return project_plainly(inner * weights_r[:, None].to(x_rd.dtype), down, product)
+
+
+def apply_lora(model: nn.Module, shape: Shape, boxes: dict[ParameterSpec, Box], device: torch.device) -> None:
+    """`boxes` has the part of each weight that this rank computes with."""
+    assert shape.lora is not None
+    for weight, box in boxes.items():
+        if weight.is_matrix and weight.role in HIDDEN_MATRICES:
+            layer = LoraLinear(box, shape.lora.alpha, packing_of(shape, weight, box), device)
+            model.set_submodule(weight.name.removesuffix(".weight"), layer)
+    for module in model.modules():
+        if type(module) in (FeedForward, Experts):
+            module.__class__ = LoraExperts if isinstance(module, Experts) else LoraFeedForward
+
+
+def merged(shape: Shape, read_frozen: Read, read_adapter: Read) -> Read:
+    """The weights that the run computed with: quantized if they were, plus the adapters."""
+    lora, specs = shape.lora, {spec.name: spec for spec in parameter_specs(shape)}
+    assert lora is not None
+    device = torch.device("cuda" if lora.quantize and torch.cuda.is_available() else "cpu")
+
+    def read(name: str, size: tuple[int, ...]) -> Tensor:
+        weight = read_frozen(name, size)
+        if name in specs and (packing := packing_of(shape, specs[name], Box.whole(size))):
+            weight, values = weight.to(device), code_values_on(packing.kind, device)
+            weight = dequantize(quantize(weight, packing, values), packing, values, weight).cpu()
+        if name.endswith(".weight") and (a := specs.get(name.removesuffix("weight") + "lora_A")):
+            b = specs[name.removesuffix("weight") + "lora_B"]
+            weight = weight + lora.alpha / b.size[-1] * read_adapter(b.name, b.size) @ read_adapter(a.name, a.size)
+        return weight
+
+    return read

@@ -1,0 +1,38 @@
+"""What LoRA and DPO require of a job."""
+
+from forerun.core.errors import InputError
+from forerun.job.schema import Job
+
+DEFAULT_DPO_BETA = 0.1
+
+
+def check_fine_tuning(job: Job) -> None:
+    train = job.train
+    if job.lora and train.optimizer not in (None, "adamw"):
+        raise InputError("LoRA adapters are trained with AdamW. Remove train.optimizer, or [lora].")
+    if job.lora and train.precision == "fp8":
+        raise InputError('LoRA does not compute in FP8. Set train.precision = "auto"; lora.quantize saves memory.')
+    if train.dpo_beta and not train.document_mask:
+        raise InputError("DPO needs train.document_mask, or a rejected reply would see the chosen one. Remove the key.")
+    if train.dpo_beta and train.balance_loss_weight:
+        raise InputError(
+            "DPO's loss is per pair, so it takes no balance loss per token. Remove train.balance_loss_weight."
+        )
+
+
+def check_has_weights(job: Job) -> None:
+    """A plan needs only the shape, but a run needs the model."""
+    if not job.model.weights and (job.lora or job.train.dpo_beta):
+        what = "[lora] adapts" if job.lora else "DPO on preference pairs tunes"
+        raise InputError(f"{what} a pretrained model. Set model.weights to its folder or hub id.")
+
+
+def with_objective_for(job: Job, has_pairs: bool) -> Job:
+    """Preference pairs select DPO."""
+    if job.train.dpo_beta and not has_pairs:
+        raise InputError(
+            "train.dpo_beta needs preference pairs, with chosen and rejected replies. The dataset has none."
+        )
+    if not has_pairs or job.train.dpo_beta:
+        return job
+    return job.model_copy(update={"train": job.train.model_copy(update={"dpo_beta": DEFAULT_DPO_BETA})})

@@ -1,0 +1,79 @@
+"""Direct preference optimization (arXiv 2305.18290), against log-probabilities that the initial model gave beforehand.
+
+A row holds whole pairs, so its sequences alternate between chosen and rejected replies. A step's loss is the mean over
+its pairs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from forerun.train.batches import Batch, Fields
+from forerun.train.objectives.base import Logits, Loss, Objective, TrainingStart
+from forerun.train.objectives.reference import ReferenceScores, split_rows
+from forerun.train.scoring import TokenSequence
+
+
+def _pair_metrics(rewards_n2: Tensor) -> dict[str, Tensor]:
+    chosen, rejected = rewards_n2.unbind(-1)
+    return {
+        "loss": -F.logsigmoid(chosen - rejected),
+        "reward_margin": chosen - rejected,
+        "reward_accuracy": (chosen > rejected).to(chosen.dtype),
+        "chosen_reward": chosen,
+        "rejected_reward": rejected,
+    }
+
+
+class Dpo(Objective):
+    metric_names = ("reward_margin", "reward_accuracy", "chosen_reward", "rejected_reward")
+    reads_pairs = True
+    reference: ReferenceScores
+
+    @property
+    def _beta(self) -> float:
+        assert self.settings.dpo_beta is not None
+        return self.settings.dpo_beta
+
+    def before_training(self, start: TrainingStart) -> None:
+        self.reference = ReferenceScores.of_run(start, writes=self.model.mesh.rank == 0)
+
+    def on_host(self, batch: Batch) -> Batch:
+        """Number each row's sequences, and put a sequence's reference log-probability on its last target."""
+        inputs, targets = batch.fields["inputs"].numpy(), batch.fields["targets"].numpy()
+        numbers, reference = np.zeros(inputs.shape, np.int64), np.zeros(inputs.shape, np.float32)
+        is_last = np.zeros(inputs.shape, np.bool_)
+        for row in range(len(inputs)):
+            for number, (first, sequence) in enumerate(split_rows(inputs[row], targets[row])):
+                last = first + len(sequence[0]) - 1
+                numbers[row, first : last + 1], is_last[row, last] = number, True
+                reference[row, last] = self.reference[sequence]
+        added = {"sequence": numbers, "reference": reference, "is_last_target": is_last}
+        return replace(batch, fields=batch.fields | {name: torch.from_numpy(field) for name, field in added.items()})
+
+    def loss(self, logits: Logits, fields: Fields) -> Loss:
+        cp, log_probs = self.model.mesh.cp, logits.log_probs(fields["targets"])
+        # Room for as many pairs as could fit, since counting them would make the host wait for a GPU.
+        slots = log_probs.new_zeros(len(log_probs), 2 * (self.settings.seq_len // 4 + 1), dtype=torch.float64)
+        own = slots.scatter_add(1, fields["sequence"], log_probs.double() - fields["reference"])
+        ended = slots.scatter_add(1, fields["sequence"], fields["is_last_target"].double())
+        # Each context-parallel rank needs the whole sums, and takes the gradient for its own tokens.
+        log_ratios, is_sequence = cp.sum_(torch.stack((own.detach(), ended)))
+        rewards = self._beta * (log_ratios + (own - own.detach())).view(-1, 2)
+        is_pair = is_sequence.view(-1, 2)[:, 0]
+        sums = {name: (values * is_pair).sum().float() for name, values in _pair_metrics(rewards).items()}
+        reports = cp.index == 0
+        return Loss(sums["loss"], is_pair.sum() * reports, {name: one.detach() * reports for name, one in sums.items()})
+
+    def pair_metrics(self, sequences: Sequence[TokenSequence], log_probs_n2: NDArray[np.float64]) -> dict[str, float]:
+        reference_n2 = np.array([self.reference[sequence] for sequence in sequences]).reshape(-1, 2)
+        rewards = torch.from_numpy(self._beta * (log_probs_n2 - reference_n2))
+        return {name: float(values.mean()) for name, values in _pair_metrics(rewards).items()}
+
+
+OBJECTIVE = Dpo

@@ -1,0 +1,212 @@
+"""LoRA against PEFT, and quantized weights against torchao."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from helpers import EXPERTS, VARIANTS, losses_of, made_up_documents, random_tokens, write_documents
+from hypothesis import given
+from hypothesis import strategies as st
+from peft import PeftModel
+from safetensors import safe_open
+from torch.utils.flop_counter import FlopCounterMode
+
+from forerun import workflow
+from forerun.arch import flops_per_token, params_trainable
+from forerun.arch.quantization import Packing
+from forerun.core.errors import InputError
+from forerun.data import PreparedDataset, SequenceSampler
+from forerun.job.load import validate_job
+from forerun.job.lora_spec import PROJECTIONS, LoraSpec
+from forerun.job.shape import complete_shape
+from forerun.model.kernels.quantization import code_values, dequantize, quantize
+from forerun.runs.folder import RunFolder
+
+pytestmark = pytest.mark.usefixtures("no_plots")
+TRAIN = {"steps": 10, "seq_len": 32, "global_batch": 4, "micro_batch": 3, "lr": 3e-3, "document_mask": False}
+
+
+def tuning(base, lora=None, **train):
+    job = {"model": {"weights": str(base)}, "data": {"sources": ["new.jsonl"]}, "train": TRAIN | train}
+    write_documents(Path("new.jsonl"), made_up_documents(seed=1))
+    return job | {"lora": lora or {}}
+
+
+def loaded(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def train_like(run, model):
+    """A plain loop over the run's batches, with its learning rates."""
+    train = RunFolder(run).job().train
+    sampler = SequenceSampler(PreparedDataset.open(run / "data"), train.seq_len, train.seed)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, betas=(train.momentum, train.beta2), weight_decay=train.weight_decay)
+    for step, _, lr in losses_of(run):
+        inputs, targets = map(torch.from_numpy, sampler.rows((step - 1) * train.global_batch, train.global_batch))
+        loss = torch.nn.functional.cross_entropy(model(inputs).logits.flatten(0, 1), targets.flatten())
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, train.clip_norm)
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss.item()
+
+
+@pytest.mark.parametrize(
+    ("variant", "lora"),
+    [
+        ("qwen2", {}),
+        ("llama", {"rank": 3, "alpha": 5, "targets": ["v_proj", "up_proj"]}),
+        ("mixtral", {"targets": "attention"}),
+    ],
+)
+def test_ten_steps_equal_pefts(pretrained, initial_adapter, variant, lora):
+    base = pretrained(**VARIANTS[variant])
+    summary = workflow.train(tuning(base, lora), out="run")
+    theirs = initial_adapter(Path("run"), loaded(base))
+    ours = [loss for _, loss, _ in losses_of(Path("run"))]
+    np.testing.assert_allclose(ours, list(train_like(Path("run"), theirs)), atol=1e-4, rtol=0)
+    assert summary["params_trainable"] == theirs.get_nb_trainable_parameters()[0]
+    assert summary["val_loss"] < summary["initial_val_loss"] - 0.005
+
+
+@pytest.mark.parametrize(
+    ("variant", "lora"),
+    [
+        ("qwen3", {}),
+        ("mixtral", {}),
+        ("qwen3_moe", {"rank": 6}),
+        ("dots1", {"targets": ["k_proj", "up_proj"]}),
+        ("qwen3_moe top 1", {"targets": "down_proj"}),
+    ],
+)
+def test_peft_loads_the_adapter_and_equals_the_merged_model(pretrained, variant, lora):
+    base, tokens = pretrained(**VARIANTS[variant]), random_tokens(2, 20)
+    summary = workflow.train(tuning(base, lora, steps=4, lr=2e-2), out="run")
+    merged, before = loaded("run/model")(tokens).logits, loaded(base)(tokens).logits
+    adapted = PeftModel.from_pretrained(loaded(base), "run/adapter")
+    torch.testing.assert_close(adapted(tokens).logits, merged, atol=1e-4, rtol=0)
+    assert (merged - before).abs().max() > 0.05
+    assert workflow.evaluate("run", "run/validation.jsonl")["loss"] == pytest.approx(summary["val_loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "model"), [("nf4", {"hidden": 72}), ("int8", {"moe": EXPERTS})])
+def test_the_merged_model_is_the_quantized_one_that_was_validated(pretrained, kind, model):
+    base = pretrained(**model)
+    plain = workflow.train(tuning(base, steps=4), out="plain")
+    summary = workflow.train(tuning(base, {"quantize": kind}, steps=4), out="run")
+    assert workflow.evaluate("run", "run/validation.jsonl")["loss"] == pytest.approx(summary["val_loss"], abs=1e-5)
+    assert summary["val_loss"] != plain["val_loss"]
+    assert summary["val_loss"] == pytest.approx(plain["val_loss"], rel=0.02)
+
+
+def restored(weight, kind):
+    packing, values = Packing(kind, 0, weight.shape[-1]), code_values(kind)
+    return dequantize(quantize(weight, packing, values).view(torch.float32), packing, values, weight)
+
+
+def test_nf4_is_at_least_as_exact_as_torchaos_own_tensor():
+    from torchao.quantization import to_nf4
+
+    weight = 0.02 * torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
+    ours, theirs = restored(weight, "nf4"), to_nf4(weight, 64, 256).get_original_weight()
+    assert (ours - weight).norm() <= (theirs - weight).norm()
+    assert (ours - theirs).norm() < 0.03 * weight.norm()
+
+
+@given(st.sampled_from(["nf4", "int8"]), st.integers(1, 200), st.sampled_from([0, 1e-3, 1, 100]))
+def test_any_width_is_restored_within_a_step(kind, columns, scale):
+    weight = scale * torch.randn(2, 3, columns, generator=torch.Generator().manual_seed(columns))
+    step = {"nf4": 0.25, "int8": 0.006}[kind] * weight.abs().max()
+    assert (restored(weight, kind) - weight).abs().max() <= step
+
+
+def test_a_checkpoint_holds_only_adapters_and_a_resumed_run_ends_the_same(pretrained):
+    job = tuning(pretrained(moe=EXPERTS | {"balance": "bias"}), {"quantize": "nf4"}, lr_schedule="constant")
+    job["train"] |= {"warmup_steps": 0}
+    workflow.train(job, out="whole")
+    workflow.train(job, out="run", overrides=["train.steps=4"])
+    workflow.train(job, out="run")
+    assert losses_of(Path("run")) == losses_of(Path("whole"))
+    assert sorted(path.name for path in Path("run/adapter").iterdir()) == sorted(
+        path.name for path in Path("whole/adapter").iterdir()
+    )
+    with safe_open("run/checkpoints/step-00000010/rank-00000.safetensors", "pt") as file:
+        assert [key for key in file.keys() if "lora_" not in key] == ["updates@0"]  # noqa: SIM118
+
+
+def test_frozen_weights_are_checked_by_content_on_resume(pretrained):
+    base = pretrained()
+    workflow.train(tuning(base, steps=2), out="run")
+    shutil.move(base, "moved")
+    with pytest.raises(InputError, match="needs the model that it started from"):
+        workflow.train(Path("run"), overrides=["train.steps=4"])
+    shutil.copytree(pretrained(seed=1), base, dirs_exist_ok=True)
+    with pytest.raises(InputError, match="has changed since"):
+        workflow.train(Path("run"), overrides=["train.steps=4"])
+    assert workflow.train(Path("run"), overrides=["train.steps=4", "model.weights=moved"])["steps"] == 4
+    with pytest.raises(InputError, match=r"lora\.rank was 16, and is now 8"):
+        workflow.train(Path("run"), overrides=["train.steps=6", "lora.rank=8"])
+
+
+def test_diloco_exchanges_only_the_adapters_and_a_new_worker_inherits_the_section(pretrained):
+    job = tuning(pretrained(), {"rank": 2}) | {"diloco": {"store": "store", "workers": 1, "inner_steps": 5}}
+    first = workflow.train(job, out="first")
+    second = workflow.train({key: table for key, table in job.items() if key != "lora"}, out="second")
+    assert second["params_trainable"] == first["params_trainable"] < first["params_total"] / 10
+    assert second["val_loss"] == pytest.approx(first["val_loss"], abs=1e-6)
+    assert first["val_loss"] < first["initial_val_loss"]
+
+
+def test_rehearse_and_plan_know_of_the_adapters(pretrained):
+    job = tuning(pretrained())
+    rehearsed = workflow.rehearse(job, out="rehearsal")["plan"]
+    summary, plan = workflow.train(job, out="run"), workflow.plan(job)
+    assert rehearsed["params_trainable"] == plan["params_trainable"] == summary["params_trainable"]
+    assert (
+        plan["state_bytes"] == json.loads(Path("run/ledger.json").read_text())["attempts"][0]["ranks"][0]["state_bytes"]
+    )
+
+
+def test_flops_are_those_that_peft_does(pretrained, initial_adapter):
+    base = pretrained(qk_norm=False)
+    workflow.train(tuning(base, steps=1), out="run")
+    job, theirs = RunFolder(Path("run")).job(), loaded(base)
+    theirs.enable_input_require_grads()
+    theirs = initial_adapter(Path("run"), theirs)
+    with FlopCounterMode(display=False) as counter:
+        theirs(random_tokens(1, 32)).logits.sum().backward()
+    shape = complete_shape(job.model).model_copy(update={"lora": job.lora})
+    attention = 12 * shape.layers * shape.heads * shape.head_dim * 33 / 2
+    assert counter.get_flop_counts()["Global"][torch.ops.aten.mm] == 32 * (flops_per_token(shape, 32) - attention)
+    assert params_trainable(shape) == theirs.get_nb_trainable_parameters()[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": {"hidden": 32}}, "adapts a pretrained model"),
+        ({"train": {"optimizer": "muon"}}, "trained with AdamW"),
+        ({"train": {"precision": "fp8", "fp8_emulate": True}}, "does not compute in FP8"),
+        ({"lora": {"r": 8}}, r"Did you mean lora\.rank"),
+        ({"lora": {"target_modules": ["q_proj"]}}, r"Did you mean lora\.targets"),
+        ({"lora": {"targets": ["q_proj", "lm_head"]}}, "'lm_head' cannot take an adapter"),
+        ({"lora": {"targets": []}}, "expected some of q_proj"),
+        ({"lora": {"quantize": "int4"}}, "'nf4' or 'int8'"),
+    ],
+)
+def test_what_cannot_work_is_refused(pretrained, changes, message):
+    with pytest.raises(InputError, match=message):
+        workflow.train(tuning(pretrained()) | changes, out="run")
+
+
+@pytest.mark.parametrize("targets", ["all-linear", ["mlp", "attention"], "qkv_proj, o_proj,gate_up_proj,down_proj"])
+def test_spellings_of_all_targets(targets):
+    assert validate_job({"lora": {"targets": targets, "quantize": "NF4"}}, "").lora == LoraSpec(
+        targets=PROJECTIONS, quantize="nf4"
+    )
