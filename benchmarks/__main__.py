@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import defaults, diloco, fine_tuning, rehearsal, sharding, throughput, time_to_loss, tuning
+from benchmarks import adapters, defaults, diloco, fine_tuning, rehearsal, sharding, throughput, time_to_loss, tuning
 from benchmarks.targets import report
 from forerun.train.device import find_machine
 
@@ -31,6 +31,9 @@ if __name__ == "__main__":
         "dense": throughput.dense,
         "moe": throughput.moe,
         "chat": fine_tuning.chat,
+        "lora": adapters.lora,
+        "dpo": adapters.dpo,
+        "quantized": adapters.quantized,
         "optimizer-share": defaults.optimizer_share,
         "scaling": sharding.scaling,
         "state-memory": sharding.state_memory,

@@ -161,7 +161,7 @@ class Transformers:
         self.losses += torch.stack(losses).tolist()
 
 
-def _status_bytes(key: str) -> int:
+def status_bytes(key: str) -> int:
     return 1024 * int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
@@ -189,7 +189,7 @@ class _Host:
         if kind is Transformers:
             from transformers import LlamaForCausalLM, Qwen3MoeForCausalLM  # noqa: F401
         torch.optim.SGD([torch.zeros(1)]).step()  # imports the rest of torch
-        cls.imported_bytes = _status_bytes("VmRSS")
+        cls.imported_bytes = status_bytes("VmRSS")
         cls.contender = kind(*arguments, **options)
 
     @classmethod
@@ -202,7 +202,7 @@ class _Host:
     def peak_bytes(cls) -> tuple[int, int]:
         if torch.cuda.is_available():
             return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_allocated()
-        return _status_bytes("VmHWM"), _status_bytes("VmHWM") - cls.imported_bytes
+        return status_bytes("VmHWM"), status_bytes("VmHWM") - cls.imported_bytes
 
     @classmethod
     def apply(cls, function: Callable[..., Any], *arguments: Any) -> Any:

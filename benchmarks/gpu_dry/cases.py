@@ -46,7 +46,14 @@ _DENSE_BENCHMARK = _batch(96, 12) | {"optimizer": "adamw", "document_mask": Fals
 _MOE_BENCHMARK = _batch(256, 8) | {"optimizer": "muon"}
 _FP8_BENCHMARK = _batch(64, 8) | {"precision": "fp8"}
 
+_NF4, _DPO = {"quantize": "nf4"}, {"dpo_beta": 0.1}
+
 _COMPILED = [
+    Case("t4", "qlora-8b", _LLAMA_8B, _batch(4, seq_len=4096), lora=_NF4, most_gib=10),
+    Case("l4", "lora-8b", _LLAMA_8B, _batch(4, seq_len=4096), lora={}),
+    Case("h100", "qlora-8b-dpo", _LLAMA_8B, _batch(4, seq_len=4096) | _DPO, lora=_NF4),
+    Case("h100", "lora-moe", _SMALL_MOE, _batch(32), lora={"quantize": "int8"}),
+    Case("a100", "dpo", _QWEN3_0_6B, _batch(32) | _DPO),
     Case("h100", "moe", MOE_3B, _MOE_BENCHMARK, target_mfu_percent=42),
     Case("h100", "moe-planned", MOE_3B, _MOE_BENCHMARK | {"micro_batch": None}, target_mfu_percent=42),
     Case("h100", "dense", DENSE_1_3B, _DENSE_BENCHMARK, target_tokens_per_s=64_000),
@@ -99,6 +106,9 @@ _NOT_COMPILED = [
         _batch(8, 4) | _EAGER | {"optimizer": "adamw"},
         {"offload": "optimizer", "offload_update": "host"},
     ),
+    Case("l4", "qlora-8b-eager", _LLAMA_8B, _batch(4, seq_len=4096) | _EAGER, lora=_NF4),
+    Case("l4", "lora-moe-eager", _SMALL_MOE, _batch(32) | _EAGER, lora={}),
+    Case("l4", "qlora-full-eager", _LLAMA_8B, _batch(8) | _EAGER, {"dp": 2, "sharding": "full"}, lora=_NF4),
     Case("a100", "ep-eager", MOE_3B, _batch(32, 4) | _EAGER, {"dp": 2, "ep": 2, "sharding": "none"}),
     *(Case("h100", f"{name}-eager", DENSE_1_3B, _batch(32, 2) | _EAGER, axes) for name, axes in _LAYOUTS.items()),
 ]

@@ -63,3 +63,5 @@ def faults(case: Case, trace: Trace) -> Iterator[str]:
         yield f"NCCL split its communicator {trace.communicator_splits} times, which is more than once for each axis."
     if abs(trace.memory_error) > MEMORY_TOLERANCE:
         yield f"Peak memory is {trace.allocated_gib:.1f} GiB, and the plan says {trace.planned_gib:.1f} GiB."
+    if case.most_gib and trace.reserved_gib > case.most_gib:
+        yield f"The allocator reserved {trace.reserved_gib:.1f} GiB, and the target is {case.most_gib:g} GiB."

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
@@ -88,3 +89,8 @@ def lone_rank_store() -> dist.Store:
     store = dist.HashStore()
     store.set(_NCCL_ID_KEY, bytes(_NCCL_ID_BYTES))  # as rank 0 would
     return store
+
+
+def skip_reference_scores(objective: Any) -> None:
+    """No kernel runs, so there is nothing to score."""
+    objective.reference = SimpleNamespace(of=lambda _: 0.0)

@@ -18,6 +18,7 @@ from benchmarks.gpu_dry.checks import Estimate, Trace
 from benchmarks.gpu_dry.null_cuda import NullCuda
 from benchmarks.gpu_dry.roofline import Roofline
 from forerun.arch import flops_per_token, params_active
+from forerun.arch.presets import expand_model
 from forerun.data.scored_tokens import tokenize_for_scoring
 from forerun.job.layout import Devices
 from forerun.job.load import validate_job
@@ -52,7 +53,8 @@ def trace_case(case: Case) -> Trace:
     machine = replace(find_machine(Devices(gpus, _GPUS_PER_NODE, "GPUs")), free_host_bytes=_HOST_BYTES)
     preflight = Preflight(machine, _AMPLE_TEXT, Calibration())
     sections = {"model": case.model, "train": case.train, "layout": _LAYOUT_DEFAULTS | case.layout}
-    job = preflight.resolved(validate_job(sections, case.name))
+    given = validate_job(sections | {"lora": case.lora}, case.name)
+    job = preflight.resolved(given.model_copy(update={"model": expand_model(given.model)}))
     planned_gib = preflight.checked_plan(job).peak_mem_gib
     rank = _fullest_rank(job, preflight)
     stand_ins.leave_host_state_untouched()
@@ -65,7 +67,9 @@ def trace_case(case: Case) -> Trace:
             stack.enter_context(joined(stand_ins.lone_rank_store(), job.layout, rank, 0, "cuda"))
         train_state = build_train_state(job, Mesh(job.layout, device, rank))
         read = partial(read_batch, job, partial(random_rows, job), 0, train_state.model.mesh.place.dp)
-        batch_from = batches_on(device, read, job.train.global_batch)
+        objective = train_state.forward_pass.objective
+        stand_ins.skip_reference_scores(objective)
+        batch_from = batches_on(device, lambda first_row: objective.on_host(read(first_row)), job.train.global_batch)
 
         def step() -> int:
             batch = _shortened(job, batch_from(0))

@@ -104,7 +104,6 @@ class Preflight:
         return cpu_hardware(ranks * flops_per_s, host_bytes, ranks * machine.threads, machine.devices.per_node)
 
     def resolved(self, job: Job) -> ResolvedJob:
-        check_has_weights(job)
         hardware = measured = self.hardware(job)
         if hardware.is_cpu:
             # Use a nominal speed, so that the micro-batch size, and hence the result, is reproducible on one machine.

@@ -52,7 +52,7 @@ class Dpo(Objective):
             for number, (first, sequence) in enumerate(split_rows(inputs[row], targets[row])):
                 last = first + len(sequence[0]) - 1
                 numbers[row, first : last + 1], is_last[row, last] = number, True
-                reference[row, last] = self.reference[sequence]
+                reference[row, last] = self.reference.of(sequence)
         added = {"sequence": numbers, "reference": reference, "is_last_target": is_last}
         return replace(batch, fields=batch.fields | {name: torch.from_numpy(field) for name, field in added.items()})
 
@@ -71,7 +71,7 @@ class Dpo(Objective):
         return Loss(sums["loss"], is_pair.sum() * reports, {name: one.detach() * reports for name, one in sums.items()})
 
     def pair_metrics(self, sequences: Sequence[TokenSequence], log_probs_n2: NDArray[np.float64]) -> dict[str, float]:
-        reference_n2 = np.array([self.reference[sequence] for sequence in sequences]).reshape(-1, 2)
+        reference_n2 = np.array([self.reference.of(sequence) for sequence in sequences]).reshape(-1, 2)
         rewards = torch.from_numpy(self._beta * (log_probs_n2 - reference_n2))
         return {name: float(values.mean()) for name, values in _pair_metrics(rewards).items()}
 

@@ -53,7 +53,7 @@ class ReferenceScores:
             if file.metadata() == self._metadata | {"xxh3_128": _checksum((keys, scores))}:
                 self._scores = dict(zip(keys.tolist(), scores.tolist(), strict=True))
 
-    def __getitem__(self, sequence: TokenSequence) -> float:
+    def of(self, sequence: TokenSequence) -> float:
         return self._scores[_key(sequence)]
 
     @classmethod
