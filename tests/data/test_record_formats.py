@@ -129,7 +129,6 @@ def test_answers_to_avoid_are_not_learnt(tmp_path, container, name, good, bad):
 
 TALK, LONG = {"messages": exchange("Why?", "It just is.")}, "A long passage of ordinary words. " * 9
 REFUSED = [
-    ([{"prompt": "Why so?", "chosen": "It is.", "rejected": "No idea."}], "'rejected' .*DPO"),
     ([TALK] * 60 + [TALK | {"rejected": "No idea."}], "line 61: 'rejected'"),
     ([TALK | {"label": 0}], "'label' is 0"),
     ([TALK | {"weight": 0.5}], "'weight' is 0.5"),
@@ -244,6 +243,6 @@ def test_the_shared_cases(shared):
     assert of("system-column.jsonl") == of("system-message.jsonl")
     assert of("short-answers.csv")[1]["messages"][1] == said("assistant", "8")
     assert (len(of("cell-named-text.csv")), of("wrapped.json")[0][:16]) == (4, "What is a river?")
-    for name, field in (("preference.jsonl", "rejected"), ("title-paragraphs.jsonl", "paragraphs")):
-        with pytest.raises(InputError, match=field):
-            of(name)
+    assert of("preference.jsonl")[0]["rejected"] == exchange("What is a river?", "I do not know.")
+    with pytest.raises(InputError, match="paragraphs"):
+        of("title-paragraphs.jsonl")

@@ -15,10 +15,22 @@ _READ_TOKENS = 2**16
 
 
 def examples_of(prepared: PreparedDataset, count: int, most_characters: int) -> list[dict[str, Any]]:
-    """Take examples from each source and kind in turn. Spans over `most_characters` are shortened in the middle."""
+    """Take examples from each source and kind in turn. Spans over `most_characters` are shortened in the middle.
+
+    A preference pair counts once and gives two entries, whose `reply` is "chosen" and "rejected".
+    """
     kinds = dict.fromkeys((shard.source, shard.is_chat) for shard in prepared.shards)
-    in_turn = chain.from_iterable(zip_longest(*(_examples(prepared, *kind, most_characters) for kind in kinds)))
-    return list(islice(filter(None, in_turn), count))
+    by_kind = (_records(prepared, _examples(prepared, *kind, most_characters)) for kind in kinds)
+    in_turn = chain.from_iterable(zip_longest(*by_kind))
+    return list(chain.from_iterable(islice(filter(None, in_turn), count)))
+
+
+def _records(prepared: PreparedDataset, examples: Iterator[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    for example in examples:
+        if prepared.is_preference:
+            yield [example | {"reply": "chosen"}, next(examples) | {"reply": "rejected"}]
+        else:
+            yield [example]
 
 
 def _examples(prepared: PreparedDataset, source: int, is_chat: bool, most_characters: int) -> Iterator[dict[str, Any]]:
@@ -42,7 +54,7 @@ def _conversations(
     stream: TokenStream, prepared: PreparedDataset, source: int
 ) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
     start = 0
-    for length in map(int, prepared.sequence_lengths(source)):
+    for length in map(int, prepared.conversation_lengths(source).flat):
         stored, start = stream.read(start, length), start + length
         yield stored % TARGET_BIT, stored >= TARGET_BIT
 

@@ -24,7 +24,9 @@ from forerun.data.token_stream import BLOCK_BYTES, Shard, block_checksums, mappe
 from forerun.data.tokenizer import Tokenizer
 from forerun.job.data_spec import DataSpec
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# Version 3 only adds preference pairs, so other datasets stay readable by a Forerun that knows version 2.
+VERSION_WITHOUT_PAIRS = 2
 MARKER = ".forerun-data"
 MANIFEST = "forerun-data.json"
 TOKENS = "tokens"
@@ -116,6 +118,7 @@ class PreparedDataset:
             source for source in manifest["accounting"]["sources"] if source["role"] == "training"
         ]
         self.is_chat: bool = any(shard["chat"] for shard in manifest["shards"])  # whether it has conversations
+        self.is_preference: bool = manifest.get("preference", False)  # whether they all form preference pairs
         self.opening_id: int | None = manifest["opening_id"]  # set if each document has its own start token
         self.shares: list[float] | None = manifest["recipe"]["shares"]
 
@@ -172,11 +175,15 @@ class PreparedDataset:
         return [shard._replace(checksums=own) for shard, own in zip(shards, checksums, strict=True)]
 
     def sequence_lengths(self, source: int | None = None) -> NDArray[np.int64]:
-        """Return the lengths of the conversations of one training source, or of all."""
+        """Return the length of each conversation or whole preference pair, of one training source or of all."""
+        return np.asarray(self.conversation_lengths(source).sum(axis=1))
+
+    def conversation_lengths(self, source: int | None = None) -> NDArray[np.int64]:
+        """Return lengths as [conversations, 1], or as [pairs, 2] with the chosen conversation first."""
         lengths = np.fromfile(self.folder / TOKENS / LENGTHS, "<u4").astype(np.int64)
         shards = [shard for shard in self.manifest["shards"] if shard["chat"]]
         sources = np.repeat([shard["source"] for shard in shards], [shard["sequences"] for shard in shards])
-        return lengths if source is None else lengths[sources == source]
+        return (lengths if source is None else lengths[sources == source]).reshape(-1, 1 + self.is_preference)
 
     @property
     def separator_id(self) -> int | None:

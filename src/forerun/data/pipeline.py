@@ -18,12 +18,14 @@ import xxhash
 from forerun.core.errors import InputError, RunFailedError
 from forerun.core.files import check_utf8
 from forerun.data import folder, tasks
+from forerun.data.chat.preferences import is_pair
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.chunks import Array, Chunk, Corpus, Status
-from forerun.data.cleaning.dedup import deduplicate
+from forerun.data.cleaning.dedup import deduplicate, drop_validation_prompts
 from forerun.data.folder import NewerFormatError, PreparedDataset
 from forerun.data.readers.file_types import format_of
 from forerun.data.readers.files import input_error, read_file
+from forerun.data.readers.format_detection import CHOSEN_ONLY_ADVICE
 from forerun.data.readers.records import BrokenRecord
 from forerun.data.readers.sources import Source, SourceFile, list_sources
 from forerun.data.recipe import check_agrees, data_recipe, has_tokenizer, shares_of, vocab_for
@@ -78,7 +80,8 @@ def prepare(
                 work = folder.open_work(out, xxhash.xxh3_64_hexdigest(key.encode()))
                 with start_workers(spec, sum(cuts), work, on_progress) as workers:
                     manifest = _build(spec, sources, tokenizer, vocab, for_qwen2_class, workers)
-                folder.publish(work, out, {"format_version": folder.FORMAT_VERSION, "recipe": recipe, **manifest})
+                version = folder.FORMAT_VERSION if "preference" in manifest else folder.VERSION_WITHOUT_PAIRS
+                folder.publish(work, out, {"format_version": version, "recipe": recipe, **manifest})
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
@@ -129,9 +132,13 @@ def _build(
     tokenizer_folder = workers.work / folder.TOKENIZER
     if tokenizer:
         tokenizer.save(tokenizer_folder)
-    corpus, fields = _read_and_clean(spec, sources, tokenizer, workers)
+    corpus, fields, is_preference = _read_and_clean(spec, sources, tokenizer, workers)
     first_training = int(corpus.source_firsts[len(spec.validation)])
-    accounting = account(corpus, sources, fields, deduplicate(corpus, spec.dedup, first_training, workers))
+    original_of = deduplicate(corpus, spec.dedup, first_training, workers)
+    if is_preference and spec.validation:
+        _check_validation_has_pairs(corpus, first_training)
+        drop_validation_prompts(corpus, first_training, original_of)
+    accounting = account(corpus, sources, fields, original_of)
     shares = shares_of(spec)
     _check_text_left(accounting["sources"], is_weighted=shares is not None)
     pools = [corpus.source_range(number) for number in range(len(spec.validation), len(sources))]
@@ -139,7 +146,12 @@ def _build(
     if spec.validation:
         held = np.where(np.arange(len(corpus.index)) < first_training, corpus.index["size"], 0)
     else:
-        held = hold_out(corpus, pools, shares)
+        held = hold_out(corpus, pools, shares, is_preference)
+    if is_preference and not held.any():
+        raise InputError(
+            "The preference pairs have too few different prompts to split off a validation set. Add more to "
+            "data.sources, or set data.validation."
+        )
     if not held.any():
         raise InputError("The dataset is too short to split off a validation set. Add more to data.sources.")
     trained_vocab = None
@@ -156,7 +168,7 @@ def _build(
     if corpus.index["is_chat"][corpus.kept()].any():
         tokenizer = tokenizer.with_chat_template()
     tokenizer.save(tokenizer_folder)
-    manifest = write_shards(corpus, held, tokenizer, shares, accounting, workers)
+    manifest = write_shards(corpus, held, tokenizer, shares, accounting, workers, is_preference)
     return {"trained_vocab": trained_vocab, "notices": notices(accounting), **manifest, "accounting": accounting}
 
 
@@ -168,13 +180,15 @@ def _estimated_bytes(file: SourceFile) -> int:
 
 def _read_and_clean(
     spec: DataSpec, sources: list[Source], tokenizer: Tokenizer | None, workers: Workers
-) -> tuple[Corpus, list[dict[str, Any]]]:
-    """Return the corpus, and each source's format and fields."""
+) -> tuple[Corpus, list[dict[str, Any]], bool]:
+    """Return the corpus, each source's format and fields, and whether the training data is preference pairs."""
     sizes = [list(map(_estimated_bytes, source.files)) for source in sources]
     chunk_bytes = int(np.clip(sum(map(sum, sizes)) // _CHUNKS_WANTED, *_CHUNK_BYTES_RANGE))
     # Validation data gets only the light filter, so that scores are comparable across filters.
     training_spec = spec.model_copy(update={"sources": [], "validation": [], "scheduler": None})
     validation_spec = training_spec.model_copy(update={"filter": "light"} if spec.filter == "web" else {})
+    if spec.format == "preference":  # documents and conversations may be scored beside the pairs
+        validation_spec = validation_spec.model_copy(update={"format": None})
     arguments: list[tuple[Any, ...]] = []
     first_file, first_tasks = 0, []
     for source, file_sizes in zip(sources, sizes, strict=True):
@@ -186,9 +200,11 @@ def _read_and_clean(
             arguments.append((batch, source.files[start:end], first_file + start, own_spec, chunk_bytes))
         first_file += len(source.files)
     read = workers.map("read", tasks.read_files, arguments)
+    by_source = [read[start:end] for start, end in pairwise([*first_tasks, len(arguments)])]
+    is_preference = _trains_on_pairs(sources, by_source)
     saved = (workers.work / folder.TOKENIZER, tokenizer.fingerprint) if tokenizer else None
     to_clean = [
-        (Chunk(workers.work, name), task[3], saved)
+        (Chunk(workers.work, name), task[3], saved, is_preference)
         for task, one in zip(arguments, read, strict=True)
         for name in one["chunks"]
     ]
@@ -199,7 +215,34 @@ def _read_and_clean(
         problem = f"line {row['line']}: {corpus.spans(refused).text(0).decode()}"
         broken = BrokenRecord(problem, "Fix it or choose a model whose template accepts it", row["line"])
         raise input_error(files[row["file"]].location, broken)
-    return corpus, [_fields(read[start:end]) for start, end in pairwise([*first_tasks, len(arguments)])]
+    return corpus, list(map(_fields, by_source)), is_preference
+
+
+def _trains_on_pairs(sources: list[Source], read_by_source: list[list[dict[str, Any]]]) -> bool:
+    label_by_format = {
+        name: source.label
+        for source, read in zip(sources, read_by_source, strict=True)
+        for one in read
+        for name in one["formats"]
+        if not source.is_validation
+    }
+    pairs = label_by_format.pop("preference", None)
+    if pairs is not None and label_by_format:
+        name, label = label_by_format.popitem()
+        raise InputError(
+            f"data.sources mixes preference pairs ({pairs}) with the {name} format ({label}), and a run trains on "
+            f"only one of them. Use two jobs, or skip files with data.exclude. {CHOSEN_ONLY_ADVICE}"
+        )
+    return pairs is not None
+
+
+def _check_validation_has_pairs(corpus: Corpus, first_training: int) -> None:
+    held = corpus.kept(slice(0, first_training))
+    if not any(is_pair(json.loads(utf8)) for utf8 in corpus.spans(held[corpus.index["is_chat"][held]])):
+        raise InputError(
+            "data.sources has preference pairs, but data.validation has no usable pair. Add a file of pairs to it, or "
+            "unset it to split them off from data.sources."
+        )
 
 
 def _fields(found: list[dict[str, Any]]) -> dict[str, Any]:

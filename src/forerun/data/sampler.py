@@ -1,7 +1,7 @@
 """The data sampler. Each training sequence is computed from its index, so resuming needs no state and no replay.
 
 Documents form one stream, cut every `seq_len` tokens. No token is discarded, but a sequence may start in the middle
-of a document. Conversations stay whole, packed into separate sequences.
+of a document. Conversations and preference pairs stay whole, packed into separate sequences.
 """
 
 import numpy as np
@@ -58,13 +58,15 @@ class SequenceSampler:
             text, chat = (TokenStream([one for one in shards if one.is_chat == kind], mapper) for kind in (False, True))
             self._pools.append([_TextSequences(text, seq_len, prepared.tokenizer.end_id, prepared.opening_id)])
             if chat.tokens:
-                lengths = prepared.sequence_lengths(source)
+                lengths = prepared.conversation_lengths(source)
                 self._pools[-1].append(conversations := ChatSequences(chat, lengths, seq_len))
                 if not conversations.count:
                     of_source = "" if source is None else f" of {prepared.training_sources[source]['name']}"
+                    kind = "preference pair" if prepared.is_preference else "conversation"
+                    counted = " (the prompt twice and both replies)" * prepared.is_preference
                     raise InputError(
-                        f"Every conversation{of_source} is too long for train.seq_len = {seq_len:,}: the shortest has "
-                        f"{lengths.min():,} tokens, and conversations are not truncated. Increase it."
+                        f"Every {kind}{of_source} is too long for train.seq_len = {seq_len:,}: the shortest has "
+                        f"{lengths.sum(axis=1).min():,} tokens{counted}, and {kind}s are not truncated. Increase it."
                     )
         self._counts = [sum(sequences.count for sequences in pool) for pool in self._pools]
         is_unweighted_chat = prepared.is_chat and not prepared.shares

@@ -1,13 +1,15 @@
 """Tokens to score a model on: a whole document, or the assistant's turns of a conversation."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.core.errors import InputError
 from forerun.data.chat.messages import Conversation, messages_of, tools_of, trained_text
+from forerun.data.chat.preferences import is_pair
 from forerun.data.chat.template import ChatTemplateError
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.folder import PreparedDataset
@@ -15,11 +17,15 @@ from forerun.data.token_stream import IGNORED_TARGET
 from forerun.data.tokenizer import Tokenizer
 
 Item = str | Conversation
+InputsAndTargets = tuple[NDArray[Any], NDArray[Any]]
 
 
-class ScoredTokens(NamedTuple):
-    pairs: list[tuple[NDArray[Any], NDArray[Any]]]  # inputs and targets
+@dataclass(frozen=True)
+class ScoredTokens:
+    pairs: list[InputsAndTargets]
     texts: list[str]  # the text of the targets
+    # For each preference pair, the index in `pairs` of its chosen sequence, and its rejected sequence.
+    preferences: list[tuple[int, InputsAndTargets]] = field(default_factory=list)
 
 
 def item_of(record: dict[str, Any]) -> Item:
@@ -27,7 +33,7 @@ def item_of(record: dict[str, Any]) -> Item:
     if "messages" not in record:
         return str(record["text"])
     tools = {"tools": tools_of(record["tools"])} if "tools" in record else {}
-    return {"messages": messages_of(record["messages"])} | tools
+    return {key: messages_of(record[key]) for key in ("messages", "rejected") if key in record} | tools
 
 
 def scored_text(item: Item) -> str:
@@ -38,15 +44,20 @@ def tokenize_for_scoring(tokenizer: Tokenizer, items: Sequence[Item], opening_id
     """Each document starts with `opening_id`, which defaults to the tokenizer's."""
     opening = [tokenizer.opening_id if opening_id is None else opening_id]
     documents = tokenizer.encode_documents([item for item in items if isinstance(item, str)])
-    pairs: list[tuple[NDArray[Any], NDArray[Any]]] = [(np.concatenate((opening, ids))[:-1], ids) for ids in documents]
+    pairs: list[InputsAndTargets] = [(np.concatenate((opening, ids))[:-1], ids) for ids in documents]
+    preferences = []
     if conversations := [item for item in items if not isinstance(item, str)]:
         chat = ChatTokenizer(tokenizer)
         try:
-            sequences = [sequence for one in conversations for sequence in chat.sequences(one)]
+            tokenized = list(map(chat.sequences, conversations))
         except ChatTemplateError as error:
             raise InputError(f"A conversation cannot be scored: {error}.") from error
-        pairs += [(ids[:-1], np.where(is_target, ids, IGNORED_TARGET)[1:]) for ids, is_target in sequences]
-    return ScoredTokens(pairs, [scored_text(item) for item in items])
+        for conversation, sequences in zip(conversations, tokenized, strict=True):
+            own = [(ids[:-1], np.where(is_target, ids, IGNORED_TARGET)[1:]) for ids, is_target in sequences]
+            if is_pair(conversation):
+                preferences.append((len(pairs), own.pop()))
+            pairs += own
+    return ScoredTokens(pairs, [scored_text(item) for item in items], preferences)
 
 
 def scored_by_source(records: Sequence[dict[str, Any]], prepared: PreparedDataset) -> dict[str, ScoredTokens]:

@@ -26,6 +26,7 @@ def write_shards(
     shares: list[float] | None,
     accounting: dict[str, Any],
     workers: Workers,
+    is_preference: bool,
 ) -> dict[str, Any]:
     """Write the tokens, add their counts to `accounting`, and return their manifest entries."""
     work, dtype = workers.work, _token_dtype(tokenizer)
@@ -71,6 +72,7 @@ def write_shards(
 
     mixture = [shares, [source["train_tokens"] for source in training]] if shares else None
     identity = [train_digests[0], validation_digest, dtype, mixture, *train_digests[1:]]
+    identity += ["preference"] * is_preference
     small_files = [work / VALIDATION, *sorted((work / TOKENIZER).iterdir()), *(work / TOKENS).glob(LENGTHS)]
     return {
         "fingerprint": xxhash.xxh3_128_hexdigest(json.dumps(identity).encode()),
@@ -78,6 +80,7 @@ def write_shards(
         "vocab_size": tokenizer.vocab_size,
         "token_dtype": dtype,
         "opening_id": opening_id,
+        **({"preference": True} if is_preference else {}),
         "shards": shards,
         "file_bytes": {
             path.relative_to(work).as_posix(): path.stat().st_size for path in [*small_files, work / TOKENS / CHECKSUMS]

@@ -15,12 +15,20 @@ _ADVICE = {
     "broken": "The dataset's report.html lists the lines.",
     "label_false": "Replies whose label is false are not trained on.",
     "no_assistant_turn": "Only assistant replies that follow another message are trained on.",
+    "empty_reply": "A preference pair needs both a chosen and a rejected reply.",
+    "different_prompts": "The chosen and rejected conversations must be the same up to the assistant's reply.",
+    "identical_replies": "The chosen and rejected replies must differ.",
     "empty": "Check data.text_field.",
     "binary": 'If the files are UTF-16, set data.encoding = "utf-16".',
     "repeated_line": 'Set data.filter = "none" to keep it.',
-    "in_validation": "The same text is in data.validation.",
+    "in_validation": "The same text, or the prompt of a preference pair, is in data.validation.",
     "exact_duplicate": 'Set data.dedup = "none" to keep copies.',
     "near_duplicate": 'Set data.dedup = "exact" to keep documents that are only similar.',
+}
+_PAIR_FAULTS = {
+    "empty_reply": "an empty reply",
+    "different_prompts": "different prompts",
+    "identical_replies": "identical replies",
 }
 _WEB_ADVICE = 'The "web" rules are made for English web pages; data.filter = "light" keeps other text.'
 
@@ -118,7 +126,14 @@ def notices(accounting: dict[str, Any]) -> list[str]:
         if "broken" in dropped:
             found.append(f"{name}: skipped {dropped['broken']:,} broken lines or files.")
         if "label_false" in dropped:
-            found.append(f"{name}: left out {dropped['label_false']:,} conversations whose label is false.")
+            found.append(
+                f"{name}: left out {dropped['label_false']:,} conversations whose label is false. Learning from "
+                "rejected replies needs preference pairs."
+            )
+        if unusable := [
+            f"{dropped[reason]:,} with {words}" for reason, words in _PAIR_FAULTS.items() if reason in dropped
+        ]:
+            found.append(f"{name}: dropped preference pairs: {', '.join(unusable)}.")
         if left_out := source["left_out_files"]:
             found.append(
                 f"{name}: skipped {', '.join(left_out[:5])}{', ...' * (len(left_out) > 5)} as held-out splits or "

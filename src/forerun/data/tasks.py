@@ -12,6 +12,7 @@ import xxhash
 from forerun.core.files import whole_file
 from forerun.data.chat.messages import encoded, map_strings, plain_text, trained_turns
 from forerun.data.chat.packing import TARGET_BIT
+from forerun.data.chat.preferences import chosen_only, is_pair, pair_status
 from forerun.data.chat.template import ChatTemplateError
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.chunks import INDEX_ROW, Chunk, Spans, Status, save_array
@@ -65,7 +66,7 @@ def read_files(
     return found
 
 
-def clean_chunk(chunk: Chunk, spec: DataSpec, tokenizer: SavedTokenizer | None) -> None:
+def clean_chunk(chunk: Chunk, spec: DataSpec, tokenizer: SavedTokenizer | None, keeps_rejected: bool) -> None:
     """Filter, mask and hash each document. Dropped documents are masked too, since the report quotes them."""
     if chunk.path("clean.npy").exists():
         return
@@ -74,7 +75,8 @@ def clean_chunk(chunk: Chunk, spec: DataSpec, tokenizer: SavedTokenizer | None) 
     texts, statuses, is_chat = list(as_read), index["status"].tolist(), index["is_chat"].tolist()
     for row, utf8 in enumerate(as_read):
         if is_chat[row]:
-            statuses[row], texts[row], index["prompt_hash"][row] = _cleaned_conversation(utf8, spec, tokenizer)
+            cleaned = _cleaned_conversation(utf8, spec, tokenizer, keeps_rejected)
+            statuses[row], texts[row], index["prompt_hash"][row] = cleaned
             continue
         if statuses[row] == Status.KEPT:
             statuses[row] = filter_document(utf8.decode(), spec.filter)
@@ -96,13 +98,19 @@ def clean_chunk(chunk: Chunk, spec: DataSpec, tokenizer: SavedTokenizer | None) 
     save_array(chunk.path("clean.npy"), index)
 
 
-def _cleaned_conversation(utf8: bytes, spec: DataSpec, tokenizer: SavedTokenizer | None) -> tuple[Status, bytes, int]:
+def _cleaned_conversation(
+    utf8: bytes, spec: DataSpec, tokenizer: SavedTokenizer | None, keeps_rejected: bool
+) -> tuple[Status, bytes, int]:
     """Return the status, the bytes to store and the first prompt's hash. The default template needs no check."""
     conversation = json.loads(utf8)
     if spec.mask_contacts:
         utf8 = encoded(conversation := map_strings(conversation, mask_contacts))
     if "label" in conversation:
         return Status.LABEL_FALSE, utf8, 0
+    if is_pair(conversation) and (status := pair_status(conversation)) != Status.KEPT:
+        return status, utf8, 0
+    if is_pair(conversation) and not keeps_rejected:
+        utf8 = encoded(conversation := chosen_only(conversation))
     turns = trained_turns(conversation["messages"])
     if not turns or not plain_text(conversation["messages"][: turns[-1]]).strip():
         return Status.NO_ASSISTANT_TURN, utf8, 0

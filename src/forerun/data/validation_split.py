@@ -17,7 +17,7 @@ _LARGEST_WHOLE_SHARE = _LARGEST_WEIGHTED_SHARE = 0.1
 _SAMPLE_WINDOW_BYTES = 16_384
 
 
-def hold_out(corpus: Corpus, pools: list[slice], weights: list[float] | None) -> Array:
+def hold_out(corpus: Corpus, pools: list[slice], weights: list[float] | None, is_preference: bool = False) -> Array:
     """Return the bytes held out from the end of each document. Pools contribute in the ratio of `weights`."""
     held = np.zeros(len(corpus.index), np.uint32)
     pool_bytes = np.array([corpus.index["size"][corpus.kept(pool)].sum(dtype=np.int64) for pool in pools])
@@ -26,6 +26,9 @@ def hold_out(corpus: Corpus, pools: list[slice], weights: list[float] | None) ->
         max_bytes = max(min(_LARGEST_WEIGHTED_SHARE * pool_bytes / weights), MIN_MIXED_BYTES)
         wanted_bytes = min(shares @ pool_bytes, max_bytes) * np.array(weights)
         shares = np.minimum(wanted_bytes / pool_bytes, _LARGEST_WEIGHTED_SHARE)
+    if is_preference:
+        _hold_out_pairs(corpus, pools, shares.tolist(), held)
+        return held
     # The parts of a long text file count as one original, with one tail.
     originals = np.cumsum(~corpus.index["continues"])
     for pool, share in zip(pools, shares.tolist(), strict=True):
@@ -36,6 +39,21 @@ def hold_out(corpus: Corpus, pools: list[slice], weights: list[float] | None) ->
         if not is_chat.all():
             _hold_out_documents(corpus, documents[~is_chat], originals, share, held)
     return held
+
+
+def _hold_out_pairs(corpus: Corpus, pools: list[slice], shares: list[float], held: Array) -> None:
+    """A prompt is never in both splits, even across pools. Very common prompts are the last to be held out."""
+    drawn, trained_on = [], []
+    for pool, share in zip(pools, shares, strict=True):
+        rows = corpus.index[corpus.kept(pool)]
+        prompts, group = np.unique(rows["prompt_hash"], return_inverse=True)
+        group_bytes = np.bincount(group, rows["size"])
+        wanted_bytes = share * group_bytes.sum()
+        order = np.argsort(np.maximum(group_bytes, 2 * wanted_bytes), kind="stable")
+        drawn.append(prompts[order][np.cumsum(group_bytes[order]) - group_bytes[order] < wanted_bytes])
+        trained_on.append(prompts[order[-1:]])  # so that no pool is left empty
+    pairs, prompts = corpus.kept(), np.setdiff1d(np.concatenate(drawn), np.concatenate(trained_on))
+    held[pairs] = corpus.index["size"][pairs] * np.isin(corpus.index["prompt_hash"][pairs], prompts)
 
 
 def _hold_out_conversations(index: Array, conversations: Array, share: float, held: Array) -> None:

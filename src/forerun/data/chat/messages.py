@@ -13,6 +13,7 @@ from typing import Any
 from forerun.data.readers.records import folded
 
 # Has `messages` and optionally `tools`. `label` is present only if it is false, which marks a rejected reply.
+# A preference pair also has `rejected`.
 Conversation = dict[str, Any]
 Message = dict[str, Any]
 

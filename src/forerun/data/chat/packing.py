@@ -41,13 +41,14 @@ def pack(lengths: NDArray[np.int64], seq_len: int) -> list[list[int]]:
 
 class ChatSequences:
     def __init__(self, stream: TokenStream, lengths: NDArray[np.int64], seq_len: int) -> None:
-        self._stream, self._lengths, self._sequences = stream, lengths, pack(lengths, seq_len)
-        self._starts, self.count = np.cumsum(lengths) - lengths, len(self._sequences)
+        """Each row of `lengths` is packed as a whole: one conversation, or the two of a preference pair."""
+        self._stream, self._lengths, self._sequences = stream, lengths, pack(lengths.sum(axis=1), seq_len)
+        self._starts, self.count = np.cumsum(lengths).reshape(lengths.shape) - lengths, len(self._sequences)
 
     def fill(self, sequence: int, inputs: NDArray[np.int64], targets: NDArray[np.int64]) -> None:
-        column = 0
-        for number in self._sequences[sequence]:
-            stored = self._stream.read(int(self._starts[number]), int(self._lengths[number]))
+        column, numbers = 0, self._sequences[sequence]
+        for start, length in zip(self._starts[numbers].flat, self._lengths[numbers].flat, strict=True):
+            stored = self._stream.read(int(start), int(length))
             ids, end = stored % TARGET_BIT, column + len(stored)
             inputs[column:end] = ids
             targets[column : end - 1] = np.where(stored >= TARGET_BIT, ids, PROMPT_TARGET)[1:]

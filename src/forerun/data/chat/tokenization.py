@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from forerun.core.errors import InputError
 from forerun.data.chat.messages import Conversation, Message, map_strings
+from forerun.data.chat.preferences import is_pair, sides
 from forerun.data.chat.template import END_THINK, THINK, ChatTemplateError
 from forerun.data.chat.turns import Passage, TurnSplitter
 from forerun.data.text_encoder import TextEncoder
@@ -41,6 +42,7 @@ class ChatTokenizer:
         self._passages(conversation)
 
     def sequences(self, conversation: Conversation) -> list[ChatTokens]:
+        """A preference pair gives exactly two sequences: the chosen one, then the rejected one."""
         return list(map(self._encoded, self._passages(conversation)))
 
     def texts(self, conversation: Conversation) -> list[str]:
@@ -62,7 +64,14 @@ class ChatTokenizer:
             raise InputError(f"The prompt cannot be used: {error}.") from error
 
     def _passages(self, conversation: Conversation) -> list[Passage]:
-        return self._turns.passages(self._as_text(conversation))
+        if not is_pair(conversation):
+            return self._turns.passages(self._as_text(conversation))
+        passages = [passage for side in sides(conversation) for passage in self._passages(side)]
+        if len(passages) != 2:
+            raise ChatTemplateError(
+                "the chat template rewrites earlier turns, which limits each reply of a preference pair to one turn"
+            )
+        return passages
 
     def _as_text(self, conversation: Conversation) -> Conversation:
         """Break up special tokens typed in the conversation, until the template has been rendered."""

@@ -10,8 +10,10 @@ from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from forerun.data.chat.messages import plain_text, trained_text
+from forerun.data.chat.preferences import is_pair, reply_texts, sides
 from forerun.data.chunks import Array, Corpus, Spans, Status, save_array
 from forerun.data.cleaning import minhash
 from forerun.data.workers import Workers
@@ -31,7 +33,11 @@ def _compared_parts(utf8: bytes, is_chat: bool) -> list[bytes]:
         return [utf8]
     conversation = json.loads(utf8)
     asked = [message for message in conversation["messages"] if message["role"] in ("user", "tool")]
-    return [trained_text(conversation).encode(), plain_text(asked).encode() or b"-"]
+    parts = [trained_text(conversation).encode(), plain_text(asked).encode() or b"-"]
+    if is_pair(conversation):  # a preference can rest on one word, so the replies must be equal
+        replies = [[text.split() for text in reply_texts(side["messages"])] for side in sides(conversation)]
+        parts.append(xxhash.xxh3_128_hexdigest(json.dumps(replies).encode()).encode())
+    return parts
 
 
 def band_keys(texts: list[bytes], index: Array) -> Array:
@@ -65,6 +71,16 @@ def deduplicate(corpus: Corpus, level: str, first_training: int, workers: Worker
         copies, originals = np.load(saved)
         drop(copies, originals, Status.NEAR_DUPLICATE)
     return original_of
+
+
+def drop_validation_prompts(corpus: Corpus, first_training: int, original_of: Array) -> None:
+    """Drop the training pairs whose prompt is in the validation data, whatever their replies."""
+    held, training = corpus.kept(slice(0, first_training)), corpus.kept(slice(first_training, None))
+    held = held[corpus.index["is_chat"][held]]
+    prompts, firsts = np.unique(corpus.index["prompt_hash"][held], return_index=True)
+    leaks = training[np.isin(corpus.index["prompt_hash"][training], prompts)]
+    corpus.index["status"][leaks] = Status.IN_VALIDATION
+    original_of[leaks] = held[firsts[np.searchsorted(prompts, corpus.index["prompt_hash"][leaks])]]
 
 
 def _repeats(ordered_documents: Array, is_repeat: Array) -> tuple[Array, Array]:

@@ -11,6 +11,8 @@ from typing import IO
 from forerun.core.errors import InputError
 from forerun.core.urls import redact
 from forerun.data.chat.messages import Conversation, trained_turns
+from forerun.data.chat.preferences import is_pair, pair_status
+from forerun.data.chunks import Status
 from forerun.data.readers import file_types, records
 from forerun.data.readers.csv_files import csv_rows
 from forerun.data.readers.file_types import ARCHIVE_ERRORS, MAX_DOCUMENT_CHARACTERS, Kind, format_of, open_bytes
@@ -37,13 +39,15 @@ def read_texts(spec: DataSpec) -> Iterator[str]:
 
 
 def read_items(spec: DataSpec) -> Iterator[str | Conversation]:
-    """Yield the plain documents, and the conversations that have a reply to train on."""
+    """Yield the plain documents, and the conversations and preference pairs that have a reply to train on."""
     for source in list_sources(spec.model_copy(update={"validation": []}), all_splits=True):
         for record in (record for file in source.files for record in read_file(file, spec)):
             if isinstance(record, Document) and not record.is_chat:
                 yield record.utf8.decode()
             elif isinstance(record, Document):
                 conversation = json.loads(record.utf8)
+                if is_pair(conversation) and pair_status(conversation) != Status.KEPT:
+                    continue
                 if "label" not in conversation and trained_turns(conversation["messages"]):
                     yield conversation
 
@@ -159,6 +163,7 @@ def _starts_with_record(file: SourceFile, compression: str | None, spec: DataSpe
     with open_bytes(file.location, compression) as stream:
         start = io.TextIOWrapper(stream, spec.encoding, errors="replace").read(1 << 16)
     fields = [*(spec.text_fields or ["text"]), *spec.prompt_field, *records.CHAT_NAMES, *records.PROMPT_NAMES]
+    fields += records.CHOSEN_NAMES
     names = "|".join(map(re.escape, fields))
     record = rf'\ufeff?\s*+\{{[^\n]*?"(?:{names})" *:'
     return re.match(record, start, re.IGNORECASE) is not None

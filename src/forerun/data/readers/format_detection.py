@@ -1,13 +1,25 @@
 """Detect a file's record format and content fields from its first records. Ambiguous files are rejected."""
 
+import ast
 import json
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from forerun.core.errors import InputError
 from forerun.data.chat.messages import is_blank, is_message_list, messages_of, parse_nested
-from forerun.data.readers.records import CHAT_NAMES, EXTRA_FIELDS, INPUT_NAMES, PROMPT_NAMES, REPLY_NAMES, folded
+from forerun.data.readers.records import (
+    CHAT_NAMES,
+    CHOSEN_NAMES,
+    EXTRA_FIELDS,
+    INPUT_NAMES,
+    PROMPT_NAMES,
+    REJECTED_NAMES,
+    REPLY_NAMES,
+    folded,
+)
+from forerun.data.readers.transcripts import is_transcript, shared_start
 from forerun.job.data_spec import DataSpec
 
 # Two words in a row, or a run of a script that has no spaces. Ids, dates, labels and URLs have neither.
@@ -18,8 +30,12 @@ _RENDERED_CHAT = re.compile(
 )
 # The minimum share of a record's prose that the detected fields must contain.
 _MIN_SHARE, _MIN_SHARE_IF_CALLED_TEXT = 0.5, 0.2
+_MIN_SHARE_WITH_PROMPT = 0.9  # of the preference pairs that have no prompt field
 _PAIR_ADVICE = "For a prompt and its reply, set data.prompt_field and data.completion_field."
-NO_PREFERENCES = "Preference pairs need DPO, which Forerun does not have yet"
+CHOSEN_ONLY_ADVICE = (
+    'To fine-tune on the chosen replies only, set data.completion_field = "chosen" and '
+    'data.ignore_fields = ["rejected"].'
+)
 
 
 class RecordFormat(NamedTuple):
@@ -31,10 +47,11 @@ class RecordFormat(NamedTuple):
     prompt: tuple[str, ...] = ()
     reply: str | None = None
     is_chatml: bool = False  # `text` holds conversations
+    rejected: str | None = None  # of a preference pair. If None, `reply` lists both replies
 
     @property
     def names(self) -> list[str]:
-        return [name for name in (*self.text, self.chat, *self.prompt, self.reply) if name]
+        return [name for name in (*self.text, self.chat, *self.prompt, self.reply, self.rejected) if name]
 
 
 def chat_marker(text: Any) -> str | None:
@@ -101,16 +118,12 @@ class _Sample:
 def choose_fields(records: Sequence[dict[str, Any]], spec: DataSpec, place: str) -> RecordFormat:
     """Fields named in the job apply only to files that have them, so one job can mix several formats."""
     sample, named_text = _Sample(records, spec, place), tuple(map(folded, spec.text_fields))
-    if spec.format == "preference":
-        raise sample.input_error(f"{NO_PREFERENCES}.")
-    if sample.has_all(named_text) and (spec.format == "text" or not sample.holds_messages(named_text[0])):
+    may_be_text = sample.has_all(named_text) and spec.format != "preference"
+    if may_be_text and (spec.format == "text" or not sample.holds_messages(named_text[0])):
         return _as_text(sample, named_text)
-    if spec.format != "text":
-        if rejected := sample.filled(name for name, role in EXTRA_FIELDS.items() if role == "preference"):
-            raise sample.input_error(f"{sample.listed(rejected)} contains rejected replies. {NO_PREFERENCES}.")
-        if choice := _conversation(sample):
-            sample.check_spelled_once(choice.names)
-            return choice
+    if spec.format != "text" and (choice := _preference(sample) or _conversation(sample)):
+        sample.check_spelled_once(choice.names)
+        return choice
     if "text" not in sample.columns or named_text:
         for key in ("text_field", "prompt_field", "completion_field"):
             names = [wanted] if isinstance(wanted := getattr(spec, key), str) else wanted or []
@@ -186,6 +199,120 @@ def _last_words(value: Any) -> str:
     return words or "\0"
 
 
+def two_replies(value: Any) -> list[str] | None:
+    """Parse a list of the chosen and the rejected reply, which a table stores as a string."""
+    value = parse_nested(value)
+    if isinstance(value, str) and value.startswith('["') and value.endswith("]"):  # as Python prints an apostrophe
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = ast.literal_eval(value)
+    return value if isinstance(value, list) and len(value) == 2 and all(isinstance(one, str) for one in value) else None
+
+
+def _preference(sample: _Sample) -> RecordFormat | None:
+    spec, named = sample.spec, folded(sample.spec.completion_field or "")
+    chosen = [named] if named in sample.columns else sample.filled(CHOSEN_NAMES)
+    rejected = sample.filled(REJECTED_NAMES)
+    if not rejected and set(chosen) & set(CHOSEN_NAMES) and not named:  # the first rejected replies may be empty
+        rejected = [name for name in REJECTED_NAMES if name in sample.columns][:1]
+    chosen = chosen or sample.filled(REPLY_NAMES)
+    if not rejected and not _lists_both_replies(sample, chosen):
+        if spec.format == "preference":
+            raise _no_pairs_error(sample)
+        return None
+    if rejected and spec.format not in (None, "preference"):
+        raise sample.input_error(
+            f"{sample.listed(rejected)} contains rejected replies, which data.format = {spec.format} does not read. "
+            f'To train on the pairs, set data.format = "preference". {CHOSEN_ONLY_ADVICE}'
+        )
+    for names, role in ((chosen, "chosen"), (rejected, "rejected")):
+        if len(names) > 1:
+            raise sample.input_error(
+                f"{sample.listed(names)} could each be the {role} reply. List all but one in data.ignore_fields."
+            )
+    chats = [name for name in sample.filled(CHAT_NAMES) if _is_nested(sample.columns[name])][:1]
+    if not chosen:
+        if not chats or _ends_unanswered(sample, chats[0]):
+            raise sample.input_error(
+                f"{sample.listed(rejected)} contains rejected replies, but none of {sample.listed()} looks like the "
+                "chosen reply. Name it in data.completion_field."
+            )
+        return RecordFormat("preference", chat=chats[0], rejected=rejected[0])
+    choice = RecordFormat("preference", reply=chosen[0], rejected=next(iter(rejected), None))
+    return _with_pair_prompt(sample, choice, chats)
+
+
+def _lists_both_replies(sample: _Sample, replies: list[str]) -> bool:
+    """Older LLaMA-Factory datasets have `output: [chosen, rejected]`."""
+    if len(replies) != 1 or sample.spec.format not in (None, "preference"):
+        return False
+    values, is_asked_for = sample.columns[replies[0]], sample.spec.format == "preference"
+    if is_asked_for or replies != ["output"]:
+        return is_asked_for and any(map(two_replies, values))
+    if all(isinstance(value, str) and two_replies(value) for value in values):
+        raise sample.input_error(
+            f"each {sample.listed(replies)} is a string that lists two texts. If they are the chosen and the rejected "
+            'reply, set data.format = "preference". If the list is the reply, set data.format = "alpaca".'
+        )
+    return 2 * sum(isinstance(value, list) and bool(two_replies(value)) for value in values) > len(values)
+
+
+def _no_pairs_error(sample: _Sample) -> InputError:
+    if labels := sample.filled(name for name, role in EXTRA_FIELDS.items() if role == "label"):
+        return sample.input_error(
+            f"{sample.listed(labels)} marks single replies as good or bad. That is unpaired (KTO) data, and DPO needs "
+            "a chosen and a rejected reply in each record. To fine-tune on the good replies, unset data.format."
+        )
+    return sample.input_error(
+        f'data.format = "preference" needs the fields "chosen" and "rejected", and {sample.listed(sample.columns)} '
+        "are the fields that can be read. Rename them, or unset data.format."
+    )
+
+
+def _has_prompt(reply: Any) -> bool:
+    """Whether a reply's field holds the whole conversation."""
+    with suppress(ValueError, IndexError):
+        return is_transcript(reply) or messages_of(reply)[0]["role"] in ("system", "developer", "user")
+    return False
+
+
+def _with_pair_prompt(sample: _Sample, choice: RecordFormat, chats: list[str]) -> RecordFormat:
+    assert choice.reply
+    named, replies = [folded(name) for name in sample.spec.prompt_field], sample.columns[choice.reply]
+    if sample.has_all(named):
+        return choice._replace(prompt=(*named, *(n for n in INPUT_NAMES if n in sample.columns and n not in named)))
+    prompts = [name for name in chats if _ends_unanswered(sample, name)] or sample.filled(PROMPT_NAMES)
+    if all(_has_prompt(reply) for reply in replies if not is_blank(reply)):
+        return choice._replace(prompt=tuple(prompts[:1]))
+    if named:
+        missing = next(name for name in sample.spec.prompt_field if folded(name) not in sample.columns)
+        raise InputError(f'{sample.place} has no field "{missing}", only {sample.listed()}. Correct data.prompt_field.')
+    if len(prompts) > 1:
+        raise _several_prompts_error(sample, prompts)
+    inputs = [name for name in INPUT_NAMES if name in sample.columns]
+    if prompts or sample.filled(inputs):
+        return _if_most_is_used(sample, choice._replace(prompt=(*prompts, *inputs)))
+    if chats:
+        return choice._replace(chat=chats[0])
+    both = zip(replies, sample.columns.get(choice.rejected or "", replies), strict=True)
+    shared = sum(
+        isinstance(one, str) and isinstance(other, str) and bool(shared_start(one, other)) for one, other in both
+    )
+    unused = [name for name in sample.prose_sizes() if name not in (*choice.names, *EXTRA_FIELDS)]
+    if unused or not choice.rejected or shared < _MIN_SHARE_WITH_PROMPT * len(replies):
+        advice = f"If both replies start with it, list {sample.listed(unused)} in data.ignore_fields." if unused else ""
+        raise sample.input_error(
+            f"no field looks like the prompt among {sample.listed()}. Name it in data.prompt_field. {advice}".strip()
+        )
+    return choice
+
+
+def _several_prompts_error(sample: _Sample, prompts: list[str]) -> InputError:
+    return sample.input_error(
+        f"{sample.listed(prompts)} could each be the prompt. To join them, set data.prompt_field = "
+        f"{sample.as_toml(prompts)}."
+    )
+
+
 def _conversation(sample: _Sample) -> RecordFormat | None:
     spec = sample.spec
     prompt, reply = tuple(map(folded, spec.prompt_field)), spec.completion_field and folded(spec.completion_field)
@@ -207,10 +334,7 @@ def _conversation(sample: _Sample) -> RecordFormat | None:
     if len(replies) > 1:
         raise sample.input_error(f"{sample.listed(replies)} could each be the reply. Set data.completion_field to one.")
     if len(prompts) > 1 and not prompt:
-        raise sample.input_error(
-            f"{sample.listed(prompts)} could each be the prompt. To join them, set data.prompt_field = "
-            f"{sample.as_toml(prompts)}."
-        )
+        raise _several_prompts_error(sample, prompts)
     kind = "alpaca" if "instruction" in prompts or spec.format == "alpaca" else "prompt_completion"
     choice = RecordFormat(kind, prompt=(*prompts, *inputs), reply=replies[0])
     return choice if is_named else _if_most_is_used(sample, choice)
@@ -239,7 +363,7 @@ def _ends_unanswered(sample: _Sample, chat: str) -> bool:
 
 
 def _if_most_is_used(sample: _Sample, choice: RecordFormat) -> RecordFormat:
-    sizes, last = sample.prose_sizes(), choice.names[-1]
+    sizes, last = sample.prose_sizes(), choice.reply or choice.names[-1]
     unused = {
         name: size
         for name, size in sizes.items()

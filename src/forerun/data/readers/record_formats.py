@@ -1,19 +1,23 @@
-"""Convert records to documents or conversations. A field that affects training is used or rejected, never ignored."""
+"""Convert records to documents, conversations or pairs. A field that affects training is used or rejected."""
 
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 from forerun.data.chat import messages as chat
 from forerun.data.chat.messages import Conversation, Message, is_blank, is_message_list, message_of, messages_of
 from forerun.data.readers.file_types import MAX_DOCUMENT_CHARACTERS, too_long
-from forerun.data.readers.format_detection import NO_PREFERENCES, RecordFormat
+from forerun.data.readers.format_detection import RecordFormat, chat_marker, two_replies
 from forerun.data.readers.records import EXTRA_FIELDS, BrokenRecord, Document, Record, Row, folded, undecodable
+from forerun.data.readers.transcripts import awaits_reply, is_transcript, shared_start, transcript_messages
 from forerun.job.data_spec import DataSpec
 
 _FIX, _IGNORE = "Fix the line", "If it should not affect training, add it to data.ignore_fields"
 _MESSAGES, _TEXT = RecordFormat("messages", chat="messages"), RecordFormat("text", ("text",))
+_OWN_FILE = "Move the preference pairs to a separate file"
 _MAX_LISTED_FIELDS = 200
 
 
@@ -83,9 +87,17 @@ class RecordReader:
             choice = _MESSAGES
         elif choice.chat and "text" in keys and record.get(keys.get(choice.chat, "")) is None:
             choice = _TEXT
+        elif choice.chat and choice.rejected and choice.rejected not in keys and not choice.reply:
+            choice = RecordFormat("messages", chat=choice.chat)
         fields = {name: record[key] for name, key in keys.items()}
         used = [name for name in choice.names if name in fields]
-        content = self._text(fields, choice) if choice.format == "text" else _conversation(fields, choice, used)
+        content: str | Conversation
+        if choice.format == "text":
+            content = self._text(fields, choice)
+        elif choice.format == "preference":
+            content = _pair(fields, choice, used)
+        else:
+            content = _conversation(_messages(fields, choice), fields, choice, used)
         self._usage.formats.add(choice.format)
         self._usage.used.update(map(keys.__getitem__, used))
         return content
@@ -124,9 +136,11 @@ def _reject_extra_fields(fields: dict[str, Any]) -> None:
             raise _FieldError(f"{name!r} cannot be applied to a plain document", _IGNORE)
 
 
-def _conversation(fields: dict[str, Any], choice: RecordFormat, used: list[str]) -> Conversation:
+def _conversation(
+    messages: list[Message], fields: dict[str, Any], choice: RecordFormat, used: list[str]
+) -> Conversation:
     """Build the conversation, and append the names of the extra fields that it reads to `used`."""
-    messages, more = _messages(fields, choice), dict[str, Any]()
+    more: dict[str, Any] = {}
     sides = ((EXTRA_FIELDS[name], name) for name in fields if name in EXTRA_FIELDS and name not in choice.names)
     for role, name in sorted(sides):  # so that the history is in place before the system message
         if is_blank(value := fields[name]) or (role != "system" and is_blank(chat.parse_nested(value))):
@@ -134,6 +148,8 @@ def _conversation(fields: dict[str, Any], choice: RecordFormat, used: list[str])
         match role:
             case "history":
                 messages = _history(value) + messages
+            case "reasoning" if choice.format == "preference":
+                raise _FieldError(f"{name!r} could belong to either reply of the pair", _IGNORE)
             case "reasoning" if messages and messages[-1]["role"] == "assistant":
                 messages[-1] = message_of({"reasoning_content": _string(name, value)} | messages[-1])
             case "system":
@@ -150,7 +166,7 @@ def _conversation(fields: dict[str, Any], choice: RecordFormat, used: list[str])
             case "label":
                 raise _FieldError(f"{name!r} is {value!r:.40}, but only true and false are supported", _IGNORE)
             case "preference":
-                raise _FieldError(f"{name!r} contains a rejected reply", NO_PREFERENCES)
+                raise _FieldError(f"{name!r} contains a rejected reply, unlike the first records", _OWN_FILE)
             case _:
                 raise _FieldError(f"{name!r} is part of the conversation, and is not supported", _IGNORE)
         used.append(name)
@@ -161,15 +177,25 @@ def _without_loss(messages: list[Message]) -> list[Message]:
     return [one | {"weight": 0} if one["role"] == "assistant" else one for one in messages]
 
 
-def _messages(fields: dict[str, Any], choice: RecordFormat) -> list[Message]:
-    needed = [choice.prompt[0], choice.reply] if choice.reply else choice.names
-    if missing := next((name for name in needed if name not in fields), None):
+def _require(fields: dict[str, Any], names: Iterable[str | None]) -> None:
+    if missing := next((name for name in names if name and name not in fields), None):
         raise _FieldError(f"no field {missing!r}", "Add it")
+
+
+def _messages(fields: dict[str, Any], choice: RecordFormat) -> list[Message]:
+    _require(fields, [choice.prompt[0], choice.reply] if choice.reply else choice.names)
     if choice.is_chatml:
         return chat.messages_in_chatml(_string(choice.text[0], fields[choice.text[0]]))
     if choice.chat:
         return messages_of(fields[choice.chat])
     assert choice.reply
+    asked, answered = _prompt(fields, choice), _as_messages("assistant", choice.reply, fields[choice.reply])
+    if not asked or answered[0]["role"] in ("system", "user"):  # the reply repeats its prompt, or has none
+        return answered
+    return _without_loss(asked) + answered
+
+
+def _prompt(fields: dict[str, Any], choice: RecordFormat) -> list[Message]:
     asked: list[Message] = []
     for name in choice.prompt:
         if is_blank(value := fields.get(name)):
@@ -179,10 +205,69 @@ def _messages(fields: dict[str, Any], choice: RecordFormat) -> list[Message]:
             asked[-1]["content"] += "\n\n" + said[0]["content"]
         else:
             asked += said
-    answered = _as_messages("assistant", choice.reply, fields[choice.reply])
-    if not asked or answered[0]["role"] in ("system", "user"):  # the reply repeats its prompt, or has none
-        return answered
-    return _without_loss(asked) + answered
+    return asked
+
+
+def _pair(fields: dict[str, Any], choice: RecordFormat, used: list[str]) -> Conversation:
+    """Only what follows the prompt has a loss. An implicit prompt is the messages that both conversations share."""
+    asked, replies = _prompt_and_replies(fields, choice)
+    are_whole = [bool(reply) and reply[0]["role"] in ("system", "developer", "user") for reply in replies]
+    if all(are_whole) and len(asked) == 1 and asked[0]["role"] == "user":  # UltraFeedback's `prompt` is a copy
+        asked, used[:] = [], [name for name in used if name not in choice.prompt]
+    starts = [reply[0] for reply, is_whole in zip(replies, are_whole, strict=True) if is_whole]
+    before = asked[: asked.index(starts[0])] if starts and starts[0] in asked else asked
+    wholes = [(before if is_whole else asked) + reply for reply, is_whole in zip(replies, are_whole, strict=True)]
+    pair, other = (_conversation(messages, fields, choice, used) for messages in wholes)
+    chosen, rejected = pair["messages"], other["messages"]
+    if asked and not any(are_whole):
+        shared = len(chosen) - len(replies[0])
+    elif chosen == rejected:
+        shared = len(chosen) - 1
+    else:
+        shared = sum(takewhile(bool, map(operator.eq, _without_loss(chosen), _without_loss(rejected))))
+    chosen, rejected = (_without_loss(side[:shared]) + side[shared:] for side in (chosen, rejected))
+    return pair | {"messages": chosen, "rejected": rejected}
+
+
+def _prompt_and_replies(fields: dict[str, Any], choice: RecordFormat) -> tuple[list[Message], list[list[Message]]]:
+    """Return the explicit prompt, if any, and the chosen and rejected messages, which may repeat the prompt."""
+    _require(fields, [choice.chat, choice.reply, choice.rejected])
+    name = choice.reply or choice.chat or ""
+    names = name, choice.rejected or name
+    values = [fields[one] for one in names] if choice.rejected else two_replies(fields[name])
+    if values is None:
+        raise _FieldError(f"{name!r} is not a list of the chosen and the rejected reply", _FIX)
+    first = fields.get(choice.prompt[0]) if choice.prompt else None
+    are_strings = all(isinstance(value, str) for value in values)
+    if are_strings and awaits_reply(first) and not any(map(is_transcript, values)):
+        return [], [transcript_messages(f"{str(first).rstrip()}\n{value}") for value in values]
+    if marker := next(filter(None, (chat_marker(one) for one in (first, *values) if not is_transcript(one))), None):
+        raise _FieldError(f"the pair is already rendered by a chat template, with {marker}", "Save it as messages")
+    # A reply to an explicit prompt may itself be a dialogue, and then stays text.
+    may_be_transcript = is_blank(first) or is_transcript(first)
+    replies = [_reply(one, value, may_be_transcript) for one, value in zip(names, values, strict=True)]
+    if choice.chat:  # it ends in the chosen reply
+        whole = messages_of(fields[choice.chat])
+        if replies[1] and replies[1][0]["role"] != "assistant":
+            return [], replies
+        prompt_length = max((at + 1 for at, one in enumerate(whole) if one["role"] == "user"), default=0)
+        if len(replies[1]) == 1 and whole and whole[-1]["role"] == "assistant":
+            prompt_length = len(whole) - 1
+        return whole[:prompt_length], [replies[0] if choice.reply else whole[prompt_length:], replies[1]]
+    if not choice.prompt and are_strings and [chat.plain_text(reply) for reply in replies] == values:
+        start = shared_start(*values)
+        asked = _as_messages("user", name, start) if start else []
+        return asked, [[message_of({"role": "assistant", "content": value[len(start) :]})] for value in values]
+    return [] if is_transcript(first) and all(map(is_transcript, values)) else _prompt(fields, choice), replies
+
+
+def _reply(name: str, value: Any, may_be_transcript: bool) -> list[Message]:
+    if is_blank(value):
+        return []
+    if may_be_transcript and is_transcript(value):
+        return transcript_messages(value)
+    parsed = chat.parse_nested(value)  # a table stores ShareGPT's single message as a string
+    return _as_messages("assistant", name, parsed if is_message_list([parsed]) else value)
 
 
 def _as_messages(role: str, name: str, value: Any) -> list[Message]:

@@ -18,6 +18,8 @@ REPLY_NAMES = (
     *("output", "completion", "response", "answer", "solution", "targets", "target", "assistant", "reply", "a"),
     *("answers", "outputs", "responses", "assistant_message", "output_text", "target_text", "bot", "gpt"),
 )
+CHOSEN_NAMES = ("chosen", "chosen_response", "response_chosen", "chosen_messages", "chosen_answer")
+REJECTED_NAMES = ("rejected", "rejected_response", "response_rejected", "rejected_messages", "rejected_answer")
 
 _NAMES_BY_ROLE = {
     "system": ("system", "system_prompt", "system_message", "system_instruction"),
@@ -26,7 +28,7 @@ _NAMES_BY_ROLE = {
     "reasoning": ("reasoning", "reasoning_content", "thinking", "complex_cot", "cot", "chain_of_thought"),
     "label": ("label", "kto_tag"),
     "weight": ("weight", "loss_weight", "sample_weight", "weights", "loss_scale"),
-    "preference": ("rejected", "rejected_response", "response_rejected", "rejected_messages", "rejected_answer"),
+    "preference": REJECTED_NAMES,
     "unsupported": (
         *("choices", "options", "labels", "loss_mask", "tool_calls", "documents", "chat_template_kwargs"),
         *("image", "images", "audio", "audios", "video", "videos"),
@@ -109,5 +111,6 @@ def field_of(record: Any, wanted: str) -> Any:
 
 
 def names_a_format(names: set[str], min_pair_fields: int = 2) -> bool:
-    halves = (not names.isdisjoint(half) for half in ((*PROMPT_NAMES, *INPUT_NAMES), (*REPLY_NAMES, "rejected")))
-    return not names.isdisjoint(("text", *CHAT_NAMES)) or sum(halves) >= min_pair_fields
+    parts = (*PROMPT_NAMES, *INPUT_NAMES), (*REPLY_NAMES, *CHOSEN_NAMES), REJECTED_NAMES
+    found = sum(not names.isdisjoint(part) for part in parts)
+    return not names.isdisjoint(("text", *CHAT_NAMES)) or found >= min_pair_fields

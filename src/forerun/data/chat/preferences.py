@@ -1,0 +1,39 @@
+"""Preference pairs. A pair is stored as the conversation that ends in the chosen reply, plus `rejected`.
+
+`rejected` is a whole conversation too. In both, the assistant turns of the prompt have weight 0.
+"""
+
+from forerun.data.chat.messages import Conversation, Message, plain_text, trained_turns
+from forerun.data.chunks import Status
+
+
+def is_pair(conversation: Conversation) -> bool:
+    return "rejected" in conversation
+
+
+def chosen_only(conversation: Conversation) -> Conversation:
+    return {key: value for key, value in conversation.items() if key != "rejected"}
+
+
+def sides(pair: Conversation) -> tuple[Conversation, Conversation]:
+    """Return the chosen conversation and the rejected one."""
+    chosen = chosen_only(pair)
+    return chosen, chosen | {"messages": pair["rejected"]}
+
+
+def reply_texts(messages: list[Message]) -> list[str]:
+    """The text is stripped, as many chat templates strip it."""
+    return [plain_text([messages[at]]).strip() for at in trained_turns(messages)]
+
+
+def pair_status(pair: Conversation) -> Status:
+    """Return why the pair states no preference, or KEPT."""
+    chosen, rejected = pair["messages"], pair["rejected"]
+    if not plain_text([one for one in chosen + rejected if one["role"] != "assistant"]).strip():
+        return Status.NO_ASSISTANT_TURN
+    chosen_turns, rejected_turns = trained_turns(chosen), trained_turns(rejected)
+    if not (chosen_turns and rejected_turns):
+        return Status.EMPTY_REPLY
+    if chosen[: chosen_turns[0]] != rejected[: rejected_turns[0]]:
+        return Status.DIFFERENT_PROMPTS
+    return Status.IDENTICAL_REPLIES if reply_texts(chosen) == reply_texts(rejected) else Status.KEPT

@@ -1,0 +1,44 @@
+"""Preference pairs whose strings contain more than one reply: transcripts, and texts that start with their prompt."""
+
+import os
+import re
+from typing import Any
+
+from forerun.data.chat.messages import Message, messages_in_chatml, messages_of
+
+_HH_START = re.compile(r"\s*Human: ")
+_HH_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
+_CHATML_START, _CHATML_END = "<|im_start|>", "<|im_end|>"
+_LAST_WORD = re.compile(r"(?<!\s)\s+\S*\Z")
+
+
+def is_transcript(text: Any) -> bool:
+    """Whether the value is ChatML, or HH-RLHF's "Human: ... Assistant: ..."."""
+    if not isinstance(text, str):
+        return False
+    return text.lstrip().startswith(_CHATML_START) or bool(_HH_START.match(text) and "\n\nAssistant:" in text)
+
+
+def transcript_messages(text: str) -> list[Message]:
+    if text.lstrip().startswith(_CHATML_START):
+        is_open = text.count(_CHATML_START) > text.count(_CHATML_END)
+        return messages_in_chatml(text + _CHATML_END * is_open)
+    parts = _HH_TURN.split(text)[1:]
+    turns = zip(parts[::2], parts[1::2], strict=True)
+    return messages_of([{"role": role, "content": content.strip()} for role, content in turns])
+
+
+def awaits_reply(prompt: Any) -> bool:
+    """Whether a prompt is a transcript that ends where the assistant's reply starts."""
+    return is_transcript(prompt) and prompt.rstrip().endswith((f"{_CHATML_START}assistant", "\n\nAssistant:"))
+
+
+def shared_start(chosen: str, rejected: str) -> str:
+    """Return the whole words that both texts start with. Scripts without spaces are cut at any character."""
+    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071  (these are not paths)
+    rests = chosen[len(shared) :], rejected[len(shared) :]
+    if all(not rest[:1].strip() for rest in rests) and any(rests):
+        return shared.rstrip()
+    if last_word := _LAST_WORD.search(shared):
+        return shared[: last_word.start()]
+    return "" if shared.isascii() else shared
