@@ -21,7 +21,8 @@ def evaluate_texts(model: LanguageModel, texts: Iterable[Item], listener: Listen
     decoder, total = model.decoder, Score()
     device = decoder.norm.weight.device
     for group in _groups(texts):
-        pairs, scored_texts = tokenize_for_scoring(model.tokenizer, group)
+        tokens = tokenize_for_scoring(model.tokenizer, group)
+        pairs, scored_texts = tokens.pairs, tokens.texts
         for batch in window_batches(pairs, decoder.shape.context, _BATCH_TOKENS[device.type]):
             inputs, targets = (torch.from_numpy(array).to(device) for array in batch)
             nats = decoder(inputs, readout=partial(head_loss, targets=targets)).value

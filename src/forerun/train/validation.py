@@ -40,7 +40,8 @@ class Validation:
         )
         self._weights, self._unscored, batches = weights, dict[str, Score](), list[tuple[int, Rows]]()
         batch_tokens, dp = settings.micro_batch * settings.seq_len, self._mesh.layout.dp
-        for number, (source, (pairs, texts)) in enumerate(scored_by_source.items()):
+        for number, (source, scored) in enumerate(scored_by_source.items()):
+            pairs, texts = scored.pairs, scored.texts
             tokens = sum(int((targets >= 0).sum()) for _, targets in pairs)
             self._unscored[source] = Score(0, tokens, sum(len(text.encode()) for text in texts), len(texts))
             batches += [(number, rows) for rows in window_batches(pairs, self._model.shape.context, batch_tokens)]
