@@ -82,7 +82,8 @@ def describe_rehearsal(result: dict[str, Any]) -> str:
 
 
 def _describe_example(example: dict[str, Any]) -> str:
-    lines = [f"{example['source']}, {example['tokens']:,} tokens:"]
+    reply = f"{example['reply']} reply, " if "reply" in example else ""
+    lines = [f"{example['source']}, {reply}{example['tokens']:,} tokens:"]
     for span in example["spans"]:
         margin = "   loss |" if span["has_loss"] else "no loss |"
         lines += [f"  {margin} {line}" for line in span["text"].replace("\n", "\\n\n").removesuffix("\n").split("\n")]
