@@ -40,6 +40,18 @@ def test_no_text_of_the_dataset_is_uploaded(job, mlflow):
     assert not any(opening in uploaded for opening in openings)
 
 
+def test_an_objectives_metrics_are_logged_however_many_there_are(job, mlflow):
+    workflow.train(job, "run", ["train.steps=3"])
+    many = {f"metric_{number}": number for number in range(350)}
+    lines = [line | {"metrics": many, "val_metrics": {"margin": line["step"]}} for line in metrics_of(Path("run"))]
+    Path("run/metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    summary = workflow.train(job, "run", ["train.steps=4", "train.mlflow=true"])
+    run = the_run(mlflow)
+    assert (run.data.metrics["metric_349"], run.data.metrics["val_margin"]) == (349, 3)
+    first = min(mlflow.get_metric_history(run.info.run_id, "val_loss"), key=lambda point: point.step)
+    assert (first.step, first.value) == (0, summary["initial_val_loss"])
+
+
 def test_a_store_that_fails_on_the_way_costs_no_step(job, mlflow, monkeypatch):
     log_batch = type(mlflow).log_batch
 

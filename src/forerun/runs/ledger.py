@@ -6,6 +6,7 @@ from pydantic import BaseModel
 
 from forerun.job.machine import Peak
 from forerun.runs.folder import RunFolder, read_record
+from forerun.runs.metrics import flat_metrics
 
 EventKind = Literal["resumed", "changed", "damaged_checkpoint", "skipped_step", "diloco", "stopped", "failed"]
 
@@ -31,6 +32,9 @@ class InitialValidation(BaseModel):
     loss_by_source: dict[str, float | None]
     metrics: dict[str, float | None] = {}
 
+    def scalars(self) -> dict[str, float]:
+        return flat_metrics({"val_loss": self.loss}, self.metrics)
+
 
 class Attempt(BaseModel):
     started: str
@@ -54,6 +58,9 @@ class Ledger(BaseModel):
     @classmethod
     def of(cls, run: RunFolder) -> "Ledger":
         return read_record(cls, run.ledger_file) if run.ledger_file.exists() else cls()
+
+    def initial_validation(self) -> InitialValidation | None:
+        return next(filter(None, (attempt.initial_validation for attempt in reversed(self.attempts))), None)
 
     def seconds(self) -> float:
         return sum(attempt.seconds for attempt in self.attempts)

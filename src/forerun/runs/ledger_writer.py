@@ -55,6 +55,8 @@ class LedgerWriter:
             self._listener.stage(*event_.stage)
         if event_.initial_validation and event_.initial_validation.loss is not None:
             self._listener.say(f"Before training: validation loss {event_.initial_validation.loss:.3f}")
+        if event_.initial_validation:
+            self._listener.initial_validation(event_.initial_validation)
         if event_.step:
             peak_flops_per_s = attempt.peak.mixed_flops_per_s or attempt.peak.flops_per_s
             mfu = event_.step.flops / event_.step.step_seconds / peak_flops_per_s

@@ -1,5 +1,6 @@
 """Progress callbacks. The base class shows nothing; the command line and API users subclass it."""
 
+from forerun.runs.ledger import InitialValidation
 from forerun.runs.metrics import StepRecord
 
 
@@ -9,6 +10,9 @@ class Listener:
 
     def stage(self, name: str, done: int = 0, total: int | None = None) -> None:
         """Progress of work other than training steps."""
+
+    def initial_validation(self, scores: InitialValidation) -> None:
+        """The model was validated before its first step."""
 
     def step(self, record: StepRecord, last_step: int, mfu: float) -> None:
         """A training step has finished."""

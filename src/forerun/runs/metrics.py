@@ -1,7 +1,7 @@
 """metrics.jsonl: one line per step, appended during training."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -9,11 +9,23 @@ from pydantic import BaseModel, ValidationError
 from forerun.core.errors import InputError
 
 MIN_LOSS_SCALE = 1.0
+_SCALAR_FIELDS = (
+    *("loss", "lr", "grad_norm", "tokens_per_s", "loss_scale", "balance_loss", "expert_imbalance"),
+    *("val_loss", "val_bits_per_byte"),
+)
+
+
+def flat_metrics(
+    values: Mapping[str, float | None], val_metrics: Mapping[str, float | None] | None
+) -> dict[str, float]:
+    """The names under which metrics are plotted and logged. One that is absent or not finite is left out."""
+    named = dict(values) | {f"val_{name}": value for name, value in (val_metrics or {}).items()}
+    return {name: value for name, value in named.items() if value is not None}
 
 
 class StepRecord(BaseModel):
     step: int
-    loss: float | None  # cross-entropy alone; null if it was not finite
+    loss: float | None  # the objective's, without the balance loss; null if it was not finite
     lr: float
     grad_norm: float | None
     skipped: bool
@@ -37,6 +49,10 @@ class StepRecord(BaseModel):
     def diverged(self) -> bool:
         """Skipped, and not merely because the loss scale was too high."""
         return self.skipped and (self.loss is None or (self.loss_scale or 0) <= MIN_LOSS_SCALE)
+
+    def scalars(self) -> dict[str, float]:
+        fields = {name: getattr(self, name) for name in _SCALAR_FIELDS}
+        return flat_metrics(fields | (self.metrics or {}), self.val_metrics)
 
 
 def append_step(path: Path, record: StepRecord) -> None:

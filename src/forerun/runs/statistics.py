@@ -55,9 +55,10 @@ def run_statistics(run: RunFolder) -> dict[str, Any]:
         "skipped_steps": skipped_steps,
         "diloco": None,
     }
-    initial = next(filter(None, (attempt.initial_validation for attempt in reversed(ledger.attempts))), None)
+    initial = ledger.initial_validation()
     figures["initial_val_loss"] = initial and initial.loss
     figures["initial_val_loss_by_source"] = initial.loss_by_source if initial else {}
+    figures["initial_val_metrics"] = initial.metrics if initial else {}
     figures |= (_speed(every, warm or every, ledger) if ledger.attempts else {}) | _spending(ledger) | _ranks(ledger)
     figures |= _offload(ledger, figures["phase_seconds"])
     if rounds:
@@ -70,6 +71,11 @@ def run_statistics(run: RunFolder) -> dict[str, Any]:
         figures["tokens"] = max(figures["tokens"], rounds[-1].tokens + unshared_tokens)
     step_phases = {phase: seconds / warm["steps"] for phase, seconds in warm_phases.items()}
     return figures | {"prediction": scored_prediction(run, figures, every["steps"], step_phases)}
+
+
+def sources_with_pairs(run: RunFolder) -> list[str]:
+    """The validation sources that a DPO run scores by its own loss. It scores the others by cross-entropy."""
+    return sorted({record.get("source", "validation") for record in run.validation_records() if "rejected" in record})
 
 
 def _ratio(amount: float, per: float) -> float:

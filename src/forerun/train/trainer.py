@@ -1,8 +1,8 @@
 """One rank's part of a run: build its model shard, restore or initialize it, and train until stopped."""
 
+import signal
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, nullcontext
 from functools import partial
 
 import torch
@@ -12,13 +12,14 @@ from forerun.data.scored_tokens import scored_by_source
 from forerun.parallel.mesh import Mesh
 from forerun.runs.events import Emit, TrainEvent
 from forerun.runs.folder import RunFolder
-from forerun.runs.metrics import StepRecord, append_step
+from forerun.runs.metrics import append_step
 from forerun.train.batches import batches_on, read_batch
 from forerun.train.diloco_sync import DilocoSchedule
 from forerun.train.launch.signals import catching_stop_signals
 from forerun.train.loop import run_steps
 from forerun.train.metrics.step_metrics import StepMetrics
-from forerun.train.metrics.tensorboard import tensorboard_observer
+from forerun.train.metrics.tensorboard import logged_to_tensorboard
+from forerun.train.samples import record_samples
 from forerun.train.step_schedule import SingleWorkerSchedule, StepSchedule
 from forerun.train.supervisor import RunSupervisor
 from forerun.train.train_state import TrainState, build_train_state
@@ -29,6 +30,12 @@ from forerun.train.worker_config import WorkerConfig
 
 def train_rank(worker_config: WorkerConfig, device: torch.device, rank: int, emit: Emit) -> None:
     """With several ranks, the default process group must already exist. Only rank 0's events need to be delivered."""
+    folder, logs = RunFolder(worker_config.run).tensorboard, rank == 0 and worker_config.job.train.tensorboard
+    with logged_to_tensorboard(emit, folder, worker_config.resume_step + 1) if logs else nullcontext(emit) as logged:
+        _train(worker_config, device, rank, logged)
+
+
+def _train(worker_config: WorkerConfig, device: torch.device, rank: int, emit: Emit) -> None:
     job, run = worker_config.job, RunFolder(worker_config.run)
     emit(TrainEvent(stage=("Building the model", 0, None)))
     mesh, prepared = Mesh(job.layout, device, rank), PreparedDataset.open(worker_config.prepared)
@@ -37,17 +44,28 @@ def train_rank(worker_config: WorkerConfig, device: torch.device, rank: int, emi
     held_out = scored_by_source(run.validation_records(), prepared)
     validation = Validation(train_state, held_out, run.validation_weights(), job.train)
     load_weights(train_state, worker_config, sampler, validation, emit)
+    log = partial(append_step, run.metrics_file) if rank == 0 else lambda _: None
+    signals: list[int] = []
+
+    def note_signal(number: int) -> None:
+        signals.append(number)
+        supervisor.note_signal(number)
+
+    def sample(step: int) -> None:
+        record_samples(run, train_state.model, prepared.tokenizer, step, lambda: bool(signals), emit)
+
     with (
-        _step_log(worker_config, writes=rank == 0) as log,
         closing(_schedule(worker_config, train_state, emit)) as schedule,
         closing(RunSupervisor(worker_config, train_state, schedule, validation, emit, log)) as supervisor,
-        catching_stop_signals(supervisor.note_signal),
+        catching_stop_signals(note_signal),
     ):
         emit(TrainEvent(phase_seconds={"start_up": time.time() - worker_config.given_at}))
         # A new single-worker run takes one step even past its limit, so that it has a model and a speed to report.
         if not ((worker_config.resume_step or job.diloco) and supervisor.ends_at_once()):
             if not schedule.step:
                 supervisor.validate_initial_weights()
+                if job.weights:
+                    sample(0)
             stage = "Compiling and taking the first step" if train_state.model.compiled else "Taking the first step"
             emit(TrainEvent(stage=(stage, 0, None)))
             read = partial(read_batch, job, sampler.rows, prepared.separator_id, mesh.place.dp)
@@ -66,25 +84,17 @@ def train_rank(worker_config: WorkerConfig, device: torch.device, rank: int, emi
             )
     if schedule.failure:
         raise schedule.failure
-    emit(TrainEvent(result=supervisor.result))
+    result = supervisor.result
+    # The last checkpoint is complete by now, so a stop during the samples loses nothing.
+    if result and result.step and result.stopped_by not in signal.Signals.__members__:
+        with catching_stop_signals(signals.append):
+            sample(result.step)
+        if signals:
+            result.stopped_by = signal.Signals(signals[0]).name
+    emit(TrainEvent(result=result))
 
 
 def _schedule(worker_config: WorkerConfig, train_state: TrainState, emit: Emit) -> StepSchedule:
     if worker_config.diloco:
         return DilocoSchedule(worker_config, train_state.model, emit)
     return SingleWorkerSchedule(worker_config.job, worker_config.resume_step, worker_config.progress)
-
-
-@contextmanager
-def _step_log(worker_config: WorkerConfig, writes: bool) -> Iterator[Callable[[StepRecord], None]]:
-    run = RunFolder(worker_config.run)
-    observers: list[Callable[[StepRecord], None]] = [partial(append_step, run.metrics_file)] if writes else []
-
-    def log(record: StepRecord) -> None:
-        for observe in observers:
-            observe(record)
-
-    with ExitStack() as stack:
-        if writes and worker_config.job.train.tensorboard:
-            observers.append(stack.enter_context(tensorboard_observer(run.tensorboard, worker_config.resume_step + 1)))
-        yield log

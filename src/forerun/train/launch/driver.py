@@ -27,6 +27,7 @@ from forerun.report.wording import describe_worse
 from forerun.runs.events import RunResult
 from forerun.runs.folder import RunFolder, write_record
 from forerun.runs.listener import Listener
+from forerun.runs.samples import Samples
 from forerun.train.device import find_machine, peak_of_job
 from forerun.train.launch.dataset import (
     dataset_of_run,
@@ -53,10 +54,13 @@ from forerun.train.launch.resume import (
     resumed_job,
     summary_if_finished,
 )
+from forerun.train.launch.sample_prompts import record_prompts
 from forerun.train.launch.startup_messages import startup_messages
 from forerun.train.launch.summary import summarize
 from forerun.train.launch.torchrun import Torchrun
-from forerun.train.metrics.mlflow import tracked, tracking_store
+from forerun.train.metrics.mlflow import MlflowUploader, tracking_store
+from forerun.train.metrics.tracking import tracked
+from forerun.train.metrics.wandb import WandbUploader, report_missing_login
 
 # Under torchrun, the previous rank 0 may still be exiting after a restart.
 _TORCHRUN_LOCK_SECONDS = 30
@@ -93,7 +97,11 @@ def train_in(
             launch = setup.launch(calibration, slicer)
             if not isinstance(launch, Launch):
                 return launch
-            with tracked(run, setup.mlflow_store, listener) as tracker:
+            with tracked(listener) as tracker:
+                if setup.mlflow_store:
+                    tracker.uploaders.append(MlflowUploader(run, setup.mlflow_store, listener))
+                if launch.job.train.wandb:
+                    tracker.uploaders.append(WandbUploader(run, launch.job.train.wandb, listener))
                 start_up_seconds = time.perf_counter() - started - setup.prepare_seconds
                 seconds = {"start_up": start_up_seconds, "prepare": setup.prepare_seconds}
                 launch = replace(launch, listener=tracker)
@@ -103,8 +111,8 @@ def train_in(
                     with suppress(OSError, InputError):  # the disk may be full, or no step taken
                         write_run_page([run], run.report_file)
                     raise
-                tracker.finish(summary := _write_summary_and_report(launch, result))
-            return summary
+                tracker.summary = _write_summary_and_report(launch, result)
+            return tracker.summary
     finally:
         if torchrun:
             torchrun.release_other_ranks()
@@ -127,6 +135,8 @@ class _RunSetup:
         machine = find_machine(self._torchrun.devices if self._torchrun else None).with_gpus(job.cluster.gpus)
         check_before_preparing(job, machine)
         self.mlflow_store = None if slicer else tracking_store(job.train.mlflow)
+        if job.train.wandb and not slicer:
+            report_missing_login(run, listener)
         preparing = time.perf_counter()
         prepared = self._dataset(job)
         self.prepare_seconds = time.perf_counter() - preparing
@@ -195,6 +205,8 @@ class _RunSetup:
         record_job(run, resolved, finishes=finishes, has_chosen_length=is_chosen)
         if not (self._resuming and run.validation_file.exists()) or "train.validation_bytes" in changed:
             write_validation(run, prepared, resolved.train.validation_bytes)
+        if not (self._resuming and Samples.of(run).prompts):
+            record_prompts(run, prepared.tokenizer, resolved.shape.context)
         # Local CPU ranks share the threads whose peak was measured.
         peak = peak_of_job(machine, resolved).times(
             resolved.layout.ranks if self._torchrun or machine.kind == "cuda" else 1
@@ -211,8 +223,8 @@ class _RunSetup:
 
 def _write_summary_and_report(launch: Launch, result: RunResult) -> dict[str, Any]:
     run, summary = launch.run, summarize(launch, result)
-    if worse := describe_worse(summary):
-        launch.listener.say(worse)
+    for warning in filter(None, (describe_worse(summary), summary["samples_note"])):
+        launch.listener.say(warning)
     launch.listener.stage("Writing the report")
     write_atomically(run.summary_file, json.dumps(summary, indent=2) + "\n")
     write_run_page([run], run.report_file)

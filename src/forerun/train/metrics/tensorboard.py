@@ -1,26 +1,24 @@
-"""Log each step's metrics to TensorBoard."""
+"""Log metrics to TensorBoard."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from forerun.runs.metrics import StepRecord
-
-_SCALARS = {
-    *("loss", "lr", "grad_norm", "tokens_per_s", "balance_loss", "expert_imbalance", "val_loss", "val_bits_per_byte")
-}
+from forerun.runs.events import Emit, TrainEvent
 
 
 @contextmanager
-def tensorboard_observer(folder: Path, first_step: int) -> Iterator[Callable[[StepRecord], None]]:
+def logged_to_tensorboard(emit: Emit, folder: Path, first_step: int) -> Iterator[Emit]:
+    """Yield an `emit` that also logs the metrics in each event. Step 0 is the validation before training."""
     from torch.utils.tensorboard import SummaryWriter
 
     # `purge_step` hides the steps that were lost in a crash.
     with SummaryWriter(str(folder), purge_step=first_step) as writer:
 
-        def observe(record: StepRecord) -> None:
-            for name, value in (record.model_dump(include=_SCALARS) | (record.metrics or {})).items():
-                if value is not None:
-                    writer.add_scalar(name, value, record.step)
+        def log_and_emit(event: TrainEvent) -> None:
+            if scored := event.step or event.initial_validation:
+                for name, value in scored.scalars().items():
+                    writer.add_scalar(name, value, event.step.step if event.step else 0)
+            emit(event)
 
-        yield observe
+        yield log_and_emit

@@ -1,0 +1,48 @@
+"""samples.json: a few validation prompts, and what the model wrote for them before and after training.
+
+The prompts are fixed when the run begins, so a resumed or extended run answers the same ones.
+"""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from forerun.core.errors import InputError
+from forerun.runs.folder import RunFolder, read_record, write_record
+
+
+class Prompt(BaseModel):
+    source: str
+    is_chat: bool
+    prompt: str  # the start of a document, or the last message before the reply
+    reference: str  # the dataset's own continuation or reply
+    rejected: str | None = None  # of a preference pair
+    ids: list[int]  # all that the model reads, with the chat template and any earlier messages
+
+
+class Samples(BaseModel):
+    format_version: Literal[1] = 1
+    max_tokens: int = 0
+    prompts: list[Prompt] = []
+    replies_by_step: dict[int, list[str]] = {}  # step 0 is the starting model
+    failure: str | None = None  # of the latest attempt to choose or answer the prompts
+
+    @classmethod
+    def of(cls, run: RunFolder) -> "Samples":
+        """A file that is missing or damaged has no prompts."""
+        with suppress(InputError, OSError):
+            return read_record(cls, _file(run))
+        return cls()
+
+    def save(self, run: RunFolder) -> None:
+        with suppress(OSError):  # a full disk is reported by a write that the run depends on
+            write_record(self, _file(run))
+
+    def note_failure(self, error: Exception) -> None:
+        self.failure = f"{type(error).__name__}: {' '.join(str(error).split()):.200}".rstrip(":. ")
+
+
+def _file(run: RunFolder) -> Path:
+    return run.path / "samples.json"

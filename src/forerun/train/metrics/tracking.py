@@ -1,0 +1,75 @@
+"""Pass a run's metrics to its experiment trackers, from the one process that holds the run folder."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Literal, Protocol
+
+from forerun.core.errors import StoppedBySignalError
+from forerun.job.load import dotted
+from forerun.runs.folder import RunFolder
+from forerun.runs.ledger import InitialValidation, Ledger
+from forerun.runs.listener import Listener
+from forerun.runs.metrics import StepRecord, read_steps
+
+Status = Literal["FINISHED", "FAILED", "KILLED"]
+
+
+class Uploader(Protocol):
+    def log(self, step: int, values: dict[str, float]) -> None:
+        """Queue a step's metrics. It must neither wait nor raise."""
+
+    def close(self, status: Status, summary: dict[str, Any]) -> None:
+        """The summary is empty unless the run finished."""
+
+
+class Tracker(Listener):
+    """Forwards every event to `listener`, and the metrics to each uploader."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self.say, self.stage = listener.say, listener.stage  # type: ignore[method-assign]
+        self.uploaders: list[Uploader] = []
+        self.summary: dict[str, Any] = {}
+
+    def initial_validation(self, scores: InitialValidation) -> None:
+        self._listener.initial_validation(scores)
+        for uploader in self.uploaders:
+            uploader.log(0, scores.scalars())
+
+    def step(self, record: StepRecord, last_step: int, mfu: float) -> None:
+        self._listener.step(record, last_step, mfu)
+        for uploader in self.uploaders:
+            uploader.log(record.step, record.scalars() | {"mfu": mfu})
+
+
+@contextmanager
+def tracked(listener: Listener) -> Iterator[Tracker]:
+    """Add uploaders to the tracker, and give it the summary after writing the report."""
+    tracker = Tracker(listener)
+    status: Status = "FAILED"
+    try:
+        yield tracker
+        status = "FINISHED"
+    except (StoppedBySignalError, KeyboardInterrupt):
+        status = "KILLED"
+        raise
+    finally:
+        with ExitStack() as stack:
+            for uploader in tracker.uploaders:
+                stack.callback(uploader.close, status, tracker.summary)
+
+
+def earlier_metrics(run: RunFolder) -> Iterator[tuple[int, dict[str, float]]]:
+    """Each step that earlier launches took, with its metrics. Step 0 is the validation before training."""
+    if initial := Ledger.of(run).initial_validation():
+        yield 0, initial.scalars()
+    yield from ((record.step, record.scalars()) for record in read_steps(run.metrics_file))
+
+
+def summary_scalars(summary: dict[str, Any]) -> dict[str, float]:
+    return {
+        f"summary.{key}": value
+        for key, value in dotted(summary)
+        if type(value) in (int, float) and math.isfinite(value)
+    }

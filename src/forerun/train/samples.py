@@ -1,0 +1,60 @@
+"""Answer the run's sample prompts with the model in training, which needs no second copy of its weights."""
+
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+
+from forerun.data import Tokenizer
+from forerun.job.section import parse_seconds
+from forerun.model.decoder import Decoder
+from forerun.model.greedy import generate_greedily
+from forerun.parallel.parallelize import ParallelModel
+from forerun.runs.events import Emit, TrainEvent
+from forerun.runs.folder import RunFolder
+from forerun.runs.samples import Samples
+
+STAGE = "Generating samples"
+MAX_SECONDS = 60.0  # replies that take longer are cut short
+
+
+def generate_replies(
+    decoder: Decoder, tokenizer: Tokenizer, samples: Samples, should_continue: Callable[[int], bool]
+) -> list[str]:
+    prompts, decode = [prompt.ids for prompt in samples.prompts], tokenizer.decode
+    rows = generate_greedily(
+        decoder, prompts, samples.max_tokens, tokenizer.stop_ids, tokenizer.vocab_size, should_continue
+    )
+    # Decode each with its prompt, because some tokenizers drop a leading space.
+    return [decode(prompt + ids).removeprefix(decode(prompt)) for prompt, ids in zip(prompts, rows, strict=True)]
+
+
+def record_samples(
+    run: RunFolder, model: ParallelModel, tokenizer: Tokenizer, step: int, is_stopped: Callable[[], bool], emit: Emit
+) -> None:
+    """Only rank 0 generates, and only if it needs no other rank, so that a failure here cannot leave one waiting."""
+    layout = model.mesh.layout
+    if model.mesh.rank > 0 or layout.splits_weights or layout.cp > 1:
+        return
+    samples, started = Samples.of(run), time.perf_counter()
+    if not samples.prompts:
+        return
+    # The other ranks are waiting at their next collective, and must not take this one for hung.
+    max_seconds = min(MAX_SECONDS, parse_seconds(layout.hang_timeout) / 2)
+
+    def should_continue(done: int) -> bool:
+        emit(TrainEvent(stage=(STAGE, done, samples.max_tokens)))
+        return not is_stopped() and time.perf_counter() - started < max_seconds
+
+    samples.replies_by_step.pop(step, None)
+    try:
+        # Each new token has another number of keys, and would recompile.
+        with torch.compiler.set_stance("force_eager") if model.compiled else nullcontext():
+            replies = generate_replies(model.stages[0], tokenizer, samples, should_continue)
+        if not is_stopped():
+            samples.replies_by_step[step] = replies
+    except Exception as error:  # no sample is worth a run
+        samples.note_failure(error)
+    samples.save(run)
+    emit(TrainEvent(phase_seconds={"samples": time.perf_counter() - started}))
