@@ -9,14 +9,14 @@ from typing import Any
 from forerun.arch import FLOP_FORMULA
 from forerun.report import units
 from forerun.report.page import COLOURS, write_page
-from forerun.report.run_plots import run_plots
+from forerun.report.run_plots import LEADING_PLOTS, run_plots
+from forerun.report.run_results import Figures, describe_rises, loss_change, metric_changes, source_changes
 from forerun.report.run_view import RunView, view_of
 from forerun.report.wording import (
     describe_diloco,
     describe_mixed_mfu,
     describe_offload,
     describe_worse,
-    loss_by_source_rows,
     prediction_rows,
 )
 from forerun.runs.folder import RunFolder
@@ -24,8 +24,7 @@ from forerun.runs.statistics import MFU_CONVENTIONS
 
 _MOST_LISTED_ROUNDS = 200
 _OTHER_TEXT, _OTHER_TOKENS = "validation fingerprint", "tokenizer fingerprint"
-
-Figures = dict[str, Any]
+_OTHER_LOSS = "train.dpo_beta"
 
 
 def _scored(key: str) -> Callable[[Figures], str]:
@@ -36,8 +35,11 @@ _FIGURES: dict[str, Callable[[Figures], str]] = {
     "Validation loss before training": lambda f: _scored("initial_val_loss")(f) if f.get("initial_val_loss") else "",
     "Validation loss": _scored("val_loss"),
     "Validation bits per byte": _scored("val_bits_per_byte"),
-    "xz baseline, each document compressed alone": _scored("val_xz_bits_per_byte"),
+    "xz baseline, each document compressed alone": lambda f: (
+        "" if f["dpo_beta"] else _scored("val_xz_bits_per_byte")(f)
+    ),
     "Parameters": lambda f: f"{f['params_total']:,}",
+    "Trainable parameters": lambda f: f"{f['params_trainable']:,}" * (f["params_trainable"] != f["params_total"]),
     "Steps": lambda f: f"{f['steps']:,}" + (f", {len(f['skipped_steps'])} skipped" if f["skipped_steps"] else ""),
     "Tokens": lambda f: f"{f['tokens']:,}",
     "Tokens/s, steps only": lambda f: f"{f['tokens_per_s']:,.0f}",
@@ -70,7 +72,9 @@ def write_run_page(folders: list[RunFolder], path: Path, quotes_dataset: bool = 
     settings = {key: [run.settings.get(key, "unset") for run in runs] for run in runs for key in run.settings}
     differing = {key: values for key, values in settings.items() if any(value != values[0] for value in values)}
     # Figures that cannot be compared are not put side by side. Each run's section shows its own.
-    unlike = ("Validation", "xz") if _OTHER_TEXT in differing else ("Validation loss",) * (_OTHER_TOKENS in differing)
+    other_loss = _OTHER_TOKENS in differing or _OTHER_LOSS in differing
+    unlike = ("Validation", "xz") if _OTHER_TEXT in differing else ("Validation loss",) * other_loss
+    plots = list(run_plots([_without_loss(run) for run in runs] if unlike else runs))
     write_page(
         "run.html",
         path,
@@ -78,9 +82,13 @@ def write_run_page(folders: list[RunFolder], path: Path, quotes_dataset: bool = 
         tiles=_tiles(runs[0].figures),
         warnings=list(_warnings(runs, differing)),
         differing=differing,
-        plots=list(run_plots([_without_loss(run) for run in runs] if unlike else runs)),
+        leading_plots=plots[:LEADING_PLOTS],
+        other_plots=plots[LEADING_PLOTS:],
         figures=_rows({label: show for label, show in _FIGURES.items() if not label.startswith(unlike)}, runs),
-        loss_by_source_rows=loss_by_source_rows,
+        loss_change=loss_change,
+        source_changes=source_changes,
+        metric_changes=metric_changes,
+        samples_of=_samples,
         quotes_dataset=quotes_dataset,
         mfu=_rows(_MFU, runs),
         formula=FLOP_FORMULA,
@@ -96,6 +104,12 @@ def _without_loss(run: RunView) -> RunView:
     return replace(run, curves={name: points for name, points in run.curves.items() if name != "val_loss"})
 
 
+def _samples(figures: Figures) -> list[dict[str, Any]]:
+    if (sample := figures.get("sample")) and "samples" not in figures:  # an older summary has only the one
+        return [{"source": "validation", "is_chat": False, "prompt": sample["prompt"], "after": sample["text"]}]
+    return list(figures.get("samples", ()))
+
+
 def _rows(shows: dict[str, Callable[[Figures], str]], runs: list[RunView]) -> dict[str, list[str]]:
     rows = {label: [show(run.figures) for run in runs] for label, show in shows.items()}
     return {label: values for label, values in rows.items() if any(values)}
@@ -103,14 +117,14 @@ def _rows(shows: dict[str, Callable[[Figures], str]], runs: list[RunView]) -> di
 
 def _tiles(figures: Figures) -> list[tuple[str, str, str]]:
     basis, mixed = figures["mfu_basis"], figures["mfu"].get("mixed_peak")
-    before = figures.get("initial_val_loss")
+    loss = loss_change(figures)
+    second = ("Bits per byte", _scored("val_bits_per_byte")(figures), f"xz: {_scored('val_xz_bits_per_byte')(figures)}")
+    if figures["dpo_beta"]:
+        accuracy = next((change.describe("→") for change in metric_changes(figures) if change.is_share), "not yet")
+        second = ("Reward accuracy", accuracy, "of validation pairs")
     return [
-        (
-            "Validation loss",
-            _scored("val_loss")(figures),
-            "nats per token" + (f"; {before:.3f} before" if before else ""),
-        ),
-        ("Bits per byte", _scored("val_bits_per_byte")(figures), f"xz: {_scored('val_xz_bits_per_byte')(figures)}"),
+        ("Validation loss", "not yet" if loss.after is None else loss.describe("→"), loss.unit),
+        second,
         ("Tokens/s", f"{figures['tokens_per_s']:,.0f}", "steps only"),
         (
             "MFU, steps only",
@@ -136,6 +150,8 @@ def _warnings(runs: list[RunView], differing: dict[str, list[Any]]) -> Iterator[
             yield f"{run.name} skipped {len(skipped)} non-finite step(s), the first at step {skipped[0]:,}."
         if worse := describe_worse(run.figures):
             yield worse
+        if rises := describe_rises(run.figures):
+            yield f"{run.name}: {rises}" if len(runs) > 1 else rises
     if _OTHER_TEXT in differing:
         yield (
             "The runs were scored on different text, so their validation figures are not comparable. To compare them, "
@@ -143,3 +159,5 @@ def _warnings(runs: list[RunView], differing: dict[str, list[Any]]) -> Iterator[
         )
     elif _OTHER_TOKENS in differing:
         yield "The runs use different tokenizers, so their losses are not comparable. Compare bits per byte."
+    elif _OTHER_LOSS in differing:
+        yield f"The runs differ in {_OTHER_LOSS}, so their losses are not comparable."

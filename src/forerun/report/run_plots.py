@@ -2,23 +2,30 @@
 
 from collections.abc import Iterator
 from itertools import cycle
+from textwrap import fill
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
 from numpy.typing import NDArray
 
 from forerun.report.page import COLOURS, inline_image, new_plot, plot_text
+from forerun.report.run_results import is_share, loss_unit, metric_label, metric_unit
 from forerun.report.run_view import RunView
 from forerun.report.units import compact, duration
 from forerun.runs.rounds import RoundRecord
 
 _MOST_POINTS = 200
+LEADING_PLOTS = 2  # the loss and the learning rate, which come before the samples
 
 
 def run_plots(runs: list[RunView]) -> Iterator[tuple[str, str]]:
-    yield "Loss", inline_image(_loss(runs))
+    units = dict.fromkeys(loss_unit(run.figures) for run in runs)
+    yield "Loss", inline_image(_with_validation(runs, "loss", " or ".join(units)))
+    yield "Learning rate", inline_image(_learning_rate(runs))
+    for metric, run in {name: one for one in runs for name in one.metric_names}.items():
+        yield metric_label(metric), inline_image(_with_validation(runs, metric, metric_unit(metric, run.figures)))
     yield "Throughput", inline_image(_curves(runs, "tokens_per_s", "tokens / s"))
     yield "Time by phase", inline_image(_phases(runs))
     yield "Gradient norm", inline_image(_curves(runs, "grad_norm", "before clipping"))
@@ -56,14 +63,26 @@ def _curves(runs: list[RunView], curve: str, y_label: str, from_zero: bool = Tru
     return axes
 
 
-def _loss(runs: list[RunView]) -> Axes:
-    axes = _curves(runs, "loss", "cross-entropy, nats per token", from_zero=False)
-    for run in runs:
-        if "val_loss" in run.curves:
-            label = "validation" if run is runs[-1] else None
-            axes.plot(*run.curves["val_loss"].T, "o", color=run.colour, markerfacecolor="white", label=label)
+def _with_validation(runs: list[RunView], curve: str, y_label: str) -> Axes:
+    axes = _curves(runs, curve, fill(y_label, 32), from_zero=False)
+    for run in (validated := [run for run in runs if f"val_{curve}" in run.curves]):
+        label = "validation" if run is validated[-1] else None
+        points = run.curves[f"val_{curve}"]
+        axes.plot(*points.T, "o", color=run.colour, markerfacecolor="white", label=label, clip_on=False, zorder=3)
+    # The training curve has set the limits, and may be absent or end before the last validation.
+    axes.autoscale(axis="x")
+    axes.set_xlim(left=0)
+    if is_share(curve):
+        axes.set_ylim(-0.03, 1.03)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
     if axes.lines:
         axes.legend(frameon=False)
+    return axes
+
+
+def _learning_rate(runs: list[RunView]) -> Axes:
+    axes = _curves(runs, "lr", "learning rate")
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda lr, _: f"{lr:.1e}" if lr else "0"))
     return axes
 
 

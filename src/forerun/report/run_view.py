@@ -9,17 +9,15 @@ import numpy as np
 import tomli_w
 from numpy.typing import NDArray
 
-from forerun.arch import params_total
+from forerun.arch import params_total, params_trainable
 from forerun.core.errors import InputError
 from forerun.job.load import dotted
 from forerun.job.shape import complete_shape
 from forerun.report.units import compact
 from forerun.runs.folder import RunFolder
-from forerun.runs.metrics import read_steps
+from forerun.runs.metrics import flat_metrics, read_steps
 from forerun.runs.rounds import RoundRecord, read_rounds
-from forerun.runs.statistics import run_statistics
-
-_CURVES = ("loss", "val_loss", "tokens_per_s", "grad_norm", "lr", "expert_imbalance")
+from forerun.runs.statistics import run_statistics, sources_with_pairs
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,7 @@ class RunView:
     settings: dict[str, Any]
     figures: dict[str, Any]
     curves: dict[str, NDArray[np.float64]]  # rows of (tokens so far, value)
+    metric_names: list[str]  # the objective's own. Their validation curves have the prefix `val_`
     expert_load: list[list[int]] | None
     rounds: list[RoundRecord]
     examples: list[dict[str, Any]]
@@ -44,29 +43,36 @@ def view_of(run: RunFolder, name: str, colour: str) -> RunView:
     if not figures["steps"]:
         raise InputError(f"{run.path} has taken no step yet, so there is nothing to report.")
     points: dict[str, list[tuple[int, float]]] = defaultdict(list)
-    tokens, expert_load = 0, None
-    if figures.get("initial_val_loss") is not None:
-        points["val_loss"].append((0, figures["initial_val_loss"]))
+    tokens, expert_load, metrics = 0, None, dict[str, float | None]()
+    initial = flat_metrics({"val_loss": figures.get("initial_val_loss")}, figures.get("initial_val_metrics"))
+    for curve, value in initial.items():
+        points[curve].append((0, value))
     for record in read_steps(run.metrics_file):
         tokens += record.tokens
         expert_load = record.expert_load or expert_load
-        for curve in _CURVES:
-            if (value := getattr(record, curve)) is not None:
-                points[curve].append((tokens, value))
+        metrics |= record.metrics or {}
+        for curve, value in record.scalars().items():
+            points[curve].append((tokens, value))
     job = run.job()
-    shape = complete_shape(job.model)
+    shape = complete_shape(job.model).model_copy(update={"lora": job.lora})
+    # An unfinished run has no summary to take these from.
+    figures |= {"params_total": params_total(shape), "params_trainable": params_trainable(shape)}
+    figures |= {"dpo_beta": job.train.dpo_beta, "val_sources_with_pairs": sources_with_pairs(run)}
+    adapters = f"{compact(params_trainable(shape))} in LoRA adapters of rank {job.lora.rank}, " if job.lora else ""
     experts = f", {shape.moe.experts} experts" if shape.moe else ""
     return RunView(
         name=name,
         colour=colour,
         headline=f"{compact(params_total(shape))} parameters ({shape.layers} layers of width {shape.hidden}{experts}), "
+        f"{adapters}"
         f"{compact(figures['tokens'])} tokens in {figures['steps']:,} steps, on {figures['hardware']}",
         job_text=tomli_w.dumps(identity.job),
         settings=dict(dotted(job.model_dump(mode="json", exclude_none=True)))
         | {"text fingerprint": identity.data_fingerprint, "tokenizer fingerprint": identity.tokenizer_fingerprint}
         | {"validation fingerprint": run.validation_fingerprint()},
-        figures=figures | {"params_total": params_total(shape)},
+        figures=figures,
         curves={curve: np.array(rows, dtype=np.float64) for curve, rows in points.items()},
+        metric_names=list(metrics),
         expert_load=expert_load,
         rounds=read_rounds(run.rounds_file),
         examples=json.loads(run.examples_file.read_bytes()) if run.examples_file.exists() else [],

@@ -1,0 +1,97 @@
+"""A run's validation results before and after training, for both the terminal and the page."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+_FORGETTING_RATIO = 1.02
+_CROSS_ENTROPY_UNIT = "nats per token"
+
+Figures = dict[str, Any]
+
+
+class Change(NamedTuple):
+    name: str
+    unit: str
+    before: float | None
+    after: float | None
+    is_share: bool = False
+
+    def show(self, value: float | None) -> str:
+        return "" if value is None else f"{value:.1%}" if self.is_share else f"{value:z.3f}"
+
+    @property
+    def difference(self) -> str:
+        if self.before is None or self.after is None:
+            return ""
+        difference = self.after - self.before
+        return f"{100 * difference:+z.1f} points" if self.is_share else f"{difference:+z.3f}"
+
+    def describe(self, arrow: str = "->") -> str:
+        after = self.show(self.after) or "not scored"
+        return after if self.before is None else f"{self.show(self.before)} {arrow} {after}"
+
+
+def is_share(metric: str) -> bool:
+    return metric.endswith("accuracy")
+
+
+def metric_label(metric: str) -> str:
+    return metric.replace("cross_entropy", "cross-entropy").replace("_", " ").capitalize()
+
+
+def metric_unit(metric: str, figures: Figures) -> str:
+    if metric == "cross_entropy":
+        return _CROSS_ENTROPY_UNIT + " of the chosen replies" * bool(figures.get("dpo_beta"))
+    if not figures.get("dpo_beta"):
+        return ""
+    return {
+        "reward_accuracy": "pairs whose chosen reply has the higher reward",
+        "reward_margin": "chosen reward minus rejected reward",
+        **dict.fromkeys(("chosen_reward", "rejected_reward"), "beta x log-probability ratio to the reference"),
+    }.get(metric, "")
+
+
+def loss_unit(figures: Figures, source: str | None = None) -> str:
+    is_dpo = figures.get("dpo_beta") and (source is None or source in figures["val_sources_with_pairs"])
+    return "DPO loss per pair" if is_dpo else f"cross-entropy, {_CROSS_ENTROPY_UNIT}"
+
+
+def loss_change(figures: Figures) -> Change:
+    return Change("Loss", loss_unit(figures), figures.get("initial_val_loss"), figures.get("val_loss"))
+
+
+def _pairs(figures: Figures, key: str) -> Iterator[tuple[str, float | None, float | None]]:
+    before, after = figures.get(f"initial_{key}") or {}, figures.get(key) or {}
+    return ((name, before.get(name), after.get(name)) for name in before | after)
+
+
+def source_changes(figures: Figures) -> list[Change]:
+    """Empty if the run has one source, whose loss is the run's."""
+    changes = [
+        Change(name, loss_unit(figures, name), before, after)
+        for name, before, after in _pairs(figures, "val_loss_by_source")
+    ]
+    return changes if len(changes) > 1 else []
+
+
+def metric_changes(figures: Figures) -> list[Change]:
+    return [
+        Change(metric_label(name), metric_unit(name, figures), before, after, is_share(name))
+        for name, before, after in _pairs(figures, "val_metrics")
+    ]
+
+
+def describe_rises(figures: Figures) -> str | None:
+    """Return a warning if a validation loss is clearly higher than before training."""
+    sources = source_changes(figures)
+    risen = [
+        f"{f'on {change.name} ' if sources else ''}from {change.before:.3f} to {change.after:.3f}"
+        for change in sources or [loss_change(figures)]
+        if change.before and change.after and change.after > _FORGETTING_RATIO * change.before
+    ]
+    if not risen:
+        return None
+    return (
+        f"The validation loss rose {'; '.join(risen)}. The model may be forgetting or overfitting: try a lower "
+        "train.lr, fewer steps or more data."
+    )
