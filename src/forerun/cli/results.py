@@ -8,25 +8,52 @@ from typing import Any
 
 from forerun.cli.shell import aligned
 from forerun.report import units
-from forerun.report.wording import (
-    describe_diloco,
-    describe_mixed_mfu,
-    describe_offload,
-    describe_prediction,
-    loss_by_source_rows,
-)
+from forerun.report.run_results import describe_rises, loss_change, metric_changes, source_changes
+from forerun.report.wording import describe_diloco, describe_mixed_mfu, describe_offload, describe_prediction
+
+
+def _describe_validation(summary: dict[str, Any]) -> list[str]:
+    loss = loss_change(summary)
+    scored = f"loss {loss.show(loss.after)}" + ("" if loss.before is None else f" ({loss.before:.3f} before training)")
+    if summary.get("dpo_beta"):
+        first = f"DPO {scored}"
+    else:
+        first = (
+            f"{scored}, {summary['val_bits_per_byte']:.3f} bits per byte (xz: {summary['val_xz_bits_per_byte']:.3f})"
+        )
+    return [first, *(f"{change.name.lower()} {change.describe()}" for change in metric_changes(summary))]
+
+
+def _describe_sample(summary: dict[str, Any]) -> list[str]:
+    if not (sample := summary["sample"]):
+        return []
+    texts = {"Sample": sample["prompt"] + sample["text"]}
+    if (first := (summary.get("samples") or [{}])[0]).get("before") is not None:
+        texts = {"Sample prompt": first["prompt"], "Before training": first["before"], "After training": first["after"]}
+    lines = []
+    for label, text in texts.items():
+        lines += [label, *(f"  | {line}" for line in text.splitlines() or [""])]
+    return [*lines, ""]
 
 
 def describe_run(summary: dict[str, Any]) -> str:
     mfu, basis, run = summary["mfu"], summary["mfu_basis"], Path(summary["run"])
     skipped = f", {len(summary['skipped_steps'])} skipped as not finite" if summary["skipped_steps"] else ""
-    initial, by_source = summary.get("initial_val_loss"), loss_by_source_rows(summary)
-    before = "" if initial is None else f" ({initial:.3f} before training)"
-    sources = [f"{name}: {old and f'{old} -> '}{new}" for name, old, new in by_source]
+    sources = [
+        f"{change.name}: {change.describe()}" + f" ({change.unit})" * bool(summary.get("dpo_beta"))
+        for change in source_changes(summary)
+    ]
+    total, next_line = summary["params_total"], f"\n{'':12}"
+    trainable = summary.get("params_trainable", total)
     rows = {
-        "Validation": f"loss {summary['val_loss']:.3f}{before}, {summary['val_bits_per_byte']:.3f} bits per byte "
-        f"(xz: {summary['val_xz_bits_per_byte']:.3f})",
-        **({"By source": f"\n{'':12}".join(sources)} if len(sources) > 1 else {}),
+        "Validation": next_line.join(_describe_validation(summary)),
+        **({"By source": next_line.join(sources)} if sources else {}),
+        **({"Warning": rises} if (rises := describe_rises(summary)) else {}),
+        **(
+            {"Trainable": f"{trainable:,} parameters, {trainable / total:.2%} of the model"}
+            if trainable != total
+            else {}
+        ),
         "Trained": f"{summary['tokens']:,} tokens in {summary['steps']:,} steps{skipped}, "
         f"{units.duration(summary['seconds'])} in all",
         "Speed": f"{summary['tokens_per_s']:,.0f} tokens/s",
@@ -42,14 +69,13 @@ def describe_run(summary: dict[str, Any]) -> str:
         "Energy": units.energy(summary["energy_joules"]),
         **({"Cost": units.money(summary["cost"])} if summary["cost"] is not None else {}),
         "Model": run / "model",
+        **({"Adapter": run / "adapter"} if summary.get("adapter") else {}),
         "Report": run / "report.html",
     }
     # A worker that joins a finished run has no speed of its own.
     unmeasured = () if summary["tokens_per_s"] else ("Speed", "MFU", "", "FP8", "DiLoCo")
     lines = [f"{label:<12}{value}" for label, value in rows.items() if label not in unmeasured]
-    if sample := summary["sample"]:
-        lines = ["Sample", *(f"  | {line}" for line in (sample["prompt"] + sample["text"]).splitlines()), "", *lines]
-    return "\n".join(["", *lines])
+    return "\n".join(["", *_describe_sample(summary), *lines])
 
 
 _REHEARSED: dict[str, Callable[[dict[str, Any]], str]] = {

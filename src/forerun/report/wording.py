@@ -88,12 +88,3 @@ def describe_worse(summary: dict[str, Any]) -> str | None:
         f"The extended run is worse: its validation loss is {summary['val_loss']:.4f}, and was {best['val_loss']:.4f} "
         f"when it finished at step {best['step']:,}. Those weights are kept as {summary['run']}@{best['step']}."
     )
-
-
-def loss_by_source_rows(figures: dict[str, Any]) -> list[list[str]]:
-    """Each source's name, and its validation loss before and after training."""
-    before, after = (figures.get(key) or {} for key in ("initial_val_loss_by_source", "val_loss_by_source"))
-    return [
-        [source, *("" if losses.get(source) is None else f"{losses[source]:.3f}" for losses in (before, after))]
-        for source in before | after
-    ]
