@@ -166,6 +166,7 @@ def calibration_of_run(
         fixed_seconds={
             "warm_up": max(0.0, records[0].step_seconds - sum(measured.values())),
             "prepare": attempt.phase_seconds.get("prepare", 0.0),
+            "samples": attempt.phase_seconds.get("samples", 0.0),
             "other": max(0.0, attempt.seconds - sum(attempt.phase_seconds.values())),
         },
         memory_factor=1.0,
