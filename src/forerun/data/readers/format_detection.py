@@ -329,6 +329,10 @@ def _conversation(sample: _Sample) -> RecordFormat | None:
             return _if_most_is_used(sample, RecordFormat("sharegpt" if is_sharegpt else "messages", chat=chat))
         prompts = [chat]
     inputs = [name for name in INPUT_NAMES if name in sample.columns and name not in (*prompts, *replies)]
+    if is_named and reply in CHOSEN_NAMES and not prompts:  # the chosen half of preference pairs
+        prompts = [name for name in sample.filled(CHAT_NAMES) if _ends_unanswered(sample, name)][:1]
+        if not prompts and not sample.filled(inputs) and sample.holds_messages(replies[0]):
+            return RecordFormat("messages", chat=reply)
     if not (replies and (prompts or sample.filled(inputs))):
         return None
     if len(replies) > 1:

@@ -11,7 +11,17 @@ from forerun.data.chat import messages as chat
 from forerun.data.chat.messages import Conversation, Message, is_blank, is_message_list, message_of, messages_of
 from forerun.data.readers.file_types import MAX_DOCUMENT_CHARACTERS, too_long
 from forerun.data.readers.format_detection import RecordFormat, chat_marker, two_replies
-from forerun.data.readers.records import EXTRA_FIELDS, BrokenRecord, Document, Record, Row, folded, undecodable
+from forerun.data.readers.records import (
+    CHOSEN_NAMES,
+    EXTRA_FIELDS,
+    REJECTED_NAMES,
+    BrokenRecord,
+    Document,
+    Record,
+    Row,
+    folded,
+    undecodable,
+)
 from forerun.data.readers.transcripts import awaits_reply, is_transcript, shared_start, transcript_messages
 from forerun.job.data_spec import DataSpec
 
@@ -266,12 +276,14 @@ def _reply(name: str, value: Any, may_be_transcript: bool) -> list[Message]:
         return []
     if may_be_transcript and is_transcript(value):
         return transcript_messages(value)
-    parsed = chat.parse_nested(value)  # a table stores ShareGPT's single message as a string
-    return _as_messages("assistant", name, parsed if is_message_list([parsed]) else value)
+    return _as_messages("assistant", name, value)
 
 
 def _as_messages(role: str, name: str, value: Any) -> list[Message]:
-    if is_message_list(messages := chat.parse_nested(value)) or is_message_list(messages := [value]):
+    parsed = chat.parse_nested(value)
+    # A table stores ShareGPT's ranked message as a string. In other fields, such a string may be the reply itself.
+    single = parsed if name in (*CHOSEN_NAMES, *REJECTED_NAMES) else value
+    if is_message_list(messages := parsed) or is_message_list(messages := [single]):
         return messages_of(messages)
     if isinstance(value, list | dict | bytes):
         raise _FieldError(f"{name!r} is neither text nor a list of messages", _FIX)
