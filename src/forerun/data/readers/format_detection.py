@@ -281,7 +281,8 @@ def _with_pair_prompt(sample: _Sample, choice: RecordFormat, chats: list[str]) -
     if sample.has_all(named):
         return choice._replace(prompt=(*named, *(n for n in INPUT_NAMES if n in sample.columns and n not in named)))
     prompts = [name for name in chats if _ends_unanswered(sample, name)] or sample.filled(PROMPT_NAMES)
-    if all(_has_prompt(reply) for reply in replies if not is_blank(reply)):
+    # A few malformed records are reported by line, when they are read.
+    if 2 * sum(map(_has_prompt, replies)) > sum(not is_blank(reply) for reply in replies):
         return choice._replace(prompt=tuple(prompts[:1]))
     if named:
         missing = next(name for name in sample.spec.prompt_field if folded(name) not in sample.columns)
