@@ -118,6 +118,7 @@ REFUSED = [
     ([{"prompt": "Why?", "best": "So.", "rejected": "No."}], {}, "data.completion_field"),
     ([ONE, {"prompt": "Why?", "chosen": "So."}], {}, "line 2: no field 'rejected'"),
     ([implicit(*TRIPLES[0])] * 2 + [implicit(*TRIPLES[1]) | {"chosen": [said("usr", "Hi")]}], {}, "line 3: .*role"),
+    ([{"chosen": [said("usr", "Hi")], "rejected": [said("usr", "Hi")]}], {}, "line 1: .*role 'usr'"),
     ([ONE | {"reasoning": "Let me see."}], {}, "either reply"),
     ([ONE | {"images": ["a.png"]}], {}, "'images'"),
     ([ONE | {"prompt": "[INST] Why? [/INST]"}], {}, "already rendered"),

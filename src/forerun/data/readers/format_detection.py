@@ -272,7 +272,7 @@ def _has_prompt(reply: Any) -> bool:
     """Whether a reply's field holds the whole conversation."""
     with suppress(ValueError, IndexError):
         return is_transcript(reply) or messages_of(reply)[0]["role"] in ("system", "developer", "user")
-    return False
+    return is_message_list(parse_nested(reply))  # so that reading it reports the malformed message
 
 
 def _with_pair_prompt(sample: _Sample, choice: RecordFormat, chats: list[str]) -> RecordFormat:
