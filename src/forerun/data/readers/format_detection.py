@@ -272,7 +272,7 @@ def _has_prompt(reply: Any) -> bool:
     """Whether a reply's field holds the whole conversation."""
     with suppress(ValueError, IndexError):
         return is_transcript(reply) or messages_of(reply)[0]["role"] in ("system", "developer", "user")
-    return False
+    return is_message_list(parse_nested(reply))  # so that reading it reports the malformed message
 
 
 def _with_pair_prompt(sample: _Sample, choice: RecordFormat, chats: list[str]) -> RecordFormat:
@@ -281,7 +281,8 @@ def _with_pair_prompt(sample: _Sample, choice: RecordFormat, chats: list[str]) -
     if sample.has_all(named):
         return choice._replace(prompt=(*named, *(n for n in INPUT_NAMES if n in sample.columns and n not in named)))
     prompts = [name for name in chats if _ends_unanswered(sample, name)] or sample.filled(PROMPT_NAMES)
-    if all(_has_prompt(reply) for reply in replies if not is_blank(reply)):
+    # A few malformed records are reported by line, when they are read.
+    if 2 * sum(map(_has_prompt, replies)) > sum(not is_blank(reply) for reply in replies):
         return choice._replace(prompt=tuple(prompts[:1]))
     if named:
         missing = next(name for name in sample.spec.prompt_field if folded(name) not in sample.columns)
@@ -329,6 +330,10 @@ def _conversation(sample: _Sample) -> RecordFormat | None:
             return _if_most_is_used(sample, RecordFormat("sharegpt" if is_sharegpt else "messages", chat=chat))
         prompts = [chat]
     inputs = [name for name in INPUT_NAMES if name in sample.columns and name not in (*prompts, *replies)]
+    if is_named and reply in CHOSEN_NAMES and not prompts:  # the chosen half of preference pairs
+        prompts = [name for name in sample.filled(CHAT_NAMES) if _ends_unanswered(sample, name)][:1]
+        if not prompts and not sample.filled(inputs) and sample.holds_messages(replies[0]):
+            return RecordFormat("messages", chat=reply)
     if not (replies and (prompts or sample.filled(inputs))):
         return None
     if len(replies) > 1:
