@@ -82,6 +82,7 @@ def _with_validation(runs: list[RunView], curve: str, y_label: str) -> Axes:
 
 def _learning_rate(runs: list[RunView]) -> Axes:
     axes = _curves(runs, "lr", "learning rate")
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda lr, _: f"{lr:.1e}" if lr else "0"))
     return axes
 
