@@ -39,6 +39,7 @@ class Identity(BaseModel):
     data_fingerprint: str | None = None
     tokenizer_fingerprint: str | None = None
     weights_fingerprint: str | None = None
+    source_dtype: str | None = None  # of the published weights that the run, or a chain of runs, started from
     exported_step: int | None = None
     finishes: list[Finish] = []
     rehearsal: bool = False

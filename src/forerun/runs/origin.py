@@ -1,0 +1,28 @@
+"""The precision in which a model was published, which a run remembers although its own weights are FP32."""
+
+import math
+from collections import Counter
+from pathlib import Path
+
+from safetensors import safe_open
+
+from forerun.core.hub import weight_files
+from forerun.runs.folder import RunFolder
+
+
+def run_of_model(folder: Path) -> RunFolder | None:
+    """Return the run whose RUN/model this folder is."""
+    run = RunFolder(folder.absolute().parent)
+    return run if folder.absolute() == run.model and run.exists() else None
+
+
+def source_dtype(folder: Path) -> str | None:
+    """The safetensors type of most of the weights, such as BF16. For RUN/model, that of the run's source."""
+    if run := run_of_model(folder):
+        return run.identity().source_dtype
+    values = Counter[str]()
+    for path in weight_files(folder):
+        with safe_open(path, framework="numpy") as file:
+            for tensor in map(file.get_slice, file.keys()):
+                values[tensor.get_dtype()] += math.prod(tensor.get_shape())
+    return max(values, key=values.__getitem__, default=None)
