@@ -27,6 +27,7 @@ from forerun.report.wording import describe_worse
 from forerun.runs.events import RunResult
 from forerun.runs.folder import RunFolder, write_record
 from forerun.runs.listener import Listener
+from forerun.runs.origin import source_dtype
 from forerun.train.device import find_machine, peak_of_job
 from forerun.train.launch.dataset import (
     dataset_of_run,
@@ -229,4 +230,5 @@ def _record_origin(run: RunFolder, job: ResolvedJob, prepared: PreparedDataset) 
         data_fingerprint=prepared.fingerprint,
         tokenizer_fingerprint=prepared.tokenizer.fingerprint,
         weights_fingerprint=fingerprint_weights(job.weights) if job.weights else None,
+        source_dtype=source_dtype(weights_folder(job.weights)) if job.weights else None,
     )
