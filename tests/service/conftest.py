@@ -1,10 +1,11 @@
+import random
 import shutil
 import signal
 import socket
 
 import pytest
 from helpers import write_documents
-from service_helpers import sentences
+from service_helpers import sentences, write_lines
 
 from forerun import workflow
 from forerun.runs.mlflow_store import MlflowStore
@@ -48,6 +49,29 @@ def trained(tmp_path_factory):
             workflow.train(folder / "job.toml", folder / name, [f"train.steps={steps}"])
             workflow.export(folder / name, folder / f"{name}.gguf")
     return folder
+
+
+@pytest.fixture(scope="session")
+def chat_run(tmp_path_factory):
+    """A run that answers "say blue" with "blue", in any turn."""
+    folder, chooser = tmp_path_factory.mktemp("chat"), random.Random(0)
+
+    def conversation():
+        colours = chooser.choices(("blue", "red", "green"), k=chooser.randint(1, 3))
+        pairs = (pair for colour in colours for pair in (("user", f"say {colour}"), ("assistant", colour)))
+        return {"messages": [{"role": role, "content": content} for role, content in pairs]}
+
+    chats = write_lines(folder / "chats.jsonl", (conversation() for _ in range(300)))
+    job = {
+        "data": {"sources": [str(chats)], "dedup": "none", "filter": "none"},
+        "model": {"layers": 2, "hidden": 32, "heads": 2, "vocab": 300},
+        "train": {"seq_len": 96, "global_batch": 4, "warmup_steps": 2, "lr": 0.02, "steps": 100},
+    }
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("forerun.report.run_page.run_plots", lambda runs: [])
+        patch.setattr("forerun.train.launch.dataset.write_data_page", lambda *_: None)
+        workflow.train(job, folder / "run")
+    return folder / "run"
 
 
 @pytest.fixture(scope="session")

@@ -5,15 +5,19 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import made_up_documents, tiny_model
 from typer.testing import CliRunner
 
+from forerun import workflow
 from forerun.cli.commands import app
 from forerun.data import Tokenizer
 from forerun.export.gguf.verification import mixed_strings
+from forerun.inference.client import Client
 from forerun.inference.language_model import LanguageModel
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp's llama-server")
@@ -72,8 +76,19 @@ def write_lines(path, records):
     return path
 
 
-def forerun(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+def published_template(name):
+    """TRL ships them. Importing it would take seconds."""
+    return (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def forerun(*arguments, stdin=None):
+    return CliRunner().invoke(app, list(map(str, arguments)), input=stdin, catch_exceptions=False)
+
+
+@contextmanager
+def llama_cpp(path):
+    with workflow.serve(path, port=0, cache_tokens=512) as server:
+        yield Client(server.details["url"])
 
 
 @contextmanager

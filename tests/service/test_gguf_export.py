@@ -1,12 +1,19 @@
 import json
-from contextlib import contextmanager
 from pathlib import Path
 
 import gguf
 import pytest
 import torch
 from helpers import CPU, VARIANTS, Heard, made_up_documents, random_tokens, write_documents
-from service_helpers import assert_begin_alike, forerun, greedy_text, needs_llama_cpp, own_tokenizer, save_tiny_model
+from service_helpers import (
+    assert_begin_alike,
+    forerun,
+    greedy_text,
+    llama_cpp,
+    needs_llama_cpp,
+    own_tokenizer,
+    save_tiny_model,
+)
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forerun import workflow
@@ -15,7 +22,6 @@ from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.export.gguf import file as gguf_file
 from forerun.export.gguf.verification import mixed_strings
 from forerun.export.loading import open_model
-from forerun.inference.client import Client
 
 UNWINDOWED = {
     name: {key: value for key, value in changes.items() if not key.startswith(("window", "global_"))}
@@ -31,12 +37,6 @@ UNWINDOWED = {
 def text(tmp_path):
     write_documents(tmp_path / "text.jsonl", made_up_documents(3))
     return tmp_path / "text.jsonl"
-
-
-@contextmanager
-def llama_cpp(path):
-    with workflow.serve(path, port=0, cache_tokens=512) as server:
-        yield Client(server.details["url"])
 
 
 @needs_llama_cpp

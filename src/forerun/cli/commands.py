@@ -6,12 +6,13 @@ from typing import Annotated, Any
 import typer
 
 from forerun import workflow
-from forerun.cli import deployment, fabric, plan
+from forerun.cli import deployment, fabric, generate, plan
 from forerun.cli.results import describe_prepared, describe_pruned, describe_rehearsal, describe_run, describe_score
 from forerun.cli.shell import AsJson, Calibrations, Model, Overrides, command_group, print_path, print_result, working
 
 app = command_group()
 app.add_typer(plan.app)
+app.add_typer(generate.app)
 app.add_typer(deployment.app)
 app.add_typer(fabric.app, name="fabric")
 
@@ -114,32 +115,6 @@ def report(
     with working():
         path = workflow.report(runs, out)
     print_path(path, as_json)
-
-
-@app.command()
-def generate(
-    model: Model,
-    prompt: Annotated[str, typer.Argument(help="Default: start a new document.")] = "",
-    max_tokens: Annotated[int, typer.Option(help="The maximum number of new tokens.")] = 200,
-    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
-    top_p: Annotated[float, typer.Option(help="The cumulative probability for nucleus sampling.")] = 0.95,
-    seed: int = 0,
-    chat: Annotated[bool, typer.Option("--chat", help="Answer the prompt as a user's message.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Continue a prompt, or answer it with --chat."""
-    with working() as listener:
-        result = workflow.generate(
-            model,
-            prompt,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_p=top_p,
-            seed=seed,
-            chat=chat,
-            listener=listener,
-        )
-    print_result(result, as_json, lambda _: ("" if chat else result["prompt"]) + result["text"])
 
 
 @app.command("eval")

@@ -1,5 +1,6 @@
 """`forerun export`, `promote`, `rollback`, `serve` and `drift`."""
 
+import shlex
 import signal
 import sys
 from collections.abc import Callable
@@ -48,11 +49,18 @@ def export(
     model: ModelOrAlias,
     out: Annotated[Path, typer.Option(help="A new folder, or a .gguf file.")],
     format: Annotated[str | None, typer.Option(metavar="hf|gguf", help="Default: by the suffix of --out.")] = None,
-    quantize: Annotated[str | None, typer.Option(metavar="int8", help="Default: FP32.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="bf16|fp32", help="Default: BF16 if the model started from BF16 weights.")
+    ] = None,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="int8|q4_k_m", help="q4_k_m writes a GGUF file, and needs llama.cpp.")
+    ] = None,
     text: Annotated[list[str] | None, _text_option("Text for the loss check. Default: validation text.")] = None,
     more_text: MoreText = None,
     context: Annotated[int | None, typer.Option(help="A shorter context than the model's.")] = None,
-    tolerance: Annotated[float, typer.Option(help="The allowed relative rise in loss.")] = 0.02,
+    tolerance: Annotated[
+        float | None, typer.Option(help="The allowed relative rise in loss. Default: 0.02, or 0.1 for q4_k_m.")
+    ] = None,
     registry: Registry = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
@@ -64,6 +72,7 @@ def export(
             model,
             out,
             format=format,
+            dtype=dtype,
             quantize=quantize,
             text=_files(text, more_text),
             context=context,
@@ -85,12 +94,18 @@ def _describe_export(result: Json) -> str:
     rows = [["", "Before", "After", "Ratio"]]
     for label, (key, show) in shown.items():
         ratio = f"{after[key] / before[key]:.3f}" if after[key] and before[key] else ""
-        rows.append([label, show(before[key]), "not measured" if after[key] is None else show(after[key]), ratio])
+        cells = ("not measured" if side[key] is None else show(side[key]) for side in (before, after))
+        rows.append([label, *cells, ratio])
+    rows.append(["Weights", "FP32", (result["quantize"] or result["dtype"]).upper().replace("INT", "int"), ""])
     rows.append(["Engine", before["engine"], after["engine"] or "", ""])
     lines = [*aligned(rows), f"Loss is on the start of {result['checked_on']}. Speed is for one sequence on the CPU."]
     if strings := after.get("same_ids_on_strings"):
         nats = after["log_probability_difference"]
         lines.append(f"llama.cpp tokenizes {strings} strings identically. Log-probabilities differ by {nats:.3f} nats.")
+    if result["dtype"] == "bf16" and result["fine_tune_kept"] is not None:
+        lines.append(f"Rounding to BF16 keeps {result['fine_tune_kept']:.0%} of the fine-tune.")
+    if modelfile := result["modelfile"]:
+        lines.append(f"For Ollama, run: ollama create NAME -f {shlex.quote(modelfile)}")
     return "\n".join([*lines, f"Wrote {result['path']}"])
 
 

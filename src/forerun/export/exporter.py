@@ -5,86 +5,124 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 
 from forerun.core.errors import InputError, RunFailedError
 from forerun.core.files import flush_to_disk
+from forerun.core.host_memory import free_host_bytes
 from forerun.data.readers.files import read_items
 from forerun.data.scored_tokens import Item, scored_text, tokenize_for_scoring
 from forerun.evaluate.loss import evaluate_texts
+from forerun.export.gguf.modelfile import write_modelfile
+from forerun.export.gguf.quantizer import quantize_q4_k_m
 from forerun.export.gguf.verification import check_in_llama_cpp, timed_tokens
-from forerun.export.int8 import open_in_transformers, quantize_folder, quiet_transformers
-from forerun.export.loading import open_model
+from forerun.export.int8 import open_in_transformers, quiet_transformers, write_int8
+from forerun.export.loading import find_model
+from forerun.export.precision import DTYPES, choose_precision
 from forerun.inference.engine import LLAMA_INSTALL_HINT, find_program
 from forerun.inference.language_model import LanguageModel
+from forerun.inference.session import is_chat_model
+from forerun.inference.stored_model import StoredModel
 from forerun.job.data_spec import DataSpec
 from forerun.model.attention import KVCache
 from forerun.model.decoder import Decoder
 from forerun.model.scoring import window_batches
-from forerun.runs.listener import Listener
+from forerun.report import units
+from forerun.runs.folder import RunFolder
+from forerun.runs.listener import SILENT, Listener
 
 Json = dict[str, Any]
 
 _CPU = torch.device("cpu")
-_MIN_TOLERANCE_NATS = 0.005  # for a loss near 0, the relative tolerance is below rounding error
+# The allowed rise in loss: a fraction of it, or nats, since for a loss near 0 the fraction is below rounding error.
+_TOLERANCE, _Q4_TOLERANCE = (0.02, 0.005), (0.1, 0.1)
 _SAMPLE_CHARACTERS, _DOCUMENT_CHARACTERS = 12_000, 2000
+_WHOLE_MODEL_SHARE = 0.5  # of free memory: a larger model is measured one block at a time
+_Q4_BYTES_PER_PARAM = 0.6
 
 
 @dataclass(frozen=True)
 class ExportOptions:
     out: Path
     gguf: bool
-    int8: bool
-    tolerance: float
+    dtype: str | None
+    quantize: str | None
+    tolerance: float | None
     context: int | None
 
 
-def export_model(name: str, text: DataSpec | None, options: ExportOptions, listener: Listener) -> Json:
+def export_model(
+    name: str, run: RunFolder | None, text: DataSpec | None, options: ExportOptions, listener: Listener
+) -> Json:
     """Return the size, speed and loss on the start of `text`, before and after the export."""
     sample = _short_sample(read_items(text) if text else _builtin_text())
-    model = open_model(name, listener, _CPU)
-    if options.context is not None:
-        shape = model.decoder.shape
-        if not 4 <= options.context <= shape.context:
-            raise InputError(f"--context must be from 4 to the model's context length, {shape.context}.")
-        model.decoder.shape = shape.model_copy(update={"context": options.context})
-    if not all(tensor.isfinite().all() for tensor in model.decoder.state_dict().values()):
-        raise InputError("The model has weights that are not finite. Export an earlier checkpoint.")
+    model = _checked(find_model(name, listener), options.context)
+
+    def loss_rise() -> float:
+        return _loss(_to_measure(model.rounded(torch.bfloat16)), sample) - _loss(_to_measure(model), sample)
+
+    asked = options.dtype or ("fp32" if options.quantize == "int8" else None)
+    precision = choose_precision(model, run, asked, loss_rise, listener)
+    dtype = DTYPES[precision.dtype]
     with _staged(options.out) as path:
-        listener.stage("Writing")
-        _write(model, path, options, listener)
+        _check_disk(path.parent, model, dtype, options)
+        _write(model, path, dtype, options, listener)
         listener.stage("Measuring the original")
-        before: Json = {
-            "bytes": sum(tensor.nbytes for tensor in model.decoder.state_dict().values()),
-            "loss": evaluate_texts(model, sample, Listener()).loss,
-            "tokens_per_s": _decoder_speed(model.decoder, model.tokenizer.opening_id),
-            "engine": "Forerun",
-        }
-        fingerprint = _fingerprint(model)
-        model.decoder.to("meta")  # free the weights before loading the export
+        before = _measure(model, sample)
         listener.stage("Loading the export back")
         if options.gguf:
-            after = _check_gguf(path, options.int8, sample, listener)
-        elif options.int8:
+            after = _check_gguf(path, options.quantize or precision.dtype, sample, listener)
+        elif options.quantize:
             after = _check_int8_folder(path, model, sample)
-        elif _fingerprint(open_model(str(path), listener, _CPU)) == fingerprint:
-            after = dict(before)  # identical weights give identical measurements
         else:
-            raise RunFailedError("The export differs from the model, so nothing was written.")
-        if not after["loss"] <= before["loss"] + max(options.tolerance * before["loss"], _MIN_TOLERANCE_NATS):
-            raise RunFailedError(
-                f"The export's loss is {after['loss']:.4f}, against {before['loss']:.4f}, so nothing was written. "
-                f"Leave out --quantize, or raise --tolerance from {options.tolerance:g}."
-            )
+            after = _check_folder(path, model, dtype, sample, before)
+        _check_loss(before["loss"], after["loss"], options)
         after["bytes"] = sum(file.stat().st_size for file in _files(path))
-    return {"before": before, "after": after}
+    modelfile = None
+    if options.gguf:
+        modelfile = write_modelfile(options.out, model.tokenizer, is_chat_model(model.tokenizer, run), listener)
+    return precision._asdict() | {"modelfile": modelfile and str(modelfile), "before": before, "after": after}
+
+
+def _checked(model: StoredModel, context: int | None) -> StoredModel:
+    if context is not None:
+        if not 4 <= context <= model.shape.context:
+            raise InputError(f"--context must be from 4 to the model's context length, {model.shape.context}.")
+        model = replace(model, shape=model.shape.model_copy(update={"context": context}))
+    extremes = (torch.stack(tensor.aminmax()) for tensor in model.state_dict().values())
+    if not all(pair.isfinite().all() for pair in extremes):
+        raise InputError("The model has weights that are not finite. Export an earlier checkpoint.")
+    return model
+
+
+def _check_disk(folder: Path, model: StoredModel, dtype: torch.dtype, options: ExportOptions) -> None:
+    """An int8 folder is first written in BF16, and Q4_K_M is made from an unquantized file."""
+    int8_bytes = 1 if options.gguf else torch.bfloat16.itemsize
+    param_bytes = {None: dtype.itemsize, "int8": int8_bytes, "q4_k_m": dtype.itemsize + _Q4_BYTES_PER_PARAM}
+    needed_bytes, free_bytes = param_bytes[options.quantize] * model.params, shutil.disk_usage(folder).free
+    if needed_bytes > free_bytes:
+        raise RunFailedError(
+            f"The export needs at least {units.size(needed_bytes)} beside {options.out}, and {units.size(free_bytes)} "
+            "is free. Free some space, or choose another --out."
+        )
+
+
+def _check_loss(before: float, after: float, options: ExportOptions) -> None:
+    fraction, nats = _Q4_TOLERANCE if options.quantize == "q4_k_m" else _TOLERANCE
+    if options.tolerance is not None:
+        fraction, nats = options.tolerance, _TOLERANCE[1]
+    if not after <= before + max(fraction * before, nats):
+        fix = {None: "Use --dtype fp32", "int8": "Leave out --quantize", "q4_k_m": "Use --quantize int8"}
+        raise RunFailedError(
+            f"The export's loss is {after:.4f}, against {before:.4f}, so nothing was written. "
+            f"{fix[options.quantize]}, or raise --tolerance from {fraction:g}."
+        )
 
 
 def _files(path: Path) -> list[Path]:
@@ -107,46 +145,83 @@ def _staged(out: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _write(model: LanguageModel, path: Path, options: ExportOptions, listener: Listener) -> None:
-    if options.gguf:
-        from forerun.export.gguf.file import write_gguf
-
-        if in_f16 := write_gguf(path, model.decoder, model.tokenizer, options.int8):
-            listener.say(f"{len(in_f16)} matrices, e.g. {in_f16[0]}, stay in F16: their width is not a multiple of 32.")
+def _write(model: StoredModel, path: Path, dtype: torch.dtype, options: ExportOptions, listener: Listener) -> None:
+    listener.stage("Writing")
+    if not options.gguf:
+        if options.quantize:
+            with quiet_transformers():
+                write_int8(path, model.rounded(dtype))
+        else:
+            model.save(path, dtype)
         return
-    model.export(path)
-    if options.int8:
-        with quiet_transformers():
-            quantize_folder(path, model.decoder)
+    from forerun.export.gguf.file import write_gguf
+
+    if options.quantize == "q4_k_m":
+        write_gguf(unquantized := path.with_suffix(".source"), model, model.tokenizer, False, dtype)
+        listener.stage("Quantizing")
+        quantize_q4_k_m(unquantized, path)
+        unquantized.unlink()
+    elif not options.quantize:
+        write_gguf(path, model, model.tokenizer, False, dtype)
+    elif in_f16 := write_gguf(path, model.rounded(dtype), model.tokenizer, True):
+        listener.say(f"{len(in_f16)} matrices, e.g. {in_f16[0]}, stay in F16: their width is not a multiple of 32.")
 
 
-def _fingerprint(model: LanguageModel) -> str:
-    digest = xxhash.xxh3_128(model.tokenizer.fingerprint.encode())
-    for tensor in model.decoder.state_dict().values():
-        digest.update(tensor.numpy().data)
-    return digest.hexdigest()
+def _fits_whole(model: StoredModel) -> bool:
+    return torch.float32.itemsize * model.params <= _WHOLE_MODEL_SHARE * free_host_bytes()
 
 
-def _check_int8_folder(path: Path, model: LanguageModel, sample: list[Item]) -> Json:
+def _to_measure(model: StoredModel) -> LanguageModel:
+    return LanguageModel(model.decoder(_CPU) if _fits_whole(model) else model.streaming_decoder(), model.tokenizer)
+
+
+def _loss(model: LanguageModel, sample: list[Item]) -> float:
+    return evaluate_texts(model, sample, SILENT).loss
+
+
+def _measure(model: StoredModel, sample: list[Item]) -> Json:
+    """The speed of a model that is read from disk for each token would say nothing."""
+    loaded = _to_measure(model)
+    is_whole = not any(weight.is_meta for weight in loaded.decoder.parameters())
+    return {
+        "bytes": torch.float32.itemsize * model.params,
+        "loss": _loss(loaded, sample),
+        "tokens_per_s": _decoder_speed(loaded.decoder, model.tokenizer.opening_id) if is_whole else None,
+        "engine": "Forerun",
+    }
+
+
+def _check_folder(path: Path, model: StoredModel, dtype: torch.dtype, sample: list[Item], before: Json) -> Json:
+    written, is_rounded = find_model(str(path), SILENT), False
+    is_same, stored = written.tokenizer.fingerprint == model.tokenizer.fingerprint, written.state_dict()
+    for name, tensor in model.state_dict().items():
+        if not torch.equal(found := stored[name], tensor):
+            is_same, is_rounded = is_same and torch.equal(found, tensor.copy_(tensor.to(dtype))), True
+    if not is_same:
+        raise RunFailedError("The export differs from the model, so nothing was written.")
+    return _measure(written, sample) if is_rounded else dict(before)  # identical weights measure identically
+
+
+def _check_int8_folder(path: Path, model: StoredModel, sample: list[Item]) -> Json:
     try:
         with quiet_transformers():
             loaded = open_in_transformers(path)
             loss = _loss_from_logits(lambda tokens: loaded(tokens, use_cache=False).logits, model, sample)
-            speed = transformers_speed(loaded, model.tokenizer.opening_id, timed_tokens(model.decoder.shape.context))
+            speed = transformers_speed(loaded, model.tokenizer.opening_id, timed_tokens(model.shape.context))
     except Exception as error:  # the exception classes vary between library versions
         raise RunFailedError(f"transformers cannot run the export, so nothing was written: {error}") from error
     return {"loss": loss, "tokens_per_s": speed, "engine": "transformers"}
 
 
-def _check_gguf(path: Path, int8: bool, sample: list[Item], listener: Listener) -> Json:
-    loaded = open_model(str(path), listener, _CPU)
-    result = {"loss": evaluate_texts(loaded, sample, Listener()).loss, "tokens_per_s": None, "engine": None}
+def _check_gguf(path: Path, weights: str, sample: list[Item], listener: Listener) -> Json:
+    loaded = _to_measure(find_model(str(path), SILENT))
+    result = {"loss": _loss(loaded, sample), "tokens_per_s": None, "engine": None}
     if not find_program("llama-server"):
         listener.say(f"The file was read back, but not run in llama.cpp. {LLAMA_INSTALL_HINT}")
         return result
     listener.stage("Checking the export in llama.cpp")
     try:
-        return result | {"engine": "llama.cpp"} | check_in_llama_cpp(path, loaded, sample, int8, listener)
+        return result | {"engine": "llama.cpp"} | check_in_llama_cpp(path, loaded, sample, weights, listener)
     except RunFailedError as error:
         raise RunFailedError(f"The export failed verification, so nothing was written. {error}") from error
 
@@ -176,10 +251,10 @@ def _builtin_text() -> list[Item]:
 
 
 @torch.no_grad()
-def _loss_from_logits(logits_of: Callable[[Tensor], Tensor], model: LanguageModel, sample: list[Item]) -> float:
+def _loss_from_logits(logits_of: Callable[[Tensor], Tensor], model: StoredModel, sample: list[Item]) -> float:
     """Compute the loss as `forerun eval` does, from another implementation's logits."""
     nats, tokens = 0.0, 0
-    for batch in window_batches(tokenize_for_scoring(model.tokenizer, sample).pairs, model.decoder.shape.context, 1024):
+    for batch in window_batches(tokenize_for_scoring(model.tokenizer, sample).pairs, model.shape.context, 1024):
         inputs, targets = map(torch.from_numpy, batch)
         logits = logits_of(inputs).flatten(0, 1)
         nats += float(torch.nn.functional.cross_entropy(logits, targets.flatten(), reduction="sum"))

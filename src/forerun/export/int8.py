@@ -20,7 +20,8 @@ from forerun.core.errors import InputError
 from forerun.core.hub import read_json_object
 from forerun.core.os_errors import quiet_libraries
 from forerun.data import Tokenizer
-from forerun.model.decoder import Decoder, empty_decoder
+from forerun.inference.stored_model import StoredModel
+from forerun.model.tensor_files import Parts
 
 _WEIGHTS = "model.safetensors"
 _IN_BF16 = ("model.embed_tokens.weight", "lm_head.weight")
@@ -42,16 +43,18 @@ def _hf_name(name: str) -> str:
     return name if name.startswith("lm_head") else f"model.{name}"
 
 
-def quantize_folder(folder: Path, decoder: Decoder) -> None:
-    """Replace the weights in the decoder's FP32 export with quantized ones."""
+def write_int8(folder: Path, model: StoredModel) -> None:
+    """Write a plain folder, for its settings and its empty tensors, and replace the weights with quantized ones."""
     from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
     from torchao.quantization import Int8Tensor, Int8WeightOnlyConfig, PerRow
     from transformers import TorchAoConfig
 
+    model.save(folder, torch.bfloat16)
     with safe_open(folder / _WEIGHTS, framework="pt") as file:
         empty = [name for name in file.keys() if 0 in file.get_slice(name).get_shape()]  # noqa: SIM118
-        stored = {name: file.get_tensor(name).clone() for name in empty}
-    tensors = decoder.state_dict()
+        stored = {name: file.get_tensor(name).float() for name in empty}
+    (folder / _WEIGHTS).unlink()
+    tensors = model.state_dict()
     for name, tensor in tensors.items():
         if ".experts.up_proj" in name:
             continue
@@ -64,12 +67,11 @@ def quantize_folder(folder: Path, decoder: Decoder) -> None:
             tensor = Int8Tensor.from_hp(tensor, PerRow())
         stored[hf_name] = tensor
     flat, metadata = flatten_tensor_state_dict(stored)
-    (folder / _WEIGHTS).unlink()
     save_file(flat, folder / _WEIGHTS, metadata | {"format": "pt"})
     (folder / _WEIGHTS).chmod((folder / "config.json").stat().st_mode)  # safetensors makes it private
-    config = read_json_object(folder / "config.json")
+    config = read_json_object(folder / "config.json") | {"torch_dtype": "float32"}
     config["quantization_config"] = TorchAoConfig(Int8WeightOnlyConfig(set_inductor_config=False)).to_dict()
-    if decoder.shape.moe:
+    if model.shape.moe:
         config["experts_implementation"] = "eager"  # the grouped kernels do not support int8 weights
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
@@ -84,25 +86,27 @@ def open_in_transformers(folder: Path) -> Any:
     return model
 
 
-@torch.no_grad()
-def read_int8(folder: Path, device: torch.device) -> tuple[Decoder, Tokenizer]:
-    """Dequantize to FP32. This needs neither torchao nor transformers."""
+def read_int8(folder: Path) -> StoredModel:
+    """Tensors are dequantized as they are read. This needs neither torchao nor transformers."""
     config = read_json_object(folder / "config.json")
     quantization = config.pop("quantization_config")
     config.pop("experts_implementation", None)
     if '"Int8WeightOnlyConfig"' not in json.dumps(quantization):
         raise InputError(f"{folder} is quantized in a way that Forerun does not read. Give the unquantized model.")
-    decoder = empty_decoder(shape_of(config, str(folder / "config.json")), device)
-    try:
-        with safe_open(folder / _WEIGHTS, framework="pt") as file:
-            for name, tensor in decoder.state_dict().items():
-                values = _dequantized(file, _hf_name(name))
+
+    @torch.no_grad()
+    def load(parts: Parts) -> None:
+        try:
+            for name, (tensor, _) in parts.items():
+                with safe_open(folder / _WEIGHTS, framework="pt") as file:
+                    values = _dequantized(file, _hf_name(name))
                 if ".experts." in name and "down_proj" not in name:
                     values = values.chunk(2, dim=1)["up_proj" in name]
                 tensor.copy_(values.reshape(tensor.shape))
-    except (OSError, SafetensorError, RuntimeError) as error:
-        raise InputError(f"{folder / _WEIGHTS} cannot be read: {error}. Export or copy it again.") from error
-    return decoder, Tokenizer.open(str(folder))
+        except (OSError, SafetensorError, RuntimeError) as error:
+            raise InputError(f"{folder / _WEIGHTS} cannot be read: {error}. Export or copy it again.") from error
+
+    return StoredModel(shape_of(config, str(folder / "config.json")), Tokenizer.open(str(folder)), load)
 
 
 def _dequantized(file: Any, name: str) -> Tensor:

@@ -201,8 +201,9 @@ def engine_command(model: Path, engine: str, address: Address, options: ServerOp
     name, key, tokens = options.name, options.key, options.cache_tokens
     if engine == "llama.cpp":
         (scratch / f"{name}.gguf").symlink_to(model.resolve())
-        command = [find_program("llama-server"), "--model", f"{name}.gguf", "--alias", name, "--threads", _threads()]
-        command += ["--parallel", str(_SLOTS), "--kv-unified", "--ctx-size", str(tokens)]
+        command = [find_program("llama-server"), "--model", f"{name}.gguf", "--alias", name]
+        command += ["--threads", llama_cpp_threads(), "--parallel", str(_SLOTS)]
+        command += ["--kv-unified", "--ctx-size", str(tokens)]
         # By default, /slots shows clients each other's prompts, and the log shows the end of the API key.
         command += ["--offline", "--no-webui", "--no-slots", "--verbosity", "1", "--log-colors", "off"]
         variables = {"LLAMA_API_KEY": key} if key else {}
@@ -222,7 +223,7 @@ def engine_command(model: Path, engine: str, address: Address, options: ServerOp
     return EngineCommand(engine, list(map(str, command)), variables, scratch, address, key)
 
 
-def _threads() -> str:
+def llama_cpp_threads() -> str:
     """llama.cpp counts the machine's cores, not those that this process may use."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     asked = os.environ.get("OMP_NUM_THREADS", "")

@@ -7,21 +7,18 @@ from typing import Any
 
 import torch
 
-from forerun.arch.presets import published_shape
-from forerun.core.errors import InputError
 from forerun.core.files import folder_written_whole
-from forerun.core.hub import weights_folder
+from forerun.core.host_memory import free_host_bytes
 from forerun.data import Tokenizer
 from forerun.data.chat.tokenization import ChatTokenizer
-from forerun.inference.model_formats import Checkpoint, check_new_folder, newest_weights
-from forerun.job.shape import complete_shape
-from forerun.model.decoder import Decoder, empty_decoder
+from forerun.inference.model_formats import check_new_folder
+from forerun.inference.stored_model import StoredModel, find_unquantized
+from forerun.model.decoder import Decoder
 from forerun.model.generation import Sampling, generate
-from forerun.model.hf import export_weights, import_weights
-from forerun.model.tensor_files import StoredParts, whole_parts
-from forerun.runs.checkpoints import checkpoint_folder
-from forerun.runs.folder import RunFolder
+from forerun.model.hf import export_weights
 from forerun.runs.listener import Listener
+
+_WEIGHTS_SHARE = 0.8  # of free memory: activations and the KV cache need the rest
 
 
 @dataclass(frozen=True)
@@ -46,33 +43,34 @@ class LanguageModel:
     def continuations(
         self, prompts: list[list[int]], sampling: Sampling, on_progress: Callable[[int], None] = lambda _: None
     ) -> list[str]:
-        tokenizer, decode = self.tokenizer, self.tokenizer.decode
+        tokenizer = self.tokenizer
         new_ids = generate(self.decoder, prompts, sampling, tokenizer.stop_ids, tokenizer.vocab_size, on_progress)
-        # Decode each with its prompt, because some tokenizers drop a leading space.
-        return [decode(prompt + ids).removeprefix(decode(prompt)) for prompt, ids in zip(prompts, new_ids, strict=True)]
+        return [self.text_after(prompt, ids) for prompt, ids in zip(prompts, new_ids, strict=True)]
+
+    def text_after(self, prompt_ids: list[int], new_ids: list[int]) -> str:
+        """Decode the new ids with their prompt, because some tokenizers drop a leading space."""
+        return self.tokenizer.decode(prompt_ids + new_ids).removeprefix(self.tokenizer.decode(prompt_ids))
 
 
 def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def _free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return free_host_bytes()
+    cached_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached_bytes
+
+
+def load_to_fit(stored: StoredModel, listener: Listener, device: torch.device) -> LanguageModel:
+    """The model computes in FP32. Its matrices are held in BF16 if FP32 ones would not fit the device."""
+    fits = torch.float32.itemsize * stored.params <= _WEIGHTS_SHARE * _free_bytes(device)
+    if not fits:
+        listener.say("The weights do not fit in memory in FP32, so they are held in BF16, which rounds FP32 weights.")
+    return LanguageModel(stored.decoder(device, torch.float32 if fits else torch.bfloat16), stored.tokenizer)
+
+
 def open_unquantized(name: str, listener: Listener, device: torch.device) -> LanguageModel:
-    """Load a run folder's newest weights, RUN@STEP, a Hugging Face folder or a hub model, in FP32."""
-    if isinstance(found := newest_weights(name, listener), Checkpoint):
-        return open_checkpoint(found, device)
-    run, name = RunFolder(Path(found).parent), found
-    decoder = empty_decoder(published_shape(name), device)
-    import_weights(decoder.shape, whole_parts(decoder), weights_folder(name))
-    tokenizer = Tokenizer.open(name)
-    if run.exists() and Path(name) == run.model and tokenizer.fingerprint != run.identity().tokenizer_fingerprint:
-        raise InputError(f"{name}/tokenizer.json is not the run's tokenizer. Copy it again from {run.tokenizer}.")
-    if tokenizer.vocab_size > decoder.shape.vocab:
-        raise InputError(f"{name}: the tokenizer has {tokenizer.vocab_size} tokens, the model {decoder.shape.vocab}.")
-    return LanguageModel(decoder, tokenizer)
-
-
-def open_checkpoint(checkpoint: Checkpoint, device: torch.device) -> LanguageModel:
-    run, step = checkpoint
-    decoder = empty_decoder(complete_shape(run.job().model), device)
-    StoredParts(checkpoint_folder(run, step)).load(whole_parts(decoder))
-    return LanguageModel(decoder, Tokenizer.open(str(run.tokenizer)))
+    """Load a run folder's newest weights, RUN@STEP, a Hugging Face folder or a hub model."""
+    return load_to_fit(find_unquantized(name, listener), listener, device)

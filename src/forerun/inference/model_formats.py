@@ -31,6 +31,7 @@ def newest_weights(name: str, listener: Listener) -> Checkpoint | str:
     if Path(name).is_file():
         raise InputError(f"{name} is not a model. Give a run folder, a Hugging Face folder, a GGUF file or a hub id.")
     if not (run := RunFolder(Path(name))).exists():
+        _refuse_adapter(Path(name))
         checked_weights(Path(name))
         return name
     exported_step = run.identity().exported_step if run.model.exists() else None
@@ -41,6 +42,13 @@ def newest_weights(name: str, listener: Listener) -> Checkpoint | str:
     if not run.model.exists():
         raise InputError(f"{name} has no checkpoint yet. Run `forerun train {name}` to resume it.")
     return str(checked_weights(run.model))
+
+
+def _refuse_adapter(folder: Path) -> None:
+    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+        run = RunFolder(folder.absolute().parent)
+        fix = f"Give the run's merged model: {run.model}" if run.exists() else "Merge it with PEFT's merge_and_unload."
+        raise InputError(f"{folder} is a LoRA adapter, not a whole model. {fix}")
 
 
 def is_gguf(name: str | Path) -> bool:

@@ -84,11 +84,9 @@ def model_files(name: str, scratch: Path, listener: Listener) -> Path:
         return scratch / "model.gguf"
     folder = scratch / "model"
     if isinstance(found := newest_weights(name, listener), Checkpoint):
-        import torch
+        from forerun.inference.stored_model import find_checkpoint
 
-        from forerun.inference.language_model import open_checkpoint
-
-        open_checkpoint(found, torch.device("cpu")).export(folder)
+        find_checkpoint(found).save(folder)
         return folder
     source = model_folder(found, [*_CONFIG_FILES, "model*.safetensors"])
     if not (source / "config.json").is_file():

@@ -4,7 +4,7 @@ from forerun.core.errors import InputError, RunFailedError, StoppedBySignalError
 from forerun.runs.listener import Listener
 from forerun.workflow.commands import init, prepare, rehearse, report, train
 from forerun.workflow.fabric import fabric_fit, fabric_simulate, fabric_size
-from forerun.workflow.models import ask, drift, evaluate, export, generate, promote, prune, rollback, serve
+from forerun.workflow.models import ask, drift, evaluate, export, generate, promote, prune, rollback, serve, session
 from forerun.workflow.planning import plan, plan_table
 
 __all__ = [
@@ -30,5 +30,6 @@ __all__ = [
     "report",
     "rollback",
     "serve",
+    "session",
     "train",
 ]

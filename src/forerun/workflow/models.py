@@ -18,6 +18,7 @@ from forerun.workflow.commands import AnyPath, Json, Paths, data_of
 
 if TYPE_CHECKING:
     from forerun.inference.language_model import LanguageModel
+    from forerun.inference.session import Session
     from forerun.serve.server import Server
 
 
@@ -30,10 +31,39 @@ def _check_tolerance(tolerance: float) -> None:
 
 
 def _open(model: AnyPath, listener: Listener) -> "LanguageModel":
-    from forerun.export.loading import open_model
+    from forerun.export.loading import find_model
+    from forerun.inference.language_model import default_device, load_to_fit
 
     with resolve_model(str(model), None) as source:
-        return open_model(source.files(), listener)
+        return load_to_fit(find_model(source.files(), listener), listener, default_device())
+
+
+@explained_failures()
+def session(
+    model: AnyPath,
+    *,
+    max_tokens: int = 200,
+    temperature: float = 0.8,
+    top_p: float = 0.95,
+    seed: int = 0,
+    chat: bool | None = None,
+    system: str | None = None,
+    listener: Listener = SILENT,
+) -> "Session":
+    """Load the model once. The session's `send(prompt)` returns what `generate` does, and a chat keeps its history."""
+    from forerun.inference.session import Session, is_chat_model
+    from forerun.model.generation import Sampling
+
+    sampling = Sampling(max_tokens, temperature, top_p, seed)
+    if system is not None and system != system.encode(errors="replace").decode():
+        raise InputError("The system message is not valid UTF-8.")
+    opened = _open(model, listener)
+    if chat and not opened.tokenizer.chat_template:
+        raise InputError(f"{model} has no chat template, so it was not trained to chat. Leave out --chat.")
+    is_chat = is_chat_model(opened.tokenizer, find_run(str(model))) if chat is None else chat
+    if system is not None and not is_chat:
+        raise InputError(f"--system is for chats, and {model} would continue the prompt as plain text. Leave it out.")
+    return Session(opened, sampling, is_chat, system)
 
 
 @explained_failures()
@@ -45,21 +75,21 @@ def generate(
     temperature: float = 0.8,
     top_p: float = 0.95,
     seed: int = 0,
-    chat: bool = False,
+    chat: bool | None = None,
+    system: str | None = None,
     listener: Listener = SILENT,
 ) -> Json:
-    from forerun.model.generation import Sampling
-
-    if prompt != prompt.encode(errors="replace").decode():
-        raise InputError("The prompt is not valid UTF-8.")
-    sampling = Sampling(max_tokens, temperature, top_p, seed)
-    opened = _open(model, listener)
-    listener.stage("Generating")
-    if chat:
-        if not opened.tokenizer.chat_template:
-            raise InputError(f"{model} has no chat template, so it was not trained to chat. Leave out --chat.")
-        return {"prompt": prompt, "text": opened.generate_reply([{"role": "user", "content": prompt}], sampling)}
-    return {"prompt": prompt, "text": opened.generate_text(prompt, sampling)}
+    """A chat model answers the prompt and any other continues it, unless `chat` says which."""
+    return session(
+        model,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        seed=seed,
+        chat=chat,
+        system=system,
+        listener=listener,
+    ).send(prompt, listener)
 
 
 @explained_failures()
@@ -127,26 +157,40 @@ def export(
     out: AnyPath,
     *,
     format: str | None = None,
+    dtype: str | None = None,
     quantize: str | None = None,
     text: Paths = (),
     context: int | None = None,
-    tolerance: float = 0.02,
+    tolerance: float | None = None,
     registry: str | None = None,
     overrides: Sequence[str] = (),
     listener: Listener = SILENT,
 ) -> Json:
-    """The format follows `out`'s suffix unless it is given."""
+    """The format follows `out`'s suffix unless it is given. Q4_K_M is always a GGUF file, and adds the suffix."""
+    dtype, quantize = dtype and dtype.lower(), quantize and quantize.lower()
+    if format not in (None, "hf", "gguf") or quantize not in (None, "int8", "q4_k_m"):
+        raise InputError("--format takes hf or gguf, and --quantize takes int8 or q4_k_m.")
+    if dtype not in (None, "bf16", "fp32"):
+        raise InputError("--dtype takes bf16 or fp32.")
     out, has_suffix = Path(out), Path(out).suffix.lower() == ".gguf"
+    if quantize == "q4_k_m":
+        if format == "hf":
+            raise InputError("--quantize q4_k_m writes a GGUF file. Leave out --format.")
+        if not has_suffix and not out.is_dir():
+            out, has_suffix = Path(f"{out}.gguf"), True
+        format = "gguf"
     format = format or ("gguf" if has_suffix else "hf")
-    if format not in ("hf", "gguf") or quantize not in (None, "int8"):
-        raise InputError("--format takes hf or gguf, and --quantize takes int8.")
     if has_suffix != (format == "gguf"):
-        raise InputError(f"--out {out} must end in .gguf if and only if --format is gguf.")
+        raise InputError(f"--out {out} must end in .gguf if and only if the export is a GGUF file.")
     if has_suffix and out.exists():
         raise InputError(f"{out} exists. Choose another --out.")
     check_new_folder(out)
     check_utf8(out.absolute())
-    _check_tolerance(tolerance)
+    _check_tolerance(tolerance or 0)
+    if quantize == "q4_k_m":
+        from forerun.export.gguf.quantizer import find_quantizer
+
+        find_quantizer()
     if has_suffix:
         require_extra("gguf", "--format gguf")
     elif quantize:
@@ -156,8 +200,9 @@ def export(
     with resolve_model(str(model), registry) as source:
         files = text or source.validation()
         data = data_of(files, overrides if text else ()) if files else None
-        options = ExportOptions(out, has_suffix, bool(quantize), tolerance, context)
-        measured = export_model(source.files(), data, options, listener)
+        options = ExportOptions(out, has_suffix, dtype, quantize, tolerance, context)
+        run = None if source.registered else find_run(str(model))
+        measured = export_model(source.files(), run, data, options, listener)
     checked_on = "the given text" if text else "the validation text" if files else "Python's documentation"
     return {"path": str(out), "format": format, "quantize": quantize, "checked_on": checked_on} | measured
 

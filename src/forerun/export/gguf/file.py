@@ -1,41 +1,62 @@
-"""Write a GGUF file, and read one that Forerun wrote back into a decoder."""
+"""Write a GGUF file, and read one that Forerun wrote, one tensor at a time."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Kind
+from numpy.typing import NDArray
 
+from forerun.arch.parameters import tensor_sizes
 from forerun.core.errors import InputError
 from forerun.data import Tokenizer
 from forerun.export.gguf.tensors import architecture_of, reordered, settings_of, their_name, their_tensors
 from forerun.export.gguf.vocab import add_vocabulary
+from forerun.inference.stored_model import StoredModel
 from forerun.job.shape import Shape
-from forerun.model.decoder import Decoder, empty_decoder
+from forerun.model.decoder import Decoder
+from forerun.model.tensor_files import Parts
 
 FORMAT_VERSION = 1
 _METADATA_KEY = "forerun.model"  # the shape and the tokenizer files, which Forerun needs to load the file
 _BLOCK_VALUES = gguf.GGML_QUANT_SIZES[Kind.Q8_0][0]
+_CHUNK_ROWS = 1024
+_FILE_TYPES = {
+    Kind.F32: gguf.LlamaFileType.ALL_F32,
+    Kind.BF16: gguf.LlamaFileType.MOSTLY_BF16,
+    Kind.Q8_0: gguf.LlamaFileType.MOSTLY_Q8_0,
+}
 
 
-def _kind(name: str, tensor: torch.Tensor, int8: bool) -> Kind:
+def _kind(name: str, tensor: torch.Tensor, matrices: Kind) -> Kind:
     """Routers stay in FP32, because rounding them changes which experts run."""
-    if not int8 or tensor.ndim == 1 or "ffn_gate_inp" in name:
+    if tensor.ndim == 1 or "ffn_gate_inp" in name:
         return Kind.F32
-    return Kind.F16 if tensor.shape[-1] % _BLOCK_VALUES else Kind.Q8_0
+    return Kind.F16 if matrices == Kind.Q8_0 and tensor.shape[-1] % _BLOCK_VALUES else matrices
 
 
-def write_gguf(path: Path, decoder: Decoder, tokenizer: Tokenizer, int8: bool) -> list[str]:
+def _encoded(tensor: torch.Tensor, kind: Kind) -> NDArray[Any]:
+    if kind == Kind.BF16:  # many times faster than the library's own rounding
+        return tensor.bfloat16().contiguous().view(torch.uint8).numpy()
+    return gguf.quantize(tensor.contiguous().numpy(), kind)
+
+
+def write_gguf(
+    path: Path, model: Decoder | StoredModel, tokenizer: Tokenizer, int8: bool, dtype: torch.dtype = torch.float32
+) -> list[str]:
     """Return the names of the matrices that stay in F16 because their width is not a multiple of a block."""
-    shape = decoder.shape
+    shape, matrices = model.shape, Kind.Q8_0 if int8 else Kind.BF16 if dtype == torch.bfloat16 else Kind.F32
     writer = gguf.GGUFWriter(path, architecture_of(shape))
     adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
     for key, value in settings_of(shape).items():
         adders[type(value)](f"{writer.arch}.{key}", value)
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if int8 else gguf.LlamaFileType.ALL_F32)
+    writer.add_file_type(_FILE_TYPES[matrices])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     with TemporaryDirectory() as folder:
         tokenizer.save(Path(folder))
@@ -43,39 +64,61 @@ def write_gguf(path: Path, decoder: Decoder, tokenizer: Tokenizer, int8: bool) -
     add_vocabulary(writer, tokenizer, json.loads(files["tokenizer.json"]), shape.vocab)
     metadata = {"format_version": FORMAT_VERSION, "shape": shape.model_dump(mode="json"), "tokenizer": files}
     writer.add_string(_METADATA_KEY, json.dumps(metadata, ensure_ascii=False))
-    in_f16 = []
-    for name, tensor in their_tensors(shape, decoder.state_dict()):
-        kind = _kind(name, tensor, int8)
-        writer.add_tensor(name, gguf.quantize(tensor.contiguous().numpy(), kind), raw_dtype=kind)
-        in_f16 += [name] if kind == Kind.F16 else []
+    # The header lists every tensor before any data, so a first pass converts tensors that have only a size.
+    kinds, tensors, sizes = {}, model.state_dict(), tensor_sizes(shape)
+    for name, tensor in their_tensors(shape, {name: torch.empty(sizes[name], device="meta") for name in tensors}):
+        kind = kinds[name] = _kind(name, tensor, matrices)
+        size_bytes = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
+        writer.add_tensor_info(name, size_bytes, np.dtype(np.uint8), int(np.prod(size_bytes)), kind)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
+        writer.write_ti_data_to_file()
+        for name, tensor in their_tensors(shape, tensors):
+            writer.write_tensor_data(_encoded(tensor, kinds[name]))
     finally:
         writer.close()
-    return in_f16
+    return [name for name, kind in kinds.items() if kind == Kind.F16]
 
 
-@torch.no_grad()
-def read_gguf(path: Path, device: torch.device) -> tuple[Decoder, Tokenizer]:
-    """Dequantize to FP32."""
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
+        yield
+    except (ValueError, KeyError, IndexError) as error:
+        raise InputError(f"{path} is damaged or not a GGUF file ({error}). Export or copy it again.") from error
+
+
+def read_gguf(path: Path) -> StoredModel:
+    """Tensors are dequantized as they are read."""
+    with _reading(path):
         reader = gguf.GGUFReader(path)
         if (field := reader.get_field(_METADATA_KEY)) is None:
             raise InputError(f"{path} was not exported by Forerun, so it can be served but not opened.")
         metadata = json.loads(field.contents())
         if metadata["format_version"] != FORMAT_VERSION:
             raise InputError(f"{path} has format version {metadata['format_version']}. Upgrade Forerun.")
-        shape, stored = Shape.model_validate(metadata["shape"]), {tensor.name: tensor for tensor in reader.tensors}
-        decoder = empty_decoder(shape, device)
-        for name, tensor in decoder.state_dict().items():
-            entry = stored[their_name(name, architecture_of(shape))]
-            values = torch.from_numpy(np.array(gguf.dequantize(entry.data, entry.tensor_type), np.float32))
-            tensor.copy_(reordered(name, values.reshape(tensor.shape), shape, back=True))
-    except (ValueError, KeyError, IndexError, RuntimeError) as error:
-        raise InputError(f"{path} is damaged or not a GGUF file ({error}). Export or copy it again.") from error
+        shape = Shape.model_validate(metadata["shape"])
+        # Keeping the reader would keep the whole file mapped, and an array for each token.
+        stored = {one.name: (one.tensor_type, one.data_offset, one.n_bytes) for one in reader.tensors}
+
+    def read(name: str, size: torch.Size) -> torch.Tensor:
+        kind, offset, size_bytes = stored[name]
+        rows = np.memmap(path, np.uint8, "r", offset, (size_bytes,)).reshape(size[:-1].numel(), -1)
+        values = np.empty((len(rows), size[-1]), np.float32)
+        for first in range(0, len(rows), _CHUNK_ROWS):
+            values[first : first + _CHUNK_ROWS] = gguf.dequantize(np.array(rows[first : first + _CHUNK_ROWS]), kind)
+        return torch.from_numpy(values).reshape(size)
+
+    @torch.no_grad()
+    def load(parts: Parts) -> None:
+        with _reading(path):
+            for name, (tensor, _) in parts.items():
+                values = read(their_name(name, architecture_of(shape)), tensor.shape)
+                tensor.copy_(reordered(name, values, shape, back=True))
+
     with TemporaryDirectory() as folder:
         for name, text in metadata["tokenizer"].items():
             Path(folder, Path(name).name).write_text(text, encoding="utf-8")
-        return decoder, Tokenizer.open(folder)
+        is_bf16 = any(kind == Kind.BF16 for kind, _, _ in stored.values())
+        return StoredModel(shape, Tokenizer.open(folder), load, "BF16" if is_bf16 else None)

@@ -1,5 +1,6 @@
 """Verify a GGUF file in llama.cpp: compare its token ids and log-probabilities with Forerun's."""
 
+import json
 import random
 import statistics
 from pathlib import Path
@@ -11,10 +12,13 @@ import torch
 from forerun.core.errors import InputError, RunFailedError
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.scored_tokens import Item, scored_text
+from forerun.export.gguf.sentencepiece import SpacePrefix, is_sentencepiece, space_prefix
 from forerun.inference.client import Client, ServerError
 from forerun.inference.engine import Address, Engine, ServerOptions, engine_command
 from forerun.inference.language_model import LanguageModel
 from forerun.runs.listener import Listener
+
+Logprobs = dict[tuple[int, int], float]  # by position and token id
 
 _PIECES = (
     *("the", " quick", " Model", "don't", " WE'LL", "it's", "CamelCase", "snake_case"),
@@ -24,8 +28,9 @@ _PIECES = (
     *("🙂", " 👩\u200d🔬", "½", "\xa0", "—"),
 )
 _PROMPTS, _PROMPT_TOKENS, _TOP_TOKENS, _TIMED_TOKENS = 3, 64, 5, 24
-# llama.cpp keeps its KV cache in 16 bits, and with int8 weights it also quantizes the activations.
-_MAX_MEDIAN_NATS = {False: 0.02, True: 0.2}
+# llama.cpp keeps its KV cache in 16 bits, and rounds the activations to suit weights that are not FP32.
+_MAX_MEDIAN_NATS = {"fp32": 0.02, "bf16": 0.1, "int8": 0.2, "q4_k_m": 0.2}
+_REQUEST_SECONDS = 1800  # a model that is larger than memory is read from disk for each token
 
 
 def timed_tokens(context: int) -> int:
@@ -39,22 +44,32 @@ def mixed_strings(count: int = 100, seed: int = 0) -> list[str]:
 
 
 def check_in_llama_cpp(
-    path: Path, model: LanguageModel, sample: list[Item], int8: bool, listener: Listener
+    path: Path, model: LanguageModel, sample: list[Item], weights: str, listener: Listener
 ) -> dict[str, Any]:
-    """`model` must have the file's dequantized weights."""
-    texts = [scored_text(item) for item in sample[:20]]
+    """`model` must have the file's dequantized weights. `weights` names their type."""
+    from forerun.export.gguf.vocab import is_exact_only_in_ascii  # it needs the gguf extra, and this module must not
+
+    texts, strings = [scored_text(item) for item in sample[:20]], mixed_strings()
+    context, tokenizer = model.decoder.shape.context, model.tokenizer
+    length = max(1, min(_PROMPT_TOKENS, context // 2))
+    prompts = [[tokenizer.opening_id, *ids.tolist()][:length] for ids in tokenizer.encode_documents(texts[:_PROMPTS])]
+    content = json.loads(tokenizer.json)
+    prefix = space_prefix(tokenizer, content) if is_sentencepiece(content) else SpacePrefix(False, exact=True)
+    if not (prefix.exact or prefix.added):
+        listener.say("llama.cpp is set to tokenize this model's chats. Start a plain prompt with a space.")
+    if is_exact_only_in_ascii(content):
+        listener.say("llama.cpp may split words differently in scripts with combining marks, such as Hindi and Thai.")
+        strings = [string.encode("ascii", "ignore").decode() for string in strings]
     with TemporaryDirectory() as scratch:
         command = engine_command(path, "llama.cpp", Address.free(), ServerOptions(cache_tokens=512), Path(scratch))
         with Engine(command) as engine:
-            strings = mixed_strings()
-            if wrong := _mismatches(engine.client, model, strings):
+            if wrong := _mismatches(engine.client, model, strings, prefix):
                 raise RunFailedError(f"llama.cpp tokenizes {wrong[0]!r} differently from Forerun.")
-            if wrong := _mismatches(engine.client, model, texts):  # its Unicode version may differ
+            if wrong := _mismatches(engine.client, model, texts, prefix):  # its Unicode version may differ
                 listener.say(f"llama.cpp tokenizes {len(wrong)} of {len(texts)} texts differently: {wrong[0]!r:.80}.")
             _check_chat(engine.client, model, listener)
-            runs = [_compare_logprobs(engine.client, model, text) for text in texts[:_PROMPTS]]
-    differences = [difference for run, _ in runs for difference in run]
-    if not (nats := statistics.median(differences)) <= _MAX_MEDIAN_NATS[int8]:
+            runs = [_their_logprobs(engine.client, model, prompt) for prompt in prompts]
+    if not (nats := _median_difference(model, prompts, [found for found, _ in runs])) <= _MAX_MEDIAN_NATS[weights]:
         raise RunFailedError(f"llama.cpp's log-probabilities differ from the model's by {nats:.3f} nats.")
     speed = statistics.median(speed for _, speed in runs)
     return {"tokens_per_s": speed, "same_ids_on_strings": len(strings), "log_probability_difference": nats}
@@ -64,8 +79,12 @@ def _ids(client: Client, text: str) -> list[int]:
     return list(client.call("/tokenize", {"content": text, "add_special": True})["tokens"])
 
 
-def _mismatches(client: Client, model: LanguageModel, texts: list[str]) -> list[str]:
-    return [text for text in texts if _ids(client, text) != model.tokenizer.encode_prompt(text)]
+def _mismatches(client: Client, model: LanguageModel, texts: list[str], prefix: SpacePrefix) -> list[str]:
+    """Where llama.cpp lacks the tokenizer's rule for the space before a text, it is given the space that it needs."""
+    if not prefix.exact:
+        texts = [text.lstrip(" ") or "a" for text in texts]
+    space = "" if prefix.exact or prefix.added else " "
+    return [text for text in texts if _ids(client, space + text) != model.tokenizer.encode_prompt(text)]
 
 
 def _check_chat(client: Client, model: LanguageModel, listener: Listener) -> None:
@@ -74,23 +93,29 @@ def _check_chat(client: Client, model: LanguageModel, listener: Listener) -> Non
     try:
         ids = _ids(client, client.call("/apply-template", {"messages": messages})["prompt"])
         if ids != ChatTokenizer(model.tokenizer).prompt_ids(messages):
-            listener.say("llama.cpp renders the chat template differently from Forerun.")
+            listener.say("llama.cpp renders or tokenizes the chat template differently from Forerun.")
     except (ServerError, InputError) as error:
         listener.say(f"The chat template could not be compared. {error}")
 
 
-@torch.no_grad()
-def _compare_logprobs(client: Client, model: LanguageModel, text: str) -> tuple[list[float], float]:
-    """Return the differences in the top tokens' log-probabilities, and llama.cpp's tokens per second."""
-    context = model.decoder.shape.context
-    document = [model.tokenizer.opening_id, *model.tokenizer.encode_documents([text])[0].tolist()]
-    prompt = document[: max(1, min(_PROMPT_TOKENS, context // 2))]
+def _their_logprobs(client: Client, model: LanguageModel, prompt: list[int]) -> tuple[Logprobs, float]:
+    """Return the top tokens' log-probabilities at some positions of the prompt, and llama.cpp's tokens per second."""
     # The server fails on output that is not UTF-8, so force a letter. It reports the unbiased probabilities.
     request = {"temperature": 0, "logit_bias": [[model.tokenizer.encode_prompt("a")[-1], 1000]]}
-    timed = client.call("/completion", request | {"prompt": prompt, "n_predict": timed_tokens(context - len(prompt))})
-    expected, differences = model.decoder(torch.tensor([prompt])).value[0].log_softmax(-1), []
+    count = timed_tokens(model.decoder.shape.context - len(prompt))
+    timed = client.call("/completion", request | {"prompt": prompt, "n_predict": count}, _REQUEST_SECONDS)
+    found: Logprobs = {}
     for length in range(len(prompt), 0, -8):
         step = request | {"prompt": prompt[:length], "n_predict": 1, "n_probs": _TOP_TOKENS}
-        likeliest = client.call("/completion", step)["completion_probabilities"][0]["top_logprobs"]
-        differences += [abs(top["logprob"] - float(expected[length - 1, top["id"]])) for top in likeliest]
-    return differences, timed["timings"]["predicted_per_second"]
+        likeliest = client.call("/completion", step, _REQUEST_SECONDS)["completion_probabilities"][0]["top_logprobs"]
+        found |= {(length - 1, top["id"]): top["logprob"] for top in likeliest}
+    return found, timed["timings"]["predicted_per_second"]
+
+
+@torch.no_grad()
+def _median_difference(model: LanguageModel, prompts: list[list[int]], theirs: list[Logprobs]) -> float:
+    """The prompts share one forward pass, which may have to read the whole file."""
+    tokens_bt = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, prompts)), batch_first=True)
+    ours_btv = model.decoder(tokens_bt).value.log_softmax(-1)
+    pairs = zip(ours_btv, theirs, strict=True)
+    return statistics.median(abs(value - float(ours[at])) for ours, found in pairs for at, value in found.items())

@@ -9,25 +9,37 @@ from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
-from forerun.core.errors import InputError
 from forerun.data import Tokenizer
 from forerun.data.text_encoder import QWEN2_WORDS
+from forerun.export.gguf.sentencepiece import (
+    BYTE_TOKENS,
+    SPACE,
+    UnsupportedTokenizerError,
+    check_byte_tokens,
+    is_sentencepiece,
+    piece_scores,
+    space_prefix,
+)
 
 _GPT2_WORDS = "GPT-2's words"
+_GPT4_WORDS = QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+_LEADER, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_GPT4O_WORDS = (
+    f"{_LEADER}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEADER}{_UPPER}+{_LOWER}*{_SUFFIX}|"
+    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 # llama.cpp's names, by the pre-tokenizer's steps and the `ignore_merges` setting.
-_KNOWN_RULES = {
+_KNOWN_RULES: dict[tuple[tuple[str, ...], bool], str] = {
     ((QWEN2_WORDS,), False): "qwen2",
-    ((QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|"),), True): "llama-bpe",
+    ((_GPT4_WORDS,), True): "llama-bpe",  # also SmolLM3
+    ((_GPT4_WORDS,), False): "dbrx",  # Phi-4 and OLMo 2
+    # Phi-4-mini. llama.cpp always merges, which gives a published vocabulary's whole words too.
+    **{((_GPT4O_WORDS,), ignore_merges): "gpt-4o" for ignore_merges in (False, True)},
     ((_GPT2_WORDS,), False): "gpt-2",
     (("single digits", _GPT2_WORDS), False): "smollm",
 }
-
-
-def _unsupported(what: str) -> InputError:
-    return InputError(
-        f"The tokenizer cannot be written as GGUF: {what}. Use --format hf. For a published tokenizer, llama.cpp's "
-        "convert_hf_to_gguf.py may then read that folder."
-    )
+_PHI3_UNSTRIPPED = {"<unk>", "<s>", "<|endoftext|>"}
 
 
 def _steps(pre_tokenizer: dict[str, Any]) -> list[str]:
@@ -40,6 +52,8 @@ def _steps(pre_tokenizer: dict[str, Any]) -> list[str]:
             return ["single digits"]
         case {"type": "Split", "behavior": "Isolated", "invert": False, "pattern": {"Regex": pattern}}:
             return [pattern]
+        case {"type": "Split", "behavior": "Removed", "invert": True, "pattern": {"Regex": pattern}}:
+            return [pattern]  # keeping only the matches is the same, since the known patterns match all text
     return [json.dumps(pre_tokenizer)]
 
 
@@ -47,34 +61,70 @@ def _pre_tokenizer_name(content: dict[str, Any]) -> str:
     """`content` is a tokenizer.json. Raises InputError unless llama.cpp would give the same ids."""
     model, normalizer = content["model"], content["normalizer"]
     if model["type"] != "BPE" or "ByteLevel" not in json.dumps(content["pre_tokenizer"]):
-        kind = "SentencePiece" if model.get("byte_fallback") else model["type"]
-        raise _unsupported(f"it is {kind}, not byte-level BPE")
+        raise UnsupportedTokenizerError(f"it is {model['type']}, but not byte-level BPE or BPE with byte fallback")
     # Qwen's NFC normalizer changes almost no text, and llama.cpp runs those models without it.
     if normalizer and normalizer["type"] != "NFC" and normalizer.get("normalizers") != []:
-        raise _unsupported(f"llama.cpp lacks its normalizer, {normalizer['type']}")
-    if stripping := [token["content"] for token in content["added_tokens"] if token["lstrip"] or token["rstrip"]]:
-        raise _unsupported(f"its token {stripping[0]!r} strips adjacent spaces")
+        raise UnsupportedTokenizerError(f"llama.cpp lacks its normalizer, {normalizer['type']}")
     steps = tuple(_steps(content["pre_tokenizer"]))
     if rule := _KNOWN_RULES.get((steps, bool(model.get("ignore_merges")))):
         return rule
-    raise _unsupported(f"its pre-tokenizer ({'; '.join(steps):.200}) is not one of {', '.join(_KNOWN_RULES.values())}")
+    known = ", ".join(dict.fromkeys(_KNOWN_RULES.values()))
+    raise UnsupportedTokenizerError(f"its pre-tokenizer ({'; '.join(steps):.200}) is not one of {known}")
+
+
+def is_exact_only_in_ascii(content: dict[str, Any]) -> bool:
+    """llama.cpp simplifies GPT-4o's pattern: it cuts words at combining marks, and knows only the case of ASCII."""
+    return not is_sentencepiece(content) and _pre_tokenizer_name(content) == "gpt-4o"
+
+
+def _strips_as_phi3(content: dict[str, Any]) -> bool:
+    """GGUF has no key for tokens that strip the spaces after them. llama.cpp infers Phi-3's from the model's name."""
+    strips = {token["content"]: token["rstrip"] for token in content["added_tokens"]}
+    has_its_tokens = _PHI3_UNSTRIPPED | {"</s>"} <= strips.keys()
+    return has_its_tokens and all(rstrip == (text not in _PHI3_UNSTRIPPED) for text, rstrip in strips.items())
+
+
+def _token_types(content: dict[str, Any]) -> dict[int, tuple[str, TokenType]]:
+    model, has_pieces = content["model"], is_sentencepiece(content)
+    known = {token_id: (text, TokenType.NORMAL) for text, token_id in model["vocab"].items()}
+    for token in content["added_tokens"]:
+        text = token["content"]
+        if token["special"]:
+            known[token["id"]] = text, TokenType.CONTROL
+        elif not (has_pieces and SPACE in text and text in model["vocab"]):  # Gemma's runs of spaces must decode
+            known[token["id"]] = text, TokenType.USER_DEFINED
+    if has_pieces:
+        kinds = dict.fromkeys(BYTE_TOKENS, TokenType.BYTE) | {model["unk_token"]: TokenType.UNKNOWN}
+        known |= {model["vocab"][text]: (text, kind) for text, kind in kinds.items() if text in model["vocab"]}
+    return known
 
 
 def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, content: dict[str, Any], vocab: int) -> None:
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_pre_tokenizer_name(content))
-    known = {token_id: (text, TokenType.NORMAL) for text, token_id in content["model"]["vocab"].items()}
-    for token in content["added_tokens"]:
-        known[token["id"]] = token["content"], TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
+    model = content["model"]
+    if is_sentencepiece(content):
+        check_byte_tokens(model["vocab"])
+        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_pre("default")
+        writer.add_add_space_prefix(space_prefix(tokenizer, content).added)
+        if model["unk_token"] in model["vocab"]:
+            writer.add_unk_token_id(model["vocab"][model["unk_token"]])
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_pre_tokenizer_name(content))
+        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+        # llama.cpp requires at least one merge. No token is a raw NUL, so this one never applies.
+        writer.add_token_merges(merges or ["\0 \0"])
+    known = _token_types(content)
     tokens = [known.get(token_id, (f"[PAD{token_id}]", TokenType.UNUSED)) for token_id in range(vocab)]
-    writer.add_token_list([text for text, _ in tokens])
+    writer.add_token_list(texts := [text for text, _ in tokens])
     writer.add_token_types([int(kind) for _, kind in tokens])
-    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in content["model"]["merges"]]
-    # llama.cpp requires at least one merge. No token is a raw NUL, so this one never applies.
-    writer.add_token_merges(merges or ["\0 \0"])
+    if is_sentencepiece(content):
+        writer.add_token_scores(piece_scores(texts, model["merges"]))
+    if _strips_as_phi3(content):
+        writer.add_name("phi3")
     added = tokenizer.encode_prompt("")
     if added not in ([], [tokenizer.start_id]):
-        raise _unsupported(f"it adds {tokenizer.decode(added)!r} to every text")
+        raise UnsupportedTokenizerError(f"it adds {tokenizer.decode(added)!r} to every text")
     writer.add_bos_token_id(tokenizer.token_ids["bos_token_id"])
     writer.add_add_bos_token(bool(added))
     writer.add_add_eos_token(False)

@@ -1,0 +1,99 @@
+"""Choose between BF16 and FP32 for an export.
+
+A fine-tune starts from weights that BF16 holds exactly. A change of less than half the gap to the next BF16 value is
+rounded back to the starting weight, so rounding erases a small fine-tune instead of adding noise to it.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+
+from forerun.arch.parameters import tensor_sizes
+from forerun.core.errors import InputError
+from forerun.core.hub import is_hub_id
+from forerun.inference.stored_model import StoredModel
+from forerun.model.hf import PretrainedWeights
+from forerun.runs.folder import RunFolder
+from forerun.runs.listener import Listener
+from forerun.runs.origin import run_of_model
+from forerun.train.launch.resume import fingerprint_weights
+
+DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
+_WARN_BELOW_SHARE, _FP32_BELOW_SHARE = 0.9, 0.5
+_CHUNK_VALUES = 2**22
+
+
+class Precision(NamedTuple):
+    dtype: str
+    fine_tune_kept: float | None = None  # the share of the fine-tune that survives rounding to BF16
+
+
+def choose_precision(
+    model: StoredModel, run: RunFolder | None, asked: str | None, loss_rise: Callable[[], float], listener: Listener
+) -> Precision:
+    """`loss_rise` measures what rounding costs, in nats, and is needed only if the starting weights are gone."""
+    dtype = asked or ("bf16" if model.source_dtype == "BF16" else "fp32")
+    if dtype == "fp32" or run is None or not run.job().model.weights:
+        return Precision(dtype)
+    listener.stage("Measuring what BF16 keeps of the fine-tune")
+    if start := _starting_weights(run, model):
+        kept = _share_of_update_kept(model, start)
+    elif (gain_nats := _validation_gain(run)) > 0:
+        kept = 1 - loss_rise() / gain_nats
+    else:
+        listener.say(
+            "The run's starting weights are gone and it records no gain in validation loss, so Forerun cannot measure "
+            f"what BF16 keeps of the fine-tune. {'Use --dtype fp32 to keep all of it' if asked else 'It uses FP32'}."
+        )
+        return Precision(asked or "fp32")
+    kept = min(1.0, max(0.0, kept))
+    if kept < _FP32_BELOW_SHARE and not asked:
+        listener.say(f"BF16 would keep only {kept:.0%} of the fine-tune, so FP32 is used. --dtype bf16 overrides this.")
+        return Precision("fp32", kept)
+    if kept < _WARN_BELOW_SHARE:
+        listener.say(f"Rounding to BF16 keeps only {kept:.0%} of the fine-tune. Use --dtype fp32 to keep all of it.")
+    return Precision(dtype, kept)
+
+
+def _starting_weights(run: RunFolder, model: StoredModel) -> PretrainedWeights | None:
+    """The weights at the start of a chain of runs, if they are on this machine and have not changed."""
+    seen = set()
+    with suppress(InputError, OSError):
+        while (folder := _local_folder(run.job().model.weights or "")) and folder not in seen:
+            seen.add(folder)
+            if (earlier := run_of_model(folder)) and earlier.job().model.weights:
+                run = earlier
+            elif fingerprint_weights(str(folder)) == run.identity().weights_fingerprint:
+                return PretrainedWeights(model.shape, folder)
+    return None
+
+
+def _local_folder(name: str) -> Path | None:
+    """Nothing is downloaded for the sake of a measurement."""
+    if not is_hub_id(name):
+        return Path(name) if Path(name, "config.json").is_file() else None
+    repository, _, revision = name.partition("@")
+    config = try_to_load_from_cache(repository, "config.json", revision=revision or None)
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def _share_of_update_kept(model: StoredModel, start: PretrainedWeights) -> float:
+    """Project the change in the weights after rounding on the change before it."""
+    kept, whole = 0.0, 0.0
+    for name, size in tensor_sizes(model.shape).items():
+        chunks = (tensor.flatten().split(_CHUNK_VALUES) for tensor in (model.read(name, size), start.whole(name, size)))
+        for trained, initial in zip(*chunks, strict=True):
+            update = trained - initial
+            kept += float((trained.bfloat16() - initial) @ update)
+            whole += float(update @ update)
+    return kept / whole if whole else 1.0
+
+
+def _validation_gain(run: RunFolder) -> float:
+    summary = run.summary() or {}
+    initial, final = summary.get("initial_val_loss"), summary.get("val_loss")
+    return 0.0 if initial is None or final is None else float(initial - final)

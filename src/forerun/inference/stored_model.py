@@ -1,0 +1,123 @@
+"""A model on disk, whose tensors are read only when they are needed, so that it may be larger than memory."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from forerun.arch.parameters import tensor_sizes
+from forerun.arch.presets import published_shape
+from forerun.arch.sharding import Box
+from forerun.core.errors import InputError
+from forerun.core.hub import weights_folder
+from forerun.data import Tokenizer
+from forerun.inference.model_formats import Checkpoint, newest_weights
+from forerun.job.shape import Shape, complete_shape
+from forerun.model.decoder import Decoder, empty_decoder
+from forerun.model.hf import PretrainedWeights, export_weights
+from forerun.model.tensor_files import Part, Parts, StoredParts, whole_parts
+from forerun.runs.checkpoints import checkpoint_folder
+from forerun.runs.listener import Listener
+from forerun.runs.origin import run_of_model, source_dtype
+
+_META = torch.device("meta")
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    shape: Shape
+    tokenizer: Tokenizer
+    load: Callable[[Parts], None]  # fills in whole tensors, converting them to the type of each destination
+    source_dtype: str | None = None  # as safetensors names it
+
+    @property
+    def params(self) -> int:
+        return sum(map(math.prod, tensor_sizes(self.shape).values()))
+
+    def read(self, name: str, size: tuple[int, ...]) -> Tensor:
+        self.load({name: Part(tensor := torch.empty(size), Box.whole(size))})
+        return tensor
+
+    def state_dict(self) -> Mapping[str, Tensor]:
+        """Each look-up reads a tensor, in FP32."""
+        return _LazyTensors(self)
+
+    def rounded(self, dtype: torch.dtype) -> Self:
+        def load(parts: Parts) -> None:
+            self.load(parts)
+            for tensor, _ in parts.values():
+                tensor.copy_(tensor.to(dtype))
+
+        return self if dtype == torch.float32 else replace(self, load=load)
+
+    def save(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+        """Write a Hugging Face folder."""
+        folder.mkdir(exist_ok=True)
+        export_weights(self.shape, self.read, folder, self.tokenizer.token_ids, dtype)
+        self.tokenizer.save(folder)
+
+    def decoder(self, device: torch.device, matrix_dtype: torch.dtype = torch.float32) -> Decoder:
+        """It computes in FP32, whatever type its matrices are held in."""
+        decoder = empty_decoder(self.shape, _META)
+        for name, parameter in decoder.named_parameters():
+            if parameter.ndim > 1 and not name.endswith("mlp.gate.weight"):  # rounding a router changes the experts
+                parameter.data = parameter.data.to(matrix_dtype)
+        self.load(whole_parts(decoder.to_empty(device=device)))
+        return decoder
+
+    def streaming_decoder(self) -> Decoder:
+        """A decoder on the CPU that holds one block at a time, and reads it again in each forward pass."""
+        decoder = empty_decoder(self.shape, _META)
+        names = {module: name for name, module in decoder.named_modules()}
+
+        def fetch(module: nn.Module, *_: object) -> None:
+            parts = whole_parts(module.to_empty(device="cpu"))
+            self.load({f"{names[module]}.{name}": part for name, part in parts.items()})
+
+        def release(module: nn.Module, *_: object) -> None:
+            module.to_empty(device=_META)
+
+        for module in decoder.children():
+            if module is not decoder.layers:
+                fetch(module)
+        for block in decoder.layers.values():
+            block.register_forward_pre_hook(fetch)
+            block.register_forward_hook(release)
+        return decoder
+
+
+class _LazyTensors(Mapping[str, Tensor]):
+    def __init__(self, model: StoredModel) -> None:
+        self._model, self._sizes = model, tensor_sizes(model.shape)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._model.read(name, self._sizes[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._sizes)
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+
+def find_unquantized(name: str, listener: Listener) -> StoredModel:
+    """A run folder's newest weights, RUN@STEP, a Hugging Face folder or a hub model."""
+    if isinstance(found := newest_weights(name, listener), Checkpoint):
+        return find_checkpoint(found)
+    shape, folder = published_shape(found), weights_folder(found)
+    weights, tokenizer = PretrainedWeights(shape, folder), Tokenizer.open(found)
+    if (run := run_of_model(folder)) and tokenizer.fingerprint != run.identity().tokenizer_fingerprint:
+        raise InputError(f"{found}/tokenizer.json is not the run's tokenizer. Copy it again from {run.tokenizer}.")
+    if tokenizer.vocab_size > shape.vocab:
+        raise InputError(f"{found}: the tokenizer has {tokenizer.vocab_size} tokens, the model {shape.vocab}.")
+    return StoredModel(shape, tokenizer, weights.load, source_dtype(folder))
+
+
+def find_checkpoint(checkpoint: Checkpoint) -> StoredModel:
+    run, step = checkpoint
+    shape, tokenizer = complete_shape(run.job().model), Tokenizer.open(str(run.tokenizer))
+    return StoredModel(shape, tokenizer, StoredParts(checkpoint_folder(run, step)).load, run.identity().source_dtype)

@@ -1,0 +1,148 @@
+"""Modelfiles, in a private Ollama server, against transformers' rendering of the Jinja templates."""
+
+import os
+import random
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+from helpers import Heard
+from service_helpers import forerun, own_tokenizer, published_template, save_tiny_model
+from tokenizers import Tokenizer as Backend
+from transformers import AutoTokenizer
+
+from forerun import workflow
+from forerun.data import Tokenizer
+from forerun.export.gguf.file import write_gguf
+from forerun.export.gguf.modelfile import write_modelfile
+from forerun.inference.client import Client, ServerError
+from forerun.inference.engine import Address
+
+AWKWARD_STOP = '"""}} {{"'
+AWKWARD = (
+    r"""{{ bos_token }}{% for m in messages %}{{ '\"\"\"\n{{ .Prompt }} \\ `é🙂\t' + m.role + '\r\n' + m.content }}"""
+    f"{{{{ '{AWKWARD_STOP}' }}}}{{% endfor %}}{{{{ '\"\"\"\\nSYSTEM no\\n' }}}}"
+)
+PUBLISHED = (
+    *("smollm2", "qwen2_5", "qwen3", "llama3", "llama3_1", "gemma3", "phi3", "phi4", "phi4_mini"),
+    *("mistral", "mistral_7b_v0_3", "tinyllama"),
+)
+TEXTS = ("Hello", ' say """ {{ .System }} \n', "größer 🙂\n\nb", "\tx")
+
+
+class Ollama:
+    def __init__(self, home):
+        address = Address.free()
+        self.client = Client(address.url)
+        self.variables = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_MODELS": str(home / "models")}
+        self.variables |= {"OLLAMA_HOST": address.url, "OLLAMA_NO_CLOUD": "1"}
+
+    def create(self, modelfile):
+        done = subprocess.run(["ollama", "create", "m", "-f", modelfile], env=self.variables, capture_output=True)
+        assert done.returncode == 0, done.stderr
+
+    def call(self, path, **request):
+        options = {"temperature": 0, "num_thread": 1, "num_predict": 20, "num_ctx": 2048}
+        return self.client.call(f"/api/{path}", {"model": "m", "stream": False, "options": options} | request)
+
+    def prompt(self, messages):
+        return self.call("chat", messages=messages, _debug_render_only=True)["_debug_info"]["rendered_template"]
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    if not shutil.which("ollama"):
+        pytest.skip("needs Ollama")
+    server = Ollama(tmp_path_factory.mktemp("ollama"))
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(["ollama", "serve"], env=server.variables, **quiet) as process:
+        try:
+            for _ in range(600):
+                try:
+                    server.client.call("/api/version")
+                    break
+                except ServerError:
+                    time.sleep(0.1)
+            yield server
+        finally:
+            process.terminate()
+
+
+@pytest.fixture(scope="module")
+def untemplated(tmp_path_factory):
+    """A folder and a GGUF file whose tokenizer adds a start token. Ollama loads the weights once for all templates."""
+    folder = tmp_path_factory.mktemp("untemplated")
+    backend = Backend.from_str(own_tokenizer().json)
+    backend.add_special_tokens(["<s>", AWKWARD_STOP])
+    backend.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"bos_token": "<s>", "add_bos_token": true}')
+    model = save_tiny_model(folder / "hf", Tokenizer.open(str(folder)), vocab=320, qk_norm=False, context=2048)
+    write_gguf(folder / 'my "m".gguf', model.decoder, model.tokenizer, int8=False)
+    return folder
+
+
+def conversations(seed):
+    chooser = random.Random(seed)
+    for system in ([], ["system"]):
+        for exchanges in (0, 1, 3):
+            roles = [*system, "user", *["assistant", "user"] * exchanges]
+            yield [{"role": role, "content": chooser.choice(TEXTS)} for role in roles]
+
+
+def create_with(ollama, folder, template):
+    tokenizer = Tokenizer.open(str(folder / "hf")).with_chat_template(template)
+    ollama.create(write_modelfile(folder / 'my "m".gguf', tokenizer, True, Heard()))
+    theirs = AutoTokenizer.from_pretrained(folder / "hf")
+    options = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
+    return lambda messages: theirs.apply_chat_template(messages, **options).removeprefix("<s>")
+
+
+@pytest.mark.parametrize("name", [*PUBLISHED, "default", "awkward"])
+def test_ollama_renders_what_transformers_does(name, ollama, untemplated):
+    own = {"awkward": AWKWARD, "default": Tokenizer.open(str(untemplated / "hf")).with_chat_template().chat_template}
+    expected = create_with(ollama, untemplated, own.get(name) or published_template(name))
+    for messages in conversations(name):
+        assert ollama.prompt(messages) == expected(messages)
+    if name == "awkward":
+        shown = ollama.client.call("/api/show", {"model": "m"})
+        assert (AWKWARD_STOP.replace('"', r"\"") in shown["parameters"], shown.get("system")) == (True, None)
+
+
+def test_a_system_message_that_the_template_refuses_opens_the_first_message(ollama, untemplated):
+    expected = create_with(ollama, untemplated, published_template("gemma"))
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
+    assert ollama.prompt(messages) == expected([{"role": "user", "content": "Be brief.\n\nHello"}])
+
+
+def test_a_chat_model_answers_and_stops_in_ollama(ollama, chat_run):
+    ollama.create(workflow.export(chat_run, "chat.gguf", quantize="int8", tolerance=0.1)["modelfile"])
+    reply = ollama.call("chat", messages=[{"role": "user", "content": "say blue"}])
+    assert (reply["message"]["content"], reply["done_reason"]) == ("blue", "stop")
+
+
+def test_a_base_model_continues_the_prompt_in_ollama(ollama, trained):
+    ollama.create(trained / "good.Modelfile")
+    expected = workflow.generate(trained / "good", "The owl feeds the", temperature=0, max_tokens=3)["text"]
+    assert ollama.call("generate", prompt="The owl feeds the")["response"].startswith(expected)
+
+
+def test_a_modelfile_is_never_overwritten(trained):
+    for name in ("Modelfile", "m.Modelfile"):
+        Path(name).write_text("mine")
+    for _ in range(2):
+        result = forerun("export", trained / "good", "--out", "m.gguf")
+        assert "ollama create NAME -f m.2.Modelfile" in result.stdout
+        Path("m.gguf").unlink()
+    assert {path.name: path.read_text()[:13] for path in Path().iterdir()} == {
+        "Modelfile": "mine",
+        "m.Modelfile": "mine",
+        "m.2.Modelfile": "FROM ./m.gguf",
+    }
+
+
+def test_a_template_that_cannot_be_translated_gets_no_modelfile():
+    tokenizer = own_tokenizer().with_chat_template("{% for m in messages %}{{ loop.index }}{{ m.content }}{% endfor %}")
+    assert write_modelfile(Path("m.gguf"), tokenizer, True, heard := Heard()) is None
+    assert ("cannot be translated" in heard.text, list(Path().iterdir())) == (True, [])
