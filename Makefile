@@ -52,8 +52,8 @@ $(DRY_VENV)/ready: requirements.lock pyproject.toml
 
 # Real servers for some tests, from conda-forge. Needs micromamba.
 programs: | .venv/product
-	test -x $(PROGRAMS)/bin/weed -a -x $(PROGRAMS)/bin/llama-server || \
-		micromamba create --quiet --yes --prefix $(PROGRAMS) --channel conda-forge seaweedfs 'llama.cpp=*=cpu*'
+	test -x $(PROGRAMS)/bin/weed -a -x $(PROGRAMS)/bin/llama-server -a -x $(PROGRAMS)/bin/ollama || \
+		micromamba create --quiet --yes --prefix $(PROGRAMS) --channel conda-forge seaweedfs 'llama.cpp=*=cpu*' 'ollama=*=cpu*'
 
 # torch comes first and alone, so that no other package chooses its build.
 .venv/product: requirements.lock pyproject.toml
