@@ -1,7 +1,7 @@
 """The data sampler. Each training sequence is computed from its index, so resuming needs no state and no replay.
 
 Documents form one stream, cut every `seq_len` tokens. No token is discarded, but a sequence may start in the middle
-of a document. Conversations stay whole, packed into separate sequences.
+of a document. Conversations and preference pairs stay whole, packed into separate sequences.
 """
 
 import numpy as np
@@ -58,13 +58,15 @@ class SequenceSampler:
             text, chat = (TokenStream([one for one in shards if one.is_chat == kind], mapper) for kind in (False, True))
             self._pools.append([_TextSequences(text, seq_len, prepared.tokenizer.end_id, prepared.opening_id)])
             if chat.tokens:
-                lengths = prepared.sequence_lengths(source)
+                lengths = prepared.conversation_lengths(source)
                 self._pools[-1].append(conversations := ChatSequences(chat, lengths, seq_len))
                 if not conversations.count:
                     of_source = "" if source is None else f" of {prepared.training_sources[source]['name']}"
+                    kind = "preference pair" if prepared.is_preference else "conversation"
+                    counted = " (the prompt twice and both replies)" * prepared.is_preference
                     raise InputError(
-                        f"Every conversation{of_source} is too long for train.seq_len = {seq_len:,}: the shortest has "
-                        f"{lengths.min():,} tokens, and conversations are not truncated. Increase it."
+                        f"Every {kind}{of_source} is too long for train.seq_len = {seq_len:,}: the shortest has "
+                        f"{lengths.sum(axis=1).min():,} tokens{counted}, and {kind}s are not truncated. Increase it."
                     )
         self._counts = [sum(sequences.count for sequences in pool) for pool in self._pools]
         is_unweighted_chat = prepared.is_chat and not prepared.shares
@@ -84,6 +86,16 @@ class SequenceSampler:
             index, (text, *chat) = permuted(position, self._counts[number], key), self._pools[number]
             sequences, index = (text, index) if index < text.count else (chat[0], index - text.count)
             sequences.fill(index, inputs[slot], targets[slot])
+        return inputs, targets
+
+    def unshuffled_rows(self, first: int, count: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Like `rows`, in an order in which the first `sequences_per_epoch` cover every source once."""
+        inputs = np.zeros((count, self._seq_len), np.int64)
+        targets = np.full((count, self._seq_len), IGNORED_TARGET, np.int64)
+        for sequences in (sequences for pool in self._pools for sequences in pool):
+            for index in range(max(first, 0), min(first + count, sequences.count)):
+                sequences.fill(index, inputs[index - first], targets[index - first])
+            first -= sequences.count
         return inputs, targets
 
     def _locate(self, index: int) -> tuple[int, int]:
