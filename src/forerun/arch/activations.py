@@ -20,9 +20,12 @@ def saved_values(shape: Shape, layer: int) -> Saved:
     attention = (shape.heads + shape.kv_heads) * (query_key + value_dim(shape))
     if latent := departures.latent:
         attention += 2 * (latent.query_rank + latent.kv_rank)
+    # A second norm in each half keeps one more input, which tensor parallelism splits as it does the inner values.
+    second_norm = shape.hidden * (shape.has_pre_norms and shape.has_post_norms)
+    attention += second_norm
     copies = 2 if departures.plain_mlp else 3
     if moe is None:
-        return Saved(shape.hidden, attention, copies * shape.ffn_hidden, 0, 0)
+        return Saved(shape.hidden, attention, copies * shape.ffn_hidden + second_norm, 0, 0)
     routed_rows = moe.top_k * shape.hidden + 4 * moe.experts
     return Saved(
         shape.hidden, attention, copies * moe.shared_hidden, copies * moe.top_k * moe.expert_hidden, routed_rows

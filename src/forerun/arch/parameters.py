@@ -82,10 +82,11 @@ def outer_parameters(shape: Shape) -> list[ParameterSpec]:
 def block_parameters(shape: Shape, has_experts: bool) -> list[ParameterSpec]:
     latent = departures_of(shape).latent
     specs = [
-        _norm("input_layernorm", shape.hidden),
+        *[_norm("input_layernorm", shape.hidden)] * shape.has_pre_norms,
         *(_latent_attention(shape, latent) if latent else _attention(shape)),
     ]
-    specs.append(_norm("post_attention_layernorm", shape.hidden))
+    specs += [_norm("post_attention_layernorm", shape.hidden)] * shape.has_pre_norms
+    specs += [_norm(f"{part}_output_norm", shape.hidden) for part in ("attention", "mlp") if shape.has_post_norms]
     if has_experts and (moe := shape.moe):
         specs.append(_replicated("mlp.gate.weight", (moe.experts, shape.hidden), "router"))
         specs += _feed_forward(shape, "mlp.experts", moe.expert_hidden, moe.experts)
@@ -97,13 +98,14 @@ def block_parameters(shape: Shape, has_experts: bool) -> list[ParameterSpec]:
 
 def _attention(shape: Shape) -> Iterator[ParameterSpec]:
     departures = departures_of(shape)
+    across_heads = shape.qk_norm_across_heads or departures.wide_qk_norm
     for letter, heads in (("q", shape.heads), ("k", shape.kv_heads), ("v", shape.kv_heads)):
         width = heads * shape.head_dim
         yield _linear(f"self_attn.{letter}_proj", (width, shape.hidden), OUTPUTS)
         if shape.qkv_bias:
             yield ParameterSpec(f"self_attn.{letter}_proj.bias", (width,), "bias", tp_dim=-1, sharded=True)
-        if (shape.qk_norm or departures.wide_qk_norm) and letter != "v":
-            yield _norm(f"self_attn.{letter}_norm", width if departures.wide_qk_norm else shape.head_dim)
+        if (shape.qk_norm or across_heads) and letter != "v":
+            yield _norm(f"self_attn.{letter}_norm", width if across_heads else shape.head_dim)
     yield _linear("self_attn.o_proj", (shape.hidden, shape.heads * shape.head_dim), INPUTS)
     if departures.attention_sinks:
         yield _replicated("self_attn.sinks", (shape.heads,), "bias")

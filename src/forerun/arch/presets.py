@@ -42,7 +42,7 @@ def preset_name(name: str) -> str:
 
 def _key(name: str) -> str:
     """Punctuation counts only between digits, so that 1.4B is not 14B."""
-    name = re.sub(r"([\W_](base|instruct|chat|hf))+$", "", name.lower())
+    name = re.sub(r"([\W_](base|instruct|chat|hf|it|pt))+$", "", name.lower())
     return re.sub(r"(?<=\d) (?=\d)", ".", " ".join(re.findall(r"[^\W_]+", name))).replace(" ", "")
 
 
@@ -71,6 +71,7 @@ def expand_model_with_departures(spec: ModelSpec, to_plan: bool = True) -> tuple
         _adapt(base, given)
     else:
         return spec, None
+    _drop_other_scaling(base, given)
     departures = Departures.model_validate(base.pop("departures")) if "departures" in base else None
     return ModelSpec.model_validate(overlay(base, given)), departures
 
@@ -86,8 +87,15 @@ def _adapt(base: Table, given: Table) -> None:
     """Drop what only followed from a key that the job changes."""
     if given.keys() & {"hidden", "heads"} and base.get("head_dim", 0) * base["heads"] == base["hidden"]:
         del base["head_dim"]
-    if "global_layers" in base:
-        base["global_layers"] = [layer for layer in base["global_layers"] if layer < given.get("layers", layer + 1)]
+    for key in base.keys() & {"global_layers", "nope_layers"}:
+        base[key] = [layer for layer in base[key] if layer < given.get("layers", layer + 1)]
+
+
+def _drop_other_scaling(base: Table, given: Table) -> None:
+    """A job's RoPE scaling replaces the model's whole, since the keys of two types do not mix."""
+    kind = base.pop("rope_scaling", {}).get("type") if "rope_scaling" in given else None
+    if kind and "type" not in given["rope_scaling"]:
+        raise InputError(f'The model has RoPE scaling of type "{kind}". To replace it, set model.rope_scaling.type.')
 
 
 def _refuse_reshaping(base: Table, given: Table, weights: str) -> None:

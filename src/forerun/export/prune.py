@@ -96,7 +96,8 @@ def _kept_layers(shape: Shape, removed: int, importance: Mapping[str, Tensor]) -
 
 def _with_layers(shape: Shape, kept: list[int]) -> Shape:
     global_layers = tuple(new for new, old in enumerate(kept) if old in shape.global_layers)
-    keys = {"layers": len(kept), "global_layers": global_layers}
+    nope_layers = tuple(new for new, old in enumerate(kept) if old in (shape.nope_layers or ()))
+    keys = {"layers": len(kept), "global_layers": global_layers, "nope_layers": nope_layers or None}
     if len(global_layers) == len(kept):
         keys |= {"window": 0, "global_layers": ()}
     moe = shape.moe and shape.moe.model_copy(update={"dense_layers": sum(old < shape.moe.dense_layers for old in kept)})

@@ -1,5 +1,6 @@
 """The sections of a job file. A key left at None is chosen from the dataset and the machine, then recorded."""
 
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
@@ -37,19 +38,95 @@ Vocab = Annotated[Count, Field(le=2**22)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
-class RopeScaling(Section):
-    """Llama 3's scaling of the low RoPE frequencies."""
+_LLAMA3_SCALING = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_context": 8192}
+# The required and the optional keys of each type of RoPE scaling, apart from `factor`.
+_SCALING_KEYS: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "llama3": (tuple(_LLAMA3_SCALING), ()),
+    "linear": ((), ()),
+    "yarn": (("original_context",), ("attention_factor", "beta_fast", "beta_slow", "truncate")),
+    "longrope": (("original_context", "short_factor", "long_factor"), ("attention_factor",)),
+}
 
+
+class RopeScaling(Section):
+    """How RoPE's frequencies are lowered for a longer context. Without a type, it is Llama 3's scaling."""
+
+    type: Literal["llama3", "linear", "yarn", "longrope"] | None = None
     factor: PositiveFloat
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
-    original_context: Count = 8192
+    low_freq_factor: PositiveFloat | None = None
+    high_freq_factor: PositiveFloat | None = None
+    original_context: Annotated[Count, Field(ge=2)] | None = None
+    attention_factor: PositiveFloat | None = None
+    beta_fast: PositiveFloat | None = None
+    beta_slow: PositiveFloat | None = None
+    truncate: bool | None = None
+    short_factor: tuple[PositiveFloat, ...] | None = None
+    long_factor: tuple[PositiveFloat, ...] | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.type or "llama3"
+
+    @property
+    def betas(self) -> tuple[float, float]:
+        """The turns within the original context above which YaRN keeps a channel, and below which it scales it."""
+        return self.beta_fast or 32.0, self.beta_slow or 1.0
+
+    @property
+    def magnitude(self) -> float:
+        """The factor on the rotated channels of queries and keys (arXiv 2309.00071, and Phi-3's form for LongRoPE)."""
+        growth = math.log(max(self.factor, 1))
+        if self.kind == "longrope" and self.original_context:
+            return self.attention_factor or math.sqrt(1 + growth / math.log(self.original_context))
+        return self.attention_factor or (1 + 0.1 * growth if self.kind == "yarn" else 1.0)
+
+    def channel_factors(self, context: int) -> tuple[float, ...]:
+        """LongRoPE's factors for a model with this context length.
+
+        transformers chooses by the longest sequence in the batch, which would make a result depend on the batch.
+        """
+        return (self.long_factor if context > (self.original_context or 0) else self.short_factor) or ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _llama3_defaults(cls, keys: object) -> object:
+        return _LLAMA3_SCALING | keys if isinstance(keys, dict) and keys.get("type") in (None, "llama3") else keys
 
     @model_validator(mode="after")
-    def _ordered(self) -> Self:
-        if self.high_freq_factor <= self.low_freq_factor:
+    def _keys_suit_the_type(self) -> Self:
+        required, optional = _SCALING_KEYS[self.kind]
+        given = {key for key, value in self if value is not None} - {"type", "factor"}
+        if missing := [key for key in required if key not in given]:
+            raise ValueError(f'type = "{self.kind}" needs {" and ".join(missing)}')
+        if extra := sorted(given - {*required, *optional}):
+            raise ValueError(f'type = "{self.kind}" takes no {" or ".join(extra)}')
+        if self.high_freq_factor and self.low_freq_factor and self.high_freq_factor <= self.low_freq_factor:
             raise ValueError("high_freq_factor must be above low_freq_factor")
+        if self.betas[0] < self.betas[1]:
+            raise ValueError("beta_fast must not be below beta_slow")
         return self
+
+
+class BlockOptions(Section):
+    """How a block differs from Llama's, in a job and in a shape alike. An option that is not set is not stored."""
+
+    norm_placement: Literal["pre", "post", "sandwich"] | None = None
+    zero_centered_norms: bool | None = None
+    qk_norm_across_heads: bool | None = None
+    activation: Literal["silu", "gelu_tanh"] | None = None
+    scale_embeddings: bool | None = None
+    query_pre_attn_scalar: Count | None = None
+    rope_local_theta: PositiveFloat | None = None
+    rope_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    nope_layers: tuple[CountFromZero, ...] | None = None
+    fused_projections: bool | None = None
+
+    @property
+    def block_options(self) -> dict[str, object]:
+        """The options whose values differ from Llama's."""
+        llamas = {"norm_placement": "pre", "activation": "silu", "rope_fraction": 1}
+        values = {key: getattr(self, key) for key in BlockOptions.model_fields}
+        return {key: value for key, value in values.items() if value and value != llamas.get(key)}
 
 
 class MoeSpec(Section):
@@ -63,7 +140,7 @@ class MoeSpec(Section):
     normalize_top_k: bool | None = None
 
 
-class ModelSpec(Section):
+class ModelSpec(BlockOptions):
     like: Annotated[str | None, MODEL_NAME] = None
     weights: Annotated[str | None, MODEL_NAME] = None
     layers: Annotated[Count, Field(le=10_000)] | None = None

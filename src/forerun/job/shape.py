@@ -1,12 +1,12 @@
 """A fully specified model architecture, and the defaults that complete a partial one."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import PositiveFloat
 
 from forerun.core.errors import InputError
 from forerun.job.lora_spec import LoraSpec
-from forerun.job.schema import Balance, ModelSpec, RopeScaling, Router
+from forerun.job.schema import Balance, BlockOptions, ModelSpec, RopeScaling, Router
 from forerun.job.section import Count, CountFromZero, Section
 
 
@@ -25,7 +25,16 @@ class MoeShape(Section):
         return self.router == "softmax" and self.balance == "loss" and not self.shared_hidden
 
 
-class Shape(Section):
+class Rope(NamedTuple):
+    """All that a layer's rotary embedding depends on."""
+
+    channels: int
+    theta: float
+    scaling: RopeScaling | None
+    context: int
+
+
+class Shape(BlockOptions):
     layers: Count
     hidden: Count
     heads: Count
@@ -48,6 +57,26 @@ class Shape(Section):
     def window_of(self, layer: int) -> int:
         """The layer's sliding window in tokens, including the query itself; 0 for full attention."""
         return 0 if layer in self.global_layers else self.window
+
+    @property
+    def rotary_dim(self) -> int:
+        """The leading channels of a head that RoPE rotates."""
+        return int(self.head_dim * (self.rope_fraction or 1))
+
+    @property
+    def has_pre_norms(self) -> bool:
+        return self.norm_placement != "post"
+
+    @property
+    def has_post_norms(self) -> bool:
+        return self.norm_placement in ("post", "sandwich")
+
+    def rope_of(self, layer: int) -> Rope | None:
+        if layer in (self.nope_layers or ()):
+            return None
+        if self.rope_local_theta and self.window_of(layer):
+            return Rope(self.rotary_dim, self.rope_local_theta, None, self.context)
+        return Rope(self.rotary_dim, self.rope_theta, self.rope_scaling, self.context)
 
     def moe_of(self, layer: int) -> MoeShape | None:
         return self.moe if self.moe and layer >= self.moe.dense_layers else None
@@ -108,12 +137,35 @@ def check_shape(shape: Shape) -> None:
         raise InputError(f"model.kv_heads = {shape.kv_heads} must divide model.heads = {shape.heads}.")
     if shape.head_dim % 2:
         raise InputError(f"model.head_dim is {shape.head_dim}, but rotary positions need an even number.")
+    _check_rope(shape)
+    if shape.qk_norm_across_heads and not shape.qk_norm:
+        raise InputError("model.qk_norm_across_heads needs model.qk_norm = true.")
     if shape.moe and not shape.moe.top_k <= shape.moe.experts >= 2:
         raise InputError(f"model.moe.experts must be at least 2, and at least model.moe.top_k = {shape.moe.top_k}.")
     if shape.moe and shape.moe.dense_layers >= shape.layers:
         raise InputError(
             f"model.moe.dense_layers must be below model.layers = {shape.layers}, or no layer has experts."
         )
+
+
+def _check_rope(shape: Shape) -> None:
+    if shape.rotary_dim % 2 or not shape.rotary_dim:
+        raise InputError(
+            f"model.rope_fraction = {shape.rope_fraction} rotates {shape.rotary_dim} of a head's {shape.head_dim} "
+            "channels, but rotary positions need a positive even number."
+        )
+    if any(layer >= shape.layers for layer in shape.nope_layers or ()):
+        raise InputError(f"model.nope_layers counts from 0 and must stay below model.layers = {shape.layers}.")
+    if not (scaling := shape.rope_scaling):
+        return
+    if scaling.kind == "yarn" and shape.rope_theta <= 1:
+        raise InputError(f"YaRN needs model.rope_theta above 1, and it is {shape.rope_theta}.")
+    for key in ("short_factor", "long_factor"):
+        if (factors := getattr(scaling, key)) is not None and len(factors) != shape.rotary_dim // 2:
+            raise InputError(
+                f"model.rope_scaling.{key} has {len(factors)} values, but needs {shape.rotary_dim // 2}: "
+                "one for each pair of rotated channels."
+            )
 
 
 class Latent(Section):

@@ -1,32 +1,16 @@
 """Grouped-query attention with rotary positions."""
 
 import math
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from forerun.job.shape import Shape
 from forerun.model.kernels.pointwise import rotate
-from forerun.model.layers import Linear, RMSNorm, project
+from forerun.model.layers import Linear, project
 from forerun.model.masks import Mask, attend
-
-
-class Rotation(NamedTuple):
-    cos_bt1d: Tensor
-    sin_bt1h: Tensor
-
-
-def rotation_at(shape: Shape, positions_bt: Tensor) -> Rotation:
-    channels = torch.arange(0, shape.head_dim, 2, dtype=torch.float32, device=positions_bt.device)
-    frequencies = 1.0 / shape.rope_theta ** (channels / shape.head_dim)
-    if scaling := shape.rope_scaling:
-        # Llama 3: slow channels are stretched by the factor, fast ones are kept, and those between are blended.
-        turns = scaling.original_context * frequencies / (2 * math.pi)
-        kept = ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
-        frequencies = (1 - kept) * frequencies / scaling.factor + kept * frequencies
-    angles = positions_bt[:, :, None, None].float() * frequencies
-    return Rotation(angles.cos().repeat(1, 1, 1, 2), angles.sin())
+from forerun.model.norms import norm_of
+from forerun.model.rope import Rotation
 
 
 class KVCache:
@@ -56,14 +40,27 @@ class Attention(nn.Module):
         self.k_proj = Linear(shape.hidden, shape.kv_heads * shape.head_dim, bias=shape.qkv_bias)
         self.v_proj = Linear(shape.hidden, shape.kv_heads * shape.head_dim, bias=shape.qkv_bias)
         self.o_proj = Linear(shape.heads * shape.head_dim, shape.hidden, bias=False)
-        self.q_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
-        self.k_norm = RMSNorm(shape.head_dim, shape.norm_eps) if shape.qk_norm else nn.Identity()
+        self.norms_across_heads = bool(shape.qk_norm_across_heads)
+        q_heads, k_heads = (shape.heads, shape.kv_heads) if self.norms_across_heads else (1, 1)
+        self.q_norm = norm_of(shape, q_heads * shape.head_dim) if shape.qk_norm else nn.Identity()
+        self.k_norm = norm_of(shape, k_heads * shape.head_dim) if shape.qk_norm else nn.Identity()
+        # Every attention kernel divides the scores by the root of head_dim, so the queries carry the difference.
+        self.query_scale = math.sqrt(shape.head_dim / (shape.query_pre_attn_scalar or shape.head_dim))
         self.attend = Attend()
 
-    def forward(self, x_btd: Tensor, rotation: Rotation, mask: Mask, cache: KVCache | None = None) -> Tensor:
+    def _normed(self, norm: nn.Module, x_bthd: Tensor) -> Tensor:
+        normed: Tensor = norm(x_bthd.flatten(2)).view_as(x_bthd) if self.norms_across_heads else norm(x_bthd)
+        return normed
+
+    def forward(self, x_btd: Tensor, rotation: Rotation | None, mask: Mask, cache: KVCache | None = None) -> Tensor:
         projected = project(x_btd, self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in projected)
-        q, k = rotate(self.q_norm(q), *rotation), rotate(self.k_norm(k), *rotation)
+        q = self._normed(self.q_norm, q)
+        q = q if rotation is None else rotate(q, *rotation)
+        k = self._normed(self.k_norm, k)
+        k = k if rotation is None else rotate(k, *rotation)
+        if self.query_scale != 1:
+            q = q * self.query_scale
         if cache is not None:
             k, v = cache.extend(k, v)
         y: Tensor = self.o_proj(self.attend(q, k, v, mask).flatten(2))

@@ -1,5 +1,6 @@
 """The decoder, free of parallelism. Modules have transformers' names, so import and export rename almost nothing."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from forerun.job.shape import Shape
-from forerun.model.attention import Attention, KVCache, Rotation, rotation_at
+from forerun.model.attention import Attention, KVCache
 from forerun.model.kernels.matmul import linear
-from forerun.model.layers import Embedding, FeedForward, Linear, RMSNorm
+from forerun.model.layers import Embedding, FeedForward, Linear
 from forerun.model.masks import Mask, MaskBuilder, first_visible_keys, strip_mask
 from forerun.model.moe import ExpertLoad, MixtureOfExperts
+from forerun.model.norms import norm_of
+from forerun.model.rope import Rotation, rotation_at
 
 # Maps the final hidden states and the head's weight to logits, or directly to a loss.
 Readout = Callable[[Tensor, Tensor], Tensor]
@@ -22,26 +25,42 @@ class Output(NamedTuple):
     loads: dict[int, ExpertLoad]  # by layer
 
 
+def _gelu_tanh(x: Tensor) -> Tensor:
+    return nn.functional.gelu(x, approximate="tanh")
+
+
+def _through(norm: nn.Module | None, x: Tensor) -> Tensor:
+    return x if norm is None else norm(x)
+
+
 class Block(nn.Module):
+    """As in Llama, `post_attention_layernorm` is the norm on the input of the feed-forward layer."""
+
     def __init__(self, shape: Shape, layer: int) -> None:
         super().__init__()
         moe = shape.moe_of(layer)
-        self.input_layernorm = RMSNorm(shape.hidden, shape.norm_eps)
+        activation = _gelu_tanh if shape.activation == "gelu_tanh" else nn.functional.silu
+        self.input_layernorm = norm_of(shape, shape.hidden) if shape.has_pre_norms else None
         self.self_attn = Attention(shape)
-        self.post_attention_layernorm = RMSNorm(shape.hidden, shape.norm_eps)
-        self.mlp = MixtureOfExperts(shape.hidden, moe) if moe else FeedForward(shape.hidden, shape.ffn_hidden)
+        self.post_attention_layernorm = norm_of(shape, shape.hidden) if shape.has_pre_norms else None
+        self.attention_output_norm = norm_of(shape, shape.hidden) if shape.has_post_norms else None
+        self.mlp_output_norm = norm_of(shape, shape.hidden) if shape.has_post_norms else None
+        self.mlp = (
+            MixtureOfExperts(shape.hidden, moe) if moe else FeedForward(shape.hidden, shape.ffn_hidden, activation)
+        )
 
     def forward(
-        self, x: Tensor, rotation: Rotation, mask: Mask, counted_bt: Tensor, cache: KVCache | None
+        self, x: Tensor, rotation: Rotation | None, mask: Mask, counted_bt: Tensor, cache: KVCache | None
     ) -> tuple[Tensor, ExpertLoad | None, Tensor]:
         """The last result is the residual stream after attention, which only the compiler needs.
 
         As an output it is stored once. Otherwise each backward kernel would read both of its terms and add them again.
         """
-        x = x + self.self_attn(self.input_layernorm(x), rotation, mask, cache)
-        normed = self.post_attention_layernorm(x)
+        attended = self.self_attn(_through(self.input_layernorm, x), rotation, mask, cache)
+        x = x + _through(self.attention_output_norm, attended)
+        normed = _through(self.post_attention_layernorm, x)
         y, load = self.mlp(normed, counted_bt) if isinstance(self.mlp, MixtureOfExperts) else (self.mlp(normed), None)
-        return x + y, load, x.detach()
+        return x + _through(self.mlp_output_norm, y), load, x.detach()
 
 
 class Decoder(nn.Module):
@@ -50,7 +69,7 @@ class Decoder(nn.Module):
         self.shape, self.compute_dtype = shape, compute_dtype
         self.embed_tokens = Embedding(shape.vocab, shape.hidden)
         self.layers = nn.ModuleDict({str(layer): Block(shape, layer) for layer in range(shape.layers)})
-        self.norm = RMSNorm(shape.hidden, shape.norm_eps)
+        self.norm = norm_of(shape, shape.hidden)
         # A tied head has no module, so no way of building the model can untie it.
         self.lm_head = None if shape.tied else Linear(shape.hidden, shape.vocab, bias=False)
 
@@ -62,8 +81,10 @@ class Decoder(nn.Module):
         return Output(self.read_out(x, readout), loads)
 
     def embed(self, tokens_bt: Tensor) -> Tensor:
-        x: Tensor = self.embed_tokens(tokens_bt).to(self.compute_dtype)
-        return x
+        x: Tensor = self.embed_tokens(tokens_bt)
+        if self.shape.scale_embeddings:
+            x = x.float() * math.sqrt(self.shape.hidden)
+        return x.to(self.compute_dtype)
 
     @property
     def head_weight(self) -> Tensor:
@@ -99,10 +120,11 @@ class Decoder(nn.Module):
             )
             for window in {self.shape.window_of(int(layer)) for layer in self.layers}
         }
-        rotation, loads = rotation_at(self.shape, positions_bt), {}
+        ropes, loads = {layer: self.shape.rope_of(int(layer)) for layer in self.layers}, {}
+        rotations = {rope: rotation_at(rope, positions_bt) if rope else None for rope in set(ropes.values())}
         for layer, block in self.layers.items():
             cache = caches[int(layer)] if caches else None
-            x, load, _ = block(x, rotation, masks[self.shape.window_of(int(layer))], counted_bt, cache)
+            x, load, _ = block(x, rotations[ropes[layer]], masks[self.shape.window_of(int(layer))], counted_bt, cache)
             if load is not None:
                 loads[int(layer)] = load
         return Output(x, loads)

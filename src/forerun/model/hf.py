@@ -1,10 +1,11 @@
 """Read and write Hugging Face model folders, one tensor at a time."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,10 +24,15 @@ from forerun.model.tensor_files import Part, Parts, write_safetensors
 Size = tuple[int, ...]
 
 
+class _Stored(NamedTuple):
+    path: Path
+    key: str
+
+
 def _their_names(name: str, size: Size, family: Family) -> list[str]:
     """transformers stores each expert's matrix separately, so a stacked weight maps to one name per expert."""
-    parts = name.split(".") if name.startswith("lm_head") else ["model", *name.split(".")]
-    parts = [family.tensor_names.get(part, part) for part in parts]
+    parts = [family.tensor_names.get(part, part) for part in name.split(".")]
+    parts = parts if name.startswith("lm_head") else [family.decoder_prefix, *parts]
     if len(size) < 3:
         return [".".join(parts)]
     return [".".join([*parts[:-2], str(expert), *parts[-2:]]) for expert in range(size[0])]
@@ -36,49 +42,75 @@ def _family_in(folder: Path) -> Family:
     return family_named(read_json_object(folder / "config.json").get("model_type"))
 
 
+def class_contents(shape: Shape, family: Family) -> dict[str, list[str]]:
+    """Map each tensor of the family's class to the tensors of ours that are concatenated in it along dimension 0.
+
+    An expert's matrix, whose name holds its index, maps to our stack of all the experts.
+    """
+    contents = defaultdict(list)
+    for ours, size in tensor_sizes(shape).items():
+        for theirs in _their_names(ours, size, family):
+            contents[theirs].append(ours)
+    return dict(contents)
+
+
+def tensor_contents(shape: Shape, folder: Path) -> dict[str, list[str]]:
+    """`class_contents` for the class of a model folder, under the names that transformers has once it is loaded."""
+    return class_contents(shape, _family_in(folder))
+
+
 def _their_sizes(shape: Shape, family: Family) -> dict[str, Size]:
+    sizes = {name: size[-2:] for name, size in tensor_sizes(shape).items()}
     return {
-        theirs: size[-2:] for ours, size in tensor_sizes(shape).items() for theirs in _their_names(ours, size, family)
+        theirs: (sum(sizes[name][0] for name in ours), *sizes[ours[0]][1:])
+        for theirs, ours in class_contents(shape, family).items()
     }
 
 
-def find_weights(shape: Shape, folder: Path) -> dict[str, Path]:
-    """Map each tensor to its file. Raises unless the folder holds exactly the tensors of this shape."""
-    paths: dict[str, Path] = {}
+def find_weights(shape: Shape, folder: Path) -> dict[str, _Stored]:
+    """Map each tensor to its file and its key there. Raises unless the folder holds exactly this shape's tensors."""
+    places: dict[str, _Stored] = {}
     sizes: dict[str, Size] = {}
-    for path in weight_files(folder):
+    paths, family = weight_files(folder), _family_in(folder)
+    for path in paths:
         try:
             with safe_open(path, framework="pt") as file:
-                found = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+                for key in file.keys():  # noqa: SIM118 (not a dict)
+                    if name := family.loaded_name(key):
+                        sizes[name], places[name] = tuple(file.get_slice(key).get_shape()), _Stored(path, key)
         except (OSError, SafetensorError) as error:
             raise InputError(f"{path} cannot be read: {error}. Download or copy it again.") from error
-        sizes |= found
-        paths |= dict.fromkeys(found, path)
-    for name, size in _their_sizes(shape, _family_in(folder)).items():
+    for name, size in _their_sizes(shape, family).items():
         if name not in sizes:
             raise InputError(f"{folder} lacks the tensor {name}, which its config.json requires.")
         if (stored := sizes.pop(name)) != size:
             raise InputError(f"{folder}: the tensor {name} is {list(stored)}, but config.json makes it {list(size)}.")
     for name, size in sizes.items():
-        if not (name.endswith("rotary_emb.inv_freq") or 0 in size or _is_copy_of_embedding(name, paths)):
+        if not (name.endswith("rotary_emb.inv_freq") or 0 in size or _is_copy_of_embedding(name, places, family)):
             raise InputError(f"{folder} holds the tensor {name}, which its config.json does not describe.")
-    return paths
+    return places
 
 
-def _is_copy_of_embedding(name: str, paths: dict[str, Path]) -> bool:
-    def read(key: str) -> Tensor:
-        with safe_open(paths[key], framework="pt") as file:
-            tensor: Tensor = file.get_tensor(key)
+def _is_copy_of_embedding(name: str, places: dict[str, _Stored], family: Family) -> bool:
+    def read(stored: _Stored) -> Tensor:
+        with safe_open(stored.path, framework="pt") as file:
+            tensor: Tensor = file.get_tensor(stored.key)
             return tensor
 
-    return name == "lm_head.weight" and torch.equal(read(name), read("model.embed_tokens.weight"))
+    (embedding,) = _their_names("embed_tokens.weight", (), family)
+    return name == "lm_head.weight" and torch.equal(read(places[name]), read(places[embedding]))
 
 
 class PretrainedWeights:
     """The tensors of a model folder, under Forerun's names. Only the requested parts are read."""
 
     def __init__(self, shape: Shape, folder: Path) -> None:
-        self._paths, self._sizes, self._family = find_weights(shape, folder), tensor_sizes(shape), _family_in(folder)
+        self._places, self._sizes, self._family = find_weights(shape, folder), tensor_sizes(shape), _family_in(folder)
+        self._first_rows = {
+            name: sum(self._sizes[earlier][0] for earlier in ours[:index])
+            for ours in class_contents(shape, self._family).values()
+            for index, name in enumerate(ours)
+        }
 
     @torch.no_grad()
     def load(self, parts: Parts) -> None:
@@ -86,14 +118,14 @@ class PretrainedWeights:
             names, destinations = _their_names(name, self._sizes[name], self._family), [tensor]
             if tensor.ndim == 3:
                 names, destinations = names[box.slices[0]], list(tensor)
+            places, first_row = [self._places[theirs] for theirs in names], self._first_rows[name]
+            slices = box.narrowed(0, first_row, first_row + box.size[0]).slices[-2:]
             with ExitStack() as stack:
-                files = {
-                    path: stack.enter_context(safe_open(path, framework="pt"))
-                    for path in set(map(self._paths.__getitem__, names))
-                }
-                for theirs, destination in zip(names, destinations, strict=True):
+                paths = {place.path for place in places}
+                files = {path: stack.enter_context(safe_open(path, framework="pt")) for path in paths}
+                for (path, key), destination in zip(places, destinations, strict=True):
                     if destination.numel():
-                        destination.copy_(files[self._paths[theirs]].get_slice(theirs)[box.slices[-2:]])
+                        destination.copy_(files[path].get_slice(key)[slices])
 
     def whole(self, name: str, size: Size) -> Tensor:
         self.load({name: Part(tensor := torch.empty(size), Box.whole(size))})
@@ -112,6 +144,7 @@ def export_weights(
     dtype: torch.dtype = torch.float32,
 ) -> None:
     """Write config.json and the weights. In FP32, the export computes exactly what was trained."""
+    # Tensors that the class fuses are neighbours in this order, so writing one after the other concatenates them.
     path, tensors = folder / "model.safetensors", (read(name, size) for name, size in tensor_sizes(shape).items())
     sizes = _their_sizes(shape, family_of(shape)) | dict(_absent_shared_experts(shape))
     write_checksum(path, write_safetensors(path, sizes, tensors, dtype, **BLANK_CHECKSUM))

@@ -13,7 +13,7 @@ from forerun.model.tensor_files import Parts
 
 def initial_std(shape: Shape, weight: ParameterSpec) -> float:
     if weight.role == "embedding":
-        return 1.0
+        return 1 / math.sqrt(shape.hidden) if shape.scale_embeddings else 1.0
     # All layers add to the residual stream, so each adds less in a deeper model.
     writers = 2 * shape.layers if weight.writes_residual else 1
     return 0.5 / math.sqrt(writers * weight.size[-1])
@@ -21,7 +21,7 @@ def initial_std(shape: Shape, weight: ParameterSpec) -> float:
 
 def initial_value(shape: Shape, weight: ParameterSpec, seed: int) -> Tensor:
     if weight.role in ("norm", "bias"):
-        return torch.full(weight.size, float(weight.role == "norm"))
+        return torch.full(weight.size, float(weight.role == "norm" and not shape.zero_centered_norms))
     generator = torch.Generator().manual_seed(xxhash.xxh64_intdigest(weight.name.encode(), seed))
     return torch.empty(weight.size).normal_(std=initial_std(shape, weight), generator=generator)
 

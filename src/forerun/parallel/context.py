@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from forerun.model.attention import Rotation
 from forerun.model.moe import MixtureOfExperts
+from forerun.model.rope import Rotation
 from forerun.parallel.process_group import ParallelGroup, exchanged, outside_graphs
 from forerun.parallel.stage import Stage
 
@@ -33,11 +33,15 @@ def apply_context_parallel(stage: Stage, cp: ParallelGroup) -> None:
     def after_attending(_: nn.Module, __: Any, attended: Tensor) -> Tensor:
         return exchanged(attended, to_sequence, to_heads)
 
+    def own_rotation(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        x, rotation, *rest = arguments
+        return x, None if rotation is None else Rotation(*map(own, rotation)), *rest
+
     if stage.first:
         stage.embed_tokens.register_forward_pre_hook(lambda _, arguments: (own(arguments[0]),))
     for block in stage.layers.values():
         attention, mlp = block.get_submodule("self_attn"), block.get_submodule("mlp")
-        attention.register_forward_pre_hook(lambda _, given: (given[0], Rotation(*map(own, given[1])), *given[2:]))
+        attention.register_forward_pre_hook(own_rotation)
         attention.get_submodule("attend").register_forward_pre_hook(before_attending)
         attention.get_submodule("attend").register_forward_hook(after_attending)
         if isinstance(mlp, MixtureOfExperts):

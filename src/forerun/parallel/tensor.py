@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from forerun.arch.sharding import Box
 from forerun.model.kernels.cross_entropy import SoftmaxLoss
-from forerun.parallel.process_group import ParallelGroup, exchanged
+from forerun.model.layers import RMSNorm
+from forerun.parallel.process_group import ParallelGroup, exchanged, outside_graphs
 from forerun.parallel.stage import Stage
 
 _SEQUENCE = 1
@@ -33,11 +34,32 @@ def apply_tensor_parallel(stage: Stage, tp: ParallelGroup) -> None:
         for module in (block.get_submodule("self_attn"), block.get_submodule("mlp")):
             module.register_forward_pre_hook(gather_input)
             module.register_forward_hook(scatter_output)
+        for module in block.get_submodule("self_attn").children():
+            if stage.shape.qk_norm_across_heads and isinstance(module, RMSNorm):
+                module.forward = partial(_norm_across_ranks, module, tp)  # type: ignore[method-assign]
     if stage.first:
         _split_lookup(stage.embed_tokens, _first_token(stage.shape.vocab, tp))
         stage.embed_tokens.register_forward_hook(scatter_output)
     if stage.last:
         stage.norm.register_forward_hook(lambda _, __, normed: exchanged(normed, gather, scatter))
+
+
+def _norm_across_ranks(norm: RMSNorm, tp: ParallelGroup, x: Tensor) -> Tensor:
+    """RMSNorm over all heads, of which `x` has this rank's. Ranks exchange one number per token.
+
+    Every rank holds the whole weight and uses its slice, so the usual sum of a norm's gradients completes them.
+    """
+    wide = x.float()
+    mean_square = _summed(tp, wide.square().sum(-1, keepdim=True)) / len(norm.weight)
+    return (wide * (mean_square + norm.eps).rsqrt() * tp.own_chunk(norm.weight, 0)).to(x.dtype)
+
+
+@outside_graphs
+def _summed(tp: ParallelGroup, x: Tensor) -> Tensor:
+    def all_reduce(part: Tensor) -> Tensor:
+        return tp.sum_(part.clone(memory_format=torch.contiguous_format))
+
+    return exchanged(x, all_reduce, all_reduce)
 
 
 def _first_token(vocab: int, tp: ParallelGroup) -> int:

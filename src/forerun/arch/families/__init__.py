@@ -3,6 +3,7 @@
 from pydantic import ValidationError
 
 from forerun.arch.families.base import Config, Family
+from forerun.arch.families.gemma import Gemma3, Gemma3Multimodal
 from forerun.arch.families.llama import Llama, Ministral, Mistral, Mixtral
 from forerun.arch.families.plan_only import PLAN_ONLY
 from forerun.arch.families.qwen import Dots1, Qwen2, Qwen3, Qwen3Moe
@@ -10,7 +11,11 @@ from forerun.core.errors import InputError
 from forerun.job.shape import Shape, check_shape
 
 # A shape is exported as the first of these that computes it.
-FAMILIES = [Llama(), Mistral(), Ministral(), Qwen2(), Qwen3(), Mixtral(), Qwen3Moe(), Dots1(), *PLAN_ONLY]
+FAMILIES = [
+    *(Llama(), Mistral(), Ministral(), Qwen2(), Qwen3(), Mixtral(), Qwen3Moe(), Dots1()),
+    *(Gemma3(), Gemma3Multimodal()),
+    *PLAN_ONLY,
+]
 
 
 def family_named(model_type: object, to_plan: bool = False) -> Family:
@@ -21,10 +26,19 @@ def family_named(model_type: object, to_plan: bool = False) -> Family:
 
 
 def family_of(shape: Shape) -> Family:
-    if family := next((family for family in FAMILIES if family.computes(shape)), None):
+    if family := next((family for family in FAMILIES if family.has_options_of(shape) and family.computes(shape)), None):
         return family
+    if shape.block_options:
+        raise InputError(f"The model could not be exported. {_why_not_these_options(shape)}")
     what, fix = _why_no_family(shape)
     raise InputError(f"No stock transformers class has {what}, so the model could not be exported. Set model.{fix}.")
+
+
+def _why_not_these_options(shape: Shape) -> str:
+    keys = ", ".join(f"model.{key}" for key in shape.block_options)
+    if near := next((family for family in FAMILIES if family.has_options_of(shape)), None):
+        return f"{near.class_name} is the transformers class with {keys}, and it needs {near.needs}."
+    return f"No stock transformers class has exactly these options: {keys}. docs/models.md lists those of each class."
 
 
 def _why_no_family(shape: Shape) -> tuple[str, str]:
@@ -59,8 +73,9 @@ def shape_of(config: Config, origin: str, to_plan: bool = False) -> Shape:
         raise InputError(f"{origin} lacks the key {error}.") from error
     except ValidationError as error:
         problem = error.errors()[0]
-        key = family.config_keys.get(str(problem["loc"][-1]), problem["loc"][-1])
+        name = next(part for part in reversed(problem["loc"]) if isinstance(part, str))
+        key = family.config_keys.get(name, name)
         raise InputError(f"{origin}: {key} = {problem['input']!r:.60}: {problem['msg']}.") from error
-    except (InputError, TypeError, ValueError, ZeroDivisionError) as error:
+    except (InputError, AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
         raise InputError(f"{origin}: {error}") from error
     return shape

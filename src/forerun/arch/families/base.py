@@ -3,10 +3,12 @@
 An unknown config key might change the mathematics, so it is refused by name.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
+from forerun.arch.families.rope_config import read_rope, rope_table_name, write_rope
 from forerun.core.errors import InputError
+from forerun.job.schema import BlockOptions
 from forerun.job.shape import MoeShape, Shape
 
 Config = dict[str, Any]
@@ -42,10 +44,13 @@ _FIXED = {
     "use_mrope": False,
     **SIGMOID_ROUTING,
 }
+# For classes whose default ids may lie outside a model's vocabulary. An export then writes its tokenizer's own.
+NO_TOKEN_IDS: Config = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
 _WITHOUT_EFFECT = {
     *("architectures", "transformers_version", "torch_dtype", "dtype", "use_cache", "initializer_range"),
     *("bos_token_id", "eos_token_id", "pad_token_id", "unk_token_id", "pretraining_tp", "is_llama_config"),
     *("output_router_logits", "router_aux_loss_coef", "transformers.js_config", "unsloth_version", "unsloth_fixed"),
+    "cache_implementation",
 }
 
 
@@ -55,23 +60,52 @@ class Family:
     model_type: str
     class_name: str
     trainable = True
+    needs = ""  # in words, what `computes` asks of a shape that has the class's block options
     config_keys: ClassVar[Mapping[str, str]] = CONFIG_KEYS  # from a shape's keys to the config's
     config_defaults: ClassVar[Mapping[str, Any]] = {}  # what the class assumes for a key that is left out
     block_options: ClassVar[Mapping[str, Any]] = {}  # keys of the shape that the class fixes
-    tensor_names: ClassVar[Mapping[str, str]] = {}  # parts of our tensor names that its checkpoints spell otherwise
+    free_options: ClassVar[tuple[str, ...]] = ()  # block options that its config can set
+    # Parts of our tensor names that its checkpoints spell otherwise. Tensors that get one name are concatenated.
+    tensor_names: ClassVar[Mapping[str, str]] = {}
+    decoder_prefix = "model"
     has_window = False
     has_window_switch = False  # `use_sliding_window`
     has_layer_types = False
     windows_every_layer = False  # whatever `layer_types` says
     always_has_shared_experts = False  # of width 0 if need be
+    gguf_module_names: ClassVar[Mapping[str, str]] = {}  # where its llama.cpp graph differs from `llama`
+    gguf_rope_factor_tensors: ClassVar[tuple[str, ...]] = ()  # those that scale each pair of channels
+    gguf_interleaves_rope = False
+    gguf_has_window = False
+
+    def has_options_of(self, shape: Shape) -> bool:
+        """Whether the class has exactly the shape's block options, apart from those that its config can set."""
+        fixed = {key: value for key, value in self.block_options.items() if key in BlockOptions.model_fields}
+        return fixed == {key: value for key, value in shape.block_options.items() if key not in self.free_options}
 
     def computes(self, shape: Shape) -> bool:
-        """Whether a model of this shape can be exported as this class. A family that only imports says no."""
+        """Whether a shape with this class's block options can be exported as it. A family that only imports says no."""
         return False
 
     def gguf_architecture(self, shape: Shape) -> str:
         """The llama.cpp graph that has the same mathematics."""
         return "llama"
+
+    def gguf_settings(self, shape: Shape) -> Config:
+        """Further keys under the architecture's name."""
+        return {}
+
+    def gguf_query_scalar(self, shape: Shape) -> int:
+        """The graph divides attention scores by the root of this."""
+        return shape.head_dim
+
+    def loaded_name(self, stored_name: str) -> str | None:
+        """The class's name for a tensor of a checkpoint, or None if the text model does not use it."""
+        return stored_name
+
+    def read_options(self, unread: Config, sizes: Config) -> Config:
+        """The free block options. What is read is removed from `unread`, or rewritten there in Llama's keys."""
+        return {}
 
     def read_experts(self, unread: Config, ffn_hidden: int) -> Config | None:
         """The keys of a `MoeShape`. What is read is removed from `unread`."""
@@ -84,18 +118,13 @@ class Family:
         """In the keys that transformers 4 and 5, and the engines that follow them, all read."""
         config: Config = {"model_type": self.model_type, "architectures": [self.class_name]}
         config |= {theirs: getattr(shape, ours) for ours, theirs in self.config_keys.items()}
-        config |= {"hidden_act": "silu", "rope_theta": shape.rope_theta}
-        if shape.rope_scaling:
-            scaling = shape.rope_scaling.model_dump()
-            original = scaling.pop("original_context")
-            config["rope_scaling"] = {"rope_type": "llama3", "original_max_position_embeddings": original, **scaling}
+        config |= {"hidden_act": "silu"} | write_rope(shape)
         if self.has_window:
             config["sliding_window"] = shape.window or None
         if self.has_window_switch:
             config["use_sliding_window"] = bool(shape.window)
         if self.has_layer_types:
-            kinds = ("sliding" if shape.window_of(layer) else "full" for layer in range(shape.layers))
-            config["layer_types"] = [f"{kind}_attention" for kind in kinds]
+            config["layer_types"] = layer_types_of(shape.window_of(layer) > 0 for layer in range(shape.layers))
         if shape.moe:
             config |= {"num_experts_per_tok": shape.moe.top_k} | self.write_experts(shape.moe)
         return config
@@ -110,9 +139,10 @@ class Family:
         }
         keys["kv_heads"] = unread.pop(self.config_keys["kv_heads"], None) or keys["heads"]
         keys["head_dim"] = unread.pop(self.config_keys["head_dim"], None) or keys["hidden"] // keys["heads"]
-        keys |= {**self.block_options, **_read_rope(unread), **self._read_windows(unread, keys["layers"])}
+        keys |= {**self.block_options, **self.read_options(unread, keys)}
+        keys |= _read_rope(unread, keys["context"]) | self._read_windows(unread, keys["layers"])
         keys["moe"] = self.read_experts(unread, keys["ffn_hidden"])
-        _refuse_unread(unread)
+        refuse_unread(unread)
         return Shape.model_validate(keys)
 
     def _read_windows(self, unread: Config, layers: int) -> Config:
@@ -135,6 +165,10 @@ class Family:
         return {"window": window, "global_layers": global_layers}
 
 
+def layer_types_of(windowed: Iterable[bool]) -> list[str]:
+    return ["sliding_attention" if has_window else "full_attention" for has_window in windowed]
+
+
 def read_expert_counts(unread: Config) -> Config:
     counts = [unread.pop(key) for key in ("num_local_experts", "num_experts", "n_routed_experts") if key in unread]
     if not counts:
@@ -142,22 +176,16 @@ def read_expert_counts(unread: Config) -> Config:
     return {"experts": counts[0], "top_k": unread.pop("num_experts_per_tok")}
 
 
-def _read_rope(unread: Config) -> Config:
-    old_style, new_style = unread.pop("rope_scaling", None), unread.pop("rope_parameters", None)
-    rope = {"rope_theta": unread.pop("rope_theta", 10_000.0)} | dict(old_style or new_style or {})
-    name = "rope_scaling" if old_style else "rope_parameters"
-    kind = rope.pop("rope_type", rope.pop("type", "default"))
-    keys = {"rope_theta": rope.pop("rope_theta")}
-    if kind == "llama3":
-        keys["rope_scaling"] = {key: rope.pop(key) for key in ("factor", "low_freq_factor", "high_freq_factor")}
-        keys["rope_scaling"]["original_context"] = rope.pop("original_max_position_embeddings")
-    elif kind != "default":
-        raise InputError(f"{name}.rope_type = {kind!r} is not supported; default and llama3 are.")
-    _refuse_unread(rope, f"{name}.")
+def _read_rope(unread: Config, context: int) -> Config:
+    name = rope_table_name(unread)
+    tables = {key: unread.pop(key, None) for key in ("rope_scaling", "rope_parameters")}
+    rope = {"rope_theta": unread.pop("rope_theta", 10_000.0)} | dict(tables[name] or {})
+    keys = read_rope(rope, name, context)
+    refuse_unread(rope, f"{name}.")
     return keys
 
 
-def _refuse_unread(unread: Config, prefix: str = "") -> None:
+def refuse_unread(unread: Config, prefix: str = "") -> None:
     refused = [
         f"{prefix}{key} = {value!r:.60}"
         for key, value in unread.items()

@@ -15,7 +15,8 @@ class Qwen2(Family):
         return shape.qkv_bias and not (shape.qk_norm or shape.moe)
 
     def gguf_architecture(self, shape: Shape) -> str:
-        return "qwen2" if not shape.rope_scaling and shape.heads * shape.head_dim == shape.hidden else "llama"
+        by_channel = shape.rope_scaling and shape.rope_scaling.kind in ("llama3", "longrope")
+        return "qwen2" if not by_channel and shape.heads * shape.head_dim == shape.hidden else "llama"
 
 
 class Qwen3(Qwen2):
@@ -31,8 +32,6 @@ class Qwen3(Qwen2):
 
     def gguf_architecture(self, shape: Shape) -> str:
         """`glm4moe` is the graph that has QK norm with leading dense layers, either router and a shared expert."""
-        if shape.rope_scaling:
-            raise InputError("llama.cpp has no graph with both model.rope_scaling and model.qk_norm. Use --format hf.")
         if not (moe := shape.moe):
             return "qwen3"
         return "qwen3moe" if moe.router == "softmax" and moe.normalize_top_k and not moe.dense_layers else "glm4moe"

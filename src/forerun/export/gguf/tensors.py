@@ -1,15 +1,20 @@
 """A model's settings and tensors, under the names of its llama.cpp graph."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from forerun.arch.families import family_of
+from forerun.arch.parameters import tensor_sizes
 from forerun.core.errors import InputError
-from forerun.job.shape import Shape
-from forerun.model.attention import rotation_at
+from forerun.job.schema import RopeScaling
+from forerun.job.shape import Rope, Shape
+from forerun.model.rope import frequencies_of
 
 _NAMES = {
     "embed_tokens": "token_embd",
@@ -17,6 +22,8 @@ _NAMES = {
     "lm_head": "output",
     "input_layernorm": "attn_norm",
     "post_attention_layernorm": "ffn_norm",
+    "attention_output_norm": "post_attention_norm",
+    "mlp_output_norm": "post_ffw_norm",
     "self_attn.o_proj": "attn_output",
     "mlp.gate": "ffn_gate_inp",
     **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
@@ -31,12 +38,40 @@ _GATING = {"softmax": 1, "sigmoid": 2}
 
 
 def architecture_of(shape: Shape) -> str:
-    if 0 < shape.window < shape.context:
+    family = family_of(shape)
+    if 0 < shape.window < shape.context and not family.gguf_has_window:
         raise InputError(
             f"llama.cpp has no graph for this model with a sliding window (model.window = {shape.window}). Add "
             f"--context {shape.window}, within which the window changes nothing, or use --format hf."
         )
-    return family_of(shape).gguf_architecture(shape)
+    architecture = family.gguf_architecture(shape)
+    if (scaling := shape.rope_scaling) and not _has_scaling(scaling, bool(_rope_factor_tensors(shape, architecture))):
+        what = "YaRN with settings other than its defaults" if scaling.kind == "yarn" else f"type {scaling.kind}"
+        raise InputError(f"llama.cpp's {architecture} graph has no model.rope_scaling of {what}. Use --format hf.")
+    return architecture
+
+
+def _rope_factor_tensors(shape: Shape, architecture: str) -> tuple[str, ...]:
+    return ("rope_freqs",) if architecture == "llama" else family_of(shape).gguf_rope_factor_tensors
+
+
+def _has_scaling(scaling: RopeScaling, has_factor_tensors: bool) -> bool:
+    if scaling.kind != "yarn":
+        return scaling.kind == "linear" or has_factor_tensors
+    usual = RopeScaling(type="yarn", factor=scaling.factor, original_context=scaling.original_context)
+    same_blend = scaling.betas == usual.betas and scaling.truncate is not False
+    return same_blend and scaling.factor >= 1 and math.isclose(scaling.magnitude, usual.magnitude, rel_tol=1e-4)
+
+
+def _scaling_settings(scaling: RopeScaling | None) -> dict[str, Any]:
+    if scaling is None or scaling.kind == "llama3":
+        return {}
+    settings: dict[str, Any] = {"type": scaling.kind, "factor": float(scaling.factor)}
+    if scaling.kind == "longrope":  # its factors are tensors
+        settings = {"attn_factor": float(scaling.magnitude)}
+    if scaling.original_context:
+        settings["original_context_length"] = scaling.original_context
+    return {f"rope.scaling.{key}": value for key, value in settings.items()}
 
 
 def settings_of(shape: Shape) -> dict[str, Any]:
@@ -53,7 +88,7 @@ def settings_of(shape: Shape) -> dict[str, Any]:
         "attention.key_length": shape.head_dim,
         "attention.value_length": shape.head_dim,
         "attention.layer_norm_rms_epsilon": float(shape.norm_eps),
-        "rope.dimension_count": shape.head_dim,
+        "rope.dimension_count": shape.rotary_dim,
         "rope.freq_base": float(shape.rope_theta),
     }
     if moe := shape.moe:
@@ -67,10 +102,10 @@ def settings_of(shape: Shape) -> dict[str, Any]:
                 "expert_weights_norm": moe.normalize_top_k,
                 "expert_weights_scale": 1.0,
             }
-    return settings
+    return settings | _scaling_settings(shape.rope_scaling) | family_of(shape).gguf_settings(shape)
 
 
-def their_name(name: str, architecture: str) -> str:
+def their_name(name: str, architecture: str, module_names: Mapping[str, str] = _NAMES) -> str:
     prefix = ""
     if name.startswith("layers."):
         _, layer, name = name.split(".", 2)
@@ -80,24 +115,57 @@ def their_name(name: str, architecture: str) -> str:
         return f"{prefix}exp_probs_b.bias"
     if module == "post_attention_layernorm" and architecture == "glm4moe":
         return f"{prefix}post_attention_norm.{kind}"
-    return f"{prefix}{_NAMES[module]}.{kind}"
+    return f"{prefix}{module_names[module]}.{kind}"
+
+
+@lru_cache(maxsize=4)
+def _contents(shape: Shape) -> dict[str, dict[str, tuple[int, ...]]]:
+    """Map each tensor of the file to the sizes of our tensors that are concatenated in it along dimension 0."""
+    architecture, module_names = architecture_of(shape), {**_NAMES, **family_of(shape).gguf_module_names}
+    contents: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
+    for name, size in tensor_sizes(shape).items():
+        contents[their_name(name, architecture, module_names)][name] = size
+    return contents
 
 
 def reordered(name: str, tensor: Tensor, shape: Shape, back: bool = False) -> Tensor:
-    """The `llama` graph rotates neighbouring channels; transformers and the other graphs pair a head's halves."""
-    if architecture_of(shape) != "llama" or not (".q_proj." in name or ".k_proj." in name):
+    """Some graphs, such as `llama`, rotate neighbouring channels. transformers and the rest pair a head's halves."""
+    if not (".q_proj." in name or ".k_proj." in name):
+        return tensor
+    if not (architecture_of(shape) == "llama" or family_of(shape).gguf_interleaves_rope):
         return tensor
     half = shape.head_dim // 2
     by_head = tensor.reshape(-1, *((half, 2) if back else (2, half)), *tensor.shape[1:])
     return by_head.transpose(1, 2).flatten(0, 2)
 
 
+def _converted(name: str, tensor: Tensor, shape: Shape, back: bool = False) -> Tensor:
+    """llama.cpp stores a norm's whole gain. The query norm's also carries any attention scale that the graph lacks."""
+    if not name.endswith("norm.weight"):
+        return reordered(name, tensor, shape, back)
+    offset, scale = float(bool(shape.zero_centered_norms)), 1.0
+    if ".q_norm." in name:
+        scale = math.sqrt(family_of(shape).gguf_query_scalar(shape) / (shape.query_pre_attn_scalar or shape.head_dim))
+    return tensor.float() / scale - offset if back else (tensor.float() + offset) * scale
+
+
+def our_tensor(name: str, shape: Shape, read: Callable[[str, torch.Size], Tensor]) -> Tensor:
+    """The inverse of `their_tensors`, for one tensor. `read` returns a tensor of the file, given its name and size."""
+    theirs, sizes = next((theirs, sizes) for theirs, sizes in _contents(shape).items() if name in sizes)
+    rows = [size[0] for size in sizes.values()]
+    parts = read(theirs, torch.Size((sum(rows), *sizes[name][1:]))).split(rows)
+    return _converted(name, parts[list(sizes).index(name)], shape, back=True)
+
+
 def their_tensors(shape: Shape, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     architecture = architecture_of(shape)
-    for name, tensor in tensors.items():
-        yield their_name(name, architecture), reordered(name, tensor, shape)
-    if shape.rope_scaling:
-        yield "rope_freqs.weight", _first_angles(shape.model_copy(update={"rope_scaling": None})) / _first_angles(shape)
+    for theirs, ours in _contents(shape).items():
+        parts = [_converted(name, tensors[name], shape) for name in ours]
+        yield theirs, torch.cat(parts) if len(parts) > 1 else parts[0]
+    if shape.rope_scaling and shape.rope_scaling.kind in ("llama3", "longrope"):
+        # LongRoPE's two tensors get the same factors, so that the size of the server's cache cannot change the model.
+        for name in _rope_factor_tensors(shape, architecture):
+            yield f"{name}.weight", _rope_factors(shape)
     if architecture == "glm4moe" and (moe := shape.moe):
         # The graph always has a router bias and a shared expert. Zeros stand in for those that the model lacks.
         for layer in range(moe.dense_layers, shape.layers):
@@ -109,6 +177,7 @@ def their_tensors(shape: Shape, tensors: Mapping[str, Tensor]) -> Iterator[tuple
                 yield f"blk.{layer}.ffn_down_shexp.weight", torch.zeros(shape.hidden, moe.expert_hidden)
 
 
-def _first_angles(shape: Shape) -> Tensor:
-    """At position 1, a channel's angle is its frequency."""
-    return rotation_at(shape, torch.ones(1, 1)).sin_bt1h.flatten().asin()
+def _rope_factors(shape: Shape) -> Tensor:
+    """How many times more slowly each pair of channels turns than without scaling."""
+    scaled, cpu = Rope(shape.rotary_dim, shape.rope_theta, shape.rope_scaling, shape.context), torch.device("cpu")
+    return frequencies_of(scaled._replace(scaling=None), cpu) / frequencies_of(scaled, cpu)

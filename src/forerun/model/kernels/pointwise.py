@@ -17,7 +17,13 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Channel i is paired with channel i + half, as in transformers. `cos` spans both halves and `sin` one."""
+    """Channel i is paired with channel i + half, as in transformers. `cos` spans both halves and `sin` one.
+
+    Channels beyond those of `cos` pass through.
+    """
+    if (rotated_channels := cos.shape[-1]) < x.shape[-1]:
+        head, rest = x.split([rotated_channels, x.shape[-1] - rotated_channels], dim=-1)
+        return torch.cat((rotate(head, cos, sin), rest), dim=-1)
     if hand_tuned(x) and torch.is_grad_enabled():
         rotated: Tensor = _Rotate.apply(x, cos.to(x.dtype), sin.to(x.dtype))
         return rotated

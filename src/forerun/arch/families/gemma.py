@@ -1,0 +1,148 @@
+"""Gemma 3: the text model, alone or inside a checkpoint that also has a vision tower."""
+
+import re
+
+from forerun.arch.families.base import NO_TOKEN_IDS, Config, Family, layer_types_of, refuse_unread
+from forerun.core.errors import InputError
+from forerun.job.shape import Shape
+
+_ACTIVATION = "gelu_pytorch_tanh"
+_LAYERS_OF_27B = 62
+
+
+def _window_period(shape: Shape) -> int | None:
+    """The n for which exactly every n-th layer has no window, if there is one."""
+    full = [layer for layer in range(shape.layers) if not shape.window_of(layer)]
+    period = full[0] + 1 if full else shape.layers + 1
+    return period if full == list(range(period - 1, shape.layers, period)) else None
+
+
+def _flatten_rope_parameters(unread: Config) -> None:
+    """transformers 5 has a table for each type of layer. Rewrite them in the keys of transformers 4."""
+    tables = dict(unread.pop("rope_parameters", None) or {})
+    local = dict(tables.pop("sliding_attention", None) or {})
+    unread["rope_local_base_freq"] = local.pop("rope_theta", unread["rope_local_base_freq"])
+    name = "rope_scaling" if unread.get("rope_scaling") else "rope_parameters"
+    unread[name] = (tables.pop("full_attention", None) or {}) | (unread.get("rope_scaling") or {})
+    refuse_unread(
+        {key: value for key, value in local.items() if value != "default"}, "rope_parameters.sliding_attention."
+    )
+    refuse_unread(tables, "rope_parameters.")
+
+
+class Gemma3(Family):
+    model_type, class_name = "gemma3_text", "Gemma3ForCausalLM"
+    needs = (
+        "qk_norm, heads that divide hidden, no experts, no qkv_bias, and for rope_scaling with a window, "
+        "rope_local_theta and no truncate = false"
+    )
+    # The published configs of 4B and up leave out every key that has its default.
+    config_defaults = {
+        "vocab_size": 262208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 131072,
+        "tie_word_embeddings": True,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "sliding_window_pattern": 6,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": 1e4,
+    }
+    block_options = {
+        "qk_norm": True,
+        "norm_placement": "sandwich",
+        "zero_centered_norms": True,
+        "activation": "gelu_tanh",
+        "scale_embeddings": True,
+    }
+    free_options = ("query_pre_attn_scalar", "rope_local_theta")
+    tensor_names = {
+        "attention_output_norm": "post_attention_layernorm",
+        "post_attention_layernorm": "pre_feedforward_layernorm",
+        "mlp_output_norm": "post_feedforward_layernorm",
+    }
+    has_window = has_layer_types = gguf_has_window = True
+
+    def computes(self, shape: Shape) -> bool:
+        scaling = shape.rope_scaling
+        if scaling and (scaling.truncate is False or (shape.window and not shape.rope_local_theta)):
+            return False
+        return shape.qk_norm and not (shape.qkv_bias or shape.moe or shape.hidden % shape.heads)
+
+    def read_options(self, unread: Config, sizes: Config) -> Config:
+        for key, supported in (("hidden_activation", _ACTIVATION), ("use_bidirectional_attention", False)):
+            if unread.get(key) == supported:
+                del unread[key]
+        unread.pop("hidden_act", None)  # the class reads hidden_activation instead
+        period = unread.pop("sliding_window_pattern")
+        if not unread.get("layer_types"):
+            unread["layer_types"] = layer_types_of((layer + 1) % period > 0 for layer in range(sizes["layers"]))
+        _flatten_rope_parameters(unread)
+        scalar = unread.pop("query_pre_attn_scalar")
+        return {
+            "query_pre_attn_scalar": None if scalar == sizes["head_dim"] else scalar,
+            "rope_local_theta": unread.pop("rope_local_base_freq"),
+        }
+
+    def write(self, shape: Shape) -> Config:
+        config = super().write(shape) | NO_TOKEN_IDS
+        del config["hidden_act"]
+        if period := _window_period(shape):  # for readers that do not know layer_types
+            config["sliding_window_pattern"] = period
+        return config | {
+            "hidden_activation": _ACTIVATION,
+            "query_pre_attn_scalar": shape.query_pre_attn_scalar or shape.head_dim,
+            "rope_local_base_freq": shape.rope_local_theta or shape.rope_theta,
+            "sliding_window": shape.window or shape.context,  # the class needs one even if no layer uses it
+        }
+
+    def gguf_architecture(self, shape: Shape) -> str:
+        if not _window_period(shape):
+            raise InputError(
+                "llama.cpp's gemma3 graph needs global layers at a regular interval, and model.global_layers is "
+                f"{list(shape.global_layers)}. Use --format hf."
+            )
+        return "gemma3"
+
+    def gguf_settings(self, shape: Shape) -> Config:
+        if not shape.window:
+            return {}
+        return {
+            "attention.sliding_window": shape.window,
+            "attention.sliding_window_pattern": _window_period(shape),
+            "rope.freq_base_swa": float(shape.rope_local_theta or shape.rope_theta),
+        }
+
+    def gguf_query_scalar(self, shape: Shape) -> int:
+        """llama.cpp has no key for it. It recognizes the 27B model by its depth."""
+        return shape.hidden // shape.heads if shape.layers == _LAYERS_OF_27B else shape.head_dim
+
+
+class Gemma3Multimodal(Gemma3):
+    """Only the text model is imported, and it is exported as `Gemma3`."""
+
+    model_type, class_name = "gemma3", "Gemma3ForConditionalGeneration"
+    decoder_prefix = "model.language_model"
+
+    def computes(self, shape: Shape) -> bool:
+        return False
+
+    def read(self, config: Config) -> Shape:
+        outer = {
+            key: value for key, value in config.items() if not re.match(r"vision_|mm_|(boi|eoi|image)_token_", key)
+        }
+        text = {"model_type": outer.pop("model_type"), **outer.pop("text_config")}
+        text["tie_word_embeddings"] = bool(outer.pop("tie_word_embeddings", True))
+        outer.pop("hidden_size", None)  # some trainers copy it here for DeepSpeed
+        refuse_unread(outer)
+        return super().read(text)
+
+    def loaded_name(self, stored_name: str) -> str | None:
+        if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", stored_name):
+            return None
+        return re.sub(r"^language_model\.model\b", self.decoder_prefix, stored_name).removeprefix("language_model.")

@@ -1,0 +1,67 @@
+"""Read and write the RoPE keys of a config.json, in the styles of transformers 4 and 5."""
+
+import math
+from typing import Any
+
+from forerun.core.errors import InputError
+from forerun.job.shape import Shape
+
+_ORIGINAL = "original_max_position_embeddings"
+_SCALING_KEYS = {
+    "llama3": ("low_freq_factor", "high_freq_factor"),
+    "linear": (),
+    "yarn": ("attention_factor", "beta_fast", "beta_slow", "truncate"),
+    "longrope": ("attention_factor", "short_factor", "long_factor"),
+}
+
+
+def rope_table_name(config: dict[str, Any]) -> str:
+    """transformers prefers the older key where a config has both."""
+    return "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+
+
+def read_rope(rope: dict[str, Any], name: str, context: int) -> dict[str, Any]:
+    """The keys of a shape, from the config's table `name`. What is read is removed from `rope`."""
+    kind = rope.pop("rope_type", rope.pop("type", "default"))
+    keys = {"rope_theta": rope.pop("rope_theta")}
+    if kind == "default":
+        return keys
+    if kind not in _SCALING_KEYS:
+        raise InputError(
+            f"{name}.rope_type = {kind!r} is not supported. These are: default, {', '.join(_SCALING_KEYS)}."
+        )
+    scaling = {key: rope.pop(key, None) for key in ("factor", *_SCALING_KEYS[kind])}
+    scaling["type"] = None if kind == "llama3" else kind
+    original = rope.pop(_ORIGINAL, context)
+    if kind != "linear":
+        scaling["original_context"] = original
+    if kind in ("yarn", "longrope") and scaling["factor"] is None:
+        scaling["factor"] = context / original
+    if kind == "yarn":
+        _read_yarn_magnitude(rope, scaling)
+    if kind == "longrope" and scaling["short_factor"] != scaling["long_factor"]:
+        # A model keeps to one set of factors, and transformers takes the short ones up to this length.
+        keys["context"] = min(context, original)
+    return keys | {"rope_scaling": scaling}
+
+
+def _read_yarn_magnitude(rope: dict[str, Any], scaling: dict[str, Any]) -> None:
+    rope.pop("finetuned", None)  # of the original implementation; transformers does not read it
+    above, below = rope.pop("mscale", None), rope.pop("mscale_all_dim", None)
+    if above and below and scaling["attention_factor"] is None:
+        growth = 0.1 * math.log(max(scaling["factor"], 1))
+        scaling["attention_factor"] = (1 + above * growth) / (1 + below * growth)
+
+
+def write_rope(shape: Shape) -> dict[str, Any]:
+    config: dict[str, Any] = {"rope_theta": shape.rope_theta}
+    if not (scaling := shape.rope_scaling):
+        return config
+    table = {"rope_type": scaling.kind} | scaling.model_dump(mode="json", exclude_none=True, exclude={"type"})
+    if original := table.pop("original_context", None):
+        table[_ORIGINAL] = original
+    if scaling.kind == "longrope":
+        # A model that was trained with the long factors needs them for short sequences too.
+        table["short_factor"] = list(scaling.channel_factors(shape.context))
+        config["max_position_embeddings"] = max(shape.context, round(original * scaling.factor))
+    return config | {"rope_scaling": table}
