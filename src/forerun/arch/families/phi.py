@@ -1,0 +1,68 @@
+"""Phi-3, Phi-3.5 and Phi-4: Llama's block with fused projections, and optionally partial RoPE and LongRoPE."""
+
+import math
+
+from forerun.arch.families.base import NO_TOKEN_IDS, Config, Family
+from forerun.arch.families.rope_config import rope_table_name
+from forerun.core.errors import InputError
+from forerun.job.shape import Shape
+
+_ORIGINAL = "original_max_position_embeddings"
+# At these values they change nothing. The last three are in Phi-4-mini's config.
+_NEUTRAL = {"resid_pdrop": 0, "embd_pdrop": 0, "lm_head_bias": False, "full_attn_mod": 1, "interpolate_factor": 1}
+_LONGROPE_NAMES = ("longrope", "su", "yarn")  # the first releases used the last two
+
+
+class Phi3(Family):
+    model_type, class_name = "phi3", "Phi3ForCausalLM"
+    needs = (
+        "qk_norm = false, heads x head_dim = hidden, no experts, no qkv_bias, no global layers, "
+        "and no rope_scaling but longrope"
+    )
+    config_defaults = {"max_position_embeddings": 4096, _ORIGINAL: 4096, "rms_norm_eps": 1e-5}
+    block_options = {"fused_projections": True}
+    free_options = ("rope_fraction",)
+    tensor_names = {
+        **dict.fromkeys(("q_proj", "k_proj", "v_proj"), "qkv_proj"),
+        **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
+    }
+    has_window = windows_every_layer = True
+    gguf_module_names = {**{f"self_attn.{part}_proj": "attn_qkv" for part in "qkv"}, "mlp.gate_proj": "ffn_up"}
+    gguf_rope_factor_tensors = ("rope_factors_long", "rope_factors_short")
+
+    def computes(self, shape: Shape) -> bool:
+        if shape.qk_norm or shape.qkv_bias or shape.moe or shape.global_layers:
+            return False
+        has_its_scaling = shape.rope_scaling is None or shape.rope_scaling.kind == "longrope"
+        return has_its_scaling and shape.heads * shape.head_dim == shape.hidden
+
+    def read_options(self, unread: Config, sizes: Config) -> Config:
+        unread.pop("auto_map", None)  # it names the copy of the class in the repository, which is never run
+        for key, value in _NEUTRAL.items():
+            if unread.get(key) == value:
+                del unread[key]
+        name, original = rope_table_name(unread), unread.pop(_ORIGINAL)
+        rope = unread[name] = dict(unread.get(name) or {})
+        fraction = rope.pop("partial_rotary_factor", unread.pop("partial_rotary_factor", 1))
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        if kind in _LONGROPE_NAMES:
+            rope |= {"rope_type": "longrope", _ORIGINAL: original}
+        elif kind != "default":
+            raise InputError(f"{name}.rope_type = {kind!r} is not supported: {self.class_name} has only longrope.")
+        return {"rope_fraction": None if fraction == 1 else fraction}
+
+    def write(self, shape: Shape) -> Config:
+        config = super().write(shape) | NO_TOKEN_IDS
+        config |= {"partial_rotary_factor": shape.rope_fraction or 1.0, _ORIGINAL: shape.context}
+        if rope := config.get("rope_scaling"):
+            # transformers 4 accepts only the type and the two lists here, and takes the factor from the two lengths.
+            rope["type"], config[_ORIGINAL] = rope.pop("rope_type"), rope.pop(_ORIGINAL)
+            if math.isclose(rope["factor"], config["max_position_embeddings"] / config[_ORIGINAL]):
+                del rope["factor"]
+        return config
+
+    def gguf_architecture(self, shape: Shape) -> str:
+        return "phi3"
+
+    def gguf_settings(self, shape: Shape) -> Config:
+        return {"attention.sliding_window": 0}
