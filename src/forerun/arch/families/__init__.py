@@ -5,6 +5,7 @@ from pydantic import ValidationError
 from forerun.arch.families.base import Config, Family
 from forerun.arch.families.gemma import Gemma3, Gemma3Multimodal
 from forerun.arch.families.llama import Llama, Ministral, Mistral, Mixtral
+from forerun.arch.families.olmo import Olmo2
 from forerun.arch.families.phi import Phi3
 from forerun.arch.families.plan_only import PLAN_ONLY
 from forerun.arch.families.qwen import Dots1, Qwen2, Qwen3, Qwen3Moe
@@ -14,7 +15,7 @@ from forerun.job.shape import Shape, check_shape
 # A shape is exported as the first of these that computes it.
 FAMILIES = [
     *(Llama(), Mistral(), Ministral(), Qwen2(), Qwen3(), Mixtral(), Qwen3Moe(), Dots1()),
-    *(Gemma3(), Gemma3Multimodal(), Phi3()),
+    *(Gemma3(), Gemma3Multimodal(), Phi3(), Olmo2()),
     *PLAN_ONLY,
 ]
 
