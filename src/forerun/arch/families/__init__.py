@@ -9,13 +9,14 @@ from forerun.arch.families.olmo import Olmo2
 from forerun.arch.families.phi import Phi3
 from forerun.arch.families.plan_only import PLAN_ONLY
 from forerun.arch.families.qwen import Dots1, Qwen2, Qwen3, Qwen3Moe
+from forerun.arch.families.smollm import SmolLM3
 from forerun.core.errors import InputError
 from forerun.job.shape import Shape, check_shape
 
 # A shape is exported as the first of these that computes it.
 FAMILIES = [
     *(Llama(), Mistral(), Ministral(), Qwen2(), Qwen3(), Mixtral(), Qwen3Moe(), Dots1()),
-    *(Gemma3(), Gemma3Multimodal(), Phi3(), Olmo2()),
+    *(Gemma3(), Gemma3Multimodal(), Phi3(), Olmo2(), SmolLM3()),
     *PLAN_ONLY,
 ]
 
