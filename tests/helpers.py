@@ -43,6 +43,32 @@ VARIANTS = {
     "dots1 no shared expert": {"tied": True, "head_dim": 16, "moe": EXPERTS | {"balance": "bias"}},
 }
 
+GEMMA = {"norm_placement": "sandwich", "zero_centered_norms": True, "activation": "gelu_tanh", "scale_embeddings": True}
+GEMMA_LOCAL = {"window": 9, "global_every": 2, "rope_theta": 1e4, "rope_local_theta": 50.0}
+PHI = {"qk_norm": False, "fused_projections": True}
+OLMO = {"norm_placement": "post", "qk_norm_across_heads": True}
+LINEAR_ROPE = {"type": "linear", "factor": 8.0}
+YARN = {"type": "yarn", "factor": 4.0, "original_context": 32}
+LONGROPE = {"type": "longrope", "factor": 8.0, "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 3.0, 7.0]}
+PHI_MINI = PHI | {"rope_fraction": 0.75, "tied": True}
+
+# The same for the classes that have block options, and for the other types of RoPE scaling.
+OPTION_VARIANTS = {
+    "gemma3_text": GEMMA | GEMMA_LOCAL | {"head_dim": 16, "query_pre_attn_scalar": 6, "rope_scaling": LINEAR_ROPE},
+    "gemma3_text tied, no window": GEMMA | {"tied": True},
+    "gemma3_text YaRN": GEMMA | GEMMA_LOCAL | {"rope_scaling": YARN},
+    "phi3": PHI,
+    "phi3 short factors": PHI_MINI | {"rope_scaling": LONGROPE | {"original_context": 128}},
+    "phi3 long factors": PHI_MINI | {"rope_scaling": LONGROPE | {"original_context": 100}},
+    "olmo2": OLMO,
+    "olmo2 YaRN": OLMO | {"rope_scaling": YARN, "tied": True},
+    "smollm3": {"qk_norm": False, "layers": 5, "nope_layers": [3], "rope_scaling": YARN},
+    "llama linear": {"qk_norm": False, "rope_scaling": LINEAR_ROPE},
+    "qwen2 YaRN": {"qkv_bias": True, "rope_scaling": YARN},
+    "qwen3 YaRN": {"head_dim": 16, "rope_scaling": YARN},
+    "qwen3_moe YaRN": {"moe": EXPERTS, "rope_scaling": YARN},
+}
+
 
 def tiny_shape(**changes):
     return complete_shape(ModelSpec.model_validate(TINY | {"context": 128} | changes))

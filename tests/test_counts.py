@@ -1,7 +1,17 @@
 import numpy as np
 import pytest
 import torch
-from helpers import EXPERTS, VARIANTS, new_train_state, random_tokens, tiny_job, tiny_model, tiny_shape, uneven_batch
+from helpers import (
+    EXPERTS,
+    OPTION_VARIANTS,
+    VARIANTS,
+    new_train_state,
+    random_tokens,
+    tiny_job,
+    tiny_model,
+    tiny_shape,
+    uneven_batch,
+)
 from torch.utils.flop_counter import FlopCounterMode
 
 from forerun.arch import flops_per_token, parameter_specs, params_active, state_bytes, training_flops
@@ -12,9 +22,9 @@ HEAD = 300 * 32
 PER_PAIR = 12 * 4 * 8
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", VARIANTS | OPTION_VARIANTS)
 def test_the_list_of_weights_is_the_built_model(variant):
-    model = tiny_model(**VARIANTS[variant])
+    model = tiny_model(**(VARIANTS | OPTION_VARIANTS)[variant])
     built = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
     assert {weight.name: weight.size for weight in parameter_specs(model.shape)} == built
 

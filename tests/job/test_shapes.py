@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from helpers import EXPERTS, VARIANTS, tiny_shape
+from helpers import EXPERTS, GEMMA, LONGROPE, OLMO, OPTION_VARIANTS, PHI, VARIANTS, YARN, tiny_shape
 
 from forerun.arch import params_active, params_total
 from forerun.arch.families import config_of, family_of, shape_of
@@ -40,9 +40,9 @@ def test_keys_override_a_preset():
         like("llama")
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", VARIANTS | OPTION_VARIANTS)
 def test_each_variant_becomes_its_class_and_reads_back(variant):
-    shape = tiny_shape(**VARIANTS[variant])
+    shape = tiny_shape(**(VARIANTS | OPTION_VARIANTS)[variant])
     assert family_of(shape).model_type == variant.split()[0]
     assert config_of(shape_of(config_of(shape), "config")) == config_of(shape)
 
@@ -59,6 +59,16 @@ def test_each_variant_becomes_its_class_and_reads_back(variant):
         ({"kv_heads": 3}, "kv_heads"),
         ({"heads": 6}, "head_dim"),
         ({"global_every": 2}, "window"),
+        ({"activation": "gelu_tanh"}, "exactly these options: model.activation"),
+        (GEMMA | {"moe": EXPERTS}, "Gemma3ForCausalLM.*no experts"),
+        (GEMMA | {"window": 9, "rope_scaling": YARN}, "rope_local_theta"),
+        (PHI | {"rope_scaling": YARN}, "no rope_scaling but longrope"),
+        (PHI | {"rope_fraction": 0.4}, "rotates 3 of"),
+        (PHI | {"rope_scaling": LONGROPE | {"original_context": 64}}, "short_factor has 3 values, but needs 4"),
+        (OLMO | {"window": 9}, "Olmo2ForCausalLM.*no window"),
+        (OLMO | {"qk_norm": False}, "needs model.qk_norm"),
+        ({"nope_layers": [1]}, "qk_norm = false"),
+        ({"nope_layers": [2]}, "below model.layers"),
     ],
 )
 def test_a_shape_that_cannot_work_or_export_is_refused(changes, fix):
@@ -72,7 +82,7 @@ def test_a_shape_that_cannot_work_or_export_is_refused(changes, fix):
         ("model_type", "gpt2"),
         ("hidden_act", "gelu"),
         ("attention_bias", True),
-        ("rope_scaling", {"rope_type": "yarn", "factor": 4}),
+        ("rope_scaling", {"rope_type": "dynamic", "factor": 4}),
         ("rope_interleaved", True),
         ("decoder_sparse_step", 2),
         ("mlp_only_layers", [1]),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import CPU, VARIANTS, random_tokens, tiny_model, tiny_shape
+from helpers import CPU, OPTION_VARIANTS, VARIANTS, random_tokens, tiny_model, tiny_shape
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,9 +19,9 @@ def positions_of(lengths):
     return torch.cat([torch.arange(length) for length in lengths])[None]
 
 
-@pytest.mark.parametrize("variant", ["llama", "dots1"])
+@pytest.mark.parametrize("variant", ["llama", "dots1", "gemma3_text", "phi3 short factors", "smollm3"])
 def test_a_packed_document_is_computed_as_if_alone(variant):
-    model, tokens = tiny_model(**VARIANTS[variant]), random_tokens(1, 200)
+    model, tokens = tiny_model(**(VARIANTS | OPTION_VARIANTS)[variant]), random_tokens(1, 200)
     packed = model(tokens, positions_of([90, 110])).value[:, 90:]
     torch.testing.assert_close(packed, model(tokens[:, 90:]).value)
     assert not torch.allclose(packed, model(tokens).value[:, 90:], atol=1e-2)
@@ -54,10 +54,10 @@ def test_the_gpus_block_mask_equals_a_boolean_mask_and_skips_blocks():
     assert mask.to_dense()[0, 0].tolist() == [[1, 0, 0, 0], [0, 1, 0, 0], [0, 1, 1, 0], [0, 1, 1, 1]]
 
 
-@pytest.mark.parametrize("variant", ["qwen2", "dots1"])
+@pytest.mark.parametrize("variant", ["qwen2", "dots1", "gemma3_text", "phi3 long factors", "olmo2", "smollm3"])
 @torch.no_grad()
 def test_the_kv_cache_changes_nothing(variant):
-    model, tokens = tiny_model(**VARIANTS[variant]), random_tokens(2, 30)
+    model, tokens = tiny_model(**(VARIANTS | OPTION_VARIANTS)[variant]), random_tokens(2, 30)
     caches = [KVCache(30) for _ in model.layers]
     pieces = [model(piece, caches=caches).value for piece in tokens.split([12, 1, 1, 15, 1], dim=1)]
     torch.testing.assert_close(torch.cat(pieces, 1), model(tokens).value)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import CPU, VARIANTS, random_tokens, roughen, tiny_model
+from helpers import CPU, OPTION_VARIANTS, VARIANTS, random_tokens, roughen, tiny_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -12,7 +12,7 @@ from forerun.arch.presets import published_shape
 from forerun.core.errors import InputError
 from forerun.core.hub import weights_folder
 from forerun.model.decoder import empty_decoder
-from forerun.model.hf import export_weights, import_weights
+from forerun.model.hf import export_weights, import_weights, tensor_contents
 from forerun.model.kernels.cross_entropy import head_loss
 from forerun.model.tensor_files import whole_parts
 
@@ -48,9 +48,9 @@ def assert_same_logits(ours, theirs, tokens=TOKENS):
         torch.testing.assert_close(ours(tokens).value, theirs(tokens).logits, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", VARIANTS | OPTION_VARIANTS)
 def test_export(variant, tmp_path):
-    ours = tiny_model(**VARIANTS[variant])
+    ours = tiny_model(**(VARIANTS | OPTION_VARIANTS)[variant])
     export(ours, tmp_path)
     theirs, loading = AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
     assert not any(loading.values())
@@ -59,8 +59,15 @@ def test_export(variant, tmp_path):
 
     ours(TOKENS[:, :-1], readout=lambda *parts: head_loss(*parts, TOKENS[:, 1:])).value.div(2 * 79).backward()
     theirs(TOKENS, labels=TOKENS).loss.backward()
-    for name in ("embed_tokens.weight", "layers.0.self_attn.k_proj.weight", "layers.1.post_attention_layernorm.weight"):
-        torch.testing.assert_close(ours.get_parameter(name).grad, theirs.model.get_parameter(name).grad)
+    compared = {
+        name: parts
+        for name, parts in tensor_contents(ours.shape, tmp_path).items()
+        if "proj" in name or "norm" in name or "embed" in name
+    }
+    for name, parts in compared.items():
+        if "experts" not in name:  # transformers stacks and fuses them as it loads
+            grad = torch.cat([ours.get_parameter(part).grad for part in parts])
+            torch.testing.assert_close(grad, theirs.get_parameter(name).grad)
 
 
 @pytest.mark.parametrize(("family", "keys"), THEIR_MODELS)

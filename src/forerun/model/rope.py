@@ -43,9 +43,10 @@ def frequencies_of(rope: Rope, device: torch.device) -> Tensor:
 
 
 def _kept_by_llama3(scaling: RopeScaling, frequencies: Tensor) -> Tensor:
-    assert scaling.original_context and scaling.low_freq_factor and scaling.high_freq_factor
-    turns = scaling.original_context * frequencies / (2 * math.pi)
-    return ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)).clamp(0, 1)
+    keys = scaling.model_dump()  # the schema guarantees that this type has all three
+    turns: Tensor = keys["original_context"] * frequencies / (2 * math.pi)
+    kept: Tensor = (turns - keys["low_freq_factor"]) / (keys["high_freq_factor"] - keys["low_freq_factor"])
+    return kept.clamp(0, 1)
 
 
 def _kept_by_yarn(rope: Rope, scaling: RopeScaling, pairs: Tensor) -> Tensor:
