@@ -77,6 +77,7 @@ class Family:
     gguf_rope_factor_tensors: ClassVar[tuple[str, ...]] = ()  # those that scale each pair of channels
     gguf_interleaves_rope = False
     gguf_has_window = False
+    gguf_can_tie_head = True
 
     def has_options_of(self, shape: Shape) -> bool:
         """Whether the class has exactly the shape's block options, apart from those that its config can set."""

@@ -14,6 +14,7 @@ class Olmo2(Family):
         "attention_output_norm": "post_attention_layernorm",
         "mlp_output_norm": "post_feedforward_layernorm",
     }
+    gguf_can_tie_head = False
 
     def computes(self, shape: Shape) -> bool:
         return not (shape.window or shape.moe or shape.qkv_bias)

@@ -162,6 +162,8 @@ def their_tensors(shape: Shape, tensors: Mapping[str, Tensor]) -> Iterator[tuple
     for theirs, ours in _contents(shape).items():
         parts = [_converted(name, tensors[name], shape) for name in ours]
         yield theirs, torch.cat(parts) if len(parts) > 1 else parts[0]
+    if shape.tied and not family_of(shape).gguf_can_tie_head:
+        yield "output.weight", tensors["embed_tokens.weight"]
     if shape.rope_scaling and shape.rope_scaling.kind in ("llama3", "longrope"):
         # LongRoPE's two tensors get the same factors, so that the size of the server's cache cannot change the model.
         for name in _rope_factor_tensors(shape, architecture):
