@@ -57,11 +57,12 @@ def write_rope(shape: Shape) -> dict[str, Any]:
     config: dict[str, Any] = {"rope_theta": shape.rope_theta}
     if not (scaling := shape.rope_scaling):
         return config
-    table = {"rope_type": scaling.kind} | scaling.model_dump(mode="json", exclude_none=True, exclude={"type"})
+    table: dict[str, Any] = {"rope_type": scaling.kind}
+    table |= scaling.model_dump(mode="json", exclude_none=True, exclude={"type"})
     if original := table.pop("original_context", None):
         table[_ORIGINAL] = original
     if scaling.kind == "longrope":
         # A model that was trained with the long factors needs them for short sequences too.
         table["short_factor"] = list(scaling.channel_factors(shape.context))
-        config["max_position_embeddings"] = max(shape.context, round(original * scaling.factor))
+        config["max_position_embeddings"] = max(shape.context, round(table[_ORIGINAL] * scaling.factor))
     return config | {"rope_scaling": table}
