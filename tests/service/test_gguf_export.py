@@ -110,8 +110,8 @@ def test_int8_of_experts_is_checked_in_llama_cpp(text):
 @needs_llama_cpp
 def test_a_conversion_that_only_llama_cpp_can_fault_leaves_nothing(text, tmp_path, monkeypatch):
     save_tiny_model(Path("hf"), qk_norm=False)
-    for module in ("tensors", "file"):  # wrong both ways, so that reading it back shows nothing
-        monkeypatch.setattr(f"forerun.export.gguf.{module}.reordered", lambda name, tensor, shape, back=False: tensor)
+    # Wrong both ways, so that reading it back shows nothing.
+    monkeypatch.setattr("forerun.export.gguf.tensors.reordered", lambda name, tensor, shape, back=False: tensor)
     with pytest.raises(workflow.RunFailedError, match="log-probabilities differ"):
         workflow.export("hf", "m.gguf", text=text)
     assert {path.name for path in tmp_path.iterdir()} == {"hf", "text.jsonl"}

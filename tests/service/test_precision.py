@@ -7,7 +7,7 @@ from pathlib import Path
 import gguf
 import pytest
 import torch
-from helpers import CPU, VARIANTS, Heard, made_up_documents, random_tokens, write_documents
+from helpers import CPU, OPTION_VARIANTS, VARIANTS, Heard, made_up_documents, random_tokens, write_documents
 from safetensors.torch import load_file
 from service_helpers import forerun, needs_llama_cpp, save_tiny_model
 from transformers import AutoModelForCausalLM
@@ -25,10 +25,10 @@ def text(tmp_path):
     return tmp_path / "text.jsonl"
 
 
-def fine_tune(trained, weights, out, lr):
+def fine_tune(trained, weights, out, lr, **sections):
     train = {"steps": 4, "seq_len": 64, "global_batch": 4, "warmup_steps": 1, "lr": lr, "weight_decay": 0.0}
     data = {"sources": [str(trained / "text.jsonl")], "dedup": "exact", "filter": "none"}
-    workflow.train({"data": data, "model": {"weights": weights}, "train": train}, out)
+    workflow.train({"data": data, "model": {"weights": weights}, "train": train} | sections, out)
 
 
 def dtypes(folder):
@@ -115,10 +115,10 @@ def test_a_disk_that_is_too_small_is_named_before_writing(trained, monkeypatch):
     assert (result.exit_code, "1000 B is free" in result.stderr, list(Path().iterdir())) == (1, True, [])
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", ["llama", "qwen2", "dots1", "gemma3_text", "phi3", "olmo2"])
 @torch.no_grad()
 def test_a_model_that_does_not_fit_in_fp32_computes_the_same(variant, monkeypatch):
-    save_tiny_model(Path("fp32"), **VARIANTS[variant])
+    save_tiny_model(Path("fp32"), **(VARIANTS | OPTION_VARIANTS)[variant])
     find_model("fp32", Heard()).save(Path("hf"), torch.bfloat16)
     tokens = random_tokens(2, 20)
     expected = AutoModelForCausalLM.from_pretrained("hf", dtype=torch.float32)(tokens).logits
@@ -145,10 +145,16 @@ def test_little_memory_changes_no_measured_loss(out, trained, monkeypatch):
     assert workflow.evaluate(out, trained / "test.jsonl")["loss"] == pytest.approx(loss)
 
 
-def test_an_adapter_points_to_the_merged_model(trained):
-    shutil.copytree(trained / "good", "run")
-    Path("run/adapter").mkdir()
-    Path("run/adapter/adapter_config.json").write_text("{}")
+@pytest.mark.parametrize("quantize", [{}, {"quantize": "nf4"}])
+def test_a_lora_checkpoint_is_merged_and_its_adapter_points_to_the_merged_model(quantize, trained):
+    workflow.export(trained / "weak", "base", dtype="bf16")
+    fine_tune(trained, "base", "run", 0.01, lora={"rank": 2} | quantize)
+    assert workflow.export("run@4", "step-4")["dtype"] == "bf16"
+    expected = AutoModelForCausalLM.from_pretrained("run/model", dtype=torch.bfloat16).state_dict()
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("step-4").state_dict(), expected, atol=0, rtol=0)
+    shutil.copy("step-4/model.safetensors", "base")
+    with pytest.raises(workflow.InputError, match="has changed since"):
+        workflow.generate("run@4")
     for command in (["export", "run/adapter", "--out", "out"], ["generate", "run/adapter", "a"]):
         result = forerun(*command)
         assert (result.exit_code, "LoRA adapter" in result.stderr, "run/model" in result.stderr) == (2, True, True)

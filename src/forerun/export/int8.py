@@ -5,6 +5,7 @@ Routers stay in FP32, because rounding them changes which experts run.
 """
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,16 +16,19 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from forerun.arch.families import shape_of
+from forerun.arch.families import family_of, shape_of
+from forerun.arch.parameters import tensor_sizes
 from forerun.core.errors import InputError
 from forerun.core.hub import read_json_object
 from forerun.core.os_errors import quiet_libraries
 from forerun.data import Tokenizer
 from forerun.inference.stored_model import StoredModel
+from forerun.job.shape import Shape
+from forerun.model.hf import class_contents
 from forerun.model.tensor_files import Parts
 
 _WEIGHTS = "model.safetensors"
-_IN_BF16 = ("model.embed_tokens.weight", "lm_head.weight")
+_IN_BF16 = ("embed_tokens.weight", "lm_head.weight")
 
 
 @contextmanager
@@ -36,11 +40,18 @@ def quiet_transformers() -> Iterator[None]:
         yield
 
 
-def _hf_name(name: str) -> str:
-    """transformers fuses an expert's gate and up matrices as it loads. Quantized ones must be stored fused."""
-    if ".experts." in name:
-        name = name.removesuffix(".weight").replace("up_proj", "gate_proj").replace("gate_proj", "gate_up_proj")
-    return name if name.startswith("lm_head") else f"model.{name}"
+def _contents(shape: Shape) -> dict[str, list[str]]:
+    """Map each stored tensor to those of ours whose rows are concatenated in it."""
+    if not shape.moe:
+        return class_contents(shape, family_of(shape))
+    # transformers stacks experts, and fuses their gate and up matrices, as it loads. Quantized ones must be stored so.
+    contents = defaultdict(list)
+    for ours in tensor_sizes(shape):
+        name = ours if ours.startswith("lm_head") else f"model.{ours}"
+        if ".experts." in name:
+            name = name.removesuffix(".weight").replace("up_proj", "gate_proj").replace("gate_proj", "gate_up_proj")
+        contents[name].append(ours)
+    return contents
 
 
 def write_int8(folder: Path, model: StoredModel) -> None:
@@ -55,15 +66,11 @@ def write_int8(folder: Path, model: StoredModel) -> None:
         stored = {name: file.get_tensor(name).float() for name in empty}
     (folder / _WEIGHTS).unlink()
     tensors = model.state_dict()
-    for name, tensor in tensors.items():
-        if ".experts.up_proj" in name:
-            continue
-        if ".experts.gate_proj" in name:
-            tensor = torch.cat((tensor, tensors[name.replace("gate_proj", "up_proj")]), dim=1)
-        hf_name = _hf_name(name)
-        if hf_name in _IN_BF16:
+    for hf_name, names in _contents(model.shape).items():
+        tensor = tensors[names[0]] if len(names) == 1 else torch.cat([tensors[name] for name in names], dim=-2)
+        if names[0] in _IN_BF16:
             tensor = tensor.bfloat16()
-        elif tensor.ndim > 1 and not name.endswith("mlp.gate.weight"):
+        elif tensor.ndim > 1 and not names[0].endswith("mlp.gate.weight"):
             tensor = Int8Tensor.from_hp(tensor, PerRow())
         stored[hf_name] = tensor
     flat, metadata = flatten_tensor_state_dict(stored)
@@ -93,20 +100,23 @@ def read_int8(folder: Path) -> StoredModel:
     config.pop("experts_implementation", None)
     if '"Int8WeightOnlyConfig"' not in json.dumps(quantization):
         raise InputError(f"{folder} is quantized in a way that Forerun does not read. Give the unquantized model.")
+    shape = shape_of(config, str(folder / "config.json"))
+    sizes, places = tensor_sizes(shape), {name: item for item in _contents(shape).items() for name in item[1]}
 
     @torch.no_grad()
     def load(parts: Parts) -> None:
         try:
             for name, (tensor, _) in parts.items():
+                hf_name, names = places[name]
                 with safe_open(folder / _WEIGHTS, framework="pt") as file:
-                    values = _dequantized(file, _hf_name(name))
-                if ".experts." in name and "down_proj" not in name:
-                    values = values.chunk(2, dim=1)["up_proj" in name]
+                    values = _dequantized(file, hf_name)
+                if len(names) > 1:
+                    values = values.split([sizes[one][-2] for one in names], dim=-2)[names.index(name)]
                 tensor.copy_(values.reshape(tensor.shape))
         except (OSError, SafetensorError, RuntimeError) as error:
             raise InputError(f"{folder / _WEIGHTS} cannot be read: {error}. Export or copy it again.") from error
 
-    return StoredModel(shape_of(config, str(folder / "config.json")), Tokenizer.open(str(folder)), load)
+    return StoredModel(shape, Tokenizer.open(str(folder)), load)
 
 
 def _dequantized(file: Any, name: str) -> Tensor:

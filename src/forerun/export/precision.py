@@ -15,12 +15,12 @@ from huggingface_hub import try_to_load_from_cache
 from forerun.arch.parameters import tensor_sizes
 from forerun.core.errors import InputError
 from forerun.core.hub import is_hub_id
+from forerun.core.weights_checksum import fingerprint_weights
 from forerun.inference.stored_model import StoredModel
 from forerun.model.hf import PretrainedWeights
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
 from forerun.runs.origin import run_of_model
-from forerun.train.launch.resume import fingerprint_weights
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 _WARN_BELOW_SHARE, _FP32_BELOW_SHARE = 0.9, 0.5

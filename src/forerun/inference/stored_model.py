@@ -14,13 +14,16 @@ from forerun.arch.presets import published_shape
 from forerun.arch.sharding import Box
 from forerun.core.errors import InputError
 from forerun.core.hub import weights_folder
+from forerun.core.weights_checksum import fingerprint_weights
 from forerun.data import Tokenizer
 from forerun.inference.model_formats import Checkpoint, newest_weights
 from forerun.job.shape import Shape, complete_shape
 from forerun.model.decoder import Decoder, empty_decoder
 from forerun.model.hf import PretrainedWeights, export_weights
+from forerun.model.lora import merged
 from forerun.model.tensor_files import Part, Parts, StoredParts, whole_parts
 from forerun.runs.checkpoints import checkpoint_folder
+from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
 from forerun.runs.origin import run_of_model, source_dtype
 
@@ -120,4 +123,24 @@ def find_unquantized(name: str, listener: Listener) -> StoredModel:
 def find_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     run, step = checkpoint
     shape, tokenizer = complete_shape(run.job().model), Tokenizer.open(str(run.tokenizer))
-    return StoredModel(shape, tokenizer, StoredParts(checkpoint_folder(run, step)).load, run.identity().source_dtype)
+    stored = StoredParts(checkpoint_folder(run, step))
+    load = _merging(run, shape, stored) if run.job().lora else stored.load
+    return StoredModel(shape, tokenizer, load, run.identity().source_dtype)
+
+
+def _merging(run: RunFolder, shape: Shape, adapters: StoredParts) -> Callable[[Parts], None]:
+    """A LoRA checkpoint holds only the adapters, which are added to the weights that the run started from."""
+    base = run.job().model.weights or ""
+    if fingerprint_weights(base) != run.identity().weights_fingerprint:
+        raise InputError(
+            f"{base} has changed since {run.path} started from it, and its checkpoints need it. Restore it."
+        )
+    frozen = PretrainedWeights(shape, weights_folder(base))
+    read = merged(shape.model_copy(update={"lora": run.job().lora}), frozen.whole, adapters.whole)
+
+    @torch.no_grad()
+    def load(parts: Parts) -> None:
+        for name, (tensor, box) in parts.items():
+            tensor.copy_(read(name, box.size))
+
+    return load

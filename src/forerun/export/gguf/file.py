@@ -1,7 +1,7 @@
 """Write a GGUF file, and read one that Forerun wrote, one tensor at a time."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from forerun.arch.parameters import tensor_sizes
 from forerun.core.errors import InputError
 from forerun.data import Tokenizer
-from forerun.export.gguf.tensors import architecture_of, reordered, settings_of, their_name, their_tensors
+from forerun.export.gguf.tensors import architecture_of, our_tensor, settings_of, their_tensors
 from forerun.export.gguf.vocab import add_vocabulary
 from forerun.inference.stored_model import StoredModel
 from forerun.job.shape import Shape
@@ -53,7 +53,12 @@ def write_gguf(
     """Return the names of the matrices that stay in F16 because their width is not a multiple of a block."""
     shape, matrices = model.shape, Kind.Q8_0 if int8 else Kind.BF16 if dtype == torch.bfloat16 else Kind.F32
     writer = gguf.GGUFWriter(path, architecture_of(shape))
-    adders = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
+    adders: dict[type, Callable[[str, Any], None]] = {
+        bool: writer.add_bool,
+        int: writer.add_uint32,
+        float: writer.add_float32,
+        str: writer.add_string,
+    }
     for key, value in settings_of(shape).items():
         adders[type(value)](f"{writer.arch}.{key}", value)
     writer.add_file_type(_FILE_TYPES[matrices])
@@ -65,8 +70,8 @@ def write_gguf(
     metadata = {"format_version": FORMAT_VERSION, "shape": shape.model_dump(mode="json"), "tokenizer": files}
     writer.add_string(_METADATA_KEY, json.dumps(metadata, ensure_ascii=False))
     # The header lists every tensor before any data, so a first pass converts tensors that have only a size.
-    kinds, tensors, sizes = {}, model.state_dict(), tensor_sizes(shape)
-    for name, tensor in their_tensors(shape, {name: torch.empty(sizes[name], device="meta") for name in tensors}):
+    kinds, empty = {}, {name: torch.empty(size, device="meta") for name, size in tensor_sizes(shape).items()}
+    for name, tensor in their_tensors(shape, empty):
         kind = kinds[name] = _kind(name, tensor, matrices)
         size_bytes = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
         writer.add_tensor_info(name, size_bytes, np.dtype(np.uint8), int(np.prod(size_bytes)), kind)
@@ -74,7 +79,7 @@ def write_gguf(
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for name, tensor in their_tensors(shape, tensors):
+        for name, tensor in their_tensors(shape, model.state_dict()):
             writer.write_tensor_data(_encoded(tensor, kinds[name]))
     finally:
         writer.close()
@@ -114,8 +119,7 @@ def read_gguf(path: Path) -> StoredModel:
     def load(parts: Parts) -> None:
         with _reading(path):
             for name, (tensor, _) in parts.items():
-                values = read(their_name(name, architecture_of(shape)), tensor.shape)
-                tensor.copy_(reordered(name, values, shape, back=True))
+                tensor.copy_(our_tensor(name, shape, read))
 
     with TemporaryDirectory() as folder:
         for name, text in metadata["tokenizer"].items():
