@@ -77,7 +77,7 @@ def run_extended(job, tmp_path, monkeypatch):
     insert(source / "arch/objectives.py", '    ObjectiveSpec(\n        "distillation"', "    FOCAL,\n")
     (source / "train/objectives/focal.py").write_text(imports_of(source / "train/objectives/next_token.py") + objective)
     (source / "arch/families/alder.py").write_text("from forerun.arch.families.base import *\n" + family)
-    insert(source / "arch/families/__init__.py", "*PLAN_ONLY]", "Alder(), ")
+    insert(source / "arch/families/__init__.py", "*PLAN_ONLY,", "Alder(), ")
     insert(source / "arch/families/__init__.py", "from forerun.", "from forerun.arch.families.alder import Alder\n")
     monkeypatch.setenv("PYTHONPATH", str(source.parent))
 

@@ -50,7 +50,7 @@ def _norm_across_ranks(norm: RMSNorm, tp: ParallelGroup, x: Tensor) -> Tensor:
     Every rank holds the whole weight and uses its slice, so the usual sum of a norm's gradients completes them.
     """
     wide = x.float()
-    mean_square = _summed(tp, wide.square().sum(-1, keepdim=True)) / len(norm.weight)
+    mean_square: Tensor = _summed(tp, wide.square().sum(-1, keepdim=True)) / len(norm.weight)
     return (wide * (mean_square + norm.eps).rsqrt() * tp.own_chunk(norm.weight, 0)).to(x.dtype)
 
 
