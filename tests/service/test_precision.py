@@ -108,6 +108,17 @@ def test_the_quantizer_is_looked_for_first_and_its_failure_is_shown(text, tmp_pa
     assert {path.name for path in tmp_path.iterdir()} == {"hf", "text.jsonl", "llama-quantize"}
 
 
+def test_an_export_outlasts_the_checkpoint_that_a_running_job_prunes(trained):
+    class Pruning(Heard):
+        def stage(self, name, *_):
+            if name == "Writing":
+                shutil.rmtree("run/checkpoints")
+
+    shutil.copytree(trained / "weak", "run", ignore=shutil.ignore_patterns("model", "summary.json"))
+    workflow.export("run", "out", listener=Pruning())
+    assert Path("out/model.safetensors").read_bytes() == (trained / "weak/model/model.safetensors").read_bytes()
+
+
 def test_a_disk_that_is_too_small_is_named_before_writing(trained, monkeypatch):
     usage = shutil.disk_usage(".")._replace(free=1000)
     monkeypatch.setattr("shutil.disk_usage", lambda _: usage)

@@ -63,7 +63,10 @@ def export_model(
 ) -> Json:
     """Return the size, speed and loss on the start of `text`, before and after the export."""
     sample = _short_sample(read_items(text) if text else _builtin_text())
-    model = _checked(find_model(name, listener), options.context)
+    model = find_model(name, listener)
+    if run and run.summary() is None and _fits_whole(model):  # a run that is still training prunes its checkpoints
+        model = model.in_memory()
+    model = _checked(model, options.context)
 
     def loss_rise() -> float:
         return _loss(_to_measure(model.rounded(torch.bfloat16)), sample) - _loss(_to_measure(model), sample)

@@ -49,6 +49,16 @@ class StoredModel:
         """Each look-up reads a tensor, in FP32."""
         return _LazyTensors(self)
 
+    def in_memory(self) -> Self:
+        """Read every tensor now, so that the files may go."""
+        tensors = dict(self.state_dict())
+
+        def load(parts: Parts) -> None:
+            for name, (tensor, _) in parts.items():
+                tensor.copy_(tensors[name])
+
+        return replace(self, load=load)
+
     def rounded(self, dtype: torch.dtype) -> Self:
         def load(parts: Parts) -> None:
             self.load(parts)
