@@ -1,12 +1,19 @@
 import json
-from contextlib import contextmanager
 from pathlib import Path
 
 import gguf
 import pytest
 import torch
 from helpers import CPU, VARIANTS, Heard, made_up_documents, random_tokens, write_documents
-from service_helpers import assert_begin_alike, forerun, greedy_text, needs_llama_cpp, own_tokenizer, save_tiny_model
+from service_helpers import (
+    assert_begin_alike,
+    forerun,
+    greedy_text,
+    llama_cpp,
+    needs_llama_cpp,
+    own_tokenizer,
+    save_tiny_model,
+)
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from forerun import workflow
@@ -15,7 +22,6 @@ from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.export.gguf import file as gguf_file
 from forerun.export.gguf.verification import mixed_strings
 from forerun.export.loading import open_model
-from forerun.inference.client import Client
 
 UNWINDOWED = {
     name: {key: value for key, value in changes.items() if not key.startswith(("window", "global_"))}
@@ -31,12 +37,6 @@ UNWINDOWED = {
 def text(tmp_path):
     write_documents(tmp_path / "text.jsonl", made_up_documents(3))
     return tmp_path / "text.jsonl"
-
-
-@contextmanager
-def llama_cpp(path):
-    with workflow.serve(path, port=0, cache_tokens=512) as server:
-        yield Client(server.details["url"])
 
 
 @needs_llama_cpp
@@ -110,8 +110,8 @@ def test_int8_of_experts_is_checked_in_llama_cpp(text):
 @needs_llama_cpp
 def test_a_conversion_that_only_llama_cpp_can_fault_leaves_nothing(text, tmp_path, monkeypatch):
     save_tiny_model(Path("hf"), qk_norm=False)
-    for module in ("tensors", "file"):  # wrong both ways, so that reading it back shows nothing
-        monkeypatch.setattr(f"forerun.export.gguf.{module}.reordered", lambda name, tensor, shape, back=False: tensor)
+    # Wrong both ways, so that reading it back shows nothing.
+    monkeypatch.setattr("forerun.export.gguf.tensors.reordered", lambda name, tensor, shape, back=False: tensor)
     with pytest.raises(workflow.RunFailedError, match="log-probabilities differ"):
         workflow.export("hf", "m.gguf", text=text)
     assert {path.name for path in tmp_path.iterdir()} == {"hf", "text.jsonl"}
