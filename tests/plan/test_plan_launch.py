@@ -119,6 +119,8 @@ def test_micro_batches_are_whole_and_fill_the_schedule():
         ("llama-3.1-8b", "TPU-v5p", "bf16", [megatron, torchtitan]),
         ("olmoe-1b-7b", "H100-SXM", "bf16", [megatron, torchtitan]),
         ("gpt2", "H100-SXM", "bf16", [torchtitan]),
+        ("gemma-3-4b", "H100-SXM", "bf16", [megatron, torchtitan]),
+        ("phi-4", "H100-SXM", "bf16", []),
         (SMALL | {"rope_scaling": {"factor": 2, "original_context": 512}}, "H100-SXM", "bf16", [megatron]),
     ],
 )

@@ -20,6 +20,7 @@ from helpers import (
     write_documents,
 )
 from service_helpers import needs_llama_cpp, save_tiny_model
+from tokenizers import Tokenizer as Backend
 from transformers import AutoModelForCausalLM
 
 from forerun import workflow
@@ -78,3 +79,11 @@ def test_int8_has_the_tensor_names_of_the_class(variant):
     with torch.no_grad():
         tokens = random_tokens(2, 40)
         torch.testing.assert_close(back(tokens).value, theirs(tokens).logits, atol=2e-4, rtol=0)
+
+
+def test_gemmas_image_token_is_dropped_where_the_model_has_no_embedding_for_it():
+    save_tiny_model(Path("hf"), **GEMMA)
+    backend = Backend.from_file("hf/tokenizer.json")
+    backend.add_special_tokens(["<image_soft_token>"])
+    backend.save("hf/tokenizer.json")
+    assert (backend.get_vocab_size(), open_model("hf", Heard(), CPU).tokenizer.vocab_size) == (301, 300)

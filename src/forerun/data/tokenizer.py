@@ -71,6 +71,7 @@ class Tokenizer:
         config, special, model, generation = (
             read_json_object(beside[file]) if file in beside else {} for file in _SETTINGS_FILES
         )
+        backend = _without_image_token(backend, model)
         for role in ("bos_token", "eos_token"):
             if not config.get(role) and (token := special.get(role) or _token_in_model_config(backend, model, role)):
                 config[role] = token
@@ -226,6 +227,15 @@ class Tokenizer:
 def _qwen2_pre_tokenizer() -> pre_tokenizers.PreTokenizer:
     split = pre_tokenizers.Split(tokenizers.Regex(QWEN2_WORDS), behavior="isolated")
     return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
+def _without_image_token(backend: tokenizers.Tokenizer, model_config: dict[str, Any]) -> tokenizers.Tokenizer:
+    """The text-only Gemma 3 models have the tokenizer of the larger ones, but no embedding for its last token."""
+    if (image_id := backend.token_to_id("<image_soft_token>")) is None or image_id != model_config.get("vocab_size"):
+        return backend
+    content = json.loads(backend.to_str())
+    content["added_tokens"] = [token for token in content["added_tokens"] if token["id"] != image_id]
+    return tokenizers.Tokenizer.from_str(json.dumps(content))
 
 
 def _make_self_contained(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:

@@ -68,6 +68,14 @@ def whole_micro_batches(layout: Layout, global_batch: int, micro_batch: int) -> 
     return global_batch % (layout.dp * micro_batch * (layout.pp if layout.virtual_stages > 1 else 1)) == 0
 
 
+def block_refusal(trainer: str, shape: Shape) -> str | None:
+    """Fusing projections changes only how a model is exported."""
+    keys = [f"model.{key}" for key in shape.block_options if key != "fused_projections"]
+    if shape.rope_scaling and shape.rope_scaling.kind != "llama3":
+        keys.append(f"{shape.rope_scaling.kind} RoPE scaling")
+    return f"Forerun cannot configure {trainer} for {', '.join(keys)}." if keys else None
+
+
 def hardware_refusal(trainer: str, job: ResolvedJob, accelerator: Accelerator) -> str | None:
     if accelerator.family in ("tpu", "trainium", "cpu"):
         return f"{trainer} runs on GPUs, and {accelerator.name} is not one."

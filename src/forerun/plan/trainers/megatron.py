@@ -83,6 +83,8 @@ def accepts_micro_batch(layout: Layout, global_batch: int, micro_batch: int) -> 
 
 def refusal(job: ResolvedJob, accelerator: Accelerator) -> str | None:
     shape, departures, release = job.shape, departures_of(job.shape), f"{NAME} {VERSION}"
+    if reason := common.block_refusal(release, shape):
+        return reason
     if accelerator.family == "cdna":
         return f"{release} needs NVIDIA GPUs, and {accelerator.name} is not one."
     if departures.wide_qk_norm:

@@ -92,6 +92,8 @@ def accepts_micro_batch(layout: Layout, global_batch: int, micro_batch: int) -> 
 
 def refusal(job: ResolvedJob, accelerator: Accelerator) -> str | None:
     shape, departures, release = job.shape, departures_of(job.shape), f"{NAME} {VERSION}"
+    if reason := common.block_refusal(release, shape):
+        return reason
     gpt2 = departures.plain_mlp or departures.norm_biases or departures.learned_positions
     if gpt2 or departures.wide_qk_norm:
         return f"{release} has no model with {departures.describe()}."
