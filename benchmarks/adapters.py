@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -97,7 +98,10 @@ def _trl(records: list[Table], settings: Table) -> Pass:
 
     # The trainer scores the reference while it is built. Only the model's part of that is counted.
     body = model.get_base_model().model
-    hooks = [body.register_forward_pre_hook(partial(time_forward, -1)), body.register_forward_hook(partial(time_forward, 1))]
+    hooks = [
+        body.register_forward_pre_hook(partial(time_forward, -1)),
+        body.register_forward_hook(partial(time_forward, 1)),
+    ]
     with tempfile.TemporaryDirectory() as out:
         built = trainer(
             model,
@@ -118,7 +122,9 @@ def _compare(work: str, records: list[Table], held_out: list[Table], settings: d
     for name, one in tried.items():
         print(f"TRL, {name}: {one.seconds:.1f} s, {one.peak_bytes / 2**30:.2f} GiB", flush=True)
     fastest = min(tried, key=lambda name: tried[name].seconds)
-    rounds = [(_alone(_forerun, records, held_out, {}), _alone(_trl, records, settings[fastest])) for _ in range(_ROUNDS)]
+    rounds = [
+        (_alone(_forerun, records, held_out, {}), _alone(_trl, records, settings[fastest])) for _ in range(_ROUNDS)
+    ]
     rounds.sort(key=lambda pair: pair[1].seconds / pair[0].seconds)
     ratios, (ours, theirs) = [b.seconds / a.seconds for a, b in rounds], rounds[len(rounds) // 2]
     speed = (
@@ -128,7 +134,9 @@ def _compare(work: str, records: list[Table], held_out: list[Table], settings: d
     memory = f"{ours.peak_bytes / 2**30:.2f} GiB against {theirs.peak_bytes / 2**30:.2f} GiB"
     return [
         Result(f"{work}: tokens/s against TRL with PEFT", theirs.seconds / ours.seconds, 1.5, detail=speed),
-        Result(f"{work}: peak memory against it", ours.peak_bytes / theirs.peak_bytes, 0.6, at_most=True, detail=memory),
+        Result(
+            f"{work}: peak memory against it", ours.peak_bytes / theirs.peak_bytes, 0.6, at_most=True, detail=memory
+        ),
     ]
 
 
@@ -144,7 +152,7 @@ def lora() -> list[Result]:
 def dpo() -> list[Result]:
     """The rejected reply is another function's docstring."""
     chats = docstring_chats(_TIMED_PAIRS + 9)
-    pairs = [{"prompt": own[:1], "chosen": own[1:], "rejected": other[1:]} for own, other in zip(chats, chats[1:], strict=False)]
+    pairs = [{"prompt": own[:1], "chosen": own[1:], "rejected": other[1:]} for own, other in pairwise(chats)]
     return _compare("DPO", pairs[:_TIMED_PAIRS], pairs[_TIMED_PAIRS:], _DPO_SETTINGS)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import EXPERTS, VARIANTS, losses_of, made_up_documents, random_tokens, write_documents
+from helpers import EXPERTS, OPTION_VARIANTS, VARIANTS, losses_of, made_up_documents, random_tokens, write_documents
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import PeftModel
@@ -26,6 +26,7 @@ from forerun.job.shape import complete_shape
 from forerun.model.kernels.quantization import code_values, dequantize, quantize
 from forerun.runs.folder import RunFolder
 
+MODELS = VARIANTS | OPTION_VARIANTS
 pytestmark = pytest.mark.usefixtures("no_plots")
 TRAIN = {"steps": 10, "seq_len": 32, "global_batch": 4, "micro_batch": 3, "lr": 3e-3, "document_mask": False}
 
@@ -66,7 +67,7 @@ def train_like(run, model):
     ],
 )
 def test_ten_steps_equal_pefts(pretrained, initial_adapter, variant, lora):
-    base = pretrained(**VARIANTS[variant])
+    base = pretrained(**MODELS[variant])
     summary = workflow.train(tuning(base, lora), out="run")
     theirs = initial_adapter(Path("run"), loaded(base))
     ours = [loss for _, loss, _ in losses_of(Path("run"))]
@@ -79,6 +80,10 @@ def test_ten_steps_equal_pefts(pretrained, initial_adapter, variant, lora):
     ("variant", "lora"),
     [
         ("qwen3", {}),
+        ("gemma3_text", {}),
+        ("olmo2", {}),
+        ("phi3", {}),
+        ("phi3", {"targets": ["q_proj", "v_proj", "up_proj"]}),
         ("mixtral", {}),
         ("qwen3_moe", {"rank": 6}),
         ("dots1", {"targets": ["k_proj", "up_proj"]}),
@@ -86,7 +91,7 @@ def test_ten_steps_equal_pefts(pretrained, initial_adapter, variant, lora):
     ],
 )
 def test_peft_loads_the_adapter_and_equals_the_merged_model(pretrained, variant, lora):
-    base, tokens = pretrained(**VARIANTS[variant]), random_tokens(2, 20)
+    base, tokens = pretrained(**MODELS[variant]), random_tokens(2, 20)
     summary = workflow.train(tuning(base, lora, steps=4, lr=2e-2), out="run")
     merged, before = loaded("run/model")(tokens).logits, loaded(base)(tokens).logits
     adapted = PeftModel.from_pretrained(loaded(base), "run/adapter")

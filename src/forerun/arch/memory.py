@@ -16,7 +16,7 @@ UPDATE_CHUNK_VALUES = {"cpu": 2**20, "cuda": 2**25}
 def state_bytes(
     shape: Shape, optimizer: str, layout: Layout = _ONE_PROCESS, seq_len: int = 1, rank: int = 0, value_bytes: int = 4
 ) -> int:
-    """A rank's FP32 masters and gradients, and its optimizer state. Frozen weights have `value_bytes`, or are packed."""
+    """A rank's FP32 masters, gradients and optimizer state, and its frozen weights in `value_bytes` or packed."""
     place = layout.place_of(rank)
     boxes = ((weight, held_box(weight, layout, place)) for weight in rank_parameters(shape, layout, seq_len, place))
     return sum(

@@ -1,6 +1,6 @@
 """Write LoRA adapters as the folder that PEFT loads onto the model that the run started from.
 
-Where transformers fuses projections into one matrix, their adapters become one of a higher rank, with a block-diagonal B.
+Where transformers fuses projections, their adapters become one of a higher rank, with a block-diagonal B.
 """
 
 import json
@@ -14,7 +14,7 @@ from torch import Tensor
 from forerun.arch.parameters import ParameterSpec, parameter_specs
 from forerun.core.weights_checksum import BLANK_CHECKSUM, write_checksum
 from forerun.job.shape import Shape
-from forerun.model.hf import _family_in, _their_names
+from forerun.model.hf import tensor_contents
 from forerun.model.lora import Read
 from forerun.model.tensor_files import write_safetensors
 
@@ -29,14 +29,6 @@ class _Target(NamedTuple):
         return self.parts[0].role == "experts"
 
 
-def tensors_of_class(shape: Shape, base: Path) -> dict[str, list[str]]:
-    return {
-        _their_names(one.name, one.size, _family_in(base))[0]: [one.name]
-        for one in parameter_specs(shape)
-        if not one.trainable
-    }
-
-
 def _adapter_names(weight: ParameterSpec) -> tuple[str, str]:
     module = weight.name.removesuffix(".weight")
     return f"{module}.lora_A", f"{module}.lora_B"
@@ -48,7 +40,7 @@ def _targets(shape: Shape, base: Path, specs: dict[str, ParameterSpec]) -> Itera
             name in specs and specs[name].is_matrix and _adapter_names(specs[name])[0] in specs for name in names
         )
 
-    for theirs, ours in tensors_of_class(shape, base).items():
+    for theirs, ours in tensor_contents(shape, base).items():
         if is_adapted(ours) and specs[ours[0]].role != "experts":
             yield _Target(module := theirs.removesuffix(".weight"), module, [specs[name] for name in ours])
     for layer in (layer for layer in range(shape.layers) if shape.moe_of(layer)):
@@ -82,7 +74,7 @@ def write_adapter(shape: Shape, read: Read, folder: Path, base: Path, base_name:
     """`base` is the folder of the frozen model, and `base_name` its hub id or path."""
     lora, specs = shape.lora, {spec.name: spec for spec in parameter_specs(shape)}
     assert lora is not None
-    tensors, ranks, alphas, modules, parameters = {}, {}, {}, set(), set()
+    tensors, ranks, alphas, modules, parameters = dict[str, Tensor](), {}, {}, set[str](), set[str]()
     for target in _targets(shape, base, specs):
         a, b, count = _joined(target, specs, read)
         tensors |= {f"base_model.model.{target.key}.lora_{letter}.weight": one for letter, one in (("A", a), ("B", b))}

@@ -145,7 +145,7 @@ class ParallelModel:
             self.head_copy.copy_(self._head)
 
     def parts(self, primary_only: bool = False) -> dict[str, Part]:
-        """The tensors that training changes. With `primary_only`, the ranks' parts together cover each tensor exactly once."""
+        """The tensors that training changes. With `primary_only`, the ranks together cover each exactly once."""
         parts = {
             param.weight.name: Part(param.value, param.box)
             for param in self.params
@@ -156,7 +156,7 @@ class ParallelModel:
         return parts
 
     def load_weights(self, seed: int, load: Load | None = None) -> None:
-        """Take the weights from `load`, or else from the seed. Adapters start from the seed, and add nothing at first."""
+        """Take the weights from `load`, or else from the seed. New adapters add nothing to the model."""
         from_seed = partial(initialize, self.shape, seed=seed)
         load = load or from_seed
         for shard in self.frozen:

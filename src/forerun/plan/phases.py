@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from forerun.arch import params_total, params_trainable
+from forerun.arch import params_active, params_total, params_trainable
 from forerun.arch.memory import checkpoint_bytes
 from forerun.arch.objectives import objective_of
 from forerun.job.resolved import ResolvedJob
@@ -24,6 +24,8 @@ _COMPILE_SECONDS, _JOIN_SECONDS_PER_DOUBLING = 60.0, 3.0
 _INITIAL_VALUES_PER_S = 1e8
 _OUTER_STEP_PASSES = 30  # bytes of host memory traffic per parameter, besides the deltas
 _BOOKKEEPING_SECONDS = 1e-3  # a step's batch and log line, which a GPU does not wait for
+_SAMPLE_TOKENS, _MOST_SAMPLE_SECONDS = 64, 60
+_LAYER_SECONDS, _RESTORED_READS = 6e-4, 6  # per generated token: a block's calls, and dequantizing
 _FILE_SECONDS, _DRAIN_SECONDS = 0.02, 0.5  # the second until the devices are idle, and busy again
 
 
@@ -124,7 +126,7 @@ def outside_steps(
     row_seconds = phases["forward_backward"] / passes / layout.rows_per_rank(train.global_batch)
     row_seconds *= layout.pp if own else 1
 
-    sync = 0.0
+    is_quantized, sync = job.shape.lora and job.shape.lora.quantize, 0.0
     if diloco := job.diloco:
         link, host = sync_seconds(job, hardware)
         hidden = diloco.inner_steps * sum(phases.values()) if diloco.fragments > 1 else 0.0
@@ -136,6 +138,11 @@ def outside_steps(
         "sync": sync,
         "export": own * (_FILE_SECONDS + 8 * parameters / node_bytes_per_s),
     }
+    if own and not layout.splits_weights and layout.cp == 1:
+        # Each token reads the weights once, in eager mode.
+        weight_bytes = params_active(job.shape) * train.value_bytes * (_RESTORED_READS if is_quantized else 1)
+        token_seconds = weight_bytes / (hardware.accelerator.memory_bw_gb_s * 1e9) + job.shape.layers * _LAYER_SECONDS
+        seconds["samples"] = (1 + bool(job.weights)) * min(_MOST_SAMPLE_SECONDS, _SAMPLE_TOKENS * token_seconds)
     if objective_of(train).scores_reference:
         rows = min(train.steps * train.global_batch, (job.epoch_tokens or math.inf) / train.seq_len)
         # A DiLoCo worker may be given any part of the dataset.

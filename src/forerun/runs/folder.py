@@ -139,7 +139,9 @@ class RunFolder:
 
     def validation_fingerprint(self) -> str:
         """Runs whose fingerprints differ used different validation data or weights."""
-        items = [record.get("messages") or record["text"] for record in self.validation_records()]
+        records = self.validation_records()
+        items = [record.get("messages") or record["text"] for record in records]
+        items += [record["rejected"] for record in records if "rejected" in record]
         weights = self.validation_weights()
         return xxhash.xxh3_64_hexdigest(json.dumps([items, weights and list(weights.values())]).encode())
 

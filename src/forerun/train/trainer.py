@@ -71,11 +71,12 @@ def _train(worker_config: WorkerConfig, device: torch.device, rank: int, emit: E
             read = partial(read_batch, job, sampler.rows, prepared.separator_id, mesh.place.dp)
             step_metrics = StepMetrics(job, device, worker_config.attempt)
             mesh.traffic.within = step_metrics.within
-            batch_from = train_state.forward_pass.objective.batches(batches_on(device, read, job.train.global_batch))
+            objective = train_state.forward_pass.objective
+            on_device = batches_on(device, lambda first_row: objective.on_host(read(first_row)), job.train.global_batch)
             steps_ahead = int(device.type == "cuda")
             run_steps(
                 schedule.next_step,
-                batch_from,
+                objective.batches(on_device),
                 train_state.stepper,
                 train_state.updater,
                 step_metrics,

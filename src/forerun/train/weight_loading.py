@@ -10,7 +10,6 @@ from forerun.core.errors import InputError
 from forerun.core.hub import weights_folder
 from forerun.core.weights_checksum import fingerprint_weights
 from forerun.data import SequenceSampler
-from forerun.job.resolved import ResolvedJob
 from forerun.model.hf import PretrainedWeights
 from forerun.model.tensor_files import StoredParts
 from forerun.runs.checkpoints import checkpoint_folder

@@ -1,7 +1,7 @@
 """Quantize a frozen weight with torchao, and restore it for one product at a time.
 
-The codes and scales are kept in one plain tensor that poses as the compute precision. FSDP therefore gathers it like any
-other weight, which it cannot do for torchao's tensor subclasses at uneven sizes.
+The codes and scales are kept in one plain tensor that poses as the compute precision. FSDP therefore gathers it like
+any other weight, which it cannot do for torchao's tensor subclasses at uneven sizes.
 """
 
 from typing import Any
@@ -41,7 +41,11 @@ def _codes(kind: Quantization, unit_nb: Tensor) -> Tensor:
         codes: Tensor = _torchao().to_nf4(unit_nb, BLOCK_VALUES, 1).quantized_data
     else:
         step = unit_nb.new_full((len(unit_nb),), 1 / _INT8_TOP)
-        codes = _torchao().quantize_affine(unit_nb, (1, BLOCK_VALUES), step, torch.zeros_like(step), torch.int8).view(torch.uint8)
+        codes = (
+            _torchao()
+            .quantize_affine(unit_nb, (1, BLOCK_VALUES), step, torch.zeros_like(step), torch.int8)
+            .view(torch.uint8)
+        )
     return codes.view(len(unit_nb), -1)
 
 

@@ -22,6 +22,8 @@ AXES = frozenset({"dp", "tp", "pp", "cp", "ep", "virtual_stages", "schedule"})
 _MOST_MICRO_BATCH_TOKENS = {True: 4096, False: 65536}
 # The model cannot tell layouts apart that are this close, so the simpler one is taken.
 MOST_HANDICAP, _MOST_AXES_HANDICAP = 1.05, 1.025  # the first is for offload, which no fitted run has
+# Adapters have little state to offload, and small rented machines have little host memory to pin for activations.
+_LORA_OFFLOAD_HANDICAP = 2.0
 _SHARDING_HANDICAP = {"none": 1.0, "zero1": 1.01, "zero2": 1.015, "hybrid": 1.02, "full": 1.02}
 _AXIS_HANDICAP = {"tp": 1.005, "pp": 1.01, "cp": 1.005, "ep": 1.002, "virtual_stages": 1.002}
 _RECOMPUTES: tuple[Recompute, ...] = ("none", "selective", "full")
@@ -99,6 +101,7 @@ class SettingsSearch:
             return Candidate(excess, math.inf, math.inf, footprint.total, layout, micro_batch)
         seconds = sum(estimator.step(layout, micro_batch))
         score = seconds * (1 + self._validation_share * (layout.pp - 1)) * _handicap(layout)
+        score *= _LORA_OFFLOAD_HANDICAP if self.job.shape.lora and layout.offload != "none" else 1
         return Candidate(1.0, score, seconds, footprint.total, layout, micro_batch)
 
     def _promising(self, axes: Layout, cutoff_seconds: float) -> Iterator[Candidate]:

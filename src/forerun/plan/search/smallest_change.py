@@ -19,7 +19,7 @@ _MOST_DOUBLINGS = 6  # past these, what does not fit is not the state, and more 
 
 
 def smallest_change(job: ResolvedJob, hardware: Hardware, calibration: Calibration | None = None) -> Change | None:
-    """Try in order: the fewest settings (fastest first), other axes, LoRA for a fine-tune, more host memory, more devices."""
+    """Try in order: the fewest settings (fastest first), other axes, LoRA, more host memory, more devices."""
     calibration, ranks = calibration or NO_CALIBRATION, job.layout.ranks
     estimator = estimator_of(job, hardware, calibration)
     if change := _least(job, SettingsSearch(job, estimator, SETTINGS).every(job.layout)):

@@ -11,16 +11,17 @@ from forerun.arch.presets import expand_model
 from forerun.core.errors import InputError, RunFailedError
 from forerun.core.files import folder_written_whole, write_atomically
 from forerun.core.hub import weights_folder
-from forerun.core.weights_checksum import checked_weights
+from forerun.core.weights_checksum import checked_weights, fingerprint_weights
 from forerun.data import PreparedDataset
 from forerun.data.examples import examples_of
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
 from forerun.model.hf import find_weights
 from forerun.plan.calibration.record import Calibration
-from forerun.plan.resolve.defaults import DatasetSize, has_chosen_length, length_tokens
+from forerun.plan.resolve.defaults import has_chosen_length, length_tokens
+from forerun.plan.resolve.fine_tuning import check_has_weights
 from forerun.plan.resolve.resolver import check_context
-from forerun.plan.resolve.sft import sized_for_chat
+from forerun.plan.resolve.sft import sized_for
 from forerun.report.data_page import REPORTED_EXAMPLES
 from forerun.report.run_page import write_run_page
 from forerun.report.wording import describe_worse
@@ -50,7 +51,6 @@ from forerun.train.launch.resume import (
     alone_after_diloco,
     changes_since_last_start,
     check_can_resume,
-    fingerprint_weights,
     finishes_so_far,
     resumed_job,
     summary_if_finished,
@@ -143,7 +143,8 @@ class _RunSetup:
         self.prepare_seconds = time.perf_counter() - preparing
 
         listener.stage("Measuring the machine")
-        job, text = sized_for_chat(job, prepared) if prepared.is_chat else (job, DatasetSize.of(prepared))
+        job, text = sized_for(job, prepared)
+        check_has_weights(job)
         preflight = Preflight(machine, text, calibration, self._given.fabric)
         resolved = preflight.resolved(job)
         if self._resuming and not resolved.diloco and run.rounds_file.exists():

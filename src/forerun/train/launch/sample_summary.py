@@ -7,12 +7,12 @@ import torch
 
 from forerun.arch import params_total
 from forerun.core.host_memory import free_host_bytes
+from forerun.core.weights_checksum import fingerprint_weights
 from forerun.inference.language_model import open_unquantized
 from forerun.report.units import size
 from forerun.runs.listener import SILENT
 from forerun.runs.samples import Samples
 from forerun.train.launch.restarts import Launch
-from forerun.train.launch.resume import fingerprint_weights
 from forerun.train.samples import MAX_SECONDS, STAGE, generate_replies
 
 _SAFE_MEMORY_SHARE = 0.5

@@ -25,8 +25,8 @@ def startup_messages(launch: Launch, given: Job, epoch_tokens: int, resuming: bo
     if lora := shape.lora:
         stored = f"frozen in {lora.quantize.replace('nf4', 'NF4')}" if lora.quantize else "frozen"
         yield (
-            f"LoRA: {params_trainable(shape):,} trainable parameters, with rank {lora.rank} and alpha {lora.alpha:g} on "
-            f"{', '.join(lora.targets)}. The model's own weights are {stored}."
+            f"LoRA: {params_trainable(shape):,} trainable parameters, with rank {lora.rank} and alpha {lora.alpha:g} "
+            f"on {', '.join(lora.targets)}. The model's own weights are {stored}."
         )
     if len({shape.window_of(layer) for layer in range(shape.layers)}) > 1:
         yield (

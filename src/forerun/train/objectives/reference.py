@@ -1,7 +1,7 @@
 """The initial model's log-probability of each reply, which DPO needs in place of a second model.
 
-Scores are keyed by the sequence's content, so they hold for any layout, packing or data order. RUN/reference.safetensors
-is a cache: whatever it lacks is scored from the initial weights before training starts or resumes.
+Scores are keyed by the sequence's content, so they hold for any layout, packing or data order. The file is a cache:
+whatever it lacks is scored from the initial weights before training starts or resumes.
 """
 
 import time
