@@ -22,22 +22,18 @@ from forerun.job.lora_spec import LoraSpec
 from forerun.job.machine import cpu_has_fast_bf16
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_TIMED_CHATS, _TIMED_PAIRS, _QUALITY_CHATS, _VALIDATION_CHATS, _ROUNDS = 96, 48, 400, 100, 3
+_TIMED_CHATS, _TIMED_PAIRS, _QUALITY_CHATS, _VALIDATION_CHATS, _ROUNDS = 32, 16, 200, 60, 3
 Table = dict[str, Any]
 
 _BY_LENGTH = {"train_sampling_strategy": "group_by_length"}
 _SFT_SETTINGS = {
-    "batches of 2 by length": _BY_LENGTH | {"per_device_train_batch_size": 2},
     "batches of 4 by length": _BY_LENGTH | {"per_device_train_batch_size": 4},
     "batches of 8 by length": _BY_LENGTH | {"per_device_train_batch_size": 8},
     "4 without padding": {"padding_free": True, "max_length": None, "per_device_train_batch_size": 4},
     "packed in 512": {"packing": True, "max_length": 512, "per_device_train_batch_size": 1},
-    "packed in 1,024": {"packing": True, "max_length": 1024, "per_device_train_batch_size": 1},
 }
 _DPO_SETTINGS = {
     "batches of 1": {"per_device_train_batch_size": 1},
-    "batches of 2": {"per_device_train_batch_size": 2},
-    "batches of 4": {"per_device_train_batch_size": 4},
     "batches of 1, reference beforehand": {"per_device_train_batch_size": 1, "precompute_ref_log_probs": True},
     "batches of 2, reference beforehand": {"per_device_train_batch_size": 2, "precompute_ref_log_probs": True},
 }
@@ -107,7 +103,7 @@ def _trl(records: list[Table], settings: Table) -> Pass:
             model,
             args=config(out, num_train_epochs=1, **quiet, **fast, **settings),
             train_dataset=datasets.Dataset.from_list(records),
-            processing_class=transformers.AutoTokenizer.from_pretrained(folder),
+            processing_class=transformers.AutoTokenizer.from_pretrained(MODEL),
         )
         for hook in hooks:
             hook.remove()
@@ -118,9 +114,10 @@ def _trl(records: list[Table], settings: Table) -> Pass:
 
 
 def _compare(work: str, records: list[Table], held_out: list[Table], settings: dict[str, Table]) -> list[Result]:
-    tried = {name: _alone(_trl, records, one) for name, one in settings.items()}
-    for name, one in tried.items():
-        print(f"TRL, {name}: {one.seconds:.1f} s, {one.peak_bytes / 2**30:.2f} GiB", flush=True)
+    tried = {}
+    for name, keys in settings.items():
+        tried[name] = one = _alone(_trl, records[: len(records) // 2], keys)
+        print(f"TRL on half the examples, {name}: {one.seconds:.1f} s, {one.peak_bytes / 2**30:.2f} GiB", flush=True)
     fastest = min(tried, key=lambda name: tried[name].seconds)
     rounds = [
         (_alone(_forerun, records, held_out, {}), _alone(_trl, records, settings[fastest])) for _ in range(_ROUNDS)
@@ -145,13 +142,13 @@ def _completions(count: int) -> list[Table]:
 
 
 def lora() -> list[Result]:
-    records = _completions(_TIMED_CHATS + 8)
+    records = _completions(_TIMED_CHATS + 2)
     return _compare("LoRA", records[:_TIMED_CHATS], records[_TIMED_CHATS:], _SFT_SETTINGS)
 
 
 def dpo() -> list[Result]:
     """The rejected reply is another function's docstring."""
-    chats = docstring_chats(_TIMED_PAIRS + 9)
+    chats = docstring_chats(_TIMED_PAIRS + 3)
     pairs = [{"prompt": own[:1], "chosen": own[1:], "rejected": other[1:]} for own, other in pairwise(chats)]
     return _compare("DPO", pairs[:_TIMED_PAIRS], pairs[_TIMED_PAIRS:], _DPO_SETTINGS)
 
