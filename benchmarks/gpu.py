@@ -24,7 +24,7 @@ from forerun.plan.calibration.record import Calibration
 from forerun.plan.resolve.defaults import DatasetSize
 from forerun.train.device import find_machine, find_peak
 from forerun.train.launch.preflight import Preflight
-from forerun.train.optim.lr_schedule import learning_rate
+from forerun.job.lr_schedule import learning_rate
 
 DENSE_1_3B = {"layers": 24, "hidden": 2048, "heads": 16, "kv_heads": 16, "ffn_hidden": 5504, "vocab": 50304}
 DENSE_1_3B |= {"tied": True, "qk_norm": False}

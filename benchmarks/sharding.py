@@ -15,7 +15,7 @@ from forerun.job.resolved import ResolvedJob
 from forerun.runs.checkpoints import TrainProgress
 from forerun.runs.folder import RunFolder
 from forerun.train.checkpointer import Checkpointer
-from forerun.train.optim.lr_schedule import learning_rate
+from forerun.job.lr_schedule import learning_rate
 
 LARGE = {"layers": 12, "hidden": 1024, "heads": 16, "kv_heads": 4, "ffn_hidden": 3584, "vocab": 32000}
 MEDIUM = {"layers": 8, "hidden": 512, "heads": 8, "kv_heads": 4, "ffn_hidden": 1536, "vocab": 16384}
@@ -95,7 +95,8 @@ def state_memory() -> list[Result]:
 def _save_and_step(contender: Forerun, folder: Path, wait: bool | None) -> tuple[float, float]:
     """Seconds in the call that saves, and until two more steps are done and the checkpoint is on disk."""
     if not hasattr(contender, "checkpointer"):
-        contender.checkpointer = Checkpointer(RunFolder(folder), contender.train_state.model.mesh, 2, ranks_on_host=2)
+        mesh = contender.train_state.model.mesh
+        contender.checkpointer = Checkpointer(RunFolder(folder), mesh, contender.job.train, ranks_on_host=2)
     start = time.perf_counter()
     if wait is not None:
         contender.checkpointer.save(

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.contenders import Forerun, Remote, Transformers, job_of, random_rows
 from benchmarks.targets import Result
-from forerun.train.optim.lr_schedule import learning_rate
+from forerun.job.lr_schedule import learning_rate
 
 DENSE = {"layers": 4, "hidden": 256, "heads": 4, "kv_heads": 2, "ffn_hidden": 768, "vocab": 8192, "qk_norm": False}
 MOE = DENSE | {"qk_norm": True, "moe": {"experts": 32, "top_k": 4, "expert_hidden": 192}}

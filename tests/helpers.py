@@ -18,7 +18,7 @@ from forerun.parallel.mesh import Mesh
 from forerun.plan.resolve.defaults import DatasetSize, resolve
 from forerun.runs.listener import Listener
 from forerun.train.batches import read_batch
-from forerun.train.optim.lr_schedule import learning_rate
+from forerun.job.lr_schedule import learning_rate
 from forerun.train.train_state import build_train_state
 
 CPU = torch.device("cpu")

@@ -13,7 +13,7 @@ from forerun.arch import state_bytes
 from forerun.arch.memory import UPDATE_CHUNK_VALUES
 from forerun.data.scored_tokens import tokenize_for_scoring
 from forerun.train.launch.process_group import joined, keep_to_loopback
-from forerun.train.optim.lr_schedule import learning_rate
+from forerun.job.lr_schedule import learning_rate
 from forerun.train.validation import Validation
 
 # Nothing here divides evenly: vocabulary, widths, layers, rows or tokens.

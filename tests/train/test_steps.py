@@ -19,7 +19,7 @@ from forerun.train.batches import document_positions
 from forerun.train.optim import muon
 from forerun.train.optim.adamw import ADAM_EPS
 from forerun.train.optim.base import UpdateStep
-from forerun.train.optim.lr_schedule import learning_rate
+from forerun.job.lr_schedule import learning_rate
 
 MODELS = ["qwen3", "qwen3_moe", "dots1"]
 

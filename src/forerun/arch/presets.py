@@ -9,10 +9,10 @@ from pathlib import Path
 
 from forerun.arch.families import shape_of
 from forerun.core.errors import InputError
-from forerun.core.hub import model_folder, read_json_object
-from forerun.job.load import Table, differences, overlay
+from forerun.core.hub import model_folder, read_json_object, run_and_step
+from forerun.job.load import Table, differences, overlay, validate_job
 from forerun.job.schema import ModelSpec
-from forerun.job.shape import Departures, Shape
+from forerun.job.shape import Departures, Shape, complete_shape
 
 # These change no weight's size, so a run that continues from weights may set them.
 _FREE_WITH_WEIGHTS = ("context", "rope_", "window", "global_", "moe.balance")
@@ -47,7 +47,10 @@ def _key(name: str) -> str:
 
 
 def published_shape(name: str, to_plan: bool = False) -> Shape:
-    """The shape in a config.json, a model's folder or a hub id."""
+    """The shape in a config.json, a model's folder, a hub id or RUN@STEP."""
+    if checkpoint := run_and_step(name):
+        identity = checkpoint[0] / "run.json"
+        return complete_shape(validate_job({"model": read_json_object(identity)["job"]["model"]}, str(identity)).model)
     path = Path(name) if Path(name).is_file() else model_folder(name, ["config.json"]) / "config.json"
     config = read_json_object(path)
     return shape_of(config, str(path), to_plan)

@@ -6,12 +6,13 @@ from typing import Annotated, Any
 import typer
 
 from forerun import workflow
-from forerun.cli import deployment, fabric, generate, plan
-from forerun.cli.results import describe_prepared, describe_pruned, describe_rehearsal, describe_run, describe_score
+from forerun.cli import deployment, experiments, fabric, generate, plan
+from forerun.cli.results import describe_prepared, describe_pruned, describe_ranking, describe_rehearsal, describe_run, describe_score
 from forerun.cli.shell import AsJson, Calibrations, Model, Overrides, command_group, print_path, print_result, working
 
 app = command_group()
 app.add_typer(plan.app)
+app.add_typer(experiments.app)
 app.add_typer(generate.app)
 app.add_typer(deployment.app)
 app.add_typer(fabric.app, name="fabric")
@@ -55,16 +56,17 @@ def init(
 @app.command()
 def train(
     job: Annotated[
-        Path | None, typer.Argument(help="A job file, or a run folder. Default: the built-in example.")
+        Path | None, typer.Argument(help="A job file, a run folder, or RUN@STEP to branch. Default: the built-in example.")
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/ and the job's name.")] = None,
     calibration: Calibrations = None,
+    forecast: Annotated[Path | None, typer.Option(help="The folder of the job's forecast, to score it.")] = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
     """Prepare the dataset, plan, train, and write a report. Run the same command again to resume."""
     with working() as listener:
-        summary = workflow.train(job, out, overrides or (), listener, calibration or ())
+        summary = workflow.train(job, out, overrides or (), listener, calibration or (), forecast)
     if summary:
         print_result(summary, as_json, describe_run)
 
@@ -111,10 +113,14 @@ def report(
     out: Annotated[Path | None, typer.Option(help="Default: RUN/report.html, or comparison.html for several.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a run's HTML report, or compare several runs and list the settings that differ."""
+    """Write a run's HTML report, or rank several runs and list the settings that differ."""
     with working():
         path = workflow.report(runs, out)
-    print_path(path, as_json)
+        ranking = workflow.rank(runs) if len(runs) > 1 else None
+    if ranking:
+        print_result({"path": str(path)} | ranking, as_json, lambda _: f"{describe_ranking(ranking)}\nWrote {path}")
+    else:
+        print_path(path, as_json)
 
 
 @app.command("eval")

@@ -8,8 +8,9 @@ from typing import Any
 
 from forerun.cli.shell import aligned
 from forerun.report import units
+from forerun.report.ranking_view import ranking_notes, ranking_rows
 from forerun.report.run_results import describe_rises, loss_change, metric_changes, source_changes
-from forerun.report.wording import describe_diloco, describe_mixed_mfu, describe_offload, describe_prediction
+from forerun.report.wording import describe_diloco, describe_forecast, describe_mixed_mfu, describe_offload, describe_prediction
 
 
 def _describe_validation(summary: dict[str, Any]) -> list[str]:
@@ -66,6 +67,7 @@ def describe_run(summary: dict[str, Any]) -> str:
         **({"DiLoCo": describe_diloco(summary)} if summary["diloco"] else {}),
         **({"Straggler": units.describe_straggler(summary["straggler"])} if summary["straggler"] else {}),
         **({"Plan": describe_prediction(summary["prediction"])} if summary["prediction"] else {}),
+        **({"Forecast": describe_forecast(summary["forecast"])} if summary.get("forecast") else {}),
         "Energy": units.energy(summary["energy_joules"]),
         **({"Cost": units.money(summary["cost"])} if summary["cost"] is not None else {}),
         "Model": run / "model",
@@ -76,6 +78,10 @@ def describe_run(summary: dict[str, Any]) -> str:
     unmeasured = () if summary["tokens_per_s"] else ("Speed", "MFU", "", "FP8", "DiLoCo")
     lines = [f"{label:<12}{value}" for label, value in rows.items() if label not in unmeasured]
     return "\n".join(["", *_describe_sample(summary), *lines])
+
+
+def describe_ranking(ranking: dict[str, Any]) -> str:
+    return "\n".join([*aligned(ranking_rows(ranking)), "", *ranking_notes(ranking)])
 
 
 _REHEARSED: dict[str, Callable[[dict[str, Any]], str]] = {

@@ -64,6 +64,13 @@ def folder_written_whole(folder: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+def copy_immutable(source: Path, destination: Path) -> None:
+    """Copy a folder whose files are replaced but never changed, so that one file system can share their contents."""
+    is_same_disk = source.stat().st_dev == destination.parent.stat().st_dev
+    copy = os.link if is_same_disk else shutil.copy2
+    shutil.copytree(source, destination, ignore=shutil.ignore_patterns("*.lock"), copy_function=copy)
+
+
 def hash_file(path: Path) -> str:
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:

@@ -29,10 +29,7 @@ def anchor_model_name(name: str, base: Path) -> str:
     if (path / "run.json").is_file():
         return str((path / "model").resolve())
     if (found := run_and_step(str(path))) is not None:
-        raise InputError(
-            f"A job cannot name a checkpoint. Name a copy of it: forerun export {name} --out step-{found[1]}"
-            " --dtype fp32"
-        )
+        return f"{found[0].resolve()}@{found[1]}"
     return name if is_hub_id(name) and not path.exists() else str(path.resolve())
 
 

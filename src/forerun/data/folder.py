@@ -121,6 +121,7 @@ class PreparedDataset:
         self.is_preference: bool = manifest.get("preference", False)  # whether they all form preference pairs
         self.opening_id: int | None = manifest["opening_id"]  # set if each document has its own start token
         self.shares: list[float] | None = manifest["recipe"]["shares"]
+        self.validation_shares: list[float] | None = manifest.get("validation_shares", self.shares)
 
     @classmethod
     def open(cls, folder: Path) -> Self:

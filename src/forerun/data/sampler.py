@@ -4,6 +4,8 @@ Documents form one stream, cut every `seq_len` tokens. No token is discarded, bu
 of a document. Conversations and preference pairs stay whole, packed into separate sequences.
 """
 
+import math
+
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
@@ -49,7 +51,8 @@ class _TextSequences:
 
 
 class SequenceSampler:
-    def __init__(self, prepared: PreparedDataset, seq_len: int, seed: int) -> None:
+    def __init__(self, prepared: PreparedDataset, seq_len: int, seed: int, fraction: float = 1.0) -> None:
+        """With a `fraction`, epochs cover only that share of the sequences: those that a full epoch begins with."""
         self._seq_len, mapper, shares = seq_len, new_mapper(), prepared.shares or [1.0]
         # Each pool has its own epochs. A pool is one source if sources are weighted, and otherwise all of them.
         self._pools: list[list[_TextSequences | ChatSequences]] = []
@@ -69,6 +72,7 @@ class SequenceSampler:
                         f"{lengths.sum(axis=1).min():,} tokens{counted}, and {kind}s are not truncated. Increase it."
                     )
         self._counts = [sum(sequences.count for sequences in pool) for pool in self._pools]
+        self._used_counts = [math.ceil(fraction * count) for count in self._counts]
         is_unweighted_chat = prepared.is_chat and not prepared.shares
         self._seeds = [f"{seed}" if is_unweighted_chat else f"{seed} {number}" for number in range(len(shares))]
         self._units = [max(round(share * _SHARE_UNITS), 1) for share in shares]
@@ -81,12 +85,20 @@ class SequenceSampler:
         targets = np.full((count, self._seq_len), IGNORED_TARGET, np.int64)
         for slot in range(count):
             number, turn = self._locate(int(first) + slot)
-            epoch, position = divmod(turn, self._counts[number])
-            key = xxhash.xxh3_64_intdigest(f"{self._seeds[number]} {epoch}".encode())
-            index, (text, *chat) = permuted(position, self._counts[number], key), self._pools[number]
+            index, (text, *chat) = self._shuffled(number, turn), self._pools[number]
             sequences, index = (text, index) if index < text.count else (chat[0], index - text.count)
             sequences.fill(index, inputs[slot], targets[slot])
         return inputs, targets
+
+    def _shuffled(self, pool: int, turn: int) -> int:
+        def key(epoch: int) -> int:
+            return xxhash.xxh3_64_intdigest(f"{self._seeds[pool]} {epoch}".encode())
+
+        count, used = self._counts[pool], self._used_counts[pool]
+        epoch, position = divmod(turn, used)
+        if used < count and epoch:
+            epoch, position = 0, permuted(position, used, key(epoch))
+        return permuted(position, count, key(epoch))
 
     def unshuffled_rows(self, first: int, count: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Like `rows`, in an order in which the first `sequences_per_epoch` cover every source once."""

@@ -68,7 +68,7 @@ def _run_on_cluster(client: Any, function: Callable[..., Any], tasks: _Tasks) ->
         raise RunFailedError(f"{problem}. Check its workers' memory {_RESUME}") from error
 
 
-def _start_worker(parent_id: int) -> None:
+def start_worker(parent_id: int) -> None:
     def exit_with_parent() -> None:
         while os.getppid() == parent_id:
             time.sleep(0.1)
@@ -97,7 +97,7 @@ def start_workers(spec: DataSpec, text_bytes: int, work: Path, on_progress: Prog
         yield Workers(work, on_progress, _run_here)
         return
     one_thread = {"TOKENIZERS_PARALLELISM": "false", "RAYON_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    executor = loky.ProcessPoolExecutor(count, initializer=_start_worker, initargs=(os.getpid(),), env=one_thread)
+    executor = loky.ProcessPoolExecutor(count, initializer=start_worker, initargs=(os.getpid(),), env=one_thread)
     try:
         yield Workers(work, on_progress, partial(_run_in_processes, executor))
     except BaseException:

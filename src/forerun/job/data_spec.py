@@ -76,6 +76,6 @@ class DataSpec(Section):
     @model_validator(mode="after")
     def _one_weight_a_source(self) -> Self:
         # A single source may be a folder prepared with these weights, which only `prepare` can tell.
-        if self.weights is not None and len(self.sources) not in (1, len(self.weights)):
+        if self.weights is not None and len(self.sources) not in (0, 1, len(self.weights)):
             raise ValueError(f"data.weights needs one number for each of the {len(self.sources)} data.sources")
         return self

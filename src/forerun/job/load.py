@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -102,13 +102,17 @@ def overlay(base: Table, changes: Table) -> Table:
     return merged
 
 
+def with_settings(table: Table, settings: Mapping[str, Any]) -> Table:
+    """`settings` has dotted keys."""
+    for key, value in settings.items():
+        table = overlay(table, nested(key, value))
+    return table
+
+
 def edits(before: Job, after: Job) -> Table:
     """The keys whose values differ in `after`."""
-    table: Table = {}
-    for key, (_, value) in differences(before.model_dump(), after.model_dump()).items():
-        if value is not None:
-            table = overlay(table, nested(key, value))
-    return table
+    changed = differences(before.model_dump(), after.model_dump())
+    return with_settings({}, {key: value for key, (_, value) in changed.items() if value is not None})
 
 
 def nested(key: str, value: Any) -> Table:

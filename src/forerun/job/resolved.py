@@ -55,6 +55,10 @@ class ResolvedTrain(TrainSpec):
     def value_bytes(self) -> int:
         return 4 if self.plain_precision == "fp32" else 2
 
+    def keeps(self, step: int) -> bool:
+        """Whether `keep_every` saves this step and never prunes it."""
+        return bool(self.keep_every and step % self.keep_every == 0)
+
 
 class ResolvedJob(Section):
     shape: Shape

@@ -175,6 +175,7 @@ class TrainSpec(Section):
     steps: Annotated[Count | None, SHARED_BY_WORKERS, NO_EFFECT_ON_RESULT] = None
     tokens: Annotated[Count | None, SHARED_BY_WORKERS, NO_EFFECT_ON_RESULT] = None
     epochs: Annotated[PositiveFloat, Field(le=1_000_000)] | None = None
+    dataset_fraction: Annotated[Annotated[float, Field(gt=0, le=1)] | None, FIXED_ON_RESUME, SHARED_BY_WORKERS] = None
     seq_len: Annotated[Count | None, FIXED_ON_RESUME, SHARED_BY_WORKERS] = None
     global_batch: Annotated[Count | None, FIXED_ON_RESUME, INHERITED_BY_WORKERS] = None
     micro_batch: Annotated[Count | None, NO_EFFECT_ON_RESULT] = None
@@ -202,6 +203,7 @@ class TrainSpec(Section):
     validation_bytes: Annotated[Annotated[Count, Field(ge=16)] | None, INHERITED_BY_WORKERS] = None
     checkpoint_every: Annotated[StepsOrTime | None, NO_EFFECT_ON_RESULT] = None
     keep_checkpoints: Annotated[Annotated[Count, Field(ge=2)], NO_EFFECT_ON_RESULT] = 2
+    keep_every: Annotated[CountFromZero | None, NO_EFFECT_ON_RESULT] = None
     max_hours: Annotated[Hours | None, NO_EFFECT_ON_RESULT] = None
     max_cost: Annotated[NonNegativeFloat | None, NO_EFFECT_ON_RESULT] = None
     tensorboard: Annotated[bool, NO_EFFECT_ON_RESULT] = False

@@ -78,20 +78,20 @@ def anchored(section: type[BaseModel], table: Any, base: Path) -> Any:
             changed[key] = anchored(inner, table[key], base)
         for trait in section.model_fields[key].metadata:
             if isinstance(trait, PathTrait):
-                changed[key] = _map_strings(table[key], lambda name: trait.anchor(name, base))  # noqa: B023
+                changed[key] = map_strings(table[key], lambda name: trait.anchor(name, base))  # noqa: B023
     return table | changed
 
 
 def without_secrets(section: Model) -> Model:
     """A copy that is safe to store or show."""
-    secret = {key: _map_strings(getattr(section, key), redact) for key in keys_with(type(section), SECRET)}
+    secret = {key: map_strings(getattr(section, key), redact) for key in keys_with(type(section), SECRET)}
     inner = {key: without_secrets(value) for key, value in section if isinstance(value, BaseModel)}
     return section.model_copy(
         update={key: new for key, new in (secret | inner).items() if new != getattr(section, key)}
     )
 
 
-def _map_strings(value: Any, function: Callable[[str], str]) -> Any:
+def map_strings(value: Any, function: Callable[[str], str]) -> Any:
     if isinstance(value, list):
-        return [_map_strings(item, function) for item in value]
+        return [map_strings(item, function) for item in value]
     return function(value) if isinstance(value, str) else value

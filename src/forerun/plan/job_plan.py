@@ -5,7 +5,7 @@ from pathlib import Path
 
 from forerun.arch.pipeline_stages import stage_layers
 from forerun.core.errors import InputError
-from forerun.job.load import nested, overlay, validate_job
+from forerun.job.load import validate_job, with_settings
 from forerun.job.resolved import ResolvedJob, TrainerName
 from forerun.job.schema import Job
 from forerun.plan.calibration.record import Calibration
@@ -64,10 +64,8 @@ def _priced(change: Change, planned: PlannedJob) -> Change:
     """Add the figures of the changed job's plan. Keys that the job leaves unset are chosen again."""
     unset, table = unset_keys(planned.given), planned.given.model_dump(exclude_unset=True)
     settings = {key: value for key, value in change.settings.items() if key.partition(".")[2] not in unset}
-    for key, value in settings.items():
-        table = overlay(table, nested(key, value))
     with suppress(InputError):
-        changed = planned_job(validate_job(table, "the change"), planned.calibration, planned.job.trainer)
+        changed = planned_job(validate_job(with_settings(table, settings), "the change"), planned.calibration, planned.job.trainer)
         if (plan := finished_plan(changed.job, changed, advise=False)).fits:
             return Change(settings=settings, **plan.model_dump(include=set(Change.model_fields)))
     return change

@@ -72,8 +72,9 @@ def memory_fields(
         state = round(values.state_bytes)
     else:
         state = state_bytes(shape, job.train.optimizer, layout, job.train.seq_len, last_tp, job.train.value_bytes)
+    permanent = job.train.steps // job.train.keep_every if job.train.keep_every else 0
     disk = {
-        "checkpoints": (job.train.keep_checkpoints + 1 if saves_midway else 1)
+        "checkpoints": (permanent + (job.train.keep_checkpoints + 1 if saves_midway else 1))
         * checkpoint_bytes(job.shape, job.train.optimizer),
         "export": 4.0 * params_total(shape) * estimator.workload.own,
         "text_at_most": min(tokens, _MOST_TEXT_TOKENS) * (2 if shape.vocab <= 2**16 else 4),

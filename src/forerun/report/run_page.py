@@ -9,17 +9,22 @@ from typing import Any
 from forerun.arch import FLOP_FORMULA
 from forerun.report import units
 from forerun.report.page import COLOURS, write_page
+from forerun.report.ranking_view import ranking_notes, ranking_rows
 from forerun.report.run_plots import LEADING_PLOTS, run_plots
 from forerun.report.run_results import Figures, describe_rises, loss_change, metric_changes, source_changes
 from forerun.report.run_view import RunView, view_of
 from forerun.report.wording import (
+    describe_departure,
     describe_diloco,
+    describe_forecast,
+    describe_interval,
     describe_mixed_mfu,
     describe_offload,
     describe_worse,
     prediction_rows,
 )
 from forerun.runs.folder import RunFolder
+from forerun.runs.ranking import rank_runs
 from forerun.runs.statistics import MFU_CONVENTIONS
 
 _MOST_LISTED_ROUNDS = 200
@@ -34,6 +39,8 @@ def _scored(key: str) -> Callable[[Figures], str]:
 _FIGURES: dict[str, Callable[[Figures], str]] = {
     "Validation loss before training": lambda f: _scored("initial_val_loss")(f) if f.get("initial_val_loss") else "",
     "Validation loss": _scored("val_loss"),
+    "Validation loss, forecast": lambda f: describe_forecast(f["forecast"]) if f.get("forecast") else "",
+    "Validation loss, projected": lambda f: describe_interval(p[0], p[1:]) if (p := f["projected"]) else "",
     "Validation bits per byte": _scored("val_bits_per_byte"),
     "xz baseline, each document compressed alone": lambda f: (
         "" if f["dpo_beta"] else _scored("val_xz_bits_per_byte")(f)
@@ -64,7 +71,9 @@ _MFU: dict[str, Callable[[Figures], str]] = {
 }
 
 
-def write_run_page(folders: list[RunFolder], path: Path, quotes_dataset: bool = True) -> None:
+def write_run_page(
+    folders: list[RunFolder], path: Path, quotes_dataset: bool = True, ranking: dict[str, Any] | None = None
+) -> None:
     names = [folder.path.resolve().name for folder in folders]
     if len(set(names)) < len(names):
         names = [str(folder.path) for folder in folders]
@@ -75,6 +84,7 @@ def write_run_page(folders: list[RunFolder], path: Path, quotes_dataset: bool = 
     other_loss = _OTHER_TOKENS in differing or _OTHER_LOSS in differing
     unlike = ("Validation", "xz") if _OTHER_TEXT in differing else ("Validation loss",) * other_loss
     plots = list(run_plots([_without_loss(run) for run in runs] if unlike else runs))
+    ranking = ranking or (rank_runs(folders) if len(folders) > 1 else None)
     write_page(
         "run.html",
         path,
@@ -82,6 +92,8 @@ def write_run_page(folders: list[RunFolder], path: Path, quotes_dataset: bool = 
         tiles=_tiles(runs[0].figures),
         warnings=list(_warnings(runs, differing)),
         differing=differing,
+        ranking=ranking and ranking_rows(ranking),
+        ranking_notes=ranking and list(ranking_notes(ranking)),
         leading_plots=plots[:LEADING_PLOTS],
         other_plots=plots[LEADING_PLOTS:],
         figures=_rows({label: show for label, show in _FIGURES.items() if not label.startswith(unlike)}, runs),
@@ -122,6 +134,8 @@ def _tiles(figures: Figures) -> list[tuple[str, str, str]]:
     if figures["dpo_beta"]:
         accuracy = next((change.describe("→") for change in metric_changes(figures) if change.is_share), "not yet")
         second = ("Reward accuracy", accuracy, "of validation pairs")
+    if projected := figures["projected"]:
+        second = ("Projected final loss", f"{projected[0]:.3f}", f"80% interval: {projected[1]:.3f} to {projected[2]:.3f}")
     return [
         ("Validation loss", "not yet" if loss.after is None else loss.describe("→"), loss.unit),
         second,
@@ -137,6 +151,16 @@ def _tiles(figures: Figures) -> list[tuple[str, str, str]]:
     ]
 
 
+def _departure(run: RunView) -> str | None:
+    forecast = run.figures.get("forecast")
+    if not (forecast and forecast["as_forecast"]) or forecast["in_range"]:
+        return None
+    if forecast["measured"]:
+        return f"The forecast missed. It was {describe_forecast(forecast)}."
+    validations = run.curves["val_loss"].tolist() if "val_loss" in run.curves else []
+    return describe_departure(forecast["val_loss_range"], validations, run.figures["projected"])
+
+
 def _warnings(runs: list[RunView], differing: dict[str, list[Any]]) -> Iterator[str]:
     for run in runs:
         unit = "steps" if "train.steps" in run.settings else "tokens"
@@ -144,6 +168,8 @@ def _warnings(runs: list[RunView], differing: dict[str, list[Any]]) -> Iterator[
             progress = f"{run.figures[unit]:,} of {length:,}"
             at = f"step {progress}" if unit == "steps" else f"{progress} tokens"
             yield f"{run.name} is unfinished: at {at}."
+        if departure := _departure(run):
+            yield f"{run.name}: {departure}" if len(runs) > 1 else departure
         if straggler := run.figures["straggler"]:
             yield f"{run.name} has a straggler: {units.describe_straggler(straggler)}."
         if skipped := run.figures["skipped_steps"]:

@@ -69,6 +69,8 @@ def _with_validation(runs: list[RunView], curve: str, y_label: str) -> Axes:
         label = "validation" if run is validated[-1] else None
         points = run.curves[f"val_{curve}"]
         axes.plot(*points.T, "o", color=run.colour, markerfacecolor="white", label=label, clip_on=False, zorder=3)
+    for run in runs if curve == "loss" else ():
+        _draw_expected_losses(axes, run, is_labelled=len(runs) == 1)
     # The training curve has set the limits, and may be absent or end before the last validation.
     axes.autoscale(axis="x")
     axes.set_xlim(left=0)
@@ -78,6 +80,21 @@ def _with_validation(runs: list[RunView], curve: str, y_label: str) -> Axes:
     if axes.lines:
         axes.legend(frameon=False)
     return axes
+
+
+def _draw_expected_losses(axes: Axes, run: RunView, is_labelled: bool) -> None:
+    """Draw the forecast's interval across the plot, and the projection at the step where the run will end."""
+    forecast, projected = run.figures.get("forecast"), run.figures["projected"]
+    if not (forecast or projected) or "train.steps" not in run.settings:
+        return
+    end = run.figures["tokens"] * run.settings["train.steps"] / run.figures["steps"]
+    if forecast:
+        colour, label = (COLOURS[1], "forecast of the final loss") if is_labelled else (run.colour, None)
+        axes.fill_between([0, end], *forecast["val_loss_range"], color=colour, alpha=0.18, linewidth=0)
+        axes.plot([0, end], [forecast["val_loss"]] * 2, "--", color=colour, linewidth=1, label=label)
+    if projected:
+        axes.vlines(end, *projected[1:], color=run.colour)
+        axes.plot(end, projected[0], "D", color=run.colour, markersize=4, label="projected" if is_labelled else None)
 
 
 def _learning_rate(runs: list[RunView]) -> Axes:

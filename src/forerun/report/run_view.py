@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 from forerun.arch import params_total, params_trainable
 from forerun.core.errors import InputError
 from forerun.job.load import dotted
+from forerun.job.resolved import ResolvedTrain
+from forerun.job.schema import Job
 from forerun.job.shape import complete_shape
 from forerun.report.units import compact
 from forerun.runs.folder import RunFolder
@@ -44,12 +46,14 @@ def view_of(run: RunFolder, name: str, colour: str) -> RunView:
         raise InputError(f"{run.path} has taken no step yet, so there is nothing to report.")
     points: dict[str, list[tuple[int, float]]] = defaultdict(list)
     tokens, expert_load, metrics = 0, None, dict[str, float | None]()
+    validations: list[tuple[int, float]] = []
     initial = flat_metrics({"val_loss": figures.get("initial_val_loss")}, figures.get("initial_val_metrics"))
     for curve, value in initial.items():
         points[curve].append((0, value))
     for record in read_steps(run.metrics_file):
         tokens += record.tokens
         expert_load = record.expert_load or expert_load
+        validations += [] if record.val_loss is None else [(record.step, record.val_loss)]
         metrics |= record.metrics or {}
         for curve, value in record.scalars().items():
             points[curve].append((tokens, value))
@@ -58,6 +62,7 @@ def view_of(run: RunFolder, name: str, colour: str) -> RunView:
     # An unfinished run has no summary to take these from.
     figures |= {"params_total": params_total(shape), "params_trainable": params_trainable(shape)}
     figures |= {"dpo_beta": job.train.dpo_beta, "val_sources_with_pairs": sources_with_pairs(run)}
+    figures["projected"] = _projected(job, validations) if figures["steps"] < (job.train.steps or 0) else None
     adapters = f"{compact(params_trainable(shape))} in LoRA adapters of rank {job.lora.rank}, " if job.lora else ""
     experts = f", {shape.moe.experts} experts" if shape.moe else ""
     return RunView(
@@ -77,3 +82,12 @@ def view_of(run: RunFolder, name: str, colour: str) -> RunView:
         rounds=read_rounds(run.rounds_file),
         examples=json.loads(run.examples_file.read_bytes()) if run.examples_file.exists() else [],
     )
+
+
+def _projected(job: Job, validations: list[tuple[int, float]]) -> tuple[float, ...] | None:
+    """The final validation loss, followed by its interval. A DiLoCo worker's schedule is not its own."""
+    from forerun.plan.forecast.projection import project_final_loss
+
+    train = ResolvedTrain.model_validate(job.train.model_dump(exclude_none=True))
+    projected = None if job.diloco.store else project_final_loss(train, validations)
+    return projected and projected[:3]

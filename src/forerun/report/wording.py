@@ -1,9 +1,11 @@
 """Format a run's statistics as sentences, for both the terminal and the HTML page."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from forerun.report.units import duration, flops, money, size
+
+_RISE = 1.02
 
 
 def describe_mixed_mfu(figures: dict[str, Any]) -> str:
@@ -88,3 +90,30 @@ def describe_worse(summary: dict[str, Any]) -> str | None:
         f"The extended run is worse: its validation loss is {summary['val_loss']:.4f}, and was {best['val_loss']:.4f} "
         f"when it finished at step {best['step']:,}. Those weights are kept as {summary['run']}@{best['step']}."
     )
+
+
+def describe_interval(loss: float, interval: Sequence[float]) -> str:
+    return f"{loss:.3f} (80% interval: {interval[0]:.3f} to {interval[1]:.3f})"
+
+
+def describe_forecast(forecast: dict[str, Any]) -> str:
+    expected = describe_interval(forecast["val_loss"], forecast["val_loss_range"])
+    if forecast["measured"] is None:
+        return expected + ("" if forecast["as_forecast"] else "; not scored, since the job has changed")
+    inside = "inside" if forecast["in_range"] else "outside"
+    return f"{expected}; error {forecast['error']:+z.1%}, and the result is {inside} the interval"
+
+
+def describe_departure(
+    interval: Sequence[float], validations: Sequence[Sequence[float]], projected: Sequence[float] | None
+) -> str | None:
+    """Return a warning if an unfinished run will clearly miss its forecast. `projected` has its interval after it."""
+    (low, high), losses = interval, [loss for _, loss in validations]
+    expected = f"the forecast's interval of {low:.3f} to {high:.3f}"
+    if projected and (projected[1] > high or projected[2] < low):
+        return f"The run is projected to end at {describe_interval(projected[0], projected[1:])}, outside {expected}."
+    if losses and losses[-1] < low:
+        return f"The validation loss is {losses[-1]:.3f} already, below {expected}."
+    if losses and losses[-1] > max(high, _RISE * min(losses)):
+        return f"The validation loss has risen from {min(losses):.3f} to {losses[-1]:.3f}, above {expected}."
+    return None

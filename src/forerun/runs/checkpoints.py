@@ -39,6 +39,7 @@ class CheckpointManifest(BaseModel):
     step: int
     course: TrainProgress | None = None  # the stored key for the progress
     files: dict[str, StoredFile]
+    is_permanent: bool = False  # by train.keep_every, as it was when this step was saved
 
 
 def checkpoint_folder(run: RunFolder, step: int) -> Path:
@@ -67,14 +68,15 @@ def progress_at(run: RunFolder, step: int, settings: ResolvedTrain) -> TrainProg
 
 
 def commit_checkpoint(
-    run: RunFolder, step: int, progress: TrainProgress, files: dict[str, StoredFile], keep: int
+    run: RunFolder, step: int, progress: TrainProgress, files: dict[str, StoredFile], settings: ResolvedTrain
 ) -> None:
     """Call this once every rank's file is on disk. Older checkpoints are deleted only after this one is complete."""
     partial = partial_folder(run, step)
     flush_to_disk(run.metrics_file)
-    write_record(
-        CheckpointManifest(format_version=FORMAT_VERSION, step=step, course=progress, files=files), partial / MANIFEST
+    manifest = CheckpointManifest(
+        format_version=FORMAT_VERSION, step=step, course=progress, files=files, is_permanent=settings.keeps(step)
     )
+    write_record(manifest, partial / MANIFEST)
     flush_to_disk(partial)
     # A DiLoCo worker saves a step again if it had stopped before that step's round was closed.
     replaced = partial.with_name(f"{partial.name}-replaced")
@@ -86,9 +88,18 @@ def commit_checkpoint(
     # A later step is superseded: its DiLoCo worker has taken shared weights that are a little behind it.
     steps = checkpoint_steps(run)
     finished = {finish.step for finish in run.identity().finishes}
-    for old_step in set(steps) - finished - set([other for other in steps if other <= step][-keep:]):
-        # Renamed first, so that a kill cannot leave what looks like a damaged checkpoint.
-        shutil.rmtree(checkpoint_folder(run, old_step).rename(partial_folder(run, old_step)))
+    newest = [other for other in steps if other <= step][-settings.keep_checkpoints :]
+    for old_step in set(steps) - finished - set(newest):
+        if old_step > step or not (settings.keeps(old_step) or _is_permanent(checkpoint_folder(run, old_step))):
+            # Renamed first, so that a kill cannot leave what looks like a damaged checkpoint.
+            shutil.rmtree(checkpoint_folder(run, old_step).rename(partial_folder(run, old_step)))
+
+
+def _is_permanent(folder: Path) -> bool:
+    try:
+        return read_record(CheckpointManifest, folder / MANIFEST).is_permanent
+    except InputError:
+        return False
 
 
 def last_whole_checkpoint(run: RunFolder, on_damage: Callable[[str], None]) -> int | None:

@@ -32,6 +32,15 @@ class Finish(BaseModel):
     validation_fingerprint: str
 
 
+class Branch(BaseModel):
+    """The checkpoint of another run that this one continues."""
+
+    run: str
+    step: int
+    rows: int  # the sequences trained on up to that step
+    data: Table  # the [data] keys that the branch changed
+
+
 class Identity(BaseModel):
     """run.json: marks the folder as a run, and holds the fingerprints of its inputs and the job as last run."""
 
@@ -42,6 +51,7 @@ class Identity(BaseModel):
     source_dtype: str | None = None  # of the published weights that the run, or a chain of runs, started from
     exported_step: int | None = None
     finishes: list[Finish] = []
+    branch: Branch | None = None
     rehearsal: bool = False
     has_chosen_length: bool = False  # a budget set the steps, and no one has changed them since
     job: Table = {}  # job.toml may have been edited since
@@ -78,6 +88,8 @@ class RunFolder:
         self.model = path / "model"
         self.adapter = path / "adapter"
         self.reference_file = path / "reference.safetensors"
+        self.initial_models = path / "initial"
+        self.forecast_file = path / "forecast.json"
         self.diloco_scratch = path / ".diloco"
         self.tensorboard = path / "tensorboard"
 

@@ -18,4 +18,16 @@ class Listener:
         """A training step has finished."""
 
 
+class ForwardingListener(Listener):
+    def __init__(self, listener: Listener) -> None:
+        self._listener = listener
+        self.say, self.stage = listener.say, listener.stage  # type: ignore[method-assign]
+
+    def initial_validation(self, scores: InitialValidation) -> None:
+        self._listener.initial_validation(scores)
+
+    def step(self, record: StepRecord, last_step: int, mfu: float) -> None:
+        self._listener.step(record, last_step, mfu)
+
+
 SILENT = Listener()

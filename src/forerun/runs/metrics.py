@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from forerun.core.errors import InputError
 
 MIN_LOSS_SCALE = 1.0
+_TAIL_BYTES = 2**17
 _SCALAR_FIELDS = (
     *("loss", "lr", "grad_norm", "tokens_per_s", "loss_scale", "balance_loss", "expert_imbalance"),
     *("val_loss", "val_bits_per_byte"),
@@ -86,3 +88,11 @@ def read_steps(path: Path) -> Iterator[StepRecord]:
 def drop_steps_after(path: Path, step: int) -> None:
     path.touch()
     os.truncate(path, max((end for _, end in _whole_lines(path, step)), default=0))
+
+
+def latest_step(path: Path) -> int:
+    """Read only the end of the file, which may be growing. 0 if it has no whole line there."""
+    with suppress(OSError, IndexError, ValidationError), path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+        return StepRecord.model_validate_json(file.read().split(b"\n")[-2]).step
+    return 0

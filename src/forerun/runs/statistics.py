@@ -6,6 +6,7 @@ from typing import Any
 
 from forerun.arch import FLOP_FORMULA
 from forerun.runs.folder import RunFolder
+from forerun.runs.forecast import scored_forecast
 from forerun.runs.ledger import Ledger, RankStats
 from forerun.runs.metrics import read_steps
 from forerun.runs.plan_score import scored_prediction
@@ -70,6 +71,7 @@ def run_statistics(run: RunFolder) -> dict[str, Any]:
         figures["steps"] = max(figures["steps"], rounds[-1].step)
         figures["tokens"] = max(figures["tokens"], rounds[-1].tokens + unshared_tokens)
     step_phases = {phase: seconds / warm["steps"] for phase, seconds in warm_phases.items()}
+    figures["forecast"] = scored_forecast(run, figures["steps"], last and last.val_loss)
     return figures | {"prediction": scored_prediction(run, figures, every["steps"], step_phases)}
 
 

@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from forerun.core.host_memory import free_host_bytes
+from forerun.job.resolved import ResolvedTrain
 from forerun.model.tensor_files import Part, write_parts
 from forerun.parallel.mesh import Mesh
 from forerun.runs.checkpoints import StoredFile, TrainProgress, commit_checkpoint, partial_folder
@@ -18,8 +19,8 @@ from forerun.runs.folder import RunFolder
 
 
 class Checkpointer:
-    def __init__(self, run: RunFolder, mesh: Mesh, keep: int, ranks_on_host: int) -> None:
-        self._run, self._mesh, self._keep, self._ranks_on_host = run, mesh, keep, ranks_on_host
+    def __init__(self, run: RunFolder, mesh: Mesh, settings: ResolvedTrain, ranks_on_host: int) -> None:
+        self._run, self._mesh, self._settings, self._ranks_on_host = run, mesh, settings, ranks_on_host
         self._copies: dict[str, Part] = {}
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -69,7 +70,7 @@ class Checkpointer:
                 for name, receipt in zip(names, receipts, strict=True)
             }
             if writers.index == 0:
-                commit_checkpoint(self._run, step, progress, files, self._keep)
+                commit_checkpoint(self._run, step, progress, files, self._settings)
         except OSError:
             shutil.rmtree(folder, ignore_errors=True)  # free the space, in case the disk is full
             raise

@@ -29,7 +29,7 @@ from forerun.runs.events import Emit, TrainEvent
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import LedgerEvent
 from forerun.runs.metrics import StepRecord, drop_steps_after
-from forerun.train.optim.lr_schedule import learning_rate
+from forerun.job.lr_schedule import learning_rate
 from forerun.train.step_schedule import KeepWaiting, Step
 from forerun.train.worker_config import WorkerConfig
 

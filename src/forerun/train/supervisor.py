@@ -64,8 +64,8 @@ class RunSupervisor:
         self._train_state, self._validation, self._emit, self._log = train_state, validation, emit, log
         self._sync, limit = sync, worker_config.limit
         self._time_budget = TimeBudget(self._settings.steps, limit.reached_at) if limit and limit.may_shorten else None
-        keep = self._settings.keep_checkpoints
-        self._checkpointer = Checkpointer(RunFolder(worker_config.run), self._mesh, keep, worker_config.ranks_on_host)
+        run, self._is_trial = RunFolder(worker_config.run), worker_config.is_trial
+        self._checkpointer = Checkpointer(run, self._mesh, self._settings, worker_config.ranks_on_host)
         self._rank_stats = RankStatsCollector(train_state, find_energy_meter(self._mesh.device))
         self._saved_at = self._counted_at = time.monotonic()
         self._own_signal = self._skipped_in_a_row = 0
@@ -79,6 +79,7 @@ class RunSupervisor:
     def _gather(self, step: int, sync_due: bool = False, last_step: int = 0) -> None:
         every, now = self._settings.checkpoint_every, time.monotonic()
         due = step % every == 0 if isinstance(every, int) else now - self._saved_at >= parse_seconds(every)
+        due = due or self._settings.keeps(step)
         over_limit = self._limit is not None and time.time() >= self._limit.reached_at
         stats_due, failed = now - self._counted_at >= _STATS_EVERY_SECONDS, self._sync.failure is not None
         everyones = self._mesh.hosts.gather(
@@ -142,7 +143,8 @@ class RunSupervisor:
         if self._stop_reason:
             self._end(validated)
         # Weights that just gave a non-finite step must not push good checkpoints out.
-        if self._stop_reason or (self._checkpoint_due and not record.diverged):
+        is_needed = not (self._is_trial and self._stop_reason == "steps")
+        if is_needed and (self._stop_reason or (self._checkpoint_due and not record.diverged)):
             self._save()
         if self._stop_reason:
             self._emit(self._rank_stats.take())

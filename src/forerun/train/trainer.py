@@ -40,7 +40,7 @@ def _train(worker_config: WorkerConfig, device: torch.device, rank: int, emit: E
     emit(TrainEvent(stage=("Building the model", 0, None)))
     mesh, prepared = Mesh(job.layout, device, rank), PreparedDataset.open(worker_config.prepared)
     train_state = build_train_state(job, mesh)
-    sampler = SequenceSampler(prepared, job.train.seq_len, job.train.seed)
+    sampler = SequenceSampler(prepared, job.train.seq_len, job.train.seed, job.train.dataset_fraction or 1.0)
     held_out = scored_by_source(run.validation_records(), prepared)
     validation = Validation(train_state, held_out, run.validation_weights(), job.train)
     load_weights(train_state, worker_config, sampler, validation, emit)
@@ -62,7 +62,7 @@ def _train(worker_config: WorkerConfig, device: torch.device, rank: int, emit: E
         emit(TrainEvent(phase_seconds={"start_up": time.time() - worker_config.given_at}))
         # A new single-worker run takes one step even past its limit, so that it has a model and a speed to report.
         if not ((worker_config.resume_step or job.diloco) and supervisor.ends_at_once()):
-            if not schedule.step:
+            if not (schedule.step or worker_config.is_trial):
                 supervisor.validate_initial_weights()
                 if job.weights:
                     sample(0)

@@ -35,4 +35,5 @@ class WorkerConfig(BaseModel):
     diloco: DilocoConfig | None
     attempt: int
     limit: Limit | None
+    is_trial: bool = False  # only its final validation loss is wanted, and not its weights
     given_at: float = Field(default_factory=time.time)  # the ranks' start-up is timed from here

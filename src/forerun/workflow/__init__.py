@@ -3,6 +3,7 @@
 from forerun.core.errors import InputError, RunFailedError, StoppedBySignalError
 from forerun.runs.listener import Listener
 from forerun.workflow.commands import init, prepare, rehearse, report, train
+from forerun.workflow.experiments import forecast, forecast_table, rank, sweep
 from forerun.workflow.fabric import fabric_fit, fabric_simulate, fabric_size
 from forerun.workflow.models import ask, drift, evaluate, export, generate, promote, prune, rollback, serve, session
 from forerun.workflow.planning import plan, plan_table
@@ -19,6 +20,8 @@ __all__ = [
     "fabric_fit",
     "fabric_simulate",
     "fabric_size",
+    "forecast",
+    "forecast_table",
     "generate",
     "init",
     "plan",
@@ -26,10 +29,12 @@ __all__ = [
     "prepare",
     "promote",
     "prune",
+    "rank",
     "rehearse",
     "report",
     "rollback",
     "serve",
     "session",
+    "sweep",
     "train",
 ]

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.core.errors import InputError
 from forerun.core.files import folder_written_whole
+from forerun.core.hub import run_and_step
 from forerun.core.os_errors import explained_failures
 from forerun.job.data_spec import EXAMPLE_SOURCE, DataSpec
 from forerun.job.load import JobSource, edits, job_name, job_source, load_job, override_list
 from forerun.job.schema import Job
 from forerun.runs.folder import RunFolder
+from forerun.runs.forecast import read_forecast
 from forerun.runs.listener import SILENT, Listener
 
 if TYPE_CHECKING:
@@ -61,13 +63,24 @@ def train(
     overrides: Sequence[str] = (),
     listener: Listener = SILENT,
     calibration: Paths = (),
+    forecast: AnyPath | None = None,
 ) -> Json:
-    """Prepare, train and report, or resume the run in `out`."""
-    started = time.perf_counter()
-    given, run = _job_and_run(None if job in (None, "") else job_source(job), Path(out) if out else None, overrides)
+    """Prepare, train and report, or resume the run in `out`. A job given as RUN@STEP branches from that checkpoint."""
+    started, source = time.perf_counter(), None if job in (None, "") else job_source(job)
+    from forerun.inference.model_formats import Checkpoint
+
+    origin, expected = None, read_forecast(Path(forecast)) if forecast else None
+    if isinstance(source, Path) and (checkpoint := run_and_step(str(source))):
+        if not out:
+            raise InputError(f"{source} is a checkpoint. Give --out a new folder for the branch.")
+        origin = Checkpoint(RunFolder(checkpoint[0]), checkpoint[1])
+        given, run = load_job(None, overrides), RunFolder(Path(out))
+    else:
+        given, run = _job_and_run(source, Path(out) if out else None, overrides)
     from forerun.train.launch.driver import train_in
 
-    return train_in(run, given, read_calibration(calibration, given), listener, started)
+    measured = read_calibration(calibration, given)
+    return train_in(run, given, measured, listener, started, origin=origin, forecast=expected)
 
 
 def read_calibration(paths: Paths, job: Job) -> "Calibration":

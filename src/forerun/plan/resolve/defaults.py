@@ -5,7 +5,7 @@ and that the text does not limit, follows from a measured speed.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from forerun.arch import flops_per_token, params_active, state_bytes
@@ -64,6 +64,7 @@ def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, w
     """`job.model` must be expanded. `flops_per_s` is the expected training rate. The planner chooses the rest."""
     train, precision = job.train, precision_on(machine, job)
     check_fine_tuning(job)
+    text = replace(text, train_tokens=math.ceil(text.train_tokens * (train.dataset_fraction or 1)))
     seq_len = train.seq_len or _choose_seq_len(job, text, machine)
     shape = _choose_shape(job, text, machine, seq_len, widest).model_copy(update={"lora": job.lora})
     wanted_tokens = length_tokens(train, text)

@@ -6,7 +6,7 @@ from typing import Any
 
 from forerun.arch.presets import published_shape
 from forerun.core.errors import InputError
-from forerun.core.hub import model_folder, read_json_object
+from forerun.core.hub import model_folder, read_json_object, run_and_step
 from forerun.job.shape import MoeShape, Shape
 
 _SIZE_KEYS = {
@@ -30,6 +30,8 @@ def _config_file(name: str) -> Path:
 
 def teacher_shape(name: str) -> Shape:
     """Any model family can be a teacher. An unknown one is treated as a gated decoder of the same sizes."""
+    if run_and_step(name):
+        return published_shape(name)
     try:
         path = _config_file(name)
         try:

@@ -31,7 +31,8 @@ def write_validation(run: RunFolder, prepared: PreparedDataset, most_bytes: int)
     held_bytes = {source: sum(map(_size, records)) for source, records in by_source.items()}
     names = [source["name"] for source in prepared.training_sources]
     is_split_off = len(names) == len(prepared.manifest["accounting"]["sources"]) and "" not in by_source
-    weights = dict(zip(names, prepared.shares, strict=True)) if prepared.shares and is_split_off else None
+    mix = prepared.validation_shares
+    weights = dict(zip(names, mix, strict=True)) if mix and is_split_off else None
     shares = weights or {source: size / sum(held_bytes.values()) for source, size in held_bytes.items()}
     in_proportion = min(size / shares[source] for source, size in held_bytes.items())
     total_bytes = min(most_bytes, max(in_proportion, MIN_MIXED_BYTES))

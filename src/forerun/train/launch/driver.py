@@ -14,6 +14,7 @@ from forerun.core.hub import weights_folder
 from forerun.core.weights_checksum import checked_weights, fingerprint_weights
 from forerun.data import PreparedDataset
 from forerun.data.examples import examples_of
+from forerun.inference.model_formats import Checkpoint
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
 from forerun.model.hf import find_weights
@@ -27,10 +28,13 @@ from forerun.report.run_page import write_run_page
 from forerun.report.wording import describe_worse
 from forerun.runs.events import RunResult
 from forerun.runs.folder import RunFolder, write_record
+from forerun.runs.forecast import Forecast, frozen_forecast
 from forerun.runs.listener import Listener
 from forerun.runs.origin import source_dtype
 from forerun.runs.samples import Samples
 from forerun.train.device import find_machine, peak_of_job
+from forerun.train.launch.branch import start_branch, steps_of_branch
+from forerun.train.launch.checkpoint_models import with_exported_checkpoints
 from forerun.train.launch.dataset import (
     dataset_of_run,
     prepare_dataset,
@@ -39,6 +43,7 @@ from forerun.train.launch.dataset import (
     write_validation,
 )
 from forerun.train.launch.diloco_rendezvous import Rendezvous, with_worker_name
+from forerun.train.launch.frozen_forecast import ForecastWatcher, freeze_forecast, with_chosen_values
 from forerun.train.launch.preflight import (
     Preflight,
     check_before_preparing,
@@ -80,13 +85,22 @@ def train_in(
     listener: Listener,
     started: float,
     slicer: Slicer | None = None,
+    *,
+    origin: Checkpoint | None = None,
+    forecast: Forecast | None = None,
+    is_trial: bool = False,
 ) -> dict[str, Any]:
-    """Returns the summary, which is empty on torchrun's ranks other than the first."""
+    """Returns the summary, which is empty on torchrun's ranks other than the first.
+
+    A run with an `origin` branches from it. A trial writes no model or report, and returns only its validation.
+    """
     torchrun = Torchrun.find()
     if torchrun and torchrun.rank > 0:
         torchrun.follow()
         return {}
     try:
+        if origin:
+            given = start_branch(origin, run, given, listener)
         with run.claimed(_TORCHRUN_LOCK_SECONDS if torchrun else 0):
             if slicer and run.has_started() and not run.identity().rehearsal:
                 raise InputError(
@@ -94,10 +108,15 @@ def train_in(
                 )
             if run.identity().rehearsal and not slicer:
                 raise InputError(f"{run.path} holds a rehearsal. Choose another --out, and give it as --calibration.")
-            setup = _RunSetup(run, given, listener, torchrun, resuming=run.has_started() and not slicer)
+            resuming = run.has_started() and not slicer
+            given = with_exported_checkpoints(given, run.initial_models, resuming, listener)
+            given = with_chosen_values(given, forecast) if forecast and not resuming else given
+            setup = _RunSetup(run, given, listener, torchrun, resuming, forecast, is_trial)
             launch = setup.launch(calibration, slicer)
             if not isinstance(launch, Launch):
                 return launch
+            if expected := frozen_forecast(run):
+                listener = ForecastWatcher(listener, run, launch.job.train, expected)
             with tracked(listener) as tracker:
                 if setup.mlflow_store:
                     tracker.uploaders.append(MlflowUploader(run, setup.mlflow_store, listener))
@@ -112,6 +131,8 @@ def train_in(
                     with suppress(OSError, InputError):  # the disk may be full, or no step taken
                         write_run_page([run], run.report_file)
                     raise
+                if is_trial:
+                    return result.model_dump()
                 tracker.summary = _write_summary_and_report(launch, result)
             return tracker.summary
     finally:
@@ -123,10 +144,17 @@ class _RunSetup:
     """Prepares the dataset, resolves the job and records it, in the process that holds the run folder."""
 
     def __init__(
-        self, run: RunFolder, given: Job, listener: Listener, torchrun: Torchrun | None, resuming: bool
+        self,
+        run: RunFolder,
+        given: Job,
+        listener: Listener,
+        torchrun: Torchrun | None,
+        resuming: bool,
+        forecast: Forecast | None,
+        is_trial: bool,
     ) -> None:
         self._run, self._given, self._listener, self._torchrun = run, given, listener, torchrun
-        self._resuming = resuming
+        self._resuming, self._forecast, self._is_trial = resuming, forecast, is_trial
         self._rendezvous: Rendezvous | None = None
         self.changes: list[str] = []  # to the job, since the last start
 
@@ -149,6 +177,9 @@ class _RunSetup:
         resolved = preflight.resolved(job)
         if self._resuming and not resolved.diloco and run.rounds_file.exists():
             resolved = alone_after_diloco(run, resolved, length_tokens(job.train, text))
+        if (branch := run.identity().branch) and (tokens := length_tokens(job.train, text)):
+            train = resolved.train.model_copy(update={"steps": steps_of_branch(branch, resolved.train, tokens)})
+            resolved = resolved.model_copy(update={"train": train})
         if self._resuming and (summary := summary_if_finished(run, resolved)):
             key = "tokens" if resolved.shared_tokens else "steps"
             listener.say(f"{run.path} is finished. To train further, raise train.{key}.")
@@ -200,6 +231,8 @@ class _RunSetup:
         changed = changes_since_last_start(run, resolved) if self._resuming else {}
         if not self._resuming:
             _record_origin(run, resolved, prepared)
+        is_new = not self._resuming or bool(run.identity().branch and not run.plan_file.exists())
+        if is_new:
             write_record(plan, run.plan_file)
         identity, finishes = run.identity(), finishes_so_far(run) if self._resuming else []
         is_chosen = identity.has_chosen_length if self._resuming else has_chosen_length(job) and not identity.rehearsal
@@ -207,16 +240,20 @@ class _RunSetup:
         record_job(run, resolved, finishes=finishes, has_chosen_length=is_chosen)
         if not (self._resuming and run.validation_file.exists()) or "train.validation_bytes" in changed:
             write_validation(run, prepared, resolved.train.validation_bytes)
-        if not (self._resuming and Samples.of(run).prompts):
+        if not self._resuming:
+            freeze_forecast(run, self._forecast, self._listener)
+        elif self._forecast and not run.forecast_file.exists():
+            self._listener.say("The forecast is not used, since the run has started without one.")
+        if not (self._is_trial or (self._resuming and Samples.of(run).prompts)):
             record_prompts(run, prepared.tokenizer, resolved.shape.context)
         # Local CPU ranks share the threads whose peak was measured.
         peak = peak_of_job(machine, resolved).times(
             resolved.layout.ranks if self._torchrun or machine.kind == "cuda" else 1
         )
-        launch = Launch(run, resolved, prepared, machine, peak, self._listener, self._torchrun, diloco)
+        launch = Launch(run, resolved, prepared, machine, peak, self._listener, self._torchrun, diloco, self._is_trial)
         for line in chain(
-            startup_messages(launch, self._given, preflight.text.train_tokens, self._resuming),
-            () if self._resuming else plan_lines(plan),
+            startup_messages(launch, self._given, resolved.epoch_tokens or 1, self._resuming),
+            plan_lines(plan) if is_new else (),
         ):
             self._listener.say(line)
         self.changes = list(changed.values())

@@ -38,6 +38,7 @@ from forerun.runs.rounds import drop_partial_line
 from forerun.train.launch.final_export import export_run
 from forerun.train.launch.local_ranks import RankLostError, run_local_ranks
 from forerun.train.launch.torchrun import Torchrun
+from forerun.job.lr_schedule import decay_fraction_from
 from forerun.train.supervisor import MAX_SKIPPED_IN_A_ROW
 from forerun.train.trainer import train_rank
 from forerun.train.worker_config import DilocoConfig, Limit, WorkerConfig
@@ -55,6 +56,7 @@ class Launch:
     listener: Listener
     torchrun: Torchrun | None
     diloco: DilocoConfig | None
+    is_trial: bool = False
 
     @property
     def billed_devices(self) -> int:
@@ -132,6 +134,7 @@ def _attempt(launch: Launch, ledger_writer: LedgerWriter) -> RunResult:
         diloco=launch.diloco,
         attempt=ledger_writer.index,
         limit=limit,
+        is_trial=launch.is_trial,
     )
     try:
         _run_ranks(launch, worker_config, ledger_writer.receive)
@@ -163,9 +166,10 @@ def _attempt(launch: Launch, ledger_writer: LedgerWriter) -> RunResult:
             f"Training was slower than planned, so the learning rate finished its decay at step {result.step:,} of "
             f"{job.train.steps:,}, within train.{limit.key}.",
         )
-    launch.listener.stage("Exporting")
-    with ledger_writer.phase("export"):
-        export_run(run, job, launch.prepared.tokenizer, result.step, launch.listener)
+    if not launch.is_trial:
+        launch.listener.stage("Exporting")
+        with ledger_writer.phase("export"):
+            export_run(run, job, launch.prepared.tokenizer, result.step, launch.listener)
     return result
 
 
@@ -184,7 +188,7 @@ def _cool_down_advice(launch: Launch, result: RunResult) -> str:
     if launch.job.diloco:
         return warning
     steps = result.step + math.ceil(result.step / 10)
-    fraction = min(1.0, ((steps + 1 - result.step) / height - 1) / steps)
+    fraction = decay_fraction_from(train, result.step, last[0].lr, steps)
     keys = {"steps": steps, "lr_schedule": "wsd", "decay_fraction": f"{fraction:.3g}", "max_hours": 0, "max_cost": 0}
     changes = " ".join(
         f"--set train.{key}={value}" for key, value in keys.items() if getattr(train, key) not in (None, value)

@@ -9,7 +9,7 @@ from forerun.core.errors import StoppedBySignalError
 from forerun.job.load import dotted
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import InitialValidation, Ledger
-from forerun.runs.listener import Listener
+from forerun.runs.listener import ForwardingListener, Listener
 from forerun.runs.metrics import StepRecord, read_steps
 
 Status = Literal["FINISHED", "FAILED", "KILLED"]
@@ -23,22 +23,21 @@ class Uploader(Protocol):
         """The summary is empty unless the run finished."""
 
 
-class Tracker(Listener):
+class Tracker(ForwardingListener):
     """Forwards every event to `listener`, and the metrics to each uploader."""
 
     def __init__(self, listener: Listener) -> None:
-        self._listener = listener
-        self.say, self.stage = listener.say, listener.stage  # type: ignore[method-assign]
+        super().__init__(listener)
         self.uploaders: list[Uploader] = []
         self.summary: dict[str, Any] = {}
 
     def initial_validation(self, scores: InitialValidation) -> None:
-        self._listener.initial_validation(scores)
+        super().initial_validation(scores)
         for uploader in self.uploaders:
             uploader.log(0, scores.scalars())
 
     def step(self, record: StepRecord, last_step: int, mfu: float) -> None:
-        self._listener.step(record, last_step, mfu)
+        super().step(record, last_step, mfu)
         for uploader in self.uploaders:
             uploader.log(record.step, record.scalars() | {"mfu": mfu})
 

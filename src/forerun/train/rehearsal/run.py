@@ -56,6 +56,7 @@ class Rehearsal:
             "steps": steps,
             "warmup_steps": min(train.warmup_steps, steps // 5),
             "checkpoint_every": steps // 2 + 1 if saves_midway else steps,
+            "keep_every": None,
             "validate_every": 0,
             "tensorboard": False,
             "wandb": False,

@@ -20,3 +20,10 @@ def learning_rate(
         decayed = math.sin(math.pi / 2 * min(steps_left / (max(length - settings.warmup_steps, 0) + 1), 1)) ** 2
     warming = step / settings.warmup_steps if settings.warmup_steps else 1.0
     return min(settings.lr * warming, settings.min_lr + (settings.lr - settings.min_lr) * decayed)
+
+
+def decay_fraction_from(settings: ResolvedTrain, step: int, lr: float, steps: int) -> float:
+    """The `decay_fraction` with which a wsd schedule of `steps` passes through `lr` at `step`."""
+    is_at_peak = step <= settings.warmup_steps or lr >= settings.lr
+    height = 1.0 if is_at_peak else max(lr - settings.min_lr, 1e-9 * lr) / (settings.lr - settings.min_lr)
+    return min(1.0, float(f"{((steps + 1 - step) / height - 1) / steps:.6g}"))

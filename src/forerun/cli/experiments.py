@@ -1,0 +1,96 @@
+"""`forerun sweep` and `forerun forecast`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from forerun import workflow
+from forerun.cli.results import describe_ranking
+from forerun.cli.shell import AsJson, Calibrations, Overrides, aligned, command_group, print_result, working
+from forerun.report.forecast_view import answer_rows, variant_rows
+from forerun.report.units import compact
+
+app = command_group()
+
+Vary = Annotated[
+    list[str] | None,
+    typer.Option(metavar="SECTION.KEY=A,B", help="A key and its values. Repeat it to try every combination."),
+]
+
+
+@app.command()
+def sweep(
+    job: Annotated[Path, typer.Argument(help="A job file.")],
+    vary: Vary = None,
+    out: Annotated[Path | None, typer.Option(help="The output folder. Default: runs/JOB-sweep.")] = None,
+    seeds: Annotated[int, typer.Option(min=1, max=100, help="Runs of the best variant, to measure seed noise.")] = 2,
+    early_stopping: Annotated[bool, typer.Option(help="Stop the runs that are clearly behind.")] = True,
+    calibration: Calibrations = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Train variants of a job on equal tokens, and rank them. Run the same command again to resume."""
+    with working() as listener:
+        options: dict[str, Any] = {"seeds": seeds, "early_stopping": early_stopping}
+        result = workflow.sweep(job, vary or (), out, overrides or (), listener, calibration or (), **options)
+    print_result(result, as_json, _describe_sweep)
+
+
+def _describe_sweep(result: dict[str, Any]) -> str:
+    return f"\n{describe_ranking(result)}\nBest run: {result['runs'][0]['run']}\nReport: {result['report']}"
+
+
+@app.command()
+def forecast(
+    job: Annotated[Path | None, typer.Argument(help="A job file.")] = None,
+    budget: Annotated[
+        str, typer.Option(help="What the trials may spend: a share of the job's compute, a time (2h) or money (50usd).")
+    ] = "20%",
+    vary: Vary = None,
+    table: Annotated[
+        Path | None, typer.Option(metavar="RUNS.csv", help="Predict the rows that have no loss, instead of a job.")
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The output folder. Default: runs/JOB-forecast.")] = None,
+    calibration: Calibrations = None,
+    overrides: Overrides = None,
+    as_json: AsJson = False,
+) -> None:
+    """Forecast a job's final loss from short runs, and recommend its learning rate, batch size and model size."""
+    with working() as listener:
+        if table and not (job or vary or out or calibration or overrides):
+            rows = workflow.forecast_table(table)
+        elif job and not table:
+            result = workflow.forecast(job, budget, out, overrides or (), listener, calibration or (), vary=vary or ())
+        else:
+            raise workflow.InputError("Give a job file, or else --table RUNS.csv alone.")
+    if table:
+        print_result(rows, as_json, _describe_table)
+    else:
+        print_result(result, as_json, _describe_forecast)
+
+
+def _describe_table(rows: list[dict[str, Any]]) -> str:
+    sizes = [key for key in ("params", "tokens", "step") if key in rows[0]]
+    cells = [
+        [
+            row["id"],
+            *(compact(row[key]) for key in sizes),
+            f"{row['loss']:.4f}",
+            "{:.4f} to {:.4f}".format(*row["loss_range"]),
+            "" if row["reliable"] else "unreliable",
+        ]
+        for row in rows
+    ]
+    doubts = dict.fromkeys(doubt for row in rows for doubt in row["doubts"])
+    return "\n".join([*aligned([["id", *sizes, "loss", "80% interval", ""], *cells]), *doubts])
+
+
+def _describe_forecast(result: dict[str, Any]) -> str:
+    lines = ["", *(f"{label:<14}{text}" for label, text in answer_rows(result))]
+    if result["variants"]:
+        lines += ["", *aligned(variant_rows(result))]
+    job, folder = shlex.quote(result["recommended"]["job"]), shlex.quote(result["folder"])
+    train = f"To train it and score the forecast: forerun train {job} --forecast {folder}"
+    return "\n".join([*lines, "", train, f"Report: {result['report']}"])

@@ -1,0 +1,66 @@
+"""Prepare a variant of a dataset with the same tokenizer and validation set, so that their losses compare."""
+
+import json
+import shutil
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path
+
+import xxhash
+
+from forerun.core.errors import InputError
+from forerun.core.files import copy_immutable, write_atomically
+from forerun.data.folder import MANIFEST, TOKENIZER, PreparedDataset
+from forerun.data.pipeline import prepare
+from forerun.data.recipe import shares_of
+from forerun.data.workers import Progress
+from forerun.job.data_spec import DataSpec
+
+
+def prepare_variant(
+    base: PreparedDataset, spec: DataSpec, changed_keys: Collection[str], out: Path, on_progress: Progress
+) -> PreparedDataset:
+    """Variants that are to be compared must all give the same `changed_keys` of [data]."""
+    if set(changed_keys) == {"weights"}:
+        return _reweighted(base, spec, out)
+    same = {"tokenizer": str(base.folder / TOKENIZER)}
+    if spec.validation or PreparedDataset.named_by(spec):
+        return prepare(spec.model_copy(update=same), out, on_progress=on_progress)
+    if base.manifest["accounting"].get("validation_tails"):
+        raise InputError(
+            "The validation set was cut from the ends of long documents, so other [data] settings would train on it. "
+            "Set data.validation to text that is in none of the sources."
+        )
+    files = _write_held_out(base, out.with_name(f"{out.name}-validation"))
+    return prepare(spec.model_copy(update=same | {"validation": files}), out, on_progress=on_progress)
+
+
+def _reweighted(base: PreparedDataset, spec: DataSpec, out: Path) -> PreparedDataset:
+    """The same tokens, sampled in other proportions."""
+    if spec.weights and len(spec.weights) != len(base.training_sources):
+        raise InputError(f"data.weights needs one number for each of the {len(base.training_sources)} data.sources.")
+    if empty := [source["name"] for source in base.training_sources if not source["train_tokens"]]:
+        raise InputError(f"data.weights cannot apply to {empty[0]}, since no training text is left of it.")
+    shares = shares_of(spec)
+    manifest = base.manifest | {
+        "fingerprint": xxhash.xxh3_128_hexdigest(json.dumps([base.fingerprint, shares]).encode()),
+        "recipe": base.manifest["recipe"] | {"shares": shares},
+        "validation_shares": base.validation_shares,
+    }
+    shutil.rmtree(out, ignore_errors=True)
+    copy_immutable(base.folder, out)
+    (out / "report.html").unlink(missing_ok=True)
+    write_atomically(out / MANIFEST, json.dumps(manifest, indent=1))
+    return PreparedDataset.open(out)
+
+
+def _write_held_out(base: PreparedDataset, folder: Path) -> list[str]:
+    """Write a file for each source. Preparing drops their records from the training data."""
+    lines: dict[str, list[str]] = defaultdict(list)
+    for record in base.validation_records():
+        lines[record.pop("source", "validation")].append(json.dumps(record) + "\n")
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"{number}-{Path(source).stem[:60]}.jsonl" for number, source in enumerate(lines, 1)]
+    for path, own in zip(paths, lines.values(), strict=True):
+        write_atomically(path, "".join(own))
+    return [str(path.absolute()) for path in paths]

@@ -1,0 +1,50 @@
+"""Stop a run of a sweep that is clearly behind another."""
+
+import signal
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from forerun.core.errors import InputError
+from forerun.runs.folder import RunFolder
+from forerun.runs.listener import Listener
+from forerun.runs.metrics import StepRecord, read_steps
+
+_EARLIEST_PROGRESS, _LATEST_PROGRESS = 0.24, 0.8
+# A high learning rate trails until it decays, and a large batch until late, so a loser must be behind by both measures.
+_LOSS_RATIO, _TOKEN_RATIO = 1.05, 2
+
+Curve = Sequence[tuple[float, float]]  # the share of the run that is done, and the validation loss
+
+
+def is_clear_loser(progress: float, loss: float, rival: Curve) -> bool:
+    """Whether the rival had a far lower loss at the same progress, and a lower one after half as many tokens."""
+    if not (rival and _EARLIEST_PROGRESS <= progress <= _LATEST_PROGRESS and rival[0][0] <= progress / _TOKEN_RATIO):
+        return False
+    # Past its last point, the rival counts as having stopped improving.
+    now, earlier = np.interp([progress, progress / _TOKEN_RATIO], *zip(*rival, strict=True))
+    return bool(loss > _LOSS_RATIO * now and loss > earlier)
+
+
+def _curve(run: RunFolder) -> Curve:
+    with suppress(InputError, OSError):  # it may be starting
+        steps, records = run.job().train.steps or 1, read_steps(run.metrics_file)
+        return [(record.step / steps, record.val_loss) for record in records if record.val_loss is not None]
+    return []
+
+
+class EarlyStopping(Listener):
+    """Signals its own process, so that the run saves and can be finished later."""
+
+    def __init__(self, rivals: Sequence[Path]) -> None:
+        self._rivals, self.has_stopped = rivals, False
+
+    def step(self, record: StepRecord, last_step: int, mfu: float) -> None:
+        if record.val_loss is None or self.has_stopped:
+            return
+        curves = (_curve(RunFolder(path)) for path in self._rivals)
+        if any(is_clear_loser(record.step / last_step, record.val_loss, curve) for curve in curves):
+            self.has_stopped = True
+            signal.raise_signal(signal.SIGTERM)

@@ -1,0 +1,149 @@
+"""The folder of a sweep or a forecast: the job that it studies, its datasets, and the outcome of each run."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import xxhash
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from forerun.arch.presets import expand_model
+from forerun.core.errors import InputError
+from forerun.core.files import check_utf8
+from forerun.data import PreparedDataset
+from forerun.data.variants import prepare_variant
+from forerun.experiments.variants import Settings, folder_name
+from forerun.job.load import Table, validate_job, with_settings
+from forerun.job.resolved import ResolvedJob
+from forerun.job.schema import Job
+from forerun.plan.calibration.record import Calibration
+from forerun.plan.resolve.sft import sized_for
+from forerun.runs.folder import read_record, write_record
+from forerun.runs.listener import SILENT, Listener
+from forerun.train.device import find_machine
+from forerun.train.launch.checkpoint_models import with_exported_checkpoints
+from forerun.train.launch.dataset import prepare_dataset, with_teachers_tokenizer
+from forerun.train.launch.preflight import Preflight, check_before_preparing, check_vocab
+from forerun.train.launch.torchrun import Torchrun
+
+Kind = Literal["sweep", "forecast"]
+_RECORD, _LOCK = "experiment.json", ".lock"
+_TOKENIZER_KEYS = {"model.vocab", "model.like", "model.weights", "data.tokenizer"}
+
+
+class Outcome(BaseModel):
+    status: Literal["finished", "stopped early", "failed", "interrupted"]
+    val_loss: float | None = None
+    error: str | None = None
+
+
+class _Record(BaseModel):
+    format_version: Literal[1] = 1
+    kind: Kind
+    job_fingerprint: str | None = None
+    # What was chosen for the job. A length can follow from a measured speed, and must not change on resuming.
+    chosen: Table = {}
+    outcomes: dict[str, Outcome] = {}
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A job whose dataset is prepared."""
+
+    settings: Settings
+    table: Table  # the keys that are set, with the prepared folder as the source
+    prepared: PreparedDataset
+
+    def changed(self, changes: Settings) -> "Variant":
+        return Variant(self.settings, with_settings(self.table, changes), self.prepared)
+
+    @property
+    def job(self) -> Job:
+        return validate_job(self.table, "the job")
+
+
+class Experiment:
+    def __init__(self, path: Path, record: _Record, given: Job, calibration: Calibration, listener: Listener) -> None:
+        self.path, self.record, self.calibration, self.listener = path, record, calibration, listener
+        self.machine = find_machine().with_gpus(given.cluster.gpus)
+        self.given, self._datasets = given, dict[str, PreparedDataset]()
+        job = self._expanded(given)
+        check_before_preparing(job.model_copy(update={"layout": Job().layout}), self.machine)
+        self.prepared = prepare_dataset(job.data, job.model, path / "data", listener)
+        keys = given.model_dump(mode="json", include={"model", "train", "lora"}, exclude={"train": {"mlflow"}})
+        fingerprint = xxhash.xxh3_64_hexdigest(json.dumps([keys, self.prepared.fingerprint]).encode())
+        if record.job_fingerprint != fingerprint:
+            if any(path.glob("runs/*/metrics.jsonl")):
+                raise InputError(f"{path} holds a {record.kind} of another job or dataset. Choose another --out.")
+            self.record = _Record(kind=record.kind, job_fingerprint=fingerprint)
+            self.save()
+
+    def save(self) -> None:
+        write_record(self.record, self.path / _RECORD)
+
+    def run_path(self, name: str) -> Path:
+        return self.path / "runs" / name
+
+    def _exported(self, job: Job) -> Job:
+        return with_exported_checkpoints(job, self.path / "initial", bool(self.record.outcomes), self.listener)
+
+    def _expanded(self, job: Job) -> Job:
+        return with_teachers_tokenizer(job.model_copy(update={"model": expand_model(job.model)}))
+
+    def variant(self, settings: Settings) -> Variant:
+        """Each distinct dataset is prepared once, with the job's own validation set."""
+        given = self.given.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        job = self._exported(validate_job(with_settings(given, settings), "--vary"))
+        own = {key: value for key, value in settings.items() if key.startswith("data.") or key in _TOKENIZER_KEYS}
+        prepared, expanded = self.prepared, self._expanded(job)
+        if own and (name := folder_name(own)) not in self._datasets:
+            self._datasets[name] = self._prepare(expanded, set(own), self.path / "datasets" / name)
+        prepared = self._datasets[name] if own else prepared
+        check_vocab(expanded, prepared, explicit=bool(job.model.vocab or job.model.weights))
+        # A DiLoCo store belongs to the real run.
+        table = job.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude={"diloco"})
+        return Variant(settings, table | {"data": {"sources": [str(prepared.folder)]}}, prepared)
+
+    def _prepare(self, job: Job, changed: set[str], out: Path) -> PreparedDataset:
+        out.parent.mkdir(exist_ok=True)
+        if not changed & _TOKENIZER_KEYS:
+            keys = {key.removeprefix("data.") for key in changed}
+            return prepare_variant(self.prepared, job.data, keys, out, self.listener.stage)
+        if changed - _TOKENIZER_KEYS:
+            raise InputError(f"{' and '.join(sorted(changed))} change both the tokenizer and the text. Vary one at once.")
+        return prepare_dataset(job.data, job.model, out, SILENT)
+
+    def preflight(self, variant: Variant) -> tuple[Job, Preflight]:
+        job, text = sized_for(self._expanded(variant.job), variant.prepared)
+        return job, Preflight(self.machine, text, self.calibration)
+
+    def resolved(self, variant: Variant) -> ResolvedJob:
+        """As `train` would resolve it on this machine."""
+        job, preflight = self.preflight(variant)
+        return preflight.resolved(job)
+
+
+@contextmanager
+def open_experiment(
+    kind: Kind, path: Path, given: Job, calibration: Calibration, listener: Listener
+) -> Iterator[Experiment]:
+    if Torchrun.find():
+        raise InputError(f"A {kind} starts its own processes, on one machine. Run it without torchrun.")
+    check_utf8(path.absolute())
+    if path.exists() and not (path / _RECORD).exists() and (path.is_file() or set(path.iterdir()) - {path / _LOCK}):
+        raise InputError(f"{path} exists, and holds no {kind}. Choose a new or empty --out.")
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(path / _LOCK).acquire(timeout=0)
+    except Timeout as error:
+        raise InputError(f"{path} is in use by another process. Wait for it, or choose another --out.") from error
+    with lock:
+        if not (path / _RECORD).exists():
+            write_record(_Record(kind=kind), path / _RECORD)
+        if (record := read_record(_Record, path / _RECORD)).kind != kind:
+            raise InputError(f"{path} holds a {record.kind}. Choose another --out.")
+        yield Experiment(path, record, given, calibration, listener)

@@ -1,0 +1,143 @@
+"""Run an experiment's jobs side by side, each in a worker process with its own GPUs or CPU threads."""
+
+import os
+import signal
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from forerun.core.errors import InputError, StoppedBySignalError
+from forerun.experiments.experiment import Experiment, Outcome, Variant
+from forerun.experiments.worker import Request, Worker
+from forerun.job.machine import Machine
+from forerun.job.resolved import ResolvedJob
+from forerun.plan.predict import predict
+from forerun.runs.folder import RunFolder
+from forerun.runs.metrics import latest_step
+from forerun.train.launch.signals import catching_stop_signals
+
+_POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    variant: Variant
+    resolved: ResolvedJob
+    is_trial: bool = False
+    rivals: Sequence[Path] = ()  # it stops early if it is clearly behind one of these runs
+
+
+def worker_environments(machine: Machine, runs: int, gpus_per_run: int, memory_bytes: float) -> list[dict[str, str]]:
+    """Share the machine between as many runs as fit at once. `memory_bytes` is the host memory of one."""
+    devices = machine.devices.count // gpus_per_run if machine.kind == "cuda" else machine.threads
+    count = max(1, min(runs, devices, int(machine.free_host_bytes // max(memory_bytes, 1))))
+    threads = str(max(1, machine.threads // count))
+    environments = [{"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads} for _ in range(count)]
+    if machine.kind == "cuda":
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        names = visible.split(",") if visible else list(map(str, range(machine.devices.count)))
+        each = machine.devices.count // count
+        for number, environment in enumerate(environments):
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(names[number * each :][:each])
+    return environments
+
+
+def _needs(experiment: Experiment, task: Task) -> tuple[int, float]:
+    """The fewest GPUs on which the run fits, and its host memory in bytes."""
+    job, preflight = experiment.preflight(task.variant)
+    machine, resolved = preflight.machine, task.resolved
+    counts = [1 << power for power in range((machine.devices.count - 1).bit_length())] if machine.kind == "cuda" else []
+    for gpus in counts:
+        with suppress(InputError):
+            fewer = replace(preflight, machine=machine.with_gpus(gpus))
+            if (plan := predict(own := fewer.resolved(job), fewer.hardware(own), fewer.calibration, False)).fits:
+                return gpus, plan.host_peak_gib["train"] * 2**30
+    plan = predict(resolved, preflight.hardware(resolved), preflight.calibration, advise=False)
+    return machine.devices.count if counts else 1, plan.host_peak_gib["train"] * 2**30
+
+
+class Scheduler:
+    """Keeps CPU workers between runs, which saves importing torch. A GPU's worker is new, so that it compiles afresh."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
+        self._workers: dict[tuple[int, str], Worker] = {}
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.popitem()[1].close()
+
+    def run(self, tasks: Sequence[Task], stage: str) -> None:
+        """Record an outcome for each task. One that has finished or was stopped early does not run again."""
+        outcomes = self._experiment.record.outcomes
+        done = {name for name, outcome in outcomes.items() if outcome.status in ("finished", "stopped early")}
+        if not (waiting := deque({task.name: task for task in tasks if task.name not in done}.values())):
+            return
+        signals: list[int] = []
+        with ThreadPoolExecutor(len(workers := self._workers_for(waiting))) as threads:
+            try:
+                with catching_stop_signals(signals.append):
+                    self._run(waiting, workers, threads, signals, stage)
+            except BaseException:
+                self.close()
+                raise
+        if signals:
+            name = signal.Signals(signals[0]).name
+            raise StoppedBySignalError(f"Stopped after {name}. Run the same command to resume.", signals[0])
+
+    def _workers_for(self, tasks: Sequence[Task]) -> list[Worker]:
+        gpus, memory_bytes = map(max, zip(*(_needs(self._experiment, task) for task in tasks), strict=True))
+        environments = worker_environments(self._experiment.machine, len(tasks), gpus, memory_bytes)
+        wanted = {(number, str(one)): Worker(one) for number, one in enumerate(environments)}
+        if wanted.keys() != self._workers.keys():
+            self.close()
+            self._workers = wanted
+        return list(self._workers.values())
+
+    def _run(
+        self, waiting: deque[Task], idle: list[Worker], threads: ThreadPoolExecutor, signals: list[int], stage: str
+    ) -> None:
+        experiment, running = self._experiment, dict[Future[Outcome], tuple[Task, Worker]]()
+        total_steps, done_steps, has_interrupted = sum(task.resolved.train.steps for task in waiting), 0, False
+        while running or (waiting and not signals):
+            while idle and waiting and not signals:
+                task, worker = waiting.popleft(), idle.pop()
+                worker.send(_request(experiment, task))
+                running[threads.submit(worker.outcome)] = task, worker
+            if signals and not has_interrupted:
+                has_interrupted = True
+                for _, worker in running.values():
+                    worker.interrupt()
+            for future in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
+                task, worker = running.pop(future)
+                outcome = experiment.record.outcomes[task.name] = future.result()
+                experiment.save()
+                experiment.listener.say(_describe(task.name, outcome))
+                if experiment.machine.kind == "cuda" or outcome.status in ("failed", "interrupted"):
+                    worker.close()
+                if outcome.status == "interrupted" and not signals:  # a scheduler may signal the workers first
+                    signals.append(signal.SIGTERM)
+                idle.append(worker)
+                done_steps += task.resolved.train.steps
+            runs = (RunFolder(experiment.run_path(task.name)) for task, _ in running.values())
+            experiment.listener.stage(stage, done_steps + sum(latest_step(run.metrics_file) for run in runs), total_steps)
+
+
+def _request(experiment: Experiment, task: Task) -> Request:
+    return Request(
+        job=task.variant.table,
+        out=experiment.run_path(task.name).absolute(),
+        calibration=experiment.calibration,
+        is_trial=task.is_trial,
+        rivals=list(task.rivals),
+    )
+
+
+def _describe(name: str, outcome: Outcome) -> str:
+    if outcome.status == "finished":
+        return f"{name}: validation loss {outcome.val_loss:.4f}"
+    return f"{name}: {outcome.status}." + f" {outcome.error}" * bool(outcome.error)

@@ -1,0 +1,114 @@
+"""`sweep`: train variants of a job on equal tokens, and rank them on the same validation text."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from forerun.core.errors import InputError, RunFailedError
+from forerun.core.files import write_atomically
+from forerun.experiments.experiment import Experiment, Variant
+from forerun.experiments.scheduler import Scheduler, Task
+from forerun.experiments.variants import Settings, folder_name, is_numeric, shown, variants_of
+from forerun.job.schema import LENGTH_KEYS
+from forerun.report.run_page import write_run_page
+from forerun.report.units import compact
+from forerun.runs.folder import RunFolder
+from forerun.runs.ranking import SEED, rank_runs
+
+FORMAT_VERSION = 1
+_LENGTHS = {f"train.{key}" for key in LENGTH_KEYS}
+# With one of these varied, the losses halfway say little of which run will win.
+_NO_EARLY_STOPPING = {*_LENGTHS, "model.vocab", "model.like", "model.weights", "data.tokenizer", "train.dpo_beta"}
+_FEWEST_VALIDATIONS, _MOST_ROUNDING_SHARE, _MOST_PLOTTED = 8, 0.1, 8
+
+
+def sweep_in(experiment: Experiment, scheduler: Scheduler, axes: Mapping[str, Sequence[Any]], seeds: int, stops_early: bool) -> dict[str, Any]:
+    all_settings, listener = variants_of(axes), experiment.listener
+    variants = [experiment.variant(settings) for settings in all_settings]
+    chosen = _chosen(experiment, variants)
+    names = list(map(folder_name, all_settings))
+    may_stop = stops_early and not _NO_EARLY_STOPPING & axes.keys()
+    paths = [experiment.run_path(name).absolute() for name in names] if may_stop else []
+    tasks = [_task(experiment, variant, chosen, paths) for variant in variants]
+    length = "" if _LENGTHS & axes.keys() else f" of {compact(chosen['train.tokens'])} tokens each"
+    listener.say(f"Sweep: {len(tasks)} runs{length}, in {experiment.path}.")
+    outcomes = experiment.record.outcomes
+    if not may_stop:
+        experiment.record.outcomes = outcomes = {k: one for k, one in outcomes.items() if one.status != "stopped early"}
+    scheduler.run(tasks, "Training the variants")
+
+    ran = [RunFolder(experiment.run_path(name)) for name in names if outcomes[name].status != "failed"]
+    if not ran:
+        raise RunFailedError(f"Every run failed. {names[0]}: {outcomes[names[0]].error}")
+    settings_of = {str(experiment.run_path(name)): one for name, one in zip(names, all_settings, strict=True)}
+    best = settings_of[rank_runs(ran)["runs"][0]["run"]]
+    others = range(experiment.given.train.seed + 1, experiment.given.train.seed + (1 if SEED in axes else seeds))
+    repeats = [_task(experiment, experiment.variant(best | {SEED: seed}), chosen, []) for seed in others]
+    scheduler.run(repeats, "Repeating the best with another seed")
+    ranking = rank_runs(
+        ran, [RunFolder(experiment.run_path(task.name)) for task in repeats if outcomes[task.name].status == "finished"]
+    )
+    by_run = {row["run"]: row for row in ranking["runs"]}
+    for name in names:
+        row = by_run.setdefault(path := str(experiment.run_path(name)), _failed_row(path))
+        row |= {"settings": shown(settings_of[path]), "status": outcomes[name].status, "error": outcomes[name].error}
+    result = {"format_version": FORMAT_VERSION, **ranking, "runs": list(by_run.values()), "edges": _edges(axes, best)}
+    result["report"] = str(experiment.path / "comparison.html")
+    listener.stage("Writing the report")
+    plotted = [RunFolder(Path(row["run"])) for row in ranking["runs"][:_MOST_PLOTTED]]
+    write_run_page(plotted, experiment.path / "comparison.html", ranking=result)
+    write_atomically(experiment.path / "sweep.json", json.dumps(result, indent=2) + "\n")
+    return result
+
+
+def _failed_row(path: str) -> dict[str, Any]:
+    return {"run": path, "settings": {}, "val_loss": None, "tokens": 0, "gap": None, "within_noise": False}
+
+
+def _chosen(experiment: Experiment, variants: list[Variant]) -> Settings:
+    """What Forerun chooses for the job itself, which must not be chosen differently for each variant."""
+    if experiment.record.chosen:
+        return experiment.record.chosen
+    base = experiment.resolved(experiment.variant({}))
+    train = base.train
+    chosen = {f"train.{key}": getattr(train, key) for key in ("seq_len", "global_batch", "optimizer", "validation_bytes")}
+    chosen |= {"train.precision": train.precision, "train.max_hours": 0, "train.max_cost": 0}
+    if not (experiment.given.model.like or experiment.given.model.weights):
+        chosen["model.hidden"] = base.shape.hidden
+    own = [chosen | variant.settings for variant in variants]
+    unit = math.lcm(*(one["train.global_batch"] * one["train.seq_len"] for one in own))
+    tokens = train.steps * train.global_batch * train.seq_len
+    rounded = unit * max(1, round(tokens / unit))
+    chosen["train.tokens"] = rounded if abs(rounded - tokens) <= _MOST_ROUNDING_SHARE * tokens else tokens
+    experiment.record.chosen = chosen
+    experiment.save()
+    return chosen
+
+
+def _task(experiment: Experiment, variant: Variant, chosen: Settings, rivals: Sequence[Path]) -> Task:
+    settings, name = variant.settings, folder_name(variant.settings)
+    fixed = {key: value for key, value in chosen.items() if key not in settings}
+    if _LENGTHS & settings.keys():
+        del fixed["train.tokens"]
+    if {"model.like", "model.weights"} & settings.keys():
+        fixed.pop("model.hidden", None)
+    variant = variant.changed(fixed)
+    try:
+        resolved = experiment.resolved(variant)
+    except InputError as error:
+        raise InputError(f"The variant {name}: {error}") from error
+    if rivals and variant.job.train.validate_every is None:
+        every = max(1, min(resolved.train.validate_every, resolved.train.steps // _FEWEST_VALIDATIONS))
+        variant = variant.changed({"train.validate_every": every})
+    return Task(name, variant, resolved, rivals=[path for path in rivals if path.name != name])
+
+
+def _edges(axes: Mapping[str, Sequence[Any]], best: Settings) -> list[dict[str, Any]]:
+    """The keys whose best value is the lowest or the highest that was tried."""
+    return [
+        {"key": key, "value": best[key], "side": "lowest" if best[key] == min(values) else "highest"}
+        for key, values in axes.items()
+        if key != SEED and len(values) > 1 and is_numeric(values) and best[key] in (min(values), max(values))
+    ]

@@ -1,0 +1,88 @@
+"""The multi-power law (arXiv 2503.12811): a loss curve from its learning-rate schedule.
+
+L = L0 + A S^-alpha - B x the sum over earlier drops of the learning rate of drop x (1 - (1 + C lr^-gamma S')^-beta),
+where S sums the learning rate so far, and S' since the drop.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from forerun.plan.forecast.scaling_law import Floats
+
+_MOST_POINTS, _MOST_DROPS = 200, 400
+# Priors of L0, A and B as shares of the latest loss, then of alpha, C, beta and gamma: log-normal, with these spreads.
+_USUAL = np.array([0.85, 0.15, 0.045, 0.45, 200, 0.7, 0.55])
+_SPREADS = np.array([1.0, 2.0, 0.4, 0.4, 1.0, 0.3, 0.3])
+
+
+class Curve(NamedTuple):
+    """The learning rate is linear between the steps that give it, and starts from 0."""
+
+    lr_steps: Floats
+    lrs: Floats
+    steps: Floats  # at which the loss is known or wanted
+    losses: Floats
+
+
+class _Sums(NamedTuple):
+    sums_p: Floats
+    drops_k: Floats
+    lrs_k: Floats
+    since_pk: Floats
+
+
+def _sums(curve: Curve, steps_p: Floats, peak_lr: float, unit_steps: float) -> _Sums:
+    steps, lrs = np.append(0, curve.lr_steps) / unit_steps, np.append(0, curve.lrs) / peak_lr
+    middles = (lrs[1:] + lrs[:-1]) / 2
+    sums = np.append(0, np.cumsum(np.diff(steps) * middles))
+    (falling,) = np.nonzero(np.diff(lrs) < 0)
+    drops, at = -np.diff(lrs)[falling], (sums[1:] + sums[:-1])[falling] / 2
+    groups = np.arange(len(falling)) * _MOST_DROPS // max(len(falling), _MOST_DROPS)
+    drops_k = np.bincount(groups, drops)
+    lrs_k, at_k = (np.bincount(groups, drops * values) / drops_k for values in (middles[falling], at))
+    sums_p = np.maximum(np.interp(steps_p / unit_steps, steps, sums), 1e-9)
+    return _Sums(sums_p, drops_k, lrs_k, np.maximum(sums_p[:, None] - at_k, 0))
+
+
+def _losses(logs: Floats, sums: _Sums) -> Floats:
+    floor, scale, gain, alpha, speed, beta, gamma = np.exp(logs)
+    realized_pk = 1 - (1 + speed * sums.lrs_k**-gamma * sums.since_pk) ** -beta
+    return np.maximum(floor + scale * sums.sums_p**-alpha - gain * realized_pk @ sums.drops_k, 1e-6)
+
+
+@dataclass(frozen=True)
+class MultiPowerLaw:
+    logs: Floats
+    covariance: Floats
+    peak_lr: float
+    unit_steps: float
+    unit_loss: float
+
+    def losses(self, curve: Curve, steps: Floats) -> tuple[Floats, Floats]:
+        """Return the losses, and the standard deviations of their logarithms that the fit leaves."""
+        sums = _sums(curve, steps, self.peak_lr, self.unit_steps)
+        losses = _losses(self.logs, sums)
+        slopes = np.array([np.log(_losses(self.logs + 1e-5 * unit, sums) / losses) / 1e-5 for unit in np.eye(7)])
+        return self.unit_loss * losses, np.sqrt(np.einsum("ip,ij,jp->p", slopes, self.covariance, slopes))
+
+
+def fit_multi_power_law(curves: Sequence[Curve], scatter: float) -> MultiPowerLaw:
+    """`scatter` is how far a point is expected to be from the law, in log loss."""
+    peak_lr, unit_steps = max(curve.lrs.max() for curve in curves), max(curve.steps[-1] for curve in curves)
+    unit_loss, known = min(curve.losses[-1] for curve in curves), []
+    for curve in curves:
+        chosen = np.unique(np.linspace(0, len(curve.steps) - 1, _MOST_POINTS).round().astype(int))
+        sums = _sums(curve, curve.steps[chosen], peak_lr, unit_steps)
+        # The law holds least at the start of a run.
+        known.append((sums, curve.losses[chosen] / unit_loss, curve.steps[chosen] / curve.steps[-1] / scatter))
+
+    def residuals(logs: Floats) -> Floats:
+        errors = [np.log(_losses(logs, sums) / losses) * weights for sums, losses, weights in known]
+        return np.concatenate([*errors, (logs - np.log(_USUAL)) / _SPREADS])
+
+    fit = least_squares(residuals, np.log(_USUAL), bounds=(np.log(_USUAL) - 8, np.log(_USUAL) + 4))
+    return MultiPowerLaw(fit.x, np.linalg.inv(fit.jac.T @ fit.jac), peak_lr, unit_steps, unit_loss)

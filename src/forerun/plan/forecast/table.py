@@ -1,0 +1,114 @@
+"""`forecast --table`: predict the rows of a CSV file that have no loss, from those that have one."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from forerun.core.errors import InputError
+from forerun.core.tables import TableRow, read_table
+from forerun.job.section import parse_count
+from forerun.plan.forecast.multi_power_law import Curve, fit_multi_power_law
+from forerun.plan.forecast.scaling_law import FEWEST_RUNS, Ladder, Prediction, Run, prediction
+
+MAX_ROWS = 100_000
+_NUMERIC = ("params", "tokens", "loss", "step", "lr")
+_OTHER_NAMES = {
+    **dict.fromkeys(("parameters", "n_params", "num_params", "model_size"), "params"),
+    **dict.fromkeys(("training_tokens", "train_tokens", "n_tokens", "num_tokens"), "tokens"),
+    **dict.fromkeys(("val_loss", "validation_loss", "final_loss", "eval_loss"), "loss"),
+    "learning_rate": "lr",
+    "dataset": "group",
+}
+_CURVE_SCATTER, _CURVE_ERROR = 0.001, 0.003
+
+
+def forecast_table(path: Path) -> list[dict[str, Any]]:
+    rows = read_table(path, ["loss"], _NUMERIC, _OTHER_NAMES)
+    columns = {column for row in rows for column in row.cells}
+    is_curves = {"id", "step", "lr"} <= columns and "tokens" not in columns
+    if rows and not is_curves and (missing := {"params", "tokens"} - columns):
+        raise InputError(f"{path} has no column {' or '.join(sorted(missing))}. It needs id, params, tokens and loss.")
+    if len(rows) > MAX_ROWS:
+        raise InputError(f"{path} has {len(rows):,} rows, and the limit is {MAX_ROWS:,}. Keep each run's last row.")
+    groups: dict[str, list[TableRow]] = defaultdict(list)
+    for row in rows:
+        groups[row.text("group")].append(row)
+    predicted: list[tuple[TableRow, Prediction]] = []
+    for name, own in groups.items():
+        if not all(map(_loss, own)):
+            predicted += (_of_curves if is_curves else _of_runs)(own, f"{path}" + f", group {name:.60}," * bool(name))
+    if not predicted:
+        raise InputError(f"{path} has nothing to predict. Add a row with params and tokens, and leave its loss empty.")
+    return [
+        {"id": row.cells.get("id") or f"line {row.line}"}
+        | {key: _count(row, key) for key in (("step",) if is_curves else ("params", "tokens"))}
+        | {"loss": one.loss, "loss_range": [one.low, one.high], "reliable": not one.doubts, "doubts": one.doubts}
+        for row, one in sorted(predicted, key=lambda pair: pair[0].line)
+    ]
+
+
+def _loss(row: TableRow) -> float | None:
+    if row.cells.get("loss", "").lower() in ("nan", "inf"):
+        raise row.error("loss", "a run that diverged cannot be fitted. Remove the row, or empty the cell to predict it")
+    return row.number("loss", 1e-6, 1000)
+
+
+def _count(row: TableRow, column: str) -> float:
+    """Counts may be typed as in a job file, such as 1.4B."""
+    cell = row.text(column)
+    if cell[-1:].isalpha():
+        try:
+            return float(max(1, parse_count(cell.replace(",", ".") if row.decimal_mark == "," else cell)))
+        except ValueError as error:
+            raise row.error(column, str(error)) from None
+    if (value := row.number(column, 1e-6, 1e18)) is None:
+        raise row.error(column, "expected a number")
+    return value
+
+
+def _of_runs(rows: list[TableRow], place: str) -> Iterator[tuple[TableRow, Prediction]]:
+    # Of several runs of one size and length, such as a sweep of learning rates, the law describes the best.
+    best: dict[tuple[float, float], float] = defaultdict(lambda: math.inf)
+    for row in rows:
+        if loss := _loss(row):
+            size = _count(row, "params"), _count(row, "tokens")
+            best[size] = min(best[size], loss)
+    if len(best) < FEWEST_RUNS:
+        raise InputError(f"{place} has losses for {len(best)} different runs, and a fit needs {FEWEST_RUNS}. Add more.")
+    ladder = Ladder([Run(*size, loss) for size, loss in best.items()])
+    yield from ((row, ladder.predict(_count(row, "params"), _count(row, "tokens"))) for row in rows if not _loss(row))
+
+
+def _of_curves(rows: list[TableRow], place: str) -> Iterator[tuple[TableRow, Prediction]]:
+    by_id: dict[str, list[TableRow]] = defaultdict(list)
+    for row in sorted(rows, key=lambda row: _count(row, "step")):
+        by_id[row.text("id")].append(row)
+    curves = {name: _curve(own) for name, own in by_id.items()}
+    if sum(len(curve.steps) for curve in curves.values()) < 2 * FEWEST_RUNS:
+        raise InputError(f"{place} has too few losses to fit a curve to. It needs {2 * FEWEST_RUNS}.")
+    known = [curve for curve in curves.values() if len(curve.steps)]
+    law, has_decay = fit_multi_power_law(known, _CURVE_SCATTER), any(map(_decays, known))
+    doubts = ["No known curve has a falling learning rate, so the gain from a decay is assumed."] * (not has_decay)
+    for name, own in by_id.items():
+        wanted = [row for row in own if not _loss(row)]
+        losses, deviations = law.losses(curves[name], np.array([_count(row, "step") for row in wanted]))
+        for row, loss, deviation in zip(wanted, losses.tolist(), deviations.tolist(), strict=True):
+            yield row, prediction(loss, math.hypot(deviation, _CURVE_ERROR), 10, doubts)
+
+
+def _decays(curve: Curve) -> bool:
+    return bool((np.diff(curve.lrs[curve.lr_steps <= curve.steps[-1]]) < 0).any())
+
+
+def _curve(rows: list[TableRow]) -> Curve:
+    if unknown := [row for row in rows if row.number("lr") is None]:
+        raise unknown[0].error("lr", "every point of a curve needs its learning rate")
+    steps, lrs = np.array([(_count(row, "step"), row.number("lr")) for row in rows], float).T
+    if not lrs.any():
+        raise rows[0].error("lr", "the learning rate of this curve is never above 0")
+    losses = np.array([_loss(row) or 0.0 for row in rows])
+    return Curve(steps, lrs, steps[losses > 0], losses[losses > 0])

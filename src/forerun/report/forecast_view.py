@@ -1,0 +1,1 @@
+answer_rows=variant_rows=None

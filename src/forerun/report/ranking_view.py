@@ -1,0 +1,63 @@
+"""The ranked table of a sweep or a comparison, for both the terminal and the HTML page."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from forerun.report.units import compact
+
+_METRICS = {"val_loss": "Validation loss", "val_bits_per_byte": "Bits per byte", "val_reward_accuracy": "Reward accuracy"}
+_MOST_SETTINGS, _WIDEST_CELL = 5, 40
+
+
+def setting_text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(setting_text, value))
+    if isinstance(value, str):
+        return Path(value).name if Path(value).is_absolute() else value
+    return "unset" if value is None else f"{value:g}" if isinstance(value, float) else json.dumps(value)
+
+
+def _verdict(row: dict[str, Any], is_first: bool) -> str:
+    if row["status"] != "finished" or row["gap"] is None:
+        return str(row["status"]) * (row["status"] != "finished")
+    return "best" if is_first else f"{row['gap']:+.2%}" + ", within noise" * row["within_noise"]
+
+
+def ranking_rows(ranking: dict[str, Any]) -> list[list[str]]:
+    """The first row has the headings. A sweep's runs are known by their settings, and others by name."""
+    runs, metric = ranking["runs"], ranking["ranked_by"] or "val_loss"
+    keys = list(runs[0]["settings"]) if len(runs[0]["settings"]) <= _MOST_SETTINGS or "edges" in ranking else []
+    named = ["Run"] * ("edges" not in ranking)
+    return [
+        [*named, *keys, _METRICS[metric], "Tokens", "Against the best"],
+        *(
+            [
+                *(row["run"] for _ in named),
+                *(setting_text(row["settings"][key])[:_WIDEST_CELL] for key in keys),
+                "" if row.get(metric) is None else f"{row[metric]:.4f}",
+                compact(row["tokens"]) if row["tokens"] else "",
+                _verdict(row, row is runs[0]),
+            ]
+            for row in runs
+        ),
+    ]
+
+
+def ranking_notes(ranking: dict[str, Any]) -> Iterator[str]:
+    if ranking["ranked_by"] is None:
+        yield "The runs are not ranked, since they were validated on different text or by different losses."
+        return
+    count = ranking["seed_noise_runs"]
+    basis = f"estimated from {count} runs that differ only in seed" if count else "assumed, since no run was repeated"
+    yield f"Differences under {ranking['noise_margin']:.2%} are within the noise between seeds ({basis})."
+    for edge in ranking.get("edges", ()):
+        further = "lower" if edge["side"] == "lowest" else "higher"
+        yield (
+            f"The best {edge['key']}, {setting_text(edge['value'])}, is at the edge of the range. "
+            f"A {further} value may be better still."
+        )
+    if any(row["status"] == "stopped early" for row in ranking["runs"]):
+        yield "A run that was stopped early shows its last validation. `forerun train RUN` finishes it."
+    yield from (f"{Path(row['run']).name} failed: {row['error']}" for row in ranking["runs"] if row.get("error"))

@@ -1,0 +1,66 @@
+"""forecast.json: the losses that `forecast` expects, of which a run keeps the one for its own settings."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from forerun.core.errors import InputError
+from forerun.core.hub import read_json_object
+from forerun.job.schema import Job
+from forerun.runs.folder import RunFolder, read_record
+from forerun.runs.ranking import SEED, result_settings
+
+FORMAT_VERSION = 1
+FILE_NAME = "forecast.json"
+# The same weights may have another path, and a forecast holds for any seed and precision.
+_NOT_COMPARED = (SEED, "model.weights", "train.teacher", "train.precision", "train.fp8_min_width", "train.fp8_emulate")
+
+
+class ExpectedLoss(BaseModel):
+    format_version: int = FORMAT_VERSION
+    val_loss: float
+    val_loss_range: tuple[float, float]
+    reliable: bool
+    settings: dict[str, Any]
+
+
+class Forecast(BaseModel):
+    """The part of the file that `train` reads."""
+
+    chosen: dict[str, Any]  # the values of the keys that the job left to Forerun
+    jobs: dict[str, ExpectedLoss]  # by the name of each job file that `forecast` wrote
+
+
+def compared_settings(job: Job, data_fingerprint: str | None) -> dict[str, Any]:
+    """`job` has all its defaults filled in."""
+    settings = {key: value for key, value in result_settings(job).items() if key not in _NOT_COMPARED}
+    return settings | {"dataset": data_fingerprint}
+
+
+def read_forecast(path: Path) -> Forecast:
+    if not (file := path / FILE_NAME if path.is_dir() else path).is_file():
+        raise InputError(f"{path} holds no forecast. Give --forecast the folder that `forerun forecast` wrote.")
+    if (version := read_json_object(file).get("format_version")) != FORMAT_VERSION:
+        raise InputError(f"{file} has format version {version}, and this Forerun reads {FORMAT_VERSION}.")
+    return read_record(Forecast, file)
+
+
+def frozen_forecast(run: RunFolder) -> ExpectedLoss | None:
+    return read_record(ExpectedLoss, run.forecast_file) if run.forecast_file.exists() else None
+
+
+def scored_forecast(run: RunFolder, step: int, val_loss: float | None) -> Mapping[str, Any] | None:
+    """`val_loss` is that of `step`. It is scored only if the run has ended, with the settings of the forecast."""
+    if (expected := frozen_forecast(run)) is None:
+        return None
+    job, (low, high) = run.job(), expected.val_loss_range
+    as_forecast = compared_settings(job, run.identity().data_fingerprint) == expected.settings
+    measured = val_loss if as_forecast and step == job.train.steps else None
+    return expected.model_dump(mode="json", exclude={"format_version", "settings"}) | {
+        "as_forecast": as_forecast,
+        "measured": measured,
+        "error": measured and expected.val_loss / measured - 1,
+        "in_range": measured and low <= measured <= high,
+    }

@@ -1,0 +1,167 @@
+"""Start a run as a copy of another at one of its checkpoints. From then on it resumes like any run."""
+
+import math
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import tomli_w
+
+from forerun.core.errors import InputError
+from forerun.core.files import copy_immutable, folder_written_whole, write_atomically
+from forerun.data import PreparedDataset
+from forerun.data.variants import prepare_variant
+from forerun.inference.model_formats import Checkpoint, check_new_folder
+from forerun.job.data_spec import DataSpec
+from forerun.job.load import Table, differences, overlay, validate_job
+from forerun.job.resolved import ResolvedTrain
+from forerun.job.schema import Job
+from forerun.job.traits import FIXED_ON_RESUME, keys_by_section, without_secrets
+from forerun.runs.checkpoints import (
+    MANIFEST,
+    CheckpointManifest,
+    TrainProgress,
+    check_checkpoint,
+    checkpoint_folder,
+    progress_at,
+)
+from forerun.runs.folder import Branch, RunFolder, read_record, write_record
+from forerun.runs.ledger import Ledger, LedgerEvent
+from forerun.runs.listener import Listener
+from forerun.runs.metrics import drop_steps_after, read_steps
+from forerun.runs.samples import Samples
+from forerun.job.lr_schedule import decay_fraction_from
+
+# A run cannot change these when it resumes, but its checkpoint is valid with any value.
+_FREE_IN_A_BRANCH = {"global_batch", "seed", "document_mask"}
+
+
+def start_branch(origin: Checkpoint, run: RunFolder, given: Job, listener: Listener) -> Job:
+    """Create the branch, unless `run` is that branch already. Returns the keys that remain to be applied."""
+    data = without_secrets(given.data).model_dump(mode="json", exclude_unset=True)
+    name = str(origin.run.path.resolve())
+    if not run.exists():
+        check_new_folder(run.path)
+        check_checkpoint(*origin)
+        origin.run.check_records()
+        with folder_written_whole(run.path.resolve()) as folder:
+            _write_branch(origin, RunFolder(folder), run.path.resolve(), given, data, listener)
+    branch = run.identity().branch
+    if branch is None or (branch.run, branch.step, branch.data) != (name, origin.step, data):
+        raise InputError(f"{run.path} holds another run, and not this branch. Choose another --out.")
+    return validate_job(given.model_dump(exclude_unset=True, exclude={"data"}), "--set")
+
+
+def steps_of_branch(branch: Branch, train: ResolvedTrain, tokens: float) -> int:
+    """The steps before the branch may have had another batch size."""
+    return branch.step + math.ceil((tokens / train.seq_len - branch.rows) / train.global_batch)
+
+
+def _write_branch(origin: Checkpoint, run: RunFolder, place: Path, given: Job, data: Table, listener: Listener) -> None:
+    """`run` is written under another name than `place`, where it will be."""
+    parent, step = origin
+    identity, stored = parent.identity(), parent.job()
+    if parent.rounds_file.exists() or identity.rehearsal:
+        raise InputError(f"A DiLoCo run or a rehearsal cannot branch. {_new_run_advice(origin)}")
+    train = ResolvedTrain.model_validate(identity.job["train"])
+    progress = progress_at(parent, step, train)
+    branch = Branch(run=str(parent.path.resolve()), step=step, rows=_rows_up_to(parent, step, train), data=data)
+    table = overlay(identity.job, {"train": _train_changes(origin, stored, train, given, branch)})
+
+    run.checkpoints.mkdir()
+    copy_immutable(checkpoint_folder(parent, step), checkpoint_folder(run, step))
+    shutil.copytree(parent.tokenizer, run.tokenizer)
+    for path in (parent.validation_file, parent.examples_file, parent.reference_file, parent.metrics_file):
+        if path.exists():
+            shutil.copyfile(path, run.path / path.name)
+    drop_steps_after(run.metrics_file, step)
+    write_record(_inherited_ledger(origin, run), run.ledger_file)
+    _keep_first_samples(parent, run)
+    changes: Table = {}
+    if data:
+        spec = stored.data.model_copy(update={"weights": None} if "sources" in data else {})
+        spec = spec.model_copy(update={key: getattr(given.data, key) for key in data})
+        changes["data_fingerprint"] = _prepare(parent, spec, data, run, listener).fingerprint
+        table["data"] = {"sources": [str(place / run.data.name)]}
+        _restart_dataset(checkpoint_folder(run, step) / MANIFEST, progress)
+    elif parent.data.exists():
+        copy_immutable(parent.data, run.data)
+    changes |= {"job": table, "branch": branch, "exported_step": None, "finishes": [], "has_chosen_length": False}
+    write_record(identity.model_copy(update=changes), run.identity_file)
+    write_atomically(run.job_file, tomli_w.dumps(table))
+
+
+def _rows_up_to(run: RunFolder, step: int, train: ResolvedTrain) -> int:
+    branch = run.identity().branch
+    return branch.rows + (step - branch.step) * train.global_batch if branch else step * train.global_batch
+
+
+def _new_run_advice(origin: Checkpoint) -> str:
+    return f'To start a new run from its weights, set model.weights = "{origin.run.path}@{origin.step}" in a job.'
+
+
+def _train_changes(origin: Checkpoint, stored: Job, train: ResolvedTrain, given: Job, branch: Branch) -> Table:
+    """The keys that resuming would refuse, and those that follow from the step at which the branch starts."""
+    fixed = keys_by_section(Job, FIXED_ON_RESUME)
+    fixed["train"] -= _FREE_IN_A_BRANCH
+    before = stored.model_dump(include={**fixed, "model": True}, exclude_none=True)
+    asked = given.model_dump(include={**fixed, "model": True}, exclude_unset=True)
+    if refused := differences(before, overlay(before, asked)):
+        raise InputError(f"A branch cannot change {', '.join(refused)}. {_new_run_advice(origin)}")
+    changes = given.train.model_dump(include=_FREE_IN_A_BRANCH, exclude_unset=True)
+    if given.train.epochs:
+        raise InputError("Give a branch's length in train.steps or train.tokens. Both count from the start of the run.")
+    tokens = given.train.tokens or _rows_up_to(origin.run, train.steps, train) * train.seq_len
+    steps = given.train.steps or steps_of_branch(branch, train.model_copy(update=changes), tokens)
+    if steps <= origin.step:
+        raise InputError(
+            f"A branch from step {origin.step:,} must end after it, and this one would end at step {steps:,}. "
+            f"Add --set train.steps={origin.step + math.ceil(origin.step / 5)}, for example."
+        )
+    changes["steps"] = steps
+    if steps != train.steps or train.lr_schedule != "wsd":
+        # The decay starts no earlier than the branch, or the learning rate would jump down.
+        lr = next(record.lr for record in read_steps(origin.run.metrics_file) if record.step == origin.step)
+        from_here = decay_fraction_from(train, origin.step, lr, steps)
+        changes["decay_fraction"] = min(from_here, train.decay_fraction) if steps > train.steps else from_here
+    return changes
+
+
+def _inherited_ledger(origin: Checkpoint, run: RunFolder) -> Ledger:
+    """The branch counts the time, energy and cost of the steps that it keeps, and nothing else of its origin."""
+    ledger = Ledger.of(origin.run)
+    phases = [Counter[str]() for _ in ledger.attempts]
+    for record in read_steps(run.metrics_file):
+        phases[record.attempt].update(record.phase_seconds)
+    for attempt, own in zip(ledger.attempts, phases, strict=True):
+        seconds = float(sum(own.values()))
+        attempt.energy_joules = attempt.energy_joules and attempt.energy_joules * seconds / attempt.seconds
+        attempt.seconds, attempt.phase_seconds, attempt.events, attempt.ranks = seconds, dict(own), [], []
+    text = f"Branched from {origin.run.path} at step {origin.step:,}."
+    ledger.attempts[-1].events.append(LedgerEvent(kind="resumed", text=text))
+    return ledger
+
+
+def _keep_first_samples(parent: RunFolder, run: RunFolder) -> None:
+    samples = Samples.of(parent)
+    samples.replies_by_step = {step: replies for step, replies in samples.replies_by_step.items() if not step}
+    samples.save(run)
+
+
+def _prepare(parent: RunFolder, spec: DataSpec, changed: Table, run: RunFolder, listener: Listener) -> PreparedDataset:
+    if {"tokenizer", "validation"} & changed.keys():
+        raise InputError("A branch keeps its run's tokenizer and validation set. `forerun eval` scores other text.")
+    base = PreparedDataset.named_by(parent.job().data) or PreparedDataset.open(parent.data)
+    prepared = prepare_variant(base, spec, changed, run.data, listener.stage)
+    if prepared.is_preference != base.is_preference:
+        raise InputError("A branch cannot change between preference pairs and other data. Start a new run for that.")
+    if prepared.folder != run.data.absolute():
+        copy_immutable(prepared.folder, run.data)
+    shutil.rmtree(run.data.with_name(f"{run.data.name}-validation"), ignore_errors=True)
+    return prepared
+
+
+def _restart_dataset(manifest_file: Path, progress: TrainProgress) -> None:
+    manifest = read_record(CheckpointManifest, manifest_file)
+    manifest.course = progress.model_copy(update={"next_row": 0})
+    write_record(manifest, manifest_file)

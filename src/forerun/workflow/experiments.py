@@ -1,0 +1,92 @@
+"""`sweep` and `forecast`. Each function returns what its command prints with `--json`."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from forerun.core.errors import InputError
+from forerun.core.os_errors import explained_failures
+from forerun.experiments.variants import Vary, read_axes
+from forerun.job.load import JobSource, job_name, job_source
+from forerun.job.schema import Job
+from forerun.runs.folder import RunFolder
+from forerun.runs.listener import SILENT, Listener
+from forerun.workflow.commands import AnyPath, JobLike, Json, Paths, path_list, read_calibration, read_job
+
+if TYPE_CHECKING:
+    from forerun.experiments.experiment import Experiment, Kind
+    from forerun.experiments.scheduler import Scheduler
+
+
+@explained_failures()
+def sweep(
+    job: JobLike,
+    vary: Vary,
+    out: AnyPath | None = None,
+    overrides: Sequence[str] = (),
+    listener: Listener = SILENT,
+    calibration: Paths = (),
+    *,
+    seeds: int = 2,
+    early_stopping: bool = True,
+) -> Json:
+    """`vary` lists options such as "train.lr=1e-3,3e-3", or maps keys to values. The best variant gets `seeds` runs."""
+    given, axes = read_job(source := job_source(job), overrides), read_axes(vary)
+    if not axes:
+        raise InputError("Name a key and its values, as in --vary train.lr=1e-3,3e-3,1e-2.")
+    from forerun.experiments.sweep import sweep_in
+
+    with _opened("sweep", source, given, out, calibration, listener) as (experiment, scheduler):
+        return sweep_in(experiment, scheduler, axes, seeds, early_stopping)
+
+
+@explained_failures()
+def forecast(
+    job: JobLike,
+    budget: str | float = "20%",
+    out: AnyPath | None = None,
+    overrides: Sequence[str] = (),
+    listener: Listener = SILENT,
+    calibration: Paths = (),
+    *,
+    vary: Vary = (),
+) -> Json:
+    """`budget` is a share of the job's compute ("20%" or 0.2), a time ("2 h") or money ("$50")."""
+    from forerun.plan.forecast.budget import read_budget
+
+    given, axes, allowed = read_job(source := job_source(job), overrides), read_axes(vary), read_budget(str(budget))
+    from forerun.experiments.forecast import forecast_in
+
+    with _opened("forecast", source, given, out, calibration, listener) as (experiment, scheduler):
+        return forecast_in(experiment, scheduler, allowed, axes)
+
+
+@contextmanager
+def _opened(
+    kind: "Kind", source: JobSource, given: Job, out: AnyPath | None, calibration: Paths, listener: Listener
+) -> Iterator[tuple["Experiment", "Scheduler"]]:
+    from forerun.experiments.experiment import open_experiment
+    from forerun.experiments.scheduler import Scheduler
+
+    folder = Path(out or Path("runs", f"{job_name(source)}-{kind}"))
+    with (
+        open_experiment(kind, folder, given, read_calibration(calibration, given), listener) as experiment,
+        closing(Scheduler(experiment)) as scheduler,
+    ):
+        yield experiment, scheduler
+
+
+@explained_failures()
+def forecast_table(table: AnyPath) -> list[Json]:
+    from forerun.plan.forecast import table as tables
+
+    return tables.forecast_table(Path(table))
+
+
+@explained_failures()
+def rank(runs: Paths) -> Json:
+    """What `report` prints for several runs: the best first."""
+    from forerun.runs.ranking import rank_runs
+
+    return rank_runs([RunFolder(Path(run)) for run in path_list(runs)])
