@@ -7,7 +7,19 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import adapters, defaults, diloco, fine_tuning, rehearsal, sharding, throughput, time_to_loss, tuning
+from benchmarks import (
+    adapters,
+    defaults,
+    diloco,
+    fine_tuning,
+    forecast_jobs,
+    forecast_tables,
+    rehearsal,
+    sharding,
+    throughput,
+    time_to_loss,
+    tuning,
+)
 from benchmarks.targets import report
 from forerun.train.device import find_machine
 
@@ -41,11 +53,14 @@ if __name__ == "__main__":
         "diloco-endurance": diloco.endurance,
         "arithmetic": tuning.arithmetic,
     }
-    known = [*suites, *on_c4, *on_text]
+    on_both = {"forecast": forecast_jobs.final_losses, "forecast-mixes": forecast_jobs.data_mixes}
+    on_scaling = {"forecast-ladders": forecast_tables.ladders, "forecast-curves": forecast_tables.curves}
+    known = [*suites, *on_c4, *on_text, *on_both, *on_scaling]
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(known)}; default: all")
     texts = Path(__file__).parents[2] / "shared/text"
     parser.add_argument("--text", type=Path, default=texts / "sotu.jsonl.xz")
     parser.add_argument("--c4", type=Path, nargs="+", default=[texts / "c4_train.jsonl", texts / "c4_sample.json.gz"])
+    parser.add_argument("--scaling", type=Path, default=texts.with_name("scaling"))
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(known):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
@@ -53,8 +68,12 @@ if __name__ == "__main__":
         suites |= {name: partial(suite, arguments.text) for name, suite in on_text.items()}
     if all(path.exists() for path in arguments.c4):
         suites |= {name: partial(suite, arguments.c4) for name, suite in on_c4.items()}
+    if all(path.exists() for path in (arguments.text, *arguments.c4)):
+        suites |= {name: partial(suite, arguments.text, arguments.c4) for name, suite in on_both.items()}
+    if arguments.scaling.exists():
+        suites |= {name: partial(suite, arguments.scaling) for name, suite in on_scaling.items()}
     names = arguments.names or known
     if left_out := [name for name in names if name not in suites]:
-        print(f"Left out, since their text is absent: {', '.join(left_out)}. Give it with --text and --c4.")
+        print(f"Left out, since their files are absent: {', '.join(left_out)}. See --text, --c4 and --scaling.")
     print(f"Processor: {find_machine().name}, with {torch.backends.cpu.get_cpu_capability()}", flush=True)
     raise SystemExit(report([result for name in names if name in suites for result in suites[name]()]))

@@ -16,9 +16,9 @@ from benchmarks.targets import Result
 from forerun.core.hub import weights_folder
 from forerun.data import PreparedDataset
 from forerun.data.chat.tokenization import ChatTokenizer
+from forerun.job.lr_schedule import learning_rate
 from forerun.job.machine import cpu_has_fast_bf16
 from forerun.job.resolved import ResolvedJob
-from forerun.job.lr_schedule import learning_rate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 _ROUNDS, _BF16_STEPS = 5, 20

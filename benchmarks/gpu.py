@@ -19,12 +19,12 @@ from benchmarks.targets import Result, report
 from benchmarks.throughput import SAME_MATHEMATICS
 from forerun.arch import flops_per_token
 from forerun.job.load import validate_job
+from forerun.job.lr_schedule import learning_rate
 from forerun.job.resolved import ResolvedJob
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.resolve.defaults import DatasetSize
 from forerun.train.device import find_machine, find_peak
 from forerun.train.launch.preflight import Preflight
-from forerun.job.lr_schedule import learning_rate
 
 DENSE_1_3B = {"layers": 24, "hidden": 2048, "heads": 16, "kv_heads": 16, "ffn_hidden": 5504, "vocab": 50304}
 DENSE_1_3B |= {"tied": True, "qk_norm": False}

@@ -11,11 +11,11 @@ from benchmarks.contenders import Forerun, Remote, Transformers, job_of, random_
 from benchmarks.targets import Result
 from benchmarks.throughput import DENSE, TRAIN
 from forerun.arch import params_total
+from forerun.job.lr_schedule import learning_rate
 from forerun.job.resolved import ResolvedJob
 from forerun.runs.checkpoints import TrainProgress
 from forerun.runs.folder import RunFolder
 from forerun.train.checkpointer import Checkpointer
-from forerun.job.lr_schedule import learning_rate
 
 LARGE = {"layers": 12, "hidden": 1024, "heads": 16, "kv_heads": 4, "ffn_hidden": 3584, "vocab": 32000}
 MEDIUM = {"layers": 8, "hidden": 512, "heads": 8, "kv_heads": 4, "ffn_hidden": 1536, "vocab": 16384}

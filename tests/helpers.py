@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from forerun.job.load import validate_job
+from forerun.job.lr_schedule import learning_rate
 from forerun.job.machine import Machine
 from forerun.job.schema import ModelSpec
 from forerun.job.shape import complete_shape
@@ -18,7 +19,6 @@ from forerun.parallel.mesh import Mesh
 from forerun.plan.resolve.defaults import DatasetSize, resolve
 from forerun.runs.listener import Listener
 from forerun.train.batches import read_batch
-from forerun.job.lr_schedule import learning_rate
 from forerun.train.train_state import build_train_state
 
 CPU = torch.device("cpu")

@@ -12,8 +12,8 @@ from helpers import forking, gradients, new_train_state, tiny_job, uneven_batch
 from forerun.arch import state_bytes
 from forerun.arch.memory import UPDATE_CHUNK_VALUES
 from forerun.data.scored_tokens import tokenize_for_scoring
-from forerun.train.launch.process_group import joined, keep_to_loopback
 from forerun.job.lr_schedule import learning_rate
+from forerun.train.launch.process_group import joined, keep_to_loopback
 from forerun.train.validation import Validation
 
 # Nothing here divides evenly: vocabulary, widths, layers, rows or tokens.

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from forerun.arch.memory import UPDATE_CHUNK_VALUES
 from forerun.arch.optimizers import newton_schulz_flops
 from forerun.arch.parameters import HIDDEN_MATRICES
+from forerun.job.lr_schedule import learning_rate
 from forerun.model.decoder import empty_decoder
 from forerun.model.initialization import initialize
 from forerun.model.tensor_files import StoredParts, whole_parts, write_parts
@@ -19,7 +20,6 @@ from forerun.train.batches import document_positions
 from forerun.train.optim import muon
 from forerun.train.optim.adamw import ADAM_EPS
 from forerun.train.optim.base import UpdateStep
-from forerun.job.lr_schedule import learning_rate
 
 MODELS = ["qwen3", "qwen3_moe", "dots1"]
 

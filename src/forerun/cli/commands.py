@@ -7,7 +7,14 @@ import typer
 
 from forerun import workflow
 from forerun.cli import deployment, experiments, fabric, generate, plan
-from forerun.cli.results import describe_prepared, describe_pruned, describe_ranking, describe_rehearsal, describe_run, describe_score
+from forerun.cli.results import (
+    describe_prepared,
+    describe_pruned,
+    describe_ranking,
+    describe_rehearsal,
+    describe_run,
+    describe_score,
+)
 from forerun.cli.shell import AsJson, Calibrations, Model, Overrides, command_group, print_path, print_result, working
 
 app = command_group()
@@ -56,7 +63,8 @@ def init(
 @app.command()
 def train(
     job: Annotated[
-        Path | None, typer.Argument(help="A job file, a run folder, or RUN@STEP to branch. Default: the built-in example.")
+        Path | None,
+        typer.Argument(help="A job file, a run folder, or RUN@STEP to branch. Default: the built-in example."),
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/ and the job's name.")] = None,
     calibration: Calibrations = None,

@@ -10,7 +10,13 @@ from forerun.cli.shell import aligned
 from forerun.report import units
 from forerun.report.ranking_view import ranking_notes, ranking_rows
 from forerun.report.run_results import describe_rises, loss_change, metric_changes, source_changes
-from forerun.report.wording import describe_diloco, describe_forecast, describe_mixed_mfu, describe_offload, describe_prediction
+from forerun.report.wording import (
+    describe_diloco,
+    describe_forecast,
+    describe_mixed_mfu,
+    describe_offload,
+    describe_prediction,
+)
 
 
 def _describe_validation(summary: dict[str, Any]) -> list[str]:

@@ -82,17 +82,17 @@ def hash_file(path: Path) -> str:
 def is_as_generated(path: Path) -> bool:
     """Whether `write_generated` wrote the file, and no one has edited it since."""
     text, _, last_line = path.read_bytes().rstrip(b"\n").rpartition(b"\n")
-    return last_line.decode(errors="replace") == _checksum_line(text + b"\n")
+    return last_line.decode(errors="replace").endswith(_checksum_words(text + b"\n"))
 
 
-def write_generated(path: Path, text: str) -> None:
+def write_generated(path: Path, text: str, command: str = "plan") -> None:
     """Write a script or job with a checksum on its last line, so that an edited file is never overwritten."""
     if path.is_file() and path.stat().st_size and not is_as_generated(path):
-        raise InputError(f"{path} was edited, or no plan wrote it. Move it, or choose another --out.")
+        raise InputError(f"{path} was edited, or no {command} wrote it. Move it, or choose another --out.")
     path.parent.mkdir(parents=True, exist_ok=True)
     text = text.rstrip("\n") + "\n\n"
-    write_atomically(path, f"{text}{_checksum_line(text.encode())}\n")
+    write_atomically(path, f"{text}# forerun {command} {_checksum_words(text.encode())}\n")
 
 
-def _checksum_line(content: bytes) -> str:
-    return f"# forerun plan replaces this file unless it is edited: {xxhash.xxh3_64_hexdigest(content)}"
+def _checksum_words(content: bytes) -> str:
+    return f"replaces this file unless it is edited: {xxhash.xxh3_64_hexdigest(content)}"

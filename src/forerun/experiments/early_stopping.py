@@ -24,7 +24,7 @@ def is_clear_loser(progress: float, loss: float, rival: Curve) -> bool:
     if not (rival and _EARLIEST_PROGRESS <= progress <= _LATEST_PROGRESS and rival[0][0] <= progress / _TOKEN_RATIO):
         return False
     # Past its last point, the rival counts as having stopped improving.
-    now, earlier = np.interp([progress, progress / _TOKEN_RATIO], *zip(*rival, strict=True))
+    now, earlier = np.interp([progress, progress / _TOKEN_RATIO], [at for at, _ in rival], [own for _, own in rival])
     return bool(loss > _LOSS_RATIO * now and loss > earlier)
 
 

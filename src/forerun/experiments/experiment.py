@@ -21,6 +21,8 @@ from forerun.job.load import Table, validate_job, with_settings
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
 from forerun.plan.calibration.record import Calibration
+from forerun.plan.predict import predict
+from forerun.plan.records import Plan
 from forerun.plan.resolve.sft import sized_for
 from forerun.runs.folder import read_record, write_record
 from forerun.runs.listener import SILENT, Listener
@@ -114,7 +116,9 @@ class Experiment:
             keys = {key.removeprefix("data.") for key in changed}
             return prepare_variant(self.prepared, job.data, keys, out, self.listener.stage)
         if changed - _TOKENIZER_KEYS:
-            raise InputError(f"{' and '.join(sorted(changed))} change both the tokenizer and the text. Vary one at once.")
+            raise InputError(
+                f"{' and '.join(sorted(changed))} change both the tokenizer and the text. Vary one at once."
+            )
         return prepare_dataset(job.data, job.model, out, SILENT)
 
     def preflight(self, variant: Variant) -> tuple[Job, Preflight]:
@@ -125,6 +129,9 @@ class Experiment:
         """As `train` would resolve it on this machine."""
         job, preflight = self.preflight(variant)
         return preflight.resolved(job)
+
+    def plan(self, variant: Variant, resolved: ResolvedJob) -> Plan:
+        return predict(resolved, self.preflight(variant)[1].hardware(resolved), self.calibration, advise=False)
 
 
 @contextmanager

@@ -49,19 +49,19 @@ def worker_environments(machine: Machine, runs: int, gpus_per_run: int, memory_b
 def _needs(experiment: Experiment, task: Task) -> tuple[int, float]:
     """The fewest GPUs on which the run fits, and its host memory in bytes."""
     job, preflight = experiment.preflight(task.variant)
-    machine, resolved = preflight.machine, task.resolved
+    machine = preflight.machine
     counts = [1 << power for power in range((machine.devices.count - 1).bit_length())] if machine.kind == "cuda" else []
     for gpus in counts:
         with suppress(InputError):
             fewer = replace(preflight, machine=machine.with_gpus(gpus))
             if (plan := predict(own := fewer.resolved(job), fewer.hardware(own), fewer.calibration, False)).fits:
                 return gpus, plan.host_peak_gib["train"] * 2**30
-    plan = predict(resolved, preflight.hardware(resolved), preflight.calibration, advise=False)
+    plan = experiment.plan(task.variant, task.resolved)
     return machine.devices.count if counts else 1, plan.host_peak_gib["train"] * 2**30
 
 
 class Scheduler:
-    """Keeps CPU workers between runs, which saves importing torch. A GPU's worker is new, so that it compiles afresh."""
+    """CPU workers are reused, which saves importing torch. GPU workers are not, so that each run compiles afresh."""
 
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
@@ -124,7 +124,9 @@ class Scheduler:
                 idle.append(worker)
                 done_steps += task.resolved.train.steps
             runs = (RunFolder(experiment.run_path(task.name)) for task, _ in running.values())
-            experiment.listener.stage(stage, done_steps + sum(latest_step(run.metrics_file) for run in runs), total_steps)
+            experiment.listener.stage(
+                stage, done_steps + sum(latest_step(run.metrics_file) for run in runs), total_steps
+            )
 
 
 def _request(experiment: Experiment, task: Task) -> Request:

@@ -24,7 +24,9 @@ _NO_EARLY_STOPPING = {*_LENGTHS, "model.vocab", "model.like", "model.weights", "
 _FEWEST_VALIDATIONS, _MOST_ROUNDING_SHARE, _MOST_PLOTTED = 8, 0.1, 8
 
 
-def sweep_in(experiment: Experiment, scheduler: Scheduler, axes: Mapping[str, Sequence[Any]], seeds: int, stops_early: bool) -> dict[str, Any]:
+def sweep_in(
+    experiment: Experiment, scheduler: Scheduler, axes: Mapping[str, Sequence[Any]], seeds: int, stops_early: bool
+) -> dict[str, Any]:
     all_settings, listener = variants_of(axes), experiment.listener
     variants = [experiment.variant(settings) for settings in all_settings]
     chosen = _chosen(experiment, variants)
@@ -73,7 +75,9 @@ def _chosen(experiment: Experiment, variants: list[Variant]) -> Settings:
         return experiment.record.chosen
     base = experiment.resolved(experiment.variant({}))
     train = base.train
-    chosen = {f"train.{key}": getattr(train, key) for key in ("seq_len", "global_batch", "optimizer", "validation_bytes")}
+    chosen = {
+        f"train.{key}": getattr(train, key) for key in ("seq_len", "global_batch", "optimizer", "validation_bytes")
+    }
     chosen |= {"train.precision": train.precision, "train.max_hours": 0, "train.max_cost": 0}
     if not (experiment.given.model.like or experiment.given.model.weights):
         chosen["model.hidden"] = base.shape.hidden

@@ -65,7 +65,9 @@ def _priced(change: Change, planned: PlannedJob) -> Change:
     unset, table = unset_keys(planned.given), planned.given.model_dump(exclude_unset=True)
     settings = {key: value for key, value in change.settings.items() if key.partition(".")[2] not in unset}
     with suppress(InputError):
-        changed = planned_job(validate_job(with_settings(table, settings), "the change"), planned.calibration, planned.job.trainer)
+        changed = planned_job(
+            validate_job(with_settings(table, settings), "the change"), planned.calibration, planned.job.trainer
+        )
         if (plan := finished_plan(changed.job, changed, advise=False)).fits:
             return Change(settings=settings, **plan.model_dump(include=set(Change.model_fields)))
     return change

@@ -1,1 +1,96 @@
-answer_rows=variant_rows=None
+"""A forecast as rows of text, for both the terminal and the HTML page."""
+
+from typing import Any
+
+from forerun.report.ranking_view import setting_text
+from forerun.report.units import compact, duration, money
+from forerun.report.wording import describe_interval
+
+
+def _loss(one: dict[str, Any]) -> str:
+    return describe_interval(one["val_loss"], one["val_loss_range"])
+
+
+def _size(one: dict[str, Any]) -> str:
+    return f"{compact(one['params'])} parameters (width {one['hidden']}) on {compact(one['tokens'])} tokens"
+
+
+def _recommendation(result: dict[str, Any]) -> str:
+    best = result["recommended"]
+    settings = f"learning rate {best['lr']:g}, batch size {best['global_batch']:,}"
+    if (best["lr"], best["global_batch"]) == (result["lr"], result["global_batch"]):
+        settings += ", as the job has"
+    else:
+        settings += f", instead of {result['lr']:g} and {result['global_batch']:,}"
+        settings += f"; loss {_loss(best)}" * (best["val_loss"] < result["val_loss"])
+    return settings + ". These are the defaults, since the trials were too short to tune" * (not best["is_tuned"])
+
+
+def answer_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
+    price = "" if result["cost"] is None else f", {money(result['cost'])}"
+    rows = [("Job", f"{_size(result)}; {duration(result['seconds'])}{price}"), ("Final loss", _loss(result))]
+    rows += [("" if number else "Unreliable", doubt) for number, doubt in enumerate(result["doubts"])]
+    rows.append(("Recommended", _recommendation(result)))
+    if best := result["best_size"]:
+        edge = ". That is the end of the range that was considered" * best["is_at_edge"]
+        other = f"{_size(best)}, at the same cost; loss {_loss(best)}{edge}. See {best['job']}"
+        rows.append(("Best size", "the job's own, at this cost" if best["hidden"] == result["hidden"] else other))
+    rows.append(("Method", result["method"]))
+    if backtest := result["backtest"]:
+        tested = f"{backtest['predicted']:.3f} for the largest trial, which reached {backtest['measured']:.3f}"
+        rows.append(("Backtest", f"the smaller trials predict {tested} ({backtest['error']:+z.1%})"))
+    spent = f"{result['compute_share']:.1%} of the job's compute, {duration(result['trial_seconds'])} added up"
+    return [*rows, ("Trials", f"{len(result['trials'])}, with {spent}")]
+
+
+def _number(value: float | None) -> str:
+    return "failed" if value is None else f"{value:.4f}"
+
+
+def variant_rows(result: dict[str, Any]) -> list[list[str]]:
+    return [
+        [*result["variants"][0]["settings"], "Trial's loss", "Final loss", "Chance to win"],
+        *(
+            [
+                *map(setting_text, one["settings"].values()),
+                _number(one["trial_val_loss"]),
+                _number(one["val_loss"]),
+                f"{min(max(one['chance_to_win'], 0.01), 0.99):.0%}" if one["val_loss"] else "",
+            ]
+            for one in result["variants"]
+        ),
+    ]
+
+
+def trial_rows(result: dict[str, Any]) -> list[list[str]]:
+    return [
+        ["Width", "Parameters", "Tokens", "Batch size", "Learning rate", "Compute", "Validation loss", "Use"],
+        *(
+            [
+                str(one["hidden"]),
+                *(compact(one[key]) for key in ("params", "tokens", "global_batch")),
+                f"{one['lr']:g}",
+                f"{one['flops'] / result['flops']:.2%}",
+                _number(one["val_loss"]),
+                setting_text(list(one["settings"].values())) or _use(one, result),
+            ]
+            for one in result["trials"]
+        ),
+    ]
+
+
+def _use(trial: dict[str, Any], result: dict[str, Any]) -> str:
+    fitted_widths = {one["hidden"] for one in result["trials"] if one["is_fitted"]}
+    return "the fit" if trial["is_fitted"] else "tuning" if trial["hidden"] in fitted_widths else "the best size"
+
+
+def frontier_rows(result: dict[str, Any]) -> list[list[str]]:
+    """Every doubling of the budget."""
+    return [
+        ["Time", "Cost", "Best size and length", "Final loss"],
+        *(
+            [duration(one["seconds"]), money(one["cost"]), _size(one), _loss(one)]
+            for one in result["frontier"]
+            if one["budget_factor"].as_integer_ratio()[0].bit_count() == 1
+        ),
+    ]

@@ -7,7 +7,11 @@ from typing import Any
 
 from forerun.report.units import compact
 
-_METRICS = {"val_loss": "Validation loss", "val_bits_per_byte": "Bits per byte", "val_reward_accuracy": "Reward accuracy"}
+_METRICS = {
+    "val_loss": "Validation loss",
+    "val_bits_per_byte": "Bits per byte",
+    "val_reward_accuracy": "Reward accuracy",
+}
 _MOST_SETTINGS, _WIDEST_CELL = 5, 40
 
 
@@ -22,7 +26,7 @@ def setting_text(value: Any) -> str:
 def _verdict(row: dict[str, Any], is_first: bool) -> str:
     if row["status"] != "finished" or row["gap"] is None:
         return str(row["status"]) * (row["status"] != "finished")
-    return "best" if is_first else f"{row['gap']:+.2%}" + ", within noise" * row["within_noise"]
+    return "best" if is_first else f"{row['gap']:+.2%}" + ", within noise" * bool(row["within_noise"])
 
 
 def ranking_rows(ranking: dict[str, Any]) -> list[list[str]]:

@@ -135,7 +135,11 @@ def _tiles(figures: Figures) -> list[tuple[str, str, str]]:
         accuracy = next((change.describe("→") for change in metric_changes(figures) if change.is_share), "not yet")
         second = ("Reward accuracy", accuracy, "of validation pairs")
     if projected := figures["projected"]:
-        second = ("Projected final loss", f"{projected[0]:.3f}", f"80% interval: {projected[1]:.3f} to {projected[2]:.3f}")
+        second = (
+            "Projected final loss",
+            f"{projected[0]:.3f}",
+            f"80% interval: {projected[1]:.3f} to {projected[2]:.3f}",
+        )
     return [
         ("Validation loss", "not yet" if loss.after is None else loss.describe("→"), loss.unit),
         second,

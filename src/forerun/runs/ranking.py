@@ -53,7 +53,10 @@ class _Scored:
         for record in read_steps(run.metrics_file):
             validated = record if record.val_loss is not None else validated
             tokens, step = tokens + record.tokens, record.step
-        settings = result_settings(job) | {"dataset": identity.data_fingerprint, "tokenizer": identity.tokenizer_fingerprint}
+        settings = result_settings(job) | {
+            "dataset": identity.data_fingerprint,
+            "tokenizer": identity.tokenizer_fingerprint,
+        }
         summary = run.summary()
         is_finished = summary["stopped_by"] == "steps" if summary else step == job.train.steps
         return cls(run, settings, validated, tokens, is_finished)

@@ -71,7 +71,7 @@ def run_statistics(run: RunFolder) -> dict[str, Any]:
         figures["steps"] = max(figures["steps"], rounds[-1].step)
         figures["tokens"] = max(figures["tokens"], rounds[-1].tokens + unshared_tokens)
     step_phases = {phase: seconds / warm["steps"] for phase, seconds in warm_phases.items()}
-    figures["forecast"] = scored_forecast(run, figures["steps"], last and last.val_loss)
+    figures["forecast"] = scored_forecast(run, figures["steps"], last.val_loss if last else None)
     return figures | {"prediction": scored_prediction(run, figures, every["steps"], step_phases)}
 
 

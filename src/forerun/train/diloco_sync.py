@@ -22,6 +22,7 @@ from forerun.diloco.records import WorkerState
 from forerun.diloco.replica import Note, WorkerSetup
 from forerun.diloco.store import InterruptedWaitError
 from forerun.diloco.worker import Worker
+from forerun.job.lr_schedule import learning_rate
 from forerun.model.tensor_files import Part, Parts, StoredParts, shared_views
 from forerun.parallel.parallelize import ParallelModel
 from forerun.runs.checkpoints import TrainProgress, checkpoint_folder
@@ -29,7 +30,6 @@ from forerun.runs.events import Emit, TrainEvent
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import LedgerEvent
 from forerun.runs.metrics import StepRecord, drop_steps_after
-from forerun.job.lr_schedule import learning_rate
 from forerun.train.step_schedule import KeepWaiting, Step
 from forerun.train.worker_config import WorkerConfig
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from forerun.job.lr_schedule import learning_rate
 from forerun.job.resolved import ResolvedJob
 from forerun.model.tensor_files import Part
 from forerun.runs.checkpoints import TrainProgress
 from forerun.runs.metrics import StepRecord
-from forerun.job.lr_schedule import learning_rate
 
 # Called by all ranks together while they wait. False ends the wait.
 KeepWaiting = Callable[[], bool]

@@ -15,8 +15,8 @@ from forerun.plan.forecast.scaling_law import Floats
 
 _MOST_POINTS, _MOST_DROPS = 200, 400
 # Priors of L0, A and B as shares of the latest loss, then of alpha, C, beta and gamma: log-normal, with these spreads.
-_USUAL = np.array([0.85, 0.15, 0.045, 0.45, 200, 0.7, 0.55])
-_SPREADS = np.array([1.0, 2.0, 0.4, 0.4, 1.0, 0.3, 0.3])
+_USUAL = np.array([0.85, 0.15, 0.045, 0.35, 200, 0.7, 0.55])
+_SPREADS = np.array([1.0, 2.0, 0.25, 0.3, 1.0, 0.3, 0.3])
 
 
 class Curve(NamedTuple):
@@ -42,7 +42,7 @@ def _sums(curve: Curve, steps_p: Floats, peak_lr: float, unit_steps: float) -> _
     (falling,) = np.nonzero(np.diff(lrs) < 0)
     drops, at = -np.diff(lrs)[falling], (sums[1:] + sums[:-1])[falling] / 2
     groups = np.arange(len(falling)) * _MOST_DROPS // max(len(falling), _MOST_DROPS)
-    drops_k = np.bincount(groups, drops)
+    drops_k = np.bincount(groups, drops).astype(float)
     lrs_k, at_k = (np.bincount(groups, drops * values) / drops_k for values in (middles[falling], at))
     sums_p = np.maximum(np.interp(steps_p / unit_steps, steps, sums), 1e-9)
     return _Sums(sums_p, drops_k, lrs_k, np.maximum(sums_p[:, None] - at_k, 0))
@@ -51,7 +51,7 @@ def _sums(curve: Curve, steps_p: Floats, peak_lr: float, unit_steps: float) -> _
 def _losses(logs: Floats, sums: _Sums) -> Floats:
     floor, scale, gain, alpha, speed, beta, gamma = np.exp(logs)
     realized_pk = 1 - (1 + speed * sums.lrs_k**-gamma * sums.since_pk) ** -beta
-    return np.maximum(floor + scale * sums.sums_p**-alpha - gain * realized_pk @ sums.drops_k, 1e-6)
+    return np.asarray(floor + scale * sums.sums_p**-alpha - gain * realized_pk @ sums.drops_k).clip(1e-6)
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,10 @@ class MultiPowerLaw:
         return self.unit_loss * losses, np.sqrt(np.einsum("ip,ij,jp->p", slopes, self.covariance, slopes))
 
 
-def fit_multi_power_law(curves: Sequence[Curve], scatter: float) -> MultiPowerLaw:
-    """`scatter` is how far a point is expected to be from the law, in log loss."""
+def fit_multi_power_law(curves: Sequence[Curve], scatter: float, tokens: float = 1e10) -> MultiPowerLaw:
+    """`scatter` is how far a point is expected to be from the law, in log loss. `tokens` is the length of a run."""
+    usual = np.log(_USUAL)
+    usual[2] += 0.06 * np.log(1e10 / tokens)  # a short run gains more from its decay
     peak_lr, unit_steps = max(curve.lrs.max() for curve in curves), max(curve.steps[-1] for curve in curves)
     unit_loss, known = min(curve.losses[-1] for curve in curves), []
     for curve in curves:
@@ -82,7 +84,7 @@ def fit_multi_power_law(curves: Sequence[Curve], scatter: float) -> MultiPowerLa
 
     def residuals(logs: Floats) -> Floats:
         errors = [np.log(_losses(logs, sums) / losses) * weights for sums, losses, weights in known]
-        return np.concatenate([*errors, (logs - np.log(_USUAL)) / _SPREADS])
+        return np.concatenate([*errors, (logs - usual) / _SPREADS])
 
-    fit = least_squares(residuals, np.log(_USUAL), bounds=(np.log(_USUAL) - 8, np.log(_USUAL) + 4))
+    fit = least_squares(residuals, usual, bounds=(usual - 8, usual + 4))
     return MultiPowerLaw(fit.x, np.linalg.inv(fit.jac.T @ fit.jac), peak_lr, unit_steps, unit_loss)

@@ -13,7 +13,7 @@ from forerun.runs.ranking import typical_seed_noise
 
 _FEWEST_POINTS, _EARLIEST_PROGRESS = 3, 0.1
 _SCHEDULE_POINTS = 200
-_MODEL_ERROR_SHARE = 0.2  # of the fall in log loss that is still to come
+_MODEL_ERROR_SHARE = 0.25  # of the fall in log loss that is still to come
 
 
 def project_final_loss(train: ResolvedTrain, validations: Sequence[tuple[int, float]]) -> Prediction | None:
@@ -27,6 +27,8 @@ def project_final_loss(train: ResolvedTrain, validations: Sequence[tuple[int, fl
         return None
     lr_steps = np.unique(np.append(np.linspace(1, train.steps, _SCHEDULE_POINTS).round(), max(train.warmup_steps, 1)))
     curve = Curve(lr_steps, np.array([learning_rate(train, int(step)) for step in lr_steps]), steps, losses)
-    (final,), (deviation,) = fit_multi_power_law([curve], noise).losses(curve, lr_steps[-1:])
+    (final,), (deviation,) = fit_multi_power_law([curve], noise, train.steps * batch_tokens).losses(
+        curve, lr_steps[-1:]
+    )
     to_come = abs(math.log(losses[-1] / final))
     return prediction(float(final), math.hypot(deviation, _MODEL_ERROR_SHARE * to_come, noise), 10, [])

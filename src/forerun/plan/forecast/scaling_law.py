@@ -39,7 +39,8 @@ class ScalingLaw:
 
     def loss(self, params: ArrayLike, tokens: ArrayLike) -> Floats:
         by_size = self.size_term * (np.asarray(params, float) / self.params) ** -self.alpha
-        return self.floor + by_size + self.data_term * (np.asarray(tokens, float) / self.tokens) ** -self.beta
+        by_data = self.data_term * (np.asarray(tokens, float) / self.tokens) ** -self.beta
+        return np.asarray(self.floor + by_size + by_data)
 
 
 def fit_scaling_law(runs: Sequence[Run]) -> ScalingLaw:
@@ -53,7 +54,7 @@ def fit_scaling_law(runs: Sequence[Run]) -> ScalingLaw:
         return ScalingLaw(floor, size_term, data_term, alpha, beta, params.max(), tokens.max())
 
     def errors(logs: Floats) -> Floats:
-        return np.log(law(logs).loss(params, tokens) / losses)
+        return np.asarray(np.log(law(logs).loss(params, tokens) / losses))
 
     def residuals(logs: Floats, scatter: float) -> Floats:
         scaled = errors(logs) / scatter

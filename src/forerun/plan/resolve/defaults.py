@@ -33,7 +33,7 @@ _MIN_CPU_BF16_WIDTH = 512
 _MOST_EPOCHS = 4
 _MIN_TOKENS_PER_PARAMETER = {"cpu": 1.5, "cuda": 10}
 _MIN_BATCH_TOKENS = 128
-_BUSY_BATCH_TOKENS = {"cpu": 512, "cuda": 16384}
+BUSY_BATCH_TOKENS = {"cpu": 512, "cuda": 16384}
 _BYTES_PER_TOKEN = 4
 _USUAL_INNER_STEPS, _FEWEST_ROUNDS = 100, 16
 
@@ -222,9 +222,9 @@ def _choose_optimizer_and_batch(
     if train.global_batch:
         return recipe.optimizer(train.global_batch * seq_len, most_tokens), train.global_batch
     if wanted_tokens:
-        suited_tokens = max(efficient_batch_tokens(wanted_tokens), _BUSY_BATCH_TOKENS[machine.kind])
+        suited_tokens = max(efficient_batch_tokens(wanted_tokens), BUSY_BATCH_TOKENS[machine.kind])
     else:  # the steps are given, so a larger batch is a longer run
-        suited_tokens = 2048 if machine.kind == "cpu" else max(4 * (train.steps or 0), _BUSY_BATCH_TOKENS["cuda"])
+        suited_tokens = 2048 if machine.kind == "cpu" else max(4 * (train.steps or 0), BUSY_BATCH_TOKENS["cuda"])
     optimizer = recipe.optimizer(suited_tokens, most_tokens)
     rows = max(
         _power_of_two(math.sqrt(2) * suited_tokens / seq_len), _round_up(recipe.least_batch_tokens(optimizer) / seq_len)

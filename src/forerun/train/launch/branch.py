@@ -14,6 +14,7 @@ from forerun.data.variants import prepare_variant
 from forerun.inference.model_formats import Checkpoint, check_new_folder
 from forerun.job.data_spec import DataSpec
 from forerun.job.load import Table, differences, overlay, validate_job
+from forerun.job.lr_schedule import decay_fraction_from
 from forerun.job.resolved import ResolvedTrain
 from forerun.job.schema import Job
 from forerun.job.traits import FIXED_ON_RESUME, keys_by_section, without_secrets
@@ -30,7 +31,6 @@ from forerun.runs.ledger import Ledger, LedgerEvent
 from forerun.runs.listener import Listener
 from forerun.runs.metrics import drop_steps_after, read_steps
 from forerun.runs.samples import Samples
-from forerun.job.lr_schedule import decay_fraction_from
 
 # A run cannot change these when it resumes, but its checkpoint is valid with any value.
 _FREE_IN_A_BRANCH = {"global_batch", "seed", "document_mask"}

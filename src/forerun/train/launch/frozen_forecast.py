@@ -33,7 +33,9 @@ def freeze_forecast(run: RunFolder, forecast: Forecast | None, listener: Listene
         listed = "; ".join(f"{key} was {old}, and is now {new}" for key, (old, new) in list(changed.items())[:4])
         raise InputError(f"The forecast is for another job: {listed}. Undo that, or leave out --forecast.")
     write_record(expected, run.forecast_file)
-    listener.say(f"Forecast: a final validation loss of {describe_interval(expected.val_loss, expected.val_loss_range)}.")
+    listener.say(
+        f"Forecast: a final validation loss of {describe_interval(expected.val_loss, expected.val_loss_range)}."
+    )
 
 
 class ForecastWatcher(ForwardingListener):

@@ -19,6 +19,7 @@ from forerun.core.files import write_atomically
 from forerun.core.os_errors import explained_failures
 from forerun.data import PreparedDataset
 from forerun.job.data_spec import DataSpec
+from forerun.job.lr_schedule import decay_fraction_from
 from forerun.job.machine import Machine, Peak
 from forerun.job.resolved import ResolvedJob
 from forerun.job.traits import without_secrets
@@ -38,7 +39,6 @@ from forerun.runs.rounds import drop_partial_line
 from forerun.train.launch.final_export import export_run
 from forerun.train.launch.local_ranks import RankLostError, run_local_ranks
 from forerun.train.launch.torchrun import Torchrun
-from forerun.job.lr_schedule import decay_fraction_from
 from forerun.train.supervisor import MAX_SKIPPED_IN_A_ROW
 from forerun.train.trainer import train_rank
 from forerun.train.worker_config import DilocoConfig, Limit, WorkerConfig

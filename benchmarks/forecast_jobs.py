@@ -1,0 +1,100 @@
+"""`forecast` under default settings, against the runs that it forecasts. None of these jobs shaped its method."""
+
+import sysconfig
+import tempfile
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from benchmarks.adapters import MODEL
+from benchmarks.targets import Result
+from forerun import workflow
+
+Table = dict[str, Any]
+_TUNED = ("prose", "web pages", "source code")
+_LR_FACTORS, _BATCH_FACTORS = (0.5, 1, 2), (0.25, 0.5, 1)
+
+
+def _code(*packages: str) -> list[str]:
+    return [f"{sysconfig.get_path('purelib')}/{package}/**/*.py" for package in packages]
+
+
+def _job(sources: list[Any], model: Table, tokens: str, **train: Any) -> Table:
+    return {"data": {"sources": sources}, "model": model, "train": {"tokens": tokens} | train}
+
+
+def _jobs(prose: Path, web: list[Path]) -> dict[str, Table]:
+    return {
+        "prose": _job([prose], {"hidden": 80, "vocab": 2048}, "600k"),
+        "web pages": _job(web, {"hidden": 64, "vocab": 2048}, "700k"),
+        "source code": _job(_code("rich", "jinja2", "fsspec"), {"hidden": 64, "vocab": 1024}, "800k"),
+        "more source code": _job(_code("networkx"), {"hidden": 96, "vocab": 2048}, "1.5M"),
+        "MoE, web pages": _job(web, {"hidden": 64, "vocab": 2048, "moe": {"experts": 8}}, "2M"),
+        "fine-tune, prose": _job([prose], {"weights": MODEL}, "24k", validation_bytes=8000),
+    }
+
+
+def final_losses(prose: Path, web: list[Path]) -> list[Result]:
+    errors, held, gaps = [], 0, {}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, job in _jobs(prose, web).items():
+            forecast = workflow.forecast(job, out=Path(folder, name, "forecast"))
+            run = workflow.train(job, Path(folder, name, "run"), forecast=forecast["folder"])["forecast"]
+            errors.append(100 * abs(run["error"]))
+            held += run["in_range"]
+            print(
+                f"{name}: {run['val_loss']:.3f} ({run['val_loss_range'][0]:.3f} to {run['val_loss_range'][1]:.3f}) "
+                f"against {run['measured']:.3f}, {run['error']:+.1%}, with {forecast['compute_share']:.1%} of the "
+                f"compute{'' if run['reliable'] else '; marked unreliable'}",
+                flush=True,
+            )
+            if name in _TUNED:
+                gaps[name] = _gap_to_a_sweep(job, forecast, Path(folder, name))
+    listed = ", ".join(f"{name} {gap:+.2f}%" for name, gap in gaps.items())
+    return [
+        Result("Forecasts of six jobs: mean error in percent", mean(errors), 3, at_most=True),
+        Result("Their worst error", max(errors), 6, at_most=True),
+        Result("Intervals that hold", held, 5),
+        Result("Recommended settings: percent above a sweep's best", max(gaps.values()), 1, True, listed),
+    ]
+
+
+def _gap_to_a_sweep(job: Table, forecast: Table, folder: Path) -> float:
+    vary = {
+        "train.lr": [forecast["lr"] * factor for factor in _LR_FACTORS],
+        "train.global_batch": [round(forecast["global_batch"] * factor) for factor in _BATCH_FACTORS],
+    }
+    swept = workflow.sweep(job, vary, folder / "sweep", seeds=1)["runs"]
+    recommended = workflow.train(forecast["recommended"]["job"], folder / "recommended")
+    for run in (*swept, {"settings": "recommended", "val_loss": recommended["val_loss"]}):
+        print(f"  {run['settings']}: {run['val_loss']:.3f}", flush=True)
+    return float(100 * (recommended["val_loss"] / swept[0]["val_loss"] - 1))
+
+
+def data_mixes(prose: Path, web: list[Path]) -> list[Result]:
+    """Each pair is validated on the first of its three mixes. A small source repeats in the job, but not in trials."""
+    (code,), (small_code,) = _code("networkx"), _code("jinja2")
+    pairs = [
+        ([prose, web[0]], [1, 1], [1, 1], [4, 1]),
+        ([web[0], code], [3, 1], [1, 1], [3, 1]),
+        ([prose, code], [1, 1], [1, 4], [2, 1]),
+        ([small_code, code], [3, 1], [1, 1], [20, 1]),
+        ([small_code, web[0]], [1, 1], [1, 2], [8, 1]),
+        ([prose, web[0], code], [1, 1, 1], [1, 1, 2], [3, 3, 1]),
+    ]
+    right = decided = 0
+    for sources, validated, *mixes in pairs:
+        job = _job(sources, {"hidden": 48, "vocab": 1024}, "600k", validation_bytes=100_000)
+        job["data"]["weights"] = validated
+        with tempfile.TemporaryDirectory() as folder:
+            forecast = workflow.forecast(job, out=Path(folder, "forecast"), vary={"data.weights": mixes})["variants"][0]
+            vary = {"data.weights": mixes}
+            best, other = workflow.sweep(job, vary, Path(folder, "sweep"), seeds=1, early_stopping=False)["runs"]
+        decided += not other["within_noise"]
+        right += not other["within_noise"] and forecast["settings"] == best["settings"]
+        print(
+            f"{best['settings']} won by {other['gap']:.1%}; the forecast gave {forecast['settings']} a chance of "
+            f"{forecast['chance_to_win']:.0%}",
+            flush=True,
+        )
+    return [Result("Data mixes: share of right winners", right / decided, 0.8, detail=f"{right} of {decided}")]

@@ -1,0 +1,253 @@
+"""`forecast`: run short trials of a job, and predict its final loss, its best settings and its best size."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tomli_w
+
+from forerun.core.errors import InputError, RunFailedError
+from forerun.core.files import write_atomically, write_generated
+from forerun.experiments.experiment import Experiment
+from forerun.experiments.scheduler import Scheduler, Task
+from forerun.experiments.target import Target, flops_of, size_of, tokens_of
+from forerun.experiments.trials import Trials, result_of, trials_within
+from forerun.experiments.variants import Settings, shown, variants_of
+from forerun.job.load import validate_job
+from forerun.job.schema import LENGTH_KEYS
+from forerun.job.traits import without_secrets
+from forerun.plan.forecast.budget import Budget
+from forerun.plan.forecast.frontier import PricedModel, frontier
+from forerun.plan.forecast.loss_models import FineTuningLadder, LengthLadder, LossModel, SizeLadder
+from forerun.plan.forecast.scaling_law import Prediction
+from forerun.plan.forecast.tuning import best_factor, chances_to_win
+from forerun.report.forecast_page import write_forecast_page
+from forerun.report.units import compact, duration
+from forerun.runs.folder import RunFolder
+from forerun.runs.forecast import FILE_NAME, FORMAT_VERSION, ExpectedLoss, compared_settings
+from forerun.runs.ledger import Ledger
+from forerun.runs.ranking import typical_seed_noise
+
+_OTHER_SIZES = (0.25, 0.5, 2, 4)
+_INCOMPARABLE = {"model.vocab", "model.like", "model.weights", "data.tokenizer", "train.dpo_beta", "train.seq_len"}
+_GAP_ERROR_SHARE = 0.4  # of a gap between two trials, by which the gap at full size may differ
+
+
+def forecast_in(
+    experiment: Experiment, scheduler: Scheduler, budget: Budget, axes: Mapping[str, Sequence[Any]]
+) -> dict[str, Any]:
+    if refused := sorted(_INCOMPARABLE & axes.keys()):
+        raise InputError(f"--vary {refused[0]} changes what the loss measures. Forecast each value, or use `sweep`.")
+    if not experiment.record.chosen:
+        experiment.record.chosen = Target(experiment, experiment.variant({})).chosen()
+        experiment.save()
+    target = _target(experiment, {})
+    variants = [_target(experiment, settings) for settings in variants_of(axes)] if axes else []
+    default = _with_defaults(target)
+    trials = trials_within(budget, target, default, variants)
+    trials.check_fit(experiment)
+    share = sum(flops_of(task.resolved) for task in trials.tasks) / flops_of(target.job)
+    experiment.listener.say(
+        f"Forecast: {compact(size_of(target.job).params)} parameters on {compact(tokens_of(target.job))} tokens, from "
+        f"{len(trials.tasks)} trials with {share:.1%} of its compute. They should take about "
+        f"{duration(trials.seconds(experiment))}."
+    )
+    scheduler.run(trials.tasks, "Running the trials")
+    scheduler.close()
+
+    experiment.listener.stage("Fitting")
+    model, files = _loss_model(target, trials), _JobFiles(experiment)
+    predicted = model.predict(size_of(target.job), tokens_of(target.job))
+    if experiment.given.diloco.store:
+        predicted.doubts.append("The trials ran on one worker, and DiLoCo ends at a slightly higher loss.")
+    recommended, log_change = _recommended(target, default, trials)
+    sizes = _priced_models(target)
+    points = frontier(model, sizes)
+    result = {
+        "format_version": FORMAT_VERSION,
+        **files.write("job", target, predicted),
+        "reliable": not predicted.doubts,
+        "doubts": predicted.doubts,
+        "method": model.method,
+        "backtest": model.backtest and model.backtest._asdict() | {"error": model.backtest.error},
+        "compute_share": share,
+        "trial_seconds": sum(Ledger.of(RunFolder(experiment.run_path(task.name))).seconds() for task in trials.tasks),
+        "recommended": files.write("recommended", recommended, _shifted(predicted, log_change))
+        | {"is_tuned": bool(trials.tuning)},
+        "best_size": _best_size(target, sizes, points, model, files),
+        "variants": _compared(variants, trials.variants, model),
+        "frontier": points,
+        "fit": _fitted_curve(target, model),
+        "trials": [_trial_row(experiment, task, task in trials.ladder) for task in trials.tasks],
+        "folder": str(experiment.path),
+        "report": str(experiment.path / "forecast.html"),
+        "chosen": experiment.record.chosen,
+        "jobs": files.expected,
+    }
+    write_atomically(experiment.path / FILE_NAME, json.dumps(result, indent=2) + "\n")
+    write_forecast_page(experiment.path.resolve().name, result, experiment.path / "forecast.html")
+    return result
+
+
+def _target(experiment: Experiment, settings: Settings) -> Target:
+    chosen = {key: value for key, value in experiment.record.chosen.items() if key not in settings}
+    steps = chosen.pop("train.steps", None)
+    if steps and not settings.keys() & {f"train.{key}" for key in LENGTH_KEYS}:
+        rows = experiment.record.chosen["train.global_batch"]
+        chosen["train.steps"] = max(1, round(steps * rows / settings.get("train.global_batch", rows)))
+    return Target(experiment, experiment.variant(settings).changed(chosen))
+
+
+def _with_defaults(target: Target) -> Target:
+    tokens = tokens_of(target.job)
+    unset = target.changed({"train.tokens": tokens, "train.min_lr": 0.0}, "global_batch", "micro_batch", "lr")
+    rows = unset.job.train.global_batch
+    return target.with_batch(min(rows, math.sqrt(2) * target.efficient_rows(tokens)), tokens)
+
+
+def _loss_model(target: Target, trials: Trials) -> LossModel:
+    experiment = target.experiment
+    results = list(filter(None, (result_of(experiment, task) for task in trials.ladder)))
+    if len(results) < 2 or not result_of(experiment, trials.ladder[0]):
+        error = next(filter(None, (experiment.record.outcomes[task.name].error for task in trials.ladder)))
+        raise RunFailedError(f"The job's trials failed, so the job would probably fail too. {error}")
+    if target.method != "length":
+        return (SizeLadder if target.method == "size" else FineTuningLadder)(results, target.repetition)
+    baseline = target.baseline(RunFolder(experiment.run_path(trials.ladder[0].name)))
+    return LengthLadder(results, target.repetition, baseline, result_of(experiment, trials.narrower))
+
+
+def _recommended(target: Target, default: Target, trials: Trials) -> tuple[Target, float]:
+    """Also returns the change in log loss, as the trials show it."""
+    outcomes, tokens = target.experiment.record.outcomes, tokens_of(target.job)
+    losses = {factors: outcomes[task.name].val_loss for factors, task in trials.tuning.items()}
+    own_loss = trials.untuned and outcomes[trials.untuned.name].val_loss
+    if not (trials.untuned and (default_loss := losses[1.0, 1.0])):
+        return (target if trials.tuning else default), 0.0
+    steps, noise = trials.tuning[1.0, 1.0].resolved.train.steps, typical_seed_noise(tokens_of(trials.untuned.resolved))
+    lr = best_factor({lr: loss for (lr, batch), loss in losses.items() if batch == 1}, noise, steps)
+    batch = best_factor({batch: loss for (lr, batch), loss in losses.items() if lr == 1}, noise, steps)
+    log_change = math.log(default_loss / (own_loss or default_loss)) + lr.log_loss_change + batch.log_loss_change
+    if log_change > 2 * noise:
+        return target, 0.0
+    best = default.with_batch(default.job.train.global_batch * batch.factor, tokens)
+    peak = float(f"{best.job.train.lr * lr.factor:.2g}")
+    floor = peak * target.job.train.min_lr / target.job.train.lr
+    return best.changed({"train.lr": peak, "train.min_lr": floor}), min(log_change, 0.0)
+
+
+def _shifted(predicted: Prediction, log_change: float) -> Prediction:
+    spread = math.hypot(math.log(predicted.high / predicted.loss), 1.3 * _GAP_ERROR_SHARE * log_change)
+    loss = predicted.loss * math.exp(log_change)
+    return Prediction(loss, loss / math.exp(spread), loss * math.exp(spread), predicted.doubts)
+
+
+def _resized(target: Target, priced: Mapping[str, Any], tokens: float) -> Target:
+    """The batch size and the learning rate keep their ratios to the defaults."""
+    rows = target.job.train.global_batch * target.efficient_rows(tokens) / target.efficient_rows(tokens_of(target.job))
+    resized = target.with_batch(rows, tokens).with_model(dict(priced))
+    ratio = target.job.train.lr / target.default_lr
+    return resized if ratio == 1 else resized.changed({"train.lr": float(f"{resized.job.train.lr * ratio:.2g}")})
+
+
+def _priced_models(target: Target) -> list[PricedModel]:
+    priced = {target.job.shape.hidden: PricedModel(target.variant.table["model"], size_of(target.job), target.plan)}
+    for size in _OTHER_SIZES if target.method != "fine-tuning" else ():
+        with suppress(InputError):  # the job's layout or dataset may not suit it
+            other = _resized(target, model := target.model_of_size(size), tokens_of(target.job) / size)
+            if other.plan.fits:
+                priced.setdefault(other.job.shape.hidden, PricedModel(model, size_of(other.job), other.plan))
+    return list(priced.values())
+
+
+def _best_size(
+    target: Target, sizes: list[PricedModel], points: list[dict[str, Any]], model: LossModel, files: "_JobFiles"
+) -> dict[str, Any] | None:
+    if len(sizes) == 1:
+        return None
+    point, widths = next(one for one in points if one["budget_factor"] == 1), [one.size.hidden for one in sizes]
+    chosen = sizes[widths.index(point["hidden"])]
+    best = target if chosen is sizes[0] else _resized(target, chosen.model, point["tokens"])
+    written = files.write("best-size", best, model.predict(size_of(best.job), tokens_of(best.job)))
+    return written | {"is_at_edge": point["hidden"] in (min(widths), max(widths))}
+
+
+def _compared(variants: list[Target], tasks: list[Task], model: LossModel) -> list[dict[str, Any]]:
+    """Each variant's curve is the job's, on its own dataset and through its own trial. The best comes first."""
+    rows: list[dict[str, Any]] = []
+    for variant, task in zip(variants, tasks, strict=True):
+        rows.append({"settings": shown(variant.variant.settings), "chance_to_win": 0.0})
+        rows[-1] |= {"val_loss": None, "trial_val_loss": None}
+        if trial := result_of(variant.experiment, task):
+            own = replace(model, repetition=variant.repetition)
+            if isinstance(model, LengthLadder):
+                baseline = variant.baseline(RunFolder(variant.experiment.run_path(task.name)))
+                own = model.on_dataset(variant.repetition, baseline)
+            loss = own.loss(size_of(variant.job), tokens_of(variant.job), through=trial)
+            rows[-1] |= {"val_loss": loss, "trial_val_loss": trial.loss}
+    if ran := [row for row in rows if row["val_loss"]]:
+        finals, measured = (np.log([row[key] for row in ran]) for key in ("val_loss", "trial_val_loss"))
+        gaps, measured_gaps = finals - finals.min(), measured - measured[finals.argmin()]
+        noise = typical_seed_noise(min(tokens_of(task.resolved) for task in tasks))
+        deviations = np.hypot(math.sqrt(2) * noise, _GAP_ERROR_SHARE * np.hypot(gaps, gaps - measured_gaps))
+        for row, chance in zip(ran, chances_to_win(finals.tolist(), deviations.tolist()), strict=True):
+            row["chance_to_win"] = chance
+    return sorted(rows, key=lambda row: row["val_loss"] or math.inf)
+
+
+def _fitted_curve(target: Target, model: LossModel) -> list[dict[str, float]]:
+    """The loss of the job's own model, if it were trained for other lengths."""
+    size, shortest = size_of(target.job), min(trial.tokens for trial in model.trials)
+    lengths = np.geomspace(min(shortest, tokens_of(target.job) / 2), tokens_of(target.job), 30).tolist()
+    return [{"tokens": tokens, "val_loss": model.loss(size, tokens)} for tokens in lengths]
+
+
+def _trial_row(experiment: Experiment, task: Task, is_fitted: bool) -> dict[str, Any]:
+    outcome, train = experiment.record.outcomes[task.name], task.resolved.train
+    return {
+        "run": str(experiment.run_path(task.name)),
+        "settings": shown(task.variant.settings),
+        "is_fitted": is_fitted,
+        "hidden": task.resolved.shape.hidden,
+        "params": size_of(task.resolved).params,
+        "tokens": tokens_of(task.resolved),
+        "flops": flops_of(task.resolved),
+        "lr": train.lr,
+        "global_batch": train.global_batch,
+        "val_loss": outcome.val_loss,
+        "error": outcome.error,
+    }
+
+
+class _JobFiles:
+    """Writes each job that has a forecast, and keeps what `train --forecast` needs of it."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment, self.expected = experiment, dict[str, Any]()
+
+    def write(self, name: str, target: Target, predicted: Prediction) -> dict[str, Any]:
+        job, path, interval = target.job, self._experiment.path / f"{name}.toml", (predicted.low, predicted.high)
+        keys = without_secrets(target.variant.job).model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        write_generated(path, tomli_w.dumps(keys), "forecast")
+        settings = compared_settings(validate_job(job.table(), "the job"), target.variant.prepared.fingerprint)
+        expected = ExpectedLoss(
+            val_loss=predicted.loss, val_loss_range=interval, reliable=not predicted.doubts, settings=settings
+        )
+        self.expected[path.name] = expected.model_dump(mode="json")
+        return {
+            "val_loss": predicted.loss,
+            "val_loss_range": list(interval),
+            "job": str(path),
+            "hidden": job.shape.hidden,
+            "params": size_of(job).params,
+            "tokens": tokens_of(job),
+            "flops": flops_of(job),
+            "lr": job.train.lr,
+            "global_batch": job.train.global_batch,
+            "seconds": 86400 * target.plan.days,
+            "cost": target.plan.cost,
+        }

@@ -1,0 +1,163 @@
+"""The job that a forecast is for, and the smaller jobs that stand in for it."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from forerun.arch import flops_per_token, params_total
+from forerun.data import SequenceSampler
+from forerun.data.scored_tokens import scored_by_source
+from forerun.experiments.experiment import Experiment, Variant
+from forerun.experiments.scheduler import Task
+from forerun.experiments.variants import Settings, folder_name
+from forerun.job.load import Table
+from forerun.job.resolved import ResolvedJob
+from forerun.plan.forecast.design import SIZE_LADDER_TOKENS, Method, TrialDesign
+from forerun.plan.forecast.loss_models import Size
+from forerun.plan.forecast.repetition import Repetition
+from forerun.plan.forecast.scaled_models import model_of_size
+from forerun.plan.forecast.trigram_baseline import TrigramBaseline, trigram_baseline
+from forerun.plan.job_plan import finished_plan
+from forerun.plan.records import Plan
+from forerun.plan.resolve.defaults import BUSY_BATCH_TOKENS
+from forerun.plan.resolve.hyperparameters import efficient_batch_tokens
+from forerun.plan.resolve.target_cluster import planned_job
+from forerun.runs.folder import RunFolder
+
+# They belong to the real run, or follow from its size.
+_NOT_IN_TRIALS = ("micro_batch", "checkpoint_every", "keep_every", "max_hours", "max_cost")
+_TRACKERS = ("tensorboard", "mlflow", "wandb")
+_REPEATING_EPOCHS = 1.2
+
+
+def size_of(job: ResolvedJob) -> Size:
+    return Size(job.shape.hidden, params_total(job.shape), flops_per_token(job.shape, job.train.seq_len))
+
+
+def tokens_of(job: ResolvedJob) -> int:
+    return job.train.steps * job.train.global_batch * job.train.seq_len
+
+
+def flops_of(job: ResolvedJob) -> float:
+    return size_of(job).flops_per_token * tokens_of(job)
+
+
+def without(variant: Variant, *train_keys: str) -> Variant:
+    train = {key: value for key, value in variant.table.get("train", {}).items() if key not in train_keys}
+    return replace(variant, table=variant.table | {"train": train})
+
+
+@dataclass(frozen=True)
+class Target:
+    experiment: Experiment
+    variant: Variant
+
+    @cached_property
+    def _planned(self) -> tuple[ResolvedJob, Plan]:
+        """On the cluster that the job names, or else on this machine."""
+        job, calibration = self.variant.job, self.experiment.calibration
+        if job.cluster.accelerator:
+            planned = planned_job(job, calibration, "forerun")
+            return planned.job, finished_plan(planned.job, planned, advise=False)
+        resolved = self.experiment.resolved(self.variant)
+        return resolved, self.experiment.plan(self.variant, resolved)
+
+    @property
+    def job(self) -> ResolvedJob:
+        return self._planned[0]
+
+    @property
+    def plan(self) -> Plan:
+        return self._planned[1]
+
+    @property
+    def method(self) -> Method:
+        return "fine-tuning" if self.job.weights else "size" if tokens_of(self.job) >= SIZE_LADDER_TOKENS else "length"
+
+    def changed(self, changes: Settings, *unset_train_keys: str) -> "Target":
+        return Target(self.experiment, without(self.variant, *unset_train_keys).changed(changes))
+
+    def chosen(self) -> Settings:
+        """The values from which all the other defaults follow."""
+        keys = ("steps", "seq_len", "global_batch", "optimizer", "validation_bytes")
+        chosen: Settings = {f"train.{key}": getattr(self.job.train, key) for key in keys}
+        return chosen | ({} if self.job.weights else {"model.hidden": self.job.shape.hidden})
+
+    def with_model(self, model: Table) -> "Target":
+        return Target(
+            self.experiment,
+            Variant(self.variant.settings, self.variant.table | {"model": model}, self.variant.prepared),
+        )
+
+    def model_of_size(self, size: float) -> Table:
+        given = self.experiment.preflight(self.variant)[0].model
+        return model_of_size(given, self.job.shape, self.job.train.seq_len, size)
+
+    def with_batch(self, rows: float, tokens: float) -> "Target":
+        """The learning rate becomes the default for that batch size and length. Every GPU gets as many sequences."""
+        unit = max(self.job.layout.dp, 1 << max(0, round(rows).bit_length() - 3))
+        batch = unit * max(1, round(rows / unit))
+        steps = max(1, round(tokens / (batch * self.job.train.seq_len)))
+        changes = {"train.global_batch": batch, "train.steps": steps, "train.min_lr": 0.0}
+        return self.changed(changes, "lr", "micro_batch")
+
+    def efficient_rows(self, tokens: float) -> float:
+        """The batch size that should reach the lowest loss. The default may be larger, to save time on updates."""
+        least_tokens = 0 if self.plan.accelerator == "cpu" else BUSY_BATCH_TOKENS["cuda"]
+        return max(efficient_batch_tokens(tokens), least_tokens) / self.job.train.seq_len
+
+    @cached_property
+    def default_lr(self) -> float:
+        return self.changed({"train.min_lr": 0.0}, "lr").job.train.lr
+
+    @cached_property
+    def repetition(self) -> Repetition:
+        prepared, epoch_tokens = self.variant.prepared, self.job.epoch_tokens or math.inf
+        if not prepared.shares:
+            return Repetition([(1.0, epoch_tokens)])
+        sizes = [epoch_tokens * source["train_tokens"] / prepared.train_tokens for source in prepared.training_sources]
+        return Repetition(list(zip(prepared.shares, sizes, strict=True)))
+
+    def baseline(self, trial: RunFolder) -> TrigramBaseline:
+        """On the validation set of a trial, and on more tokens than the job, for the costlier runs of the frontier."""
+        prepared, train = self.variant.prepared, self.job.train
+        sampler = SequenceSampler(prepared, train.seq_len, train.seed, train.dataset_fraction or 1.0)
+        scored = scored_by_source(trial.validation_records(), prepared).values()
+        pairs = [pair for source in scored for pair in source.pairs]
+        return trigram_baseline(sampler, train.seq_len, self.job.shape.vocab, 2 * tokens_of(self.job), pairs)
+
+    def trial(self, design: TrialDesign, lr_factor: float = 1.0, batch_factor: float = 1.0) -> Task | None:
+        """None if it would take no step. The batch size and the learning rate keep their ratios to the defaults."""
+        experiment, train, shortest = self.experiment, self.job.train, self._shortest_trial(design.size)
+        tokens = design.compute * flops_of(self.job) / size_of(experiment.resolved(shortest)).flops_per_token
+        batch_ratio = efficient_batch_tokens(tokens) / efficient_batch_tokens(tokens_of(self.job))
+        rows = round(batch_factor * max(1, round(train.global_batch * batch_ratio)))
+        if not rows or not (steps := int(tokens / (rows * train.seq_len))):
+            return None
+        variant = shortest.changed(self._length_keys(steps, rows))
+        usual_lr = experiment.resolved(variant).train.lr
+        lr = float(f"{usual_lr * lr_factor * train.lr / self.default_lr:.3g}")
+        variant = variant.changed({"train.lr": lr, "train.min_lr": lr * train.min_lr / train.lr})
+        resolved = experiment.resolved(variant)
+        name = {"model.hidden": resolved.shape.hidden, "train.steps": steps, "train.batch": rows, "train.lr": lr}
+        name |= {"train.min_lr": float(f"{resolved.train.min_lr:.3g}")} if train.min_lr else {}
+        own = f"_{folder_name(self.variant.settings)}" if self.variant.settings else ""
+        return Task(folder_name(name) + own, variant, resolved, is_trial=True)
+
+    def _shortest_trial(self, size: float) -> Variant:
+        table = {name: keys for name, keys in self.variant.table.items() if name in ("model", "data", "train", "lora")}
+        if size != 1:
+            table["model"] = self.model_of_size(size)
+        variant = without(replace(self.variant, table=table), *_NOT_IN_TRIALS, *_TRACKERS, "lr", "min_lr")
+        return variant.changed({"train.steps": 1, "train.global_batch": 1, "train.validate_every": 0})
+
+    def _length_keys(self, steps: int, rows: int) -> Settings:
+        job, tokens = self.job, tokens_of(self.job)
+        keys: Settings = {"train.steps": steps, "train.global_batch": rows}
+        if (warmup_steps := self.variant.job.train.warmup_steps) is not None:
+            keys["train.warmup_steps"] = warmup_steps * steps // job.train.steps
+        # A fine-tune overfits after the same number of epochs, however little of the dataset it has.
+        if job.weights and any(share * tokens > _REPEATING_EPOCHS * size for share, size in self.repetition.sources):
+            part = rows * job.train.seq_len * max(steps / tokens, 1 / (job.epoch_tokens or 1))
+            keys["train.dataset_fraction"] = min(1.0, part) * (job.train.dataset_fraction or 1)
+        return keys

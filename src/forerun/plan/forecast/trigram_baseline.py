@@ -1,0 +1,109 @@
+"""The validation loss of a trigram model, as its training set grows.
+
+A small model's loss stays within a few percent of it, and counting takes seconds. So it shows how much the rest of a
+dataset has to teach, which short runs cannot see.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.data import IGNORED_TARGET, SequenceSampler
+from forerun.data.scored_tokens import InputsAndTargets
+from forerun.plan.forecast.scaling_law import Floats
+
+_MOST_TOKENS, _FEWEST_TOKENS, _MOST_VALIDATION_TOKENS = 2**23, 2**12, 2**17
+_DISCOUNT, _COPY_WEIGHTS = 0.9, (0.0, 0.1, 0.2, 0.3, 0.5)
+_SLOPE_DECAY = 0.2  # for each factor of e in tokens, beyond those that were counted
+
+Ids = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class TrigramBaseline:
+    log_tokens: Floats  # unique ones
+    log_losses: Floats
+    copying_gain: float  # the fall in log loss from also predicting what followed a token earlier in its sequence
+
+    def log_loss(self, tokens: float) -> float:
+        if (beyond := math.log(tokens) - self.log_tokens[-1]) <= 0:
+            return float(np.interp(math.log(tokens), self.log_tokens, self.log_losses))
+        slope = max(0.0, self.log_loss(math.exp(self.log_tokens[-1] - 1)) - self.log_losses[-1])
+        return float(self.log_losses[-1] + slope * math.expm1(-_SLOPE_DECAY * beyond) / _SLOPE_DECAY)
+
+
+def trigram_baseline(
+    sampler: SequenceSampler, seq_len: int, vocab: int, tokens: float, validation: Sequence[InputsAndTargets]
+) -> TrigramBaseline:
+    """Count the sequences that a run of `tokens` trains on, in its order, and each only once."""
+    inputs, targets = sampler.rows(0, math.ceil(min(tokens, _MOST_TOKENS) / seq_len))
+    firsts = np.sort(list({row.tobytes(): number for number, row in reversed(list(enumerate(inputs)))}.values()))
+    inputs, targets, (held_inputs, held_targets) = inputs[firsts], targets[firsts], _windows(validation, seq_len)
+    counts = [len(inputs)]
+    while (half := counts[0] // 2) and (half * seq_len >= _FEWEST_TOKENS or len(counts) < 3):
+        counts.insert(0, half)
+    held = _contexts(held_inputs, held_targets, vocab)
+    scored = [_probabilities(_contexts(inputs[:rows], targets[:rows], vocab), held, vocab) for rows in counts]
+    copied = _copy_probabilities(held_inputs, held_targets)
+    mixtures = (np.where(np.isnan(copied), scored[-1], (1 - w) * scored[-1] + w * copied) for w in _COPY_WEIGHTS)
+    log_losses = np.array(list(map(_log_loss, scored)))
+    return TrigramBaseline(
+        np.log(np.array(counts) * seq_len), log_losses, log_losses[-1] - min(map(_log_loss, mixtures))
+    )
+
+
+def _log_loss(probabilities: Floats) -> float:
+    return math.log(max(-np.log(probabilities).mean(), 1e-3))
+
+
+def _windows(validation: Sequence[InputsAndTargets], seq_len: int) -> tuple[Ids, Ids]:
+    starts = [(pair, start) for pair in validation for start in range(0, len(pair[0]), seq_len)]
+    starts = [(pair, start) for pair, start in starts if (pair[1][start : start + seq_len] >= 0).any()]
+    starts = starts[:: math.ceil(len(starts) * seq_len / _MOST_VALIDATION_TOKENS)]
+    inputs, targets = np.zeros((len(starts), seq_len), np.int64), np.full((len(starts), seq_len), IGNORED_TARGET)
+    for row, (pair, start) in enumerate(starts):
+        for plane, tokens in zip((inputs, targets), pair, strict=True):
+            plane[row, : len(tokens) - start] = tokens[start : start + seq_len]
+    return inputs, targets
+
+
+def _contexts(inputs: Ids, targets: Ids, vocab: int) -> tuple[list[Ids], Ids]:
+    """For each target: its context of no, one and two tokens, each as one number; and the target itself."""
+    before, has_target = np.pad(inputs[:, :-1], ((0, 0), (1, 0))), targets >= 0
+    contexts = (np.zeros_like(inputs), inputs, before * vocab + inputs)
+    return [context[has_target] for context in contexts], targets[has_target]
+
+
+def _counts(keys: Ids, counts: NDArray[np.number], wanted: Ids) -> Floats:
+    found = np.searchsorted(keys, wanted).clip(0, len(keys) - 1)
+    return np.where(keys[found] == wanted, counts[found], 0.0)
+
+
+def _probabilities(train: tuple[list[Ids], Ids], held: tuple[list[Ids], Ids], vocab: int) -> Floats:
+    """Interpolated absolute discounting (Ney, Essen and Kneser, 1994)."""
+    probabilities = np.full(len(held[1]), 1 / vocab)
+    for context, held_context in zip(train[0], held[0], strict=True) if len(train[1]) else ():
+        ngrams, counts = np.unique(context * vocab + train[1], return_counts=True)
+        contexts, firsts, kinds = np.unique(ngrams // vocab, return_index=True, return_counts=True)
+        total = _counts(contexts, np.add.reduceat(counts, firsts), held_context)
+        seen = np.maximum(_counts(ngrams, counts, held_context * vocab + held[1]) - _DISCOUNT, 0)
+        unseen = _DISCOUNT * _counts(contexts, kinds, held_context) * probabilities
+        probabilities = np.where(total > 0, (seen + unseen) / np.maximum(total, 1), probabilities)
+    return probabilities
+
+
+def _copy_probabilities(inputs: Ids, targets: Ids) -> Floats:
+    """How often each target followed the same token earlier in its sequence; NaN if that token is new."""
+    shares = np.full(inputs.shape, np.nan)
+    for row, tokens in enumerate(inputs.tolist()):
+        followers: dict[int, Counter[int]] = defaultdict(Counter)
+        for position, (token, target) in enumerate(zip(tokens, targets[row].tolist(), strict=True)):
+            if position:
+                followers[tokens[position - 1]][token] += 1
+            if token in followers:
+                shares[row, position] = followers[token][target] / followers[token].total()
+    return shares[targets >= 0]

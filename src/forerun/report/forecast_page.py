@@ -1,0 +1,67 @@
+"""forecast.html: the answer, the fit to the trials, and loss against cost."""
+
+from pathlib import Path
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from forerun.report.forecast_view import answer_rows, frontier_rows, trial_rows, variant_rows
+from forerun.report.page import COLOURS, inline_image, new_plot, plot_text, write_page
+from forerun.report.units import compact, duration, money
+
+
+def write_forecast_page(name: str, result: dict[str, Any], path: Path) -> None:
+    write_page(
+        "forecast.html",
+        path,
+        name=name,
+        answer=answer_rows(result),
+        plots=[("The fit", inline_image(_fit(result))), ("Loss against cost", inline_image(_frontier(result)))],
+        variants=result["variants"] and variant_rows(result),
+        frontier=frontier_rows(result),
+        trials=trial_rows(result),
+    )
+
+
+def _log_plot(x_label: str, show: Any, ticks: tuple[float, ...]) -> Axes:
+    axes = new_plot(x_label, "final validation loss", 3.6)
+    axes.set_xscale("log")
+    axes.xaxis.set_major_locator(LogLocator(subs=ticks))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: plot_text(show(float(value)))))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    return axes
+
+
+def _draw_forecast(axes: Axes, at: float, result: dict[str, Any]) -> None:
+    axes.vlines(at, *result["val_loss_range"], color=COLOURS[1])
+    axes.plot(at, result["val_loss"], "D", color=COLOURS[1], label="the job, with its 80% interval")
+    axes.legend(frameon=False)
+
+
+def _fit(result: dict[str, Any]) -> Axes:
+    axes = _log_plot("tokens", compact, (1, 3))
+    curve = [(point["tokens"], point["val_loss"]) for point in result["fit"]]
+    axes.plot(*zip(*curve, strict=True), color=COLOURS[0], label=f"the fit, at width {result['hidden']}")
+    for is_fitted, label, colour in ((True, "trials in the fit", COLOURS[0]), (False, "other trials", "#9aa3af")):
+        trials = [one for one in result["trials"] if one["is_fitted"] == is_fitted and one["val_loss"]]
+        if points := [(one["tokens"], one["val_loss"]) for one in trials]:
+            axes.plot(*zip(*points, strict=True), "o", color=colour, markersize=5, label=label, zorder=2 + is_fitted)
+        for one, point in zip(trials, points, strict=True):
+            if one["hidden"] != result["hidden"] and (is_fitted or len(trials) < 8):
+                axes.annotate(f" {one['hidden']}", point, fontsize=8, color=colour, va="bottom")
+    _draw_forecast(axes, result["tokens"], result)
+    return axes
+
+
+def _frontier(result: dict[str, Any]) -> Axes:
+    key, points = "cost" if result["cost"] else "seconds", result["frontier"]
+    axes = _log_plot("US dollars", money, (1, 2, 5)) if result["cost"] else _log_plot("time", duration, (1, 3))
+    spent, (lows, highs) = [one[key] for one in points], zip(*(one["val_loss_range"] for one in points), strict=True)
+    axes.fill_between(spent, lows, highs, color=COLOURS[0], alpha=0.15, linewidth=0)
+    if result["best_size"]:
+        axes.plot(spent, [one["own_size_val_loss"] for one in points], "--", color=COLOURS[6], label="the job's model")
+    label = "the best size" if result["best_size"] else "the job's model"
+    axes.plot(spent, [one["val_loss"] for one in points], color=COLOURS[0], label=label)
+    _draw_forecast(axes, result[key], result)
+    return axes

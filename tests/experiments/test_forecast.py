@@ -1,0 +1,114 @@
+"""`forecast` through real trials, and `train` with its result."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+from helpers import Heard, made_up_documents, metrics_of, write_documents
+from typer.testing import CliRunner
+
+from forerun import workflow
+from forerun.cli.commands import app
+from forerun.experiments.experiment import open_experiment
+from forerun.experiments.target import Target, flops_of
+from forerun.experiments.trials import trials_within
+from forerun.job.load import load_job
+from forerun.plan.calibration.record import Calibration
+from forerun.plan.forecast.budget import read_budget
+from forerun.runs.folder import RunFolder
+
+LONGER = ["train.steps=200", "train.global_batch=16", "train.checkpoint_every=1000", "cluster.price_per_gpu_hour=2"]
+
+
+def test_a_forecast_keeps_to_its_budget_and_is_scored_by_the_run(job):
+    write_documents(Path("text.jsonl"), made_up_documents(2000))
+    keys = [*LONGER, "train.lr=1e-3", "train.validation_bytes=4000", "train.validate_every=20"]
+    options = [f"--set={key}" for key in keys]
+    printed = CliRunner().invoke(app, ["forecast", str(job), "--out=f", *options], catch_exceptions=False).output
+    result = json.loads(Path("f/forecast.json").read_text())
+    assert f"Final loss    {result['val_loss']:.3f} (80% interval" in printed
+    assert workflow.forecast(job, "20%", "f", keys) == result
+    assert not list(Path("f/runs").glob("*/model")) + list(Path("f/runs").glob("*/checkpoints/step-*"))
+    assert "Loss against cost" in Path(result["report"]).read_text()
+    losses = [point["val_loss"] for point in result["frontier"] if point["budget_factor"] <= 1]
+    assert losses == sorted(losses, reverse=True)
+
+    run = workflow.train(job, "run", keys, forecast="f")
+    spent = sum(step["flops"] for trial in result["trials"] for step in metrics_of(Path(trial["run"])))
+    assert spent / sum(step["flops"] for step in metrics_of(Path("run"))) == pytest.approx(result["compute_share"])
+    assert 0.19 < result["compute_share"] <= 0.2
+    assert run["forecast"]["error"] == pytest.approx(result["val_loss"] / run["val_loss"] - 1)
+    assert "Validation loss, forecast" in Path("run/report.html").read_text()
+
+    tuned = workflow.train(result["recommended"]["job"], "tuned", forecast="f")
+    assert tuned["forecast"]["val_loss"] == result["recommended"]["val_loss"] < result["val_loss"]
+    assert tuned["val_loss"] < 0.95 * run["val_loss"]
+    with pytest.raises(workflow.InputError, match=r"another job: train\.lr was 0\.001, and is now 0\.002"):
+        workflow.train(job, "other", [*keys, "train.lr=2e-3"], forecast="f")
+
+    class Stopping(Heard):
+        def step(self, record, last_step, mfu):
+            if record.step == 120:
+                signal.raise_signal(signal.SIGTERM)
+
+    result["jobs"]["job.toml"] |= {"val_loss": 0.5, "val_loss_range": [0.4, 0.6]}
+    Path("f/forecast.json").write_text(json.dumps(result))
+    with pytest.raises(workflow.StoppedBySignalError):
+        workflow.train(job, "astray", keys, heard := Stopping(), forecast="f")
+    assert heard.text.count("outside the forecast's interval of 0.400 to 0.600") == 1
+    page = workflow.report("astray").read_text()
+    assert "Projected final loss" in page
+    assert "projected to end at" in page
+    assert workflow.train("astray")["forecast"]["in_range"] is False
+
+
+def test_the_mix_that_suits_the_validation_set_is_expected_to_win(job):
+    write_documents(Path("other.jsonl"), made_up_documents(1000, seed=1))
+    write_documents(Path("text.jsonl"), made_up_documents(1000))
+    keys = [*LONGER, "data.sources=[text.jsonl,other.jsonl]", "data.weights=[9,1]"]
+    winner, loser = workflow.forecast(job, 0.3, "f", keys, vary=["data.weights=[1,9],[5,1]"])["variants"]
+    assert winner["settings"] == {"data.weights": [5, 1]}
+    assert winner["chance_to_win"] > 0.8 > 0.2 > loser["chance_to_win"]
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_fine_tune_s_trials_make_as_many_epochs_as_the_job(job):
+    workflow.train(job, "base")
+    write_documents(Path("new.jsonl"), made_up_documents(300, seed=1))
+    tuning = {"data": {"sources": "new.jsonl"}, "model": {"weights": "base@12"}, "lora": {"rank": 2}}
+    result = workflow.forecast(tuning | {"train": {"epochs": 3, "global_batch": 4}}, out="f")
+    assert result["best_size"] is None
+    largest = RunFolder(Path(result["trials"][0]["run"])).job().train
+    assert largest.dataset_fraction == pytest.approx(result["trials"][0]["tokens"] / result["tokens"])
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_cluster_s_job_gets_smaller_models_within_a_time_or_a_price(job):
+    write_documents(Path("text.jsonl"), made_up_documents(2000))
+    table = {"data": {"sources": "text.jsonl"}, "model": {"hidden": 512}, "cluster": {"accelerator": "H100", "gpus": 8}}
+    table["train"] = {"tokens": "1B", "seq_len": 64, "global_batch": 512}
+    with open_experiment("forecast", Path("f"), load_job(table), Calibration(), Heard()) as experiment:
+        target = Target(experiment, experiment.variant({}))
+        assert target.job.layout.ranks > 1
+        by_time = trials_within(read_budget("10 min"), target, target, [])
+        assert 300 < by_time.seconds(experiment) <= 600
+        assert max(task.resolved.shape.hidden for task in by_time.tasks) < 512
+        assert {task.resolved.layout.ranks for task in by_time.tasks} == {1}
+        by_price = trials_within(read_budget(f"${target.plan.price_per_gpu_hour / 6:.6f}"), target, target, [])
+        assert flops_of(by_price.ladder[0].resolved) == pytest.approx(flops_of(by_time.ladder[0].resolved), rel=0.1)
+        with pytest.raises(workflow.InputError, match="Raise --budget"):
+            trials_within(read_budget("1 s"), target, target, [])
+
+
+def test_a_size_ladder_runs_and_doubts_itself_on_short_trials(job, monkeypatch):
+    monkeypatch.setattr("forerun.experiments.target.SIZE_LADDER_TOKENS", 1)
+    result = workflow.forecast(job, out="f", overrides=[*LONGER, "model.hidden=128"])
+    assert len({trial["hidden"] for trial in result["trials"]}) >= 3
+    assert any("too short to follow a scaling law" in doubt for doubt in result["doubts"])
+    assert not result["reliable"]
+
+
+def test_a_job_too_short_for_trials_is_refused(job):
+    with pytest.raises(workflow.InputError, match="run the job itself"):
+        workflow.forecast(job, "5%")

@@ -1,0 +1,193 @@
+"""The fits, against laws that the test makes, published tables, and hand calculations."""
+
+import math
+import subprocess
+import sys
+from itertools import product
+
+import numpy as np
+import pytest
+from helpers import tiny_job
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks import forecast_tables
+from forerun import workflow
+from forerun.arch import flops_per_token
+from forerun.arch.families import family_of
+from forerun.arch.presets import expand_model
+from forerun.job.lr_schedule import learning_rate
+from forerun.job.schema import ModelSpec
+from forerun.job.shape import complete_shape
+from forerun.plan.forecast.budget import read_budget
+from forerun.plan.forecast.design import design_trials
+from forerun.plan.forecast.loss_models import FineTuningLadder, Size, SizeLadder, Trial
+from forerun.plan.forecast.projection import project_final_loss
+from forerun.plan.forecast.repetition import Repetition
+from forerun.plan.forecast.scaled_models import model_of_size
+from forerun.plan.forecast.trigram_baseline import trigram_baseline
+from forerun.plan.forecast.tuning import best_factor, chances_to_win
+
+NO_REPEATS = Repetition([(1.0, math.inf)])
+LADDER = [(params, params * ratio) for params, ratio in product((2e7, 6e7, 1.5e8, 4e8), (10, 30, 100))]
+
+
+def chinchilla(params, tokens):
+    return 1.69 + 406.4 / params**0.34 + 410.7 / tokens**0.28
+
+
+def table_of(tmp_path, runs, wanted="big,7e9,2e11,"):
+    lines = [f"r{number},{params:.0f},{tokens:.0f},{loss:.5f}" for number, (params, tokens, loss) in enumerate(runs)]
+    (path := tmp_path / "runs.csv").write_text("\n".join(["id,params,tokens,loss", *lines, wanted]))
+    return path
+
+
+def test_a_table_recovers_a_law_with_unequal_exponents_without_torch(tmp_path):
+    path = table_of(tmp_path, [(*size, chinchilla(*size)) for size in LADDER])
+    (row,) = workflow.forecast_table(path)
+    assert (row["id"], row["reliable"]) == ("big", True)
+    assert row["loss"] == pytest.approx(chinchilla(7e9, 2e11), rel=0.002)
+    code = f"import sys; from forerun import workflow; workflow.forecast_table({str(path)!r}); print(*sys.modules)"
+    assert "torch" not in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
+
+
+def test_intervals_hold_on_noisy_ladders_with_a_bad_run(tmp_path):
+    held = 0
+    for seed in range(10):
+        noise = np.random.default_rng(seed).normal(0, 0.003, len(LADDER)) + 0.1 * (np.arange(len(LADDER)) == seed)
+        runs = [(*size, chinchilla(*size) * (1 + error)) for size, error in zip(LADDER, noise, strict=True)]
+        (row,) = workflow.forecast_table(table_of(tmp_path, runs))
+        held += row["loss_range"][0] < chinchilla(7e9, 2e11) < row["loss_range"][1]
+        assert row["loss"] == pytest.approx(chinchilla(7e9, 2e11), rel=0.05)
+    assert held >= 8
+
+
+def test_a_spreadsheet_s_table_gives_the_same_forecast(tmp_path):
+    runs = [(*size, chinchilla(*size)) for size in LADDER]
+    lines = [f"r;{params / 1e6:g}M;{tokens:_.0f};{loss:.5f}".replace("_", " ") for params, tokens, loss in runs]
+    text = "\r\n".join(["My ladder", "ID;Parameters;Tokens;Val Loss", *lines, "big;7B;2e11;"]).replace(".", ",")
+    (tmp_path / "saved.csv").write_text(text, encoding="utf-8-sig")
+    assert workflow.forecast_table(tmp_path / "saved.csv") == workflow.forecast_table(table_of(tmp_path, runs))
+
+
+def test_a_forecast_that_the_runs_cannot_support_is_unreliable(tmp_path):
+    steepening = [(*size, chinchilla(*size) * (0.85 if size[0] > 2e8 else 1)) for size in LADDER]
+    assert "were missed by" in workflow.forecast_table(table_of(tmp_path, steepening))[0]["doubts"][0]
+    one_length = [(params, 1e9, chinchilla(params, 1e9)) for params in (1e7, 3e7, 1e8, 3e8, 1e9)]
+    assert "same number of tokens" in workflow.forecast_table(table_of(tmp_path, one_length))[0]["doubts"][0]
+
+
+@pytest.mark.parametrize(
+    ("count", "wanted", "message"),
+    [
+        (3, "a,1e9,1e10,", "a fit needs 4"),
+        (9, "", "nothing to predict"),
+        (9, "a,,1e9,", "line 11: params is empty"),
+        (9, "a,1e9,1e10,nan", "diverged"),
+        (9, "a,7Q,1e10,", "line 11"),
+    ],
+)
+def test_a_bad_table_is_refused(tmp_path, count, wanted, message):
+    with pytest.raises(workflow.InputError, match=message):
+        workflow.forecast_table(table_of(tmp_path, [(*size, 3.0) for size in LADDER[:count]], wanted))
+
+
+def test_published_ladders_and_curves_meet_their_targets(shared):
+    for suite in (forecast_tables.ladders, forecast_tables.curves):
+        (result,) = suite(shared / "scaling")
+        assert result.measured <= result.target
+
+
+def test_a_projection_follows_the_multi_power_law_step_by_step():
+    train = tiny_job(steps=2000, global_batch=512, seq_len=1024, warmup_steps=50, lr=1.0).train
+    lrs = np.array([learning_rate(train, step) for step in range(1, 2001)])
+    sums, drops = np.cumsum(lrs) / 2000, np.maximum(-np.diff(lrs, prepend=0), 0)
+
+    def loss(step):
+        since = sums[step - 1] - sums[:step]
+        return (
+            2.5
+            + 0.5 * sums[step - 1] ** -0.4
+            - 0.16 * drops[:step] @ (1 - (1 + 150 * lrs[:step] ** -0.5 * since) ** -0.7)
+        )
+
+    known = [(step, loss(step)) for step in range(100, 1001, 100)]
+    projected = project_final_loss(train, known)
+    assert projected.low < loss(2000) < projected.high < 0.98 * known[-1][1]
+    assert project_final_loss(train, known[:2]) is None
+    assert project_final_loss(train, [*known, (1100, 1.05 * known[-1][1])]) is None
+
+
+def test_the_size_ladder_of_a_fifth_of_the_compute_predicts_the_job():
+    def trial(params, tokens):
+        return Trial(Size(1, round(params), 6 * params), round(tokens), chinchilla(params, tokens))
+
+    designs = [one for one in design_trials("size", 0.2, True, True) if one.role == "ladder"]
+    model, job = (
+        SizeLadder([trial(1e9 * one.size, 2e10 * one.compute / one.size) for one in designs], NO_REPEATS),
+        trial(1e9, 2e10),
+    )
+    predicted = model.predict(job.size, job.tokens)
+    assert predicted.loss == pytest.approx(job.loss, rel=0.002)
+    assert not predicted.doubts
+    assert SizeLadder(model.trials, Repetition([(1.0, 2e9)])).loss(job.size, job.tokens) > 1.01 * job.loss
+
+
+def test_a_fine_tune_s_forecast_levels_off_and_says_when_its_backtest_fails():
+    size = Size(1, 1, 1.0)
+    trials = [Trial(size, tokens, 2 + 10 * tokens**-0.3) for tokens in (130_000, 35_000, 10_000)]
+    assert FineTuningLadder(trials, NO_REPEATS).predict(size, 1e6).loss == pytest.approx(2 + 10 * 1e6**-0.3, rel=0.01)
+    sudden = [trials[0]._replace(loss=2.0), *trials[1:]]
+    assert "steepening" in FineTuningLadder(sudden, NO_REPEATS).predict(size, 1e6).doubts[0]
+
+
+@given(st.sampled_from(["length", "size", "fine-tuning"]), st.floats(1e-6, 1), st.booleans(), st.booleans())
+def test_a_design_spends_its_share(method, share, tunes, has_defaults):
+    assert sum(one.compute for one in design_trials(method, share, tunes, has_defaults)) == pytest.approx(share)
+
+
+@given(st.floats(1e3, 1e9), st.floats(1e3, 1e9), st.floats(0.1, 100))
+def test_a_repeated_token_is_worth_less_than_a_new_one(params, unique, epochs):
+    effective = Repetition([(1.0, unique)]).effective_tokens(params, epochs * unique)
+    assert min(1, epochs) * (1 - 1e-9) <= effective / unique <= min(epochs * (1 + 1e-9), 16.4)
+
+
+@pytest.mark.parametrize("name", ["llama-3.1-8b", "qwen3-30b-a3b", "gemma-3-1b", "smollm3-3b", "phi-4-mini"])
+def test_a_smaller_model_keeps_its_family(name):
+    spec = expand_model(ModelSpec(like=name, context=2048))
+    shape = complete_shape(spec)
+    smaller = complete_shape(ModelSpec.model_validate(model_of_size(spec, shape, 2048, 0.2)))
+    assert flops_per_token(smaller, 2048) / flops_per_token(shape, 2048) == pytest.approx(0.2, rel=0.3)
+    assert family_of(smaller) is family_of(shape)
+
+
+def test_the_trigram_baseline_matches_a_count_by_hand():
+    class Rows:
+        def rows(self, first, count):
+            tokens = np.array([[1, 2, 3, 1, 2]] * count)
+            return tokens[:, :-1], tokens[:, 1:]
+
+    baseline = trigram_baseline(Rows(), 4, 10, 40, [(np.array([1]), np.array([2]))])
+    # Repeats count once. The target is 2 of 4 tokens of 3 kinds, follows 1 twice, and opens the one sequence.
+    unigram = (2 - 0.9 + 0.9 * 3 / 10) / 4
+    trigram = 1 - 0.9 + 0.9 * (2 - 0.9 + 0.9 * unigram) / 2
+    assert baseline.log_loss(4) == pytest.approx(math.log(-math.log(trigram)))
+    assert baseline.copying_gain == 0
+
+
+def test_tuning_moves_only_as_far_as_its_trials_can_be_trusted():
+    losses = {factor: 3 * math.exp(0.02 * math.log(factor / 2) ** 2) for factor in (1 / 3, 1, 3)}
+    assert best_factor(losses, 0.001, 10**6).factor == pytest.approx(2, rel=0.01)
+    assert best_factor(losses, 0.001, 200).factor == pytest.approx(math.sqrt(2))
+    assert best_factor(losses, 0.01, 10**6).factor == 1
+    assert best_factor({1 / 3: 3.0, 1: 3.1, 3: None}, 0.001, 10**6).factor < 0.6
+    assert chances_to_win([0, 0.01], [0.01 / math.sqrt(2)] * 2) == pytest.approx([0.841, 0.159], abs=0.01)
+
+
+def test_budgets_are_read_as_people_type_them():
+    assert {read_budget(text) for text in ("20%", " 20 % ", "0.2", "0,2")} == {(0.2, "share")}
+    assert {read_budget(text) for text in ("2h", "120 min")} == {(7200, "seconds")}
+    assert {read_budget(text) for text in ("$1,500", "1500$", "1500 USD")} == {(1500, "dollars")}
+    for text in ("20", "0", "", "150%", "-5%", "soon", "nan"):
+        with pytest.raises(workflow.InputError, match="expected a share"):
+            read_budget(text)
