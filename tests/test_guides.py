@@ -15,7 +15,7 @@ from forerun.cli.commands import app
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 GUIDES = Path(__file__).parents[1] / "docs" / "guides"
-HUB_MODEL = "HuggingFaceTB/SmolLM2-135M"
+HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = ["model.layers=2", "model.hidden=32", "model.vocab=300", "train.steps=20", "train.global_batch=4"]
 JOB_COMMANDS = {"prepare", "plan", "rehearse", "train"}
 

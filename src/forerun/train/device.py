@@ -1,6 +1,7 @@
 """Detect the device and its peak FLOP/s for MFU."""
 
 import ctypes
+import gc
 import platform
 import resource
 import sys
@@ -50,6 +51,13 @@ def keep_freed_memory(up_to_bytes: int) -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 2**31 - 1)
         libc.mallopt(mmap_threshold, up_to_bytes)
+
+
+def release_freed_memory() -> None:
+    """Return what training kept in the heap, so that the export's large tensors do not come on top of it."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @cache

@@ -35,6 +35,7 @@ from forerun.runs.ledger_writer import LedgerWriter
 from forerun.runs.listener import Listener
 from forerun.runs.metrics import drop_steps_after, read_steps
 from forerun.runs.rounds import drop_partial_line
+from forerun.train.device import release_freed_memory
 from forerun.train.launch.final_export import export_run
 from forerun.train.launch.local_ranks import RankLostError, run_local_ranks
 from forerun.train.launch.torchrun import Torchrun
@@ -195,6 +196,7 @@ def _cool_down_advice(launch: Launch, result: RunResult) -> str:
 def _run_ranks(launch: Launch, worker_config: WorkerConfig, emit: Emit) -> None:
     if launch.job.layout.ranks == 1:
         train_rank(worker_config, torch.device(launch.machine.kind), 0, emit)
+        release_freed_memory()
     elif launch.torchrun:
         launch.torchrun.run_rank_zero(worker_config, emit)
     else:
