@@ -22,7 +22,7 @@ from forerun.job.lora_spec import LoraSpec
 from forerun.job.machine import cpu_has_fast_bf16
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_TIMED_CHATS, _TIMED_PAIRS, _QUALITY_CHATS, _VALIDATION_CHATS, _ROUNDS = 32, 16, 200, 60, 3
+_TIMED_CHATS, _TIMED_PAIRS, _QUALITY_CHATS, _VALIDATION_CHATS, _ROUNDS = 32, 16, 120, 40, 3
 Table = dict[str, Any]
 
 _BY_LENGTH = {"train_sampling_strategy": "group_by_length"}

@@ -49,9 +49,12 @@ _FP8_BENCHMARK = _batch(64, 8) | {"precision": "fp8"}
 _NF4, _DPO = {"quantize": "nf4"}, {"dpo_beta": 0.1}
 
 _COMPILED = [
-    Case("t4", "qlora-8b", _LLAMA_8B, _batch(4, seq_len=4096), lora=_NF4, most_gib=10),
+    Case("t4", "qlora-8b", _LLAMA_8B, _batch(4, 1, seq_len=4096), lora=_NF4, most_gib=10),
+    Case("t4", "qlora-8b-planned", _LLAMA_8B, _batch(4, seq_len=4096), lora=_NF4),
     Case("l4", "lora-8b", _LLAMA_8B, _batch(4, seq_len=4096), lora={}),
     Case("h100", "qlora-8b-dpo", _LLAMA_8B, _batch(4, seq_len=4096) | _DPO, lora=_NF4),
+    Case("h100", "qlora-8b", _LLAMA_8B, _batch(4, seq_len=4096), lora=_NF4),
+    Case("h100", "lora-8b", _LLAMA_8B, _batch(4, 2, seq_len=4096), lora={}),
     Case("h100", "lora-moe", _SMALL_MOE, _batch(32), lora={"quantize": "int8"}),
     Case("h100", "gemma", {"like": "gemma-3-1b", "layers": 6}, _batch(16, 4)),
     Case("h100", "phi-lora", {"like": "phi-4-mini", "layers": 4}, _batch(16, 4), lora={}),

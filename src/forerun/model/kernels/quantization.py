@@ -72,7 +72,7 @@ def dequantize(packed: Tensor, packing: Packing, values: Tensor, operand: Tensor
     scales = scales[..., : packing.blocks, None]
     if torch.compiler.is_compiling():
         # Unless it depends on the operand, the compiler keeps the forward pass's copy for the backward pass.
-        scales = torch.where(operand[..., :1].flatten()[:1].isnan().any(), torch.nan, scales)
+        values = torch.where(operand[..., :1].flatten()[:1].isnan().any(), torch.nan, values)
     if hand_tuned(operand):  # look up all of a byte's values as one integer
         table = values.to(operand.dtype)
         wide = table.view({2: torch.int16, 4: torch.int32, 8: torch.int64}[table[0].nbytes])[:, 0]
