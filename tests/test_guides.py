@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("no_plots")
 GUIDES = Path(__file__).parents[1] / "docs" / "guides"
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY = ["model.layers=2", "model.hidden=32", "model.vocab=300", "train.steps=20", "train.global_batch=4"]
-JOB_COMMANDS = {"prepare", "plan", "rehearse", "train"}
+JOB_COMMANDS = {"prepare", "plan", "rehearse", "forecast", "train"}
 
 
 def blocks(text, language):
@@ -65,12 +65,13 @@ def test_pretrain(tmp_path, monkeypatch):
     Path("other.txt").write_text(held_out)
     guide = (GUIDES / "pretrain.md").read_text()
 
-    prepared, planned, rehearsed, trained, generated, scored = follow(guide, [*TINY, "train.seq_len=64"])
+    prepared, planned, rehearsed, forecast, trained, generated, scored = follow(guide, [*TINY, "train.seq_len=64"])
 
     assert_shown(guide, prepared, "fields used", "documents kept")
     assert_shown(guide, planned, "Fits", "Time")
     assert_shown(guide, rehearsed, "Whole job")
-    assert_shown(guide, trained, "Validation", "runs/pretrain/report.html", "runs/pretrain/model")
+    assert_shown(guide, forecast, "Final loss", "Recommended", "runs/pretrain-forecast/recommended.toml")
+    assert_shown(guide, trained, "Forecast", "Validation", "runs/pretrain/report.html", "runs/pretrain/model")
     assert_shown(guide, scored, "bits per byte")
     assert "Plan (calibrated)" in trained
     assert "Once upon a time" in generated

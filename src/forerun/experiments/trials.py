@@ -114,10 +114,8 @@ def _trials(share: float, target: Target, default: Target, variants: Sequence[Ta
         list(filter(None, compared)),
     )
     # Rounding to whole steps leaves some of the budget, which the largest trial can use.
-    others = sum(flops_of(task.resolved) for task in trials.tasks if task is not trials.ladder[0]) / flops_of(
-        target.job
-    )
-    largest = target.trial(designs[0]._replace(compute=share - others)) or trials.ladder[0]
+    other_flops = sum(flops_of(task.resolved) for task in trials.tasks if task is not trials.ladder[0])
+    largest = target.trial(designs[0]._replace(compute=share - other_flops / flops_of(target.job))) or trials.ladder[0]
     return replace(trials, ladder=[largest, *trials.ladder[1:]])
 
 

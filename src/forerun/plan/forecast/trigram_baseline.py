@@ -16,7 +16,7 @@ from forerun.data import IGNORED_TARGET, SequenceSampler
 from forerun.data.scored_tokens import InputsAndTargets
 from forerun.plan.forecast.scaling_law import Floats
 
-_MOST_TOKENS, _FEWEST_TOKENS, _MOST_VALIDATION_TOKENS = 2**23, 2**12, 2**17
+_MOST_TOKENS, _FEWEST_TOKENS, _MOST_VALIDATION_TOKENS = 2**23, 2**9, 2**17
 _DISCOUNT, _COPY_WEIGHTS = 0.9, (0.0, 0.1, 0.2, 0.3, 0.5)
 _SLOPE_DECAY = 0.2  # for each factor of e in tokens, beyond those that were counted
 

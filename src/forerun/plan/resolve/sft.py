@@ -16,7 +16,9 @@ def sized_for_chat(job: Job, prepared: PreparedDataset) -> tuple[Job, DatasetSiz
     job = with_objective_for(job, prepared.is_preference)
     longest = int(prepared.sequence_lengths().max())
     # A pair is twice as long as a conversation, so rounding it up to a power of two would cost more memory.
-    rounded = _SHORTEST_ROW * -(-longest // _SHORTEST_ROW) if prepared.is_preference else 1 << (longest - 1).bit_length()
+    rounded = (
+        _SHORTEST_ROW * -(-longest // _SHORTEST_ROW) if prepared.is_preference else 1 << (longest - 1).bit_length()
+    )
     holds_longest = max(_SHORTEST_ROW, rounded)
     seq_len = job.train.seq_len or min(holds_longest, job.model.context or _LONGEST_CHOSEN_ROW, _LONGEST_CHOSEN_ROW)
     job = job.model_copy(update={"train": job.train.model_copy(update={"seq_len": seq_len})})
