@@ -11,11 +11,12 @@ from typer.testing import CliRunner
 from forerun import workflow
 from forerun.cli.commands import app
 from forerun.experiments.experiment import open_experiment
-from forerun.experiments.target import Target, flops_of
+from forerun.experiments.target import Target
 from forerun.experiments.trials import trials_within
 from forerun.job.load import load_job
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.forecast.budget import read_budget
+from forerun.plan.forecast.job_size import flops_of
 from forerun.runs.folder import RunFolder
 
 LONGER = ["train.steps=200", "train.global_batch=16", "train.checkpoint_every=1000", "cluster.price_per_gpu_hour=2"]
@@ -79,6 +80,9 @@ def test_a_fine_tune_s_trials_make_as_many_epochs_as_the_job(job):
     tuning = {"data": {"sources": "new.jsonl"}, "model": {"weights": "base@12"}, "lora": {"rank": 2}}
     result = workflow.forecast(tuning | {"train": {"epochs": 3, "global_batch": 4}}, out="f")
     assert result["best_size"] is None
+    workflow.train("base", overrides=["train.steps=15"])
+    with pytest.raises(workflow.InputError, match="weights fingerprint was"):
+        workflow.train(result["job"], "other", ["model.weights=base"], forecast="f")
     largest = RunFolder(Path(result["trials"][0]["run"])).job().train
     assert largest.dataset_fraction == pytest.approx(result["trials"][0]["tokens"] / result["tokens"])
 

@@ -21,7 +21,8 @@ from forerun.job.schema import ModelSpec
 from forerun.job.shape import complete_shape
 from forerun.plan.forecast.budget import read_budget
 from forerun.plan.forecast.design import design_trials
-from forerun.plan.forecast.loss_models import FineTuningLadder, Size, SizeLadder, Trial
+from forerun.plan.forecast.job_size import Size
+from forerun.plan.forecast.loss_models import FineTuningLadder, SizeLadder, Trial
 from forerun.plan.forecast.projection import project_final_loss
 from forerun.plan.forecast.repetition import Repetition
 from forerun.plan.forecast.scaled_models import model_of_size

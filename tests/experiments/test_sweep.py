@@ -47,6 +47,24 @@ def test_a_sweep_ranks_plain_runs_of_equal_tokens_and_stops_a_clear_loser(job):
     assert workflow.train(stopped[0]["run"])["tokens"] == best["tokens"]
     with pytest.raises(workflow.InputError, match="another job"):
         workflow.sweep(job, {"train.lr": [0.01]}, overrides=["train.steps=41"])
+    fingerprint = PreparedDataset.open(Path("runs/tiny-sweep/data")).fingerprint
+    write_documents(Path("text.jsonl"), made_up_documents(seed=2))
+    with pytest.raises(workflow.InputError, match="another job or dataset"):
+        workflow.sweep(job, {"train.lr": [0.01]}, overrides=["train.steps=40"])
+    assert PreparedDataset.open(Path("runs/tiny-sweep/data")).fingerprint == fingerprint
+
+
+def test_a_variant_of_the_dataset_must_keep_the_validation_set(job):
+    records = [json.dumps({"body": text}) + "\n" for text in made_up_documents()]
+    Path("text.jsonl").write_text("".join(records), encoding="utf-16")
+    keys = ["data.text_field=body", "data.encoding=utf-16"]
+    assert workflow.sweep(job, "data.filter=none", "fields", keys, seeds=1)["runs"][0]["status"] == "finished"
+    with pytest.raises(workflow.InputError, match="near copies"):
+        workflow.sweep(job, "data.dedup=none", "fields", keys)
+    write_documents(Path("other.jsonl"), made_up_documents(seed=1))
+    workflow.prepare({"data": {"sources": "other.jsonl", "tokenizer": "fields/data/tokenizer"}}, "other")
+    with pytest.raises(workflow.InputError, match="validation set differs"):
+        workflow.sweep(job, "data.sources=other", "fields", keys)
 
 
 def test_data_variants_share_their_validation_text_and_a_failed_run_ends_nothing(job):

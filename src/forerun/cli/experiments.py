@@ -46,8 +46,8 @@ def _describe_sweep(result: dict[str, Any]) -> str:
 def forecast(
     job: Annotated[Path | None, typer.Argument(help="A job file.")] = None,
     budget: Annotated[
-        str, typer.Option(help="What the trials may spend: a share of the job's compute, a time (2h) or money (50usd).")
-    ] = "20%",
+        str | None, typer.Option(help="A share of the job's compute, a time (2h) or money (50usd). Default: 20%.")
+    ] = None,
     vary: Vary = None,
     table: Annotated[
         Path | None, typer.Option(metavar="RUNS.csv", help="Predict the rows that have no loss, instead of a job.")
@@ -59,10 +59,11 @@ def forecast(
 ) -> None:
     """Forecast a job's final loss from short runs, and recommend its learning rate, batch size and model size."""
     with working() as listener:
-        if table and not (job or vary or out or calibration or overrides):
+        if table and not (job or vary or budget is not None or out or calibration or overrides):
             rows = workflow.forecast_table(table)
         elif job and not table:
-            result = workflow.forecast(job, budget, out, overrides or (), listener, calibration or (), vary=vary or ())
+            allowed = "20%" if budget is None else budget
+            result = workflow.forecast(job, allowed, out, overrides or (), listener, calibration or (), vary=vary or ())
         else:
             raise workflow.InputError("Give a job file, or else --table RUNS.csv alone.")
     if table:

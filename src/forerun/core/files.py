@@ -66,9 +66,14 @@ def folder_written_whole(folder: Path) -> Iterator[Path]:
 
 def copy_immutable(source: Path, destination: Path) -> None:
     """Copy a folder whose files are replaced but never changed, so that one file system can share their contents."""
-    is_same_disk = source.stat().st_dev == destination.parent.stat().st_dev
-    copy = os.link if is_same_disk else shutil.copy2
-    shutil.copytree(source, destination, ignore=shutil.ignore_patterns("*.lock"), copy_function=copy)
+    shutil.copytree(source, destination, ignore=shutil.ignore_patterns("*.lock"), copy_function=_link_or_copy)
+
+
+def _link_or_copy(source: str, destination: str) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:  # another disk, another owner, or a file system without hard links
+        shutil.copy2(source, destination)
 
 
 def hash_file(path: Path) -> str:

@@ -51,9 +51,13 @@ def prepare(
     *,
     vocab: int | None = None,
     for_qwen2_class: bool = False,
+    has_own_validation: bool = False,
     on_progress: Progress = lambda *_: None,
 ) -> PreparedDataset:
-    """Tokenize the dataset of `spec` into `out`, reusing any finished or partial work that still applies."""
+    """Tokenize the dataset of `spec` into `out`, reusing any finished or partial work that still applies.
+
+    With `has_own_validation`, the validation files hold Forerun's own records, to which no field or encoding applies.
+    """
     tokenizer = None if spec.tokenizer is None else Tokenizer.open(spec.tokenizer)
     if (named := PreparedDataset.named_by(spec)) is not None:
         check_agrees(named, spec, tokenizer)
@@ -79,7 +83,7 @@ def prepare(
             try:
                 work = folder.open_work(out, xxhash.xxh3_64_hexdigest(key.encode()))
                 with start_workers(spec, sum(cuts), work, on_progress) as workers:
-                    manifest = _build(spec, sources, tokenizer, vocab, for_qwen2_class, workers)
+                    manifest = _build(spec, sources, tokenizer, vocab, for_qwen2_class, has_own_validation, workers)
                 version = folder.FORMAT_VERSION if "preference" in manifest else folder.VERSION_WITHOUT_PAIRS
                 folder.publish(work, out, {"format_version": version, "recipe": recipe, **manifest})
             except OSError as error:
@@ -127,12 +131,13 @@ def _build(
     tokenizer: Tokenizer | None,
     vocab: int | None,
     for_qwen2_class: bool,
+    has_own_validation: bool,
     workers: Workers,
 ) -> dict[str, Any]:
     tokenizer_folder = workers.work / folder.TOKENIZER
     if tokenizer:
         tokenizer.save(tokenizer_folder)
-    corpus, fields, is_preference = _read_and_clean(spec, sources, tokenizer, workers)
+    corpus, fields, is_preference = _read_and_clean(spec, sources, tokenizer, has_own_validation, workers)
     first_training = int(corpus.source_firsts[len(spec.validation)])
     original_of = deduplicate(corpus, spec.dedup, first_training, workers)
     if is_preference and spec.validation:
@@ -179,7 +184,7 @@ def _estimated_bytes(file: SourceFile) -> int:
 
 
 def _read_and_clean(
-    spec: DataSpec, sources: list[Source], tokenizer: Tokenizer | None, workers: Workers
+    spec: DataSpec, sources: list[Source], tokenizer: Tokenizer | None, has_own_validation: bool, workers: Workers
 ) -> tuple[Corpus, list[dict[str, Any]], bool]:
     """Return the corpus, each source's format and fields, and whether the training data is preference pairs."""
     sizes = [list(map(_estimated_bytes, source.files)) for source in sources]
@@ -189,6 +194,8 @@ def _read_and_clean(
     validation_spec = training_spec.model_copy(update={"filter": "light"} if spec.filter == "web" else {})
     if spec.format == "preference":  # documents and conversations may be scored beside the pairs
         validation_spec = validation_spec.model_copy(update={"format": None})
+    if has_own_validation:
+        validation_spec = DataSpec(filter="none", dedup=spec.dedup, mask_contacts=spec.mask_contacts)
     arguments: list[tuple[Any, ...]] = []
     first_file, first_tasks = 0, []
     for source, file_sizes in zip(sources, sizes, strict=True):

@@ -18,21 +18,31 @@ from forerun.job.data_spec import DataSpec
 
 
 def prepare_variant(
-    base: PreparedDataset, spec: DataSpec, changed_keys: Collection[str], out: Path, on_progress: Progress
+    base: PreparedDataset, spec: DataSpec, changed_keys: Collection[str], out: Path, on_progress: Progress, advice: str
 ) -> PreparedDataset:
-    """Variants that are to be compared must all give the same `changed_keys` of [data]."""
+    """Variants that are to be compared must all give the same `changed_keys` of [data]. `advice` ends a refusal."""
     if set(changed_keys) == {"weights"}:
         return _reweighted(base, spec, out)
-    same = {"tokenizer": str(base.folder / TOKENIZER)}
-    if spec.validation or PreparedDataset.named_by(spec):
-        return prepare(spec.model_copy(update=same), out, on_progress=on_progress)
-    if base.manifest["accounting"].get("validation_tails"):
+    same: dict[str, object] = {"tokenizer": str(base.folder / TOKENIZER)}
+    if is_split_off := not (spec.validation or PreparedDataset.named_by(spec)):
+        if base.manifest["accounting"].get("validation_tails"):
+            raise InputError(
+                "The validation set was cut from the ends of long documents, which other [data] settings would train "
+                f"on whole. {advice}"
+            )
+        if spec.dedup != "near" == base.manifest["recipe"]["dedup"]:
+            raise InputError(f'With data.dedup = "{spec.dedup}", near copies of validation text would stay. {advice}')
+        same["validation"] = _write_held_out(base, out.with_name(f"{out.name}-validation"))
+    prepared = prepare(spec.model_copy(update=same), out, on_progress=on_progress, has_own_validation=is_split_off)
+    if _held_out_texts(prepared) != _held_out_texts(base):
         raise InputError(
-            "The validation set was cut from the ends of long documents, so other [data] settings would train on it. "
-            "Set data.validation to text that is in none of the sources."
+            f"With these [data] settings the validation set differs, so losses would not compare. {advice}"
         )
-    files = _write_held_out(base, out.with_name(f"{out.name}-validation"))
-    return prepare(spec.model_copy(update=same | {"validation": files}), out, on_progress=on_progress)
+    return prepared
+
+
+def _held_out_texts(prepared: PreparedDataset) -> set[str]:
+    return {record["text"] for record in prepared.validation_records()}
 
 
 def _reweighted(base: PreparedDataset, spec: DataSpec, out: Path) -> PreparedDataset:

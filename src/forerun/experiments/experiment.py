@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from forerun.arch.presets import expand_model
 from forerun.core.errors import InputError
 from forerun.core.files import check_utf8
+from forerun.core.weights_checksum import fingerprint_weights
 from forerun.data import PreparedDataset
 from forerun.data.variants import prepare_variant
 from forerun.experiments.variants import Settings, folder_name
@@ -26,15 +27,17 @@ from forerun.plan.records import Plan
 from forerun.plan.resolve.sft import sized_for
 from forerun.runs.folder import read_record, write_record
 from forerun.runs.listener import SILENT, Listener
+from forerun.runs.ranking import result_settings
 from forerun.train.device import find_machine
 from forerun.train.launch.checkpoint_models import with_exported_checkpoints
-from forerun.train.launch.dataset import prepare_dataset, with_teachers_tokenizer
+from forerun.train.launch.dataset import prepare_dataset, with_teachers_tokenizer, would_keep
 from forerun.train.launch.preflight import Preflight, check_before_preparing, check_vocab
 from forerun.train.launch.torchrun import Torchrun
 
 Kind = Literal["sweep", "forecast"]
 _RECORD, _LOCK = "experiment.json", ".lock"
-_TOKENIZER_KEYS = {"model.vocab", "model.like", "model.weights", "data.tokenizer"}
+_VALIDATION_ADVICE = "Set data.validation to text that is in none of the sources."
+TOKENIZER_KEYS = {"model.vocab", "model.like", "model.weights", "data.tokenizer"}
 
 
 class Outcome(BaseModel):
@@ -47,6 +50,7 @@ class _Record(BaseModel):
     format_version: Literal[1] = 1
     kind: Kind
     job_fingerprint: str | None = None
+    datasets: dict[str, str] = {}  # the fingerprint of the job's dataset, and those of its variants by name
     # What was chosen for the job. A length can follow from a measured speed, and must not change on resuming.
     chosen: Table = {}
     outcomes: dict[str, Outcome] = {}
@@ -75,14 +79,33 @@ class Experiment:
         self.given, self._datasets = given, dict[str, PreparedDataset]()
         job = self._expanded(given)
         check_before_preparing(job.model_copy(update={"layout": Job().layout}), self.machine)
-        self.prepared = prepare_dataset(job.data, job.model, path / "data", listener)
-        keys = given.model_dump(mode="json", include={"model", "train", "lora"}, exclude={"train": {"mlflow"}})
-        fingerprint = xxhash.xxh3_64_hexdigest(json.dumps([keys, self.prepared.fingerprint]).encode())
-        if record.job_fingerprint != fingerprint:
-            if any(path.glob("runs/*/metrics.jsonl")):
-                raise InputError(f"{path} holds a {record.kind} of another job or dataset. Choose another --out.")
+        fingerprint = self._fingerprint()
+        if not any(path.glob("runs/*/metrics.jsonl")):
             self.record = _Record(kind=record.kind, job_fingerprint=fingerprint)
-            self.save()
+        # Preparing another dataset would replace the one that the runs need.
+        elif record.job_fingerprint != fingerprint or not would_keep(path / "data", job.data, job.model):
+            raise self._other_job()
+        self.prepared = self._recorded("", prepare_dataset(job.data, job.model, path / "data", listener))
+
+    def _fingerprint(self) -> str:
+        """Of the keys that decide a result, or a value that Forerun chooses. Models are known by their content."""
+        job = self._exported(self.given)
+        train, cluster = job.train, job.cluster
+        keys = result_settings(job) | {
+            key: name and fingerprint_weights(name)
+            for key, name in (("model.weights", job.model.weights), ("train.teacher", train.teacher))
+        }
+        limits = [train.max_hours, train.max_cost and [train.max_cost, cluster.price_per_gpu_hour]]
+        return xxhash.xxh3_64_hexdigest(json.dumps([keys, limits, cluster.accelerator, cluster.gpus]).encode())
+
+    def _other_job(self) -> InputError:
+        return InputError(f"{self.path} holds a {self.record.kind} of another job or dataset. Choose another --out.")
+
+    def _recorded(self, name: str, prepared: PreparedDataset) -> PreparedDataset:
+        if self.record.datasets.setdefault(name, prepared.fingerprint) != prepared.fingerprint:
+            raise self._other_job()
+        self.save()
+        return prepared
 
     def save(self) -> None:
         write_record(self.record, self.path / _RECORD)
@@ -100,22 +123,22 @@ class Experiment:
         """Each distinct dataset is prepared once, with the job's own validation set."""
         given = self.given.model_dump(mode="json", exclude_unset=True, exclude_none=True)
         job = self._exported(validate_job(with_settings(given, settings), "--vary"))
-        own = {key: value for key, value in settings.items() if key.startswith("data.") or key in _TOKENIZER_KEYS}
+        own = {key: value for key, value in settings.items() if key.startswith("data.") or key in TOKENIZER_KEYS}
         prepared, expanded = self.prepared, self._expanded(job)
         if own and (name := folder_name(own)) not in self._datasets:
-            self._datasets[name] = self._prepare(expanded, set(own), self.path / "datasets" / name)
+            self._datasets[name] = self._recorded(name, self._prepare(expanded, set(own), name))
         prepared = self._datasets[name] if own else prepared
         check_vocab(expanded, prepared, explicit=bool(job.model.vocab or job.model.weights))
         # A DiLoCo store belongs to the real run.
         table = job.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude={"diloco"})
         return Variant(settings, table | {"data": {"sources": [str(prepared.folder)]}}, prepared)
 
-    def _prepare(self, job: Job, changed: set[str], out: Path) -> PreparedDataset:
-        out.parent.mkdir(exist_ok=True)
-        if not changed & _TOKENIZER_KEYS:
+    def _prepare(self, job: Job, changed: set[str], name: str) -> PreparedDataset:
+        (out := self.path / "datasets" / name).parent.mkdir(exist_ok=True)
+        if not changed & TOKENIZER_KEYS:
             keys = {key.removeprefix("data.") for key in changed}
-            return prepare_variant(self.prepared, job.data, keys, out, self.listener.stage)
-        if changed - _TOKENIZER_KEYS:
+            return prepare_variant(self.prepared, job.data, keys, out, self.listener.stage, _VALIDATION_ADVICE)
+        if changed - TOKENIZER_KEYS:
             raise InputError(
                 f"{' and '.join(sorted(changed))} change both the tokenizer and the text. Vary one at once."
             )

@@ -2,9 +2,10 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,18 @@ import tomli_w
 
 from forerun.core.errors import InputError, RunFailedError
 from forerun.core.files import write_atomically, write_generated
-from forerun.experiments.experiment import Experiment
+from forerun.core.weights_checksum import fingerprint_weights
+from forerun.experiments.experiment import TOKENIZER_KEYS, Experiment
 from forerun.experiments.scheduler import Scheduler, Task
-from forerun.experiments.target import Target, flops_of, size_of, tokens_of
+from forerun.experiments.target import Target
 from forerun.experiments.trials import Trials, result_of, trials_within
 from forerun.experiments.variants import Settings, shown, variants_of
-from forerun.job.load import validate_job
+from forerun.job.load import Table, validate_job
 from forerun.job.schema import LENGTH_KEYS
 from forerun.job.traits import without_secrets
 from forerun.plan.forecast.budget import Budget
 from forerun.plan.forecast.frontier import PricedModel, frontier
+from forerun.plan.forecast.job_size import Size, flops_of, size_of, tokens_of
 from forerun.plan.forecast.loss_models import FineTuningLadder, LengthLadder, LossModel, SizeLadder
 from forerun.plan.forecast.scaling_law import Prediction
 from forerun.plan.forecast.tuning import best_factor, chances_to_win
@@ -33,7 +36,7 @@ from forerun.runs.ledger import Ledger
 from forerun.runs.ranking import typical_seed_noise
 
 _OTHER_SIZES = (0.25, 0.5, 2, 4)
-_INCOMPARABLE = {"model.vocab", "model.like", "model.weights", "data.tokenizer", "train.dpo_beta", "train.seq_len"}
+_INCOMPARABLE = {*TOKENIZER_KEYS, "train.dpo_beta", "train.seq_len"}
 _GAP_ERROR_SHARE = 0.4  # of a gap between two trials, by which the gap at full size may differ
 
 
@@ -60,25 +63,26 @@ def forecast_in(
     scheduler.close()
 
     experiment.listener.stage("Fitting")
-    model, files = _loss_model(target, trials), _JobFiles(experiment)
+    model, files = _loss_model(target, default, trials), _JobFiles(experiment, target.job.weights)
     predicted = model.predict(size_of(target.job), tokens_of(target.job))
     if experiment.given.diloco.store:
-        predicted.doubts.append("The trials ran on one worker, and DiLoCo ends at a slightly higher loss.")
+        predicted.doubts.append(
+            "The forecast and its job files are for one worker. DiLoCo ends at a slightly higher loss."
+        )
     recommended, log_change = _recommended(target, default, trials)
+    is_untried = not trials.tuning and abs(math.log(recommended.job.train.lr / target.job.train.lr)) > math.log(2)
+    shift = partial(_shifted, log_change=log_change, doubts=["No trial had this learning rate."] * is_untried)
     sizes = _priced_models(target)
     points = frontier(model, sizes)
     result = {
         "format_version": FORMAT_VERSION,
         **files.write("job", target, predicted),
-        "reliable": not predicted.doubts,
-        "doubts": predicted.doubts,
         "method": model.method,
         "backtest": model.backtest and model.backtest._asdict() | {"error": model.backtest.error},
         "compute_share": share,
         "trial_seconds": sum(Ledger.of(RunFolder(experiment.run_path(task.name))).seconds() for task in trials.tasks),
-        "recommended": files.write("recommended", recommended, _shifted(predicted, log_change))
-        | {"is_tuned": bool(trials.tuning)},
-        "best_size": _best_size(target, sizes, points, model, files),
+        "recommended": files.write("recommended", recommended, shift(predicted)) | {"is_tuned": bool(trials.tuning)},
+        "best_size": _best_size(recommended, sizes, points, lambda *at: shift(model.predict(*at)), files),
         "variants": _compared(variants, trials.variants, model),
         "frontier": points,
         "fit": _fitted_curve(target, model),
@@ -105,16 +109,17 @@ def _target(experiment: Experiment, settings: Settings) -> Target:
 def _with_defaults(target: Target) -> Target:
     tokens = tokens_of(target.job)
     unset = target.changed({"train.tokens": tokens, "train.min_lr": 0.0}, "global_batch", "micro_batch", "lr")
-    rows = unset.job.train.global_batch
-    return target.with_batch(min(rows, math.sqrt(2) * target.efficient_rows(tokens)), tokens)
+    most_rows = math.inf if target.job.weights else math.sqrt(2) * target.efficient_rows(tokens)
+    return target.with_batch(min(unset.job.train.global_batch, most_rows), tokens).with_lr_factor(1)
 
 
-def _loss_model(target: Target, trials: Trials) -> LossModel:
+def _loss_model(target: Target, default: Target, trials: Trials) -> LossModel:
     experiment = target.experiment
     results = list(filter(None, (result_of(experiment, task) for task in trials.ladder)))
     if len(results) < 2 or not result_of(experiment, trials.ladder[0]):
         error = next(filter(None, (experiment.record.outcomes[task.name].error for task in trials.ladder)))
-        raise RunFailedError(f"The job's trials failed, so the job would probably fail too. {error}")
+        usual = f"The default learning rate for this job is {default.job.train.lr:g}."
+        raise RunFailedError(f"The job's trials failed, so the job would probably fail too. {error} {usual}")
     if target.method != "length":
         return (SizeLadder if target.method == "size" else FineTuningLadder)(results, target.repetition)
     baseline = target.baseline(RunFolder(experiment.run_path(trials.ladder[0].name)))
@@ -135,23 +140,19 @@ def _recommended(target: Target, default: Target, trials: Trials) -> tuple[Targe
     if log_change > 2 * noise:
         return target, 0.0
     best = default.with_batch(default.job.train.global_batch * batch.factor, tokens)
-    peak = float(f"{best.job.train.lr * lr.factor:.2g}")
-    floor = peak * target.job.train.min_lr / target.job.train.lr
-    return best.changed({"train.lr": peak, "train.min_lr": floor}), min(log_change, 0.0)
+    return best.with_lr_factor(lr.factor), min(log_change, 0.0)
 
 
-def _shifted(predicted: Prediction, log_change: float) -> Prediction:
+def _shifted(predicted: Prediction, log_change: float, doubts: list[str]) -> Prediction:
     spread = math.hypot(math.log(predicted.high / predicted.loss), 1.3 * _GAP_ERROR_SHARE * log_change)
     loss = predicted.loss * math.exp(log_change)
-    return Prediction(loss, loss / math.exp(spread), loss * math.exp(spread), predicted.doubts)
+    return Prediction(loss, loss / math.exp(spread), loss * math.exp(spread), predicted.doubts + doubts)
 
 
-def _resized(target: Target, priced: Mapping[str, Any], tokens: float) -> Target:
+def _resized(target: Target, model: Table, tokens: float) -> Target:
     """The batch size and the learning rate keep their ratios to the defaults."""
     rows = target.job.train.global_batch * target.efficient_rows(tokens) / target.efficient_rows(tokens_of(target.job))
-    resized = target.with_batch(rows, tokens).with_model(dict(priced))
-    ratio = target.job.train.lr / target.default_lr
-    return resized if ratio == 1 else resized.changed({"train.lr": float(f"{resized.job.train.lr * ratio:.2g}")})
+    return target.with_batch(rows, tokens).with_model(model).with_lr_factor(target.job.train.lr / target.default_lr)
 
 
 def _priced_models(target: Target) -> list[PricedModel]:
@@ -165,14 +166,18 @@ def _priced_models(target: Target) -> list[PricedModel]:
 
 
 def _best_size(
-    target: Target, sizes: list[PricedModel], points: list[dict[str, Any]], model: LossModel, files: "_JobFiles"
+    target: Target,
+    sizes: list[PricedModel],
+    points: list[dict[str, Any]],
+    predict: Callable[[Size, float], Prediction],
+    files: "_JobFiles",
 ) -> dict[str, Any] | None:
     if len(sizes) == 1:
         return None
     point, widths = next(one for one in points if one["budget_factor"] == 1), [one.size.hidden for one in sizes]
     chosen = sizes[widths.index(point["hidden"])]
     best = target if chosen is sizes[0] else _resized(target, chosen.model, point["tokens"])
-    written = files.write("best-size", best, model.predict(size_of(best.job), tokens_of(best.job)))
+    written = files.write("best-size", best, predict(size_of(best.job), tokens_of(best.job)))
     return written | {"is_at_edge": point["hidden"] in (min(widths), max(widths))}
 
 
@@ -226,14 +231,17 @@ def _trial_row(experiment: Experiment, task: Task, is_fitted: bool) -> dict[str,
 class _JobFiles:
     """Writes each job that has a forecast, and keeps what `train --forecast` needs of it."""
 
-    def __init__(self, experiment: Experiment) -> None:
+    def __init__(self, experiment: Experiment, weights: str | None) -> None:
         self._experiment, self.expected = experiment, dict[str, Any]()
+        self._weights = weights and fingerprint_weights(weights)
 
     def write(self, name: str, target: Target, predicted: Prediction) -> dict[str, Any]:
         job, path, interval = target.job, self._experiment.path / f"{name}.toml", (predicted.low, predicted.high)
         keys = without_secrets(target.variant.job).model_dump(mode="json", exclude_unset=True, exclude_none=True)
         write_generated(path, tomli_w.dumps(keys), "forecast")
-        settings = compared_settings(validate_job(job.table(), "the job"), target.variant.prepared.fingerprint)
+        settings = compared_settings(
+            validate_job(job.table(), "the job"), target.variant.prepared.fingerprint, self._weights
+        )
         expected = ExpectedLoss(
             val_loss=predicted.loss, val_loss_range=interval, reliable=not predicted.doubts, settings=settings
         )
@@ -241,6 +249,8 @@ class _JobFiles:
         return {
             "val_loss": predicted.loss,
             "val_loss_range": list(interval),
+            "reliable": not predicted.doubts,
+            "doubts": predicted.doubts,
             "job": str(path),
             "hidden": job.shape.hidden,
             "params": size_of(job).params,

@@ -14,12 +14,13 @@ from forerun.experiments.experiment import Experiment, Outcome, Variant
 from forerun.experiments.worker import Request, Worker
 from forerun.job.machine import Machine
 from forerun.job.resolved import ResolvedJob
+from forerun.plan.forecast.job_size import flops_of
 from forerun.plan.predict import predict
 from forerun.runs.folder import RunFolder
 from forerun.runs.metrics import latest_step
 from forerun.train.launch.signals import catching_stop_signals
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS, _LONG_SECONDS = 0.5, 60
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,19 @@ class Scheduler:
         done = {name for name, outcome in outcomes.items() if outcome.status in ("finished", "stopped early")}
         if not (waiting := deque({task.name: task for task in tasks if task.name not in done}.values())):
             return
+        while self._would_hold_up(waiting):
+            self._run_together(deque([waiting.popleft()]), stage)
+        self._run_together(waiting, stage)
+
+    def _would_hold_up(self, tasks: Sequence[Task]) -> bool:
+        """Whether the first is so large that, side by side with the rest, it would leave devices idle for long."""
+        machine, flops = self._experiment.machine, [flops_of(task.resolved) for task in tasks]
+        devices = machine.devices.count if machine.kind == "cuda" else machine.threads
+        if flops[0] <= sum(flops) * max(1 / devices, 2 / len(flops)):
+            return False
+        return self._experiment.plan(tasks[0].variant, tasks[0].resolved).seconds > _LONG_SECONDS
+
+    def _run_together(self, waiting: deque[Task], stage: str) -> None:
         signals: list[int] = []
         with ThreadPoolExecutor(len(workers := self._workers_for(waiting))) as threads:
             try:

@@ -8,7 +8,7 @@ from typing import Any
 
 from forerun.core.errors import InputError, RunFailedError
 from forerun.core.files import write_atomically
-from forerun.experiments.experiment import Experiment, Variant
+from forerun.experiments.experiment import TOKENIZER_KEYS, Experiment, Variant
 from forerun.experiments.scheduler import Scheduler, Task
 from forerun.experiments.variants import Settings, folder_name, is_numeric, shown, variants_of
 from forerun.job.schema import LENGTH_KEYS
@@ -20,7 +20,7 @@ from forerun.runs.ranking import SEED, rank_runs
 FORMAT_VERSION = 1
 _LENGTHS = {f"train.{key}" for key in LENGTH_KEYS}
 # With one of these varied, the losses halfway say little of which run will win.
-_NO_EARLY_STOPPING = {*_LENGTHS, "model.vocab", "model.like", "model.weights", "data.tokenizer", "train.dpo_beta"}
+_NO_EARLY_STOPPING = {*_LENGTHS, *TOKENIZER_KEYS, "train.dpo_beta"}
 _FEWEST_VALIDATIONS, _MOST_ROUNDING_SHARE, _MOST_PLOTTED = 8, 0.1, 8
 
 
@@ -55,7 +55,8 @@ def sweep_in(
     by_run = {row["run"]: row for row in ranking["runs"]}
     for name in names:
         row = by_run.setdefault(path := str(experiment.run_path(name)), _failed_row(path))
-        row |= {"settings": shown(settings_of[path]), "status": outcomes[name].status, "error": outcomes[name].error}
+        status = "finished" if row.get("status") == "finished" else outcomes[name].status  # perhaps by `train` since
+        row |= {"settings": shown(settings_of[path]), "status": status, "error": outcomes[name].error}
     result = {"format_version": FORMAT_VERSION, **ranking, "runs": list(by_run.values()), "edges": _edges(axes, best)}
     result["report"] = str(experiment.path / "comparison.html")
     listener.stage("Writing the report")

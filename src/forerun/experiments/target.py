@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from forerun.arch import flops_per_token, params_total
 from forerun.data import SequenceSampler
 from forerun.data.scored_tokens import scored_by_source
 from forerun.experiments.experiment import Experiment, Variant
@@ -13,7 +12,7 @@ from forerun.experiments.variants import Settings, folder_name
 from forerun.job.load import Table
 from forerun.job.resolved import ResolvedJob
 from forerun.plan.forecast.design import SIZE_LADDER_TOKENS, Method, TrialDesign
-from forerun.plan.forecast.loss_models import Size
+from forerun.plan.forecast.job_size import flops_of, size_of, tokens_of
 from forerun.plan.forecast.repetition import Repetition
 from forerun.plan.forecast.scaled_models import model_of_size
 from forerun.plan.forecast.trigram_baseline import TrigramBaseline, trigram_baseline
@@ -28,18 +27,6 @@ from forerun.runs.folder import RunFolder
 _NOT_IN_TRIALS = ("micro_batch", "checkpoint_every", "keep_every", "max_hours", "max_cost")
 _TRACKERS = ("tensorboard", "mlflow", "wandb")
 _REPEATING_EPOCHS = 1.2
-
-
-def size_of(job: ResolvedJob) -> Size:
-    return Size(job.shape.hidden, params_total(job.shape), flops_per_token(job.shape, job.train.seq_len))
-
-
-def tokens_of(job: ResolvedJob) -> int:
-    return job.train.steps * job.train.global_batch * job.train.seq_len
-
-
-def flops_of(job: ResolvedJob) -> float:
-    return size_of(job).flops_per_token * tokens_of(job)
 
 
 def without(variant: Variant, *train_keys: str) -> Variant:
@@ -94,12 +81,17 @@ class Target:
         return model_of_size(given, self.job.shape, self.job.train.seq_len, size)
 
     def with_batch(self, rows: float, tokens: float) -> "Target":
-        """The learning rate becomes the default for that batch size and length. Every GPU gets as many sequences."""
-        unit = max(self.job.layout.dp, 1 << max(0, round(rows).bit_length() - 3))
+        """Every GPU gets as many sequences."""
+        dp = self.job.layout.dp
+        unit = dp << max(0, round(rows / dp).bit_length() - 3)
         batch = unit * max(1, round(rows / unit))
         steps = max(1, round(tokens / (batch * self.job.train.seq_len)))
-        changes = {"train.global_batch": batch, "train.steps": steps, "train.min_lr": 0.0}
-        return self.changed(changes, "lr", "micro_batch")
+        return self.changed({"train.global_batch": batch, "train.steps": steps}, "micro_batch")
+
+    def with_lr_factor(self, factor: float) -> "Target":
+        """On the default learning rate. The one at which the decay ends keeps its ratio to it."""
+        lr, train = float(f"{factor * self.default_lr:.2g}"), self.job.train
+        return self.changed({"train.lr": lr, "train.min_lr": lr * train.min_lr / train.lr})
 
     def efficient_rows(self, tokens: float) -> float:
         """The batch size that should reach the lowest loss. The default may be larger, to save time on updates."""

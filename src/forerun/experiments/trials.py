@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from forerun.core.errors import InputError
 from forerun.experiments.experiment import Experiment
 from forerun.experiments.scheduler import Task
-from forerun.experiments.target import Target, flops_of, size_of, tokens_of
+from forerun.experiments.target import Target
 from forerun.plan.forecast.budget import Budget
 from forerun.plan.forecast.design import TrialDesign, design_trials, tuned_rung
+from forerun.plan.forecast.job_size import flops_of, size_of, tokens_of
 from forerun.plan.forecast.loss_models import Trial
 from forerun.plan.forecast.tuning import FEWEST_STEPS
 from forerun.report.units import duration

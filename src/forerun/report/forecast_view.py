@@ -11,6 +11,10 @@ def _loss(one: dict[str, Any]) -> str:
     return describe_interval(one["val_loss"], one["val_loss_range"])
 
 
+def _other_loss(one: dict[str, Any]) -> str:
+    return f"loss {_loss(one)}" + ", unreliable" * (not one["reliable"])
+
+
 def _size(one: dict[str, Any]) -> str:
     return f"{compact(one['params'])} parameters (width {one['hidden']}) on {compact(one['tokens'])} tokens"
 
@@ -22,8 +26,10 @@ def _recommendation(result: dict[str, Any]) -> str:
         settings += ", as the job has"
     else:
         settings += f", instead of {result['lr']:g} and {result['global_batch']:,}"
-        settings += f"; loss {_loss(best)}" * (best["val_loss"] < result["val_loss"])
-    return settings + ". These are the defaults, since the trials were too short to tune" * (not best["is_tuned"])
+        settings += f"; {_other_loss(best)}" * (best["val_loss"] < result["val_loss"])
+    return settings + ". These follow the default rules, since the trials were too short to tune them" * (
+        not best["is_tuned"]
+    )
 
 
 def answer_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
@@ -33,7 +39,7 @@ def answer_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
     rows.append(("Recommended", _recommendation(result)))
     if best := result["best_size"]:
         edge = ". That is the end of the range that was considered" * best["is_at_edge"]
-        other = f"{_size(best)}, at the same cost; loss {_loss(best)}{edge}. See {best['job']}"
+        other = f"{_size(best)}, at the same cost; {_other_loss(best)}{edge}. See {best['job']}"
         rows.append(("Best size", "the job's own, at this cost" if best["hidden"] == result["hidden"] else other))
     rows.append(("Method", result["method"]))
     if backtest := result["backtest"]:

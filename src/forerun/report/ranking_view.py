@@ -25,7 +25,7 @@ def setting_text(value: Any) -> str:
 
 def _verdict(row: dict[str, Any], is_first: bool) -> str:
     if row["status"] != "finished" or row["gap"] is None:
-        return str(row["status"]) * (row["status"] != "finished")
+        return "" if row["status"] == "finished" else str(row["status"])
     return "best" if is_first else f"{row['gap']:+.2%}" + ", within noise" * bool(row["within_noise"])
 
 

@@ -33,10 +33,14 @@ class Forecast(BaseModel):
     jobs: dict[str, ExpectedLoss]  # by the name of each job file that `forecast` wrote
 
 
-def compared_settings(job: Job, data_fingerprint: str | None) -> dict[str, Any]:
+def compared_settings(job: Job, data_fingerprint: str | None, weights_fingerprint: str | None) -> dict[str, Any]:
     """`job` has all its defaults filled in."""
     settings = {key: value for key, value in result_settings(job).items() if key not in _NOT_COMPARED}
-    return settings | {"dataset": data_fingerprint}
+    return settings | {"dataset fingerprint": data_fingerprint, "weights fingerprint": weights_fingerprint}
+
+
+def settings_of_run(run: RunFolder) -> dict[str, Any]:
+    return compared_settings(run.job(), run.identity().data_fingerprint, run.identity().weights_fingerprint)
 
 
 def read_forecast(path: Path) -> Forecast:
@@ -56,7 +60,7 @@ def scored_forecast(run: RunFolder, step: int, val_loss: float | None) -> Mappin
     if (expected := frozen_forecast(run)) is None:
         return None
     job, (low, high) = run.job(), expected.val_loss_range
-    as_forecast = compared_settings(job, run.identity().data_fingerprint) == expected.settings
+    as_forecast = settings_of_run(run) == expected.settings
     measured = val_loss if as_forecast and step == job.train.steps else None
     return expected.model_dump(mode="json", exclude={"format_version", "settings"}) | {
         "as_forecast": as_forecast,

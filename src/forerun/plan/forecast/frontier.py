@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from forerun.job.load import Table
-from forerun.plan.forecast.loss_models import LossModel, Size
+from forerun.plan.forecast.job_size import Size
+from forerun.plan.forecast.loss_models import LossModel
 from forerun.plan.records import Plan
 
 _BUDGET_FACTORS = [2 ** (half / 2) for half in range(-6, 7)]

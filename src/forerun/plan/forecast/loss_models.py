@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from forerun.plan.forecast.job_size import Size
 from forerun.plan.forecast.repetition import Repetition
 from forerun.plan.forecast.scaling_law import UNRELIABLE_ERROR, Prediction, Run, ScalingLaw, fit_scaling_law, prediction
 from forerun.plan.forecast.trigram_baseline import TrigramBaseline
@@ -21,12 +22,6 @@ _REPETITION_ERROR_SHARE = 0.3
 _USUAL_FINE_TUNING_DECAY = 0.1  # of the slope of the log loss, for each factor of e in tokens
 _SETTLED_TOKENS = 10_000_000  # shorter runs are still learning to copy, and their curves bend
 _SIZE_ERROR = 0.02  # for each factor of e in width, where only one other width was tried
-
-
-class Size(NamedTuple):
-    hidden: int
-    params: int
-    flops_per_token: float
 
 
 class Trial(NamedTuple):
@@ -162,7 +157,7 @@ class FineTuningLadder(LossModel):
         if (distance := math.log(tokens / largest.tokens)) <= 0:
             return slope * distance
         # The slope was measured halfway between the two trials.
-        return slope * (second.tokens / largest.tokens) ** (decay / 2) * _fading(distance, decay)
+        return slope * math.pow(second.tokens / largest.tokens, decay / 2) * _fading(distance, decay)
 
     def risks(self, size: Size, tokens: float) -> dict[str, float]:
         return {

@@ -81,7 +81,7 @@ def _write_branch(origin: Checkpoint, run: RunFolder, place: Path, given: Job, d
     if data:
         spec = stored.data.model_copy(update={"weights": None} if "sources" in data else {})
         spec = spec.model_copy(update={key: getattr(given.data, key) for key in data})
-        changes["data_fingerprint"] = _prepare(parent, spec, data, run, listener).fingerprint
+        changes["data_fingerprint"] = _prepare(origin, spec, data, run, listener).fingerprint
         table["data"] = {"sources": [str(place / run.data.name)]}
         _restart_dataset(checkpoint_folder(run, step) / MANIFEST, progress)
     elif parent.data.exists():
@@ -148,11 +148,11 @@ def _keep_first_samples(parent: RunFolder, run: RunFolder) -> None:
     samples.save(run)
 
 
-def _prepare(parent: RunFolder, spec: DataSpec, changed: Table, run: RunFolder, listener: Listener) -> PreparedDataset:
+def _prepare(origin: Checkpoint, spec: DataSpec, changed: Table, run: RunFolder, listener: Listener) -> PreparedDataset:
     if {"tokenizer", "validation"} & changed.keys():
-        raise InputError("A branch keeps its run's tokenizer and validation set. `forerun eval` scores other text.")
-    base = PreparedDataset.named_by(parent.job().data) or PreparedDataset.open(parent.data)
-    prepared = prepare_variant(base, spec, changed, run.data, listener.stage)
+        raise InputError(f"A branch keeps its run's tokenizer and validation set. {_new_run_advice(origin)}")
+    base = PreparedDataset.named_by(origin.run.job().data) or PreparedDataset.open(origin.run.data)
+    prepared = prepare_variant(base, spec, changed, run.data, listener.stage, _new_run_advice(origin))
     if prepared.is_preference != base.is_preference:
         raise InputError("A branch cannot change between preference pairs and other data. Start a new run for that.")
     if prepared.folder != run.data.absolute():

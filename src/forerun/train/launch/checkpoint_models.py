@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import xxhash
+
 from forerun.core.files import folder_written_whole
 from forerun.core.hub import run_and_step
 from forerun.inference.stored_model import find_unquantized
@@ -13,10 +15,10 @@ def with_exported_checkpoints(job: Job, folder: Path, may_reuse: bool, listener:
     def exported(name: str | None) -> str | None:
         if name is None or not run_and_step(name):
             return name
-        copy = (folder / Path(name).name).absolute()
+        copy = (folder / f"{xxhash.xxh32_hexdigest(name.encode())}-{Path(name).name}").absolute()
         if not (may_reuse and copy.exists()):
             model = find_unquantized(name, listener)
-            listener.stage(f"Exporting {copy.name}")
+            listener.stage(f"Exporting {Path(name).name}")
             with folder_written_whole(copy) as written:
                 model.save(written)
         return str(copy)

@@ -92,6 +92,12 @@ def prepare_dataset(
     return prepared
 
 
+def would_keep(folder: Path, data: DataSpec, model: ModelSpec) -> bool:
+    """Whether preparing the dataset in this folder would leave what it holds as it is."""
+    spec = _with_tokenizer(data, model)
+    return not is_prepared(folder) or is_prepared_from(PreparedDataset.open(folder), spec, model.vocab)
+
+
 def source_lines(prepared: PreparedDataset) -> Iterator[str]:
     return (f"{source['name']}: {describe_fields(source)}." for source in prepared.manifest["accounting"]["sources"])
 

@@ -1,6 +1,7 @@
 """The `train` command: prepare the dataset, resolve the job, run the ranks and write the report."""
 
 import json
+import shutil
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -132,6 +133,7 @@ def train_in(
                         write_run_page([run], run.report_file)
                     raise
                 if is_trial:
+                    shutil.rmtree(run.checkpoints, ignore_errors=True)
                     return result.model_dump()
                 tracker.summary = _write_summary_and_report(launch, result)
             return tracker.summary

@@ -6,7 +6,7 @@ from forerun.job.resolved import ResolvedTrain
 from forerun.job.schema import LENGTH_KEYS, Job
 from forerun.report.wording import describe_departure, describe_interval
 from forerun.runs.folder import RunFolder, write_record
-from forerun.runs.forecast import ExpectedLoss, Forecast, compared_settings
+from forerun.runs.forecast import ExpectedLoss, Forecast, settings_of_run
 from forerun.runs.listener import ForwardingListener, Listener
 from forerun.runs.metrics import StepRecord, read_steps
 
@@ -27,7 +27,7 @@ def freeze_forecast(run: RunFolder, forecast: Forecast | None, listener: Listene
     run.forecast_file.unlink(missing_ok=True)
     if forecast is None:
         return
-    settings = compared_settings(run.job(), run.identity().data_fingerprint)
+    settings = settings_of_run(run)
     expected = min(forecast.jobs.values(), key=lambda one: len(differences(one.settings, settings)))
     if changed := differences(expected.settings, settings):
         listed = "; ".join(f"{key} was {old}, and is now {new}" for key, (old, new) in list(changed.items())[:4])
