@@ -27,7 +27,7 @@ def _jobs(prose: Path, web: list[Path]) -> dict[str, Table]:
     return {
         "prose": _job([prose], {"hidden": 80, "vocab": 2048}, "600k"),
         "web pages": _job(web, {"hidden": 64, "vocab": 2048}, "700k"),
-        "source code": _job(_code("rich", "jinja2", "fsspec"), {"hidden": 64, "vocab": 1024}, "800k"),
+        "source code": _job(_code("scipy/optimize", "scipy/sparse"), {"hidden": 64, "vocab": 1024}, "800k"),
         "more source code": _job(_code("networkx"), {"hidden": 96, "vocab": 2048}, "1.5M"),
         "MoE, web pages": _job(web, {"hidden": 64, "vocab": 2048, "moe": {"experts": 8}}, "2M"),
         "fine-tune, prose": _job([prose], {"weights": MODEL}, "24k", validation_bytes=8000),

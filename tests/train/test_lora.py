@@ -115,13 +115,12 @@ def restored(weight, kind):
     return dequantize(quantize(weight, packing, values).view(torch.float32), packing, values, weight)
 
 
-def test_nf4_is_at_least_as_exact_as_torchaos_own_tensor():
+def test_nf4_is_more_exact_than_torchaos_own_tensor():
     from torchao.quantization import to_nf4
 
     weight = 0.02 * torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
     ours, theirs = restored(weight, "nf4"), to_nf4(weight, 64, 256).get_original_weight()
-    assert (ours - weight).norm() <= (theirs - weight).norm()
-    assert (ours - theirs).norm() < 0.03 * weight.norm()
+    assert (ours - weight).norm() < 0.93 * (theirs - weight).norm()
 
 
 @given(st.sampled_from(["nf4", "int8"]), st.integers(1, 200), st.sampled_from([0, 1e-3, 1, 100]))

@@ -45,7 +45,9 @@ def packing_of(shape: Shape, weight: ParameterSpec, box: Box) -> Packing | None:
     """None for what is never quantized: the embedding, the head, routers, norms and biases."""
     if not (shape.lora and shape.lora.quantize and weight.is_matrix and weight.role in HIDDEN_MATRICES):
         return None
-    return Packing(shape.lora.quantize, box.start[-1], box.size[-1])
+    # Shared keys and values are few weights, and lose the most in 4 bits.
+    is_shared = shape.kv_heads < shape.heads and weight.name.endswith(("k_proj.weight", "v_proj.weight"))
+    return Packing("int8" if is_shared else shape.lora.quantize, box.start[-1], box.size[-1])
 
 
 def frozen_bytes(shape: Shape, weight: ParameterSpec, box: Box, value_bytes: int) -> int:

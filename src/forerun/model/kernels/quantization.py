@@ -16,6 +16,7 @@ from forerun.job.lora_spec import Quantization
 from forerun.model.kernels import hand_tuned
 
 _INT8_TOP = 127
+_NF4_STRETCHES = (1.0, -1.0, 1.15, -1.15)
 _BLOCKS_AT_ONCE = {"cpu": 2**11, "cuda": 2**15}  # the search for the nearest level takes 128 bytes per value
 
 
@@ -49,14 +50,23 @@ def _codes(kind: Quantization, unit_nb: Tensor) -> Tensor:
     return codes.view(len(unit_nb), -1)
 
 
+def _best_range(unit_nb: Tensor, levels: Tensor) -> Tensor:
+    """NF4's levels are not symmetric, so a block may fit them better negated, or with its largest values clipped."""
+    candidates_cnb = (unit_nb * unit_nb.new_tensor(_NF4_STRETCHES)[:, None, None]).clamp_(-1, 1)
+    rounded_cnb = levels[torch.bucketize(candidates_cnb, (levels[1:] + levels[:-1]) / 2)]
+    explained_cn = (rounded_cnb * unit_nb).sum(2).square() / rounded_cnb.square().sum(2)
+    return candidates_cnb[explained_cn.argmax(0), torch.arange(len(unit_nb), device=unit_nb.device)]
+
+
 @torch.no_grad()
 def quantize(weight: Tensor, packing: Packing, values: Tensor) -> Tensor:
     """Pack FP32 rows that start at a block's edge into bytes. `values` is the table of `code_values`."""
     blocks_nb = F.pad(weight, (0, packing.blocks * BLOCK_VALUES - weight.shape[-1])).reshape(-1, BLOCK_VALUES)
     codes, scales = [], []
     for blocks in blocks_nb.split(_BLOCKS_AT_ONCE[weight.device.type]):
-        largest = blocks.abs().amax(1, keepdim=True)
-        codes.append(_codes(packing.kind, torch.where(largest > 0, blocks / largest, 1)))
+        largest = blocks.gather(1, blocks.abs().argmax(1, keepdim=True))
+        unit = torch.where(largest != 0, blocks / largest, 1)
+        codes.append(_codes(packing.kind, _best_range(unit, values[::16, 0]) if packing.kind == "nf4" else unit))
         # Given the codes, the least-squares scale has a smaller error than the largest magnitude.
         unit = values[codes[-1].int()].flatten(1)
         scales.append(((unit * blocks).sum(1) / unit.square().sum(1)).half())

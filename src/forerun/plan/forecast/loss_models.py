@@ -19,6 +19,7 @@ from forerun.runs.ranking import typical_seed_noise
 
 _USUAL_ERROR_WEIGHT, _DEGREES = 3, 8  # against one backtest
 _REPETITION_ERROR_SHARE = 0.3
+_MOST_COPYING_GAIN = 0.3  # more comes from lists and tables, which a small model does not learn to copy at once
 _USUAL_FINE_TUNING_DECAY = 0.1  # of the slope of the log loss, for each factor of e in tokens
 _SETTLED_TOKENS = 10_000_000  # shorter runs are still learning to copy, and their curves bend
 _SIZE_ERROR = 0.02  # for each factor of e in width, where only one other width was tried
@@ -181,10 +182,9 @@ class LengthLadder(LossModel):
     usual_error = 0.009
 
     def _copying(self, size: Size, tokens: float) -> float:
-        """How much of the gain from copying has come. It comes sooner where it is larger (induction heads)."""
-        halfway_tokens = (
-            3e6 * (0.2 / np.clip(self.baseline.copying_gain, 0.1, 0.3)) ** 3 * (96 / min(size.hidden, 192)) ** 0.5
-        )
+        """How much of the gain from copying has come. It comes sooner where training rewards it more."""
+        reward = min(max(self.baseline.training_copying_gain, 0.06), 0.17)
+        halfway_tokens = 3.6e6 * (0.12 / reward) ** 2.7 * (96 / min(size.hidden, 192)) ** 0.5
         return float(1 / (1 + (halfway_tokens / tokens) ** 2.5))
 
     def _expected(self, size: Size, tokens: float) -> float:
@@ -193,7 +193,7 @@ class LengthLadder(LossModel):
         return (
             self.baseline.log_loss(effective)
             - gain_per_log_tokens * math.log(effective)
-            - self.baseline.copying_gain * self._copying(size, effective)
+            - min(self.baseline.copying_gain, _MOST_COPYING_GAIN) * self._copying(size, effective)
             + self.repetition.overfitting(size.params, tokens)
         )
 
@@ -232,7 +232,7 @@ class LengthLadder(LossModel):
         begun = self._copying(largest.size, largest.tokens * 1.8) - self._copying(largest.size, largest.tokens / 1.8)
         copying = self.baseline.copying_gain * math.hypot((sooner - later) / 2, begun / 2, 0.12 * (1 - later))
         return super().risks(size, tokens) | {
-            f"Learning to copy from its context could lower the loss by {self.baseline.copying_gain:.0%}, which "
+            f"Learning to copy from its context could lower the loss by {-math.expm1(-self.baseline.copying_gain):.0%}, which "
             "tends to happen suddenly, at about this job's length": copying,
             "The trials were of other widths": _SIZE_ERROR * abs(math.log(size.hidden / largest.size.hidden)),
         }

@@ -27,7 +27,9 @@ Ids = NDArray[np.int64]
 class TrigramBaseline:
     log_tokens: Floats  # unique ones
     log_losses: Floats
-    copying_gain: float  # the fall in log loss from also predicting what followed a token earlier in its sequence
+    # The fall in log loss from also predicting what followed a token earlier in its sequence.
+    copying_gain: float
+    training_copying_gain: float
 
     def log_loss(self, tokens: float) -> float:
         if (beyond := math.log(tokens) - self.log_tokens[-1]) <= 0:
@@ -48,12 +50,22 @@ def trigram_baseline(
         counts.insert(0, half)
     held = _contexts(held_inputs, held_targets, vocab)
     scored = [_probabilities(_contexts(inputs[:rows], targets[:rows], vocab), held, vocab) for rows in counts]
-    copied = _copy_probabilities(held_inputs, held_targets)
-    mixtures = (np.where(np.isnan(copied), scored[-1], (1 - w) * scored[-1] + w * copied) for w in _COPY_WEIGHTS)
-    log_losses = np.array(list(map(_log_loss, scored)))
+    # The last sequences stand for new training text, so they are scored by the counts of the first half.
+    half, last = len(inputs) // 2, slice(max(len(inputs) // 2, len(inputs) - _MOST_VALIDATION_TOKENS // seq_len), None)
+    first_half, unseen = (_contexts(inputs[part], targets[part], vocab) for part in (slice(half), last))
     return TrigramBaseline(
-        np.log(np.array(counts) * seq_len), log_losses, log_losses[-1] - min(map(_log_loss, mixtures))
+        np.log(np.array(counts) * seq_len),
+        np.array(list(map(_log_loss, scored))),
+        _copying_gain(scored[-1], held_inputs, held_targets),
+        _copying_gain(_probabilities(first_half, unseen, vocab), inputs[last], targets[last]),
     )
+
+
+def _copying_gain(probabilities: Floats, inputs: Ids, targets: Ids) -> float:
+    copied = _copy_probabilities(inputs, targets)
+    copied = np.where(np.isnan(copied), probabilities, copied)
+    losses = [_log_loss((1 - weight) * probabilities + weight * copied) for weight in _COPY_WEIGHTS]
+    return losses[0] - min(losses)
 
 
 def _log_loss(probabilities: Floats) -> float:

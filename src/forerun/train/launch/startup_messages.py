@@ -24,6 +24,7 @@ def startup_messages(launch: Launch, given: Job, epoch_tokens: int, resuming: bo
     )
     if lora := shape.lora:
         stored = f"frozen in {lora.quantize.replace('nf4', 'NF4')}" if lora.quantize else "frozen"
+        stored += ", with keys and values in int8" * (lora.quantize == "nf4" and shape.kv_heads < shape.heads)
         yield (
             f"LoRA: {params_trainable(shape):,} trainable parameters, with rank {lora.rank} and alpha {lora.alpha:g} "
             f"on {', '.join(lora.targets)}. The model's own weights are {stored}."
