@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from forerun.core.hub import weights_folder
 from forerun.job.load import validate_job
 from forerun.job.resolved import ResolvedJob
-from forerun.model.hf import export_weights, import_weights
+from forerun.model.hf import PretrainedWeights, export_weights
 from forerun.parallel.mesh import Mesh
 from forerun.plan.resolve.defaults import DatasetSize, resolve
 from forerun.runs.checkpoints import TrainProgress
@@ -56,7 +56,7 @@ class Forerun:
         self.job, self.rows, self.end_id, self.device = job, rows, end_id, torch.device(find_machine().kind)
         self.train_state = build_train_state(job, Mesh(job.layout, self.device, _rank()))
         if job.weights:
-            import_weights(job.shape, self.train_state.model.parts(), weights_folder(job.weights))
+            PretrainedWeights(job.shape, weights_folder(job.weights)).load(self.train_state.model.parts())
             self.train_state.model.weights_changed()
         else:
             self.train_state.initialize(job.train.seed)

@@ -19,7 +19,7 @@ from forerun.job.data_spec import DataSpec
 from forerun.job.load import validate_job
 from forerun.job.resolved import ResolvedJob
 from forerun.model.decoder import empty_decoder
-from forerun.model.hf import import_weights
+from forerun.model.hf import PretrainedWeights
 from forerun.model.tensor_files import whole_parts
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.resolve.defaults import DatasetSize
@@ -77,7 +77,7 @@ class Dataset:
         with tempfile.TemporaryDirectory() as folder:
             contender.export(Path(folder))
             decoder = empty_decoder(published_shape(folder), torch.device("cpu"))
-            import_weights(decoder.shape, whole_parts(decoder), Path(folder))
+            PretrainedWeights(decoder.shape, Path(folder)).load(whole_parts(decoder))
         model = LanguageModel(decoder, PreparedDataset.open(self.folder).tokenizer)
         return evaluate_texts(model, self.validation, Listener()).loss
 

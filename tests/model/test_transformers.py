@@ -12,7 +12,7 @@ from forerun.arch.presets import published_shape
 from forerun.core.errors import InputError
 from forerun.core.hub import weights_folder
 from forerun.model.decoder import empty_decoder
-from forerun.model.hf import export_weights, import_weights, tensor_contents
+from forerun.model.hf import PretrainedWeights, export_weights, tensor_contents
 from forerun.model.kernels.cross_entropy import head_loss
 from forerun.model.tensor_files import whole_parts
 
@@ -39,7 +39,7 @@ def export(model, folder):
 
 def imported(folder):
     model = empty_decoder(published_shape(str(folder)), CPU)
-    import_weights(model.shape, whole_parts(model), folder)
+    PretrainedWeights(model.shape, folder).load(whole_parts(model))
     return model
 
 

@@ -10,12 +10,15 @@ from plan_helpers import LLAMA, plan_of
 from typer.testing import CliRunner
 
 from forerun import workflow
+from forerun.arch.families import config_of
 from forerun.arch.presets import expand_model
 from forerun.cli.commands import app
 from forerun.core.errors import InputError
 from forerun.job.layout import Devices
 from forerun.job.load import overlay, validate_job
 from forerun.job.machine import Machine
+from forerun.job.schema import ModelSpec
+from forerun.job.shape import complete_shape
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.hardware import hardware_of
 from forerun.plan.resolve.defaults import DatasetSize
@@ -90,6 +93,16 @@ def test_a_job_that_does_not_fit_gets_a_change_with_its_price():
     overrides = [f"{key}={value}" for key, value in change["settings"].items()]
     changed = workflow.plan(None, overrides, model="llama-3.1-8b", gpus="1xL4", tokens="10M")
     assert (changed["fits"], changed["days"], changed["cost"]) == (True, change["days"], change["cost"])
+
+
+@pytest.mark.parametrize(("gpu", "quantize"), [("L4", None), ("T4", "nf4")])
+def test_a_fine_tune_that_does_not_fit_is_offered_lora(tmp_path, gpu, quantize):
+    shape = complete_shape(expand_model(ModelSpec(like="llama-3.1-8b", context=4096)))
+    (tmp_path / "config.json").write_text(json.dumps(config_of(shape)))
+    job = {"model": {"weights": tmp_path}, "train": {"tokens": "10M", "seq_len": 4096}}
+    settings = workflow.plan(job, gpus=gpu)["smallest_change"]["settings"]
+    assert (settings["lora.rank"], settings.get("lora.quantize")) == (16, quantize)
+    assert workflow.plan(job, [f"{key}={value}" for key, value in settings.items()], gpus=gpu)["fits"]
 
 
 @pytest.mark.parametrize(

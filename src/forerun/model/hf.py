@@ -132,10 +132,6 @@ class PretrainedWeights:
         return tensor
 
 
-def import_weights(shape: Shape, parts: Parts, folder: Path) -> None:
-    PretrainedWeights(shape, folder).load(parts)
-
-
 def export_weights(
     shape: Shape,
     read: Callable[[str, Size], Tensor],
