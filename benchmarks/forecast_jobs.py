@@ -73,18 +73,18 @@ def _gap_to_a_sweep(job: Table, forecast: Table, folder: Path) -> float:
 
 def data_mixes(prose: Path, web: list[Path]) -> list[Result]:
     """Each pair is validated on the first of its three mixes. A small source repeats in the job, but not in trials."""
-    (code,), (small_code,) = _code("networkx"), _code("jinja2")
+    (code,), (small_code,), (tests,) = _code("sympy/core"), _code("filelock"), _code("_pytest")
     pairs = [
-        ([prose, web[0]], [1, 1], [1, 1], [4, 1]),
-        ([web[0], code], [3, 1], [1, 1], [3, 1]),
-        ([prose, code], [1, 1], [1, 4], [2, 1]),
-        ([small_code, code], [3, 1], [1, 1], [20, 1]),
-        ([small_code, web[0]], [1, 1], [1, 2], [8, 1]),
-        ([prose, web[0], code], [1, 1, 1], [1, 1, 2], [3, 3, 1]),
+        ([web[1], code], [1, 1], [1, 1], [1, 12]),
+        ([prose, tests], [1, 3], [3, 1], [1, 2]),
+        ([web[0], prose], [3, 1], [1, 4], [3, 1]),
+        ([small_code, tests], [1, 1], [1, 3], [6, 1]),
+        ([small_code, prose], [3, 1], [1, 30], [1, 3]),
+        ([tests, code, web[1]], [1, 1, 1], [1, 1, 8], [2, 2, 1]),
     ]
     right = decided = 0
     for sources, validated, *mixes in pairs:
-        job = _job(sources, {"hidden": 48, "vocab": 1024}, "600k", validation_bytes=100_000)
+        job = _job(sources, {"hidden": 48, "vocab": 1024}, "400k", validation_bytes=60_000)
         job["data"]["weights"] = validated
         with tempfile.TemporaryDirectory() as folder:
             forecast = workflow.forecast(job, out=Path(folder, "forecast"), vary={"data.weights": mixes})["variants"][0]

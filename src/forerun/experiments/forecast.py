@@ -198,7 +198,9 @@ def _compared(variants: list[Target], tasks: list[Task], model: LossModel) -> li
         finals, measured = (np.log([row[key] for row in ran]) for key in ("val_loss", "trial_val_loss"))
         gaps, measured_gaps = finals - finals.min(), measured - measured[finals.argmin()]
         noise = typical_seed_noise(min(tokens_of(task.resolved) for task in tasks))
-        deviations = np.hypot(math.sqrt(2) * noise, _GAP_ERROR_SHARE * np.hypot(gaps, gaps - measured_gaps))
+        reach = math.log(flops_of(variants[0].job) / flops_of(tasks[0].resolved))
+        own_error = math.hypot(math.sqrt(2) * noise, 0.7 * model.usual_error * reach)  # the rest is common to all
+        deviations = np.hypot(own_error, _GAP_ERROR_SHARE * np.hypot(gaps, gaps - measured_gaps))
         for row, chance in zip(ran, chances_to_win(finals.tolist(), deviations.tolist()), strict=True):
             row["chance_to_win"] = chance
     return sorted(rows, key=lambda row: row["val_loss"] or math.inf)

@@ -111,12 +111,12 @@ class Target:
         return Repetition(list(zip(prepared.shares, sizes, strict=True)))
 
     def baseline(self, trial: RunFolder) -> TrigramBaseline:
-        """On the validation set of a trial, and on more tokens than the job, for the costlier runs of the frontier."""
+        """It is scored on the validation set of a trial, which is the job's."""
         prepared, train = self.variant.prepared, self.job.train
         sampler = SequenceSampler(prepared, train.seq_len, train.seed, train.dataset_fraction or 1.0)
         scored = scored_by_source(trial.validation_records(), prepared).values()
         pairs = [pair for source in scored for pair in source.pairs]
-        return trigram_baseline(sampler, train.seq_len, self.job.shape.vocab, 2 * tokens_of(self.job), pairs)
+        return trigram_baseline(sampler, train.seq_len, self.job.shape.vocab, tokens_of(self.job), pairs)
 
     def trial(self, design: TrialDesign, lr_factor: float = 1.0, batch_factor: float = 1.0) -> Task | None:
         """None if it would take no step. The batch size and the learning rate keep their ratios to the defaults."""

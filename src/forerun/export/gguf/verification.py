@@ -18,7 +18,7 @@ from forerun.inference.engine import Address, Engine, ServerOptions, engine_comm
 from forerun.inference.language_model import LanguageModel
 from forerun.runs.listener import Listener
 
-Logprobs = dict[tuple[int, int], float]  # by position and token id
+Logprobs = dict[int, dict[int, float]]  # by position and token id
 
 _PIECES = (
     *("the", " quick", " Model", "don't", " WE'LL", "it's", "CamelCase", "snake_case"),
@@ -52,7 +52,8 @@ def check_in_llama_cpp(
     texts, strings = [scored_text(item) for item in sample[:20]], mixed_strings()
     context, tokenizer = model.decoder.shape.context, model.tokenizer
     length = max(1, min(_PROMPT_TOKENS, context // 2))
-    prompts = [[tokenizer.opening_id, *ids.tolist()][:length] for ids in tokenizer.encode_documents(texts[:_PROMPTS])]
+    joined = ["\n".join(texts[first::_PROMPTS]) for first in range(min(_PROMPTS, len(texts)))]  # replies may be short
+    prompts = [[tokenizer.opening_id, *ids.tolist()][:length] for ids in tokenizer.encode_documents(joined)]
     content = json.loads(tokenizer.json)
     prefix = space_prefix(tokenizer, content) if is_sentencepiece(content) else SpacePrefix(False, exact=True)
     if not (prefix.exact or prefix.added):
@@ -108,14 +109,18 @@ def _their_logprobs(client: Client, model: LanguageModel, prompt: list[int]) -> 
     for length in range(len(prompt), 0, -8):
         step = request | {"prompt": prompt[:length], "n_predict": 1, "n_probs": _TOP_TOKENS}
         likeliest = client.call("/completion", step, _REQUEST_SECONDS)["completion_probabilities"][0]["top_logprobs"]
-        found |= {(length - 1, top["id"]): top["logprob"] for top in likeliest}
+        found[length - 1] = {top["id"]: top["logprob"] for top in likeliest}
     return found, timed["timings"]["predicted_per_second"]
 
 
 @torch.no_grad()
 def _median_difference(model: LanguageModel, prompts: list[list[int]], theirs: list[Logprobs]) -> float:
-    """The prompts share one forward pass, which may have to read the whole file."""
+    """The median over positions. Tokens count by their probability, since rounding moves the unlikely ones most."""
+    # The prompts share one forward pass, which may have to read the whole file.
     tokens_bt = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, prompts)), batch_first=True)
-    ours_btv = model.decoder(tokens_bt).value.log_softmax(-1)
-    pairs = zip(ours_btv, theirs, strict=True)
-    return statistics.median(abs(value - float(ours[at])) for ours, found in pairs for at, value in found.items())
+    differences = []
+    for ours_tv, found in zip(model.decoder(tokens_bt).value.log_softmax(-1), theirs, strict=True):
+        for position, top in found.items():
+            values = torch.tensor(list(top.values()))
+            differences.append(float(values.softmax(0) @ (values - ours_tv[position, list(top)].cpu()).abs()))
+    return statistics.median(differences)

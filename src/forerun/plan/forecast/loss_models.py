@@ -190,8 +190,10 @@ class LengthLadder(LossModel):
     def _expected(self, size: Size, tokens: float) -> float:
         effective = self.repetition.effective_tokens(size.params, tokens)
         gain_per_log_tokens = float(np.clip(0.008 + 0.016 * math.log(size.hidden / 64), -0.005, 0.04))
+        unique = self.repetition.unique_tokens(tokens)
         return (
-            self.baseline.log_loss(effective)
+            self.baseline.log_loss(unique)
+            - self.baseline.gain_beyond(min(tokens, self.repetition.fresh_tokens), math.log(effective / unique))
             - gain_per_log_tokens * math.log(effective)
             - min(self.baseline.copying_gain, _MOST_COPYING_GAIN) * self._copying(size, effective)
             + self.repetition.overfitting(size.params, tokens)
@@ -231,8 +233,9 @@ class LengthLadder(LossModel):
         sooner, later = (self._copying(size, tokens * factor) for factor in (1.8, 1 / 1.8))
         begun = self._copying(largest.size, largest.tokens * 1.8) - self._copying(largest.size, largest.tokens / 1.8)
         copying = self.baseline.copying_gain * math.hypot((sooner - later) / 2, begun / 2, 0.12 * (1 - later))
+        share = -math.expm1(-self.baseline.copying_gain)
         return super().risks(size, tokens) | {
-            f"Learning to copy from its context could lower the loss by {-math.expm1(-self.baseline.copying_gain):.0%}, which "
-            "tends to happen suddenly, at about this job's length": copying,
+            f"Learning to copy from its context could lower the loss by {share:.0%}, and tends to happen suddenly, at "
+            "about this job's length": copying,
             "The trials were of other widths": _SIZE_ERROR * abs(math.log(size.hidden / largest.size.hidden)),
         }

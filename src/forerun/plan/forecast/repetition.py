@@ -15,6 +15,14 @@ _OVERFIT_SCALE, _OVERFIT_POWER, _OVERFIT_PARAMS_PER_TOKEN, _MOST_OVERFIT = 0.006
 class Repetition:
     sources: list[tuple[float, float]]  # each one's share of the training tokens, and its unique tokens
 
+    @property
+    def fresh_tokens(self) -> float:
+        """How long a run can be before any source repeats."""
+        return min(unique / share for share, unique in self.sources)
+
+    def unique_tokens(self, tokens: float) -> float:
+        return sum(min(share * tokens, unique) for share, unique in self.sources)
+
     def _repeated(self, params: float, tokens: float) -> Iterator[tuple[float, float, float]]:
         """Yield the share, the epochs and the parameters per unique token of each source that repeats."""
         for share, unique in self.sources:

@@ -34,18 +34,25 @@ class TrigramBaseline:
     def log_loss(self, tokens: float) -> float:
         if (beyond := math.log(tokens) - self.log_tokens[-1]) <= 0:
             return float(np.interp(math.log(tokens), self.log_tokens, self.log_losses))
-        slope = max(0.0, self.log_loss(math.exp(self.log_tokens[-1] - 1)) - self.log_losses[-1])
-        return float(self.log_losses[-1] + slope * math.expm1(-_SLOPE_DECAY * beyond) / _SLOPE_DECAY)
+        return float(self.log_losses[-1]) - self.gain_beyond(math.exp(self.log_tokens[-1]), beyond)
+
+    def gain_beyond(self, tokens: float, log_growth: float) -> float:
+        """The fall in log loss if the curve went on from `tokens` with the slope that it had there."""
+        slope = max(0.0, self.log_loss(tokens / math.e) - self.log_loss(tokens * (1 - 1e-9)))
+        return -slope * math.expm1(-_SLOPE_DECAY * log_growth) / _SLOPE_DECAY
 
 
 def trigram_baseline(
     sampler: SequenceSampler, seq_len: int, vocab: int, tokens: float, validation: Sequence[InputsAndTargets]
 ) -> TrigramBaseline:
-    """Count the sequences that a run of `tokens` trains on, in its order, and each only once."""
-    inputs, targets = sampler.rows(0, math.ceil(min(tokens, _MOST_TOKENS) / seq_len))
+    """Count the sequences that a run of `tokens` trains on, in its order, and each only once.
+
+    As many again follow, for the longer runs that a larger budget would buy.
+    """
+    inputs, targets = sampler.rows(0, math.ceil(min(2 * tokens, _MOST_TOKENS) / seq_len))
     firsts = np.sort(list({row.tobytes(): number for number, row in reversed(list(enumerate(inputs)))}.values()))
     inputs, targets, (held_inputs, held_targets) = inputs[firsts], targets[firsts], _windows(validation, seq_len)
-    counts = [len(inputs)]
+    counts = sorted({int(np.searchsorted(firsts, tokens / seq_len)), len(inputs)})
     while (half := counts[0] // 2) and (half * seq_len >= _FEWEST_TOKENS or len(counts) < 3):
         counts.insert(0, half)
     held = _contexts(held_inputs, held_targets, vocab)

@@ -84,7 +84,9 @@ def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, w
     steps = train.steps or max(1, math.ceil((wanted_tokens or 0) / step_tokens))
     validation_bytes = train.validation_bytes or _choose_validation_bytes(shape, machine)
     validation_bytes = max(16, min(validation_bytes, text.held_out_bytes or validation_bytes))
-    validation_tokens = min(validation_bytes / _BYTES_PER_TOKEN, text.train_tokens / 20)
+    validation_tokens = validation_bytes / _BYTES_PER_TOKEN
+    if text.held_out_bytes is None:
+        validation_tokens = min(validation_tokens, text.train_tokens / 20)
     epochs = steps * global_batch * seq_len * (job.diloco.workers if shared else 1) / text.train_tokens
     chosen = {
         "seq_len": seq_len,
