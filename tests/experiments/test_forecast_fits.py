@@ -24,12 +24,12 @@ from forerun.plan.forecast.budget import read_budget
 from forerun.plan.forecast.design import design_trials
 from forerun.plan.forecast.loss_models import FineTuningLadder, SizeLadder, Trial
 from forerun.plan.forecast.projection import project_final_loss
-from forerun.plan.forecast.repetition import Repetition
+from forerun.plan.forecast.repetition import Repetition, SourceShare
 from forerun.plan.forecast.scaled_models import model_of_size
 from forerun.plan.forecast.trigram_baseline import trigram_baseline
 from forerun.plan.forecast.tuning import best_factor, chances_to_win
 
-NO_REPEATS = Repetition([(1.0, math.inf)])
+NO_REPEATS = Repetition([SourceShare(1e18)])
 LADDER = [(params, params * ratio) for params, ratio in product((2e7, 6e7, 1.5e8, 4e8), (10, 30, 100))]
 
 
@@ -131,7 +131,7 @@ def test_the_size_ladder_of_a_fifth_of_the_compute_predicts_the_job():
     predicted = model.predict(job.size, job.tokens)
     assert predicted.loss == pytest.approx(job.loss, rel=0.002)
     assert not predicted.doubts
-    assert SizeLadder(model.trials, Repetition([(1.0, 2e9)])).loss(job.size, job.tokens) > 1.01 * job.loss
+    assert SizeLadder(model.trials, Repetition([SourceShare(2e9)])).loss(job.size, job.tokens) > 1.01 * job.loss
 
 
 def test_a_fine_tune_s_forecast_levels_off_and_says_when_its_backtest_fails():
@@ -149,7 +149,7 @@ def test_a_design_spends_its_share(method, share, tunes, has_defaults):
 
 @given(st.floats(1e3, 1e9), st.floats(1e3, 1e9), st.floats(0.1, 100))
 def test_a_repeated_token_is_worth_less_than_a_new_one(params, unique, epochs):
-    effective = Repetition([(1.0, unique)]).effective_tokens(params, epochs * unique)
+    effective = Repetition([SourceShare(unique)]).effective_tokens(params, epochs * unique)
     assert min(1, epochs) * (1 - 1e-9) <= effective / unique <= min(epochs * (1 + 1e-9), 16.4)
 
 

@@ -13,7 +13,7 @@ from forerun.job.load import Table
 from forerun.job.resolved import ResolvedJob
 from forerun.plan.forecast.design import SIZE_LADDER_TOKENS, Method, TrialDesign
 from forerun.plan.forecast.job_size import flops_of, size_of, tokens_of
-from forerun.plan.forecast.repetition import Repetition
+from forerun.plan.forecast.repetition import Repetition, SourceShare
 from forerun.plan.forecast.scaled_models import model_of_size
 from forerun.plan.forecast.trigram_baseline import TrigramBaseline, trigram_baseline
 from forerun.plan.job_plan import finished_plan
@@ -104,11 +104,12 @@ class Target:
 
     @cached_property
     def repetition(self) -> Repetition:
-        prepared, epoch_tokens = self.variant.prepared, self.job.epoch_tokens or math.inf
+        prepared, epoch_tokens = self.variant.prepared, self.job.epoch_tokens or tokens_of(self.job)
         if not prepared.shares:
-            return Repetition([(1.0, epoch_tokens)])
-        sizes = [epoch_tokens * source["train_tokens"] / prepared.train_tokens for source in prepared.training_sources]
-        return Repetition(list(zip(prepared.shares, sizes, strict=True)))
+            return Repetition([SourceShare(epoch_tokens)])
+        sizes = [source["train_tokens"] / prepared.train_tokens for source in prepared.training_sources]
+        shares = zip(sizes, prepared.shares, prepared.validation_shares or sizes, strict=True)
+        return Repetition([SourceShare(epoch_tokens * size / share, share, held) for size, share, held in shares])
 
     def baseline(self, trial: RunFolder) -> TrigramBaseline:
         """It is scored on the validation set of a trial, which is the job's."""
@@ -149,7 +150,7 @@ class Target:
         if (warmup_steps := self.variant.job.train.warmup_steps) is not None:
             keys["train.warmup_steps"] = warmup_steps * steps // job.train.steps
         # A fine-tune overfits after the same number of epochs, however little of the dataset it has.
-        if job.weights and any(share * tokens > _REPEATING_EPOCHS * size for share, size in self.repetition.sources):
+        if job.weights and self.repetition.repeated(tokens / _REPEATING_EPOCHS):
             part = rows * job.train.seq_len * max(steps / tokens, 1 / (job.epoch_tokens or 1))
             keys["train.dataset_fraction"] = min(1.0, part) * (job.train.dataset_fraction or 1)
         return keys

@@ -190,10 +190,17 @@ class LengthLadder(LossModel):
     def _expected(self, size: Size, tokens: float) -> float:
         effective = self.repetition.effective_tokens(size.params, tokens)
         gain_per_log_tokens = float(np.clip(0.008 + 0.016 * math.log(size.hidden / 64), -0.005, 0.04))
-        unique = self.repetition.unique_tokens(tokens)
+        from_repeats = sum(
+            source.validation
+            * self.baseline.gain_beyond(
+                self.repetition.unique_tokens(source.epoch_tokens),
+                math.log(source.effective_epochs(size.params, tokens)),
+            )
+            for source in self.repetition.repeated(tokens)
+        )
         return (
-            self.baseline.log_loss(unique)
-            - self.baseline.gain_beyond(min(tokens, self.repetition.fresh_tokens), math.log(effective / unique))
+            self.baseline.log_loss(self.repetition.unique_tokens(tokens))
+            - from_repeats
             - gain_per_log_tokens * math.log(effective)
             - min(self.baseline.copying_gain, _MOST_COPYING_GAIN) * self._copying(size, effective)
             + self.repetition.overfitting(size.params, tokens)
