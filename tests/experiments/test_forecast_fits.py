@@ -7,7 +7,6 @@ from itertools import product
 
 import numpy as np
 import pytest
-from forerun.plan.forecast.job_size import Size
 from helpers import tiny_job
 from hypothesis import given
 from hypothesis import strategies as st
@@ -22,6 +21,7 @@ from forerun.job.schema import ModelSpec
 from forerun.job.shape import complete_shape
 from forerun.plan.forecast.budget import read_budget
 from forerun.plan.forecast.design import design_trials
+from forerun.plan.forecast.job_size import Size
 from forerun.plan.forecast.loss_models import FineTuningLadder, SizeLadder, Trial
 from forerun.plan.forecast.projection import project_final_loss
 from forerun.plan.forecast.repetition import Repetition, SourceShare

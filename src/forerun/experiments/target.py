@@ -1,6 +1,5 @@
 """The job that a forecast is for, and the smaller jobs that stand in for it."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
