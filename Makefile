@@ -2,7 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint requirements.lock
 PROGRAMS := $(CURDIR)/.venv/programs
-export PATH := $(PATH):$(PROGRAMS)/bin
+# Beside llama.cpp, Ollama would load that one's ggml libraries, and crash.
+OLLAMA := $(CURDIR)/.venv/ollama
+export PATH := $(PATH):$(OLLAMA)/bin:$(PROGRAMS)/bin
 EVERYTHING := '.[dask,gguf,int8,mlflow,s3,serve,tensorboard,torchao,transformers,wandb,dev]'
 DRY_TORCH ?= 2.14.1
 DRY_VENV := build/gpu-dry/venv-$(DRY_TORCH)
@@ -52,8 +54,10 @@ $(DRY_VENV)/ready: requirements.lock pyproject.toml
 
 # Real servers for some tests, from conda-forge. Needs micromamba.
 programs: | .venv/product
-	test -x $(PROGRAMS)/bin/weed -a -x $(PROGRAMS)/bin/llama-server -a -x $(PROGRAMS)/bin/ollama || \
-		micromamba create --quiet --yes --prefix $(PROGRAMS) --channel conda-forge seaweedfs 'llama.cpp=*=cpu*' 'ollama=*=cpu*'
+	test -x $(PROGRAMS)/bin/weed -a -x $(PROGRAMS)/bin/llama-server || \
+		micromamba create --quiet --yes --prefix $(PROGRAMS) --channel conda-forge seaweedfs 'llama.cpp=*=cpu*'
+	test -x $(OLLAMA)/bin/ollama || \
+		micromamba create --quiet --yes --prefix $(OLLAMA) --channel conda-forge 'ollama=*=cpu*'
 
 # torch comes first and alone, so that no other package chooses its build.
 .venv/product: requirements.lock pyproject.toml

@@ -137,11 +137,13 @@ def test_a_frozen_parameter_has_no_state_and_does_not_move(monkeypatch):
     monkeypatch.setattr(parameters, "_norm", frozen_norm)
     job = tiny_job({"hidden": 56, "vocab": 307, "qk_norm": False}, optimizer="adamw")  # a shape that no cache has
     train_state = new_train_state(job)
-    before = {name: part.tensor.clone() for name, part in train_state.parts().items()}
+    (model,) = train_state.model.stages
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     take_step(train_state, job, 1)
     norms = [name for name in before if "norm" in name]
     assert len(norms) == 2 * job.shape.layers + 1
-    moved = {name for name, part in train_state.parts().items() if not torch.equal(part.tensor, before[name])}
+    assert not [name for name in train_state.parts() if "norm" in name]
+    moved = {name for name, tensor in model.state_dict().items() if not torch.equal(tensor, before[name])}
     assert "lm_head.weight" in moved
     assert moved.isdisjoint(norms)
 

@@ -87,7 +87,8 @@ def describe_run(summary: dict[str, Any]) -> str:
 
 
 def describe_ranking(ranking: dict[str, Any]) -> str:
-    return "\n".join([*aligned(ranking_rows(ranking)), "", *ranking_notes(ranking)])
+    table = [*aligned(ranking_rows(ranking)), ""] if ranking["ranked_by"] else []
+    return "\n".join([*table, *ranking_notes(ranking)])
 
 
 _REHEARSED: dict[str, Callable[[dict[str, Any]], str]] = {

@@ -57,15 +57,15 @@ class _Record(BaseModel):
 
 
 @dataclass(frozen=True)
-class Variant:
+class PreparedJob:
     """A job whose dataset is prepared."""
 
     settings: Settings
     table: Table  # the keys that are set, with the prepared folder as the source
     prepared: PreparedDataset
 
-    def changed(self, changes: Settings) -> "Variant":
-        return Variant(self.settings, with_settings(self.table, changes), self.prepared)
+    def changed(self, changes: Settings) -> "PreparedJob":
+        return PreparedJob(self.settings, with_settings(self.table, changes), self.prepared)
 
     @property
     def job(self) -> Job:
@@ -119,7 +119,7 @@ class Experiment:
     def _expanded(self, job: Job) -> Job:
         return with_teachers_tokenizer(job.model_copy(update={"model": expand_model(job.model)}))
 
-    def variant(self, settings: Settings) -> Variant:
+    def variant(self, settings: Settings) -> PreparedJob:
         """Each distinct dataset is prepared once, with the job's own validation set."""
         given = self.given.model_dump(mode="json", exclude_unset=True, exclude_none=True)
         job = self._exported(validate_job(with_settings(given, settings), "--vary"))
@@ -131,7 +131,7 @@ class Experiment:
         check_vocab(expanded, prepared, explicit=bool(job.model.vocab or job.model.weights))
         # A DiLoCo store belongs to the real run.
         table = job.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude={"diloco"})
-        return Variant(settings, table | {"data": {"sources": [str(prepared.folder)]}}, prepared)
+        return PreparedJob(settings, table | {"data": {"sources": [str(prepared.folder)]}}, prepared)
 
     def _prepare(self, job: Job, changed: set[str], name: str) -> PreparedDataset:
         (out := self.path / "datasets" / name).parent.mkdir(exist_ok=True)
@@ -144,16 +144,16 @@ class Experiment:
             )
         return prepare_dataset(job.data, job.model, out, SILENT)
 
-    def preflight(self, variant: Variant) -> tuple[Job, Preflight]:
+    def preflight(self, variant: PreparedJob) -> tuple[Job, Preflight]:
         job, text = sized_for(self._expanded(variant.job), variant.prepared)
         return job, Preflight(self.machine, text, self.calibration)
 
-    def resolved(self, variant: Variant) -> ResolvedJob:
+    def resolved(self, variant: PreparedJob) -> ResolvedJob:
         """As `train` would resolve it on this machine."""
         job, preflight = self.preflight(variant)
         return preflight.resolved(job)
 
-    def plan(self, variant: Variant, resolved: ResolvedJob) -> Plan:
+    def plan(self, variant: PreparedJob, resolved: ResolvedJob) -> Plan:
         return predict(resolved, self.preflight(variant)[1].hardware(resolved), self.calibration, advise=False)
 
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from forerun.core.errors import InputError, StoppedBySignalError
-from forerun.experiments.experiment import Experiment, Outcome, Variant
-from forerun.experiments.worker import Request, Worker
+from forerun.experiments.experiment import Experiment, Outcome, PreparedJob
+from forerun.experiments.worker import Request, WorkerProcess
 from forerun.job.machine import Machine
 from forerun.job.resolved import ResolvedJob
 from forerun.plan.forecast.job_size import flops_of
@@ -26,7 +26,7 @@ _POLL_SECONDS, _LONG_SECONDS = 0.5, 60
 @dataclass(frozen=True)
 class Task:
     name: str
-    variant: Variant
+    variant: PreparedJob
     resolved: ResolvedJob
     is_trial: bool = False
     rivals: Sequence[Path] = ()  # it stops early if it is clearly behind one of these runs
@@ -66,7 +66,7 @@ class Scheduler:
 
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
-        self._workers: dict[tuple[int, str], Worker] = {}
+        self._workers: dict[tuple[int, str], WorkerProcess] = {}
 
     def close(self) -> None:
         while self._workers:
@@ -103,19 +103,24 @@ class Scheduler:
             name = signal.Signals(signals[0]).name
             raise StoppedBySignalError(f"Stopped after {name}. Run the same command to resume.", signals[0])
 
-    def _workers_for(self, tasks: Sequence[Task]) -> list[Worker]:
+    def _workers_for(self, tasks: Sequence[Task]) -> list[WorkerProcess]:
         gpus, memory_bytes = map(max, zip(*(_needs(self._experiment, task) for task in tasks), strict=True))
         environments = worker_environments(self._experiment.machine, len(tasks), gpus, memory_bytes)
-        wanted = {(number, str(one)): Worker(one) for number, one in enumerate(environments)}
+        wanted = {(number, str(one)): WorkerProcess(one) for number, one in enumerate(environments)}
         if wanted.keys() != self._workers.keys():
             self.close()
             self._workers = wanted
         return list(self._workers.values())
 
     def _run(
-        self, waiting: deque[Task], idle: list[Worker], threads: ThreadPoolExecutor, signals: list[int], stage: str
+        self,
+        waiting: deque[Task],
+        idle: list[WorkerProcess],
+        threads: ThreadPoolExecutor,
+        signals: list[int],
+        stage: str,
     ) -> None:
-        experiment, running = self._experiment, dict[Future[Outcome], tuple[Task, Worker]]()
+        experiment, running = self._experiment, dict[Future[Outcome], tuple[Task, WorkerProcess]]()
         total_steps, done_steps, has_interrupted = sum(task.resolved.train.steps for task in waiting), 0, False
         while running or (waiting and not signals):
             while idle and waiting and not signals:

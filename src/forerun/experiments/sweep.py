@@ -8,7 +8,7 @@ from typing import Any
 
 from forerun.core.errors import InputError, RunFailedError
 from forerun.core.files import write_atomically
-from forerun.experiments.experiment import TOKENIZER_KEYS, Experiment, Variant
+from forerun.experiments.experiment import TOKENIZER_KEYS, Experiment, PreparedJob
 from forerun.experiments.scheduler import Scheduler, Task
 from forerun.experiments.variants import Settings, folder_name, is_numeric, shown, variants_of
 from forerun.job.schema import LENGTH_KEYS
@@ -70,7 +70,7 @@ def _failed_row(path: str) -> dict[str, Any]:
     return {"run": path, "settings": {}, "val_loss": None, "tokens": 0, "gap": None, "within_noise": False}
 
 
-def _chosen(experiment: Experiment, variants: list[Variant]) -> Settings:
+def _chosen(experiment: Experiment, variants: list[PreparedJob]) -> Settings:
     """What Forerun chooses for the job itself, which must not be chosen differently for each variant."""
     if experiment.record.chosen:
         return experiment.record.chosen
@@ -92,7 +92,7 @@ def _chosen(experiment: Experiment, variants: list[Variant]) -> Settings:
     return chosen
 
 
-def _task(experiment: Experiment, variant: Variant, chosen: Settings, rivals: Sequence[Path]) -> Task:
+def _task(experiment: Experiment, variant: PreparedJob, chosen: Settings, rivals: Sequence[Path]) -> Task:
     settings, name = variant.settings, folder_name(variant.settings)
     fixed = {key: value for key, value in chosen.items() if key not in settings}
     if _LENGTHS & settings.keys():

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from forerun.data import SequenceSampler
 from forerun.data.scored_tokens import scored_by_source
-from forerun.experiments.experiment import Experiment, Variant
+from forerun.experiments.experiment import Experiment, PreparedJob
 from forerun.experiments.scheduler import Task
 from forerun.experiments.variants import Settings, folder_name
 from forerun.job.load import Table
@@ -28,7 +28,7 @@ _TRACKERS = ("tensorboard", "mlflow", "wandb")
 _REPEATING_EPOCHS = 1.2
 
 
-def without(variant: Variant, *train_keys: str) -> Variant:
+def without(variant: PreparedJob, *train_keys: str) -> PreparedJob:
     train = {key: value for key, value in variant.table.get("train", {}).items() if key not in train_keys}
     return replace(variant, table=variant.table | {"train": train})
 
@@ -36,7 +36,7 @@ def without(variant: Variant, *train_keys: str) -> Variant:
 @dataclass(frozen=True)
 class Target:
     experiment: Experiment
-    variant: Variant
+    variant: PreparedJob
 
     @cached_property
     def _planned(self) -> tuple[ResolvedJob, Plan]:
@@ -72,7 +72,7 @@ class Target:
     def with_model(self, model: Table) -> "Target":
         return Target(
             self.experiment,
-            Variant(self.variant.settings, self.variant.table | {"model": model}, self.variant.prepared),
+            PreparedJob(self.variant.settings, self.variant.table | {"model": model}, self.variant.prepared),
         )
 
     def model_of_size(self, size: float) -> Table:
@@ -136,7 +136,7 @@ class Target:
         own = f"_{folder_name(self.variant.settings)}" if self.variant.settings else ""
         return Task(folder_name(name) + own, variant, resolved, is_trial=True)
 
-    def _shortest_trial(self, size: float) -> Variant:
+    def _shortest_trial(self, size: float) -> PreparedJob:
         table = {name: keys for name, keys in self.variant.table.items() if name in ("model", "data", "train", "lora")}
         if size != 1:
             table["model"] = self.model_of_size(size)

@@ -29,7 +29,7 @@ class Request(BaseModel):
     rivals: list[Path]
 
 
-class Worker:
+class WorkerProcess:
     """The process starts with the first request, and again after it has been closed."""
 
     def __init__(self, environment: dict[str, str]) -> None:

@@ -24,6 +24,5 @@ def learning_rate(
 
 def decay_fraction_from(settings: ResolvedTrain, step: int, lr: float, steps: int) -> float:
     """The `decay_fraction` with which a wsd schedule of `steps` passes through `lr` at `step`."""
-    is_at_peak = step <= settings.warmup_steps or lr >= settings.lr
-    height = 1.0 if is_at_peak else max(lr - settings.min_lr, 1e-9 * lr) / (settings.lr - settings.min_lr)
+    height = 1.0 if lr >= settings.lr else max(lr - settings.min_lr, 1e-9 * lr) / (settings.lr - settings.min_lr)
     return min(1.0, float(f"{((steps + 1 - step) / height - 1) / steps:.6g}"))

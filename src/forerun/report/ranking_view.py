@@ -31,7 +31,7 @@ def _verdict(row: dict[str, Any], is_first: bool) -> str:
 
 def ranking_rows(ranking: dict[str, Any]) -> list[list[str]]:
     """The first row has the headings. A sweep's runs are known by their settings, and others by name."""
-    runs, metric = ranking["runs"], ranking["ranked_by"] or "val_loss"
+    runs, metric = ranking["runs"], ranking["ranked_by"]
     keys = list(runs[0]["settings"]) if len(runs[0]["settings"]) <= _MOST_SETTINGS or "edges" in ranking else []
     named = ["Run"] * ("edges" not in ranking)
     return [

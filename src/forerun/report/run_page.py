@@ -92,7 +92,7 @@ def write_run_page(
         tiles=_tiles(runs[0].figures),
         warnings=list(_warnings(runs, differing)),
         differing=differing,
-        ranking=ranking and ranking_rows(ranking),
+        ranking=ranking and ranking["ranked_by"] and ranking_rows(ranking),
         ranking_notes=ranking and list(ranking_notes(ranking)),
         leading_plots=plots[:LEADING_PLOTS],
         other_plots=plots[LEADING_PLOTS:],
@@ -182,12 +182,12 @@ def _warnings(runs: list[RunView], differing: dict[str, list[Any]]) -> Iterator[
             yield worse
         if rises := describe_rises(run.figures):
             yield f"{run.name}: {rises}" if len(runs) > 1 else rises
-    if _OTHER_TEXT in differing:
+    if _OTHER_LOSS in differing:
+        yield f"The runs differ in {_OTHER_LOSS}, so their losses are not comparable."
+    elif _OTHER_TEXT in differing:
         yield (
             "The runs were scored on different text, so their validation figures are not comparable. To compare them, "
             "run `forerun eval RUN --text FILE` on each, with a file that neither was trained on."
         )
     elif _OTHER_TOKENS in differing:
         yield "The runs use different tokenizers, so their losses are not comparable. Compare bits per byte."
-    elif _OTHER_LOSS in differing:
-        yield f"The runs differ in {_OTHER_LOSS}, so their losses are not comparable."

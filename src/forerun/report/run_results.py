@@ -9,7 +9,7 @@ _CROSS_ENTROPY_UNIT = "nats per token"
 Figures = dict[str, Any]
 
 
-class Change(NamedTuple):
+class ValidationChange(NamedTuple):
     name: str
     unit: str
     before: float | None
@@ -56,8 +56,8 @@ def loss_unit(figures: Figures, source: str | None = None) -> str:
     return "DPO loss per pair" if is_dpo else f"cross-entropy, {_CROSS_ENTROPY_UNIT}"
 
 
-def loss_change(figures: Figures) -> Change:
-    return Change("Loss", loss_unit(figures), figures.get("initial_val_loss"), figures.get("val_loss"))
+def loss_change(figures: Figures) -> ValidationChange:
+    return ValidationChange("Loss", loss_unit(figures), figures.get("initial_val_loss"), figures.get("val_loss"))
 
 
 def _pairs(figures: Figures, key: str) -> Iterator[tuple[str, float | None, float | None]]:
@@ -65,18 +65,18 @@ def _pairs(figures: Figures, key: str) -> Iterator[tuple[str, float | None, floa
     return ((name, before.get(name), after.get(name)) for name in before | after)
 
 
-def source_changes(figures: Figures) -> list[Change]:
+def source_changes(figures: Figures) -> list[ValidationChange]:
     """Empty if the run has one source, whose loss is the run's."""
     changes = [
-        Change(name, loss_unit(figures, name), before, after)
+        ValidationChange(name, loss_unit(figures, name), before, after)
         for name, before, after in _pairs(figures, "val_loss_by_source")
     ]
     return changes if len(changes) > 1 else []
 
 
-def metric_changes(figures: Figures) -> list[Change]:
+def metric_changes(figures: Figures) -> list[ValidationChange]:
     return [
-        Change(metric_label(name), metric_unit(name, figures), before, after, is_share(name))
+        ValidationChange(metric_label(name), metric_unit(name, figures), before, after, is_share(name))
         for name, before, after in _pairs(figures, "val_metrics")
     ]
 
