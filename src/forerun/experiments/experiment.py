@@ -77,6 +77,7 @@ class Experiment:
         self.path, self.record, self.calibration, self.listener = path, record, calibration, listener
         self.machine = find_machine().with_gpus(given.cluster.gpus)
         self.given, self._datasets = given, dict[str, PreparedDataset]()
+        self._exported_models: set[tuple[str | None, str | None]] = set()
         job = self._expanded(given)
         check_before_preparing(job.model_copy(update={"layout": Job().layout}), self.machine)
         fingerprint = self._fingerprint()
@@ -114,7 +115,10 @@ class Experiment:
         return self.path / "runs" / name
 
     def _exported(self, job: Job) -> Job:
-        return with_exported_checkpoints(job, self.path / "initial", bool(self.record.outcomes), self.listener)
+        models = job.model.weights, job.train.teacher
+        may_reuse = bool(self.record.outcomes) or models in self._exported_models
+        self._exported_models.add(models)
+        return with_exported_checkpoints(job, self.path / "initial", may_reuse, self.listener)
 
     def _expanded(self, job: Job) -> Job:
         return with_teachers_tokenizer(job.model_copy(update={"model": expand_model(job.model)}))

@@ -12,6 +12,7 @@ from forerun.experiments.experiment import TOKENIZER_KEYS, Experiment, PreparedJ
 from forerun.experiments.scheduler import Scheduler, Task
 from forerun.experiments.variants import Settings, folder_name, is_numeric, shown, variants_of
 from forerun.job.schema import LENGTH_KEYS
+from forerun.plan.forecast.job_size import tokens_of
 from forerun.report.run_page import write_run_page
 from forerun.report.units import compact
 from forerun.runs.folder import RunFolder
@@ -84,7 +85,7 @@ def _chosen(experiment: Experiment, variants: list[PreparedJob]) -> Settings:
         chosen["model.hidden"] = base.shape.hidden
     own = [chosen | variant.settings for variant in variants]
     unit = math.lcm(*(one["train.global_batch"] * one["train.seq_len"] for one in own))
-    tokens = train.steps * train.global_batch * train.seq_len
+    tokens = tokens_of(base)
     rounded = unit * max(1, round(tokens / unit))
     chosen["train.tokens"] = rounded if abs(rounded - tokens) <= _MOST_ROUNDING_SHARE * tokens else tokens
     experiment.record.chosen = chosen
