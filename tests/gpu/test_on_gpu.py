@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import gradients, metrics_of, new_train_state, tiny_job, uneven_batch
+from helpers import gradients, made_up_documents, metrics_of, new_train_state, tiny_job, uneven_batch, write_documents
 
 from forerun import workflow
 from forerun.arch.memory import UPDATE_CHUNK_VALUES
@@ -76,12 +76,14 @@ def test_offload_through_real_streams_follows_no_offload(monkeypatch, offload, u
             train_state.updater.update(1e-3, batch, train_state.stepper.forward_backward(batch))
     plain, offloaded = (torch.cat([param.on_device.flatten() for param in one.model.params]) for one in learners)
     assert (plain - offloaded).abs().quantile(0.9999) < 1e-5
-    assert all(param.value.is_pinned() for param in learners[1].model.params)
+    # `is_pinned` asks about a storage's first byte, which lies before the pinned pages. NumPy's starts at the data.
+    assert all(torch.from_numpy(param.value.detach().numpy()).is_pinned() for param in learners[1].model.params)
 
 
 @pytest.mark.skipif(not find_machine().has_fp8, reason="needs FP8 units")
 def test_fp8_with_offload_compiles_and_matches_its_control(job):
     pytest.importorskip("torchao")
+    write_documents(Path("text.jsonl"), made_up_documents(6000))  # on less text, both runs would overfit
     settings = [f"model.{key}={value}" for key, value in DENSE.items()]
     settings += [f"train.{key}={value}" for key, value in BATCH.items()]
     settings += ["layout.dp=1", "train.document_mask=false", "train.steps=100", "train.checkpoint_every=100"]
