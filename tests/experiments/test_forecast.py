@@ -5,7 +5,6 @@ import signal
 from pathlib import Path
 
 import pytest
-from forerun.plan.forecast.job_size import flops_of
 from helpers import Heard, made_up_documents, metrics_of, write_documents
 from typer.testing import CliRunner
 
@@ -17,6 +16,7 @@ from forerun.experiments.trials import trials_within
 from forerun.job.load import load_job
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.forecast.budget import read_budget
+from forerun.plan.forecast.job_size import flops_of
 from forerun.runs.folder import RunFolder
 
 LONGER = ["train.steps=200", "train.global_batch=16", "train.checkpoint_every=1000", "cluster.price_per_gpu_hour=2"]
