@@ -13,6 +13,7 @@ from torch import Tensor
 
 from forerun.arch.quantization import Packing
 from forerun.model.kernels import hand_tuned
+from forerun.model.kernels.gpu_matmul import sum_of_products
 from forerun.model.kernels.matmul import add_product_, times_transposed, weight_gradient
 from forerun.model.kernels.quantization import dequantize
 
@@ -41,7 +42,7 @@ def project_plainly(x: Tensor, one: Projection, product: Product = F.linear) -> 
 
 
 def project_adapted(x: Tensor, projections: Sequence[Projection]) -> tuple[Tensor, ...]:
-    if not hand_tuned(x):
+    if not (hand_tuned(x) or torch.is_grad_enabled()):
         return tuple(project_plainly(x, one) for one in projections)
     outputs = _AdaptedProjections.apply(x.flatten(0, -2), *(item for one in projections for item in one))
     return tuple(y.view(*x.shape[:-1], y.shape[1]) for y in outputs)
@@ -84,16 +85,26 @@ def _saved(ctx: Any) -> tuple[list[Projection], tuple[Any, ...]]:
     return [one._replace(packing=packing) for one, packing in pairs], saved[count:]
 
 
+def _summed(x_ni: Tensor, weight_oi: Tensor, narrow_nr: Tensor, b_or: Tensor) -> Tensor:
+    """x @ weight.T + narrow @ b.T."""
+    if hand_tuned(x_ni):
+        return times_transposed(x_ni, weight_oi).addmm_(narrow_nr, b_or.T)
+    # The narrow product comes first, since only the wide one has the arithmetic to hide reading the sum.
+    total: Tensor = sum_of_products([narrow_nr, x_ni], [b_or.T, weight_oi.T])
+    return total
+
+
 def _forward(x_ni: Tensor, projections: list[Projection]) -> tuple[list[Tensor], Tensor | None]:
     """Also returns x @ a.T, for all the adapters side by side."""
-    outputs = [times_transposed(x_ni, one.restored(x_ni)) for one in projections]
-    adapted = [(y, one.a, one.b) for y, one in zip(outputs, projections, strict=True) if one.a is not None]
-    if not adapted:
-        return outputs, None
-    narrow_nr = times_transposed(x_ni, torch.cat([a for _, a, _ in adapted]))
-    for (y, _, b), own in zip(adapted, narrow_nr.chunk(len(adapted), 1), strict=True):
-        assert b is not None
-        y.addmm_(own, b.T)
+    all_a = [one.a for one in projections if one.a is not None]
+    narrow_nr = times_transposed(x_ni, torch.cat(all_a)) if all_a else None
+    narrow = [] if narrow_nr is None else list(narrow_nr.chunk(len(all_a), 1))
+    outputs = [
+        times_transposed(x_ni, one.restored(x_ni))
+        if one.b is None
+        else _summed(x_ni, one.restored(x_ni), narrow.pop(0), one.b)
+        for one in projections
+    ]
     return outputs, narrow_nr
 
 
@@ -101,17 +112,23 @@ def _backward(
     x_ni: Tensor, narrow_nr: Tensor | None, projections: list[Projection], grads: Sequence[Tensor]
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The gradient of x, and those of the projections' fields."""
-    grad_x = times_transposed(grads[0], projections[0].restored(x_ni).T)
-    for grad, one in zip(grads[1:], projections[1:], strict=True):
-        add_product_(grad_x, grad, one.restored(x_ni).T)
     by_field: list[Tensor | None] = [None] * (_FIELDS * len(projections))
     adapted = [(at, one.a, one.b) for at, one in enumerate(projections) if one.a is not None and one.b is not None]
+    narrow_terms: list[tuple[Tensor, Tensor]] = []
     if narrow_nr is not None:
         grad_narrow = torch.cat([grads[at] @ b for at, _, b in adapted], 1)
-        grad_x.addmm_(grad_narrow, torch.cat([a for _, a, _ in adapted]))
+        narrow_terms.append((grad_narrow, torch.cat([a for _, a, _ in adapted])))
         grads_a, narrow = weight_gradient(grad_narrow, x_ni).chunk(len(adapted)), narrow_nr.chunk(len(adapted), 1)
         for (at, _, _), grad_a, own in zip(adapted, grads_a, narrow, strict=True):
             by_field[(at + 1) * _FIELDS - 2 : (at + 1) * _FIELDS] = grad_a, weight_gradient(own, grads[at]).T
+    if not hand_tuned(x_ni):
+        terms = narrow_terms + [(grad, one.restored(grad)) for grad, one in zip(grads, projections, strict=True)]
+        return sum_of_products([left for left, _ in terms], [right for _, right in terms]), by_field
+    grad_x = times_transposed(grads[0], projections[0].restored(x_ni).T)
+    for grad, one in zip(grads[1:], projections[1:], strict=True):
+        add_product_(grad_x, grad, one.restored(x_ni).T)
+    for left, right in narrow_terms:
+        grad_x.addmm_(left, right)
     return grad_x, by_field
 
 
