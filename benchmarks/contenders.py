@@ -15,15 +15,20 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from forerun.arch import parameter_specs
 from forerun.core.hub import weights_folder
 from forerun.job.load import validate_job
 from forerun.job.resolved import ResolvedJob
+from forerun.job.shape import Shape
 from forerun.model.hf import PretrainedWeights, export_weights
+from forerun.model.initialization import initial_std, initialize
+from forerun.model.tensor_files import Parts
 from forerun.parallel.mesh import Mesh
 from forerun.plan.resolve.defaults import DatasetSize, resolve
 from forerun.runs.checkpoints import TrainProgress
 from forerun.runs.metrics import StepRecord
 from forerun.train.batches import Rows, RowSource, batches_on, read_batch
+from forerun.train.cuda_graphs import stepper_and_updater
 from forerun.train.device import find_machine
 from forerun.train.launch.process_group import keep_to_loopback
 from forerun.train.loop import run_steps
@@ -49,6 +54,16 @@ def _rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
 
 
+@torch.no_grad()
+def _draw_on_gpu(shape: Shape, parts: Parts) -> None:
+    """Initial weights of the usual spread. The trainer's own come from the host, at a minute for 6B parameters."""
+    matrices = {weight.name: weight for weight in parameter_specs(shape) if weight.role not in ("norm", "bias")}
+    initialize(shape, {name: part for name, part in parts.items() if name not in matrices}, seed=0)
+    for name in sorted(matrices.keys() & parts.keys()):
+        tensor = parts[name].tensor
+        tensor.copy_(torch.randn(tensor.shape, device="cuda").mul_(initial_std(shape, matrices[name])))
+
+
 class Forerun:
     """Through the real loop, with its batching and its readings of each step."""
 
@@ -58,8 +73,11 @@ class Forerun:
         if job.weights:
             PretrainedWeights(job.shape, weights_folder(job.weights)).load(self.train_state.model.parts())
             self.train_state.model.weights_changed()
+        elif self.device.type == "cuda":
+            self.train_state.model.load_weights(job.train.seed, partial(_draw_on_gpu, job.shape))
         else:
             self.train_state.initialize(job.train.seed)
+        self._step_parts = stepper_and_updater(job, self.train_state)
         self._sync = SingleWorkerSchedule(job, 0, TrainProgress(next_row=0, tokens=0))
         self.losses: list[float] = []
         self.optimizer_shares: list[float] = []
@@ -75,9 +93,7 @@ class Forerun:
         )
         step_metrics, ahead = StepMetrics(self.job, self.device, 0), int(self.device.type == "cuda")
         self.train_state.model.mesh.traffic.within = step_metrics.within
-        run_steps(
-            self._sync.next_step, batches, self.train_state.stepper, self.train_state.updater, step_metrics, self, ahead
-        )
+        run_steps(self._sync.next_step, batches, *self._step_parts, step_metrics, self, ahead)
 
     def wants_pause(self, step: int) -> bool:
         return step == self._last_step
@@ -118,6 +134,11 @@ class Transformers:
             with self.device:
                 config = transformers.AutoConfig.for_model(**config_of(job.shape))
                 self.model = transformers.AutoModelForCausalLM.from_config(config, **options)
+        if lora := job.shape.lora:
+            import peft
+
+            adapters = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.targets))
+            peft.inject_adapter_in_model(adapters, self.model)
         self.model.train()
         self.forward = torch.compile(self.model) if compiled and self.device.type == "cpu" else self.model
         if dist.is_initialized():
@@ -127,9 +148,10 @@ class Transformers:
             for layer in self.model.model.layers:
                 layer.compile()
             self.model.loss_function = torch.compile(self.model.loss_function)
-        decayed = {name: p.ndim > 1 and "embed_tokens" not in name for name, p in self.model.named_parameters()}
+        trained = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        decayed = {name: p.ndim > 1 and "embed_tokens" not in name for name, p in trained.items()}
         groups = [
-            {"params": [p for name, p in self.model.named_parameters() if decayed[name] == kind], "weight_decay": decay}
+            {"params": [p for name, p in trained.items() if decayed[name] == kind], "weight_decay": decay}
             for kind, decay in ((True, job.train.weight_decay), (False, 0.0))
         ]
         self.optimizer = torch.optim.AdamW(

@@ -18,6 +18,7 @@ from benchmarks.contenders import Forerun, Remote, Transformers, job_of, random_
 from benchmarks.targets import Result, report
 from benchmarks.throughput import SAME_MATHEMATICS
 from forerun.arch import flops_per_token
+from forerun.arch.presets import expand_model
 from forerun.job.load import validate_job
 from forerun.job.lr_schedule import learning_rate
 from forerun.job.resolved import ResolvedJob
@@ -34,19 +35,22 @@ DENSE_WIDE = {"layers": 8, "hidden": 4096, "heads": 32, "kv_heads": 8, "ffn_hidd
 # 6.4B parameters, whose state is 72 GiB.
 MOE_6B = {"layers": 24, "hidden": 2560, "heads": 20, "kv_heads": 4, "vocab": 32768}
 MOE_6B |= {"moe": {"experts": 22, "top_k": 4, "expert_hidden": 1280, "shared_hidden": 3840}}
+LLAMA_8B = {"like": "llama-3.1-8b"}
+_SMOLLM2_135M = {"layers": 30, "hidden": 576, "heads": 9, "kv_heads": 3, "ffn_hidden": 1536, "vocab": 49152}
+_SMOLLM2_135M |= {"tied": True, "qk_norm": False}
 _TRAIN = {"steps": 1000, "seq_len": 2048, "precision": "bf16"}
 _TIME_LIMIT_SECONDS = 470
-_TIMED_STEPS = 2
+_WARM_UP_STEPS, _TIMED_STEPS = 2, 2  # the first step compiles, and the second captures CUDA graphs
 
 
 def tokens_per_s(kind: type, job: ResolvedJob, *arguments: Any) -> float:
     return rate_and_peak(kind, job, *arguments)[0]
 
 
-def rate_and_peak(kind: type, job: ResolvedJob, *arguments: Any) -> tuple[float, int]:
-    contender = Remote(kind, job, partial(random_rows, job), *arguments)
+def rate_and_peak(kind: type, job: ResolvedJob, *arguments: Any, **options: str) -> tuple[float, int]:
+    contender = Remote(kind, job, partial(random_rows, job), *arguments, **options)
     try:
-        contender.train(1)
+        contender.train(_WARM_UP_STEPS)
         seconds = statistics.median(contender.train(1) for _ in range(_TIMED_STEPS))
         rate = job.train.global_batch * job.train.seq_len / seconds
         print(f"{kind.__name__}: {rate:,.0f} tokens/s, {contender.peak_bytes()[0] / 2**30:.1f} GiB", flush=True)
@@ -68,8 +72,8 @@ def dense(model: dict[str, Any], train: dict[str, Any]) -> list[Result]:
 
 
 def moe(model: dict[str, Any], train: dict[str, Any]) -> list[Result]:
-    """With the defaults: Muon, document masks and the balance loss."""
-    job, machine = job_of(model, train | {"optimizer": "muon", "global_batch": 256, "micro_batch": 8}), find_machine()
+    """With the defaults: Muon, document masks, the balance loss and the planner's micro-batch."""
+    job, machine = chosen_job(model, train | {"optimizer": "muon", "global_batch": 256}, {"dp": 1}), find_machine()
     peak = find_peak(machine.kind, machine.name, job.train.precision)
     mfu = tokens_per_s(Forerun, job) * flops_per_token(job.shape, job.train.seq_len) / peak.flops_per_s
     return [Result("3B MoE: MFU in percent, causal", 100 * mfu, 40, detail=f"of {peak.description}")]
@@ -98,6 +102,30 @@ def fp8(model: dict[str, Any], train: dict[str, Any], **fp8_keys: Any) -> list[R
     return [Result("Width 4,096: FP8 against BF16", narrow / plain, 1.25)]
 
 
+def lora(model: dict[str, Any], train: dict[str, Any]) -> list[Result]:
+    """Beside compiled transformers with PEFT in BF16, at one sequence per micro-batch and with no recompute."""
+    job = chosen_job(model, train | SAME_MATHEMATICS | {"micro_batch": 1}, {"dp": 1, "recompute": "none"}, {})
+    our_rate, our_bytes = rate_and_peak(Forerun, job)
+    rate, peak_bytes = rate_and_peak(Transformers, job, None, partial(learning_rate, job.train), True, dtype="bfloat16")
+    return [
+        Result(f"{model['like']} with LoRA: tokens/s against PEFT", our_rate / rate, 1.5),
+        Result("Its peak memory against PEFT", our_bytes / peak_bytes, 0.6, at_most=True),
+    ]
+
+
+def qlora(model: dict[str, Any], train: dict[str, Any]) -> list[Result]:
+    job = chosen_job(model, train | {"micro_batch": 1}, {"dp": 1, "recompute": "full"}, {"quantize": "nf4"})
+    peak_gib, planned_gib = rate_and_peak(Forerun, job)[1] / 2**30, _forecaster().checked_plan(job).peak_mem_gib
+    return [Result(f"{model['like']} in NF4: GiB allocated", peak_gib, 10, True, f"the plan says {planned_gib:.1f}")]
+
+
+def graphs(model: dict[str, Any], train: dict[str, Any]) -> list[Result]:
+    replayed, launched = (
+        tokens_per_s(Forerun, chosen_job(model, train | {"cuda_graphs": on}, {"dp": 1}, {})) for on in (True, False)
+    )
+    return [Result("135M with LoRA: CUDA graphs against none", replayed / launched, 2)]
+
+
 def planned(model: dict[str, Any], train: dict[str, Any]) -> list[Result]:
     """The uncalibrated plan against the run, at the micro-batch that the planner chose."""
     job = chosen_job(model, train, {"dp": 1})
@@ -115,8 +143,11 @@ def _forecaster() -> Preflight:
     return Preflight(find_machine(), DatasetSize(10**12, 1), Calibration())
 
 
-def chosen_job(model: dict[str, Any], train: dict[str, Any], layout: dict[str, Any]) -> ResolvedJob:
-    return _forecaster().resolved(validate_job({"model": model, "train": train, "layout": layout}, "the benchmark"))
+def chosen_job(
+    model: dict[str, Any], train: dict[str, Any], layout: dict[str, Any], lora: dict[str, Any] | None = None
+) -> ResolvedJob:
+    job = validate_job({"model": model, "train": train, "layout": layout, "lora": lora}, "the benchmark")
+    return _forecaster().resolved(job.model_copy(update={"model": expand_model(job.model)}))
 
 
 BENCHMARKS = {
@@ -124,6 +155,9 @@ BENCHMARKS = {
     "moe": partial(moe, MOE_3B, _TRAIN),
     "plan": partial(planned, DENSE_1_3B, _TRAIN | {"global_batch": 96}),
     "fp8": partial(fp8, DENSE_WIDE, _TRAIN | {"global_batch": 64, "micro_batch": 8}),
+    "lora": partial(lora, LLAMA_8B, _TRAIN | {"seq_len": 4096, "global_batch": 4}),
+    "qlora": partial(qlora, LLAMA_8B, _TRAIN | {"seq_len": 4096, "global_batch": 4}),
+    "graphs": partial(graphs, _SMOLLM2_135M, _TRAIN | {"seq_len": 1024, "global_batch": 8}),
     "offload": partial(offload, MOE_6B, MOE_6B | {"layers": 8}, _TRAIN | {"global_batch": 256}),
 }
 

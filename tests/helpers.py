@@ -93,9 +93,11 @@ def random_tokens(rows, length, vocab=300, seed=0):
     return torch.randint(vocab, (rows, length), generator=torch.Generator().manual_seed(seed))
 
 
-def tiny_job(model=None, layout=None, **train):
+def tiny_job(model=None, layout=None, lora=None, **train):
     train = {"steps": 10, "seq_len": 24, "global_batch": 8, "warmup_steps": 2} | train
-    job = validate_job({"model": TINY | (model or {}), "train": train, "layout": layout or {}}, "the test")
+    job = validate_job(
+        {"model": TINY | (model or {}), "train": train, "layout": layout or {}, "lora": lora}, "the test"
+    )
     return resolve(job, DatasetSize(10**6, 1), LAPTOP, 1e11)
 
 

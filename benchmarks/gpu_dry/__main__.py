@@ -47,6 +47,7 @@ def _row(case: Case, trace: Trace, passed: bool) -> str:
     shape, train, layout = trace.job.shape, trace.job.train, trace.job.layout
     job = f"{shape.layers} x {shape.hidden}, {train.precision}, {train.micro_batch} x {train.seq_len} tokens"
     job += "".join(f", {key} {value}" for key in ("recompute", "offload") if (value := getattr(layout, key)) != "none")
+    job += ", CUDA graphs" * trace.is_captured
     memory = f"{trace.allocated_gib:.1f} | {trace.memory_error:+.1%} | {trace.reserved_gib:.1f}"
     counts = f"{trace.host_syncs} | {trace.graphs} | {trace.seconds:.0f}"
     return f"| {case.name} | {job} | {memory} | {counts} | {'ok' if passed else 'FAILED'} |"

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks.gpu import DENSE_1_3B, DENSE_WIDE, MOE_3B, MOE_6B
+from benchmarks.gpu import DENSE_1_3B, DENSE_WIDE, LLAMA_8B, MOE_3B, MOE_6B
 
 Table = dict[str, Any]
 
@@ -29,7 +29,6 @@ class Case:
 
 _QWEN3_0_6B = {"layers": 28, "hidden": 1024, "heads": 16, "kv_heads": 8, "head_dim": 128, "ffn_hidden": 3072}
 _QWEN3_0_6B |= {"vocab": 151_936, "tied": True}
-_LLAMA_8B = {"like": "llama-3.1-8b"}
 _SMALL_MOE = MOE_3B | {"layers": 4}
 _WINDOWED_MOE = MOE_3B | {"window": 512, "global_every": 2, "moe": MOE_3B["moe"] | {"shared_hidden": 2048}}
 _SHALLOW_DENSE = DENSE_1_3B | {"layers": 4}
@@ -49,12 +48,12 @@ _FP8_BENCHMARK = _batch(64, 8) | {"precision": "fp8"}
 _NF4, _DPO = {"quantize": "nf4"}, {"dpo_beta": 0.1}
 
 _COMPILED = [
-    Case("t4", "qlora-8b", _LLAMA_8B, _batch(4, 1, seq_len=4096), lora=_NF4, most_gib=10),
-    Case("t4", "qlora-8b-planned", _LLAMA_8B, _batch(4, seq_len=4096), lora=_NF4),
-    Case("l4", "lora-8b", _LLAMA_8B, _batch(4, seq_len=4096), lora={}),
-    Case("h100", "qlora-8b-dpo", _LLAMA_8B, _batch(4, seq_len=4096) | _DPO, lora=_NF4),
-    Case("h100", "qlora-8b", _LLAMA_8B, _batch(4, seq_len=4096), lora=_NF4),
-    Case("h100", "lora-8b", _LLAMA_8B, _batch(4, 2, seq_len=4096), lora={}),
+    Case("t4", "qlora-8b", LLAMA_8B, _batch(4, 1, seq_len=4096), lora=_NF4, most_gib=10),
+    Case("t4", "qlora-8b-planned", LLAMA_8B, _batch(4, seq_len=4096), lora=_NF4),
+    Case("l4", "lora-8b", LLAMA_8B, _batch(4, seq_len=4096), lora={}),
+    Case("h100", "qlora-8b-dpo", LLAMA_8B, _batch(4, seq_len=4096) | _DPO, lora=_NF4),
+    Case("h100", "qlora-8b", LLAMA_8B, _batch(4, seq_len=4096), lora=_NF4),
+    Case("h100", "lora-8b", LLAMA_8B, _batch(4, 2, seq_len=4096), lora={}),
     Case("h100", "lora-moe", _SMALL_MOE, _batch(32), lora={"quantize": "int8"}),
     Case("h100", "gemma", {"like": "gemma-3-1b", "layers": 6}, _batch(16, 4)),
     Case("h100", "phi-lora", {"like": "phi-4-mini", "layers": 4}, _batch(16, 4), lora={}),
@@ -113,9 +112,9 @@ _NOT_COMPILED = [
         _batch(8, 4) | _EAGER | {"optimizer": "adamw"},
         {"offload": "optimizer", "offload_update": "host"},
     ),
-    Case("l4", "qlora-8b-eager", _LLAMA_8B, _batch(4, seq_len=4096) | _EAGER, lora=_NF4),
+    Case("l4", "qlora-8b-eager", LLAMA_8B, _batch(4, seq_len=4096) | _EAGER, lora=_NF4),
     Case("l4", "lora-moe-eager", _SMALL_MOE, _batch(32) | _EAGER, lora={}),
-    Case("l4", "qlora-full-eager", _LLAMA_8B, _batch(8) | _EAGER, {"dp": 2, "sharding": "full"}, lora=_NF4),
+    Case("l4", "qlora-full-eager", LLAMA_8B, _batch(8) | _EAGER, {"dp": 2, "sharding": "full"}, lora=_NF4),
     Case("a100", "ep-eager", MOE_3B, _batch(32, 4) | _EAGER, {"dp": 2, "ep": 2, "sharding": "none"}),
     *(Case("h100", f"{name}-eager", DENSE_1_3B, _batch(32, 2) | _EAGER, axes) for name, axes in _LAYOUTS.items()),
 ]

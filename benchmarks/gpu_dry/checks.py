@@ -28,6 +28,7 @@ class Trace:
     micro_batches: int
     host_syncs: int
     graphs: int
+    is_captured: bool  # as CUDA graphs
     recompiled_graphs: int
     graph_breaks: list[str]
     communicator_splits: int

@@ -85,6 +85,8 @@ Allocations& device_memory = *new Allocations;
 Allocations& pinned_memory = *new Allocations;
 std::atomic<long> launches, host_syncs, communicator_splits, handles;
 std::atomic<pid_t> initializing_process;
+std::atomic<cudaStream_t> capturing_stream;
+std::atomic<long> captures;
 thread_local int current_device;
 thread_local cudaError_t last_error;
 thread_local LaunchConfiguration pending_launch;
@@ -143,6 +145,11 @@ int device_attribute(int attribute) {
   }
 }
 
+cudaError_t wait_for_device() {
+  ++host_syncs;
+  return capturing_stream ? last_error = cudaErrorStreamCaptureUnsupported : cudaSuccess;
+}
+
 int succeed() { return 0; }
 
 }  // namespace
@@ -172,6 +179,7 @@ const char* cudaGetErrorString(cudaError_t error) {
     case cudaErrorMemoryAllocation: return "out of memory";
     case cudaErrorInitializationError: return "initialization error";
     case cudaErrorInvalidConfiguration: return "invalid configuration argument";
+    case cudaErrorStreamCaptureUnsupported: return "operation not permitted when stream is capturing";
     default: return "unknown error";
   }
 }
@@ -258,7 +266,10 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
   return cudaSuccess;
 }
 
-cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t size, cudaMemcpyKind kind, cudaStream_t) {
+cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t size, cudaMemcpyKind kind, cudaStream_t stream) {
+  // A graph would read the host's memory at each replay, long after it was freed.
+  bool is_captured = stream && stream == capturing_stream;
+  if (is_captured && kind == cudaMemcpyHostToDevice) return last_error = cudaErrorStreamCaptureUnsupported;
   if (kind == cudaMemcpyDeviceToDevice) ++launches;
   if (size <= kLargestCopyBytes) std::memmove(target, source, size);
   return cudaSuccess;
@@ -277,9 +288,9 @@ cudaError_t cudaMemsetAsync(void* target, int value, size_t size, cudaStream_t) 
 
 // Runtime: streams and events.
 
-cudaError_t cudaStreamSynchronize(cudaStream_t) { ++host_syncs; return cudaSuccess; }
-cudaError_t cudaEventSynchronize(cudaEvent_t) { ++host_syncs; return cudaSuccess; }
-cudaError_t cudaDeviceSynchronize() { ++host_syncs; return cudaSuccess; }
+cudaError_t cudaStreamSynchronize(cudaStream_t) { return wait_for_device(); }
+cudaError_t cudaEventSynchronize(cudaEvent_t) { return wait_for_device(); }
+cudaError_t cudaDeviceSynchronize() { return wait_for_device(); }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
   *stream = new_handle<cudaStream_t>();
@@ -296,17 +307,6 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  *status = cudaStreamCaptureStatusNone;
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamGetCaptureInfo(
-    cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long*, cudaGraph_t*, const cudaGraphNode_t**,
-    const cudaGraphEdgeData**, size_t*) {
-  return cudaStreamIsCapturing(stream, status);
-}
-
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
   *event = new_handle<cudaEvent_t>();
   return cudaSuccess;
@@ -317,6 +317,34 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) 
   *milliseconds = 20;
   return cudaSuccess;
 }
+
+// Runtime: graphs. A capture records nothing, but torch applies its rules and its memory pools to it.
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
+  capturing_stream = stream;
+  ++captures;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) {
+  capturing_stream = nullptr;
+  *graph = new_handle<cudaGraph_t>();
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  *status = stream && stream == capturing_stream ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(
+    cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id, cudaGraph_t*,
+    const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
+  if (id) *id = captures;
+  return cudaStreamIsCapturing(stream, status);
+}
+
+cudaError_t cudaGraphGetNodes(cudaGraph_t, cudaGraphNode_t*, size_t* count) { *count = 1; return cudaSuccess; }
 
 // Runtime: kernels. The names with two underscores are those that nvcc's `<<<...>>>` calls.
 

@@ -1,4 +1,4 @@
-"""Take two steps of one case on the null library, in a fresh process, and record what the second one did."""
+"""Take the first steps of one case on the null library, in a fresh process, and record what the last one did."""
 
 import math
 import re
@@ -28,6 +28,7 @@ from forerun.plan.calibration.record import Calibration
 from forerun.plan.resolve.defaults import DatasetSize
 from forerun.plan.search.settings import estimator_of
 from forerun.train.batches import Batch, batches_on, read_batch
+from forerun.train.cuda_graphs import GraphedStep, stepper_and_updater
 from forerun.train.device import find_machine, peak_of_job
 from forerun.train.launch.preflight import Preflight
 from forerun.train.launch.process_group import joined
@@ -71,14 +72,20 @@ def trace_case(case: Case) -> Trace:
         stand_ins.skip_reference_scores(objective)
         batch_from = batches_on(device, lambda first_row: objective.on_host(read(first_row)), job.train.global_batch)
 
+        stepper, updater = stepper_and_updater(job, train_state)
+
         def step() -> int:
             batch = _shortened(job, batch_from(0))
-            train_state.updater.update(_LEARNING_RATE, batch, train_state.stepper.forward_backward(batch))
+            updater.update(_LEARNING_RATE, batch, stepper.forward_backward(batch))
             return len(batch.micro_batches(job.train.micro_batch))
 
         step()
-        torch.cuda.reset_peak_memory_stats()
-        syncs_before, graphs = null.host_syncs(), counters["stats"]["unique_graphs"]
+        graphs = counters["stats"]["unique_graphs"]
+        if isinstance(stepper, GraphedStep):
+            step()  # captures, if there is room, which waits for the GPU once
+        if not (is_captured := isinstance(stepper, GraphedStep) and stepper.captured is not None):
+            torch.cuda.reset_peak_memory_stats()
+        syncs_before = null.host_syncs()
         micro_batches = step()
         trace = Trace(
             job=job,
@@ -88,6 +95,7 @@ def trace_case(case: Case) -> Trace:
             micro_batches=micro_batches,
             host_syncs=null.host_syncs() - syncs_before,
             graphs=graphs,
+            is_captured=is_captured,
             recompiled_graphs=counters["stats"]["unique_graphs"] - graphs,
             graph_breaks=_graph_breaks(),
             communicator_splits=null.communicator_splits(),

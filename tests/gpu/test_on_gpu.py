@@ -4,7 +4,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import gradients, made_up_documents, metrics_of, new_train_state, tiny_job, uneven_batch, write_documents
+from helpers import (
+    gradients,
+    made_up_documents,
+    metrics_of,
+    new_train_state,
+    tiny_job,
+    uneven_batch,
+    write_documents,
+)
 
 from forerun import workflow
 from forerun.arch.memory import UPDATE_CHUNK_VALUES

@@ -19,16 +19,19 @@ class ObjectiveSpec(NamedTuple):
     head_cost: float = 1.0  # the output layer's time, over that of the fused cross-entropy
     frozen_model: Callable[[TrainSpec], str | None] = lambda _: None  # which the last stage holds and runs forward
     scores_reference: bool = False  # in a forward pass over the dataset, before training
+    is_capturable: bool = False  # in a CUDA graph: `prepare` and `loss` only launch kernels, the same ones in each step
 
 
-NEXT_TOKEN = ObjectiveSpec("next_token", lambda _: False)  # used when no other applies
+NEXT_TOKEN = ObjectiveSpec("next_token", lambda _: False, is_capturable=True)  # used when no other applies
 OBJECTIVES = (
     ObjectiveSpec(
         "distillation",
         lambda train: bool(train.teacher and train.teacher_weight),
         frozen_model=lambda train: train.teacher,
     ),
-    ObjectiveSpec("dpo", lambda train: train.dpo_beta is not None, LOG_PROBS_HEAD_COST, scores_reference=True),
+    ObjectiveSpec(
+        "dpo", lambda train: train.dpo_beta is not None, LOG_PROBS_HEAD_COST, scores_reference=True, is_capturable=True
+    ),
 )
 
 

@@ -62,7 +62,7 @@ def _needs(experiment: Experiment, task: Task) -> tuple[int, float]:
 
 
 class Scheduler:
-    """CPU workers are reused, which saves importing torch. GPU workers are not, so that each run compiles afresh."""
+    """Workers are reused, which saves importing torch. A GPU worker that compiled is not: torch limits recompiling."""
 
     def __init__(self, experiment: Experiment) -> None:
         self._experiment = experiment
@@ -136,7 +136,8 @@ class Scheduler:
                 outcome = experiment.record.outcomes[task.name] = future.result()
                 experiment.save()
                 experiment.listener.say(_describe(task.name, outcome))
-                if experiment.machine.kind == "cuda" or outcome.status in ("failed", "interrupted"):
+                has_compiled = experiment.machine.kind == "cuda" and task.resolved.train.compile is not False
+                if has_compiled or outcome.status in ("failed", "interrupted"):
                     worker.close()
                 if outcome.status == "interrupted" and not signals:  # a scheduler may signal the workers first
                     signals.append(signal.SIGTERM)

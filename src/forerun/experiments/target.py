@@ -130,11 +130,21 @@ class Target:
         usual_lr = experiment.resolved(variant).train.lr
         lr = float(f"{usual_lr * lr_factor * train.lr / self.default_lr:.3g}")
         variant = variant.changed({"train.lr": lr, "train.min_lr": lr * train.min_lr / train.lr})
+        variant = self._compiled_if_faster(variant)
         resolved = experiment.resolved(variant)
         name = {"model.hidden": resolved.shape.hidden, "train.steps": steps, "train.batch": rows, "train.lr": lr}
         name |= {"train.min_lr": float(f"{resolved.train.min_lr:.3g}")} if train.min_lr else {}
         own = f"_{folder_name(self.variant.settings)}" if self.variant.settings else ""
         return Task(folder_name(name) + own, variant, resolved, is_trial=True)
+
+    def _compiled_if_faster(self, variant: PreparedJob) -> PreparedJob:
+        """Each trial has sizes of its own to compile for, which can take a GPU longer than the trial itself."""
+        experiment = self.experiment
+        if experiment.machine.kind != "cuda" or variant.job.train.compile is not None:
+            return variant
+        options = [variant, variant.changed({"train.compile": False})]
+        compiled, eager = (experiment.plan(one, experiment.resolved(one)) for one in options)
+        return options[eager.fits and eager.seconds < compiled.seconds]
 
     def _shortest_trial(self, size: float) -> PreparedJob:
         table = {name: keys for name, keys in self.variant.table.items() if name in ("model", "data", "train", "lora")}

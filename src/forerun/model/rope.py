@@ -1,6 +1,7 @@
 """The angles of rotary position embeddings (RoPE), with each way of scaling them to a longer context."""
 
 import math
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -23,8 +24,9 @@ def rotation_at(rope: Rope, positions_bt: Tensor) -> Rotation:
     return Rotation(cos.repeat(1, 1, 1, 2), sin)
 
 
+@cache
 def frequencies_of(rope: Rope, device: torch.device) -> Tensor:
-    """Radians per token for each pair of channels."""
+    """Radians per token for each pair of channels. Kept, since a CUDA graph cannot copy factors from the host."""
     channels = torch.arange(0, rope.channels, 2, dtype=torch.float32, device=device)
     tokens_per_radian = rope.theta ** (channels / rope.channels)
     frequencies: Tensor = 1.0 / tokens_per_radian

@@ -67,6 +67,10 @@ class Hardware:
         return self.kind == "cpu"
 
     @cached_property
+    def has_grouped_matmul(self) -> bool:
+        return self.accelerator.family in ("hopper", "blackwell") or self.compiles_steps
+
+    @property
     def compiles_steps(self) -> bool:
         """XLA compiles the whole step, so there is no kernel launch overhead."""
         return self.accelerator.family in ("tpu", "trainium")

@@ -60,6 +60,14 @@ def release_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def reset_gpu_memory() -> None:
+    """Let the next run in this process find the GPU as free as the first did, and measure its own peak."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
 @cache
 def find_peak(machine_kind: str, name: str, precision: str) -> Peak:
     listed = accelerator_of_device(name)

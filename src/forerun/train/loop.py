@@ -6,10 +6,16 @@ from typing import Protocol
 
 from forerun.runs.metrics import StepRecord
 from forerun.train.accumulation import Stepper
-from forerun.train.batches import BatchSource
+from forerun.train.batches import Batch, BatchSource
+from forerun.train.forward_pass import StepSums
 from forerun.train.metrics.step_metrics import StepInFlight, StepMetrics
-from forerun.train.optim.updater import Updater
+from forerun.train.optim.updater import StepTotals
 from forerun.train.step_schedule import Step
+
+
+class StepUpdater(Protocol):
+    def update(self, lr: float, batch: Batch, sums: StepSums) -> StepTotals:
+        """Apply the accumulated gradients. The totals are valid until the next step."""
 
 
 class Supervisor(Protocol):
@@ -27,7 +33,7 @@ def run_steps(
     next_step: Callable[[], Step],
     batch_from: BatchSource,
     stepper: Stepper,
-    updater: Updater,
+    updater: StepUpdater,
     step_metrics: StepMetrics,
     supervisor: Supervisor,
     steps_ahead: int,

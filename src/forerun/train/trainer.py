@@ -14,6 +14,7 @@ from forerun.runs.events import Emit, TrainEvent
 from forerun.runs.folder import RunFolder
 from forerun.runs.metrics import append_step
 from forerun.train.batches import batches_on, read_batch
+from forerun.train.cuda_graphs import stepper_and_updater
 from forerun.train.diloco_sync import DilocoSchedule
 from forerun.train.launch.signals import catching_stop_signals
 from forerun.train.loop import run_steps
@@ -77,8 +78,7 @@ def _train(worker_config: WorkerConfig, device: torch.device, rank: int, emit: E
             run_steps(
                 schedule.next_step,
                 objective.batches(on_device),
-                train_state.stepper,
-                train_state.updater,
+                *stepper_and_updater(job, train_state),
                 step_metrics,
                 supervisor,
                 steps_ahead,

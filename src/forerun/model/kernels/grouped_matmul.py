@@ -20,18 +20,19 @@ GROUPED_ALIGNMENT = 8  # the kernel needs rows that are a multiple of 16 bytes
 GroupedLinear = Callable[[Tensor, Tensor], Tensor]
 
 
+def has_grouped_kernel(device: torch.device, dtype: torch.dtype, widths: tuple[int, ...]) -> bool:
+    if device.type != "cuda" or dtype != torch.bfloat16 or any(width % GROUPED_ALIGNMENT for width in widths):
+        return False
+    return torch.cuda.get_device_properties(device).major in (_HOPPER, _BLACKWELL)
+
+
 def grouped_linear(counts_e: Tensor, dtype: torch.dtype, widths: tuple[int, ...]) -> GroupedLinear:
     """For groups of `counts_e` rows, and matrices whose sides are among `widths`."""
     ends_e = counts_e.cumsum(0, dtype=torch.int32)
-    major = torch.cuda.get_device_properties(counts_e.device).major if counts_e.is_cuda else None
-    if (
-        major not in (_HOPPER, _BLACKWELL)
-        or dtype != torch.bfloat16
-        or any(width % GROUPED_ALIGNMENT for width in widths)
-    ):
+    if not has_grouped_kernel(counts_e.device, dtype, widths):
         host_ends_e = _to_host(ends_e)
         return lambda x_ri, weight_eoi: _linear_by_group(x_ri, weight_eoi, host_ends_e)
-    if major == _BLACKWELL:
+    if torch.cuda.get_device_properties(counts_e.device).major == _BLACKWELL:
         return lambda x_ri, weight_eoi: F.grouped_mm(
             x_ri, ZeroUnusedGradients.apply(weight_eoi, counts_e).mT, offs=ends_e
         )

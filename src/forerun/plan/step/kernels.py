@@ -65,7 +65,7 @@ class RankRates(NamedTuple):
             hardware.accelerator.memory_bw_gb_s * 1e9 / sharing,
             0 if hardware.is_cpu or hardware.compiles_steps else _IDLE_WAVES * _WAVE_VALUES,
             hardware.is_cpu,
-            hardware.accelerator.family in ("hopper", "blackwell") or hardware.compiles_steps,
+            hardware.has_grouped_matmul,
         )
 
 
@@ -139,7 +139,7 @@ def block_kernels(
     stream_bytes = tokens * shape.hidden * value_bytes
     exchange = _exchange_seconds(workload, network, moe.top_k, stream_bytes / row_split, axes) if moe else 0.0
     # A trainer that waits for the experts' counts cannot run ahead of the device. A CPU takes them one by one.
-    loops = workload.own and (value_bytes == 4 or workload.fp16 or not rates.has_grouped_matmul)
+    loops = workload.loops_over_experts(rates.has_grouped_matmul)
     waits = bool(moe) and (ep > 1 or not workload.own or loops)
     # Megatron's grouped matmul starts a kernel for each expert, and so does Forerun's loop.
     one_by_one = moe.experts / ep if moe and (workload.trainer == "megatron" or (loops and not rates.is_cpu)) else 0

@@ -9,6 +9,8 @@ from forerun.plan.step.workload import Workload
 
 # Assumed: a compiled block has a third of the kernels that an eager one has.
 _COMPILED_LAUNCHES = 1 / 3
+# Assumed: a CUDA graph starts a kernel in a fifth of the time that the host takes.
+_GRAPH_LAUNCHES = 1 / 5
 
 
 class SoftwareStack(NamedTuple):
@@ -38,6 +40,11 @@ def stack_of(workload: Workload, hardware: Hardware, ranks: int, untuned: bool =
     tuned = 0.0 if untuned else tuned_degree(workload, hardware, ranks)
     compiled = workload.own and workload.compiled and not hardware.is_cpu
     fused = max(tuned, compiled or (workload.own and hardware.is_cpu))
+    launches = 0.0 if hardware.compiles_steps else _COMPILED_LAUNCHES if compiled else 1.0
+    # A run that is too large for a graph also has kernels long enough to hide their launches.
+    on_one_gpu = workload.own and ranks == 1 and not hardware.is_cpu
+    if on_one_gpu and workload.cuda_graphs and not workload.loops_over_experts(hardware.has_grouped_matmul):
+        launches *= _GRAPH_LAUNCHES
     return SoftwareStack(
         power=hardware.sustained_share,
         tuned=tuned,
@@ -45,7 +52,7 @@ def stack_of(workload: Workload, hardware: Hardware, ranks: int, untuned: bool =
         ported=(1 - tuned) * (hardware.accelerator.family in ("hopper", "blackwell")),
         composed=(1 - fused) * (not departures_of(workload.shape).plain_mlp),
         early=float(not workload.flash_attention),
-        launches=0.0 if hardware.compiles_steps else _COMPILED_LAUNCHES if compiled else 1.0,
+        launches=launches,
         overlaps=float(not hardware.is_cpu),
         doublings=math.log2(ranks),
     )

@@ -32,6 +32,7 @@ class Workload:
     newton_schulz_steps: int = 5
     fp16: bool = False  # priced as "bf16": a GPU with units for both runs them at one rate
     compiled: bool = True  # on a GPU
+    cuda_graphs: bool = False  # on one GPU
     document_mask: bool = False
     flash_attention: bool = True
     sequence_parallel: bool = True
@@ -57,6 +58,7 @@ class Workload:
             newton_schulz_steps=train.newton_schulz_steps,
             fp16=precision == "fp16",
             compiled=train.compile is not False,
+            cuda_graphs=train.cuda_graphs and objective.is_capturable,
             document_mask=train.document_mask,
         )
 
@@ -74,6 +76,10 @@ class Workload:
         shape = self.shape
         flex = self.compiled and not self.fp16 and suits_flex_attention(self.value_bytes, shape.head_dim, self.seq_len)
         return self.own and (self.document_mask or 0 < shape.window < self.seq_len) and not flex
+
+    def loops_over_experts(self, has_grouped_matmul: bool) -> bool:
+        """Whether the host waits for the experts' row counts, to launch a product for each."""
+        return self.own and bool(self.shape.moe) and (self.value_bytes == 4 or self.fp16 or not has_grouped_matmul)
 
     def of_teacher(self) -> "Workload | None":
         """The teacher runs in transformers, in eager mode and never in FP8."""

@@ -22,7 +22,7 @@ States = list[tuple[Tensor, ...]]
 class UpdateStep(NamedTuple):
     """The tensors are on the training device, and reading them on the host would make it wait."""
 
-    lr: float
+    lr: float | Tensor  # a tensor under CUDA graphs, which would keep a number as a constant
     weight_decay: float
     settings: ResolvedTrain
     grad_divisor: Tensor  # gradients are yet to be divided by it, which unscales and clips them

@@ -134,7 +134,7 @@ class Updater:
         return frozen + moments + sum(2 * param.value.nbytes for param in self._model.params)
 
     @torch.no_grad()
-    def update(self, lr: float, batch: Batch, sums: StepSums) -> StepTotals:
+    def update(self, lr: float | Tensor, batch: Batch, sums: StepSums) -> StepTotals:
         settings = self._settings
         totals, divisor = self._total(batch, sums)
         # Clipping joins the divisor that the updates apply as they read the gradients, which saves a pass over them.
@@ -153,7 +153,7 @@ class Updater:
         group: ParamGroup,
         params: list[ParameterShard],
         placement: UpdatePlacement,
-        lr: float,
+        lr: float | Tensor,
         divisor: Tensor,
         finite: Tensor,
     ) -> None:

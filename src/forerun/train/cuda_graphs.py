@@ -1,0 +1,106 @@
+"""Replay a step's kernels as CUDA graphs. A small model's kernels take the host longer to launch than a GPU to run."""
+
+import gc
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+
+from forerun.arch.objectives import objective_of
+from forerun.job.resolved import ResolvedJob
+from forerun.model.kernels.grouped_matmul import has_grouped_kernel
+from forerun.train.accumulation import Stepper
+from forerun.train.batches import Batch
+from forerun.train.forward_pass import StepSums
+from forerun.train.loop import StepUpdater
+from forerun.train.optim.updater import StepTotals
+from forerun.train.train_state import TrainState
+
+# Each block's pass adds about a hundred kernels to the graph, which is kept on the device.
+_MOST_BLOCK_PASSES = 1024
+# A graph keeps its activations' memory to itself, so validation needs room beside it.
+_MOST_MEMORY_SHARE = 0.5
+
+Outputs = TypeVar("Outputs")
+
+
+def stepper_and_updater(job: ResolvedJob, train_state: TrainState) -> tuple[Stepper, StepUpdater]:
+    if not _can_capture(job, train_state):
+        return train_state.stepper, train_state.updater
+    step = GraphedStep(train_state)
+    return step, step
+
+
+def _can_capture(job: ResolvedJob, train_state: TrainState) -> bool:
+    """The host must have no part in a step but to launch the same kernels each time."""
+    model, shape, layout, train = train_state.model, job.shape, job.layout, job.train
+    device = model.mesh.device
+    if device.type != "cuda" or layout.ranks > 1 or layout.offload != "none":
+        return False
+    if shape.moe and not has_grouped_kernel(device, model.compute_dtype, (shape.moe.expert_hidden, shape.hidden)):
+        return False
+    block_passes = shape.layers * layout.micro_batches(train.global_batch, train.micro_batch)
+    return train.cuda_graphs and objective_of(train).is_capturable and block_passes <= _MOST_BLOCK_PASSES
+
+
+class _Graph(Generic[Outputs]):
+    """Capturing runs no kernel. Each replay writes to the same `outputs`."""
+
+    def __init__(self, function: Callable[[], Outputs], pool: torch.cuda._POOL_HANDLE) -> None:
+        self._graph = torch.cuda.CUDAGraph()
+        # Another thread pins the next batch meanwhile.
+        with torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
+            self.outputs = function()
+
+    def replay(self) -> Outputs:
+        self._graph.replay()
+        return self.outputs
+
+
+class _CapturedStep(NamedTuple):
+    """Two graphs, so that the update is timed apart. The gradients pass between them in their common memory pool."""
+
+    batch: Batch
+    forward_backward: _Graph[StepSums]
+    update: _Graph[StepTotals]
+
+
+class GraphedStep:
+    """A stepper and its updater. The first step runs as usual, to compile and to measure its memory."""
+
+    def __init__(self, train_state: TrainState) -> None:
+        self._stepper, self._updater = train_state.stepper, train_state.updater
+        self._device = train_state.model.mesh.device
+        self._lr, self._steps = torch.zeros((), device=self._device), 0
+        self.captured: _CapturedStep | None = None
+
+    def forward_backward(self, batch: Batch) -> StepSums:
+        self._steps += 1
+        if self._steps == 2 and self._has_room():
+            self.captured = self._capture(batch.map(torch.empty_like))
+        if self.captured is None:
+            return self._stepper.forward_backward(batch)
+        for name, field in batch.fields.items():
+            self.captured.batch.fields[name].copy_(field)
+        return self.captured.forward_backward.replay()
+
+    def update(self, lr: float, batch: Batch, sums: StepSums) -> StepTotals:
+        self._lr.fill_(lr)
+        if self.captured is None:
+            return self._updater.update(self._lr, batch, sums)
+        totals = self.captured.update.replay()
+        # The host counts these for the log, so a graph knows only those of the batch that it was captured with.
+        totals.scalars["tokens"].fill_(batch.tokens)
+        totals.scalars["masked_flops"].fill_(float(batch.masked_flops))
+        return totals
+
+    def _has_room(self) -> bool:
+        own_bytes = torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
+        return torch.cuda.max_memory_allocated(self._device) <= _MOST_MEMORY_SHARE * own_bytes
+
+    def _capture(self, batch: Batch) -> _CapturedStep:
+        gc.collect()  # what is left of the first step's autograd graph would tie the gradients to the default stream
+        pool = torch.cuda.graph_pool_handle()
+        forward_backward = _Graph(lambda: self._stepper.forward_backward(batch), pool)
+        update = _Graph(lambda: self._updater.update(self._lr, batch, forward_backward.outputs), pool)
+        return _CapturedStep(batch, forward_backward, update)
