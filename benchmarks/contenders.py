@@ -75,6 +75,7 @@ class Forerun:
             self.train_state.model.weights_changed()
         elif self.device.type == "cuda":
             self.train_state.model.load_weights(job.train.seed, partial(_draw_on_gpu, job.shape))
+            torch.cuda.reset_peak_memory_stats()
         else:
             self.train_state.initialize(job.train.seed)
         self._step_parts = stepper_and_updater(job, self.train_state)
