@@ -40,7 +40,7 @@ _SMOLLM2_135M = {"layers": 30, "hidden": 576, "heads": 9, "kv_heads": 3, "ffn_hi
 _SMOLLM2_135M |= {"tied": True, "qk_norm": False}
 _TRAIN = {"steps": 1000, "seq_len": 2048, "precision": "bf16"}
 _TIME_LIMIT_SECONDS = 470
-_WARM_UP_STEPS, _TIMED_STEPS = 2, 2  # the first step compiles, and the second captures CUDA graphs
+_TIMED_STEPS = 2
 
 
 def tokens_per_s(kind: type, job: ResolvedJob, *arguments: Any) -> float:
@@ -50,7 +50,7 @@ def tokens_per_s(kind: type, job: ResolvedJob, *arguments: Any) -> float:
 def rate_and_peak(kind: type, job: ResolvedJob, *arguments: Any, **options: str) -> tuple[float, int]:
     contender = Remote(kind, job, partial(random_rows, job), *arguments, **options)
     try:
-        contender.train(_WARM_UP_STEPS)
+        contender.train(1)
         seconds = statistics.median(contender.train(1) for _ in range(_TIMED_STEPS))
         rate = job.train.global_batch * job.train.seq_len / seconds
         print(f"{kind.__name__}: {rate:,.0f} tokens/s, {contender.peak_bytes()[0] / 2**30:.1f} GiB", flush=True)

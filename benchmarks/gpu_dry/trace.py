@@ -1,4 +1,4 @@
-"""Take the first steps of one case on the null library, in a fresh process, and record what the last one did."""
+"""Take two steps of one case on the null library, in a fresh process, and record what the second one did."""
 
 import math
 import re
@@ -80,12 +80,10 @@ def trace_case(case: Case) -> Trace:
             return len(batch.micro_batches(job.train.micro_batch))
 
         step()
-        graphs = counters["stats"]["unique_graphs"]
-        if isinstance(stepper, GraphedStep):
-            step()  # captures, if there is room, which waits for the GPU once
+        # A replay allocates nothing, so the peak is then that of the capture.
         if not (is_captured := isinstance(stepper, GraphedStep) and stepper.captured is not None):
             torch.cuda.reset_peak_memory_stats()
-        syncs_before = null.host_syncs()
+        syncs_before, graphs = null.host_syncs(), counters["stats"]["unique_graphs"]
         micro_batches = step()
         trace = Trace(
             job=job,

@@ -106,9 +106,13 @@ def test_a_cluster_s_job_gets_smaller_models_within_a_time_or_a_price(job):
 
 
 def test_a_size_ladder_runs_and_doubts_itself_on_short_trials(job, monkeypatch):
-    monkeypatch.setattr("forerun.experiments.target.SIZE_LADDER_TOKENS", 1)
+    monkeypatch.setattr("forerun.plan.forecast.design.SIZE_LADDER_TOKENS", 1)
+    monkeypatch.setattr("forerun.experiments.target.LEAST_RUNG_TOKENS", 1)
+    monkeypatch.setattr("forerun.experiments.target.LEAST_RUNG_WIDTH", 32)
     result = workflow.forecast(job, out="f", overrides=[*LONGER, "model.hidden=128"])
-    assert len({trial["hidden"] for trial in result["trials"]}) >= 3
+    widths = {trial["hidden"] for trial in result["trials"] if trial["is_fitted"]}
+    assert len(widths) >= 2
+    assert min(widths) == 32
     assert any("too short to follow a scaling law" in doubt for doubt in result["doubts"])
     assert not result["reliable"]
 

@@ -20,7 +20,7 @@ from forerun.job.lr_schedule import learning_rate
 from forerun.job.schema import ModelSpec
 from forerun.job.shape import complete_shape
 from forerun.plan.forecast.budget import read_budget
-from forerun.plan.forecast.design import design_trials
+from forerun.plan.forecast.design import LeastRung, design_trials, suits_size_ladder
 from forerun.plan.forecast.job_size import Size
 from forerun.plan.forecast.loss_models import FineTuningLadder, SizeLadder, Trial
 from forerun.plan.forecast.projection import project_final_loss
@@ -123,7 +123,7 @@ def test_the_size_ladder_of_a_fifth_of_the_compute_predicts_the_job():
     def trial(params, tokens):
         return Trial(Size(1, round(params), 6 * params), round(tokens), chinchilla(params, tokens))
 
-    designs = [one for one in design_trials("size", 0.2, True, True) if one.role == "ladder"]
+    designs = [one for one in design_trials("size", 0.2, True, True, LeastRung()) if one.role == "ladder"]
     model, job = (
         SizeLadder([trial(1e9 * one.size, 2e10 * one.compute / one.size) for one in designs], NO_REPEATS),
         trial(1e9, 2e10),
@@ -142,9 +142,24 @@ def test_a_fine_tune_s_forecast_levels_off_and_says_when_its_backtest_fails():
     assert "steepening" in FineTuningLadder(sudden, NO_REPEATS).predict(size, 1e6).doubts[0]
 
 
-@given(st.sampled_from(["length", "size", "fine-tuning"]), st.floats(1e-6, 1), st.booleans(), st.booleans())
-def test_a_design_spends_its_share(method, share, tunes, has_defaults):
-    assert sum(one.compute for one in design_trials(method, share, tunes, has_defaults)) == pytest.approx(share)
+LEAST_RUNGS = st.builds(LeastRung, st.floats(1e-4, 1), st.floats(1e-6, 0.16))
+
+
+@given(
+    st.sampled_from(["length", "size", "fine-tuning"]), st.floats(1e-6, 1), st.booleans(), st.booleans(), LEAST_RUNGS
+)
+def test_a_design_spends_its_share(method, share, tunes, has_defaults, least):
+    designs = design_trials(method, share, tunes, has_defaults, least)
+    assert sum(one.compute for one in designs) == pytest.approx(share)
+
+
+@given(LEAST_RUNGS)
+def test_a_size_ladder_has_three_rungs_and_none_too_small_to_learn_to_copy(least):
+    """On 120M tokens of source code, a fit that included such rungs was 16% too low."""
+    if suits_size_ladder(16e6 / least.length, least):
+        rungs = [one for one in design_trials("size", 0.2, True, True, least) if one.role == "ladder"]
+        assert len(rungs) >= 3
+        assert all(one.size >= least.size and one.compute / one.size >= 0.999 * least.length for one in rungs)
 
 
 @given(st.floats(1e3, 1e9), st.floats(1e3, 1e9), st.floats(0.1, 100))

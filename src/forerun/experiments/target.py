@@ -10,10 +10,17 @@ from forerun.experiments.scheduler import Task
 from forerun.experiments.variants import Settings, folder_name
 from forerun.job.load import Table
 from forerun.job.resolved import ResolvedJob
-from forerun.plan.forecast.design import SIZE_LADDER_TOKENS, Method, TrialDesign
+from forerun.plan.forecast.design import (
+    LEAST_RUNG_TOKENS,
+    LEAST_RUNG_WIDTH,
+    LeastRung,
+    Method,
+    TrialDesign,
+    suits_size_ladder,
+)
 from forerun.plan.forecast.job_size import flops_of, size_of, tokens_of
 from forerun.plan.forecast.repetition import Repetition, SourceShare
-from forerun.plan.forecast.scaled_models import model_of_size
+from forerun.plan.forecast.scaled_models import model_of_size, size_at_width
 from forerun.plan.forecast.trigram_baseline import TrigramBaseline, trigram_baseline
 from forerun.plan.job_plan import finished_plan
 from forerun.plan.records import Plan
@@ -58,7 +65,17 @@ class Target:
 
     @property
     def method(self) -> Method:
-        return "fine-tuning" if self.job.weights else "size" if tokens_of(self.job) >= SIZE_LADDER_TOKENS else "length"
+        if self.job.weights:
+            return "fine-tuning"
+        return "size" if suits_size_ladder(tokens_of(self.job), self.least_rung) else "length"
+
+    @cached_property
+    def least_rung(self) -> LeastRung:
+        if self.job.weights:
+            return LeastRung()
+        given, job = self.experiment.preflight(self.variant)[0].model, self.job
+        size = size_at_width(given, job.shape, job.train.seq_len, LEAST_RUNG_WIDTH)
+        return LeastRung(size, LEAST_RUNG_TOKENS / tokens_of(job))
 
     def changed(self, changes: Settings, *unset_train_keys: str) -> "Target":
         return Target(self.experiment, without(self.variant, *unset_train_keys).changed(changes))

@@ -9,14 +9,14 @@ from forerun.experiments.experiment import Experiment
 from forerun.experiments.scheduler import Task
 from forerun.experiments.target import Target
 from forerun.plan.forecast.budget import Budget
-from forerun.plan.forecast.design import TrialDesign, design_trials, tuned_rung
+from forerun.plan.forecast.design import USUAL_SHARE, TrialDesign, design_trials, tuned_rung
 from forerun.plan.forecast.job_size import flops_of, size_of, tokens_of
 from forerun.plan.forecast.loss_models import Trial
 from forerun.plan.forecast.tuning import FEWEST_STEPS
 from forerun.report.units import duration
 
 _MOST_VARIANTS_SHARE = 0.7
-_FIRST_SHARE, _FITTING_ROUNDS, _ENOUGH_USED = 0.2, 8, 0.8
+_FITTING_ROUNDS, _ENOUGH_USED = 8, 0.8
 _SKIPPED_PHASES = ("samples", "export", "checkpoint")
 
 
@@ -31,7 +31,7 @@ class Trials:
     @property
     def tasks(self) -> list[Task]:
         """The costliest first, so that the workers finish together."""
-        tasks = [*self.ladder, *filter(None, [self.narrower]), *self.tuning.values(), *self.variants]
+        tasks = [*self.ladder, *filter(None, [self.narrower, self.untuned]), *self.tuning.values(), *self.variants]
         return sorted({task.name: task for task in tasks}.values(), key=lambda task: -flops_of(task.resolved))
 
     def seconds(self, experiment: Experiment) -> float:
@@ -57,7 +57,7 @@ def trials_within(budget: Budget, target: Target, default: Target, variants: Seq
     """`default` is the job with the default learning rate and batch size. Time and money go by the trials' plans."""
     if budget.unit == "share":
         return _trials(budget.amount, target, default, variants)
-    experiment, share, fitting = target.experiment, _FIRST_SHARE, None
+    experiment, share, fitting = target.experiment, USUAL_SHARE, None
     allowed_seconds = budget.amount if budget.unit == "seconds" else budget.amount / _dollars_per_second(target)
     needed_seconds = math.inf
     for _ in range(_FITTING_ROUNDS):
@@ -91,14 +91,14 @@ def _trials(share: float, target: Target, default: Target, variants: Sequence[Ta
     own, usual = target.job.train, default.job.train
     has_defaults = (own.lr, own.global_batch) == (usual.lr, usual.global_batch)
     for_variants = min(_MOST_VARIANTS_SHARE, len(variants) / (len(variants) + 1)) * share
-    designs = design_trials(target.method, share - for_variants, True, has_defaults)
+    designs = design_trials(target.method, share - for_variants, True, has_defaults, target.least_rung)
     centre = default.trial(tuned_rung(designs))
     if tunes := bool(centre and centre.resolved.train.steps >= FEWEST_STEPS):
         assert centre is not None
         tuned = {one.factors: default.trial(one, *one.factors) for one in designs if one.factors}
         tuning = {(1.0, 1.0): centre} | {factors: task for factors, task in tuned.items() if task}
     else:
-        designs, tuning = design_trials(target.method, share - for_variants, False, has_defaults), {}
+        designs, tuning = design_trials(target.method, share - for_variants, False, has_defaults, target.least_rung), {}
     tasks = {design: target.trial(design) for design in designs if design.role != "tuning"}
     ladder = {task.name: task for design, task in tasks.items() if task and design.role == "ladder"}
     compared = [variant.trial(_variant_design(variant, target, for_variants / len(variants))) for variant in variants]
@@ -122,4 +122,4 @@ def _trials(share: float, target: Target, default: Target, variants: Sequence[Ta
 
 def _variant_design(variant: Target, target: Target, share: float) -> TrialDesign:
     compute = min(1.0, share * flops_of(target.job) / flops_of(variant.job))
-    return TrialDesign("ladder", compute**0.5 if target.method == "size" else 1.0, compute)
+    return variant.least_rung.nearest(compute) if target.method == "size" else TrialDesign("ladder", 1.0, compute)

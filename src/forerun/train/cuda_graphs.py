@@ -71,13 +71,10 @@ class GraphedStep:
     def __init__(self, train_state: TrainState) -> None:
         self._stepper, self._updater = train_state.stepper, train_state.updater
         self._device = train_state.model.mesh.device
-        self._lr, self._steps = torch.zeros((), device=self._device), 0
+        self._lr, self._is_first_step = torch.zeros((), device=self._device), True
         self.captured: _CapturedStep | None = None
 
     def forward_backward(self, batch: Batch) -> StepSums:
-        self._steps += 1
-        if self._steps == 2 and self._has_room():
-            self.captured = self._capture(batch.map(torch.empty_like))
         if self.captured is None:
             return self._stepper.forward_backward(batch)
         for name, field in batch.fields.items():
@@ -87,7 +84,12 @@ class GraphedStep:
     def update(self, lr: float, batch: Batch, sums: StepSums) -> StepTotals:
         self._lr.fill_(lr)
         if self.captured is None:
-            return self._updater.update(self._lr, batch, sums)
+            totals = self._updater.update(self._lr, batch, sums)
+            # Within the first step, whose time counts as warm-up.
+            if self._is_first_step and self._has_room():
+                self.captured = self._capture(batch.map(torch.empty_like))
+            self._is_first_step = False
+            return totals
         totals = self.captured.update.replay()
         # The host counts these for the log, so a graph knows only those of the batch that it was captured with.
         totals.scalars["tokens"].fill_(batch.tokens)

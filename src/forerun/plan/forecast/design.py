@@ -4,15 +4,17 @@ import math
 from typing import Literal, NamedTuple
 
 Method = Literal["length", "size", "fine-tuning"]
-Role = Literal["ladder", "narrower", "tuning"]
+Role = Literal["ladder", "narrower", "untuned", "tuning"]
 
-# From here on, smaller models that train as long for their size are past the sudden gains of early training.
+USUAL_SHARE = 0.2
 SIZE_LADDER_TOKENS = 100_000_000
+# Narrower or shorter runs may not learn to copy from their context. Their loss is then far above the scaling law.
+LEAST_RUNG_WIDTH, LEAST_RUNG_TOKENS = 96, 16_000_000
 LR_STEP, BATCH_STEP = 3.0, 2.0
 _TUNING_FACTORS = ((1.0, 1.0), (LR_STEP, 1.0), (1 / LR_STEP, 1.0), (1.0, BATCH_STEP), (1.0, 1 / BATCH_STEP))
 # Each rung has a weight in the budget, and its tokens per parameter against the job's.
-_SIZE_RUNGS = ((45, 1.0), (12, 1.0), (3, 1.0), (1, 1.0), (6, 4.0), (6, 0.25), (1.5, 4.0), (1.5, 0.25))
-_LENGTH_RUNGS = ((45, 1.0), (12, 1.0), (3.5, 1.0))
+_SIZE_RUNGS = ((45, 1.0), (12, 1.0), (3, 1.0), (6, 0.25), (6, 4.0), (1.5, 4.0), (1.5, 0.25), (1, 1.0))
+_LENGTH_WEIGHTS = (45, 12, 3.5)
 _TUNED_RUNG, _NARROWER_SIZE = 2, 0.3
 
 
@@ -24,21 +26,56 @@ class TrialDesign(NamedTuple):
     factors: tuple[float, float] | None = None
 
 
-def design_trials(method: Method, share: float, tunes: bool, has_defaults: bool) -> list[TrialDesign]:
+class LeastRung(NamedTuple):
+    """The smallest trial that follows a scaling law."""
+
+    size: float = 0.0
+    length: float = 0.0
+
+    def nearest(self, compute: float, tokens_per_parameter: float = 1.0) -> TrialDesign:
+        """A rung of this compute. If that is too little, it keeps the size and is too short."""
+        size = min(1.0, math.sqrt(compute / tokens_per_parameter), compute / self.length if self.length else 1.0)
+        return TrialDesign("ladder", max(size, self.size), compute)
+
+
+def suits_size_ladder(tokens: float, least: LeastRung) -> bool:
+    """Whether the usual budget buys a second rung that is large enough, and hence a third."""
+    second = _size_trials(USUAL_SHARE, len(_TUNING_FACTORS) - 1, least)[1]
+    return tokens >= SIZE_LADDER_TOKENS and second.compute >= least.size * least.length
+
+
+def design_trials(method: Method, share: float, tunes: bool, has_defaults: bool, least: LeastRung) -> list[TrialDesign]:
     """A job that `has_defaults` for its learning rate and batch size needs no separate trial of them."""
-    rungs = _SIZE_RUNGS if method == "size" else _LENGTH_RUNGS
-    tuned_weight, narrower_weight = rungs[_TUNED_RUNG][0], rungs[1][0] * _NARROWER_SIZE * (method == "length")
     factors = _TUNING_FACTORS[has_defaults:] if tunes else ()
-    unit = share / (sum(weight for weight, _ in rungs) + tuned_weight * len(factors) + narrower_weight)
-    trials = [
-        TrialDesign("ladder", min(1.0, math.sqrt(weight * unit / ratio)) if method == "size" else 1.0, weight * unit)
-        for weight, ratio in rungs
-    ]
-    tuning = [trials[_TUNED_RUNG]._replace(role="tuning", factors=pair) for pair in factors]
-    narrower = [TrialDesign("narrower", _NARROWER_SIZE, narrower_weight * unit)] if narrower_weight else []
-    return trials + narrower + tuning
+    if method == "size":
+        trials = _size_trials(share, len(factors), least)
+    else:
+        trials = _length_trials(share, len(factors), has_narrower=method == "length")
+    return trials + [tuned_rung(trials)._replace(role="tuning", factors=pair) for pair in factors]
+
+
+def _length_trials(share: float, tuning_count: int, has_narrower: bool) -> list[TrialDesign]:
+    narrower_weight = _LENGTH_WEIGHTS[1] * _NARROWER_SIZE * has_narrower
+    unit = share / (sum(_LENGTH_WEIGHTS) + _LENGTH_WEIGHTS[_TUNED_RUNG] * tuning_count + narrower_weight)
+    narrower = [TrialDesign("narrower", _NARROWER_SIZE, narrower_weight * unit)] * has_narrower
+    return [TrialDesign("ladder", 1.0, weight * unit) for weight in _LENGTH_WEIGHTS] + narrower
+
+
+def _size_trials(share: float, tuning_count: int, least: LeastRung) -> list[TrialDesign]:
+    """A further rung that would be too small gives its compute to the one before it."""
+    unit = share / (sum(weight for weight, _ in _SIZE_RUNGS) + _SIZE_RUNGS[_TUNED_RUNG][0] * tuning_count)
+    largest, second, tuned = (weight * unit for weight, _ in _SIZE_RUNGS[: _TUNED_RUNG + 1])
+    least_compute, further, spare = min(least.size * least.length, second), list[TrialDesign](), 0.0
+    for weight, tokens_per_parameter in reversed(_SIZE_RUNGS[_TUNED_RUNG + 1 :]):
+        spare += weight * unit
+        if spare >= least_compute:
+            further.insert(0, least.nearest(spare, tokens_per_parameter))
+            spare = 0.0
+    # The settings are compared on this rung in any case, but it enters the fit only if it is large enough.
+    third = least.nearest(tuned) if tuned >= least_compute else TrialDesign("untuned", math.sqrt(tuned), tuned)
+    return [least.nearest(largest + spare), least.nearest(second), third, *further]
 
 
 def tuned_rung(trials: list[TrialDesign]) -> TrialDesign:
-    """The rung of the ladder that has the size and length of the tuning trials."""
+    """The trial with the job's own settings that has the size and length of the tuning trials."""
     return trials[_TUNED_RUNG]

@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from forerun.plan.forecast.design import LEAST_RUNG_TOKENS
 from forerun.plan.forecast.job_size import Size
 from forerun.plan.forecast.repetition import Repetition
 from forerun.plan.forecast.scaling_law import UNRELIABLE_ERROR, Prediction, Run, ScalingLaw, fit_scaling_law, prediction
@@ -136,9 +137,11 @@ class SizeLadder(LossModel):
         return math.log(loss) + self.repetition.overfitting(size.params, tokens)
 
     def risks(self, size: Size, tokens: float) -> dict[str, float]:
-        are_short = self.trials[0].tokens < _SETTLED_TOKENS
+        # The gain from copying comes within the first millions of tokens, and bends the curve for long after.
+        has_short_trial = min(trial.tokens for trial in self.trials) < _SETTLED_TOKENS
+        nearness = 1.0 if has_short_trial else min(1.0, LEAST_RUNG_TOKENS / self.trials[0].tokens)
         return super().risks(size, tokens) | {
-            "The trials are too short to follow a scaling law, so the budget should be raised": 0.1 * are_short
+            "The trials are too short to follow a scaling law closely, so the budget should be raised": 0.1 * nearness
         }
 
 

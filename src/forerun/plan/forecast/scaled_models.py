@@ -36,15 +36,27 @@ def model_of_width(given: ModelSpec, shape: Shape, hidden: int) -> Table:
     return keys
 
 
-def model_of_size(given: ModelSpec, shape: Shape, seq_len: int, size: float) -> Table:
-    """The model whose FLOPs per token are nearest to `size` times those of `shape`."""
-    distances: dict[int, float] = {}
+def _sizes(given: ModelSpec, shape: Shape, seq_len: int) -> dict[int, float]:
+    """By width, the FLOPs per token of each model that can be built, over those of `shape`."""
+    sizes = {}
     for hidden in _widths(shape.hidden):
         with suppress(InputError):
             keys = model_of_width(given, shape, hidden) | {"vocab": shape.vocab, "context": shape.context}
             family_of(other := complete_shape(ModelSpec.model_validate(keys)))
-            distances[hidden] = abs(math.log(flops_per_token(other, seq_len) / flops_per_token(shape, seq_len) / size))
-    return model_of_width(given, shape, min(distances, key=distances.__getitem__, default=shape.hidden))
+            sizes[hidden] = flops_per_token(other, seq_len) / flops_per_token(shape, seq_len)
+    return sizes
+
+
+def model_of_size(given: ModelSpec, shape: Shape, seq_len: int, size: float) -> Table:
+    """The model whose FLOPs per token are nearest to `size` times those of `shape`."""
+    sizes = _sizes(given, shape, seq_len)
+    hidden = min(sizes, key=lambda width: abs(math.log(sizes[width] / size)), default=shape.hidden)
+    return model_of_width(given, shape, hidden)
+
+
+def size_at_width(given: ModelSpec, shape: Shape, seq_len: int, least_hidden: int) -> float:
+    """The size of the smallest model that is at least this wide, and at most 1."""
+    return min([1.0, *(size for width, size in _sizes(given, shape, seq_len).items() if width >= least_hidden)])
 
 
 def _widths(own: int) -> list[int]:
