@@ -42,7 +42,7 @@ def _batch(rows: int, micro_batch: int | None = None, seq_len: int = 2048) -> Ta
 
 # As `make gpu` runs them.
 _DENSE_BENCHMARK = _batch(96, 12) | {"optimizer": "adamw", "document_mask": False}
-_MOE_BENCHMARK = _batch(256, 8) | {"optimizer": "muon"}
+_MOE_BENCHMARK = _batch(256) | {"optimizer": "muon"}
 _FP8_BENCHMARK = _batch(64, 8) | {"precision": "fp8"}
 
 _NF4, _DPO = {"quantize": "nf4"}, {"dpo_beta": 0.1}
@@ -61,7 +61,6 @@ _COMPILED = [
     Case("h100", "smollm3", {"like": "smollm3-3b", "layers": 4}, _batch(16, 8), {"recompute": "full"}),
     Case("a100", "dpo", _QWEN3_0_6B, _batch(32) | _DPO),
     Case("h100", "moe", MOE_3B, _MOE_BENCHMARK, target_mfu_percent=42),
-    Case("h100", "moe-planned", MOE_3B, _MOE_BENCHMARK | {"micro_batch": None}, target_mfu_percent=42),
     Case("h100", "dense", DENSE_1_3B, _DENSE_BENCHMARK, target_tokens_per_s=64_000),
     Case("h100", "fp8", DENSE_WIDE, _FP8_BENCHMARK),
     Case("h100", "offload", MOE_6B | {"layers": 8}, _batch(16, 8), {"offload": "optimizer"}),

@@ -13,9 +13,12 @@ from forerun.cli.commands import app
 from forerun.experiments.experiment import open_experiment
 from forerun.experiments.target import Target
 from forerun.experiments.trials import trials_within
+from forerun.job.layout import Devices
 from forerun.job.load import load_job
+from forerun.job.machine import Machine
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.forecast.budget import read_budget
+from forerun.plan.forecast.design import TrialDesign
 from forerun.plan.forecast.job_size import flops_of
 from forerun.runs.folder import RunFolder
 
@@ -103,6 +106,16 @@ def test_a_cluster_s_job_gets_smaller_models_within_a_time_or_a_price(job):
         assert flops_of(by_price.ladder[0].resolved) == pytest.approx(flops_of(by_time.ladder[0].resolved), rel=0.1)
         with pytest.raises(workflow.InputError, match="Raise --budget"):
             trials_within(read_budget("1 s"), target, target, [])
+
+
+def test_on_a_gpu_only_a_long_trial_is_compiled(job, monkeypatch):
+    h100 = Machine("cuda", "NVIDIA H100 80GB HBM3", 8, 79 * 2**30, True, Devices(1, 1, "GPUs"), True, 2**37)
+    monkeypatch.setattr("forerun.experiments.experiment.find_machine", lambda: h100)
+    table = {"data": {"sources": ["text.jsonl"]}, "model": {"hidden": 512, "vocab": 300}, "train": {"tokens": "10B"}}
+    with open_experiment("forecast", Path("f"), load_job(table), Calibration(), Heard()) as experiment:
+        target = Target(experiment, experiment.variant({}))
+        long, short = (target.trial(TrialDesign("ladder", 1.0, share)) for share in (0.1, 1e-4))
+        assert (long.resolved.train.compile, short.resolved.train.compile) == (None, False)
 
 
 def test_a_size_ladder_runs_and_doubts_itself_on_short_trials(job, monkeypatch):

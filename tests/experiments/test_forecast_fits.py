@@ -134,6 +134,31 @@ def test_the_size_ladder_of_a_fifth_of_the_compute_predicts_the_job():
     assert SizeLadder(model.trials, Repetition([SourceShare(2e9)])).loss(job.size, job.tokens) > 1.01 * job.loss
 
 
+@pytest.mark.parametrize(
+    ("job", "runs", "error"),
+    [
+        ((256, 40.12, 120.0, 1.628), [(128, 11.01, 44.7, 2.140), (96, 7.76, 16.9, 2.440)], 0.079),
+        (
+            (320, 61.70, 150.0, 1.347),
+            [(192, 18.58, 50.9, 1.702), (128, 7.87, 32.1, 2.034), (96, 5.40, 38.9, 2.077), (128, 7.87, 16.0, 2.382)],
+            0.001,
+        ),
+    ],
+)
+def test_the_size_ladders_that_ran_on_a_gpu_have_the_documented_errors(job, runs, error):
+    def trial(hidden, megaflops_per_token, million_tokens, loss):
+        return Trial(
+            Size(hidden, round(megaflops_per_token * 1e6 / 6), megaflops_per_token * 1e6),
+            round(million_tokens * 1e6),
+            loss,
+        )
+
+    size, tokens, loss = trial(*job)
+    predicted = SizeLadder([trial(*run) for run in runs], NO_REPEATS).predict(size, tokens)
+    assert predicted.loss / loss - 1 == pytest.approx(error, abs=0.003)
+    assert any("too short" in doubt for doubt in predicted.doubts)
+
+
 def test_a_fine_tune_s_forecast_levels_off_and_says_when_its_backtest_fails():
     size = Size(1, 1, 1.0)
     trials = [Trial(size, tokens, 2 + 10 * tokens**-0.3) for tokens in (130_000, 35_000, 10_000)]

@@ -68,6 +68,16 @@ def test_offload_is_priced_against_the_host_link():
     assert pcie.step_items["offload"] > 10 * superchip.step_items["offload"] > 0
 
 
+@pytest.mark.parametrize(
+    ("gpu", "moe", "is_captured"), [("H100-SXM", None, True), ("A100-80GB", {"experts": 8}, False)]
+)
+def test_cuda_graphs_speed_up_a_small_model_unless_the_host_waits_for_its_experts(gpu, moe, is_captured):
+    small = {"model": {"hidden": 256, "vocab": 4096, "moe": moe}, "cluster": {"accelerator": gpu, "gpus": 1}}
+    train = {"steps": 1000, "seq_len": 256, "global_batch": 4}
+    replayed, launched = (plan_of(small, train=train | {"cuda_graphs": on}).step_seconds for on in (True, False))
+    assert replayed < launched / 2 if is_captured else replayed == launched
+
+
 def test_diloco_shares_the_tokens_and_pays_for_the_link():
     diloco = {"workers": 2, "inner_steps": 100}
     alone, blocking = plan_of(), plan_of(diloco=diloco, cluster={"site_link_gbps": 1})

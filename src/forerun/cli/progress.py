@@ -48,6 +48,7 @@ class TerminalListener(Listener):
         seconds_left = (last_step - record.step) * seconds / len(self._recent)
         loss = "not finite" if record.loss is None else f"{record.loss:.3f}"
         detail = f"loss {loss}  {tokens_per_s:,.0f} tokens/s  MFU {mean_mfu:.0%}  {duration(seconds_left)} left"
+        detail = detail if self._warmed_up else f"loss {loss}"
         self._show(f"Step {record.step:,}/{last_step:,}", record.step, last_step, detail, record.step in (1, last_step))
         if record.val_loss is not None and record.step < last_step:
             self.say(
