@@ -184,7 +184,21 @@ def test_a_size_ladder_has_three_rungs_and_none_too_small_to_learn_to_copy(least
     if suits_size_ladder(16e6 / least.length, least):
         rungs = [one for one in design_trials("size", 0.2, True, True, least) if one.role == "ladder"]
         assert len(rungs) >= 3
-        assert all(one.size >= least.size and one.compute / one.size >= 0.999 * least.length for one in rungs)
+        assert rungs[0].size > least.size
+        assert all(one.size >= least.size and one.compute / one.size >= 0.99 * least.length for one in rungs)
+
+
+def test_a_smaller_budget_buys_fewer_rungs_and_not_shorter_ones():
+    least = LeastRung(size=0.09, length=0.11)
+    rungs = [one for one in design_trials("size", 0.06, True, True, least) if one.role == "ladder"]
+    assert len(rungs) == 2
+    assert min(one.compute / one.size for one in rungs) == pytest.approx(least.length)
+
+
+def test_a_size_ladder_of_one_size_doubts_a_larger_model():
+    model = SizeLadder([Trial(Size(96, 1, 1.0), n * 10**8, 2 + n**-0.3) for n in (9, 3, 1)], NO_REPEATS)
+    assert not model.predict(Size(96, 1, 1.0), 5e9).doubts
+    assert "only one size" in model.predict(Size(160, 2, 2.0), 5e9).doubts[0]
 
 
 @given(st.floats(1e3, 1e9), st.floats(1e3, 1e9), st.floats(0.1, 100))

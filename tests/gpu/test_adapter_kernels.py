@@ -27,3 +27,12 @@ def test_gradients_agree_where_only_some_projections_have_adapters(quantize):
     found = adapter_gradients(lora, device, precision)
     for name, expected in adapter_gradients(lora, CPU, "fp32").items():
         assert (found[name] - expected).norm() < 0.05 * expected.norm(), name
+
+
+def test_a_quantized_block_compiles_as_one_graph():
+    train_state = new_train_state(job := tiny_job(MODEL, lora={"quantize": "int8"}, precision="fp16"))
+    graphs = []
+    block = train_state.model.stages[0].layers["0"]
+    block.forward = torch.compile(block.forward, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    train_state.stepper.forward_backward(uneven_batch(job))
+    assert len(graphs) == 1

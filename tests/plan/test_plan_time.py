@@ -69,11 +69,12 @@ def test_offload_is_priced_against_the_host_link():
 
 
 @pytest.mark.parametrize(
-    ("gpu", "moe", "is_captured"), [("H100-SXM", None, True), ("A100-80GB", {"experts": 8}, False)]
+    ("gpu", "moe", "rows", "is_captured"),
+    [("H100-SXM", None, 4, True), ("H100-SXM", None, 1024, False), ("A100-80GB", {"experts": 8}, 4, False)],
 )
-def test_cuda_graphs_speed_up_a_small_model_unless_the_host_waits_for_its_experts(gpu, moe, is_captured):
+def test_cuda_graphs_speed_up_a_small_model_where_the_trainer_captures_them(gpu, moe, rows, is_captured):
     small = {"model": {"hidden": 256, "vocab": 4096, "moe": moe}, "cluster": {"accelerator": gpu, "gpus": 1}}
-    train = {"steps": 1000, "seq_len": 256, "global_batch": 4}
+    train = {"steps": 1000, "seq_len": 256, "global_batch": rows, "micro_batch": 2}
     replayed, launched = (plan_of(small, train=train | {"cuda_graphs": on}).step_seconds for on in (True, False))
     assert replayed < launched / 2 if is_captured else replayed == launched
 

@@ -18,7 +18,6 @@ from forerun.experiments.experiment import Outcome
 from forerun.job.load import Table, validate_job
 from forerun.plan.calibration.record import Calibration
 from forerun.runs.folder import RunFolder
-from forerun.train.device import reset_gpu_memory
 from forerun.train.launch.driver import train_in
 
 
@@ -94,4 +93,3 @@ if __name__ == "__main__":
         os.dup2(2, 1)  # whatever a library prints is no outcome
         for request_line in sys.stdin.buffer:
             outcomes.write(_train(Request.model_validate_json(request_line)).model_dump_json() + "\n")
-            reset_gpu_memory()

@@ -38,7 +38,8 @@ class LoraLinear(Linear):
         for name in ("weight", "bias", "lora_A", "lora_B"):
             self.register_parameter(name, None)
         self._box, self._alpha, self._packing = box, alpha, packing
-        self._values = packing and code_values_on(packing.kind, device)
+        # A copy, since the compiler refuses a custom function that is given one tensor twice.
+        self._values = packing and code_values_on(packing.kind, device).clone()
 
     def projection(self, dtype: torch.dtype) -> Projection:
         a, b = self.lora_A, self.lora_B

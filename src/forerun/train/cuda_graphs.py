@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
+from forerun.arch.cuda_graphs import suits_cuda_graphs
 from forerun.arch.objectives import objective_of
 from forerun.job.resolved import ResolvedJob
 from forerun.model.kernels.grouped_matmul import has_grouped_kernel
@@ -16,8 +17,6 @@ from forerun.train.loop import StepUpdater
 from forerun.train.optim.updater import StepTotals
 from forerun.train.train_state import TrainState
 
-# Each block's pass adds about a hundred kernels to the graph, which is kept on the device.
-_MOST_BLOCK_PASSES = 1024
 # A graph keeps its activations' memory to itself, so validation needs room beside it.
 _MOST_MEMORY_SHARE = 0.5
 
@@ -35,12 +34,11 @@ def _can_capture(job: ResolvedJob, train_state: TrainState) -> bool:
     """The host must have no part in a step but to launch the same kernels each time."""
     model, shape, layout, train = train_state.model, job.shape, job.layout, job.train
     device = model.mesh.device
-    if device.type != "cuda" or layout.ranks > 1 or layout.offload != "none":
+    if device.type != "cuda" or not (train.cuda_graphs and objective_of(train).is_capturable):
         return False
     if shape.moe and not has_grouped_kernel(device, model.compute_dtype, (shape.moe.expert_hidden, shape.hidden)):
         return False
-    block_passes = shape.layers * layout.micro_batches(train.global_batch, train.micro_batch)
-    return train.cuda_graphs and objective_of(train).is_capturable and block_passes <= _MOST_BLOCK_PASSES
+    return suits_cuda_graphs(layout, shape.layers, layout.micro_batches(train.global_batch, train.micro_batch))
 
 
 class _Graph(Generic[Outputs]):

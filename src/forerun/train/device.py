@@ -61,7 +61,7 @@ def release_freed_memory() -> None:
 
 
 def reset_gpu_memory() -> None:
-    """Let the next run in this process find the GPU as free as the first did, and measure its own peak."""
+    """Let a run find the GPU as free as the first one in this process did, and measure its own peak."""
     if torch.cuda.is_initialized():
         gc.collect()
         torch.cuda.empty_cache()

@@ -15,7 +15,7 @@ _TUNING_FACTORS = ((1.0, 1.0), (LR_STEP, 1.0), (1 / LR_STEP, 1.0), (1.0, BATCH_S
 # Each rung has a weight in the budget, and its tokens per parameter against the job's.
 _SIZE_RUNGS = ((45, 1.0), (12, 1.0), (3, 1.0), (6, 0.25), (6, 4.0), (1.5, 4.0), (1.5, 0.25), (1, 1.0))
 _LENGTH_WEIGHTS = (45, 12, 3.5)
-_TUNED_RUNG, _NARROWER_SIZE = 2, 0.3
+_TUNED_RUNG, _NARROWER_SIZE, _LEAST_SIZE_RANGE = 2, 0.3, 1.4
 
 
 class TrialDesign(NamedTuple):
@@ -39,9 +39,12 @@ class LeastRung(NamedTuple):
 
 
 def suits_size_ladder(tokens: float, least: LeastRung) -> bool:
-    """Whether the usual budget buys a second rung that is large enough, and hence a third."""
-    second = _size_trials(USUAL_SHARE, len(_TUNING_FACTORS) - 1, least)[1]
-    return tokens >= SIZE_LADDER_TOKENS and second.compute >= least.size * least.length
+    """Whether the usual budget buys three rungs that are large enough, and not all of one size."""
+    designs = design_trials("size", USUAL_SHARE, True, True, least)
+    rungs = [one for one in designs if one.role == "ladder"]
+    is_long_enough = all(one.compute / one.size >= 0.99 * least.length for one in rungs)
+    has_sizes = rungs[0].size >= _LEAST_SIZE_RANGE * min(one.size for one in rungs)
+    return tokens >= SIZE_LADDER_TOKENS and len(rungs) >= 3 and is_long_enough and has_sizes
 
 
 def design_trials(method: Method, share: float, tunes: bool, has_defaults: bool, least: LeastRung) -> list[TrialDesign]:
@@ -65,7 +68,9 @@ def _size_trials(share: float, tuning_count: int, least: LeastRung) -> list[Tria
     """A further rung that would be too small gives its compute to the one before it."""
     unit = share / (sum(weight for weight, _ in _SIZE_RUNGS) + _SIZE_RUNGS[_TUNED_RUNG][0] * tuning_count)
     largest, second, tuned = (weight * unit for weight, _ in _SIZE_RUNGS[: _TUNED_RUNG + 1])
-    least_compute, further, spare = min(least.size * least.length, second), list[TrialDesign](), 0.0
+    if (least_compute := least.size * least.length) > largest / 2:  # not even two rungs could be long enough
+        least, least_compute = LeastRung(least.size), 0.0
+    further, spare, second = list[TrialDesign](), min(0.0, second - least_compute), max(second, least_compute)
     for weight, tokens_per_parameter in reversed(_SIZE_RUNGS[_TUNED_RUNG + 1 :]):
         spare += weight * unit
         if spare >= least_compute:

@@ -23,6 +23,7 @@ _REPETITION_ERROR_SHARE = 0.3
 _MOST_COPYING_GAIN = 0.3  # more comes from lists and tables, which a small model does not learn to copy at once
 _USUAL_FINE_TUNING_DECAY = 0.1  # of the slope of the log loss, for each factor of e in tokens
 _SETTLED_TOKENS = 10_000_000  # shorter runs are still learning to copy, and their curves bend
+_ASSUMED_SIZE_ERROR = 0.06  # for each factor of e in FLOPs per token, where no other size was tried
 _SIZE_ERROR = 0.02  # for each factor of e in width, where only one other width was tried
 
 
@@ -140,8 +141,12 @@ class SizeLadder(LossModel):
         # The gain from copying comes within the first millions of tokens, and bends the curve for long after.
         has_short_trial = min(trial.tokens for trial in self.trials) < _SETTLED_TOKENS
         nearness = 1.0 if has_short_trial else min(1.0, LEAST_RUNG_TOKENS / self.trials[0].tokens)
+        sizes = {trial.size.flops_per_token for trial in self.trials}
         return super().risks(size, tokens) | {
-            "The trials are too short to follow a scaling law closely, so the budget should be raised": 0.1 * nearness
+            "The trials are too short to follow a scaling law closely, so the budget should be raised": 0.1 * nearness,
+            "The budget allows trials of only one size, so the effect of another is assumed": (
+                _ASSUMED_SIZE_ERROR * abs(math.log(size.flops_per_token / max(sizes))) * (len(sizes) == 1)
+            ),
         }
 
 

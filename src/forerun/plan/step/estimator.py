@@ -3,6 +3,7 @@
 from functools import cache, partial
 from typing import NamedTuple
 
+from forerun.arch.cuda_graphs import suits_cuda_graphs
 from forerun.job.layout import Layout
 from forerun.job.schema import Recompute
 from forerun.plan.hardware import GIB, Hardware
@@ -47,7 +48,7 @@ class _AxesCache(NamedTuple):
     pipeline: Pipeline
     counts: dict[int, int]
     transient: dict[tuple[int, Recompute, bool], list[TransientMemory]]
-    paces: dict[tuple[int, Recompute, int, bool], _StageTime]
+    paces: dict[tuple[int, Recompute, int, tuple[bool, bool]], _StageTime]
 
 
 class _ShardingCache(NamedTuple):
@@ -75,7 +76,7 @@ class Estimator:
         self.workload, self.hardware = workload, hardware
         self.constants = constants or (CPU if hardware.is_cpu else fitted().time)
         self.network, self.rates = hardware.network(ranks), RankRates.of(hardware, ranks)
-        self._own, self._memory_factor = workload.own, memory_factor
+        self._own, self._layers, self._memory_factor = workload.own, workload.shape.layers, memory_factor
         self._whole = rank_share.whole_model(workload.shape)
         if hardware.is_cpu:
             self.usable_bytes = hardware.memory_bytes / min(ranks, hardware.gpus_per_node)
@@ -205,18 +206,20 @@ class Estimator:
         return sum(product.matrices * product.outputs * product.inputs for product in self.products(moe, tp, ep))
 
     def _pace(self, axes: _AxesCache, layout: Layout, micro_batch: int) -> _StageTime:
-        key = micro_batch, layout.recompute, self._copy_bytes(layout), self.workload.in_megatrons_fsdp(layout)
+        count = self._count(axes, layout, micro_batch)
+        software = self.workload.in_megatrons_fsdp(layout), suits_cuda_graphs(layout, self._layers, count)
+        key = micro_batch, layout.recompute, self._copy_bytes(layout), software
         if pace := axes.paces.get(key):
             return pace
         workload, ranks, tp, cp = self.workload, layout.ranks, layout.tp, layout.cp
-        rows = self._rows(layout, micro_batch, self._count(axes, layout, micro_batch))
+        rows = self._rows(layout, micro_batch, count)
         teacher = self._teacher.forward_seconds(rows, cp) if self._teacher else 0.0
         stream_bytes = rows * workload.seq_len * workload.shape.hidden * workload.value_bytes / (tp * cp)
         sends = 2 * layout.virtual_stages * self.network.seconds("send", stream_bytes, layout.pp, ranks // layout.pp)
 
         def pace_of(stage: RankBlocks) -> _StageTime:
             work = self._stage_work(stage, (tp, cp, layout.ep), rows, layout.recompute, ranks, key[2])
-            work = MicroBatch(work.kernels, self._stack(ranks, key[3]), *work[2:-2], sends, work.master_copies)
+            work = MicroBatch(work.kernels, self._stack(ranks, *software), *work[2:-2], sends, work.master_copies)
             return _StageTime(stage, work, priced(work, self.constants, teacher * stage.last), 0.0)
 
         pace = max(map(pace_of, axes.pipeline.busiest), key=lambda pace: pace.priced.busy)

@@ -36,14 +36,16 @@ def tuned_degree(workload: Workload, hardware: Hardware, ranks: int) -> float:
     return 1.0 if workload.precision in ("fp8", "fp4") else min(1.0, max(0.0, math.log2(ranks / 8) / 5))
 
 
-def stack_of(workload: Workload, hardware: Hardware, ranks: int, untuned: bool = False) -> SoftwareStack:
+def stack_of(
+    workload: Workload, hardware: Hardware, ranks: int, untuned: bool = False, suits_graphs: bool = True
+) -> SoftwareStack:
     tuned = 0.0 if untuned else tuned_degree(workload, hardware, ranks)
     compiled = workload.own and workload.compiled and not hardware.is_cpu
     fused = max(tuned, compiled or (workload.own and hardware.is_cpu))
     launches = 0.0 if hardware.compiles_steps else _COMPILED_LAUNCHES if compiled else 1.0
-    # A run that is too large for a graph also has kernels long enough to hide their launches.
-    on_one_gpu = workload.own and ranks == 1 and not hardware.is_cpu
-    if on_one_gpu and workload.cuda_graphs and not workload.loops_over_experts(hardware.has_grouped_matmul):
+    # A run that takes too much memory for a graph is taken to have kernels long enough to hide their launches.
+    may_capture = workload.own and ranks == 1 and suits_graphs and not hardware.is_cpu
+    if may_capture and workload.cuda_graphs and not workload.loops_over_experts(hardware.has_grouped_matmul):
         launches *= _GRAPH_LAUNCHES
     return SoftwareStack(
         power=hardware.sustained_share,

@@ -33,7 +33,7 @@ from forerun.runs.forecast import Forecast, frozen_forecast
 from forerun.runs.listener import Listener
 from forerun.runs.origin import source_dtype
 from forerun.runs.samples import Samples
-from forerun.train.device import find_machine, peak_of_job
+from forerun.train.device import find_machine, peak_of_job, reset_gpu_memory
 from forerun.train.launch.branch import start_branch, steps_of_branch
 from forerun.train.launch.checkpoint_models import with_exported_checkpoints
 from forerun.train.launch.dataset import (
@@ -95,6 +95,7 @@ def train_in(
 
     A run with an `origin` branches from it. A trial writes no model or report, and returns only its validation.
     """
+    reset_gpu_memory()
     torchrun = Torchrun.find()
     if torchrun and torchrun.rank > 0:
         torchrun.follow()

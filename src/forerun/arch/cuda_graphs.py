@@ -1,0 +1,10 @@
+"""Which layouts replay their steps as CUDA graphs. The trainer and the planner both read this."""
+
+from forerun.job.layout import Layout
+
+# Each block's pass adds about a hundred kernels to the graph, which is kept on the device.
+_MOST_BLOCK_PASSES = 1024
+
+
+def suits_cuda_graphs(layout: Layout, layers: int, micro_batches: int) -> bool:
+    return layout.ranks == 1 and layout.offload == "none" and layers * micro_batches <= _MOST_BLOCK_PASSES
