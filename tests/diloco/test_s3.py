@@ -26,7 +26,10 @@ def test_of_eight_who_create_one_file_one_wins(s3, tmp_path):
 def test_old_rounds_are_cleaned_and_a_late_worker_catches_up(s3, tmp_path):
     location = s3.new_store()
     config, settings = create_store(location, tmp_path, {"steps": 40}, inner_steps=2, fragments=2)
-    first = Toy(config, settings, tmp_path / "a").train()
+    first = Toy(config, settings, tmp_path / "a")
+    # A clean-up is skipped while another runs, so the number of files would depend on the machine's load.
+    first.after_step = lambda own: own.worker._replica.finish()
+    first.train()
     assert len(s3.files.find(location)) < 60
     late = Toy(config, settings.model_copy(update={"worker": "b"}), tmp_path / "b").train()
     assert late.weights.tobytes() == first.weights.tobytes()
