@@ -124,6 +124,7 @@ def test_a_size_ladder_runs_and_doubts_itself_on_short_trials(job, monkeypatch):
     monkeypatch.setattr("forerun.experiments.target.LEAST_RUNG_WIDTH", 32)
     result = workflow.forecast(job, out="f", overrides=[*LONGER, "model.hidden=128"])
     widths = {trial["hidden"] for trial in result["trials"] if trial["is_fitted"]}
+    assert all(abs(trial["copying_score"]) < 0.2 for trial in result["trials"])
     assert len(widths) >= 2
     assert min(widths) == 32
     assert any("too short to follow a scaling law" in doubt for doubt in result["doubts"])

@@ -22,11 +22,11 @@ from forerun.job.shape import complete_shape
 from forerun.plan.forecast.budget import read_budget
 from forerun.plan.forecast.design import LeastRung, design_trials, suits_size_ladder
 from forerun.plan.forecast.job_size import Size
-from forerun.plan.forecast.loss_models import FineTuningLadder, SizeLadder, Trial
+from forerun.plan.forecast.loss_models import FineTuningLadder, LengthLadder, SizeLadder, Trial
 from forerun.plan.forecast.projection import project_final_loss
 from forerun.plan.forecast.repetition import Repetition, SourceShare
 from forerun.plan.forecast.scaled_models import model_of_size
-from forerun.plan.forecast.trigram_baseline import trigram_baseline
+from forerun.plan.forecast.trigram_baseline import TrigramBaseline, trigram_baseline
 from forerun.plan.forecast.tuning import best_factor, chances_to_win
 
 NO_REPEATS = Repetition([SourceShare(1e18)])
@@ -153,10 +153,29 @@ def test_the_size_ladders_that_ran_on_a_gpu_have_the_documented_errors(job, runs
             loss,
         )
 
-    size, tokens, loss = trial(*job)
+    size, tokens, loss, _ = trial(*job)
     predicted = SizeLadder([trial(*run) for run in runs], NO_REPEATS).predict(size, tokens)
     assert predicted.loss / loss - 1 == pytest.approx(error, abs=0.003)
     assert any("too short" in doubt for doubt in predicted.doubts)
+
+
+def test_a_size_ladder_leaves_out_the_trials_that_cannot_copy():
+    trials = [Trial(Size(96, n, 6.0 * n), 20 * n, chinchilla(n, 20 * n), 0.8) for n in (10**8, 3 * 10**7, 10**7)]
+    stuck = Trial(Size(96, 10**6, 6e6), 2 * 10**7, 1.5 * chinchilla(1e6, 2e7), 0.05)
+    assert SizeLadder.of([*trials, stuck], NO_REPEATS).trials == trials
+    assert "too short" in SizeLadder.of([trials[0], stuck], NO_REPEATS).predict(trials[0].size, 3e9).doubts[-1]
+
+
+def test_the_gain_from_copying_is_expected_only_if_the_largest_trial_lacks_it():
+    """The text rewards copying so much that a trial of this length would usually have learned it."""
+    size, baseline = Size(96, 10**6, 6e6), TrigramBaseline(np.log([1e5, 1e8]), np.log([5.0, 3.0]), 0.2, 0.2)
+
+    def forecast(score):
+        model = LengthLadder([Trial(size, 2_500_000, 3.8, score), Trial(size, 10_000, 6.0, 0.0)], NO_REPEATS, baseline)
+        return math.log(model.loss(size, 3e7))
+
+    assert forecast(0.75) - forecast(0.03) == pytest.approx(0.2 * (0.98 - 0.1 / 0.75), abs=0.02)
+    assert forecast(0.03) < forecast(0.4) < forecast(0.75)
 
 
 def test_a_fine_tune_s_forecast_levels_off_and_says_when_its_backtest_fails():

@@ -43,6 +43,7 @@ TOKENIZER_KEYS = {"model.vocab", "model.like", "model.weights", "data.tokenizer"
 class Outcome(BaseModel):
     status: Literal["finished", "stopped early", "failed", "interrupted"]
     val_loss: float | None = None
+    copying_score: float | None = None
     error: str | None = None
 
 

@@ -86,7 +86,10 @@ def forecast_in(
         "variants": _compared(variants, trials.variants, model),
         "frontier": points,
         "fit": _fitted_curve(target, model),
-        "trials": [_trial_row(experiment, task, task in trials.ladder) for task in trials.tasks],
+        "trials": [
+            _trial_row(experiment, task, task in trials.ladder and result_of(experiment, task) in model.trials)
+            for task in trials.tasks
+        ],
         "folder": str(experiment.path),
         "report": str(experiment.path / "forecast.html"),
         "chosen": experiment.record.chosen,
@@ -121,7 +124,7 @@ def _loss_model(target: Target, default: Target, trials: Trials) -> LossModel:
         usual = f"The default learning rate for this job is {default.job.train.lr:g}."
         raise RunFailedError(f"The job's trials failed, so the job would probably fail too. {error} {usual}")
     if target.method != "length":
-        return (SizeLadder if target.method == "size" else FineTuningLadder)(results, target.repetition)
+        return (SizeLadder.of if target.method == "size" else FineTuningLadder)(results, target.repetition)
     baseline = target.baseline(RunFolder(experiment.run_path(trials.ladder[0].name)))
     return LengthLadder(results, target.repetition, baseline, result_of(experiment, trials.narrower))
 
@@ -226,6 +229,7 @@ def _trial_row(experiment: Experiment, task: Task, is_fitted: bool) -> dict[str,
         "lr": train.lr,
         "global_batch": train.global_batch,
         "val_loss": outcome.val_loss,
+        "copying_score": outcome.copying_score,
         "error": outcome.error,
     }
 

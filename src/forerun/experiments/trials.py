@@ -48,9 +48,9 @@ class Trials:
 
 
 def result_of(experiment: Experiment, task: Task | None) -> Trial | None:
-    if task is None or (loss := experiment.record.outcomes[task.name].val_loss) is None:
+    if task is None or (outcome := experiment.record.outcomes[task.name]).val_loss is None:
         return None
-    return Trial(size_of(task.resolved), tokens_of(task.resolved), loss)
+    return Trial(size_of(task.resolved), tokens_of(task.resolved), outcome.val_loss, outcome.copying_score)
 
 
 def trials_within(budget: Budget, target: Target, default: Target, variants: Sequence[Target]) -> Trials:

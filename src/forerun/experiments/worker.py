@@ -84,7 +84,7 @@ def _train(request: Request) -> Outcome:
         return Outcome(status="stopped early" if stopping.has_stopped else "interrupted")
     except (InputError, RunFailedError) as error:
         return Outcome(status="failed", error=str(error))
-    return Outcome(status="finished", val_loss=summary["val_loss"])
+    return Outcome(status="finished", val_loss=summary["val_loss"], copying_score=summary.get("copying_score"))
 
 
 if __name__ == "__main__":

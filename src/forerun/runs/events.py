@@ -17,6 +17,7 @@ class RunResult(BaseModel):
     val_tokens: int = 0
     val_loss_by_source: dict[str, float | None] = {}
     val_metrics: dict[str, float | None] = {}
+    copying_score: float | None = None  # only of a pretraining trial
 
 
 class TrainEvent(BaseModel):

@@ -14,6 +14,7 @@ from forerun.runs.events import Emit, TrainEvent
 from forerun.runs.folder import RunFolder
 from forerun.runs.metrics import append_step
 from forerun.train.batches import batches_on, read_batch
+from forerun.train.copying import copying_score
 from forerun.train.cuda_graphs import stepper_and_updater
 from forerun.train.diloco_sync import DilocoSchedule
 from forerun.train.launch.signals import catching_stop_signals
@@ -92,6 +93,8 @@ def _train(worker_config: WorkerConfig, device: torch.device, rank: int, emit: E
             sample(result.step)
         if signals:
             result.stopped_by = signal.Signals(signals[0]).name
+    if result and result.stopped_by == "steps" and worker_config.is_trial and not job.weights:
+        result.copying_score = copying_score(validation.scorer, validation.sequences, job.train.seq_len)
     emit(TrainEvent(result=result))
 
 

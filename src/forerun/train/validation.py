@@ -38,23 +38,23 @@ class Validation:
         """With `weights`, the loss is the weighted mean of the sources' losses."""
         self._objective, self._weights = train_state.forward_pass.objective, weights
         self.scorer = Scorer(train_state.model, train_state.forward_pass.head, settings)
-        self._sequences: list[TokenSequence] = []
+        self.sequences: list[TokenSequence] = []
         self._sources: dict[str, _Source] = {}
         for name, scored in scored_by_source.items():
             tokens = sum(int((targets >= 0).sum()) for _, targets in scored.pairs)
             unscored = Score(0, tokens, sum(len(text.encode()) for text in scored.texts), len(scored.texts))
-            first, end = len(self._sequences), len(self._sequences) + len(scored.pairs)
+            first, end = len(self.sequences), len(self.sequences) + len(scored.pairs)
             preferences = scored.preferences if self._objective.reads_pairs else []
-            self._sequences += [*scored.pairs, *(rejected for _, rejected in preferences)]
+            self.sequences += [*scored.pairs, *(rejected for _, rejected in preferences)]
             pairs = [(first + chosen, end + number) for number, (chosen, _) in enumerate(preferences)]
             if tokens:
                 self._sources[name] = _Source(unscored, slice(first, end), np.array(pairs, np.int64).reshape(-1, 2))
 
     def paired_sequences(self) -> list[TokenSequence]:
-        return [self._sequences[index] for source in self._sources.values() for index in source.pairs_n2.flat]
+        return [self.sequences[index] for source in self._sources.values() for index in source.pairs_n2.flat]
 
     def score(self, keep_scoring: KeepScoring) -> ValidationScore | None:
-        if (log_probs := self.scorer.log_probs(self._sequences, keep_scoring)) is None:
+        if (log_probs := self.scorer.log_probs(self.sequences, keep_scoring)) is None:
             return None
         scores = {
             name: source.unscored + Score(nats=-float(log_probs[source.sequences].sum()))
@@ -69,7 +69,7 @@ class Validation:
         if not paired:
             return ValidationScore(loss, bits_per_byte, total.tokens, losses, {})
         by_source = {
-            name: self._objective.pair_metrics([self._sequences[index] for index in pairs.flat], log_probs[pairs])
+            name: self._objective.pair_metrics([self.sequences[index] for index in pairs.flat], log_probs[pairs])
             | {"cross_entropy": losses[name]}
             for name, pairs in paired.items()
         }

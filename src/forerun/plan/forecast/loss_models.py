@@ -21,6 +21,9 @@ from forerun.runs.ranking import typical_seed_noise
 _USUAL_ERROR_WEIGHT, _DEGREES = 3, 8  # against one backtest
 _REPETITION_ERROR_SHARE = 0.3
 _MOST_COPYING_GAIN = 0.3  # more comes from lists and tables, which a small model does not learn to copy at once
+# A trial's copying score when it begins to copy, which favouring recent tokens alone does not reach, and when it has.
+_FIRST_COPYING_SCORE, _FULL_COPYING_SCORE = 0.1, 0.75
+_COPYING_STEEPNESS = 2.5  # the odds of having learned it grow with this power of the tokens
 _USUAL_FINE_TUNING_DECAY = 0.1  # of the slope of the log loss, for each factor of e in tokens
 _SETTLED_TOKENS = 10_000_000  # shorter runs are still learning to copy, and their curves bend
 _ASSUMED_SIZE_ERROR = 0.06  # for each factor of e in FLOPs per token, where no other size was tried
@@ -31,6 +34,11 @@ class Trial(NamedTuple):
     size: Size
     tokens: int
     loss: float
+    copying_score: float | None = None  # the share of a passage's loss that is gone when it is repeated
+
+    @property
+    def cannot_copy(self) -> bool:
+        return self.copying_score is not None and self.copying_score < _FULL_COPYING_SCORE / 2
 
 
 class Backtest(NamedTuple):
@@ -122,10 +130,16 @@ class SizeLadder(LossModel):
     method = "a scaling law, fitted to smaller models"
     usual_error = 0.004
 
+    @classmethod
+    def of(cls, trials: Sequence[Trial], repetition: Repetition) -> Self:
+        """Trials that have not learned to copy lie far above the law that the others follow."""
+        copying = [trial for trial in trials if not trial.cannot_copy]
+        return cls(copying if len(copying) >= 2 else trials, repetition)
+
     @cached_property
     def _law(self) -> ScalingLaw:
         runs = []
-        for size, tokens, loss in self.trials:
+        for size, tokens, loss, _ in self.trials:
             effective = self.repetition.effective_tokens(size.params, tokens)
             runs.append(
                 Run(size.flops_per_token, effective, loss / math.exp(self.repetition.overfitting(size.params, tokens)))
@@ -139,7 +153,7 @@ class SizeLadder(LossModel):
 
     def risks(self, size: Size, tokens: float) -> dict[str, float]:
         # The gain from copying comes within the first millions of tokens, and bends the curve for long after.
-        has_short_trial = min(trial.tokens for trial in self.trials) < _SETTLED_TOKENS
+        has_short_trial = any(trial.tokens < _SETTLED_TOKENS or trial.cannot_copy for trial in self.trials)
         nearness = 1.0 if has_short_trial else min(1.0, LEAST_RUNG_TOKENS / self.trials[0].tokens)
         sizes = {trial.size.flops_per_token for trial in self.trials}
         return super().risks(size, tokens) | {
@@ -189,11 +203,20 @@ class LengthLadder(LossModel):
     method = "the job's own model on fewer tokens, continued along a trigram model's curve"
     usual_error = 0.009
 
+    def _halfway_tokens(self, hidden: int) -> float:
+        """When half of the gain from copying has come. That is sooner where training rewards it more."""
+        reward, largest = min(max(self.baseline.training_copying_gain, 0.06), 0.17), self.trials[0]
+        tokens: float = 3.6e6 * (0.12 / reward) ** 2.7 * (96 / min(largest.size.hidden, 192)) ** 0.5
+        if (score := largest.copying_score) is not None:
+            learned = min(max(score, _FIRST_COPYING_SCORE) / _FULL_COPYING_SCORE, 0.98)
+            measured = largest.tokens * (1 / learned - 1) ** (1 / _COPYING_STEEPNESS)
+            # A trial that has not begun shows only that the moment is later.
+            tokens = measured if score > _FIRST_COPYING_SCORE else max(tokens, measured)
+        return tokens * math.sqrt(min(largest.size.hidden, 192) / min(hidden, 192))
+
     def _copying(self, size: Size, tokens: float) -> float:
-        """How much of the gain from copying has come. It comes sooner where training rewards it more."""
-        reward = min(max(self.baseline.training_copying_gain, 0.06), 0.17)
-        halfway_tokens = 3.6e6 * (0.12 / reward) ** 2.7 * (96 / min(size.hidden, 192)) ** 0.5
-        return float(1 / (1 + (halfway_tokens / tokens) ** 2.5))
+        """How much of the gain from copying has come."""
+        return float(1 / (1 + (self._halfway_tokens(size.hidden) / tokens) ** _COPYING_STEEPNESS))
 
     def _expected(self, size: Size, tokens: float) -> float:
         effective = self.repetition.effective_tokens(size.params, tokens)
