@@ -38,7 +38,7 @@ class Trial(NamedTuple):
 
     @property
     def cannot_copy(self) -> bool:
-        return self.copying_score is not None and self.copying_score < _FULL_COPYING_SCORE / 2
+        return self.copying_score is not None and self.copying_score < _FULL_COPYING_SCORE / 3
 
 
 class Backtest(NamedTuple):
