@@ -17,6 +17,7 @@ SOUND = Trace(
     reserved_gib=12.0,
     micro_batches=2,
     host_syncs=0,
+    is_captured=False,
     graphs=3,
     recompiled_graphs=0,
     graph_breaks=[],

@@ -41,7 +41,7 @@ def _can_capture(job: ResolvedJob, train_state: TrainState) -> bool:
     return suits_cuda_graphs(layout, shape.layers, layout.micro_batches(train.global_batch, train.micro_batch))
 
 
-class _Graph(Generic[Outputs]):
+class _CapturedCall(Generic[Outputs]):
     """Capturing runs no kernel. Each replay writes to the same `outputs`."""
 
     def __init__(self, function: Callable[[], Outputs], pool: torch.cuda._POOL_HANDLE) -> None:
@@ -59,8 +59,8 @@ class _CapturedStep(NamedTuple):
     """Two graphs, so that the update is timed apart. The gradients pass between them in their common memory pool."""
 
     batch: Batch
-    forward_backward: _Graph[StepSums]
-    update: _Graph[StepTotals]
+    forward_backward: _CapturedCall[StepSums]
+    update: _CapturedCall[StepTotals]
 
 
 class GraphedStep:
@@ -101,6 +101,6 @@ class GraphedStep:
     def _capture(self, batch: Batch) -> _CapturedStep:
         gc.collect()  # what is left of the first step's autograd graph would tie the gradients to the default stream
         pool = torch.cuda.graph_pool_handle()
-        forward_backward = _Graph(lambda: self._stepper.forward_backward(batch), pool)
-        update = _Graph(lambda: self._updater.update(self._lr, batch, forward_backward.outputs), pool)
+        forward_backward = _CapturedCall(lambda: self._stepper.forward_backward(batch), pool)
+        update = _CapturedCall(lambda: self._updater.update(self._lr, batch, forward_backward.outputs), pool)
         return _CapturedStep(batch, forward_backward, update)
