@@ -70,7 +70,7 @@ class Hardware:
     def has_grouped_matmul(self) -> bool:
         return self.accelerator.family in ("hopper", "blackwell") or self.compiles_steps
 
-    @property
+    @cached_property
     def compiles_steps(self) -> bool:
         """XLA compiles the whole step, so there is no kernel launch overhead."""
         return self.accelerator.family in ("tpu", "trainium")

@@ -76,7 +76,7 @@ class Estimator:
         self.workload, self.hardware = workload, hardware
         self.constants = constants or (CPU if hardware.is_cpu else fitted().time)
         self.network, self.rates = hardware.network(ranks), RankRates.of(hardware, ranks)
-        self._own, self._layers, self._memory_factor = workload.own, workload.shape.layers, memory_factor
+        self._own, self._memory_factor = workload.own, memory_factor
         self._whole = rank_share.whole_model(workload.shape)
         if hardware.is_cpu:
             self.usable_bytes = hardware.memory_bytes / min(ranks, hardware.gpus_per_node)
@@ -206,12 +206,12 @@ class Estimator:
         return sum(product.matrices * product.outputs * product.inputs for product in self.products(moe, tp, ep))
 
     def _pace(self, axes: _AxesCache, layout: Layout, micro_batch: int) -> _StageTime:
-        count = self._count(axes, layout, micro_batch)
-        software = self.workload.in_megatrons_fsdp(layout), suits_cuda_graphs(layout, self._layers, count)
+        workload, count = self.workload, self._count(axes, layout, micro_batch)
+        software = workload.in_megatrons_fsdp(layout), suits_cuda_graphs(layout, workload.shape.layers, count)
         key = micro_batch, layout.recompute, self._copy_bytes(layout), software
         if pace := axes.paces.get(key):
             return pace
-        workload, ranks, tp, cp = self.workload, layout.ranks, layout.tp, layout.cp
+        ranks, tp, cp = layout.ranks, layout.tp, layout.cp
         rows = self._rows(layout, micro_batch, count)
         teacher = self._teacher.forward_seconds(rows, cp) if self._teacher else 0.0
         stream_bytes = rows * workload.seq_len * workload.shape.hidden * workload.value_bytes / (tp * cp)
