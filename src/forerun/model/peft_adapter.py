@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from forerun.arch.parameters import ParameterSpec, parameter_specs
+from forerun.core.hub import is_hub_id
 from forerun.core.weights_checksum import BLANK_CHECKSUM, write_checksum
 from forerun.job.shape import Shape
 from forerun.model.hf import tensor_contents
@@ -70,8 +71,16 @@ def _joined(target: _Target, specs: dict[str, ParameterSpec], read: Read) -> tup
     return a, b, sum(map(bool, pairs))
 
 
+def _base_model_keys(base_name: str) -> dict[str, str | None]:
+    """PEFT passes the name to `from_pretrained`, which does not understand HUB_ID@REVISION. A path may hold an @."""
+    if is_hub_id(base_name) and not Path(base_name).exists():
+        hub_id, _, revision = base_name.partition("@")
+        return {"base_model_name_or_path": hub_id, "revision": revision or None}
+    return {"base_model_name_or_path": base_name, "revision": None}
+
+
 def write_adapter(shape: Shape, read: Read, folder: Path, base: Path, base_name: str) -> None:
-    """`base` is the folder of the frozen model, and `base_name` its hub id or path."""
+    """`base` is the folder of the frozen model, and `base_name` its path, hub id or HUB_ID@REVISION."""
     lora, specs = shape.lora, {spec.name: spec for spec in parameter_specs(shape)}
     assert lora is not None
     tensors, ranks, alphas, modules, parameters = dict[str, Tensor](), {}, {}, set[str](), set[str]()
@@ -90,7 +99,7 @@ def write_adapter(shape: Shape, read: Read, folder: Path, base: Path, base_name:
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base_name,
+        **_base_model_keys(base_name),
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "lora_dropout": 0.0,
