@@ -25,6 +25,9 @@ class StoppedBySignalError(Exception):
         super().__init__(message)
         self.number = number
 
+    def __reduce__(self) -> tuple[type, tuple[str, int]]:
+        return type(self), (str(self), self.number)
+
 
 def missing_extra(extra: str, purpose: str) -> InputError:
     return InputError(f"{purpose} needs the {extra} extra. In Forerun's checkout, run: pip install '.[{extra}]'")
