@@ -20,3 +20,18 @@ CASES = [
 @pytest.mark.parametrize(("model", "quantize", "layout"), CASES, ids=lambda value: str(value).replace(" ", ""))
 def test_layout(model, quantize, layout):
     assert_equals_one_process(model, layout, optimizer="adamw", lora=LoraSpec(rank=4, quantize=quantize))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "token_ids", "layout"),
+    [
+        ("dense", (0, 64, 65, 130), {"tp": 2, "dp": 2, "sharding": "full", "offload": "optimizer"}),
+        ("tied", (0, 1, 2), {"tp": 2, "pp": 2}),
+        ("tied", (0, 64, 130), {"cp": 2, "dp": 2, "sharding": "zero1"}),
+        ("dense", (0, 64, 130), {"pp": 2, "dp": 2, "sharding": "zero2"}),
+    ],
+    ids=lambda value: str(value).replace(" ", ""),
+)
+def test_trained_token_rows(model, token_ids, layout):
+    assert_equals_one_process(model, layout, optimizer="adamw", lora=LoraSpec(rank=4, token_ids=token_ids))

@@ -50,6 +50,8 @@ def initial_adapter():
         job = RunFolder(run).job()
         shape = complete_shape(job.model).model_copy(update={"lora": job.lora})
         config = LoraConfig(r=job.lora.rank, lora_alpha=job.lora.alpha, target_modules=list(job.lora.targets))
+        if job.lora.token_ids:
+            config.trainable_token_indices = {name: list(job.lora.token_ids) for name in ("embed_tokens", "lm_head")}
         adapted = get_peft_model(model, config)
         for spec in parameter_specs(shape):
             if spec.name.endswith("lora_A"):

@@ -29,6 +29,7 @@ from forerun.runs.folder import RunFolder
 MODELS = VARIANTS | OPTION_VARIANTS
 pytestmark = pytest.mark.usefixtures("no_plots")
 TRAIN = {"steps": 10, "seq_len": 32, "global_batch": 4, "micro_batch": 3, "lr": 3e-3, "document_mask": False}
+TOKEN_IDS = [0, 1, 14, 257, 258, 259, 299]
 
 
 def tuning(base, lora=None, **train):
@@ -46,13 +47,17 @@ def train_like(run, model):
     train = RunFolder(run).job().train
     sampler = SequenceSampler(PreparedDataset.open(run / "data"), train.seq_len, train.seed)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, betas=(train.momentum, train.beta2), weight_decay=train.weight_decay)
+    rows = [parameter for name, parameter in model.named_parameters() if "trainable_tokens_delta" in name]
+    adapters = [parameter for name, parameter in model.named_parameters() if "lora_" in name]
+    groups = [{"params": adapters}, {"params": rows, "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups, betas=(train.momentum, train.beta2), weight_decay=train.weight_decay)
     for step, _, lr in losses_of(run):
         inputs, targets = map(torch.from_numpy, sampler.rows((step - 1) * train.global_batch, train.global_batch))
         loss = torch.nn.functional.cross_entropy(model(inputs).logits.flatten(0, 1), targets.flatten())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, train.clip_norm)
-        optimizer.param_groups[0]["lr"] = lr
+        for group in optimizer.param_groups:
+            group["lr"] = lr
         optimizer.step()
         optimizer.zero_grad()
         yield loss.item()
@@ -64,6 +69,8 @@ def train_like(run, model):
         ("qwen2", {}),
         ("llama", {"rank": 3, "alpha": 5, "targets": ["v_proj", "up_proj"]}),
         ("mixtral", {"targets": "attention"}),
+        ("llama", {"token_ids": TOKEN_IDS}),
+        ("gemma3_text tied, no window", {"token_ids": TOKEN_IDS}),
     ],
 )
 def test_ten_steps_equal_pefts(pretrained, initial_adapter, variant, lora):
@@ -88,6 +95,8 @@ def test_ten_steps_equal_pefts(pretrained, initial_adapter, variant, lora):
         ("qwen3_moe", {"rank": 6}),
         ("dots1", {"targets": ["k_proj", "up_proj"]}),
         ("qwen3_moe top 1", {"targets": "down_proj"}),
+        ("qwen3", {"token_ids": TOKEN_IDS}),
+        ("gemma3_text", {"token_ids": TOKEN_IDS}),
     ],
 )
 def test_peft_loads_the_adapter_and_equals_the_merged_model(pretrained, variant, lora):
@@ -103,8 +112,9 @@ def test_peft_loads_the_adapter_and_equals_the_merged_model(pretrained, variant,
 @pytest.mark.parametrize(("kind", "model"), [("nf4", {"hidden": 72}), ("int8", {"moe": EXPERTS})])
 def test_the_merged_model_is_the_quantized_one_that_was_validated(pretrained, kind, model):
     base = pretrained(**model)
-    plain = workflow.train(tuning(base, steps=4), out="plain")
-    summary = workflow.train(tuning(base, {"quantize": kind}, steps=4), out="run")
+    lora = {"token_ids": TOKEN_IDS}
+    plain = workflow.train(tuning(base, lora, steps=4), out="plain")
+    summary = workflow.train(tuning(base, lora | {"quantize": kind}, steps=4), out="run")
     assert workflow.evaluate("run", "run/validation.jsonl")["loss"] == pytest.approx(summary["val_loss"], abs=1e-5)
     assert summary["val_loss"] != plain["val_loss"]
     assert summary["val_loss"] == pytest.approx(plain["val_loss"], rel=0.02)
@@ -167,8 +177,9 @@ def test_diloco_exchanges_only_the_adapters_and_a_new_worker_inherits_the_sectio
     assert first["val_loss"] < first["initial_val_loss"]
 
 
-def test_rehearse_and_plan_know_of_the_adapters(pretrained):
-    job = tuning(pretrained())
+@pytest.mark.parametrize("tied", [False, True])
+def test_rehearse_and_plan_know_of_the_adapters(pretrained, tied):
+    job = tuning(pretrained(tied=tied), {"token_ids": TOKEN_IDS})
     rehearsed = workflow.rehearse(job, out="rehearsal")["plan"]
     summary, plan = workflow.train(job, out="run"), workflow.plan(job)
     assert rehearsed["params_trainable"] == plan["params_trainable"] == summary["params_trainable"]
@@ -202,6 +213,7 @@ def test_flops_are_those_that_peft_does(pretrained, initial_adapter):
         ({"lora": {"targets": ["q_proj", "lm_head"]}}, "'lm_head' cannot take an adapter"),
         ({"lora": {"targets": []}}, "expected some of q_proj"),
         ({"lora": {"quantize": "int4"}}, "'nf4' or 'int8'"),
+        ({"lora": {"token_ids": [300]}}, "has 300, but the model's tokens are 0 to 299"),
     ],
 )
 def test_what_cannot_work_is_refused(pretrained, changes, message):

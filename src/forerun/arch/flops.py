@@ -11,7 +11,7 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.arch.parameters import ADAPTERS, ParameterSpec, active_values, block_parameters, counted_specs
+from forerun.arch.parameters import LOW_RANK_ADAPTERS, ParameterSpec, active_values, block_parameters, counted_specs
 from forerun.job.shape import Shape, departures_of
 
 FLOP_FORMULA = (
@@ -30,7 +30,7 @@ def _matrix_flops(shape: Shape, counted: Iterable[tuple[int, ParameterSpec]]) ->
     """Per token. A frozen matrix needs no gradient of its own, which saves a third."""
     total = 0
     for times, spec in counted:
-        if spec.role in ADAPTERS:
+        if spec.role in LOW_RANK_ADAPTERS:
             routed = shape.moe if spec.role == "expert_adapter" else None
             total += 6 * times * (spec.count // routed.experts * routed.top_k if routed else spec.count)
         else:

@@ -11,8 +11,11 @@ from typing import Literal
 
 from forerun.job.shape import Latent, Shape, departures_of
 
-Role = Literal["embedding", "head", "matrix", "experts", "router", "norm", "bias", "adapter", "expert_adapter"]
-ADAPTERS: tuple[Role, ...] = ("adapter", "expert_adapter")
+Role = Literal[
+    "embedding", "head", "matrix", "experts", "router", "norm", "bias", "adapter", "expert_adapter", "token_rows"
+]
+LOW_RANK_ADAPTERS: tuple[Role, ...] = ("adapter", "expert_adapter")
+ADAPTERS: tuple[Role, ...] = (*LOW_RANK_ADAPTERS, "token_rows")  # all that LoRA adds to a model
 HIDDEN_MATRICES: tuple[Role, ...] = ("matrix", "experts")
 # Tensor parallelism splits a block's first projections by output, and its last by input.
 OUTPUTS, INPUTS = -2, -1
@@ -160,6 +163,8 @@ def _with_adapters(shape: Shape, specs: list[ParameterSpec]) -> list[ParameterSp
             role: Role = "expert_adapter" if experts else "adapter"
             adapters.append(_replicated(f"{module}.lora_A", (*experts, rank, inputs), role))
             adapters.append(_replicated(f"{module}.lora_B", (*experts, outputs, rank), role))
+        elif spec.role in ("embedding", "head") and lora.token_ids:
+            adapters.append(_replicated(f"{module}.token_rows", (len(lora.token_ids), shape.hidden), "token_rows"))
     return [*(replace(spec, trainable=False) for spec in specs), *adapters]
 
 

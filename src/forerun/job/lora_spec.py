@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
 
-from forerun.job.section import Count, Section
+from forerun.job.section import Count, CountFromZero, Section
 
 _ATTENTION, _FEED_FORWARD = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")
 PROJECTIONS = _ATTENTION + _FEED_FORWARD
@@ -29,8 +29,14 @@ def _quantization(value: Any) -> Any:
     return None if value is False or value == "none" else value
 
 
+def _sorted_set(token_ids: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(sorted(set(token_ids)))
+
+
 class LoraSpec(Section):
     rank: Annotated[Count, Field(le=4096)] = 16
     alpha: PositiveFloat = 32.0  # the same at every rank, so that the best learning rate is too
     targets: Annotated[tuple[str, ...], BeforeValidator(_projections)] = PROJECTIONS
     quantize: Annotated[Quantization | None, BeforeValidator(_quantization)] = None
+    # Tokens whose embedding and output rows are trained too. A new run fills in those that the model never learnt.
+    token_ids: Annotated[tuple[CountFromZero, ...], AfterValidator(_sorted_set)] | None = None

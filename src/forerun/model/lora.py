@@ -18,6 +18,7 @@ from forerun.model.kernels.lora import Projection, adapted_feed_forward, project
 from forerun.model.kernels.quantization import code_values, dequantize, quantize
 from forerun.model.layers import FeedForward, Linear
 from forerun.model.moe import Experts
+from forerun.model.token_rows import TokenTable
 
 Read = Callable[[str, tuple[int, ...]], Tensor]  # a whole tensor, by its name and size
 
@@ -85,6 +86,8 @@ def apply_lora(model: nn.Module, shape: Shape, boxes: dict[ParameterSpec, Box], 
         if weight.is_matrix and weight.role in HIDDEN_MATRICES:
             layer = LoraLinear(box, shape.lora.alpha, packing_of(shape, weight, box), device)
             model.set_submodule(weight.name.removesuffix(".weight"), layer)
+        elif weight.role in ("embedding", "head") and shape.lora.token_ids:
+            model.set_submodule(weight.name.removesuffix(".weight"), TokenTable(shape.lora.token_ids, box, device))
     for module in model.modules():
         if type(module) in (FeedForward, Experts):
             module.__class__ = LoraExperts if isinstance(module, Experts) else LoraFeedForward
@@ -104,6 +107,8 @@ def merged(shape: Shape, read_frozen: Read, read_adapter: Read) -> Read:
         if name.endswith(".weight") and (a := specs.get(name.removesuffix("weight") + "lora_A")):
             b = specs[name.removesuffix("weight") + "lora_B"]
             weight = weight + lora.alpha / b.size[-1] * read_adapter(b.name, b.size) @ read_adapter(a.name, a.size)
+        if lora.token_ids and (rows := specs.get(name.removesuffix("weight") + "token_rows")):
+            weight[list(lora.token_ids)] = read_adapter(rows.name, rows.size)
         return weight
 
     return read

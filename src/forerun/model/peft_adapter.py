@@ -71,6 +71,15 @@ def _joined(target: _Target, specs: dict[str, ParameterSpec], read: Read) -> tup
     return a, b, sum(map(bool, pairs))
 
 
+def _trained_tables(shape: Shape, base: Path, specs: dict[str, ParameterSpec]) -> dict[str, ParameterSpec]:
+    """The trained rows of the embedding and of an untied head, by the name of their module in transformers."""
+    tables = {}
+    for theirs, ours in tensor_contents(shape, base).items():
+        if rows := specs.get(ours[0].removesuffix("weight") + "token_rows"):
+            tables[theirs.removesuffix(".weight")] = rows
+    return tables
+
+
 def _base_model_keys(base_name: str) -> dict[str, str | None]:
     """PEFT passes the name to `from_pretrained`, which does not understand HUB_ID@REVISION. A path may hold an @."""
     if is_hub_id(base_name) and not Path(base_name).exists():
@@ -94,6 +103,10 @@ def write_adapter(shape: Shape, read: Read, folder: Path, base: Path, base_name:
         rank = len(a) // (target.parts[0].size[0] if target.has_experts else 1)
         if rank != lora.rank or count > 1:
             ranks[name], alphas[name] = rank, count * lora.alpha
+    tables = _trained_tables(shape, base, specs)
+    for module, rows in tables.items():
+        # Despite its name, the tensor holds the rows themselves.
+        tensors[f"base_model.model.{module}.token_adapter.trainable_tokens_delta"] = read(rows.name, rows.size)
     path, sizes = folder / "adapter_model.safetensors", {name: tuple(one.shape) for name, one in tensors.items()}
     write_checksum(path, write_safetensors(path, sizes, tensors.values(), **BLANK_CHECKSUM))
     config = {
@@ -109,4 +122,6 @@ def write_adapter(shape: Shape, read: Read, folder: Path, base: Path, base_name:
         "rank_pattern": ranks,
         "alpha_pattern": alphas,
     } | ({"target_parameters": sorted(parameters)} if parameters else {})
+    if tables:
+        config["trainable_token_indices"] = dict.fromkeys(tables, lora.token_ids)
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

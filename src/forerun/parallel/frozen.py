@@ -46,4 +46,6 @@ class FrozenShard(NamedTuple):
 def require_input_gradient(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """A hook for the block after a frozen embedding, so that it shares the other blocks' compilation."""
     x: Tensor = arguments[0]
+    if x.requires_grad:  # some of the embedding's rows are trained
+        return arguments
     return x.detach().requires_grad_(torch.is_grad_enabled()), *arguments[1:]

@@ -18,6 +18,7 @@ from forerun.model.initialization import initialize
 from forerun.model.lora import apply_lora
 from forerun.model.moe import Experts
 from forerun.model.tensor_files import Part
+from forerun.model.token_rows import parts_of_table
 from forerun.parallel.context import apply_context_parallel
 from forerun.parallel.experts import apply_expert_parallel
 from forerun.parallel.fp8 import apply_fp8
@@ -162,11 +163,22 @@ class ParallelModel:
         for shard in self.frozen:
             shard.load(self.shape, load)
         load(_whole(self._frozen_biases))
-        (from_seed if self.shape.lora else load)(self.parts())
-        for name, part in self.parts().items():
-            if name.endswith(".lora_B"):
-                part.tensor.zero_()
+        if self.shape.lora:
+            self._initialize_adapters(self.shape.lora.token_ids or (), from_seed, load)
+        else:
+            load(self.parts())
         self.weights_changed()
+
+    def _initialize_adapters(self, token_ids: tuple[int, ...], from_seed: Load, load: Load) -> None:
+        parts = self.parts()
+        from_seed({name: part for name, part in parts.items() if name.endswith(".lora_A")})
+        for name, part in parts.items():
+            module, _, kind = name.rpartition(".")
+            if kind == "lora_B":
+                part.tensor.zero_()
+            elif kind == "token_rows":
+                for rows in parts_of_table(token_ids, part.tensor):
+                    load({f"{module}.weight": rows})
 
     def weights_changed(self) -> None:
         """Call this after writing to `parts`."""
@@ -213,7 +225,7 @@ def _whole(tensors: dict[str, Tensor]) -> dict[str, Part]:
 
 
 def _is_table(name: str) -> bool:
-    return name == "embed_tokens.weight"
+    return name.startswith("embed_tokens.")
 
 
 def _compile(modules: list[nn.Module]) -> None:

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from forerun.job.shape import Shape
 from forerun.model.decoder import Decoder, Output, Readout
+from forerun.model.kernels.cross_entropy import TrainedRows
 from forerun.model.kernels.matmul import linear
+from forerun.model.token_rows import TokenTable
 
 
 class Stage(Decoder):
@@ -21,6 +23,16 @@ class Stage(Decoder):
             del self.embed_tokens
         if not self.last:
             del self.norm, self.lm_head
+
+    @property
+    def head_weight(self) -> Tensor:
+        head = self.lm_head or self.embed_tokens
+        return head.updated_weight() if isinstance(head, TokenTable) else head.weight
+
+    def trained_head_rows(self) -> TrainedRows | None:
+        """The rows of a frozen head that LoRA trains."""
+        head = self.lm_head or self.embed_tokens
+        return head.own_rows() if isinstance(head, TokenTable) else None
 
     def forward(
         self,

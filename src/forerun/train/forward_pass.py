@@ -68,7 +68,8 @@ class ForwardPass:
 
         def loss_of(hidden: Tensor, weight: Tensor) -> Tensor:
             own = {name: mesh.cp.own_chunk(field, 1) for name, field in fields.items()}
-            losses.append(self.objective.loss(Logits(hidden, weight, self.head, mesh.tp), own))
+            head = self.head._replace(trained_rows=stage.trained_head_rows())
+            losses.append(self.objective.loss(Logits(hidden, weight, head, mesh.tp), own))
             return losses[0].total
 
         value, loads = stage(

@@ -25,6 +25,13 @@ TargetShift = Callable[[Tokens], Tensor]
 _MOST_ODDS = 1e25
 
 
+class TrainedRows(NamedTuple):
+    """Rows of a frozen head that need a gradient. The head's weight already holds their values."""
+
+    indices_k: Tensor
+    values_kd: Tensor
+
+
 def softmax_loss(logits_nv: Tensor, targets_n: Tensor) -> tuple[Tensor, Tensor]:
     """May overwrite the logits."""
     target_logits = logits_nv.gather(1, targets_n[:, None])[:, 0].float()
@@ -49,7 +56,7 @@ def _with_targets(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tens
 
 
 def _chunk_in_cache(
-    hidden_nd: Tensor, weight_vd: Tensor, targets_n: Tensor, grad_weight: Tensor | None
+    hidden_nd: Tensor, weight_vd: Tensor, targets_n: Tensor, grad_weight: Tensor | None, trained_k: Tensor | None
 ) -> tuple[Tensor, Tensor] | None:
     """The losses and the gradient of the states; that of the weight is added. None if a target is too unlikely.
 
@@ -69,14 +76,20 @@ def _chunk_in_cache(
     odds_vn.scatter_(0, targets_n[None], (target_odds - totals_n)[None].to(odds_vn.dtype))
     scaled_nd, grad_hidden = (hidden_nd / totals_n[:, None]).to(odds_vn.dtype), torch.zeros(hidden_nd.shape)
     for number, (weight, odds) in enumerate(blocks):
-        if grad_weight is not None:
+        if grad_weight is not None and trained_k is None:
             add_product_(grad_weight[number * block_rows :][:block_rows], odds, scaled_nd.T)
         grad_hidden += weight_gradient(odds, weight)
+    if grad_weight is not None and trained_k is not None:
+        grad_weight.addmm_(odds_vn[trained_k].float(), scaled_nd.float())
     return (totals_n / target_odds).log_(), grad_hidden.div_(totals_n[:, None])
 
 
-def _add_weight_gradient(grad_weight: Tensor, grad_logits: Tensor, hidden_nd: Tensor) -> None:
-    if grad_logits.is_cuda:  # summed in FP32, since no loss scale keeps it within FP16's range
+def _add_weight_gradient(
+    grad_weight: Tensor, grad_logits: Tensor, hidden_nd: Tensor, trained_k: Tensor | None = None
+) -> None:
+    if trained_k is not None:
+        grad_weight.addmm_(grad_logits[:, trained_k].float().T, hidden_nd.float())
+    elif grad_logits.is_cuda:  # summed in FP32, since no loss scale keeps it within FP16's range
         add_product_(grad_weight, grad_logits.T, hidden_nd.T)
     else:
         grad_weight += weight_gradient(grad_logits, hidden_nd)
@@ -93,16 +106,22 @@ class _HeadLoss(torch.autograd.Function):
         loss_of: SoftmaxLoss,
         chunks: list[slice],
         shift: TargetShift | None,
+        trained_k: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        """The true tokens' loss, and what `shift` adds to it. The gradient is that of their sum."""
+        """The true tokens' loss, and what `shift` adds to it. The gradient is that of their sum.
+
+        With `trained_k`, the master holds only those rows of the weight.
+        """
         counted_n, targets_n = targets_n >= 0, targets_n.clamp(min=0)
         # Zeroing a padded token's narrow state is cheaper than zeroing its wide row of logits.
         hidden_nd = hidden_nd * counted_n[:, None]
         in_cache = hand_tuned(hidden_nd) and loss_of is softmax_loss and shift is None and len(hidden_nd) > 0
         grad_hidden, losses, added = torch.empty_like(hidden_nd), [], torch.zeros((), device=hidden_nd.device)
-        grad_weight = torch.zeros(weight_vd.shape, device=weight_vd.device) if ctx.needs_input_grad[1] else None
+        grad_weight = torch.zeros(master_vd.shape, device=weight_vd.device) if ctx.needs_input_grad[1] else None
         for rows in chunks:
-            if in_cache and (done := _chunk_in_cache(hidden_nd[rows], weight_vd, targets_n[rows], grad_weight)):
+            if in_cache and (
+                done := _chunk_in_cache(hidden_nd[rows], weight_vd, targets_n[rows], grad_weight, trained_k)
+            ):
                 chunk_losses, grad_hidden[rows] = done
             else:
                 logits_nv = times_transposed(hidden_nd[rows], weight_vd)
@@ -115,7 +134,7 @@ class _HeadLoss(torch.autograd.Function):
                     del shift_nv
                 torch.mul(times_transposed(grad_logits, weight_vd.T), counted_n[rows, None], out=grad_hidden[rows])
                 if grad_weight is not None:
-                    _add_weight_gradient(grad_weight, grad_logits, hidden_nd[rows])
+                    _add_weight_gradient(grad_weight, grad_logits, hidden_nd[rows], trained_k)
                 del grad_logits
             losses.append(chunk_losses)
         ctx.gradients = grad_hidden, grad_weight
@@ -127,7 +146,7 @@ class _HeadLoss(torch.autograd.Function):
         grad_hidden, grad_weight = ctx.gradients
         del ctx.gradients
         grad_weight = None if grad_weight is None else grad_weight.mul_(scale)
-        return grad_hidden.mul_(scale), grad_weight, None, None, None, None, None
+        return grad_hidden.mul_(scale), grad_weight, None, None, None, None, None, None
 
 
 class _LogProbs(torch.autograd.Function):
@@ -161,22 +180,39 @@ class _FrozenLogProbs(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden_nd: Tensor, weight_vd: Tensor, targets_n: Tensor, head: "Head", chunks: list[slice]
+        ctx: Any,
+        hidden_nd: Tensor,
+        rows_kd: Tensor | None,
+        weight_vd: Tensor,
+        targets_n: Tensor,
+        head: "Head",
+        chunks: list[slice],
     ) -> Tensor:
+        """`rows_kd` are the values of the head's trained rows, which are given here to receive their gradient."""
+        trained = head.trained_rows
+        grad_trained_logits = []
         grad_hidden, losses_n = torch.empty_like(hidden_nd), hidden_nd.new_empty(len(hidden_nd), dtype=torch.float32)
         for rows in chunks:
             losses_n[rows], grad_logits = head.loss_of(
                 times_transposed(hidden_nd[rows], weight_vd), targets_n[rows].clamp(min=0)
             )
             grad_hidden[rows] = times_transposed(grad_logits, weight_vd.T)
+            if trained:
+                grad_trained_logits.append(grad_logits[:, trained.indices_k])
             del grad_logits
-        ctx.save_for_backward(grad_hidden, targets_n >= 0)
+        for_rows = (torch.cat(grad_trained_logits), hidden_nd) if trained else ()
+        ctx.save_for_backward(grad_hidden, targets_n >= 0, *for_rows)
         return -losses_n * (targets_n >= 0)
 
     @staticmethod
     def backward(ctx: Any, grad_n: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, counted_n = ctx.saved_tensors
-        return (grad_hidden * (-grad_n * counted_n)[:, None]).to(grad_hidden.dtype), None, None, None, None
+        grad_hidden, counted_n, *for_rows = ctx.saved_tensors
+        scale_n1 = (-grad_n * counted_n)[:, None]
+        grad_rows = None
+        if for_rows:
+            grad_logits_nk, hidden_nd = for_rows
+            grad_rows = (grad_logits_nk * scale_n1).T @ hidden_nd.float()
+        return (grad_hidden * scale_n1).to(grad_hidden.dtype), grad_rows, None, None, None, None
 
 
 class Head(NamedTuple):
@@ -185,6 +221,7 @@ class Head(NamedTuple):
     loss_of: SoftmaxLoss = softmax_loss
     vocab: int | None = None  # the whole vocabulary, if the weight is a slice of it
     copy_vd: Tensor | None = None  # the weight in the precision of the input, if one is kept
+    trained_rows: TrainedRows | None = None
 
     def copy_of(self, weight_vd: Tensor, hidden: Tensor) -> Tensor:
         return weight_vd.detach().to(hidden.dtype) if self.copy_vd is None else self.copy_vd
@@ -198,9 +235,11 @@ class Head(NamedTuple):
         hidden_nd, targets_n, kept = _with_targets(hidden, targets)
         chunks = self._chunks(hidden_nd, weight_vd)
         is_frozen = torch.is_grad_enabled() and not weight_vd.requires_grad
-        found: Tensor = (_FrozenLogProbs if is_frozen else _LogProbs).apply(
-            hidden_nd, weight_vd, targets_n, self, chunks
-        )
+        if is_frozen:
+            rows_kd = self.trained_rows.values_kd if self.trained_rows else None
+            found: Tensor = _FrozenLogProbs.apply(hidden_nd, rows_kd, weight_vd, targets_n, self, chunks)
+        else:
+            found = _LogProbs.apply(hidden_nd, weight_vd, targets_n, self, chunks)
         found = found if kept is None else found.new_zeros(targets.numel()).index_copy(0, kept, found)
         return found.view(targets.shape)
 
@@ -217,8 +256,9 @@ class Head(NamedTuple):
         shift = _among(shift, kept) if shift and kept is not None else shift
         chunks = self._chunks(hidden_nd, weight_vd)
         if torch.is_grad_enabled():
+            trained_k, master = self.trained_rows or (None, weight_vd)
             sums: tuple[Tensor, Tensor] = _HeadLoss.apply(
-                hidden_nd, weight_vd, copy_vd, targets_n, self.loss_of, chunks, shift
+                hidden_nd, master, copy_vd, targets_n, self.loss_of, chunks, shift, trained_k
             )
             return sums
         loss = self.token_losses(hidden_nd, copy_vd, targets_n, chunks).sum()

@@ -12,6 +12,10 @@ def check_fine_tuning(job: Job) -> None:
         raise InputError("LoRA adapters are trained with AdamW. Remove train.optimizer, or [lora].")
     if job.lora and train.precision == "fp8":
         raise InputError('LoRA does not compute in FP8. Set train.precision = "auto"; lora.quantize saves memory.')
+    if job.lora and job.lora.token_ids and job.model.vocab and max(job.lora.token_ids) >= job.model.vocab:
+        raise InputError(
+            f"lora.token_ids has {max(job.lora.token_ids)}, but the model's tokens are 0 to {job.model.vocab - 1}."
+        )
     if train.dpo_beta and not train.document_mask:
         raise InputError("DPO needs train.document_mask, or a rejected reply would see the chosen one. Remove the key.")
     if train.dpo_beta and train.balance_loss_weight:

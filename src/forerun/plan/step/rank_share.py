@@ -154,10 +154,12 @@ def expert_shards(workload: Workload, layout: Layout) -> int:
 
 def model_values(workload: Workload, layout: Layout) -> Units:
     shape = workload.shape
-    table, norm, *_ = outer_parameters(shape)
+    outer = outer_parameters(shape)
+    table = [spec for spec in outer if spec.name.startswith("embed_tokens.")]  # with any rows that LoRA trains
+    norm = [spec for spec in outer if spec.name == "norm.weight"]
     dense, moe = block_parameters(shape, False), block_parameters(shape, True) if shape.moe else []
     of = partial(_values, workload, layout)
-    return of(dense), of(moe), of([table]), of([norm])
+    return of(dense), of(moe), of(table), of(norm)
 
 
 def _values(workload: Workload, layout: Layout, weights: list[ParameterSpec]) -> ParamCounts:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from forerun.arch import ParameterSpec
 from forerun.arch.optimizers import OptimizerSpec, optimizer_for
-from forerun.arch.parameters import ADAPTERS
+from forerun.arch.parameters import LOW_RANK_ADAPTERS
 from forerun.arch.sharding import Box
 from forerun.job.resolved import ResolvedTrain
 from forerun.model.tensor_files import Part
@@ -31,7 +31,7 @@ from forerun.train.optim.loss_scale import LossScale
 LOSS_SCALE_PART = "loss_scale"
 _TRIAL_VALUES = 2**29  # several chunks, so that streaming overlaps as it will later
 _SUMMED_VALUES = 2**22
-_DECAYED_ROLES = ("matrix", "experts", "head", "router", *ADAPTERS)
+_DECAYED_ROLES = ("matrix", "experts", "head", "router", *LOW_RANK_ADAPTERS)
 
 
 class ParamGroup(NamedTuple):

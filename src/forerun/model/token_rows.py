@@ -1,0 +1,57 @@
+"""Train a few rows of a frozen embedding or output head, as PEFT's `trainable_token_indices` does.
+
+The trained rows replace the table's own. Every rank holds all of them, like the adapters, and uses those that fall in
+its slice of the vocabulary.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import groupby
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from forerun.arch.sharding import Box
+from forerun.model.kernels.cross_entropy import TrainedRows
+from forerun.model.layers import Embedding
+from forerun.model.tensor_files import Part
+
+
+class TokenTable(Embedding):
+    """A rank's slice of a frozen table, with all the trained rows. The caller registers the parameters."""
+
+    token_rows: Tensor
+
+    def __init__(self, token_ids: tuple[int, ...], box: Box, device: torch.device) -> None:
+        nn.Module.__init__(self)
+        own_tokens = box.slices[0]
+        self._own = slice(bisect_left(token_ids, own_tokens.start), bisect_left(token_ids, own_tokens.stop))
+        self._indices_k = torch.tensor(token_ids, device=device) - own_tokens.start
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        slots = torch.searchsorted(self._indices_k, tokens.contiguous()).clamp(max=len(self._indices_k) - 1)
+        is_trained = self._indices_k[slots] == tokens
+        trained = F.embedding(slots, self.token_rows).to(self.weight.dtype)
+        return torch.where(is_trained[..., None], trained, super().forward(tokens))
+
+    def own_rows(self) -> TrainedRows:
+        return TrainedRows(self._indices_k[self._own], self.token_rows[self._own])
+
+    @torch.no_grad()
+    def updated_weight(self) -> Tensor:
+        """Write the trained rows into the table, so that the head's kernels need no copy of it.
+
+        This is done before each use, since FSDP gathers the table from shards that hold the original rows.
+        """
+        indices_k, rows_kd = self.own_rows()
+        self.weight.index_copy_(0, indices_k, rows_kd.to(self.weight.dtype))
+        return self.weight
+
+
+def parts_of_table(token_ids: tuple[int, ...], rows_kd: Tensor) -> Iterator[Part]:
+    """The rows of each run of consecutive tokens, with their place in the whole table."""
+    for _, run in groupby(range(len(token_ids)), key=lambda slot: token_ids[slot] - slot):
+        slots = list(run)
+        rows = rows_kd[slots[0] : slots[-1] + 1]
+        yield Part(rows, Box((token_ids[slots[0]], 0), tuple(rows.shape)))

@@ -1,0 +1,72 @@
+"""Choose the tokens whose embedding and output rows LoRA must train, because the model has never learnt them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from forerun.core.hub import weights_folder
+from forerun.data import PreparedDataset
+from forerun.data.chat.packing import TARGET_BIT
+from forerun.data.token_stream import mapped
+from forerun.job.schema import Job
+from forerun.job.shape import complete_shape
+from forerun.model.hf import PretrainedWeights
+from forerun.model.untrained_rows import find_untrained_rows
+from forerun.runs.listener import Listener
+
+_CHUNK_TOKENS = 2**22
+_MAX_TOKENS_NAMED = 8
+
+
+class _UsedTokens(NamedTuple):
+    anywhere: set[int]
+    as_targets: set[int]
+
+
+def with_untrained_tokens(job: Job, prepared: PreparedDataset, listener: Listener) -> Job:
+    """Fill in `lora.token_ids` for a new run, whose `job.model` is expanded. It stays unset if there are none."""
+    if not (job.lora and job.model.weights) or job.lora.token_ids is not None:
+        return job
+    token_ids = _find_untrained_tokens(job, job.model.weights, prepared)
+    if not token_ids:
+        return job
+    names = ", ".join(prepared.tokenizer.decode([token]) for token in token_ids[:_MAX_TOKENS_NAMED])
+    if len(token_ids) > _MAX_TOKENS_NAMED:
+        names += f" and {len(token_ids) - _MAX_TOKENS_NAMED:,} more tokens"
+    listener.say(f"The model was never trained on {names}, so LoRA also trains their embedding and output rows.")
+    return job.model_copy(update={"lora": job.lora.model_copy(update={"token_ids": token_ids})})
+
+
+def _find_untrained_tokens(job: Job, model_name: str, prepared: PreparedDataset) -> tuple[int, ...]:
+    used = _used_added_tokens(prepared)
+    if not used.anywhere:
+        return ()
+    shape = complete_shape(job.model)
+    weights = PretrainedWeights(shape, weights_folder(model_name))
+    untrained = find_untrained_rows(shape, weights, sorted(used.anywhere))
+    # Trained rows keep vLLM and llama.cpp from loading the adapter, so only a row that the loss needs is a reason to
+    # train any. A model may never have seen what follows its end token, or have had to write a turn's header.
+    needed_inputs = untrained.as_input - {prepared.tokenizer.end_id}
+    needed_outputs = untrained.as_output & used.as_targets
+    if not (needed_inputs or needed_outputs):
+        return ()
+    return tuple(sorted(untrained.as_input | untrained.as_output))
+
+
+def _used_added_tokens(prepared: PreparedDataset) -> _UsedTokens:
+    """The special and other added tokens in the training data. The rest came from the tokenizer's own corpus."""
+    tokenizer = prepared.tokenizer
+    is_used = np.zeros(tokenizer.vocab_size, np.bool_)
+    is_target = np.zeros(tokenizer.vocab_size, np.bool_)
+    for shard in prepared.shards:
+        stored = mapped(shard.path, shard.dtype)
+        for start in range(0, len(stored), _CHUNK_TOKENS):
+            chunk = stored[start : start + _CHUNK_TOKENS].astype(np.int64)
+            ids = chunk % TARGET_BIT
+            targets = ids[chunk >= TARGET_BIT] if shard.is_chat else ids
+            is_used[ids] = True
+            is_target[targets] = True
+    if tokenizer.opening_id != tokenizer.end_id:
+        is_target[tokenizer.opening_id] = False
+    used = {token for token in np.flatnonzero(is_used).tolist() if tokenizer.added_token(token)}
+    return _UsedTokens(used, {token for token in used if is_target[token]})
