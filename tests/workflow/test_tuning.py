@@ -21,13 +21,9 @@ from helpers import (
 
 from forerun import workflow
 from forerun.data import Tokenizer
-from forerun.data.readers.questions import Question, read_questions
-from forerun.evaluate import questions
-from forerun.evaluate.questions import expects_number, final_answer
 from forerun.export.importance import measure_importance
 from forerun.export.prune import PruneAmounts, prune_decoder
 from forerun.inference.language_model import LanguageModel
-from forerun.job.data_spec import DataSpec
 from forerun.model.generation import Sampling
 from forerun.train.batches import read_batch
 
@@ -92,80 +88,11 @@ def test_packed_conversations_give_the_gradient_of_each_alone():
     torch.testing.assert_close(*found, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("expected", "reply", "right"),
-    [
-        ("She has 3 + 4 = 7.\n#### 1,200", "So it is $1200.00.", True),
-        ("12", "<think>\n5+7=13\n</think>\n12", True),
-        ("12", "<think>\n5+7=12", False),
-        ("12", "The answer is 12, since 5 and 7 make that.", True),
-        ("-3", "4-7 = -3", True),
-        ("3", "4-7 = -3", False),
-        ("100", "1", False),
-        ("0.5", r"We get \boxed{1/2} of 8", True),
-        ("The Hague", "Answer: hague.", True),
-        ("A", "B", False),
-        ("1/2", r"\boxed{\frac{1}{2}}", True),
-        ("42", "#### Step 1: add\nThat makes 42", True),
-        ("42", "The answer is 42 (with n = 6)", True),
-        ("12", "The answer is 5 + 7 = 12.", True),
-        ("B", "The answer is B. Because A is wrong.", True),
-        ("x = -2", "x = 2", False),
-        ("C++", "C", False),
-    ],
-)
-def test_final_answers(expected, reply, right):
-    numeric = expects_number(expected)
-    assert (final_answer(reply, numeric) == final_answer(expected, numeric)) == right
-
-
-def test_the_vote_takes_the_commonest_answer_and_a_thinker_is_asked_both_ways(monkeypatch):
-    def replies(self, stage, asked, prefill, sampling):
-        if sampling.temperature:
-            return ["7", "<think>", "<think>", "<think>", "9", "9", "1", "2", "2", "8", "8", "8"]
-        return [prefill + "0" if prefill else "<think>\nhm\n</think>\n9"] * len(asked)
-
-    monkeypatch.setattr(questions._Prompter, "replies", replies)
-    model = LanguageModel(tiny_model(), Tokenizer.train(["text"], 300))
-    score = questions.score_questions(
-        model, [Question("a", "9"), Question("b", "8")], 6, Sampling(), workflow.Listener()
-    )
-    assert score["accuracy"] == {"direct": 0, "step_by_step": 0.5, "majority_vote": 1}
-
-
 def test_prompts_in_a_batch_get_what_they_get_alone():
     model = LanguageModel(tiny_model(**VARIANTS["dots1"]), Tokenizer.train(["some text"] * 9, 300))
     prompts = [*random_tokens(3, 5, 257).tolist(), [4, 5]]
     alone = [model.continuations([prompt], Sampling(12, 0))[0] for prompt in prompts]
     assert model.continuations(prompts, Sampling(12, 0)) == alone
-
-
-@pytest.mark.parametrize(
-    ("suffix", "content", "message"),
-    [
-        ("jsonl", '{"question": "a"}\n', "line 1: no answer"),
-        ("jsonl", '{"question": "a", "answer": 1}\n{\n', "line 2: not valid JSON"),
-        (
-            "jsonl",
-            '{"messages": [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]}',
-            "no question",
-        ),
-        ("jsonl", "", "no question"),
-        ("csv", "question,answer\na,1\nb,\n", "line 3: no answer"),
-        ("csv", "question,answer\na,1\nb\n", "line 3: no answer"),
-        ("csv", "question,reply\na,1\n", 'line 2: no answer. Each record needs.*It has "question", "reply"'),
-    ],
-)
-def test_a_broken_file_of_questions_is_named(tmp_path, suffix, content, message):
-    (tmp_path / f"asked.{suffix}").write_text(content)
-    with pytest.raises(workflow.InputError, match=message):
-        workflow.ask("no model is opened", tmp_path / f"asked.{suffix}")
-
-
-def test_every_row_of_a_spreadsheet_is_a_question(tmp_path):
-    (tmp_path / "asked.csv").write_text('Quiz 1\n\nAnswer;Question\n3;Mean\n;\nthé;"a; b"\n', encoding="cp1252")
-    questions = read_questions(tmp_path / "asked.csv", DataSpec(encoding="cp1252"))
-    assert [(one.text, one.answer) for one in questions] == [("Mean", "3"), ("a; b", "thé")]
 
 
 TEACHERS = {

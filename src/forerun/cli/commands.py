@@ -1,7 +1,7 @@
 """The commands: parse arguments, call `workflow`, and print the result."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -136,7 +136,11 @@ def evaluate(
     model: Model,
     text: Annotated[list[str] | None, _TEXT] = None,
     more_text: MoreText = None,
-    questions: Annotated[Path | None, typer.Option(metavar="FILE", help="Pairs of question and answer.")] = None,
+    questions: Annotated[Path | None, typer.Option(metavar="FILE", help="Questions with their answers.")] = None,
+    grader: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="math, exact, choice or FILE.py:FUNCTION. Default: chosen by the answers."),
+    ] = None,
     samples: Annotated[int, typer.Option(help="Samples per question for majority voting; 0 disables it.")] = 5,
     max_tokens: Annotated[int, typer.Option(help="The maximum number of tokens per answer.")] = 256,
     temperature: Annotated[float, typer.Option(help="The temperature for the sampled answers.")] = 0.7,
@@ -145,14 +149,18 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Score a model on text, in loss and bits per byte, or on questions."""
-    score: dict[str, Any] = {}
+    files = [*(text or ()), *(more_text or ())]
     with working() as listener:
         if not (text or questions) or (more_text and not text):
             raise workflow.InputError("Give the data to evaluate on: --text FILE..., or --questions FILE.")
+        if grader and not questions:
+            raise workflow.InputError("--grader scores the replies to --questions FILE. Give that, or leave it out.")
         if questions:
-            score |= workflow.ask(
+            score = workflow.ask(
                 model,
                 questions,
+                grader=grader,
+                text=files,
                 samples=samples,
                 max_tokens=max_tokens,
                 temperature=temperature,
@@ -160,8 +168,8 @@ def evaluate(
                 overrides=overrides or (),
                 listener=listener,
             )
-        if text:
-            score |= workflow.evaluate(model, [*text, *(more_text or ())], overrides or (), listener)
+        else:
+            score = workflow.evaluate(model, files, overrides or (), listener)
     print_result(score, as_json, describe_score)
 
 

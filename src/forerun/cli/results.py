@@ -153,21 +153,33 @@ def _wilson_interval(share: float, count: int) -> tuple[float, float]:
     return max(0.0, middle - half) / (1 + prior), (middle + half) / (1 + prior)
 
 
+def _describe_answers(score: dict[str, Any]) -> list[str]:
+    example = score["examples"][0]
+    count = score["questions"]
+    graders = score["graders"]
+    is_function = any(":" in name for name in graders)  # its scores need not be 0 or 1
+    headings = ["mean score", "no score"] if is_function else ["right", "95% range", "no answer"]
+    rows = [[f"{count:,} questions", *headings]]
+    for method, mean in score["accuracy"].items():
+        label = f"majority vote of {score['samples']}" if method == "majority_vote" else method.replace("_", " ")
+        if is_function:
+            cells = ["" if mean is None else f"{mean:.3f}"]
+        else:
+            low, high = _wilson_interval(mean, count)
+            cells = [f"{mean:.1%}", f"{low:.0%} to {high:.0%}"]
+        rows.append([label, *cells, f"{score['unanswered'][method]:,}"])
+    names = [f"{name} ({graded:,})" for name, graded in graders.items()] if len(graders) > 1 else graders
+    return [
+        f"Question: {example['question']}",
+        *(f"  | {line}" for line in example["step_by_step"].splitlines()),
+        "",
+        *aligned(rows),
+        f"Graded by {', '.join(names)}",
+    ]
+
+
 def describe_score(score: dict[str, Any]) -> str:
-    lines = []
-    if "accuracy" in score:
-        example, count = score["examples"][0], score["questions"]
-        lines += [
-            f"Question: {example['question']}",
-            *(f"  | {line}" for line in example["step_by_step"].splitlines()),
-            "",
-        ]
-        rows = [[f"{count:,} questions", "right", "95% range", "no answer"]]
-        for way, share in score["accuracy"].items():
-            label = way.replace("_", " ") + (f" of {score['samples']}" if way == "majority_vote" else "")
-            low, high = _wilson_interval(share, count)
-            rows.append([label, f"{share:.1%}", f"{low:.0%} to {high:.0%}", f"{score['unanswered'][way]:,}"])
-        lines += aligned(rows)
+    lines = _describe_answers(score) if "accuracy" in score else []
     if "loss" in score:
         lines.append(
             f"loss {score['loss']:.4f}, {score['bits_per_byte']:.4f} bits per byte, "

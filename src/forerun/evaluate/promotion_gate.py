@@ -12,6 +12,7 @@ from forerun.data.readers.questions import Question
 from forerun.data.scored_tokens import Item
 from forerun.evaluate.loss import evaluate_texts
 from forerun.evaluate.questions import score_questions
+from forerun.graders import Grader
 from forerun.inference.language_model import LanguageModel
 from forerun.job.data_spec import DataSpec
 from forerun.model.generation import Sampling
@@ -32,7 +33,7 @@ class Evaluation:
         return read_items(self.text) if self.text.sources else iter(())
 
     def fingerprint(self) -> str:
-        digest = xxhash.xxh3_128(json.dumps(self.questions).encode())
+        digest = xxhash.xxh3_128(json.dumps([(one.messages, one.answers) for one in self.questions]).encode())
         for item in self.items():
             digest.update(json.dumps(item).encode())
         return digest.hexdigest()
@@ -44,7 +45,9 @@ class Evaluation:
             scores |= {"bits_per_byte": score.bits_per_byte, "loss": score.loss}
         if self.questions:
             # Use each model's best prompting method, because only one of them may be trained to reason.
-            scores["accuracy"] = max(score_questions(model, self.questions, 0, _GREEDY, listener)["accuracy"].values())
+            with Grader() as grader:
+                by_method = score_questions(model, self.questions, grader, 0, _GREEDY, listener)["accuracy"]
+            scores["accuracy"] = max(by_method.values())
         return scores
 
 

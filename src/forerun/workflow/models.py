@@ -10,15 +10,16 @@ from forerun.core.extras import require_extra
 from forerun.core.files import check_utf8
 from forerun.core.os_errors import explained_failures
 from forerun.inference.model_formats import check_new_folder
-from forerun.job.load import load_job
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import SILENT, Listener
 from forerun.serve.registry import DEFAULT_NAME, Reference, checked_name, find_run, open_registry, resolve_model
-from forerun.workflow.commands import AnyPath, Json, Paths, data_of
+from forerun.workflow.commands import AnyPath, Json, Paths
+from forerun.workflow.reading import build_reading_spec
 
 if TYPE_CHECKING:
     from forerun.inference.language_model import LanguageModel
     from forerun.inference.session import Session
+    from forerun.job.data_spec import DataSpec
     from forerun.serve.server import Server
 
 
@@ -95,10 +96,15 @@ def generate(
 @explained_failures()
 def evaluate(model: AnyPath, text: Paths, overrides: Sequence[str] = (), listener: Listener = SILENT) -> Json:
     """`overrides` may set the `data` keys that say how files are read."""
+    data = build_reading_spec(text, overrides)
+    return _score_text(_open(model, listener), data, listener)
+
+
+def _score_text(model: "LanguageModel", data: "DataSpec", listener: Listener) -> Json:
     from forerun.data.readers.files import read_items
     from forerun.evaluate.loss import evaluate_texts
 
-    score = evaluate_texts(_open(model, listener), read_items(data_of(text, overrides)), listener)
+    score = evaluate_texts(model, read_items(data), listener)
     counts = {"documents": score.documents, "tokens": score.tokens, "bytes": score.text_bytes}
     return {"loss": score.loss, "bits_per_byte": score.bits_per_byte} | counts
 
@@ -108,6 +114,8 @@ def ask(
     model: AnyPath,
     questions: AnyPath,
     *,
+    grader: str | None = None,
+    text: Paths = (),
     samples: int = 5,
     max_tokens: int = 256,
     temperature: float = 0.7,
@@ -115,17 +123,25 @@ def ask(
     overrides: Sequence[str] = (),
     listener: Listener = SILENT,
 ) -> Json:
-    """Run `eval --questions`. With `samples=0`, the majority vote is skipped."""
+    """Run `eval --questions`. With `samples=0`, the majority vote is skipped. `text` adds what `evaluate` returns."""
     from forerun.data.readers.questions import read_questions
+    from forerun.graders import Grader
 
     if not 0 <= samples <= _MAX_SAMPLES:
         raise InputError(f"--samples must be from 0 to {_MAX_SAMPLES:,}.")
-    asked = read_questions(Path(questions), load_job(None, overrides).data)
-    from forerun.evaluate.questions import score_questions
-    from forerun.model.generation import Sampling
+    data = build_reading_spec(text, overrides, has_questions=True)
+    with Grader(grader) as grading:
+        asked = read_questions(
+            Path(questions), data, needs_answers=grading.is_built_in, shares_spec=bool(text), notify=listener.say
+        )
+        grading.check(asked)
+        from forerun.evaluate.questions import score_questions
+        from forerun.model.generation import Sampling
 
-    sampling = Sampling(max_tokens, temperature, seed=seed)
-    return score_questions(_open(model, listener), asked, samples, sampling, listener)
+        sampling = Sampling(max_tokens, temperature, seed=seed)
+        opened = _open(model, listener)
+        text_score = _score_text(opened, data, listener) if text else {}
+        return score_questions(opened, asked, grading, samples, sampling, listener) | text_score
 
 
 @explained_failures()
@@ -147,7 +163,7 @@ def prune(
 
     if tokens < 1:
         raise InputError("--tokens must be 1 or more.")
-    items = read_items(data_of(text, overrides))
+    items = read_items(build_reading_spec(text, overrides))
     return prune_model(str(model), items, PruneAmounts(layers, ffn, experts), tokens, Path(out), listener)
 
 
@@ -187,6 +203,7 @@ def export(
     check_new_folder(out)
     check_utf8(out.absolute())
     _check_tolerance(tolerance or 0)
+    given_data = build_reading_spec(text, overrides)
     if quantize == "q4_k_m":
         from forerun.export.gguf.quantizer import find_quantizer
 
@@ -199,7 +216,7 @@ def export(
 
     with resolve_model(str(model), registry) as source:
         files = text or source.validation()
-        data = data_of(files, overrides if text else ()) if files else None
+        data = given_data if text else build_reading_spec(files, ()) if files else None
         options = ExportOptions(out, has_suffix, dtype, quantize, tolerance, context)
         run = None if source.registered else find_run(str(model))
         measured = export_model(source.files(), run, data, options, listener)
@@ -233,8 +250,10 @@ def promote(
     from forerun.evaluate.promotion_gate import Evaluation
     from forerun.serve.promotion import Promotion
 
-    data, origin = data_of(text, overrides), RunFolder(Path(run)) if run else find_run(str(model))
-    evaluation = Evaluation(data, read_questions(Path(questions), data) if questions else [])
+    data = build_reading_spec(text, overrides, has_questions=bool(questions))
+    origin = RunFolder(Path(run)) if run else find_run(str(model))
+    asked = read_questions(Path(questions), data, shares_spec=bool(text), notify=listener.say) if questions else []
+    evaluation = Evaluation(data, asked)
     return Promotion(evaluation, tolerance, engine, listener).promote(str(model), origin, registry, name)
 
 
@@ -301,10 +320,11 @@ def drift(
         raise InputError(f"--out {out} should name an .html file.")
     if tokens < _MIN_DRIFT_TOKENS or not 1 <= latency_factor <= 1e6:
         raise InputError(f"--tokens must be {_MIN_DRIFT_TOKENS} or more, and --latency-factor from 1 to a million.")
+    data = build_reading_spec(text, overrides)
     client = Client(server, api_key(api_key_file)) if server else None
     with resolve_model(str(model), registry) as source:
         # Measure the server's latency first, while this process is still idle.
         server_result = check_server(source, client, latency_factor, listener) if client else None
-        reference_data = data_of(reference, overrides) if reference else None
-        text_result = check_text(source, data_of(text, overrides), reference_data, tokens, listener) if text else None
+        reference_data = build_reading_spec(reference, overrides) if reference else None
+        text_result = check_text(source, data, reference_data, tokens, listener) if text else None
     return report_drift(str(model), text_result, server_result, Path(out))

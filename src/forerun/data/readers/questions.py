@@ -1,65 +1,300 @@
-"""Read question-answer pairs for evaluation from JSON, CSV or Parquet."""
+"""Read questions and their answers from JSON, CSV or Parquet.
 
+A record's answer and options are set aside, and the record formats of training data make the prompt from the rest.
+"""
+
+import json
 import re
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from forerun.core.errors import InputError
+from forerun.data.chat.messages import Message, is_blank, is_message_list, parse_nested
+from forerun.data.readers.choices import LETTERS, Choices, find_choice_fields, find_right_options, parse_choices
 from forerun.data.readers.file_types import format_of
 from forerun.data.readers.files import read_rows
-from forerun.data.readers.records import BrokenRecord, field_of
+from forerun.data.readers.format_detection import chat_marker, choose_fields
+from forerun.data.readers.record_formats import FieldUsage, RecordReader
+from forerun.data.readers.records import (
+    CHAT_NAMES,
+    EXTRA_FIELDS,
+    INPUT_NAMES,
+    PROMPT_NAMES,
+    REPLY_NAMES,
+    SAMPLED_RECORDS,
+    BrokenRecord,
+    Row,
+    folded,
+)
 from forerun.data.readers.sources import SourceFile
 from forerun.job.data_spec import DataSpec
 
 MAX_QUESTIONS = 1_000_000
-_FIELDS = ("question", "answer")
-_EXPECTED = 'Each record needs a "question" and an "answer".'
+
+# In order of preference: a final answer, a whole reply, and a class.
+_ANSWER_NAMES = (
+    *("final_answer", "answer", "answers", "answerkey", "answer_key", "correct_answer", "expected_answer"),
+    *("ground_truth", "reward_model", "gold", "correct", "correct_option", "answer_index", "answer_idx", "expected"),
+    *REPLY_NAMES,
+    "label",
+)
+# The keys under which SQuAD, TriviaQA and verl nest their answers.
+_NESTED_ANSWER_KEYS = ("text", "value", "aliases", "ground_truth")
+_UNANSWERABLE = ("unanswerable", "no answer")  # SQuAD 2.0 has questions that its passages do not answer
+_SOLUTION_NAMES = (
+    *("explanation", "rationale", "long_answer", "cot_content", "extra_info"),
+    *(name for name, role in EXTRA_FIELDS.items() if role in ("reasoning", "weight")),
+)
+_OTHER_PROMPT_NAMES = ("question_stem", "question_text", "goal", "ctx", "sentence", "text")
+_PASSAGE_NAMES = ("passage", "article", "story", "paragraph", "body")
+_REPLY_FIELD = "answer"
 _WITH_COMMA = re.compile(r"[-+]?(\d+|\d{1,3}(\.\d{3})+),\d+ ?%?")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
-class Question(NamedTuple):
-    text: str
-    answer: str
+@dataclass(frozen=True)
+class Question:
+    messages: list[Message]  # the prompt, with its options
+    answers: tuple[str, ...]  # any of them is right. With options, the right one's letter
+    choices: Sequence[str] = ()
+    tools: Any = None
     decimal_comma: bool = False
+    is_conversation: bool = False  # the file has the prompt as messages, and not as a string
+    record: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def text(self) -> str:
+        return str(self.messages[-1]["content"])
 
 
-def read_questions(path: Path, spec: DataSpec) -> list[Question]:
+class _Fields(NamedTuple):
+    """The fields with a role of their own in a file of questions, by normalized name."""
+
+    answer: str | None
+    choices: list[str]
+    prompt: list[str]  # empty if the record formats detect it
+    hidden: set[str]  # from the record formats, and so from the model
+
+
+class _Parsed(NamedTuple):
+    row: Row
+    question: Question  # without its options
+    choices: Choices | None
+    answer: Any  # as the file has it
+
+
+class _BrokenRows:
+    def __init__(self, path: Path, skips: bool) -> None:
+        self.problems: list[str] = []
+        self._path = path
+        self._skips = skips
+
+    def add(self, problem: str, fix: str) -> None:
+        if not self._skips:
+            raise InputError(f"{self._path}, {problem}. {fix}, or set data.skip_broken = true to skip such records.")
+        self.problems.append(problem)
+
+
+def read_questions(
+    path: Path,
+    spec: DataSpec,
+    *,
+    needs_answers: bool = True,
+    shares_spec: bool = False,
+    notify: Callable[[str], None] = lambda _: None,
+) -> list[Question]:
+    """With `shares_spec`, the fields that `spec` names may be those of other files."""
     if not path.is_file():
         raise InputError(f"--questions {path} is not a file.")
-    kind, questions = format_of(path.name).kind, []
-    for place, cells in _pairs(path, spec):
-        for field, cell in zip(_FIELDS, cells, strict=True):
-            if isinstance(cell, list | dict) or cell is None or not str(cell).strip():
-                raise InputError(f"{path}, {place}: no {field}. {_EXPECTED}")
-            if isinstance(cell, bytes) or str(cell) != str(cell).encode(errors="replace").decode():
-                raise InputError(f"{path}, {place}: the {field} is not UTF-8 text. Save the file as UTF-8.")
-        questions.append(Question(str(cells[0]).strip(), str(cells[1]).strip()))
-        if len(questions) > MAX_QUESTIONS:
-            raise InputError(f"{path} has over {MAX_QUESTIONS:,} questions. Split it.")
+    broken = _BrokenRows(path, spec.skip_broken)
+    rows = list(_read_records(path, spec, broken))
+    parsed = []
+    if rows:
+        reader = _QuestionReader(path, rows[:SAMPLED_RECORDS], spec, needs_answers, shares_spec)
+        for row in rows:
+            result = reader.read(row)
+            if isinstance(result, BrokenRecord):
+                broken.add(result.problem, result.fix)
+            else:
+                parsed.append(result)
+        if parsed:
+            notify(reader.describe_fields())
+    questions = list(_add_options(parsed, broken))
+    if broken.problems:
+        notify(f"Skipped {len(broken.problems):,} broken record(s) of {path}. The first is {broken.problems[0]}.")
     if not questions:
         raise InputError(f"{path} contains no questions.")
-    # A spreadsheet formats all its numbers alike, so one "1,5" shows what "1,250" means.
-    with_comma = [one.answer for one in questions if _WITH_COMMA.fullmatch(one.answer)]
-    if kind in ("csv", "tsv") and not all(map(_MAYBE_THOUSANDS.fullmatch, with_comma)):
-        return [one._replace(decimal_comma=bool(_WITH_COMMA.fullmatch(one.answer))) for one in questions]
-    return questions
+    return _mark_decimal_commas(questions) if format_of(path.name).kind in ("csv", "tsv") else questions
 
 
-def _pairs(path: Path, spec: DataSpec) -> Iterator[tuple[str, list[Any]]]:
-    """A conversation with one exchange also counts as a pair."""
-    file, kind = SourceFile(path.name, str(path), path.stat().st_size), format_of(path.name).kind
-    for row in read_rows(file, spec, kind if kind in ("csv", "tsv", "parquet") else "json"):
+def _read_records(path: Path, spec: DataSpec, broken: _BrokenRows) -> Iterator[Row]:
+    file = SourceFile(path.name, str(path), path.stat().st_size)
+    kind = format_of(path.name).kind
+    if kind == "foreign":
+        raise InputError(f"{path} is not JSON, CSV or Parquet. Save the questions in one of those formats.")
+    for count, row in enumerate(read_rows(file, spec, kind if kind in ("csv", "tsv", "parquet") else "json")):
+        if count == MAX_QUESTIONS:
+            raise InputError(f"{path} has over {MAX_QUESTIONS:,} questions. Split it.")
         if isinstance(row, BrokenRecord):
-            raise InputError(f"{path}, {row.problem}. {row.fix}. {_EXPECTED}")
-        absent = [field for field in _FIELDS if field_of(row.value, field) is None]
-        match field_of(row.value, "messages"):
-            case [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]:
-                yield row.place, [question, answer]
-            case _ if isinstance(row.value, dict) and absent:
-                present = ", ".join(f'"{name:.40}"' for name in islice(row.value, 10))
-                raise InputError(f"{path}, {row.place}: no {absent[0]}. {_EXPECTED} It has {present}.")
-            case _:
-                yield row.place, [field_of(row.value, field) for field in _FIELDS]
+            broken.add(row.problem, row.fix)
+        elif is_message_list(row.value):
+            yield row._replace(value={"messages": row.value})
+        elif isinstance(row.value, dict):
+            yield row
+        else:
+            broken.add(f'{row.place}: expected an object with a "question" and an "answer"', "Fix the line")
+
+
+class _QuestionReader:
+    def __init__(self, path: Path, sample: list[Row], spec: DataSpec, needs_answers: bool, shares_spec: bool) -> None:
+        self._needs_answers = needs_answers
+        self._path = path
+        self._spelled = {folded(name): name for row in sample for name in row.value}
+        self._place = f"{path}, {sample[0].place}"
+        self._fields = self._choose_fields(sample, spec, shares_spec)
+        self._usage = FieldUsage()
+        prompt_spec = spec.model_copy(
+            update={"prompt_field": self._fields.prompt, "completion_field": None, "text_field": None}
+        )
+        choice = choose_fields([self._prompt_record(row.value) for row in sample], prompt_spec, self._place)
+        if choice.format in ("text", "preference"):
+            raise self._missing("question", "prompt_field")
+        self._reads_replies = _REPLY_FIELD not in choice.names
+        self._reader = RecordReader(choice, prompt_spec, self._usage)
+
+    def _missing(self, role: str, key: str) -> InputError:
+        listed = ", ".join(repr(name[:40]) for name in list(self._spelled.values())[:12]) or "none"
+        return InputError(f"{self._place}: no {role} among the fields {listed}. Name its field in data.{key}.")
+
+    def _choose_fields(self, sample: list[Row], spec: DataSpec, shares_spec: bool) -> _Fields:
+        ignored = set(map(folded, spec.ignore_fields))
+        cells = [(folded(name), value) for row in sample for name, value in row.value.items()]
+        filled = {name for name, value in cells if not is_blank(value)} - ignored
+        prompt = self._named_fields("prompt_field", spec.prompt_field, shares_spec)
+        named_answer = self._named_fields("completion_field", [spec.completion_field or ""], shares_spec)
+        others = set(self._spelled) - ignored - {*prompt, *named_answer}
+        choices = find_choice_fields(others)
+        others -= set(choices)
+        candidates = [name for name in _ANSWER_NAMES if name in others]
+        conversations = {name for name, value in cells if is_message_list(parse_nested(value)) or chat_marker(value)}
+        conversations = (conversations | set(CHAT_NAMES)) & filled
+        if conversations:  # a conversation's `label` says whether its reply is good
+            candidates = [name for name in candidates if name != "label"]
+        answer = next(iter(named_answer or [name for name in candidates if name in filled] or candidates), None)
+        if not (prompt or conversations or others.intersection(PROMPT_NAMES + INPUT_NAMES)):
+            prompt = [name for name in _OTHER_PROMPT_NAMES if name in others][:1]
+            if not prompt:
+                raise self._missing("question", "prompt_field")
+        if answer is None and self._needs_answers and not conversations:
+            raise self._missing("answer", "completion_field")
+        passages = [name for name in _PASSAGE_NAMES if name in others & filled and name not in INPUT_NAMES]
+        if passages and not (spec.prompt_field or conversations):
+            prompt = [*(prompt or [name for name in PROMPT_NAMES if name in others & filled]), *passages]
+        hidden = {*candidates, *named_answer, *choices, *_SOLUTION_NAMES} - set(prompt)
+        return _Fields(answer, choices, prompt, hidden)
+
+    def _named_fields(self, key: str, names: list[str], shares_spec: bool) -> list[str]:
+        missing = [name for name in names if name and folded(name) not in self._spelled]
+        if missing and not shares_spec:
+            raise self._missing(f"field {missing[0]!r}", key)
+        return [] if missing else [folded(name) for name in names if name]
+
+    def _prompt_record(self, record: dict[str, Any]) -> dict[str, Any]:
+        """The record as one of training data, with a reply that stands in for the answer."""
+        shown = {name: value for name, value in record.items() if folded(name) not in self._fields.hidden}
+        for name, value in shown.items():
+            is_paragraphs = isinstance(value, list) and all(isinstance(one, str) for one in value)
+            if is_paragraphs and folded(name) in (*INPUT_NAMES, *self._fields.prompt):
+                shown[name] = "\n\n".join(value)
+        return shown | {_REPLY_FIELD: "?"}
+
+    def read(self, row: Row) -> _Parsed | BrokenRecord:
+        document = self._reader.read(row._replace(value=self._prompt_record(row.value)))
+        if isinstance(document, BrokenRecord):
+            return document
+        try:
+            return self._parse(row, json.loads(document.utf8) if document.is_chat else {"messages": []})
+        except UnicodeError:
+            return BrokenRecord(f"{row.place}: the record is not UTF-8 text", "Set data.encoding", row.number)
+        except ValueError as error:
+            return BrokenRecord(f"{row.place}: {error}", "Fix the record", row.number)
+
+    def _parse(self, row: Row, conversation: dict[str, Any]) -> _Parsed:
+        cells = {folded(name): value for name, value in row.value.items()}
+        messages = [{key: one[key] for key in one if key != "weight"} for one in conversation["messages"]]
+        reply = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else None
+        if not messages or messages[-1]["role"] not in ("user", "tool") or is_blank(messages[-1]["content"]):
+            raise ValueError("no question")
+        answer = cells.get(self._fields.answer or "", reply if self._reads_replies else None)
+        answers = _parse_answers(answer)
+        if self._needs_answers and not answers:
+            raise ValueError("no answer")
+        choices = parse_choices({name: cells.get(name) for name in self._fields.choices})
+        "".join([*answers, *(choices.texts if choices else ())]).encode()  # fails on bytes that were not decoded
+        is_conversation = self._reads_replies or any(map(is_message_list, row.value.values()))
+        question = Question(
+            messages, answers, tools=conversation.get("tools"), is_conversation=is_conversation, record=row.value
+        )
+        return _Parsed(row, question, choices, answer)
+
+    def describe_fields(self) -> str:
+        used = {*map(folded, self._usage.used), *self._fields.choices} - {_REPLY_FIELD}
+        shown = ", ".join(repr(spelled[:40]) for name, spelled in self._spelled.items() if name in used)
+        answer = repr(self._spelled[self._fields.answer][:40]) if self._fields.answer else "the last reply"
+        unused = [name[:40] for key, name in self._spelled.items() if key not in used and key != self._fields.answer]
+        described = f"{self._path}: the prompt is made of {shown}"
+        if self._fields.answer or self._needs_answers:
+            described += f", and the answer is {answer}"
+        return (
+            f"{described}. Not shown to the model: {', '.join(map(repr, unused[:12]))}." if unused else f"{described}."
+        )
+
+
+def _parse_answers(value: Any) -> tuple[str, ...]:
+    """Return the accepted answers. A list holds alternatives, but a string that looks like one is an answer."""
+    if isinstance(value, str) and value.lstrip().startswith(("{", "[{", "['", '["')):
+        parsed = parse_nested(value)
+        is_nested = isinstance(parsed, dict) and not parsed.keys().isdisjoint(_NESTED_ANSWER_KEYS)
+        value = parsed if is_nested or isinstance(parsed, list) else value
+    if is_message_list(value):
+        value = value[-1].get("content") or value[-1].get("value")
+    if isinstance(value, dict):
+        if value.get("text") == []:
+            return _UNANSWERABLE
+        value = [value.get(key) for key in _NESTED_ANSWER_KEYS]
+    elif isinstance(value, list) and len(value) > 1 and all(isinstance(one, int | float) for one in value):
+        value = json.dumps(value)
+    if isinstance(value, list):
+        return tuple(dict.fromkeys(answer for one in value for answer in _parse_answers(one)))
+    text = value.decode() if isinstance(value, bytes) else str(value)
+    return () if is_blank(value) or value != value else (text.strip(),)  # pandas writes NaN for an empty cell
+
+
+def _add_options(parsed: list[_Parsed], broken: _BrokenRows) -> Iterator[Question]:
+    """List the options under each question that has some, and replace its answer by the right one's letter."""
+    answered = [one for one in parsed if one.choices and one.question.answers]
+    answers = [one.answer if isinstance(one.answer, int) else one.question.answers[0] for one in answered]
+    positions = iter(find_right_options([one.choices for one in answered if one.choices], answers))
+    for row, question, choices, _ in parsed:
+        if choices is None:
+            yield question
+            continue
+        position = next(positions) if question.answers else None
+        if question.answers and position is None:
+            problem = f"{row.place}: the answer {question.answers[0]!r:.40} is not one of the options"
+            broken.add(problem, "Give its letter, as for every other question")
+            continue
+        options = "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, choices.texts, strict=False))
+        asked = question.messages[-1] | {"content": f"{question.text}\n{options}"}
+        letters = () if position is None else (LETTERS[position],)
+        yield replace(question, messages=[*question.messages[:-1], asked], answers=letters, choices=choices.texts)
+
+
+def _mark_decimal_commas(questions: list[Question]) -> list[Question]:
+    """A spreadsheet formats all its numbers alike, so one "1,5" shows what "1,250" means."""
+    with_comma = {answer for question in questions for answer in question.answers if _WITH_COMMA.fullmatch(answer)}
+    if all(map(_MAYBE_THOUSANDS.fullmatch, with_comma)):
+        return questions
+    return [replace(one, decimal_comma=not with_comma.isdisjoint(one.answers)) for one in questions]

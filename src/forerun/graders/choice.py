@@ -1,0 +1,105 @@
+"""The `choice` grader: a reply picks an option by its letter or by its text."""
+
+import re
+from collections.abc import Sequence
+
+from forerun.data.readers.choices import LETTERS
+from forerun.data.readers.questions import Question
+from forerun.graders.exact import normalize_text
+from forerun.graders.statements import find_bold, find_statements, split_sentences, unwrap_latex_text
+
+_DEFAULT_LETTERS = LETTERS[:10]  # where the options are not known
+_MARKUP = re.compile(r"[*_`$]|\\[()\[\]]")
+_INLINE_LABEL = re.compile(r"(?:^|(?<=\s))\(?([A-Za-z])[.):]\s+")
+_ONLY_LETTERS = re.compile(r"\W*[A-Za-z](?:(?:[\s,;/()&]|\band\b|\bor\b)+[A-Za-z]\b)*[^\w+#]*")
+_LEADING_LETTER = re.compile(r"\s*(?i:option |choice )?[(\[]?([A-Za-z])(?:[)\]:]|\.(?!\w)| - |$)")
+# "A" and "I" before a word are English, unless the word shows that they are an option.
+_MENTIONED_LETTER = re.compile(
+    r"(?<![\w'\u2019-])(?<!not )(?<!not \()(?![AI] (?!is\b|because\b|and\b|or\b|since\b)[a-z])([A-Z])(?![\w'\u2019+#-])"
+)
+_REASON = re.compile(r",? (?:because|since|as|while|whereas|but|not)\b")
+
+
+class ChoiceAnswers:
+    def expected(self, question: Question) -> list[str]:
+        return [self.extract(question, answer) or answer for answer in question.answers]
+
+    def extract(self, question: Question, reply: str) -> str | None:
+        options = question.choices or find_inline_options(question.text)
+        for text, kind in find_statements(reply):
+            unwrapped = unwrap_latex_text(text)
+            if kind == "unmarked":
+                picked = _pick_from_reply(unwrapped, options)
+            else:
+                picked = _pick_from_sentence(unwrapped, options)
+            if picked:
+                return picked
+        return None
+
+    def is_equal(self, expected: str, answer: str) -> bool:
+        return expected == answer
+
+
+def is_choice(question: Question, expected: str) -> bool:
+    """Whether the question has options, or its answer is the letter of one."""
+    if question.choices:
+        return True
+    text = _MARKUP.sub("", unwrap_latex_text(expected)).strip()
+    if find_inline_options(question.text):
+        return bool(_LEADING_LETTER.match(text))
+    letter = text.strip("().")
+    return len(letter) == 1 and letter in _DEFAULT_LETTERS
+
+
+def find_inline_options(text: str) -> list[str]:
+    """Return the options that a question lists itself, as in "A) Oak B) Tin"."""
+    labels: list[re.Match[str]] = []
+    for label in _INLINE_LABEL.finditer(text):
+        position = LETTERS.index(label[1].upper())
+        if position == 0:
+            labels = [label]
+        elif position == len(labels):
+            labels.append(label)
+    if len(labels) < 2:
+        return []
+    ends = [*(label.start() for label in labels[1:]), len(text)]
+    return [text[label.end() : end].partition("\n")[0].strip() for label, end in zip(labels, ends, strict=True)]
+
+
+def _pick_from_reply(reply: str, options: Sequence[str]) -> str | None:
+    """A reply without a marker opens with its choice, or ends with it. One that lists the options does not open so."""
+    lines = _MARKUP.sub("", reply).splitlines()
+    labelled = {found[1] for found in map(_LEADING_LETTER.match, lines) if found}
+    sentences = split_sentences(reply)
+    if len(labelled) > 1 and _LEADING_LETTER.match(lines[-1]):
+        return None
+    if len(labelled) == 1 and _LEADING_LETTER.match(lines[0]):
+        return _pick_from_sentence(lines[0], options)
+    return _pick_from_sentence(sentences[-1], options) if sentences else None
+
+
+def _pick_from_sentence(sentence: str, options: Sequence[str]) -> str | None:
+    """Return the letter that a sentence picks. If it picks several, they are joined in order."""
+    letters = LETTERS[: len(options)] or _DEFAULT_LETTERS
+    text = _MARKUP.sub("", sentence).strip()
+    if _ONLY_LETTERS.fullmatch(text):
+        named = set(re.findall(r"\b[A-Z]\b", text.upper()))
+        if named <= set(letters):
+            return "".join(sorted(named))
+    normalized_options = list(map(normalize_text, options))
+    for candidate in map(normalize_text, [sentence, *find_bold(sentence)[:1]]):
+        if normalized_options.count(candidate) == 1:
+            return letters[normalized_options.index(candidate)]
+    leading = _LEADING_LETTER.match(text)
+    if leading and leading[1].upper() in letters and not find_inline_options(text):
+        return leading[1].upper()
+    claim = _REASON.split(text)[0]
+    mentioned = set(_MENTIONED_LETTER.findall(claim)) & set(letters)
+    if mentioned:
+        return "".join(sorted(mentioned))
+    words = f" {normalize_text(claim)} "
+    quoted = [option for option in normalized_options if f" {option} " in words]
+    longest = max(quoted, key=len, default="")
+    if quoted and all(option in longest for option in quoted):
+        return letters[normalized_options.index(longest)]
+    return None

@@ -1,0 +1,167 @@
+"""The `math` grader: answers are compared by value, by math-verify unless both are plain numbers."""
+
+import math
+import re
+from decimal import Decimal
+from fractions import Fraction
+
+from forerun.data.readers.questions import Question
+from forerun.graders.exact import ExactAnswers, normalize_text
+from forerun.graders.notation import (
+    PlainNumber,
+    find_formulas,
+    is_formula,
+    parse_plain_number,
+    to_latex,
+    with_decimal_point,
+)
+from forerun.graders.statements import Statement, find_bold, find_statements, split_sentences
+from forerun.graders.symbolic import SymbolicComparer
+
+_DEFAULT_DECIMALS = 6  # as in math-verify
+_MIN_SIGNIFICANT_DIGITS = 4
+_EQUALS = re.compile(r"(?<![<>!])=|\\approx")
+_VARIABLE = re.compile(r"\\(?:text|mbox|mathrm)\{[^{}]*\}|\\[A-Za-z]+|\d [A-Za-z]+$|(?P<letter>[A-Za-z])")
+_NUMBER_AND_WORDS = re.compile(r"[\d.,]+ (?!percent)[A-Za-z]{3,}[A-Za-z .]*")
+_EXCLAMATION = re.compile(r"(?<=\d)!+(?=[\s*]|$)")  # a factorial stands in a box or between dollar signs
+_WORKED_SOLUTION = re.compile(r"\d ?= ?\$?-?\d|(?:\bis|\bare|\bequals|=) \$?-?\d[\d,./]*\$?\.?$")
+
+
+class MathAnswers:
+    """An expected answer that has no value, such as a name or a date, is compared as the `exact` grader does."""
+
+    def __init__(self, comparer: SymbolicComparer) -> None:
+        self._comparer = comparer
+        self._exact = ExactAnswers()
+
+    def expected(self, question: Question) -> list[str]:
+        formulas = [_find_expected_formula(question, answer) for answer in question.answers]
+        return [formula for formula in formulas if formula] or self._exact.expected(question)
+
+    def extract(self, question: Question, reply: str) -> str | None:
+        formulas = (_find_expected_formula(question, answer) for answer in question.answers)
+        expected = next(filter(None, formulas), None)
+        if expected is None:
+            return self._exact.extract(question, reply)
+        number = parse_plain_number(expected)
+        answer = _find_answer(_find_statements(question, reply), expects_number=number is not None)
+        if answer and number and number.value.denominator == 1 and _repeats_question(question, answer):
+            return None
+        return answer
+
+    def is_equal(self, expected: str, answer: str) -> bool:
+        if _without_spaces(expected) == _without_spaces(answer):
+            return True
+        expected_number = parse_plain_number(expected)
+        number = parse_plain_number(answer)
+        decimals = max(_count_decimals(expected_number), _count_decimals(number))
+        if expected_number and number:
+            return _are_equal_numbers(expected_number, number, decimals)
+        if not (expected_number or is_formula(expected)):
+            return self._exact.is_equal(normalize_text(expected), normalize_text(answer))
+        # math-verify takes the last letter of "2 + 3t" for a unit.
+        has_variables = not expected_number and any(token["letter"] for token in _VARIABLE.finditer(expected))
+        return self._comparer.is_equal(
+            _for_math_verify(expected, expected_number), _for_math_verify(answer, number), decimals, not has_variables
+        )
+
+
+def is_math(question: Question, answer: str) -> bool:
+    """Whether `math` is the default grader. It is not for "10 years", which it would find equal to "10 days"."""
+    return not _NUMBER_AND_WORDS.fullmatch(answer) and _find_expected_formula(question, answer) is not None
+
+
+def _find_expected_formula(question: Question, answer: str) -> str | None:
+    """Return the formula that a file's answer is, or that its worked solution ends in. None if it is only words."""
+    statements = _find_statements(question, answer)
+    if not statements:
+        return None
+    text, kind = statements[0]
+    latex = to_latex(text)
+    is_sentence = kind != "boxed" and len(re.findall(r"(?<![\\{])\b[A-Za-z]{2,} ", latex)) > 1
+    if parse_plain_number(latex) or (is_formula(latex) and not is_sentence):
+        return latex
+    if kind != "boxed" and (_WORKED_SOLUTION.search(text) or (is_sentence and "\\" in latex)):
+        formula = _find_answer(statements, expects_number=False)
+        return formula and _last_side(formula)
+    return None
+
+
+def _find_statements(question: Question, reply: str) -> list[Statement]:
+    statements = find_statements(reply)
+    if question.decimal_comma:
+        return [Statement(with_decimal_point(text), kind) for text, kind in statements]
+    return statements
+
+
+def _find_answer(statements: list[Statement], expects_number: bool) -> str | None:
+    for statement in statements:
+        formula = _find_formula(statement, expects_number)
+        if formula:
+            return _last_side(formula) if expects_number else formula.partition(r"\approx")[0].strip() or formula
+    return None
+
+
+def _find_formula(statement: Statement, expects_number: bool) -> str | None:
+    """Return a box's content, a formula in bold type, or else the first formula after a marker or the last of all."""
+    if statement.kind == "boxed":
+        return to_latex(statement.text)
+    text = _EXCLAMATION.sub(".", statement.text) if expects_number else statement.text
+    is_marked = statement.kind == "marked"
+    joins_lists = is_marked or not expects_number
+    sentences = split_sentences(text) or [""]
+    emphasized = [one for bold in find_bold(sentences[-1]) for one in find_formulas(to_latex(bold), joins_lists)]
+    if len(emphasized) == 1:
+        return emphasized[0]
+    formulas = find_formulas(to_latex(text), joins_lists)
+    if expects_number:
+        formulas = [formula for formula in formulas if re.search(r"\d", formula)]
+    if not formulas:
+        return None
+    return formulas[0] if is_marked else formulas[-1]
+
+
+def _last_side(formula: str) -> str:
+    """Return the result of a calculation such as "a + b = 3 + 4 = 7". A list of equations has no one result."""
+    *earlier_sides, last_side = _EQUALS.split(formula)
+    is_list = any(re.search(r", |,[A-Za-z]|;|\b(?:or|and)\b", side) for side in earlier_sides[1:])
+    return formula if is_list else last_side.strip()
+
+
+def _repeats_question(question: Question, answer: str) -> bool:
+    """A reply that repeats the question's "5 + 7" has the right value, but gives no answer."""
+    return not parse_plain_number(answer) and _without_spaces(answer) in _without_spaces(to_latex(question.text))
+
+
+def _without_spaces(latex: str) -> str:
+    return re.sub(r"(?<!\d)\s+|\s+(?![\d\s])", "", re.sub(r",\s+", ";", latex))
+
+
+def _count_decimals(number: PlainNumber | None) -> int:
+    """At six decimals, all very small numbers would be equal."""
+    if number is None or not number.value:
+        return _DEFAULT_DECIMALS
+    magnitude = math.log10(abs(number.value.numerator)) - math.log10(number.value.denominator)
+    return max(_DEFAULT_DECIMALS, _MIN_SIGNIFICANT_DIGITS - math.ceil(magnitude))
+
+
+def _are_equal_numbers(first: PlainNumber, second: PlainNumber, decimals: int) -> bool:
+    """As in math-verify, 50% equals both 50 and 0.5."""
+    if round(first.value, decimals) == round(second.value, decimals):
+        return True
+    return round(_as_fraction(first), decimals) == round(_as_fraction(second), decimals)
+
+
+def _as_fraction(number: PlainNumber) -> Fraction:
+    return number.value / 100 if number.is_percentage else number.value
+
+
+def _for_math_verify(latex: str, number: PlainNumber | None) -> str:
+    """math-verify reads the "e" of 1e-3 as Euler's number, and knows only some units."""
+    if number is None:
+        return latex
+    decimals = 0
+    while (number.value * 10**decimals).denominator > 1:
+        decimals += 1
+    digits = format(Decimal(f"{number.value * 10**decimals}e-{decimals}"), "f")
+    return digits + (r"\%" if number.is_percentage else "")

@@ -1,0 +1,112 @@
+"""Find where a reply states its answer. The graders then read that text, each in its own way."""
+
+import re
+from typing import Literal, NamedTuple
+
+from forerun.data.chat.template import END_THINK, THINK
+
+# Only so much of a statement is read, which bounds the time of every pattern that is applied to it.
+MAX_STATEMENT_CHARACTERS = 2000
+_MAX_MARKERS = 8
+
+_BOX_OR_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox) ?\{)|\\.|[{}]")
+_BOX_WITHOUT_BRACES = re.compile(r"\\boxed +([^\s${]+)")
+_BETWEEN_LISTED_BOXES = re.compile(r"(?:[\s$,;]|\\[() ]|\\quad|(?:\\text\{ ?)?(?:and|or) ?\}?|[a-z] ?=){0,12}")
+_MARKER = re.compile(
+    r"""
+    \#\#\#\#(?=[^\n]{0,200}+\s*+\Z)                                   # GSM8K; elsewhere it starts a heading
+    | <answer>
+    | \b(?:answer|(?:correct|right|best)\ (?:option|choice))
+      (?:\ (?:to|for)\ (?:\w+\ ){0,3}?\w+)?[*_]{0,3}\ {0,3}
+      (?:(?:is|(?:would|must|should|will)\ be)\b[*_]{0,3}:?|[:=\uff1a])
+    | ^[\#*_ ]{0,10}(?:final\ )?answer[*_ ]{0,5}$                     # a heading
+    | \u7b54\u6848[\u662f\u4e3a:\uff1a]{1,2}                          # "the answer is", in Chinese
+    """,
+    re.IGNORECASE | re.MULTILINE | re.VERBOSE,
+)
+_DISPLAYED_FORMULA = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
+_AFTER_MARKER = re.compile(r"(?:[\s:>]|[*_]+(?=[\s:])|(?<=\n)[-*] )*")
+# The period of an initial or of a title, such as "Dr.", does not end a sentence.
+_SENTENCE_END = re.compile(r"(?<!\b[A-Z][a-z])(?<!\b[A-Z])[.!?](?<!\d!)\s+|\n|</answer>")
+_BOLD = re.compile(r"\*\*(?=\S)([^*\n]*[^*\n:\s])\*\*(?![:\w])")
+_LATEX_TEXT = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox) ?\{([^{}]*)\}")
+
+
+class Statement(NamedTuple):
+    text: str
+    kind: Literal["boxed", "marked", "unmarked"]
+
+
+def find_statements(reply: str) -> list[Statement]:
+    """Return the parts of a reply that may state its answer, the likeliest first.
+
+    A box stands alone. Otherwise they are the sentences after markers such as "the answer is", from the last to the
+    first, and then the reply itself. Reasoning is not read, so a reply that never finishes it has no statement.
+    """
+    reply = reply.rpartition(END_THINK)[2]
+    if THINK in reply:
+        return []
+    boxed = _boxed_text(reply)
+    if boxed:
+        return [Statement(boxed[:MAX_STATEMENT_CHARACTERS], "boxed")]
+    marker_ends = [marker.end() for marker in _MARKER.finditer(reply)][-_MAX_MARKERS:]
+    marked = [_first_sentence(reply[end : end + MAX_STATEMENT_CHARACTERS]) for end in reversed(marker_ends)]
+    statements = [Statement(text, "marked") for text in marked]
+    statements.append(Statement(_on_one_line(reply.strip()[-MAX_STATEMENT_CHARACTERS:]), "unmarked"))
+    return [statement for statement in statements if statement.text]
+
+
+def split_sentences(text: str) -> list[str]:
+    return [sentence.strip() for sentence in _SENTENCE_END.split(text) if sentence.strip()]
+
+
+def find_bold(text: str) -> list[str]:
+    """Return the text in Markdown's bold type, except labels such as "**Step 1:**"."""
+    return _BOLD.findall(text)
+
+
+def unwrap_latex_text(text: str) -> str:
+    return _LATEX_TEXT.sub(r"\1", text)
+
+
+def _on_one_line(text: str) -> str:
+    """Remove the line breaks inside displayed formulas."""
+    return _DISPLAYED_FORMULA.sub(lambda formula: " ".join(formula[0].split()), text)
+
+
+def _first_sentence(text: str) -> str:
+    padding = _AFTER_MARKER.match(text)
+    assert padding
+    sentences = split_sentences(_on_one_line(text[padding.end() :]))
+    return sentences[0] if sentences else ""
+
+
+def _boxed_text(reply: str) -> str:
+    r"""Return what the last box holds. Boxes in a row, as in "\boxed{1} or \boxed{2}", are one list."""
+    boxes = _find_boxes(reply)
+    if not boxes:
+        without_braces = _BOX_WITHOUT_BRACES.findall(reply)
+        return without_braces[-1].rstrip(".") if without_braces else ""
+    start, _, text = boxes.pop()
+    texts = [text]
+    for earlier_start, earlier_end, earlier_text in reversed(boxes):
+        if earlier_end > start or not _BETWEEN_LISTED_BOXES.fullmatch(reply, earlier_end, start):
+            break
+        texts.append(earlier_text)
+        start = earlier_start
+    return ", ".join(dict.fromkeys(reversed(texts)))
+
+
+def _find_boxes(reply: str) -> list[tuple[int, int, str]]:
+    """Return the start, end and content of each box that is closed and not empty. Of nested boxes, the innermost."""
+    boxes: list[tuple[int, int, str]] = []
+    openings: list[re.Match[str]] = []
+    for token in _BOX_OR_BRACE.finditer(reply):
+        if token["box"] or token[0] == "{":
+            openings.append(token)
+        elif token[0] == "}" and openings:
+            opening = openings.pop()
+            holds_a_box = bool(boxes) and boxes[-1][0] > opening.start()
+            if opening["box"] and not holds_a_box:
+                boxes.append((opening.start(), token.end(), reply[opening.end() : token.start()].strip()))
+    return [box for box in boxes if box[2]]
