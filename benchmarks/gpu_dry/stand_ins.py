@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 import torch._inductor.config
 import torch.distributed as dist
@@ -24,13 +23,6 @@ from forerun.train import device
 # Assumed, for the GPUs whose rate Forerun measures because its catalogue lacks them.
 _MATMUL_FLOPS_PER_S = {torch.float32: 6e12, torch.float16: 40e12, torch.bfloat16: 60e12}
 _NCCL_ID_KEY, _NCCL_ID_BYTES = "default_pg/0//cuda//0", 128
-
-
-class ByteTokenizer:
-    opening_id = 0
-
-    def encode_documents(self, texts: list[str]) -> list[np.ndarray]:
-        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
 
 def replace_measurements() -> None:

@@ -20,6 +20,7 @@ from benchmarks.gpu_dry.roofline import Roofline
 from forerun.arch import flops_per_token, params_active
 from forerun.arch.presets import expand_model
 from forerun.data.scored_tokens import tokenize_for_scoring
+from forerun.data.tokenizer import SMALLEST_VOCAB, Tokenizer
 from forerun.job.layout import Devices
 from forerun.job.load import validate_job
 from forerun.job.resolved import ResolvedJob
@@ -129,9 +130,8 @@ def _validate(job: ResolvedJob, train_state: TrainState) -> None:
     torch.backends.cuda.enable_cudnn_sdp(True)
     text = "document" * 40
     stand_ins.route_evenly(job, len(text))
-    Validation(train_state, {"text": tokenize_for_scoring(stand_ins.ByteTokenizer(), [text])}, None, job.train).score(
-        lambda *_: True
-    )
+    scored = tokenize_for_scoring(Tokenizer.train([], SMALLEST_VOCAB), [text])
+    Validation(train_state, {"text": scored}, None, job.train).score(lambda *_: True)
 
 
 def _estimate(

@@ -68,6 +68,8 @@ INDEX_ROW = np.dtype(
         ("hash", "<u8"),
         ("hash_rest", "<u8"),
         ("prompt_hash", "<u8"),  # of a conversation up to its first reply
+        ("has_control_tokens", "?"),  # typed inside a document, and encoded as tokens
+        ("quotes_control_token", "?"),  # typed, and encoded as text
     ]
 )
 SPAN = np.dtype([("chunk", "<u4"), ("start", "<i8"), ("size", "<i8")])

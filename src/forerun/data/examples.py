@@ -61,10 +61,18 @@ def _conversations(
 
 def _documents(stream: TokenStream, prepared: PreparedDataset) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
     start, end_id, has_opening = 0, prepared.tokenizer.end_id, prepared.opening_id is not None
+
+    def ends_in(tokens: NDArray[Any], is_last: bool) -> NDArray[Any]:
+        """Where documents have a start token, an end token that none follows is inside a document."""
+        if not has_opening:
+            return np.flatnonzero(tokens == end_id)
+        is_before_start = np.r_[tokens[1:] == prepared.opening_id, is_last]
+        return np.flatnonzero((tokens == end_id) & is_before_start)
+
     while start < stream.tokens:
         count = _READ_TOKENS
-        while not len(ends := np.flatnonzero((tokens := stream.read(start, count))[has_opening:] == end_id)):
+        while not len(ends := ends_in(tokens := stream.read(start, count), start + count >= stream.tokens)):
             count *= 4
-        length = int(ends[0]) + has_opening + 1
+        length = int(ends[0]) + 1
         ids, start = tokens[:length] if has_opening else np.r_[end_id, tokens[:length]], start + length
         yield ids, np.arange(len(ids)) > 0

@@ -28,10 +28,11 @@ from forerun.data.readers.files import input_error, read_file
 from forerun.data.readers.format_detection import CHOSEN_ONLY_ADVICE
 from forerun.data.readers.records import BrokenRecord
 from forerun.data.readers.sources import Source, SourceFile, list_sources
-from forerun.data.recipe import check_agrees, data_recipe, has_tokenizer, shares_of, vocab_for
+from forerun.data.recipe import check_agrees, data_recipe, has_tokenizer, is_prepared_from, shares_of, vocab_for
 from forerun.data.shards import write_shards
-from forerun.data.statistics import account, explain_drops, notices
+from forerun.data.statistics import account, explain_drops, notices, quoted_token_notices
 from forerun.data.tokenizer import END_TOKEN, SMALLEST_VOCAB, Tokenizer
+from forerun.data.typed_tokens import TypedTokens
 from forerun.data.validation_split import hold_out, sample_text
 from forerun.data.workers import Progress, Workers, start_workers
 from forerun.job.data_spec import DataSpec
@@ -52,16 +53,20 @@ def prepare(
     vocab: int | None = None,
     for_qwen2_class: bool = False,
     has_own_validation: bool = False,
+    keeps_earlier_rules: bool = False,
     on_progress: Progress = lambda *_: None,
 ) -> PreparedDataset:
     """Tokenize the dataset of `spec` into `out`, reusing any finished or partial work that still applies.
 
     With `has_own_validation`, the validation files hold Forerun's own records, to which no field or encoding applies.
+    With `keeps_earlier_rules`, what an earlier release prepared in `out` from the same files stays, as runs need it.
     """
     tokenizer = None if spec.tokenizer is None else Tokenizer.open(spec.tokenizer)
     if (named := PreparedDataset.named_by(spec)) is not None:
         check_agrees(named, spec, tokenizer)
         return named.checked()
+    if keeps_earlier_rules and (earlier := _prepared_under_earlier_rules(out, spec, vocab)):
+        return earlier
     if tokenizer and for_qwen2_class:
         tokenizer = tokenizer.for_qwen2_class()
     if tokenizer is None and vocab is not None and vocab < SMALLEST_VOCAB:
@@ -72,7 +77,7 @@ def prepare(
     folder.check_usable(out)
     sources = list_sources(spec, out)
     if not folder.is_prepared(out):
-        _try_largest_files(spec, sources)
+        _try_largest_files(spec, sources, tokenizer)
     with folder.claim(out):
         recipe = data_recipe(spec, sources, on_progress) | ({"qwen2_class": True} if for_qwen2_class else {})
         prepared = _reusable(out, recipe, tokenizer, vocab)
@@ -98,17 +103,26 @@ def prepare(
     return prepared
 
 
+def _prepared_under_earlier_rules(out: Path, spec: DataSpec, vocab: int | None) -> PreparedDataset | None:
+    with suppress(InputError):  # a missing or damaged dataset is prepared again
+        prepared = PreparedDataset.open(out)
+        is_earlier = prepared.manifest["recipe"]["rules_version"] < folder.RULES_VERSION
+        if is_earlier and is_prepared_from(prepared, spec, vocab):
+            return prepared.checked()
+    return None
+
+
 def _description(tokenizer: Tokenizer) -> list[Any]:
     """Return the tokenizer's properties that prepared data depends on or passes to an export."""
     template = tokenizer.with_chat_template().chat_template
     return [tokenizer.fingerprint, tokenizer.opening_id, template, tokenizer.generation_config]
 
 
-def _try_largest_files(spec: DataSpec, sources: list[Source]) -> None:
+def _try_largest_files(spec: DataSpec, sources: list[Source], tokenizer: Tokenizer | None) -> None:
     """Reject a huge file in the wrong format before all of it is hashed."""
     for source in sources:
         if (largest := max(source.files, key=lambda file: file.stored_bytes)).stored_bytes > _HUGE_FILE_BYTES:
-            next(read_file(largest, spec), None)
+            next(read_file(largest, spec, tokenizer=tokenizer), None)
 
 
 def _reusable(
@@ -174,7 +188,8 @@ def _build(
         tokenizer = tokenizer.with_chat_template()
     tokenizer.save(tokenizer_folder)
     manifest = write_shards(corpus, held, tokenizer, shares, accounting, workers, is_preference)
-    return {"trained_vocab": trained_vocab, "notices": notices(accounting), **manifest, "accounting": accounting}
+    all_notices = notices(accounting) + quoted_token_notices(corpus, sources, TypedTokens(tokenizer))
+    return {"trained_vocab": trained_vocab, "notices": all_notices, **manifest, "accounting": accounting}
 
 
 def _estimated_bytes(file: SourceFile) -> int:
@@ -196,6 +211,7 @@ def _read_and_clean(
         validation_spec = validation_spec.model_copy(update={"format": None})
     if has_own_validation:
         validation_spec = DataSpec(filter="none", dedup=spec.dedup, mask_contacts=spec.mask_contacts)
+    saved = (workers.work / folder.TOKENIZER, tokenizer.fingerprint) if tokenizer else None
     arguments: list[tuple[Any, ...]] = []
     first_file, first_tasks = 0, []
     for source, file_sizes in zip(sources, sizes, strict=True):
@@ -204,12 +220,11 @@ def _read_and_clean(
         for start, end in pairwise([0, *cuts.tolist(), len(file_sizes)]):
             own_spec = validation_spec if source.is_validation else training_spec
             batch = Chunk(workers.work, f"{len(arguments):06d}")
-            arguments.append((batch, source.files[start:end], first_file + start, own_spec, chunk_bytes))
+            arguments.append((batch, source.files[start:end], first_file + start, own_spec, chunk_bytes, saved))
         first_file += len(source.files)
     read = workers.map("read", tasks.read_files, arguments)
     by_source = [read[start:end] for start, end in pairwise([*first_tasks, len(arguments)])]
     is_preference = _trains_on_pairs(sources, by_source)
-    saved = (workers.work / folder.TOKENIZER, tokenizer.fingerprint) if tokenizer else None
     to_clean = [
         (Chunk(workers.work, name), task[3], saved, is_preference)
         for task, one in zip(arguments, read, strict=True)

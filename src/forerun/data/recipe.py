@@ -8,7 +8,7 @@ import xxhash
 
 from forerun.core.errors import InputError
 from forerun.core.urls import is_url
-from forerun.data.folder import PreparedDataset
+from forerun.data.folder import RULES_VERSION, PreparedDataset
 from forerun.data.readers.file_types import format_of, open_bytes, storage_errors
 from forerun.data.readers.sources import Source, SourceFile, list_sources
 from forerun.data.tokenizer import Tokenizer
@@ -16,8 +16,6 @@ from forerun.data.workers import Progress
 from forerun.job.data_spec import DataSpec
 from forerun.job.traits import DATA_RECIPE, DATA_RECIPE_IF_SET, keys_with
 
-# Increase this when the same files and settings would give different tokens, so that old results are not reused.
-RULES_VERSION = 2
 _RECIPE_KEYS, _RECIPE_KEYS_IF_SET = keys_with(DataSpec, DATA_RECIPE), keys_with(DataSpec, DATA_RECIPE_IF_SET)
 _VOCAB_BY_TEXT_BYTES = ((10**6, 1024), (30 * 10**6, 4096), (300 * 10**6, 8192), (3 * 10**9, 16384))
 
@@ -68,7 +66,7 @@ def _file_digest(file: SourceFile) -> bytes:
 def has_tokenizer(prepared: PreparedDataset, tokenizer: Tokenizer | None, vocab: int | None) -> bool:
     if tokenizer is not None:
         same_template = tokenizer.chat_template in (None, prepared.tokenizer.chat_template)
-        return tokenizer.fingerprint == prepared.tokenizer.fingerprint and (same_template or not prepared.is_chat)
+        return tokenizer.matches(prepared.tokenizer.fingerprint) and (same_template or not prepared.is_chat)
     trained = prepared.manifest["trained_vocab"]
     # If training ran out of pairs to merge, every size from the one reached upward gives the same tokenizer.
     return trained is not None and trained["reached"] <= (vocab or trained["default"]) <= trained["asked"]
@@ -76,7 +74,7 @@ def has_tokenizer(prepared: PreparedDataset, tokenizer: Tokenizer | None, vocab:
 
 def check_agrees(named: PreparedDataset, spec: DataSpec, tokenizer: Tokenizer | None) -> None:
     """A prepared dataset is used unchanged, so reject any setting that it was not prepared with."""
-    if tokenizer is not None and tokenizer.fingerprint != named.tokenizer.fingerprint:
+    if tokenizer is not None and not tokenizer.matches(named.tokenizer.fingerprint):
         raise InputError(
             f"{named.folder} was prepared with another tokenizer than {spec.tokenizer}, so its token ids differ. "
             "Prepare the dataset again with that data.tokenizer."
@@ -89,7 +87,7 @@ def check_agrees(named: PreparedDataset, spec: DataSpec, tokenizer: Tokenizer | 
     if spec.validation:
         own = [source["content"] for source in recipe["sources"] if source["validation"]]
         held_out = DataSpec(sources=spec.validation, exclude=spec.exclude)
-        listed = list_sources(held_out, all_splits=True, all_files=recipe["rules_version"] == 1)
+        listed = list_sources(held_out, all_splits=True, rules_version=recipe["rules_version"])
         if own != [source["content"] for source in data_recipe(spec, listed, lambda *_: None)["sources"]]:
             differing.append("validation")
     if differing:
@@ -106,7 +104,7 @@ def is_prepared_from(prepared: PreparedDataset, spec: DataSpec, vocab: int | Non
         return named.fingerprint == prepared.fingerprint and has_tokenizer(prepared, tokenizer, vocab)
     # A run resumes with its original dataset, even if newer rules would read or clean the files differently.
     stored = prepared.manifest["recipe"]
-    recipe = data_recipe(spec, list_sources(spec, all_files=stored["rules_version"] == 1), lambda *_: None)
+    recipe = data_recipe(spec, list_sources(spec, rules_version=stored["rules_version"]), lambda *_: None)
     if tokenizer and stored.get("qwen2_class"):
         tokenizer = tokenizer.for_qwen2_class()
     how_made = {key: stored[key] for key in ("rules_version", "qwen2_class") if key in stored}

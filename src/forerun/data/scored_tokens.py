@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.folder import PreparedDataset
 from forerun.data.token_stream import IGNORED_TARGET
 from forerun.data.tokenizer import Tokenizer
+from forerun.data.typed_tokens import TypedTokens, TypedTokensAsText
 
 Item = str | Conversation
 InputsAndTargets = tuple[NDArray[Any], NDArray[Any]]
@@ -40,14 +42,22 @@ def scored_text(item: Item) -> str:
     return item if isinstance(item, str) else trained_text(item)
 
 
-def tokenize_for_scoring(tokenizer: Tokenizer, items: Sequence[Item], opening_id: int | None = None) -> ScoredTokens:
-    """Each document starts with `opening_id`, which defaults to the tokenizer's."""
-    opening = [tokenizer.opening_id if opening_id is None else opening_id]
-    documents = tokenizer.encode_documents([item for item in items if isinstance(item, str)])
+def tokenize_for_scoring(tokenizer: Tokenizer, items: Sequence[Item]) -> ScoredTokens:
+    return _tokenized(_typed_tokens_of(tokenizer), items, tokenizer.opening_id)
+
+
+_typed_tokens_of = lru_cache(maxsize=1)(TypedTokens)  # a file is scored in many groups
+
+
+def _tokenized(typed: TypedTokens, items: Sequence[Item], opening_id: int) -> ScoredTokens:
+    items = [typed.trimmed_document(one) if isinstance(one, str) else typed.trimmed_conversation(one) for one in items]
+    items = list(filter(None, items))
+    opening = [opening_id]
+    documents = typed.encode_documents([item for item in items if isinstance(item, str)])
     pairs: list[InputsAndTargets] = [(np.concatenate((opening, ids))[:-1], ids) for ids in documents]
     preferences = []
     if conversations := [item for item in items if not isinstance(item, str)]:
-        chat = ChatTokenizer(tokenizer)
+        chat = ChatTokenizer(typed.tokenizer, typed)
         try:
             tokenized = list(map(chat.sequences, conversations))
         except ChatTemplateError as error:
@@ -61,9 +71,11 @@ def tokenize_for_scoring(tokenizer: Tokenizer, items: Sequence[Item], opening_id
 
 
 def scored_by_source(records: Sequence[dict[str, Any]], prepared: PreparedDataset) -> dict[str, ScoredTokens]:
-    """Tokenize a run's validation records, with the same start token as its training documents."""
+    """Tokenize a run's validation records, with the rules and the start token of its training documents."""
     items: dict[str, list[Item]] = {}
     for record in records:
         items.setdefault(record.get("source", "validation"), []).append(item_of(record))
     opening_id = prepared.tokenizer.end_id if prepared.opening_id is None else prepared.opening_id
-    return {source: tokenize_for_scoring(prepared.tokenizer, own, opening_id) for source, own in items.items()}
+    rules = TypedTokens if prepared.manifest["recipe"]["rules_version"] > 2 else TypedTokensAsText
+    typed = rules(prepared.tokenizer)
+    return {source: _tokenized(typed, own, opening_id) for source, own in items.items()}

@@ -16,6 +16,7 @@ from forerun.data.chunks import Array, Corpus, Status
 from forerun.data.folder import CHAT_DTYPE, CHECKSUMS, LENGTHS, TOKENIZER, TOKENS, VALIDATION
 from forerun.data.token_stream import block_checksums
 from forerun.data.tokenizer import Tokenizer
+from forerun.data.typed_tokens import TypedTokens
 from forerun.data.workers import Workers
 
 
@@ -32,8 +33,9 @@ def write_shards(
     work, dtype = workers.work, _token_dtype(tokenizer)
     is_trained_on = (corpus.index["status"] == Status.KEPT) & (corpus.index["size"] > held)
     conversations = int(np.count_nonzero(is_trained_on & corpus.index["is_chat"]))
-    # With None, each document's end token also starts the next. That is ambiguous when there are conversations.
-    opening_id = tokenizer.opening_id if conversations or tokenizer.opening_id != tokenizer.end_id else None
+    # With None, each document's end token also starts the next. That is ambiguous when it can also end a turn.
+    has_turns = conversations or (tokenizer.chat_template and corpus.index["has_control_tokens"][is_trained_on].any())
+    opening_id = tokenizer.opening_id if has_turns or tokenizer.opening_id != tokenizer.end_id else None
     training = [source for source in accounting["sources"] if source["role"] == "training"]
     first_training_source = len(accounting["sources"]) - len(training)
 
@@ -130,11 +132,12 @@ def _write_validation(
             record["source"] = accounting["sources"][source]["name"]
             file.write(json.dumps(record, ensure_ascii=False).encode() + b"\n")
     digest, tokens, dtype = xxhash.xxh3_128(), 0, _token_dtype(tokenizer)
+    typed = TypedTokens(tokenizer)
     for texts in tasks.text_batches(corpus.spans(documents[~is_chat], skipped_bytes[~is_chat])):
-        digest.update(content := tasks.packed(tokenizer, texts, dtype, opening_id))
+        digest.update(content := tasks.packed(typed, texts, dtype, opening_id))
         tokens += len(content) // np.dtype(dtype).itemsize
     if is_chat.any():
-        chat = ChatTokenizer(tokenizer)
+        chat = ChatTokenizer(tokenizer, typed)
         for utf8 in corpus.spans(documents[is_chat]):
             digest.update(content := b"".join(tasks.packed_conversation(chat, utf8)))
             tokens += len(content) // np.dtype(CHAT_DTYPE).itemsize

@@ -1,5 +1,6 @@
 """Dataset statistics: documents and bytes kept or dropped, by source and reason, with samples and notices."""
 
+import json
 from collections import Counter
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from forerun.data.chunks import Array, Corpus, Status
 from forerun.data.cleaning.dedup import NO_ORIGINAL
 from forerun.data.readers.sources import Source
+from forerun.data.typed_tokens import TypedTokens
 
 _SAMPLES_PER_REASON = 5
 _SAMPLE_BYTES = 600
@@ -144,4 +146,21 @@ def notices(accounting: dict[str, Any]) -> list[str]:
         if ignored := Counter(source["ignored_files"]):
             kinds = ", ".join(f"{count:,} *{suffix}" for suffix, count in ignored.most_common(5))
             found.append(f"{name}: did not read {ignored.total():,} files of other types ({kinds}).")
+    return found
+
+
+def quoted_token_notices(corpus: Corpus, sources: list[Source], typed: TypedTokens) -> list[str]:
+    found = []
+    for number, source in enumerate(sources):
+        kept = corpus.kept(corpus.source_range(number))
+        quoting = kept[corpus.index["quotes_control_token"][kept]]
+        if not len(quoting):
+            continue
+        first = corpus.index[quoting[0]]
+        utf8 = corpus.spans(quoting[:1]).text(0)
+        if token := typed.first_kept_as_text(json.loads(utf8) if first["is_chat"] else utf8.decode()):
+            found.append(
+                f"{source.label}: {len(quoting):,} records spell a control token, such as {token}, inside a message or "
+                "a line of text. There it is learnt as plain text."
+            )
     return found

@@ -10,7 +10,7 @@ import numpy as np
 import xxhash
 
 from forerun.core.files import whole_file
-from forerun.data.chat.messages import encoded, map_strings, plain_text, trained_turns
+from forerun.data.chat.messages import Conversation, encoded, map_strings, plain_text, trained_turns
 from forerun.data.chat.packing import TARGET_BIT
 from forerun.data.chat.preferences import chosen_only, is_pair, pair_status
 from forerun.data.chat.template import ChatTemplateError
@@ -24,7 +24,8 @@ from forerun.data.readers.files import read_file
 from forerun.data.readers.record_formats import FieldUsage
 from forerun.data.readers.records import BrokenRecord
 from forerun.data.readers.sources import SourceFile
-from forerun.data.tokenizer import Tokenizer
+from forerun.data.tokenizer import SMALLEST_VOCAB, Tokenizer
+from forerun.data.typed_tokens import TypedTokens
 from forerun.job.data_spec import DataSpec
 
 _DOCUMENT_OVERHEAD_BYTES = 200  # a tiny document costs time and memory beyond its text
@@ -35,7 +36,12 @@ SavedTokenizer = tuple[Path, str]
 
 
 def read_files(
-    batch: Chunk, files: list[SourceFile], first_file: int, spec: DataSpec, chunk_bytes: int
+    batch: Chunk,
+    files: list[SourceFile],
+    first_file: int,
+    spec: DataSpec,
+    chunk_bytes: int,
+    saved: SavedTokenizer | None,
 ) -> dict[str, Any]:
     """Parse files of one source into chunks. Return the chunks' names, and the formats and fields found."""
     done = batch.path("read.json")
@@ -43,7 +49,8 @@ def read_files(
         return dict(json.loads(done.read_bytes()))
     names: list[str] = []
     usage, numbered = FieldUsage(), enumerate(files, first_file)
-    records = ((number, record) for number, file in numbered for record in read_file(file, spec, usage))
+    tokenizer = _open_once(*saved) if saved else None
+    records = ((number, record) for number, file in numbered for record in read_file(file, spec, usage, tokenizer))
     while (item := next(records, None)) is not None:
         chunk, rows, filled_bytes = Chunk(batch.work, f"{batch.name}-{len(names):05d}"), [], 0
         with whole_file(chunk.path("text")) as text_file:
@@ -55,7 +62,7 @@ def read_files(
                 else:
                     size = bytes_in = text_file.write(record.utf8)
                     flags = record.continues, record.is_chat, Status.KEPT
-                rows.append((size, bytes_in, number, record.line, *flags, 0, 0, 0))
+                rows.append((size, bytes_in, number, record.line, *flags, 0, 0, 0, False, False))
                 filled_bytes += size + _DOCUMENT_OVERHEAD_BYTES
                 item = next(records, None) if filled_bytes < chunk_bytes else None
         save_array(chunk.path("read.npy"), np.array(rows, INDEX_ROW))
@@ -73,15 +80,26 @@ def clean_chunk(chunk: Chunk, spec: DataSpec, tokenizer: SavedTokenizer | None, 
     index = np.load(chunk.path("read.npy")).astype(INDEX_ROW)
     as_read = list(chunk.texts("text", index["size"]))
     texts, statuses, is_chat = list(as_read), index["status"].tolist(), index["is_chat"].tolist()
+    typed = typed_tokens_of(tokenizer)
     for row, utf8 in enumerate(as_read):
         if is_chat[row]:
-            cleaned = _cleaned_conversation(utf8, spec, tokenizer, keeps_rejected)
+            conversation = typed.trimmed_conversation(as_typed := json.loads(utf8))
+            utf8 = utf8 if conversation == as_typed else encoded(conversation)
+            cleaned = _cleaned_conversation(conversation, utf8, spec, tokenizer, keeps_rejected)
             statuses[row], texts[row], index["prompt_hash"][row] = cleaned
+            index["quotes_control_token"][row] = bool(typed.first_kept_as_text(conversation))
             continue
+        text = typed.trimmed_document(as_typed := utf8.decode())
+        if typed.has_control_tokens(text):
+            index["has_control_tokens"][row] = True
+        elif typed.first_kept_as_text(text):
+            index["quotes_control_token"][row] = True
         if statuses[row] == Status.KEPT:
-            statuses[row] = filter_document(utf8.decode(), spec.filter)
+            statuses[row] = filter_document(text, spec.filter)
         if spec.mask_contacts:
-            texts[row] = mask_contacts(utf8.decode()).encode()
+            text = mask_contacts(text)
+        if text is not as_typed:
+            texts[row] = text.encode()
     hashes = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, texts)), "<u8")
     index["status"], index["size"] = statuses, list(map(len, texts))
     index["hash"], index["hash_rest"] = hashes[::2], hashes[1::2]
@@ -99,10 +117,9 @@ def clean_chunk(chunk: Chunk, spec: DataSpec, tokenizer: SavedTokenizer | None, 
 
 
 def _cleaned_conversation(
-    utf8: bytes, spec: DataSpec, tokenizer: SavedTokenizer | None, keeps_rejected: bool
+    conversation: Conversation, utf8: bytes, spec: DataSpec, tokenizer: SavedTokenizer | None, keeps_rejected: bool
 ) -> tuple[Status, bytes, int]:
     """Return the status, the bytes to store and the first prompt's hash. The default template needs no check."""
-    conversation = json.loads(utf8)
     if spec.mask_contacts:
         utf8 = encoded(conversation := map_strings(conversation, mask_contacts))
     if "label" in conversation:
@@ -126,13 +143,14 @@ def tokenize_documents(shard: Path, spans: Spans, saved: SavedTokenizer, dtype: 
     if not shard.exists():
         with whole_file(shard) as file:
             for texts in text_batches(spans):
-                file.write(packed(_open_once(*saved), texts, dtype, opening_id))
+                file.write(packed(typed_tokens_of(saved), texts, dtype, opening_id))
 
 
-def packed(tokenizer: Tokenizer, texts: list[str], dtype: str, opening_id: int | None) -> bytes:
+def packed(typed: TypedTokens, texts: list[str], dtype: str, opening_id: int | None) -> bytes:
     """Concatenate each document's start token (if any), ids and end token."""
-    opening, end = np.array([] if opening_id is None else [opening_id], np.int64), np.array([tokenizer.end_id])
-    parts = [part for ids in tokenizer.encode_documents(texts) for part in (opening, ids, end)]
+    opening = np.array([] if opening_id is None else [opening_id], np.int64)
+    end = np.array([typed.tokenizer.end_id])
+    parts = [part for ids in typed.encode_documents(texts) for part in (opening, ids, end)]
     return np.concatenate(parts).astype(dtype).tobytes()
 
 
@@ -175,5 +193,11 @@ def _open_once(folder: Path, fingerprint: str) -> Tokenizer:
 
 
 @lru_cache(maxsize=1)
+def typed_tokens_of(saved: SavedTokenizer | None) -> TypedTokens:
+    """A tokenizer that is yet to be trained will have the special tokens of the smallest one."""
+    return TypedTokens(_open_once(*saved) if saved else Tokenizer.train([], SMALLEST_VOCAB))
+
+
+@lru_cache(maxsize=1)
 def _chat_once(folder: Path, fingerprint: str) -> ChatTokenizer:
-    return ChatTokenizer(_open_once(folder, fingerprint))
+    return ChatTokenizer(_open_once(folder, fingerprint), typed_tokens_of((folder, fingerprint)))

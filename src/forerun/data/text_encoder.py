@@ -7,7 +7,7 @@ cache encodes each distinct word once instead, which is several times faster and
 import json
 import re
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from itertools import chain
 
 import numpy as np
@@ -79,7 +79,13 @@ def word_cache_for(tokenizer_json: str, encode: Encoder) -> WordCache | None:
 
 
 class TextEncoder:
-    def __init__(self, tokenizer_json: str, caches_words: bool = True) -> None:
+    def __init__(self, tokenizer_json: str, caches_words: bool = True, recognized: Collection[str] = ()) -> None:
+        """The special tokens in `recognized` are encoded as tokens."""
+        if recognized:
+            content = json.loads(tokenizer_json)
+            for token in content["added_tokens"]:
+                token["special"] = token["special"] and token["content"] not in recognized
+            tokenizer_json = json.dumps(content)
         self._backend = tokenizers.Tokenizer.from_str(tokenizer_json)
         self._backend.encode_special_tokens = True  # meaning: as ordinary text
         self._word_cache = word_cache_for(tokenizer_json, self._encode_batch) if caches_words else None

@@ -22,7 +22,8 @@ from forerun.data.text_encoder import QWEN2_WORDS, TextEncoder
 
 END_TOKEN = "<|endoftext|>"
 SMALLEST_VOCAB = 257  # every byte, and the end token
-_COMMON_END_TOKENS = (END_TOKEN, "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
+COMMON_END_TOKENS = (END_TOKEN, "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
+_SPACE = "\u2581"  # as SentencePiece writes it
 _CARRIED_FILES = ("chat_template.jinja", "chat_template.json", "special_tokens_map.json")
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "generation_config.json")
 # The one class for which transformers 4 and 5 both follow tokenizer.json. Version 5 rebuilds the others from their
@@ -37,7 +38,10 @@ class Tokenizer:
         config: dict[str, Any],
         carried_files: dict[str, str],
         generation: dict[str, Any],
+        as_in_file: "Tokenizer | None" = None,
     ) -> None:
+        """`as_in_file` follows tokenizer.json alone, where the tokenizer's class overrides that file."""
+        self._as_in_file = as_in_file
         backend.no_truncation()
         backend.no_padding()
         if getattr(backend.model, "dropout", None):
@@ -79,14 +83,18 @@ class Tokenizer:
                 config[role] = token
         if not config.get("eos_token"):
             added = {token.content for token in backend.get_added_tokens_decoder().values()}
-            typical = [token for token in _COMMON_END_TOKENS if backend.token_to_id(token) is not None]
+            typical = [token for token in COMMON_END_TOKENS if backend.token_to_id(token) is not None]
             config["eos_token"] = max(typical, key=added.__contains__, default="")
         if backend.token_to_id(_token_text(config["eos_token"])) is None:
             raise InputError(f"{path} has no end token. Name one as eos_token in a tokenizer_config.json beside it.")
+        space_rule = _llama_space_rule(backend, config, model)
         _make_self_contained(backend, config)
         generation["eos_token_id"] = [*_ids_in(generation, "eos_token_id"), *_ids_in(model, "eos_token_id")]
         carried = {file: beside[file].read_text(encoding="utf-8") for file in _CARRIED_FILES if file in beside}
-        return cls(backend, config, carried, generation)
+        as_in_file = cls(backend, config, carried, generation)
+        if space_rule is None:
+            return as_in_file
+        return cls(_with_space_rule(backend, space_rule), config, carried, generation, as_in_file)
 
     @classmethod
     def train(cls, texts: Iterable[str], vocab: int) -> Self:
@@ -163,6 +171,13 @@ class Tokenizer:
     def compiled_template(self) -> ChatTemplate:
         return ChatTemplate(self.chat_template or default_template(self.adds_start), self.named_tokens())
 
+    @cached_property
+    def takes_tools(self) -> bool:
+        """Whether the chat template renders tools."""
+        with suppress(InputError):  # an invalid template must not prevent training on documents
+            return self.compiled_template.takes_tools
+        return False
+
     def with_chat_template(self, template: str | None = None) -> Self:
         """Return a tokenizer with `template`, or else its own template, or else the default one."""
         template = template or self.chat_template or default_template(self.adds_start)
@@ -197,6 +212,10 @@ class Tokenizer:
         added = sorted((token["id"], token["content"]) for token in content["added_tokens"])
         parts = [model["vocab"], merges, options, added, content["normalizer"], content["pre_tokenizer"], self.end_id]
         return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+
+    def matches(self, fingerprint: str | None) -> bool:
+        """Whether a stored fingerprint is of this tokenizer's files. Earlier releases followed tokenizer.json alone."""
+        return fingerprint == self.fingerprint or bool(self._as_in_file and self._as_in_file.matches(fingerprint))
 
     def encode_prompt(self, text: str) -> list[int]:
         """Encode as AutoTokenizer does: recognize special tokens, and add the start token if there is one."""
@@ -238,6 +257,30 @@ def _without_image_token(backend: tokenizers.Tokenizer, model_config: dict[str, 
     content = json.loads(backend.to_str())
     content["added_tokens"] = [token for token in content["added_tokens"] if token["id"] != image_id]
     return tokenizers.Tokenizer.from_str(json.dumps(content))
+
+
+def _llama_space_rule(
+    backend: tokenizers.Tokenizer, config: dict[str, Any], model_config: dict[str, Any]
+) -> str | None:
+    """Return where transformers' LlamaTokenizer puts a space before text, or None if it does not load this model."""
+    has_llama_class = config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+    is_sentencepiece = getattr(backend.model, "byte_fallback", False) and backend.token_to_id(_SPACE) is not None
+    if not (has_llama_class and is_sentencepiece and model_config.get("model_type", "llama") == "llama"):
+        return None
+    if config.get("add_prefix_space") is False:
+        return "never"
+    return "always" if config.get("legacy") else "first"
+
+
+def _with_space_rule(backend: tokenizers.Tokenizer, prepend_scheme: str) -> tokenizers.Tokenizer:
+    changed = tokenizers.Tokenizer.from_str(backend.to_str())
+    changed.normalizer = None
+    changed.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme, split=False)
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    if prepend_scheme != "never":
+        steps.append(decoders.Strip(" ", left=1))
+    changed.decoder = decoders.Sequence(steps)
+    return tokenizers.Tokenizer.from_str(changed.to_str())  # so that added tokens are matched without the normalizer
 
 
 def _make_self_contained(backend: tokenizers.Tokenizer, config: dict[str, Any]) -> None:

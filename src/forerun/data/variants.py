@@ -33,7 +33,8 @@ def prepare_variant(
         if spec.dedup != "near" == base.manifest["recipe"]["dedup"]:
             raise InputError(f'With data.dedup = "{spec.dedup}", near copies of validation text would stay. {advice}')
         same["validation"] = _write_held_out(base, out.with_name(f"{out.name}-validation"))
-    prepared = prepare(spec.model_copy(update=same), out, on_progress=on_progress, has_own_validation=is_split_off)
+    spec = spec.model_copy(update=same)
+    prepared = prepare(spec, out, on_progress=on_progress, has_own_validation=is_split_off, keeps_earlier_rules=True)
     if _held_out_texts(prepared) != _held_out_texts(base):
         raise InputError(
             f"With these [data] settings the validation set differs, so losses would not compare. {advice}"

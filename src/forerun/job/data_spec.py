@@ -42,6 +42,8 @@ class DataSpec(Section):
     text_field: Annotated[str | list[str] | None, DATA_RECIPE] = None
     prompt_field: Annotated[Names, DATA_RECIPE_IF_SET] = Field(default=[])
     completion_field: Annotated[str | None, DATA_RECIPE_IF_SET] = None
+    rejected_field: Annotated[str | None, DATA_RECIPE_IF_SET] = None
+    conversation_field: Annotated[str | None, DATA_RECIPE_IF_SET] = None
     ignore_fields: Annotated[Names, DATA_RECIPE_IF_SET] = Field(default=[])
     encoding: Annotated[str, DATA_RECIPE] = "utf-8"
     quoted_cells: Annotated[bool, DATA_RECIPE] = True

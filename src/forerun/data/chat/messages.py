@@ -20,9 +20,10 @@ Message = dict[str, Any]
 MAX_MESSAGES, MAX_DEPTH = 10_000, 50
 ROLES = ("system", "developer", "user", "assistant", "tool")
 _OTHER_ROLES = {
-    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("human", "prompter", "customer", "client"), "user"),
     **dict.fromkeys(
-        ("gpt", "chatgpt", "model", "bot", "ai", "bard", "bing", "function_call", "tool_call"), "assistant"
+        ("gpt", "chatgpt", "model", "bot", "ai", "bard", "bing", "agent", "chatbot", "function_call", "tool_call"),
+        "assistant",
     ),
     **dict.fromkeys(("function", "observation", "ipython", "function_response", "tool_response"), "tool"),
 }
@@ -92,11 +93,16 @@ def messages_in_chatml(text: str) -> list[Message]:
     return messages_of(messages)
 
 
+def role_of(speaker: Any) -> str | None:
+    name = folded(str(speaker))
+    return name if name in ROLES else _OTHER_ROLES.get(name)
+
+
 def message_of(spelled: dict[str, Any]) -> Message:
     given = {folded(str(name)): value for name, value in spelled.items()}
     speaker = given.get("role") or given.get("from")
     said_role = folded(str(speaker))
-    if (role := _OTHER_ROLES.get(said_role, said_role)) not in ROLES:
+    if (role := role_of(speaker)) is None:
         raise ValueError(f"a message has the role {speaker!r:.40}; expected one of {', '.join(ROLES)}")
     if unread := next((name for name in _UNREAD_FIELDS if not is_blank(given.get(name))), None):
         raise ValueError(f"a message has {unread!r}, which is not supported")

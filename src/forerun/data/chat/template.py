@@ -14,7 +14,7 @@ from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from forerun.core.errors import InputError
-from forerun.data.chat.messages import Conversation, Message
+from forerun.data.chat.messages import ROLES, Conversation, Message
 
 THINK, END_THINK = "<think>", "</think>"
 _DEFAULT_TURNS = (
@@ -78,6 +78,7 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
+        self._source = source
         self.uses_date, self._knows_think = "strftime_now" in source, END_THINK in source
         # transformers' generation tag marks the assistant's text and does not change the output.
         source = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
@@ -103,6 +104,22 @@ class ChatTemplate:
         after = self._try_render([_ASKED, {"role": "assistant", "content": _PROBE}]).partition(_PROBE)[2]
         found = [token for token in special_tokens if token in after]
         return min(found, key=lambda token: (after.index(token), -len(token)), default=None)
+
+    @cached_property
+    def turn_markup(self) -> str:
+        """What the template writes around the turns of a plain conversation."""
+        turns = [_ASKED, {"role": "assistant", "content": "Hi"}] * 2
+        return self._try_render(turns) + self._try_render([{"role": "system", "content": "Hello"}, *turns])
+
+    @cached_property
+    def all_markup(self) -> str:
+        """The source, and the headers that a template may build from the name of a role."""
+        headers = (self._try_render([_ASKED, {"role": role, "content": "Hi"}]) for role in ROLES)
+        return self._source + "".join(headers)
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        return _PROBE in self._try_render([_ASKED], [example_tool(_PROBE)])
 
     @cached_property
     def _takes_reasoning(self) -> bool:

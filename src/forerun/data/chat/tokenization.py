@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 from forerun.core.errors import InputError
 from forerun.data.chat.messages import Conversation, Message, map_strings
 from forerun.data.chat.preferences import is_pair, sides
-from forerun.data.chat.template import END_THINK, THINK, ChatTemplateError
+from forerun.data.chat.template import ChatTemplateError
 from forerun.data.chat.turns import Passage, TurnSplitter
 from forerun.data.text_encoder import TextEncoder
 from forerun.data.tokenizer import Tokenizer
+from forerun.data.typed_tokens import TypedTokens, pattern_of
 
 _CONTEXT_CHARACTERS = 64
 
@@ -26,13 +27,14 @@ class ChatTokens(NamedTuple):
 
 
 class ChatTokenizer:
-    """Only the template can emit special tokens: they are encoded under secret names, so typed ones stay text."""
+    """Only the template can emit control tokens: they are encoded under secret names, so typed ones stay text."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, typed: TypedTokens | None = None) -> None:
+        self._typed = typed or TypedTokens(tokenizer)
         self.tokenizer = tokenizer.with_chat_template()
         self._template = self.tokenizer.compiled_template
         self._special = tokenizer.special_tokens()
-        self._any_special = re.compile("|".join(map(re.escape, sorted(self._special, key=len, reverse=True))))
+        self._any_special = pattern_of(self._special)
         self._secret = f"Z{uuid.uuid4().hex[:16]}"
         stop_tokens = [token for token, number in self._special.items() if number in self.tokenizer.stop_ids]
         self._turns = TurnSplitter(self._template, stop_tokens)
@@ -74,12 +76,19 @@ class ChatTokenizer:
         return passages
 
     def _as_text(self, conversation: Conversation) -> Conversation:
-        """Break up special tokens typed in the conversation, until the template has been rendered."""
+        """Break up control tokens typed in the conversation, until the template has been rendered."""
+        in_prompts, in_replies = self._typed.text_in_prompts, self._typed.text_in_replies
+        messages = [
+            self._broken_up(message, in_replies if message["role"] == "assistant" else in_prompts)
+            for message in conversation["messages"]
+        ]
+        return conversation | {"messages": messages, "tools": self._broken_up(conversation.get("tools"), in_prompts)}
 
-        def broken_up(found: re.Match[str]) -> str:
-            return found[0] if found[0] in (THINK, END_THINK) else found[0][0] + self._secret + found[0][1:]
+    def _broken_up(self, value: Any, tokens: set[str]) -> Any:
+        def break_up(found: re.Match[str]) -> str:
+            return found[0][0] + self._secret + found[0][1:] if found[0] in tokens else found[0]
 
-        return dict(map_strings(conversation, lambda text: self._any_special.sub(broken_up, text)))
+        return map_strings(value, lambda text: self._any_special.sub(break_up, text))
 
     def _secret_name(self, token_id: int) -> str:
         return f"Y{self._secret[1:]}{token_id}Y"

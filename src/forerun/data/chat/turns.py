@@ -48,7 +48,7 @@ class TurnSplitter:
 
     def passages(self, conversation: Conversation) -> list[Passage]:
         passages = self._passages(conversation)
-        self._check_once(tuple(map(_outline, conversation["messages"])), len(conversation.get("tools", ())))
+        self._check_once(tuple(map(_outline, conversation["messages"])), len(conversation.get("tools") or ()))
         return passages
 
     def _passages(self, conversation: Conversation) -> list[Passage]:

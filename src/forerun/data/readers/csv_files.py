@@ -60,7 +60,7 @@ def _is_known(names: list[str], spec: DataSpec, min_pair_fields: int = 2) -> boo
 
 
 def _is_named_by_job(names: list[str], spec: DataSpec) -> bool:
-    wanted = (spec.text_fields, [*spec.prompt_field, *filter(None, [spec.completion_field])])
+    wanted = (spec.text_fields, [*spec.prompt_field, *filter(None, [spec.completion_field, spec.rejected_field])])
     return any(own and set(map(folded, own)) <= set(map(folded, names)) for own in wanted)
 
 

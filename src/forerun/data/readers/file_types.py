@@ -16,13 +16,13 @@ from forerun.core.urls import is_url, redact, redact_message
 MAX_DOCUMENT_CHARACTERS = 64_000_000  # War and Peace has about 3.2 million
 _CONNECT_SECONDS, _SILENCE_SECONDS = 60, 300
 
-Kind = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "foreign", "unknown", "unnamed"]
+Kind = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "foreign", "unknown", "unnamed"]
 
 _PROSE_SUFFIXES = "txt text md markdown mdx rst adoc asciidoc org tex rmd qmd srt vtt"
 _SOURCE_SUFFIXES = """py pyi pyx c h cc cpp cxx hh hpp cu cuh cs java kt kts scala go rs swift m mm js jsx mjs cjs ts
     tsx vue svelte rb php pl pm lua r jl hs ml mli ex exs erl clj lisp el scm dart zig nim f f90 v sv vhd asm s sh bash
     zsh ps1 bat sql proto cmake html htm css scss lean"""
-_FOREIGN_SUFFIXES = """pdf doc docx odt rtf epub xls xlsx ods ppt pptx zip tar tgz 7z rar arrow feather npy npz pkl
+_FOREIGN_SUFFIXES = """pdf doc docx odt rtf epub xls xlsx ods ppt pptx zip tar tgz 7z rar npy npz pkl
     pickle pt safetensors db sqlite png jpg jpeg gif webp mp3 wav mp4"""
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys(f"{_PROSE_SUFFIXES} {_SOURCE_SUFFIXES}".split(), "text"),
@@ -30,12 +30,14 @@ _KINDS: dict[str, Kind] = {
     **dict.fromkeys(["jsonl", "ndjson", "jsonlines"], "jsonl"),
     **dict.fromkeys(["tsv", "tab"], "tsv"),
     **dict.fromkeys(["parquet", "pq"], "parquet"),
+    **dict.fromkeys(["arrow", "feather"], "arrow"),
     "json": "json",
     "csv": "csv",
 }
 _COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "xz": "xz", "bz2": "bz2", "zst": "zstd", "zstd": "zstd"}
 
-RECORD_KINDS = ("jsonl", "json", "csv", "tsv", "parquet")
+COLUMNAR_KINDS = ("parquet", "arrow")
+RECORD_KINDS = ("jsonl", "json", "csv", "tsv", *COLUMNAR_KINDS)
 # What the decompressors raise for a damaged or truncated archive.
 ARCHIVE_ERRORS = (EOFError, OSError, lzma.LZMAError, zlib.error)
 

@@ -14,14 +14,38 @@ from forerun.data.chat.messages import Conversation, trained_turns
 from forerun.data.chat.preferences import is_pair, pair_status
 from forerun.data.chunks import Status
 from forerun.data.readers import file_types, records
+from forerun.data.readers.arrow_files import columnar_rows
 from forerun.data.readers.csv_files import csv_rows
-from forerun.data.readers.file_types import ARCHIVE_ERRORS, MAX_DOCUMENT_CHARACTERS, Kind, format_of, open_bytes
+from forerun.data.readers.file_types import (
+    ARCHIVE_ERRORS,
+    COLUMNAR_KINDS,
+    MAX_DOCUMENT_CHARACTERS,
+    Kind,
+    format_of,
+    open_bytes,
+)
 from forerun.data.readers.format_detection import RecordFormat, chat_marker, choose_fields, rendered_chat_error
 from forerun.data.readers.json_files import json_rows
-from forerun.data.readers.parquet_files import parquet_rows
+from forerun.data.readers.message_rows import (
+    is_nested_tree,
+    joined_conversations,
+    message_columns,
+    nested_tree_conversations,
+)
 from forerun.data.readers.record_formats import FieldUsage, RecordReader
-from forerun.data.readers.records import BadFileError, BrokenRecord, Document, Record, Row, encoding_error, undecodable
+from forerun.data.readers.records import (
+    BadFileError,
+    BrokenRecord,
+    Document,
+    Record,
+    Row,
+    encoding_error,
+    folded,
+    undecodable,
+)
 from forerun.data.readers.sources import SourceFile, list_sources
+from forerun.data.readers.token_ids import token_id_reader
+from forerun.data.tokenizer import Tokenizer
 from forerun.job.data_spec import DataSpec
 
 # A text file longer than any book is read in parts, so that all cores share the work.
@@ -30,6 +54,7 @@ PART_CHARACTERS = 1_000_000
 
 _READ_ERRORS = (BadFileError, UnicodeError, *ARCHIVE_ERRORS)
 _SAMPLED_CHARACTERS = 1_000_000
+_SEPARATOR_LINE = re.compile(rb"^<\|(?:endoftext|end_of_text)\|>(?:\n|\Z)", re.MULTILINE)
 _LEADING_BLANK_LINES = re.compile(r"\s*\n")
 
 
@@ -38,10 +63,10 @@ def read_texts(spec: DataSpec) -> Iterator[str]:
     return (item for item in read_items(spec) if isinstance(item, str))
 
 
-def read_items(spec: DataSpec) -> Iterator[str | Conversation]:
+def read_items(spec: DataSpec, tokenizer: Tokenizer | None = None) -> Iterator[str | Conversation]:
     """Yield the plain documents, and the conversations and preference pairs that have a reply to train on."""
     for source in list_sources(spec.model_copy(update={"validation": []}), all_splits=True):
-        for record in (record for file in source.files for record in read_file(file, spec)):
+        for record in (record for file in source.files for record in read_file(file, spec, tokenizer=tokenizer)):
             if isinstance(record, Document) and not record.is_chat:
                 yield record.utf8.decode()
             elif isinstance(record, Document):
@@ -57,9 +82,14 @@ def input_error(location: str, broken: BrokenRecord) -> InputError:
     return InputError(f"{redact(location)}, {broken.problem}. {broken.fix}, or {skip}.")
 
 
-def read_file(file: SourceFile, spec: DataSpec, usage: FieldUsage | None = None) -> Iterator[Record]:
-    """Broken records are yielded if `data.skip_broken` is set. Otherwise the first one raises InputError."""
-    for record in _records(file, spec, usage or FieldUsage()):
+def read_file(
+    file: SourceFile, spec: DataSpec, usage: FieldUsage | None = None, tokenizer: Tokenizer | None = None
+) -> Iterator[Record]:
+    """Broken records are yielded if `data.skip_broken` is set. Otherwise the first one raises InputError.
+
+    The model's `tokenizer` decodes token ids, and its chat template decides how labels and tool calls are read.
+    """
+    for record in _records(file, spec, usage or FieldUsage(), tokenizer):
         if isinstance(record, BrokenRecord) and not spec.skip_broken:
             raise input_error(file.location, record)
         yield record
@@ -68,13 +98,13 @@ def read_file(file: SourceFile, spec: DataSpec, usage: FieldUsage | None = None)
 def read_rows(
     file: SourceFile, spec: DataSpec, kind: Kind, is_needed: Callable[[str], bool] | None = None
 ) -> Iterator[Row | BrokenRecord]:
-    """Yield the parsed records of a JSON, CSV or Parquet file. `is_needed` selects Parquet columns."""
+    """Yield the parsed records of a JSON, CSV, Parquet or Arrow file. `is_needed` selects columns of the last two."""
     compression, line = format_of(file.name).compression, 0
     try:
-        with _fatal_errors(file), open_bytes(file.location, compression, seekable=kind == "parquet") as stream:
+        with _fatal_errors(file), open_bytes(file.location, compression, seekable=kind in COLUMNAR_KINDS) as stream:
             rows: Iterator[Row | BrokenRecord]
-            if kind == "parquet":
-                rows = parquet_rows(io.BytesIO(stream.read()) if compression else stream, is_needed)
+            if kind in COLUMNAR_KINDS:
+                rows = columnar_rows(io.BytesIO(stream.read()) if compression else stream, kind, is_needed)
             elif kind in ("csv", "tsv"):
                 delimiters = ",;\t|" if kind == "csv" else "\t,;"
                 rows = csv_rows(_decoded(stream, spec), redact(file.location), spec, delimiters=delimiters)
@@ -116,15 +146,15 @@ def _broken_file(error: Exception, last_line: int, compression: str | None, spec
     return BrokenRecord(problem, "Copy the file again", last_line + 1)
 
 
-def _records(file: SourceFile, spec: DataSpec, usage: FieldUsage) -> Iterator[Record]:
+def _records(file: SourceFile, spec: DataSpec, usage: FieldUsage, tokenizer: Tokenizer | None) -> Iterator[Record]:
     (kind, compression), line = format_of(file.name), 0
-    if kind in file_types.RECORD_KINDS:
-        yield from _records_of_rows(file, spec, kind, usage)
-        return
     try:
+        if kind in file_types.RECORD_KINDS:
+            yield from _records_of_rows(file, spec, kind, usage, tokenizer)
+            return
         with _fatal_errors(file):
             if kind != "text" and _starts_with_record(file, compression, spec):
-                yield from _records_of_rows(file, spec, "jsonl", usage)
+                yield from _records_of_rows(file, spec, "jsonl", usage, tokenizer)
                 return
             usage.formats.add("text")
             with open_bytes(file.location, compression) as stream:
@@ -133,29 +163,70 @@ def _records(file: SourceFile, spec: DataSpec, usage: FieldUsage) -> Iterator[Re
                     if spec.format != "text" and (marker := chat_marker(start.decode(errors="ignore"))):
                         raise rendered_chat_error(redact(file.location), marker)
                     line = record.line
-                    yield record
+                    yield from _split_at_end_tokens(record) if isinstance(record, Document) else [record]
     except _READ_ERRORS as error:
         yield _broken_file(error, line, compression, spec)
 
 
-def _records_of_rows(file: SourceFile, spec: DataSpec, kind: Kind, usage: FieldUsage) -> Iterator[Record]:
-    rows, first_rows, size = read_rows(file, spec, kind), list[Row](), 0
-    for row in rows:
+def _records_of_rows(
+    file: SourceFile, spec: DataSpec, kind: Kind, usage: FieldUsage, tokenizer: Tokenizer | None
+) -> Iterator[Record]:
+    later_rows, first_rows, size = read_rows(file, spec, kind), list[Row](), 0
+    for row in later_rows:
         if isinstance(row, BrokenRecord):  # report it before any error about the fields
             yield row
             continue
         first_rows.append(row)
         if (size := size + row.size) > _SAMPLED_CHARACTERS or len(first_rows) == records.SAMPLED_RECORDS:
             break
+
+    def all_rows(is_needed: Callable[[str], bool]) -> Iterator[Row | BrokenRecord]:
+        is_long_table = kind in COLUMNAR_KINDS and next(later_rows, None) is not None
+        return read_rows(file, spec, kind, is_needed) if is_long_table else chain(first_rows, later_rows)
+
     objects = [row for row in first_rows if isinstance(row.value, dict)]
-    choice = RecordFormat("text", ("text",))
     if objects:
-        choice = choose_fields([row.value for row in objects], spec, f"{redact(file.location)}, {objects[0].place}")
         usage.see(objects[0].value)
-    reader = RecordReader(choice, spec, usage)
-    is_long_table = kind == "parquet" and next(rows, None) is not None
-    for row in read_rows(file, spec, kind, reader.needs) if is_long_table else chain(first_rows, rows):
+        reader, rows = _reader_for(objects, all_rows, redact(file.location), spec, usage, tokenizer)
+    else:
+        reader = RecordReader(RecordFormat("text", ("text",)), spec, usage)
+        rows = all_rows(reader.needs)
+    for row in rows:
         yield row if isinstance(row, BrokenRecord) else reader.read(row)
+
+
+def _reader_for(
+    objects: list[Row],
+    all_rows: Callable[[Callable[[str], bool]], Iterator[Row | BrokenRecord]],
+    location: str,
+    spec: DataSpec,
+    usage: FieldUsage,
+    tokenizer: Tokenizer | None,
+) -> tuple[RecordReader, Iterator[Row | BrokenRecord]]:
+    """Return the reader of the format that the first `objects` have, and the rows to give it."""
+    sample = [row.value for row in objects]
+    place = f"{location}, {objects[0].place}"
+    takes_tools = tokenizer is None or tokenizer.takes_tools
+
+    def reader_of_converted_rows(choice: RecordFormat, is_used: Callable[[str], bool]) -> RecordReader:
+        usage.formats.add(choice.format)
+        usage.used.update(filter(is_used, sample[0]))
+        return RecordReader(choice, spec, FieldUsage(), takes_tools)
+
+    as_messages = RecordFormat("messages", chat="messages")
+    if is_nested_tree(sample[0]):
+        is_prompt = "prompt".__eq__
+        return reader_of_converted_rows(as_messages, is_prompt), nested_tree_conversations(all_rows(is_prompt))
+    if columns := message_columns(sample, spec, place):
+        rows = joined_conversations(all_rows(columns.needs), columns, set(map(folded, spec.ignore_fields)))
+        return reader_of_converted_rows(as_messages, columns.needs), rows
+    if ids := token_id_reader(sample, spec, place, tokenizer):
+        texts = [row.value for row in ids.texts(objects) if isinstance(row, Row)] or [{"text": ""}]
+        choice = choose_fields(texts, DataSpec(format=spec.format), place)
+        return reader_of_converted_rows(choice, ids.needs), ids.texts(all_rows(ids.needs))
+    choice = choose_fields(sample, spec, place, is_instruct=bool(tokenizer and tokenizer.chat_template))
+    reader = RecordReader(choice, spec, usage, takes_tools)
+    return reader, all_rows(reader.needs)
 
 
 def _starts_with_record(file: SourceFile, compression: str | None, spec: DataSpec) -> bool:
@@ -184,6 +255,16 @@ def _read_text(file: IO[str], spec: DataSpec) -> Iterator[Record]:
         line, part, continues = line + part.count("\n"), following, True
     last_line_end = part.find("\n", len(part.rstrip()))
     yield _text_document(part[: last_line_end + 1] if last_line_end >= 0 else part, line, continues, spec)
+
+
+def _split_at_end_tokens(document: Document) -> Iterator[Document]:
+    """A text file may separate its documents by a line that holds only an end token, as TinyStories does."""
+    pieces = _SEPARATOR_LINE.split(document.utf8) if b"<|end" in document.utf8 else [document.utf8]
+    line = document.line
+    for number, utf8 in enumerate(pieces):
+        if utf8.strip() or len(pieces) == 1:
+            yield Document(utf8, line, document.continues and number == 0)
+        line += utf8.count(b"\n") + 1
 
 
 def _parts(text: str, file: IO[str]) -> Iterator[str]:

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 from forerun.core.errors import InputError
 from forerun.data.chat.messages import is_blank, is_message_list, messages_of, parse_nested
+from forerun.data.readers.label_tables import labels_of, named_labels
 from forerun.data.readers.records import (
+    CALL_NAMES,
     CHAT_NAMES,
     CHOSEN_NAMES,
     EXTRA_FIELDS,
@@ -19,7 +21,7 @@ from forerun.data.readers.records import (
     REPLY_NAMES,
     folded,
 )
-from forerun.data.readers.transcripts import is_transcript, shared_start
+from forerun.data.readers.transcripts import is_glaive_chat, is_transcript, shared_start
 from forerun.job.data_spec import DataSpec
 
 # Two words in a row, or a run of a script that has no spaces. Ids, dates, labels and URLs have neither.
@@ -32,6 +34,7 @@ _RENDERED_CHAT = re.compile(
 _MIN_SHARE, _MIN_SHARE_IF_CALLED_TEXT = 0.5, 0.2
 _MIN_SHARE_WITH_PROMPT = 0.9  # of the preference pairs that have no prompt field
 _PAIR_ADVICE = "For a prompt and its reply, set data.prompt_field and data.completion_field."
+_REJECTED_ADVICE = "For preference pairs, also set data.rejected_field."
 CHOSEN_ONLY_ADVICE = (
     'To fine-tune on the chosen replies only, set data.completion_field = "chosen" and '
     'data.ignore_fields = ["rejected"].'
@@ -48,6 +51,7 @@ class RecordFormat(NamedTuple):
     reply: str | None = None
     is_chatml: bool = False  # `text` holds conversations
     rejected: str | None = None  # of a preference pair. If None, `reply` lists both replies
+    is_label: bool = False  # `reply` may be a list of classes
 
     @property
     def names(self) -> list[str]:
@@ -89,8 +93,11 @@ class _Sample:
         spelled = [self._spelled[name] for name in (self._spelled if names is None else names)]
         return ", ".join(repr(name[:40]) for name in spelled[:12]) + ", ..." * (len(spelled) > 12) or "none"
 
+    def spelling(self, name: str) -> str:
+        return self._spelled[name][:40]
+
     def as_toml(self, names: Iterable[str]) -> str:
-        return json.dumps([self._spelled[name][:40] for name in names][:12], ensure_ascii=False)
+        return json.dumps([self.spelling(name) for name in names][:12], ensure_ascii=False)
 
     def filled(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if not all(map(is_blank, self.columns.get(name, ())))]
@@ -115,8 +122,13 @@ class _Sample:
         return {name: size for name, values in self.columns.items() if (size := _prose_size(values))}
 
 
-def choose_fields(records: Sequence[dict[str, Any]], spec: DataSpec, place: str) -> RecordFormat:
-    """Fields named in the job apply only to files that have them, so one job can mix several formats."""
+def choose_fields(
+    records: Sequence[dict[str, Any]], spec: DataSpec, place: str, is_instruct: bool = False
+) -> RecordFormat:
+    """Fields named in the job apply only to files that have them, so one job can mix several formats.
+
+    For an instruct model, a table of texts and their labels is read as prompts and replies.
+    """
     sample, named_text = _Sample(records, spec, place), tuple(map(folded, spec.text_fields))
     may_be_text = sample.has_all(named_text) and spec.format != "preference"
     if may_be_text and (spec.format == "text" or not sample.holds_messages(named_text[0])):
@@ -124,8 +136,11 @@ def choose_fields(records: Sequence[dict[str, Any]], spec: DataSpec, place: str)
     if spec.format != "text" and (choice := _preference(sample) or _conversation(sample)):
         sample.check_spelled_once(choice.names)
         return choice
+    if spec.format != "text" and (choice := _labelled_texts(sample, is_instruct)):
+        sample.check_spelled_once(choice.names)
+        return choice
     if "text" not in sample.columns or named_text:
-        for key in ("text_field", "prompt_field", "completion_field"):
+        for key in ("text_field", "prompt_field", "completion_field", "rejected_field"):
             names = [wanted] if isinstance(wanted := getattr(spec, key), str) else wanted or []
             if missing := [name for name in names if folded(name) not in sample.columns]:
                 raise InputError(f'{place} has no field "{missing[0]}", only {sample.listed()}. Correct data.{key}.')
@@ -136,6 +151,36 @@ def choose_fields(records: Sequence[dict[str, Any]], spec: DataSpec, place: str)
     name = _text_field(sample)
     sample.check_spelled_once([name])
     return _as_text(sample, (name,))
+
+
+def _labelled_texts(sample: _Sample, is_instruct: bool) -> RecordFormat | None:
+    """Naming the prompt or the reply in the job is enough, with any model, if the other is clear."""
+    spec = sample.spec
+    prompts = [name for name in map(folded, spec.prompt_field) if name in sample.columns]
+    replies = [name for name in [folded(spec.completion_field or "")] if name in sample.columns]
+    is_named = bool(prompts or replies)
+    is_misnamed = len(prompts) < len(spec.prompt_field) or len(replies) < bool(spec.completion_field)
+    if is_misnamed or not (is_named or is_instruct):
+        return None
+    labels = replies or named_labels({name: values for name, values in sample.columns.items() if name not in prompts})
+    texts = [name for name in sample.filled(["text"]) or sample.prose_sizes() if name not in labels]
+    if not prompts and (len(texts) != 1 or any(map(chat_marker, sample.columns[texts[0]]))):
+        return None
+    prompts = prompts or texts
+    if not is_named:
+        found = labels_of(sample.columns, prompts[0])
+        if found is None or _repeats(sample, prompts[0], found.names[0], min_characters=20):
+            return None
+        labels = found.names
+        if not found.is_certain:
+            raise sample.input_error(
+                f"{sample.listed(labels)} could be the label of {sample.listed(prompts)}, or metadata. To teach the "
+                f'model to answer with the label, set data.completion_field = "{sample.spelling(labels[0])}". To train '
+                'on the text alone, set data.format = "text".'
+            )
+    if len(labels) != 1:
+        raise sample.input_error(f"the reply could be any of {sample.listed()}. Name it in data.completion_field.")
+    return RecordFormat("prompt_completion", prompt=tuple(prompts), reply=labels[0], is_label=True)
 
 
 def _as_text(sample: _Sample, names: tuple[str, ...]) -> RecordFormat:
@@ -156,7 +201,7 @@ def _text_field(sample: _Sample) -> str:
     candidates = candidates or (strings if len(sample.columns) == 1 else [])
     joined = f"To join them into one document, set data.text_field = {sample.as_toml(sizes)}."
     if len(candidates) > 1:
-        raise sample.input_error(f"{sample.listed(sizes)} all contain text. {_PAIR_ADVICE} {joined}")
+        raise sample.input_error(f"{sample.listed(sizes)} all contain text. {_PAIR_ADVICE} {_REJECTED_ADVICE} {joined}")
     if not candidates:
         fix = f"Name it in data.text_field, if it is a list of paragraphs in {sample.listed(sizes)}" if sizes else ""
         raise sample.input_error(
@@ -186,10 +231,11 @@ def _holds_labels(values: list[Any]) -> bool:
     return max(map(len, strings)) <= 40 and 2 * sum(bool(_PROSE.search(one)) for one in strings) < len(strings)
 
 
-def _repeats(sample: _Sample, other: str, used: str) -> bool:
+def _repeats(sample: _Sample, other: str, used: str, min_characters: int = 0) -> bool:
     """Whether another field is the same content in another form, as Alpaca's `text` and a page's HTML are."""
     pairs = list(zip(sample.columns[other], sample.columns[used], strict=True))
-    return 2 * sum(isinstance(copy, str) and _last_words(own) in copy for copy, own in pairs) > len(pairs)
+    copies = [(copy, _last_words(own)) for copy, own in pairs if isinstance(copy, str)]
+    return 2 * sum(len(words) >= min_characters and words in copy for copy, words in copies) > len(pairs)
 
 
 def _last_words(value: Any) -> str:
@@ -211,10 +257,16 @@ def two_replies(value: Any) -> list[str] | None:
 def _preference(sample: _Sample) -> RecordFormat | None:
     spec, named = sample.spec, folded(sample.spec.completion_field or "")
     chosen = [named] if named in sample.columns else sample.filled(CHOSEN_NAMES)
-    rejected = sample.filled(REJECTED_NAMES)
+    named_rejected = folded(spec.rejected_field or "")
+    rejected = [named_rejected] if named_rejected in sample.columns else sample.filled(REJECTED_NAMES)
+    if spec.rejected_field and not rejected and named in sample.columns:
+        raise sample.input_error(
+            f'no field "{spec.rejected_field}" among {sample.listed()}. Correct data.rejected_field.'
+        )
+    chosen = [name for name in chosen if name not in rejected]
     if not rejected and set(chosen) & set(CHOSEN_NAMES) and not named:  # the first rejected replies may be empty
         rejected = [name for name in REJECTED_NAMES if name in sample.columns][:1]
-    chosen = chosen or sample.filled(REPLY_NAMES)
+    chosen = chosen or [name for name in sample.filled(REPLY_NAMES) if name not in rejected]
     if not rejected and not _lists_both_replies(sample, chosen):
         if spec.format == "preference":
             raise _no_pairs_error(sample)
@@ -264,7 +316,8 @@ def _no_pairs_error(sample: _Sample) -> InputError:
         )
     return sample.input_error(
         f'data.format = "preference" needs the fields "chosen" and "rejected", and {sample.listed(sample.columns)} '
-        "are the fields that can be read. Rename them, or unset data.format."
+        "are the fields that can be read. Name them in data.completion_field and data.rejected_field, or unset "
+        "data.format."
     )
 
 
@@ -320,7 +373,7 @@ def _conversation(sample: _Sample) -> RecordFormat | None:
     is_named = sample.has_all([*prompt, *filter(None, [reply])])
     if not is_named and (prompt or reply) and not sample.filled(CHAT_NAMES):
         return None
-    replies = [reply] if reply and is_named else sample.filled(REPLY_NAMES)
+    replies = [reply] if reply and is_named else sample.filled(REPLY_NAMES) or sample.filled(CALL_NAMES)
     prompts = list(prompt) if prompt and is_named else sample.filled(PROMPT_NAMES)
     wants_pair = is_named or (spec.format in ("alpaca", "prompt_completion") and replies)
     if not wants_pair and (chat := _chat_field(sample, is_pair=bool(prompts and replies))):
@@ -341,7 +394,8 @@ def _conversation(sample: _Sample) -> RecordFormat | None:
     if len(prompts) > 1 and not prompt:
         raise _several_prompts_error(sample, prompts)
     kind = "alpaca" if "instruction" in prompts or spec.format == "alpaca" else "prompt_completion"
-    choice = RecordFormat(kind, prompt=(*prompts, *inputs), reply=replies[0])
+    is_label = replies[0] in named_labels(sample.columns) and replies[0] not in REPLY_NAMES
+    choice = RecordFormat(kind, prompt=(*prompts, *inputs), reply=replies[0], is_label=is_label)
     return choice if is_named else _if_most_is_used(sample, choice)
 
 
@@ -349,6 +403,8 @@ def _chat_field(sample: _Sample, is_pair: bool) -> str | None:
     named = [name for name in sample.filled(CHAT_NAMES) if _is_nested(sample.columns[name])]
     others = (name for name in sample.columns if name not in EXTRA_FIELDS and not is_pair)
     found = named or [name for name in others if sample.holds_messages(name)]
+    if not found and any(map(is_glaive_chat, sample.columns.get("chat", ()))):
+        return "chat"
     if len(found) > 1 and "messages" not in found:
         raise sample.input_error(
             f"{sample.listed(found)} each contain messages. {_PAIR_ADVICE} List any copy in data.ignore_fields."

@@ -9,9 +9,11 @@ from typing import Any
 
 from forerun.data.chat import messages as chat
 from forerun.data.chat.messages import Conversation, Message, is_blank, is_message_list, message_of, messages_of
+from forerun.data.chat.tool_calls import are_calls, with_tool_calls
 from forerun.data.readers.file_types import MAX_DOCUMENT_CHARACTERS, too_long
 from forerun.data.readers.format_detection import RecordFormat, chat_marker, two_replies
 from forerun.data.readers.records import (
+    CALL_NAMES,
     CHOSEN_NAMES,
     EXTRA_FIELDS,
     REJECTED_NAMES,
@@ -22,7 +24,14 @@ from forerun.data.readers.records import (
     folded,
     undecodable,
 )
-from forerun.data.readers.transcripts import awaits_reply, is_transcript, shared_start, transcript_messages
+from forerun.data.readers.transcripts import (
+    awaits_reply,
+    glaive_messages,
+    is_glaive_chat,
+    is_transcript,
+    shared_start,
+    transcript_messages,
+)
 from forerun.job.data_spec import DataSpec
 
 _FIX, _IGNORE = "Fix the line", "If it should not affect training, add it to data.ignore_fields"
@@ -51,7 +60,10 @@ class _FieldError(ValueError):
 
 
 class RecordReader:
-    def __init__(self, choice: RecordFormat, spec: DataSpec, usage: FieldUsage) -> None:
+    def __init__(
+        self, choice: RecordFormat, spec: DataSpec, usage: FieldUsage, template_takes_tools: bool = True
+    ) -> None:
+        self._template_takes_tools = template_takes_tools
         self._format, self._spec, self._usage = choice, spec, usage
         self._text_is_named = bool(choice.text) and bool(spec.text_fields or spec.format == "text")
         self._ignored = set(map(folded, spec.ignore_fields))
@@ -101,6 +113,7 @@ class RecordReader:
             choice = RecordFormat("messages", chat=choice.chat)
         fields = {name: record[key] for name, key in keys.items()}
         used = [name for name in choice.names if name in fields]
+        fields = _tools_in_prompt(fields, choice) | fields
         content: str | Conversation
         if choice.format == "text":
             content = self._text(fields, choice)
@@ -109,8 +122,8 @@ class RecordReader:
         else:
             content = _conversation(_messages(fields, choice), fields, choice, used)
         self._usage.formats.add(choice.format)
-        self._usage.used.update(map(keys.__getitem__, used))
-        return content
+        self._usage.used.update(keys[name] for name in used if name in keys)
+        return content if isinstance(content, str) else with_tool_calls(content, self._template_takes_tools)
 
     def _text(self, fields: dict[str, Any], choice: RecordFormat) -> str:
         if len(fields) > 1 and not self._text_is_named:
@@ -123,6 +136,17 @@ class RecordReader:
             for part in value if isinstance(value, list) and self._text_is_named else [value]:
                 parts += [_string(name, part)] if part not in (None, "") else []
         return "\n\n".join(parts)
+
+
+def _tools_in_prompt(fields: dict[str, Any], choice: RecordFormat) -> dict[str, Any]:
+    request = _request(fields.get(choice.prompt[0])) if choice.prompt else None
+    return {"tools": request["tools"]} if request and "tools" in request else {}
+
+
+def _request(value: Any) -> dict[str, Any] | None:
+    """OpenAI's pairs hold their prompt as an API request, with `messages` and `tools`."""
+    request = chat.parse_nested(value)
+    return request if isinstance(request, dict) and is_message_list(request.get("messages")) else None
 
 
 def _string(name: str, value: Any) -> str:
@@ -163,7 +187,8 @@ def _conversation(
             case "reasoning" if messages and messages[-1]["role"] == "assistant":
                 messages[-1] = message_of({"reasoning_content": _string(name, value)} | messages[-1])
             case "system":
-                messages = _with_system(messages, name, _string(name, value))
+                text = _string(name, value)
+                messages = _with_system(messages, name, text.removeprefix("SYSTEM: ") if choice.chat else text)
             case "tools":
                 more["tools"] = chat.tools_of(value)
             case "label" if (is_good := chat.parse_bool(value)) is not None:
@@ -197,9 +222,17 @@ def _messages(fields: dict[str, Any], choice: RecordFormat) -> list[Message]:
     if choice.is_chatml:
         return chat.messages_in_chatml(_string(choice.text[0], fields[choice.text[0]]))
     if choice.chat:
-        return messages_of(fields[choice.chat])
+        value = fields[choice.chat]
+        return glaive_messages(value) if is_glaive_chat(value) else messages_of(value)
     assert choice.reply
-    asked, answered = _prompt(fields, choice), _as_messages("assistant", choice.reply, fields[choice.reply])
+    reply = fields[choice.reply]
+    first = fields[choice.prompt[0]] if choice.prompt else None
+    if isinstance(reply, str) and awaits_reply(first):
+        *asked, answer = transcript_messages(f"{str(first).rstrip()}\n{reply}")
+        return [*_without_loss(asked), answer]
+    if choice.is_label and isinstance(reply, list):
+        reply = ", ".join(map(str, reply))
+    asked, answered = _prompt(fields, choice), _as_messages("assistant", choice.reply, reply)
     if not asked or answered[0]["role"] in ("system", "user"):  # the reply repeats its prompt, or has none
         return answered
     return _without_loss(asked) + answered
@@ -281,6 +314,10 @@ def _reply(name: str, value: Any, may_be_transcript: bool) -> list[Message]:
 
 def _as_messages(role: str, name: str, value: Any) -> list[Message]:
     parsed = chat.parse_nested(value)
+    if role == "user" and (request := _request(parsed)):
+        return messages_of(request["messages"])
+    if role == "assistant" and (name in CALL_NAMES or value == [] or are_calls(value)):
+        return [message_of({"role": role, "content": "", "tool_calls": value})]
     # A table stores ShareGPT's ranked message as a string. In other fields, such a string may be the reply itself.
     single = parsed if name in (*CHOSEN_NAMES, *REJECTED_NAMES) else value
     if is_message_list(messages := parsed) or is_message_list(messages := [single]):

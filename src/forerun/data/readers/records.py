@@ -18,8 +18,17 @@ REPLY_NAMES = (
     *("output", "completion", "response", "answer", "solution", "targets", "target", "assistant", "reply", "a"),
     *("answers", "outputs", "responses", "assistant_message", "output_text", "target_text", "bot", "gpt"),
 )
-CHOSEN_NAMES = ("chosen", "chosen_response", "response_chosen", "chosen_messages", "chosen_answer")
-REJECTED_NAMES = ("rejected", "rejected_response", "response_rejected", "rejected_messages", "rejected_answer")
+CALL_NAMES = ("tool_calls", "function_calls", "tool_call", "function_call")  # replies that call tools
+CHOSEN_NAMES = (
+    *("chosen", "chosen_response", "response_chosen", "chosen_messages", "chosen_answer"),
+    *("preferred_output", "preferred_response", "preferred_answer", "response_j"),
+)
+REJECTED_NAMES = (
+    *("rejected", "rejected_response", "response_rejected", "rejected_messages", "rejected_answer"),
+    *("non_preferred_output", "non_preferred_response", "dispreferred_response", "response_k"),
+)
+LABEL_NAMES = ("label", "labels", "class", "intent", "sentiment", "emotion")
+ROLE_NAMES = ("role", "from", "speaker", "sender", "author", "author_role")  # of a row that is one message
 
 _NAMES_BY_ROLE = {
     "system": ("system", "system_prompt", "system_message", "system_instruction"),
@@ -113,4 +122,5 @@ def field_of(record: Any, wanted: str) -> Any:
 def names_a_format(names: set[str], min_pair_fields: int = 2) -> bool:
     parts = (*PROMPT_NAMES, *INPUT_NAMES), (*REPLY_NAMES, *CHOSEN_NAMES), REJECTED_NAMES
     found = sum(not names.isdisjoint(part) for part in parts)
-    return not names.isdisjoint(("text", *CHAT_NAMES)) or found >= min_pair_fields
+    is_message = not names.isdisjoint(ROLE_NAMES) and not names.isdisjoint(("content", "value", "message", "utterance"))
+    return not names.isdisjoint(("text", *CHAT_NAMES)) or is_message or found >= min_pair_fields

@@ -1,10 +1,11 @@
 """List the files of each data source, in an order that does not depend on their location or the file system."""
 
 import glob
+import json
 import os
 import re
 import sysconfig
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -14,8 +15,15 @@ from typing import Any, NamedTuple
 
 from forerun.core.errors import InputError
 from forerun.core.urls import is_url, redact
-from forerun.data.folder import MANIFEST, MARKER, is_own_output, is_prepared
-from forerun.data.readers.file_types import RECORD_KINDS, cannot_read, file_system_of, format_of, storage_errors
+from forerun.data.folder import MANIFEST, MARKER, RULES_VERSION, is_own_output, is_prepared
+from forerun.data.readers.file_types import (
+    RECORD_KINDS,
+    cannot_read,
+    file_system_of,
+    format_of,
+    open_bytes,
+    storage_errors,
+)
 from forerun.job.data_spec import EXAMPLE_SOURCE, DataSpec, has_wildcard
 
 _TOOL_OUTPUT = {"__pycache__", "__MACOSX", "node_modules", "_SUCCESS", "_metadata", "_common_metadata"}
@@ -51,11 +59,12 @@ class Source:
 
 
 def list_sources(
-    spec: DataSpec, out: Path | None = None, *, all_splits: bool = False, all_files: bool = False
+    spec: DataSpec, out: Path | None = None, *, all_splits: bool = False, rules_version: int = RULES_VERSION
 ) -> list[Source]:
     """Validation sources come first, because deduplication keeps the first copy.
 
-    In a dataset folder, `all_splits` also keeps the held-out splits, and `all_files` also the README and metadata.
+    In a dataset folder, `all_splits` also keeps the held-out splits. An earlier `rules_version` lists the files that
+    a dataset of that version was prepared from.
     """
     if not spec.sources:
         raise InputError('data.sources is empty. Name your dataset, for example: sources = ["texts/"]')
@@ -63,8 +72,8 @@ def list_sources(
     sources = [Source(label, index < len(spec.validation)) for index, label in enumerate(_labels(names))]
     for name, source in zip(names, sources, strict=True):
         with storage_errors(name):
-            _add_files(source, name, spec.exclude, out)
-        if not all_files and name != EXAMPLE_SOURCE:
+            _add_files(source, name, spec.exclude, out, reads_arrow=rules_version > 2)
+        if rules_version > 1 and name != EXAMPLE_SOURCE:
             source.left_out = sorted(left_out := _non_training_files(source.files, all_splits or source.is_validation))
             source.files = [file for file in source.files if file.name not in left_out]
         if not source.files:
@@ -114,14 +123,14 @@ def _printable(name: str) -> str:
     return name.encode(errors="replace").decode()
 
 
-def _add_files(source: Source, name: str, exclude: list[str], out: Path | None) -> None:
+def _add_files(source: Source, name: str, exclude: list[str], out: Path | None, reads_arrow: bool) -> None:
     if name == EXAMPLE_SOURCE:
         found, is_explicit = _stdlib_files(), True
     elif is_url(name):
         found, is_explicit = _remote_files(name)
     else:
         found, is_explicit = _local_files(name, out)
-    for file in sorted(set(found)):
+    for file in sorted(set(found) - _unlisted_arrow_files(found)):
         if exclude and any(
             fnmatchcase(f"/{file.name}", f"*/{pattern.strip('/')}{below}")
             for pattern in exclude
@@ -129,12 +138,34 @@ def _add_files(source: Source, name: str, exclude: list[str], out: Path | None) 
         ):
             continue
         kind = format_of(file.name).kind
+        if kind == "arrow" and not reads_arrow:
+            kind = "foreign"
         if kind == "foreign" and is_explicit:
             raise InputError(f"{redact(file.location)} is not text. Save it as .txt, .jsonl, .csv or .parquet.")
         if kind in ("foreign", "unknown") and not is_explicit:
             source.ignored_suffixes[_printable(Path(file.name).suffix.lower())] += 1
         else:
             source.files.append(file if file.name.isascii() else file._replace(name=_printable(file.name)))
+
+
+def _unlisted_arrow_files(files: list[SourceFile]) -> set[SourceFile]:
+    """A folder from `save_to_disk` also collects the caches of `map` and `filter`, and the shards of earlier saves."""
+    by_folder: dict[str, list[SourceFile]] = defaultdict(list)
+    for file in files:
+        if file.name.endswith(".arrow"):
+            by_folder[file.name.rpartition("/")[0]].append(file)
+    unlisted: set[SourceFile] = set()
+    for state in files:
+        folder, _, name = state.name.rpartition("/")
+        if name != "state.json" or folder not in by_folder:
+            continue
+        with open_bytes(state.location) as stream:
+            listed = {entry["filename"] for entry in json.load(stream)["_data_files"]}
+        stored = {file.name.rpartition("/")[2]: file for file in by_folder[folder]}
+        if missing := listed - stored.keys():
+            raise InputError(f"{redact(state.location)} lists {min(missing)}, which is missing. Copy the folder again.")
+        unlisted.update(file for name, file in stored.items() if name not in listed)
+    return unlisted
 
 
 def _is_hidden(name: str) -> bool:

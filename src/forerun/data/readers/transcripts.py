@@ -1,4 +1,4 @@
-"""Preference pairs whose strings contain more than one reply: transcripts, and texts that start with their prompt."""
+"""Strings that contain more than one message: transcripts, and replies that start with their prompt."""
 
 import os
 import re
@@ -8,6 +8,7 @@ from forerun.data.chat.messages import Message, messages_in_chatml, messages_of
 
 _HH_START = re.compile(r"\s*Human: ")
 _HH_TURN = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
+_GLAIVE_TURN = re.compile(r"(?:\A|\n\n)(USER|ASSISTANT|FUNCTION RESPONSE): ")
 _CHATML_START, _CHATML_END = "<|im_start|>", "<|im_end|>"
 _LAST_WORD = re.compile(r"(?<!\s)\s+\S*\Z")
 
@@ -23,7 +24,19 @@ def transcript_messages(text: str) -> list[Message]:
     if text.lstrip().startswith(_CHATML_START):
         is_open = text.count(_CHATML_START) > text.count(_CHATML_END)
         return messages_in_chatml(text + _CHATML_END * is_open)
-    parts = _HH_TURN.split(text)[1:]
+    return _split_at_speakers(text, _HH_TURN)
+
+
+def is_glaive_chat(text: Any) -> bool:
+    return isinstance(text, str) and text.startswith("USER: ") and "\n\nASSISTANT: " in text
+
+
+def glaive_messages(text: str) -> list[Message]:
+    return _split_at_speakers(text, _GLAIVE_TURN)
+
+
+def _split_at_speakers(text: str, speaker: re.Pattern[str]) -> list[Message]:
+    parts = speaker.split(text)[1:]
     turns = zip(parts[::2], parts[1::2], strict=True)
     return messages_of([{"role": role, "content": content.strip()} for role, content in turns])
 

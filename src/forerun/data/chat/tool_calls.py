@@ -1,0 +1,108 @@
+"""Turn tool calls that a dataset writes as text into real ones, which the model's chat template then renders.
+
+xLAM writes a JSON list, Hermes writes <tool_call> tags, and Glaive writes <functioncall>. The last two also describe
+the tools, and their own syntax, in the system message.
+"""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from forerun.data.chat.messages import Conversation, Message, message_of, parse_nested, tools_of
+
+_HERMES_SYSTEM = "You are a function calling AI model"
+_GLAIVE_TOOLS = re.compile(r" with access to the following functions\. Use them if required -\s*(?=\{)")
+_GLAIVE_ARGUMENTS = re.compile(r"""("arguments":\s*)'(.*)'(\s*\})\Z""", re.DOTALL)
+_GLAIVE_CALL = "<functioncall>"
+_SPACE = re.compile(r"\s*")
+
+
+def are_calls(value: Any) -> bool:
+    """Whether a JSON value is one tool call or a list of them."""
+    calls = value if isinstance(value, list) else [value]
+    return bool(calls) and all(map(_is_call, calls))
+
+
+def _is_call(value: Any) -> bool:
+    function = value.get("function", value) if isinstance(value, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        return False
+    others = function.keys() - {"name", "id", "type"}
+    return others in ({"arguments"}, {"parameters"})
+
+
+def with_tool_calls(conversation: Conversation, template_takes_tools: bool) -> Conversation:
+    """Without a `tools` field, a conversation that the template could not render otherwise stays as it is written."""
+    if "tools" not in conversation and not template_takes_tools:
+        return conversation
+    converted = dict(conversation)
+    for side in conversation.keys() & {"messages", "rejected"}:
+        messages, described = _without_described_tools(conversation[side])
+        if described and "tools" not in converted:
+            converted["tools"] = described
+        if "tools" in converted:
+            converted[side] = [part for message in messages for part in _converted(message)]
+    return converted
+
+
+def _without_described_tools(messages: list[Message]) -> tuple[list[Message], list[Any]]:
+    if not messages or messages[0]["role"] != "system":
+        return messages, []
+    system = messages[0]["content"]
+    with suppress(ValueError, RecursionError):
+        if system.startswith(_HERMES_SYSTEM):
+            listed = filter(None, map(str.strip, _tagged(system, "tools")[1]))
+            tools = [tool for text in listed for tool in tools_of(text)]
+            return messages[1:] if tools else messages, tools
+        if found := _GLAIVE_TOOLS.search(system):
+            shortened = messages[0] | {"content": system[: found.start()] + "."}
+            return [shortened, *messages[1:]], tools_of(_json_values(system[found.end() :]))
+    return messages, []
+
+
+def _json_values(text: str) -> list[Any]:
+    values = []
+    position = 0
+    while position < len(text):
+        value, end = json.JSONDecoder(strict=False).raw_decode(text, position)
+        values.append(value)
+        gap = _SPACE.match(text, end)
+        position = gap.end() if gap else end
+    return values
+
+
+def _tagged(text: str, tag: str) -> tuple[str, list[str]]:
+    """Return the text outside the tags, and the text inside each."""
+    outside, *opened = text.split(f"<{tag}>")
+    parts = [part.partition(f"</{tag}>") for part in opened]
+    return outside + "".join(after for _, _, after in parts), [inside for inside, _, _ in parts]
+
+
+def _converted(message: Message) -> list[Message]:
+    content = message["content"].strip()
+    if message["role"] in ("tool", "user") and content.startswith("<tool_response>"):
+        outside, responses = _tagged(content, "tool_response")
+        if not outside.strip():
+            return [message | {"role": "tool", "content": response.strip()} for response in responses]
+    if message["role"] != "assistant" or "tool_calls" in message:
+        return [message]
+    if content == "[]":  # no tool applies, and there is no reply to learn
+        return [message | {"content": "", "weight": 0}]
+    text, calls = _written_calls(content)
+    return [message_of(message | {"content": text.strip(), "tool_calls": calls}) if are_calls(calls) else message]
+
+
+def _written_calls(content: str) -> tuple[str, Any]:
+    if "<tool_call>" in content:
+        text, calls = _tagged(content, "tool_call")
+        # Some of Hermes' records have a backslash and an n in place of a line break.
+        return text, [parse_nested(call.strip().removeprefix("\\n").removesuffix("\\n")) for call in calls]
+    if _GLAIVE_CALL in content:
+        text, *calls = content.removesuffix("<|endoftext|>").split(_GLAIVE_CALL)
+        return text, [parse_nested(_GLAIVE_ARGUMENTS.sub(_unquoted_arguments, call.strip())) for call in calls]
+    return "", parse_nested(content)
+
+
+def _unquoted_arguments(found: re.Match[str]) -> str:
+    return found[1] + found[2].replace("\\'", "'") + found[3]

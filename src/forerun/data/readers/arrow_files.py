@@ -1,0 +1,114 @@
+"""Parquet and Arrow datasets, such as those that the datasets library saves: read rows as JSON values."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import IO, Any
+
+from forerun.data.readers.records import BadFileError, Row
+
+_BATCH_ROWS = 64
+_FILE_MAGIC = b"ARROW1"  # `save_to_disk` writes the stream format, which lacks it
+
+ColumnFilter = Callable[[str], bool] | None
+
+
+def columnar_rows(file: IO[bytes], kind: str, is_needed: ColumnFilter = None) -> Iterator[Row]:
+    """With `is_needed`, only those columns are read."""
+    import pyarrow
+
+    number = 0
+    try:
+        schema, batches = (_parquet_batches if kind == "parquet" else _arrow_batches)(file, is_needed)
+        class_names = _class_names(schema)
+        for batch in batches:
+            names = batch.schema.names
+            columns = [_values(batch[index], class_names.get(name)) for index, name in enumerate(names)]
+            for values in zip(*columns, strict=True):
+                number += 1
+                size = sum(len(value) for value in values if isinstance(value, str | bytes))
+                yield Row("row", number, size, dict(zip(names, values, strict=True)))
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        reason = str(error).partition("\n")[0].rstrip(".")
+        problem = f"row {number + 1}: not readable as {kind.capitalize()} ({reason})"
+        raise BadFileError(problem, "Copy the file again") from None
+
+
+def _parquet_batches(file: IO[bytes], is_needed: ColumnFilter) -> tuple[Any, Iterator[Any]]:
+    import pyarrow.parquet
+
+    # Without a buffer, a whole column of a row group is read at once, and that can be gigabytes.
+    table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    names = list(filter(is_needed, table.schema_arrow.names))
+    return table.schema_arrow, table.iter_batches(_BATCH_ROWS, columns=names, use_threads=False)
+
+
+def _arrow_batches(file: IO[bytes], is_needed: ColumnFilter) -> tuple[Any, Iterator[Any]]:
+    import pyarrow.ipc
+
+    is_stream = file.read(len(_FILE_MAGIC)) != _FILE_MAGIC
+    file.seek(0)
+    reader = pyarrow.ipc.open_stream(file) if is_stream else pyarrow.ipc.open_file(file)
+    stored = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+    names = list(filter(is_needed, reader.schema.names))
+
+    def batches() -> Iterator[Any]:
+        for batch in stored:
+            selected = batch.select(names)
+            selected.validate(full=True)  # Arrow trusts a file's offsets, and damaged ones would crash it
+            yield from (selected.slice(first, _BATCH_ROWS) for first in range(0, len(selected), _BATCH_ROWS))
+
+    return reader.schema, batches()
+
+
+def _class_names(schema: Any) -> dict[str, dict[int, str]]:
+    """The datasets library stores a ClassLabel as a number, and its names in the schema."""
+    with suppress(TypeError, KeyError, ValueError, AttributeError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        return {
+            column: dict(enumerate(feature["names"]))
+            for column, feature in features.items()
+            if isinstance(feature, dict) and feature.get("_type") == "ClassLabel"
+        }
+    return {}
+
+
+def _values(column: Any, class_names: dict[int, str] | None) -> list[Any]:
+    import pyarrow
+
+    if class_names is not None:
+        return list(map(class_names.get, column.to_pylist()))
+    if "arrow.json" in str(column.type):
+        return [_without_nulls(_with_json_parsed(value, column.type)) for value in column.to_pylist()]
+    if pyarrow.types.is_nested(column.type):
+        return list(map(_without_nulls, column.to_pylist()))
+    if "string" in str(column.type) or "binary" in str(column.type):
+        return list(map(_decoded, column.cast(pyarrow.large_binary()).to_pylist()))
+    values: list[Any] = (column.cast("string") if pyarrow.types.is_temporal(column.type) else column).to_pylist()
+    return values
+
+
+def _with_json_parsed(value: Any, data_type: Any) -> Any:
+    """The datasets library stores values of mixed types as JSON strings, at any depth."""
+    if isinstance(value, list):
+        return [_with_json_parsed(inner, data_type.value_type) for inner in value]
+    if isinstance(value, dict):
+        return {key: _with_json_parsed(inner, data_type[key].type) for key, inner in value.items()}
+    is_json = getattr(data_type, "extension_name", None) == "arrow.json"
+    return json.loads(value) if is_json and value is not None else value
+
+
+def _decoded(utf8: bytes | None) -> str | bytes | None:
+    """Invalid UTF-8 stays as bytes, so that only a row that uses it is broken."""
+    with suppress(UnicodeDecodeError):
+        return utf8.decode() if utf8 is not None else None
+    return utf8
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow fills each object with the other objects' keys as nulls, and returns a map as pairs."""
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        value = dict(value)
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -1,0 +1,57 @@
+"""Tell a table of texts and their labels, which an instruct model should learn to give, from a corpus with metadata."""
+
+from collections.abc import Mapping
+from statistics import median
+from typing import Any, NamedTuple
+
+from forerun.data.chat.messages import is_blank
+from forerun.data.readers.records import LABEL_NAMES, REPLY_NAMES
+
+_SPELLED_OUT_NAMES = ("label_text", "label_name")  # beside a numeric label
+# Corpora use these names for metadata too.
+_TOPIC_NAMES = ("category", "categories", "topic", "tag", "tags", "genre")
+_METADATA_NAMES = {
+    *("url", "source", "title", "author", "date", "timestamp", "license", "meta", "metadata", "dump", "domain"),
+    *("path", "file", "file_path", "file_name", "filename", "subset", "dataset", "repo", "repo_name", "lang"),
+    *("language", "created", "added", "version", "token_count"),
+}
+_BOOKKEEPING_NAMES = {"id", "idx", "index", "split", "type", "kind", "format", "weight"}
+_MAX_SHORT_TEXT_CHARACTERS = 1000
+_MAX_LABEL_CHARACTERS = 40
+
+
+class Labels(NamedTuple):
+    names: list[str]  # the fields that could be the label
+    is_certain: bool
+
+
+def named_labels(columns: Mapping[str, list[Any]]) -> list[str]:
+    """Return the fields whose names are most clearly those of a label."""
+    filled = [name for name, values in columns.items() if not all(map(is_blank, values))]
+    for names in (_SPELLED_OUT_NAMES, (*LABEL_NAMES, *REPLY_NAMES, "summary", "translation"), _TOPIC_NAMES):
+        if found := [name for name in filled if name in names]:
+            return found
+    return []
+
+
+def labels_of(columns: Mapping[str, list[Any]], text_name: str) -> Labels | None:
+    """Return None for a corpus of documents."""
+    has_metadata = not _METADATA_NAMES.isdisjoint(columns)
+    is_short = median(len(str(text)) for text in columns[text_name]) <= _MAX_SHORT_TEXT_CHARACTERS
+    others = {name: values for name, values in columns.items() if name != text_name}
+    names = named_labels(others)
+    if names and names[0] not in _TOPIC_NAMES:
+        return Labels(names, len(names) == 1 and (is_short or not has_metadata))
+    if has_metadata:
+        return None
+    if names:
+        return Labels(names, len(names) == 1 and is_short)
+    names = [name for name, values in others.items() if _may_be_classes(name, values)]
+    return Labels(names, is_certain=False) if names and is_short else None
+
+
+def _may_be_classes(name: str, values: list[Any]) -> bool:
+    if name in _BOOKKEEPING_NAMES or name.endswith("_id"):
+        return False
+    are_words = all(isinstance(value, str) and len(value) <= _MAX_LABEL_CHARACTERS for value in values)
+    return are_words and 1 < len(set(values)) <= len(values) / 2 and any(map(str.isalpha, "".join(values)))

@@ -1,0 +1,230 @@
+"""Join tables that have one message in each row into conversations: by a conversation's id, or as a tree by a parent's.
+
+Rows may come in any order, so a file's messages are held in memory until its last row is read.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from forerun.core.errors import InputError
+from forerun.data.chat.messages import MAX_MESSAGES, is_blank, parse_bool, parse_nested, role_of
+from forerun.data.readers.records import ROLE_NAMES, BadFileError, BrokenRecord, Row, field_of, folded
+from forerun.job.data_spec import DataSpec
+
+MAX_ROWS = 10_000_000
+_CONTENT_NAMES = ("content", "text", "value", "message", "utterance", "body", "message_text", "message_content")
+_GROUPS = ("conversation", "conv", "dialog", "dialogue", "chat", "thread", "session", "ticket")
+_CONVERSATION_NAMES = (*(group + suffix for group in _GROUPS for suffix in ("_id", "id", "")), "message_tree_id")
+_PARENT_NAMES = ("parent_id", "parentid", "parent_message_id", "parent", "reply_to", "in_reply_to")
+_ID_NAMES = ("message_id", "messageid", "msg_id", "id", "uuid")
+_ORDER_NAMES = (
+    *("message_index", "utterance_idx", "turn_index", "turn_idx", "turn_number", "turn_id", "turn", "position"),
+    *("order", "sequence", "seq", "step", "timestamp", "created_at", "create_time", "time", "index", "idx"),
+)
+_MESSAGE_NAMES = ("tool_calls", "function_call", "tool_call_id", "reasoning_content", "reasoning", "thinking", "weight")
+_SHARED_NAMES = ("system", "tools")  # of the whole conversation
+_QUALITY_NAMES = ("rank", "deleted", "review_result")  # OpenAssistant's
+_AS_DOCUMENTS = 'To train on each row as a plain document, set data.format = "text".'
+
+
+class MessageColumns(NamedTuple):
+    """Normalized names. With neither `conversation` nor `parent`, each system message starts a conversation."""
+
+    role: str
+    content: str
+    conversation: str | None = None
+    order: str | None = None
+    parent: str | None = None
+    message_id: str | None = None
+
+    def needs(self, name: str) -> bool:
+        return folded(name) in (*self, *_MESSAGE_NAMES, *_SHARED_NAMES, *_QUALITY_NAMES)
+
+
+_TREE_COLUMNS = MessageColumns("role", "text")
+
+
+def message_columns(records: Sequence[dict[str, Any]], spec: DataSpec, place: str) -> MessageColumns | None:
+    """Return None unless each record is one message."""
+    if spec.format == "text" or spec.completion_field:
+        return None
+    present = {folded(name) for record in records for name in record} - set(map(folded, spec.ignore_fields))
+
+    def first_of(names: Iterable[str]) -> str | None:
+        return next((name for name in map(folded, names) if name in present), None)
+
+    content = first_of([*spec.text_fields, *_CONTENT_NAMES])
+    roles_by_name = {name: [field_of(record, name) for record in records] for name in ROLE_NAMES if name in present}
+    if content is None or not roles_by_name:
+        return None
+    role = max(roles_by_name, key=lambda name: sum(bool(role_of(value)) for value in roles_by_name[name]))
+    message_id = first_of(_ID_NAMES)
+    parent = first_of(_PARENT_NAMES) if message_id else None
+    conversation = first_of([*filter(None, [spec.conversation_field]), *_CONVERSATION_NAMES])
+    if not (parent or conversation) and "id" in present and _has_repeats([field_of(one, "id") for one in records]):
+        conversation = "id"
+    roles = list(map(role_of, roles_by_name[role]))
+    are_roles_known = 2 * roles.count(None) < len(roles)
+    is_grouped = bool(parent or conversation)
+    if not are_roles_known and (spec.conversation_field or (is_grouped and role == "role")):
+        unknown = roles_by_name[role][roles.index(None)]
+        raise InputError(
+            f"{place}: each row is one message, but {role!r} is {unknown!r:.40}. Rename the speakers to user and "
+            f"assistant. {_AS_DOCUMENTS}"
+        )
+    # A corpus may name each text's author as "human" or "gpt".
+    is_chat_role = role in ("role", "from") or any(folded(str(one)) == "assistant" for one in roles_by_name[role])
+    if not are_roles_known or not (is_grouped or is_chat_role):
+        return None
+    if not is_grouped and roles[0] != "system":
+        raise InputError(
+            f"{place}: each row is one message, with its {role!r}, but no field says which conversation it belongs "
+            f"to. Add one, or name it in data.conversation_field. {_AS_DOCUMENTS}"
+        )
+    return MessageColumns(role, content, conversation, first_of(_ORDER_NAMES), parent, message_id if parent else None)
+
+
+def _has_repeats(values: list[Any]) -> bool:
+    return len(set(map(str, values))) < len(values)
+
+
+def is_nested_tree(record: dict[str, Any]) -> bool:
+    """Whether the record is one of OpenAssistant's trees, whose `prompt` has `replies` that have `replies`."""
+    root = parse_nested(field_of(record, "prompt"))
+    return isinstance(root, dict) and {"role", "text", "replies"} <= root.keys()
+
+
+def nested_tree_conversations(rows: Iterable[Row | BrokenRecord]) -> Iterator[Row | BrokenRecord]:
+    for row in rows:
+        if isinstance(row, BrokenRecord) or not is_nested_tree(row.value):
+            yield row
+            continue
+        nodes = [row._replace(value=parse_nested(field_of(row.value, "prompt")))]
+        children: list[list[int]] = []
+        for node in nodes:
+            replies = [row._replace(value=reply) for reply in node.value.get("replies") or () if type(reply) is dict]
+            children.append(list(range(len(nodes), len(nodes) + len(replies))))
+            nodes += replies
+        yield from _tree_conversations(nodes, children, [0], _TREE_COLUMNS)
+
+
+def joined_conversations(
+    rows: Iterable[Row | BrokenRecord], columns: MessageColumns, ignored: set[str]
+) -> Iterator[Row | BrokenRecord]:
+    """Yield a record with `messages` for each conversation."""
+    messages: list[Row] = []
+    for row in rows:
+        if isinstance(row, BrokenRecord):
+            yield row
+            continue
+        given = row.value.items() if isinstance(row.value, dict) else ()
+        fields = {folded(name): value for name, value in given if columns.needs(name) and folded(name) not in ignored}
+        required = (columns.role, columns.message_id or columns.conversation)
+        if missing := next((name for name in required if name and is_blank(fields.get(name))), None):
+            yield BrokenRecord(f"{row.place}: no {missing!r}", "Add it", row.number, row.size)
+        elif len(messages) < MAX_ROWS:
+            messages.append(row._replace(value=fields))
+        else:
+            raise BadFileError(f"{row.place}: over {MAX_ROWS:,} messages", "Split the file between conversations")
+    if columns.parent:
+        yield from _trees(messages, columns)
+        return
+    groups: dict[str, list[Row]] = defaultdict(list)
+    system_messages = 0
+    for row in messages:
+        system_messages += role_of(row.value[columns.role]) == "system"
+        groups[_key(row.value[columns.conversation] if columns.conversation else system_messages)].append(row)
+    for group in groups.values():
+        yield _conversation(_in_order(group, columns.order), columns)
+
+
+def _key(identifier: Any) -> str:
+    """pandas writes whole numbers as 7.0 in a column that has gaps."""
+    return str(identifier).strip().removesuffix(".0")
+
+
+def _in_order(rows: list[Row], order: str | None) -> list[Row]:
+    """Sort by numbers or by ISO dates. Rows with any other kind of value keep the order of the file."""
+    for parse in (float, datetime.fromisoformat):
+        with suppress(ValueError, TypeError, KeyError):
+            return sorted(rows, key=lambda row: parse(row.value[order]))
+    return rows
+
+
+def _conversation(rows: list[Row], columns: MessageColumns, untrained: Iterable[int] = ()) -> Row:
+    messages = [
+        {"role": row.value.get(columns.role), "content": row.value.get(columns.content)}
+        | {name: row.value[name] for name in _MESSAGE_NAMES if not is_blank(row.value.get(name))}
+        for row in rows
+    ]
+    for position in untrained:
+        messages[position]["weight"] = 0
+    shared = {name: row.value[name] for row in rows for name in _SHARED_NAMES if not is_blank(row.value.get(name))}
+    size = sum(len(str(message["content"])) for message in messages)
+    return rows[0]._replace(size=size, value={"messages": messages} | shared)
+
+
+def _trees(nodes: list[Row], columns: MessageColumns) -> Iterator[Row | BrokenRecord]:
+    def key_of(node: Row, name: str | None) -> tuple[str, str]:
+        return _key(node.value.get(columns.conversation)), _key(node.value.get(name))
+
+    numbers = {key_of(node, columns.message_id): number for number, node in enumerate(nodes)}
+    children: list[list[int]] = [[] for _ in nodes]
+    roots = []
+    for number, node in enumerate(nodes):
+        parent_key = key_of(node, columns.parent)
+        if numbers[key_of(node, columns.message_id)] != number:
+            problem = f"{node.place}: a later row has the same {columns.message_id!r}"
+            yield BrokenRecord(problem, "Remove one of them", node.number, node.size)
+        elif parent_key in numbers and numbers[parent_key] != number:
+            children[numbers[parent_key]].append(number)
+        elif parent_key in numbers or parent_key[1].lower() in ("", "none", "null", "nan", "0", "-1"):
+            roots.append(number)
+        else:
+            problem = f"{node.place}: its {columns.parent!r} names no message in this file"
+            yield BrokenRecord(problem, "Keep each conversation in one file", node.number, node.size)
+    yield from _tree_conversations(nodes, children, roots, columns)
+
+
+def _tree_conversations(
+    nodes: list[Row], children: list[list[int]], roots: list[int], columns: MessageColumns
+) -> Iterator[Row]:
+    """Each best reply has a loss in exactly one conversation. Other replies are only context for what follows them."""
+    to_train: set[int] = set()
+    path: list[int] = []
+    # Each node is visited before its children, and again after them.
+    visits = [(root, False) for root in reversed(roots)]
+    while visits:
+        number, is_leaving = visits.pop()
+        if not is_leaving:
+            path.append(number)
+            visits.append((number, True))
+            kept = [child for child in children[number] if not _is_withdrawn(nodes[child].value)]
+            to_train.update(_best_replies(kept, nodes, columns))
+            if len(path) <= MAX_MESSAGES:  # one more, so that reading the conversation reports the limit
+                visits += [(child, False) for child in reversed(kept)]
+            continue
+        if number in to_train and not _is_withdrawn(nodes[path[0]].value):
+            untrained = [position for position, step in enumerate(path) if step not in to_train]
+            yield _conversation([nodes[step] for step in path], columns, untrained)
+            to_train.difference_update(path)
+        path.pop()
+
+
+def _is_withdrawn(fields: dict[str, Any]) -> bool:
+    return parse_bool(fields.get("deleted")) is True or parse_bool(fields.get("review_result")) is False
+
+
+def _best_replies(siblings: list[int], nodes: list[Row], columns: MessageColumns) -> list[int]:
+    """Return the replies of the lowest `rank`, or all replies if none is ranked."""
+    ranks = {}
+    for number in siblings:
+        fields = nodes[number].value
+        if role_of(fields.get(columns.role)) == "assistant":
+            rank = _key(fields.get("rank"))
+            ranks[number] = int(rank) if rank.isdecimal() else float("inf")
+    best_rank = min(ranks.values(), default=None)
+    return [number for number, rank in ranks.items() if rank == best_rank]

@@ -1,0 +1,88 @@
+"""Read a dataset of token ids as the text that they spell, so that it is cleaned and split like any other."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from forerun.core.errors import InputError
+from forerun.data.chat.messages import parse_nested
+from forerun.data.readers.records import BrokenRecord, Row, field_of, folded, names_a_format
+from forerun.data.readers.transcripts import is_transcript
+from forerun.data.token_stream import IGNORED_TARGET
+from forerun.data.tokenizer import Tokenizer
+from forerun.job.data_spec import DataSpec
+
+_ID_NAMES = ("input_ids", "token_ids", "tokens", "ids")
+_MASKED_VALUES = {"labels": IGNORED_TARGET, "completion_mask": 0, "assistant_masks": 0, "loss_mask": 0}
+_MIN_SHARE_ENCODED_ALIKE = 0.9  # a block of a packed dataset may begin inside a word
+_OWN_TOKENIZER = "Set model.weights or data.tokenizer to the model that the dataset was tokenized for"
+
+
+class TokenIdReader:
+    def __init__(self, ids_name: str, tokenizer: Tokenizer, spec: DataSpec) -> None:
+        self._ids_name = ids_name
+        self._tokenizer = tokenizer
+        self._end_token = tokenizer.decode([tokenizer.end_id])
+        self._mask_names = [name for name in _MASKED_VALUES if name not in map(folded, spec.ignore_fields)]
+
+    def needs(self, name: str) -> bool:
+        return folded(name) in (self._ids_name, "attention_mask", *self._mask_names)
+
+    def texts(self, rows: Iterable[Row | BrokenRecord]) -> Iterator[Row | BrokenRecord]:
+        for row in rows:
+            yield row if isinstance(row, BrokenRecord) else self._text(row)
+
+    def _text(self, row: Row) -> Row | BrokenRecord:
+        ids = _unpadded(row.value, self._ids_name)
+        if not _are_ids(ids, self._tokenizer.vocab_size):
+            problem = f"{row.place}: {self._ids_name!r} is not a list of the tokenizer's ids"
+            return BrokenRecord(problem, _OWN_TOKENIZER, row.number, row.size)
+        text = self._tokenizer.decode(ids)
+        if is_transcript(text):  # it is read as a conversation, whose loss is on the replies
+            return row._replace(value={"text": text})
+        for name in self._mask_names:
+            mask = _unpadded(row.value, name)
+            # Collators also mask the first token, and an end token that serves as padding.
+            if isinstance(mask, list) and _MASKED_VALUES[name] in mask[1:-1]:
+                problem = f"{row.place}: {name!r} takes tokens out of the loss, which token ids cannot express here"
+                fix = (
+                    f'Save the prompts and replies as text. To train on every token, set data.ignore_fields = "{name}"'
+                )
+                return BrokenRecord(problem, fix, row.number, row.size)
+        # A typed end token marks the document's other special tokens as tokens.
+        return row._replace(value={"text": text.removesuffix(self._end_token) + self._end_token})
+
+
+def token_id_reader(
+    records: Sequence[dict[str, Any]], spec: DataSpec, place: str, tokenizer: Tokenizer | None
+) -> TokenIdReader | None:
+    """Return None unless the records hold token ids and no text."""
+    first = {folded(name): value for name, value in records[0].items()}
+    name = next((name for name in _ID_NAMES if _are_ids(parse_nested(first.get(name)), 2**32)), None)
+    has_text = any(isinstance(value, str) and " " in value and value[:1] != "[" for value in first.values())
+    if name is None or has_text or names_a_format(set(first)):
+        return None
+    if tokenizer is None:
+        raise InputError(f"{place}: {name!r} holds token ids, and the job has no tokenizer. {_OWN_TOKENIZER}.")
+    samples = [ids for record in records if _are_ids(ids := _unpadded(record, name), tokenizer.vocab_size)]
+    alike = sum(_count_encoded_alike(ids, tokenizer) for ids in samples)
+    if not samples or alike < _MIN_SHARE_ENCODED_ALIKE * sum(map(len, samples)):
+        raise InputError(f"{place}: the token ids in {name!r} were made by another tokenizer. {_OWN_TOKENIZER}.")
+    return TokenIdReader(name, tokenizer, spec)
+
+
+def _count_encoded_alike(ids: list[int], tokenizer: Tokenizer) -> int:
+    encoded_again = tokenizer.encode_prompt(tokenizer.decode(ids))
+    return (Counter(ids) & Counter(encoded_again)).total()
+
+
+def _are_ids(value: Any, vocab_size: int) -> bool:
+    return isinstance(value, list) and all(type(token) is int and 0 <= token < vocab_size for token in value)
+
+
+def _unpadded(record: Any, name: str) -> Any:
+    values = parse_nested(field_of(record, name))
+    attended = parse_nested(field_of(record, "attention_mask"))
+    if isinstance(values, list) and isinstance(attended, list) and len(values) == len(attended):
+        return [value for value, is_attended in zip(values, attended, strict=True) if is_attended]
+    return values
