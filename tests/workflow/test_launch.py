@@ -34,7 +34,7 @@ def is_alive(process):
 
 
 def rank_processes():
-    launched = [child for child in descendants() if "forerun.train.launch.local_ranks" in child.cmdline()]
+    launched = [child for child in descendants() if "loky.backend.popen_loky_posix" in child.cmdline()]
     return sorted((child for child in launched if child.ppid() != os.getpid()), key=lambda child: child.pid)
 
 
@@ -134,7 +134,7 @@ def test_a_rank_that_hangs_after_the_last_collective_is_not_waited_for_for_ever(
     Path("sitecustomize.py").write_text(
         "import multiprocessing, os, time\n"
         "leave = os._exit\n"
-        "is_rank_1 = lambda: multiprocessing.current_process().name.endswith('-2')\n"
+        "is_rank_1 = lambda: multiprocessing.current_process().name == 'rank-1'\n"
         "os._exit = lambda status: time.sleep(999) if is_rank_1() else leave(status)\n"
     )
     assert workflow.train(job, "run", ["layout.dp=2", "layout.hang_timeout=8 s"])["starts"] == 1

@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
-from typing import Any, Concatenate, ParamSpec, Self
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Self
 
 from forerun.core.errors import InputError, RunFailedError, StoppedBySignalError
 from forerun.core.os_errors import explained_failures
@@ -28,6 +28,8 @@ def describe_exit(exit_code: int) -> str:
     """How a process ended, to follow its name. A negative code is a signal's number, as in `multiprocessing`."""
     if exit_code == -signal.SIGKILL:
         return "ended with SIGKILL. The system does that when memory runs out."
+    if exit_code == -signal.SIGBUS:
+        return "ended with SIGBUS. The usual cause is a full /dev/shm, which Docker's --shm-size enlarges."
     names = {-number: number.name for number in signal.Signals}
     return f"ended with {names.get(exit_code, f'status {exit_code}')}."
 
@@ -41,6 +43,12 @@ class ChildDiedError(RunFailedError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.exit_code,)
+
+
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class Parent:
@@ -91,7 +99,7 @@ class ChildProcess:
         **kwargs: _Arguments.kwargs,
     ) -> None:
         """Start `function(parent, *args, **kwargs)`. The child must be able to import the function."""
-        self.send((function, args, kwargs))
+        self.send(_Call(function, args, kwargs))
 
     def send(self, message: Any) -> None:
         """Pass a message to the running function's `parent.messages()`. Blocks while the pipe is full."""
@@ -183,10 +191,12 @@ def _serve(connection: Connection, parent_id: int, orphan_seconds: float) -> Non
     end_with_parent(parent_id, orphan_seconds)
     os.dup2(2, 1)  # standard output is for the command's result alone
     parent = Parent(connection)
-    for function, args, kwargs in parent.messages():
+    for call in parent.messages():
+        if not isinstance(call, _Call):  # a message for a function that has already returned
+            continue
         try:
             with explained_failures():
-                outcome = ("result", function(parent, *args, **kwargs))
+                outcome = ("result", call.function(parent, *call.args, **call.kwargs))
         except (InputError, RunFailedError, StoppedBySignalError) as error:
             outcome = ("error", error)
         except Exception:  # not every library's errors can be unpickled

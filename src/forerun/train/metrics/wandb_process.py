@@ -1,23 +1,19 @@
-"""The process that calls the wandb library. It reads lines of JSON, and each line that it prints is shown to the user.
+"""The functions that call the wandb library, in a child process. Each event that they emit is shown to the user."""
 
-The first line has the project and the job, the last has the status and the summary, and each other line is a step.
-"""
-
-import json
 import os
-import sys
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-import wandb
 from pydantic import BaseModel, Field
 
 from forerun.core.errors import InputError
+from forerun.core.processes import Parent
 from forerun.core.urls import redact_message
 from forerun.runs.folder import RunFolder, read_record, write_record
+from forerun.train.metrics.tracking import Status
 
 _DEFAULT_PROJECT = "forerun"
 _TIMEOUT_SECONDS = {"WANDB_INIT_TIMEOUT": "30", "WANDB_FINISH_TIMEOUT": "30"}
@@ -47,9 +43,44 @@ class _WandbRunRecord(BaseModel):
     last_step: int = -1  # offline, no server can say what has been logged
 
 
-def _say(text: str) -> None:
-    with suppress(OSError):  # training may have been killed
-        print(text, flush=True)
+class StepValues(NamedTuple):
+    step: int
+    values: dict[str, float]
+
+
+class RunEnd(NamedTuple):
+    status: Status
+    summary: dict[str, float]
+    samples: list[dict[str, Any]]
+
+
+def check_login(parent: Parent, folder: Path) -> None:
+    with _wandb_session(parent):
+        if problem := _login_problem(RunFolder(folder)):
+            parent.emit(problem)
+
+
+def upload(parent: Parent, folder: Path, project: str, config: dict[str, Any]) -> None:
+    """Log each StepValues that the parent sends, until it sends RunEnd or dies."""
+    with _wandb_session(parent):
+        _upload(parent, RunFolder(folder), project, config)
+
+
+@contextmanager
+def _wandb_session(parent: Parent) -> Iterator[None]:
+    """Silence the library, and turn its failures into one line."""
+    with Path(os.devnull).open("w") as null:
+        os.dup2(null.fileno(), 1)
+        os.dup2(null.fileno(), 2)
+    for name, seconds in _TIMEOUT_SECONDS.items():
+        os.environ.setdefault(name, seconds)
+    try:
+        yield
+        import wandb
+
+        wandb.teardown()
+    except Exception as error:  # the library has no common base class for these
+        parent.emit(f"W&B failed: {_describe(error)}. The run folder has all the metrics.")
 
 
 def _describe(error: Exception) -> str:
@@ -61,6 +92,8 @@ def _describe(error: Exception) -> str:
 
 def _login_problem(run: RunFolder) -> str | None:
     """Look for credentials without prompting, and without contacting the server."""
+    import wandb
+
     try:
         if wandb.setup(wandb.Settings(**_PRIVATE)).settings.mode in ("offline", "dryrun", "disabled"):
             return None
@@ -73,8 +106,10 @@ def _login_problem(run: RunFolder) -> str | None:
     )
 
 
-def _open(run: RunFolder, run_id: str, first: dict[str, Any]) -> Any:
-    entity, _, project = first["project"].rpartition("/")
+def _open(parent: Parent, run: RunFolder, run_id: str, entity_and_project: str, config: dict[str, Any]) -> Any:
+    import wandb
+
+    entity, _, project = entity_and_project.rpartition("/")
 
     def init(**options: Any) -> Any:
         return wandb.init(
@@ -83,7 +118,7 @@ def _open(run: RunFolder, run_id: str, first: dict[str, Any]) -> Any:
             id=run_id,
             name=os.environ.get("WANDB_NAME") or run.path.resolve().name,
             dir=run.path,
-            config=first["config"],
+            config=config,
             allow_val_change=True,
             settings=wandb.Settings(finish_timeout_raises=True, **_PRIVATE),
             **options,
@@ -93,51 +128,38 @@ def _open(run: RunFolder, run_id: str, first: dict[str, Any]) -> Any:
         try:
             return init(resume="allow")
         except Exception as error:  # the library has no common base class for these
-            _say(f"W&B failed: {_describe(error)}. Training continues.")
+            parent.emit(f"W&B failed: {_describe(error)}. Training continues.")
             wandb.teardown()  # frees the run's id
     return init(mode="offline")
 
 
-def _upload(run: RunFolder, messages: Iterator[dict[str, Any]]) -> None:
-    link, record = run.path / "wandb.json", _WandbRunRecord()
+def _upload(parent: Parent, run: RunFolder, project: str, config: dict[str, Any]) -> None:
+    import wandb
+
+    link = run.path / "wandb.json"
+    record = _WandbRunRecord()
     with suppress(InputError, OSError):
         record = read_record(_WandbRunRecord, link)
     write_record(record, link)
-    remote = _open(run, record.run_id, next(messages))
+    remote = _open(parent, run, record.run_id, project, config)
     if remote.disabled:
         return
     if remote.offline:
-        _say(f"Logging to W&B offline. To upload the run later: wandb sync {Path(remote.dir).parent}")
+        parent.emit(f"Logging to W&B offline. To upload the run later: wandb sync {Path(remote.dir).parent}")
     else:
         record.last_step = remote.step - 1
-        _say(f"Logging to W&B at {remote.url}")
-    status = None
-    for message in messages:
-        if status := message.get("status"):
-            remote.summary.update(message["summary"])
-            if samples := message["samples"]:
-                table = wandb.Table(_SAMPLE_COLUMNS, [[row[key] or "" for key in _SAMPLE_COLUMNS] for row in samples])
-                remote.log({"samples": table}, step=record.last_step)
-        elif message["step"] > record.last_step:
-            remote.log(message["values"], step=message["step"])
-            record.last_step = message["step"]
+        parent.emit(f"Logging to W&B at {remote.url}")
+    end = RunEnd("KILLED", {}, [])
+    for message in parent.messages():
+        if isinstance(message, RunEnd):
+            end = message
+            break
+        if message.step > record.last_step:
+            remote.log(message.values, step=message.step)
+            record.last_step = message.step
+    remote.summary.update(end.summary)
+    if end.samples:
+        rows = [[sample[column] or "" for column in _SAMPLE_COLUMNS] for sample in end.samples]
+        remote.log({"samples": wandb.Table(_SAMPLE_COLUMNS, rows)}, step=record.last_step)
     write_record(record, link)
-    remote.finish(exit_code=int(status != "FINISHED"))
-
-
-def main(folder: str, action: str) -> None:
-    for name, seconds in _TIMEOUT_SECONDS.items():
-        os.environ.setdefault(name, seconds)
-    run = RunFolder(Path(folder))
-    if action == "check":
-        if problem := _login_problem(run):
-            _say(problem)
-        return
-    try:
-        _upload(run, (json.loads(line) for line in sys.stdin if line.endswith("\n")))
-    except Exception as error:  # the library has no common base class for these
-        _say(f"W&B failed: {_describe(error)}. The run folder has all the metrics.")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+    remote.finish(exit_code=int(end.status != "FINISHED"))
