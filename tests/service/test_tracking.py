@@ -1,10 +1,15 @@
 import json
+import random
+import subprocess
+import sys
+import time
 from pathlib import Path
 
 import pytest
-from helpers import Heard, metrics_of
+from helpers import Heard, made_up_documents, metrics_of, write_documents
 
 from forerun import workflow
+from forerun.runs.mlflow_store import metric_name
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -63,6 +68,58 @@ def test_a_store_that_fails_on_the_way_costs_no_step(job, mlflow, monkeypatch):
     monkeypatch.setattr(type(mlflow), "log_batch", failing)
     assert workflow.train(job, "run", ["train.mlflow=true"], heard := Heard())["steps"] == 12
     assert "failed: gone" in heard.text
+    assert the_run(mlflow).info.status == "FINISHED"
+
+
+@pytest.mark.slow
+def test_each_sources_loss_is_logged_whatever_its_name_holds(job, mlflow):
+    Path("données (1)").mkdir()
+    write_documents(Path("données (1)/a b.jsonl"), made_up_documents(seed=1))
+    sources = json.dumps(["t*.jsonl", "données (1)/**/[a-z] ?.jsonl"], ensure_ascii=False)
+    summary = workflow.train(job, "run", ["train.mlflow=true", f"data.sources={sources}"])
+    run = the_run(mlflow)
+    logged = [value for name, value in run.data.metrics.items() if name.startswith("summary.val_loss_by_source.")]
+    assert len(logged) == 2
+    assert sorted(logged) == sorted(summary["val_loss_by_source"].values())
+    assert run.info.status == "FINISHED"
+
+
+def test_mlflow_accepts_every_metric_name_and_distinct_names_stay_distinct(mlflow):
+    from mlflow.utils.validation import _validate_metric_name
+
+    chooser = random.Random(0)
+    parts = [*"*?[]/:\\ é語🙂\n=%-", "..", ".", "//", "a", "x" * 130]
+    names = {"summary." + "".join(chooser.choices(parts, k=chooser.randint(0, 5))) for _ in range(3000)}
+    for name in names:
+        _validate_metric_name(metric_name(name))
+    assert len(set(map(metric_name, names))) == len(names)
+    assert metric_name("summary.val_loss_by_source.data/a b.txt") == "summary.val_loss_by_source.data/a b.txt"
+
+
+@pytest.mark.slow
+def test_a_run_whose_job_the_store_refuses_is_marked_as_failed(job, mlflow, monkeypatch):
+    def refuse(*_, **__):
+        raise ValueError("refused")
+
+    monkeypatch.setattr(type(mlflow), "log_batch", refuse)
+    with pytest.raises(workflow.RunFailedError, match="refused"):
+        workflow.train(job, "run", ["train.mlflow=true"])
+    assert the_run(mlflow).info.status == "FAILED"
+
+
+@pytest.mark.slow
+def test_a_killed_run_does_not_stay_running(job, mlflow):
+    script = "import sys; from forerun import workflow; workflow.train(sys.argv[1], 'run', sys.argv[2:])"
+    with subprocess.Popen([sys.executable, "-c", script, job, "train.mlflow=true", "train.steps=100000"]) as process:
+        while not Path("run/metrics.jsonl").exists() and process.poll() is None:
+            time.sleep(0.1)
+        status_before = the_run(mlflow).info.status
+        process.kill()
+    for _ in range(600):
+        if the_run(mlflow).info.status != "RUNNING":
+            break
+        time.sleep(0.1)
+    assert (status_before, the_run(mlflow).info.status) == ("RUNNING", "KILLED")
 
 
 def test_a_server_that_is_down_is_told_before_training(job, closed_port, monkeypatch):

@@ -59,7 +59,12 @@ def test_one_wandb_run_has_every_step_and_nothing_private(job, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     workflow.train(job, "run", ["train.steps=3"])
     workflow.train(job, "run", ["train.steps=6", "train.wandb=team/tuning"])
-    summary = workflow.train(job, "run", ["train.steps=9"])
+    assert not list(offline_records("artifact"))
+    uploads = b"".join(path.read_bytes() for path in Path("run/wandb").rglob("*") if path.is_file())
+    prompts = [sample["prompt"] for sample in json.loads(Path("run/summary.json").read_text())["samples"]]
+    assert prompts
+    assert not any(prompt.encode() in uploads for prompt in prompts)
+    summary = workflow.train(job, "run", ["train.steps=9", "train.log_samples=true"])
 
     runs = list(offline_records("run"))
     assert {(run.entity, run.project, run.run_id, run.host, run.git.commit) for run in runs} == {

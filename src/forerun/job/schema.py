@@ -210,6 +210,7 @@ class TrainSpec(Section):
     tensorboard: Annotated[bool, NO_EFFECT_ON_RESULT] = False
     mlflow: Annotated[bool | str, NO_EFFECT_ON_RESULT, SECRET] = False
     wandb: Annotated[bool | str, NO_EFFECT_ON_RESULT] = False
+    log_samples: Annotated[bool, NO_EFFECT_ON_RESULT] = False
     dpo_beta: Annotated[PositiveFloat | None, SHARED_BY_WORKERS] = None
     teacher: Annotated[str | None, MODEL_NAME] = None
     teacher_weight: Annotated[Fraction, SHARED_BY_WORKERS] = 0.75

@@ -5,12 +5,13 @@ import os
 import re
 import sqlite3
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+import xxhash
 from filelock import FileLock
 
 from forerun.core.errors import InputError, RunFailedError
@@ -22,6 +23,7 @@ _DEFAULT_STORE = Path("runs/mlflow.db")
 _SQLITE = "sqlite:///"
 _SECRET_VARIABLES = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
 _MAX_VALUE_CHARACTERS = 500
+_MAX_NAME_CHARACTERS = 250
 
 
 def _import_mlflow() -> Any:
@@ -58,15 +60,15 @@ def _full_uri(given: str | None) -> str:
 
 class MlflowStore:
     def __init__(self, uri: str | None, create: bool) -> None:
-        self._uri = _full_uri(uri)
-        self.safe_uri = redact(self._uri)
-        self._file = Path(self._uri.removeprefix(_SQLITE)) if self._uri.startswith(_SQLITE) else None
+        self.uri = _full_uri(uri)  # may hold a password
+        self.safe_uri = redact(self.uri)
+        self._file = Path(self.uri.removeprefix(_SQLITE)) if self.uri.startswith(_SQLITE) else None
         if self._file:
             _check_file(self._file, create)
         mlflow = _import_mlflow()
         with self.translate_errors(InputError), self.locked():
             # SQLAlchemy would read these characters in a path as a query or an escape.
-            uri = re.sub("[%?]", lambda found: f"%{ord(found[0]):X}", self._uri) if self._file else self._uri
+            uri = re.sub("[%?]", lambda found: f"%{ord(found[0]):X}", self.uri) if self._file else self.uri
             self.client = mlflow.MlflowClient(uri, uri)
             self.client.search_experiments(max_results=1)
 
@@ -82,7 +84,7 @@ class MlflowStore:
         except (InputError, RunFailedError):
             raise
         except Exception as error:  # each backend has its own classes
-            message = redact_message(str(error), self._uri)
+            message = redact_message(str(error), self.uri)
             for secret in filter(None, map(os.environ.get, _SECRET_VARIABLES)):
                 message = message.replace(secret, "***")
             raise kind(f"MLflow at {self.safe_uri} failed: {' '.join(message.split()):.400}") from None
@@ -95,6 +97,23 @@ class MlflowStore:
                 artifacts = self._file and self._file.with_name(f"{self._file.stem}-artifacts").as_uri()
                 experiment_id = self.client.create_experiment(experiment, artifacts)
         return str(self.client.create_run(experiment_id, tags=tags, run_name=name).info.run_id)
+
+    @contextmanager
+    def failing_run_on_error(self, run_id: str) -> Iterator[None]:
+        """An MLflow run stays RUNNING until a client ends it."""
+        try:
+            yield
+        except BaseException as error:
+            with suppress(Exception):  # the first error is the one to report
+                self.client.set_terminated(run_id, "FAILED" if isinstance(error, Exception) else "KILLED")
+            raise
+
+    def is_local(self, experiment: str) -> bool:
+        """Whether the experiment's records and artifacts are files on this machine."""
+        if self._file is None:
+            return False
+        found = self.client.get_experiment_by_name(experiment)
+        return not found or urlsplit(found.artifact_location).scheme in ("", "file")
 
     def log_job(self, run_id: str, job: Table) -> None:
         """MLflow parameters are immutable, so a value that has changed is logged as a tag."""
@@ -133,6 +152,16 @@ def _check_file(file: Path, create: bool) -> None:
             connection.execute("pragma schema_version")
     except sqlite3.Error as error:
         raise InputError(f"{file} cannot be opened as a SQLite file: {error}.") from error
+
+
+def metric_name(name: str) -> str:
+    """A name that MLflow accepts. It takes few special characters, and only what is also a normalized path."""
+    is_normalized = not {"", ".", ".."} & set(name.split("/"))
+    if is_normalized and re.fullmatch(rf"\w[\w.:/ -]{{0,{_MAX_NAME_CHARACTERS - 1}}}", name):
+        return name
+    # The hash keeps apart the names that differ only in the characters that are replaced.
+    suffix = f"_{xxhash.xxh32_hexdigest(name.encode(errors='backslashreplace'))}"
+    return re.sub(r"[^\w. -]+", "_", name)[: _MAX_NAME_CHARACTERS - len(suffix)] + suffix
 
 
 def get_or_none(get: Callable[..., Any], *arguments: str) -> Any:

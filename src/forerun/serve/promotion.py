@@ -1,5 +1,6 @@
 """Promotion: score a model, register it, and make it the production version unless it is worse."""
 
+import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from forerun.inference.language_model import LanguageModel
 from forerun.model.generation import Sampling
 from forerun.runs.folder import RunFolder, write_record
 from forerun.runs.listener import Listener
+from forerun.runs.private_summary import without_dataset_text
 from forerun.serve.registry import PRODUCTION, Registry, Version, fingerprint_of, open_registry, validation_file
 from forerun.serve.replay import REPLAY_FILE, RecordedReply, Replay, replay_on_server
 from forerun.serve.server import model_files, start_engine
@@ -27,7 +29,10 @@ from forerun.serve.server import model_files, start_engine
 Json = dict[str, Any]
 
 _PROMPTS, _PROMPT_CHARACTERS, _ANSWER_TOKENS = 12, 80, 16
-_FALLBACK_PROMPTS = ("The", "Once upon a time", "1, 2, 3,", "def main(", "In the year", "Question: why")
+_FALLBACK_PROMPTS = (
+    *("The", "Once upon a time", "1, 2, 3,", "def main(", "In the year", "Question: why"),
+    *("It is", "We have", "import os", "A good way to", "Dear", "On Monday,"),
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Promotion:
     tolerance: float
     engine: str | None
     listener: Listener
+    log_samples: bool | None = None  # None leaves it to the run's job
 
     def promote(self, model: str, run: RunFolder | None, uri: str | None, name: str) -> Json:
         """The inputs are checked first, so that a mistake does not create a registry."""
@@ -62,18 +68,24 @@ class Promotion:
         if run and run.identity().tokenizer_fingerprint not in (None, model.tokenizer.fingerprint):
             raise InputError(f"The model does not come from {run.path}: their tokenizers differ. Correct --run.")
         scores = self.evaluation.score(model, listener)
+        shares_text = registry.is_local() or self._logs_samples(run)
         artifacts = []
         if not (reasons := rejection_reasons(scores, current_scores, self.tolerance)):
             try:
-                write_record(self._record(model, files), replay_file := files.with_name(REPLAY_FILE))
+                replay = self._record(model, files, shares_text)
+                replay_file = files.with_name(REPLAY_FILE)
+                write_record(replay if shares_text else replay.with_hashed_answers(), replay_file)
                 artifacts.append(replay_file)
             except RunFailedError as error:
                 reasons.append(f"it cannot be served. {error}")
         tags["state"] = "refused" if reasons else "registered"
         if run:
-            job_file = files.with_name(run.job_file.name)  # the job as trained: the run's file may have been edited
-            job_file.write_text(tomli_w.dumps(run.identity().job), encoding="utf-8")
-            artifacts += [job_file, validation_file(run), *([run.summary_file] if run.summary() else [])]
+            artifacts += _files_of_run(run, files.parent, shares_text)
+            if not shares_text:
+                listener.say(
+                    "The registry is remote, so it gets no validation text, and `drift --text` will need --reference. "
+                    "train.log_samples allows the upload."
+                )
             tags |= run.identity().model_dump(include={"data_fingerprint", "tokenizer_fingerprint"}, exclude_none=True)
         else:
             listener.say("The version will have no job, data fingerprint or validation text. Add them with --run.")
@@ -83,6 +95,11 @@ class Promotion:
             registry.move_production(current, version)
         return _result(registry, version, current, scores, current_scores, reasons)
 
+    def _logs_samples(self, run: RunFolder | None) -> bool:
+        if self.log_samples is not None:
+            return self.log_samples
+        return run is not None and run.job().train.log_samples
+
     def _score_current(self, registry: Registry, current: Version) -> Scores:
         try:
             files = registry.model(current)
@@ -90,10 +107,10 @@ class Promotion:
             raise RunFailedError(f"{error} Run `forerun rollback`, or promote under another --name.") from None
         return self.evaluation.score(open_model(str(files), self.listener), self.listener)
 
-    def _record(self, model: LanguageModel, files: Path) -> Replay:
+    def _record(self, model: LanguageModel, files: Path, shares_text: bool) -> Replay:
         """Record greedy answers from the engine that would serve the model, or from the decoder if there is none."""
         asked = ({"messages": [{"role": "user", "content": one.text}]} for one in self.evaluation.questions)
-        prompts = choose_prompts(model, chain(asked, self.evaluation.items()))
+        prompts = choose_prompts(model, chain(asked, self.evaluation.items()) if shares_text else ())
         try:
             engine = None if self.engine == "none" else choose_engine(files, self.engine)
         except InputError as error:
@@ -108,6 +125,17 @@ class Promotion:
                 model.generate_reply(one.messages(), greedy) if one.chat else model.generate_text(one.prompt, greedy)
             )
         return prompts
+
+
+def _files_of_run(run: RunFolder, scratch: Path, shares_text: bool) -> list[Path]:
+    job_file = scratch / run.job_file.name  # the job as trained: the run's file may have been edited
+    job_file.write_text(tomli_w.dumps(run.identity().job), encoding="utf-8")
+    files = [job_file, validation_file(run)] if shares_text else [job_file]
+    if summary := run.summary():
+        summary_file = scratch / run.summary_file.name
+        summary_file.write_text(json.dumps(summary if shares_text else without_dataset_text(summary), indent=2) + "\n")
+        files.append(summary_file)
+    return files
 
 
 def _finite(scores: Scores) -> dict[str, float | None]:

@@ -21,6 +21,7 @@ from forerun.runs.mlflow_store import MlflowStore, get_or_none
 FORMAT_VERSION = "1"
 PRODUCTION = "production"
 DEFAULT_NAME = "forerun"
+_EXPERIMENT = "forerun-releases"
 _NAME = r"\w[\w.-]{0,99}"
 _REFERENCE = re.compile(rf"(?:models:/)?({_NAME})?@([\w-]+)|models:/({_NAME})/(\d+)", re.ASCII)
 
@@ -68,6 +69,10 @@ class Registry:
     def __init__(self, store: MlflowStore, name: str, scratch: Path) -> None:
         self.store, self.name, self._scratch, self._client = store, checked_name(name), scratch, store.client
 
+    def is_local(self) -> bool:
+        with self.store.translate_errors():
+            return self.store.is_local(_EXPERIMENT)
+
     def find(self, which: str | int) -> Version | None:
         with self.store.translate_errors():
             entry = get_or_none(self._client.get_registered_model, self.name)
@@ -110,13 +115,14 @@ class Registry:
         tags = {"format_version": FORMAT_VERSION, "kind": "gguf" if is_file else "hf", **tags}
         tags = {f"forerun.{key}": value for key, value in tags.items()}
         with self.store.translate_errors():
-            run_id = self.store.new_run("forerun-releases", self.name, tags)
-            self.store.log_job(run_id, job)
-            for key, score in scores.items():
-                client.log_metric(run_id, key, score)
-            for path in [model, *artifacts]:
-                for file in path.iterdir() if path.is_dir() else [path]:
-                    client.log_artifact(run_id, str(file), path.name if path.is_dir() else None)
+            run_id = self.store.new_run(_EXPERIMENT, self.name, tags)
+            with self.store.failing_run_on_error(run_id):
+                self.store.log_job(run_id, job)
+                for key, score in scores.items():
+                    client.log_metric(run_id, key, score)
+                for path in [model, *artifacts]:
+                    for file in path.iterdir() if path.is_dir() else [path]:
+                        client.log_artifact(run_id, str(file), path.name if path.is_dir() else None)
             client.set_terminated(run_id)
             with self.store.locked():
                 if not get_or_none(client.get_registered_model, self.name):

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any, Literal
 
+import xxhash
 from pydantic import BaseModel
 
 from forerun.core.errors import InputError
@@ -22,18 +23,30 @@ _MIN_SLOWDOWN_SECONDS = 0.05
 _NOT_UTF8 = re.compile(r"Failed to parse input at pos \d+: ")
 
 
+class AnswerHashes(BaseModel):
+    whole: str
+    prefix: str
+
+
 class RecordedReply(BaseModel):
     prompt: str
     chat: bool = False
     answer: str = ""
+    answer_hashes: AnswerHashes | None = None  # in place of the answer
     seconds: float | None = None
+
+    def hashes(self) -> AnswerHashes:
+        if self.answer_hashes:
+            return self.answer_hashes
+        answer = _normalized(self.answer)
+        return AnswerHashes(whole=_hash(answer), prefix=_hash(answer[:_PREFIX_CHARACTERS]))
 
     def messages(self) -> list[dict[str, str]]:
         return [{"role": "user", "content": self.prompt}]
 
 
 class Replay(BaseModel):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 1  # 2 has hashed answers
     engine: str | None = None  # None: Forerun's decoder answered, and no latency was recorded
     max_tokens: int = 4
     exchanges: list[RecordedReply] = [RecordedReply(prompt="The")]
@@ -43,6 +56,13 @@ class Replay(BaseModel):
         if path is None:
             raise InputError(f"The version's {REPLAY_FILE} is missing from the registry. Promote the model again.")
         return read_record(cls, path)
+
+    def with_hashed_answers(self) -> "Replay":
+        """A model may answer any prompt with text from its dataset."""
+        exchanges = [
+            reply.model_copy(update={"answer": "", "answer_hashes": reply.hashes()}) for reply in self.exchanges
+        ]
+        return self.model_copy(update={"format_version": 2, "exchanges": exchanges})
 
 
 def replay_on_server(client: Client, replay: Replay, engine: str | None = None) -> Replay:
@@ -68,26 +88,31 @@ def _ask(client: Client, name: str, exchange: RecordedReply, max_tokens: int) ->
         if not _NOT_UTF8.search(error.reply):
             raise
         answer = _NOT_UTF8.sub("", json.loads(error.reply)["error"]["message"])
-    return exchange.model_copy(update={"answer": answer, "seconds": time.perf_counter() - started})
+    seconds = time.perf_counter() - started
+    return RecordedReply(prompt=exchange.prompt, chat=exchange.chat, answer=answer, seconds=seconds)
 
 
-def _normalized(exchange: RecordedReply) -> str:
+def _hash(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode(errors="replace"))
+
+
+def _normalized(answer: str) -> str:
     """Remove what engines treat differently: whitespace, partial characters and reasoning tags."""
-    return "".join(exchange.answer.replace("<think>", "").replace("</think>", "").replace("\ufffd", "").split())
+    return "".join(answer.replace("<think>", "").replace("</think>", "").replace("\ufffd", "").split())
 
 
 def count_changed_prefixes(recorded: Replay, now: Replay) -> int:
     """Other hardware or another engine can change the end of an answer, but other weights change its start."""
     pairs = zip(recorded.exchanges, now.exchanges, strict=True)
-    return sum(_normalized(old)[:_PREFIX_CHARACTERS] != _normalized(new)[:_PREFIX_CHARACTERS] for old, new in pairs)
+    return sum(old.hashes().prefix != new.hashes().prefix for old, new in pairs)
 
 
 def compare(recorded: Replay, now: Replay, latency_factor: float) -> dict[str, Any]:
     pairs = zip(recorded.exchanges, now.exchanges, strict=True)
     changed = [
-        {"prompt": old.prompt, "recorded": old.answer, "now": new.answer}
+        {"prompt": old.prompt, "recorded": "(not stored)" if old.answer_hashes else old.answer, "now": new.answer}
         for old, new in pairs
-        if _normalized(old) != _normalized(new)
+        if old.hashes().whole != new.hashes().whole
     ]
     max_changed = int(_MAX_CHANGED_FRACTION * len(now.exchanges))
     before, seconds = (statistics.median(one.seconds or 0 for one in replay.exchanges) for replay in (recorded, now))

@@ -11,15 +11,18 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from forerun.core.errors import RunFailedError
+from forerun.core.processes import ChildProcess, Parent
 from forerun.report.run_page import write_run_page
 from forerun.runs.folder import RunFolder, read_record, write_record
 from forerun.runs.listener import Listener
-from forerun.runs.mlflow_store import MlflowStore, get_or_none
+from forerun.runs.mlflow_store import MlflowStore, get_or_none, metric_name
+from forerun.runs.private_summary import without_dataset_text
 from forerun.train.metrics.tracking import Status, earlier_metrics, summary_scalars
 
 _QueuedStep = tuple[int, int, dict[str, float]]  # step, time in ms, metrics
 _SEND_EVERY_SECONDS = 5
 _MAX_VALUES_PER_REQUEST = 1000  # MLflow's limit, which counts tags too
+_WATCHER_SECONDS = 60
 
 
 class _MlflowRunRecord(BaseModel):
@@ -34,15 +37,31 @@ def tracking_store(setting: bool | str) -> MlflowStore | None:
     return MlflowStore(setting if isinstance(setting, str) else None, create=True) if setting else None
 
 
+def _end_run_when_parent_dies(parent: Parent, uri: str, run_id: str) -> None:
+    """A process that is killed, as when memory runs out, cannot end its MLflow run itself."""
+    next(parent.messages(), None)
+    store = MlflowStore(uri, create=False)
+    if store.client.get_run(run_id).info.status == "RUNNING":
+        store.client.set_terminated(run_id, "KILLED")
+
+
 class MlflowUploader:
     def __init__(self, run: RunFolder, store: MlflowStore, listener: Listener) -> None:
         """The run's job must already be recorded."""
-        self._run, self._store, self._listener, self._unsent = run, store, listener, deque[_QueuedStep]()
+        self._run = run
+        self._store = store
+        self._listener = listener
+        self._unsent = deque[_QueuedStep]()
         with store.translate_errors():
             self._id, logged_step = self._open()
-        for step, values in earlier_metrics(run):
-            if step > logged_step:
-                self.log(step, values)
+        with store.failing_run_on_error(self._id):
+            with store.translate_errors():
+                store.log_job(self._id, run.identity().job)
+            for step, values in earlier_metrics(run):
+                if step > logged_step:
+                    self.log(step, values)
+            self._watcher = ChildProcess(orphan_seconds=_WATCHER_SECONDS)
+        self._watcher.submit(_end_run_when_parent_dies, store.uri, self._id)
         listener.say(f"Logging to MLflow at {store.safe_uri}.")
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._send_periodically, daemon=True)
@@ -63,7 +82,6 @@ class MlflowUploader:
             tags = {f"forerun.{key}": value for key, value in fingerprints.items()}
             run_id, logged_step = self._store.new_run("forerun", self._run.path.resolve().name, tags), -1
             write_record(_MlflowRunRecord(run_id=run_id), link)
-        self._store.log_job(run_id, identity.job)
         return run_id, logged_step
 
     def _send(self) -> None:
@@ -72,7 +90,9 @@ class MlflowUploader:
         while unsent := self._unsent.copy():
             widest = max(len(values) for _, _, values in islice(unsent, _MAX_VALUES_PER_REQUEST))
             steps = list(islice(unsent, max(1, _MAX_VALUES_PER_REQUEST // (widest + 1))))
-            metrics = [Metric(key, value, at, step) for step, at, values in steps for key, value in values.items()]
+            metrics = [
+                Metric(metric_name(key), value, at, step) for step, at, values in steps for key, value in values.items()
+            ]
             self._store.client.log_batch(self._id, metrics, tags=[RunTag("forerun.last_step", str(steps[-1][0]))])
             for _ in steps:
                 self._unsent.popleft()
@@ -89,21 +109,34 @@ class MlflowUploader:
                 warned = True
 
     def close(self, status: Status, summary: dict[str, Any]) -> None:
-        from mlflow.entities import Metric
-
         self._closing.set()
-        self._thread.join()
-        run, client, values, now = self._run, self._store.client, summary_scalars(summary), int(1000 * time.time())
         try:
             with self._store.translate_errors():
-                self._send()
-                client.log_batch(self._id, [Metric(key, value, now, summary["steps"]) for key, value in values.items()])
-                client.log_artifact(self._id, str(run.job_file))
-                if summary:  # without the samples and the examples, which quote the dataset
-                    client.log_dict(self._id, summary | {"sample": None, "samples": []}, run.summary_file.name)
-                    with TemporaryDirectory() as folder:
-                        write_run_page([run], page := Path(folder, run.report_file.name), quotes_dataset=False)
-                        client.log_artifact(self._id, str(page))
-                client.set_terminated(self._id, status)
+                try:
+                    self._thread.join()
+                    self._send()
+                    self._send_results(summary)
+                finally:
+                    self._store.client.set_terminated(self._id, status)
         except RunFailedError as error:
             self._listener.say(f"{error} The run folder has all the metrics.")
+        finally:
+            self._watcher.close()
+
+    def _send_results(self, summary: dict[str, Any]) -> None:
+        from mlflow.entities import Metric
+
+        run = self._run
+        client = self._store.client
+        client.log_artifact(self._id, str(run.job_file))
+        if not summary:
+            return
+        now = int(1000 * time.time())
+        scalars = summary_scalars(summary).items()
+        client.log_batch(self._id, [Metric(metric_name(key), value, now, summary["steps"]) for key, value in scalars])
+        logs_samples = run.job().train.log_samples
+        client.log_dict(self._id, summary if logs_samples else without_dataset_text(summary), run.summary_file.name)
+        with TemporaryDirectory() as folder:
+            page = Path(folder, run.report_file.name)
+            write_run_page([run], page, quotes_dataset=logs_samples)
+            client.log_artifact(self._id, str(page))
