@@ -1,4 +1,4 @@
-"""Turn out-of-memory, full-disk and compiler errors into messages that say what to change."""
+"""Turn out-of-memory, full-disk, NCCL and compiler errors into messages that say what to change."""
 
 import errno
 import logging
@@ -9,15 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from forerun.core.errors import InputError, RunFailedError
+from forerun.core.nccl_errors import explain_nccl_error, is_nccl_error
 
-MEMORY_ADVICE = (
-    'Lower train.micro_batch (the result stays the same) or set layout.recompute = "full". '
-    "If that is not enough, spread the run over more devices with [layout], or choose a smaller model."
-)
-_DISK_ADVICE = (
-    "Free some space or move the output folder to a larger disk, then run the command again: finished checkpoints "
-    "are intact. A run needs room for train.keep_checkpoints + 1 of them."
-)
+_MEMORY_ADVICE = "Stop other programs that use it, or run the command on a machine with more."
+_DISK_ADVICE = "Free some space or write to a larger disk, then run the command again."
 # Matched by text, since safetensors and torch's allocators raise plain errors.
 _DISK_FULL = tuple(os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", os.strerror(errno.ENOMEM))
@@ -43,19 +38,28 @@ def _compile_failure(text: str) -> str:
     return f"Compiling failed ({cause}). Set train.compile = false to train without compiling, which is slower."
 
 
+def _quoted(error: Exception) -> str:
+    return f"The original error was {type(error).__name__}: {str(error).strip():.2000}".rstrip(": ")
+
+
 @contextmanager
-def explained_failures() -> Iterator[None]:
+def explained_failures(memory_advice: str = _MEMORY_ADVICE, disk_advice: str = _DISK_ADVICE) -> Iterator[None]:
     try:
         yield
     except (InputError, RunFailedError):
         raise
     except Exception as error:
+        # NCCL's errors quote the system's, which are then not about the disk or the model's memory.
+        if is_nccl_error(str(error)):
+            if explanation := explain_nccl_error(str(error), memory_advice):
+                raise RunFailedError(f"{explanation}\n{_quoted(error)}") from error
+            raise
         if cause := next((text for text in _DISK_FULL if text in str(error)), None):
-            raise RunFailedError(f"The disk is full ({cause}). {_DISK_ADVICE}") from error
+            raise RunFailedError(f"The disk is full ({cause}). {disk_advice}\n{_quoted(error)}") from error
         # Inductor also reports a kernel that needs too much shared memory as "out of memory".
         out_of_memory = any(text in str(error) for text in _OUT_OF_MEMORY) and "out of resource" not in str(error)
         if isinstance(error, MemoryError) or out_of_memory:
-            raise RunFailedError(f"Out of memory. {MEMORY_ADVICE}") from error
+            raise RunFailedError(f"Out of memory. {memory_advice}\n{_quoted(error)}") from error
         if type(error).__name__ in ("InductorError", "BackendCompilerFailed"):
             raise RunFailedError(_compile_failure(str(error))) from error
         if isinstance(error, UnicodeEncodeError) and error.reason == "surrogates not allowed":

@@ -18,6 +18,7 @@ from forerun.job.machine import CPU_PROCESSES, Machine, Peak, cpu_has_fast_bf16
 from forerun.job.resolved import ResolvedJob
 from forerun.model.kernels.matmul import times_transposed
 from forerun.parallel.parallelize import DTYPES
+from forerun.train.gpu_check import unavailable_gpu_error
 
 _FP8_CAPABILITY = (8, 9)  # Ada, Hopper and later
 _PEAK_SECONDS = 0.5
@@ -26,7 +27,11 @@ _PEAK_SECONDS = 0.5
 def find_machine(launched: Devices | None = None) -> Machine:
     threads = torch.get_num_threads()
     if torch.cuda.is_available():
-        name, free_bytes = torch.cuda.get_device_name(), torch.cuda.mem_get_info()[0]
+        try:
+            name = torch.cuda.get_device_name()
+            free_bytes = torch.cuda.mem_get_info()[0]
+        except RuntimeError as error:
+            raise unavailable_gpu_error(error) from error
         gpus = Devices(torch.cuda.device_count(), torch.cuda.device_count(), "GPUs")
         fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
         fp8 = torch.cuda.get_device_capability() >= ((9, 4) if torch.version.hip else _FP8_CAPABILITY)

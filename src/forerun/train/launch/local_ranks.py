@@ -1,23 +1,17 @@
 """Launch a run's ranks on this machine, and ensure that none outlives the launcher.
 
 One process imports torch and forks the ranks, which is much faster than importing in each. They rendezvous through a
-file, since torch's TCP store listens on every interface. They exit when their standard input closes, even if the
-launcher is killed.
+file, since torch's TCP store listens on every interface.
 """
 
 import multiprocessing
 import os
 import re
 import signal
-import subprocess
-import sys
 import tempfile
-import threading
 import time
 import traceback
 from collections.abc import Sequence
-from contextlib import suppress
-from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Literal
@@ -27,10 +21,11 @@ import torch.distributed as dist
 from pydantic import BaseModel
 
 from forerun.core.errors import InputError, RunFailedError, StoppedBySignalError
-from forerun.core.os_errors import explained_failures
+from forerun.core.processes import ChildDiedError, ChildProcess, Parent, describe_exit, end_with_parent
 from forerun.job.section import parse_seconds
 from forerun.runs.events import Emit, TrainEvent
 from forerun.runs.folder import write_record
+from forerun.train.failure_advice import explained_training_failures
 from forerun.train.launch.process_group import joined, keep_to_loopback
 from forerun.train.launch.signals import STOP_SIGNALS, catching_stop_signals
 from forerun.train.trainer import train_rank
@@ -51,74 +46,55 @@ class _Failure(BaseModel):
 
 
 def run_local_ranks(worker_config: WorkerConfig, emit: Emit) -> None:
-    with tempfile.TemporaryDirectory(prefix="forerun-") as name:
-        folder = Path(name)
-        signals: list[int] = []
-        write_record(worker_config, folder / "worker_config.json")
-        threads = max(1, torch.get_num_threads() // worker_config.job.layout.ranks)
-        reading, writing = os.pipe()
-        process = subprocess.Popen(
-            # -P keeps the working directory, with whatever it holds, off the import path.
-            [sys.executable, "-P", "-m", __name__, name, str(writing)],
-            stdin=subprocess.PIPE,
-            stdout=2,  # standard output is for results alone
-            pass_fds=[writing],
-            env=os.environ | {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)},
-            start_new_session=True,
-        )
-        os.close(writing)
+    threads = str(max(1, torch.get_num_threads() // worker_config.job.layout.ranks))
+    environment = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
+    signals: list[int] = []
+    has_result = False
 
-        def signal_all(number: int) -> None:
-            signals.append(number)
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGTERM)  # SIGINT would give a traceback while torch is imported
+    def stop_ranks(number: int) -> None:
+        signals.append(number)
+        starter.terminate()
 
-        ended = False
-        with process, os.fdopen(reading, "rb") as lines:
-            try:
-                with catching_stop_signals(signal_all):
-                    for train_event in (TrainEvent.model_validate_json(line) for line in lines if line.endswith(b"\n")):
-                        ended = ended or train_event.result is not None
-                        if signals and train_event.result and train_event.result.stopped_by == "SIGTERM":
-                            train_event.result.stopped_by = signal.Signals(signals[0]).name
-                        emit(train_event)
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-        if ended:
-            return
-        if signals:
-            raise StoppedBySignalError(
-                "Stopped before a new step was saved. Run the same command to resume.", signals[0]
-            )
-        verdict = folder / "verdict.json"
-        if not verdict.exists():
-            raise RankLostError("The process that started the ranks died.")
-        failure = _Failure.model_validate_json(verdict.read_bytes())
-        raise {"input": InputError, "run": RunFailedError, "lost": RankLostError}[failure.kind](failure.text)
+    def relay(train_event: TrainEvent) -> None:
+        nonlocal has_result
+        if train_event.result:
+            has_result = True
+            if signals and train_event.result.stopped_by == "SIGTERM":
+                train_event.result.stopped_by = signal.Signals(signals[0]).name
+        emit(train_event)
+
+    with (
+        tempfile.TemporaryDirectory(prefix="forerun-") as folder,
+        ChildProcess(environment) as starter,
+        catching_stop_signals(stop_ranks),
+    ):
+        starter.submit(_start_and_watch, worker_config, Path(folder))
+        try:
+            failure = starter.result(relay)
+        except ChildDiedError as error:
+            text = f"The process that started the ranks {describe_exit(error.exit_code)}"
+            failure = _Failure(kind="lost", text=text)
+    if has_result:
+        return
+    if signals:
+        raise StoppedBySignalError("Stopped before a new step was saved. Run the same command to resume.", signals[0])
+    raise {"input": InputError, "run": RunFailedError, "lost": RankLostError}[failure.kind](failure.text)
 
 
-def _end_with_standard_input() -> None:
-    def watch() -> None:
-        os.read(0, 1)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def _rank_main(worker_config: WorkerConfig, rank: int, folder: Path, pipe: int, last_heard: Any) -> None:
-    _end_with_standard_input()
-    news_file = os.fdopen(pipe, "w", buffering=1, encoding="utf-8")
+def _rank_main(
+    worker_config: WorkerConfig, rank: int, folder: Path, launcher: Parent, starter_id: int, last_heard: Any
+) -> None:
+    end_with_parent(starter_id)
 
     def emit(train_event: TrainEvent) -> None:
         last_heard[rank] = time.monotonic()
         if rank == 0:
-            news_file.write(train_event.model_dump_json() + "\n")
+            launcher.emit(train_event)
 
     try:
         store = dist.FileStore(str(folder / "store"), -1)
         with (
-            explained_failures(),
+            explained_training_failures(worker_config.job),
             joined(store, worker_config.job.layout, rank, rank, worker_config.device_kind) as device,
         ):
             train_rank(worker_config, device, rank, emit)
@@ -152,9 +128,7 @@ def _root_cause(ranks: list[Any], timed_out: set[int], folder: Path, hang_timeou
     spoke = {int(path.stem.rpartition("-")[2]) for path in files}
     for rank, process in enumerate(ranks):
         if process.exitcode and rank not in spoke | timed_out:
-            how = signal.Signals(-process.exitcode).name if process.exitcode < 0 else f"status {process.exitcode}"
-            hint = " The system does that when memory runs out." if how == "SIGKILL" else ""
-            return _Failure(kind="lost", text=f"Rank {rank} ended with {how}.{hint}")
+            return _Failure(kind="lost", text=f"Rank {rank} {describe_exit(process.exitcode)}")
     silent = [str(rank) for rank, process in enumerate(ranks) if process.exitcode is None]
     if silent and (timed_out or not failures or re.search("timed out|timeout", failures[0].text, re.IGNORECASE)):
         return _Failure(kind="lost", text=f"Rank {', '.join(silent)} did not answer within {hang_timeout}.")
@@ -178,30 +152,30 @@ def _watch(ranks: list[Any], last_heard: Sequence[float], hang_seconds: float) -
         wait(running, deadline - time.monotonic())
 
 
-def _start_and_watch(folder: Path, pipe: int) -> None:
+def _start_and_watch(launcher: Parent, worker_config: WorkerConfig, folder: Path) -> _Failure | None:
     import torch._dynamo
     import torch.distributed.pipelining  # noqa: F401
 
     keep_to_loopback()
-    worker_config = WorkerConfig.model_validate_json((folder / "worker_config.json").read_bytes())
-    start = partial(multiprocessing.get_context("fork").Process, target=_rank_main)
     layout = worker_config.job.layout
     last_heard: Any = multiprocessing.RawArray("d", [time.monotonic()] * layout.ranks)
-    ranks = [start(args=(worker_config, rank, folder, pipe, last_heard)) for rank in range(layout.ranks)]
+    ranks = [
+        multiprocessing.get_context("fork").Process(
+            name=f"rank-{rank}",
+            target=_rank_main,
+            args=(worker_config, rank, folder, launcher, os.getpid(), last_heard),
+        )
+        for rank in range(layout.ranks)
+    ]
     for process in ranks:
         process.start()
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    _end_with_standard_input()
     timed_out = _watch(ranks, last_heard, parse_seconds(layout.hang_timeout))
     if all(process.exitcode == 0 for process in ranks):
-        return
-    write_record(_root_cause(ranks, timed_out, folder, layout.hang_timeout), folder / "verdict.json")
+        return None
+    failure = _root_cause(ranks, timed_out, folder, layout.hang_timeout)
     for process in ranks:
         process.kill()
         process.join()
-
-
-if __name__ == "__main__":
-    _start_and_watch(Path(sys.argv[1]), int(sys.argv[2]))
-    os._exit(0)
+    return failure

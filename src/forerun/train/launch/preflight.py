@@ -9,7 +9,6 @@ import psutil
 from forerun.core.errors import InputError
 from forerun.core.extras import require_extra
 from forerun.core.hub import read_json_object, weight_files, weights_folder
-from forerun.core.os_errors import MEMORY_ADVICE
 from forerun.data import PreparedDataset, Tokenizer
 from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.fabric_spec import FabricSpec
@@ -28,6 +27,8 @@ from forerun.plan.resolve.resolver import Resolver
 from forerun.report.plan_view import change_text
 from forerun.report.units import duration, money
 from forerun.train.device import find_peak
+from forerun.train.failure_advice import memory_advice
+from forerun.train.gpu_check import check_gpus_are_usable
 from forerun.train.speed_trial import sustained_flops_per_s
 
 # A GPU reports running out of memory, so a job that is predicted to exceed it by less than this may still try.
@@ -37,6 +38,7 @@ _SLOW_CPU_SHARE = 0.05
 
 def check_before_preparing(job: Job, machine: Machine) -> None:
     """Run the checks that need no dataset first, because preparing one can be slow."""
+    check_gpus_are_usable(wants_cpu=(job.cluster.accelerator or "").lower() == "cpu")
     workable_shapes(job, machine, job.model.vocab or 1024, seq_len=1)
     if job.train.max_cost and job.cluster.price_per_gpu_hour is None:
         raise InputError("train.max_cost needs cluster.price_per_gpu_hour.")
@@ -134,7 +136,7 @@ class Preflight:
         # The machine is fixed, so do not suggest changing [cluster].
         change = plan.smallest_change
         change = None if change is None or any(key.startswith("cluster.") for key in change.settings) else change
-        advice = f"This would fit: {change_text(change.model_dump())}" if change else MEMORY_ADVICE
+        advice = f"This would fit: {change_text(change.model_dump())}" if change else memory_advice(job)
         if plan.host_peak_gib["train"] > plan.host_limit_gib:
             items = ", ".join(
                 f"{name.replace('_', ' ')} {gib:,.1f}" for name, gib in plan.host_memory_gib.items() if gib
@@ -159,5 +161,5 @@ def plan_lines(plan: Plan) -> Iterator[str]:
         f"tokens/s, {plan.peak_mem_gib:,.1f} GiB per rank{price}."
     )
     if not plan.fits:
-        yield f"The plan leaves no memory to spare, with {plan.usable_mem_gib:,.1f} GiB available. {MEMORY_ADVICE}"
+        yield f"The plan leaves no memory to spare, with {plan.usable_mem_gib:,.1f} GiB available."
     yield from plan.notes

@@ -17,6 +17,8 @@ import torch.distributed as dist
 from forerun.core.errors import InputError
 from forerun.job.layout import Devices
 from forerun.runs.events import Emit
+from forerun.train.failure_advice import explained_training_failures
+from forerun.train.gpu_check import check_gpus_are_usable
 from forerun.train.launch.process_group import joined, keep_to_loopback, leave_loopback
 from forerun.train.trainer import train_rank
 from forerun.train.worker_config import WorkerConfig
@@ -71,7 +73,9 @@ class Torchrun:
         prefix, _, worker_config = self._store.get(f"forerun/answer/{token}").decode().partition("\n")
         self._store.add(f"{prefix}/answered", 1)
         if worker_config:
-            self._check_nodes(given := WorkerConfig.model_validate_json(worker_config), prefix)
+            given = WorkerConfig.model_validate_json(worker_config)
+            check_gpus_are_usable(wants_cpu=given.device_kind == "cpu")
+            self._check_nodes(given, prefix)
             self._train(given, prefix, lambda _: None)
 
     def _check_nodes(self, worker_config: WorkerConfig, prefix: str) -> None:
@@ -110,7 +114,10 @@ class Torchrun:
 
     def _train(self, worker_config: WorkerConfig, prefix: str, emit: Emit) -> None:
         store = dist.PrefixStore(prefix, self._store)
-        with joined(store, worker_config.job.layout, self.rank, self.local_rank, worker_config.device_kind) as device:
+        with (
+            explained_training_failures(worker_config.job),
+            joined(store, worker_config.job.layout, self.rank, self.local_rank, worker_config.device_kind) as device,
+        ):
             train_rank(worker_config, device, self.rank, emit)
 
 
