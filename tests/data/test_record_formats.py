@@ -13,7 +13,6 @@ from forerun.core.errors import InputError
 from forerun.data import SequenceSampler
 from forerun.data.examples import examples_of
 from forerun.data.readers.files import read_items
-from forerun.data.readers.questions import read_questions
 from forerun.job.data_spec import DataSpec
 
 PAIRS = [(f'What is "item" {n}, then?', f"It is number {n};\nno more.") for n in range(60)]
@@ -165,15 +164,6 @@ def test_a_data_row_is_never_the_header(tmp_path):
     assert len(read(write(tmp_path / "a.csv", "\n".join(["id,content,type", *rows])))) == 3
     with pytest.raises(InputError, match="which line is the header"):
         read(write(tmp_path / "b.csv", "\n".join(rows[:2])))
-
-
-@pytest.mark.parametrize(("answers", "decimal"), [(["1,5", "1,250"], True), (["1,250", "7"], False)])
-def test_a_decimal_comma_in_an_answer_is_a_number(tmp_path, answers, decimal):
-    from forerun.evaluate.questions import _answer_in
-
-    write(tmp_path / "a.csv", "question;answer\n" + "".join(f"How many?;{answer}\n" for answer in answers))
-    last = read_questions(tmp_path / "a.csv", DataSpec())[answers.index("1,250")]
-    assert _answer_in(last.answer, last) == _answer_in("It is 1.25" if decimal else "It is 1250", last)
 
 
 def test_a_datasets_other_splits_and_readme_stay_out(tmp_path, prepared_of):

@@ -104,6 +104,8 @@ def is_prepared_from(prepared: PreparedDataset, spec: DataSpec, vocab: int | Non
         return named.fingerprint == prepared.fingerprint and has_tokenizer(prepared, tokenizer, vocab)
     # A run resumes with its original dataset, even if newer rules would read or clean the files differently.
     stored = prepared.manifest["recipe"]
+    if tokenizer is None and prepared.manifest["trained_vocab"] is None:
+        tokenizer = prepared.tokenizer  # it came with the run's initial weights
     recipe = data_recipe(spec, list_sources(spec, rules_version=stored["rules_version"]), lambda *_: None)
     if tokenizer and stored.get("qwen2_class"):
         tokenizer = tokenizer.for_qwen2_class()

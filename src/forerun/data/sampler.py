@@ -51,8 +51,13 @@ class _TextSequences:
 
 
 class SequenceSampler:
-    def __init__(self, prepared: PreparedDataset, seq_len: int, seed: int, fraction: float = 1.0) -> None:
-        """With a `fraction`, epochs cover only that share of the sequences: those that a full epoch begins with."""
+    def __init__(
+        self, prepared: PreparedDataset, seq_len: int, seed: int, fraction: float = 1.0, context: int | None = None
+    ) -> None:
+        """With a `fraction`, epochs cover only that share of the sequences: those that a full epoch begins with.
+
+        The model's `context` length limits each conversation of a preference pair, whose sequence may be longer.
+        """
         self._seq_len, mapper, shares = seq_len, new_mapper(), prepared.shares or [1.0]
         # Each pool has its own epochs. A pool is one source if sources are weighted, and otherwise all of them.
         self._pools: list[list[_TextSequences | ChatSequences]] = []
@@ -62,10 +67,15 @@ class SequenceSampler:
             self._pools.append([_TextSequences(text, seq_len, prepared.tokenizer.end_id, prepared.opening_id)])
             if chat.tokens:
                 lengths = prepared.conversation_lengths(source)
-                self._pools[-1].append(conversations := ChatSequences(chat, lengths, seq_len))
+                self._pools[-1].append(conversations := ChatSequences(chat, lengths, seq_len, context))
                 if not conversations.count:
                     of_source = "" if source is None else f" of {prepared.training_sources[source]['name']}"
                     kind = "preference pair" if prepared.is_preference else "conversation"
+                    if context and (shortest := lengths.max(axis=1).min()) > context:
+                        raise InputError(
+                            f"Every {kind}{of_source} is too long for the model's context length of {context:,}: the "
+                            f"shortest needs {shortest:,} tokens. Raise model.context, or choose another model."
+                        )
                     counted = " (the prompt twice and both replies)" * prepared.is_preference
                     raise InputError(
                         f"Every {kind}{of_source} is too long for train.seq_len = {seq_len:,}: the shortest has "

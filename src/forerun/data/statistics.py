@@ -32,6 +32,7 @@ _PAIR_FAULTS = {
     "different_prompts": "different prompts",
     "identical_replies": "identical replies",
 }
+_SAVED_METADATA = ("dataset_info.json", "dataset_dict.json", "state.json")  # in every folder from `save_to_disk`
 _WEB_ADVICE = 'The "web" rules are made for English web pages; data.filter = "light" keeps other text.'
 
 
@@ -136,7 +137,7 @@ def notices(accounting: dict[str, Any]) -> list[str]:
             f"{dropped[reason]:,} with {words}" for reason, words in _PAIR_FAULTS.items() if reason in dropped
         ]:
             found.append(f"{name}: dropped preference pairs: {', '.join(unusable)}.")
-        if left_out := source["left_out_files"]:
+        if left_out := [file for file in source["left_out_files"] if not file.endswith(_SAVED_METADATA)]:
             found.append(
                 f"{name}: skipped {', '.join(left_out[:5])}{', ...' * (len(left_out) > 5)} as held-out splits or "
                 "metadata. To use one, name it in data.validation or data.sources."

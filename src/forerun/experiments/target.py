@@ -130,7 +130,9 @@ class Target:
     def baseline(self, trial: RunFolder) -> TrigramBaseline:
         """It is scored on the validation set of a trial, which is the job's."""
         prepared, train = self.variant.prepared, self.job.train
-        sampler = SequenceSampler(prepared, train.seq_len, train.seed, train.dataset_fraction or 1.0)
+        sampler = SequenceSampler(
+            prepared, train.seq_len, train.seed, train.dataset_fraction or 1.0, self.job.shape.context
+        )
         scored = scored_by_source(trial.validation_records(), prepared).values()
         pairs = [pair for source in scored for pair in source.pairs]
         return trigram_baseline(sampler, train.seq_len, self.job.shape.vocab, tokens_of(self.job), pairs)

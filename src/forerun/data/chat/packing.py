@@ -39,10 +39,18 @@ def pack(lengths: NDArray[np.int64], seq_len: int) -> list[list[int]]:
     return sequences
 
 
+def fits(lengths: NDArray[np.int64], seq_len: int, context: int | None) -> NDArray[np.bool_]:
+    """Whether each row of `lengths` is trained on. The context length limits each conversation, not a whole pair."""
+    return np.asarray((lengths.sum(axis=1) <= seq_len) & (lengths.max(axis=1) <= (context or seq_len)))
+
+
 class ChatSequences:
-    def __init__(self, stream: TokenStream, lengths: NDArray[np.int64], seq_len: int) -> None:
+    def __init__(self, stream: TokenStream, lengths: NDArray[np.int64], seq_len: int, context: int | None) -> None:
         """Each row of `lengths` is packed as a whole: one conversation, or the two of a preference pair."""
-        self._stream, self._lengths, self._sequences = stream, lengths, pack(lengths.sum(axis=1), seq_len)
+        self._stream = stream
+        self._lengths = lengths
+        totals = np.where(fits(lengths, seq_len, context), lengths.sum(axis=1), seq_len + 1)
+        self._sequences = pack(totals, seq_len)
         self._starts, self.count = np.cumsum(lengths).reshape(lengths.shape) - lengths, len(self._sequences)
 
     def fill(self, sequence: int, inputs: NDArray[np.int64], targets: NDArray[np.int64]) -> None:

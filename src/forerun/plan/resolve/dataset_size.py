@@ -53,7 +53,7 @@ def sized_by_dataset(job: Job) -> SizedJob:
             raise
         return without_text
     text_bytes = sum(file.stored_bytes * _EXPANSION.get(Path(file.name).suffix.lower(), 1.0) for file in files)
-    sample = _first_conversations(data)
+    sample = _first_conversations(data, data.tokenizer or model.weights)
     job, text, notes = _of_conversations(job, sample, text_bytes) if sample else _of_documents(job, text_bytes)
     if not has_length:
         return SizedJob(job, text, notes)
@@ -76,14 +76,15 @@ def _of_documents(job: Job, text_bytes: float) -> SizedJob:
     return SizedJob(job, DatasetSize(tokens, vocab, held_out_bytes), [note])
 
 
-def _first_conversations(data: DataSpec) -> list[bytes]:
+def _first_conversations(data: DataSpec, tokenizer: str | None) -> list[bytes]:
     """Return JSON lines up to just over the limit; none if the data starts with a document or is unreadable."""
+    from forerun.data import Tokenizer
     from forerun.data.readers.files import read_items
 
     lines: list[bytes] = []
     size_bytes = 0
     with suppress(InputError):
-        for item in read_items(data):
+        for item in read_items(data, Tokenizer.open(tokenizer) if tokenizer else None):
             if (isinstance(item, str) and not lines) or size_bytes > _MOST_PREPARED_BYTES:
                 break
             lines.append(

@@ -17,10 +17,15 @@ _WIDTHS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096)
 Candidate = TypeVar("Candidate")
 
 
+def needed_context(job: Job, seq_len: int) -> int:
+    """DPO packs two conversations side by side, and the positions of each start at 0."""
+    return math.ceil(seq_len / 2) if job.train.dpo_beta else seq_len
+
+
 def workable_shapes(job: Job, machine: Machine, vocab: int, seq_len: int) -> list[Shape]:
     """Return the candidate shapes, smallest first. Raises if there is none."""
     model = job.model
-    keys = {"vocab": max(model.vocab or 0, vocab), "context": max(model.context or 0, seq_len)}
+    keys = {"vocab": max(model.vocab or 0, vocab), "context": max(model.context or 0, needed_context(job, seq_len))}
     multiple = 2 * (model.heads or model.kv_heads or 1)
 
     def exportable(hidden: int) -> Shape:

@@ -24,6 +24,7 @@ from forerun.plan.resolve.defaults import (
     precision_on,
     resolve,
 )
+from forerun.plan.resolve.model_shapes import needed_context
 from forerun.plan.search.best import with_best_layout
 from forerun.plan.search.settings import unset_keys
 
@@ -105,5 +106,5 @@ def _overruns(job: Job, plan: Plan) -> bool:
 
 def check_context(given: Job) -> None:
     """A context length that the job states is a limit. One from a preset or from weights is extended."""
-    if (given.model.context or math.inf) < (given.train.seq_len or 0):
+    if (given.model.context or math.inf) < needed_context(given, given.train.seq_len or 0):
         raise InputError(f"model.context = {given.model.context} is less than train.seq_len = {given.train.seq_len}.")

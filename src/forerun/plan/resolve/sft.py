@@ -1,12 +1,16 @@
 """Size an SFT run. Conversations are never split."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from forerun.data import PreparedDataset, SequenceSampler
+from forerun.data.chat.packing import fits
 from forerun.job.schema import Job
 from forerun.plan.resolve.defaults import DatasetSize
 from forerun.plan.resolve.fine_tuning import with_objective_for
+from forerun.plan.resolve.model_shapes import needed_context
 
 _SHORTEST_ROW, _LONGEST_CHOSEN_ROW = 128, 4096
 
@@ -14,17 +18,21 @@ _SHORTEST_ROW, _LONGEST_CHOSEN_ROW = 128, 4096
 def sized_for_chat(job: Job, prepared: PreparedDataset) -> tuple[Job, DatasetSize]:
     """A sequence holds the longest conversation if possible. An epoch is all sequences, including padding."""
     job = with_objective_for(job, prepared.is_preference)
-    longest = int(prepared.sequence_lengths().max())
-    # A pair is twice as long as a conversation, so rounding it up to a power of two would cost more memory.
-    rounded = (
-        _SHORTEST_ROW * -(-longest // _SHORTEST_ROW) if prepared.is_preference else 1 << (longest - 1).bit_length()
-    )
-    holds_longest = max(_SHORTEST_ROW, rounded)
-    seq_len = job.train.seq_len or min(holds_longest, job.model.context or _LONGEST_CHOSEN_ROW, _LONGEST_CHOSEN_ROW)
+    seq_len = job.train.seq_len or _default_seq_len(prepared, job.model.context or _LONGEST_CHOSEN_ROW)
     job = job.model_copy(update={"train": job.train.model_copy(update={"seq_len": seq_len})})
-    return job, replace(
-        DatasetSize.of(prepared), train_tokens=SequenceSampler(prepared, seq_len, 0).sequences_per_epoch * seq_len
-    )
+    context = max(job.model.context or 0, needed_context(job, seq_len))
+    sequences = SequenceSampler(prepared, seq_len, 0, context=context).sequences_per_epoch
+    return job, replace(DatasetSize.of(prepared), train_tokens=sequences * seq_len)
+
+
+def _default_seq_len(prepared: PreparedDataset, context: int) -> int:
+    lengths = prepared.conversation_lengths()
+    limit = min(context, _LONGEST_CHOSEN_ROW)
+    if not prepared.is_preference:
+        return min(max(_SHORTEST_ROW, 1 << (int(lengths.max()) - 1).bit_length()), limit)
+    # A pair is twice as long as a conversation, so rounding it up to a power of two would cost more memory.
+    longest = int(lengths[fits(lengths, 2 * limit, context)].sum(axis=1).max(initial=1))
+    return min(_SHORTEST_ROW * math.ceil(longest / _SHORTEST_ROW), 2 * limit)
 
 
 def sized_for(job: Job, prepared: PreparedDataset) -> tuple[Job, DatasetSize]:
@@ -35,12 +43,29 @@ def sized_for(job: Job, prepared: PreparedDataset) -> tuple[Job, DatasetSize]:
     )
 
 
-def chat_figures(prepared: PreparedDataset, seq_len: int) -> dict[str, Any]:
+def chat_figures(prepared: PreparedDataset, seq_len: int, context: int | None = None) -> dict[str, Any]:
     lengths, accounting = prepared.sequence_lengths(), prepared.manifest["accounting"]
     return {
         "conversations": accounting["train_conversations"],
         "sequences": len(lengths),
-        "too_long": int((lengths > seq_len).sum()),
+        "too_long": int((~fits(prepared.conversation_lengths(), seq_len, context)).sum()),
         "longest_tokens": int(lengths.max()),
         "assistant_share": accounting["assistant_tokens"] / int(lengths.sum()),
     }
+
+
+def describe_too_long(prepared: PreparedDataset, seq_len: int, context: int) -> Iterator[str]:
+    lengths = prepared.conversation_lengths()
+    totals = lengths.sum(axis=1)
+    is_past_context = prepared.is_preference & (lengths.max(axis=1) > context)
+    if is_past_context.any():
+        yield (
+            f"{is_past_context.sum():,} of {len(lengths):,} have a prompt and reply that are too long for the model's "
+            f"context length of {context:,}, and are left out, since none is cut."
+        )
+    if len(too_long := totals[(totals > seq_len) & ~is_past_context]):
+        counted = ", with the prompt twice and both replies" if prepared.is_preference else ""
+        yield (
+            f"{len(too_long):,} of {len(lengths):,} are too long for train.seq_len = {seq_len:,} and are left out, "
+            f"since none is cut. The longest has {too_long.max():,} tokens{counted}."
+        )
