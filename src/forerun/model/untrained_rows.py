@@ -49,7 +49,7 @@ def find_untrained_rows(shape: Shape, weights: PretrainedWeights, token_ids: lis
     inputs = _neighbours(shape, weights, "embed_tokens.weight", token_ids)
     outputs = inputs if shape.tied else _neighbours(shape, weights, "lm_head.weight", token_ids)
     # The head's input is a vector of length sqrt(hidden), times the final norm's gains.
-    gains_d = weights.whole("norm.weight", (shape.hidden,)) + float(shape.zero_centered_norms)
+    gains_d = weights.whole("norm.weight", (shape.hidden,)) + bool(shape.zero_centered_norms)
     max_leads_k = math.sqrt(shape.hidden) * (outputs.offsets_kd * gains_d).norm(dim=1)
     is_out_of_reach_k = (outputs.gaps_k < _MAX_CLOSE_OUTPUT_GAP) & (max_leads_k < _MIN_LOGIT_LEAD)
     as_output_k = (outputs.gaps_k < _MAX_UNTRAINED_OUTPUT_GAP) | is_out_of_reach_k | outputs.is_noise_k

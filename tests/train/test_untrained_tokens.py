@@ -1,0 +1,148 @@
+"""Which tokens LoRA finds untrained, in models laid out as published ones are, and what training them achieves."""
+
+import json
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from helpers import Heard, made_up_documents, write_documents
+
+from forerun.arch.presets import expand_model
+from forerun.data import prepare
+from forerun.job.load import validate_job
+from forerun.train.untrained_tokens import with_untrained_tokens
+
+CHATML = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+END, START_OF_TURN, END_OF_TURN, FIRST_SPARE = 256, 257, 258, 259
+CHAT_TOKENS = (START_OF_TURN, END_OF_TURN)
+UNSEEN = slice(START_OF_TURN, None)
+
+
+@pytest.fixture(autouse=True)
+def in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_chats("Yes.")
+
+
+def write_chats(reply):
+    chats = (
+        [{"role": "user", "content": f"Is crate {number} sealed?"}, {"role": "assistant", "content": reply}]
+        for number in range(60)
+    )
+    Path("data.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+
+
+def new_model(tied=False, width=64):
+    """Returns a random Llama, in which every row counts as trained, and its tokenizer."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<spare_{n}>" for n in range(20))])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<|endoftext|>", chat_template=CHATML
+    )
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=width,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        initializer_range=0.1,
+        tie_word_embeddings=tied,
+        bos_token_id=None,
+        eos_token_id=END,
+    )
+    torch.manual_seed(0)
+    return transformers.LlamaForCausalLM(config).requires_grad_(False), tokenizer
+
+
+def saved_job(model, tokenizer, **sections):
+    model.save_pretrained("base")
+    tokenizer.save_pretrained("base")
+    data = {"sources": ["data.jsonl"], "dedup": "exact"}
+    return {"model": {"weights": str(Path("base").absolute())}, "data": data, "lora": {}} | sections
+
+
+def found_tokens(model, tokenizer, listener=None, **sections):
+    job = validate_job(saved_job(model, tokenizer, **sections), "the test")
+    job = job.model_copy(update={"model": expand_model(job.model)})
+    prepared = prepare(job.data.model_copy(update={"tokenizer": "base"}), Path("prepared"))
+    return with_untrained_tokens(job, prepared, listener or Heard()).lora.token_ids
+
+
+def cluster(table, noise, rows=UNSEEN):
+    """Rows that only ever had the same gradients, around a point that is neither zero nor the mean."""
+    table[rows] = 0.1 * torch.randn(table.shape[1]) + noise * torch.randn(table[rows].shape)
+
+
+def like_llama_3(model):
+    model.model.embed_tokens.weight[UNSEEN] = 1e-21
+    cluster(model.lm_head.weight, noise=1e-5)
+    return model
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_model_whose_tokens_are_all_trained_keeps_a_plain_adapter(tied):
+    assert found_tokens(*new_model(tied)) is None
+
+
+def test_zero_input_rows_and_equal_output_rows_are_found_and_named():
+    model, tokenizer = new_model()
+    heard = Heard()
+    assert found_tokens(like_llama_3(model).bfloat16(), tokenizer, heard) == CHAT_TOKENS
+    assert "never trained on <|im_start|>, <|im_end|>" in heard.text
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("noise", [0, 1e-3, 2e-2])
+def test_nearly_equal_output_rows_are_found(tied, noise):
+    model, tokenizer = new_model(tied)
+    cluster(model.lm_head.weight, noise)
+    assert found_tokens(model, tokenizer) == CHAT_TOKENS
+
+
+def test_an_untrained_input_row_alone_is_found():
+    model, tokenizer = new_model()
+    model.model.embed_tokens.weight[START_OF_TURN] = 0
+    assert found_tokens(model, tokenizer) == (START_OF_TURN,)
+
+
+def test_instruction_tuning_that_barely_moved_the_rows_counts_as_training():
+    """The input rows are tiny, the header was never a target, and the end of a turn is just far enough to be chosen."""
+    model, tokenizer = new_model()
+    like_llama_3(model)
+    model.model.norm.weight.fill_(10)
+    model.model.embed_tokens.weight[list(CHAT_TOKENS)] = 0.002 * torch.randn(2, 64)
+    model.lm_head.weight[END_OF_TURN] += 0.02 * torch.randn(64)
+    assert found_tokens(model, tokenizer) is None
+
+
+def test_untrained_tokens_that_the_data_lacks_are_left_alone():
+    model, tokenizer = new_model()
+    write_documents(Path("data.jsonl"), made_up_documents(40))
+    model.model.embed_tokens.weight[END] = 0
+    assert found_tokens(like_llama_3(model), tokenizer) is None
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("mean_resizing", [False, True])
+def test_a_token_added_by_a_resize_is_found(tied, mean_resizing):
+    model, tokenizer = new_model(tied, width=128)
+    for table in (model.model.embed_tokens.weight, model.lm_head.weight):
+        table += 0.1 * torch.randn(128)  # trained rows share directions, which new noise does not
+    tokenizer.add_tokens(["<intent>"])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=mean_resizing)
+    write_chats("<intent>Yes.")
+    assert found_tokens(model, tokenizer) == (len(tokenizer) - 1,)
+
+
+@pytest.mark.parametrize("token_ids", [(), (5,)])
+def test_the_jobs_own_choice_is_kept(token_ids):
+    model, tokenizer = new_model()
+    assert found_tokens(like_llama_3(model), tokenizer, lora={"token_ids": token_ids}) == token_ids
