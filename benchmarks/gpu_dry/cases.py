@@ -32,6 +32,7 @@ _QWEN3_0_6B |= {"vocab": 151_936, "tied": True}
 _SMALL_MOE = MOE_3B | {"layers": 4}
 _WINDOWED_MOE = MOE_3B | {"window": 512, "global_every": 2, "moe": MOE_3B["moe"] | {"shared_hidden": 2048}}
 _SHALLOW_DENSE = DENSE_1_3B | {"layers": 4}
+_SHALLOW_GEMMA = {"like": "gemma-3-1b", "layers": 6}
 _ALL_GPUS = ("t4", "l4", "a100", "4090", "h100", "b200")
 _EAGER = {"compile": False}
 
@@ -46,6 +47,7 @@ _MOE_BENCHMARK = _batch(256) | {"optimizer": "muon"}
 _FP8_BENCHMARK = _batch(64, 8) | {"precision": "fp8"}
 
 _NF4, _DPO = {"quantize": "nf4"}, {"dpo_beta": 0.1}
+_TOKEN_ROWS = {"token_ids": [105, 106]}
 
 _COMPILED = [
     Case("t4", "qlora-8b", LLAMA_8B, _batch(4, 1, seq_len=4096), lora=_NF4, most_gib=10),
@@ -55,7 +57,9 @@ _COMPILED = [
     Case("h100", "qlora-8b", LLAMA_8B, _batch(4, seq_len=4096), lora=_NF4),
     Case("h100", "lora-8b", LLAMA_8B, _batch(4, 2, seq_len=4096), lora={}),
     Case("h100", "lora-moe", _SMALL_MOE, _batch(32), lora={"quantize": "int8"}),
-    Case("h100", "gemma", {"like": "gemma-3-1b", "layers": 6}, _batch(16, 4)),
+    Case("h100", "gemma", _SHALLOW_GEMMA, _batch(16, 4)),
+    Case("t4", "gemma-lora", _SHALLOW_GEMMA, _batch(8, 2), lora=_TOKEN_ROWS),
+    Case("h100", "token-rows-dpo", _QWEN3_0_6B | {"layers": 4}, _batch(8, 4) | _DPO, lora=_TOKEN_ROWS),
     Case("h100", "phi-lora", {"like": "phi-4-mini", "layers": 4}, _batch(16, 4), lora={}),
     Case("h100", "olmo-tp", {"like": "olmo-2-1b", "layers": 4}, _batch(16, 8), {"tp": 2}),
     Case("h100", "smollm3", {"like": "smollm3-3b", "layers": 4}, _batch(16, 8), {"recompute": "full"}),
@@ -112,6 +116,9 @@ _NOT_COMPILED = [
         {"offload": "optimizer", "offload_update": "host"},
     ),
     Case("l4", "qlora-8b-eager", LLAMA_8B, _batch(4, seq_len=4096) | _EAGER, lora=_NF4),
+    Case("t4", "gemma-eager", _SHALLOW_GEMMA, _batch(8, 2) | _EAGER, {"recompute": "full"}),
+    Case("t4", "gemma-pp-eager", _SHALLOW_GEMMA, _batch(8, 2) | _EAGER, {"pp": 2}, lora=_TOKEN_ROWS),
+    Case("l4", "token-rows-full-eager", LLAMA_8B, _batch(8) | _EAGER, {"dp": 2, "sharding": "full"}, lora=_TOKEN_ROWS),
     Case("l4", "lora-moe-eager", _SMALL_MOE, _batch(32) | _EAGER, lora={}),
     Case("l4", "qlora-full-eager", LLAMA_8B, _batch(8) | _EAGER, {"dp": 2, "sharding": "full"}, lora=_NF4),
     Case("a100", "ep-eager", MOE_3B, _batch(32, 4) | _EAGER, {"dp": 2, "ep": 2, "sharding": "none"}),

@@ -2,7 +2,17 @@
 
 import pytest
 import torch
-from helpers import CPU, VARIANTS, gradients, metrics_of, new_train_state, take_step, tiny_job, uneven_batch
+from helpers import (
+    CPU,
+    OPTION_VARIANTS,
+    VARIANTS,
+    gradients,
+    metrics_of,
+    new_train_state,
+    take_step,
+    tiny_job,
+    uneven_batch,
+)
 
 from forerun import workflow
 from forerun.train.optim import loss_scale
@@ -38,6 +48,27 @@ def test_losses_and_gradient_norms_follow_fp32(variant, optimizer):
     (losses, norm), (expected_losses, expected_norm) = run("fp16"), run("fp32")
     assert losses == pytest.approx(expected_losses, rel=2e-3)
     assert norm == pytest.approx(expected_norm, rel=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("variant", "weights", "factor"),
+    [("gemma3_text", "mlp_output_norm", 5e4), ("gemma3_text", "embed_tokens", 3e4), ("llama", "down_proj", 4e5)],
+)
+def test_a_residual_stream_beyond_fp16s_range_gives_fp32s_loss_and_gradients(variant, weights, factor):
+    def run(precision):
+        job = tiny_job((VARIANTS | OPTION_VARIANTS)[variant] | {"layers": 12}, precision=precision, optimizer="adamw")
+        train_state = new_train_state(job)
+        for name, part in train_state.model.parts().items():
+            if weights in name:
+                part.tensor.copy_(factor * (part.tensor + ("norm" in name)))
+        train_state.model.weights_changed()
+        peaks = []
+        train_state.model.stages[0].norm.register_forward_pre_hook(lambda _, given: peaks.append(given[0].abs().max()))
+        totals = take_step(train_state, job, 1)
+        assert max(peaks) > torch.finfo(torch.float16).max
+        return totals.loss.item(), totals.grad_norm.item()
+
+    assert run("fp16") == pytest.approx(run("fp32"), rel=0.01)
 
 
 def test_the_scale_moves_as_pytorchs_does(monkeypatch):

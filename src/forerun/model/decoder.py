@@ -29,15 +29,26 @@ def _gelu_tanh(x: Tensor) -> Tensor:
     return nn.functional.gelu(x, approximate="tanh")
 
 
+def stream_dtype(compute_dtype: torch.dtype) -> torch.dtype:
+    """The residual stream's type. It grows past FP16's range in some pretrained models, such as Gemma 3."""
+    return torch.float32 if compute_dtype == torch.float16 else compute_dtype
+
+
 def _through(norm: nn.Module | None, x: Tensor) -> Tensor:
     return x if norm is None else norm(x)
+
+
+def _added(stream: Tensor, norm: nn.Module | None, y: Tensor) -> Tensor:
+    """The norm computes in the stream's type, since its gain alone can overflow FP16."""
+    return stream + (y if norm is None else norm(y.to(stream.dtype)))
 
 
 class Block(nn.Module):
     """As in Llama, `post_attention_layernorm` is the norm on the input of the feed-forward layer."""
 
-    def __init__(self, shape: Shape, layer: int) -> None:
+    def __init__(self, shape: Shape, layer: int, compute_dtype: torch.dtype) -> None:
         super().__init__()
+        self.compute_dtype = compute_dtype
         moe = shape.moe_of(layer)
         activation = _gelu_tanh if shape.activation == "gelu_tanh" else nn.functional.silu
         self.input_layernorm = norm_of(shape, shape.hidden) if shape.has_pre_norms else None
@@ -56,11 +67,11 @@ class Block(nn.Module):
 
         As an output it is stored once. Otherwise each backward kernel would read both of its terms and add them again.
         """
-        attended = self.self_attn(_through(self.input_layernorm, x), rotation, mask, cache)
-        x = x + _through(self.attention_output_norm, attended)
-        normed = _through(self.post_attention_layernorm, x)
+        attended = self.self_attn(_through(self.input_layernorm, x).to(self.compute_dtype), rotation, mask, cache)
+        x = _added(x, self.attention_output_norm, attended)
+        normed = _through(self.post_attention_layernorm, x).to(self.compute_dtype)
         y, load = self.mlp(normed, counted_bt) if isinstance(self.mlp, MixtureOfExperts) else (self.mlp(normed), None)
-        return x + _through(self.mlp_output_norm, y), load, x.detach()
+        return _added(x, self.mlp_output_norm, y), load, x.detach()
 
 
 class Decoder(nn.Module):
@@ -68,7 +79,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.shape, self.compute_dtype = shape, compute_dtype
         self.embed_tokens = Embedding(shape.vocab, shape.hidden)
-        self.layers = nn.ModuleDict({str(layer): Block(shape, layer) for layer in range(shape.layers)})
+        self.layers = nn.ModuleDict({str(layer): Block(shape, layer, compute_dtype) for layer in range(shape.layers)})
         self.norm = norm_of(shape, shape.hidden)
         # A tied head has no module, so no way of building the model can untie it.
         self.lm_head = None if shape.tied else Linear(shape.hidden, shape.vocab, bias=False)
@@ -84,14 +95,14 @@ class Decoder(nn.Module):
         x: Tensor = self.embed_tokens(tokens_bt)
         if self.shape.scale_embeddings:
             x = x.float() * math.sqrt(self.shape.hidden)
-        return x.to(self.compute_dtype)
+        return x.to(stream_dtype(self.compute_dtype))
 
     @property
     def head_weight(self) -> Tensor:
         return (self.lm_head or self.embed_tokens).weight
 
     def read_out(self, x: Tensor, readout: Readout) -> Tensor:
-        return readout(self.norm(x), self.head_weight)
+        return readout(self.norm(x).to(self.compute_dtype), self.head_weight)
 
     def run_layers(
         self,

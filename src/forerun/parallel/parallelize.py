@@ -14,6 +14,7 @@ from forerun.arch.fp8 import converted_weights
 from forerun.arch.pipeline_stages import stage_layers
 from forerun.arch.sharding import Box, computed_box, has_16_bit_copy, held_box, stage_parameters
 from forerun.job.resolved import ResolvedJob
+from forerun.model.decoder import stream_dtype
 from forerun.model.initialization import initialize
 from forerun.model.lora import apply_lora
 from forerun.model.moe import Experts
@@ -217,7 +218,7 @@ class ParallelModel:
     def states_like(self, rows: int, length: int) -> Tensor:
         """A tensor like the hidden states that pass between pipeline stages."""
         size = (rows, length // (self.mesh.cp.size * self.mesh.tp.size), self.shape.hidden)
-        return torch.empty(size, dtype=self.compute_dtype, device=self.mesh.device)
+        return torch.empty(size, dtype=stream_dtype(self.compute_dtype), device=self.mesh.device)
 
 
 def _whole(tensors: dict[str, Tensor]) -> dict[str, Part]:

@@ -49,7 +49,8 @@ def gpu_block_activations(workload: Workload, moe: bool, tp: int, ep: int, recom
     # Compiled FP8 layers keep no inputs: backward recomputes them as it casts them.
     remakes_inputs = workload.precision == "fp8" and not eager and shape.hidden >= workload.fp8_min_width
     layer_input: float = 0 if remakes_inputs else normed
-    norm_input = stream * widening if eager else stream
+    residual = stream * workload.stream_value_bytes / workload.value_bytes
+    norm_input = stream * widening if eager else residual
 
     query, key = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     attention = saved.attention + eager * shape.qk_norm * (query + key) * (widening - 1)
@@ -64,6 +65,7 @@ def gpu_block_activations(workload: Workload, moe: bool, tp: int, ep: int, recom
     feed_forward = norm_input + layer_input + inner / tp + saved.routed_rows
 
     whole = attention + feed_forward
-    kept = {"none": whole, "selective": attention + norm_input + normed, "full": stream}[recompute]
+    kept = {"none": whole, "selective": attention + norm_input + normed, "full": residual}[recompute]
     passing = (saved.inner + saved.routed_inner) * 2 / 3 / tp + saved.routed_rows * (2 if ep > 1 else 1) + 2 * normed
+    passing += 2 * (residual - stream)  # the stream's gradients are as wide as it is
     return Activations(*(workload.value_bytes * values for values in (kept, whole, passing)))

@@ -214,7 +214,7 @@ class Estimator:
         ranks, tp, cp = layout.ranks, layout.tp, layout.cp
         rows = self._rows(layout, micro_batch, count)
         teacher = self._teacher.forward_seconds(rows, cp) if self._teacher else 0.0
-        stream_bytes = rows * workload.seq_len * workload.shape.hidden * workload.value_bytes / (tp * cp)
+        stream_bytes = rows * workload.seq_len * workload.shape.hidden * workload.stream_value_bytes / (tp * cp)
         sends = 2 * layout.virtual_stages * self.network.seconds("send", stream_bytes, layout.pp, ranks // layout.pp)
 
         def pace_of(stage: RankBlocks) -> _StageTime:

@@ -195,7 +195,7 @@ def transient_memory(
         activations -= min(logits, in_backward + tokens * block.kept * (offloaded > kept))
     if layout.pp > 1:  # for each neighbour and micro-batch, a stage keeps a receive buffer and the tensor it sent
         buffers = 2 * (2 * layout.virtual_stages - stage.first - stage.last) * micro_batches
-        activations += buffers * tokens * workload.shape.hidden * size / layout.tp
+        activations += buffers * tokens * workload.shape.hidden * workload.stream_value_bytes / layout.tp
     return TransientMemory(activations, logits, kept * (micro_batches == 1 and not on_cpu), offloaded)
 
 

@@ -67,6 +67,11 @@ class Workload:
         return self.trainer == "forerun"
 
     @property
+    def stream_value_bytes(self) -> int:
+        """Under FP16, Forerun keeps the residual stream in FP32."""
+        return 4 if self.own and self.fp16 else self.value_bytes
+
+    @property
     def plain_precision(self) -> Precision:
         return "fp32" if self.value_bytes == 4 else "bf16"
 
