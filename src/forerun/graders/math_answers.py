@@ -78,7 +78,7 @@ def _find_expected_formula(question: Question, answer: str) -> str | None:
         return None
     text, kind = statements[0]
     latex = to_latex(text)
-    is_sentence = kind != "boxed" and len(re.findall(r"(?<![\\{])\b[A-Za-z]{2,} ", latex)) > 1
+    is_sentence = kind != "boxed" and len(re.findall(r"(?<![\\{])\b(?!and|or)[A-Za-z]{2,} ", latex)) > 1
     if parse_plain_number(latex) or (is_formula(latex) and not is_sentence):
         return latex
     if kind != "boxed" and (_WORKED_SOLUTION.search(text) or (is_sentence and "\\" in latex)):
