@@ -69,6 +69,8 @@ RIGHT = [
     ("12500", r"The product is $\boxed{12{,}500}$."),
     ("3600", r"We get $\boxed{3,\!600}$."),
     ("3600", r"\boxed{3\,600}"),
+    ("1234567", r"The answer is $1,\! 234,\! 567$."),
+    ("east", r"So she faces $\text{east}$."),
     ("2500000", "About 2.5 million people."),
     ("1e-07", r"\boxed{1 \times 10^{-7}}"),
     ("12.5", "The answer is 12.5%."),

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from forerun import workflow
 from forerun.cli.results import describe_run
+from forerun.report.run_results import describe_xz_baseline
 from forerun.runs.events import TrainEvent
 from forerun.runs.ledger import InitialValidation
 from forerun.runs.metrics import StepRecord
+from forerun.train.launch.summary import xz_bits_per_byte
 from forerun.train.metrics.tensorboard import logged_to_tensorboard
 
 MARKUP = "<img src=x onerror=alert(1)> $x^$ & {{ 7*7 }}"
@@ -88,6 +90,8 @@ def rewrite_as_dpo_with_lora(run):
         "initial_val_loss_by_source": {"pairs": 0.693, "accuracy": 3.0},
         "val_loss_by_source": {"pairs": 0.412, "accuracy": 3.5},
         "initial_val_metrics": dpo_metrics(0, 0) | {"cross_entropy": 2.0},
+        "val_pairs": 7,
+        "chat": {"too_long": 0},
         "val_metrics": dpo_metrics(1.25, 0.875) | {"cross_entropy": 2.25},
         "dpo_beta": 0.1,
         "val_sources_with_pairs": ["pairs"],
@@ -105,14 +109,15 @@ def test_a_dpo_run_shows_its_own_metrics_before_and_after(job):
     workflow.train(job, "run")
     shutil.copytree("run", "plain")
     printed = describe_run(rewrite_as_dpo_with_lora(Path("run")))
-    for expected in ("DPO loss 0.412 (0.693 before", "reward accuracy 0.0% -> 87.5%", "1,234 param", "run/adapter"):
+    for expected in ("DPO loss 0.412 (0.693 before", "accuracy 87.5% of 7 validation", "1,234 param", "run/adapter"):
         assert expected in printed
+    pairs = len(Path("run/validation.jsonl").read_text().splitlines()) - 1
     page = Page(workflow.report(["run"]))
     text = " ".join(page.text.split())
     for expected in (
         "Loss on pairs DPO loss per pair 0.693 0.412 -0.281",
         "Loss on accuracy cross-entropy, nats per token 3.000 3.500 +0.500",
-        "0.0% 87.5% +87.5 points",
+        f"Reward accuracy of {pairs} validation pairs 87.5% Chosen reward",
         "rose on accuracy from 3.000 to 3.500.",
         "LoRA adapters of rank 2",
     ):
@@ -121,6 +126,16 @@ def test_a_dpo_run_shows_its_own_metrics_before_and_after(job):
     plots = [keys["alt"].removeprefix("Plot: ") for tag, keys in page.tags if tag == "img"]
     assert plots[:4] == ["Loss", "Learning rate", "Reward margin", "Reward accuracy"]
     assert "losses are not comparable" in Page(workflow.report(["run", "plain"])).text
+
+
+def test_xz_is_a_baseline_only_for_documents_that_it_shrinks():
+    text = "The river rose in the night. " * 100
+    chat = {"messages": [{"role": "user", "content": "Tell me."}, {"role": "assistant", "content": text}]}
+    assert 0 < xz_bits_per_byte([text]) < 1
+    assert xz_bits_per_byte(["Yes.", "No."]) is None
+    assert xz_bits_per_byte([text, chat]) is None
+    assert describe_xz_baseline({"val_xz_bits_per_byte": 40.3}) == ""
+    assert describe_xz_baseline({"val_xz_bits_per_byte": 3.25}) == "3.250"
 
 
 def test_tensorboard_gets_an_objectives_metrics_from_before_the_first_step(tmp_path):

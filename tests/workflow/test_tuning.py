@@ -20,6 +20,7 @@ from helpers import (
 )
 
 from forerun import workflow
+from forerun.cli.results import describe_run
 from forerun.data import Tokenizer
 from forerun.export.importance import measure_importance
 from forerun.export.prune import PruneAmounts, prune_decoder
@@ -50,6 +51,7 @@ def test_fine_tuning_learns_answers_counts_the_too_long_and_exports_its_template
     assert summary["chat"]["too_long"] == 1
     assert "are too long for train.seq_len = 64" in heard.text
     assert summary["val_loss"] < 0.1
+    assert "xz" not in describe_run(summary)
     assert summary["tokens"] > 150 * 8 * 32  # prompts count as read
     assert workflow.evaluate("run", "run/validation.jsonl")["loss"] == pytest.approx(summary["val_loss"], abs=1e-4)
     assert workflow.generate("run", "333 say blue", chat=True, temperature=0)["text"] == "blue"
@@ -68,6 +70,17 @@ def test_fine_tuning_learns_answers_counts_the_too_long_and_exports_its_template
         "\ufeffQuestion;Answer\r\n301 say red;Red\r\n302 say blue;blue\r\n303 say red;green\r\n"
     )
     assert workflow.ask("run", "asked.csv", samples=0, max_tokens=8)["accuracy"]["direct"] == pytest.approx(2 / 3)
+
+
+@pytest.mark.slow
+def test_dpo_has_no_reward_accuracy_while_its_pairs_tie(pretrained):
+    pairs = ({"prompt": f"{number} say {WORDS[number % 4]}", "chosen": "yes", "rejected": "no"} for number in range(80))
+    Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    job = {"model": {"weights": str(pretrained()), "context": 256}, "data": {"sources": ["pairs.jsonl"]}}
+    summary = workflow.train(job, "run", ["train.steps=4", "train.global_batch=2", "train.lr=0.001"])
+    count = len(Path("run/validation.jsonl").read_text().splitlines())
+    assert summary["initial_val_metrics"]["reward_accuracy"] is None
+    assert f"reward accuracy 100.0% of {count} validation pairs" in describe_run(summary)
 
 
 def test_packed_conversations_give_the_gradient_of_each_alone():

@@ -9,7 +9,7 @@ from typing import Any
 from forerun.cli.shell import aligned
 from forerun.report import units
 from forerun.report.ranking_view import ranking_notes, ranking_rows
-from forerun.report.run_results import describe_rises, loss_change, metric_changes, source_changes
+from forerun.report.run_results import describe_rises, describe_xz_baseline, loss_change, metric_changes, source_changes
 from forerun.report.wording import (
     describe_diloco,
     describe_forecast,
@@ -23,12 +23,14 @@ def _describe_validation(summary: dict[str, Any]) -> list[str]:
     loss = loss_change(summary)
     scored = f"loss {loss.show(loss.after)}" + ("" if loss.before is None else f" ({loss.before:.3f} before training)")
     if summary.get("dpo_beta"):
-        first = f"DPO {scored}"
+        lines = [f"DPO {scored}"]
     else:
-        first = (
-            f"{scored}, {summary['val_bits_per_byte']:.3f} bits per byte (xz: {summary['val_xz_bits_per_byte']:.3f})"
-        )
-    return [first, *(f"{change.name.lower()} {change.describe()}" for change in metric_changes(summary))]
+        xz = describe_xz_baseline(summary)
+        lines = [f"{scored}, {summary['val_bits_per_byte']:.3f} bits per byte" + (f" (xz: {xz})" if xz else "")]
+    for change in metric_changes(summary):
+        line = f"{change.name.lower()} {change.describe()}"
+        lines.append(f"{line} {change.unit}" if change.is_share else line)
+    return lines
 
 
 def _describe_sample(summary: dict[str, Any]) -> list[str]:

@@ -4,7 +4,7 @@ import re
 import unicodedata
 
 from forerun.data.readers.questions import Question
-from forerun.graders.statements import find_bold, find_statements, split_sentences, unwrap_latex_text
+from forerun.graders.statements import find_bold, find_latex_text, find_statements, split_sentences, unwrap_latex_text
 
 _ARTICLES = ("a", "an", "the")
 _TRUTH_WORDS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
@@ -36,8 +36,8 @@ class ExactAnswers:
         if kind == "boxed" or whole in expected:
             return whole
         last_line = text.rpartition("\n")[2]
-        bold = find_bold(last_line)
-        return normalize_text(bold[0] if len(bold) == 1 else last_line)
+        emphasized = find_bold(last_line) or find_latex_text(last_line)
+        return normalize_text(emphasized[0] if len(emphasized) == 1 else last_line)
 
     def is_equal(self, expected: str, answer: str) -> bool:
         count = _COUNT_OF_THINGS.fullmatch(expected)  # "12" is right for "12 apples"

@@ -72,7 +72,7 @@ _PLAIN_NUMBER = re.compile(
     (?P<digits>[-+]?\ ?(?:{_DIGITS}))
     (?:[eE](?P<exponent>[-+]?\d{{1,3}})|\ ?(?:\\times|\\cdot|\*)\ *10\^\{{?(?P<power>[-+]?\d{{1,3}})\}}?)?
     (?P<percent>\\%)?
-    (?:\ *(?:\\[ ,;])?\\(?:text[a-z]*|mbox|mathrm)\{{[A-Za-z ./]{{2,}}\}}(?:\^\{{?\d\}}?)?  # a unit, which is not compared
+    (?:\ *(?:\\[ ,;])?\\(?:text[a-z]*|mbox|mathrm)\{{[A-Za-z ./]{{2,}}\}}(?:\^\{{?\d\}}?)?  # a unit, which is ignored
       |(?:\ +(?!(?:{_FUNCTIONS})\b)[A-Za-z]{{2,}})+
       |\ ?[ckm]?m\^\{{?[23]\}}?|[ckm]m|[km]g|ml)?
     """,
@@ -80,8 +80,8 @@ _PLAIN_NUMBER = re.compile(
 )
 _TOKEN = re.compile(
     rf"""
-    (?P<formula>!=|\\(?:text[a-z]*|mbox|math[a-z]+|begin|end)\{{[^{{}}]*\}}|\\[A-Za-z]+|\\.|(?:{_FUNCTIONS})\b
-      |(?<=[\d^{{}}])[A-Za-z]{{1,3}}\b|[A-Za-z]+(?=\^|\ ?[+=<>]))
+    (?P<formula>!=|\\(?:text[a-z]*|mbox|math[a-z]+|begin|end)\{{[^{{}}]*\}}|\\[A-Za-z]+|\\.
+      |(?:{_FUNCTIONS})\b|(?<=[\d^{{}}])[A-Za-z]{{1,3}}\b|[A-Za-z]+(?=\^|\ ?[+=<>]))
     |(?P<prose>(?<![+=<>*/-]\ )\b[aAI]\ (?=[\w\\(])|[^\W\d_]{{2,}}(?:-(?=[A-Za-z]))?|['\u2019][a-z]+|[^\x00-\x7f]
       |[\n"?\#]|[.:](?!\d)|(?<![\d)])!|(?<=[\d%])\ (?=\()|^[-*]\ )
     |(?P<separator>;|(?<!\d),|,(?!\d))

@@ -27,7 +27,7 @@ _MARKER = re.compile(
 _DISPLAYED_FORMULA = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
 _AFTER_MARKER = re.compile(r"(?:[\s:>]|[*_]+(?=[\s:])|(?<=\n)[-*] )*")
 # The period of an initial or of a title, such as "Dr.", does not end a sentence.
-_SENTENCE_END = re.compile(r"(?<!\b[A-Z][a-z])(?<!\b[A-Z])[.!?](?<!\d!)\s+|\n|</answer>")
+_SENTENCE_END = re.compile(r"(?<!\b[A-Z][a-z])(?<!\b[A-Z])[.!?](?<![\d\\]!)\s+|\n|</answer>")
 _BOLD = re.compile(r"\*\*(?=\S)([^*\n]*[^*\n:\s])\*\*(?![:\w])")
 _LATEX_TEXT = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox) ?\{([^{}]*)\}")
 
@@ -63,6 +63,10 @@ def split_sentences(text: str) -> list[str]:
 def find_bold(text: str) -> list[str]:
     """Return the text in Markdown's bold type, except labels such as "**Step 1:**"."""
     return _BOLD.findall(text)
+
+
+def find_latex_text(text: str) -> list[str]:
+    return _LATEX_TEXT.findall(text)
 
 
 def unwrap_latex_text(text: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from forerun.report.run_results import is_share
 from forerun.report.units import compact
 
 _METRICS = {
@@ -21,6 +22,12 @@ def setting_text(value: Any) -> str:
     if isinstance(value, str):
         return Path(value).name if Path(value).is_absolute() else value
     return "unset" if value is None else f"{value:g}" if isinstance(value, float) else json.dumps(value)
+
+
+def _score_text(metric: str, score: float | None) -> str:
+    if score is None:
+        return ""
+    return f"{score:.1%}" if is_share(metric) else f"{score:.4f}"
 
 
 def _verdict(row: dict[str, Any], is_first: bool) -> str:
@@ -40,7 +47,7 @@ def ranking_rows(ranking: dict[str, Any]) -> list[list[str]]:
             [
                 *(row["run"] for _ in named),
                 *(setting_text(row["settings"][key])[:_WIDEST_CELL] for key in keys),
-                "" if row.get(metric) is None else f"{row[metric]:.4f}",
+                _score_text(metric, row.get(metric)),
                 compact(row["tokens"]) if row["tokens"] else "",
                 _verdict(row, row is runs[0]),
             ]
@@ -53,6 +60,8 @@ def ranking_notes(ranking: dict[str, Any]) -> Iterator[str]:
     if ranking["ranked_by"] is None:
         yield "The runs are not ranked, since they were validated on different text or by different losses."
         return
+    if is_share(ranking["ranked_by"]) and ranking.get("val_pairs"):
+        yield f"Reward accuracy is measured on {ranking['val_pairs']:,} validation pair(s)."
     count = ranking["seed_noise_runs"]
     basis = f"estimated from {count} runs that differ only in seed" if count else "assumed, since no run was repeated"
     yield f"Differences under {ranking['noise_margin']:.2%} are within the noise between seeds ({basis})."

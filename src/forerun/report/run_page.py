@@ -11,7 +11,15 @@ from forerun.report import units
 from forerun.report.page import COLOURS, write_page
 from forerun.report.ranking_view import ranking_notes, ranking_rows
 from forerun.report.run_plots import LEADING_PLOTS, run_plots
-from forerun.report.run_results import Figures, describe_rises, loss_change, metric_changes, source_changes
+from forerun.report.run_results import (
+    Figures,
+    describe_pair_count,
+    describe_rises,
+    describe_xz_baseline,
+    loss_change,
+    metric_changes,
+    source_changes,
+)
 from forerun.report.run_view import RunView, view_of
 from forerun.report.wording import (
     describe_departure,
@@ -42,9 +50,7 @@ _FIGURES: dict[str, Callable[[Figures], str]] = {
     "Validation loss, forecast": lambda f: describe_forecast(f["forecast"]) if f.get("forecast") else "",
     "Validation loss, projected": lambda f: describe_interval(p[0], p[1:]) if (p := f["projected"]) else "",
     "Validation bits per byte": _scored("val_bits_per_byte"),
-    "xz baseline, each document compressed alone": lambda f: (
-        "" if f["dpo_beta"] else _scored("val_xz_bits_per_byte")(f)
-    ),
+    "xz baseline, each document compressed alone": describe_xz_baseline,
     "Parameters": lambda f: f"{f['params_total']:,}",
     "Trainable parameters": lambda f: f"{f['params_trainable']:,}" * (f["params_trainable"] != f["params_total"]),
     "Steps": lambda f: f"{f['steps']:,}" + (f", {len(f['skipped_steps'])} skipped" if f["skipped_steps"] else ""),
@@ -130,10 +136,11 @@ def _rows(shows: dict[str, Callable[[Figures], str]], runs: list[RunView]) -> di
 def _tiles(figures: Figures) -> list[tuple[str, str, str]]:
     basis, mixed = figures["mfu_basis"], figures["mfu"].get("mixed_peak")
     loss = loss_change(figures)
-    second = ("Bits per byte", _scored("val_bits_per_byte")(figures), f"xz: {_scored('val_xz_bits_per_byte')(figures)}")
+    xz = describe_xz_baseline(figures)
+    second = ("Bits per byte", _scored("val_bits_per_byte")(figures), f"xz: {xz}" if xz else "on the validation text")
     if figures["dpo_beta"]:
         accuracy = next((change.describe("→") for change in metric_changes(figures) if change.is_share), "not yet")
-        second = ("Reward accuracy", accuracy, "of validation pairs")
+        second = ("Reward accuracy", accuracy, describe_pair_count(figures))
     if projected := figures["projected"]:
         second = (
             "Projected final loss",

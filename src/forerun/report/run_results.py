@@ -3,7 +3,10 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from forerun.runs.metrics import without_tied_accuracy
+
 _FORGETTING_RATIO = 1.02
+_UNCOMPRESSED_BITS_PER_BYTE = 8
 _CROSS_ENTROPY_UNIT = "nats per token"
 
 Figures = dict[str, Any]
@@ -75,10 +78,25 @@ def source_changes(figures: Figures) -> list[ValidationChange]:
 
 
 def metric_changes(figures: Figures) -> list[ValidationChange]:
-    return [
-        ValidationChange(metric_label(name), metric_unit(name, figures), before, after, is_share(name))
-        for name, before, after in _pairs(figures, "val_metrics")
-    ]
+    changes = []
+    initial = without_tied_accuracy(figures.get("initial_val_metrics"))  # an older summary counts ties as wrong
+    for name, before, after in _pairs(figures | {"initial_val_metrics": initial}, "val_metrics"):
+        unit = describe_pair_count(figures) if name == "reward_accuracy" else metric_unit(name, figures)
+        changes.append(ValidationChange(metric_label(name), unit, before, after, is_share(name)))
+    return changes
+
+
+def describe_pair_count(figures: Figures) -> str:
+    count = figures.get("val_pairs")  # an older summary has none
+    return f"of {count:,} validation {'pair' if count == 1 else 'pairs'}" if count else "of the validation pairs"
+
+
+def describe_xz_baseline(figures: Figures) -> str:
+    """Empty where it has no meaning. An older summary has a figure also for conversations and short texts."""
+    bits_per_byte = figures.get("val_xz_bits_per_byte")
+    if bits_per_byte is None or bits_per_byte >= _UNCOMPRESSED_BITS_PER_BYTE or figures.get("chat"):
+        return ""
+    return f"{bits_per_byte:.3f}"
 
 
 def describe_rises(figures: Figures) -> str | None:

@@ -17,9 +17,9 @@ from forerun.job.schema import Job
 from forerun.job.shape import complete_shape
 from forerun.report.units import compact
 from forerun.runs.folder import RunFolder
-from forerun.runs.metrics import flat_metrics, read_steps
+from forerun.runs.metrics import flat_metrics, read_steps, without_tied_accuracy
 from forerun.runs.rounds import RoundRecord, read_rounds
-from forerun.runs.statistics import run_statistics, sources_with_pairs
+from forerun.runs.statistics import count_validation_pairs, run_statistics, sources_with_pairs
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,8 @@ def view_of(run: RunFolder, name: str, colour: str) -> RunView:
     points: dict[str, list[tuple[int, float]]] = defaultdict(list)
     tokens, expert_load, metrics = 0, None, dict[str, float | None]()
     validations: list[tuple[int, float]] = []
-    initial = flat_metrics({"val_loss": figures.get("initial_val_loss")}, figures.get("initial_val_metrics"))
+    initial_metrics = without_tied_accuracy(figures.get("initial_val_metrics"))
+    initial = flat_metrics({"val_loss": figures.get("initial_val_loss")}, initial_metrics)
     for curve, value in initial.items():
         points[curve].append((0, value))
     for record in read_steps(run.metrics_file):
@@ -62,6 +63,7 @@ def view_of(run: RunFolder, name: str, colour: str) -> RunView:
     # An unfinished run has no summary to take these from.
     figures |= {"params_total": params_total(shape), "params_trainable": params_trainable(shape)}
     figures |= {"dpo_beta": job.train.dpo_beta, "val_sources_with_pairs": sources_with_pairs(run)}
+    figures["val_pairs"] = count_validation_pairs(run)
     figures["projected"] = _projected(job, validations) if figures["steps"] < (job.train.steps or 0) else None
     adapters = f"{compact(params_trainable(shape))} in LoRA adapters of rank {job.lora.rank}, " if job.lora else ""
     experts = f", {shape.moe.experts} experts" if shape.moe else ""

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from forerun.core.errors import InputError
 
 MIN_LOSS_SCALE = 1.0
+_MAX_TIED_REWARD = 1e-4  # rounding errors stay below this
 _TAIL_BYTES = 2**17
 _SCALAR_FIELDS = (
     *("loss", "lr", "grad_norm", "tokens_per_s", "loss_scale", "balance_loss", "expert_imbalance"),
@@ -23,6 +24,19 @@ def flat_metrics(
     """The names under which metrics are plotted and logged. One that is absent or not finite is left out."""
     named = dict(values) | {f"val_{name}": value for name, value in (val_metrics or {}).items()}
     return {name: value for name, value in named.items() if value is not None}
+
+
+def are_pairs_tied(metrics: Mapping[str, float | None]) -> bool:
+    """While the model equals the reference, every reward is zero. The pairs tie, and are neither right nor wrong."""
+    rewards = [metrics.get(name) for name in ("reward_margin", "chosen_reward", "rejected_reward")]
+    return all(reward is not None and abs(reward) < _MAX_TIED_REWARD for reward in rewards)
+
+
+def without_tied_accuracy(metrics: Mapping[str, float | None] | None) -> dict[str, float | None]:
+    kept = dict(metrics or {})
+    if are_pairs_tied(kept):
+        kept["reward_accuracy"] = None
+    return kept
 
 
 class StepRecord(BaseModel):
@@ -54,7 +68,7 @@ class StepRecord(BaseModel):
 
     def scalars(self) -> dict[str, float]:
         fields = {name: getattr(self, name) for name in _SCALAR_FIELDS}
-        return flat_metrics(fields | (self.metrics or {}), self.val_metrics)
+        return flat_metrics(fields | without_tied_accuracy(self.metrics), self.val_metrics)
 
 
 def append_step(path: Path, record: StepRecord) -> None:

@@ -1,5 +1,6 @@
 """Score the run's held-out data: the cross-entropy of each source, and the objective's metrics on preference pairs."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from forerun.data.scored_tokens import ScoredTokens
 from forerun.job.resolved import ResolvedTrain
 from forerun.model.scoring import Score
+from forerun.runs.metrics import are_pairs_tied
 from forerun.train.scoring import KeepScoring, Scorer, TokenSequence
 from forerun.train.train_state import TrainState
 
@@ -18,7 +20,7 @@ class ValidationScore(NamedTuple):
     bits_per_byte: float
     tokens: int
     loss_by_source: dict[str, float]
-    metrics: dict[str, float]
+    metrics: dict[str, float]  # NaN if it has no value
 
 
 class _Source(NamedTuple):
@@ -79,4 +81,7 @@ class Validation:
             for key in next(iter(by_source.values()))
         }
         losses |= {name: own["loss"] for name, own in by_source.items()}
-        return ValidationScore(metrics.pop("loss"), bits_per_byte, total.tokens, losses, metrics)
+        pair_loss = metrics.pop("loss")
+        if are_pairs_tied(metrics):
+            metrics["reward_accuracy"] = math.nan
+        return ValidationScore(pair_loss, bits_per_byte, total.tokens, losses, metrics)

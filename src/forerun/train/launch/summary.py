@@ -7,10 +7,10 @@ from typing import Any
 
 from forerun.arch import params_active, params_total, params_trainable
 from forerun.arch.fp8 import converted_weights
-from forerun.data.scored_tokens import item_of, scored_text
+from forerun.data.scored_tokens import Item, item_of
 from forerun.plan.resolve.sft import chat_figures
 from forerun.runs.events import RunResult
-from forerun.runs.statistics import run_statistics, sources_with_pairs
+from forerun.runs.statistics import count_validation_pairs, run_statistics, sources_with_pairs
 from forerun.train.launch.restarts import Launch
 from forerun.train.launch.sample_summary import summarize_samples
 
@@ -19,15 +19,22 @@ FORMAT_VERSION = 1
 _XZ_MIN_DICTIONARY_BYTES = 4096
 
 
-def xz_bits_per_byte(texts: list[str]) -> float:
-    """Compress each document separately, because the model also scores each one separately."""
-    documents = [text.encode() for text in texts]
+def xz_bits_per_byte(items: list[Item]) -> float | None:
+    """Compress each document separately, because the model also scores each one separately.
+
+    There is no baseline for conversations, whose prompts only the model sees, or for texts so short that xz's header
+    makes them longer.
+    """
+    documents = [item.encode() for item in items if isinstance(item, str)]
+    if len(documents) < len(items):
+        return None
     compressed_bytes = 0
     for document in documents:
         dictionary_bytes = max(len(document), _XZ_MIN_DICTIONARY_BYTES)
         filters = [{"id": lzma.FILTER_LZMA2, "preset": 9, "dict_size": dictionary_bytes}]
         compressed_bytes += len(lzma.compress(document, filters=filters))
-    return 8 * compressed_bytes / sum(map(len, documents))
+    text_bytes = sum(map(len, documents))
+    return 8 * compressed_bytes / text_bytes if compressed_bytes < text_bytes else None
 
 
 def _version(package: str) -> str:
@@ -44,7 +51,7 @@ def summarize(launch: Launch, result: RunResult) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "run": str(run.path),
         **result.model_dump(exclude={"step", "copying_score"}),
-        "val_xz_bits_per_byte": xz_bits_per_byte(list(map(scored_text, items))),
+        "val_xz_bits_per_byte": xz_bits_per_byte(items),
         "val_documents": len(items),
         "earlier_finishes": [
             {"step": finish.step, "val_loss": finish.val_loss}
@@ -54,6 +61,7 @@ def summarize(launch: Launch, result: RunResult) -> dict[str, Any]:
         **statistics,
         "dpo_beta": job.train.dpo_beta,
         "val_sources_with_pairs": sources_with_pairs(run),
+        "val_pairs": count_validation_pairs(run),
         "params_total": params_total(job.shape),
         "params_active": params_active(job.shape),
         "params_trainable": params_trainable(job.shape),
