@@ -132,9 +132,8 @@ def test_xz_is_a_baseline_only_for_documents_that_it_shrinks():
     text = "The river rose in the night. " * 100
     chat = {"messages": [{"role": "user", "content": "Tell me."}, {"role": "assistant", "content": text}]}
     assert 0 < xz_bits_per_byte([text]) < 1
-    assert xz_bits_per_byte(["Yes.", "No."]) is None
     assert xz_bits_per_byte([text, chat]) is None
-    assert describe_xz_baseline({"val_xz_bits_per_byte": 40.3}) == ""
+    assert describe_xz_baseline({"val_xz_bits_per_byte": xz_bits_per_byte(["Yes.", "No."])}) == ""
     assert describe_xz_baseline({"val_xz_bits_per_byte": 3.25}) == "3.250"
 
 

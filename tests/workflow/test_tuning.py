@@ -73,11 +73,12 @@ def test_fine_tuning_learns_answers_counts_the_too_long_and_exports_its_template
 
 
 @pytest.mark.slow
-def test_dpo_has_no_reward_accuracy_while_its_pairs_tie(pretrained):
+def test_dpo_has_no_reward_accuracy_while_its_pairs_tie(job):
+    workflow.train(job, "base", ["train.steps=1", "model.context=256"])
     pairs = ({"prompt": f"{number} say {WORDS[number % 4]}", "chosen": "yes", "rejected": "no"} for number in range(80))
     Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
-    job = {"model": {"weights": str(pretrained()), "context": 256}, "data": {"sources": ["pairs.jsonl"]}}
-    summary = workflow.train(job, "run", ["train.steps=4", "train.global_batch=2", "train.lr=0.001"])
+    dpo = {"model": {"weights": "base"}, "data": {"sources": ["pairs.jsonl"]}}
+    summary = workflow.train(dpo, "run", ["train.steps=4", "train.global_batch=2", "train.lr=0.001"])
     count = len(Path("run/validation.jsonl").read_text().splitlines())
     assert summary["initial_val_metrics"]["reward_accuracy"] is None
     assert f"reward accuracy 100.0% of {count} validation pairs" in describe_run(summary)

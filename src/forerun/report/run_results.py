@@ -92,7 +92,7 @@ def describe_pair_count(figures: Figures) -> str:
 
 
 def describe_xz_baseline(figures: Figures) -> str:
-    """Empty where it has no meaning. An older summary has a figure also for conversations and short texts."""
+    """Empty where it has no meaning: for conversations, and for texts so short that xz's header makes them longer."""
     bits_per_byte = figures.get("val_xz_bits_per_byte")
     if bits_per_byte is None or bits_per_byte >= _UNCOMPRESSED_BITS_PER_BYTE or figures.get("chat"):
         return ""

@@ -22,8 +22,7 @@ _XZ_MIN_DICTIONARY_BYTES = 4096
 def xz_bits_per_byte(items: list[Item]) -> float | None:
     """Compress each document separately, because the model also scores each one separately.
 
-    There is no baseline for conversations, whose prompts only the model sees, or for texts so short that xz's header
-    makes them longer.
+    There is no baseline for conversations: the model sees a reply's prompt, and xz would not.
     """
     documents = [item.encode() for item in items if isinstance(item, str)]
     if len(documents) < len(items):
@@ -33,8 +32,7 @@ def xz_bits_per_byte(items: list[Item]) -> float | None:
         dictionary_bytes = max(len(document), _XZ_MIN_DICTIONARY_BYTES)
         filters = [{"id": lzma.FILTER_LZMA2, "preset": 9, "dict_size": dictionary_bytes}]
         compressed_bytes += len(lzma.compress(document, filters=filters))
-    text_bytes = sum(map(len, documents))
-    return 8 * compressed_bytes / text_bytes if compressed_bytes < text_bytes else None
+    return 8 * compressed_bytes / sum(map(len, documents))
 
 
 def _version(package: str) -> str:
