@@ -236,3 +236,20 @@ def test_the_shared_cases(shared):
     assert of("preference.jsonl")[0]["rejected"] == exchange("What is a river?", "I do not know.")
     with pytest.raises(InputError, match="paragraphs"):
         of("title-paragraphs.jsonl")
+
+
+def test_a_prompt_that_is_a_chatml_transcript_becomes_messages(tmp_path):
+    record = {"prompt": "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n", "completion": "So.<|im_end|>"}
+    assert items(tmp_path, [record]) == [{"messages": exchange("Why?", "So.")}]
+
+
+def test_pairs_under_other_names_are_read_or_named_by_keys(tmp_path):
+    expected = [{"messages": exchange("Why so?", "The moon does it."), "rejected": exchange("Why so?", "No idea.")}]
+    stack_exchange = {"qid": 1, "question": "Why so?", "response_j": "The moon does it.", "response_k": "No idea."}
+    assert items(tmp_path, [stack_exchange], "a.csv") == expected
+    record = {"prompt": "Why so?", "good": "The moon does it.", "bad": "No idea."}
+    with pytest.raises(InputError, match=r"data\.completion_field.*data\.rejected_field"):
+        items(tmp_path, [record])
+    assert items(tmp_path, [record], "a.csv", completion_field="good", rejected_field="bad") == expected
+    with pytest.raises(InputError, match=r"Correct data\.rejected_field"):
+        items(tmp_path, [record], completion_field="good", rejected_field="worse")

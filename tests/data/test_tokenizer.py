@@ -10,6 +10,7 @@ from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
 from forerun.core.errors import InputError
 from forerun.data import Tokenizer, prepare
+from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.text_encoder import QWEN2_WORDS
 from forerun.job.data_spec import DataSpec
 
@@ -146,3 +147,31 @@ def test_a_vocabulary_beyond_16_bits_is_stored_whole(tmp_path, prepared_of):
     texts = [f"w{number} w69999" for number in range(65_520, 65_550)]
     prepared = prepared_of(write(tmp_path / "a.jsonl", texts), tokenizer=write(tmp_path / "t.json", backend.to_str()))
     assert kept_texts(prepared) == texts
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral"])
+@pytest.mark.parametrize("config", [{"legacy": False}, {"legacy": True}, {}, {"add_prefix_space": False}])
+def test_spaces_after_special_tokens_are_those_of_transformers(tmp_path, model_type, config):
+    from transformers import AutoTokenizer
+
+    letters = [chr(code) for code in range(33, 127)]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), "▁", *letters, *(f"▁{c}" for c in letters)]
+    vocab = {token: number for number, token in enumerate(tokens)}
+    backend = tokenizers.Tokenizer(models.BPE(vocab, [("▁", c) for c in letters], byte_fallback=True))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.add_special_tokens([tokenizers.AddedToken(token, normalized=False) for token in tokens[:3]])
+    template = "{% for m in messages %}{{ m.role + ':' + m.content + eos_token }}{% endfor %}"
+    config = config | {"tokenizer_class": "LlamaTokenizer", "eos_token": "</s>", "chat_template": template}
+    in_file = Tokenizer.open(write(tmp_path / "in-file.json", backend.to_str()))
+    write(tmp_path / "tokenizer.json", backend.to_str())
+    write(tmp_path / "tokenizer_config.json", json.dumps(config))
+    write(tmp_path / "config.json", json.dumps({"model_type": model_type}))
+    ours, theirs = Tokenizer.open(str(tmp_path)), AutoTokenizer.from_pretrained(tmp_path)
+    ours.save(tmp_path / "saved")
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Good day"}] * 2
+    expected = theirs.apply_chat_template(messages)["input_ids"]
+    assert ChatTokenizer(ours).sequences({"messages": messages})[0].ids.tolist() == expected
+    assert AutoTokenizer.from_pretrained(tmp_path / "saved").apply_chat_template(messages)["input_ids"] == expected
+    assert ours.encode_prompt(" a</s> b</s>c") == theirs(" a</s> b</s>c").input_ids
+    assert ours.fingerprint == Tokenizer.open(str(tmp_path / "saved")).fingerprint
+    assert ours.matches(in_file.fingerprint)

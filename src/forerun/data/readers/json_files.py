@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import IO, Any
 
-from forerun.data.chat.messages import is_message_list
 from forerun.data.readers import records
 from forerun.data.readers.file_types import MAX_DOCUMENT_CHARACTERS
+from forerun.data.readers.message_rows import is_one_conversation
 from forerun.data.readers.records import BadFileError, BrokenRecord, Row, bounded_lines, folded, undecodable
 from forerun.job.data_spec import DataSpec
 
@@ -51,7 +51,7 @@ def _whole_value(number: int, first_line: str, file: IO[str], spec: DataSpec) ->
 def _records_in(whole: Row | BrokenRecord, spec: DataSpec) -> Iterator[Row | BrokenRecord]:
     """Yield the records of a file that is one JSON value. Fields such as `system` beside the array apply to all."""
     value: Any = whole.value if isinstance(whole, Row) else None
-    if is_message_list(value):
+    if is_one_conversation(value) and not spec.conversation_field:
         value = [{"messages": value}]
     elif isinstance(value, dict) and (name := _wrapped_array(value, spec)):
         shared = {key: inner for key, inner in value.items() if folded(key) in records.EXTRA_FIELDS}
@@ -70,7 +70,7 @@ def _wrapped_array(value: dict[str, Any], spec: DataSpec) -> str | None:
         name
         for name, inner in value.items()
         if isinstance(inner, list) and inner and all(isinstance(record, dict) for record in inner)
-        if folded(name) not in records.EXTRA_FIELDS and not is_message_list(inner)
+        if folded(name) not in records.EXTRA_FIELDS and not is_one_conversation(inner)
     ]
     arrays = [name for name in arrays if folded(name) == "train"] or arrays
     if len(arrays) != 1:

@@ -5,9 +5,8 @@ from statistics import median
 from typing import Any, NamedTuple
 
 from forerun.data.chat.messages import is_blank
-from forerun.data.readers.records import LABEL_NAMES, REPLY_NAMES
+from forerun.data.readers.records import LABEL_NAMES, LABEL_TEXT_NAMES, REPLY_NAMES
 
-_SPELLED_OUT_NAMES = ("label_text", "label_name")  # beside a numeric label
 # Corpora use these names for metadata too.
 _TOPIC_NAMES = ("category", "categories", "topic", "tag", "tags", "genre")
 _METADATA_NAMES = {
@@ -28,7 +27,7 @@ class Labels(NamedTuple):
 def named_labels(columns: Mapping[str, list[Any]]) -> list[str]:
     """Return the fields whose names are most clearly those of a label."""
     filled = [name for name, values in columns.items() if not all(map(is_blank, values))]
-    for names in (_SPELLED_OUT_NAMES, (*LABEL_NAMES, *REPLY_NAMES, "summary", "translation"), _TOPIC_NAMES):
+    for names in (LABEL_TEXT_NAMES, (*LABEL_NAMES, *REPLY_NAMES, "summary", "translation"), _TOPIC_NAMES):
         if found := [name for name in filled if name in names]:
             return found
     return []

@@ -10,7 +10,7 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from forerun.core.errors import InputError
-from forerun.data.chat.messages import MAX_MESSAGES, is_blank, parse_bool, parse_nested, role_of
+from forerun.data.chat.messages import MAX_MESSAGES, is_blank, is_message_list, parse_bool, parse_nested, role_of
 from forerun.data.readers.records import ROLE_NAMES, BadFileError, BrokenRecord, Row, field_of, folded
 from forerun.job.data_spec import DataSpec
 
@@ -89,6 +89,17 @@ def message_columns(records: Sequence[dict[str, Any]], spec: DataSpec, place: st
 
 def _has_repeats(values: list[Any]) -> bool:
     return len(set(map(str, values))) < len(values)
+
+
+def is_one_conversation(value: Any) -> bool:
+    """Whether a JSON value is a list of messages that no field divides into several conversations."""
+    if not is_message_list(value):
+        return False
+    names = set(map(folded, value[0]))
+    has_several_ids = (
+        len({str(field_of(message, name)) for message in value}) > 1 for name in names.intersection(_CONVERSATION_NAMES)
+    )
+    return names.isdisjoint(_PARENT_NAMES) and not any(has_several_ids)
 
 
 def is_nested_tree(record: dict[str, Any]) -> bool:

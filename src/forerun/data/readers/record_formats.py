@@ -16,6 +16,7 @@ from forerun.data.readers.records import (
     CALL_NAMES,
     CHOSEN_NAMES,
     EXTRA_FIELDS,
+    LABEL_TEXT_NAMES,
     REJECTED_NAMES,
     BrokenRecord,
     Document,
@@ -191,6 +192,8 @@ def _conversation(
                 messages = _with_system(messages, name, text.removeprefix("SYSTEM: ") if choice.chat else text)
             case "tools":
                 more["tools"] = chat.tools_of(value)
+            case "label" if choice.reply in LABEL_TEXT_NAMES:
+                continue
             case "label" if (is_good := chat.parse_bool(value)) is not None:
                 more |= {} if is_good else {"label": False}
             case "weight":

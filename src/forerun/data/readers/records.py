@@ -28,6 +28,7 @@ REJECTED_NAMES = (
     *("non_preferred_output", "non_preferred_response", "dispreferred_response", "response_k"),
 )
 LABEL_NAMES = ("label", "labels", "class", "intent", "sentiment", "emotion")
+LABEL_TEXT_NAMES = ("label_text", "label_name")  # beside a numeric label
 ROLE_NAMES = ("role", "from", "speaker", "sender", "author", "author_role")  # of a row that is one message
 
 _NAMES_BY_ROLE = {

@@ -1,0 +1,106 @@
+"""Tables with one message in each row."""
+
+import random
+
+import pytest
+from data.test_record_formats import as_lines, exchange, items, said
+from data.texts import write
+
+from forerun.core.errors import InputError
+
+TALKS = [[*exchange(f"Is ferry {n} late?", "It is not."), *exchange("Sure?", f"Ferry {n} left.")] * 3 for n in range(9)]
+EXPECTED = [{"messages": talk} for talk in TALKS]
+SPEAKERS = {"user": "Customer", "assistant": "Agent"}
+LAYOUTS = {
+    "turns": lambda n, turn, role, text: {"conversation_id": n, "turn": turn, "role": role, "content": text},
+    "tickets": lambda n, turn, role, text: {
+        "Thread ID": f"t{n}",
+        "Speaker": SPEAKERS[role],
+        "Message": text,
+        "Timestamp": f"2024-05-01 10:{turn:02d}:00",
+    },
+    "parents": lambda n, turn, role, text: {
+        "message_id": 100 * n + turn + 1,
+        "parent_id": 100.0 * n + turn if turn else None,
+        "text": text,
+        "role": role.replace("user", "prompter"),
+        "labels": "spam: 0",
+    },
+}
+
+
+def rows_of(layout):
+    return [layout(n, turn, *message.values()) for n, talk in enumerate(TALKS) for turn, message in enumerate(talk)]
+
+
+@pytest.mark.parametrize("container", ["a.jsonl", "a.json", "a.csv", "a.parquet"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_rows_in_any_order_give_the_conversations(tmp_path, layout, container):
+    rows = rows_of(LAYOUTS[layout])
+    assert items(tmp_path, rows, container) == EXPECTED
+    random.Random(0).shuffle(rows)
+    assert sorted(items(tmp_path, rows, container), key=str) == EXPECTED
+
+
+def test_without_an_id_each_system_message_starts_a_conversation(tmp_path):
+    talks = [[said("system", "Be brief."), *talk] for talk in TALKS]
+    rows = [message for talk in talks for message in talk]
+    assert items(tmp_path, rows, "a.csv") == items(tmp_path, rows) == [{"messages": talk} for talk in talks]
+
+
+def test_a_refusal_names_keys_that_help(tmp_path):
+    rows = rows_of(lambda n, _, role, text: {"case": n, "role": role, "text": text})
+    with pytest.raises(InputError, match=r"'role'.*data\.conversation_field.*data\.format"):
+        items(tmp_path, rows)
+    assert items(tmp_path, rows, conversation_field="case") == EXPECTED
+    assert items(tmp_path, rows, format="text") == [row["text"] for row in rows]
+    with pytest.raises(InputError, match="'role' is 'doctor'"):
+        items(tmp_path, [{"chat_id": 1, "role": "doctor", "text": "Say ah."}])
+
+
+def test_a_corpus_that_names_authors_stays_a_corpus(tmp_path):
+    rows = [{"id": n, "author": ("human", "gpt")[n % 2], "text": f"An essay, number {n}."} for n in range(9)]
+    assert items(tmp_path, rows) == [row["text"] for row in rows]
+
+
+def node(text, role, *replies, **more):
+    return {"text": text, "role": role, "replies": list(replies), **more}
+
+
+TREE = node(
+    "Why?",
+    "prompter",
+    node("Dunno.", "assistant", node("Try.", "prompter", node("Tides.", "assistant")), rank=1),
+    node(
+        "The moon.",
+        "assistant",
+        node("How?", "prompter", node("Gravity.", "assistant", node("Thanks", "prompter"))),
+        node("When?", "prompter", node("Spam", "assistant", deleted=True), node("Daily.", "assistant")),
+        rank=0,
+    ),
+)
+
+
+def flattened(tree, parent=None):
+    row = {"message_id": tree["text"], "parent_id": parent, "rank": None, "deleted": False} | tree
+    return [row, *(row for reply in row.pop("replies") for row in flattened(reply, tree["text"]))]
+
+
+def test_a_tree_teaches_each_best_reply_once(tmp_path):
+    expected = [
+        [said("user", "Why?"), said("assistant", "Dunno.", weight=0), *exchange("Try.", "Tides.")],
+        [*exchange("Why?", "The moon."), *exchange("How?", "Gravity.")],
+        [said("user", "Why?"), said("assistant", "The moon.", weight=0), *exchange("When?", "Daily.")],
+    ]
+    nested = items(tmp_path, [{"message_tree_id": "a", "prompt": TREE}])
+    assert nested == items(tmp_path, flattened(TREE), "a.csv") == [{"messages": talk} for talk in expected]
+
+
+def test_a_message_without_its_parent_is_a_broken_record(tmp_path, prepared_of):
+    rows = rows_of(LAYOUTS["parents"])
+    source = write(tmp_path / "a.jsonl", as_lines(rows[:10] + rows[11:]))
+    with pytest.raises(InputError, match="line 11: its 'parent_id' names no message"):
+        prepared_of(source)
+    (summary,) = prepared_of(source, skip_broken=True).summary()["sources"]
+    assert (summary["documents_kept"], summary["dropped"]) == (9, {"broken": 1})
+    assert (summary["format"], summary["fields_ignored"]) == ("messages", ["labels"])
