@@ -55,6 +55,7 @@ LAYOUTS = {
     "nq-open": ({"question": ASKED, "answer": ["Tin", "Sn"]}, ASKED, ["Tin", "Sn"]),
     "interval": ({"question": ASKED, "answer": "[0, 6]"}, ASKED, ["[0, 6]"]),
     "zero": ({"question": ASKED, "answer": 0, "explanation": FACT * 3}, ASKED, ["0"]),
+    "pairs": ({"prompt": ASKED, "chosen": "Tin", "rejected": "Oak"}, ASKED, ["Tin"]),
     "classes": ({"text": FACT, "label": "science"}, FACT, ["science"]),
     "mmlu": ({"question": ASKED, "subject": "chemistry", "choices": OPTIONS, "answer": 2}, LISTED, ["C"]),
     "mmlu-pro": (
@@ -104,6 +105,22 @@ def test_the_prompt_has_the_context_and_the_options_but_not_the_solution(tmp_pat
 def test_a_system_message_is_kept(tmp_path, record, suffix):
     (question,) = read(write(tmp_path, [record], suffix))
     assert (question.messages, question.answers) == ([SYSTEM, USER], ("Tin",))
+
+
+def test_rows_of_one_message_are_joined(tmp_path):
+    rows = [{"chat_id": number} | message for number in (1, 2) for message in (SYSTEM, USER, REPLY)]
+    questions = read(write(tmp_path, rows, "csv"))
+    assert [(question.messages, question.answers) for question in questions] == [([SYSTEM, USER], ("Tin",))] * 2
+
+
+@pytest.mark.slow
+def test_a_saved_dataset_is_read_with_the_names_of_its_classes(tmp_path):
+    import datasets
+
+    saved = datasets.Dataset.from_list([{"question": ASKED, "choices": OPTIONS, "answer": 2}])
+    saved.cast_column("answer", datasets.ClassLabel(names=list("ABC"))).save_to_disk(tmp_path / "saved")
+    (question,) = read(next(tmp_path.rglob("*.arrow")))
+    assert (question.text, question.answers) == (LISTED, ("C",))
 
 
 def test_earlier_turns_are_part_of_the_prompt(tmp_path):

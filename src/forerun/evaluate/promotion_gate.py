@@ -30,6 +30,7 @@ class Evaluation:
     questions: list[Question]
 
     def items(self) -> Iterator[Item]:
+        """Read without a model's tokenizer, so that both models are scored on the same text."""
         return read_items(self.text) if self.text.sources else iter(())
 
     def fingerprint(self) -> str:

@@ -10,6 +10,7 @@ from forerun.data.chat.template import END_THINK, THINK
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.chat.turns import OPEN_THINK
 from forerun.data.readers.questions import Question
+from forerun.data.typed_tokens import TypedTokens
 from forerun.graders import Grade, Grader
 from forerun.inference.language_model import LanguageModel
 from forerun.model.generation import Sampling
@@ -26,6 +27,7 @@ class _Prompter:
     def __init__(self, model: LanguageModel, listener: Listener) -> None:
         self._model, self._listener = model, listener
         self._chat = ChatTokenizer(model.tokenizer) if model.tokenizer.chat_template else None
+        self._typed_tokens = TypedTokens(model.tokenizer)
         prompt = self._chat.prompt_text([{"role": "user", "content": "Hello"}]) if self._chat else ""
         self._think_prefix = found[0] if (found := OPEN_THINK.search(prompt)) else ""  # if the template opens <think>
 
@@ -41,10 +43,9 @@ class _Prompter:
     def _prompt(self, question: Question, prefill: str) -> list[int]:
         if self._chat:
             return self._chat.prompt_ids(question.messages, prefill, question.tools)
-        tokenizer = self._model.tokenizer
         turns = "".join(_PLAIN_TURNS.get(one["role"], "{}\n\n").format(one["content"]) for one in question.messages)
         text = f"{turns}Answer: {prefill}" if prefill else f"{turns}Answer:"
-        return [tokenizer.opening_id, *tokenizer.encode_documents([text])[0].tolist()]
+        return [self._model.tokenizer.opening_id, *self._typed_tokens.encode_documents([text])[0].tolist()]
 
     def prefills(self, questions: Sequence[Question]) -> dict[str, str]:
         """A reasoning model gets empty reasoning for "direct". Any other gets a cue for "step_by_step"."""

@@ -10,6 +10,7 @@ from forerun.core.extras import require_extra
 from forerun.core.files import check_utf8
 from forerun.core.os_errors import explained_failures
 from forerun.inference.model_formats import check_new_folder
+from forerun.job.load import load_job
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import SILENT, Listener
 from forerun.serve.registry import DEFAULT_NAME, Reference, checked_name, find_run, open_registry, resolve_model
@@ -104,7 +105,7 @@ def _score_text(model: "LanguageModel", data: "DataSpec", listener: Listener) ->
     from forerun.data.readers.files import read_items
     from forerun.evaluate.loss import evaluate_texts
 
-    score = evaluate_texts(model, read_items(data), listener)
+    score = evaluate_texts(model, read_items(data, model.tokenizer), listener)
     counts = {"documents": score.documents, "tokens": score.tokens, "bytes": score.text_bytes}
     return {"loss": score.loss, "bits_per_byte": score.bits_per_byte} | counts
 
@@ -250,11 +251,13 @@ def promote(
     from forerun.evaluate.promotion_gate import Evaluation
     from forerun.serve.promotion import Promotion
 
-    data = build_reading_spec(text, overrides, has_questions=bool(questions))
+    data = build_reading_spec(text, overrides, has_questions=bool(questions), other_keys=["train.log_samples"])
+    train = load_job(None, overrides).train
+    log_samples = train.log_samples if "log_samples" in train.model_fields_set else None
     origin = RunFolder(Path(run)) if run else find_run(str(model))
     asked = read_questions(Path(questions), data, shares_spec=bool(text), notify=listener.say) if questions else []
     evaluation = Evaluation(data, asked)
-    return Promotion(evaluation, tolerance, engine, listener).promote(str(model), origin, registry, name)
+    return Promotion(evaluation, tolerance, engine, listener, log_samples).promote(str(model), origin, registry, name)
 
 
 @explained_failures()

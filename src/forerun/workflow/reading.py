@@ -11,18 +11,21 @@ _RECORD_KEYS = (
     "format",
     "prompt_field",
     "completion_field",
+    "conversation_field",
     "ignore_fields",
     "encoding",
     "quoted_cells",
     "skip_broken",
 )
-_TEXT_KEYS = (*_RECORD_KEYS, "text_field", "exclude")
+_TEXT_KEYS = (*_RECORD_KEYS, "text_field", "rejected_field", "exclude")
 
 
-def build_reading_spec(text: Paths, overrides: Sequence[str], has_questions: bool = False) -> DataSpec:
-    """Return how to read `--text` and `--questions`. A key that would change nothing is refused."""
+def build_reading_spec(
+    text: Paths, overrides: Sequence[str], has_questions: bool = False, other_keys: Sequence[str] = ()
+) -> DataSpec:
+    """Return how to read `--text` and `--questions`. A key is refused unless it does that or is in `other_keys`."""
     keys = _TEXT_KEYS if text else _RECORD_KEYS if has_questions else ()
-    usable = [f"data.{key}" for key in keys]
+    usable = [f"data.{key}" for key in keys] + list(other_keys)
     sections = load_job(None, overrides).model_dump(exclude_unset=True)
     for section, values in sections.items():
         for key in [f"{section}.{name}" for name in values] if isinstance(values, dict) else [section]:

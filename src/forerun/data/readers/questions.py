@@ -1,4 +1,4 @@
-"""Read questions and their answers from JSON, CSV or Parquet.
+"""Read questions and their answers from JSON, CSV, Parquet or Arrow.
 
 A record's answer and options are set aside, and the record formats of training data make the prompt from the rest.
 """
@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 from forerun.core.errors import InputError
 from forerun.data.chat.messages import Message, is_blank, is_message_list, parse_nested
 from forerun.data.readers.choices import LETTERS, Choices, find_choice_fields, find_right_options, parse_choices
-from forerun.data.readers.file_types import format_of
+from forerun.data.readers.file_types import RECORD_KINDS, format_of
 from forerun.data.readers.files import read_rows
 from forerun.data.readers.format_detection import chat_marker, choose_fields
+from forerun.data.readers.message_rows import joined_conversations, message_columns
 from forerun.data.readers.record_formats import FieldUsage, RecordReader
 from forerun.data.readers.records import (
     CHAT_NAMES,
+    CHOSEN_NAMES,
     EXTRA_FIELDS,
     INPUT_NAMES,
     PROMPT_NAMES,
@@ -38,6 +40,7 @@ _ANSWER_NAMES = (
     *("final_answer", "answer", "answers", "answerkey", "answer_key", "correct_answer", "expected_answer"),
     *("ground_truth", "reward_model", "gold", "correct", "correct_option", "answer_index", "answer_idx", "expected"),
     *REPLY_NAMES,
+    *CHOSEN_NAMES,
     "label",
 )
 # The keys under which SQuAD, TriviaQA and verl nest their answers.
@@ -45,7 +48,7 @@ _NESTED_ANSWER_KEYS = ("text", "value", "aliases", "ground_truth")
 _UNANSWERABLE = ("unanswerable", "no answer")  # SQuAD 2.0 has questions that its passages do not answer
 _SOLUTION_NAMES = (
     *("explanation", "rationale", "long_answer", "cot_content", "extra_info"),
-    *(name for name, role in EXTRA_FIELDS.items() if role in ("reasoning", "weight")),
+    *(name for name, role in EXTRA_FIELDS.items() if role in ("reasoning", "weight", "preference")),
 )
 _OTHER_PROMPT_NAMES = ("question_stem", "question_text", "goal", "ctx", "sentence", "text")
 _PASSAGE_NAMES = ("passage", "article", "story", "paragraph", "body")
@@ -107,9 +110,14 @@ def read_questions(
 ) -> list[Question]:
     """With `shares_spec`, the fields that `spec` names may be those of other files."""
     if not path.is_file():
-        raise InputError(f"--questions {path} is not a file.")
+        advice = " Name the file in it that holds the questions." if path.is_dir() else ""
+        raise InputError(f"--questions {path} is not a file.{advice}")
+    if spec.format in ("text", "preference"):
+        if not shares_spec:
+            raise InputError(f'data.format = "{spec.format}" is not a format of questions. Leave it out.')
+        spec = spec.model_copy(update={"format": None})
     broken = _BrokenRows(path, spec.skip_broken)
-    rows = list(_read_records(path, spec, broken))
+    rows = _join_message_rows(path, list(_read_records(path, spec, broken)), spec, broken)
     parsed = []
     if rows:
         reader = _QuestionReader(path, rows[:SAMPLED_RECORDS], spec, needs_answers, shares_spec)
@@ -134,7 +142,7 @@ def _read_records(path: Path, spec: DataSpec, broken: _BrokenRows) -> Iterator[R
     kind = format_of(path.name).kind
     if kind == "foreign":
         raise InputError(f"{path} is not JSON, CSV or Parquet. Save the questions in one of those formats.")
-    for count, row in enumerate(read_rows(file, spec, kind if kind in ("csv", "tsv", "parquet") else "json")):
+    for count, row in enumerate(read_rows(file, spec, kind if kind in RECORD_KINDS and kind != "jsonl" else "json")):
         if count == MAX_QUESTIONS:
             raise InputError(f"{path} has over {MAX_QUESTIONS:,} questions. Split it.")
         if isinstance(row, BrokenRecord):
@@ -147,6 +155,21 @@ def _read_records(path: Path, spec: DataSpec, broken: _BrokenRows) -> Iterator[R
             broken.add(f'{row.place}: expected an object with a "question" and an "answer"', "Fix the line")
 
 
+def _join_message_rows(path: Path, rows: list[Row], spec: DataSpec, broken: _BrokenRows) -> list[Row]:
+    """If each row is one message, return a record for each conversation."""
+    sample = [row.value for row in rows[:SAMPLED_RECORDS]]
+    columns = message_columns(sample, spec, str(path)) if sample and not spec.prompt_field else None
+    if columns is None:
+        return rows
+    conversations = []
+    for row in joined_conversations(rows, columns, set(map(folded, spec.ignore_fields))):
+        if isinstance(row, BrokenRecord):
+            broken.add(row.problem, row.fix)
+        else:
+            conversations.append(row)
+    return conversations
+
+
 class _QuestionReader:
     def __init__(self, path: Path, sample: list[Row], spec: DataSpec, needs_answers: bool, shares_spec: bool) -> None:
         self._needs_answers = needs_answers
@@ -155,9 +178,8 @@ class _QuestionReader:
         self._place = f"{path}, {sample[0].place}"
         self._fields = self._choose_fields(sample, spec, shares_spec)
         self._usage = FieldUsage()
-        prompt_spec = spec.model_copy(
-            update={"prompt_field": self._fields.prompt, "completion_field": None, "text_field": None}
-        )
+        unset = dict.fromkeys(("completion_field", "rejected_field", "text_field"))
+        prompt_spec = spec.model_copy(update=unset | {"prompt_field": self._fields.prompt})
         choice = choose_fields([self._prompt_record(row.value) for row in sample], prompt_spec, self._place)
         if choice.format in ("text", "preference"):
             raise self._missing("question", "prompt_field")

@@ -68,7 +68,7 @@ def summarize(launch: Launch, result: RunResult) -> dict[str, Any]:
         "document_mask": job.train.document_mask,
         "layout": job.layout.model_dump(),
         "fp8_layers": [weight.name.removesuffix(".weight") for weight in converted_weights(job)],
-        "chat": chat_figures(prepared, job.train.seq_len) if prepared.is_chat else None,
+        "chat": chat_figures(prepared, job.train.seq_len, job.shape.context) if prepared.is_chat else None,
         **summarize_samples(launch, result.step, statistics["peak_memory_bytes"]),
         "data_fingerprint": prepared.fingerprint,
         "tokenizer_fingerprint": prepared.tokenizer.fingerprint,
