@@ -106,6 +106,9 @@ def test_peft_loads_the_adapter_and_equals_the_merged_model(pretrained, variant,
     adapted = PeftModel.from_pretrained(loaded(base), "run/adapter")
     torch.testing.assert_close(adapted(tokens).logits, merged, atol=1e-4, rtol=0)
     assert (merged - before).abs().max() > 0.05
+    # vLLM scales every module by lora_alpha / r, and llama.cpp by lora_alpha over the module's own rank.
+    config = json.loads(Path("run/adapter/adapter_config.json").read_text())
+    assert config["rank_pattern"] == config["alpha_pattern"] == {}
     assert workflow.evaluate("run", "run/validation.jsonl")["loss"] == pytest.approx(summary["val_loss"], abs=1e-4)
 
 

@@ -1,12 +1,15 @@
 """Write LoRA adapters as the folder that PEFT loads onto the model that the run started from.
 
-Where transformers fuses projections, their adapters become one of a higher rank, with a block-diagonal B.
+Where transformers fuses projections, their adapters become one of a higher rank, with a block-diagonal B. All are
+then padded to the highest rank, since vLLM and llama.cpp read neither `rank_pattern` nor `alpha_pattern`.
 """
 
 import json
+import math
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +17,7 @@ from torch import Tensor
 from forerun.arch.parameters import ParameterSpec, parameter_specs
 from forerun.core.hub import is_hub_id
 from forerun.core.weights_checksum import BLANK_CHECKSUM, write_checksum
+from forerun.job.lora_spec import LoraSpec
 from forerun.job.shape import Shape
 from forerun.model.hf import tensor_contents
 from forerun.model.lora import Read
@@ -57,18 +61,48 @@ def _targets(shape: Shape, base: Path, specs: dict[str, ParameterSpec]) -> Itera
             )
 
 
-def _joined(target: _Target, specs: dict[str, ParameterSpec], read: Read) -> tuple[Tensor, Tensor, int]:
-    """A and B in PEFT's shapes, and the number of adapters in them."""
-    pairs = [[read(name, specs[name].size) for name in _adapter_names(part) if name in specs] for part in target.parts]
-    a = torch.cat([pair[0] for pair in pairs if pair], -2)
-    b, row, column = a.new_zeros(*a.shape[:-2], sum(part.size[-2] for part in target.parts), a.shape[-2]), 0, 0
-    for part, pair in zip(target.parts, pairs, strict=True):
-        if pair:
-            b[..., row : row + part.size[-2], column : (column := column + pair[1].shape[-1])] = pair[1]
-        row += part.size[-2]
+def _joined_rank(target: _Target, specs: dict[str, ParameterSpec]) -> int:
+    names = (_adapter_names(part)[0] for part in target.parts)
+    return sum(specs[name].size[-2] for name in names if name in specs)
+
+
+def _joined_sizes(target: _Target, rank: int) -> tuple[tuple[int, int], tuple[int, int]]:
+    """Of A and B in PEFT's file, which has the ranks of all the experts side by side."""
+    *experts, _, inputs = target.parts[0].size
+    outputs = sum(part.size[-2] for part in target.parts)
+    return (math.prod(experts) * rank, inputs), (outputs, math.prod(experts) * rank)
+
+
+def _joined(
+    target: _Target, specs: dict[str, ParameterSpec], read: Read, lora: LoraSpec, rank: int
+) -> tuple[Tensor, Tensor]:
+    """A and B, padded with zeros to `rank`, for a scale of `lora.alpha / lora.rank`."""
+    *experts, _, inputs = target.parts[0].size
+    a = torch.zeros(*experts, rank, inputs)
+    b = torch.zeros(*experts, sum(part.size[-2] for part in target.parts), rank)
+    first_rank = 0
+    for part, rows_of_b in zip(target.parts, b.split([part.size[-2] for part in target.parts], -2), strict=True):
+        name_a, name_b = _adapter_names(part)
+        if name_a in specs:
+            own_rank = specs[name_a].size[-2]
+            ranks = slice(first_rank, first_rank + own_rank)
+            a[..., ranks, :] = read(name_a, specs[name_a].size)
+            rows_of_b[..., ranks] = read(name_b, specs[name_b].size) * (lora.rank / own_rank)
+            first_rank += own_rank
     if target.has_experts:
-        a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
-    return a, b, sum(map(bool, pairs))
+        return a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
+    return a, b
+
+
+def _target_keys(shape: Shape, targets: list[_Target]) -> dict[str, list[str]]:
+    modules = set[str]()
+    parameters = set[str]()
+    for target in targets:
+        # A short name would also match a vision tower's layers, or the experts beside a dense layer.
+        is_ambiguous = shape.moe or not target.name.startswith("model.layers.")
+        name = target.name if is_ambiguous else target.name.rpartition(".")[2]
+        (parameters if target.has_experts else modules).add(name)
+    return {"target_modules": sorted(modules)} | ({"target_parameters": sorted(parameters)} if parameters else {})
 
 
 def _trained_tables(shape: Shape, base: Path, specs: dict[str, ParameterSpec]) -> dict[str, ParameterSpec]:
@@ -90,38 +124,40 @@ def _base_model_keys(base_name: str) -> dict[str, str | None]:
 
 def write_adapter(shape: Shape, read: Read, folder: Path, base: Path, base_name: str) -> None:
     """`base` is the folder of the frozen model, and `base_name` its path, hub id or HUB_ID@REVISION."""
-    lora, specs = shape.lora, {spec.name: spec for spec in parameter_specs(shape)}
+    lora = shape.lora
     assert lora is not None
-    tensors, ranks, alphas, modules, parameters = dict[str, Tensor](), {}, {}, set[str](), set[str]()
-    for target in _targets(shape, base, specs):
-        a, b, count = _joined(target, specs, read)
-        tensors |= {f"base_model.model.{target.key}.lora_{letter}.weight": one for letter, one in (("A", a), ("B", b))}
-        # A short name would also match a vision tower's layers, or the experts beside a dense layer.
-        is_ambiguous = shape.moe or not target.name.startswith("model.layers.")
-        name = target.name if is_ambiguous else target.name.rpartition(".")[2]
-        (parameters if target.has_experts else modules).add(name)
-        rank = len(a) // (target.parts[0].size[0] if target.has_experts else 1)
-        if rank != lora.rank or count > 1:
-            ranks[name], alphas[name] = rank, count * lora.alpha
+    specs = {spec.name: spec for spec in parameter_specs(shape)}
+    targets = list(_targets(shape, base, specs))
     tables = _trained_tables(shape, base, specs)
+    rank = max(_joined_rank(target, specs) for target in targets)
+
+    sizes: dict[str, tuple[int, ...]] = {}
+    for target in targets:
+        for letter, size in zip("AB", _joined_sizes(target, rank), strict=True):
+            sizes[f"base_model.model.{target.key}.lora_{letter}.weight"] = size
     for module, rows in tables.items():
         # Despite its name, the tensor holds the rows themselves.
-        tensors[f"base_model.model.{module}.token_adapter.trainable_tokens_delta"] = read(rows.name, rows.size)
-    path, sizes = folder / "adapter_model.safetensors", {name: tuple(one.shape) for name, one in tensors.items()}
-    write_checksum(path, write_safetensors(path, sizes, tensors.values(), **BLANK_CHECKSUM))
-    config = {
+        sizes[f"base_model.model.{module}.token_adapter.trainable_tokens_delta"] = rows.size
+    tensors = chain(
+        (factor for target in targets for factor in _joined(target, specs, read, lora, rank)),
+        (read(rows.name, rows.size) for rows in tables.values()),
+    )
+    path = folder / "adapter_model.safetensors"
+    write_checksum(path, write_safetensors(path, sizes, tensors, **BLANK_CHECKSUM))
+
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         **_base_model_keys(base_name),
-        "r": lora.rank,
-        "lora_alpha": lora.alpha,
+        "r": rank,
+        "lora_alpha": lora.alpha * rank / lora.rank,
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
-        "target_modules": sorted(modules),
-        "rank_pattern": ranks,
-        "alpha_pattern": alphas,
-    } | ({"target_parameters": sorted(parameters)} if parameters else {})
+        **_target_keys(shape, targets),
+        "rank_pattern": {},
+        "alpha_pattern": {},
+    }
     if tables:
         config["trainable_token_indices"] = dict.fromkeys(tables, lora.token_ids)
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
