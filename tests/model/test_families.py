@@ -4,7 +4,18 @@ import json
 
 import pytest
 import torch
-from helpers import CPU, GEMMA, LINEAR_ROPE, OPTION_VARIANTS, YARN, random_tokens, roughen, tiny_model, tiny_shape
+from helpers import (
+    CPU,
+    GEMMA,
+    LINEAR_ROPE,
+    OPTION_VARIANTS,
+    VARIANTS,
+    YARN,
+    random_tokens,
+    roughen,
+    tiny_model,
+    tiny_shape,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -237,6 +248,38 @@ def test_yarn_turns_as_in_transformers(theta, head_dim, factor, original, others
 def test_a_key_that_would_change_the_model_is_refused_by_name(name, key, value):
     with pytest.raises(InputError, match=key):
         shape_of(PUBLISHED[name][1] | {key: value}, "config.json")
+
+
+@pytest.mark.parametrize(
+    ("variant", "keys"),
+    [
+        ("qwen3_moe", {"qkv_bias": False, "use_qk_norm": True, "shared_expert_intermediate_size": 0}),
+        ("qwen2", {"qkv_bias": True, "attention_bias": True, "use_qk_norm": False, "vision_start_token_id": 7}),
+        ("llama", {"max_length": 4096, "do_sample": True, "id2label": {"0": "LABEL_0"}, "pruned_heads": {}}),
+        ("mistral", {"gradient_checkpointing": True, "return_dict": True, "quantization_config": None}),
+    ],
+)
+def test_keys_that_restate_the_class_or_do_not_concern_it_are_accepted(variant, keys):
+    config = config_of(tiny_shape(**VARIANTS[variant]))
+    assert shape_of(config | keys, "config.json") == shape_of(config, "config.json")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"quantization_config": {"quant_method": "bitsandbytes"}, "other": 1}, "Give the unquantized model"),
+        ({"quantization": {"bits": 4, "group_size": 64}}, "Give the unquantized model"),
+        ({"qkv_bias": True, "other": 1}, "cannot compute a model with qkv_bias = True"),
+        ({"use_qk_norm": False}, "cannot compute a model with use_qk_norm = False"),
+        ({"shared_expert_intermediate_size": 64}, "cannot compute a model with shared_expert"),
+        ({"hidden_act": "relu"}, "cannot compute a model with hidden_act"),
+        ({"attention_dropout": 0.1}, "Set it to 0"),
+    ],
+)
+def test_no_refusal_advises_removing_a_key_that_matters(keys, message):
+    with pytest.raises(InputError, match=message) as refusal:
+        shape_of(config_of(tiny_shape(**VARIANTS["qwen3_moe"])) | keys, "config.json")
+    assert "Remove" not in str(refusal.value)
 
 
 def test_a_job_replaces_the_rope_scaling_whole():

@@ -101,6 +101,9 @@ def test_weights_that_disagree_with_their_config_are_refused(tmp_path):
     )
     with pytest.raises(InputError, match=r"lacks the tensor model\.norm"):
         imported(tmp_path)
+    save_file({name: t.to(torch.float8_e4m3fn) for name, t in tensors.items()}, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match=r"stored as F8_E4M3\. Give the unquantized model"):
+        imported(tmp_path)
     (tmp_path / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(InputError, match="Pickled"):
         imported(tmp_path)

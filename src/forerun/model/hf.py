@@ -77,6 +77,7 @@ def find_weights(shape: Shape, folder: Path) -> dict[str, _Stored]:
             with safe_open(path, framework="pt") as file:
                 for key in file.keys():  # noqa: SIM118 (not a dict)
                     if name := family.loaded_name(key):
+                        _refuse_quantized(path, key, file.get_slice(key).get_dtype())
                         sizes[name], places[name] = tuple(file.get_slice(key).get_shape()), _Stored(path, key)
         except (OSError, SafetensorError) as error:
             raise InputError(f"{path} cannot be read: {error}. Download or copy it again.") from error
@@ -89,6 +90,11 @@ def find_weights(shape: Shape, folder: Path) -> dict[str, _Stored]:
         if not (name.endswith("rotary_emb.inv_freq") or 0 in size or _is_copy_of_embedding(name, places, family)):
             raise InputError(f"{folder} holds the tensor {name}, which its config.json does not describe.")
     return places
+
+
+def _refuse_quantized(path: Path, key: str, dtype: str) -> None:
+    if dtype not in ("F64", "F32", "F16", "BF16"):
+        raise InputError(f"{path} is quantized: {key} is stored as {dtype}. Give the unquantized model.")
 
 
 def _is_copy_of_embedding(name: str, places: dict[str, _Stored], family: Family) -> bool:

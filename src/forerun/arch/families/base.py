@@ -1,11 +1,9 @@
-"""A model family: how one `model_type` of transformers names its config keys and tensors, and what it computes.
-
-An unknown config key might change the mathematics, so it is refused by name.
-"""
+"""A model family: how a `model_type` of transformers names its config keys and tensors, and what it computes."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
+from forerun.arch.families.config_keys import refuse_quantized, refuse_unread
 from forerun.arch.families.rope_config import read_rope, rope_table_name, write_rope
 from forerun.core.errors import InputError
 from forerun.job.schema import BlockOptions
@@ -26,32 +24,8 @@ CONFIG_KEYS = {
     "norm_eps": "rms_norm_eps",
 }
 _COMMON_DEFAULTS: Config = {"max_position_embeddings": 32768, "tie_word_embeddings": False, "rms_norm_eps": 1e-6}
-# transformers' dots1 has these built in, and vLLM's reads them.
-SIGMOID_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
-# Keys that are supported at one value only.
-_FIXED = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "attention_dropout": 0,
-    "rope_interleaved": False,
-    "partial_rotary_factor": 1,
-    "router_jitter_noise": 0,
-    "decoder_sparse_step": 1,
-    "n_group": 1,
-    "topk_group": 1,
-    "routed_scaling_factor": 1,
-    "use_mrope": False,
-    **SIGMOID_ROUTING,
-}
 # For classes whose default ids may lie outside a model's vocabulary. An export then writes its tokenizer's own.
 NO_TOKEN_IDS: Config = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
-_WITHOUT_EFFECT = {
-    *("architectures", "transformers_version", "torch_dtype", "dtype", "use_cache", "initializer_range"),
-    *("bos_token_id", "eos_token_id", "pad_token_id", "unk_token_id", "pretraining_tp", "is_llama_config"),
-    *("output_router_logits", "router_aux_loss_coef", "transformers.js_config", "unsloth_version", "unsloth_fixed"),
-    "cache_implementation",
-}
 
 
 class Family:
@@ -63,6 +37,7 @@ class Family:
     needs = ""  # in words, what `computes` asks of a shape that has the class's block options
     config_keys: ClassVar[Mapping[str, str]] = CONFIG_KEYS  # from a shape's keys to the config's
     config_defaults: ClassVar[Mapping[str, Any]] = {}  # what the class assumes for a key that is left out
+    fixed_config: ClassVar[Mapping[str, Any]] = {}  # its own config keys that are supported at one value only
     block_options: ClassVar[Mapping[str, Any]] = {}  # keys of the shape that the class fixes
     free_options: ClassVar[tuple[str, ...]] = ()  # block options that its config can set
     # Parts of our tensor names that its checkpoints spell otherwise. Tensors that get one name are concatenated.
@@ -131,6 +106,7 @@ class Family:
         return config
 
     def read(self, config: Config) -> Shape:
+        refuse_quantized(config)
         unread: Config = {**_COMMON_DEFAULTS, **self.config_defaults, **config}
         del unread["model_type"]
         keys = {
@@ -143,7 +119,10 @@ class Family:
         keys |= {**self.block_options, **self.read_options(unread, keys)}
         keys |= _read_rope(unread, keys["context"]) | self._read_windows(unread, keys["layers"])
         keys["moe"] = self.read_experts(unread, keys["ffn_hidden"])
-        refuse_unread(unread)
+        # Some configs restate what their class always does, as Qwen3-Coder's does.
+        has_qk_norm = keys.get("qk_norm", False)
+        restated = {"qk_norm": has_qk_norm, "use_qk_norm": has_qk_norm, "qkv_bias": keys.get("qkv_bias", False)}
+        refuse_unread(unread, own_values={**restated, **self.fixed_config})
         return Shape.model_validate(keys)
 
     def _read_windows(self, unread: Config, layers: int) -> Config:
@@ -184,13 +163,3 @@ def _read_rope(unread: Config, context: int) -> Config:
     keys = read_rope(rope, name, context)
     refuse_unread(rope, f"{name}.")
     return keys
-
-
-def refuse_unread(unread: Config, prefix: str = "") -> None:
-    refused = [
-        f"{prefix}{key} = {value!r:.60}"
-        for key, value in unread.items()
-        if value is not None and value != _FIXED.get(key) and key not in _WITHOUT_EFFECT and not key.startswith("_")
-    ]
-    if refused:
-        raise InputError(f"not supported: {'; '.join(refused)}. Remove a key that does not affect the model.")

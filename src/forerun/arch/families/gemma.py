@@ -2,7 +2,8 @@
 
 import re
 
-from forerun.arch.families.base import NO_TOKEN_IDS, Config, Family, layer_types_of, refuse_unread
+from forerun.arch.families.base import NO_TOKEN_IDS, Config, Family, layer_types_of
+from forerun.arch.families.config_keys import refuse_quantized, refuse_unread
 from forerun.core.errors import InputError
 from forerun.job.shape import Shape
 
@@ -53,6 +54,7 @@ class Gemma3(Family):
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,
     }
+    fixed_config = {"hidden_activation": _ACTIVATION, "attn_logit_softcapping": None, "final_logit_softcapping": None}
     block_options = {
         "qk_norm": True,
         "norm_placement": "sandwich",
@@ -75,9 +77,6 @@ class Gemma3(Family):
         return shape.qk_norm and not (shape.qkv_bias or shape.moe or shape.hidden % shape.heads)
 
     def read_options(self, unread: Config, sizes: Config) -> Config:
-        for key, supported in (("hidden_activation", _ACTIVATION), ("use_bidirectional_attention", False)):
-            if unread.get(key) == supported:
-                del unread[key]
         unread.pop("hidden_act", None)  # the class reads hidden_activation instead
         period = unread.pop("sliding_window_pattern")
         if not unread.get("layer_types"):
@@ -133,6 +132,7 @@ class Gemma3Multimodal(Gemma3):
         return False
 
     def read(self, config: Config) -> Shape:
+        refuse_quantized(config)
         outer = {
             key: value for key, value in config.items() if not re.match(r"vision_|mm_|(boi|eoi|image)_token_", key)
         }

@@ -8,8 +8,6 @@ from forerun.core.errors import InputError
 from forerun.job.shape import Shape
 
 _ORIGINAL = "original_max_position_embeddings"
-# At these values they change nothing. The last three are in Phi-4-mini's config.
-_NEUTRAL = {"resid_pdrop": 0, "embd_pdrop": 0, "lm_head_bias": False, "full_attn_mod": 1, "interpolate_factor": 1}
 _LONGROPE_NAMES = ("longrope", "su", "yarn")  # the first releases used the last two
 
 
@@ -20,6 +18,7 @@ class Phi3(Family):
         "and no rope_scaling but longrope"
     )
     config_defaults = {"max_position_embeddings": 4096, _ORIGINAL: 4096, "rms_norm_eps": 1e-5}
+    fixed_config = {"full_attn_mod": 1, "interpolate_factor": 1}  # in Phi-4-mini's config
     block_options = {"fused_projections": True}
     free_options = ("rope_fraction",)
     tensor_names = {
@@ -38,9 +37,6 @@ class Phi3(Family):
 
     def read_options(self, unread: Config, sizes: Config) -> Config:
         unread.pop("auto_map", None)  # it names the copy of the class in the repository, which is never run
-        for key, value in _NEUTRAL.items():
-            if unread.get(key) == value:
-                del unread[key]
         name, original = rope_table_name(unread), unread.pop(_ORIGINAL)
         rope = unread[name] = dict(unread.get(name) or {})
         fraction = rope.pop("partial_rotary_factor", unread.pop("partial_rotary_factor", 1))

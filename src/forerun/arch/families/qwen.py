@@ -1,6 +1,7 @@
 """The Qwen2, Qwen3 and Qwen3-MoE families, and dots1, which adds a sigmoid router and a shared expert to Qwen3."""
 
-from forerun.arch.families.base import SIGMOID_ROUTING, Config, Family, read_expert_counts
+from forerun.arch.families.base import Config, Family, read_expert_counts
+from forerun.arch.families.config_keys import SIGMOID_ROUTING
 from forerun.core.errors import InputError
 from forerun.job.shape import MoeShape, Shape
 
@@ -10,6 +11,11 @@ class Qwen2(Family):
     config_defaults = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
     block_options = {"qkv_bias": True}
     has_window = has_window_switch = has_layer_types = True
+
+    def read_options(self, unread: Config, sizes: Config) -> Config:
+        if self.block_options.get("qkv_bias"):
+            unread.pop("attention_bias", None)  # Qwen2's class has its biases whatever this says
+        return {}
 
     def computes(self, shape: Shape) -> bool:
         return shape.qkv_bias and not (shape.qk_norm or shape.moe)

@@ -1,0 +1,90 @@
+"""What to do with the keys of a config.json that a family has not read.
+
+An unknown key might change the mathematics, so it is refused by name.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from forerun.core.errors import InputError
+
+# transformers' dots1 has these built in, and vLLM's reads them.
+SIGMOID_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+# Keys that are supported at one value only, unless a family says otherwise.
+_FIXED_VALUES = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "lm_head_bias": False,
+    "use_bias": False,
+    "rope_interleaved": False,
+    "partial_rotary_factor": 1,
+    "router_jitter_noise": 0,
+    "decoder_sparse_step": 1,
+    "shared_expert_intermediate_size": 0,
+    "num_nextn_predict_layers": 0,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 1,
+    "use_mrope": False,
+    "use_bidirectional_attention": False,
+    "use_sliding_window": False,
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "add_cross_attention": False,
+    "pruned_heads": {},
+    **SIGMOID_ROUTING,
+}
+_DROPOUT = ("attention_dropout", "hidden_dropout", "resid_pdrop", "embd_pdrop")
+_WITHOUT_EFFECT = {
+    # How the model was made, and what transformers or a trainer does around it.
+    *("architectures", "torch_dtype", "dtype", "initializer_range", "pretraining_tp", "is_llama_config"),
+    *("use_cache", "cache_implementation", "attn_implementation", "use_flash_attn", "gradient_checkpointing"),
+    *("output_router_logits", "router_aux_loss_coef", "output_attentions", "output_hidden_states", "output_past"),
+    *("return_dict", "torchscript", "use_bfloat16", "tf_legacy_loss", "chunk_size_feed_forward", "is_decoder"),
+    *("tie_encoder_decoder", "id2label", "label2id", "num_labels", "problem_type", "finetuning_task", "prefix"),
+    *("task_specific_params", "tokenizer_class", "model_name", "name_or_path", "transformers.js_config"),
+    *("max_sequence_length", "model_max_length", "seq_length"),
+    # Settings for generation, which older versions of transformers saved here.
+    *("max_length", "min_length", "max_new_tokens", "do_sample", "temperature", "top_k", "top_p", "typical_p"),
+    *("early_stopping", "num_beams", "num_beam_groups", "diversity_penalty", "repetition_penalty", "length_penalty"),
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids", "num_return_sequences"),
+    *("output_scores", "return_dict_in_generate", "remove_invalid_values", "suppress_tokens", "begin_suppress_tokens"),
+}
+_PATTERN_WITHOUT_EFFECT = re.compile(r"_.*|.*_token_id|.*_version|unsloth_.*")
+_LOCAL_COPY = "A hub model's config.json can be edited in a copy from `hf download ID --local-dir FOLDER`."
+
+
+def refuse_quantized(config: Mapping[str, Any]) -> None:
+    """MLX names its table `quantization`, and older versions of compressed-tensors `compression_config`."""
+    for key in ("quantization_config", "quantization", "compression_config"):
+        if config.get(key):
+            raise InputError(
+                f"the model is already quantized ({key}), and Forerun cannot read such weights. Give the unquantized "
+                'model that it was made from. For QLoRA, also set lora.quantize = "nf4".'
+            )
+
+
+def refuse_unread(unread: Mapping[str, Any], prefix: str = "", own_values: Mapping[str, Any] | None = None) -> None:
+    """`own_values` has the family's own keys that are supported at one value only."""
+    supported = {**_FIXED_VALUES, **dict.fromkeys(_DROPOUT, 0), **(own_values or {})}
+    refused = {
+        key: f"{prefix}{key} = {value!r:.60}"
+        for key, value in unread.items()
+        if value is not None and value != supported.get(key) and not _is_without_effect(key)
+    }
+    # Editing one of these would make the model load, and compute something else.
+    if unsupported := [text for key, text in refused.items() if key in supported and key not in _DROPOUT]:
+        raise InputError(f"Forerun cannot compute a model with {'; '.join(unsupported)}.")
+    if dropout := [text for key, text in refused.items() if key in _DROPOUT]:
+        raise InputError(f"Forerun has no dropout: {'; '.join(dropout)}. Set it to 0 to do without. {_LOCAL_COPY}")
+    if refused:
+        raise InputError(
+            f"Forerun does not know {'; '.join(refused.values())}. Remove a key only if it does not affect the model. "
+            f"{_LOCAL_COPY}"
+        )
+
+
+def _is_without_effect(key: str) -> bool:
+    return key in _WITHOUT_EFFECT or _PATTERN_WITHOUT_EFFECT.fullmatch(key) is not None
