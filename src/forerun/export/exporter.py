@@ -26,7 +26,8 @@ from forerun.export.gguf.verification import check_in_llama_cpp, timed_tokens
 from forerun.export.int8 import open_in_transformers, quiet_transformers, write_int8
 from forerun.export.loading import find_model
 from forerun.export.precision import DTYPES, choose_precision
-from forerun.inference.engine import LLAMA_INSTALL_HINT, find_program
+from forerun.inference.adapters.llama_cpp import LLAMA_INSTALL_HINT
+from forerun.inference.engine_process import find_program
 from forerun.inference.language_model import LanguageModel
 from forerun.inference.session import is_chat_model
 from forerun.inference.stored_model import StoredModel

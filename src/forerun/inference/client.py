@@ -3,10 +3,12 @@
 import json
 import os
 import re
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+import ssl
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
+
+import httpx
 
 from forerun.core.errors import InputError, RunFailedError
 from forerun.core.urls import redact
@@ -37,37 +39,38 @@ def api_key(file: str | os.PathLike[str] | None) -> str | None:
 
 
 class Client:
-    def __init__(self, address: str, key: str | None = None) -> None:
+    def __init__(self, address: str, key: str | None = None, unix_socket: Path | None = None) -> None:
         """`http://` and `/v1` are optional in `address`."""
         address = address.strip() if "://" in address else f"http://{address.strip()}"
         try:
             parts = urlsplit(address)
-            self._host, self._port = parts.hostname or "", parts.port
-            if parts.scheme not in ("http", "https") or not self._host or parts.username or re.search(r"\s", address):
-                raise ValueError
-        except ValueError:
+            is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and httpx.URL(address)
+        except (ValueError, httpx.InvalidURL):
+            is_valid = False
+        if not is_valid or parts.username or re.search(r"\s", address):
             raise InputError(
                 f"{redact(address)} should be an address such as http://127.0.0.1:8000, with any key in {KEY_VARIABLE}."
-            ) from None
-        self._secure, self._key = parts.scheme == "https", key
-        self._root = parts.path.rstrip("/").removesuffix("/v1")
-        self.url = f"{parts.scheme}://{parts.netloc}{self._root}/v1"
+            )
+        self._key = key
+        self._root = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+        self.url = f"{self._root}/v1"
+        transport = httpx.HTTPTransport(
+            verify=ssl.create_default_context() if parts.scheme == "https" else False,  # the system's certificates
+            uds=str(unix_socket) if unix_socket else None,
+            limits=httpx.Limits(max_keepalive_connections=0),  # so that there is nothing to close
+        )
+        headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {})
+        self._http = httpx.Client(transport=transport, headers=headers, trust_env=False)
 
     def call(self, path: str, body: dict[str, Any] | None = None, timeout_seconds: float = _TIMEOUT_SECONDS) -> Any:
-        headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {self._key}"} if self._key else {})
-        kind = HTTPSConnection if self._secure else HTTPConnection
-        connection = kind(self._host, self._port or kind.default_port, timeout=timeout_seconds)
+        method = "GET" if body is None else "POST"
         try:
-            method, payload = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-            connection.request(method, self._root + path, payload, headers)
-            response = connection.getresponse()
-            reply = response.read(_MAX_REPLY_BYTES).decode(errors="replace")
-            if response.status != 200:
-                redacted = reply.replace(self._key, "***") if self._key else reply
-                message = f"{self.url} answers {path} with status {response.status}: {redacted:.300}"
-                raise ServerError(message, response.status, redacted)
-            return json.loads(reply or "null")
-        except (OSError, HTTPException, ValueError) as error:
+            with self._http.stream(method, self._root + path, json=body, timeout=timeout_seconds) as response:
+                reply = next(response.iter_bytes(_MAX_REPLY_BYTES), b"").decode(errors="replace")
+            if response.status_code == 200:
+                return json.loads(reply or "null")
+        except (httpx.HTTPError, ValueError) as error:
             raise ServerError(f"{self.url} does not answer {path}: {error}.") from None
-        finally:
-            connection.close()
+        redacted = reply.replace(self._key, "***") if self._key else reply
+        message = f"{self.url} answers {path} with status {response.status_code}: {redacted:.300}"
+        raise ServerError(message, response.status_code, redacted)

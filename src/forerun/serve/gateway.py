@@ -1,192 +1,211 @@
-"""A loopback proxy for a server that has no API key.
+"""The HTTP server that clients call. It checks the API key and each request's size, and relays the engine's replies."""
 
-It rejects cross-origin requests, and adds what transformers' server lacks with continuous batching: stop strings and a
-limit at the model's context length.
-"""
-
+import asyncio
 import json
+import logging
+import re
+import secrets
 import socket
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPException, HTTPResponse
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
-from typing import Any, Self
-from urllib.parse import urlsplit
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
-from forerun.core.errors import InputError
-from forerun.core.hub import read_json_object
-from forerun.data import Tokenizer
-from forerun.data.chat.messages import messages_of
-from forerun.data.chat.tokenization import ChatTokenizer
-from forerun.inference.engine import MODEL_ALIAS, Address, EngineCommand
+import uvicorn
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-Json = dict[str, Any]
+from forerun.inference.adapters.base import Json, RequestError, encode_json
+from forerun.serve.events import encode_event
+from forerun.serve.upstream import Upstream
 
-_MAX_REQUEST_BYTES = 2**26
-_LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
-_HOP_HEADERS = ("connection", "content-length", "transfer-encoding", "host", "date", "server", "accept-encoding")
-_LENGTH_KEYS = ("max_completion_tokens", "max_tokens")
-_DEFAULT_MAX_TOKENS = 1024  # as in transformers
-
-
-class _GatewayServer(ThreadingHTTPServer):
-    request_queue_size = 256
-
-    def __init__(self, address: Address, engine: EngineCommand, name: str, limit: "ContextLimit | None") -> None:
-        self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        self.engine, self.name, self.limit = engine, name, limit
-        super().__init__(address, _GatewayHandler)
+MODEL_ALIAS = "forerun"  # every server also accepts this model name
+# Prose has about 4 characters per token. JSON may spend 6 bytes on a character.
+MAX_CHARACTERS_PER_TOKEN = 16
+_MAX_BYTES_PER_TOKEN = 64
+_MAX_OTHER_BYTES = 2**20
+_PROMPT_KEYS = ("prompt", "messages", "tools", "input", "instructions", "system")
+_LOCAL_ORIGIN = re.compile(r"\w[\w+.-]*://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
+_PUBLIC_PATHS = ("/health", "/v1/health")
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # for nginx
+]
+_MAX_STOP_SECONDS = 2
 
 
-class _GatewayHandler(BaseHTTPRequestHandler):
-    """Each reply ends by closing its connection, so that a stream needs no framing."""
+class Gateway:
+    """An ASGI application."""
 
-    server: _GatewayServer
-    disable_nagle_algorithm = True
+    def __init__(self, upstream: Upstream, key: str | None) -> None:
+        self._upstream = upstream
+        self._key = key
+        self._exchanges: set[asyncio.Task[Response | None]] = set()
 
-    def log_message(self, format: str, *arguments: Any) -> None:
-        """The engine keeps the log."""
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            self._check_access(request)
+            body = await self._read_body(request) if request.method == "POST" else None
+        except RequestError as error:
+            await _error_response(error)(scope, receive, send)
+        except ClientDisconnect:
+            pass
+        else:
+            await self._relay(scope, receive, send, body)
 
-    def _handle(self) -> None:
-        with suppress(ConnectionError):  # the client disconnected
+    def cancel_exchanges(self) -> None:
+        for exchange in self._exchanges:
+            exchange.cancel()
+
+    def _check_access(self, request: Request) -> None:
+        path = request.scope["path"]
+        if self._key is None:
+            # Browsers send Origin with every request that could carry a prompt.
+            origin = request.headers.get("Origin")
+            if origin is not None and not _LOCAL_ORIGIN.fullmatch(origin):
+                raise RequestError(403, "Cross-origin requests need a server with an API key.")
+        elif path not in _PUBLIC_PATHS:
+            bearer = request.headers.get("Authorization", "").rpartition(" ")[2]
+            given = (bearer, request.headers.get("X-Api-Key", ""))
+            if not any(secrets.compare_digest(key.encode(), self._key.encode()) for key in given):
+                raise RequestError(401, "The API key is missing or wrong.")
+        if not self._upstream.adapter.routes.fullmatch(f"{request.method} {path}"):
+            raise RequestError(404, "There is no such endpoint. Try POST /v1/chat/completions or /v1/completions.")
+
+    async def _read_body(self, request: Request) -> Json:
+        context_tokens = self._upstream.capacity.context_tokens
+        max_bytes = _MAX_OTHER_BYTES + _MAX_BYTES_PER_TOKEN * context_tokens
+        chunks = []
+        size_bytes = 0
+        async for chunk in request.stream():  # to its end, or a client that is still sending would miss the refusal
+            size_bytes += len(chunk)
+            if size_bytes <= max_bytes:
+                chunks.append(chunk)
+        too_long = f"too many for the context length of {context_tokens:,} tokens."
+        if size_bytes > max_bytes:
+            raise RequestError(400, f"The request has {size_bytes:,} bytes, {too_long}")
+        try:
+            body = json.loads(b"".join(chunks))
+            if not isinstance(body, dict):
+                raise ValueError("it is not an object")
+            characters = _count_prompt_characters(body)
+        except (ValueError, RecursionError) as error:
+            raise RequestError(400, f"The request is not valid JSON: {error}.") from None
+        if characters > MAX_CHARACTERS_PER_TOKEN * context_tokens + 4096:  # refused without the cost of tokenizing
+            raise RequestError(400, f"The prompt has {characters:,} characters, {too_long}")
+        if body.get("model") == MODEL_ALIAS:
+            body["model"] = self._upstream.adapter.served_name
+        return body
+
+    async def _relay(self, scope: Scope, receive: Receive, send: Send, body: Json | None) -> None:
+        """The exchange runs in its own task, so that a slow client does not hold up the engine or its queue."""
+        outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
+        exchange = asyncio.create_task(self._upstream.exchange(scope["path"], body, outbox.put_nowait))
+        exchange.add_done_callback(lambda _: outbox.put_nowait(None))
+        self._exchanges.add(exchange)
+        disconnect = asyncio.ensure_future(receive())  # once the body is read, no other message can come
+        disconnect.add_done_callback(lambda _: exchange.cancel())
+        try:
+            is_streaming = await _send_events(outbox, send)
             try:
-                # Browsers send Origin with every request that could carry a prompt.
-                if "Origin" in self.headers and urlsplit(self.headers["Origin"]).hostname not in _LOCAL_HOSTS:
-                    self._refuse(403, "Cross-origin requests need a server with an API key.")
-                else:
-                    self._forward(*self._request())
-            except ValueError as error:
-                self._refuse(400, str(error))
-
-    do_GET = do_POST = do_OPTIONS = _handle
-
-    def _request(self) -> tuple[bytes, list[str]]:
-        """Return the body to forward, and the stop strings that the gateway must apply."""
-        length = int(self.headers.get("Content-Length", 0))
-        if not 0 <= length <= _MAX_REQUEST_BYTES or "Transfer-Encoding" in self.headers:
-            raise ValueError(f"A request needs a Content-Length of at most {_MAX_REQUEST_BYTES:,} bytes.")
-        body, request, stops = self.rfile.read(length), None, []
-        with suppress(ValueError, RecursionError):
-            request = json.loads(body)
-        if not isinstance(request, dict):
-            return body, []
-        if request.get("model") == MODEL_ALIAS:
-            request["model"] = self.server.name
-        if self.server.limit and urlsplit(self.path).path.endswith("/completions"):
-            request, stops = self.server.limit.apply(request), _stop_strings(request)
-        return json.dumps(request).encode(), stops
-
-    def _forward(self, body: bytes, stops: list[str]) -> None:
-        engine = self.server.engine
-        skipped = (*_HOP_HEADERS, "authorization")
-        headers = {name: value for name, value in self.headers.items() if name.lower() not in skipped}
-        headers |= {"Authorization": f"Bearer {engine.key}"} if engine.key else {}
-        with closing(HTTPConnection(*engine.address)) as connection:
-            try:
-                connection.request(self.command, self.path, body, headers)
-                reply = connection.getresponse()
-            except (OSError, HTTPException) as error:
-                self._refuse(502, f"The engine does not answer: {error}.")
-                return
-            with reply, suppress(HTTPException):
-                self._send(reply.status, reply.getheaders(), _content(reply, stops))
-
-    def _refuse(self, status: int, message: str) -> None:
-        error = {"error": {"message": message, "type": "invalid_request_error", "code": status}}
-        self._send(status, [("Content-Type", "application/json")], [json.dumps(error).encode()])
-
-    def _send(self, status: int, headers: list[tuple[str, str]], content: Iterable[bytes]) -> None:
-        self.send_response(status)
-        for name, value in headers:
-            if name.lower() not in _HOP_HEADERS:
-                self.send_header(name, value)
-        self.end_headers()
-        for part in content:
-            self.wfile.write(part)
+                response = exchange.result()
+            except asyncio.CancelledError:
+                await _fail(RequestError(503, "The server is shutting down."), is_streaming, scope, receive, send)
+            except RequestError as error:
+                await _fail(error, is_streaming, scope, receive, send)
+            else:
+                await (response(scope, receive, send) if response else send({"type": "http.response.body"}))
+        finally:
+            disconnect.cancel()
+            self._exchanges.discard(exchange)
 
 
-def _content(reply: HTTPResponse, stops: list[str]) -> Iterable[bytes]:
-    if not stops or reply.status != 200:
-        return iter(reply.read1, b"")
-    if "event-stream" in reply.getheader("Content-Type", ""):
-        return _stream_until_stop(reply, stops)
-    return [json.dumps(_cut_at_stop(json.load(reply), stops)).encode()]
+async def _send_events(outbox: asyncio.Queue[bytes | None], send: Send) -> bool:
+    """Send events until None arrives, and return whether there were any."""
+    is_streaming = False
+    while True:
+        items = [await outbox.get()]
+        while not outbox.empty():
+            items.append(outbox.get_nowait())
+        if content := b"".join(filter(None, items)):
+            if not is_streaming:
+                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                is_streaming = True
+            await send({"type": "http.response.body", "body": content, "more_body": True})
+        if items[-1] is None:
+            return is_streaming
+
+
+async def _fail(error: RequestError, is_streaming: bool, scope: Scope, receive: Receive, send: Send) -> None:
+    """A stream gets an error event and is then left unterminated, so that a client which ignores events fails too."""
+    if is_streaming:
+        event = b"event: error\n" + encode_event(_describe_error(error))
+        await send({"type": "http.response.body", "body": event, "more_body": True})
+    else:
+        await _error_response(error)(scope, receive, send)
+
+
+def _describe_error(error: RequestError) -> Json:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {"error": {"message": str(error), "type": kind, "code": error.status}}
+
+
+def _error_response(error: RequestError) -> Response:
+    return Response(encode_json(_describe_error(error)), error.status, media_type="application/json")
+
+
+def _count_prompt_characters(body: Json) -> int:
+    prompt = body.get("prompt")
+    if isinstance(prompt, list):  # several prompts, each with a context of its own
+        return max(map(_count_characters, prompt), default=0)
+    return sum(_count_characters(body.get(key)) for key in _PROMPT_KEYS)
+
+
+def _count_characters(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_count_characters, value.values()))
+    if isinstance(value, list):
+        return sum(map(_count_characters, value))
+    return len(value) if isinstance(value, str) else 0
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    return "without completing response" not in record.getMessage()  # `_fail` does that on purpose
 
 
 @contextmanager
-def gateway(address: Address, engine: EngineCommand, name: str, limit: "ContextLimit | None") -> Iterator[None]:
-    with _GatewayServer(address, engine, name, limit) as server:
-        threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
-        try:
-            yield
-        finally:
-            server.shutdown()
+def run_gateway(listener: socket.socket, upstream: Upstream, key: str | None) -> Iterator[None]:
+    """Serve in a thread. On exit, the requests in progress get an error."""
+    gateway = Gateway(upstream, key)
+    origins = ".*" if key else _LOCAL_ORIGIN.pattern
+    app = CORSMiddleware(gateway, allow_origin_regex=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    config = uvicorn.Config(
+        app,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=75,  # longer than clients keep an idle connection, so that none is closed as they reuse it
+        timeout_graceful_shutdown=_MAX_STOP_SECONDS,
+    )
+    logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
+    server = uvicorn.Server(config)
+    loop = asyncio.new_event_loop()
 
+    def serve() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(server.serve([listener]))
 
-@dataclass(frozen=True)
-class ContextLimit:
-    chat: ChatTokenizer
-    context: int
-
-    @classmethod
-    def of(cls, model: Path) -> Self:
-        context = read_json_object(model / "config.json").get("max_position_embeddings")
-        return cls(ChatTokenizer(Tokenizer.open(str(model))), context or 2**31)
-
-    def apply(self, request: Json) -> Json:
-        try:
-            if "messages" in request:
-                prompt = self.chat.prompt_ids(messages_of(request["messages"]), tools=request.get("tools"))
-            else:
-                prompt = self.chat.tokenizer.encode_prompt(request["prompt"])
-            requested = int(next(filter(None, map(request.get, _LENGTH_KEYS)), _DEFAULT_MAX_TOKENS))
-        except (InputError, KeyError, TypeError, ValueError):
-            return request  # let the engine report the error
-        if len(prompt) >= self.context:
-            raise ValueError(f"The prompt has {len(prompt):,} tokens, but the context length is {self.context:,}.")
-        rest = {key: value for key, value in request.items() if key not in _LENGTH_KEYS}
-        return rest | {"max_tokens": min(requested, self.context - len(prompt))}
-
-
-def _stop_strings(request: Json) -> list[str]:
-    given = request.get("stop")
-    return [stop for stop in (given if isinstance(given, list) else [given]) if stop and isinstance(stop, str)]
-
-
-def _text_field(choice: Json) -> tuple[Json, str]:
-    inner = next((key for key in ("message", "delta") if key in choice), None)
-    return (choice[inner], "content") if inner else (choice, "text")
-
-
-def _first_stop(text: str, stops: list[str]) -> int | None:
-    return min((at for at in map(text.find, stops) if at >= 0), default=None)
-
-
-def _cut_at_stop(reply: Json, stops: list[str]) -> Json:
-    for choice in reply.get("choices", ()):
-        holder, key = _text_field(choice)
-        if (at := _first_stop(holder.get(key) or "", stops)) is not None:
-            holder[key], choice["finish_reason"] = holder[key][:at], "stop"
-    return reply
-
-
-def _stream_until_stop(lines: Iterable[bytes], stops: list[str]) -> Iterator[bytes]:
-    """Forward server-sent events, buffering text that could be the start of a stop string."""
-    pending, longest = "", max(map(len, stops))
-    for line in lines:
-        event = json.loads(line[5:]) if line.startswith(b"data: {") else {}
-        if not event.get("choices"):
-            yield line
-            continue
-        holder, key = _text_field(choice := event["choices"][0])
-        text = pending + (holder.get(key) or "")
-        if (at := _first_stop(text, stops)) is not None:
-            holder[key], choice["finish_reason"] = text[:at], "stop"
-            yield f"data: {json.dumps(event)}\n\ndata: [DONE]\n\n".encode()
-            return
-        safe = len(text) if choice.get("finish_reason") else max(0, len(text) - longest + 1)
-        holder[key], pending = text[:safe], text[safe:]
-        yield f"data: {json.dumps(event)}\n".encode()
+    thread = threading.Thread(target=serve, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        loop.call_soon_threadsafe(gateway.cancel_exchanges)
+        server.should_exit = True
+        thread.join()

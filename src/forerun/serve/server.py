@@ -1,24 +1,27 @@
 """Serve a model's files or a registered version, and check the server before reporting it as ready."""
 
+import ipaddress
 import re
-import secrets
+import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 from forerun.core.errors import InputError, RunFailedError
 from forerun.core.hub import WEIGHT_INDEX, model_folder, weight_files
-from forerun.inference.client import Client, ServerError
-from forerun.inference.engine import Address, Engine, ServerOptions, check_exposure, choose_engine, engine_command
+from forerun.inference.client import KEY_VARIABLE, Client, ServerError
+from forerun.inference.engine import ADAPTERS, LOOPBACK, ServerOptions, choose_engine, run_engine
+from forerun.inference.engine_process import EngineProcess
 from forerun.inference.model_formats import Checkpoint, is_gguf, newest_weights
 from forerun.runs.listener import Listener
-from forerun.serve.gateway import ContextLimit, gateway
+from forerun.serve.gateway import run_gateway
 from forerun.serve.registry import PRODUCTION, Reference, find_run, open_registry
 from forerun.serve.replay import REPLAY_FILE, Replay, count_changed_prefixes, replay_on_server
+from forerun.serve.upstream import Upstream
 
 _CONFIG_FILES = (
     *("config.json", "generation_config.json", WEIGHT_INDEX, "chat_template.jinja", "chat_template.json"),
@@ -26,10 +29,15 @@ _CONFIG_FILES = (
 )
 
 
+class Endpoint(NamedTuple):
+    client: Client  # calls the gateway, with the API key
+    host: str
+
+
 @dataclass(frozen=True)
 class Server:
     details: dict[str, Any]  # what `--json` prints
-    _engine: Engine
+    _engine: EngineProcess
 
     def wait(self, listener: Listener) -> None:
         """Forward the engine's log until interrupted. Raises RunFailedError if the engine stops."""
@@ -63,10 +71,10 @@ def serve_model(model: str, uri: str | None, options: ServerOptions, listener: L
 
 @contextmanager
 def _checked_server(files: Path, options: ServerOptions, replay: Replay | None, listener: Listener) -> Iterator[Server]:
-    with start_engine(files, options, listener) as (engine, address):
+    with start_engine(files, options, listener) as (endpoint, engine):
         listener.stage("Checking its answers")
-        _check_startup(engine, address, options, replay)
-        details = {"url": engine.client.url, "host": address.host, "model": options.name, "engine": engine.name}
+        _check_answers(endpoint.client, replay)
+        details = {"url": endpoint.client.url, "host": endpoint.host, "model": options.name, "engine": engine.name}
         yield Server(details | {"api_key_needed": bool(options.key), "version": None, "failed_versions": []}, engine)
 
 
@@ -99,37 +107,47 @@ def model_files(name: str, scratch: Path, listener: Listener) -> Path:
 
 
 @contextmanager
-def start_engine(model: Path, options: ServerOptions, listener: Listener) -> Iterator[tuple[Engine, Address]]:
-    engine = choose_engine(model, options.engine)
-    check_exposure(engine, options.host, options.key)
-    address = Address.free(options.host, options.port)
-    listener.stage(f"Starting {engine}")
-    with TemporaryDirectory(prefix="forerun-") as scratch, ExitStack() as stack:
-        # Without an API key, the gateway listens at the address, and only it knows the engine's key.
-        inner = options if options.key or engine == "transformers" else replace(options, key=secrets.token_hex(16))
-        others = (other for other in iter(Address.free, None) if other.port != address.port)
-        try:
-            command = engine_command(model, engine, address if options.key else next(others), inner, Path(scratch))
-        except OSError as error:
-            raise ServerError(f"The model's files cannot be staged for {engine}: {error}.") from error
-        server = stack.enter_context(Engine(command))
-        if not options.key:
-            limit = ContextLimit.of(model) if engine == "transformers" else None
-            stack.enter_context(gateway(address, command, options.name, limit))
-            server.client = Client(address.url)
-        yield server, address
+def start_engine(model: Path, options: ServerOptions, listener: Listener) -> Iterator[tuple[Endpoint, EngineProcess]]:
+    """Run the model's engine, with the gateway in front of it."""
+    name = choose_engine(model, options.engine)
+    check_exposure(options.host, options.key)
+    _listen(options.host, options.port).close()  # fail before the model loads, but accept no one until it has
+    listener.stage(f"Starting {name}")
+    adapter = ADAPTERS[name](model, options.name, options.cache_tokens)
+    with run_engine(adapter) as engine, _listen(options.host, options.port) as server_socket:
+        upstream = Upstream(adapter, engine.unix_socket, adapter.read_capacity(engine.client))
+        host, port = server_socket.getsockname()[:2]
+        with run_gateway(server_socket, upstream, options.key):
+            yield Endpoint(Client(_local_url(host, port), options.key), host), engine
 
 
-def _check_startup(engine: Engine, address: Address, options: ServerOptions, recorded: Replay | None) -> None:
-    """Raise ServerError unless the engine enforces its key and mostly answers as it did at promotion."""
-    if options.key:
-        try:
-            Client(address.url).call("/v1/completions", {"model": options.name, "prompt": "The", "max_tokens": 1})
-        except ServerError as error:
-            if error.status != 401:
-                raise
-        else:
-            raise ServerError(f"{engine.name} answers without the API key.")
-    now = replay_on_server(engine.client, recorded or Replay())
+def check_exposure(host: str, key: str | None) -> None:
+    try:
+        is_local = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        is_local = host == "localhost"
+    if not is_local and not key:
+        raise InputError(f"--host {host} needs an API key. Put one in {KEY_VARIABLE}, or give --api-key-file.")
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        server_socket = socket.create_server(address, family=family, dualstack_ipv6=host == "::")
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise InputError(f"Cannot listen on {host}, port {port}: {reason}. Change --host or --port.") from None
+    server_socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or small writes would wait 40 ms
+    return server_socket
+
+
+def _local_url(host: str, port: int) -> str:
+    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _check_answers(client: Client, recorded: Replay | None) -> None:
+    """Raise ServerError unless the engine answers, and mostly as it did at promotion."""
+    now = replay_on_server(client, recorded or Replay())
     if recorded and 2 * (count := count_changed_prefixes(recorded, now)) > len(now.exchanges):
         raise ServerError(f"{count} of its {len(now.exchanges)} answers differ from those recorded at promotion.")

@@ -4,7 +4,8 @@ import subprocess
 from pathlib import Path
 
 from forerun.core.errors import InputError, RunFailedError
-from forerun.inference.engine import LLAMA_INSTALL_HINT, find_program, llama_cpp_threads
+from forerun.inference.adapters.llama_cpp import LLAMA_INSTALL_HINT, llama_cpp_threads
+from forerun.inference.engine_process import find_program
 
 _SHOWN_LINES = 5
 

@@ -4,7 +4,6 @@ import json
 import random
 import statistics
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -13,8 +12,9 @@ from forerun.core.errors import InputError, RunFailedError
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.scored_tokens import Item, scored_text
 from forerun.export.gguf.sentencepiece import SpacePrefix, is_sentencepiece, space_prefix
+from forerun.inference.adapters.llama_cpp import LlamaCppAdapter
 from forerun.inference.client import Client, ServerError
-from forerun.inference.engine import Address, Engine, ServerOptions, engine_command
+from forerun.inference.engine import run_engine
 from forerun.inference.language_model import LanguageModel
 from forerun.runs.listener import Listener
 
@@ -61,15 +61,13 @@ def check_in_llama_cpp(
     if is_exact_only_in_ascii(content):
         listener.say("llama.cpp may split words differently in scripts with combining marks, such as Hindi and Thai.")
         strings = [string.encode("ascii", "ignore").decode() for string in strings]
-    with TemporaryDirectory() as scratch:
-        command = engine_command(path, "llama.cpp", Address.free(), ServerOptions(cache_tokens=512), Path(scratch))
-        with Engine(command) as engine:
-            if wrong := _mismatches(engine.client, model, strings, prefix):
-                raise RunFailedError(f"llama.cpp tokenizes {wrong[0]!r} differently from Forerun.")
-            if wrong := _mismatches(engine.client, model, texts, prefix):  # its Unicode version may differ
-                listener.say(f"llama.cpp tokenizes {len(wrong)} of {len(texts)} texts differently: {wrong[0]!r:.80}.")
-            _check_chat(engine.client, model, listener)
-            runs = [_their_logprobs(engine.client, model, prompt) for prompt in prompts]
+    with run_engine(LlamaCppAdapter(path, "model", cache_tokens=512)) as engine:
+        if wrong := _mismatches(engine.client, model, strings, prefix):
+            raise RunFailedError(f"llama.cpp tokenizes {wrong[0]!r} differently from Forerun.")
+        if wrong := _mismatches(engine.client, model, texts, prefix):  # its Unicode version may differ
+            listener.say(f"llama.cpp tokenizes {len(wrong)} of {len(texts)} texts differently: {wrong[0]!r:.80}.")
+        _check_chat(engine.client, model, listener)
+        runs = [_their_logprobs(engine.client, model, prompt) for prompt in prompts]
     if not (nats := _median_difference(model, prompts, [found for found, _ in runs])) <= _MAX_MEDIAN_NATS[weights]:
         raise RunFailedError(f"llama.cpp's log-probabilities differ from the model's by {nats:.3f} nats.")
     speed = statistics.median(speed for _, speed in runs)

@@ -1,0 +1,1 @@
+"""One adapter for each inference engine: how to start it, and what the gateway must do for it."""

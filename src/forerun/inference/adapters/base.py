@@ -1,0 +1,115 @@
+"""What the gateway needs to know about an engine."""
+
+import json
+import re
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import httpx
+
+from forerun.core.hub import WEIGHT_INDEX, weight_files
+from forerun.data import Tokenizer
+from forerun.inference.client import Client
+from forerun.inference.engine_process import EngineCommand
+from forerun.inference.sampling_defaults import SamplingDefaults
+
+Json = dict[str, Any]
+
+UNLIMITED = sys.maxsize
+COMPLETION_PATHS = ("/v1/completions", "/v1/chat/completions", "/chat/completions")  # replies have OpenAI's `choices`
+LENGTH_KEYS = ("n_predict", "max_completion_tokens", "max_tokens", "max_output_tokens")
+
+
+class RequestError(Exception):
+    """A request cannot be answered. The client gets the status and the message."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Capacity:
+    context_tokens: int  # of one sequence: its prompt and its reply
+    cache_tokens: int = UNLIMITED  # of all sequences at once. Unlimited for an engine that has its own queue
+    sequences: int = UNLIMITED
+
+
+@dataclass(frozen=True)
+class EngineRequest:
+    path: str
+    body: Json | None  # None is a GET request
+    max_cache_tokens: int = 0  # what its prompts and replies can come to hold
+    sequences: int = 0  # 0 skips the queue
+    open_ended_prompt_tokens: int | None = None  # set if the reply has no limit, and its events report its length
+    stops: tuple[str, ...] = ()  # stop strings that the engine would ignore
+    is_assembled: bool = False  # the engine streams, but the client wants one reply
+
+
+class Adapter(ABC):
+    name: ClassVar[str]
+    routes: ClassVar[re.Pattern[str]]  # each "METHOD /path" that clients may call
+
+    def __init__(self, model: Path, served_name: str, cache_tokens: int) -> None:
+        self.model = model
+        self.served_name = served_name
+        self.cache_tokens = cache_tokens
+
+    @classmethod
+    @abstractmethod
+    def check_model(cls, model: Path) -> None:
+        """Raise InputError if the engine is not installed, or would not run the model correctly."""
+
+    @abstractmethod
+    def stage(self, scratch: Path, unix_socket: Path) -> EngineCommand:
+        """Put the model in `scratch`, and return the command to run there. The model's path is then just its name."""
+
+    @abstractmethod
+    def read_capacity(self, client: Client) -> Capacity:
+        """Return the limits of the running engine."""
+
+    async def prepare(self, path: str, body: Json, capacity: Capacity, engine: httpx.AsyncClient) -> EngineRequest:
+        """Return what to send for a client's request, or raise RequestError."""
+        return EngineRequest(path, body)
+
+    async def count_busy_sequences(self, engine: httpx.AsyncClient) -> int:
+        """Only an engine that the gateway queues for needs to tell."""
+        return 0
+
+
+def encode_json(body: Json) -> bytes:
+    """Escaped ASCII, which can also carry half of a surrogate pair to the engine that will judge it."""
+    return json.dumps(body).encode()
+
+
+def requested_tokens(body: Json) -> int | None:
+    """The request's limit on the length of a reply, if it has one."""
+    for key in LENGTH_KEYS:
+        value = body.get(key)
+        if value is None:
+            continue
+        if type(value) not in (int, float) or not abs(value) < UNLIMITED:
+            raise RequestError(400, f"{key} must be a whole number.")
+        return int(value) if value >= 0 else None
+    return None
+
+
+def check_prompt_fits(prompt_tokens: int, capacity: Capacity) -> None:
+    if prompt_tokens >= capacity.context_tokens:
+        limit = capacity.context_tokens
+        raise RequestError(400, f"The prompt has {prompt_tokens:,} tokens, but the context length is {limit:,}.")
+
+
+def stage_folder(model: Path, tokenizer: Tokenizer, sampling: SamplingDefaults, folder: Path) -> None:
+    """Link only the safetensors, so that the engine cannot load a pickle or code, and write the chat settings."""
+    tokenizer.save(folder)
+    for path in (*weight_files(model), model / "config.json", model / WEIGHT_INDEX):
+        if path.exists():
+            (folder / path.name).symlink_to(path.resolve())
+    settings = tokenizer.generation_config | asdict(sampling) | {"do_sample": True}
+    if not sampling.min_p:
+        del settings["min_p"]  # transformers would run a filter that removes nothing
+    (folder / "generation_config.json").write_text(json.dumps(settings), encoding="utf-8")

@@ -1,0 +1,130 @@
+"""llama.cpp's server. Its slots share one KV cache, and all their requests fail if it fills, so the gateway queues."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+
+from forerun.core.errors import InputError
+from forerun.inference.adapters.base import (
+    COMPLETION_PATHS,
+    Adapter,
+    Capacity,
+    EngineRequest,
+    Json,
+    check_prompt_fits,
+    encode_json,
+    requested_tokens,
+)
+from forerun.inference.client import Client
+from forerun.inference.engine_process import EngineCommand, find_program
+
+LLAMA_INSTALL_HINT = "Install it with `micromamba install -c conda-forge llama.cpp` or `brew install llama.cpp`."
+CHAT_VARIABLE = "forerun_chat"  # makes the template in a base model's GGUF file format conversations
+_SLOTS = 8
+_PROMPT_PATHS = ("/v1/completions", "/completion", "/completions")
+_CHAT_PATHS = ("/v1/chat/completions", "/chat/completions")
+_OTHER_GENERATION_PATHS = ("/v1/responses", "/v1/messages", "/infill")
+_TEMPLATE_TOKENS = 512  # an allowance, where the prompt cannot be rendered in advance
+_MAX_UNCOUNTED_BYTES = 256  # a shorter prompt is taken for a token per byte, which saves a call to the engine
+_MAX_ADDED_TOKENS = 3  # the start and end tokens, and a leading space
+
+
+def llama_cpp_threads() -> str:
+    """llama.cpp counts the machine's cores, not those that this process may use."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return asked if asked.isdecimal() else str(min(allowed, psutil.cpu_count(logical=False) or allowed))
+
+
+class LlamaCppAdapter(Adapter):
+    name = "llama.cpp"
+    routes = re.compile(
+        r"GET /((v1/)?(health|models)|props)|POST (/tokenize|/detokenize|/apply-template|/v1/messages/count_tokens|"
+        + "|".join([*_PROMPT_PATHS, *_CHAT_PATHS, *_OTHER_GENERATION_PATHS])
+        + ")"
+    )
+
+    @classmethod
+    def check_model(cls, model: Path) -> None:
+        if not find_program("llama-server"):
+            raise InputError(f"Serving a GGUF file needs llama.cpp's llama-server. {LLAMA_INSTALL_HINT}")
+
+    def stage(self, scratch: Path, unix_socket: Path) -> EngineCommand:
+        """The sampling settings are in the file's metadata."""
+        file_name = f"{self.served_name}.gguf"
+        (scratch / file_name).symlink_to(self.model.resolve())
+        arguments = [find_program("llama-server") or "llama-server", "--model", file_name, "--alias", self.served_name]
+        arguments += ["--threads", llama_cpp_threads(), "--parallel", str(_SLOTS)]
+        arguments += ["--kv-unified", "--ctx-size", str(self.cache_tokens)]
+        arguments += ["--chat-template-kwargs", json.dumps({CHAT_VARIABLE: True})]
+        arguments += ["--offline", "--no-webui", "--slots", "--verbosity", "1", "--log-colors", "off"]
+        return EngineCommand([*arguments, "--host", str(unix_socket)], {})
+
+    def read_capacity(self, client: Client) -> Capacity:
+        context_tokens = client.call("/props")["default_generation_settings"]["n_ctx"]
+        return Capacity(context_tokens, max(self.cache_tokens, context_tokens), _SLOTS)
+
+    async def count_busy_sequences(self, engine: httpx.AsyncClient) -> int:
+        slots = (await engine.get("/slots")).raise_for_status().json()
+        return sum(slot["is_processing"] for slot in slots)
+
+    async def prepare(self, path: str, body: Json, capacity: Capacity, engine: httpx.AsyncClient) -> EngineRequest:
+        if path not in (*_PROMPT_PATHS, *_CHAT_PATHS, *_OTHER_GENERATION_PATHS):
+            return EngineRequest(path, body)
+        max_tokens = requested_tokens(body)
+        prompt_lengths = await _count_prompt_tokens(path, body, capacity, engine)
+        reply_tokens = capacity.context_tokens if max_tokens is None else max_tokens
+        lengths = [min(prompt_tokens + reply_tokens + 1, capacity.context_tokens) for prompt_tokens in prompt_lengths]
+        samples = body.get("n_cmpl", body.get("n"))
+        if type(samples) is int and 1 < samples <= _SLOTS:
+            lengths *= samples
+        elif len(lengths) > 1 and sum(lengths) > capacity.cache_tokens:
+            body = body | {"id_slot": 0}  # one slot takes the prompts in turn
+            lengths = [max(lengths)]
+        lengths = sorted(lengths)[-_SLOTS:]
+
+        # While other replies arrive, llama.cpp notices that a client has gone only when it writes to that client.
+        # So it is asked to stream, except for log-probabilities, some of which a stream leaves out.
+        wants_logprobs = any(body.get(key) for key in ("logprobs", "n_probs"))
+        is_assembled = path in COMPLETION_PATHS and not body.get("stream") and not wants_logprobs
+        if is_assembled:
+            body = body | {"stream": True, "stream_options": {"include_usage": True}}
+        is_single_stream = path in COMPLETION_PATHS and body.get("stream") and len(prompt_lengths) == len(lengths) == 1
+        open_ended_prompt_tokens = None
+        if max_tokens is None and is_single_stream:
+            body = body | {"timings_per_token": True}
+            open_ended_prompt_tokens = prompt_lengths[0]
+        return EngineRequest(path, body, sum(lengths), len(lengths), open_ended_prompt_tokens, (), is_assembled)
+
+
+async def _count_prompt_tokens(path: str, body: Json, capacity: Capacity, engine: httpx.AsyncClient) -> list[int]:
+    """Return an upper bound on the length of each prompt. A request that the engine will refuse counts as empty."""
+    if path in _OTHER_GENERATION_PATHS:
+        return [len(encode_json(body)) + _TEMPLATE_TOKENS]
+    if path in _CHAT_PATHS:
+        prompt = (await _call(engine, "/apply-template", body)).get("prompt", "")
+    else:
+        prompt = body.get("prompt", "")
+    # A list that holds a token id is one prompt, and any other list is several.
+    is_batch = isinstance(prompt, list) and prompt and not any(isinstance(part, int) for part in prompt)
+    return [await _count_tokens(each, capacity, engine) for each in (prompt if is_batch else [prompt])]
+
+
+async def _count_tokens(prompt: Any, capacity: Capacity, engine: httpx.AsyncClient) -> int:
+    if isinstance(prompt, str):
+        size_bytes = len(prompt.encode(errors="replace"))
+        if size_bytes <= _MAX_UNCOUNTED_BYTES:
+            return size_bytes + _MAX_ADDED_TOKENS
+    tokens = (await _call(engine, "/tokenize", {"content": prompt, "add_special": True})).get("tokens", ())
+    check_prompt_fits(len(tokens), capacity)
+    return len(tokens)
+
+
+async def _call(engine: httpx.AsyncClient, path: str, body: Json) -> Json:
+    response = await engine.post(path, content=encode_json(body))
+    return dict(response.json()) if response.is_success else {}

@@ -1,0 +1,140 @@
+"""An inference engine's server process. It listens on a private Unix socket, and ends when Forerun does."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from forerun.core.processes import ChildDiedError, ChildProcess, Parent, describe_exit
+from forerun.inference.client import KEY_VARIABLE, Client, ServerError
+
+ENGINE_URL = "http://localhost"  # requests on a Unix socket still need a host name
+_MAX_START_SECONDS = 1800
+_MAX_STOP_SECONDS = 5
+_MAX_LAST_OUTPUT_SECONDS = 2
+_SHOWN_LINES = 12
+# Credentials that an engine does not need, and keys that would lock the gateway out of it.
+_HIDDEN_ENV = (
+    *("MLFLOW_", "AWS_", "WANDB_", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"),
+    *("LLAMA_API_KEY", "LLAMA_ARG_API_KEY", "VLLM_API_KEY", KEY_VARIABLE),
+)
+_OFFLINE = ("HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_UPDATE_CHECK", "DO_NOT_TRACK")
+
+
+class EngineCommand(NamedTuple):
+    arguments: list[str]
+    variables: dict[str, str]
+
+
+def find_program(name: str) -> str | None:
+    """Search PATH and Python's own folder, because a virtual environment may not be activated."""
+    found = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)]))
+    return found and str(Path(found).absolute())
+
+
+class EngineProcess:
+    """Entering waits until the server is ready, and exiting stops it."""
+
+    def __init__(self, name: str, command: EngineCommand, folder: Path, unix_socket: Path) -> None:
+        self.name = name
+        self.unix_socket = unix_socket
+        self.client = Client(ENGINE_URL, unix_socket=unix_socket)
+        self._lines: deque[str] = deque(maxlen=_SHOWN_LINES)
+        self._on_line: Callable[[str], None] = lambda _: None
+        self._exit_code = 0
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_HIDDEN_ENV)}
+        environment = inherited | dict.fromkeys(_OFFLINE, "1") | command.variables
+        self._child = ChildProcess()
+        self._child.submit(_run_program, command.arguments, folder, environment)
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._has_stopped = threading.Event()
+        self._watcher.start()
+
+    def _watch(self) -> None:
+        try:
+            self._exit_code = self._child.result(self._record_line)
+        except ChildDiedError as error:
+            self._exit_code = error.exit_code
+        finally:
+            self._has_stopped.set()
+
+    def _record_line(self, line: str) -> None:
+        self._lines.append(line)
+        with suppress(OSError):  # an engine whose output is not read would block
+            self._on_line(line)
+
+    def _stopped_error(self) -> ServerError:
+        heading = f"The {self.name} server stopped: it {describe_exit(self._exit_code)}"
+        if not self._lines:
+            return ServerError(heading)
+        return ServerError("\n  ".join([f"{heading} Its last output:", *self._lines]))
+
+    def __enter__(self) -> Self:
+        try:
+            self._wait_until_ready()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def _wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _MAX_START_SECONDS
+        while not self._has_stopped.wait(0.05):
+            with suppress(ServerError):
+                self.client.call("/health", timeout_seconds=5)
+                return
+            if time.monotonic() > deadline:
+                raise ServerError(f"The {self.name} server is not ready after {_MAX_START_SECONDS // 60} minutes.")
+        raise self._stopped_error()
+
+    def wait(self, on_line: Callable[[str], None]) -> None:
+        """Forward the engine's log, and raise ServerError when it stops."""
+        self._on_line = on_line
+        self._has_stopped.wait()
+        raise self._stopped_error()
+
+    def __exit__(self, *_: object) -> None:
+        self._on_line = lambda _: None
+        try:
+            self._child.terminate()
+            self._has_stopped.wait(_MAX_STOP_SECONDS)
+        finally:
+            self._child.kill()
+            self._watcher.join()
+            self._child.close()
+
+
+def _run_program(parent: Parent, arguments: list[str], folder: Path, environment: dict[str, str]) -> int:
+    """Emit each line of the program's output, and return its exit code. It shares this process's group, and its end."""
+    try:
+        program = subprocess.Popen(
+            arguments,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            cwd=folder,
+            env=environment,
+        )
+    except OSError as error:
+        parent.emit(str(error))
+        return 1
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the program gets it too, and may take time to stop
+
+    def emit_lines() -> None:
+        for raw in program.stdout or ():
+            if line := raw.decode(errors="replace").rstrip():
+                parent.emit(line)
+
+    reader = threading.Thread(target=emit_lines, daemon=True)
+    reader.start()
+    exit_code = program.wait()
+    reader.join(_MAX_LAST_OUTPUT_SECONDS)  # the program's workers may hold its output open
+    return exit_code

@@ -1,0 +1,33 @@
+"""The sampling settings that a model is served with when a request gives none."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class SamplingDefaults:
+    """The fields have the names of generation_config.json, and each default leaves the probabilities unchanged."""
+
+    temperature: float = 1.0  # 0 is greedy decoding
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+    @classmethod
+    def from_generation_config(cls, config: Mapping[str, Any]) -> Self:
+        """transformers saves only the settings that differ from its defaults, so a missing one is neutral."""
+        own = {field.name: config[field.name] for field in fields(cls) if _is_setting(config.get(field.name))}
+        if "top_k" in own:
+            own["top_k"] = int(own["top_k"])
+        if config.get("do_sample") is False:
+            own["temperature"] = 0.0
+        elif not config.get("do_sample") and own.keys() <= {"repetition_penalty"}:
+            own |= {"temperature": 0.8, "top_p": 0.95}  # the model has no preference: sample as `forerun generate` does
+        return cls(**own)
+
+
+def _is_setting(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < math.inf

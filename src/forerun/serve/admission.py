@@ -1,0 +1,66 @@
+"""A first-come, first-served queue for an engine's KV cache and its slots."""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass, field
+
+from forerun.inference.adapters.base import Capacity, RequestError
+
+MAX_WAITING_REQUESTS = 1024
+
+
+@dataclass(eq=False)
+class Reservation:
+    tokens: int  # what the request may hold now
+    sequences: int
+    headroom_tokens: int = 0  # room to grow, which later requests must leave free
+    is_abandoned: bool = False  # its reply is not wanted, but the engine may not have stopped yet
+    admitted: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class AdmissionQueue:
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
+        self._running: set[Reservation] = set()
+        self._waiting: deque[Reservation] = deque()
+
+    async def admit(self, reservation: Reservation) -> None:
+        """Wait until the engine has room. Unless this raises, the caller must release the reservation."""
+        if len(self._waiting) >= MAX_WAITING_REQUESTS:
+            raise RequestError(429, f"{MAX_WAITING_REQUESTS:,} requests are waiting already. Try again later.")
+        self._waiting.append(reservation)
+        self._admit_waiting()
+        try:
+            await reservation.admitted.wait()
+        except asyncio.CancelledError:
+            self.release(reservation)
+            raise
+
+    def release(self, reservation: Reservation) -> None:
+        if reservation.admitted.is_set():
+            self._running.remove(reservation)
+        else:
+            self._waiting.remove(reservation)
+        self._admit_waiting()
+
+    def count_wanted_sequences(self) -> int:
+        return sum(running.sequences for running in self._running if not running.is_abandoned)
+
+    def is_overfull(self) -> bool:
+        """Whether replies have outgrown their headroom, so that one of them must end."""
+        wanted = [running.tokens for running in self._running if not running.is_abandoned]
+        return len(wanted) > 1 and sum(wanted) > self._capacity.cache_tokens
+
+    def _admit_waiting(self) -> None:
+        while self._waiting and self._has_room_for(self._waiting[0]):
+            reservation = self._waiting.popleft()
+            self._running.add(reservation)
+            reservation.admitted.set()
+
+    def _has_room_for(self, reservation: Reservation) -> bool:
+        if not self._running:  # waiting longer would make no more room
+            return True
+        together = [*self._running, reservation]
+        tokens = sum(each.tokens + each.headroom_tokens for each in together)
+        sequences = sum(each.sequences for each in together)
+        return tokens <= self._capacity.cache_tokens and sequences <= self._capacity.sequences

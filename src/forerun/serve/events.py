@@ -1,0 +1,143 @@
+"""Replies in OpenAI's format and their server-sent events: read them, cut them at stop strings, and join them."""
+
+import json
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any, NamedTuple
+
+Json = dict[str, Any]
+
+DONE = b"data: [DONE]\n\n"
+# The last event of OpenAI's Responses API, and of Anthropic's Messages API.
+_FINAL_TYPES = ("response.completed", "response.incomplete", "response.failed", "message_stop")
+_FAILED_REASONS = ("abort", "error")  # vLLM's, when its engine fails or shuts down
+
+
+class Event(NamedTuple):
+    raw: bytes
+    data: Json  # empty for a comment, and for [DONE]
+
+
+async def read_events(chunks: AsyncIterator[bytes]) -> AsyncGenerator[Event, None]:
+    """An event that the stream's end cuts short is dropped."""
+    pending = b""
+    async for chunk in chunks:
+        *blocks, pending = (pending + chunk).split(b"\n\n")
+        for block in blocks:
+            _, _, payload = (b"\n" + block).partition(b"\ndata: ")
+            data = json.loads(payload.decode(errors="replace")) if payload.startswith(b"{") else {}
+            yield Event(block + b"\n\n", data)
+
+
+def encode_event(data: Json) -> bytes:
+    return f"data: {json.dumps(data)}\n\n".encode()
+
+
+def has_failed(reply: Json) -> bool:
+    return any(choice.get("finish_reason") in _FAILED_REASONS for choice in reply.get("choices") or ())
+
+
+class Progress:
+    """Tells whether a stream has reached its proper end. An engine that is shutting down may close it sooner."""
+
+    def __init__(self) -> None:
+        self._is_choice_finished: dict[int, bool] = {}
+        self._has_final_event = False
+
+    def record(self, data: Json) -> None:
+        for choice in data.get("choices") or ():
+            index = choice.get("index", 0)
+            self._is_choice_finished[index] = self._is_choice_finished.get(index) or bool(choice.get("finish_reason"))
+        if data.get("type") in _FINAL_TYPES or data.get("stop") is True:  # the latter in llama.cpp's own format
+            self._has_final_event = True
+
+    @property
+    def is_finished(self) -> bool:
+        if self._is_choice_finished:
+            return all(self._is_choice_finished.values())
+        return self._has_final_event
+
+
+def _text_field(choice: Json) -> tuple[Json, str]:
+    for key in ("message", "delta"):
+        if key in choice:
+            return choice[key], "content"
+    return choice, "text"
+
+
+def _find_first_stop(text: str, stops: tuple[str, ...]) -> int | None:
+    return min((position for position in map(text.find, stops) if position >= 0), default=None)
+
+
+def cut_at_stop(choice: Json, stops: tuple[str, ...]) -> bool:
+    """End the choice before its first stop string, if it has one."""
+    holder, key = _text_field(choice)
+    position = _find_first_stop(holder.get(key) or "", stops)
+    if position is None:
+        return False
+    holder[key] = holder[key][:position]
+    choice["finish_reason"] = "stop"
+    return True
+
+
+class StopFilter:
+    """Applies stop strings to the chunks of one choice. Text that could begin a stop string is held back."""
+
+    def __init__(self, stops: tuple[str, ...]) -> None:
+        self._stops = stops
+        self._held_characters = max(map(len, stops)) - 1
+        self._pending = ""
+
+    def apply(self, choice: Json) -> bool:
+        """Rewrite the chunk in place, and return whether the reply ends with it because of a stop string."""
+        holder, key = _text_field(choice)
+        text = self._pending + (holder.get(key) or "")
+        holder[key] = text
+        if cut_at_stop(choice, self._stops):
+            return True
+        sent = len(text) if choice.get("finish_reason") else max(0, len(text) - self._held_characters)
+        holder[key] = text[:sent]
+        self._pending = text[sent:]
+        return False
+
+
+def length_event(last: Json) -> Json:
+    """The chunk that ends a reply after the chunk `last`, for want of room."""
+    content = {"delta": {}} if "delta" in last["choices"][0] else {"text": ""}
+    return last | {"choices": [content | {"index": 0, "finish_reason": "length"}]}
+
+
+class ReplyAssembler:
+    """Joins the chunks of a stream into the reply that the same request would get without streaming."""
+
+    def __init__(self) -> None:
+        self._fields: Json = {}
+        self._choices: dict[int, Json] = {}
+
+    def add(self, chunk: Json) -> None:
+        self._fields |= chunk
+        for part in chunk.get("choices") or ():
+            choice = self._choices.setdefault(part["index"], {"index": part["index"], "logprobs": None})
+            choice["finish_reason"] = part.get("finish_reason") or choice.get("finish_reason")
+            if "delta" in part:
+                _add_delta(choice.setdefault("message", {"role": "assistant", "content": ""}), part["delta"])
+            else:
+                choice["text"] = choice.get("text", "") + part["text"]
+
+    def reply(self) -> Json:
+        choices = [choice for _, choice in sorted(self._choices.items())]
+        return self._fields | {"object": self._fields["object"].removesuffix(".chunk"), "choices": choices}
+
+
+def _add_delta(message: Json, delta: Json) -> None:
+    for key in ("content", "reasoning_content"):
+        if delta.get(key):
+            message[key] = message.get(key, "") + delta[key]
+    for part in delta.get("tool_calls") or ():
+        calls = message.setdefault("tool_calls", [])
+        if part["index"] == len(calls):
+            calls.append({"type": "function", "function": {"name": "", "arguments": ""}})
+        call = calls[part["index"]]
+        call["id"] = part.get("id") or call.get("id")
+        function = part.get("function") or {}
+        call["function"]["name"] = function.get("name") or call["function"]["name"]
+        call["function"]["arguments"] += function.get("arguments") or ""

@@ -1,0 +1,166 @@
+"""One engine as the gateway sees it: its adapter, its queue, and the exchange of a request for a complete reply."""
+
+import asyncio
+import json
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import httpx
+from starlette.responses import Response
+
+from forerun.inference.adapters.base import Adapter, Capacity, EngineRequest, Json, RequestError, encode_json
+from forerun.inference.engine_process import ENGINE_URL
+from forerun.serve import events
+from forerun.serve.admission import AdmissionQueue, Reservation
+
+# A reply without a limit could fill the context, but few do. Reserving that much would serve one or two at a time.
+_OPEN_ENDED_HEADROOM_TOKENS = 1024
+_UNREPORTED_TOKENS = 256  # the engine runs ahead of the events that the gateway has read
+# llama.cpp looks for a closed connection only after a second without any result, and a poll is one.
+_FIRST_POLL_SECONDS = 0.05
+_POLL_SECONDS = 1.5
+
+
+class Upstream:
+    def __init__(self, adapter: Adapter, unix_socket: Path, capacity: Capacity) -> None:
+        self.adapter = adapter
+        self.capacity = capacity
+        self._queue = AdmissionQueue(capacity)
+        # Closing a request's connection is what cancels it. An idle one would hold one of llama.cpp's threads.
+        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+        self._engine = httpx.AsyncClient(
+            base_url=ENGINE_URL,
+            transport=httpx.AsyncHTTPTransport(uds=str(unix_socket), limits=limits, verify=False),
+            headers={"Content-Type": "application/json", "Accept-Encoding": "identity"},
+            timeout=None,
+            trust_env=False,
+        )
+        self._pending_releases: set[asyncio.Task[None]] = set()
+
+    async def exchange(self, path: str, body: Json | None, emit: Callable[[bytes], None]) -> Response | None:
+        """Return the whole reply, or else pass its events to `emit`. Raises RequestError unless the reply is complete.
+
+        Cancelling this stops the engine's work on the request.
+        """
+        try:
+            request = EngineRequest(path, None)
+            if body is not None:
+                request = await self.adapter.prepare(path, body, self.capacity, self._engine)
+            try:
+                return await self._send_when_admitted(request, emit)
+            except _OutOfRoomError as error:
+                if request.is_assembled:  # the client has seen nothing, so start again with room for the longest reply
+                    return await self._send_when_admitted(replace(request, open_ended_prompt_tokens=None), emit)
+                emit(events.encode_event(events.length_event(error.last_chunk)) + events.DONE)
+                return None
+        except httpx.HTTPError:
+            raise self._stopped_error() from None
+
+    def _stopped_error(self) -> RequestError:
+        return RequestError(502, f"The {self.adapter.name} server stopped before the reply was complete.")
+
+    async def _send_when_admitted(self, request: EngineRequest, emit: Callable[[bytes], None]) -> Response | None:
+        reservation = Reservation(request.max_cache_tokens, request.sequences)
+        if not request.sequences:
+            return await self._send(request, reservation, emit)
+        _resize_reservation(reservation, request, reply_tokens=0)
+        await self._queue.admit(reservation)
+        try:
+            response = await self._send(request, reservation, emit)
+        except BaseException:
+            reservation.is_abandoned = True
+            task = asyncio.create_task(self._release_once_stopped(reservation))
+            self._pending_releases.add(task)
+            task.add_done_callback(self._pending_releases.discard)
+            raise
+        self._queue.release(reservation)
+        return response
+
+    async def _release_once_stopped(self, reservation: Reservation) -> None:
+        """The engine holds an abandoned request's tokens until it notices that the connection is closed."""
+        await asyncio.sleep(_FIRST_POLL_SECONDS)
+        with suppress(httpx.HTTPError):
+            while self._queue.count_wanted_sequences() < await self.adapter.count_busy_sequences(self._engine):
+                await asyncio.sleep(_POLL_SECONDS)
+        self._queue.release(reservation)
+
+    async def _send(
+        self, request: EngineRequest, reservation: Reservation, emit: Callable[[bytes], None]
+    ) -> Response | None:
+        method = "GET" if request.body is None else "POST"
+        content = None if request.body is None else encode_json(request.body)
+        async with self._engine.stream(method, request.path, content=content) as response:
+            content_type = response.headers.get("Content-Type", "")
+            if response.is_success and content_type.startswith("text/event-stream"):
+                return await self._read_stream(response, request, reservation, emit)
+            content = await response.aread()
+        if response.is_success and request.body is not None and content.startswith(b"{"):
+            content = self._checked_reply(content, request.stops)
+        return Response(content, response.status_code, media_type=content_type or None)
+
+    def _checked_reply(self, content: bytes, stops: tuple[str, ...]) -> bytes:
+        reply = json.loads(content.decode(errors="replace"))
+        if events.has_failed(reply):
+            raise self._stopped_error()
+        if not stops:
+            return content
+        for choice in reply["choices"]:
+            events.cut_at_stop(choice, stops)
+        return encode_json(reply)
+
+    async def _read_stream(
+        self, response: httpx.Response, request: EngineRequest, reservation: Reservation, emit: Callable[[bytes], None]
+    ) -> Response | None:
+        progress = events.Progress()
+        assembler = events.ReplyAssembler()
+        stop_filter = events.StopFilter(request.stops) if request.stops else None
+        async with aclosing(events.read_events(response.aiter_raw())) as stream:
+            async for raw, data in stream:
+                progress.record(data)
+                if error := data.get("error"):
+                    raise _reported_error(error)
+                if events.has_failed(data) or (raw == events.DONE and not progress.is_finished):
+                    raise self._stopped_error()
+                if request.is_assembled:
+                    assembler.add(data)
+                elif stop_filter and data.get("choices"):
+                    has_stopped = stop_filter.apply(data["choices"][0])
+                    emit(events.encode_event(data))
+                    if has_stopped:
+                        emit(events.DONE)
+                        return None
+                else:
+                    emit(raw)
+                if request.open_ended_prompt_tokens is not None and "timings" in data and not progress.is_finished:
+                    self._follow_growth(reservation, request, data)
+        if not progress.is_finished:
+            raise self._stopped_error()
+        return Response(encode_json(assembler.reply()), media_type="application/json") if request.is_assembled else None
+
+    def _follow_growth(self, reservation: Reservation, request: EngineRequest, chunk: Json) -> None:
+        reply_tokens = chunk["timings"]["predicted_n"]
+        _resize_reservation(reservation, request, reply_tokens)
+        if reply_tokens >= _OPEN_ENDED_HEADROOM_TOKENS and self._queue.is_overfull():
+            reservation.is_abandoned = True  # at once, so that no other reply ends too
+            raise _OutOfRoomError(chunk)
+
+
+class _OutOfRoomError(Exception):
+    def __init__(self, last_chunk: Json) -> None:
+        self.last_chunk = last_chunk
+
+
+def _resize_reservation(reservation: Reservation, request: EngineRequest, reply_tokens: int) -> None:
+    if request.open_ended_prompt_tokens is not None:
+        held_tokens = request.open_ended_prompt_tokens + reply_tokens + _UNREPORTED_TOKENS
+        reservation.tokens = min(held_tokens, request.max_cache_tokens)
+        reservation.headroom_tokens = min(_OPEN_ENDED_HEADROOM_TOKENS, request.max_cache_tokens - reservation.tokens)
+
+
+def _reported_error(error: Json | str) -> RequestError:
+    if isinstance(error, str):
+        return RequestError(500, error)
+    code = error.get("code")
+    return RequestError(code if type(code) is int and 400 <= code < 600 else 500, str(error.get("message")))
