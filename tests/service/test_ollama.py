@@ -3,10 +3,12 @@
 import os
 import random
 import shutil
+import socket
 import subprocess
 import time
 from pathlib import Path
 
+import gguf
 import pytest
 from helpers import Heard
 from service_helpers import forerun, own_tokenizer, published_template, save_tiny_model
@@ -15,10 +17,11 @@ from transformers import AutoTokenizer
 
 from forerun import workflow
 from forerun.data import Tokenizer
+from forerun.data.chat.template import ChatTemplate, default_template
 from forerun.export.gguf.file import write_gguf
 from forerun.export.gguf.modelfile import write_modelfile
+from forerun.export.gguf.ollama_template import find_switch
 from forerun.inference.client import Client, ServerError
-from forerun.inference.engine import Address
 
 AWKWARD_STOP = '"""}} {{"'
 AWKWARD = (
@@ -34,10 +37,11 @@ TEXTS = ("Hello", ' say """ {{ .System }} \n', "größer 🙂\n\nb", "\tx")
 
 class Ollama:
     def __init__(self, home):
-        address = Address.free()
-        self.client = Client(address.url)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            url = f"http://127.0.0.1:{free.getsockname()[1]}"
+        self.client = Client(url)
         self.variables = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_MODELS": str(home / "models")}
-        self.variables |= {"OLLAMA_HOST": address.url, "OLLAMA_NO_CLOUD": "1"}
+        self.variables |= {"OLLAMA_HOST": url, "OLLAMA_NO_CLOUD": "1"}
 
     def create(self, modelfile):
         done = subprocess.run(["ollama", "create", "m", "-f", modelfile], env=self.variables, capture_output=True)
@@ -93,7 +97,7 @@ def conversations(seed):
 
 def create_with(ollama, folder, template):
     tokenizer = Tokenizer.open(str(folder / "hf")).with_chat_template(template)
-    ollama.create(write_modelfile(folder / 'my "m".gguf', tokenizer, True, Heard()))
+    ollama.create(write_modelfile(folder / 'my "m".gguf', tokenizer, True, 2048, Heard()))
     theirs = AutoTokenizer.from_pretrained(folder / "hf")
     options = {"chat_template": template, "add_generation_prompt": True, "tokenize": False}
     return lambda messages: theirs.apply_chat_template(messages, **options).removeprefix("<s>")
@@ -142,7 +146,58 @@ def test_a_modelfile_is_never_overwritten(trained):
     }
 
 
-def test_a_template_that_cannot_be_translated_gets_no_modelfile():
-    tokenizer = own_tokenizer().with_chat_template("{% for m in messages %}{{ loop.index }}{{ m.content }}{% endfor %}")
-    assert write_modelfile(Path("m.gguf"), tokenizer, True, heard := Heard()) is None
-    assert ("cannot be translated" in heard.text, list(Path().iterdir())) == (True, [])
+SWITCHED = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}"
+    "{% if messages[-1].content.endswith('/quick') %}<think></think>{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "said"),
+    [
+        ("{% for m in messages %}{{ loop.index }}{{ m.content }}{% endfor %}", "cannot be translated"),
+        (SWITCHED, "reacts to '/quick'"),
+    ],
+)
+def test_a_template_that_cannot_be_translated_is_left_to_a_recent_ollama(template, said):
+    heard = Heard()
+    modelfile = write_modelfile(Path("m.gguf"), own_tokenizer().with_chat_template(template), True, 64, heard)
+    assert modelfile.read_text().splitlines()[1] == "REQUIRES 0.30.0"
+    assert "TEMPLATE" not in modelfile.read_text()
+    assert said in heard.text
+
+
+def test_of_the_published_templates_only_smollm3_has_a_switch(untemplated):
+    tokenizer = Tokenizer.open(str(untemplated / "hf"))
+    switches = {name: find_switch(tokenizer.with_chat_template(published_template(name))) for name in PUBLISHED}
+    assert set(switches.values()) == {None}
+    assert find_switch(tokenizer.with_chat_template(published_template("smollm3"))) in ("/think", "/no_think")
+
+
+@pytest.mark.parametrize("borrowed", [None, "qwen3"])
+def test_a_base_model_has_a_template_that_passes_the_prompt_on(borrowed):
+    """From 0.30, Ollama prefers the file's template to the Modelfile's if it mentions tools or thinking."""
+    tokenizer = own_tokenizer().with_chat_template(published_template(borrowed)) if borrowed else own_tokenizer()
+    model = save_tiny_model(Path("hf"), tokenizer)
+    write_gguf(Path("m.gguf"), model.decoder, tokenizer, int8=False, is_chat=not borrowed)
+    source = gguf.GGUFReader("m.gguf").get_field("tokenizer.chat_template").contents()
+    assert [word for word in ("tool", "think") if word in source] == []
+    names = tokenizer.named_tokens()
+    assert ChatTemplate(source, names).render([{"role": "user", "content": "The owl"}], prompt=True) == "The owl"
+    served = ChatTemplate(source, names | {"forerun_chat": True})
+    default = ChatTemplate(default_template(tokenizer.adds_start), names)
+    for messages in conversations(0):
+        assert served.render(messages, prompt=True) == default.render(messages, prompt=True)
+
+
+def test_the_file_and_the_modelfile_have_the_models_own_sampling():
+    own_tokenizer().save(Path("tokenizer"))
+    Path("tokenizer/generation_config.json").write_text('{"do_sample": true, "top_p": 0.5, "repetition_penalty": 1.25}')
+    model = save_tiny_model(Path("hf"), Tokenizer.open("tokenizer"), context=128)
+    write_gguf(Path("m.gguf"), model.decoder, model.tokenizer, int8=False)
+    reader = gguf.GGUFReader("m.gguf")
+    keys = ("temp", "top_k", "top_p", "min_p", "penalty_repeat", "penalty_last_n")
+    assert [reader.get_field(f"general.sampling.{key}").contents() for key in keys] == [1, 0, 0.5, 0, 1.25, 128]
+    lines = write_modelfile(Path("m.gguf"), model.tokenizer, False, 128, Heard()).read_text().splitlines()
+    expected = ("temperature 1", "top_k 0", "top_p 0.5", "min_p 0", "repeat_penalty 1.25", "repeat_last_n 128")
+    assert lines[-6:] == [f"PARAMETER {setting}" for setting in expected]

@@ -2,8 +2,6 @@ import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from http.client import HTTPConnection
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -17,8 +15,8 @@ from forerun import workflow
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.export.loading import open_model
 from forerun.inference.client import Client, ServerError
-from forerun.inference.engine import Address, ServerOptions, check_exposure, choose_engine, engine_command
 from forerun.serve.registry import fingerprint_of
+from forerun.serve.server import check_exposure
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on plain completions
 PROMPTS = ["The cat", "The owl feeds the", "The fox sees the hen by", "The bee likes"]
@@ -46,7 +44,8 @@ def exercise(client, trained):
 
 def listening(process):
     family = psutil.Process(process.pid).children(recursive=True)
-    return family, {one.laddr.ip for child in family for one in child.net_connections() if one.status == "LISTEN"}
+    sockets = [(each.pid, one) for each in (psutil.Process(process.pid), *family) for one in each.net_connections()]
+    return family, [(pid, one.laddr.ip) for pid, one in sockets if one.status == "LISTEN"]
 
 
 def still_running(family):
@@ -57,38 +56,42 @@ def still_running(family):
     return alive
 
 
+@pytest.mark.slow
 def test_transformers_serves_one_model_on_loopback_and_ends_with_the_command(trained, tmp_path):
-    with serve_command(trained / "good", "--engine", "transformers", TMPDIR=str(tmp_path)) as (process, details):
-        client = openai.OpenAI(base_url=details["url"], api_key="none", max_retries=0)
+    variables = {"FORERUN_API_KEY": KEY, "TMPDIR": str(tmp_path)}
+    with serve_command(trained / "good", "--engine", "transformers", **variables) as (process, details):
+        client = openai.OpenAI(base_url=details["url"], api_key=KEY, max_retries=0)
         exercise(client, trained)
         exercise_limits(client, trained)
         other = str(trained / "weak/model")
         with pytest.raises(openai.BadRequestError):
             client.completions.create(model=other, prompt="The")
         with pytest.raises(ServerError):
-            Client(details["url"]).call("/load_model", {"model": other})
+            Client(details["url"], KEY).call("/load_model", {"model": other})
         assert [model.id for model in client.models.list()] == ["good"]
         family, addresses = listening(process)
-        assert addresses == {"127.0.0.1"}
+        assert addresses == [(process.pid, "127.0.0.1")]
         process.terminate()
         assert process.wait() == 143
         assert still_running(family) == list(tmp_path.glob("forerun-*")) == []
 
 
+@pytest.mark.slow
 @needs_llama_cpp
-def test_llama_cpp_checks_the_key_and_dies_even_of_a_kill(trained, tmp_path, capfd):
+def test_llama_cpp_is_behind_the_key_and_dies_even_of_a_kill(trained, tmp_path, capfd):
     with serve_command(trained / "good.gguf", FORERUN_API_KEY=KEY, TMPDIR=str(tmp_path)) as (process, details):
         exercise(openai.OpenAI(base_url=details["url"], api_key=KEY, max_retries=0), trained)
         with pytest.raises(openai.AuthenticationError):
             openai.OpenAI(base_url=details["url"], api_key="wrong").completions.create(model="good", prompt="The")
         family, addresses = listening(process)
-        assert addresses == {"127.0.0.1"}
+        assert addresses == [(process.pid, "127.0.0.1")]
         assert KEY not in str([details, *(child.cmdline() for child in family)])
         process.kill()
         assert still_running(family) == []
     assert KEY not in capfd.readouterr().err
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 def test_the_command_fails_when_its_engine_stops(trained):
     with serve_command(trained / "good.gguf") as (process, _):
@@ -96,21 +99,11 @@ def test_the_command_fails_when_its_engine_stops(trained):
         assert process.wait() == 1
 
 
-@pytest.mark.parametrize(
-    ("engine", "host", "key", "refusal"),
-    [
-        ("llama.cpp", "0.0.0.0", None, "needs an API key"),
-        ("llama.cpp", "", None, "needs an API key"),
-        ("llama.cpp", "::", None, "needs an API key"),
-        ("llama.cpp", "localhost.example", None, "needs an API key"),
-        ("transformers", "0.0.0.0", KEY, "cannot check"),
-        ("transformers", "127.0.0.1", KEY, "cannot check"),
-        ("vllm", "0.0.0.0", KEY, "/invocations"),
-    ],
-)
-def test_exposure_is_refused(engine, host, key, refusal):
-    with pytest.raises(workflow.InputError, match=refusal):
-        check_exposure(engine, host, key)
+@pytest.mark.parametrize("host", ["0.0.0.0", "", "::", "localhost.example"])
+def test_an_address_that_others_can_reach_needs_a_key(host):
+    check_exposure(host, KEY)
+    with pytest.raises(workflow.InputError, match="needs an API key"):
+        check_exposure(host, None)
 
 
 def test_wrong_input_starts_nothing(trained):
@@ -129,45 +122,6 @@ def test_wrong_input_starts_nothing(trained):
         assert (result.exit_code, fix in result.stderr, "one-key" in result.stderr) == (2, True, False)
 
 
-def test_vllm_is_chosen_where_installed_and_gets_its_key_out_of_sight(trained, tmp_path, monkeypatch):
-    (tmp_path / "vllm").touch(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    assert choose_engine(trained / "good/model", None) == "vllm"
-    launch = engine_command(
-        trained / "good/model", "vllm", Address("127.0.0.1", 1), ServerOptions("good", key=KEY), tmp_path
-    )
-    expected = "serve good --load-format safetensors --served-model-name good forerun --host 127.0.0.1 --port 1"
-    assert launch.command[1:] == expected.split()
-    assert launch.variables["VLLM_API_KEY"] == KEY
-    (tmp_path / "config.json").write_text('{"layer_types": ["sliding_attention", "full_attention"]}')
-    assert choose_engine(tmp_path, None) == "transformers"
-    with pytest.raises(workflow.InputError, match="sliding windows"):
-        choose_engine(tmp_path, "vllm")
-
-
-def status_for_page(url, origin):
-    with closing(HTTPConnection(urlsplit(url).netloc)) as connection:
-        body = json.dumps({"model": "forerun", "prompt": "The", "max_tokens": 1})
-        connection.request("POST", "/v1/completions", body, {"Origin": origin, "Content-Type": "application/json"})
-        return connection.getresponse().status
-
-
-@needs_llama_cpp
-def test_no_other_sites_page_can_query_a_gguf_model(trained):
-    with workflow.serve(trained / "good.gguf", port=0) as server:
-        origins = ("https://example.org", "null", "http://localhost:3000")
-        assert [status_for_page(server.details["url"], origin) for origin in origins] == [403, 403, 200]
-        engine = psutil.Process().children(recursive=True)
-        (port,) = (
-            one.laddr.port
-            for child in engine
-            if child.name() == "llama-server"
-            for one in child.net_connections()
-            if one.status == "LISTEN"
-        )
-        assert status_for_page(f"http://127.0.0.1:{port}", origins[0]) == 401
-
-
 def exercise_limits(client, trained):
     request = {"model": "forerun", "prompt": "The cat", "max_tokens": 20, "temperature": 0}
     whole = client.completions.create(**request).choices[0].text
@@ -183,6 +137,7 @@ def exercise_limits(client, trained):
         client.completions.create(**request | {"prompt": "The cat " * context})
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 class TestWithRegistry:
     @pytest.fixture

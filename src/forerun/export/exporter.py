@@ -3,18 +3,15 @@
 import shutil
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from tempfile import mkdtemp
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from forerun.core.errors import InputError, RunFailedError
-from forerun.core.files import flush_to_disk
 from forerun.core.host_memory import free_host_bytes
 from forerun.data.readers.files import read_items
 from forerun.data.scored_tokens import Item, scored_text, tokenize_for_scoring
@@ -26,6 +23,7 @@ from forerun.export.gguf.verification import check_in_llama_cpp, timed_tokens
 from forerun.export.int8 import open_in_transformers, quiet_transformers, write_int8
 from forerun.export.loading import find_model
 from forerun.export.precision import DTYPES, choose_precision
+from forerun.export.staging import files_of, staged_export
 from forerun.inference.adapters.llama_cpp import LLAMA_INSTALL_HINT
 from forerun.inference.engine_process import find_program
 from forerun.inference.language_model import LanguageModel
@@ -75,23 +73,24 @@ def export_model(
     asked = options.dtype or ("fp32" if options.quantize == "int8" else None)
     precision = choose_precision(model, run, asked, loss_rise, listener)
     dtype = DTYPES[precision.dtype]
-    with _staged(options.out) as path:
+    is_chat = is_chat_model(model.tokenizer, run)
+    with staged_export(options.out) as path:
         _check_disk(path.parent, model, dtype, options)
-        _write(model, path, dtype, options, listener)
+        _write(model, path, dtype, options, is_chat, listener)
         listener.stage("Measuring the original")
         before = _measure(model, sample)
         listener.stage("Loading the export back")
         if options.gguf:
-            after = _check_gguf(path, options.quantize or precision.dtype, sample, listener)
+            after = _check_gguf(path, options.quantize or precision.dtype, sample, is_chat, listener)
         elif options.quantize:
             after = _check_int8_folder(path, model, sample)
         else:
             after = _check_folder(path, model, dtype, sample, before)
         _check_loss(before["loss"], after["loss"], options)
-        after["bytes"] = sum(file.stat().st_size for file in _files(path))
+        after["bytes"] = sum(file.stat().st_size for file in files_of(path))
     modelfile = None
     if options.gguf:
-        modelfile = write_modelfile(options.out, model.tokenizer, is_chat_model(model.tokenizer, run), listener)
+        modelfile = write_modelfile(options.out, model.tokenizer, is_chat, model.shape.context, listener)
         if modelfile and architecture_of(model.shape) == "glm4moe":
             listener.say("This file needs a recent llama.cpp. Ollama 0.24 cannot load it.")
     return precision._asdict() | {"modelfile": modelfile and str(modelfile), "before": before, "after": after}
@@ -132,27 +131,9 @@ def _check_loss(before: float, after: float, options: ExportOptions) -> None:
         )
 
 
-def _files(path: Path) -> list[Path]:
-    return list(path.iterdir()) if path.is_dir() else [path]
-
-
-@contextmanager
-def _staged(out: Path) -> Iterator[Path]:
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(mkdtemp(".partial", ".export-", out.parent))
-    try:
-        yield scratch / out.name
-        for file in _files(scratch / out.name):
-            flush_to_disk(file)
-        if out.is_file():
-            raise InputError(f"{out} was created during the export. Choose another --out.")
-        (scratch / out.name).rename(out)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _write(model: StoredModel, path: Path, dtype: torch.dtype, options: ExportOptions, listener: Listener) -> None:
+def _write(
+    model: StoredModel, path: Path, dtype: torch.dtype, options: ExportOptions, is_chat: bool, listener: Listener
+) -> None:
     listener.stage("Writing")
     if not options.gguf:
         if options.quantize:
@@ -164,13 +145,13 @@ def _write(model: StoredModel, path: Path, dtype: torch.dtype, options: ExportOp
     from forerun.export.gguf.file import write_gguf
 
     if options.quantize == "q4_k_m":
-        write_gguf(unquantized := path.with_suffix(".source"), model, model.tokenizer, False, dtype)
+        write_gguf(unquantized := path.with_suffix(".source"), model, model.tokenizer, False, dtype, is_chat)
         listener.stage("Quantizing")
         quantize_q4_k_m(unquantized, path)
         unquantized.unlink()
     elif not options.quantize:
-        write_gguf(path, model, model.tokenizer, False, dtype)
-    elif in_f16 := write_gguf(path, model.rounded(dtype), model.tokenizer, True):
+        write_gguf(path, model, model.tokenizer, False, dtype, is_chat)
+    elif in_f16 := write_gguf(path, model.rounded(dtype), model.tokenizer, True, is_chat=is_chat):
         listener.say(f"{len(in_f16)} matrices, e.g. {in_f16[0]}, stay in F16: their width is not a multiple of 32.")
 
 
@@ -220,7 +201,7 @@ def _check_int8_folder(path: Path, model: StoredModel, sample: list[Item]) -> Js
     return {"loss": loss, "tokens_per_s": speed, "engine": "transformers"}
 
 
-def _check_gguf(path: Path, weights: str, sample: list[Item], listener: Listener) -> Json:
+def _check_gguf(path: Path, weights: str, sample: list[Item], is_chat: bool, listener: Listener) -> Json:
     loaded = _to_measure(find_model(str(path), SILENT))
     result = {"loss": _loss(loaded, sample), "tokens_per_s": None, "engine": None}
     if not find_program("llama-server"):
@@ -228,7 +209,7 @@ def _check_gguf(path: Path, weights: str, sample: list[Item], listener: Listener
         return result
     listener.stage("Checking the export in llama.cpp")
     try:
-        return result | {"engine": "llama.cpp"} | check_in_llama_cpp(path, loaded, sample, weights, listener)
+        return result | {"engine": "llama.cpp"} | check_in_llama_cpp(path, loaded, sample, weights, is_chat, listener)
     except RunFailedError as error:
         raise RunFailedError(f"The export failed verification, so nothing was written. {error}") from error
 

@@ -21,7 +21,7 @@ class SamplingDefaults:
         """transformers saves only the settings that differ from its defaults, so a missing one is neutral."""
         own = {field.name: config[field.name] for field in fields(cls) if _is_setting(config.get(field.name))}
         if "top_k" in own:
-            own["top_k"] = int(own["top_k"])
+            own["top_k"] = min(int(own["top_k"]), 2**30)
         if config.get("do_sample") is False:
             own["temperature"] = 0.0
         elif not config.get("do_sample") and own.keys() <= {"repetition_penalty"}:

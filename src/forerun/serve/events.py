@@ -116,12 +116,13 @@ class ReplyAssembler:
     def add(self, chunk: Json) -> None:
         self._fields |= chunk
         for part in chunk.get("choices") or ():
-            choice = self._choices.setdefault(part["index"], {"index": part["index"], "logprobs": None})
+            choice = self._choices.setdefault(part["index"], {"index": part["index"]})
             choice["finish_reason"] = part.get("finish_reason") or choice.get("finish_reason")
             if "delta" in part:
                 _add_delta(choice.setdefault("message", {"role": "assistant", "content": ""}), part["delta"])
             else:
                 choice["text"] = choice.get("text", "") + part["text"]
+                choice["logprobs"] = None
 
     def reply(self) -> Json:
         choices = [choice for _, choice in sorted(self._choices.items())]

@@ -107,7 +107,7 @@ class Gateway:
         exchange = asyncio.create_task(self._upstream.exchange(scope["path"], body, outbox.put_nowait))
         exchange.add_done_callback(lambda _: outbox.put_nowait(None))
         self._exchanges.add(exchange)
-        disconnect = asyncio.ensure_future(receive())  # once the body is read, no other message can come
+        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         disconnect.add_done_callback(lambda _: exchange.cancel())
         try:
             is_streaming = await _send_events(outbox, send)
@@ -122,6 +122,11 @@ class Gateway:
         finally:
             disconnect.cancel()
             self._exchanges.discard(exchange)
+
+
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 async def _send_events(outbox: asyncio.Queue[bytes | None], send: Send) -> bool:

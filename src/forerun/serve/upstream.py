@@ -55,7 +55,7 @@ class Upstream:
                     return await self._send_when_admitted(replace(request, open_ended_prompt_tokens=None), emit)
                 emit(events.encode_event(events.length_event(error.last_chunk)) + events.DONE)
                 return None
-        except httpx.HTTPError:
+        except (httpx.HTTPError, json.JSONDecodeError):
             raise self._stopped_error() from None
 
     def _stopped_error(self) -> RequestError:

@@ -18,6 +18,8 @@ from forerun.core.errors import InputError
 from forerun.data import Tokenizer
 from forerun.export.gguf.tensors import architecture_of, our_tensor, settings_of, their_tensors
 from forerun.export.gguf.vocab import add_vocabulary
+from forerun.inference.adapters.llama_cpp import CHAT_VARIABLE
+from forerun.inference.sampling_defaults import SamplingDefaults
 from forerun.inference.stored_model import StoredModel
 from forerun.job.shape import Shape
 from forerun.model.decoder import Decoder
@@ -27,6 +29,8 @@ FORMAT_VERSION = 1
 _METADATA_KEY = "forerun.model"  # the shape and the tokenizer files, which Forerun needs to load the file
 _BLOCK_VALUES = gguf.GGML_QUANT_SIZES[Kind.Q8_0][0]
 _CHUNK_ROWS = 1024
+# llama.cpp would apply the temperature last. transformers and vLLM apply it before top-p and min-p.
+_SAMPLER_ORDER = "penalties;dry;top_n_sigma;top_k;temperature;typ_p;top_p;min_p;xtc"
 _FILE_TYPES = {
     Kind.F32: gguf.LlamaFileType.ALL_F32,
     Kind.BF16: gguf.LlamaFileType.MOSTLY_BF16,
@@ -47,8 +51,41 @@ def _encoded(tensor: torch.Tensor, kind: Kind) -> NDArray[Any]:
     return gguf.quantize(tensor.contiguous().numpy(), kind)
 
 
+def _base_model_template(tokenizer: Tokenizer) -> str:
+    """Pass the prompt on unchanged, except for `forerun serve`, which gets the turns of the default template.
+
+    The default template itself will not do. Ollama prefers one that mentions tools or thinking to the Modelfile's.
+    """
+    opening = "{{ bos_token }}" if tokenizer.adds_start else "{{ eos_token }}"
+    return (
+        f"{{% if {CHAT_VARIABLE} %}}{opening}"
+        "{% for message in messages %}{{ '<|' + message.role + '|>\\n' }}{{ message.content or '' }}"
+        "{{ eos_token if message.role == 'assistant' else '\\n' }}{% endfor %}"
+        "{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
+        "{% else %}{% for message in messages %}{{ message.content or '' }}{% endfor %}{% endif %}"
+    )
+
+
+def _add_sampling(writer: gguf.GGUFWriter, tokenizer: Tokenizer, context: int) -> None:
+    """Neutral settings are written too, or llama.cpp and Ollama would use their own, such as a top-k of 40."""
+    sampling = SamplingDefaults.from_generation_config(tokenizer.generation_config)
+    writer.add_string("general.sampling.sequence", _SAMPLER_ORDER)
+    writer.add_float32("general.sampling.temp", sampling.temperature)
+    writer.add_int32("general.sampling.top_k", sampling.top_k)
+    writer.add_float32("general.sampling.top_p", sampling.top_p)
+    writer.add_float32("general.sampling.min_p", sampling.min_p)
+    writer.add_float32("general.sampling.penalty_repeat", sampling.repetition_penalty)
+    if sampling.repetition_penalty != 1:
+        writer.add_int32("general.sampling.penalty_last_n", context)  # transformers looks back over the whole text
+
+
 def write_gguf(
-    path: Path, model: Decoder | StoredModel, tokenizer: Tokenizer, int8: bool, dtype: torch.dtype = torch.float32
+    path: Path,
+    model: Decoder | StoredModel,
+    tokenizer: Tokenizer,
+    int8: bool,
+    dtype: torch.dtype = torch.float32,
+    is_chat: bool = True,
 ) -> list[str]:
     """Return the names of the matrices that stay in F16 because their width is not a multiple of a block."""
     shape, matrices = model.shape, Kind.Q8_0 if int8 else Kind.BF16 if dtype == torch.bfloat16 else Kind.F32
@@ -67,6 +104,9 @@ def write_gguf(
         tokenizer.save(Path(folder))
         files = {file.name: file.read_text(encoding="utf-8") for file in sorted(Path(folder).iterdir())}
     add_vocabulary(writer, tokenizer, json.loads(files["tokenizer.json"]), shape.vocab)
+    own_template = tokenizer.chat_template if is_chat else None
+    writer.add_chat_template(own_template or _base_model_template(tokenizer))
+    _add_sampling(writer, tokenizer, shape.context)
     metadata = {"format_version": FORMAT_VERSION, "shape": shape.model_dump(mode="json"), "tokenizer": files}
     writer.add_string(_METADATA_KEY, json.dumps(metadata, ensure_ascii=False))
     # The header lists every tensor before any data, so a first pass converts tensors that have only a size.

@@ -1,11 +1,15 @@
 """Translate a Jinja chat template to the Go template that Ollama runs.
 
+Before 0.30, Ollama runs no Jinja. Later versions still replace a Jinja template that resembles one they know.
+
 The Jinja template renders conversations of marker words, and the text between the markers becomes the Go template's
 constants. The result is kept only if those constants rebuild longer conversations exactly. Tools are not translated.
 """
 
 import re
 from dataclasses import dataclass
+
+import jinja2
 
 from forerun.data import Tokenizer
 from forerun.data.chat.template import ChatTemplateError
@@ -72,6 +76,19 @@ def go_template(tokenizer: Tokenizer) -> str:
     return "\n".join(lines)
 
 
+def find_switch(tokenizer: Tokenizer) -> str | None:
+    """Return a text that the template looks for in a system or user message, such as SmolLM3's /no_think."""
+    tokens = jinja2.Environment().lex(tokenizer.chat_template or "")
+    literals = dict.fromkeys(text[1:-1].strip() for _, kind, text in tokens if kind == "string")
+    for marker, has_system in ((_SYSTEM, True), (_USER, False)):
+        plain = _render(tokenizer, 0, has_system)
+        for literal in filter(None, literals):
+            for content in (f"{literal} {marker}", f"{marker} {literal}"):
+                if _render(tokenizer, 0, has_system, {marker: content}) != plain.replace(marker, content):
+                    return literal
+    return None
+
+
 def _either(condition: str, then: str, otherwise: str) -> str:
     if then == otherwise:
         return then
@@ -88,11 +105,12 @@ def _constant(text: str) -> str:
     return '{{ "' + re.sub(r'[^ -~]|["\\]', escaped, text) + '" }}' if text else ""
 
 
-def _render(tokenizer: Tokenizer, exchanges: int, has_system: bool, padded: str | None = None) -> str:
-    """Render the prompt after so many exchanges, with spaces around the marker `padded`."""
+def _render(tokenizer: Tokenizer, exchanges: int, has_system: bool, contents: dict[str, str] | None = None) -> str:
+    """Render the prompt after so many exchanges, with `contents` in place of some markers."""
+    contents = contents or {}
     turns = [("user", _USER), *[("assistant", _ASSISTANT), ("user", _USER)] * exchanges]
     messages = [
-        {"role": role, "content": f" {marker} " if marker == padded else marker}
+        {"role": role, "content": contents.get(marker, marker)}
         for role, marker in [("system", _SYSTEM)] * has_system + turns
     ]
     try:
@@ -101,13 +119,14 @@ def _render(tokenizer: Tokenizer, exchanges: int, has_system: bool, padded: str 
         if not has_system:
             raise UntranslatableTemplateError(str(error)) from error
         # An Ollama template cannot refuse a system message, so it opens the first user message.
-        return _render(tokenizer, exchanges, False, padded).replace(_USER, f"{_SYSTEM}\n\n{_USER}", 1)
+        opening = f"{contents.get(_SYSTEM, _SYSTEM).strip()}\n\n"
+        return _render(tokenizer, exchanges, False, contents).replace(_USER, opening + _USER, 1)
     return prompt.removeprefix(tokenizer.decode(tokenizer.encode_prompt("")))  # Ollama adds the start token itself
 
 
 def _is_trimmed(tokenizer: Tokenizer, marker: str) -> bool:
     has_system = marker == _SYSTEM
-    return _render(tokenizer, 1, has_system, padded=marker) == _render(tokenizer, 1, has_system)
+    return _render(tokenizer, 1, has_system, {marker: f" {marker} "}) == _render(tokenizer, 1, has_system)
 
 
 def _layout(tokenizer: Tokenizer, has_system: bool) -> _Layout:

@@ -44,7 +44,7 @@ def mixed_strings(count: int = 100, seed: int = 0) -> list[str]:
 
 
 def check_in_llama_cpp(
-    path: Path, model: LanguageModel, sample: list[Item], weights: str, listener: Listener
+    path: Path, model: LanguageModel, sample: list[Item], weights: str, is_chat: bool, listener: Listener
 ) -> dict[str, Any]:
     """`model` must have the file's dequantized weights. `weights` names their type."""
     from forerun.export.gguf.vocab import is_exact_only_in_ascii  # it needs the gguf extra, and this module must not
@@ -66,7 +66,8 @@ def check_in_llama_cpp(
             raise RunFailedError(f"llama.cpp tokenizes {wrong[0]!r} differently from Forerun.")
         if wrong := _mismatches(engine.client, model, texts, prefix):  # its Unicode version may differ
             listener.say(f"llama.cpp tokenizes {len(wrong)} of {len(texts)} texts differently: {wrong[0]!r:.80}.")
-        _check_chat(engine.client, model, listener)
+        if is_chat:
+            _check_chat(engine.client, model, listener)
         runs = [_their_logprobs(engine.client, model, prompt) for prompt in prompts]
     if not (nats := _median_difference(model, prompts, [found for found, _ in runs])) <= _MAX_MEDIAN_NATS[weights]:
         raise RunFailedError(f"llama.cpp's log-probabilities differ from the model's by {nats:.3f} nats.")

@@ -131,4 +131,3 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, content: dict[str, 
     adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
     for add, token_id in zip(adders, tokenizer.stop_ids, strict=False):
         add(token_id)
-    writer.add_chat_template(tokenizer.with_chat_template().chat_template or "")
