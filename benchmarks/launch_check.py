@@ -2,6 +2,7 @@
 
     python3.12 -m venv /tmp/trainers
     /tmp/trainers/bin/pip install torch==2.15.0 megatron-core==0.21.0 torchtitan==0.4.0 "tokenizers<1" omegaconf tomli-w
+    /tmp/trainers/bin/pip install nvidia-resiliency-ext==0.7.1
     PYTHONPATH=src /tmp/trainers/bin/python benchmarks/launch_check.py megatron
     PYTHONPATH=src /tmp/trainers/bin/python benchmarks/launch_check.py torchtitan
 
@@ -35,6 +36,7 @@ from forerun.job.shape import Variant, complete_shape
 from forerun.plan.trainers import common, megatron, torchtitan
 
 TRAINERS = {"megatron": megatron, "torchtitan": torchtitan}
+CHECKPOINT_STEPS = 250
 PRELOADED = {"megatron": "megatron.training.arguments", "torchtitan": "torchtitan.trainer"}
 SMALL = {"layers": 12, "hidden": 1024, "vocab": 32003}
 SIGMOID_MOE = {"experts": 16, "top_k": 4, "shared_hidden": 768, "dense_layers": 2}
@@ -87,6 +89,7 @@ def draw_job(shape, trainer, rng):
         precision=pick(["bf16", "bf16", "bf16", "fp8", "fp16", "fp32"]),
         validate_every=0,
         validation_bytes=16,
+        keep_every=pick([None, 500]),
     )
     cluster = ClusterSpec(accelerator=pick(["A100-80GB", "H100-SXM", "H100-SXM", "B200", "GB200"]))
     return ResolvedJob(shape=shape, train=train, layout=layout, cluster=cluster)
@@ -123,11 +126,12 @@ def failure_of(job, name, count):
 
     trainer, check = TRAINERS[name], getattr(launch_probes, f"check_{name}")
     try:
+        job = job.model_copy(update={"trainer": name})
         stages = stage_layers(job.shape, job.layout.stages, job.train.seq_len)
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             path = Path(folder, trainer.FILE_NAME)
-            path.write_text(trainer.launch(job, stages, common.accelerator_of(job).gpus_per_node, 250))
-            check(path, job, stages, count)
+            path.write_text(trainer.launch(job, stages, common.accelerator_of(job).gpus_per_node, CHECKPOINT_STEPS))
+            check(path, job, stages, count, CHECKPOINT_STEPS)
     except (Exception, SystemExit):
         return traceback.format_exc(limit=-3, chain=False)
     return None

@@ -1,9 +1,11 @@
 """For launch_check.py: take a launch as far into each trainer as a CPU allows, on a fake process group."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -12,6 +14,7 @@ from torch import distributed
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from forerun.arch import params_total
+from forerun.plan.checkpoints import max_checkpoints_on_disk
 from forerun.plan.trainers.common import accelerator_of
 
 
@@ -40,7 +43,8 @@ def run_script(path):
     stand_in.chmod(0o755)
     given = dict.fromkeys(["DATA_PATH", "TOKENIZER", "CHECKPOINT_DIR"], str(path.parent))
     given |= {"NODE_RANK": "0", "MASTER_ADDR": "localhost", "PATH": f"{path.parent}:{os.defpath}"}
-    connections, *words = subprocess.check_output(["bash", path], env=given, text=True).splitlines()
+    printed = subprocess.check_output(["bash", path], env=given, text=True, stderr=subprocess.DEVNULL)
+    connections, *words = printed.splitlines()
     from torch.distributed.run import get_args_parser
 
     run = get_args_parser().parse_args(words)
@@ -48,7 +52,25 @@ def run_script(path):
     return {"WORLD_SIZE": str(ranks), "CUDA_DEVICE_MAX_CONNECTIONS": connections}, run.training_script_args
 
 
-def check_megatron(path, job, stages, count):
+def saved_steps(job, interval):
+    return [*range(interval, job.train.steps, interval), job.train.steps]
+
+
+def _megatron_checkpoints(job, checkpoint):
+    """The most that are on disk at once, by Megatron's own rule for deleting them."""
+    from megatron.training.checkpointing import _should_delete_previous_checkpoint
+
+    kept = []
+    most = 0
+    for step in saved_steps(job, checkpoint.save_interval):
+        most = max(most, len(kept) + 1)
+        if kept and _should_delete_previous_checkpoint(kept[-1], step, checkpoint.save_retain_interval):
+            kept.pop()
+        kept.append(step)
+    return most
+
+
+def check_megatron(path, job, stages, count, checkpoint_steps):
     from megatron.core.transformer.enums import LayerType
     from megatron.training import argument_utils, arguments
 
@@ -67,9 +89,15 @@ def check_megatron(path, job, stages, count):
         args.apply_rope_fusion = args.moe_permute_fusion = False  # their check imports its kernels
         config = argument_utils.core_transformer_config_from_args(args)
         data = argument_utils.gpt_data_config_from_args(args)
-        argument_utils.pretrain_cfg_container_from_args(
+        container = argument_utils.pretrain_cfg_container_from_args(
             args, argument_utils.gpt_config_from_args(args), data_cfg=data
-        ).validate()
+        )
+        container.validate()
+    planned_checkpoints = max_checkpoints_on_disk(job, checkpoint_steps)
+    expect(_megatron_checkpoints(job, container.checkpoint), planned_checkpoints, "checkpoints")
+    expect(container.checkpoint.async_save, True, "asynchronous saves")
+    if args.multi_latent_attention:  # its RoPE is always YaRN, which a factor of 1 makes plain
+        expect((config.rotary_scaling_factor, config.rotary_base), (1, job.shape.rope_theta), "RoPE")
     if layout := config.pipeline_model_parallel_layout:
         pp = job.layout.pp
         split = [layout.layout[index % pp][index // pp].count(LayerType.decoder) for index in range(len(stages))]
@@ -92,14 +120,17 @@ def _no_attention(module, config, **_):
 
 
 def _megatron_model(args, ranks):
-    """The first rank's first stage, from Megatron's plain PyTorch layers in place of Transformer Engine's."""
+    """The first rank's first stage, from Megatron's plain PyTorch layers in place of Transformer Engine's.
+
+    Only what needs those layers or a GPU is turned off, so a script that needs APEX fails here as it would in a run.
+    """
     from megatron.core import parallel_state
     from megatron.core.process_groups_config import ProcessGroupCollection
     from megatron.training.argument_utils import gpt_config_from_args
     from megatron.training.models.gpt import GPTModelBuilder
 
     plain = type(args)(**vars(args))
-    off = ["sequence_parallel", "tp_comm_overlap", "moe_grouped_gemm", "gradient_accumulation_fusion"]
+    off = ["sequence_parallel", "tp_comm_overlap", "moe_grouped_gemm"]
     off += ["perform_initialization", "fp8_param_gather", "masked_softmax_fusion", "init_model_with_meta_device"]
     vars(plain).update(dict.fromkeys(off, False), transformer_impl="local", fp8=None, no_persist_layer_norm=True)
     vars(plain).update(recompute_granularity=None, recompute_method=None, recompute_num_layers=None)
@@ -137,10 +168,11 @@ def _megatron_model(args, ranks):
             parallel_state.destroy_model_parallel()
 
 
-def check_torchtitan(path, job, stages, count):
+def check_torchtitan(path, job, stages, count, checkpoint_steps):
     from torchtitan.config import ConfigLoader, transform
 
     given = dict.fromkeys(["DATA_FILES", "TOKENIZER", "CHECKPOINT_DIR"], str(path.parent))
+    given["DATA_FILES"] = str(path.parent / "data" / "*.jsonl")
     sys.modules["deep_ep"] = mock.MagicMock()
     with (
         mock.patch.dict(os.environ, given),
@@ -151,7 +183,11 @@ def check_torchtitan(path, job, stages, count):
         mock.patch.object(transform.MXFP8GroupedLinearConverter.Config, "build", return_value=_UNCONVERTED),
     ):
         config = ConfigLoader().load(["--module", path.stem, "--config", "recipe"])
+    config.to_dict()  # as the trainer logs it
+    planned_checkpoints = max_checkpoints_on_disk(job, checkpoint_steps)
+    expect(_torchtitan_checkpoints(job, config.checkpointer), planned_checkpoints, "checkpoints")
     if count:
+        _check_torchtitan_data(config.dataloader, path.parent / "data")
         with torch.device("meta"):
             model = config.model.build()
         padded = job.shape.model_copy(update={"vocab": config.model.vocab_size})
@@ -163,6 +199,47 @@ def check_torchtitan(path, job, stages, count):
         parts = _torchtitan_parts(config, job, path.parent)
     split = [[int(layer) for layer in part.layers] for part in parts]
     expect(split, [list(stage) for stage in stages[pp - 1 :: pp]], "the last rank's stages")
+
+
+def _torchtitan_checkpoints(job, config):
+    """The most that are on disk at once, by torchtitan's own purge, which comes before each save."""
+    from torchtitan.components.checkpointer.base import BaseCheckpointManager
+
+    kept = set()
+    manager = mock.Mock(keep_latest_k=config.keep_latest_k, folder="checkpoints")
+    manager._storage.listdir = lambda _: list(kept)
+    manager._parse_step = int
+    manager._is_purge_exempt = config.purge_exempt.build() if config.purge_exempt else lambda _: False
+    manager.purge_queue.put = lambda folder: kept.remove(Path(folder).name)
+    most = 0
+    for step in saved_steps(job, config.interval):
+        BaseCheckpointManager._purge_stale_checkpoints(manager, saving_step=step)
+        kept.add(str(step))
+        most = max(most, len(kept))
+    return most
+
+
+def _check_torchtitan_data(config, folder, files=5, rows=6):
+    """With more or fewer ranks than files, one pass gives each document to one rank, and a rank reads its own files."""
+    from torchtitan.components import data
+
+    folder.mkdir()
+    for file in range(files):
+        lines = [json.dumps({"text": f"{file} {row}", "other": [file, "text"][row % 2]}) for row in range(rows)]
+        (folder / f"part [{file}].jsonl").write_text("\n\n".join(lines), encoding="utf-8-sig")
+    tokenizer = mock.Mock(encode=lambda text, **_: [*map(int, text.split()), 0])
+    context = mock.Mock(tokenizer=tokenizer)
+    for ranks in (2, 7):
+        documents = []
+        for rank in range(ranks):
+            policy = data.DatasetIterationPolicy(
+                seed=0, shuffle=True, repeat=False, dp_rank=rank, dp_world_size=ranks, streaming_shuffle_buffer_size=4
+            )
+            stream = config.dataset.dataset.build(context=context, dataset_iteration_policy=policy)
+            own = [tuple(document.input_ids) for document in stream]
+            expect(len({file for file, _ in own}) <= -(-files // ranks), True, "a rank reads only its files")
+            documents += own
+        expect(sorted(documents), [(file, row) for file in range(files) for row in range(rows)], "documents")
 
 
 _UNCONVERTED = mock.Mock(convert=lambda config: config)

@@ -116,6 +116,8 @@ def limit_seconds(train: TrainSpec, price_per_hour: float) -> dict[str, float]:
 
 
 def limit_remarks(job: ResolvedJob, seconds: float, price_per_hour: float) -> Iterator[str]:
+    if job.trainer != "forerun":  # a launch file has no limits
+        return
     for key, allowed in limit_seconds(job.train, price_per_hour).items():
         if seconds > allowed:
             yield (

@@ -15,6 +15,7 @@ from forerun.plan.records import Change, Plan
 from forerun.plan.resolve.target_cluster import PlannedJob, planned_job
 from forerun.plan.search.settings import unset_keys
 from forerun.plan.trainers import other_trainer
+from forerun.plan.trainers.common import omissions
 
 
 def plan_job(given: Job, calibration: Calibration, trainer: TrainerName | None = None) -> Plan:
@@ -33,11 +34,14 @@ def finished_plan(job: ResolvedJob, planned: PlannedJob, advise: bool = True) ->
         job = job.model_copy(update={"cluster": cluster.model_copy(update=typical)})
         notes.append(f"Taken as the mean of cluster.grid_hours: {', '.join(typical)}.")
     plan = predict(job, planned.hardware, planned.calibration, advise, not given.train.checkpoint_every)
+    launch = _launch(job, plan, planned) if advise else None
+    if launch:
+        notes += omissions(job, plan.reliability.checkpoint_every_steps)
     name = given.model.like or given.model.weights
     return plan.model_copy(
         update={
             "model": name and _without_folders(name),
-            "launch": _launch(job, plan, planned) if advise else None,
+            "launch": launch,
             "smallest_change": plan.smallest_change and _priced(plan.smallest_change, planned),
             "starts": best_starts(planned.grid, 24 * plan.days, plan.energy_mwh) if planned.grid else None,
             "notes": (*plan.notes, *notes),
@@ -56,8 +60,9 @@ def _launch(job: ResolvedJob, plan: Plan, planned: PlannedJob) -> str | None:
         return None
     job = job.model_copy(update={"cluster": job.cluster.model_copy(update={"accelerator": accelerator.name})})
     stages = stage_layers(job.shape, job.layout.stages, job.train.seq_len)
-    checkpoint_steps = round(plan.reliability.checkpoint_every_seconds / plan.step_seconds)
-    return trainer.launch(job, stages, min(planned.hardware.gpus_per_node, job.layout.ranks), checkpoint_steps)
+    gpus_per_node = min(planned.hardware.gpus_per_node, job.layout.ranks)
+    reliability = plan.reliability
+    return trainer.launch(job, stages, gpus_per_node, reliability.checkpoint_every_steps, reliability.saves_async)
 
 
 def _priced(change: Change, planned: PlannedJob) -> Change:

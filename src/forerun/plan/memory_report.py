@@ -3,10 +3,12 @@
 from typing import Any, NamedTuple
 
 from forerun.arch import params_total, state_bytes
-from forerun.arch.memory import checkpoint_bytes, outer_state_bytes
+from forerun.arch.memory import outer_state_bytes
 from forerun.job.resolved import ResolvedJob
 from forerun.job.shape import Variant
+from forerun.plan.checkpoints import checkpoint_size_bytes, max_checkpoints_on_disk
 from forerun.plan.hardware import GIB
+from forerun.plan.phases import CheckpointTiming
 from forerun.plan.step.estimator import Estimator
 from forerun.plan.step.host_memory import host_memory, overflow
 from forerun.plan.step.memory import Footprint
@@ -33,9 +35,7 @@ def memory_report(job: ResolvedJob, estimator: Estimator) -> MemoryReport:
 
 def _copy_bytes(job: ResolvedJob, estimator: Estimator) -> float:
     """A node's share of a checkpoint."""
-    return checkpoint_bytes(job.shape, job.train.optimizer) * min(
-        1, estimator.hardware.gpus_per_node / job.layout.ranks
-    )
+    return checkpoint_size_bytes(job) * min(1, estimator.hardware.gpus_per_node / job.layout.ranks)
 
 
 def _gib(items: dict[str, float]) -> dict[str, float]:
@@ -43,7 +43,7 @@ def _gib(items: dict[str, float]) -> dict[str, float]:
 
 
 def memory_fields(
-    job: ResolvedJob, estimator: Estimator, memory: MemoryReport, saves_midway: bool, tokens: int
+    job: ResolvedJob, estimator: Estimator, memory: MemoryReport, saves: CheckpointTiming, tokens: int
 ) -> dict[str, Any]:
     """Return the memory fields of `Plan`."""
     shape, layout, hardware, footprint = job.shape, job.layout, estimator.hardware, memory.footprint
@@ -51,7 +51,7 @@ def memory_fields(
     ranks_here = min(layout.ranks, hardware.gpus_per_node)
     outer = outer_state_bytes(shape, job.diloco) if job.diloco else 0
     outer_on_disk = sum(host) + outer > _OUTER_STATE_SHARE * limit
-    copy = _copy_bytes(job, estimator) * (saves_midway and memory.copies_checkpoints)
+    copy = _copy_bytes(job, estimator) * (saves.midway > 0 and memory.copies_checkpoints)
     items = host._asdict() | {"outer_state": outer * (not outer_on_disk), "checkpoint_copy": copy}
     # Weights are made, imported and exported a tensor at a time.
     tensor = 4.0 * shape.hidden * max(shape.vocab, shape.moe.experts * shape.moe.expert_hidden if shape.moe else 0)
@@ -72,10 +72,8 @@ def memory_fields(
         state = round(values.state_bytes)
     else:
         state = state_bytes(shape, job.train.optimizer, layout, job.train.seq_len, last_tp, job.train.value_bytes)
-    permanent = job.train.steps // job.train.keep_every if job.train.keep_every else 0
     disk = {
-        "checkpoints": (permanent + (job.train.keep_checkpoints + 1 if saves_midway else 1))
-        * checkpoint_bytes(job.shape, job.train.optimizer),
+        "checkpoints": max_checkpoints_on_disk(job, saves.every_steps) * checkpoint_size_bytes(job),
         "export": 4.0 * params_total(shape) * estimator.workload.own,
         "text_at_most": min(tokens, _MOST_TEXT_TOKENS) * (2 if shape.vocab <= 2**16 else 4),
         "outer_state": outer * outer_on_disk,

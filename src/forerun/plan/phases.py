@@ -4,11 +4,10 @@ import math
 from typing import NamedTuple
 
 from forerun.arch import params_active, params_total, params_trainable
-from forerun.arch.memory import checkpoint_bytes
 from forerun.arch.objectives import objective_of
 from forerun.job.resolved import ResolvedJob
-from forerun.job.section import parse_seconds
 from forerun.plan.calibration.record import RunCalibration
+from forerun.plan.checkpoints import checkpoint_size_bytes, save_interval_steps
 from forerun.plan.failures import FailureModel
 from forerun.plan.hardware import Hardware
 from forerun.plan.step.timing import StepSeconds
@@ -33,6 +32,7 @@ class CheckpointTiming(NamedTuple):
     stall_seconds: float
     write_seconds: float
     every_seconds: float
+    every_steps: int
     midway: int  # the number of checkpoints before the final one
 
 
@@ -75,7 +75,7 @@ def checkpoint_seconds(
     job: ResolvedJob, hardware: Hardware, copies: bool, run: RunCalibration | None
 ) -> tuple[float, float]:
     """Return the pause and the write time. With `copies`, the host has the memory to write from a copy."""
-    size_bytes = checkpoint_bytes(job.shape, job.train.optimizer)
+    size_bytes = checkpoint_size_bytes(job)
     factor = run.factors.get("checkpoint", 1.0) if run else 1.0
     write = factor * (_FILE_SECONDS + 8e-9 * size_bytes / storage_gbps(job, hardware))
     rate = hardware.host_link_bytes_per_s if job.layout.offload == "none" else hardware.host_bytes_per_s / 2
@@ -83,11 +83,10 @@ def checkpoint_seconds(
     return min(copy, write) if copies else write, write
 
 
-def saving(hazard: FailureModel, every: int | str, steps: int, step_seconds: float) -> CheckpointTiming:
-    steps_between = every if isinstance(every, int) else math.ceil(parse_seconds(every) / step_seconds)
-    return CheckpointTiming(
-        hazard.stall_seconds, hazard.write_seconds, steps_between * step_seconds, (steps - 1) // steps_between
-    )
+def saving(job: ResolvedJob, hazard: FailureModel, every: int | str, step_seconds: float) -> CheckpointTiming:
+    every_steps = save_interval_steps(job, every, step_seconds)
+    midway = (job.train.steps - 1) // every_steps
+    return CheckpointTiming(hazard.stall_seconds, hazard.write_seconds, every_steps * step_seconds, every_steps, midway)
 
 
 def sync_seconds(job: ResolvedJob, hardware: Hardware) -> tuple[float, float]:
@@ -120,11 +119,11 @@ def outside_steps(
 
     validated_bytes = min(train.validation_bytes, (run and run.held_out_bytes) or math.inf)
     validated_rows = validated_bytes / (run.bytes_per_token if run else BYTES_PER_TOKEN) / train.seq_len
-    # Forerun takes validation sequences through the stages of a pipeline one stage at a time.
     own = job.trainer == "forerun"
     passes = 2 if job.shape.lora else 3  # of a step, in units of a forward pass
     row_seconds = phases["forward_backward"] / passes / layout.rows_per_rank(train.global_batch)
-    row_seconds *= layout.pp if own else 1
+    row_seconds *= layout.pp  # validation sequences go through a pipeline one stage at a time
+    validations = _validations(job) if own else 0  # launch files do not validate
 
     is_quantized, sync = job.shape.lora and job.shape.lora.quantize, 0.0
     if diloco := job.diloco:
@@ -134,7 +133,7 @@ def outside_steps(
     seconds = {
         "start_up": start_up,
         "warm_up": _COMPILE_SECONDS * compiles,
-        "validation": _validations(job) * row_seconds * max(1.0, validated_rows / layout.dp),
+        "validation": validations * row_seconds * max(1.0, validated_rows / layout.dp),
         "sync": sync,
         "export": own * (_FILE_SECONDS + 8 * parameters / node_bytes_per_s),
     }

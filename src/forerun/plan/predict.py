@@ -64,7 +64,7 @@ def predict(
     hazard = _hazard(job, devices, *checkpoint_seconds(job, hardware, memory.copies_checkpoints, run))
     best_every = hazard.best_interval(step_seconds)
     every = best_every if best_interval else train.checkpoint_every
-    saves, best_saves = (saving(hazard, interval, train.steps, step_seconds) for interval in (every, best_every))
+    saves, best_saves = (saving(job, hazard, interval, step_seconds) for interval in (every, best_every))
     phase_seconds = {phase: seconds * train.steps for phase, seconds in phases.items()}
     phase_seconds |= outside_steps(job, hardware, phases, saves, run)
     phase_seconds["forward_backward"] += phase_seconds.pop("warm_up")
@@ -101,7 +101,7 @@ def predict(
         basis=basis,
         basis_reasons=tuple(reasons),
         smallest_change=smallest_change(job, given_hardware, calibration) if advise and not memory.fits else None,
-        **memory_fields(job, estimator, memory, saves.midway > 0, tokens),
+        **memory_fields(job, estimator, memory, saves, tokens),
         tokens_per_s=rate * sites * devices,
         tokens_per_s_per_gpu=rate,
         mfu=_mfu(estimator, job, flops, rate),
@@ -126,10 +126,10 @@ def _range(value: float, spread: float) -> Range:
 
 
 def _hazard(job: ResolvedJob, devices: int, stall_seconds: float, write_seconds: float) -> FailureModel:
-    """Under DiLoCo a failure stops one site only."""
+    """Under DiLoCo a failure stops one site only. A checkpoint is read back at the rate at which it was written."""
     between = 3600 * (job.cluster.gpu_hours_per_failure or GPU_HOURS_PER_FAILURE) / devices
     restart = parse_seconds(job.cluster.restart) if job.cluster.restart else RESTART_SECONDS
-    return FailureModel(between, restart, stall_seconds, write_seconds)
+    return FailureModel(between, restart + write_seconds, stall_seconds, write_seconds)
 
 
 def _reliability(
@@ -148,6 +148,9 @@ def _reliability(
         checkpoint_every_seconds=saves.every_seconds,
         checkpoint_stall_seconds=hazard.stall_at(saves.every_seconds),
         checkpoint_write_seconds=saves.write_seconds,
+        checkpoint_read_seconds=saves.write_seconds,
+        checkpoint_every_steps=saves.every_steps,
+        saves_async=saves.midway > 0 and saves.stall_seconds < saves.write_seconds,
         useful_share=steps_seconds / wall_seconds,
         best_checkpoint_every_seconds=best_saves.every_seconds,
         useful_share_at_best=steps_seconds / min(at_best, wall_seconds),

@@ -44,13 +44,16 @@ class Change(Record):
 class Reliability(Record):
     hours_between_failures: float
     failures: float
-    restart_seconds: float
+    restart_seconds: float  # from a failure until the next step, reading the checkpoint included
     checkpoint_every_seconds: float
     checkpoint_stall_seconds: float
     checkpoint_write_seconds: float
     useful_share: float  # of all the time, spent in steps that are kept
     best_checkpoint_every_seconds: float
     useful_share_at_best: float
+    checkpoint_read_seconds: float = 0.0
+    checkpoint_every_steps: int = 0
+    saves_async: bool = False  # whether training goes on while a checkpoint is written
 
 
 class NetworkBill(Record):

@@ -229,6 +229,7 @@ def details(plan: Json) -> dict[str, Rows]:
             ("time between failures", days(failing["hours_between_failures"] / 24)),
             ("a checkpoint pauses training for", seconds(failing["checkpoint_stall_seconds"])),
             ("a checkpoint is written in", seconds(failing["checkpoint_write_seconds"])),
+            ("a restart, with reading it back, takes", seconds(failing["restart_seconds"])),
             (f"useful time, saving every {every}", f"{failing['useful_share']:.1%}"),
             *[(f"at best, saving every {best}", f"{failing['useful_share_at_best']:.1%}")] * (best != every),
         ],

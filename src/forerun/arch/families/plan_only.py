@@ -1,4 +1,4 @@
-"""Families that can be planned but not trained. Only their sizes are read, since nothing is computed with them."""
+"""Families that can be planned but not trained. Only what a plan and its launch file need is read."""
 
 from collections.abc import Callable
 
@@ -28,6 +28,8 @@ def _common(config: Config) -> Config:
         "vocab": config["vocab_size"],
         "context": config.get("max_position_embeddings", 4096),
         "tied": config.get("tie_word_embeddings", False),
+        "rope_theta": config.get("rope_theta") or (config.get("rope_parameters") or {}).get("rope_theta", 10_000.0),
+        "norm_eps": config.get("rms_norm_eps", 1e-5),
     }
 
 
@@ -35,6 +37,7 @@ def _gpt2(config: Config) -> Config:
     hidden, positions = config["n_embd"], config.get("n_positions", 1024)
     renamed = {"hidden_size": hidden, "num_attention_heads": config["n_head"], "num_hidden_layers": config["n_layer"]}
     renamed |= {"intermediate_size": config.get("n_inner") or 4 * hidden, "max_position_embeddings": positions}
+    renamed["rms_norm_eps"] = config.get("layer_norm_epsilon", 1e-5)
     departures = Departures(plain_mlp=True, biases=True, norm_biases=True, learned_positions=positions)
     return _common({"tie_word_embeddings": True} | config | renamed) | {"departures": departures}
 
@@ -51,8 +54,12 @@ def _deepseek(config: Config) -> Config:
     moe = {"experts": config["n_routed_experts"], "top_k": config["num_experts_per_tok"], "expert_hidden": width}
     moe["shared_hidden"] = (config.get("n_shared_experts") or 0) * width
     moe["dense_layers"] = config.get("first_k_dense_replace", 0)
+    is_v2 = config["model_type"] == "deepseek_v2"
+    moe["router"] = config.get("scoring_func", "softmax" if is_v2 else "sigmoid")
+    moe["balance"] = "bias" if moe["router"] == "sigmoid" else "loss"
+    moe["normalize_top_k"] = config.get("norm_topk_prob", not is_v2)
     own = {"head_dim": config["qk_nope_head_dim"] + rope_dim, "moe": moe, "departures": Departures(latent=latent)}
-    return _common(config) | own
+    return _common({"rms_norm_eps": 1e-6} | config) | own
 
 
 def _gpt_oss(config: Config) -> Config:

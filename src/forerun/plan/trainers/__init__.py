@@ -29,7 +29,14 @@ class OtherTrainer(LayoutRules, Protocol):
 
     def refusal(self, job: ResolvedJob, accelerator: Accelerator) -> str | None: ...
 
-    def launch(self, job: ResolvedJob, stages: Sequence[range], gpus_per_node: int, checkpoint_steps: int) -> str: ...
+    def launch(
+        self,
+        job: ResolvedJob,
+        stages: Sequence[range],
+        gpus_per_node: int,
+        checkpoint_steps: int,
+        saves_async: bool = True,
+    ) -> str: ...
 
 
 def rules_of(name: TrainerName) -> LayoutRules:

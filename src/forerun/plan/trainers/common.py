@@ -6,9 +6,13 @@ from collections.abc import Iterator
 from forerun.job.hardware import Accelerator, catalogue, find_accelerator
 from forerun.job.layout import Layout, Problem, divisors
 from forerun.job.resolved import ResolvedJob
-from forerun.job.shape import Shape
+from forerun.job.section import parse_seconds
+from forerun.job.shape import Shape, departures_of
+from forerun.plan.checkpoints import keep_interval_steps
 
 _NVLINK_FAMILIES = ("ampere", "hopper", "blackwell")
+# Ranks wait for each other while one indexes the dataset, and while they read a checkpoint and compile.
+_MIN_START_TIMEOUT_SECONDS = 3600
 
 
 def must_divide(key: str, value: int, total: int, what: str) -> Iterator[Problem]:
@@ -123,13 +127,33 @@ def balance_weight_per_layer(job: ResolvedJob) -> float:
     return float(f"{job.train.balance_loss_weight / layers:.4g}")
 
 
-def omissions(job: ResolvedJob) -> list[str]:
-    """List the job's settings that neither launch file supports, as sentences for its header."""
+def timeouts_seconds(job: ResolvedJob) -> tuple[int, int]:
+    """Return how long a rank waits for the others until the first step has ended, and after that."""
+    hang_seconds = math.ceil(parse_seconds(job.layout.hang_timeout))
+    return max(hang_seconds, _MIN_START_TIMEOUT_SECONDS), hang_seconds
+
+
+def omissions(job: ResolvedJob, checkpoint_steps: int) -> list[str]:
+    """List the job's settings that its launch file lacks, as sentences for the file's header and the plan's notes."""
+    train = job.train
+    departures = departures_of(job.shape)
+    keep_steps = keep_interval_steps(job, checkpoint_steps)
     asked = {
         "model.weights: convert them to this trainer's checkpoint format, or it starts from new ones": job.weights,
-        "train.embedding_lr_factor: all weights share one learning rate": job.train.embedding_lr_factor != 1,
-        "train.max_hours and train.max_cost: it runs all its steps": job.train.max_hours or job.train.max_cost,
-        "train.teacher: there is no distillation": job.train.teacher,
+        "the published model's YaRN scaling, which is added after pretraining": departures.attention_sinks,
+        "the published model's YaRN scaling, routed scaling factor and group-limited routing": departures.latent,
+        "train.embedding_lr_factor: all weights share one learning rate": train.embedding_lr_factor != 1,
+        "train.max_hours and train.max_cost: it runs all its steps": train.max_hours or train.max_cost,
+        "train.teacher: there is no distillation": train.teacher,
         "[diloco]: all ranks synchronize at every step": job.diloco,
+        f"train.keep_every: it keeps every {keep_steps:,} steps, a multiple of the save interval": (
+            keep_steps != (train.keep_every or 0)
+        ),
+        "train.keep_checkpoints: it deletes a checkpoint once the next is complete": (
+            job.trainer == "megatron" and train.keep_checkpoints > 2
+        ),
+        "train.tensorboard, train.mlflow and train.wandb: it logs to the terminal": (
+            train.tensorboard or train.mlflow or train.wandb
+        ),
     }
     return [f"Not carried over: {text}." for text, used in asked.items() if used]

@@ -10,6 +10,7 @@ from forerun.job.layout import Layout, Problem, divisors
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import RopeScaling, Sharding
 from forerun.job.shape import Shape, departures_of
+from forerun.plan.checkpoints import keep_interval_steps
 from forerun.plan.trainers import common
 
 NAME = "Megatron-LM"
@@ -242,6 +243,8 @@ def _recompute(job: ResolvedJob) -> Arguments:
 def _precision(job: ResolvedJob) -> Arguments:
     precision = job.train.precision
     arguments: Arguments = {"bf16": precision in ("bf16", "fp8"), "fp16": precision == "fp16"}
+    # Only BF16 has FP32 gradients by default.
+    arguments["accumulate-allreduce-grads-in-fp32"] = precision == "fp16"
     if precision == "fp8":
         family = common.accelerator_of(job).family
         recipe = {"blackwell": "mxfp8", "hopper": "blockwise" if job.shape.moe else None}.get(family) or "tensorwise"
@@ -253,8 +256,22 @@ def _precision(job: ResolvedJob) -> Arguments:
     return arguments | {"cross-entropy-loss-fusion": True}
 
 
-def _training(job: ResolvedJob, checkpoint_steps: int) -> Arguments:
+def _checkpoints(job: ResolvedJob, checkpoint_steps: int, saves_async: bool) -> Arguments:
+    """Without a retain interval nothing is deleted. One that lies past the last step retains nothing."""
+    past_last_step = (job.train.steps // checkpoint_steps + 1) * checkpoint_steps
+    return {
+        "save-interval": checkpoint_steps,
+        "save-retain-interval": keep_interval_steps(job, checkpoint_steps) or past_last_step,
+        "async-save": saves_async,
+        "use-persistent-ckpt-worker": saves_async,
+        # Otherwise every replica reads all of its weights from storage.
+        "ckpt-fully-parallel-load": job.layout.sharding not in _FSDP_STRATEGIES,
+    }
+
+
+def _training(job: ResolvedJob) -> Arguments:
     train, wsd = job.train, job.train.lr_schedule == "wsd"
+    start_seconds, hang_seconds = common.timeouts_seconds(job)
     return {
         "seq-length": train.seq_len,
         "global-batch-size": train.global_batch,
@@ -271,7 +288,8 @@ def _training(job: ResolvedJob, checkpoint_steps: int) -> Arguments:
         "weight-decay": train.weight_decay,
         "clip-grad": train.clip_norm,
         "seed": train.seed or 1,  # Megatron refuses 0
-        "save-interval": checkpoint_steps,
+        "distributed-timeout-minutes": math.ceil(start_seconds / 60),
+        "distributed-timeout-seconds-after-init": hang_seconds,
         "eval-iters": 0,
         "eval-interval": train.steps,
         "log-interval": 10,
@@ -291,7 +309,8 @@ def _array(name: str, arguments: Arguments) -> str:
 _SCRIPT = """\
 #!/usr/bin/env bash
 # Written by `forerun plan` for {name} {version}.
-# Run it on each node, in a checkout of {name}, with Transformer Engine installed.
+# Run it on each node, in a checkout of {name}. After a failure, run it again: it resumes from the newest checkpoint.
+# It needs {packages}.
 {notes}set -euo pipefail
 
 : "${{DATA_PATH:?set it to the prefix of the .bin and .idx files from tools/preprocess_data.py}}"
@@ -302,6 +321,7 @@ _SCRIPT = """\
 
 {arrays}DATA=(
   --data-path "$DATA_PATH"
+  --data-cache-path "$CHECKPOINT_DIR/data-cache"
   --split 100,0,0
   --no-create-attention-mask-in-dataloader
   --tokenizer-type HuggingFaceTokenizer
@@ -309,10 +329,17 @@ _SCRIPT = """\
   --save "$CHECKPOINT_DIR"
   --load "$CHECKPOINT_DIR"
 )
-
+{apex_check}
 exec torchrun --nnodes {nodes} --nproc-per-node {per_node} \\
   --node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR" --master-port "${{MASTER_PORT:-29500}}" \\
   pretrain_gpt.py {expansions} "${{DATA[@]}}" "$@"
+"""
+_APEX_CHECK = """
+# The output layer's fused gradient accumulation is an APEX kernel, which NVIDIA's container has.
+if ! python3 -c "import torch, fused_weight_gradient_mlp_cuda" 2>/dev/null; then
+  echo "APEX is not installed, so gradient accumulation is not fused, and steps are slower than planned." >&2
+  TRAINING+=(--no-gradient-accumulation-fusion)
+fi
 """
 _ONE_NODE = "NODE_RANK=0 MASTER_ADDR=localhost"
 _MANY_NODES = """\
@@ -320,27 +347,37 @@ _MANY_NODES = """\
 : "${MASTER_ADDR:?set it to the address of node 0}\""""
 
 
-def launch(job: ResolvedJob, stages: Sequence[range], gpus_per_node: int, checkpoint_steps: int) -> str:
+def launch(
+    job: ResolvedJob, stages: Sequence[range], gpus_per_node: int, checkpoint_steps: int, saves_async: bool = True
+) -> str:
     experts = _experts(job, gpus_per_node)
     groups = {
         "MODEL": _model(job) | _attention_arguments(job.shape),
         "EXPERTS": experts,
         "LAYOUT": _parallelism(job, stages, gpus_per_node) | _recompute(job),
-        "TRAINING": _precision(job) | _training(job, checkpoint_steps),
+        "TRAINING": _precision(job) | _training(job),
+        "CHECKPOINTS": _checkpoints(job, checkpoint_steps, saves_async),
     }
     groups = {name: arguments for name, arguments in groups.items() if arguments}
-    notes = common.omissions(job)
+    packages = ["Transformer Engine", "pybind11", "make", "a C++ compiler"]
+    if saves_async:
+        packages.append("nvidia-resiliency-ext 0.7.1 or later")
+    notes = common.omissions(job, checkpoint_steps)
     if job.train.document_mask:
         notes.append("Attention crosses documents. To mask them, add --dataloader-inter-document-masking.")
     if experts.get("moe-flex-dispatcher-backend"):
+        packages.append("DeepEP")
         notes.append("The flex dispatcher needs DeepEP. Without it, add --moe-token-dispatcher-type alltoall.")
     # One queue keeps tp and cp collectives ahead of the products that hide them. FSDP needs several, and Blackwell
     # orders them without it.
-    one_queue = job.layout.sharding not in _FSDP_STRATEGIES and common.accelerator_of(job).family != "blackwell"
+    uses_fsdp = job.layout.sharding in _FSDP_STRATEGIES
+    one_queue = not uses_fsdp and common.accelerator_of(job).family != "blackwell"
     nodes, per_node = common.nodes(job.layout, gpus_per_node)
     return _SCRIPT.format(
         name=NAME,
         version=VERSION,
+        packages=", ".join(packages),
+        apex_check="" if uses_fsdp else _APEX_CHECK,
         notes="".join(f"# {note}\n" for note in notes),
         rendezvous=_MANY_NODES if nodes > 1 else _ONE_NODE,
         connections="export CUDA_DEVICE_MAX_CONNECTIONS=1" if one_queue else "unset CUDA_DEVICE_MAX_CONNECTIONS",

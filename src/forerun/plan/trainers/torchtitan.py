@@ -10,6 +10,7 @@ from forerun.job.layout import Layout, Problem, divisors
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Sharding
 from forerun.job.shape import Latent, Shape, departures_of
+from forerun.plan.checkpoints import keep_interval_steps
 from forerun.plan.trainers import common
 
 NAME = "torchtitan"
@@ -137,6 +138,7 @@ def _features(job: ResolvedJob, gpus_per_node: int) -> dict[str, object]:
         "pp": layout.pp > 1,
         "recompute": layout.recompute != "none",
         "fp8": fp8,
+        "keep_every": job.train.keep_every,
         # The MXFP8 converters take neither the asynchronous projections nor DeepEP.
         "async_tp": common.overlaps_tp(job, gpus_per_node) and not fp8,
         "deepep": common.uses_deepep(job, gpus_per_node) and not fp8,
@@ -167,7 +169,7 @@ def _run_values(job: ResolvedJob, stages: Sequence[range]) -> dict[str, object]:
     tokens, shard_degree = train.micro_batch * train.seq_len, _shard_degree(layout)
     schedule = "Interleaved1F1B" if layout.virtual_stages > 1 else "GPipe" if layout.schedule == "gpipe" else "1F1B"
     return {
-        **{key: getattr(layout, key) for key in ("tp", "pp", "cp", "ep")},
+        **{key: getattr(layout, key) for key in ("dp", "tp", "pp", "cp", "ep")},
         **{key: getattr(train, key) for key in ("seq_len", "micro_batch", "global_batch", "steps", "seed", "lr")},
         **{key: getattr(train, key) for key in ("momentum", "beta2", "weight_decay", "warmup_steps")},
         "has_ep": layout.ep > 1,
@@ -209,8 +211,11 @@ def _selected(template: str, features: dict[str, object]) -> Iterator[str]:
                 yield line
 
 
-def launch(job: ResolvedJob, stages: Sequence[range], gpus_per_node: int, checkpoint_steps: int) -> str:
-    features, notes = _features(job, gpus_per_node), common.omissions(job)
+def launch(
+    job: ResolvedJob, stages: Sequence[range], gpus_per_node: int, checkpoint_steps: int, saves_async: bool = True
+) -> str:
+    features = _features(job, gpus_per_node)
+    notes = common.omissions(job, checkpoint_steps)
     if not job.train.document_mask:
         notes.append("Not carried over: train.document_mask: attention always stays inside a document.")
     if job.layout.sharding == "none" and (shards := _shard_degree(job.layout) * job.layout.cp) > 1:
@@ -219,6 +224,9 @@ def launch(job: ResolvedJob, stages: Sequence[range], gpus_per_node: int, checkp
     rendezvous = '--node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR"' if nodes > 1 else "--standalone"
     values = _model_values(job.shape) | _run_values(job, stages)
     values |= {"version": VERSION, "module": Path(FILE_NAME).stem, "checkpoint_steps": checkpoint_steps}
+    values["keep_steps"] = keep_interval_steps(job, checkpoint_steps)
+    values["async_mode"] = "async" if saves_async else "disabled"
+    values["start_timeout"], values["hang_timeout"] = common.timeouts_seconds(job)
     # Tensor parallelism cuts the embedding evenly.
     values["vocab"] = math.ceil(job.shape.vocab / job.layout.tp) * job.layout.tp
     values |= {"nodes": nodes, "per_node": per_node, "rendezvous": rendezvous}

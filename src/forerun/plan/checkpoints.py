@@ -1,0 +1,61 @@
+"""Each trainer's checkpoints: their size, the steps at which they are saved, and how many are kept.
+
+The plan and the launch files both read these rules, so that a launch keeps what its plan counts.
+"""
+
+import math
+
+from forerun.arch import params_total
+from forerun.arch.memory import checkpoint_bytes
+from forerun.job.layout import divisors
+from forerun.job.resolved import ResolvedJob
+from forerun.job.section import parse_seconds
+
+# Megatron-LM deletes a checkpoint once the next is complete.
+_MEGATRON_NEWEST_CHECKPOINTS = 2
+_MAX_INTERVAL_CHANGE = 2  # the factor by which an interval may shrink or grow to divide train.keep_every
+
+
+def checkpoint_size_bytes(job: ResolvedJob) -> int:
+    """Megatron-LM's optimizer saves master weights beside the model's own, unless the two are the same tensors."""
+    size_bytes = checkpoint_bytes(job.shape, job.train.optimizer)
+    sharding = job.layout.sharding
+    saves_weights_twice = sharding == "zero1" or (sharding == "none" and job.train.precision != "fp32")
+    if job.trainer == "megatron" and saves_weights_twice:
+        size_bytes += job.train.value_bytes * params_total(job.shape)
+    return size_bytes
+
+
+def save_interval_steps(job: ResolvedJob, every: int | str, step_seconds: float) -> int:
+    """Other trainers save at one interval only, so it should divide train.keep_every."""
+    steps = every if isinstance(every, int) else math.ceil(parse_seconds(every) / step_seconds)
+    keep_every = job.train.keep_every
+    if job.trainer == "forerun" or not keep_every:
+        return steps
+    if keep_every <= steps:
+        return keep_every
+    if isinstance(every, int):
+        return steps
+    nearest = min(divisors(keep_every), key=lambda divisor: abs(math.log(divisor / steps)))
+    return nearest if steps / _MAX_INTERVAL_CHANGE <= nearest <= steps * _MAX_INTERVAL_CHANGE else steps
+
+
+def keep_interval_steps(job: ResolvedJob, save_steps: int) -> int:
+    """Return train.keep_every as the nearest multiple of another trainer's save interval, or 0 if it is unset."""
+    if not job.train.keep_every:
+        return 0
+    return save_steps * max(1, round(job.train.keep_every / save_steps))
+
+
+def max_checkpoints_on_disk(job: ResolvedJob, save_steps: int) -> int:
+    """Count those that are kept for good, the newest, and the one that is being written."""
+    train = job.train
+    midway = (train.steps - 1) // save_steps
+    if job.trainer == "forerun":
+        permanent = train.steps // train.keep_every if train.keep_every else 0
+        return permanent + (train.keep_checkpoints + 1 if midway else 1)
+    newest = _MEGATRON_NEWEST_CHECKPOINTS if job.trainer == "megatron" else train.keep_checkpoints
+    newest = min(newest, midway + 1)
+    keep_steps = keep_interval_steps(job, save_steps)
+    last_older_step = (midway + 1 - newest) * save_steps
+    return newest + (last_older_step // keep_steps if keep_steps else 0)
