@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from forerun.plan.basis import extent
+from forerun.plan.basis import extent, features, run_group
 from forerun.plan.calibration.fit import calibrate_constants, fit_constants, log_seconds, stacked
 from forerun.plan.calibration.run_table import TableRun, read_runs
 from forerun.plan.calibration.table_predictions import choose_layout
@@ -81,6 +81,19 @@ def spread_of(log_errors: np.ndarray) -> float:
     return float(np.quantile(np.abs(log_errors), 0.8))
 
 
+def seen_by_group(timed: TimedRows) -> dict:
+    """The range of sizes and the features of each group of runs, outside which a plan is extrapolated."""
+    groups = {}
+    for run, settled in zip(timed.runs, timed.settled, strict=True):
+        groups.setdefault(run_group(settled.workload, run.described.hardware), []).append(settled)
+    seen = {}
+    for name, members in sorted(groups.items()):
+        extents = [extent(member.workload, member.layout) for member in members]
+        seen[name] = {what: [bound(sizes[what] for sizes in extents) for bound in (min, max)] for what in extents[0]}
+        seen[name]["features"] = sorted({name for run in members for name in features(run.workload, run.layout)})
+    return seen
+
+
 def fit_all(runs: Sequence[TableRun]) -> dict:
     timed = TimedRows(runs)
     errors, constants = timed.left_out()
@@ -90,8 +103,7 @@ def fit_all(runs: Sequence[TableRun]) -> dict:
         "moe": spread_of(errors[timed.moe]),
         "calibrated": spread_of(np.concatenate(list(calibrated.values()))),
     }
-    extents = [extent(settled.workload, settled.layout) for settled in timed.settled]
-    seen = {what: [bound(own[what] for own in extents) for bound in (min, max)] for what in extents[0]}
+    seen = {"groups": seen_by_group(timed)}
     seen["accelerators"] = sorted({run.described.hardware.accelerator.name for run in timed.runs})
     seen["by_trainer"] = {
         trainer: sorted({run.described.hardware.accelerator.name for run in timed.runs if run.source in sources})

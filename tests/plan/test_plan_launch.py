@@ -1,9 +1,11 @@
 """The rules and launches of other trainers. benchmarks/launch_check.py holds them against the trainers themselves."""
 
 import ast
+import json
 import os
 import subprocess
 import sys
+from dataclasses import dataclass
 from unittest import mock
 
 import pytest
@@ -37,8 +39,9 @@ def job_of(model, gpu="H100-SXM", train=None, **layout):
     )
 
 
-def text_of(trainer, job, stages=None):
-    return trainer.launch(job, stages or stage_layers(job.shape, job.layout.stages, job.train.seq_len), 8, 250)
+def text_of(trainer, job, stages=None, saves_async=True):
+    stages = stages or stage_layers(job.shape, job.layout.stages, job.train.seq_len)
+    return trainer.launch(job, stages, 8, 250, saves_async)
 
 
 @pytest.fixture
@@ -48,23 +51,31 @@ def run_megatron(tmp_path):
     (tmp_path / "torchrun").chmod(0o755)
     given = {"DATA_PATH": "my data", "TOKENIZER": "t", "CHECKPOINT_DIR": "c", "NODE_RANK": "1", "MASTER_ADDR": "a"}
 
-    def run(job, stages=None):
-        command = ["bash", "-c", text_of(megatron, job, stages)]
+    def run(job, stages=None, saves_async=True, has_apex=False):
+        (tmp_path / "python3").write_text(f"#!/bin/sh\nexit {0 if has_apex else 1}\n")
+        (tmp_path / "python3").chmod(0o755)
+        command = ["bash", "-c", text_of(megatron, job, stages, saves_async)]
         printed = subprocess.check_output(command, env=given | {"PATH": f"{tmp_path}:{os.defpath}"}, text=True)
         return {flag: " ".join(values) for flag, *values in map(str.splitlines, f"\n{printed}".split("\n--")[1:])}
 
     return run
 
 
-def run_torchtitan(job, stages=None):
-    """Runs the recipe on mocks, and gives the keywords of the last call of each name."""
-    text, root = text_of(torchtitan, job, stages), mock.MagicMock()
+def load_recipe(job, stages=None, saves_async=True):
+    """Runs the recipe on mocks, and gives its names and the mock."""
+    text, root = text_of(torchtitan, job, stages, saves_async), mock.MagicMock()
     imported = {node.module for node in ast.walk(ast.parse(text)) if isinstance(node, ast.ImportFrom)}
     modules = dict.fromkeys((name for name in imported if name.startswith("torch")), root)
     given = dict.fromkeys(["DATA_FILES", "TOKENIZER", "CHECKPOINT_DIR"], "x")
     with mock.patch.dict(sys.modules, modules), mock.patch.dict(os.environ, given):
-        exec(compile(text, torchtitan.FILE_NAME, "exec"), recipe := {})
+        exec(compile(text, torchtitan.FILE_NAME, "exec"), recipe := {"__name__": __name__})
         recipe["recipe"]()
+    return recipe, root
+
+
+def run_torchtitan(job, stages=None, saves_async=True):
+    """Gives the keywords of the recipe's last call of each name."""
+    _, root = load_recipe(job, stages, saves_async)
     return {name.removesuffix(".Config").rpartition(".")[2]: keywords for name, _, keywords in root.mock_calls}
 
 
@@ -168,6 +179,68 @@ def test_megatron_gets_windows_and_only_what_the_gpu_has(run_megatron):
         >= (wanted | {"expert-tensor-parallel-size": "2", "moe-token-dispatcher-type": "alltoall"}).items()
     )
     assert "tp-comm-overlap" not in flags
+
+
+@pytest.mark.parametrize("has_apex", [False, True])
+def test_megatron_fuses_gradient_accumulation_only_with_apex(run_megatron, has_apex):
+    assert ("no-gradient-accumulation-fusion" in run_megatron(job_of(SMALL), has_apex=has_apex)) != has_apex
+
+
+@pytest.mark.parametrize("saves_async", [False, True])
+def test_both_trainers_save_as_planned(run_megatron, saves_async):
+    job = job_of(SMALL, train={"keep_every": 500})
+    flags = run_megatron(job, saves_async=saves_async)
+    assert ("async-save" in flags, "use-persistent-ckpt-worker" in flags) == (saves_async, saves_async)
+    assert ("nvidia-resiliency-ext" in text_of(megatron, job, saves_async=saves_async)) == saves_async
+    assert flags["save-retain-interval"] == "500"
+    calls = run_torchtitan(job, saves_async=saves_async)
+    assert calls["CheckpointManager"]["async_mode"] == ("async" if saves_async else "disabled")
+    assert not calls["CheckpointManager"]["last_save_model_only"]
+    assert list(filter(calls["Function"]["fn"], range(250, 1001, 250))) == [500, 1000]
+
+
+def test_both_trainers_get_the_hang_timeout(run_megatron):
+    job = job_of(SMALL, hang_timeout="20 min")
+    assert run_megatron(job)["distributed-timeout-seconds-after-init"] == "1200"
+    assert run_torchtitan(job)["CommConfig"]["train_timeout_seconds"] == 1200
+
+
+def test_a_config_that_can_only_be_planned_keeps_its_router_and_rope(run_megatron, tmp_path):
+    config = {"model_type": "kimi_k2", "hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 2}
+    config |= {"intermediate_size": 512, "vocab_size": 1024, "moe_intermediate_size": 64, "n_routed_experts": 8}
+    config |= {"num_experts_per_tok": 2, "kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32}
+    config |= {"v_head_dim": 32, "rope_theta": 50000.0, "scoring_func": "sigmoid", "rms_norm_eps": 1e-5}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = run_megatron(job_of(str(tmp_path / "config.json")))
+    wanted = {"rotary-base": "50000", "moe-router-score-function": "sigmoid", "moe-router-enable-expert-bias": ""}
+    assert flags.items() >= (wanted | {"norm-epsilon": "1e-05"}).items()
+
+
+@dataclass
+class IterationPolicy:
+    dp_rank: int
+    dp_world_size: int
+    seed: int = 0
+
+
+@pytest.mark.parametrize(("files", "ranks"), [(12, 4), (13, 4), (4, 4), (3, 8), (1, 2)])
+def test_torchtitan_ranks_share_out_the_files(tmp_path, files, ranks):
+    for number in range(files):
+        (tmp_path / f"{number}.jsonl").touch()
+    recipe, root = load_recipe(job_of(SMALL))
+    source = root.data.HuggingFaceStreamingSource.Config
+    readers = {}
+    for rank in range(ranks):
+        sharded = recipe["ShardedFiles"](str(tmp_path / "*.jsonl")).build()
+        sharded.build_iter_dataset(dataset_iteration_policy=IterationPolicy(rank, ranks))
+        own_files = source.call_args.kwargs["load_dataset_kwargs"]["data_files"]
+        policy = source.return_value.build().build_iter_dataset.call_args.kwargs["dataset_iteration_policy"]
+        assert 1 <= len(own_files) <= -(-files // ranks)
+        for file in own_files:
+            readers.setdefault(file, []).append((policy.dp_rank, policy.dp_world_size))
+    assert len(readers) == files
+    for shares in readers.values():  # together they read each row once
+        assert shares == [(index, len(shares)) for index in range(len(shares))]
 
 
 def test_megatron_script_names_a_missing_variable():

@@ -56,7 +56,12 @@ def plan(
 def _describe_plan(plan: dict[str, Any], details: bool) -> str:
     searched = "ranking" in plan
     written = [(label, plan[key]) for key, label in _WRITTEN.items() if plan.get(key)]
-    rows = [*plan_view.answer(plan), *plan_view.setup(plan), *(("Note", note) for note in plan["notes"]), *written]
+    rows = [
+        *plan_view.answer(plan),
+        *plan_view.setup(plan),
+        *(("Note", note) for note in plan_view.notes(plan)),
+        *written,
+    ]
     lines = [plan_view.verdict(plan), ""] if searched else []
     lines += [f"{label:<11}{text}" for label, text in rows]
     if searched:

@@ -45,6 +45,7 @@ class Design:
     radix: int
     link_gbps: float
     domain: Domain
+    used_hosts: int | None = None  # by a job that leaves enough spares for the hosts that are cut off
 
     @property
     def hosts(self) -> int:

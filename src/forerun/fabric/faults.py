@@ -186,3 +186,31 @@ def _touches(wiring: Wiring, what: str, chosen: Ints) -> Bools:
     if what == "plane":
         chosen = wiring.upper[: len(wiring.cables["nic"])].reshape(-1, wiring.design.planes)[:, chosen].ravel()
     return np.isin(wiring.lower, chosen) | np.isin(wiring.upper, chosen)
+
+
+def attached_ports(wiring: Wiring, link_shares: Floats) -> Bools:
+    """A hosts x planes mask of the ports that reach most other hosts. A cable must work both ways, for ACKs."""
+    hosts, nics = wiring.design.hosts, len(wiring.cables.get("nic", ()))
+    works = (link_shares[::2] > 0) & (link_shares[1::2] > 0) & (wiring.lower != ABSENT)
+    between = nics + np.flatnonzero(works[nics:])  # hosts do not forward between planes
+    nodes = max(kind.stop for kind in wiring.nodes.values())
+    component = _components(nodes, wiring.lower[between], wiring.upper[between])
+    entered, is_up = (component[wiring.upper[:nics]], works[:nics]) if nics else (component, np.ones(hosts, bool))
+    sizes = np.bincount(entered[is_up], minlength=nodes)
+    is_main = 2 * sizes > hosts
+    is_main[sizes.argmax()] = True
+    attached: Bools = (is_up & is_main[entered]).reshape(hosts, -1)
+    return attached
+
+
+def _components(nodes: int, first: Ints, second: Ints) -> Ints:
+    """Each node's lowest connected node, by hooking and pointer jumping (Shiloach and Vishkin, 1982)."""
+    root = np.arange(nodes, dtype=np.int32)
+    while len(first):
+        np.minimum.at(root, np.maximum(first, second), np.minimum(first, second))
+        while ((above := root[root]) != root).any():
+            root = above
+        first, second = root[first], root[second]
+        apart = first != second
+        first, second = first[apart], second[apart]
+    return root

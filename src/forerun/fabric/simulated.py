@@ -20,6 +20,7 @@ from forerun.fabric.flow.engine import Fabric, memory_bytes, planes_are_alike
 from forerun.fabric.memory import require_memory
 from forerun.fabric.parts import count_cables
 from forerun.fabric.schedule import schedule
+from forerun.fabric.spares import faults_after_spares
 from forerun.fabric.wiring import Wiring, wire
 from forerun.job.fabric_spec import Algorithm, TrafficSpec
 
@@ -107,7 +108,7 @@ class SimulatedNetwork(Network):
     def _links(self) -> tuple[Wiring, PermanentFaults]:
         """Built lazily, once a collective is known to fit in memory."""
         wiring = wire(self._design, merge_planes=planes_are_alike(self._design))
-        return wiring, PermanentFaults(wiring)
+        return wiring, faults_after_spares(wiring)
 
     def _simulate(
         self, collective: Collective, size_bytes: float, ranks: int, stride: int, algorithm: Algorithm

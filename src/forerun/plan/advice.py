@@ -101,6 +101,12 @@ def calibration_remarks(calibration: Calibration, hardware: Hardware) -> Iterato
 def fabric_remarks(hardware: Hardware) -> Iterator[str]:
     if hardware.fabric and not all(fault.is_permanent for fault in hardware.fabric.faults):
         yield "Faults with an until_us last about a step, so the prediction ignores them."
+    yield from spare_remarks(hardware)
+
+
+def spare_remarks(hardware: Hardware) -> Iterator[str]:
+    if drained := hardware.drained_gpus():
+        yield f"fabric.faults take nodes with {drained:,} GPUs out of service. The run uses spare nodes instead."
 
 
 def checkpoint_advice(reliability: Reliability, best_interval: str) -> Iterator[str]:

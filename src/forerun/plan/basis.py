@@ -1,17 +1,28 @@
 """The evidence behind a prediction, and the width of its prediction interval."""
 
+from typing import Any
+
+from forerun.arch import params_total
 from forerun.job.layout import Layout
 from forerun.job.resolved import TrainerName
+from forerun.job.shape import departures_of
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.hardware import Hardware
 from forerun.plan.records import Basis
 from forerun.plan.step.constants import fitted
 from forerun.plan.step.workload import Workload
 
+BENCHMARKED_ACCELERATOR = "H100-SXM"  # the one GPU that Forerun's own trainer has run on: see docs/gpu.md
 # Assumptions: no published run says how wrong the model is where there is no published run.
 _EXTRAPOLATED_WIDENING = 1.5
 _REHEARSED_SPREAD = 0.1
 _BEYOND = 2  # times the largest or smallest that was seen
+_UNITS = {
+    "devices": "{} devices",
+    "parameters": "{} parameters",
+    "width": "a width of {}",
+    "context": "{} tokens of context",
+}
 
 
 def work_fingerprint(workload: Workload, layout: Layout, micro_batch: int) -> str:
@@ -23,8 +34,58 @@ def work_fingerprint(workload: Workload, layout: Layout, micro_batch: int) -> st
     )
 
 
+def run_group(workload: Workload, hardware: Hardware) -> str:
+    """Name the published runs that a plan is compared with: those of its kind of model on its family of chips."""
+    family = hardware.accelerator.family
+    chips = "TPUs" if family == "tpu" else f"{family.capitalize()} GPUs"
+    return f"{'MoE' if workload.shape.moe else 'dense'} models on {chips}"
+
+
 def extent(workload: Workload, layout: Layout) -> dict[str, int]:
-    return {"GPUs": layout.ranks, "width": workload.shape.hidden, "context": workload.seq_len}
+    shape = workload.shape
+    return {
+        "devices": layout.ranks,
+        "parameters": params_total(shape),
+        "width": shape.hidden,
+        "context": workload.seq_len,
+    }
+
+
+def features(workload: Workload, layout: Layout) -> list[str]:
+    """List what the run has that changes its kernels or its traffic."""
+    shape = workload.shape
+    present = {
+        "latent attention": departures_of(shape).latent,
+        "sliding window": 0 < shape.window < workload.seq_len,
+        "LoRA": shape.lora,
+        "teacher": workload.teacher,
+        "offload": layout.offload != "none",
+        workload.precision.upper(): True,
+    }
+    return [name for name, is_present in present.items() if is_present]
+
+
+def _outside_published_runs(workload: Workload, hardware: Hardware, layout: Layout) -> list[str]:
+    """Return each way in which the run is unlike the published ones."""
+    seen = fitted().seen
+    if hardware.accelerator.name not in seen["accelerators"]:
+        return [f"no published run is on {'a CPU' if hardware.is_cpu else hardware.accelerator.name}"]
+    group = run_group(workload, hardware)
+    published: dict[str, Any] | None = seen["groups"].get(group)
+    if published is None:
+        return [f"there are no published runs of {group}"]
+    differences = [f"no {name}" for name in features(workload, layout) if name not in published["features"]]
+    for what, value in extent(workload, layout).items():
+        low, high = published[what]
+        if value > _BEYOND * high:
+            differences.append(f"{_UNITS[what].format(_count(high))} at most")
+        elif value < low / _BEYOND:
+            differences.append(f"{_UNITS[what].format(_count(low))} at least")
+    return [f"published runs of {group} have {', and '.join(differences)}"] if differences else []
+
+
+def _count(value: int) -> str:
+    return f"{value / 1e9:,.1f}B" if value >= 1e8 else f"{value:,}"
 
 
 def is_measured(trainer: TrainerName, hardware: Hardware, calibration: Calibration) -> bool:
@@ -38,7 +99,8 @@ def basis_of(
     workload: Workload, hardware: Hardware, layout: Layout, micro_batch: int, calibration: Calibration
 ) -> tuple[Basis, list[str], float]:
     """Return the basis, its reasons, and the half-width of the 80% prediction interval of log(time)."""
-    spreads, seen, name = fitted().spreads, fitted().seen, hardware.accelerator.name
+    spreads = fitted().spreads
+    name = hardware.accelerator.name
     sources = ", ".join(calibration.sources)
     if run := calibration.run_on(hardware):
         if run.work == work_fingerprint(workload, layout, micro_batch):
@@ -47,16 +109,7 @@ def basis_of(
     if calibration.table and name in calibration.table.accelerators:
         return "calibrated", [f"on {calibration.table.rows} measured run(s): {sources}"], spreads["calibrated"]
     spread = spreads["moe" if workload.shape.moe else "dense"]
-    reasons = [] if name in seen["accelerators"] else [f"no published run is on {'a CPU' if hardware.is_cpu else name}"]
-    if not hardware.is_cpu:
-        reasons += [
-            f"{what} {value:,} lies far outside the published {seen[what][0]:,} to {seen[what][1]:,}"
-            for what, value in extent(workload, layout).items()
-            if value > _BEYOND * seen[what][1] or (what != "GPUs" and value < seen[what][0] / _BEYOND)
-        ]
-        reasons += ["no fitted run offloads"] * (layout.offload != "none")
-        reasons += ["no published run has a teacher"] * (workload.teacher is not None)
-        reasons += ["no published run is in FP32"] * (workload.precision == "fp32")
+    reasons = _outside_published_runs(workload, hardware, layout)
     links = [f"links as measured in {sources}"] if calibration.collectives_on(hardware) and not hardware.is_cpu else []
     if reasons:
         return "extrapolated", reasons + links, _EXTRAPOLATED_WIDENING * spread

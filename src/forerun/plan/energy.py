@@ -32,8 +32,14 @@ class RunCost(NamedTuple):
 
 
 def bill(
-    cluster: ClusterSpec, accelerator: Accelerator, gpus: int, seconds: float, design: Design | None = None
+    cluster: ClusterSpec,
+    accelerator: Accelerator,
+    gpus: int,
+    seconds: float,
+    design: Design | None = None,
+    fabric_gpus: int = 0,
 ) -> RunCost:
+    """The run pays for the fabric of `fabric_gpus` GPUs, also where it leaves some of them idle."""
     assumptions: list[str] = []
 
     def value(key: str, default: float, why: str = "") -> float:
@@ -48,7 +54,7 @@ def bill(
     intensity, price = value("grid_gco2_per_kwh", _GRID_GCO2_PER_KWH), cluster.price_per_gpu_hour
     if accelerator.price_per_gpu_hour is not None:
         price = value("price_per_gpu_hour", accelerator.price_per_gpu_hour)
-    share = gpus / design.hosts if design else 0.0
+    share = max(gpus, fabric_gpus) / design.hosts if design else 0.0
     network = _network_bill(design, share * seconds) if design else None
     if design and "life_years" not in design.spec.units.model_fields_set:
         assumptions.append(f"fabric.units.life_years = {design.spec.units.life_years:g}")

@@ -59,6 +59,7 @@ class Hardware:
     gpus_per_node: int  # of a CPU, the ranks that can share it
     internode_gbps: float
     fabric: FabricSpec | None = None
+    fabric_gpus: int = 0  # that the fabric is bought for, however many of them a layout uses
     links: Links = Links()
     simulated_network: Network | None = None  # prices collectives in place of the closed form
 
@@ -142,7 +143,7 @@ class Hardware:
         if not (fabric.nic_gbps or (fabric.planes and fabric.link_gbps)):
             fabric = fabric.model_copy(update={"nic_gbps": cluster.internode_gbps_per_gpu})
         hosts = fabric.hosts or math.prod(fabric.shape or [max(gpus, 2)])
-        return replace(self, fabric=fabric.model_copy(update={"hosts": hosts}))
+        return replace(self, fabric=fabric.model_copy(update={"hosts": hosts}), fabric_gpus=gpus)
 
     def design(self, gpus: int) -> Design | None:
         """Build the design of the job's `[fabric]`, taking unset values from the hardware."""
@@ -152,7 +153,25 @@ class Hardware:
         design = resolve(with_cluster(fabric, gpus, min(self.gpus_per_node, self._network_domain_gpus), nic_gbps))
         if design.hosts < gpus:
             raise InputError(f"[fabric] joins {design.hosts:,} GPUs, and the run has {gpus:,}. Raise fabric.hosts.")
-        return design
+        if not design.has_permanent_faults:
+            return design
+        from forerun.fabric.spares import with_spares  # only faults need numpy
+
+        return with_spares(design, gpus, self._gpus_drained_together)
+
+    def drained_gpus(self) -> int:
+        """Count the GPUs of the nodes in which the fabric's permanent faults cut one off."""
+        design = self.design(self.fabric.hosts) if self.fabric and self.fabric.hosts else None
+        if design is None or not design.has_permanent_faults:
+            return 0
+        from forerun.fabric.spares import count_drained_hosts
+
+        return count_drained_hosts(design, self._gpus_drained_together)
+
+    @property
+    def _gpus_drained_together(self) -> int:
+        """A TPU's "node" is a whole slice, whose chips fail one by one."""
+        return 1 if self.compiles_steps else min(self.gpus_per_node, self._network_domain_gpus)
 
     @property
     def _network_domain_gpus(self) -> int:

@@ -9,7 +9,7 @@ from forerun.core.errors import InputError
 from forerun.job.resolved import ResolvedJob
 from forerun.job.section import parse_seconds
 from forerun.plan import advice
-from forerun.plan.basis import basis_of, is_measured
+from forerun.plan.basis import BENCHMARKED_ACCELERATOR, basis_of, is_measured
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.energy import bill
 from forerun.plan.failures import GPU_HOURS_PER_FAILURE, RESTART_SECONDS, FailureModel
@@ -70,12 +70,17 @@ def predict(
     phase_seconds["forward_backward"] += phase_seconds.pop("warm_up")
     seconds = sum(phase_seconds.values())
     reliability, wall_seconds = _reliability(hazard, train.steps * step_seconds, saves, best_saves, seconds)
-    spent = bill(job.cluster, hardware.accelerator, sites * devices, wall_seconds, hardware.design(devices))
+    design = hardware.design(devices)
+    fabric_gpus = sites * min(hardware.fabric_gpus, design.hosts) if design else 0
+    spent = bill(job.cluster, hardware.accelerator, sites * devices, wall_seconds, design, fabric_gpus)
 
     basis, reasons, spread = basis_of(estimator.workload, hardware, layout, train.micro_batch, calibration)
     untrainable, flops = advice.why_untrainable(job, hardware), flops_per_token(job.shape, train.seq_len)
+    cannot_run = advice.refusal(job, hardware)
+    measured = is_measured(job.trainer, hardware, calibration)
+    benchmarked = job.trainer == "forerun" and hardware.accelerator.name == BENCHMARKED_ACCELERATOR
     notes = [
-        *filter(None, [advice.refusal(job, hardware)]),
+        *filter(None, [cannot_run]),
         *advice.calibration_remarks(calibration, hardware),
         *advice.fabric_remarks(hardware),
         *advice.precision_advice(job, given_hardware, estimator, sum(step) if advise and memory.fits else None),
@@ -85,7 +90,9 @@ def predict(
     tokens, rate = sites * train.steps * step_tokens, step_tokens / step_seconds / devices
     return Plan(
         trainer="xla" if hardware.compiles_steps else job.trainer,
-        trainer_measured=is_measured(job.trainer, hardware, calibration),
+        trainer_measured=measured or benchmarked,
+        trainer_only_benchmarked=benchmarked and not measured,
+        cannot_run=cannot_run,
         checkpoint_every=every,
         accelerator=hardware.accelerator.name,
         gpus=sites * devices,

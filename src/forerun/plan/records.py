@@ -63,7 +63,7 @@ class NetworkBill(Record):
     price: float
     power_kw: float
     life_years: float
-    run_cost: float  # the price spread over its life, for the run's time and share of the hosts
+    run_cost: float  # the price spread over its life, for the run's time and its cluster's share of the hosts
     faults: int  # permanent faults, which the prediction includes
 
 
@@ -87,7 +87,9 @@ class Plan(Record):
     format_version: int = FORMAT_VERSION
     model: str | None = None  # its name, if it has one
     trainer: str = "forerun"  # whose speed and memory were priced
-    trainer_measured: bool = False  # whether any run of it on this hardware enters the plan
+    trainer_measured: bool = False  # on this accelerator: in a published run, a calibration or Forerun's benchmarks
+    trainer_only_benchmarked: bool = False  # only in the last, which do not enter the plan
+    cannot_run: str | None = None  # why the trainer cannot run the job, or Forerun cannot launch it there
     launch: str | None = None  # another trainer's script or config
     accelerator: str
     gpus: int  # of all sites; 1 for a CPU

@@ -6,12 +6,14 @@ from typing import Any
 
 from forerun.core.errors import InputError
 from forerun.fabric.comparison import MAX_COMPARED, resolve_for_comparison
-from forerun.fabric.design import Design, DisconnectedError, spec_of_job
+from forerun.fabric.design import Design, DisconnectedError, resolve, spec_of_job
 from forerun.fabric.parts import parts_list
 from forerun.fabric.simulated import SimulatedNetwork
 from forerun.job.fabric_spec import FabricSpec, FaultSpec, TrafficSpec
 from forerun.job.resolved import TrainerName
 from forerun.job.schema import Job
+from forerun.plan import advice
+from forerun.plan.hardware import Hardware
 from forerun.plan.predict import predict
 from forerun.plan.resolve.target_cluster import PlannedJob, planned_job
 from forerun.plan.search.options import option_jobs, option_name
@@ -21,8 +23,17 @@ Json = dict[str, Any]
 Progress = Callable[[str, float], None]
 
 _USUAL_FAULT = {"what": "link", "share": "1%"}
-_RUN_FIGURES = {"step_seconds", "days", "cost", "energy_mwh"}
-_JOB_FIGURES = {"trainer", "trainer_measured", "accelerator", "gpus", "layout", "micro_batch", "currency"}
+_RUN_FIGURES = {"step_seconds", "days", "energy_mwh"}
+_JOB_FIGURES = {
+    "trainer",
+    "trainer_measured",
+    "trainer_only_benchmarked",
+    "accelerator",
+    "gpus",
+    "layout",
+    "micro_batch",
+    "currency",
+}
 
 
 def simulate_step(job: Job, trainer: TrainerName | None, progress: Progress) -> tuple[Design, Json]:
@@ -42,12 +53,15 @@ def simulate_step(job: Job, trainer: TrainerName | None, progress: Progress) -> 
     has_uplinks = parts_list(design)["links_by_tier"].keys() != {"nic"}
     faults = own_faults or (FaultSpec.model_validate(_USUAL_FAULT),) * has_uplinks
     notes = ["Faults with an until_us last about a step, so they are left out."] * (own_faults != fabric.faults)
+    notes += [plan.cannot_run] if plan.cannot_run else []
     healthy = _step(planned, (), traffic, progress)
     try:
         with_faults = _step(planned, faults, traffic, progress) if faults else healthy
     except DisconnectedError as error:
         with_faults = dict.fromkeys(healthy)
         notes.append(str(error))
+    else:
+        notes += advice.spare_remarks(_with_faults(planned.hardware, faults))
     as_given = with_faults if own_faults else healthy
     return design, {
         "design": design.describe(),
@@ -56,6 +70,8 @@ def simulate_step(job: Job, trainer: TrainerName | None, progress: Progress) -> 
         "pattern": "training_step",
         "engine": "flow",
         **plan.model_dump(include=_JOB_FIGURES),
+        "idle_gpus": _idle_gpus(planned) * plan.sites,
+        "price_without_idle": _price_without_idle(design, planned),
         **plan.network.model_dump(include={"price", "power_kw", "life_years"}),
         **{key: as_given[key] for key in ("step_seconds", "closed_form_step_seconds")},
         "healthy": healthy,
@@ -66,16 +82,40 @@ def simulate_step(job: Job, trainer: TrainerName | None, progress: Progress) -> 
     }
 
 
-def _step(planned: PlannedJob, faults: tuple[FaultSpec, ...], traffic: TrafficSpec, progress: Progress) -> Json:
-    """The planner's step, with the time of each collective taken from the flow engine."""
-    job, hardware, ranks = planned.job, planned.hardware, planned.job.layout.ranks
+def _idle_gpus(planned: PlannedJob) -> int:
+    """Count the GPUs of one site's cluster that the layout leaves unused."""
+    return planned.gpus - planned.job.layout.ranks
+
+
+def _price_without_idle(design: Design, planned: PlannedJob) -> float | None:
+    """Return the price of this design for only the GPUs that the layout uses, if it can be built for so few."""
+    if not _idle_gpus(planned):
+        return None
+    try:
+        smaller = resolve(design.spec.model_copy(update={"hosts": planned.job.layout.ranks, "shape": None}))
+    except InputError:
+        return None
+    return float(parts_list(smaller)["cost"])
+
+
+def _with_faults(hardware: Hardware, faults: tuple[FaultSpec, ...]) -> Hardware:
     assert hardware.fabric is not None
-    hardware = replace(hardware, fabric=hardware.fabric.model_copy(update={"faults": faults}))
+    return replace(hardware, fabric=hardware.fabric.model_copy(update={"faults": faults}))
+
+
+def _step(planned: PlannedJob, faults: tuple[FaultSpec, ...], traffic: TrafficSpec, progress: Progress) -> Json:
+    """The planner's step, with each collective timed by the flow engine. The cost is that of the whole cluster."""
+    job = planned.job
+    ranks = job.layout.ranks
+    hardware = _with_faults(planned.hardware, faults)
     network = SimulatedNetwork.like(hardware.network(ranks), traffic.placement, traffic.seed, ranks, progress)
     closed_form, simulated = (
         predict(job, each, advise=False) for each in (hardware, replace(hardware, simulated_network=network))
     )
+    idle_cost = simulated.gpu_hours * _idle_gpus(planned) / ranks * (simulated.price_per_gpu_hour or 0)
     return simulated.model_dump(include=_RUN_FIGURES) | {
+        "cost": None if simulated.cost is None else simulated.cost + idle_cost,
+        "idle_cost": idle_cost,
         "closed_form_step_seconds": closed_form.step_seconds,
         "collectives": [collective._asdict() for collective in network.simulated],
     }

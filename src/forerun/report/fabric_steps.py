@@ -19,10 +19,26 @@ def comparison_rows(runs: list[Json]) -> Rows:
         healthy, faulty = run["healthy"], run["with_faults"]
         outcomes = [show(healthy[key]) for key, (_, show) in _OUTCOMES.items()]
         outcomes += [show(faulty[key]) if faulty["days"] else "never" for key, (_, show) in _OUTCOMES.items()]
-        return [run["label"], units.money(run["price"]), plan_view.power(run["power_kw"] / 1e3), *outcomes]
+        gpus = f"{run['gpus']:,} of {run['gpus'] + run['idle_gpus']:,}" if run["idle_gpus"] else f"{run['gpus']:,}"
+        return [run["label"], gpus, units.money(run["price"]), plan_view.power(run["power_kw"] / 1e3), *outcomes]
 
     names = [name for name, _ in _OUTCOMES.values()]
-    return [["", "Price", "Power", *names, *(f"{name} with faults" for name in names)], *map(cells, runs)]
+    return [["", "GPUs used", "Price", "Power", *names, *(f"{name} with faults" for name in names)], *map(cells, runs)]
+
+
+def _idle_notes(run: Json) -> list[str]:
+    if not run["idle_gpus"]:
+        return []
+    lines = [
+        f"{run['idle_gpus']:,} of the cluster's {run['gpus'] + run['idle_gpus']:,} GPUs are idle, because the job's "
+        f"layout uses {run['gpus']:,}. The price and the cost are those of the whole cluster."
+    ]
+    savings = []
+    if run["healthy"]["idle_cost"]:
+        savings.append(f"The idle GPUs are {units.money(run['healthy']['idle_cost'])} of the cost.")
+    if run["price_without_idle"]:
+        savings.append(f"A fabric for {run['gpus']:,} GPUs has a price of {units.money(run['price_without_idle'])}.")
+    return [*lines, " ".join(savings)] if savings else lines
 
 
 def step_notes(result: Json) -> list[str]:
@@ -36,6 +52,7 @@ def step_notes(result: Json) -> list[str]:
         return [
             f"{run['design']}, {run['hosts']:,} hosts. The closed form gives a step of {closed_form}.",
             f"Layout: {plan_view.layout_text(run)}.",
+            *_idle_notes(run),
             f"Trainer: {plan_view.trainer_text(run)}.",
             f"Faults{' (assumed, as the job has none)' * run['faults_are_assumed']}: {faults}.",
             f"A run's cost includes the fabric's price, spread over {run['life_years']:g} years.",

@@ -24,6 +24,8 @@ def _images(plots: Mapping[str, Axes | Literal[False] | None]) -> dict[str, str]
 
 def _summary(plan: Json) -> str:
     run = f"Training {plan_view.model_text(plan)} on {units.compact(plan['tokens'])} tokens"
+    if plan_view.is_refused(plan):
+        return f"{run} with {plan_view.hardware_text(plan)} cannot be run as planned. {plan['cannot_run']}"
     if not plan["fits"]:
         return f"{run} does not fit in the memory of {plan_view.hardware_text(plan)}."
     cost = f" and cost about {units.money(float(f'{plan_cost:.3g}'))}" if (plan_cost := plan["cost"]) else ""
@@ -92,7 +94,7 @@ def write_plan_page(name: str, plan: Json, path: Path) -> None:
         left_out=plan.get("refused", []),
         option_images=_images(option_plots),
         setup=plan_view.setup(plan),
-        notes=plan["notes"],
+        notes=plan_view.notes(plan),
         layouts={"Other layouts": plan_view.ranking_table(plan)} if has_layouts else {},
         images=_images(plots),
         details=plan_view.details(plan),

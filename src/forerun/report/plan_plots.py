@@ -42,14 +42,19 @@ def healthy_and_faulty(runs: list[Json], key: str, show: Callable[[float], str])
 
 def options_plot(result: Json, measure: str, y_label: str) -> Axes | None:
     """Plot each option's finish time and its range against cost or energy, numbered as in the table."""
-    options = [option for option in result["options"] if option["fits"] and option[measure] is not None]
+    numbered = {
+        number: option
+        for number, option in enumerate(result["options"], 1)
+        if option["fits"] and option[measure] is not None and not plan_view.is_refused(option)
+    }
+    options = list(numbered.values())
     if len(options) < 2:
         return None
     axes, kinds = (
         new_plot("days until done, with lead time", y_label, 3.8),
         list(dict.fromkeys(o["accelerator"] for o in options)),
     )
-    for number, option in enumerate(options, 1):
+    for number, option in numbered.items():
         x, y, colour = (
             option["done_in_days"],
             option[measure],

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from forerun.plan.basis import BENCHMARKED_ACCELERATOR
 from forerun.plan.trainers import other_trainer
 from forerun.report import units
 from forerun.report.units import money
@@ -125,7 +126,22 @@ def fix_text(change: Json | None) -> str:
     return change_text(change) + (f", which takes {days(change['days'])}{cost}" if change["days"] else "")
 
 
+def is_refused(plan: Json) -> bool:
+    """Whether the plan's trainer cannot run it. An XLA trainer can, although Forerun cannot launch that."""
+    return bool(plan.get("cannot_run")) and plan["trainer"] != "xla"
+
+
+def notes(plan: Json) -> list[str]:
+    """Leave out the refusal, which is shown first."""
+    return [note for note in plan["notes"] if not (is_refused(plan) and note == plan["cannot_run"])]
+
+
 def answer(plan: Json) -> Rows:
+    refusal = [("Runs", f"NO: {plan['cannot_run']}")] if is_refused(plan) else []
+    return refusal + _fit_time_and_cost(plan)
+
+
+def _fit_time_and_cost(plan: Json) -> Rows:
     """A run that does not fit has no time or cost."""
     if not plan["fits"]:
         return [("Fits", f"NO: {memory_text(plan)}"), ("To fit", fix_text(plan["smallest_change"]))]
@@ -141,8 +157,13 @@ def answer(plan: Json) -> Rows:
 def trainer_text(plan: Json) -> str:
     where = "this machine" if plan["accelerator"] == "cpu" else plan["accelerator"]
     if plan["trainer"] == "forerun":
+        benchmarked = f"Forerun, which has been measured in short benchmarks on one {BENCHMARKED_ACCELERATOR}"
+        if plan.get("trainer_only_benchmarked"):
+            return benchmarked + (", but not on several" if plan["gpus"] > 1 else "")
         if plan["trainer_measured"]:
             return f"Forerun, as measured on {where} by the calibration"
+        if where.startswith("H100"):
+            return f"{benchmarked}, but not on {where}"
         return f"Forerun, which has not been measured on {where}"
     trainer = other_trainer(plan["trainer"]) if plan["trainer"] != "xla" else None
     name = f"{trainer.NAME} {trainer.VERSION}" if trainer else "An XLA trainer such as MaxText"
@@ -261,8 +282,15 @@ def ranking_table(result: Json) -> list[list[str]]:
 
 def options_table(result: Json) -> list[list[str]]:
     def verdict(option: Json) -> str:
+        if is_refused(option):
+            return "cannot run"
         if not option["fits"]:
             return "does not fit"
+        if option["cannot_run"]:
+            return f"{timeliness(option)}, needs XLA"
+        return timeliness(option)
+
+    def timeliness(option: Json) -> str:
         if result["deadline_days"] is None:
             return "fits"
         return "in time" if option["meets_deadline_if_slow"] else "at risk" if option["meets_deadline"] else "late"
@@ -293,11 +321,19 @@ def options_table(result: Json) -> list[list[str]]:
 
 
 def verdict(result: Json) -> str:
+    if is_refused(result):
+        return "No option can run, so no job was written."
     if not result["fits"]:
-        return "Nothing fits, so no job was written."
+        return "Nothing that can run fits, so no job was written."
+    if passed_over := result["passed_over"]:
+        return f"{_winner_text(result)} {passed_over['name']} was passed over: {passed_over['reason']}"
+    return _winner_text(result)
+
+
+def _winner_text(result: Json) -> str:
     within = f" within {days(result['deadline_days'])}" if result["deadline_days"] else ""
     if not result["meets_deadline"]:
-        return f"No option finishes{within}. The soonest is {result['winner']}."
+        return f"No option that can be launched finishes{within}. The soonest is {result['winner']}."
     best = {"time": "fastest", "cost": "cheapest", "energy": "least energy"}[result["goal"]]
     winner = result["winner"] if len(result["options"]) > 1 else layout_text(result)
     held = f" Fixed by the job: {', '.join(result['held'])}." * bool(result["held"])

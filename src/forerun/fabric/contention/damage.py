@@ -14,13 +14,11 @@ import numpy as np
 from forerun.fabric.contention.collisions import TierDamage, TorusDamage
 from forerun.fabric.contention.groups import Groups
 from forerun.fabric.design import Design, DisconnectedError
-from forerun.fabric.faults import PermanentFaults
-from forerun.fabric.memory import require_memory
-from forerun.fabric.parts import count_cables
+from forerun.fabric.faults import PermanentFaults, attached_ports
 from forerun.fabric.shapes import Clos, Dragonfly, Torus
-from forerun.fabric.wiring import ABSENT, Bools, Floats, Ints, Wiring, leaf_of, wire
+from forerun.fabric.spares import cut_off_hosts, faults_after_spares, wiring_for_faults
+from forerun.fabric.wiring import ABSENT, Bools, Floats, Ints, Wiring, leaf_of
 
-_BYTES_PER_CABLE = 100
 _KINDS_PER_DOUBLING = 128  # slowdowns this close count as one kind of link
 
 
@@ -73,9 +71,9 @@ def damage_of(design: Design) -> Damage | TorusDamage:
 @lru_cache(maxsize=16)
 def _assess(design: Design) -> Damage | TorusDamage | str:
     """An error is returned as its message, so that it is cached too."""
-    require_memory(count_cables(design) * _BYTES_PER_CABLE, "to price fabric.faults", "Describe a smaller fabric.")
-    wiring, shape = wire(design), design.shape
-    faults = PermanentFaults(wiring)
+    wiring = wiring_for_faults(design)
+    shape = design.shape
+    faults = faults_after_spares(wiring)
     attached = attached_ports(wiring, faults.shares)
     if not attached.any(axis=1).all():
         return _describe_cut(wiring, faults)
@@ -94,7 +92,7 @@ def _assess(design: Design) -> Damage | TorusDamage | str:
 
 def _describe_cut(wiring: Wiring, faults: PermanentFaults) -> str:
     def cut_off(count: int) -> Ints:
-        return np.flatnonzero(~attached_ports(wiring, faults.shares_left(faults.numbers[:count])).any(axis=1))
+        return cut_off_hosts(wiring, faults.shares_left(faults.numbers[:count]))
 
     hosts = cut_off(len(faults.numbers))
     place = bisect_left(range(1, len(faults.numbers)), True, key=lambda count: len(cut_off(count)) >= len(hosts))
@@ -103,8 +101,8 @@ def _describe_cut(wiring: Wiring, faults: PermanentFaults) -> str:
     return (
         f'fabric.faults.{number} (what = "{wiring.design.spec.faults[number].what}")'
         f"{'' if is_alone else ', with the faults before it,'} cuts off {len(hosts):,} of {wiring.design.hosts:,} "
-        f"GPUs, starting with GPU {hosts[0]}. Training needs every GPU. Remove the fault, end it with until_us, "
-        "or give the fabric more planes."
+        f"GPUs, starting with GPU {hosts[0]}. The job leaves too few spare nodes. Use fewer GPUs, raise "
+        "fabric.hosts, or end the fault with until_us."
     )
 
 
@@ -197,31 +195,3 @@ def _torus(wiring: Wiring, shares: Floats) -> TorusDamage:
     cables = np.where(wiring.lower == ABSENT, 1, np.minimum(shares[:, 0], shares[:, 1]))
     by_dimension = cables.reshape(wiring.design.hosts, -1).T
     return TorusDamage(tuple(Counter(links[links < 1].tolist()) for links in by_dimension))
-
-
-def attached_ports(wiring: Wiring, link_shares: Floats) -> Bools:
-    """A hosts x planes mask of the ports that reach most other hosts. A cable must work both ways, for ACKs."""
-    hosts, nics = wiring.design.hosts, len(wiring.cables.get("nic", ()))
-    works = (link_shares[::2] > 0) & (link_shares[1::2] > 0) & (wiring.lower != ABSENT)
-    between = nics + np.flatnonzero(works[nics:])  # hosts do not forward between planes
-    nodes = max(kind.stop for kind in wiring.nodes.values())
-    component = _components(nodes, wiring.lower[between], wiring.upper[between])
-    entered, is_up = (component[wiring.upper[:nics]], works[:nics]) if nics else (component, np.ones(hosts, bool))
-    sizes = np.bincount(entered[is_up], minlength=nodes)
-    is_main = 2 * sizes > hosts
-    is_main[sizes.argmax()] = True
-    attached: Bools = (is_up & is_main[entered]).reshape(hosts, -1)
-    return attached
-
-
-def _components(nodes: int, first: Ints, second: Ints) -> Ints:
-    """Each node's lowest connected node, by hooking and pointer jumping (Shiloach and Vishkin, 1982)."""
-    root = np.arange(nodes, dtype=np.int32)
-    while len(first):
-        np.minimum.at(root, np.maximum(first, second), np.minimum(first, second))
-        while ((above := root[root]) != root).any():
-            root = above
-        first, second = root[first], root[second]
-        apart = first != second
-        first, second = first[apart], second[apart]
-    return root

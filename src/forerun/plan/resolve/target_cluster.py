@@ -1,6 +1,7 @@
 """Resolve a job file for planning, as `train` would on the hardware that the job names."""
 
 import math
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,9 +12,9 @@ from forerun.core.errors import InputError
 from forerun.job.layout import Devices
 from forerun.job.machine import CPU_PROCESSES, Machine, cpu_has_fast_bf16
 from forerun.job.resolved import ResolvedJob, TrainerName
-from forerun.job.schema import Job, ModelSpec
+from forerun.job.schema import BlockOptions, Job, ModelSpec
 from forerun.job.shape import Departures, Shape, Variant, complete_shape
-from forerun.plan.advice import has_fp8
+from forerun.plan.advice import has_fp8, refusal
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.grid import GridSeries, read_grid
 from forerun.plan.hardware import Hardware, cpu_threads, device_hardware, hardware_of
@@ -53,25 +54,43 @@ def hardware_for(job: Job, calibration: Calibration) -> Hardware:
 
 
 def planned_job(given: Job, calibration: Calibration, trainer: TrainerName | None = None) -> PlannedJob:
-    """The trainer defaults to Forerun, or to Megatron-LM if only that can train the model."""
+    """The trainer defaults to Forerun. For a model that it lacks, it is Megatron-LM, or else torchtitan."""
+    planned = _planned_for(given, calibration, trainer)
+    is_refused = trainer is None and planned.job.trainer == "megatron" and refusal(planned.job, planned.hardware)
+    if is_refused and not refusal(planned.job.model_copy(update={"trainer": "torchtitan"}), planned.hardware):
+        with suppress(InputError):  # its rules may leave no layout
+            other = _planned_for(given, calibration, "torchtitan")
+            note = "Neither Forerun nor Megatron-LM can run this job, so this plan is for torchtitan."
+            return other._replace(notes=[*other.notes, note])
+    return planned
+
+
+def _planned_for(given: Job, calibration: Calibration, trainer: TrainerName | None) -> PlannedJob:
     if (given.train.seq_len or 0) > _MOST_SEQ_LEN:
         raise InputError(f"train.seq_len = {given.train.seq_len:,} is past the planner's limit of {_MOST_SEQ_LEN:,}.")
     check_context(given)
     hardware, gpus = hardware_for(given, calibration), _gpus(given)
     hardware = hardware if hardware.is_cpu else hardware.on_fabric(given.fabric, given.cluster, gpus)
+    gpus = _gpus_in_service(given, hardware, gpus)
     model, departures = expand_model_with_departures(given.model)
     if given.train.teacher and not (model.vocab or given.data.tokenizer):  # the student takes its tokenizer
         model = model.model_copy(update={"vocab": teacher_shape(given.train.teacher).vocab})
     job, text, notes = sized_by_dataset(given.model_copy(update={"model": model}))
 
-    if trainer is None and departures and not _only_in_forerun(given, hardware):
+    if trainer is None and departures and not (hardware.is_cpu or hardware.compiles_steps):
+        if obstacle := _only_in_forerun(given, hardware):
+            raise InputError(
+                f"Forerun cannot train a model with {departures.describe()}, and a plan for Megatron-LM or torchtitan "
+                f"cannot have {obstacle}. Remove that from the job."
+            )
         trainer = "megatron"
         notes.append(f"Forerun cannot train a model with {departures.describe()}, so this plan is for Megatron-LM.")
     trainer = trainer or "forerun"
     if trainer != "forerun":
         name = rules_of(trainer).NAME
         if obstacle := _only_in_forerun(given, hardware):
-            raise InputError(f"A plan for {name} cannot have {obstacle}. Change that, or leave out --trainer.")
+            alternative = "" if departures else ", or leave out --trainer"
+            raise InputError(f"A plan for {name} cannot have {obstacle}. Change that{alternative}.")
         notes += [f"The calibration's run was Forerun's, so it is not applied to {name}."] * bool(calibration.run)
         calibration = calibration.model_copy(update={"run": None})
         typical = {"optimizer": "adamw"} | (
@@ -93,6 +112,16 @@ def _gpus(job: Job) -> int:
     fabric, layout = job.fabric, job.layout
     fabric_hosts = fabric and not layout.dp and (fabric.hosts or math.prod(fabric.shape or [0]))
     return job.cluster.gpus or fabric_hosts or (layout.dp or layout.ep) * layout.tp * layout.pp * layout.cp
+
+
+def _gpus_in_service(job: Job, hardware: Hardware, gpus: int) -> int:
+    """Leave out the nodes that faults cut off. If the job's layout needs them, pricing it names the fault."""
+    if not (hardware.fabric and hardware.fabric.hosts and (drained := hardware.drained_gpus())):
+        return gpus
+    layout = job.layout
+    in_service = hardware.fabric.hosts - drained
+    needed = max(2, (layout.dp or 1) * layout.tp * layout.pp * layout.cp)
+    return min(gpus, in_service) if needed <= in_service else gpus
 
 
 def _only_in_forerun(job: Job, hardware: Hardware) -> str | None:
@@ -146,7 +175,9 @@ def _exportable(model: ModelSpec) -> ModelSpec:
         family_of(complete_shape(model.model_copy(update={"vocab": 1, "context": 1})))
     except InputError:
         moe = model.moe and model.moe.model_copy(update={"router": "sigmoid", "shared_hidden": 0})
-        return model.model_copy(update={"moe": moe, "qk_norm": True, "qkv_bias": False})
+        return model.model_copy(
+            update={"moe": moe, "qk_norm": True, "qkv_bias": False} | dict.fromkeys(BlockOptions.model_fields)
+        )
     return model
 
 

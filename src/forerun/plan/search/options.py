@@ -48,6 +48,7 @@ _OPTION_FIGURES = _FIGURES | {
     "carbon_t",
     "basis",
     "trainer",
+    "cannot_run",
     "gpu_hours",
     "network",
     "step_seconds",
@@ -65,6 +66,11 @@ class OptionPlan(NamedTuple):
     @property
     def done_in_days(self) -> float:
         return self.lead_days + self.plan.days
+
+    @property
+    def can_finish(self) -> bool:
+        """Forerun cannot launch an XLA trainer, but its user can."""
+        return self.plan.fits and (self.plan.cannot_run is None or self.plan.trainer == "xla")
 
 
 def search_and_write(
@@ -86,17 +92,19 @@ def search_and_write(
     outcomes.sort(key=lambda outcome: _rank(outcome, goal, deadline_days))
     winner, others, priced = _with_every_layout_priced(outcomes[0])
     outcomes[0] = winner
+    has_winner = winner.can_finish
     result = winner.plan.model_dump(mode="json") | {
         "goal": goal,
         "deadline_days": deadline_days if spec.deadline else None,
-        "winner": winner.name,
-        "meets_deadline": winner.done_in_days <= deadline_days,
+        "winner": winner.name if has_winner else None,
+        "passed_over": _passed_over(outcomes, goal, deadline_days) if has_winner else None,
+        "meets_deadline": has_winner and winner.done_in_days <= deadline_days,
         "held": sorted(unset_keys(Job()) - unset_keys(given)),
         "layouts_priced": priced,
         "ranking": [plan.model_dump(mode="json", include=_FIGURES) for plan in (winner.plan, *others)],
         "options": [_option_figures(outcome, deadline_days) for outcome in outcomes],
         "refused": refused,
-        "job": str(job_file) if winner.plan.fits else None,
+        "job": str(job_file) if has_winner else None,
         "report": str(page),
     }
     if result["job"]:
@@ -190,35 +198,58 @@ def _with_every_layout_priced(winner: OptionPlan) -> tuple[OptionPlan, list[Plan
     """Also return the plans of the next best layouts, and the number of layouts evaluated."""
     planned = winner.planned
     jobs, priced = ranked_layouts(planned.job, unset_keys(planned.given), planned.hardware, planned.calibration)
-    if (plan := finished_plan(jobs[0], planned)).days < winner.plan.days:
+    plan = finished_plan(jobs[0], planned)
+    if plan.fits and plan.days < winner.plan.days:
         train = jobs[0].train.model_copy(update={"checkpoint_every": plan.checkpoint_every})
         winner = winner._replace(planned=planned._replace(job=jobs[0].model_copy(update={"train": train})), plan=plan)
     others = [finished_plan(job, planned, advise=False) for job in jobs[1:]]
     return winner, sorted((plan for plan in others if plan.days > winner.plan.days), key=lambda plan: plan.days), priced
 
 
-def _rank(outcome: OptionPlan, goal: Goal, deadline_days: float) -> tuple[bool, bool, float]:
+def _rank(outcome: OptionPlan, goal: Goal, deadline_days: float) -> tuple[int, bool, float]:
+    """Options that Forerun can launch come first, then those for an XLA trainer, then those that cannot run."""
+    plan = outcome.plan
+    if plan.cannot_run is None:
+        tier = 0 if plan.fits else 2
+    elif plan.trainer == "xla":
+        tier = 1 if plan.fits else 3
+    else:
+        tier = 4 if plan.fits else 5
+    return tier, *_merit(outcome, goal, deadline_days)
+
+
+def _passed_over(outcomes: list[OptionPlan], goal: Goal, deadline_days: float) -> dict[str, Any] | None:
+    """Return the option that would have won if it could be launched. The winner comes first."""
+    fitting = [outcome for outcome in outcomes if outcome.plan.fits]
+    best = min(fitting, key=lambda outcome: _merit(outcome, goal, deadline_days))
+    is_passed_over = best is not outcomes[0] and best.plan.cannot_run
+    return {"name": best.name, "reason": best.plan.cannot_run} if is_passed_over else None
+
+
+def _merit(outcome: OptionPlan, goal: Goal, deadline_days: float) -> tuple[bool, float]:
     """If no option meets the deadline, the one that finishes first ranks best."""
     plan, late = outcome.plan, outcome.done_in_days > deadline_days
     figure = {"time": outcome.done_in_days, "cost": plan.cost, "energy": plan.energy_mwh}["time" if late else goal]
-    return not plan.fits, late, math.inf if figure is None else figure
+    return late, math.inf if figure is None else figure
 
 
 def _option_figures(outcome: OptionPlan, deadline_days: float) -> dict[str, Any]:
     plan = outcome.plan
+    finishes = outcome.can_finish
     return {
         "name": outcome.name,
         "lead_days": outcome.lead_days,
         "done_in_days": outcome.done_in_days,
-        "meets_deadline": plan.fits and outcome.done_in_days <= deadline_days,
-        "meets_deadline_if_slow": plan.fits and outcome.lead_days + plan.days_range.high <= deadline_days,
+        "meets_deadline": finishes and outcome.done_in_days <= deadline_days,
+        "meets_deadline_if_slow": finishes and outcome.lead_days + plan.days_range.high <= deadline_days,
     } | plan.model_dump(mode="json", include=_OPTION_FIGURES)
 
 
 def _job_text(winner: OptionPlan) -> str:
     """Write the job with the chosen settings. Paths are absolute, and dataset-dependent keys stay unset."""
     given, job = winner.planned.given, winner.planned.job
-    use = "Run it with `forerun train`" if job.trainer == "forerun" else f"Plan it with `--trainer {job.trainer}`"
+    uses = {"forerun": "Run it with `forerun train`", "xla": "It is for an XLA trainer, and Forerun cannot launch it"}
+    use = uses.get(winner.plan.trainer, f"Plan it with `--trainer {job.trainer}`")
     remarks = [f"{_FIRST_LINE}. {use}."]
     if (public := without_secrets(given)) != given:
         remarks.append("# Passwords and queries were taken out of this job's URLs: put them back.")
@@ -230,6 +261,9 @@ def _job_text(winner: OptionPlan) -> str:
         "layout": job.layout.model_dump(include=_LAYOUT_KEYS, exclude_none=True),
         "cluster": {"gpus": job.layout.ranks} if given.cluster.gpus else {},
     }
+    fabric = winner.planned.hardware.fabric
+    if fabric and fabric.faults:  # their ids, and the spares, are those of the whole fabric
+        changes["fabric"] = {"hosts": fabric.hosts}
     if job.diloco and not given.diloco.store:
         remarks.append("# Set diloco.store to a folder or bucket that every site reaches, and run this job at each.")
     sections = {

@@ -309,7 +309,7 @@ def _array(name: str, arguments: Arguments) -> str:
 _SCRIPT = """\
 #!/usr/bin/env bash
 # Written by `forerun plan` for {name} {version}.
-# Run it on each node, in a checkout of {name}. After a failure, run it again: it resumes from the newest checkpoint.
+# Run it on each node, in a checkout of {name}. Run it again to resume from the newest checkpoint.
 # It needs {packages}.
 {notes}set -euo pipefail
 

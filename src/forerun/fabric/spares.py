@@ -1,0 +1,66 @@
+"""The faults that a job meets when it leaves some of a fabric's hosts unused.
+
+A node with a GPU that is cut off is drained, and an unused node takes its place. The spare is priced as if it stood
+where the drained node does, with healthy links. That ignores its longer paths, and on a torus the rewiring.
+"""
+
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+
+from forerun.fabric.design import Design
+from forerun.fabric.faults import PermanentFaults, attached_ports
+from forerun.fabric.memory import require_memory
+from forerun.fabric.parts import count_cables
+from forerun.fabric.wiring import Bools, Floats, Ints, Wiring, wire
+
+_BYTES_PER_CABLE = 100
+
+
+def wiring_for_faults(design: Design) -> Wiring:
+    require_memory(count_cables(design) * _BYTES_PER_CABLE, "to price fabric.faults", "Describe a smaller fabric.")
+    return wire(design)
+
+
+def cut_off_hosts(wiring: Wiring, link_shares: Floats) -> Ints:
+    return np.flatnonzero(~attached_ports(wiring, link_shares).any(axis=1))
+
+
+@lru_cache(maxsize=16)
+def count_drained_hosts(design: Design, hosts_per_node: int) -> int:
+    """Count the hosts of every node in which permanent faults cut one off."""
+    wiring = wiring_for_faults(design)
+    drained_nodes = cut_off_hosts(wiring, PermanentFaults(wiring).shares) // hosts_per_node
+    return int(np.isin(np.arange(design.hosts) // hosts_per_node, drained_nodes).sum())
+
+
+def with_spares(design: Design, gpus: int, hosts_per_node: int) -> Design:
+    """Return the design for a job on `gpus` hosts. It is unchanged if there are too few spares."""
+    has_enough = gpus < design.hosts and gpus <= design.hosts - count_drained_hosts(design, hosts_per_node)
+    return replace(design, used_hosts=gpus) if has_enough else design
+
+
+def faults_after_spares(wiring: Wiring) -> PermanentFaults:
+    faults = PermanentFaults(wiring)
+    used_hosts = wiring.design.used_hosts
+    if used_hosts is None:
+        return faults
+    cable_shares = faults.shares.reshape(-1, 2)
+    # The faults of an unused host's NIC slow no one.
+    nic_cables = np.arange(len(wiring.cables.get("nic", ())))
+    cable_shares[nic_cables[wiring.lower[nic_cables] >= used_hosts]] = 1
+    # Mend the cables of a host that is cut off, then those of its switches, and so on, until it is attached.
+    depth = 0
+    while len(hosts := cut_off_hosts(wiring, faults.shares)):
+        cable_shares[_cables_within(wiring, hosts, depth)] = 1
+        depth += 1
+    return faults
+
+
+def _cables_within(wiring: Wiring, nodes: Ints, depth: int) -> Bools:
+    """A mask of the cables that touch a node at most `depth` hops from these."""
+    touching: Bools = np.isin(wiring.lower, nodes) | np.isin(wiring.upper, nodes)
+    if depth == 0:
+        return touching
+    return _cables_within(wiring, np.union1d(wiring.lower[touching], wiring.upper[touching]), depth - 1)
