@@ -1,6 +1,5 @@
 """Folders that the datasets library saves, and datasets of token ids."""
 
-
 import pyarrow.feather
 import pytest
 from data.chat_models import items_for, saved_tokenizer
