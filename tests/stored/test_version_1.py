@@ -68,7 +68,7 @@ def test_a_store_is_lengthened_and_joined_with_its_own_recipe(stored):
     workflow.train(Path("job.toml"), out=Path("second"), overrides=in_store)
     assert workflow.train(Path("worker"), overrides=["train.steps=16"])["steps"] == 16
     fixed = {"lr_schedule": "wsd", "min_lr": 0, "beta2": 0.95, "newton_schulz_steps": 5}
-    fixed |= {"wandb": False, "cuda_graphs": True}
+    fixed |= {"wandb": False, "cuda_graphs": True, "log_samples": False}
     assert recipe_of(stored / "worker") == recipe_of(stored / "second") == before | fixed
 
 

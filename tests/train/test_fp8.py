@@ -92,7 +92,7 @@ def test_a_small_model_is_left_alone_and_says_so(job):
 
 
 def test_hardware_without_fp8_is_refused_before_the_text_is_read(job, tmp_path, monkeypatch):
-    monkeypatch.setattr("forerun.train.launch.driver.find_machine", lambda _: LAPTOP)
+    monkeypatch.setattr("forerun.train.launch.start.find_machine", lambda _: LAPTOP)
     with pytest.raises(workflow.InputError, match=r"needs a GPU with FP8 units.*a laptop"):
         workflow.train(job, "run", ["train.precision=fp8"])
     assert not (tmp_path / "run/data").exists()

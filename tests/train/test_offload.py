@@ -153,7 +153,7 @@ def test_host_memory_is_checked_against_the_containers_limit_before_anything_is_
     monkeypatch.setattr("psutil.virtual_memory", lambda: type("Host", (), {"available": 2**41, "total": 2**41}))
     h100 = replace(LAPTOP, kind="cuda", name="NVIDIA H100 80GB HBM3", free_memory_bytes=79 * 2**30, fast_bf16=True)
     monkeypatch.setattr(
-        "forerun.train.launch.driver.find_machine",
+        "forerun.train.launch.start.find_machine",
         lambda _: replace(h100, free_host_bytes=host_memory.free_host_bytes()),
     )
     job.write_text('[data]\nsources = ["text.jsonl"]\n[model]\nlike = "llama-3.1-8b"\n[train]\nsteps = 1\n')

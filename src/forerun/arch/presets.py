@@ -9,7 +9,7 @@ from pathlib import Path
 
 from forerun.arch.families import shape_of
 from forerun.core.errors import InputError
-from forerun.core.hub import model_folder, read_json_object, run_and_step
+from forerun.core.hub import config_file, read_json_object, run_without_export
 from forerun.job.load import Table, differences, overlay, validate_job
 from forerun.job.schema import ModelSpec
 from forerun.job.shape import Departures, Shape, complete_shape
@@ -47,11 +47,14 @@ def _key(name: str) -> str:
 
 
 def published_shape(name: str, to_plan: bool = False) -> Shape:
-    """The shape in a config.json, a model's folder, a hub id or RUN@STEP."""
-    if checkpoint := run_and_step(name):
-        identity = checkpoint[0] / "run.json"
-        return complete_shape(validate_job({"model": read_json_object(identity)["job"]["model"]}, str(identity)).model)
-    path = Path(name) if Path(name).is_file() else model_folder(name, ["config.json"]) / "config.json"
+    """The shape in a config.json, a model's folder, a hub id, a run or RUN@STEP."""
+    if run := run_without_export(name):
+        identity = run / "run.json"
+        model = read_json_object(identity).get("job", {}).get("model")
+        if not model:
+            raise InputError(f"{run} has no model yet. Run `forerun train` to resume it.")
+        return complete_shape(validate_job({"model": model}, str(identity)).model)
+    path = Path(name) if Path(name).is_file() else config_file(name)
     config = read_json_object(path)
     return shape_of(config, str(path), to_plan)
 

@@ -4,7 +4,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -45,33 +45,59 @@ def write_atomically(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def acquire_lock(lock_file: Path, guarded: Path, wait_seconds: float = 0) -> AbstractContextManager[object]:
+    """Use the result in a `with`. The lock is also released when the process dies."""
+    from filelock import FileLock, Timeout  # slow to import, and `plan` takes no lock
+
+    try:
+        return FileLock(lock_file).acquire(timeout=wait_seconds)
+    except Timeout as error:
+        raise InputError(f"{guarded} is in use by another process. Wait for it, or choose another --out.") from error
+
+
+@contextmanager
+def staging_folder(destination: Path) -> Iterator[Path]:
+    """Yield an empty folder, hidden beside `destination`, that one process at a time may use.
+
+    It is removed afterwards. If the process is killed, the next one removes it.
+    """
+    hidden = destination.with_name(f".{destination.name}.partial")
+    staging = hidden / "staging"
+    with acquire_lock(hidden / "lock", destination):
+        try:
+            shutil.rmtree(staging, ignore_errors=True)
+            staging.mkdir()
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+            # The lock goes last, so that the next process never finds this one still deleting.
+            (hidden / "lock").unlink()
+            with suppress(OSError):
+                hidden.rmdir()
+
+
 @contextmanager
 def folder_written_whole(folder: Path) -> Iterator[Path]:
     """Yield an empty folder to fill, which then replaces `folder`."""
-    partial, replaced = (folder.with_name(f".{folder.name}.{state}") for state in ("partial", "replaced"))
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        for path in partial.iterdir():
+    with staging_folder(folder) as staging:
+        new = staging / "new"
+        new.mkdir()
+        yield new
+        for path in new.iterdir():
             flush_to_disk(path)
         if folder.exists():
-            shutil.rmtree(replaced, ignore_errors=True)
-            folder.rename(replaced)
-        partial.rename(folder)
-        shutil.rmtree(replaced, ignore_errors=True)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+            folder.rename(staging / "replaced")
+        new.rename(folder)
 
 
 def copy_immutable(source: Path, destination: Path) -> None:
     """Copy a folder whose files are replaced but never changed, so that one file system can share their contents."""
-    shutil.copytree(source, destination, ignore=shutil.ignore_patterns("*.lock"), copy_function=_link_or_copy)
+    shutil.copytree(source, destination, ignore=shutil.ignore_patterns("*.lock"), copy_function=link_or_copy)
 
 
-def _link_or_copy(source: str, destination: str) -> None:
+def link_or_copy(source: str | Path, destination: str | Path) -> None:
     try:
-        os.link(source, destination)
+        os.link(os.path.realpath(source), destination)
     except OSError:  # another disk, another owner, or a file system without hard links
         shutil.copy2(source, destination)
 

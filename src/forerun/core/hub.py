@@ -8,7 +8,9 @@ from typing import Any
 from forerun.core.errors import InputError
 
 WEIGHT_INDEX = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?")  # with a branch, tag or commit after the @
+_RUN_NAME = re.compile(r"(?P<run>.+)(/model|@(?P<step>\d{1,19}))")
 _QUIET_SECONDS = 3
 
 
@@ -19,22 +21,41 @@ def is_hub_id(name: str) -> bool:
 def run_and_step(name: str) -> tuple[Path, int] | None:
     """Split RUN@STEP."""
     run, _, step = name.rpartition("@")
-    is_checkpoint = step.isdecimal() and len(step) < 20 and Path(run, "run.json").is_file() and not Path(name).exists()
+    is_checkpoint = step.isdecimal() and len(step) < 20 and is_run(run) and not Path(name).exists()
     return (Path(run), int(step)) if is_checkpoint else None
 
 
+def is_run(name: str | Path) -> bool:
+    return Path(name, "run.json").is_file()
+
+
+def split_run_name(name: str) -> tuple[Path, int | None]:
+    """Split RUN, RUN/model or RUN@STEP into a folder and a step, whether the run still exists or not."""
+    found = _RUN_NAME.fullmatch(name)
+    if found is None or is_run(name):
+        return Path(name), None
+    return Path(found["run"]), int(found["step"]) if found["step"] else None
+
+
+def run_without_export(name: str) -> Path | None:
+    """The run whose own records describe this model: that of RUN@STEP, or a RUN that has exported nothing yet."""
+    if checkpoint := run_and_step(name):
+        return checkpoint[0]
+    return Path(name) if is_run(name) and not Path(name, "model").exists() else None
+
+
 def anchor_model_name(name: str, base: Path) -> str:
-    """Make a path absolute, and leave a preset or a hub id as it is. A run folder stands for its export."""
+    """Make a path absolute, and leave a preset or a hub id as it is."""
     path = base / Path(name).expanduser()
-    if (path / "run.json").is_file():
-        return str((path / "model").resolve())
     if (found := run_and_step(str(path))) is not None:
         return f"{found[0].resolve()}@{found[1]}"
     return name if is_hub_id(name) and not path.exists() else str(path.resolve())
 
 
 def model_folder(name: str, file_patterns: list[str]) -> Path:
-    """Return the folder `name`, or download the hub files that match the patterns."""
+    """Return the folder `name` or a run's export, or download the hub files that match the patterns."""
+    if is_run(name):
+        return Path(name, "model")
     if Path(name).is_dir():
         return Path(name)
     if not is_hub_id(name):
@@ -55,8 +76,56 @@ def model_folder(name: str, file_patterns: list[str]) -> Path:
             snapshot_download(repository, revision=revision or None, allow_patterns=file_patterns, tqdm_class=LateBar)
         )
     except Exception as error:  # the hub's HTTP library, and so its errors, differ between versions
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(f"{name} is not a folder, and it could not be downloaded from the hub: {reason}") from error
+        raise InputError(_explain_download_failure(name, error)) from error
+
+
+def _explain_download_failure(name: str, error: Exception) -> str:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+
+    repository, _, revision = name.partition("@")
+    log_in = "log in with `hf auth login`, or set HF_TOKEN to a token with read access"
+    # The hub's client wraps some errors in one that blames the connection.
+    errors = (error, error.__cause__)
+    if any(isinstance(cause, GatedRepoError) for cause in errors):
+        return (
+            f"{repository} is a gated model. Request access at https://huggingface.co/{repository}. "
+            f"Once it is granted, {log_in}."
+        )
+    if any(isinstance(cause, RepositoryNotFoundError) for cause in errors):
+        return f"{name} is not a folder, and the hub has no public model of that name. If it is private, {log_in}."
+    if any(isinstance(cause, RevisionNotFoundError) for cause in errors):
+        return f"{name} is not a folder, and {repository} has no branch, tag or commit {revision} on the hub."
+    reason = str(error).strip().partition("\n")[0]
+    return f"{name} is not a folder, and it could not be downloaded from the hub: {reason}"
+
+
+def is_on_hub(name: str) -> bool:
+    return is_hub_id(name) and not Path(name).exists()
+
+
+def pin_commit(hub_id: str) -> str:
+    """Return HUB_ID@COMMIT, for the commit that the id's branch or tag has now."""
+    snapshot = model_folder(hub_id, ["config.json"])
+    return f"{hub_id.partition('@')[0]}@{snapshot.name}"
+
+
+def config_file(name: str) -> Path:
+    """The config.json of a whole model."""
+    folder = model_folder(name, ["config.json", ADAPTER_CONFIG])
+    refuse_adapter(folder, name)
+    return folder / "config.json"
+
+
+def refuse_adapter(folder: Path, name: str) -> None:
+    if not (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file():
+        return
+    run = folder.absolute().parent
+    if is_run(run):
+        raise InputError(f"{name} is a LoRA adapter, not a whole model. Give the run's merged model: {run}")
+    raise InputError(
+        f"{name} is a LoRA adapter, not a whole model. Merge it into its base with PEFT's merge_and_unload, save the "
+        "result and its tokenizer with save_pretrained, and give that folder."
+    )
 
 
 def weights_folder(name: str) -> Path:

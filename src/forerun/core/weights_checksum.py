@@ -15,6 +15,8 @@ from forerun.core.hub import weight_files, weights_folder
 BLANK_CHECKSUM = {"forerun_xxh3_128": "0" * 32}
 _CHECKSUM = re.compile(rb'"forerun_xxh3_128": "([0-9a-f]{32})"')
 _START_BYTES = 256
+_MIN_REMEMBERED_BYTES = 2**26
+_hashes: dict[tuple[int, ...], str] = {}
 
 
 def _found(path: Path) -> re.Match[bytes] | None:
@@ -56,4 +58,19 @@ def checked_weights(folder: Path) -> Path:
 
 
 def fingerprint_weights(name: str) -> str:
-    return xxhash.xxh3_128_hexdigest("".join(hash_file(path) for path in weight_files(weights_folder(name))).encode())
+    """A hash of the weights' content. A process reads an unchanged file once, under whichever of its links."""
+    hashes = [_remembered_hash(path) for path in weight_files(weights_folder(name))]
+    return xxhash.xxh3_128_hexdigest("".join(hashes).encode())
+
+
+def _remembered_hash(path: Path) -> str:
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Copy or download the whole model again.")
+    status = path.stat()
+    # Hashing a small file is quicker than the clock's tick, within which a change would go unseen.
+    if status.st_size < _MIN_REMEMBERED_BYTES:
+        return hash_file(path)
+    version = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
+    if version not in _hashes:
+        _hashes[version] = hash_file(path)
+    return _hashes[version]

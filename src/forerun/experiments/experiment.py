@@ -3,105 +3,125 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 import xxhash
-from filelock import FileLock, Timeout
-from pydantic import BaseModel
 
 from forerun.arch.presets import expand_model
 from forerun.core.errors import InputError
-from forerun.core.files import check_utf8
+from forerun.core.files import acquire_lock, check_utf8
+from forerun.core.hub import is_run
 from forerun.core.weights_checksum import fingerprint_weights
 from forerun.data import PreparedDataset
 from forerun.data.variants import prepare_variant
-from forerun.experiments.variants import Settings, folder_name
+from forerun.experiments.kept_models import KeptModels
+from forerun.experiments.record import FILE_NAME, FORMAT_VERSION, ExperimentRecord, Kind, read_experiment
+from forerun.experiments.variants import Settings, folder_name, shown
 from forerun.job.load import Table, validate_job, with_settings
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
+from forerun.job.traits import map_strings
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.predict import predict
 from forerun.plan.records import Plan
 from forerun.plan.resolve.sft import sized_for
-from forerun.runs.folder import read_record, write_record
+from forerun.runs.folder import RunFolder, write_record
 from forerun.runs.listener import SILENT, Listener
 from forerun.runs.ranking import result_settings
 from forerun.train.device import find_machine
-from forerun.train.launch.checkpoint_models import with_exported_checkpoints
 from forerun.train.launch.dataset import prepare_dataset, with_teachers_tokenizer, would_keep
 from forerun.train.launch.preflight import Preflight, check_before_preparing, check_vocab
 from forerun.train.launch.torchrun import Torchrun
 
-Kind = Literal["sweep", "forecast"]
-_RECORD, _LOCK = "experiment.json", ".lock"
+_LOCK = ".lock"
 _VALIDATION_ADVICE = "Set data.validation to text that is in none of the sources."
 TOKENIZER_KEYS = {"model.vocab", "model.like", "model.weights", "data.tokenizer"}
-
-
-class Outcome(BaseModel):
-    status: Literal["finished", "stopped early", "failed", "interrupted"]
-    val_loss: float | None = None
-    copying_score: float | None = None
-    error: str | None = None
-
-
-class _Record(BaseModel):
-    format_version: Literal[1] = 1
-    kind: Kind
-    job_fingerprint: str | None = None
-    datasets: dict[str, str] = {}  # the fingerprint of the job's dataset, and those of its variants by name
-    # What was chosen for the job. A length can follow from a measured speed, and must not change on resuming.
-    chosen: Table = {}
-    outcomes: dict[str, Outcome] = {}
 
 
 @dataclass(frozen=True)
 class PreparedJob:
     """A job whose dataset is prepared."""
 
+    name: str  # of its settings, for folders
     settings: Settings
     table: Table  # the keys that are set, with the prepared folder as the source
     prepared: PreparedDataset
 
     def changed(self, changes: Settings) -> "PreparedJob":
-        return PreparedJob(self.settings, with_settings(self.table, changes), self.prepared)
+        return replace(self, table=with_settings(self.table, changes))
 
     @property
     def job(self) -> Job:
         return validate_job(self.table, "the job")
 
 
-class Experiment:
-    def __init__(self, path: Path, record: _Record, given: Job, calibration: Calibration, listener: Listener) -> None:
-        self.path, self.record, self.calibration, self.listener = path, record, calibration, listener
-        self.machine = find_machine().with_gpus(given.cluster.gpus)
-        self.given, self._datasets = given, dict[str, PreparedDataset]()
-        self._exported_models: set[tuple[str | None, str | None]] = set()
-        job = self._expanded(given)
-        check_before_preparing(job.model_copy(update={"layout": Job().layout}), self.machine)
-        fingerprint = self._fingerprint()
-        if not any(path.glob("runs/*/metrics.jsonl")):
-            self.record = _Record(kind=record.kind, job_fingerprint=fingerprint)
-        # Preparing another dataset would replace the one that the runs need.
-        elif record.job_fingerprint != fingerprint or not would_keep(path / "data", job.data, job.model):
-            raise self._other_job()
-        self.prepared = self._recorded("", prepare_dataset(job.data, job.model, path / "data", listener))
+def _locations(job: Job) -> dict[str, str | None]:
+    return {"model.weights": job.model.weights, "train.teacher": job.train.teacher}
 
-    def _fingerprint(self) -> str:
+
+def _without_folder(name: str) -> str:
+    return Path(name).name if Path(name).is_absolute() else name
+
+
+def _hash(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value).encode())
+
+
+class Experiment:
+    def __init__(
+        self, path: Path, record: ExperimentRecord, given: Job, calibration: Calibration, listener: Listener
+    ) -> None:
+        self.path = path
+        self.given = given
+        self.calibration = calibration
+        self.listener = listener
+        self.machine = find_machine().with_gpus(given.cluster.gpus)
+        has_runs = any(path.glob("runs/*/metrics.jsonl"))
+        self.record = record if has_runs else ExperimentRecord(kind=record.kind)
+        self._datasets: dict[str, PreparedDataset] = {}
+        self._models = KeptModels(path, self.record.models, listener)
+        pinned = self._models.pinned(given)
+        job = self._expanded(pinned)
+        check_before_preparing(job.model_copy(update={"layout": Job().layout}), self.machine)
+        if has_runs:
+            self._check_same_job(pinned, job)
+        self.record.job_fingerprint = self._fingerprint(pinned, self._like_as_content(job))
+        self.record.format_version = FORMAT_VERSION
+        prepared = prepare_dataset(job.data, job.model, path / "data", listener, keeps_earlier_rules=has_runs)
+        self.prepared = self._recorded("", prepared)
+
+    def _check_same_job(self, pinned: Job, expanded: Job) -> None:
+        like = self._like_as_content(expanded)
+        if self.record.format_version == 1:
+            like = pinned.model.like
+            like = str(Path(like, "model")) if like and is_run(like) else like
+        if self.record.job_fingerprint != self._fingerprint(pinned, like):
+            raise self._other_job()
+        if not would_keep(self.path / "data", expanded.data, expanded.model):
+            raise self._other_job()
+
+    def _like_as_content(self, expanded: Job) -> str | None:
+        return self.given.model.like and expanded.model.model_dump_json(exclude_none=True, exclude={"like"})
+
+    def _fingerprint(self, pinned: Job, like: str | None) -> str:
         """Of the keys that decide a result, or a value that Forerun chooses. Models are known by their content."""
-        job = self._exported(self.given)
-        train, cluster = job.train, job.cluster
-        keys = result_settings(job) | {
-            key: name and fingerprint_weights(name)
-            for key, name in (("model.weights", job.model.weights), ("train.teacher", train.teacher))
-        }
+        keys = result_settings(pinned)
+        keys |= {key: location and fingerprint_weights(location) for key, location in _locations(pinned).items()}
+        if like:
+            keys["model.like"] = like
+        train = pinned.train
+        cluster = pinned.cluster
         limits = [train.max_hours, train.max_cost and [train.max_cost, cluster.price_per_gpu_hour]]
-        return xxhash.xxh3_64_hexdigest(json.dumps([keys, limits, cluster.accelerator, cluster.gpus]).encode())
+        return _hash([keys, limits, cluster.accelerator, cluster.gpus])
 
     def _other_job(self) -> InputError:
-        return InputError(f"{self.path} holds a {self.record.kind} of another job or dataset. Choose another --out.")
+        message = f"{self.path} holds a {self.record.kind} of another job or dataset. Choose another --out."
+        for key, name in _locations(self.given).items():
+            earlier = name and self._models.earlier_location(name)
+            if name and earlier and earlier != self._models.locations[name]:
+                message += f" {name} has changed since. To continue with its earlier weights: --set {key}={earlier}"
+        return InputError(message)
 
     def _recorded(self, name: str, prepared: PreparedDataset) -> PreparedDataset:
         if self.record.datasets.setdefault(name, prepared.fingerprint) != prepared.fingerprint:
@@ -110,16 +130,11 @@ class Experiment:
         return prepared
 
     def save(self) -> None:
-        write_record(self.record, self.path / _RECORD)
+        self._models.record()
+        write_record(self.record, self.path / FILE_NAME)
 
     def run_path(self, name: str) -> Path:
         return self.path / "runs" / name
-
-    def _exported(self, job: Job) -> Job:
-        models = job.model.weights, job.train.teacher
-        may_reuse = bool(self.record.outcomes) or models in self._exported_models
-        self._exported_models.add(models)
-        return with_exported_checkpoints(job, self.path / "initial", may_reuse, self.listener)
 
     def _expanded(self, job: Job) -> Job:
         return with_teachers_tokenizer(job.model_copy(update={"model": expand_model(job.model)}))
@@ -127,16 +142,54 @@ class Experiment:
     def variant(self, settings: Settings) -> PreparedJob:
         """Each distinct dataset is prepared once, with the job's own validation set."""
         given = self.given.model_dump(mode="json", exclude_unset=True, exclude_none=True)
-        job = self._exported(validate_job(with_settings(given, settings), "--vary"))
-        own = {key: value for key, value in settings.items() if key.startswith("data.") or key in TOKENIZER_KEYS}
-        prepared, expanded = self.prepared, self._expanded(job)
-        if own and (name := folder_name(own)) not in self._datasets:
-            self._datasets[name] = self._recorded(name, self._prepare(expanded, set(own), name))
-        prepared = self._datasets[name] if own else prepared
+        job = self._models.pinned(validate_job(with_settings(given, settings), "--vary"))
+        expanded = self._expanded(job)
+        prepared = self._dataset(expanded, settings)
         check_vocab(expanded, prepared, explicit=bool(job.model.vocab or job.model.weights))
         # A DiLoCo store belongs to the real run.
         table = job.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude={"diloco"})
-        return PreparedJob(settings, table | {"data": {"sources": [str(prepared.folder)]}}, prepared)
+        table["data"] = {"sources": [str(prepared.folder)]}
+        return PreparedJob(self._variant_name(settings, job, prepared), settings, table, prepared)
+
+    def _dataset(self, job: Job, settings: Settings) -> PreparedDataset:
+        own = {key: value for key, value in settings.items() if key.startswith("data.") or key in TOKENIZER_KEYS}
+        if not own:
+            return self.prepared
+        if "model.weights" in own:  # the name of a pinned model changes with its content
+            own["model.weights"] = Path(job.model.weights or "").name
+        name = folder_name(own)
+        if name not in self._datasets:
+            self._datasets[name] = self._recorded(name, self._prepare(job, set(own), name))
+        return self._datasets[name]
+
+    def _variant_name(self, settings: Settings, job: Job, prepared: PreparedDataset) -> str:
+        """A variant keeps its run when the files that it names move, and gets another when their content changes."""
+        name = folder_name(settings)
+        models = {key: path and fingerprint_weights(path) for key, path in _locations(job).items() if key in settings}
+        portable = {key: map_strings(value, _without_folder) for key, value in shown(settings).items()}
+        if portable == settings and not models:
+            return name
+        content = _hash([portable, models, prepared.fingerprint, prepared.manifest["tokenizer_fingerprint"]])
+        names = self.record.variant_names
+        if content not in names:
+            is_taken = name in names.values() or (bool(models) and self.run_path(name).exists())
+            own_name = f"{name}-{content[:8]}" if is_taken else name
+            names[content] = self._find_version_1_run(settings, models) or own_name
+            self.save()
+        return names[content]
+
+    def _find_version_1_run(self, settings: Settings, models: dict[str, str | None]) -> str | None:
+        """That version named a run after the path of its weights, and recorded their content only in the run."""
+        if list(models) != ["model.weights"]:
+            return None
+        for name in self.record.outcomes.keys() - self.record.variant_names.values():
+            run = RunFolder(self.run_path(name))
+            weights = run.identity().weights if run.exists() else None
+            if weights is None or weights.fingerprint != models["model.weights"]:
+                continue
+            if name in (folder_name(settings), folder_name(settings | {"model.weights": weights.name})):
+                return name
+        return None
 
     def _prepare(self, job: Job, changed: set[str], name: str) -> PreparedDataset:
         (out := self.path / "datasets" / name).parent.mkdir(exist_ok=True)
@@ -147,7 +200,7 @@ class Experiment:
             raise InputError(
                 f"{' and '.join(sorted(changed))} change both the tokenizer and the text. Vary one at once."
             )
-        return prepare_dataset(job.data, job.model, out, SILENT)
+        return prepare_dataset(job.data, job.model, out, SILENT, keeps_earlier_rules=bool(self.record.outcomes))
 
     def preflight(self, variant: PreparedJob) -> tuple[Job, Preflight]:
         job, text = sized_for(self._expanded(variant.job), variant.prepared)
@@ -169,16 +222,14 @@ def open_experiment(
     if Torchrun.find():
         raise InputError(f"A {kind} starts its own processes, on one machine. Run it without torchrun.")
     check_utf8(path.absolute())
-    if path.exists() and not (path / _RECORD).exists() and (path.is_file() or set(path.iterdir()) - {path / _LOCK}):
+    record_file = path / FILE_NAME
+    if path.exists() and not record_file.exists() and (path.is_file() or set(path.iterdir()) - {path / _LOCK}):
         raise InputError(f"{path} exists, and holds no {kind}. Choose a new or empty --out.")
     path.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(path / _LOCK).acquire(timeout=0)
-    except Timeout as error:
-        raise InputError(f"{path} is in use by another process. Wait for it, or choose another --out.") from error
-    with lock:
-        if not (path / _RECORD).exists():
-            write_record(_Record(kind=kind), path / _RECORD)
-        if (record := read_record(_Record, path / _RECORD)).kind != kind:
+    with acquire_lock(path / _LOCK, path):
+        if not record_file.exists():
+            write_record(ExperimentRecord(kind=kind), record_file)
+        record = read_experiment(path)
+        if record.kind != kind:
             raise InputError(f"{path} holds a {record.kind}. Choose another --out.")
         yield Experiment(path, record, given, calibration, listener)

@@ -6,12 +6,13 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from forerun.core.errors import InputError, StoppedBySignalError
-from forerun.experiments.experiment import Experiment, Outcome, PreparedJob
-from forerun.experiments.worker import Request, WorkerProcess
+from forerun.experiments.experiment import Experiment, PreparedJob
+from forerun.experiments.record import Outcome
+from forerun.experiments.worker import Assignment, WorkerProcess
 from forerun.job.machine import Machine
 from forerun.job.resolved import ResolvedJob
 from forerun.plan.forecast.job_size import flops_of
@@ -19,6 +20,7 @@ from forerun.plan.predict import predict
 from forerun.runs.folder import RunFolder
 from forerun.runs.metrics import latest_step
 from forerun.train.launch.signals import catching_stop_signals
+from forerun.train.worker_config import Outputs
 
 _POLL_SECONDS, _LONG_SECONDS = 0.5, 60
 
@@ -28,7 +30,7 @@ class Task:
     name: str
     variant: PreparedJob
     resolved: ResolvedJob
-    is_trial: bool = False
+    outputs: Outputs = field(default_factory=Outputs)
     rivals: Sequence[Path] = ()  # it stops early if it is clearly behind one of these runs
 
 
@@ -97,7 +99,8 @@ class Scheduler:
                 with catching_stop_signals(signals.append):
                     self._run(waiting, workers, threads, signals, stage)
             except BaseException:
-                self.close()
+                for worker in workers:
+                    worker.kill()
                 raise
         if signals:
             name = signal.Signals(signals[0]).name
@@ -125,7 +128,7 @@ class Scheduler:
         while running or (waiting and not signals):
             while idle and waiting and not signals:
                 task, worker = waiting.popleft(), idle.pop()
-                worker.send(_request(experiment, task))
+                worker.send(_assign(experiment, task))
                 running[threads.submit(worker.outcome)] = task, worker
             if signals and not has_interrupted:
                 has_interrupted = True
@@ -149,14 +152,9 @@ class Scheduler:
             )
 
 
-def _request(experiment: Experiment, task: Task) -> Request:
-    return Request(
-        job=task.variant.table,
-        out=experiment.run_path(task.name).absolute(),
-        calibration=experiment.calibration,
-        is_trial=task.is_trial,
-        rivals=list(task.rivals),
-    )
+def _assign(experiment: Experiment, task: Task) -> Assignment:
+    out = experiment.run_path(task.name).absolute()
+    return Assignment(task.variant.job, out, experiment.calibration, task.outputs, list(task.rivals))
 
 
 def _describe(name: str, outcome: Outcome) -> str:

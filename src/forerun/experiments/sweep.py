@@ -10,7 +10,7 @@ from forerun.core.errors import InputError, RunFailedError
 from forerun.core.files import write_atomically
 from forerun.experiments.experiment import TOKENIZER_KEYS, Experiment, PreparedJob
 from forerun.experiments.scheduler import Scheduler, Task
-from forerun.experiments.variants import Settings, folder_name, is_numeric, shown, variants_of
+from forerun.experiments.variants import Settings, is_numeric, shown, variants_of
 from forerun.job.schema import LENGTH_KEYS
 from forerun.plan.forecast.job_size import tokens_of
 from forerun.report.run_page import write_run_page
@@ -31,7 +31,7 @@ def sweep_in(
     all_settings, listener = variants_of(axes), experiment.listener
     variants = [experiment.variant(settings) for settings in all_settings]
     chosen = _chosen(experiment, variants)
-    names = list(map(folder_name, all_settings))
+    names = [variant.name for variant in variants]
     may_stop = stops_early and not _NO_EARLY_STOPPING & axes.keys()
     paths = [experiment.run_path(name).absolute() for name in names] if may_stop else []
     tasks = [_task(experiment, variant, chosen, paths) for variant in variants]
@@ -94,7 +94,8 @@ def _chosen(experiment: Experiment, variants: list[PreparedJob]) -> Settings:
 
 
 def _task(experiment: Experiment, variant: PreparedJob, chosen: Settings, rivals: Sequence[Path]) -> Task:
-    settings, name = variant.settings, folder_name(variant.settings)
+    settings = variant.settings
+    name = variant.name
     fixed = {key: value for key, value in chosen.items() if key not in settings}
     if _LENGTHS & settings.keys():
         del fixed["train.tokens"]

@@ -28,11 +28,13 @@ from forerun.plan.resolve.defaults import BUSY_BATCH_TOKENS
 from forerun.plan.resolve.hyperparameters import efficient_batch_tokens
 from forerun.plan.resolve.target_cluster import planned_job
 from forerun.runs.folder import RunFolder
+from forerun.train.worker_config import Outputs
 
 # They belong to the real run, or follow from its size.
 _NOT_IN_TRIALS = ("micro_batch", "checkpoint_every", "keep_every", "max_hours", "max_cost")
 _TRACKERS = ("tensorboard", "mlflow", "wandb")
 _REPEATING_EPOCHS = 1.2
+_TRIAL_OUTPUTS = Outputs(weights=False, report=False, trackers=False, copying_score=True)
 
 
 def without(variant: PreparedJob, *train_keys: str) -> PreparedJob:
@@ -87,10 +89,7 @@ class Target:
         return chosen | ({} if self.job.weights else {"model.hidden": self.job.shape.hidden})
 
     def with_model(self, model: Table) -> "Target":
-        return Target(
-            self.experiment,
-            PreparedJob(self.variant.settings, self.variant.table | {"model": model}, self.variant.prepared),
-        )
+        return Target(self.experiment, replace(self.variant, table=self.variant.table | {"model": model}))
 
     def model_of_size(self, size: float) -> Table:
         given = self.experiment.preflight(self.variant)[0].model
@@ -153,8 +152,8 @@ class Target:
         resolved = experiment.resolved(variant)
         name = {"model.hidden": resolved.shape.hidden, "train.steps": steps, "train.batch": rows, "train.lr": lr}
         name |= {"train.min_lr": float(f"{resolved.train.min_lr:.3g}")} if train.min_lr else {}
-        own = f"_{folder_name(self.variant.settings)}" if self.variant.settings else ""
-        return Task(folder_name(name) + own, variant, resolved, is_trial=True)
+        own = f"_{self.variant.name}" if self.variant.settings else ""
+        return Task(folder_name(name) + own, variant, resolved, _TRIAL_OUTPUTS)
 
     def _compiled_if_faster(self, variant: PreparedJob) -> PreparedJob:
         """Each trial has sizes of its own to compile for, which can take a GPU longer than the trial itself."""

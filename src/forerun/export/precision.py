@@ -14,16 +14,17 @@ from huggingface_hub import try_to_load_from_cache
 
 from forerun.arch.parameters import tensor_sizes
 from forerun.core.errors import InputError
-from forerun.core.hub import is_hub_id
+from forerun.core.hub import is_hub_id, is_run, split_run_name
 from forerun.core.weights_checksum import fingerprint_weights
 from forerun.inference.stored_model import StoredModel
 from forerun.model.hf import PretrainedWeights
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
-from forerun.runs.origin import run_of_model
+from forerun.runs.weights_reference import find_location
 
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
-_WARN_BELOW_SHARE, _FP32_BELOW_SHARE = 0.9, 0.5
+_MIN_KEPT_SHARE = 0.9
+_MAX_CHAIN_LENGTH = 20  # runs that were deleted and made again can name each other
 _CHUNK_VALUES = 2**22
 
 
@@ -37,7 +38,7 @@ def choose_precision(
 ) -> Precision:
     """`loss_rise` measures what rounding costs, in nats, and is needed only if the starting weights are gone."""
     dtype = asked or ("bf16" if model.source_dtype == "BF16" else "fp32")
-    if dtype == "fp32" or run is None or not run.job().model.weights:
+    if dtype == "fp32" or run is None or not run.identity().weights:
         return Precision(dtype)
     listener.stage("Measuring what BF16 keeps of the fine-tune")
     if start := _starting_weights(run, model):
@@ -51,24 +52,28 @@ def choose_precision(
         )
         return Precision(asked or "fp32")
     kept = min(1.0, max(0.0, kept))
-    if kept < _FP32_BELOW_SHARE and not asked:
+    if kept < _MIN_KEPT_SHARE and not asked:
         listener.say(f"BF16 would keep only {kept:.0%} of the fine-tune, so FP32 is used. --dtype bf16 overrides this.")
         return Precision("fp32", kept)
-    if kept < _WARN_BELOW_SHARE:
+    if kept < _MIN_KEPT_SHARE:
         listener.say(f"Rounding to BF16 keeps only {kept:.0%} of the fine-tune. Use --dtype fp32 to keep all of it.")
     return Precision(dtype, kept)
 
 
 def _starting_weights(run: RunFolder, model: StoredModel) -> PretrainedWeights | None:
     """The weights at the start of a chain of runs, if they are on this machine and have not changed."""
-    seen = set()
     with suppress(InputError, OSError):
-        while (folder := _local_folder(run.job().model.weights or "")) and folder not in seen:
-            seen.add(folder)
-            if (earlier := run_of_model(folder)) and earlier.job().model.weights:
-                run = earlier
-            elif fingerprint_weights(str(folder)) == run.identity().weights_fingerprint:
-                return PretrainedWeights(model.shape, folder)
+        for _ in range(_MAX_CHAIN_LENGTH):
+            reference = run.identity().weights
+            if reference is None:
+                return None
+            source_run, step = split_run_name(reference.source)
+            if is_run(source_run) or (step is not None and source_run.is_absolute()):
+                run = RunFolder(source_run)
+                continue
+            folder = _local_folder(find_location(run, reference))
+            is_unchanged = folder and fingerprint_weights(str(folder)) == reference.fingerprint
+            return PretrainedWeights(model.shape, folder) if folder and is_unchanged else None
     return None
 
 

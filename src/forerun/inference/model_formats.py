@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from forerun.core.errors import InputError
 from forerun.core.files import check_utf8
-from forerun.core.hub import read_json_object, run_and_step
+from forerun.core.hub import read_json_object, refuse_adapter, run_and_step
 from forerun.core.weights_checksum import checked_weights
 from forerun.runs.checkpoints import check_checkpoint, last_whole_checkpoint, newest_checkpoint_step
 from forerun.runs.folder import RunFolder
@@ -31,7 +31,7 @@ def newest_weights(name: str, listener: Listener) -> Checkpoint | str:
     if Path(name).is_file():
         raise InputError(f"{name} is not a model. Give a run folder, a Hugging Face folder, a GGUF file or a hub id.")
     if not (run := RunFolder(Path(name))).exists():
-        _refuse_adapter(Path(name))
+        refuse_adapter(Path(name), name)
         checked_weights(Path(name))
         return name
     exported_step = run.identity().exported_step if run.model.exists() else None
@@ -42,13 +42,6 @@ def newest_weights(name: str, listener: Listener) -> Checkpoint | str:
     if not run.model.exists():
         raise InputError(f"{name} has no checkpoint yet. Run `forerun train {name}` to resume it.")
     return str(checked_weights(run.model))
-
-
-def _refuse_adapter(folder: Path) -> None:
-    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
-        run = RunFolder(folder.absolute().parent)
-        fix = f"Give the run's merged model: {run.model}" if run.exists() else "Merge it with PEFT's merge_and_unload."
-        raise InputError(f"{folder} is a LoRA adapter, not a whole model. {fix}")
 
 
 def is_gguf(name: str | Path) -> bool:

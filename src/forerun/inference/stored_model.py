@@ -14,7 +14,6 @@ from forerun.arch.presets import published_shape
 from forerun.arch.sharding import Box
 from forerun.core.errors import InputError
 from forerun.core.hub import weights_folder
-from forerun.core.weights_checksum import fingerprint_weights
 from forerun.data import Tokenizer
 from forerun.inference.model_formats import Checkpoint, newest_weights
 from forerun.job.shape import Shape, complete_shape
@@ -26,6 +25,7 @@ from forerun.runs.checkpoints import checkpoint_folder
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
 from forerun.runs.origin import run_of_model, source_dtype
+from forerun.runs.weights_reference import find_initial_weights
 
 _META = torch.device("meta")
 
@@ -140,12 +140,7 @@ def find_checkpoint(checkpoint: Checkpoint) -> StoredModel:
 
 def _merging(run: RunFolder, shape: Shape, adapters: StoredParts) -> Callable[[Parts], None]:
     """A LoRA checkpoint holds only the adapters, which are added to the weights that the run started from."""
-    base = run.job().model.weights or ""
-    if fingerprint_weights(base) != run.identity().weights_fingerprint:
-        raise InputError(
-            f"{base} has changed since {run.path} started from it, and its checkpoints need it. Restore it."
-        )
-    frozen = PretrainedWeights(shape, weights_folder(base))
+    frozen = PretrainedWeights(shape, weights_folder(find_initial_weights(run)))
     read = merged(shape.model_copy(update={"lora": run.job().lora}), frozen.whole, adapters.whole)
 
     @torch.no_grad()

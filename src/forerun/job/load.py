@@ -50,6 +50,7 @@ _NAMES_ELSEWHERE = {
     "lora.rank": "r lora_r lora_rank",
     "lora.alpha": "lora_alpha",
     "lora.targets": "target_modules lora_target_modules lora_target",
+    "lora.token_ids": "trainable_token_indices modules_to_save lora_modules_to_save",
     "lora.quantize": "load_in_4bit load_in_8bit quantization_bit",
     "train.dpo_beta": "beta pref_beta rl_beta",
     "data.sources": "dataset datasets data_files path train_file",

@@ -12,17 +12,33 @@ def learning_rate(
 
     DiLoCo workers decay by their shared progress: `position` of `length`, in steps of the present size.
     """
-    position, length = position or step, length or settings.steps
-    steps_left, decayed = max(length + 1 - position, 0), 1.0
+    position = position or step
+    length = length or settings.steps
+    steps_left = max(length + 1 - position, 0)
+    start_step, start_height = _start_of_decay(settings, step)
+    height = start_height
     if settings.lr_schedule == "wsd":
-        decayed = min(steps_left / (settings.decay_fraction * length + 1), 1)
+        decay_steps = min(settings.decay_fraction * length, max(length - start_step, 0))
+        height *= min(steps_left / (decay_steps + 1), 1)
     elif settings.lr_schedule == "cosine":
-        decayed = math.sin(math.pi / 2 * min(steps_left / (max(length - settings.warmup_steps, 0) + 1), 1)) ** 2
+        decay_steps = max(length - max(settings.warmup_steps, start_step), 0)
+        # What is left of the arc at the starting height is stretched over the steps that are left.
+        start_angle = math.asin(math.sqrt(start_height))
+        height = math.sin(start_angle * min(steps_left / (decay_steps + 1), 1)) ** 2
     warming = step / settings.warmup_steps if settings.warmup_steps else 1.0
-    return min(settings.lr * warming, settings.min_lr + (settings.lr - settings.min_lr) * decayed)
+    return min(settings.lr * warming, settings.min_lr + (settings.lr - settings.min_lr) * height)
 
 
-def decay_fraction_from(settings: ResolvedTrain, step: int, lr: float, steps: int) -> float:
-    """The `decay_fraction` with which a wsd schedule of `steps` passes through `lr` at `step`."""
-    height = 1.0 if lr >= settings.lr else max(lr - settings.min_lr, 1e-9 * lr) / (settings.lr - settings.min_lr)
-    return min(1.0, float(f"{((steps + 1 - step) / height - 1) / steps:.6g}"))
+def _start_of_decay(settings: ResolvedTrain, step: int) -> tuple[int, float]:
+    """The step from which the schedule runs, and its height there, from 0 at `min_lr` to 1 at `lr`."""
+    if settings.inherited_step is None or settings.inherited_lr_ratio is None or step < settings.inherited_step:
+        return 0, 1.0
+    if settings.lr <= settings.min_lr:
+        return settings.inherited_step, 1.0
+    height = (settings.inherited_lr_ratio * settings.lr - settings.min_lr) / (settings.lr - settings.min_lr)
+    return settings.inherited_step, max(height, 0.0)
+
+
+def continue_from(settings: ResolvedTrain, step: int, lr: float) -> dict[str, float]:
+    """The `[train]` keys with which any schedule, of any length, continues from `lr` at `step`."""
+    return {"inherited_step": step, "inherited_lr_ratio": min(1.0, float(f"{lr / settings.lr:.6g}"))}

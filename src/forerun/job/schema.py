@@ -190,6 +190,8 @@ class TrainSpec(Section):
     weight_decay: Annotated[NonNegativeFloat | None, SHARED_BY_WORKERS] = None
     warmup_steps: Annotated[CountFromZero | None, SHARED_BY_WORKERS] = None
     decay_fraction: Annotated[Fraction, SHARED_BY_WORKERS] = 0.7
+    inherited_step: Annotated[Count | None, SHARED_BY_WORKERS] = None
+    inherited_lr_ratio: Annotated[Fraction | None, SHARED_BY_WORKERS] = None
     clip_norm: Annotated[NonNegativeFloat, SHARED_BY_WORKERS] = 1.0
     balance_loss_weight: Annotated[NonNegativeFloat | None, SHARED_BY_WORKERS] = None
     router_bias_rate: Annotated[NonNegativeFloat, SHARED_BY_WORKERS] = 1e-3

@@ -7,17 +7,16 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import xxhash
-from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_validator
 
 from forerun.core.errors import InputError
-from forerun.core.files import check_utf8, write_atomically
+from forerun.core.files import acquire_lock, check_utf8, write_atomically
 from forerun.core.hub import read_json_object
 from forerun.job.load import Table, validate_job
 from forerun.job.migration import migrated_job
 from forerun.job.schema import Job
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _LOCK_NAME = ".lock"
 _BEFORE_IDENTITY = (_LOCK_NAME, "lost+found", "run.json")
 
@@ -41,20 +40,48 @@ class Branch(BaseModel):
     data: Table  # the [data] keys that the branch changed
 
 
+class WeightsReference(BaseModel, frozen=True):
+    """A model that a run starts from or learns from."""
+
+    name: str  # as the job gave it
+    source: str  # what the name stood for at the time: a folder, RUN@STEP or HUB_ID@COMMIT
+    fingerprint: str  # of the weights' content
+    source_dtype: str | None = None  # of the published weights that this model, or a chain of runs, started from
+    kept_as: str | None = None  # the folder under RUN/initial that keeps its files
+
+
 class Identity(BaseModel):
     """run.json: marks the folder as a run, and holds the fingerprints of its inputs and the job as last run."""
 
     format_version: int = FORMAT_VERSION
     data_fingerprint: str | None = None
     tokenizer_fingerprint: str | None = None
-    weights_fingerprint: str | None = None
-    source_dtype: str | None = None  # of the published weights that the run, or a chain of runs, started from
+    weights: WeightsReference | None = None
+    teacher: WeightsReference | None = None
     exported_step: int | None = None
     finishes: list[Finish] = []
     branch: Branch | None = None
     rehearsal: bool = False
     has_chosen_length: bool = False  # a budget set the steps, and no one has changed them since
     job: Table = {}  # job.toml may have been edited since
+
+    @property
+    def weights_fingerprint(self) -> str | None:
+        return self.weights.fingerprint if self.weights else None
+
+    @property
+    def source_dtype(self) -> str | None:
+        return self.weights.source_dtype if self.weights else None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate_weights(cls, stored: dict[str, Any]) -> dict[str, Any]:
+        """Before version 3, a run had only a path and a fingerprint for its weights."""
+        if fingerprint := stored.get("weights_fingerprint"):
+            path = stored["job"].get("model", {}).get("weights", "")
+            weights = {"name": path, "source": path, "fingerprint": fingerprint}
+            return stored | {"weights": weights | {"source_dtype": stored.get("source_dtype")}}
+        return stored
 
 
 def read_record(kind: type[Record], path: Path) -> Record:
@@ -183,13 +210,7 @@ class RunFolder:
         others = (path for path in self.path.iterdir() if not path.name.startswith(_BEFORE_IDENTITY))
         if any(others) and not self.identity_file.exists():
             raise InputError(f"{self.path} holds other files and is not a run folder. Choose a new or empty --out.")
-        try:
-            lock = FileLock(self.path / _LOCK_NAME).acquire(timeout=wait_seconds)
-        except Timeout as error:
-            raise InputError(
-                f"{self.path} is in use by another process. Wait for it, or choose another --out."
-            ) from error
-        with lock:
+        with acquire_lock(self.path / _LOCK_NAME, self.path, wait_seconds):
             if not self.identity_file.exists():
                 write_record(Identity(), self.identity_file)
             if not self.job_file.exists() and not self.has_started():

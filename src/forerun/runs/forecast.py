@@ -14,8 +14,11 @@ from forerun.runs.ranking import SEED, result_settings
 
 FORMAT_VERSION = 1
 FILE_NAME = "forecast.json"
-# The same weights may have another path, and a forecast holds for any seed and precision.
-_NOT_COMPARED = (SEED, "model.weights", "train.teacher", "train.precision", "train.fp8_min_width", "train.fp8_emulate")
+_NOT_COMPARED = (
+    *("model.weights", "train.teacher"),  # the same weights may have another path
+    "lora.token_ids",  # they follow from the weights and the dataset
+    *(SEED, "train.precision", "train.fp8_min_width", "train.fp8_emulate"),  # a forecast holds for any of these
+)
 
 
 class ExpectedLoss(BaseModel):

@@ -8,6 +8,7 @@ from safetensors import safe_open
 
 from forerun.core.hub import weight_files
 from forerun.runs.folder import RunFolder
+from forerun.runs.weights_reference import read_kept_reference
 
 
 def run_of_model(folder: Path) -> RunFolder | None:
@@ -20,6 +21,8 @@ def source_dtype(folder: Path) -> str | None:
     """The safetensors type of most of the weights, such as BF16. For RUN/model, that of the run's source."""
     if run := run_of_model(folder):
         return run.identity().source_dtype
+    if kept := read_kept_reference(folder):
+        return kept.source_dtype
     values = Counter[str]()
     for path in weight_files(folder):
         with safe_open(path, framework="numpy") as file:

@@ -63,8 +63,11 @@ class RunSupervisor:
         self._settings, self._limit, self._mesh = worker_config.job.train, worker_config.limit, train_state.model.mesh
         self._train_state, self._validation, self._emit, self._log = train_state, validation, emit, log
         self._sync, limit = sync, worker_config.limit
-        self._time_budget = TimeBudget(self._settings.steps, limit.reached_at) if limit and limit.may_shorten else None
-        run, self._is_trial = RunFolder(worker_config.run), worker_config.is_trial
+        self._time_budget = None
+        if limit and limit.may_shorten:
+            self._time_budget = TimeBudget(limit.last_step or self._settings.steps, limit.reached_at)
+        self._saves_last_step = worker_config.outputs.weights
+        run = RunFolder(worker_config.run)
         self._checkpointer = Checkpointer(run, self._mesh, self._settings, worker_config.ranks_on_host)
         self._rank_stats = RankStatsCollector(train_state, find_energy_meter(self._mesh.device))
         self._saved_at = self._counted_at = time.monotonic()
@@ -80,7 +83,7 @@ class RunSupervisor:
         every, now = self._settings.checkpoint_every, time.monotonic()
         due = step % every == 0 if isinstance(every, int) else now - self._saved_at >= parse_seconds(every)
         due = due or self._settings.keeps(step)
-        over_limit = self._limit is not None and time.time() >= self._limit.reached_at
+        over_limit = self._limit is not None and self._limit.is_reached(step)
         stats_due, failed = now - self._counted_at >= _STATS_EVERY_SECONDS, self._sync.failure is not None
         everyones = self._mesh.hosts.gather(
             torch.tensor([[self._own_signal, over_limit, due, stats_due, sync_due, failed, last_step]])
@@ -143,7 +146,7 @@ class RunSupervisor:
         if self._stop_reason:
             self._end(validated)
         # Weights that just gave a non-finite step must not push good checkpoints out.
-        is_needed = not (self._is_trial and self._stop_reason == "steps")
+        is_needed = self._saves_last_step or self._stop_reason != "steps"
         if is_needed and (self._stop_reason or (self._checkpoint_due and not record.diverged)):
             self._save()
         if self._stop_reason:

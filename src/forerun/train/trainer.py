@@ -42,10 +42,15 @@ def _train(worker_config: WorkerConfig, device: torch.device, rank: int, emit: E
     emit(TrainEvent(stage=("Building the model", 0, None)))
     mesh, prepared = Mesh(job.layout, device, rank), PreparedDataset.open(worker_config.prepared)
     train_state = build_train_state(job, mesh)
-    sampler = SequenceSampler(prepared, job.train.seq_len, job.train.seed, job.train.dataset_fraction or 1.0)
+    sampler = SequenceSampler(
+        prepared, job.train.seq_len, job.train.seed, job.train.dataset_fraction or 1.0, job.shape.context
+    )
     held_out = scored_by_source(run.validation_records(), prepared)
     validation = Validation(train_state, held_out, run.validation_weights(), job.train)
-    load_weights(train_state, worker_config, sampler, validation, emit)
+    last_step = load_weights(train_state, worker_config, sampler, validation, emit)
+    if worker_config.limit:
+        limit = worker_config.limit.model_copy(update={"last_step": last_step})
+        worker_config = worker_config.model_copy(update={"limit": limit})
     log = partial(append_step, run.metrics_file) if rank == 0 else lambda _: None
     signals: list[int] = []
 
@@ -64,7 +69,7 @@ def _train(worker_config: WorkerConfig, device: torch.device, rank: int, emit: E
         emit(TrainEvent(phase_seconds={"start_up": time.time() - worker_config.given_at}))
         # A new single-worker run takes one step even past its limit, so that it has a model and a speed to report.
         if not ((worker_config.resume_step or job.diloco) and supervisor.ends_at_once()):
-            if not (schedule.step or worker_config.is_trial):
+            if worker_config.outputs.report and not schedule.step:
                 supervisor.validate_initial_weights()
                 if job.weights:
                     sample(0)
@@ -93,7 +98,7 @@ def _train(worker_config: WorkerConfig, device: torch.device, rank: int, emit: E
             sample(result.step)
         if signals:
             result.stopped_by = signal.Signals(signals[0]).name
-    if result and result.stopped_by == "steps" and worker_config.is_trial and not job.weights:
+    if result and result.stopped_by == "steps" and worker_config.outputs.copying_score and not job.weights:
         result.copying_score = copying_score(validation.scorer, validation.sequences, job.train.seq_len)
     emit(TrainEvent(result=result))
 

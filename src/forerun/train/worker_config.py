@@ -15,6 +15,19 @@ class Limit(BaseModel):
     key: str  # "max_hours" or "max_cost"
     reached_at: float  # seconds since the epoch, by rank 0's clock
     may_shorten: bool = False  # Forerun chose the length, so a run that falls behind ends its decay sooner
+    last_step: int | None = None  # if there was no time to prepare the objective for later steps
+
+    def is_reached(self, step: int) -> bool:
+        return time.time() >= self.reached_at or (self.last_step is not None and step >= self.last_step)
+
+
+class Outputs(BaseModel, frozen=True):
+    """What is wanted of a run, beyond its metrics and its final validation loss."""
+
+    weights: bool = True  # the last checkpoint and the export
+    report: bool = True  # with the validation before training, the samples and the summary
+    trackers: bool = True
+    copying_score: bool = False
 
 
 class DilocoConfig(BaseModel):
@@ -35,5 +48,5 @@ class WorkerConfig(BaseModel):
     diloco: DilocoConfig | None
     attempt: int
     limit: Limit | None
-    is_trial: bool = False  # only its final validation loss is wanted, and not its weights
+    outputs: Outputs = Outputs()
     given_at: float = Field(default_factory=time.time)  # the ranks' start-up is timed from here

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,12 +11,13 @@ from forerun.core.errors import InputError
 from forerun.core.files import folder_written_whole
 from forerun.core.hub import run_and_step
 from forerun.core.os_errors import explained_failures
-from forerun.job.data_spec import EXAMPLE_SOURCE, DataSpec
-from forerun.job.load import JobSource, edits, job_name, job_source, load_job, override_list
+from forerun.job.data_spec import DataSpec
+from forerun.job.load import job_name, job_source, load_job, override_list
 from forerun.job.schema import Job
 from forerun.runs.folder import RunFolder
 from forerun.runs.forecast import read_forecast
 from forerun.runs.listener import SILENT, Listener
+from forerun.workflow.job_sources import read_job, read_job_and_run
 
 if TYPE_CHECKING:
     from forerun.plan.calibration.record import Calibration
@@ -76,11 +78,12 @@ def train(
         origin = Checkpoint(RunFolder(checkpoint[0]), checkpoint[1])
         given, run = load_job(None, overrides), RunFolder(Path(out))
     else:
-        given, run = _job_and_run(source, Path(out) if out else None, overrides)
-    from forerun.train.launch.driver import train_in
+        given, run = read_job_and_run(source, Path(out) if out else None, overrides)
+    from forerun.train.launch.driver import train_branch, train_run
+    from forerun.train.launch.start import TrainRequest
 
-    measured = read_calibration(calibration, given)
-    return train_in(run, given, measured, listener, started, origin=origin, forecast=expected)
+    request = TrainRequest(run, given, read_calibration(calibration, given), listener, started, expected)
+    return train_branch(request, origin) if origin else train_run(request)
 
 
 def read_calibration(paths: Paths, job: Job) -> "Calibration":
@@ -109,36 +112,15 @@ def rehearse(
     if steps is not None and steps < 2:
         raise InputError(f"--steps {steps} is too few: the first step only warms up.")
     if compare:
-        from forerun.train.rehearsal.variants import rehearse_variants
+        from forerun.workflow.rehearsal_variants import rehearse_variants
 
-        options = [
-            *(f"--calibration={one}" for one in path_list(calibration)),
-            *([f"--steps={steps}"] if steps else []),
-        ]
-        return rehearse_variants(source, folder, override_list(overrides), compare, options, listener)
-    from forerun.train.rehearsal.run import rehearse_in
+        rehearse_job = partial(rehearse, source, calibration=calibration)
+        return rehearse_variants(rehearse_job, folder, override_list(overrides), steps, compare, listener)
+    from forerun.train.launch.start import TrainRequest
+    from forerun.train.rehearsal import rehearse_run
 
-    return rehearse_in(RunFolder(folder), given, steps, read_calibration(calibration, given), listener, started)
-
-
-def read_job(source: JobSource | None, overrides: Sequence[str]) -> Job:
-    is_run = isinstance(source, Path) and (run := RunFolder(source)).exists()
-    return load_job(run.job_file if is_run else source, overrides)
-
-
-def _job_and_run(job: JobSource | None, out: Path | None, overrides: Sequence[str]) -> tuple[Job, RunFolder]:
-    if isinstance(job, Path) and job.name == "job.toml" and RunFolder(job.parent).exists():
-        job = job.parent
-    if isinstance(job, Path) and (run := RunFolder(job)).exists():
-        if not run.has_started() or (out and out.resolve() != job.resolve()):
-            return load_job(run.job_file, overrides), RunFolder(out or job)
-        # Only what was edited counts as given, so that the layout is chosen anew for this machine.
-        return load_job(None, overrides, edits(run.job(), load_job(run.job_file))), run
-    if job is not None:
-        return load_job(job, overrides), RunFolder(out or Path("runs", job_name(job)))
-    if out and RunFolder(out).has_started():
-        return load_job(None, overrides), RunFolder(out)
-    return load_job(None, overrides, {"data": {"sources": [EXAMPLE_SOURCE]}}), RunFolder(out or Path("runs/example"))
+    request = TrainRequest(RunFolder(folder), given, read_calibration(calibration, given), listener, started)
+    return rehearse_run(request, steps)
 
 
 @explained_failures()
@@ -150,7 +132,8 @@ def prepare(
     from forerun.data.examples import examples_of
     from forerun.train.launch.dataset import DATA_PAGE, prepare_dataset, with_teachers_tokenizer
 
-    given = with_teachers_tokenizer(load_job(source := job_source(job), overrides))
+    source = job_source(job)
+    given = with_teachers_tokenizer(read_job(source, overrides))
     folder = Path(out or Path("runs", f"{job_name(source)}-data"))
     if (run := RunFolder(folder.resolve().parent)).exists() and run.has_started() and folder.resolve() == run.data:
         raise InputError(f"{folder} is the dataset of a run. Choose another --out.")

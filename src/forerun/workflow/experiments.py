@@ -12,10 +12,12 @@ from forerun.job.load import JobSource, job_name, job_source
 from forerun.job.schema import Job
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import SILENT, Listener
-from forerun.workflow.commands import AnyPath, JobLike, Json, Paths, path_list, read_calibration, read_job
+from forerun.workflow.commands import AnyPath, JobLike, Json, Paths, path_list, read_calibration
+from forerun.workflow.job_sources import read_job
 
 if TYPE_CHECKING:
-    from forerun.experiments.experiment import Experiment, Kind
+    from forerun.experiments.experiment import Experiment
+    from forerun.experiments.record import Kind
     from forerun.experiments.scheduler import Scheduler
 
 

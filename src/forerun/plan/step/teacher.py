@@ -6,7 +6,7 @@ from typing import Any
 
 from forerun.arch.presets import published_shape
 from forerun.core.errors import InputError
-from forerun.core.hub import model_folder, read_json_object, run_and_step
+from forerun.core.hub import config_file, read_json_object, run_without_export
 from forerun.job.shape import MoeShape, Shape
 
 _SIZE_KEYS = {
@@ -23,14 +23,12 @@ _SIZE_KEYS = {
 }
 
 
-@cache
-def _config_file(name: str) -> Path:
-    return model_folder(name, ["config.json"]) / "config.json"
+_config_file = cache(config_file)  # a search asks for the teacher's shape many times
 
 
 def teacher_shape(name: str) -> Shape:
     """Any model family can be a teacher. An unknown one is treated as a gated decoder of the same sizes."""
-    if run_and_step(name):
+    if run_without_export(name):
         return published_shape(name)
     try:
         path = _config_file(name)

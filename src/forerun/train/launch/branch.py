@@ -8,15 +8,15 @@ from pathlib import Path
 import tomli_w
 
 from forerun.core.errors import InputError
-from forerun.core.files import copy_immutable, folder_written_whole, write_atomically
+from forerun.core.files import copy_immutable, flush_to_disk, staging_folder, write_atomically
 from forerun.data import PreparedDataset
 from forerun.data.variants import prepare_variant
 from forerun.inference.model_formats import Checkpoint, check_new_folder
 from forerun.job.data_spec import DataSpec
 from forerun.job.load import Table, differences, overlay, validate_job
-from forerun.job.lr_schedule import decay_fraction_from
+from forerun.job.lr_schedule import continue_from, learning_rate
 from forerun.job.resolved import ResolvedTrain
-from forerun.job.schema import Job
+from forerun.job.schema import Job, TrainSpec
 from forerun.job.traits import FIXED_ON_RESUME, keys_by_section, without_secrets
 from forerun.runs.checkpoints import (
     MANIFEST,
@@ -30,26 +30,42 @@ from forerun.runs.folder import Branch, RunFolder, read_record, write_record
 from forerun.runs.ledger import Ledger, LedgerEvent
 from forerun.runs.listener import Listener
 from forerun.runs.metrics import drop_steps_after, read_steps
+from forerun.runs.relocation import is_same_place
 from forerun.runs.samples import Samples
+from forerun.train.launch.dataset import find_own_dataset
 
 # A run cannot change these when it resumes, but its checkpoint is valid with any value.
 _FREE_IN_A_BRANCH = {"global_batch", "seed", "document_mask"}
+_SCHEDULE_KEYS = {"lr", "min_lr", "lr_schedule", "decay_fraction", "warmup_steps"}
+_LOW_LR_RATIO = 0.25
 
 
 def start_branch(origin: Checkpoint, run: RunFolder, given: Job, listener: Listener) -> Job:
     """Create the branch, unless `run` is that branch already. Returns the keys that remain to be applied."""
     data = without_secrets(given.data).model_dump(mode="json", exclude_unset=True)
-    name = str(origin.run.path.resolve())
     if not run.exists():
-        check_new_folder(run.path)
-        check_checkpoint(*origin)
-        origin.run.check_records()
-        with folder_written_whole(run.path.resolve()) as folder:
-            _write_branch(origin, RunFolder(folder), run.path.resolve(), given, data, listener)
+        with staging_folder(run.path.resolve()) as staging:
+            _create_branch(origin, run, staging / "branch", given, data, listener)
     branch = run.identity().branch
-    if branch is None or (branch.run, branch.step, branch.data) != (name, origin.step, data):
+    is_same = branch is not None and (branch.step, branch.data) == (origin.step, data)
+    if not (branch and is_same and is_same_place(str(origin.run.path.resolve()), branch.run, run.path)):
         raise InputError(f"{run.path} holds another run, and not this branch. Choose another --out.")
     return validate_job(given.model_dump(exclude_unset=True, exclude={"data"}), "--set")
+
+
+def _create_branch(origin: Checkpoint, run: RunFolder, new: Path, given: Job, data: Table, listener: Listener) -> None:
+    """The branch is written in `new`, and takes its place once it is whole."""
+    if run.exists():  # another process has just made it
+        return
+    check_new_folder(run.path)
+    check_checkpoint(*origin)
+    origin.run.check_records()
+    new.mkdir()
+    _write_branch(origin, RunFolder(new), run.path.resolve(), given, data, listener)
+    for path in new.iterdir():
+        flush_to_disk(path)
+    check_new_folder(run.path)
+    new.rename(run.path.resolve())
 
 
 def steps_of_branch(branch: Branch, train: ResolvedTrain, tokens: float) -> int:
@@ -66,11 +82,15 @@ def _write_branch(origin: Checkpoint, run: RunFolder, place: Path, given: Job, d
     train = ResolvedTrain.model_validate(identity.job["train"])
     progress = progress_at(parent, step, train)
     branch = Branch(run=str(parent.path.resolve()), step=step, rows=_rows_up_to(parent, step, train), data=data)
-    table = overlay(identity.job, {"train": _train_changes(origin, stored, train, given, branch)})
+    changes_to_train = _train_changes(origin, stored, train, given, branch)
+    changes_to_train |= _schedule_changes(origin, train, given.train, changes_to_train["steps"], listener)
+    table = overlay(identity.job, {"train": changes_to_train})
 
     run.checkpoints.mkdir()
     copy_immutable(checkpoint_folder(parent, step), checkpoint_folder(run, step))
     shutil.copytree(parent.tokenizer, run.tokenizer)
+    if parent.initial_models.exists():
+        copy_immutable(parent.initial_models, run.initial_models)
     for path in (parent.validation_file, parent.examples_file, parent.reference_file, parent.metrics_file):
         if path.exists():
             shutil.copyfile(path, run.path / path.name)
@@ -86,6 +106,8 @@ def _write_branch(origin: Checkpoint, run: RunFolder, place: Path, given: Job, d
         _restart_dataset(checkpoint_folder(run, step) / MANIFEST, progress)
     elif parent.data.exists():
         copy_immutable(parent.data, run.data)
+    elif dataset := find_own_dataset(parent, listener):  # it may have moved along with the parent
+        table["data"] = table["data"] | {"sources": [str(dataset.folder)]}
     changes |= {"job": table, "branch": branch, "exported_step": None, "finishes": [], "has_chosen_length": False}
     write_record(identity.model_copy(update=changes), run.identity_file)
     write_atomically(run.job_file, tomli_w.dumps(table))
@@ -118,12 +140,29 @@ def _train_changes(origin: Checkpoint, stored: Job, train: ResolvedTrain, given:
             f"A branch from step {origin.step:,} must end after it, and this one would end at step {steps:,}. "
             f"Add --set train.steps={origin.step + math.ceil(origin.step / 5)}, for example."
         )
-    changes["steps"] = steps
-    if steps != train.steps or train.lr_schedule != "wsd":
-        # The decay starts no earlier than the branch, or the learning rate would jump down.
-        lr = next(record.lr for record in read_steps(origin.run.metrics_file) if record.step == origin.step)
-        from_here = decay_fraction_from(train, origin.step, lr, steps)
-        changes["decay_fraction"] = min(from_here, train.decay_fraction) if steps > train.steps else from_here
+    return changes | {"steps": steps}
+
+
+def _schedule_changes(
+    origin: Checkpoint, train: ResolvedTrain, given: TrainSpec, steps: int, listener: Listener
+) -> Table:
+    """The keys with which the branch continues from the learning rate of its checkpoint."""
+    lr = next(record.lr for record in read_steps(origin.run.metrics_file) if record.step == origin.step)
+    asked = train.model_copy(update=given.model_dump(include=_SCHEDULE_KEYS, exclude_unset=True) | {"steps": steps})
+    if asked.model_dump() == train.model_dump() and math.isclose(learning_rate(train, origin.step), lr):
+        return {}
+    changes: Table = continue_from(train, origin.step, lr)
+    if steps < train.steps:
+        return changes | {"decay_fraction": (steps - origin.step) / steps}
+    has_new_peak = steps > train.steps and asked.lr != train.lr
+    is_warming_up = origin.step < train.warmup_steps and math.isclose(lr, train.lr * origin.step / train.warmup_steps)
+    if has_new_peak or is_warming_up:
+        return changes | {"inherited_lr_ratio": 1.0}
+    if steps > train.steps and lr < _LOW_LR_RATIO * train.lr:
+        listener.say(
+            f"The branch continues from the learning rate of step {origin.step:,}, which is {lr / train.lr:.1%} of the "
+            "peak. To return to the peak, add --set train.inherited_lr_ratio=1."
+        )
     return changes
 
 
@@ -151,7 +190,7 @@ def _keep_first_samples(parent: RunFolder, run: RunFolder) -> None:
 def _prepare(origin: Checkpoint, spec: DataSpec, changed: Table, run: RunFolder, listener: Listener) -> PreparedDataset:
     if {"tokenizer", "validation"} & changed.keys():
         raise InputError(f"A branch keeps its run's tokenizer and validation set. {_new_run_advice(origin)}")
-    base = PreparedDataset.named_by(origin.run.job().data) or PreparedDataset.open(origin.run.data)
+    base = find_own_dataset(origin.run, listener) or PreparedDataset.open(origin.run.data)
     prepared = prepare_variant(base, spec, changed, run.data, listener.stage, _new_run_advice(origin))
     if prepared.is_preference != base.is_preference:
         raise InputError("A branch cannot change between preference pairs and other data. Start a new run for that.")

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from forerun.report.data_page import write_data_page
 from forerun.report.wording import describe_fields
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
+from forerun.runs.relocation import relocated_paths
 
 DATA_PAGE = "report.html"
 Record = dict[str, Any]
@@ -70,7 +72,12 @@ def _with_tokenizer(data: DataSpec, model: ModelSpec) -> DataSpec:
 
 
 def prepare_dataset(
-    data: DataSpec, model: ModelSpec, out: Path, listener: Listener, tokenizer_is_fixed: bool = False
+    data: DataSpec,
+    model: ModelSpec,
+    out: Path,
+    listener: Listener,
+    tokenizer_is_fixed: bool = False,
+    keeps_earlier_rules: bool = False,
 ) -> PreparedDataset:
     """`model` has its preset expanded."""
     if not data.sources:
@@ -82,6 +89,7 @@ def prepare_dataset(
         out,
         vocab=model.vocab,
         for_qwen2_class=bool(model.qkv_bias) and not (model.weights or tokenizer_is_fixed),
+        keeps_earlier_rules=keeps_earlier_rules,
         on_progress=listener.stage,
     )
     if prepared.folder == out.absolute():
@@ -122,13 +130,10 @@ def _check_tokenizer_fits_weights(tokenizer: str, weights: str) -> None:
 
 def dataset_of_run(run: RunFolder, data: DataSpec, vocab: int, listener: Listener) -> PreparedDataset:
     """Return the run's prepared dataset, after checking that the job's sources have the same content, even if moved."""
-    identity = run.identity()
     named = data.tokenizer if data.tokenizer and _available(data.tokenizer) else None
-    if named and identity.tokenizer_fingerprint not in _fingerprints(
-        Tokenizer.open(named), bool(run.job().model.qkv_bias)
-    ):
+    if named and not _is_runs_tokenizer(Tokenizer.open(named), run):
         raise InputError(f"data.tokenizer is not the tokenizer of {run.path}. Restore it, or choose another --out.")
-    own = _own_dataset(run, listener)
+    own = find_own_dataset(run, listener)
     # The example dataset differs between Python versions, which the user cannot control.
     current = own if own and data.sources == [EXAMPLE_SOURCE] and data == run.job().data else None
     try:
@@ -136,10 +141,10 @@ def dataset_of_run(run: RunFolder, data: DataSpec, vocab: int, listener: Listene
     except SourceMissingError as error:
         if own is None:
             raise InputError(f"{error} If the dataset has moved, add --set data.sources=ITS/NEW/PLACE.") from error
-        listener.say(f"{error} Resuming with the dataset that was prepared in {run.data}.")
+        listener.say(f"{error} Resuming with the dataset that was prepared in {own.folder}.")
         current = own
     if not _is_runs_dataset(current, run):
-        way_out = f", or resume with the old dataset: --set data.sources={run.data}" if own else ""
+        way_out = f", or resume with the old dataset: --set data.sources={own.folder}" if own else ""
         raise InputError(
             f"The dataset (data.sources, or how [data] prepares it) is not what {run.path} was trained on. "
             f"Choose another --out{way_out}"
@@ -147,19 +152,25 @@ def dataset_of_run(run: RunFolder, data: DataSpec, vocab: int, listener: Listene
     return own or current
 
 
-def _fingerprints(tokenizer: Tokenizer, for_qwen2_class: bool) -> Iterator[str | None]:
-    yield tokenizer.fingerprint
-    if for_qwen2_class:
-        yield tokenizer.for_qwen2_class().fingerprint
+def _is_runs_tokenizer(tokenizer: Tokenizer, run: RunFolder) -> bool:
+    fingerprint = run.identity().tokenizer_fingerprint
+    if tokenizer.matches(fingerprint):
+        return True
+    return bool(run.job().model.qkv_bias) and tokenizer.for_qwen2_class().matches(fingerprint)
 
 
-def _own_dataset(run: RunFolder, listener: Listener) -> PreparedDataset | None:
-    try:
-        own = PreparedDataset.open(run.data).checked() if is_prepared(run.data) else None
-    except InputError as error:
-        listener.say(str(error))
-        return None
-    return own if own and _is_runs_dataset(own, run) else None
+def find_own_dataset(run: RunFolder, listener: Listener) -> PreparedDataset | None:
+    """The prepared dataset in the run's folder, or the one that moved along with it, as a sweep's does."""
+    sources = run.job().data.sources
+    moved = relocated_paths(sources[0], run.path) if len(sources) == 1 else ()
+    for folder in filter(is_prepared, chain([run.data], moved)):
+        try:
+            prepared = PreparedDataset.open(folder)
+            if _is_runs_dataset(prepared, run):
+                return prepared.checked()
+        except InputError as error:
+            listener.say(str(error))
+    return None
 
 
 def _is_runs_dataset(prepared: PreparedDataset, run: RunFolder) -> bool:

@@ -82,9 +82,11 @@ class Rendezvous:
         self._check_equal({"model": theirs}, {"model": own})
         if named := job.data.tokenizer or job.model.weights:
             tokenizer = Tokenizer.open(named)
-            if tokenizer.fingerprint == self.shared_config.tokenizer_fingerprint:
+            expected = self.shared_config.tokenizer_fingerprint
+            if tokenizer.fingerprint == expected:
                 return job
-            self._check_tokenizer((tokenizer.for_qwen2_class() if job.model.qkv_bias else tokenizer).fingerprint)
+            if not tokenizer.matches(expected):
+                self._check_tokenizer((tokenizer.for_qwen2_class() if job.model.qkv_bias else tokenizer).fingerprint)
         with folder_written_whole(self.run.tokenizer) as folder:
             self.store.fetch_tokenizer(self.shared_config, folder)
         data = job.data.model_copy(update={"tokenizer": str(self.run.tokenizer.resolve())})

@@ -1,13 +1,14 @@
 """Write RUN/model and RUN/adapter, preserving other files in them and a symlink to another folder."""
 
 import filecmp
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
-from forerun.core.files import folder_written_whole
-from forerun.core.hub import weights_folder
+from forerun.core.files import folder_written_whole, write_atomically
+from forerun.core.hub import ADAPTER_CONFIG, is_on_hub, read_json_object, weights_folder
 from forerun.core.weights_checksum import has_checksum
 from forerun.data import Tokenizer
 from forerun.job.resolved import ResolvedJob
@@ -18,23 +19,38 @@ from forerun.model.tensor_files import StoredParts
 from forerun.runs.checkpoints import checkpoint_folder
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
-from forerun.train.weight_loading import check_initial_weights
+from forerun.runs.weights_reference import find_initial_weights, find_location
 
 
 def export_run(run: RunFolder, job: ResolvedJob, tokenizer: Tokenizer, step: int, listener: Listener) -> None:
     """Export from the checkpoint one tensor at a time, whatever layout wrote it."""
     read: Read = StoredParts(checkpoint_folder(run, step)).whole
-    if job.shape.lora and job.weights:
-        check_initial_weights(run, job.weights)
-        base = weights_folder(job.weights)
+    if job.shape.lora:
+        location = find_initial_weights(run)
+        base = weights_folder(location)
         with _updated(run.adapter, run, listener) as folder:
-            write_adapter(job.shape, read, folder, base, job.weights)
+            write_adapter(job.shape, read, folder, base, location)
             tokenizer.save(folder)
         read = merged(job.shape, PretrainedWeights(job.shape, base).whole, read)
     with _updated(run.model, run, listener) as folder:
         export_weights(job.shape, read, folder, tokenizer.token_ids)
         tokenizer.save(folder)
     run.update_identity(exported_step=step)
+
+
+def update_adapter_base(run: RunFolder) -> None:
+    """PEFT finds an adapter's base by an absolute path, which changes when the run moves."""
+    reference = run.identity().weights
+    config_file = run.adapter / ADAPTER_CONFIG
+    if reference is None or is_on_hub(reference.source) or not config_file.is_file():
+        return
+    config = read_json_object(config_file)
+    base = config.get("base_model_name_or_path") or ""
+    is_edited = base != run.job().model.weights and Path(base).parent.name != run.initial_models.name
+    location = find_location(run, reference)
+    if base != location and not is_edited:
+        config["base_model_name_or_path"] = location
+        write_atomically(config_file, json.dumps(config, indent=2) + "\n")
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 
@@ -16,10 +16,9 @@ import torch
 
 from forerun.core.errors import InputError, RunFailedError, StoppedBySignalError
 from forerun.core.files import write_atomically
-from forerun.core.os_errors import explained_failures
 from forerun.data import PreparedDataset
 from forerun.job.data_spec import DataSpec
-from forerun.job.lr_schedule import decay_fraction_from
+from forerun.job.lr_schedule import continue_from
 from forerun.job.machine import Machine, Peak
 from forerun.job.resolved import ResolvedJob
 from forerun.job.traits import without_secrets
@@ -37,12 +36,14 @@ from forerun.runs.listener import Listener
 from forerun.runs.metrics import drop_steps_after, read_steps
 from forerun.runs.rounds import drop_partial_line
 from forerun.train.device import release_freed_memory
+from forerun.train.failure_advice import explained_training_failures
 from forerun.train.launch.final_export import export_run
 from forerun.train.launch.local_ranks import RankLostError, run_local_ranks
+from forerun.train.launch.pinned_weights import InitialModels
 from forerun.train.launch.torchrun import Torchrun
 from forerun.train.supervisor import MAX_SKIPPED_IN_A_ROW
 from forerun.train.trainer import train_rank
-from forerun.train.worker_config import DilocoConfig, Limit, WorkerConfig
+from forerun.train.worker_config import DilocoConfig, Limit, Outputs, WorkerConfig
 
 _HIGH_LR_SHARE = 0.1
 
@@ -57,7 +58,9 @@ class Launch:
     listener: Listener
     torchrun: Torchrun | None
     diloco: DilocoConfig | None
-    is_trial: bool = False
+    outputs: Outputs
+    seconds_so_far: dict[str, float]  # by phase, before the first attempt
+    changes: tuple[str, ...]  # to the job, since the last start
 
     @property
     def billed_devices(self) -> int:
@@ -69,42 +72,44 @@ class Launch:
         return self.torchrun.devices.per_node if self.torchrun else self.job.layout.ranks
 
 
-def train_and_export(launch: Launch, seconds_so_far: dict[str, float], changes: list[str]) -> RunResult:
+def train_and_export(launch: Launch) -> RunResult:
     restarts = 0
     while True:
         saved_step = newest_checkpoint_step(launch.run)
         try:
-            with _ledger_writer(launch, seconds_so_far) as ledger_writer:
-                for change in changes:
+            with _ledger_writer(launch) as ledger_writer:
+                for change in launch.changes:
                     ledger_writer.note("changed", change)
                 return _attempt(launch, ledger_writer)
         except RankLostError as error:
             # Long runs on many devices lose ranks routinely, so give up only when restarts make no progress.
             made_progress = newest_checkpoint_step(launch.run) > saved_step
-            restarts, most = 1 if made_progress else restarts + 1, launch.job.layout.max_restarts
-            if restarts > most:
+            restarts = 1 if made_progress else restarts + 1
+            max_restarts = launch.job.layout.max_restarts
+            if restarts > max_restarts:
                 raise RunFailedError(
-                    f"{error}\nThe run stopped after layout.max_restarts = {most} restarts with no new checkpoint."
+                    f"{error}\nThe run stopped after layout.max_restarts = {max_restarts} restarts with no new "
+                    "checkpoint."
                 ) from error
-            launch.listener.say(f"{error}\nRestart {restarts} of {most}.")
-            seconds_so_far, changes = {}, []
+            launch.listener.say(f"{error}\nRestart {restarts} of {max_restarts}.")
+            launch = replace(launch, seconds_so_far={}, changes=())
 
 
 @contextmanager
-def _ledger_writer(launch: Launch, seconds_so_far: dict[str, float]) -> Iterator[LedgerWriter]:
+def _ledger_writer(launch: Launch) -> Iterator[LedgerWriter]:
     attempt = Attempt(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         hardware=f"{launch.billed_devices} x " * (launch.billed_devices > 1) + launch.machine.name,
         devices=launch.billed_devices,
         peak=launch.peak,
         price_per_gpu_hour=launch.job.cluster.price_per_gpu_hour,
-        seconds=sum(seconds_so_far.values()),
-        phase_seconds=seconds_so_far,
+        seconds=sum(launch.seconds_so_far.values()),
+        phase_seconds=dict(launch.seconds_so_far),
     )
     ledger_writer = LedgerWriter(launch.run, attempt, launch.listener, launch.job.train.steps)
     with ledger_writer.kept():
         try:
-            with explained_failures():
+            with explained_training_failures(launch.job):
                 yield ledger_writer
         except (InputError, RunFailedError, StoppedBySignalError) as error:
             ledger_writer.note("failed", str(error))
@@ -135,7 +140,7 @@ def _attempt(launch: Launch, ledger_writer: LedgerWriter) -> RunResult:
         diloco=launch.diloco,
         attempt=ledger_writer.index,
         limit=limit,
-        is_trial=launch.is_trial,
+        outputs=launch.outputs,
     )
     try:
         _run_ranks(launch, worker_config, ledger_writer.receive)
@@ -155,28 +160,32 @@ def _attempt(launch: Launch, ledger_writer: LedgerWriter) -> RunResult:
         message = f"{saved} after {result.stopped_by}. Run the same command to resume."
         raise StoppedBySignalError(message, signal.Signals[result.stopped_by])
     if not result.step:
-        raise RunFailedError(f"train.{result.stopped_by} was reached while waiting for other workers, before any step.")
+        raise RunFailedError(
+            f"train.{result.stopped_by} was reached while waiting for other workers or scoring the reference model, "
+            "before any step."
+        )
     if result.stopped_by != "steps":
         reached = f"train.{result.stopped_by} was reached at step {result.step:,}. To resume, raise it or set it to 0."
         ledger_writer.note("stopped", reached + _cool_down_advice(launch, result))
     elif limit and limit.may_shorten and result.step < job.train.steps:
         shortened = job.model_copy(update={"train": job.train.model_copy(update={"steps": result.step})})
-        record_job(run, shortened)
+        record_job(run, shortened, InitialModels.of(run))
         ledger_writer.note(
             "changed",
             f"Training was slower than planned, so the learning rate finished its decay at step {result.step:,} of "
             f"{job.train.steps:,}, within train.{limit.key}.",
         )
-    if not launch.is_trial:
+    if launch.outputs.weights:
         launch.listener.stage("Exporting")
         with ledger_writer.phase("export"):
             export_run(run, job, launch.prepared.tokenizer, result.step, launch.listener)
     return result
 
 
-def record_job(run: RunFolder, job: ResolvedJob, **identity: object) -> None:
-    run.update_identity(job=job.table(), **identity)
-    write_atomically(run.job_file, job.toml())
+def record_job(run: RunFolder, job: ResolvedJob, models: InitialModels, **identity: object) -> None:
+    recorded = models.with_sources(job)
+    run.update_identity(job=recorded.table(), weights=models.weights, teacher=models.teacher, **identity)
+    write_atomically(run.job_file, recorded.toml())
 
 
 def _cool_down_advice(launch: Launch, result: RunResult) -> str:
@@ -189,8 +198,8 @@ def _cool_down_advice(launch: Launch, result: RunResult) -> str:
     if launch.job.diloco:
         return warning
     steps = result.step + math.ceil(result.step / 10)
-    fraction = decay_fraction_from(train, result.step, last[0].lr, steps)
-    keys = {"steps": steps, "lr_schedule": "wsd", "decay_fraction": f"{fraction:.3g}", "max_hours": 0, "max_cost": 0}
+    keys = {"steps": steps, "lr_schedule": "wsd", "max_hours": 0, "max_cost": 0}
+    keys |= continue_from(train, result.step, last[0].lr) | {"decay_fraction": 1}
     changes = " ".join(
         f"--set train.{key}={value}" for key, value in keys.items() if getattr(train, key) not in (None, value)
     )

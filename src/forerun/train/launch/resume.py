@@ -6,7 +6,7 @@ from typing import Any
 
 from forerun.arch.presets import expand_model
 from forerun.core.errors import InputError
-from forerun.core.weights_checksum import fingerprint_weights, is_damaged
+from forerun.core.weights_checksum import is_damaged
 from forerun.job.load import Table, differences, overlay, validate_job
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job, ModelSpec
@@ -16,18 +16,17 @@ from forerun.runs.checkpoints import last_whole_checkpoint, newest_checkpoint_st
 from forerun.runs.folder import Finish, RunFolder
 from forerun.runs.listener import Listener
 from forerun.runs.metrics import read_steps
+from forerun.train.launch.pinned_weights import InitialModels
 
 
 def resumed_job(run: RunFolder, given: Job, listener: Listener) -> Job:
-    run.check_records()
+    """`model.weights` is left as it was recorded, since the run's reference decides what it stands for."""
     stored = run.job()
-    _check_same_model(run, stored.model, _reachable(given.model, stored.model, listener))
+    _check_same_model(run, stored.model, _expand_if_reachable(given.model, listener))
     base = stored.model_dump(exclude_none=True, exclude={"layout": True, "train": {"micro_batch"}})
     if not stored.diloco.store:
         del base["diloco"]
     changes = given.model_dump(exclude_unset=True, exclude={"model": True})
-    if given.model.weights and Path(given.model.weights).exists():
-        changes["model"] = {"weights": given.model.weights}
     job = validate_job(overlay(base, changes), str(run.job_file))
     fixed = keys_by_section(Job, FIXED_ON_RESUME)
     if bool(stored.train.dpo_beta) != bool(job.train.dpo_beta):
@@ -48,27 +47,21 @@ def alone_after_diloco(run: RunFolder, job: ResolvedJob, tokens: float | None) -
     )
 
 
-def _reachable(given: ModelSpec, stored: ModelSpec, listener: Listener) -> ModelSpec:
-    """A resumed run no longer needs its initial model, which may be unreachable."""
-    origin = given.weights or given.like
-    if origin is None:
+def _expand_if_reachable(given: ModelSpec, listener: Listener) -> ModelSpec:
+    """A resumed run no longer needs the model that it was shaped like, which may be unreachable."""
+    if given.like is None:
         return given
-    unchanged_hub_id = origin == stored.weights and not Path(origin).is_absolute()
-    if not unchanged_hub_id:
-        try:
-            expand_model(ModelSpec(like=given.like, weights=given.weights))  # alone, so that only its own faults show
-        except InputError as error:
-            if Path(origin).exists() or (given.weights and not stored.weights):
-                raise
-            listener.say(f"{error} Resuming with the run's own model.")
-        else:
-            return expand_model(given)
-    return given.model_copy(update={"like": None, "weights": None})
+    try:
+        expand_model(ModelSpec(like=given.like))  # alone, so that only its own faults show
+    except InputError as error:
+        if Path(given.like).exists():
+            raise
+        listener.say(f"{error} Resuming with the run's own model.")
+        return given.model_copy(update={"like": None})
+    return expand_model(given)
 
 
 def _check_same_model(run: RunFolder, stored: ModelSpec, given: ModelSpec) -> None:
-    if given.weights and fingerprint_weights(given.weights) != run.identity().weights_fingerprint:
-        raise InputError(f"model.weights is not what {run.path} was started from. Restore it, or choose another --out.")
     origin = {"like", "weights"}
     before = stored.model_dump(exclude_none=True, exclude=origin)
     after = overlay(before, given.model_dump(exclude_none=True, exclude=origin))
@@ -92,7 +85,7 @@ def check_can_resume(run: RunFolder, resolved: ResolvedJob) -> None:
     reached = newest_checkpoint_step(run)
     if run.model.exists() and not reached:
         raise InputError(
-            f"{run.path} has no checkpoint to resume from. To train further, set model.weights to {run.model} "
+            f"{run.path} has no checkpoint to resume from. To train further, set model.weights to {run.path} "
             "and choose another --out."
         )
     if resolved.train.steps < reached and not resolved.shared_tokens:
@@ -101,12 +94,21 @@ def check_can_resume(run: RunFolder, resolved: ResolvedJob) -> None:
         )
 
 
-def changes_since_last_start(run: RunFolder, resolved: ResolvedJob) -> dict[str, str]:
+def changes_since_last_start(run: RunFolder, resolved: ResolvedJob, models: InitialModels) -> dict[str, str]:
+    """A sentence for each key that has changed. A teacher is known by its content."""
     sections = {"train", "layout", "diloco", "cluster"}
-    before, after = (job.model_dump(include=sections) for job in (run.job(), validate_job(resolved.table(), "the job")))
-    changed = differences(before, after)
-    shown = {key: ["unset" if value is None else value for value in pair] for key, pair in changed.items()}
-    return {key: f"{key} changed from {old} to {new}." for key, (old, new) in shown.items()}
+    before = run.job().model_dump(include=sections)
+    after = validate_job(models.with_sources(resolved).table(), "the job").model_dump(include=sections)
+    changes = {}
+    for key, values in differences(before, after).items():
+        old, new = ("unset" if value is None else value for value in values)
+        changes[key] = f"{key} changed from {old} to {new}."
+    recorded_teacher = run.identity().teacher
+    if recorded_teacher and models.teacher:
+        changes.setdefault("train.teacher", f"The weights of train.teacher, {models.teacher.source}, changed.")
+        if recorded_teacher.fingerprint == models.teacher.fingerprint:
+            del changes["train.teacher"]
+    return changes
 
 
 def finishes_so_far(run: RunFolder) -> list[Finish]:
@@ -120,7 +122,7 @@ def finishes_so_far(run: RunFolder) -> list[Finish]:
     return [*identity.finishes, finish]
 
 
-def summary_if_finished(run: RunFolder, resolved: ResolvedJob) -> dict[str, Any] | None:
+def summary_if_finished(run: RunFolder, resolved: ResolvedJob, models: InitialModels) -> dict[str, Any] | None:
     summary = run.summary()
     if not (summary and run.report_file.exists()) or not (run.model / "config.json").exists() or is_damaged(run.model):
         return None
@@ -129,7 +131,7 @@ def summary_if_finished(run: RunFolder, resolved: ResolvedJob) -> dict[str, Any]
             return None
     elif (summary["steps"], summary["stopped_by"]) != (resolved.train.steps, "steps"):
         return None
-    changes = changes_since_last_start(run, resolved)
+    changes = changes_since_last_start(run, resolved, models)
     harmless = {f"{name}.{key}" for name, keys in keys_by_section(Job, NO_EFFECT_ON_RESULT).items() for key in keys}
     # Do not present the old result as that of the new settings.
     if unapplied := [text for key, text in changes.items() if key not in harmless]:

@@ -8,13 +8,14 @@ from forerun.arch.fp8 import converted_weights
 from forerun.arch.optimizers import OPTIMIZERS
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
-from forerun.plan.resolve.sft import chat_figures
+from forerun.plan.resolve.sft import chat_figures, describe_too_long
 from forerun.train.launch.restarts import Launch
 
 
-def startup_messages(launch: Launch, given: Job, epoch_tokens: int, resuming: bool) -> Iterator[str]:
+def startup_messages(launch: Launch, given: Job, resuming: bool) -> Iterator[str]:
     job, prepared, peak = launch.job, launch.prepared, launch.peak
     shape, train, layout = job.shape, job.train, job.layout
+    epoch_tokens = job.epoch_tokens or 1
     chosen = "" if resuming or job.diloco else ", chosen to suit the dataset and the machine"
     experts = f", {shape.moe.experts} experts ({params_active(shape):,} active parameters)" if shape.moe else ""
     shape_given = given.model.hidden or given.model.like or given.model.weights
@@ -54,17 +55,13 @@ def startup_messages(launch: Launch, given: Job, epoch_tokens: int, resuming: bo
         f"{train.lr_schedule} schedule with a {train.warmup_steps:,}-step warm-up, weight decay {train.weight_decay:g}."
     )
     if prepared.is_chat:
-        chat = chat_figures(prepared, train.seq_len)
+        chat = chat_figures(prepared, train.seq_len, shape.context)
         share = f"{chat['assistant_share']:.0%} of their tokens"
         if train.dpo_beta:
             yield f"DPO: {chat['conversations']:,} preference pairs, with beta {train.dpo_beta:g}; replies are {share}."
         else:
             yield f"Chat: {chat['conversations']:,} conversations; the loss is on the assistant's {share}."
-        if chat["too_long"]:
-            yield (
-                f"{chat['too_long']:,} of {chat['sequences']:,} are too long for train.seq_len = {train.seq_len:,} "
-                f"and are left out, since none is cut. The longest has {chat['longest_tokens']:,} tokens."
-            )
+        yield from describe_too_long(prepared, train.seq_len, shape.context)
     if len(epochs := prepared.epochs_by_source(tokens)) > 1:
         yield "Epochs by source: " + "; ".join(f"{name} {count:.3g}" for name, count in epochs.items()) + "."
     yield f"Device: {launch.machine.name}, in {train.precision}, with a micro-batch size of {train.micro_batch}."
@@ -73,8 +70,11 @@ def startup_messages(launch: Launch, given: Job, epoch_tokens: int, resuming: bo
         yield f"{train.precision} can be many times slower on this device. To avoid it: --set train.precision=auto"
     if train.precision == "fp8":
         yield _fp8_layers(job)
-    if train.teacher:
-        yield f"Teacher: {train.teacher}, for {train.teacher_weight:.0%} of each target."
+    identity = launch.run.identity()
+    if identity.weights and not resuming:
+        yield f"Weights: {identity.weights.source}."
+    if identity.teacher:
+        yield f"Teacher: {identity.teacher.source}, for {train.teacher_weight:.0%} of each target."
     if layout.ranks > 1:
         yield f"Layout: {layout.describe()}."
     if layout.offload != "none":

@@ -1,0 +1,61 @@
+"""Pin each model that an experiment's jobs name once, so that all its runs read the same weights."""
+
+from pathlib import Path
+
+from forerun.core.errors import InputError
+from forerun.core.hub import is_on_hub
+from forerun.job.schema import Job
+from forerun.runs.listener import Listener
+from forerun.runs.relocation import is_same_place
+from forerun.train.launch.pinned_weights import make_reference, pin_model, replace_models
+
+
+class KeptModels:
+    def __init__(self, experiment: Path, recorded: dict[str, str], listener: Listener) -> None:
+        """`recorded` is the experiment's `models`, which this updates."""
+        self._store = experiment.absolute() / "initial"
+        self._recorded = recorded
+        self._listener = listener
+        self.locations: dict[str, str] = {}
+
+    def pinned(self, job: Job) -> Job:
+        weights = job.model.weights and self._location(job.model.weights)
+        teacher = job.train.teacher and self._location(job.train.teacher)
+        return replace_models(job, weights, teacher)
+
+    def earlier_location(self, name: str) -> str | None:
+        """Where the weights are that `name` stood for at the last start."""
+        for recorded_name, kept in self._recorded.items():
+            # A deleted folder's name is no longer made absolute, and version 1 recorded only the last part.
+            has_same_end = not Path(name).exists() and Path(recorded_name).name == Path(name).name
+            if is_same_place(name, recorded_name, self._store.parent) or (has_same_end and self._has(kept)):
+                return str(self._store / kept) if self._has(kept) else kept
+        return None
+
+    def record(self) -> None:
+        for name, location in self.locations.items():
+            self._recorded[name] = location if is_on_hub(location) else Path(location).name
+
+    def _has(self, kept: str) -> bool:
+        return (self._store / kept).is_dir()
+
+    def _location(self, name: str) -> str:
+        if name not in self.locations:
+            self.locations[name] = self._pin(name)
+        return self.locations[name]
+
+    def _pin(self, name: str) -> str:
+        earlier = self.earlier_location(name)
+        if earlier and is_on_hub(earlier):
+            return earlier
+        try:
+            location = pin_model(name, self._store, self._listener)
+            if is_on_hub(location):
+                return location
+            reference = make_reference(name, location, self._store, self._listener, keep=True)
+        except InputError as error:
+            if earlier is None or Path(name).exists():
+                raise
+            self._listener.say(f"{error} Continuing with the copy in {earlier}.")
+            return earlier
+        return str(self._store / str(reference.kept_as))

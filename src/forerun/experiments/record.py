@@ -1,0 +1,47 @@
+"""experiment.json: what a sweep or a forecast has fixed, and the outcome of each of its runs."""
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from forerun.core.errors import InputError
+from forerun.job.load import Table
+from forerun.runs.folder import read_record
+
+FILE_NAME = "experiment.json"
+FORMAT_VERSION = 2
+Kind = Literal["sweep", "forecast"]
+
+
+class Outcome(BaseModel):
+    status: Literal["finished", "stopped early", "failed", "interrupted"]
+    val_loss: float | None = None
+    copying_score: float | None = None
+    error: str | None = None
+
+
+class ExperimentRecord(BaseModel):
+    format_version: int = FORMAT_VERSION
+    kind: Kind
+    job_fingerprint: str | None = None
+    datasets: dict[str, str] = {}  # the fingerprint of the job's dataset, and those of its variants by name
+    models: dict[str, str] = {}  # for each model that a job named, HUB_ID@COMMIT or its folder under initial/
+    variant_names: dict[str, str] = {}  # by a hash of their content, for the variants whose settings name files
+    # What was chosen for the job. A length can follow from a measured speed, and must not change on resuming.
+    chosen: Table = {}
+    outcomes: dict[str, Outcome] = {}
+
+
+def read_experiment(folder: Path) -> ExperimentRecord:
+    path = folder / FILE_NAME
+    record = read_record(ExperimentRecord, path)
+    if record.format_version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {record.format_version}, and this Forerun reads {FORMAT_VERSION}. "
+            "Upgrade Forerun."
+        )
+    if record.format_version == 1:
+        # It kept only checkpoints, in folders named HASH-RUN@STEP.
+        record.models = {kept.name.partition("-")[2]: kept.name for kept in folder.glob("initial/*@*")}
+    return record

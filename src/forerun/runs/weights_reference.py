@@ -1,0 +1,65 @@
+"""Find the weights that a run's reference stands for, and check them by their content."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from forerun.core.errors import InputError
+from forerun.core.hub import is_on_hub, split_run_name
+from forerun.core.weights_checksum import fingerprint_weights
+from forerun.runs.folder import RunFolder, WeightsReference, read_record
+from forerun.runs.relocation import relocated_paths
+
+# A kept folder carries its reference, so that a run which is given the folder records the original source.
+REFERENCE_FILE = "forerun_reference.json"
+
+
+def read_kept_reference(folder: Path) -> WeightsReference | None:
+    path = folder / REFERENCE_FILE
+    return read_record(WeightsReference, path) if path.is_file() else None
+
+
+def get_location(run: RunFolder, reference: WeightsReference) -> str:
+    """Where the files should be. Nothing is checked."""
+    return str(run.initial_models.absolute() / reference.kept_as) if reference.kept_as else reference.source
+
+
+def find_location(run: RunFolder, reference: WeightsReference) -> str:
+    """The first folder that has the reference's content, or else where it should be. Nothing is downloaded."""
+    for folder in _candidate_folders(run, reference):
+        with suppress(InputError):
+            if folder.is_dir() and fingerprint_weights(str(folder)) == reference.fingerprint:
+                return str(folder)
+    return get_location(run, reference)
+
+
+def _candidate_folders(run: RunFolder, reference: WeightsReference) -> Iterator[Path]:
+    if is_on_hub(reference.source):
+        return
+    yield Path(get_location(run, reference))
+    yield Path(reference.source)
+    yield from relocated_paths(reference.source, run.path)
+    yield RunFolder(split_run_name(reference.source)[0]).model
+
+
+def validate_location(run: RunFolder, reference: WeightsReference, location: str, key: str = "model.weights") -> None:
+    """`key` is the job key that named the model."""
+    other_copy = "HUB_ID@COMMIT" if is_on_hub(reference.source) else "FOLDER, or RUN@STEP"
+    advice = f"If you have them elsewhere, run `forerun train {run.path}` with --set {key}={other_copy}."
+    try:
+        fingerprint = fingerprint_weights(location)
+    except InputError as error:
+        raise InputError(f"{error} {run.path} needs the weights that it started with. {advice}") from error
+    if fingerprint != reference.fingerprint:
+        raise InputError(
+            f"{reference.source} has changed since {run.path} started, and the run needs the earlier weights. {advice}"
+        )
+
+
+def find_initial_weights(run: RunFolder) -> str:
+    """The checked location of the weights that the run started from."""
+    reference = run.identity().weights
+    assert reference is not None
+    location = find_location(run, reference)
+    validate_location(run, reference, location)
+    return location

@@ -1,0 +1,116 @@
+"""Start a run that has taken no step: pin its models, prepare its dataset, resolve its job and record all of it."""
+
+import json
+import time
+from dataclasses import replace
+
+from forerun.arch.presets import expand_model
+from forerun.core.files import folder_written_whole, write_atomically
+from forerun.core.hub import weights_folder
+from forerun.data.examples import examples_of
+from forerun.job.schema import Job
+from forerun.model.hf import find_weights
+from forerun.plan.resolve.defaults import has_chosen_length
+from forerun.report.data_page import REPORTED_EXAMPLES
+from forerun.runs.folder import write_record
+from forerun.train.launch.dataset import prepare_dataset, with_teachers_tokenizer, write_validation
+from forerun.train.launch.diloco_rendezvous import Rendezvous
+from forerun.train.launch.frozen_forecast import freeze_forecast, with_chosen_values
+from forerun.train.launch.pinned_weights import InitialModels, make_reference, pin_model, replace_models
+from forerun.train.launch.preflight import check_vocab, plan_lines
+from forerun.train.launch.restarts import Launch, record_job
+from forerun.train.launch.sample_prompts import record_prompts
+from forerun.train.launch.start import (
+    Start,
+    TrainRequest,
+    find_checked_machine,
+    join_diloco,
+    make_launch,
+    resolve_start,
+    validate_and_name_worker,
+    validate_start,
+)
+from forerun.train.launch.startup_messages import startup_messages
+from forerun.train.untrained_tokens import with_untrained_tokens
+
+
+def describe_new_start(request: TrainRequest) -> Start:
+    if request.forecast:
+        request = replace(request, job=with_chosen_values(request.job, request.forecast))
+    job = _pin_models(request)
+    job = with_teachers_tokenizer(job.model_copy(update={"model": expand_model(job.model)}))
+    job = validate_and_name_worker(request, job)
+    rendezvous = None
+    if job.diloco.store:
+        rendezvous = Rendezvous.begin(request.run, job.diloco, request.listener)
+        job = rendezvous.complete_job(job)
+    machine = find_checked_machine(request, job)
+
+    preparing_at = time.perf_counter()
+    has_shared_config = bool(rendezvous and rendezvous.shared_config)
+    prepared = prepare_dataset(job.data, job.model, request.run.data, request.listener, has_shared_config)
+    check_vocab(job, prepared, explicit=bool(request.job.model.vocab or request.job.model.weights))
+    prepare_seconds = time.perf_counter() - preparing_at
+    if not has_shared_config:
+        job = with_untrained_tokens(job, prepared, request.listener)
+
+    start = resolve_start(request, job, machine, prepared, prepare_seconds)
+    return replace(start, rendezvous=rendezvous, has_chosen_length=has_chosen_length(start.job))
+
+
+def record_new_start(start: Start) -> Launch:
+    request = start.request
+    run = request.run
+    plan = validate_start(start)
+    if start.resolved.diloco:
+        start, plan = join_diloco(start)
+    models = _make_references(start)
+    start = replace(start, models=models, resolved=models.with_locations(start.resolved, run))
+    prepared = start.prepared
+
+    with folder_written_whole(run.tokenizer) as folder:
+        prepared.tokenizer.save(folder)
+    write_atomically(run.examples_file, json.dumps(examples_of(prepared, *REPORTED_EXAMPLES)))
+    write_record(plan, run.plan_file)
+    record_job(
+        run,
+        start.resolved,
+        models,
+        data_fingerprint=prepared.fingerprint,
+        tokenizer_fingerprint=prepared.tokenizer.fingerprint,
+        finishes=[],
+        has_chosen_length=start.has_chosen_length,
+    )
+    write_validation(run, prepared, start.resolved.train.validation_bytes)
+    freeze_forecast(run, request.forecast, request.listener)
+    if request.outputs.report:
+        record_prompts(run, prepared.tokenizer, start.resolved.shape.context)
+
+    launch = make_launch(start)
+    for line in (*startup_messages(launch, request.job, resuming=False), *plan_lines(plan)):
+        request.listener.say(line)
+    return launch
+
+
+def _pin_models(request: TrainRequest) -> Job:
+    job = request.job
+    store = request.run.initial_models
+    weights = job.model.weights and pin_model(job.model.weights, store, request.listener)
+    teacher = job.train.teacher and pin_model(job.train.teacher, store, request.listener)
+    return replace_models(job, weights, teacher)
+
+
+def _make_references(start: Start) -> InitialModels:
+    """A full fine-tune's checkpoints replace its initial weights. LoRA, DPO and a student need them throughout."""
+    given = start.request.job
+    job = start.resolved
+    store = start.request.run.initial_models
+    listener = start.request.listener
+    weights = teacher = None
+    if given.model.weights and job.weights:
+        find_weights(job.shape, weights_folder(job.weights))
+        is_needed_later = bool(job.shape.lora or job.train.dpo_beta)
+        weights = make_reference(given.model.weights, job.weights, store, listener, keep=is_needed_later)
+    if given.train.teacher and job.train.teacher:
+        teacher = make_reference(given.train.teacher, job.train.teacher, store, listener, keep=True)
+    return InitialModels(weights, teacher)

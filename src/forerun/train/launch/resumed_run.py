@@ -1,0 +1,121 @@
+"""Start a run that has taken steps, or a branch, from its last checkpoint."""
+
+import time
+from dataclasses import replace
+
+from forerun.job.resolved import ResolvedJob
+from forerun.plan.resolve.defaults import length_tokens
+from forerun.runs.checkpoints import newest_checkpoint_step
+from forerun.runs.folder import write_record
+from forerun.runs.samples import Samples
+from forerun.runs.weights_reference import find_location, validate_location
+from forerun.train.launch.branch import steps_of_branch
+from forerun.train.launch.dataset import dataset_of_run, source_lines, write_validation
+from forerun.train.launch.pinned_weights import InitialModels, replace_models
+from forerun.train.launch.preflight import plan_lines
+from forerun.train.launch.restarts import Launch, record_job
+from forerun.train.launch.resume import (
+    alone_after_diloco,
+    changes_since_last_start,
+    check_can_resume,
+    finishes_so_far,
+    resumed_job,
+)
+from forerun.train.launch.resumed_weights import keep_models_of_older_run, resumed_teacher, resumed_weights
+from forerun.train.launch.sample_prompts import record_prompts
+from forerun.train.launch.start import (
+    Start,
+    TrainRequest,
+    find_checked_machine,
+    join_diloco,
+    make_launch,
+    resolve_start,
+    validate_and_name_worker,
+    validate_start,
+)
+from forerun.train.launch.startup_messages import startup_messages
+
+
+def describe_resumed_start(request: TrainRequest) -> Start:
+    run = request.run
+    listener = request.listener
+    run.check_records()
+    keep_models_of_older_run(run, listener)
+    models = InitialModels(
+        weights=resumed_weights(run, request.job.model.weights, listener),
+        teacher=resumed_teacher(run, request.job.train.teacher, listener),
+    )
+    job = resumed_job(run, request.job, listener)
+    if models.teacher:
+        job = replace_models(job, job.model.weights, find_location(run, models.teacher))
+    job = validate_and_name_worker(request, job)
+    machine = find_checked_machine(request, job)
+
+    preparing_at = time.perf_counter()
+    prepared = dataset_of_run(run, job.data, job.model.vocab or 0, listener)
+    for line in source_lines(prepared):
+        listener.say(line)
+    prepare_seconds = time.perf_counter() - preparing_at
+
+    start = resolve_start(request, job, machine, prepared, prepare_seconds)
+    has_chosen_length = run.identity().has_chosen_length
+    return replace(start, resolved=_with_steps_left(start), models=models, has_chosen_length=has_chosen_length)
+
+
+def _with_steps_left(start: Start) -> ResolvedJob:
+    """A length in tokens includes those of steps with another batch size, and those of other DiLoCo workers."""
+    run = start.request.run
+    resolved = start.resolved
+    tokens = length_tokens(start.job.train, start.preflight.text)
+    if run.rounds_file.exists() and not resolved.diloco:
+        resolved = alone_after_diloco(run, resolved, tokens)
+    branch = run.identity().branch
+    if branch and tokens:
+        train = resolved.train.model_copy(update={"steps": steps_of_branch(branch, resolved.train, tokens)})
+        resolved = resolved.model_copy(update={"train": train})
+    return resolved
+
+
+def record_resumed_start(start: Start) -> Launch:
+    request = start.request
+    run = request.run
+    check_can_resume(run, start.resolved)
+    plan = validate_start(start)
+    if start.resolved.diloco:
+        start, plan = join_diloco(start)
+    start = _locate_models(start)
+    resolved = start.resolved
+    changes = changes_since_last_start(run, resolved, start.models)
+
+    is_new_branch = run.identity().branch is not None and not run.plan_file.exists()
+    if is_new_branch:
+        write_record(plan, run.plan_file)
+    has_chosen_length = start.has_chosen_length and "train.steps" not in changes
+    record_job(run, resolved, start.models, finishes=finishes_so_far(run), has_chosen_length=has_chosen_length)
+    if not run.validation_file.exists() or "train.validation_bytes" in changes:
+        write_validation(run, start.prepared, resolved.train.validation_bytes)
+    if request.forecast and not run.forecast_file.exists():
+        request.listener.say("The forecast is not used, since the run has started without one.")
+    if request.outputs.report and not Samples.of(run).prompts:
+        record_prompts(run, start.prepared.tokenizer, resolved.shape.context)
+
+    launch = make_launch(start, tuple(changes.values()))
+    lines = list(startup_messages(launch, request.job, resuming=True))
+    if is_new_branch:
+        lines += plan_lines(plan)
+    for line in lines:
+        request.listener.say(line)
+    return launch
+
+
+def _locate_models(start: Start) -> Start:
+    """The ranks check the initial weights themselves, if they turn out to need them."""
+    run = start.request.run
+    resolved = start.resolved
+    models = start.models
+    if models.teacher and resolved.train.teacher:
+        validate_location(run, models.teacher, resolved.train.teacher, "train.teacher")
+    may_need_weights = resolved.shape.lora or resolved.train.dpo_beta or not newest_checkpoint_step(run)
+    if models.weights and may_need_weights:
+        resolved = resolved.model_copy(update={"weights": find_location(run, models.weights)})
+    return replace(start, resolved=resolved)

@@ -1,0 +1,94 @@
+"""The models of a run that resumes: those that it recorded, whatever their names stand for now."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from forerun.core.errors import InputError
+from forerun.core.hub import is_on_hub, is_run, split_run_name
+from forerun.runs.checkpoints import newest_checkpoint_step
+from forerun.runs.folder import RunFolder, WeightsReference
+from forerun.runs.listener import Listener
+from forerun.runs.relocation import is_same_place, relocated_paths
+from forerun.runs.weights_reference import find_location, get_location
+from forerun.train.launch.pinned_weights import is_intact, make_reference, pin_model
+
+
+def keep_models_of_older_run(run: RunFolder, listener: Listener) -> None:
+    """Before format version 3, a run kept no links. Add them while the local sources are still there."""
+    identity = run.identity()
+    job = run.job()
+    weights = identity.weights
+    if weights and not weights.kept_as and (job.lora or job.train.dpo_beta) and not is_on_hub(weights.source):
+        with suppress(InputError):
+            kept = make_reference(weights.name, find_location(run, weights), run.initial_models, listener, keep=True)
+            if kept.fingerprint == weights.fingerprint:
+                run.update_identity(weights=weights.model_copy(update={"kept_as": kept.kept_as}))
+    name = job.train.teacher
+    if name and not identity.teacher:
+        # No fingerprint can tell the teacher from other models, so only a moved export of it is looked for.
+        exports = [path for path in relocated_paths(name, run.path) if path.parent.name == run.initial_models.name]
+        with suppress(InputError):
+            run.update_identity(teacher=_pin(str(exports[0]) if exports else name, run, listener, keep=True))
+
+
+def resumed_weights(run: RunFolder, name: str | None, listener: Listener) -> WeightsReference | None:
+    """`name` is the job's `model.weights`. It may give another copy of the run's weights, but not other weights."""
+    recorded = run.identity().weights
+    if not name or (recorded and _stands_for(name, recorded, run, listener)):
+        return recorded
+    job = run.job()
+    given = _pin_if_reachable(name, recorded, run, listener, keep=bool(job.lora or job.train.dpo_beta))
+    if not (recorded and given.fingerprint == recorded.fingerprint):
+        raise InputError(
+            f"model.weights is not what {run.path} was started from. Choose another --out, or resume the run as it "
+            f"was with `forerun train {run.path}`."
+        )
+    return given.model_copy(update={"source_dtype": recorded.source_dtype})
+
+
+def resumed_teacher(run: RunFolder, name: str | None, listener: Listener) -> WeightsReference | None:
+    """`name` is the job's `train.teacher`. A run may change its teacher, or drop it with an empty name."""
+    recorded = run.identity().teacher
+    if name is None and recorded:
+        return recorded
+    name = run.job().train.teacher if name is None else name
+    if not name:
+        return None
+    if recorded and _stands_for(name, recorded, run, listener):
+        return recorded
+    return _pin_if_reachable(name, recorded, run, listener, keep=True)
+
+
+def _stands_for(name: str, recorded: WeightsReference, run: RunFolder, listener: Listener) -> bool:
+    """Whether `name` is the recorded source, which has moved on: a hub model, or a run that was trained further."""
+    if is_on_hub(recorded.source):
+        return name in (recorded.name, recorded.source)
+    source, step = split_run_name(name)
+    recorded_source, recorded_step = split_run_name(recorded.source)
+    if not (is_run(source) and is_same_place(str(source), str(recorded_source), run.path)):
+        return False
+    if recorded_step is not None and newest_checkpoint_step(RunFolder(source)) <= recorded_step:
+        return False
+    if step is not None:
+        return step == recorded_step and is_intact(Path(get_location(run, recorded)))
+    listener.say(f"{run.path} keeps the weights that it started with, whatever {source} has learnt since.")
+    return True
+
+
+def _pin(name: str, run: RunFolder, listener: Listener, keep: bool) -> WeightsReference:
+    location = pin_model(name, run.initial_models, listener)
+    return make_reference(name, location, run.initial_models, listener, keep)
+
+
+def _pin_if_reachable(
+    name: str, recorded: WeightsReference | None, run: RunFolder, listener: Listener, keep: bool
+) -> WeightsReference:
+    """A source that was deleted or pruned does not stop the run."""
+    try:
+        return _pin(name, run, listener, keep)
+    except InputError as error:
+        is_other_folder = Path(name).exists() and not (recorded and is_same_place(name, recorded.name, run.path))
+        if recorded is None or is_other_folder:
+            raise
+        listener.say(f"{error} Resuming with the run's own model.")
+        return recorded

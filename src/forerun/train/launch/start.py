@@ -1,0 +1,127 @@
+"""What a caller asks of a run, and how the run then starts. Each kind of start builds the same frozen record."""
+
+import time
+from dataclasses import dataclass, field, replace
+
+from forerun.core.errors import InputError
+from forerun.data import PreparedDataset
+from forerun.job.machine import Machine
+from forerun.job.resolved import ResolvedJob
+from forerun.job.schema import Job
+from forerun.plan.calibration.record import Calibration
+from forerun.plan.records import Plan
+from forerun.plan.resolve.fine_tuning import check_has_weights
+from forerun.plan.resolve.resolver import check_context
+from forerun.plan.resolve.sft import sized_for
+from forerun.runs.folder import RunFolder
+from forerun.runs.forecast import Forecast
+from forerun.runs.listener import Listener
+from forerun.train.device import find_machine, peak_of_job
+from forerun.train.launch.diloco_rendezvous import Rendezvous, with_worker_name
+from forerun.train.launch.pinned_weights import InitialModels
+from forerun.train.launch.preflight import Preflight, check_before_preparing, check_teacher_suits
+from forerun.train.launch.restarts import Launch
+from forerun.train.launch.torchrun import Torchrun
+from forerun.train.metrics.mlflow import tracking_store
+from forerun.train.metrics.wandb import report_missing_login
+from forerun.train.worker_config import DilocoConfig, Outputs
+
+
+@dataclass(frozen=True)
+class TrainRequest:
+    run: RunFolder
+    job: Job  # only the keys that the user set
+    calibration: Calibration
+    listener: Listener
+    started_at: float = field(default_factory=time.perf_counter)
+    forecast: Forecast | None = None
+    outputs: Outputs = field(default_factory=Outputs)
+    torchrun: Torchrun | None = None
+
+
+@dataclass(frozen=True)
+class Start:
+    """All that is decided before a run's records are written."""
+
+    request: TrainRequest
+    job: Job  # with the keys that the run or its DiLoCo store has fixed
+    resolved: ResolvedJob
+    prepared: PreparedDataset
+    prepare_seconds: float
+    preflight: Preflight
+    has_chosen_length: bool = False
+    models: InitialModels = field(default_factory=InitialModels)
+    rendezvous: Rendezvous | None = None
+    diloco: DilocoConfig | None = None
+
+
+def validate_and_name_worker(request: TrainRequest, job: Job) -> Job:
+    check_context(request.job)
+    if request.job.diloco.model_fields_set and job.diloco.store is None:
+        raise InputError("[diloco] needs diloco.store: a folder or an s3:// URL that all workers can reach.")
+    return with_worker_name(job, request.run) if job.diloco.store else job
+
+
+def find_checked_machine(request: TrainRequest, job: Job) -> Machine:
+    """Run the checks that need no dataset, since preparing one can be slow."""
+    devices = request.torchrun.devices if request.torchrun else None
+    machine = find_machine(devices).with_gpus(job.cluster.gpus)
+    check_before_preparing(job, machine)
+    if request.outputs.trackers:
+        tracking_store(job.train.mlflow)
+        if job.train.wandb:
+            report_missing_login(request.run, request.listener)
+    return machine
+
+
+def resolve_start(
+    request: TrainRequest, job: Job, machine: Machine, prepared: PreparedDataset, prepare_seconds: float
+) -> Start:
+    request.listener.stage("Measuring the machine")
+    job, dataset_size = sized_for(job, prepared)
+    check_has_weights(job)
+    preflight = Preflight(machine, dataset_size, request.calibration, request.job.fabric)
+    return Start(request, job, preflight.resolved(job), prepared, prepare_seconds, preflight)
+
+
+def validate_start(start: Start) -> Plan:
+    """Refuse a job that cannot run here, and return its plan."""
+    plan = start.preflight.checked_plan(start.resolved)
+    train = start.resolved.train
+    if train.teacher:
+        check_teacher_suits(train.teacher, start.prepared.tokenizer, train.seq_len)
+    return plan
+
+
+def join_diloco(start: Start) -> tuple[Start, Plan]:
+    """The workers that are already in the store may change the job, and so its plan."""
+    request = start.request
+    assert start.resolved.diloco is not None
+    rendezvous = start.rendezvous or Rendezvous.begin(request.run, start.resolved.diloco, request.listener)
+    resolved, diloco = rendezvous.join(start.job, start.resolved, start.preflight.resolved, start.prepared)
+    plan = start.preflight.checked_plan(resolved)
+    diloco.state_on_disk = plan.disk_gib["outer_state"] > 0
+    return replace(start, resolved=resolved, diloco=diloco, has_chosen_length=False), plan
+
+
+def make_launch(start: Start, changes: tuple[str, ...] = ()) -> Launch:
+    """`changes` describes how the job differs from that of the last start."""
+    request = start.request
+    machine = start.preflight.machine
+    # Local CPU ranks share the threads whose peak was measured.
+    devices = start.resolved.layout.ranks if request.torchrun or machine.kind == "cuda" else 1
+    peak = peak_of_job(machine, start.resolved).times(devices)
+    start_up_seconds = time.perf_counter() - request.started_at - start.prepare_seconds
+    return Launch(
+        run=request.run,
+        job=start.resolved,
+        prepared=start.prepared,
+        machine=machine,
+        peak=peak,
+        listener=request.listener,
+        torchrun=request.torchrun,
+        diloco=start.diloco,
+        outputs=request.outputs,
+        seconds_so_far={"start_up": start_up_seconds, "prepare": start.prepare_seconds},
+        changes=changes,
+    )

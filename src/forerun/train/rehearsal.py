@@ -1,0 +1,142 @@
+"""`rehearse`: run a few steps of the real job, and correct its plan by the measurements.
+
+A rehearsal is an ordinary short run with the job's model, batch, layout and dataset, so it hits the same problems.
+"""
+
+import math
+import shutil
+import uuid
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from forerun.core.errors import InputError
+from forerun.diloco.backends import backend_at
+from forerun.job.resolved import ResolvedJob
+from forerun.job.section import parse_seconds
+from forerun.plan.calibration.record import FILE_NAME, Calibration
+from forerun.plan.calibration.sources import calibration_of_run
+from forerun.plan.predict import predict
+from forerun.plan.records import Plan
+from forerun.runs.folder import RunFolder
+from forerun.runs.rounds import read_rounds
+from forerun.train.launch.driver import claim_run, run_launch, run_on_first_rank
+from forerun.train.launch.new_run import describe_new_start, record_new_start
+from forerun.train.launch.start import Start, TrainRequest
+from forerun.train.worker_config import Outputs
+
+_SHARE_OF_JOB = 0.1
+_MIN_SECONDS = 15
+_MAX_SECONDS = 300
+_MIN_STEPS = 4
+
+
+def rehearse_run(request: TrainRequest, steps: int | None) -> dict[str, Any]:
+    """Returns nothing on torchrun's ranks other than the first."""
+    job = request.job
+    if job.diloco.workers > 1 and not job.diloco.store:
+        own_store = {"store": str(request.run.path.absolute() / ".store")}
+        job = job.model_copy(update={"diloco": job.diloco.model_copy(update=own_store)})
+    request = replace(request, job=job, outputs=Outputs(trackers=False))
+    return run_on_first_rank(request, partial(_rehearse, steps=steps))
+
+
+def _rehearse(request: TrainRequest, steps: int | None) -> dict[str, Any]:
+    run = request.run
+    with claim_run(request):
+        if run.has_started() and not run.identity().rehearsal:
+            raise InputError(f"{run.path} holds a run. Choose another --out; `plan --calibration` can use that one.")
+        whole = describe_new_start(request)
+        short_job = _shorten(whole.resolved, whole.preflight.checked_plan(whole.resolved), steps)
+        earlier_prepare_seconds = _get_earlier_prepare_seconds(run)
+        _clear_earlier_rehearsal(run)
+        start = replace(whole, resolved=short_job, rendezvous=None, has_chosen_length=False)
+        try:
+            summary = run_launch(record_new_start(start))
+        finally:
+            _delete_scratch_store(short_job)
+        return _correct_plan(whole, summary, earlier_prepare_seconds)
+
+
+def _shorten(job: ResolvedJob, plan: Plan, steps: int | None) -> ResolvedJob:
+    train = job.train
+    seconds = min(max(_SHARE_OF_JOB * plan.seconds, _MIN_SECONDS), _MAX_SECONDS)
+    steps = steps or max(_MIN_STEPS, math.ceil(seconds / plan.step_seconds))
+    steps = min(steps, max(2, train.steps))
+    every = train.checkpoint_every
+    saves_midway = every < train.steps if isinstance(every, int) else parse_seconds(every) < plan.seconds
+    short = {
+        "steps": steps,
+        "warmup_steps": min(train.warmup_steps, steps // 5),
+        "checkpoint_every": steps // 2 + 1 if saves_midway else steps,
+        "keep_every": None,
+        "validate_every": 0,
+        "tensorboard": False,
+        "wandb": False,
+    }
+    diloco = job.diloco
+    if diloco:
+        # Use a location next to the real store, to measure the same link without writing into it.
+        scratch_store = f"{diloco.store}/.rehearsal-{uuid.uuid4().hex}"
+        inner_steps = max(diloco.fragments, min(diloco.inner_steps, math.ceil(steps / 2)))
+        diloco = diloco.model_copy(update={"store": scratch_store, "workers": 1, "inner_steps": inner_steps})
+    return job.model_copy(update={"train": train.model_copy(update=short), "diloco": diloco, "shared_tokens": None})
+
+
+def _get_earlier_prepare_seconds(run: RunFolder) -> float:
+    with suppress(InputError):
+        if earlier := Calibration.read(run.path / FILE_NAME).run:
+            return earlier.fixed_seconds["prepare"]
+    return 0.0
+
+
+def _clear_earlier_rehearsal(run: RunFolder) -> None:
+    """Its prepared dataset stays."""
+    if run.identity().rehearsal:
+        for path in (*run.results(), run.path / FILE_NAME):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+    run.update_identity(rehearsal=True, exported_step=None)
+
+
+def _delete_scratch_store(short_job: ResolvedJob) -> None:
+    if short_job.diloco and short_job.diloco.store:
+        store, _, name = short_job.diloco.store.rpartition("/")
+        with suppress(Exception):  # the store may be what failed
+            backend_at(store).delete(name)
+
+
+def _correct_plan(whole: Start, summary: dict[str, Any], earlier_prepare_seconds: float) -> dict[str, Any]:
+    """`whole` is the start that the job itself would have."""
+    run = whole.request.run
+    job = whole.resolved
+    started_from = whole.request.calibration
+    hardware = whole.preflight.hardware(job)
+    measured = calibration_of_run(run, hardware, started_from)
+    assert measured.run is not None
+    # A cached dataset took no time now, but the real run will have to prepare it again.
+    fixed_seconds = measured.run.fixed_seconds
+    fixed_seconds["prepare"] = max(fixed_seconds["prepare"], earlier_prepare_seconds)
+    calibration = Calibration.merged([started_from, measured])
+    calibration.save(run.path / FILE_NAME)
+    plan = predict(job, hardware, calibration)
+    plan_before = predict(job, hardware, started_from)
+    rounds = read_rounds(run.rounds_file)
+    return {
+        "run": str(run.path),
+        "calibration": str(run.path / FILE_NAME),
+        **{key: summary[key] for key in ("steps", "tokens", "tokens_per_s", "mfu", "val_loss", "peak_memory_bytes")},
+        "checkpoint_seconds": plan.reliability.checkpoint_write_seconds,
+        "sync_seconds": sum(record.seconds for record in rounds) / rounds[-1].round if rounds else 0.0,
+        "offloaded_bytes": summary["offloaded_bytes"],
+        "predicted_steps": plan.steps,
+        "predicted_seconds": plan.seconds,
+        "predicted_seconds_range": plan.seconds_range,
+        "predicted_seconds_before": plan_before.seconds,
+        "predicted_cost": plan.cost,
+        "predicted_peak_memory_bytes": round(plan.peak_mem_gib * 2**30),
+        "plan": plan.model_dump(mode="json"),
+    }

@@ -1,1 +1,0 @@
-"""Short runs of a job that correct its plan."""

@@ -1,0 +1,69 @@
+"""The sequences that an attempt may train on, for an objective that reads them before the first step, as DPO does."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+
+from forerun.data import SequenceSampler
+from forerun.parallel.mesh import Mesh
+from forerun.train.batches import Rows
+from forerun.train.worker_config import WorkerConfig
+
+_BATCHES_IN_A_GROUP = 16  # enough for sequences of similar length to be scored together
+# Training on a sequence takes longer than scoring it, so this scores all that the rest of the time can train on.
+_MAX_SHARE_OF_LIMIT = 0.5
+
+
+class UpcomingRows:
+    """Under `max_hours` or `max_cost`, iteration stops in time to train, and `last_step` tells how far it got."""
+
+    def __init__(self, worker_config: WorkerConfig, sampler: SequenceSampler, mesh: Mesh) -> None:
+        job = worker_config.job
+        self._config = worker_config
+        self._sampler = sampler
+        self._mesh = mesh
+        self._group_rows = _BATCHES_IN_A_GROUP * job.layout.dp * job.train.micro_batch
+        wanted = max(0, job.train.steps - worker_config.resume_step) * job.train.global_batch
+        # A DiLoCo worker cannot know which sequences it will be given.
+        self._covers_dataset = bool(job.diloco) or wanted >= sampler.sequences_per_epoch
+        self.count = sampler.sequences_per_epoch if self._covers_dataset else wanted
+        self.last_step: int | None = None
+
+    def __iter__(self) -> Iterator[Rows]:
+        config = self._config
+        global_batch = config.job.train.global_batch
+        deadline = self._deadline()
+        done = 0
+        if not config.diloco and (config.limit or not self._covers_dataset):
+            for rows in self._groups(self._sampler.rows, config.progress.next_row, max(self.count, global_batch)):
+                if done >= global_batch and self._has_passed(deadline):
+                    self.last_step = config.resume_step + done // global_batch
+                    return
+                yield rows
+                done += len(rows[0])
+        if self._covers_dataset:
+            for rows in self._groups(self._sampler.unshuffled_rows, 0, self.count):
+                if self._has_passed(deadline):
+                    self.last_step = config.resume_step + done // global_batch
+                    return
+                yield rows
+
+    def _groups(self, read: Callable[[int, int], Rows], first: int, count: int) -> Iterator[Rows]:
+        for start in range(first, first + count, self._group_rows):
+            yield read(start, min(self._group_rows, first + count - start))
+
+    def _deadline(self) -> float:
+        limit = self._config.limit
+        if limit is None:
+            return math.inf
+        share = 1.0 if self._config.diloco else _MAX_SHARE_OF_LIMIT
+        now = time.time()
+        return now + share * (limit.reached_at - now)
+
+    def _has_passed(self, deadline: float) -> bool:
+        """All ranks go by the clock of rank 0."""
+        if deadline == math.inf:
+            return False
+        return bool(self._mesh.hosts.gather(torch.tensor([[time.time() >= deadline]], dtype=torch.int64))[0, 0])

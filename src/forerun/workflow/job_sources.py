@@ -1,0 +1,84 @@
+"""Read the job that a command is given: a job file, a dict, a run folder, or a job file that a forecast wrote."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from forerun.core.files import is_as_generated
+from forerun.job.data_spec import EXAMPLE_SOURCE
+from forerun.job.load import JobSource, Table, edits, job_name, load_job, with_settings
+from forerun.job.schema import Job
+from forerun.runs.folder import RunFolder
+from forerun.runs.forecast import FILE_NAME as FORECAST_FILE
+from forerun.runs.relocation import relocated_paths
+from forerun.runs.weights_reference import get_location
+
+
+def read_job(source: JobSource | None, overrides: Sequence[str]) -> Job:
+    if run := _run_of(source):
+        return load_job(None, overrides, _keys_of_run(run))
+    if isinstance(source, Path) and source.is_file() and source.with_name(FORECAST_FILE).is_file():
+        return load_job(None, overrides, _keys_of_forecast(source))
+    return load_job(source, overrides)
+
+
+def read_job_and_run(source: JobSource | None, out: Path | None, overrides: Sequence[str]) -> tuple[Job, RunFolder]:
+    """What `train` is to run, and where."""
+    if run := _run_of(source):
+        if out and out.resolve() != run.path.resolve():
+            return read_job(source, overrides), RunFolder(out)
+        if not run.has_started():
+            return read_job(source, overrides), run
+        # Only what was edited counts as given, so that the layout is chosen anew for this machine.
+        return load_job(None, overrides, edits(run.job(), load_job(run.job_file))), run
+    if source is not None:
+        return read_job(source, overrides), RunFolder(out or Path("runs", job_name(source)))
+    if out and RunFolder(out).has_started():
+        return load_job(None, overrides), RunFolder(out)
+    return load_job(None, overrides, {"data": {"sources": [EXAMPLE_SOURCE]}}), RunFolder(out or Path("runs/example"))
+
+
+def _run_of(source: JobSource | None) -> RunFolder | None:
+    if not isinstance(source, Path):
+        return None
+    run = RunFolder(source.parent if source.name == "job.toml" else source)
+    return run if run.exists() else None
+
+
+def _keys_of_run(run: RunFolder) -> Table:
+    """The run's own copies stand in for the models that its job names, since their sources may have changed."""
+    job = load_job(run.job_file)
+    identity = run.identity()
+    settings = _moved_inputs(job, run.path, keep_existing=True)
+    for key, name, reference in (
+        ("model.weights", job.model.weights, identity.weights),
+        ("train.teacher", job.train.teacher, identity.teacher),
+    ):
+        is_kept = reference and reference.kept_as and Path(get_location(run, reference)).is_dir()
+        if reference and is_kept and name == reference.source:
+            settings[key] = get_location(run, reference)
+    return with_settings(job.model_dump(mode="json", exclude_unset=True), settings)
+
+
+def _keys_of_forecast(job_file: Path) -> Table:
+    """Unless it was edited, the job's inputs are in the forecast's folder, wherever that is now."""
+    job = load_job(job_file)
+    settings = _moved_inputs(job, job_file.parent, keep_existing=not is_as_generated(job_file))
+    return with_settings(job.model_dump(mode="json", exclude_unset=True), settings)
+
+
+def _moved_inputs(job: Job, folder: Path, keep_existing: bool) -> Table:
+    """The new paths of the prepared dataset and the kept models of a folder that has moved, by dotted key."""
+
+    def find(name: str | None, marker: str) -> str | None:
+        if not name or (keep_existing and Path(name).exists()):
+            return None
+        return next((str(path) for path in relocated_paths(name, folder) if path.match(marker)), None)
+
+    settings: Table = {
+        "model.weights": find(job.model.weights, "initial/*"),
+        "train.teacher": find(job.train.teacher, "initial/*"),
+    }
+    sources = job.data.sources
+    if len(sources) == 1 and (dataset := find(sources[0], "data") or find(sources[0], "datasets/*")):
+        settings["data.sources"] = [dataset]
+    return {key: value for key, value in settings.items() if value}

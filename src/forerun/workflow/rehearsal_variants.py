@@ -1,0 +1,86 @@
+"""Rehearse variants of a job side by side. Each has a process of its own, so that none inherits another's memory."""
+
+import json
+import shlex
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from forerun.core.errors import InputError, RunFailedError
+from forerun.core.processes import ChildProcess, Parent
+from forerun.job.load import load_job
+from forerun.report.run_page import write_run_page
+from forerun.runs.folder import RunFolder
+from forerun.runs.listener import Listener
+from forerun.runs.metrics import StepRecord
+from forerun.train.launch.signals import catching_stop_signals
+
+Json = dict[str, Any]
+Rehearse = Callable[..., Json]  # `rehearse`, with its job and calibration filled in
+
+_AS_GIVEN = "as given"
+
+
+def rehearse_variants(
+    rehearse: Rehearse, out: Path, overrides: list[str], steps: int | None, variants: Sequence[str], listener: Listener
+) -> Json:
+    """The job's own result, with each one's under `variants`. All take as many steps, so their losses compare."""
+    all_changes = [_read_overrides(variant) for variant in variants]
+    first = _rehearse_in_child(rehearse, listener, out=out, overrides=overrides, steps=steps)
+    results = [first | {"name": _AS_GIVEN}]
+    runs = [RunFolder(out)]
+    for number, (variant, changes) in enumerate(zip(variants, all_changes, strict=True), 1):
+        listener.say(f"Variant {number}: {variant}")
+        run = RunFolder(out / f"variant-{number}")
+        has_same_dataset = not any(change.startswith(("data.", "model.")) for change in changes)
+        shared_dataset = []
+        if has_same_dataset and runs[0].data.exists() and not run.data.exists():
+            shared_dataset = [f"data.sources={json.dumps(str(runs[0].data.resolve()))}"]
+        own_overrides = [*overrides, *shared_dataset, *changes]
+        try:
+            result = _rehearse_in_child(rehearse, listener, out=run.path, overrides=own_overrides, steps=first["steps"])
+            runs.append(run)
+        except (InputError, RunFailedError) as error:
+            result = {"error": str(error)}
+        results.append(result | {"name": variant})
+    write_run_page(runs, out / "comparison.html")
+    shown = [{key: value for key, value in result.items() if key != "plan"} for result in results]
+    return first | {"variants": shown, "comparison": str(out / "comparison.html")}
+
+
+def _read_overrides(variant: str) -> list[str]:
+    try:
+        overrides = shlex.split(variant)
+    except ValueError as error:
+        raise InputError(f"--compare {variant}: {error}.") from error
+    load_job(None, overrides)
+    return overrides
+
+
+def _rehearse_in_child(rehearse: Rehearse, listener: Listener, **arguments: Any) -> Json:
+    def call_listener(call: tuple[str, tuple[Any, ...]]) -> None:
+        method, values = call
+        getattr(listener, method)(*values)
+
+    with ChildProcess() as child, catching_stop_signals(lambda _: child.terminate()):
+        child.submit(_rehearse_for_parent, rehearse, arguments)
+        result: Json = child.result(call_listener)
+    return result
+
+
+def _rehearse_for_parent(parent: Parent, rehearse: Rehearse, arguments: Json) -> Json:
+    return rehearse(listener=_ParentListener(parent), **arguments)
+
+
+class _ParentListener(Listener):
+    def __init__(self, parent: Parent) -> None:
+        self._parent = parent
+
+    def say(self, text: str) -> None:
+        self._parent.emit(("say", (text,)))
+
+    def stage(self, name: str, done: int = 0, total: int | None = None) -> None:
+        self._parent.emit(("stage", (name, done, total)))
+
+    def step(self, record: StepRecord, last_step: int, mfu: float) -> None:
+        self._parent.emit(("step", (record, last_step, mfu)))
