@@ -1,6 +1,8 @@
 """The fits, against laws that the test makes, published tables, and hand calculations."""
 
+import cProfile
 import math
+import pstats
 import subprocess
 import sys
 from itertools import product
@@ -69,6 +71,47 @@ def test_a_spreadsheet_s_table_gives_the_same_forecast(tmp_path):
     text = "\r\n".join(["My ladder", "ID;Parameters;Tokens;Val Loss", *lines, "big;7B;2e11;"]).replace(".", ",")
     (tmp_path / "saved.csv").write_text(text, encoding="utf-8-sig")
     assert workflow.forecast_table(tmp_path / "saved.csv") == workflow.forecast_table(table_of(tmp_path, runs))
+
+
+@pytest.mark.parametrize(("delimiter", "mark"), [(";", "."), (";", ","), ("\t", "."), ("\t", ","), (",", ",")])
+def test_a_loss_with_three_decimals_is_a_fraction(tmp_path, delimiter, mark):
+    runs = [(*size, round(chinchilla(*size), 3)) for size in LADDER]
+    rows = [("r", f"{params:.0f}", f"{tokens:.0f}", f'"{loss:.3f}"') for params, tokens, loss in runs]
+    rows = [("id", "params", "tokens", "loss"), *rows, ("big", '"7.000B"', "200000000000", "")]
+    (tmp_path / "saved.csv").write_text("\n".join(map(delimiter.join, rows)).replace(".", mark))
+    assert workflow.forecast_table(tmp_path / "saved.csv") == workflow.forecast_table(table_of(tmp_path, runs))
+
+
+def forecast_of_curves(tmp_path, name_of, group_of=lambda step: "web"):
+    lines = ["id,group,step,lr,loss"]
+    for curve, step in product(range(2), range(100, 2100, 100)):
+        loss = "" if curve and step > 1000 else f"{2.5 + 3 / step**0.3:.4f}"
+        lines.append(f"{name_of(curve, step)},{group_of(step)},{step},{3e-4 * (1 - curve * step / 2200):.6f},{loss}")
+    (tmp_path / "curves.csv").write_text("\n".join(lines))
+    return workflow.forecast_table(tmp_path / "curves.csv")
+
+
+def test_an_id_or_a_group_in_two_letter_cases_is_one(tmp_path):
+    def typed(curve, step):
+        return ["flat", "Linear  Decay" if step % 300 == 0 else "linear decay"][curve]
+
+    clean = forecast_of_curves(tmp_path, lambda curve, step: ["flat", "linear decay"][curve])
+    assert forecast_of_curves(tmp_path, typed, lambda step: "Web" if step > 1500 else "web") == clean
+    # These have the same steps, so they are two curves.
+    apart = forecast_of_curves(tmp_path, lambda curve, step: "aA"[curve])
+    assert apart == [row | {"id": "A"} for row in clean]
+
+
+def test_a_table_s_work_grows_linearly_with_its_rows(tmp_path):
+    def function_calls(count):
+        sizes = np.exp(np.random.default_rng(0).uniform((16, 20), (21, 25), (count, 2)))
+        wanted = "\n".join(f"w,{params * 2:.0f},{tokens:.0f}," for params, tokens in sizes)
+        path = table_of(tmp_path, [(*size, chinchilla(*size)) for size in sizes], wanted)
+        with cProfile.Profile() as profile:
+            assert len(workflow.forecast_table(path)) == count
+        return pstats.Stats(profile).total_calls
+
+    assert function_calls(1000) < 5 * function_calls(250)
 
 
 def test_a_forecast_that_the_runs_cannot_support_is_unreliable(tmp_path):
@@ -176,6 +219,15 @@ def test_the_gain_from_copying_is_expected_only_if_the_largest_trial_lacks_it():
 
     assert forecast(0.75) - forecast(0.03) == pytest.approx(0.2 * (0.98 - 0.1 / 0.75), abs=0.02)
     assert forecast(0.03) < forecast(0.4) < forecast(0.75)
+
+
+def test_a_model_that_cannot_be_made_narrower_still_prices_other_widths():
+    size = Size(16, 10**4, 6e4)
+    baseline = TrigramBaseline(np.log([1e3, 1e6]), np.log([5.0, 3.0]), 0.0, 0.0)
+    trials = [Trial(size, 4000, 5.0), Trial(size, 1000, 5.5)]
+    wider = Size(32, 4 * 10**4, 24e4)
+    without = LengthLadder(trials, NO_REPEATS, baseline).loss(wider, 1e4)
+    assert LengthLadder(trials, NO_REPEATS, baseline, narrower=Trial(size, 500, 5.6)).loss(wider, 1e4) == without
 
 
 def test_a_fine_tune_s_forecast_levels_off_and_says_when_its_backtest_fails():

@@ -144,9 +144,16 @@ class TableRow:
 
 
 def read_table(
-    path: Path, required: Collection[str], numeric: Collection[str], other_names: Mapping[str, str] = {}
+    path: Path,
+    required: Collection[str],
+    numeric: Collection[str],
+    other_names: Mapping[str, str] = {},
+    below_thousand: Collection[str] = (),
 ) -> list[TableRow]:
-    """Read the rows below the first line that has all `required` columns. `numeric` ones set the decimal mark."""
+    """Read the rows below the first line that has all `required` columns.
+
+    The `numeric` columns set the decimal mark. In those that are `below_thousand`, 5.611 can only be a fraction.
+    """
 
     def column(cell: str) -> str:
         name = re.sub(r"[\W_]+", "_", cell.lower()).strip("_")
@@ -171,11 +178,22 @@ def read_table(
         is_note_or_total = sum(map(bool, cells)) < 2 or cells[0].lower().rstrip(":") in _SUMMARIES
         if not is_note_or_total and any(column(row.get(name, "")) != name for name in required):
             found.append((line, row))
-    # Use the mark that parses more cells. On a tie, a comma-delimited file has decimal points.
-    numbers = {row.get(name, "") for _, row in found for name in numeric}
-    points, commas = (sum(bool(_NUMBER[mark].fullmatch(normalize_number(cell))) for cell in numbers) for mark in ".,")
-    mark = "," if commas > points else "." if points > commas or header.delimiter == "," else None
+    numbers = {normalize_number(row.get(name, "")) for _, row in found for name in numeric}
+    small_numbers = {normalize_number(row.get(name, "")) for _, row in found for name in below_thousand}
+    mark = _decimal_mark(numbers, small_numbers, header.delimiter)
     return [TableRow(path, line, row, mark) for line, row in found]
+
+
+def _decimal_mark(numbers: Collection[str], small_numbers: Collection[str], delimiter: str) -> str | None:
+    """The mark that parses more cells. On a tie, a comma-delimited file has decimal points."""
+    votes = {}
+    for mark in ".,":
+        parsed = sum(bool(_NUMBER[mark].fullmatch(cell)) for cell in numbers)
+        fractions = sum(mark in cell for cell in small_numbers if _AMBIGUOUS.fullmatch(cell))
+        votes[mark] = parsed + fractions
+    if votes["."] == votes[","]:
+        return "." if delimiter == "," else None
+    return max(votes, key=votes.__getitem__)
 
 
 def read_lines(path: Path, max_bytes: int) -> Iterator[str]:

@@ -109,7 +109,7 @@ class Promotion:
 
     def _record(self, model: LanguageModel, files: Path, shares_text: bool) -> Replay:
         """Record greedy answers from the engine that would serve the model, or from the decoder if there is none."""
-        asked = ({"messages": [{"role": "user", "content": one.text}]} for one in self.evaluation.questions)
+        asked = ({"messages": one.messages} for one in self.evaluation.questions)
         prompts = choose_prompts(model, chain(asked, self.evaluation.items()) if shares_text else ())
         try:
             engine = None if self.engine == "none" else choose_engine(files, self.engine)

@@ -258,7 +258,7 @@ class LengthLadder(LossModel):
     def _of_width(self, size: Size) -> float:
         """Shift the curve of another width, so that at the narrower trial's length it has the gap that was measured."""
         own, narrower = self.trials[0].size, self.narrower
-        if narrower is None or size.hidden == own.hidden:
+        if narrower is None or own.hidden in (size.hidden, narrower.size.hidden):
             return 0.0
         measured = max(0, math.log(narrower.loss / self.loss(own, narrower.tokens)))
         wanted, tried = ((other.hidden / own.hidden) ** -0.45 - 1 for other in (size, narrower.size))

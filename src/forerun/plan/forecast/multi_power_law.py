@@ -13,7 +13,11 @@ from scipy.optimize import least_squares
 
 from forerun.plan.forecast.scaling_law import Floats
 
-_MOST_POINTS, _MOST_DROPS = 200, 400
+# Seven parameters need no more than a sample, which bounds the time of a fit.
+_MAX_CURVES = 24
+_MAX_POINTS = 1000
+_MAX_POINTS_PER_CURVE = 200
+_MAX_DROPS = 400
 # Priors of L0, A and B as shares of the latest loss, then of alpha, C, beta and gamma: log-normal, with these spreads.
 _USUAL = np.array([0.85, 0.15, 0.045, 0.35, 200, 0.7, 0.55])
 _SPREADS = np.array([1.0, 2.0, 0.25, 0.3, 1.0, 0.3, 0.3])
@@ -41,7 +45,7 @@ def _sums(curve: Curve, steps_p: Floats, peak_lr: float, unit_steps: float) -> _
     sums = np.append(0, np.cumsum(np.diff(steps) * middles))
     (falling,) = np.nonzero(np.diff(lrs) < 0)
     drops, at = -np.diff(lrs)[falling], (sums[1:] + sums[:-1])[falling] / 2
-    groups = np.arange(len(falling)) * _MOST_DROPS // max(len(falling), _MOST_DROPS)
+    groups = np.arange(len(falling)) * _MAX_DROPS // max(len(falling), _MAX_DROPS)
     drops_k = np.bincount(groups, drops).astype(float)
     lrs_k, at_k = (np.bincount(groups, drops * values) / drops_k for values in (middles[falling], at))
     sums_p = np.maximum(np.interp(steps_p / unit_steps, steps, sums), 1e-9)
@@ -70,14 +74,20 @@ class MultiPowerLaw:
         return self.unit_loss * losses, np.sqrt(np.einsum("ip,ij,jp->p", slopes, self.covariance, slopes))
 
 
+def _spread_indices(length: int, max_count: int) -> list[int]:
+    return sorted(set(np.linspace(0, length - 1, max_count).round().astype(int).tolist()))
+
+
 def fit_multi_power_law(curves: Sequence[Curve], scatter: float, tokens: float = 1e10) -> MultiPowerLaw:
     """`scatter` is how far a point is expected to be from the law, in log loss. `tokens` is the length of a run."""
     usual = np.log(_USUAL)
     usual[2] += 0.06 * np.log(1e10 / tokens)  # a short run gains more from its decay
     peak_lr, unit_steps = max(curve.lrs.max() for curve in curves), max(curve.steps[-1] for curve in curves)
     unit_loss, known = min(curve.losses[-1] for curve in curves), []
-    for curve in curves:
-        chosen = np.unique(np.linspace(0, len(curve.steps) - 1, _MOST_POINTS).round().astype(int))
+    by_decay = sorted(curves, key=lambda curve: np.interp(curve.steps[-1], curve.lr_steps, curve.lrs))
+    sampled = [by_decay[index] for index in _spread_indices(len(curves), _MAX_CURVES)]
+    for curve in sampled:
+        chosen = _spread_indices(len(curve.steps), min(_MAX_POINTS_PER_CURVE, _MAX_POINTS // len(sampled)))
         sums = _sums(curve, curve.steps[chosen], peak_lr, unit_steps)
         # The law holds least at the start of a run.
         known.append((sums, curve.losses[chosen] / unit_loss, curve.steps[chosen] / curve.steps[-1] / scatter))

@@ -1,23 +1,28 @@
 """L = E + A / N^alpha + B / D^beta, for N parameters and D tokens (arXiv 2203.15556), with a backtested interval."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy.optimize import least_squares
+from scipy.spatial import KDTree
 from scipy.special import stdtrit
 
 Floats = NDArray[np.float64]
+_Count = TypeVar("_Count", float, Floats)
 
 FEWEST_RUNS = 4
 # Free exponents extrapolate worse than one shared exponent, unless the runs fit the law closely. These are priors.
 _USUAL_EXPONENT, _EXPONENT_SPREAD, _EXPONENT_GAP = 0.3, 0.5, 0.1
 _INDEPENDENT_RUNS = 10  # the runs of a ladder miss the law together, so more of them are no more evidence
 _USUAL_ERROR_PER_REACH, _USUAL_ERROR_WEIGHT = 0.003, 2
-_MOST_BACKTESTS, _SAME_SIZE = 3, 1.2
+_MAX_BACKTESTS = 3
+_SAME_SIZE = 1.2
+_MEDIAN_IN_DEVIATIONS = 0.674  # of the absolute value of a normal variable
+_ASSUMED_AXIS_ERROR = 0.03  # for each factor of e along an axis on which the runs do not vary
 UNRELIABLE_ERROR = 0.05
 
 
@@ -43,7 +48,7 @@ class ScalingLaw:
         return np.asarray(self.floor + by_size + by_data)
 
 
-def fit_scaling_law(runs: Sequence[Run]) -> ScalingLaw:
+def fit_scaling_law(runs: Sequence[Run] | Floats) -> ScalingLaw:
     """A robust fit of the log loss, in which the runs with the lowest losses count most."""
     params, tokens, losses = np.array(runs, float).T
     weights = (losses.min() / losses) ** 2
@@ -86,49 +91,66 @@ def prediction(loss: float, deviation: float, degrees: float, doubts: list[str])
     return Prediction(loss, loss / factor, loss * factor, doubts)
 
 
-def _reach(runs: Sequence[Run], params: float, tokens: float) -> float:
-    """How far the run is from the nearest known one, as the sum of the logarithms of both ratios, plus one."""
-    return 1 + min(abs(math.log(params / run.params)) + abs(math.log(tokens / run.tokens)) for run in runs)
+def _reaches(known_n2: Floats, wanted_m2: Floats) -> Floats:
+    """How far each run is from the nearest known one: the sum of the log ratios of parameters and tokens, plus one."""
+    distances, _ = KDTree(np.log(known_n2)).query(np.log(wanted_m2), p=1)
+    return np.asarray(1 + distances)
 
 
-def _spans(values: Sequence[float]) -> bool:
-    return max(values) > _SAME_SIZE * min(values)
+def _spans(values: Floats) -> bool:
+    return bool(values.max() > _SAME_SIZE * values.min())
 
 
-class Ladder:
-    """Known runs. Predicting their largest models from the smaller ones gives the error of a prediction."""
+class _Backtest(NamedTuple):
+    median_error: float  # of the log loss. The median is not moved by one run that diverged.
+    deviation_per_reach: float
 
-    def __init__(self, runs: Sequence[Run]) -> None:
-        self.runs, self.law = runs, fit_scaling_law(runs)
-        self.backtests: list[list[tuple[float, float]]] = []  # the log error and the reach of each held-out run
-        size = (lambda run: run.params) if _spans([run.params for run in runs]) else (lambda run: run.tokens)
-        known = list(runs)
-        while len(self.backtests) < _MOST_BACKTESTS:
-            largest = max(map(size, known))
-            known = [run for run in known if size(run) * _SAME_SIZE < largest]
-            if len(known) < FEWEST_RUNS - 1 or not _spans(list(map(size, known))):
-                break
-            law, held_out = fit_scaling_law(known), (run for run in runs if size(run) * _SAME_SIZE >= largest)
-            self.backtests.append(
-                [(math.log(law.loss(*run[:2]) / run.loss), _reach(known, *run[:2])) for run in held_out]
-            )
 
-    def predict(self, params: float, tokens: float) -> Prediction:
-        # The median is not moved by one run that diverged. It is 0.674 standard deviations.
-        rates = [np.median([abs(error) / reach for error, reach in one]) / 0.674 for one in self.backtests]
-        weights = [_USUAL_ERROR_WEIGHT, *(2.0**-number for number in range(len(rates)))]
-        rate = float(np.average(np.square([_USUAL_ERROR_PER_REACH, *rates]), weights=weights)) ** 0.5
-        doubts, deviation = [], rate * _reach(self.runs, params, tokens)
-        if not self.backtests:
-            doubts.append("There are too few sizes to backtest the fit. Add runs of a third size.")
-        elif (missed := float(np.median([abs(error) for error, _ in self.backtests[0]]))) > UNRELIABLE_ERROR:
-            doubts.append(f"Predicted from the smaller runs, the largest were missed by {missed:.0%}.")
-        for name, wanted, values in (
-            ("number of parameters", params, [run.params for run in self.runs]),
-            ("number of tokens", tokens, [run.tokens for run in self.runs]),
-            ("tokens per parameter", tokens / params, [run.tokens / run.params for run in self.runs]),
-        ):
-            if not _spans(values) and (distance := abs(math.log(wanted / values[0]))) > math.log(2):
+def _backtests(runs_n3: Floats) -> list[_Backtest]:
+    """Predict the largest models from the smaller ones, then the two largest sizes, and so on."""
+    sizes = runs_n3[:, 0] if _spans(runs_n3[:, 0]) else runs_n3[:, 1]
+    is_known = np.full(len(sizes), True)
+    backtests: list[_Backtest] = []
+    while len(backtests) < _MAX_BACKTESTS:
+        is_known = sizes * _SAME_SIZE < sizes[is_known].max()
+        if is_known.sum() < FEWEST_RUNS - 1 or not _spans(sizes[is_known]):
+            break
+        known = runs_n3[is_known]
+        held_out = runs_n3[~is_known]
+        params, tokens, losses = held_out.T
+        errors = np.abs(np.log(fit_scaling_law(known).loss(params, tokens) / losses))
+        error_per_reach = np.median(errors / _reaches(known[:, :2], held_out[:, :2]))
+        backtests.append(_Backtest(float(np.median(errors)), float(error_per_reach) / _MEDIAN_IN_DEVIATIONS))
+    return backtests
+
+
+def predict_runs(runs: Sequence[Run], wanted: Sequence[tuple[float, float]]) -> Iterator[Prediction]:
+    """Predict the loss for each pair of parameters and tokens. Backtests on the known runs give the intervals."""
+    runs_n3 = np.array(runs, float)
+    wanted_m2 = np.array(wanted, float)
+    backtests = _backtests(runs_n3)
+    rates = [_USUAL_ERROR_PER_REACH, *(backtest.deviation_per_reach for backtest in backtests)]
+    weights = [_USUAL_ERROR_WEIGHT, *(2.0**-number for number in range(len(backtests)))]
+    rate = float(np.average(np.square(rates), weights=weights)) ** 0.5
+    common_doubts = []
+    if not backtests:
+        common_doubts.append("There are too few sizes to backtest the fit. Add runs of a third size.")
+    elif backtests[0].median_error > UNRELIABLE_ERROR:
+        missed = backtests[0].median_error
+        common_doubts.append(f"Predicted from the smaller runs, the largest were missed by {missed:.0%}.")
+    known_axes = _axes(runs_n3[:, 0], runs_n3[:, 1])
+    unvaried = {name: values[0] for name, values in known_axes.items() if not _spans(values)}
+    losses = fit_scaling_law(runs).loss(wanted_m2[:, 0], wanted_m2[:, 1])
+    for size, loss, reach in zip(wanted, losses.tolist(), _reaches(runs_n3[:, :2], wanted_m2).tolist(), strict=True):
+        doubts = list(common_doubts)
+        deviation = rate * reach
+        for name, value in unvaried.items():
+            distance = abs(math.log(_axes(*size)[name] / value))
+            if distance > math.log(2):
                 doubts.append(f"All the known runs have the same {name}, so the effect of another is assumed.")
-                deviation = math.hypot(deviation, 0.03 * distance)
-        return prediction(float(self.law.loss(params, tokens)), deviation, 2 + sum(weights), doubts)
+                deviation = math.hypot(deviation, _ASSUMED_AXIS_ERROR * distance)
+        yield prediction(loss, deviation, 2 + sum(weights), doubts)
+
+
+def _axes(params: _Count, tokens: _Count) -> dict[str, _Count]:
+    return {"number of parameters": params, "number of tokens": tokens, "tokens per parameter": tokens / params}

@@ -1,8 +1,9 @@
 """`forecast --table`: predict the rows of a CSV file that have no loss, from those that have one."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from forerun.core.errors import InputError
 from forerun.core.tables import TableRow, read_table
 from forerun.job.section import parse_count
 from forerun.plan.forecast.multi_power_law import Curve, fit_multi_power_law
-from forerun.plan.forecast.scaling_law import FEWEST_RUNS, Ladder, Prediction, Run, prediction
+from forerun.plan.forecast.scaling_law import FEWEST_RUNS, Prediction, Run, predict_runs, prediction
 
 MAX_ROWS = 100_000
 _NUMERIC = ("params", "tokens", "loss", "step", "lr")
@@ -27,16 +28,14 @@ _CURVE_SCATTER, _CURVE_ERROR = 0.001, 0.003
 
 
 def forecast_table(path: Path) -> list[dict[str, Any]]:
-    rows = read_table(path, ["loss"], _NUMERIC, _OTHER_NAMES)
+    rows = read_table(path, ["loss"], _NUMERIC, _OTHER_NAMES, below_thousand=["loss", "lr"])
     columns = {column for row in rows for column in row.cells}
     is_curves = {"id", "step", "lr"} <= columns and "tokens" not in columns
     if rows and not is_curves and (missing := {"params", "tokens"} - columns):
         raise InputError(f"{path} has no column {' or '.join(sorted(missing))}. It needs id, params, tokens and loss.")
     if len(rows) > MAX_ROWS:
         raise InputError(f"{path} has {len(rows):,} rows, and the limit is {MAX_ROWS:,}. Keep each run's last row.")
-    groups: dict[str, list[TableRow]] = defaultdict(list)
-    for row in rows:
-        groups[row.text("group")].append(row)
+    groups = _rows_by_name(rows, "group")
     predicted: list[tuple[TableRow, Prediction]] = []
     for name, own in groups.items():
         if not all(map(_loss, own)):
@@ -49,6 +48,26 @@ def forecast_table(path: Path) -> list[dict[str, Any]]:
         | {"loss": one.loss, "loss_range": [one.low, one.high], "reliable": not one.doubts, "doubts": one.doubts}
         for row, one in sorted(predicted, key=lambda pair: pair[0].line)
     ]
+
+
+def _rows_by_name(rows: list[TableRow], column: str) -> dict[str, list[TableRow]]:
+    """Names that differ only in letter case or spacing are one name, in its most frequent spelling."""
+    by_key = defaultdict(list)
+    for row in rows:
+        by_key[" ".join(row.text(column).casefold().split())].append(row)
+    return {Counter(row.text(column) for row in own).most_common(1)[0][0]: own for own in by_key.values()}
+
+
+def _rows_by_curve(rows: list[TableRow]) -> dict[str, list[TableRow]]:
+    """Two spellings of an id are separate curves only if they have a step in common."""
+    curves = defaultdict(list)
+    for name, own in _rows_by_name(rows, "id").items():
+        points = {(row.text("id"), _count(row, "step")) for row in own}
+        shares_steps = len({step for _, step in points}) < len(points)
+        for row in own:
+            curve_id = row.text("id") if shares_steps else name
+            curves[curve_id].append(replace(row, cells={**row.cells, "id": curve_id}))
+    return curves
 
 
 def _loss(row: TableRow) -> float | None:
@@ -79,14 +98,13 @@ def _of_runs(rows: list[TableRow], place: str) -> Iterator[tuple[TableRow, Predi
             best[size] = min(best[size], loss)
     if len(best) < FEWEST_RUNS:
         raise InputError(f"{place} has losses for {len(best)} different runs, and a fit needs {FEWEST_RUNS}. Add more.")
-    ladder = Ladder([Run(*size, loss) for size, loss in best.items()])
-    yield from ((row, ladder.predict(_count(row, "params"), _count(row, "tokens"))) for row in rows if not _loss(row))
+    wanted = [row for row in rows if not _loss(row)]
+    sizes = [(_count(row, "params"), _count(row, "tokens")) for row in wanted]
+    yield from zip(wanted, predict_runs([Run(*size, loss) for size, loss in best.items()], sizes), strict=True)
 
 
 def _of_curves(rows: list[TableRow], place: str) -> Iterator[tuple[TableRow, Prediction]]:
-    by_id: dict[str, list[TableRow]] = defaultdict(list)
-    for row in sorted(rows, key=lambda row: _count(row, "step")):
-        by_id[row.text("id")].append(row)
+    by_id = _rows_by_curve(sorted(rows, key=lambda row: _count(row, "step")))
     curves = {name: _curve(own) for name, own in by_id.items()}
     if sum(len(curve.steps) for curve in curves.values()) < 2 * FEWEST_RUNS:
         raise InputError(f"{place} has too few losses to fit a curve to. It needs {2 * FEWEST_RUNS}.")
