@@ -104,3 +104,18 @@ def test_a_message_without_its_parent_is_a_broken_record(tmp_path, prepared_of):
     (summary,) = prepared_of(source, skip_broken=True).summary()["sources"]
     assert (summary["documents_kept"], summary["dropped"]) == (9, {"broken": 1})
     assert (summary["format"], summary["fields_ignored"]) == ("messages", ["labels"])
+
+
+def test_parents_that_form_a_loop_are_refused(tmp_path):
+    rows = rows_of(LAYOUTS["parents"])
+    rows[12]["parent_id"] = rows[14]["message_id"]
+    with pytest.raises(InputError, match="line 13: following 'parent_id' never reaches a first message"):
+        items(tmp_path, rows)
+
+
+@pytest.mark.parametrize("change", [{"role": "asistant"}, {"rank": "best"}])
+def test_a_reply_is_not_left_out_for_a_mistyped_cell(tmp_path, change):
+    rows = flattened(TREE)
+    rows[-1] |= change
+    with pytest.raises(InputError, match=f"line {len(rows)}: '{next(iter(change))}' is"):
+        items(tmp_path, rows)

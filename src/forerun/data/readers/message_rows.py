@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import chain
 from typing import Any, NamedTuple
 
 from forerun.core.errors import InputError
-from forerun.data.chat.messages import MAX_MESSAGES, is_blank, is_message_list, parse_bool, parse_nested, role_of
-from forerun.data.readers.records import ROLE_NAMES, BadFileError, BrokenRecord, Row, field_of, folded
+from forerun.data.chat.messages import MAX_MESSAGES, ROLES, is_blank, is_message_list, parse_bool, parse_nested, role_of
+from forerun.data.readers.records import REPLY_NAMES, ROLE_NAMES, BadFileError, BrokenRecord, Row, field_of, folded
 from forerun.job.data_spec import DataSpec
 
 MAX_ROWS = 10_000_000
@@ -27,6 +28,7 @@ _ORDER_NAMES = (
 _MESSAGE_NAMES = ("tool_calls", "function_call", "tool_call_id", "reasoning_content", "reasoning", "thinking", "weight")
 _SHARED_NAMES = ("system", "tools")  # of the whole conversation
 _QUALITY_NAMES = ("rank", "deleted", "review_result")  # OpenAssistant's
+_EMPTY_CELLS = ("", "none", "null", "nan", "na", "n/a")
 _AS_DOCUMENTS = 'To train on each row as a plain document, set data.format = "text".'
 
 
@@ -58,7 +60,8 @@ def message_columns(records: Sequence[dict[str, Any]], spec: DataSpec, place: st
 
     content = first_of([*spec.text_fields, *_CONTENT_NAMES])
     roles_by_name = {name: [field_of(record, name) for record in records] for name in ROLE_NAMES if name in present}
-    if content is None or not roles_by_name:
+    has_own_reply = first_of(["messages", "conversations", *REPLY_NAMES])
+    if content is None or not roles_by_name or has_own_reply:
         return None
     role = max(roles_by_name, key=lambda name: sum(bool(role_of(value)) for value in roles_by_name[name]))
     message_id = first_of(_ID_NAMES)
@@ -133,9 +136,8 @@ def joined_conversations(
             continue
         given = row.value.items() if isinstance(row.value, dict) else ()
         fields = {folded(name): value for name, value in given if columns.needs(name) and folded(name) not in ignored}
-        required = (columns.role, columns.message_id or columns.conversation)
-        if missing := next((name for name in required if name and is_blank(fields.get(name))), None):
-            yield BrokenRecord(f"{row.place}: no {missing!r}", "Add it", row.number, row.size)
+        if problem := _problem_with(fields, columns):
+            yield BrokenRecord(f"{row.place}: {problem}", "Fix the row", row.number, row.size)
         elif len(messages) < MAX_ROWS:
             messages.append(row._replace(value=fields))
         else:
@@ -150,6 +152,18 @@ def joined_conversations(
         groups[_key(row.value[columns.conversation] if columns.conversation else system_messages)].append(row)
     for group in groups.values():
         yield _conversation(_in_order(group, columns.order), columns)
+
+
+def _problem_with(fields: dict[str, Any], columns: MessageColumns) -> str | None:
+    for name in (columns.role, columns.message_id or columns.conversation):
+        if name and is_blank(fields.get(name)):
+            return f"no {name!r}"
+    if role_of(fields[columns.role]) is None:
+        return f"{columns.role!r} is {fields[columns.role]!r:.40}; expected one of {', '.join(ROLES)}"
+    rank = _key(fields.get("rank"))
+    if columns.parent and not rank.isdecimal() and rank.lower() not in _EMPTY_CELLS:
+        return f"'rank' is {rank!r:.40}, not a whole number"
+    return None
 
 
 def _key(identifier: Any) -> str:
@@ -192,12 +206,23 @@ def _trees(nodes: list[Row], columns: MessageColumns) -> Iterator[Row | BrokenRe
             yield BrokenRecord(problem, "Remove one of them", node.number, node.size)
         elif parent_key in numbers and numbers[parent_key] != number:
             children[numbers[parent_key]].append(number)
-        elif parent_key in numbers or parent_key[1].lower() in ("", "none", "null", "nan", "0", "-1"):
+        elif parent_key in numbers or parent_key[1].lower() in (*_EMPTY_CELLS, "0", "-1"):
             roots.append(number)
         else:
             problem = f"{node.place}: its {columns.parent!r} names no message in this file"
             yield BrokenRecord(problem, "Keep each conversation in one file", node.number, node.size)
+    if (looped := _first_in_a_loop(children)) is not None:
+        problem = f"{nodes[looped].place}: following {columns.parent!r} never reaches a first message"
+        yield BrokenRecord(problem, "Leave it empty in each conversation's first message", nodes[looped].number)
     yield from _tree_conversations(nodes, children, roots, columns)
+
+
+def _first_in_a_loop(children: list[list[int]]) -> int | None:
+    unreached = set(chain.from_iterable(children))
+    reached = [number for number in range(len(children)) if number not in unreached]
+    for number in reached:
+        reached += children[number]
+    return min(unreached.difference(reached), default=None)
 
 
 def _tree_conversations(

@@ -14,7 +14,8 @@ from forerun.job.data_spec import DataSpec
 
 _ID_NAMES = ("input_ids", "token_ids", "tokens", "ids")
 _MASKED_VALUES = {"labels": IGNORED_TARGET, "completion_mask": 0, "assistant_masks": 0, "loss_mask": 0}
-_MIN_SHARE_ENCODED_ALIKE = 0.9  # a block of a packed dataset may begin inside a word
+# A block of a packed dataset may begin inside a word. With the wrong tokenizer, under 90% of ids are encoded alike.
+_MIN_SHARE_ENCODED_ALIKE = 0.95
 _OWN_TOKENIZER = "Set model.weights or data.tokenizer to the model that the dataset was tokenized for"
 
 
@@ -37,6 +38,8 @@ class TokenIdReader:
         if not _are_ids(ids, self._tokenizer.vocab_size):
             problem = f"{row.place}: {self._ids_name!r} is not a list of the tokenizer's ids"
             return BrokenRecord(problem, _OWN_TOKENIZER, row.number, row.size)
+        if self._tokenizer.adds_start and ids[:1] == [self._tokenizer.start_id]:
+            ids = ids[1:]  # or SentencePiece would decode a space after it
         text = self._tokenizer.decode(ids)
         if is_transcript(text):  # it is read as a conversation, whose loss is on the replies
             return row._replace(value={"text": text})
