@@ -71,7 +71,7 @@ def check_vocab(job: Job, prepared: PreparedDataset, explicit: bool) -> None:
 
 
 def check_teacher_suits(name: str, tokenizer: Tokenizer, seq_len: int) -> None:
-    if Tokenizer.open(name).fingerprint != tokenizer.fingerprint:
+    if not Tokenizer.open(name).matches(tokenizer.fingerprint):
         raise InputError(f"train.teacher: {name} has another tokenizer than this run, so its token ids do not match.")
     config = read_json_object(weights_folder(name) / "config.json")
     # Learned position embeddings have a maximum length, and rotary ones do not.
