@@ -47,6 +47,10 @@ def test_a_corpus_with_metadata_stays_documents(tmp_path, records):
     assert items_for(tmp_path, records) == [record["text"] for record in records]
 
 
+def test_keys_for_other_files_do_not_hide_the_labels(tmp_path):
+    assert items_for(tmp_path, table(SHORT), prompt_field="english", completion_field="french") == conversations(SHORT)
+
+
 def test_a_base_model_learns_labels_only_if_the_job_names_a_field(tmp_path):
     assert items_for(tmp_path, table(SHORT), template=None) == SHORT
     for keys in ({"completion_field": "label"}, {"prompt_field": "text"}):

@@ -173,3 +173,29 @@ def test_what_cannot_work_is_refused(pretrained, sections, message):
     write_documents(Path("text.jsonl"), made_up_documents())
     with pytest.raises(InputError, match=message):
         workflow.train(job, out="run")
+
+
+@pytest.mark.slow
+def test_pairs_that_fit_the_context_only_apart_are_kept_and_equal_trls(pretrained):
+    base, run = pretrained(context=64), RunFolder(Path("run"))
+    job = preferring(base) | {"model": {"weights": str(base)}, "train": {"steps": 1, "global_batch": 4, "lr": 1e-3}}
+    pair = {"prompt": "Go", "chosen": "yes", "rejected": "Zq" * 25}  # within a sequence, but past the context
+    Path("pairs.jsonl").write_text(Path("pairs.jsonl").read_text() + json.dumps(pair) + "\n")
+    workflow.train(job, out="run")
+    prepared = PreparedDataset.open(run.data)
+    lengths = prepared.conversation_lengths()
+    fitting = lengths[lengths.max(axis=1) <= 64]
+    assert (len(fitting), run.job().train.seq_len) == (len(lengths) - 1, 128)
+    assert (fitting.sum(axis=1) > 64).sum() > len(fitting) / 2
+    assert lengths.sum(axis=1).max() <= 128
+    sampler = SequenceSampler(prepared, 128, 0, context=64)
+    assert len(pairs_in(sampler.rows(0, sampler.sequences_per_epoch))) == len(fitting)
+
+    after_one_step = loaded(run.model)
+    assert after_one_step.config.max_position_embeddings == 64
+    summary = workflow.train(run.path, overrides=["train.steps=2"])
+    assert summary["chat"]["too_long"] == 1
+    theirs = trl_trainer(base, after_one_step, 0.1, has_adapters=False)
+    loss = theirs.compute_loss(after_one_step, theirs.data_collator(pairs_in(sampler.rows(4, 4))))
+    assert metrics_of(run.path)[1]["loss"] == pytest.approx(loss.item(), abs=1e-4)
+    assert abs(loss.item() - math.log(2)) > 1e-3

@@ -16,7 +16,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from forerun.core.errors import InputError
 from forerun.core.files import write_atomically
-from forerun.core.hub import model_folder, read_json_object, run_and_step
+from forerun.core.hub import model_folder, read_json_object, run_without_export
 from forerun.data.chat.template import ChatTemplate, default_template
 from forerun.data.text_encoder import QWEN2_WORDS, TextEncoder
 
@@ -60,9 +60,9 @@ class Tokenizer:
 
     @classmethod
     def open(cls, name: str) -> Self:
-        """Load from a Hugging Face folder, a tokenizer.json, a hub id or RUN@STEP."""
-        if checkpoint := run_and_step(name):
-            name = str(checkpoint[0] / "tokenizer")
+        """Load from a Hugging Face folder, a tokenizer.json, a hub id, a run or RUN@STEP."""
+        if run := run_without_export(name):
+            name = str(run / "tokenizer")
         path = Path(name)
         if not path.is_file():
             path = model_folder(name, ["tokenizer.json", *_SETTINGS_FILES, *_CARRIED_FILES]) / "tokenizer.json"

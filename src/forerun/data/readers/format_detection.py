@@ -158,9 +158,12 @@ def _labelled_texts(sample: _Sample, is_instruct: bool) -> RecordFormat | None:
     spec = sample.spec
     prompts = [name for name in map(folded, spec.prompt_field) if name in sample.columns]
     replies = [name for name in [folded(spec.completion_field or "")] if name in sample.columns]
+    if len(prompts) < len(spec.prompt_field) or len(replies) < bool(spec.completion_field):
+        if "text" not in sample.columns:
+            return None
+        prompts = replies = []  # the names are for the job's other files
     is_named = bool(prompts or replies)
-    is_misnamed = len(prompts) < len(spec.prompt_field) or len(replies) < bool(spec.completion_field)
-    if is_misnamed or not (is_named or is_instruct):
+    if not (is_named or is_instruct):
         return None
     labels = replies or named_labels({name: values for name, values in sample.columns.items() if name not in prompts})
     texts = [name for name in sample.filled(["text"]) or sample.prose_sizes() if name not in labels]

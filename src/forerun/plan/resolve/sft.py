@@ -43,7 +43,7 @@ def sized_for(job: Job, prepared: PreparedDataset) -> tuple[Job, DatasetSize]:
     )
 
 
-def chat_figures(prepared: PreparedDataset, seq_len: int, context: int | None = None) -> dict[str, Any]:
+def chat_figures(prepared: PreparedDataset, seq_len: int, context: int) -> dict[str, Any]:
     lengths, accounting = prepared.sequence_lengths(), prepared.manifest["accounting"]
     return {
         "conversations": accounting["train_conversations"],
