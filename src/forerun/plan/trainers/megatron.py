@@ -313,7 +313,7 @@ _SCRIPT = """\
 # It needs {packages}.
 {notes}set -euo pipefail
 
-: "${{DATA_PATH:?set it to the prefix of the .bin and .idx files from tools/preprocess_data.py}}"
+: "${{DATA_PATH:?set it to the prefix of the .bin and .idx files from tools/preprocess_data.py --append-eod}}"
 : "${{TOKENIZER:?set it to the folder of a Hugging Face tokenizer}}"
 : "${{CHECKPOINT_DIR:?set it to a folder that all nodes share}}"
 {rendezvous}
