@@ -234,6 +234,23 @@ def test_repeating_the_question_is_no_answer(grader):
     assert grader.grade([question("12", text="What is 5 + 7?")], ["What is 5+7?"]) == [Grade(0, None)]
 
 
+@pytest.mark.parametrize("expected", ["Paris", "The capital of France is Paris."])
+@pytest.mark.parametrize(
+    ("reply", "score"),
+    [
+        ("The capital of France is Paris. It lies on the Seine.", 1),
+        ("Paris is the capital of France.", 1),
+        ("Let me think.\nSo it is Paris.", 1),
+        ("The capital of France is not Paris.", 0),
+        ("The capital of France is Lyon, which is far from Paris.", 0),
+        ("The capital of Texas is Paris.", 0),
+        ("It is Paris or Lyon.", 0),
+    ],
+)
+def test_a_sentence_that_restates_the_question_gives_its_answer(grader, expected, reply, score):
+    assert is_right(grader, question(expected, text="What is the capital of France?"), reply) == score
+
+
 def test_any_listed_answer_is_right(grader):
     asked = question("Denver Broncos", "The Broncos")
     assert [grade.score for grade in grader.grade([asked] * 3, ["Broncos.", "Denver Broncos", "Denver"])] == [1, 1, 0]

@@ -7,6 +7,8 @@ from forerun.data.readers.questions import Question
 from forerun.graders.statements import find_bold, find_latex_text, find_statements, split_sentences, unwrap_latex_text
 
 _ARTICLES = ("a", "an", "the")
+_FILLER_WORDS = {*_ARTICLES, "it", "that", "this", "they", "so", "thus", "therefore", "of"}
+_COPULA = re.compile(r" (?:is|are|was|were) ")
 _TRUTH_WORDS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 # As in "Yes, because ..." and "So it is false.", but not in "No one knows".
 _OPENING_VERDICT = re.compile(r"\W*(yes\b|(?:no|true|false)(?= *(?:[^\w ]|$|because)))", re.IGNORECASE)
@@ -21,7 +23,11 @@ class ExactAnswers:
         answers = []
         for answer in question.answers:
             statements = find_statements(answer)
-            answers.append(normalize_text(statements[0].text if statements else answer))
+            text = statements[0].text if statements else answer
+            answers.append(normalize_text(text))
+            completion = _find_completion(question, text)
+            if completion:
+                answers.append(completion)
         return answers
 
     def extract(self, question: Question, reply: str) -> str | None:
@@ -37,7 +43,9 @@ class ExactAnswers:
             return whole
         last_line = text.rpartition("\n")[2]
         emphasized = find_bold(last_line) or find_latex_text(last_line)
-        return normalize_text(emphasized[0] if len(emphasized) == 1 else last_line)
+        if len(emphasized) == 1:
+            return normalize_text(emphasized[0])
+        return _find_completion(question, text) or normalize_text(last_line)
 
     def is_equal(self, expected: str, answer: str) -> bool:
         count = _COUNT_OF_THINGS.fullmatch(expected)  # "12" is right for "12 apples"
@@ -59,6 +67,21 @@ def normalize_text(text: str) -> str:
 
 def _is_punctuation(character: str) -> bool:
     return unicodedata.category(character).startswith(("P", "Sc")) or character == "`"
+
+
+def _find_completion(question: Question, text: str) -> str | None:
+    """Return what the last or first sentence adds to the question, as "Paris" in "The capital of France is Paris"."""
+    sentences = split_sentences(text)
+    for sentence in sentences[-1:] + sentences[:1]:
+        sides = [normalize_text(side) for side in _COPULA.split(sentence)]
+        if len(sides) == 2:
+            known_words = _FILLER_WORDS.union(normalize_text(question.text).split())
+            subject, predicate = sides
+            if known_words.issuperset(subject.split()):
+                return predicate
+            if known_words.issuperset(predicate.split()):
+                return subject
+    return None
 
 
 def _find_verdict(text: str) -> str | None:
