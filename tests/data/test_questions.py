@@ -195,6 +195,8 @@ def test_a_function_needs_no_answers(tmp_path):
         ("jsonl", "", "no question"),
         ("csv", "question,answer\na,1\nb,\n", "line 3: no answer"),
         ("csv", "question,answer\na,1\nb\n", "line 3: no answer"),
+        ("csv", "question,answer\na,1\nb,#DIV/0!\n", "line 3: the answer is a spreadsheet's error"),
+        ("csv", "question,answer\n,1\n,2\n", "line 2: no question"),
         ("xlsx", "PK", "not JSON, CSV or Parquet"),
     ],
 )
@@ -208,6 +210,12 @@ def test_every_row_of_a_spreadsheet_is_a_question(tmp_path):
     (tmp_path / "asked.csv").write_text('Quiz 1\n\nAnswer;Question\n3;Mean\n;\nthé;"a; b"\n', encoding="cp1252")
     questions = read(tmp_path / "asked.csv", encoding="cp1252")
     assert [(one.text, *one.answers) for one in questions] == [("Mean", "3"), ("a; b", "thé")]
+
+
+@pytest.mark.parametrize("mark", [".", " ", "\u00a0"])
+def test_thousands_are_marked_as_the_decimal_comma_implies(tmp_path, mark):
+    (tmp_path / "asked.csv").write_text(f"question;answer\nHow far?;1{mark}250,5\nHow many?;12{mark}000\n", "utf-8")
+    assert [grade.score for grade in Grader().grade(read(tmp_path / "asked.csv"), ["1250.5", "12000"])] == [1, 1]
 
 
 @pytest.mark.parametrize(("other", "scores"), [("1,5", [1, 1, 0]), ("7", [0, 0, 1])])

@@ -117,8 +117,8 @@ def to_latex(text: str) -> str:
 
 def with_decimal_point(text: str) -> str:
     """Convert 1.234,5 to 1234.5."""
-    number = r"(?<![\d.])(\d{1,3}(?:\.\d{3})+|\d+)(?:,|\{,\})(\d+)"
-    return re.sub(number, lambda found: f"{found[1].replace('.', '')}.{found[2]}", text)
+    number = r"(?<![\d.])(\d{1,3}(?:[.\u00a0\u202f]\d{3})+|\d+)(?:,|\{,\})(\d+)"
+    return re.sub(number, lambda found: re.sub(r"\D", "", found[1]) + "." + found[2], text)
 
 
 def parse_plain_number(latex: str) -> PlainNumber | None:

@@ -53,7 +53,9 @@ _SOLUTION_NAMES = (
 _OTHER_PROMPT_NAMES = ("question_stem", "question_text", "goal", "ctx", "sentence", "text")
 _PASSAGE_NAMES = ("passage", "article", "story", "paragraph", "body")
 _REPLY_FIELD = "answer"
-_WITH_COMMA = re.compile(r"[-+]?(\d+|\d{1,3}(\.\d{3})+),\d+ ?%?")
+_WITH_COMMA = re.compile(r"[-+]?(\d+|\d{1,3}([.\s]\d{3})+),\d+\s?%?")
+_WITH_THOUSANDS_POINTS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|REF!|VALUE!|NUM!|NAME\?)")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
@@ -205,8 +207,8 @@ class _QuestionReader:
         if conversations:  # a conversation's `label` says whether its reply is good
             candidates = [name for name in candidates if name != "label"]
         answer = next(iter(named_answer or [name for name in candidates if name in filled] or candidates), None)
-        if not (prompt or conversations or others.intersection(PROMPT_NAMES + INPUT_NAMES)):
-            prompt = [name for name in _OTHER_PROMPT_NAMES if name in others][:1]
+        if not (prompt or conversations or filled.intersection(others, PROMPT_NAMES + INPUT_NAMES)):
+            prompt = [name for name in _OTHER_PROMPT_NAMES if name in others & filled][:1]
             if not prompt:
                 raise self._missing("question", "prompt_field")
         if answer is None and self._needs_answers and not conversations:
@@ -253,6 +255,8 @@ class _QuestionReader:
         answers = _parse_answers(answer)
         if self._needs_answers and not answers:
             raise ValueError("no answer")
+        if any(map(_SPREADSHEET_ERROR.fullmatch, answers)):
+            raise ValueError(f"the answer is a spreadsheet's error, {answers[0]}")
         choices = parse_choices({name: cells.get(name) for name in self._fields.choices})
         "".join([*answers, *(choices.texts if choices else ())]).encode()  # fails on bytes that were not decoded
         is_conversation = self._reads_replies or any(map(is_message_list, row.value.values()))
@@ -314,9 +318,17 @@ def _add_options(parsed: list[_Parsed], broken: _BrokenRows) -> Iterator[Questio
         yield replace(question, messages=[*question.messages[:-1], asked], answers=letters, choices=choices.texts)
 
 
+def _without_thousands_points(answer: str) -> str:
+    return answer.replace(".", "") if _WITH_THOUSANDS_POINTS.fullmatch(answer) else answer
+
+
 def _mark_decimal_commas(questions: list[Question]) -> list[Question]:
-    """A spreadsheet formats all its numbers alike, so one "1,5" shows what "1,250" means."""
+    """A spreadsheet formats all its numbers alike, so one "1,5" shows what "1,250" and "12.000" mean."""
     with_comma = {answer for question in questions for answer in question.answers if _WITH_COMMA.fullmatch(answer)}
     if all(map(_MAYBE_THOUSANDS.fullmatch, with_comma)):
         return questions
-    return [replace(one, decimal_comma=not with_comma.isdisjoint(one.answers)) for one in questions]
+    marked = []
+    for question in questions:
+        answers = tuple(map(_without_thousands_points, question.answers))
+        marked.append(replace(question, answers=answers, decimal_comma=not with_comma.isdisjoint(answers)))
+    return marked
