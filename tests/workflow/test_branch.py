@@ -1,15 +1,19 @@
 """Checkpoints as models and as the start of a branch. The reference is always one plain run."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
 import pytest
-from helpers import losses_of, made_up_documents, metrics_of, write_documents
+from helpers import Heard, losses_of, made_up_documents, metrics_of, tiny_job, write_documents
+from hypothesis import given
+from hypothesis import strategies as st
 
 from forerun import workflow
 from forerun.core.files import hash_file
 from forerun.data import PreparedDataset, SequenceSampler
+from forerun.job.lr_schedule import continue_from, learning_rate
 from forerun.runs.checkpoints import checkpoint_steps
 from forerun.runs.folder import RunFolder
 
@@ -111,3 +115,64 @@ def test_a_fraction_of_the_dataset_is_repeated_in_new_orders(trunk):
     job["train"] = {"epochs": 2, "dataset_fraction": 0.25, "seq_len": 32, "global_batch": 4}
     assert workflow.train(job, out="part")["tokens"] == pytest.approx(prepared.train_tokens / 2, abs=4 * 32)
     assert json.loads(Path("part/run.json").read_text())["job"]["train"]["dataset_fraction"] == 0.25
+
+
+@given(
+    schedules=st.tuples(*[st.sampled_from(["wsd", "cosine", "constant"])] * 2),
+    step=st.integers(4, 39),
+    steps_left=st.integers(1, 400),
+    min_lr=st.sampled_from([0.0, 0.002]),
+)
+def test_any_schedule_continues_from_the_inherited_rate_and_never_rises(schedules, step, steps_left, min_lr):
+    parent = tiny_job(steps=40, warmup_steps=4, lr=0.01, min_lr=min_lr, lr_schedule=schedules[0]).train
+    inherited = learning_rate(parent, step)
+    keys = continue_from(parent, step, inherited)
+    branch = parent.model_copy(update=keys | {"steps": step + steps_left, "lr_schedule": schedules[1]})
+    rates = [learning_rate(branch, at) for at in range(step, branch.steps + 2)]
+    assert rates[0] == pytest.approx(inherited, rel=1e-5)
+    assert rates == sorted(rates, reverse=True)
+    assert rates[-1] == pytest.approx(inherited if schedules[1] == "constant" else min_lr, rel=1e-5)
+    unchanged = parent.model_copy(update=keys)
+    for at in range(1, 41):
+        assert learning_rate(unchanged, at) == pytest.approx(learning_rate(parent, at), rel=1e-5)
+
+
+@pytest.mark.parametrize("schedule", ["cosine", "wsd"])
+def test_a_shorter_and_a_longer_branch_continue_from_the_rate_that_they_inherit(job, schedule):
+    workflow.train(job, out="trunk", overrides=["train.keep_every=8", "train.lr=0.01", f"train.lr_schedule={schedule}"])
+    inherited = metrics_of(Path("trunk"))[7]["lr"]
+    assert inherited < 0.006
+    for steps in (10, 30):
+        workflow.train("trunk@8", out=f"to-{steps}", overrides=[f"train.steps={steps}", "train.lr=0.01"])
+        shares = [(steps + 1 - step) / (steps + 1 - 8) for step in range(8, steps + 1)]
+        if schedule == "cosine":
+            expected = [0.01 * math.sin(math.asin(math.sqrt(inherited / 0.01)) * share) ** 2 for share in shares]
+        else:
+            expected = [inherited * min(1, share * (steps - 7) / (min(0.7 * steps, steps - 8) + 1)) for share in shares]
+        assert [line["lr"] for line in metrics_of(Path(f"to-{steps}"))[7:]] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_longer_branch_of_a_finished_run_says_how_to_return_to_the_peak(job):
+    workflow.train(job, out="trunk", overrides=["train.lr=0.01"])
+    heard = Heard()
+    workflow.train("trunk@12", out="low", overrides=["train.steps=60"], listener=heard)
+    assert "--set train.inherited_lr_ratio=1" in heard.text
+    for name, override, lr in (("peak", "train.inherited_lr_ratio=1", 0.01), ("new", "train.lr=0.005", 0.005)):
+        workflow.train("trunk@12", out=name, overrides=["train.steps=60", override])
+        assert metrics_of(Path(name))[12]["lr"] == lr
+
+
+def test_a_second_command_for_a_branch_that_is_being_made_leaves_it_alone(trunk, monkeypatch):
+    refusals = []
+
+    def flush_and_start_another(path):
+        if not refusals:
+            with pytest.raises(workflow.InputError, match="is in use") as refusal:
+                workflow.train("trunk@5", out="branch")
+            refusals.append(refusal)
+
+    monkeypatch.setattr("forerun.train.launch.branch.flush_to_disk", flush_and_start_another)
+    workflow.train("trunk@5", out="branch")
+    assert refusals
+    assert losses_of(Path("branch")) == losses_of(trunk)
+    assert not list(Path().glob(".branch*"))

@@ -77,6 +77,7 @@ def _moved_inputs(job: Job, folder: Path, keep_existing: bool) -> Table:
     settings: Table = {
         "model.weights": find(job.model.weights, "initial/*"),
         "train.teacher": find(job.train.teacher, "initial/*"),
+        "data.tokenizer": find(job.data.tokenizer, "initial/*"),
     }
     sources = job.data.sources
     if len(sources) == 1 and (dataset := find(sources[0], "data") or find(sources[0], "datasets/*")):

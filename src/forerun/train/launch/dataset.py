@@ -130,8 +130,9 @@ def _check_tokenizer_fits_weights(tokenizer: str, weights: str) -> None:
 
 def dataset_of_run(run: RunFolder, data: DataSpec, vocab: int, listener: Listener) -> PreparedDataset:
     """Return the run's prepared dataset, after checking that the job's sources have the same content, even if moved."""
-    named = data.tokenizer if data.tokenizer and _available(data.tokenizer) else None
-    if named and not _is_runs_tokenizer(Tokenizer.open(named), run):
+    if data.tokenizer and not _available(data.tokenizer):
+        data = data.model_copy(update={"tokenizer": str(run.tokenizer)})
+    elif data.tokenizer and not _is_runs_tokenizer(Tokenizer.open(data.tokenizer), run):
         raise InputError(f"data.tokenizer is not the tokenizer of {run.path}. Restore it, or choose another --out.")
     own = find_own_dataset(run, listener)
     # The example dataset differs between Python versions, which the user cannot control.

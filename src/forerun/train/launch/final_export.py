@@ -3,10 +3,11 @@
 import filecmp
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from forerun.core.errors import InputError
 from forerun.core.files import folder_written_whole, write_atomically
 from forerun.core.hub import ADAPTER_CONFIG, is_on_hub, read_json_object, weights_folder
 from forerun.core.weights_checksum import has_checksum
@@ -67,7 +68,19 @@ def _updated(destination: Path, run: RunFolder, listener: Listener) -> Iterator[
 
 def _replace(old: Path, new: Path, has_exported: bool, listener: Listener) -> None:
     """Only the weights change between exports of a run, so any other difference is a user's edit."""
-    if old.exists() and not ((has_exported and has_checksum(old)) or filecmp.cmp(old, new, shallow=False)):
+    if old.exists() and not ((has_exported and has_checksum(old)) or _is_same(old, new)):
         aside = next(path for n in count(1) if not (path := old.with_name(f"{old.name}.before-{n}")).exists())
         listener.say(f"{old} may contain your changes, so it was kept as {old.rename(aside).name}.")
     new.replace(old)
+
+
+def _is_same(old: Path, new: Path) -> bool:
+    """A key whose value is null means the same as none, and releases differ in which they write."""
+    if old.name == ADAPTER_CONFIG:
+        with suppress(InputError):
+            return _read_set_keys(old) == _read_set_keys(new)
+    return filecmp.cmp(old, new, shallow=False)
+
+
+def _read_set_keys(path: Path) -> dict[str, object]:
+    return {key: value for key, value in read_json_object(path).items() if value is not None}

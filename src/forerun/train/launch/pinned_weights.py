@@ -69,7 +69,10 @@ class InitialModels:
 
 def _with_names(job: ResolvedJob, weights: str | None, teacher: str | None) -> ResolvedJob:
     train = job.train.model_copy(update={"teacher": teacher or job.train.teacher})
-    return job.model_copy(update={"weights": weights or job.weights, "train": train})
+    data = job.data
+    if data.tokenizer and data.tokenizer == job.train.teacher:  # the default, which needs no second path
+        data = data.model_copy(update={"tokenizer": None})
+    return job.model_copy(update={"weights": weights or job.weights, "train": train, "data": data})
 
 
 def replace_models(job: Job, weights: str | None, teacher: str | None) -> Job:
