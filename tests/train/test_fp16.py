@@ -9,12 +9,15 @@ from helpers import (
     gradients,
     metrics_of,
     new_train_state,
+    random_tokens,
     take_step,
     tiny_job,
     uneven_batch,
 )
+from safetensors.torch import load_file, save_file
 
 from forerun import workflow
+from forerun.train.objectives.distillation import Teacher
 from forerun.train.optim import loss_scale
 from forerun.train.optim.loss_scale import LossScale
 
@@ -69,6 +72,21 @@ def test_a_residual_stream_beyond_fp16s_range_gives_fp32s_loss_and_gradients(var
         return totals.loss.item(), totals.grad_norm.item()
 
     assert run("fp16") == pytest.approx(run("fp32"), rel=0.01)
+
+
+@pytest.mark.parametrize(("variant", "gain"), [("gemma3_text", 5e4), ("qwen3", None), ("mixtral", None)])
+def test_a_teacher_in_fp16_follows_fp32_even_if_its_stream_is_beyond_the_range(pretrained, variant, gain):
+    folder = pretrained(**(VARIANTS | OPTION_VARIANTS)[variant])
+    if gain:
+        tensors = load_file(folder / "model.safetensors")
+        gains = {name: torch.full_like(tensors[name], gain) for name in tensors if "post_feedforward" in name}
+        save_file(tensors | gains, folder / "model.safetensors")
+
+    def probabilities(dtype):
+        teacher = Teacher(str(folder), 300, CPU, dtype)
+        return teacher.probabilities(teacher.hidden_states(random_tokens(1, 12), torch.arange(12)[None])[0])
+
+    torch.testing.assert_close(probabilities(torch.float16), probabilities(torch.float32), rtol=0.05, atol=0)
 
 
 def test_the_scale_moves_as_pytorchs_does(monkeypatch):

@@ -83,7 +83,7 @@ class RunSupervisor:
         every, now = self._settings.checkpoint_every, time.monotonic()
         due = step % every == 0 if isinstance(every, int) else now - self._saved_at >= parse_seconds(every)
         due = due or self._settings.keeps(step)
-        over_limit = self._limit is not None and self._limit.is_reached(step)
+        over_limit = self._is_over_limit(step)
         stats_due, failed = now - self._counted_at >= _STATS_EVERY_SECONDS, self._sync.failure is not None
         everyones = self._mesh.hosts.gather(
             torch.tensor([[self._own_signal, over_limit, due, stats_due, sync_due, failed, last_step]])
@@ -102,6 +102,12 @@ class RunSupervisor:
         if stats_due:
             self._counted_at = now
             self._emit(self._rank_stats.take())
+
+    def _is_over_limit(self, step: int) -> bool:
+        limit = self._limit
+        if limit is None:
+            return False
+        return time.time() >= limit.reached_at or (limit.last_step is not None and step >= limit.last_step)
 
     def _must_hurry(self) -> bool:
         return self._stop_reason in (_FAILED, *signal.Signals.__members__)

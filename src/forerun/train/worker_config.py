@@ -17,9 +17,6 @@ class Limit(BaseModel):
     may_shorten: bool = False  # Forerun chose the length, so a run that falls behind ends its decay sooner
     last_step: int | None = None  # if there was no time to prepare the objective for later steps
 
-    def is_reached(self, step: int) -> bool:
-        return time.time() >= self.reached_at or (self.last_step is not None and step >= self.last_step)
-
 
 class Outputs(BaseModel, frozen=True):
     """What is wanted of a run, beyond its metrics and its final validation loss."""

@@ -19,6 +19,14 @@ from forerun.train.objectives.base import Logits, Loss, Objective
 _PROBE_TOKENS = 8
 
 
+def _keep_stream_in_fp32(model: Any) -> None:
+    """As the student does under FP16, since the residual stream of Gemma 3 overflows it. Autocast casts it back."""
+    model.get_input_embeddings().register_forward_hook(lambda _, __, embedded: embedded.float())
+    for name, module in model.named_modules():
+        if name.endswith("layernorm") and type(module).__name__.endswith("RMSNorm"):
+            module.register_forward_pre_hook(lambda _, arguments: (arguments[0].float(), *arguments[1:]))
+
+
 class Teacher:
     def __init__(self, name: str, vocab: int, device: torch.device, dtype: torch.dtype) -> None:
         """`vocab` is the student's. A table may be padded past the tokenizer's size, so the two can differ."""
@@ -41,6 +49,9 @@ class Teacher:
         if missing := sorted(found["missing_keys"]):
             raise InputError(f"train.teacher: {name} lacks the tensor {missing[0]}.")
         self._model: Any = model.requires_grad_(False).eval().to(device)
+        self._is_fp16 = dtype == torch.float16
+        if self._is_fp16:
+            _keep_stream_in_fp32(self._model)
         self._vocab, config = vocab, self._model.config.get_text_config()
         self._cap = getattr(config, "final_logit_softcapping", None)
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
@@ -54,8 +65,13 @@ class Teacher:
     @torch.no_grad()
     def hidden_states(self, tokens_bt: Tensor, positions_bt: Tensor) -> Tensor:
         """Positions that restart keep documents apart."""
-        hidden_btd: Tensor = self._model.base_model(input_ids=tokens_bt, position_ids=positions_bt, use_cache=False)[0]
+        with self._autocast(tokens_bt):
+            outputs = self._model.base_model(input_ids=tokens_bt, position_ids=positions_bt, use_cache=False)
+        hidden_btd: Tensor = outputs[0].to(self._model.dtype)
         return hidden_btd
+
+    def _autocast(self, tokens: Tensor) -> torch.autocast:
+        return torch.autocast(tokens.device.type, torch.float16, enabled=self._is_fp16)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self._model.get_output_embeddings()(hidden)
@@ -65,10 +81,9 @@ class Teacher:
     @torch.no_grad()
     def _check_head(self, name: str, device: torch.device) -> None:
         tokens = torch.arange(_PROBE_TOKENS, device=device)[None]
-        expected, found = (
-            self._model(input_ids=tokens).logits.float(),
-            self._logits(self.hidden_states(tokens, tokens)).float(),
-        )
+        with self._autocast(tokens):
+            expected = self._model(input_ids=tokens).logits.float()
+        found = self._logits(self.hidden_states(tokens, tokens)).float()
         if expected.shape != found.shape or (expected - found).norm() > 0.02 * expected.norm():
             raise InputError(
                 f"train.teacher: {name} does more after its last layer than a linear head, so it cannot teach."
