@@ -194,6 +194,9 @@ class RunFolder:
         with self.validation_file.open("rb") as file:
             return list(map(json.loads, file))
 
+    def count_validation_pairs(self) -> int:
+        return sum("rejected" in record for record in self.validation_records())
+
     def validation_texts(self) -> list[str]:
         return [record["text"] for record in self.validation_records()]
 

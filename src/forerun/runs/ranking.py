@@ -12,7 +12,6 @@ from forerun.job.schema import LENGTH_KEYS, Job
 from forerun.job.traits import NO_EFFECT_ON_RESULT, keys_by_section
 from forerun.runs.folder import RunFolder
 from forerun.runs.metrics import StepRecord, read_steps
-from forerun.runs.statistics import count_validation_pairs
 
 SEED = "train.seed"
 # Two runs differ by more than this many standard deviations of one in 5% of cases.
@@ -110,7 +109,7 @@ def rank_runs(folders: Sequence[RunFolder], repeats: Sequence[RunFolder] = ()) -
     return {
         "runs": rows,
         "ranked_by": metric,
-        "val_pairs": count_validation_pairs(runs[0].run),
+        "val_pairs": runs[0].run.count_validation_pairs(),
         "seed_noise": noise,
         "seed_noise_runs": sum(map(len, scores)),
         "noise_margin": _SIGNIFICANT * noise,
