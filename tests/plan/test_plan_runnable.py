@@ -47,7 +47,7 @@ def test_a_cheaper_option_that_cannot_be_launched_does_not_win(search, job, trai
     found = search(overlay(job, {"train": {"precision": precision}}), options, trainer)
     assert (found["winner"], found["cannot_run"], found["passed_over"]["name"]) == ("runs", None, "cheap")
     assert found["trainable"] or Path(found["launch_file"]).exists()
-    assert "cheap was passed over" in plan_view.verdict(found)
+    assert "Passed over: cheap." in plan_view.verdict(found)
 
 
 @pytest.mark.parametrize(("job", "trainer"), [(OLMO_3, None), (OLMO_3, "megatron"), (LATENT, "forerun")])

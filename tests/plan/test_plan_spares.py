@@ -46,6 +46,27 @@ def test_a_slow_nic_in_use_still_slows_the_step():
     assert slow.step_seconds > 2 * plan_of(HALF_USED).step_seconds
 
 
+def test_spares_do_not_mend_a_dead_plane():
+    healthy = plan_of(HALF_USED, fabric={"planes": 2})
+    dead_plane = [{"what": "plane", "ids": [0]}]
+    damaged = plan_of(HALF_USED, fabric={"planes": 2, "faults": dead_plane})
+    with_dead_nic = plan_of(HALF_USED, fabric={"planes": 2, "faults": [*dead_plane, {"what": "nic", "ids": [3]}]})
+    assert damaged.step_seconds == pytest.approx(plan_of(HALF_USED).step_seconds, rel=0.05)
+    assert with_dead_nic.step_seconds == pytest.approx(damaged.step_seconds)
+    assert damaged.step_seconds > 1.2 * healthy.step_seconds
+
+
+@pytest.mark.parametrize(
+    "fabric", [{"topology": "rail"}, {"topology": "dragonfly"}, {"topology": "torus"}, {"radix": 8, "tiers": 3}]
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_every_topology_has_spares_for_a_dead_switch(fabric, seed):
+    fabric = fabric | {"faults": [{"what": "switch", "ids": [seed]}]}
+    job = overlay(HALF_USED, {"cluster": {"gpus": 128}})
+    plan = plan_of(job, fabric=fabric)
+    assert plan.step_seconds == pytest.approx(plan_of(job, fabric=fabric | {"faults": []}).step_seconds, rel=0.02)
+
+
 def test_too_few_spares_are_refused():
     with pytest.raises(DisconnectedError, match="too few spare nodes"):
         plan_of(HALF_USED, fabric={"faults": [{"what": "nic", "ids": [0, 8, 16, 24, 32]}]})

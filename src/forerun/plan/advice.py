@@ -22,7 +22,7 @@ _FP8_WORTH_TRYING, _WORTH_ANOTHER_INTERVAL = 1.1, 1.02
 def refusal(job: ResolvedJob, hardware: Hardware) -> str | None:
     """Return why the plan's trainer cannot run the job, or None if it can."""
     if other := other_trainer(job.trainer):
-        return (reason := other.refusal(job, hardware.accelerator)) and f"{reason} So no launch file is written."
+        return other.refusal(job, hardware.accelerator)
     return why_untrainable(job, hardware)
 
 

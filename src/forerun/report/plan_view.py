@@ -326,7 +326,7 @@ def verdict(result: Json) -> str:
     if not result["fits"]:
         return "Nothing that can run fits, so no job was written."
     if passed_over := result["passed_over"]:
-        return f"{_winner_text(result)} {passed_over['name']} was passed over: {passed_over['reason']}"
+        return f"{_winner_text(result)} Passed over: {passed_over['name']}. {passed_over['reason']}"
     return _winner_text(result)
 
 
