@@ -12,7 +12,7 @@ GPU_PYTHON_VERSION ?= 3.12
 # What a machine set up for PyTorch and transformers usually lacks.
 GPU_WHEELS ?= pydantic pydantic-core annotated-types typing-inspection typing-extensions tomli-w rensa loky cloudpickle torchao
 
-.PHONY: demo test lint benchmark gpu gpu-wheels gpu-dry programs lock
+.PHONY: demo test quick lint benchmark gpu gpu-wheels gpu-dry programs lock
 
 demo: .venv/product
 	$(BIN)/forerun train
@@ -20,6 +20,9 @@ demo: .venv/product
 # One thread for each of two workers: tiny models gain nothing from more. No GPU, since tests compare bits.
 test: .venv/everything
 	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 $(ARGS)
+
+quick:
+	$(MAKE) test ARGS='-m "not slow" $(ARGS)'
 
 lint: .venv/everything
 	$(BIN)/ruff check --no-cache .

@@ -19,7 +19,7 @@ from forerun.report.units import compact
 from forerun.runs.folder import RunFolder
 from forerun.runs.metrics import flat_metrics, read_steps, without_tied_accuracy
 from forerun.runs.rounds import RoundRecord, read_rounds
-from forerun.runs.statistics import count_validation_pairs, run_statistics, sources_with_pairs
+from forerun.runs.statistics import run_statistics, sources_with_pairs
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def view_of(run: RunFolder, name: str, colour: str) -> RunView:
     # An unfinished run has no summary to take these from.
     figures |= {"params_total": params_total(shape), "params_trainable": params_trainable(shape)}
     figures |= {"dpo_beta": job.train.dpo_beta, "val_sources_with_pairs": sources_with_pairs(run)}
-    figures["val_pairs"] = count_validation_pairs(run)
+    figures["val_pairs"] = run.count_validation_pairs()
     figures["projected"] = _projected(job, validations) if figures["steps"] < (job.train.steps or 0) else None
     adapters = f"{compact(params_trainable(shape))} in LoRA adapters of rank {job.lora.rank}, " if job.lora else ""
     experts = f", {shape.moe.experts} experts" if shape.moe else ""

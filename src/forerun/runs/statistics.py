@@ -80,10 +80,6 @@ def sources_with_pairs(run: RunFolder) -> list[str]:
     return sorted({record.get("source", "validation") for record in run.validation_records() if "rejected" in record})
 
 
-def count_validation_pairs(run: RunFolder) -> int:
-    return sum("rejected" in record for record in run.validation_records())
-
-
 def _ratio(amount: float, per: float) -> float:
     """A worker that joins a finished run takes no step."""
     return amount / per if per else 0.0

@@ -10,7 +10,7 @@ from forerun.arch.fp8 import converted_weights
 from forerun.data.scored_tokens import Item, item_of
 from forerun.plan.resolve.sft import chat_figures
 from forerun.runs.events import RunResult
-from forerun.runs.statistics import count_validation_pairs, run_statistics, sources_with_pairs
+from forerun.runs.statistics import run_statistics, sources_with_pairs
 from forerun.train.launch.restarts import Launch
 from forerun.train.launch.sample_summary import summarize_samples
 
@@ -59,7 +59,7 @@ def summarize(launch: Launch, result: RunResult) -> dict[str, Any]:
         **statistics,
         "dpo_beta": job.train.dpo_beta,
         "val_sources_with_pairs": sources_with_pairs(run),
-        "val_pairs": count_validation_pairs(run),
+        "val_pairs": run.count_validation_pairs(),
         "params_total": params_total(job.shape),
         "params_active": params_active(job.shape),
         "params_trainable": params_trainable(job.shape),
