@@ -11,6 +11,7 @@ import statistics
 import sysconfig
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -133,6 +134,30 @@ def _trained(run: Path, documents: list[str]) -> Path:
     return run
 
 
+def gateway(work: Path, text: Path) -> list[Result]:
+    """Chat requests through the gateway and straight to its engine, in turn."""
+    _exported(work / "int8.gguf", text)
+
+    def seconds_for(client: Client, requests: int, tokens: int) -> float:
+        request = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": tokens, "ignore_eos": True}
+        started = time.perf_counter()
+        with ThreadPoolExecutor(requests) as pool:
+            list(pool.map(partial(client.call, "/v1/chat/completions"), [request] * requests))
+        return time.perf_counter() - started
+
+    with workflow.serve(work / "int8.gguf", port=0) as server:
+        through = Client(server.details["url"])
+        direct = server._engine.client
+        added_ms = [1000 * (seconds_for(through, 1, 1) - seconds_for(direct, 1, 1)) for _ in range(100)]
+        ratios = [
+            seconds_for(direct, 8, GENERATED_TOKENS) / seconds_for(through, 8, GENERATED_TOKENS) for _ in range(7)
+        ]
+    return [
+        Result("Latency that the gateway adds, in ms", statistics.median(added_ms), 10, at_most=True),
+        Result("Throughput of 8 clients, over the engine's own", statistics.median(ratios), 0.9),
+    ]
+
+
 def own_tokenizer(work: Path, text: Path) -> list[Result]:
     documents, samples = _corpora(text)["web pages"]
     run, out = _trained(work / "web pages", documents), work / "own.gguf"
@@ -212,7 +237,7 @@ def drift_splits(name: str, work: Path, text: Path) -> list[Result]:
 
 if __name__ == "__main__":
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    suites = {"int8": int8, "speed": speed, "own-tokenizer": own_tokenizer, "drift": drift}
+    suites = {"int8": int8, "speed": speed, "gateway": gateway, "own-tokenizer": own_tokenizer, "drift": drift}
     suites |= {f"drift-{name.lower()}": partial(drift_splits, name) for name in ("DCLM", "Python")}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(suites)}; default: all")

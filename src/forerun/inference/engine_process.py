@@ -2,8 +2,6 @@
 
 import os
 import shutil
-import signal
-import subprocess
 import sys
 import threading
 import time
@@ -13,13 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from forerun.core.processes import ChildDiedError, ChildProcess, Parent, describe_exit
+from forerun.core.processes import ChildDiedError, ChildProcess, describe_exit
 from forerun.inference.client import KEY_VARIABLE, Client, ServerError
+from forerun.inference.run_program import run_program
 
 ENGINE_URL = "http://localhost"  # requests on a Unix socket still need a host name
 _MAX_START_SECONDS = 1800
 _MAX_STOP_SECONDS = 5
-_MAX_LAST_OUTPUT_SECONDS = 2
 _SHOWN_LINES = 12
 # Credentials that an engine does not need, and keys that would lock the gateway out of it.
 _HIDDEN_ENV = (
@@ -53,7 +51,7 @@ class EngineProcess:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_HIDDEN_ENV)}
         environment = inherited | dict.fromkeys(_OFFLINE, "1") | command.variables
         self._child = ChildProcess()
-        self._child.submit(_run_program, command.arguments, folder, environment)
+        self._child.submit(run_program, command.arguments, folder, environment)
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._has_stopped = threading.Event()
         self._watcher.start()
@@ -110,31 +108,3 @@ class EngineProcess:
             self._child.kill()
             self._watcher.join()
             self._child.close()
-
-
-def _run_program(parent: Parent, arguments: list[str], folder: Path, environment: dict[str, str]) -> int:
-    """Emit each line of the program's output, and return its exit code. It shares this process's group, and its end."""
-    try:
-        program = subprocess.Popen(
-            arguments,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            cwd=folder,
-            env=environment,
-        )
-    except OSError as error:
-        parent.emit(str(error))
-        return 1
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the program gets it too, and may take time to stop
-
-    def emit_lines() -> None:
-        for raw in program.stdout or ():
-            if line := raw.decode(errors="replace").rstrip():
-                parent.emit(line)
-
-    reader = threading.Thread(target=emit_lines, daemon=True)
-    reader.start()
-    exit_code = program.wait()
-    reader.join(_MAX_LAST_OUTPUT_SECONDS)  # the program's workers may hold its output open
-    return exit_code

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from forerun.inference.adapters.base import (
     encode_json,
     requested_tokens,
 )
-from forerun.inference.client import Client
+from forerun.inference.client import Client, ServerError
 from forerun.inference.engine_process import EngineCommand, find_program
 
 LLAMA_INSTALL_HINT = "Install it with `micromamba install -c conda-forge llama.cpp` or `brew install llama.cpp`."
@@ -29,9 +30,13 @@ _SLOTS = 8
 _PROMPT_PATHS = ("/v1/completions", "/completion", "/completions")
 _CHAT_PATHS = ("/v1/chat/completions", "/chat/completions")
 _OTHER_GENERATION_PATHS = ("/v1/responses", "/v1/messages", "/infill")
-_TEMPLATE_TOKENS = 512  # an allowance, where the prompt cannot be rendered in advance
-_MAX_UNCOUNTED_BYTES = 256  # a shorter prompt is taken for a token per byte, which saves a call to the engine
+_TOOL_TEMPLATE_TOKENS = (
+    512  # an allowance for a template's instructions on tools, where the prompt cannot be rendered in advance
+)
+_MAX_UNCOUNTED_BYTES = 512  # a shorter prompt is taken for a token per byte, which saves calls to the engine
 _MAX_ADDED_TOKENS = 3  # the start and end tokens, and a leading space
+_TEMPLATE_INPUTS = ("tools", "chat_template_kwargs", "reasoning_effort")
+_MAX_UNSTREAMED_TOKENS = 32  # so short a reply is not worth stopping
 
 
 def llama_cpp_threads() -> str:
@@ -48,6 +53,8 @@ class LlamaCppAdapter(Adapter):
         + "|".join([*_PROMPT_PATHS, *_CHAT_PATHS, *_OTHER_GENERATION_PATHS])
         + ")"
     )
+
+    _template_bytes = 0  # what the chat template adds to a message, such as a default system message
 
     @classmethod
     def check_model(cls, model: Path) -> None:
@@ -66,6 +73,9 @@ class LlamaCppAdapter(Adapter):
         return EngineCommand([*arguments, "--host", str(unix_socket)], {})
 
     def read_capacity(self, client: Client) -> Capacity:
+        with suppress(ServerError):  # the template refuses, and will tell clients why
+            request = {"messages": [{"role": "user", "content": "Hello"}]}
+            self._template_bytes = len(client.call("/apply-template", request)["prompt"].encode())
         context_tokens = client.call("/props")["default_generation_settings"]["n_ctx"]
         return Capacity(context_tokens, max(self.cache_tokens, context_tokens), _SLOTS)
 
@@ -77,7 +87,7 @@ class LlamaCppAdapter(Adapter):
         if path not in (*_PROMPT_PATHS, *_CHAT_PATHS, *_OTHER_GENERATION_PATHS):
             return EngineRequest(path, body)
         max_tokens = requested_tokens(body)
-        prompt_lengths = await _count_prompt_tokens(path, body, capacity, engine)
+        prompt_lengths = await self._count_prompt_tokens(path, body, capacity, engine)
         reply_tokens = capacity.context_tokens if max_tokens is None else max_tokens
         lengths = [min(prompt_tokens + reply_tokens + 1, capacity.context_tokens) for prompt_tokens in prompt_lengths]
         samples = body.get("n_cmpl", body.get("n"))
@@ -91,7 +101,8 @@ class LlamaCppAdapter(Adapter):
         # While other replies arrive, llama.cpp notices that a client has gone only when it writes to that client.
         # So it is asked to stream, except for log-probabilities, some of which a stream leaves out.
         wants_logprobs = any(body.get(key) for key in ("logprobs", "n_probs"))
-        is_assembled = path in COMPLETION_PATHS and not body.get("stream") and not wants_logprobs
+        is_short = max_tokens is not None and max_tokens <= _MAX_UNSTREAMED_TOKENS
+        is_assembled = path in COMPLETION_PATHS and not (body.get("stream") or wants_logprobs or is_short)
         if is_assembled:
             body = body | {"stream": True, "stream_options": {"include_usage": True}}
         is_single_stream = path in COMPLETION_PATHS and body.get("stream") and len(prompt_lengths) == len(lengths) == 1
@@ -101,18 +112,21 @@ class LlamaCppAdapter(Adapter):
             open_ended_prompt_tokens = prompt_lengths[0]
         return EngineRequest(path, body, sum(lengths), len(lengths), open_ended_prompt_tokens, (), is_assembled)
 
-
-async def _count_prompt_tokens(path: str, body: Json, capacity: Capacity, engine: httpx.AsyncClient) -> list[int]:
-    """Return an upper bound on the length of each prompt. A request that the engine will refuse counts as empty."""
-    if path in _OTHER_GENERATION_PATHS:
-        return [len(encode_json(body)) + _TEMPLATE_TOKENS]
-    if path in _CHAT_PATHS:
-        prompt = (await _call(engine, "/apply-template", body)).get("prompt", "")
-    else:
+    async def _count_prompt_tokens(
+        self, path: str, body: Json, capacity: Capacity, engine: httpx.AsyncClient
+    ) -> list[int]:
+        """Return an upper bound on each prompt's length. A request that the engine will refuse counts as empty."""
+        if path in _OTHER_GENERATION_PATHS:
+            return [len(encode_json(body)) + self._template_bytes + _TOOL_TEMPLATE_TOKENS]
         prompt = body.get("prompt", "")
-    # A list that holds a token id is one prompt, and any other list is several.
-    is_batch = isinstance(prompt, list) and prompt and not any(isinstance(part, int) for part in prompt)
-    return [await _count_tokens(each, capacity, engine) for each in (prompt if is_batch else [prompt])]
+        if path in _CHAT_PATHS:
+            size_bytes = len(json.dumps(body.get("messages")))
+            if size_bytes <= _MAX_UNCOUNTED_BYTES and not any(map(body.get, _TEMPLATE_INPUTS)):
+                return [size_bytes + self._template_bytes]
+            prompt = (await _call(engine, "/apply-template", body)).get("prompt", "")
+        # A list that holds a token id is one prompt, and any other list is several.
+        is_batch = isinstance(prompt, list) and prompt and not any(isinstance(part, int) for part in prompt)
+        return [await _count_tokens(each, capacity, engine) for each in (prompt if is_batch else [prompt])]
 
 
 async def _count_tokens(prompt: Any, capacity: Capacity, engine: httpx.AsyncClient) -> int:

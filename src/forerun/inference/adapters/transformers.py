@@ -83,7 +83,7 @@ class TransformersAdapter(Adapter):
         return Capacity(min(text_config.get("max_position_embeddings") or UNLIMITED, self.cache_tokens))
 
     async def prepare(self, path: str, body: Json, capacity: Capacity, engine: httpx.AsyncClient) -> EngineRequest:
-        if body.get("temperature") is None:
+        if body.get("temperature") is None and "temperature" not in str(body.get("generation_config")):
             body = body | {"temperature": self._sampling.temperature}
         if path not in COMPLETION_PATHS:
             return EngineRequest(path, body)

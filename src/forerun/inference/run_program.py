@@ -1,0 +1,38 @@
+"""Run a program from a ChildProcess. The child imports this module before it can start, so it must stay light."""
+
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+from forerun.core.processes import Parent
+
+_MAX_LAST_OUTPUT_SECONDS = 2
+
+
+def run_program(parent: Parent, arguments: list[str], folder: Path, environment: dict[str, str]) -> int:
+    """Emit each line of the program's output, and return its exit code. It shares this process's group, and its end."""
+    try:
+        program = subprocess.Popen(
+            arguments,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            cwd=folder,
+            env=environment,
+        )
+    except OSError as error:
+        parent.emit(str(error))
+        return 1
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the program gets it too, and may take time to stop
+
+    def emit_lines() -> None:
+        for raw in program.stdout or ():
+            if line := raw.decode(errors="replace").rstrip():
+                parent.emit(line)
+
+    reader = threading.Thread(target=emit_lines, daemon=True)
+    reader.start()
+    exit_code = program.wait()
+    reader.join(_MAX_LAST_OUTPUT_SECONDS)  # the program's workers may hold its output open
+    return exit_code
