@@ -104,6 +104,7 @@ def create_with(ollama, folder, template):
 
 
 @pytest.mark.parametrize("name", [*PUBLISHED, "default", "awkward"])
+@pytest.mark.slow
 def test_ollama_renders_what_transformers_does(name, ollama, untemplated):
     own = {"awkward": AWKWARD, "default": Tokenizer.open(str(untemplated / "hf")).with_chat_template().chat_template}
     expected = create_with(ollama, untemplated, own.get(name) or published_template(name))
@@ -114,24 +115,28 @@ def test_ollama_renders_what_transformers_does(name, ollama, untemplated):
         assert (AWKWARD_STOP.replace('"', r"\"") in shown["parameters"], shown.get("system")) == (True, None)
 
 
+@pytest.mark.slow
 def test_a_system_message_that_the_template_refuses_opens_the_first_message(ollama, untemplated):
     expected = create_with(ollama, untemplated, published_template("gemma"))
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello"}]
     assert ollama.prompt(messages) == expected([{"role": "user", "content": "Be brief.\n\nHello"}])
 
 
+@pytest.mark.slow
 def test_a_chat_model_answers_and_stops_in_ollama(ollama, chat_run):
     ollama.create(workflow.export(chat_run, "chat.gguf", quantize="int8", tolerance=0.1)["modelfile"])
     reply = ollama.call("chat", messages=[{"role": "user", "content": "say blue"}])
     assert (reply["message"]["content"], reply["done_reason"]) == ("blue", "stop")
 
 
+@pytest.mark.slow
 def test_a_base_model_continues_the_prompt_in_ollama(ollama, trained):
     ollama.create(trained / "good.Modelfile")
     expected = workflow.generate(trained / "good", "The owl feeds the", temperature=0, max_tokens=3)["text"]
     assert ollama.call("generate", prompt="The owl feeds the")["response"].startswith(expected)
 
 
+@pytest.mark.slow
 def test_a_modelfile_is_never_overwritten(trained):
     for name in ("Modelfile", "m.Modelfile"):
         Path(name).write_text("mine")

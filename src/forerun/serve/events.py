@@ -102,7 +102,7 @@ class StopFilter:
 
 def length_event(last: Json) -> Json:
     """The chunk that ends a reply after the chunk `last`, for want of room."""
-    content = {"delta": {}} if "delta" in last["choices"][0] else {"text": ""}
+    content: Json = {"delta": {}} if "delta" in last["choices"][0] else {"text": ""}
     return last | {"choices": [content | {"index": 0, "finish_reason": "length"}]}
 
 
