@@ -221,6 +221,25 @@ def test_the_gain_from_copying_is_expected_only_if_the_largest_trial_lacks_it():
     assert forecast(0.03) < forecast(0.4) < forecast(0.75)
 
 
+def source_code_ladder(copying_gain=0.085):
+    """The trials and the trigram curve of 4 layers of width 128 on SciPy's source, at 128 tokens per sequence."""
+    size = Size(128, 1_049_984, 6.7e6)
+    tokens = [31_232, 62_464, 124_928, 249_856, 499_840, 999_680, 1_999_488, 3_999_104, 7_997_440]
+    losses = [4.615, 4.302, 3.967, 3.707, 3.494, 3.34, 3.208, 3.118, 3.047]
+    baseline = TrigramBaseline(np.log(tokens), np.log(losses), copying_gain, 0.075)
+    trials = [Trial(size, 460_800, 3.318, 0.026), Trial(size, 122_880, 3.888, 0.02), Trial(size, 35_840, 4.602, 0.011)]
+    return size, LengthLadder(trials, NO_REPEATS, baseline)
+
+
+def test_a_job_that_may_learn_to_copy_after_its_trials_end_is_unreliable():
+    size, ladder = source_code_ladder()
+    predicted = ladder.predict(size, 4e6)
+    assert "may learn to copy" in " ".join(predicted.doubts)
+    assert predicted.low < 2.442 < predicted.high  # the loss that the job reached
+    assert not ladder.predict(size, 6e5).doubts
+    assert not source_code_ladder(copying_gain=0.015)[1].predict(size, 4e6).doubts  # as on prose
+
+
 def test_a_model_that_cannot_be_made_narrower_still_prices_other_widths():
     size = Size(16, 10**4, 6e4)
     baseline = TrigramBaseline(np.log([1e3, 1e6]), np.log([5.0, 3.0]), 0.0, 0.0)

@@ -147,9 +147,11 @@ def _recommended(target: Target, default: Target, trials: Trials) -> tuple[Targe
 
 
 def _shifted(predicted: Prediction, log_change: float, doubts: list[str]) -> Prediction:
-    spread = math.hypot(math.log(predicted.high / predicted.loss), 1.3 * _GAP_ERROR_SHARE * log_change)
+    gap_error = 1.3 * _GAP_ERROR_SHARE * log_change
+    below = math.hypot(math.log(predicted.loss / predicted.low), gap_error)
+    above = math.hypot(math.log(predicted.high / predicted.loss), gap_error)
     loss = predicted.loss * math.exp(log_change)
-    return Prediction(loss, loss / math.exp(spread), loss * math.exp(spread), predicted.doubts + doubts)
+    return Prediction(loss, loss / math.exp(below), loss * math.exp(above), predicted.doubts + doubts)
 
 
 def _resized(target: Target, model: Table, tokens: float) -> Target:

@@ -83,12 +83,12 @@ class Promotion:
             artifacts += _files_of_run(run, files.parent, shares_text)
             if not shares_text:
                 listener.say(
-                    "The registry is remote, so it gets no validation text, and `drift --text` will need --reference. "
-                    "train.log_samples allows the upload."
+                    "The registry is remote and train.log_samples is off, so the version has no validation text. "
+                    "`drift --text` will need --reference."
                 )
             tags |= run.identity().model_dump(include={"data_fingerprint", "tokenizer_fingerprint"}, exclude_none=True)
         else:
-            listener.say("The version will have no job, data fingerprint or validation text. Add them with --run.")
+            listener.say("Without --run, the version has no job, data fingerprint or validation text.")
         listener.stage("Registering")
         version = registry.register(files, artifacts, run.identity().job if run else {}, scores, tags)
         if not reasons:

@@ -89,7 +89,8 @@ class Registry:
         if version := self.find(which):
             return version
         kind = "version" if str(which).isdecimal() else "alias"
-        raise InputError(f"{self.name} has no {kind} {which} in {self.store.safe_uri}. Run `forerun promote`.")
+        advice = "Run `forerun promote`" if which == PRODUCTION else f"Check the name, the {kind} and the registry"
+        raise InputError(f"{self.name} has no {kind} {which} in {self.store.safe_uri}. {advice}.")
 
     def predecessors(self, version: Version) -> Iterator[Version]:
         """Yield the versions that were in production before `version`, newest first."""

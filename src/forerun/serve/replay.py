@@ -54,7 +54,9 @@ class Replay(BaseModel):
     @classmethod
     def read(cls, path: Path | None) -> "Replay":
         if path is None:
-            raise InputError(f"The version's {REPLAY_FILE} is missing from the registry. Promote the model again.")
+            raise InputError(
+                f"The version's {REPLAY_FILE} is missing from the registry. Promote the model under another --name."
+            )
         return read_record(cls, path)
 
     def with_hashed_answers(self) -> "Replay":

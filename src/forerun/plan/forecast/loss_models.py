@@ -24,6 +24,19 @@ _MOST_COPYING_GAIN = 0.3  # more comes from lists and tables, which a small mode
 # A trial's copying score when it begins to copy, which favouring recent tokens alone does not reach, and when it has.
 _FIRST_COPYING_SCORE, _FULL_COPYING_SCORE = 0.1, 0.75
 _COPYING_STEEPNESS = 2.5  # the odds of having learned it grow with this power of the tokens
+# Half of the gain from copying has come after this many tokens, at the reference width and reward. The reward is the
+# trigram model's gain from copying on the training set.
+_REFERENCE_COPYING_TOKENS = 3.6e6
+_REFERENCE_COPYING_WIDTH = 96
+_REFERENCE_COPYING_REWARD = 0.12
+_COPYING_REWARD_EXPONENT = 2.7
+_MIN_COPYING_REWARD = 0.06
+_MAX_COPYING_REWARD = 0.17
+_MAX_COPYING_WIDTH = 192  # a wider model learns no sooner
+# The trigram model understates what copying is worth. On short sequences of source code, a transformer gained 1.7 times
+# as much, and learned as early as at twice the reward.
+_MAX_COPYING_GAIN_RATIO = 2.0
+_MAX_COPYING_REWARD_RATIO = 3.0
 _USUAL_FINE_TUNING_DECAY = 0.1  # of the slope of the log loss, for each factor of e in tokens
 _SETTLED_TOKENS = 10_000_000  # shorter runs are still learning to copy, and their curves bend
 _ASSUMED_SIZE_ERROR = 0.06  # for each factor of e in FLOPs per token, where no other size was tried
@@ -74,6 +87,10 @@ class LossModel:
             )
         }
 
+    def possible_copying_drop(self, size: Size, tokens: float) -> float:
+        """How far below the curve the log loss may end, if the job learns to copy and the trials did not."""
+        return 0.0
+
     def loss(self, size: Size, tokens: float, through: Trial | None = None) -> float:
         anchor = through or self.trials[0]
         return anchor.loss * math.exp(self.curve(size, tokens) - self.curve(anchor.size, anchor.tokens))
@@ -103,13 +120,21 @@ class LossModel:
             doubts.append("The budget allows too few trials for a backtest. Raise it.")
         risks = self.risks(size, tokens)
         doubts += [f"{cause}." for cause, error in risks.items() if error > UNRELIABLE_ERROR / 2]
+        drop = self.possible_copying_drop(size, tokens)
+        if drop > UNRELIABLE_ERROR:
+            doubts.append(
+                "The job may learn to copy from its context far better than the trials did. Its loss would then be "
+                f"up to {-math.expm1(-drop):.0%} lower."
+            )
         reach = abs(math.log(size.flops_per_token * tokens / _flops(largest)))
         deviation = math.hypot(rate * reach, math.sqrt(2) * typical_seed_noise(largest.tokens), *risks.values())
         if rate * reach > UNRELIABLE_ERROR and not doubts:
             doubts.append(
                 f"The job has {math.exp(reach):,.0f} times the compute of the largest trial. Raise the budget."
             )
-        return prediction(self.loss(size, tokens), deviation, _DEGREES, doubts)
+        predicted = prediction(self.loss(size, tokens), deviation, _DEGREES, doubts)
+        margin_below = math.hypot(math.log(predicted.loss / predicted.low), drop)
+        return predicted._replace(low=predicted.loss / math.exp(margin_below))
 
 
 def _flops(trial: Trial) -> float:
@@ -203,20 +228,33 @@ class LengthLadder(LossModel):
     method = "the job's own model on fewer tokens, continued along a trigram model's curve"
     usual_error = 0.009
 
-    def _halfway_tokens(self, hidden: int) -> float:
+    def _halfway_tokens(self, hidden: int, reward: float) -> float:
         """When half of the gain from copying has come. That is sooner where training rewards it more."""
-        reward, largest = min(max(self.baseline.training_copying_gain, 0.06), 0.17), self.trials[0]
-        tokens: float = 3.6e6 * (0.12 / reward) ** 2.7 * (96 / min(largest.size.hidden, 192)) ** 0.5
+        largest = self.trials[0]
+        trial_width = min(largest.size.hidden, _MAX_COPYING_WIDTH)
+        reward = min(max(reward, _MIN_COPYING_REWARD), _MAX_COPYING_REWARD)
+        tokens = _REFERENCE_COPYING_TOKENS * math.pow(_REFERENCE_COPYING_REWARD / reward, _COPYING_REWARD_EXPONENT)
+        tokens *= math.sqrt(_REFERENCE_COPYING_WIDTH / trial_width)
         if (score := largest.copying_score) is not None:
             learned = min(max(score, _FIRST_COPYING_SCORE) / _FULL_COPYING_SCORE, 0.98)
             measured = largest.tokens * (1 / learned - 1) ** (1 / _COPYING_STEEPNESS)
-            # A trial that has not begun shows only that the moment is later.
+            # A trial that has not begun to copy gives only a lower bound.
             tokens = measured if score > _FIRST_COPYING_SCORE else max(tokens, measured)
-        return tokens * math.sqrt(min(largest.size.hidden, 192) / min(hidden, 192))
+        return tokens * math.sqrt(trial_width / min(hidden, _MAX_COPYING_WIDTH))
 
-    def _copying(self, size: Size, tokens: float) -> float:
+    def _copying(self, size: Size, tokens: float, reward_ratio: float = 1.0) -> float:
         """How much of the gain from copying has come."""
-        return float(1 / (1 + (self._halfway_tokens(size.hidden) / tokens) ** _COPYING_STEEPNESS))
+        halfway_tokens = self._halfway_tokens(size.hidden, reward_ratio * self.baseline.training_copying_gain)
+        return float(1 / (1 + (halfway_tokens / tokens) ** _COPYING_STEEPNESS))
+
+    def possible_copying_drop(self, size: Size, tokens: float) -> float:
+        """A trial that has not begun to copy cannot rule out that the job learns to, early and with a large gain."""
+        largest = self.trials[0]
+        gain = min(self.baseline.copying_gain, _MOST_COPYING_GAIN)
+        in_trial = self._copying(largest.size, largest.tokens)
+        expected = gain * (self._copying(size, self.repetition.effective_tokens(size.params, tokens)) - in_trial)
+        possible = _MAX_COPYING_GAIN_RATIO * gain * (self._copying(size, tokens, _MAX_COPYING_REWARD_RATIO) - in_trial)
+        return max(0.0, possible - expected)
 
     def _expected(self, size: Size, tokens: float) -> float:
         effective = self.repetition.effective_tokens(size.params, tokens)

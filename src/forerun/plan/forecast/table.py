@@ -1,6 +1,7 @@
 """`forecast --table`: predict the rows of a CSV file that have no loss, from those that have one."""
 
 import math
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -32,16 +33,21 @@ def forecast_table(path: Path) -> list[dict[str, Any]]:
     columns = {column for row in rows for column in row.cells}
     is_curves = {"id", "step", "lr"} <= columns and "tokens" not in columns
     if rows and not is_curves and (missing := {"params", "tokens"} - columns):
-        raise InputError(f"{path} has no column {' or '.join(sorted(missing))}. It needs id, params, tokens and loss.")
+        raise InputError(
+            f"{path} has no column {' or '.join(sorted(missing))}. It needs id, params, tokens and loss, or for loss "
+            "curves id, step, lr and loss, without tokens."
+        )
     if len(rows) > MAX_ROWS:
-        raise InputError(f"{path} has {len(rows):,} rows, and the limit is {MAX_ROWS:,}. Keep each run's last row.")
+        advice = "Keep fewer steps of each curve" if is_curves else "Keep each run's last row"
+        raise InputError(f"{path} has {len(rows):,} rows, and the limit is {MAX_ROWS:,}. {advice}.")
     groups = _rows_by_name(rows, "group")
     predicted: list[tuple[TableRow, Prediction]] = []
     for name, own in groups.items():
         if not all(map(_loss, own)):
             predicted += (_of_curves if is_curves else _of_runs)(own, f"{path}" + f", group {name:.60}," * bool(name))
     if not predicted:
-        raise InputError(f"{path} has nothing to predict. Add a row with params and tokens, and leave its loss empty.")
+        needed = "id, step and lr" if is_curves else "params and tokens"
+        raise InputError(f"{path} has nothing to predict. Add a row with {needed}, and leave its loss empty.")
     return [
         {"id": row.cells.get("id") or f"line {row.line}"}
         | {key: _count(row, key) for key in (("step",) if is_curves else ("params", "tokens"))}
@@ -51,10 +57,11 @@ def forecast_table(path: Path) -> list[dict[str, Any]]:
 
 
 def _rows_by_name(rows: list[TableRow], column: str) -> dict[str, list[TableRow]]:
-    """Names that differ only in letter case or spacing are one name, in its most frequent spelling."""
+    """Names that differ only in letter case, spacing or Unicode form are one name, in its most frequent spelling."""
     by_key = defaultdict(list)
     for row in rows:
-        by_key[" ".join(row.text(column).casefold().split())].append(row)
+        name = unicodedata.normalize("NFKC", row.text(column))
+        by_key[" ".join(name.casefold().split())].append(row)
     return {Counter(row.text(column) for row in own).most_common(1)[0][0]: own for own in by_key.values()}
 
 
