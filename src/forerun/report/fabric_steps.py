@@ -20,10 +20,10 @@ def comparison_rows(runs: list[Json]) -> Rows:
         outcomes = [show(healthy[key]) for key, (_, show) in _OUTCOMES.items()]
         outcomes += [show(faulty[key]) if faulty["days"] else "never" for key, (_, show) in _OUTCOMES.items()]
         gpus = f"{run['gpus']:,} of {run['gpus'] + run['idle_gpus']:,}" if run["idle_gpus"] else f"{run['gpus']:,}"
-        return [run["label"], gpus, units.money(run["price"]), plan_view.power(run["power_kw"] / 1e3), *outcomes]
+        return [run["label"], units.money(run["price"]), plan_view.power(run["power_kw"] / 1e3), *outcomes, gpus]
 
     names = [name for name, _ in _OUTCOMES.values()]
-    return [["", "GPUs used", "Price", "Power", *names, *(f"{name} with faults" for name in names)], *map(cells, runs)]
+    return [["", "Price", "Power", *names, *(f"{name} with faults" for name in names), "GPUs used"], *map(cells, runs)]
 
 
 def _idle_notes(run: Json) -> list[str]:
