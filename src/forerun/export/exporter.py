@@ -61,8 +61,8 @@ def export_model(
     name: str, run: RunFolder | None, text: DataSpec | None, options: ExportOptions, listener: Listener
 ) -> Json:
     """Return the size, speed and loss on the start of `text`, before and after the export."""
-    sample = _short_sample(read_items(text) if text else _builtin_text())
     model = find_model(name, listener)
+    sample = _short_sample(read_items(text, model.tokenizer) if text else _builtin_text())
     if run and run.summary() is None and _fits_whole(model):  # a run that is still training prunes its checkpoints
         model = model.in_memory()
     model = _checked(model, options.context)

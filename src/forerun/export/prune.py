@@ -12,6 +12,7 @@ from torch import Tensor
 from forerun.arch import params_total
 from forerun.arch.families import family_of
 from forerun.core.errors import InputError
+from forerun.data.readers.files import read_items
 from forerun.data.scored_tokens import Item, scored_text, tokenize_for_scoring
 from forerun.evaluate.loss import evaluate_texts
 from forerun.evaluate.reservoir import reservoir
@@ -19,6 +20,7 @@ from forerun.export.importance import measure_importance
 from forerun.export.loading import open_model
 from forerun.inference.language_model import LanguageModel
 from forerun.inference.model_formats import check_new_folder
+from forerun.job.data_spec import DataSpec
 from forerun.job.shape import Shape
 from forerun.model.decoder import Decoder, empty_decoder
 from forerun.runs.listener import Listener
@@ -157,13 +159,13 @@ def _sample(items: Iterable[Item], tokens: int) -> list[Item]:
 
 
 def prune_model(
-    name: str, items: Iterable[Item], amounts: PruneAmounts, tokens: int, out: Path, listener: Listener
+    name: str, text: DataSpec, amounts: PruneAmounts, tokens: int, out: Path, listener: Listener
 ) -> dict[str, Any]:
     check_new_folder(out)
     model = open_model(name, listener)
     shape = model.decoder.shape
     _pruned_widths(shape, amounts)
-    passages = _sample(items, tokens)
+    passages = _sample(read_items(text, model.tokenizer), tokens)
     if len(passages) < 2:
         raise InputError(f"--text is too short to hold out a part. Give over {_PASSAGE_CHARACTERS:,} characters.")
     # Measure the loss on passages that are held out from the importance scores.

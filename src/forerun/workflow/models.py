@@ -159,13 +159,12 @@ def prune(
     listener: Listener = SILENT,
 ) -> Json:
     """Each amount to remove is a count, a fraction below 1, or a percentage such as "25%"."""
-    from forerun.data.readers.files import read_items
     from forerun.export.prune import PruneAmounts, prune_model
 
     if tokens < 1:
         raise InputError("--tokens must be 1 or more.")
-    items = read_items(build_reading_spec(text, overrides))
-    return prune_model(str(model), items, PruneAmounts(layers, ffn, experts), tokens, Path(out), listener)
+    data = build_reading_spec(text, overrides)
+    return prune_model(str(model), data, PruneAmounts(layers, ffn, experts), tokens, Path(out), listener)
 
 
 @explained_failures()
