@@ -8,10 +8,19 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from helpers import EXPERTS, OPTION_VARIANTS, VARIANTS, losses_of, made_up_documents, random_tokens, write_documents
+from helpers import (
+    EXPERTS,
+    OPTION_VARIANTS,
+    VARIANTS,
+    losses_of,
+    made_up_documents,
+    random_tokens,
+    tiny_shape,
+    write_documents,
+)
 from hypothesis import given
 from hypothesis import strategies as st
-from peft import PeftModel
+from peft import PeftConfig, PeftModel
 from safetensors import safe_open
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -24,6 +33,7 @@ from forerun.job.load import validate_job
 from forerun.job.lora_spec import PROJECTIONS, LoraSpec
 from forerun.job.shape import complete_shape
 from forerun.model.kernels.quantization import code_values, dequantize, quantize
+from forerun.model.peft_adapter import write_adapter
 from forerun.runs.folder import RunFolder
 
 MODELS = VARIANTS | OPTION_VARIANTS
@@ -56,8 +66,8 @@ def train_like(run, model):
         loss = torch.nn.functional.cross_entropy(model(inputs).logits.flatten(0, 1), targets.flatten())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, train.clip_norm)
-        for group in optimizer.param_groups:
-            group["lr"] = lr
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.param_groups[1]["lr"] = lr * train.embedding_lr_factor
         optimizer.step()
         optimizer.zero_grad()
         yield loss.item()
@@ -123,6 +133,22 @@ def test_the_merged_model_is_the_quantized_one_that_was_validated(pretrained, ki
     assert summary["val_loss"] == pytest.approx(plain["val_loss"], rel=0.02)
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("org/model", ("org/model", None)),
+        ("org/model@refs/pr/3", ("org/model", "refs/pr/3")),
+        ("models/base@2", ("models/base@2", None)),
+    ],
+)
+def test_a_hub_revision_goes_into_pefts_own_field(pretrained, name, expected):
+    Path("models/base@2").mkdir(parents=True)
+    shape = tiny_shape().model_copy(update={"lora": LoraSpec()})
+    write_adapter(shape, lambda _, size: torch.zeros(size), Path(), pretrained(), name)
+    config = PeftConfig.from_pretrained(".")
+    assert (config.base_model_name_or_path, config.revision) == expected
+
+
 def restored(weight, kind):
     packing, values = Packing(kind, 0, weight.shape[-1]), code_values(kind)
     return dequantize(quantize(weight, packing, values).view(torch.float32), packing, values, weight)
@@ -157,16 +183,17 @@ def test_a_checkpoint_holds_only_adapters_and_a_resumed_run_ends_the_same(pretra
         assert [key for key in file.keys() if "lora_" not in key] == ["updates@0"]  # noqa: SIM118
 
 
-def test_frozen_weights_are_checked_by_content_on_resume(pretrained):
+def test_a_run_keeps_its_frozen_weights_and_checks_them_by_content(pretrained):
     base = pretrained()
     workflow.train(tuning(base, steps=2), out="run")
+    shutil.copytree(base, "copy")
     shutil.move(base, "moved")
-    with pytest.raises(InputError, match="needs the model that it started from"):
-        workflow.train(Path("run"), overrides=["train.steps=4"])
-    shutil.copytree(pretrained(seed=1), base, dirs_exist_ok=True)
+    assert workflow.train(Path("run"), overrides=["train.steps=3"])["steps"] == 3
+    # Writing into the file also changes the run's hard link to it.
+    Path("moved/model.safetensors").write_bytes((pretrained(seed=1) / "model.safetensors").read_bytes())
     with pytest.raises(InputError, match="has changed since"):
         workflow.train(Path("run"), overrides=["train.steps=4"])
-    assert workflow.train(Path("run"), overrides=["train.steps=4", "model.weights=moved"])["steps"] == 4
+    assert workflow.train(Path("run"), overrides=["train.steps=4", "model.weights=copy"])["steps"] == 4
     with pytest.raises(InputError, match=r"lora\.rank was 16, and is now 8"):
         workflow.train(Path("run"), overrides=["train.steps=6", "lora.rank=8"])
 

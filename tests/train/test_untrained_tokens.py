@@ -1,6 +1,7 @@
 """Which tokens LoRA finds untrained, in models laid out as published ones are, and what training them achieves."""
 
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -8,17 +9,22 @@ import tokenizers
 import torch
 import transformers
 from helpers import Heard, made_up_documents, write_documents
+from peft import PeftModel
 
+from forerun import workflow
 from forerun.arch.presets import expand_model
 from forerun.data import prepare
 from forerun.job.load import validate_job
+from forerun.runs.folder import RunFolder
 from forerun.train.untrained_tokens import with_untrained_tokens
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
-END, START_OF_TURN, END_OF_TURN, FIRST_SPARE = 256, 257, 258, 259
+END = 256
+START_OF_TURN = 257
+END_OF_TURN = 258
 CHAT_TOKENS = (START_OF_TURN, END_OF_TURN)
 UNSEEN = slice(START_OF_TURN, None)
 
@@ -146,3 +152,43 @@ def test_a_token_added_by_a_resize_is_found(tied, mean_resizing):
 def test_the_jobs_own_choice_is_kept(token_ids):
     model, tokenizer = new_model()
     assert found_tokens(like_llama_3(model), tokenizer, lora={"token_ids": token_ids}) == token_ids
+
+
+def loaded(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_plots")
+def test_the_tuned_model_answers_and_stops_in_peft_too_and_its_resume_and_branch_keep_the_rows():
+    model, tokenizer = new_model()
+    train = {"steps": 40, "lr": 0.01, "global_batch": 2, "lr_schedule": "constant", "warmup_steps": 0}
+    job = saved_job(like_llama_3(model), tokenizer, train=train | {"keep_every": 20})
+    workflow.train(job, out="run", overrides=["train.steps=20"])
+    workflow.train(job, out="run")
+    workflow.train("run@20", out="branch", overrides=["train.steps=24"])
+    for run in ("run", "branch"):
+        assert RunFolder(Path(run)).job().lora.token_ids == CHAT_TOKENS
+
+    question = [{"role": "user", "content": "Is crate 99 sealed?"}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    merged = loaded("run/model")
+    whole = merged.generate(prompt, max_new_tokens=12, do_sample=False)
+    assert tokenizer.decode(whole[0, prompt.shape[1] :]) == "Yes.<|im_end|>"
+    adapted = PeftModel.from_pretrained(loaded("base"), "run/adapter")
+    torch.testing.assert_close(adapted(whole).logits, merged(whole).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_plots")
+def test_dpo_starts_from_its_reference_and_moves_only_the_untrained_rows():
+    model, tokenizer = new_model(tied=True)
+    cluster(model.lm_head.weight, noise=0)
+    pairs = (
+        {"prompt": f"Is crate {number} sealed?", "chosen": "Yes.", "rejected": "Who knows."} for number in range(60)
+    )
+    Path("data.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    summary = workflow.train(saved_job(model, tokenizer, train={"steps": 3, "global_batch": 2}), out="run")
+    assert summary["initial_val_loss"] == pytest.approx(math.log(2))
+    has_moved = (loaded("run/model").lm_head.weight != model.lm_head.weight).any(1)
+    assert tuple(has_moved.nonzero()[:, 0].tolist()) == CHAT_TOKENS

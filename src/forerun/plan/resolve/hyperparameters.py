@@ -26,6 +26,8 @@ _CPU_FLOPS_PER_TENSOR = 10e6  # the calls that update a tensor, whatever its siz
 _MOST_BATCH_GROWTH, _MOST_ADDED_SHARE = 4, 0.5
 _MOST_EMBEDDING_LR_FACTOR = 150
 _DPO_LR_SHARE = 0.1
+# An untrained token starts far less likely than any other, and a short run must still learn to write it.
+_TOKEN_ROWS_LR_FACTOR = 3.0
 
 
 def efficient_batch_tokens(run_tokens: float) -> float:
@@ -89,10 +91,12 @@ class Hyperparameters:
         # A new embedding has unit variance and few of its rows get a gradient, so it needs a far higher learning rate.
         embedding_lr = 0.2 * (batch_tokens / 2048) ** 0.2
         factor = min(embedding_lr / max(lr, self.train.lr or 0), _MOST_EMBEDDING_LR_FACTOR)
+        if self.pretrained:
+            factor = _TOKEN_ROWS_LR_FACTOR if self.shape.lora and self.shape.lora.token_ids else 1.0
         return {
             "optimizer": optimizer,
             "lr": lr,
-            "embedding_lr_factor": 1.0 if self.pretrained else max(1.0, float(f"{factor:.2g}")),
+            "embedding_lr_factor": max(1.0, float(f"{factor:.2g}")),
             # A short run changes too quickly for a long memory, and a small batch is too noisy for a short one.
             "momentum": _rounded_within(1 - 4 / math.sqrt(steps), 0.8, 0.95 if optimizer == "muon" else 0.9),
             "beta2": _rounded_within(1 - batch_tokens / 200_000, 0.95, 0.99),

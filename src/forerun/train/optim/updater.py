@@ -110,7 +110,7 @@ class Updater:
     def _group_of(self, weight: ParameterSpec) -> ParamGroup:
         return ParamGroup(
             optimizer=optimizer_for(self._settings.optimizer, weight),
-            lr_factor=self._settings.embedding_lr_factor if weight.role == "embedding" else 1.0,
+            lr_factor=self._settings.embedding_lr_factor if weight.role in ("embedding", "token_rows") else 1.0,
             weight_decay=self._settings.weight_decay if weight.role in _DECAYED_ROLES else 0.0,
         )
 
