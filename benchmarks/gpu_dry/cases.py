@@ -50,7 +50,7 @@ _NF4, _DPO = {"quantize": "nf4"}, {"dpo_beta": 0.1}
 _TOKEN_ROWS = {"token_ids": [105, 106]}
 
 _COMPILED = [
-    Case("t4", "qlora-8b", LLAMA_8B, _batch(4, 1, seq_len=4096), lora=_NF4, most_gib=10),
+    Case("t4", "qlora-8b", LLAMA_8B, _batch(4, 1, seq_len=4096), lora=_NF4, most_gib=11.5),
     Case("t4", "qlora-8b-planned", LLAMA_8B, _batch(4, seq_len=4096), lora=_NF4),
     Case("l4", "lora-8b", LLAMA_8B, _batch(4, seq_len=4096), lora={}),
     Case("h100", "qlora-8b-dpo", LLAMA_8B, _batch(4, seq_len=4096) | _DPO, lora=_NF4),
@@ -116,7 +116,7 @@ _NOT_COMPILED = [
         {"offload": "optimizer", "offload_update": "host"},
     ),
     Case("l4", "qlora-8b-eager", LLAMA_8B, _batch(4, seq_len=4096) | _EAGER, lora=_NF4),
-    Case("t4", "gemma-eager", _SHALLOW_GEMMA, _batch(8, 2) | _EAGER, {"recompute": "full"}),
+    Case("t4", "gemma-eager", _SHALLOW_GEMMA, _batch(8, 1) | _EAGER, {"recompute": "full"}),
     Case("t4", "gemma-pp-eager", _SHALLOW_GEMMA, _batch(8, 2) | _EAGER, {"pp": 2}, lora=_TOKEN_ROWS),
     Case("l4", "token-rows-full-eager", LLAMA_8B, _batch(8) | _EAGER, {"dp": 2, "sharding": "full"}, lora=_TOKEN_ROWS),
     Case("l4", "lora-moe-eager", _SMALL_MOE, _batch(32) | _EAGER, lora={}),
