@@ -80,7 +80,7 @@ def test_a_fine_tune_that_bf16_would_erase_stays_in_fp32(trained):
 
 def test_a_fine_tune_that_bf16_would_partly_erase_stays_in_fp32(trained):
     workflow.export(trained / "weak", "base", dtype="bf16")
-    fine_tune(trained, "base", "run", 3e-5)
+    fine_tune(trained, "base", "run", 5e-5)
     result = workflow.export("run", "default")
     assert 0.5 < result["fine_tune_kept"] < 0.9
     assert dtypes("default") == {torch.float32}

@@ -1,6 +1,7 @@
 """The dataset of a job: prepared for a new run, checked when a run resumes, and sampled for validation."""
 
 import json
+import os
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator
@@ -145,7 +146,7 @@ def dataset_of_run(run: RunFolder, data: DataSpec, vocab: int, listener: Listene
         listener.say(f"{error} Resuming with the dataset that was prepared in {own.folder}.")
         current = own
     if not _is_runs_dataset(current, run):
-        way_out = f", or resume with the old dataset: --set data.sources={own.folder}" if own else ""
+        way_out = f", or resume with the old dataset: --set data.sources={os.path.relpath(own.folder)}" if own else ""
         raise InputError(
             f"The dataset (data.sources, or how [data] prepares it) is not what {run.path} was trained on. "
             f"Choose another --out{way_out}"

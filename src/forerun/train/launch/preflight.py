@@ -34,6 +34,7 @@ from forerun.train.speed_trial import sustained_flops_per_s
 # A GPU reports running out of memory, so a job that is predicted to exceed it by less than this may still try.
 _GPU_BENEFIT_OF_DOUBT = 1.1
 _SLOW_CPU_SHARE = 0.05
+_NOTHING_FITS = "No other layout or micro-batch size fits. Use more memory or more GPUs, or choose a smaller model."
 
 
 def check_before_preparing(job: Job, machine: Machine) -> None:
@@ -136,7 +137,7 @@ class Preflight:
         # The machine is fixed, so do not suggest changing [cluster].
         change = plan.smallest_change
         change = None if change is None or any(key.startswith("cluster.") for key in change.settings) else change
-        advice = f"This would fit: {change_text(change.model_dump())}" if change else memory_advice(job)
+        advice = f"This would fit: {change_text(change.model_dump())}" if change else _NOTHING_FITS
         if plan.host_peak_gib["train"] > plan.host_limit_gib:
             items = ", ".join(
                 f"{name.replace('_', ' ')} {gib:,.1f}" for name, gib in plan.host_memory_gib.items() if gib

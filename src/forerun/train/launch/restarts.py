@@ -198,11 +198,9 @@ def _cool_down_advice(launch: Launch, result: RunResult) -> str:
     if launch.job.diloco:
         return warning
     steps = result.step + math.ceil(result.step / 10)
-    keys = {"steps": steps, "lr_schedule": "wsd", "max_hours": 0, "max_cost": 0}
-    keys |= continue_from(train, result.step, last[0].lr) | {"decay_fraction": 1}
-    changes = " ".join(
-        f"--set train.{key}={value}" for key, value in keys.items() if getattr(train, key) not in (None, value)
-    )
+    keys = {"steps": steps, "lr_schedule": "wsd", "decay_fraction": 1, **continue_from(train, result.step, last[0].lr)}
+    keys |= {key: 0 for key in ("max_hours", "max_cost") if getattr(train, key)}
+    changes = " ".join(f"--set train.{key}={value}" for key, value in keys.items() if getattr(train, key) != value)
     return f"{warning} To cool it down: forerun train {shlex.quote(str(launch.run.path))} {changes}"
 
 
