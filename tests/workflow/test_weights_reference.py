@@ -249,3 +249,70 @@ def test_a_sweep_runs_a_variant_again_when_its_weights_change_but_not_when_they_
     change_weights(Path("a"))
     with pytest.raises(workflow.InputError, match=r"--set model\.weights=.*initial"):
         sweep()
+
+
+def test_a_teacher_changes_only_with_its_name(base):
+    shutil.copytree(base / "model", "folder")
+    workflow.train(job_on("folder", "teacher"), out="plain", overrides=["train.steps=3"])
+    workflow.train(job_on("folder", "teacher"), out="run")
+    change_weights(Path("folder"))
+    heard = Heard()
+    workflow.train(job_on("folder", "teacher"), out="run", overrides=["train.steps=3"], listener=heard)
+    assert "keeps the teacher that it started with" in heard.text
+    assert losses_of(Path("run")) == losses_of(Path("plain"))
+    workflow.train(job_on("base@9", "teacher"), out="run", overrides=["train.steps=4"], listener=heard)
+    assert "train.teacher changed from" in heard.text
+
+
+@pytest.mark.parametrize("override", ["model.weights=./absent", "model.weights=base@1", "train.teacher=./absent"])
+def test_a_model_that_is_not_the_runs_own_must_exist(base, override):
+    workflow.train(job_on("base"), out="run", overrides=["train.teacher=base"])
+    with pytest.raises(workflow.InputError, match=r"is not a folder|has no checkpoint of step 1"):
+        workflow.train("run", overrides=["train.steps=3", override])
+
+
+def test_a_copy_of_a_source_run_is_recognized_and_a_new_run_in_its_place_is_not(job, base):
+    workflow.train(job_on("base"), out="run")
+    workflow.train("base@9", out="branch")
+    workflow.train(base, overrides=["train.steps=13", "train.keep_checkpoints=9"])
+    shutil.copytree(base, "copy/base")
+    assert workflow.train(job_on("copy/base"), out="run", overrides=["train.steps=3"])["steps"] == 3
+    assert workflow.train("copy/base@9", out="branch")["steps"] == 12
+
+    shutil.rmtree(base)
+    assert workflow.train("base@9", out="branch")["steps"] == 12
+    workflow.train(job, out=base, overrides=["train.steps=13", "train.seed=1", "train.keep_every=9"])
+    with pytest.raises(workflow.InputError, match=r"model\.weights is not what"):
+        workflow.train(job_on("base"), out="run")
+    with pytest.raises(workflow.InputError, match="not this branch"):
+        workflow.train("base@9", out="branch")
+
+
+def test_a_missing_dataset_is_not_replaced_by_a_folder_of_the_same_name(job):
+    workflow.prepare(job, "prepared/data")
+    workflow.train(job, out="run", overrides=["data.sources=prepared/data"])
+    shutil.rmtree("prepared")
+    Path("data").mkdir()
+    shutil.copy("text.jsonl", "data")
+    with pytest.raises(workflow.InputError, match="prepared/data"):
+        workflow.train("run", out="again")
+
+
+@pytest.mark.slow
+def test_a_sweep_keeps_each_result_when_a_model_is_deleted_or_a_run_extended(base):
+    def sweep(models="a/model,b/model"):
+        rows = workflow.sweep(job_on("a/model"), [f"model.weights={models}"], "sweep", seeds=1)["runs"]
+        return [(row["run"], row["val_loss"], row["tokens"]) for row in rows]
+
+    for name in "ab":
+        shutil.copytree(base / "model", Path(name, "model"))
+    change_weights(Path("b/model"))
+    first = sweep()
+    workflow.train(f"{first[1][0]}@2", out="branch", overrides=["train.steps=3"])
+    workflow.train(first[1][0], overrides=["train.steps=20"])
+    shutil.rmtree("b")
+    assert sweep() == first
+    with pytest.raises(workflow.InputError, match="typo/model is not a folder"):
+        sweep("a/model,./typo/model")
+    shutil.rmtree("sweep")
+    assert workflow.train("branch", overrides=["train.steps=4"])["steps"] == 4

@@ -167,6 +167,7 @@ class Experiment:
         name = folder_name(settings)
         models = {key: path and fingerprint_weights(path) for key, path in _locations(job).items() if key in settings}
         portable = {key: map_strings(value, _without_folder) for key, value in shown(settings).items()}
+        portable |= {key: Path(settings[key]).name for key in models}  # a deleted model's path is left relative
         if portable == settings and not models:
             return name
         content = _hash([portable, models, prepared.fingerprint, prepared.manifest["tokenizer_fingerprint"]])

@@ -6,7 +6,7 @@ from forerun.core.errors import InputError
 from forerun.core.hub import is_on_hub
 from forerun.job.schema import Job
 from forerun.runs.listener import Listener
-from forerun.runs.relocation import is_same_place
+from forerun.runs.relocation import is_same_name
 from forerun.train.launch.pinned_weights import make_reference, pin_model, replace_models
 
 
@@ -25,19 +25,17 @@ class KeptModels:
 
     def earlier_location(self, name: str) -> str | None:
         """Where the weights are that `name` stood for at the last start."""
-        for recorded_name, kept in self._recorded.items():
-            # A deleted folder's name is no longer made absolute, and version 1 recorded only the last part.
-            has_same_end = not Path(name).exists() and Path(recorded_name).name == Path(name).name
-            if is_same_place(name, recorded_name, self._store.parent) or (has_same_end and self._has(kept)):
-                return str(self._store / kept) if self._has(kept) else kept
-        return None
+        matches = [kept for recorded, kept in self._recorded.items() if self._is_recorded_as(name, recorded)]
+        kept = self._recorded.get(name) or (matches[0] if len(set(matches)) == 1 else None)
+        return str(self._store / kept) if kept and (self._store / kept).is_dir() else kept
+
+    def _is_recorded_as(self, name: str, recorded: str) -> bool:
+        is_from_version_1 = "@" in recorded and "/" not in recorded  # which recorded only the last part of RUN@STEP
+        return recorded == Path(name).name if is_from_version_1 else is_same_name(name, recorded, self._store.parent)
 
     def record(self) -> None:
         for name, location in self.locations.items():
             self._recorded[name] = location if is_on_hub(location) else Path(location).name
-
-    def _has(self, kept: str) -> bool:
-        return (self._store / kept).is_dir()
 
     def _location(self, name: str) -> str:
         if name not in self.locations:

@@ -46,13 +46,14 @@ def sweep_in(
     if not ran:
         raise RunFailedError(f"Every run failed. {names[0]}: {outcomes[names[0]].error}")
     settings_of = {str(experiment.run_path(name)): one for name, one in zip(names, all_settings, strict=True)}
-    best = settings_of[rank_runs(ran)["runs"][0]["run"]]
+    best = settings_of[rank_runs(ran, last_steps=_last_steps(experiment, tasks))["runs"][0]["run"]]
     others = range(experiment.given.train.seed + 1, experiment.given.train.seed + (1 if SEED in axes else seeds))
     repeats = [_task(experiment, experiment.variant(best | {SEED: seed}), chosen, []) for seed in others]
     scheduler.run(repeats, "Repeating the best with another seed")
-    ranking = rank_runs(
-        ran, [RunFolder(experiment.run_path(task.name)) for task in repeats if outcomes[task.name].status == "finished"]
-    )
+    repeated = [
+        RunFolder(experiment.run_path(task.name)) for task in repeats if outcomes[task.name].status == "finished"
+    ]
+    ranking = rank_runs(ran, repeated, _last_steps(experiment, [*tasks, *repeats]))
     by_run = {row["run"]: row for row in ranking["runs"]}
     for name in names:
         row = by_run.setdefault(path := str(experiment.run_path(name)), _failed_row(path))
@@ -65,6 +66,10 @@ def sweep_in(
     write_run_page(plotted, experiment.path / "comparison.html", ranking=result)
     write_atomically(experiment.path / "sweep.json", json.dumps(result, indent=2) + "\n")
     return result
+
+
+def _last_steps(experiment: Experiment, tasks: Sequence[Task]) -> dict[Path, int]:
+    return {experiment.run_path(task.name): task.resolved.train.steps for task in tasks}
 
 
 def _failed_row(path: str) -> dict[str, Any]:

@@ -47,6 +47,7 @@ class WeightsReference(BaseModel, frozen=True):
     source: str  # what the name stood for at the time: a folder, RUN@STEP or HUB_ID@COMMIT
     fingerprint: str  # of the weights' content
     source_dtype: str | None = None  # of the published weights that this model, or a chain of runs, started from
+    source_step_id: str | None = None  # for RUN@STEP, which tells that run from another in its place
     kept_as: str | None = None  # the folder under RUN/initial that keeps its files
 
 

@@ -99,6 +99,12 @@ def read_steps(path: Path) -> Iterator[StepRecord]:
     return (record for record, _ in _whole_lines(path))
 
 
+def identify_step(path: Path, step: int) -> str | None:
+    """A step's loss and duration, which only its own run shares, along with that run's copies and later branches."""
+    record = next((record for record in read_steps(path) if record.step == step), None)
+    return None if record is None else f"{record.loss} {record.step_seconds}"
+
+
 def drop_steps_after(path: Path, step: int) -> None:
     path.touch()
     os.truncate(path, max((end for _, end in _whole_lines(path, step)), default=0))

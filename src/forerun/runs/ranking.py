@@ -3,8 +3,9 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from forerun.job.load import dotted
@@ -48,17 +49,26 @@ class _Scored:
     is_finished: bool
 
     @classmethod
-    def of(cls, run: RunFolder) -> "_Scored":
-        job, identity, validated, tokens, step = run.job(), run.identity(), None, 0, 0
+    def of(cls, run: RunFolder, last_step: int | None = None) -> "_Scored":
+        """Steps after `last_step` do not count."""
+        job = run.job()
+        identity = run.identity()
+        validated = None
+        tokens = step = 0
         for record in read_steps(run.metrics_file):
-            validated = record if record.val_loss is not None else validated
-            tokens, step = tokens + record.tokens, record.step
+            if record.val_loss is not None:
+                validated = record
+            tokens += record.tokens
+            step = record.step
+            if step == last_step:
+                break
         settings = result_settings(job) | {
             "dataset": identity.data_fingerprint,
             "tokenizer": identity.tokenizer_fingerprint,
         }
         summary = run.summary()
         is_finished = summary["stopped_by"] == "steps" if summary else step == job.train.steps
+        is_finished = is_finished or step == last_step
         return cls(run, settings, validated, tokens, is_finished)
 
     def score(self, metric: str | None) -> float | None:
@@ -78,9 +88,16 @@ def _comparable_metric(runs: list[_Scored]) -> str | None:
     return "val_bits_per_byte" if differs("tokenizer") else "val_loss"
 
 
-def rank_runs(folders: Sequence[RunFolder], repeats: Sequence[RunFolder] = ()) -> dict[str, Any]:
-    """`repeats` are other seeds of some of the runs, which only measure the noise."""
-    runs, repeated = list(map(_Scored.of, folders)), list(map(_Scored.of, repeats))
+def rank_runs(
+    folders: Sequence[RunFolder], repeats: Sequence[RunFolder] = (), last_steps: Mapping[Path, int] | None = None
+) -> dict[str, Any]:
+    """`repeats` are other seeds of some of the runs, which only measure the noise.
+
+    A run in `last_steps` is ranked as it was at that step, even if it was trained further.
+    """
+    last_steps = last_steps or {}
+    runs = [_Scored.of(run, last_steps.get(run.path)) for run in folders]
+    repeated = [_Scored.of(run, last_steps.get(run.path)) for run in repeats]
     metric = _comparable_metric(runs)
     runs.sort(key=lambda run: run.score(metric) or math.inf)
     by_setting: dict[str, dict[int, float]] = defaultdict(dict)

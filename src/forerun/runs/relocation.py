@@ -8,20 +8,25 @@ _MAX_LEVELS_UP = 4
 
 
 def relocated_paths(recorded: str, folder: Path) -> Iterator[Path]:
-    """Existing paths that end as `recorded` does, under `folder` or a folder above it. The nearest come first."""
-    if not Path(recorded).is_absolute():
-        return
-    parts = Path(recorded).parts
-    folder = folder.resolve()
-    for ancestor in (folder, *folder.parents[:_MAX_LEVELS_UP]):
-        for first_part in range(1, len(parts)):
-            candidate = ancestor.joinpath(*parts[first_part:])
-            if candidate.exists():
-                yield candidate
+    """Existing paths that end as `recorded` does, under `folder` or a folder above it. The nearest come first.
+
+    They are only candidates, whose content the caller must check.
+    """
+    return (path for path in _list_candidates(recorded, folder) if path.exists())
 
 
-def is_same_place(given: str, recorded: str, folder: Path) -> bool:
-    """Whether `given` is the recorded path, or the place to which that has moved along with `folder`."""
+def is_same_name(given: str, recorded: str, folder: Path) -> bool:
+    """Whether `given` is the recorded name, or what that became when its file was moved along with `folder`."""
     if given == recorded:
         return True
-    return not Path(recorded).exists() and Path(given) in relocated_paths(recorded, folder)
+    if not Path(given).is_absolute():  # a job's relative path is made absolute only if it exists
+        return Path(recorded).is_absolute() and recorded.endswith(f"/{given}")
+    return not Path(recorded).exists() and Path(given) in _list_candidates(recorded, folder)
+
+
+def _list_candidates(recorded: str, folder: Path) -> list[Path]:
+    if not Path(recorded).is_absolute():
+        return []
+    parts = Path(recorded).parts
+    ancestors = [folder.resolve(), *folder.resolve().parents[:_MAX_LEVELS_UP]]
+    return [ancestor.joinpath(*parts[first:]) for ancestor in ancestors for first in range(1, len(parts))]

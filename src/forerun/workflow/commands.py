@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.core.errors import InputError
 from forerun.core.files import folder_written_whole
-from forerun.core.hub import run_and_step
+from forerun.core.hub import split_run_name
 from forerun.core.os_errors import explained_failures
 from forerun.job.data_spec import DataSpec
 from forerun.job.load import job_name, job_source, load_job, override_list
@@ -72,10 +72,10 @@ def train(
     from forerun.inference.model_formats import Checkpoint
 
     origin, expected = None, read_forecast(Path(forecast)) if forecast else None
-    if isinstance(source, Path) and (checkpoint := run_and_step(str(source))):
+    if isinstance(source, Path) and not source.exists() and (step := split_run_name(str(source))[1]) is not None:
         if not out:
             raise InputError(f"{source} is a checkpoint. Give --out a new folder for the branch.")
-        origin = Checkpoint(RunFolder(checkpoint[0]), checkpoint[1])
+        origin = Checkpoint(RunFolder(split_run_name(str(source))[0]), step)
         given, run = load_job(None, overrides), RunFolder(Path(out))
     else:
         given, run = read_job_and_run(source, Path(out) if out else None, overrides)

@@ -9,6 +9,7 @@ from forerun.job.load import JobSource, Table, edits, job_name, load_job, with_s
 from forerun.job.schema import Job
 from forerun.runs.folder import RunFolder
 from forerun.runs.forecast import FILE_NAME as FORECAST_FILE
+from forerun.runs.listener import SILENT
 from forerun.runs.relocation import relocated_paths
 from forerun.runs.weights_reference import get_location
 
@@ -48,7 +49,14 @@ def _keys_of_run(run: RunFolder) -> Table:
     """The run's own copies stand in for the models that its job names, since their sources may have changed."""
     job = load_job(run.job_file)
     identity = run.identity()
-    settings = _moved_inputs(job, run.path, keep_existing=True)
+    settings = _moved_models(job, run.path, keep_existing=True)
+    sources = [Path(source) for source in job.data.sources]
+    if len(sources) == 1 and sources[0].is_absolute() and not sources[0].exists():
+        from forerun.train.launch.dataset import find_own_dataset
+
+        dataset = find_own_dataset(run, SILENT)
+        if dataset and dataset.folder.name == sources[0].name:
+            settings["data.sources"] = [str(dataset.folder)]
     for key, name, reference in (
         ("model.weights", job.model.weights, identity.weights),
         ("train.teacher", job.train.teacher, identity.teacher),
@@ -62,24 +70,27 @@ def _keys_of_run(run: RunFolder) -> Table:
 def _keys_of_forecast(job_file: Path) -> Table:
     """Unless it was edited, the job's inputs are in the forecast's folder, wherever that is now."""
     job = load_job(job_file)
-    settings = _moved_inputs(job, job_file.parent, keep_existing=not is_as_generated(job_file))
+    folder = job_file.parent.resolve()
+    is_edited = not is_as_generated(job_file)
+    settings = _moved_models(job, folder, keep_existing=is_edited)
+    sources = [Path(source) for source in job.data.sources]
+    if len(sources) == 1 and not (is_edited and sources[0].exists()):
+        own = folder / "datasets" / sources[0].name if sources[0].match("datasets/*") else folder / sources[0].name
+        if own.is_dir():
+            settings["data.sources"] = [str(own)]
     return with_settings(job.model_dump(mode="json", exclude_unset=True), settings)
 
 
-def _moved_inputs(job: Job, folder: Path, keep_existing: bool) -> Table:
-    """The new paths of the prepared dataset and the kept models of a folder that has moved, by dotted key."""
-
-    def find(name: str | None, marker: str) -> str | None:
-        if not name or (keep_existing and Path(name).exists()):
-            return None
-        return next((str(path) for path in relocated_paths(name, folder) if path.match(marker)), None)
-
-    settings: Table = {
-        "model.weights": find(job.model.weights, "initial/*"),
-        "train.teacher": find(job.train.teacher, "initial/*"),
-        "data.tokenizer": find(job.data.tokenizer, "initial/*"),
+def _moved_models(job: Job, folder: Path, keep_existing: bool) -> Table:
+    """The new paths of kept models, whose names hold a hash, by dotted key."""
+    names = {
+        "model.weights": job.model.weights,
+        "train.teacher": job.train.teacher,
+        "data.tokenizer": job.data.tokenizer,
     }
-    sources = job.data.sources
-    if len(sources) == 1 and (dataset := find(sources[0], "data") or find(sources[0], "datasets/*")):
-        settings["data.sources"] = [dataset]
-    return {key: value for key, value in settings.items() if value}
+    settings = {}
+    for key, name in names.items():
+        if name and Path(name).match("initial/*") and not (keep_existing and Path(name).exists()):
+            moved = [path for path in relocated_paths(name, folder) if path.match("initial/*")]
+            settings[key] = str(moved[0]) if moved else name
+    return settings

@@ -29,8 +29,7 @@ from forerun.runs.checkpoints import (
 from forerun.runs.folder import Branch, RunFolder, read_record, write_record
 from forerun.runs.ledger import Ledger, LedgerEvent
 from forerun.runs.listener import Listener
-from forerun.runs.metrics import drop_steps_after, read_steps
-from forerun.runs.relocation import is_same_place
+from forerun.runs.metrics import drop_steps_after, identify_step, read_steps
 from forerun.runs.samples import Samples
 from forerun.train.launch.dataset import find_own_dataset
 
@@ -47,10 +46,15 @@ def start_branch(origin: Checkpoint, run: RunFolder, given: Job, listener: Liste
         with staging_folder(run.path.resolve()) as staging:
             _create_branch(origin, run, staging / "branch", given, data, listener)
     branch = run.identity().branch
-    is_same = branch is not None and (branch.step, branch.data) == (origin.step, data)
-    if not (branch and is_same and is_same_place(str(origin.run.path.resolve()), branch.run, run.path)):
+    if branch is None or (branch.step, branch.data) != (origin.step, data) or _has_other_origin(run, origin):
         raise InputError(f"{run.path} holds another run, and not this branch. Choose another --out.")
     return validate_job(given.model_dump(exclude_unset=True, exclude={"data"}), "--set")
+
+
+def _has_other_origin(branch: RunFolder, origin: Checkpoint) -> bool:
+    """The branch has a copy of its origin's metrics. An origin that was deleted cannot be compared."""
+    own_step = identify_step(branch.metrics_file, origin.step)
+    return origin.run.exists() and identify_step(origin.run.metrics_file, origin.step) != own_step
 
 
 def _create_branch(origin: Checkpoint, run: RunFolder, new: Path, given: Job, data: Table, listener: Listener) -> None:
@@ -58,6 +62,7 @@ def _create_branch(origin: Checkpoint, run: RunFolder, new: Path, given: Job, da
     if run.exists():  # another process has just made it
         return
     check_new_folder(run.path)
+    origin.run.identity()
     check_checkpoint(*origin)
     origin.run.check_records()
     new.mkdir()
@@ -106,8 +111,10 @@ def _write_branch(origin: Checkpoint, run: RunFolder, place: Path, given: Job, d
         _restart_dataset(checkpoint_folder(run, step) / MANIFEST, progress)
     elif parent.data.exists():
         copy_immutable(parent.data, run.data)
-    elif dataset := find_own_dataset(parent, listener):  # it may have moved along with the parent
+    elif dataset := find_own_dataset(parent, listener):  # a sweep's, or a prepared folder
         table["data"] = table["data"] | {"sources": [str(dataset.folder)]}
+        if dataset.folder.stat().st_dev == run.path.stat().st_dev:  # on another file system, it would be copied
+            copy_immutable(dataset.folder, run.data)
     changes |= {"job": table, "branch": branch, "exported_step": None, "finishes": [], "has_chosen_length": False}
     write_record(identity.model_copy(update=changes), run.identity_file)
     write_atomically(run.job_file, tomli_w.dumps(table))

@@ -22,6 +22,7 @@ from forerun.job.schema import Job
 from forerun.runs.checkpoints import MANIFEST, checkpoint_folder, newest_checkpoint_step
 from forerun.runs.folder import RunFolder, WeightsReference, write_record
 from forerun.runs.listener import Listener
+from forerun.runs.metrics import identify_step
 from forerun.runs.origin import run_of_model, source_dtype
 from forerun.runs.weights_reference import REFERENCE_FILE, get_location, read_kept_reference
 
@@ -144,11 +145,23 @@ def _describe(location: str) -> WeightsReference:
     kept = read_kept_reference(folder)
     if kept and kept.fingerprint == fingerprint:
         return kept.model_copy(update={"kept_as": folder.name})
-    source = location
     run = run_of_model(folder)
-    if run and _is_exported(Checkpoint(run, run.identity().exported_step or 0)):
-        source = f"{run.path}@{run.identity().exported_step}"
-    return WeightsReference(name=source, source=source, fingerprint=fingerprint, source_dtype=source_dtype(folder))
+    checkpoint = Checkpoint(run, run.identity().exported_step or 0) if run else None
+    if checkpoint and _is_exported(checkpoint):
+        return _describe_checkpoint(checkpoint, fingerprint)
+    return WeightsReference(name=location, source=location, fingerprint=fingerprint, source_dtype=source_dtype(folder))
+
+
+def _describe_checkpoint(checkpoint: Checkpoint, fingerprint: str) -> WeightsReference:
+    run, step = checkpoint
+    source = f"{run.path.resolve()}@{step}"
+    return WeightsReference(
+        name=source,
+        source=source,
+        fingerprint=fingerprint,
+        source_dtype=run.identity().source_dtype,
+        source_step_id=identify_step(run.metrics_file, step),
+    )
 
 
 def _kept_folder(store: Path, source: str, content: list[str]) -> Path:
@@ -180,18 +193,13 @@ def _keep_folder(folder: Path, store: Path, listener: Listener) -> Path:
 
 def _keep_checkpoint(checkpoint: Checkpoint, store: Path, listener: Listener) -> Path:
     run, step = checkpoint
-    source = f"{run.path.resolve()}@{step}"
-    identity = run.identity()
+    label = f"{run.path.resolve().name}@{step}"
     manifest_hash = hash_file(checkpoint_folder(run, step) / MANIFEST)
-    kept = _kept_folder(store, source, [manifest_hash, identity.weights_fingerprint or ""])
+    kept = _kept_folder(store, label, [manifest_hash, run.identity().weights_fingerprint or ""])
     if is_intact(kept):
         return kept
-    listener.stage(f"Exporting {Path(source).name}")
+    listener.stage(f"Exporting {label}")
     with folder_written_whole(kept) as new:
         find_checkpoint(checkpoint).save(new)
-        fingerprint = fingerprint_weights(str(new))
-        reference = WeightsReference(
-            name=source, source=source, fingerprint=fingerprint, source_dtype=identity.source_dtype
-        )
-        write_record(reference, new / REFERENCE_FILE)
+        write_record(_describe_checkpoint(checkpoint, fingerprint_weights(str(new))), new / REFERENCE_FILE)
     return kept

@@ -27,7 +27,6 @@ from forerun.plan.resolve.resolver import Resolver
 from forerun.report.plan_view import change_text
 from forerun.report.units import duration, money
 from forerun.train.device import find_peak
-from forerun.train.failure_advice import memory_advice
 from forerun.train.gpu_check import check_gpus_are_usable
 from forerun.train.speed_trial import sustained_flops_per_s
 

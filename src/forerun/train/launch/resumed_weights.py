@@ -5,10 +5,12 @@ from pathlib import Path
 
 from forerun.core.errors import InputError
 from forerun.core.hub import is_on_hub, is_run, split_run_name
+from forerun.core.weights_checksum import fingerprint_weights
 from forerun.runs.checkpoints import newest_checkpoint_step
 from forerun.runs.folder import RunFolder, WeightsReference
 from forerun.runs.listener import Listener
-from forerun.runs.relocation import is_same_place, relocated_paths
+from forerun.runs.metrics import identify_step
+from forerun.runs.relocation import is_same_name, relocated_paths
 from forerun.runs.weights_reference import find_location, get_location
 from forerun.train.launch.pinned_weights import is_intact, make_reference, pin_model
 
@@ -56,7 +58,11 @@ def resumed_teacher(run: RunFolder, name: str | None, listener: Listener) -> Wei
         return None
     if recorded and _stands_for(name, recorded, run, listener):
         return recorded
-    return _pin_if_reachable(name, recorded, run, listener, keep=True)
+    given = _pin_if_reachable(name, recorded, run, listener, keep=True)
+    if recorded and given.fingerprint != recorded.fingerprint and is_same_name(name, recorded.name, run.path):
+        listener.say(f"{name} has changed. {run.path} keeps the teacher that it started with.")
+        return recorded
+    return given
 
 
 def _stands_for(name: str, recorded: WeightsReference, run: RunFolder, listener: Listener) -> bool:
@@ -64,15 +70,27 @@ def _stands_for(name: str, recorded: WeightsReference, run: RunFolder, listener:
     if is_on_hub(recorded.source):
         return name in (recorded.name, recorded.source)
     source, step = split_run_name(name)
-    recorded_source, recorded_step = split_run_name(recorded.source)
-    if not (is_run(source) and is_same_place(str(source), str(recorded_source), run.path)):
-        return False
-    if recorded_step is not None and newest_checkpoint_step(RunFolder(source)) <= recorded_step:
+    _, recorded_step = split_run_name(recorded.source)
+    if not (is_run(source) and _is_trained_further(RunFolder(source), recorded, run)):
         return False
     if step is not None:
         return step == recorded_step and is_intact(Path(get_location(run, recorded)))
-    listener.say(f"{run.path} keeps the weights that it started with, whatever {source} has learnt since.")
+    if recorded_step is not None or not _has_export(RunFolder(source), recorded):
+        listener.say(f"{source} has been trained further. {run.path} keeps the weights that it started with.")
     return True
+
+
+def _is_trained_further(source: RunFolder, recorded: WeightsReference, run: RunFolder) -> bool:
+    recorded_source, recorded_step = split_run_name(recorded.source)
+    if recorded_step is None:  # earlier formats recorded only RUN/model
+        return is_same_name(str(source.path), str(recorded_source), run.path)
+    if source.path.name != recorded_source.name or newest_checkpoint_step(source) <= recorded_step:
+        return False
+    return identify_step(source.metrics_file, recorded_step) == recorded.source_step_id
+
+
+def _has_export(source: RunFolder, recorded: WeightsReference) -> bool:
+    return source.model.is_dir() and fingerprint_weights(str(source.model)) == recorded.fingerprint
 
 
 def _pin(name: str, run: RunFolder, listener: Listener, keep: bool) -> WeightsReference:
@@ -87,8 +105,10 @@ def _pin_if_reachable(
     try:
         return _pin(name, run, listener, keep)
     except InputError as error:
-        is_other_folder = Path(name).exists() and not (recorded and is_same_place(name, recorded.name, run.path))
-        if recorded is None or is_other_folder:
+        # Earlier formats recorded RUN/model for RUN, and initial/HASH-RUN@STEP for RUN@STEP.
+        own_names = [] if recorded is None else [recorded.name, recorded.source]
+        last_part = Path(name.removesuffix("/model")).name
+        if recorded is None or not any(own.removesuffix("/model").endswith(last_part) for own in own_names):
             raise
         listener.say(f"{error} Resuming with the run's own model.")
         return recorded
