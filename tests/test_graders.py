@@ -93,6 +93,29 @@ RIGHT = [
     ("no", "It sinks. So the claim is false."),
     ("B", "The answer is B. Because A is wrong."),
     (r"\text{(C)}", r"\boxed{C}"),
+    ("18", "Answer: She sells 9 eggs at $2 each, so she makes $18."),
+    ("18", "Answer: She has 16 eggs. She sells 9. She makes $18!\n\nAsk me about step 2."),
+    ("18", "Answer: She makes $18 in 3 days, because she sells 9 eggs."),
+    ("18", "Answer: She makes $18 by selling 9 eggs.\nExplanation: each costs $2."),
+    ("18", "**Answer:** After 3 days, she has 18 eggs."),
+    ("18", "The answer is about 18 for 9 eggs."),
+    ("18", "Answer:\n1. She has 16 eggs.\n2. She sells 9.\nSo she makes $18."),
+    ("18", "Answer: Step 1: she sells 9.\n\nStep 2: she makes $18."),
+    ("1", "Answer: 1. The other 2 broke."),
+    ("18", "To find the answer: 16 - 7 = 9 eggs. She makes $18."),
+    ("18", "The answer is 18.\n\nQuestion: And Tom?\nAnswer: 3"),
+    ("18", '{"answer": 18, "confidence": 0.9}'),
+    ("18", "```json\n{'steps': 2, 'final_answer': '18'}\n```"),
+    ("Paris", '{"answer": "Paris", "reason": "The answer is not Lyon."}'),
+    ("18", "Answer: She makes $18 (9 eggs, $2 each)."),
+    ("positive", "Positive. The reviewer liked it."),
+    ("101_2", r"\boxed{101_{2}}"),
+    ("40", r"\boxed{40_{10}}"),
+    ("false", "That isn't true."),
+    ("false", "This cannot be true. Ice floats."),
+    ("no", "I don't think that is true."),
+    ("true", "It is not false."),
+    ("false", "The claim that ice does not float is false."),
 ]
 WRONG = [
     ("12", "<think>\n5+7=12"),
@@ -118,6 +141,13 @@ WRONG = [
     ("K2", "2K"),
     ("no", "No one knows."),
     ("yes", "That is not true."),
+    ("yes", "It is not entirely **true**."),
+    ("yes", "Yes and no."),
+    ("true", "I cannot tell whether it is true."),
+    ("A-", "A"),
+    ("positive", "Positive. Negative. Neutral."),
+    ("101_2", r"\boxed{101_3}"),
+    ("40", r"\boxed{40_9}"),
     ("काम", "कम"),
 ]
 RIGHT_FORMULAS = [
@@ -152,6 +182,8 @@ RIGHT_FORMULAS = [
     (r"Since $x^2 = 8$, we get $x = \boxed{2\sqrt{2}}.$", r"The answer is $\sqrt{8}$."),
 ]
 WRONG_FORMULAS = [
+    ("2", r"\boxed{2t}"),
+    ("1/2", r"\boxed{\frac{1}{2}h}"),
     ("2", r"\boxed{\sqrt{2}}"),
     ("2", r"The answer is $\sqrt{2}$."),
     ("2", "The answer is √2."),
@@ -223,11 +255,32 @@ def test_every_answer_is_a_right_reply_to_its_own_question(grader):
         ("It is oak or tin.", None),
         ("The answer is D.", None),
         ("I do not know.", None),
+        ("The answer isn't B.", None),
+        ("B is wrong.", None),
+        ("It can't be wool.", None),
+        ("It isn't A, it is C.", "C"),
+        ("A is wrong, so C.", "C"),
+        ("B is not a metal, but C is.", "C"),
+        ("It is C but B is not far off.", "C"),
+        ("It is tin, because it does not burn.", "C"),
+        ("I think C is right. The others, like Wool, are not metals.", "C"),
+        ("C is correct. Wool is a fibre.", "C"),
+        ("Tin is a metal. Option A is incorrect.", "C"),
+        ("Tin\n\nWool is a fibre.", "C"),
+        ("**C. Tin**\n\nA. Oak is wood.\nB. Wool is hair.", "C"),
+        ('{"answer": "C", "runner_up": "B"}', "C"),
+        ("AC", "AC"),
     ],
 )
 def test_an_option_is_picked_by_its_letter_or_its_text(grader, reply, picked):
     asked = [question("C", text=METALS), question("C", choices=["Oak", "Wool", "Tin"]), question("C) Tin", text=METALS)]
     assert grader.grade(asked, [reply] * 3) == [Grade(picked == "C", picked)] * 3
+
+
+def test_a_denial_picks_the_option_if_the_question_asks_for_the_exception(grader):
+    asked = question("A", text="Which is not a metal? A) Oak B) Tin")
+    replies = ["Oak is not a metal.", "A isn't a metal.", "The answer isn't A."]
+    assert [grade.answer for grade in grader.grade([asked] * 3, replies)] == ["A", "A", None]
 
 
 def test_repeating_the_question_is_no_answer(grader):

@@ -17,7 +17,21 @@ _LEADING_LETTER = re.compile(r"\s*(?i:option |choice )?[(\[]?([A-Za-z])(?:[)\]:]
 _MENTIONED_LETTER = re.compile(
     r"(?<![\w'\u2019-])(?<!not )(?<!not \()(?![AI] (?!is\b|because\b|and\b|or\b|since\b)[a-z])([A-Z])(?![\w'\u2019+#-])"
 )
-_REASON = re.compile(r",? (?:because|since|as|while|whereas|but|not)\b")
+_REASON = re.compile(r",? (?:because|since|as|while|whereas|but|which|unlike|rather than|not|cannot|\w+n['\u2019]t)\b")
+_CONTRAST = re.compile(r";|\b(?:but|while|whereas)\b")
+# A main clause that rules out what it names, as "B is wrong" and "It isn't B" do.
+_DENIAL = re.compile(
+    r"""
+    ^(?:(?!\b(?:because|since|as|which)\b).)*?
+    \b(?:(?:is|are|was|were|do|does|can|could|would)\ ?(?:not|n?['\u2019]t)|(?:is|are)\ (?:\w+\ )?(?:wrong|incorrect))\b
+    (?:(?!\bso\b)[^,])*
+    """,
+    re.VERBOSE,
+)
+_ASKS_FOR_EXCEPTION = re.compile(r"(?:not|n['\u2019]t|\b(?:except|incorrect|wrong|false|never))\b", re.IGNORECASE)
+_ENDORSEMENT = re.compile(
+    r"\bis (?:the )?(?:right|correct|best)\b|\bI (?:would )?(?:choose|pick)\b|^(?:So|Thus|Therefore)\b"
+)
 
 
 class ChoiceAnswers:
@@ -26,10 +40,10 @@ class ChoiceAnswers:
 
     def extract(self, question: Question, reply: str) -> str | None:
         options = question.choices or find_inline_options(question.text)
-        for text, kind in find_statements(reply):
+        for text, kind, _ in find_statements(reply):
             unwrapped = unwrap_latex_text(text)
             if kind == "unmarked":
-                picked = _pick_from_reply(unwrapped, options)
+                picked = _pick_from_reply(unwrapped, options, question)
             else:
                 picked = _pick_from_sentence(unwrapped, options)
             if picked:
@@ -66,16 +80,31 @@ def find_inline_options(text: str) -> list[str]:
     return [text[label.end() : end].partition("\n")[0].strip() for label, end in zip(labels, ends, strict=True)]
 
 
-def _pick_from_reply(reply: str, options: Sequence[str]) -> str | None:
+def _pick_from_reply(reply: str, options: Sequence[str], question: Question) -> str | None:
     """A reply without a marker opens with its choice, or ends with it. One that lists the options does not open so."""
     lines = _MARKUP.sub("", reply).splitlines()
     labelled = {found[1] for found in map(_LEADING_LETTER.match, lines) if found}
-    sentences = split_sentences(reply)
+    opening = _LEADING_LETTER.match(lines[0]) if lines else None
+    if opening and (len(labelled) == 1 or opening[1] not in "Aa"):
+        return _pick_from_sentence(lines[0], options)
     if len(labelled) > 1 and _LEADING_LETTER.match(lines[-1]):
         return None
-    if len(labelled) == 1 and _LEADING_LETTER.match(lines[0]):
-        return _pick_from_sentence(lines[0], options)
-    return _pick_from_sentence(sentences[-1], options) if sentences else None
+    sentences = split_sentences(reply)
+    texts = set(map(normalize_text, options))
+    bare = [sentence for sentence in sentences if normalize_text(sentence) in texts]
+    stem = question.text.rpartition(options[0])[0] if options and options[0] else question.text
+    if not _ASKS_FOR_EXCEPTION.search(stem):  # there, "B is not a metal" picks B
+        sentences = [one if one in bare else _without_denials(one) for one in sentences]
+        sentences = [sentence for sentence in sentences if sentence]
+    endorsing = filter(_ENDORSEMENT.search, reversed(sentences))
+    candidates = [*endorsing, *(bare if bare == sentences[:1] else ()), *sentences[-1:]]
+    return next(filter(None, (_pick_from_sentence(sentence, options) for sentence in candidates)), None)
+
+
+def _without_denials(sentence: str) -> str:
+    """Return the first clause that is left."""
+    clauses = (_DENIAL.sub("", clause).strip(", ") for clause in _CONTRAST.split(sentence))
+    return next(filter(None, clauses), "")
 
 
 def _pick_from_sentence(sentence: str, options: Sequence[str]) -> str | None:
@@ -94,6 +123,8 @@ def _pick_from_sentence(sentence: str, options: Sequence[str]) -> str | None:
     if leading and leading[1].upper() in letters and not find_inline_options(text):
         return leading[1].upper()
     claim = _REASON.split(text)[0]
+    if claim == "".join(sorted(set(claim) & set(letters))):  # "AC"
+        return claim or None
     mentioned = set(_MENTIONED_LETTER.findall(claim)) & set(letters)
     if mentioned:
         return "".join(sorted(mentioned))

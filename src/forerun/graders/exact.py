@@ -12,9 +12,17 @@ _COPULA = re.compile(r" (?:is|are|was|were) ")
 _TRUTH_WORDS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}
 # As in "Yes, because ..." and "So it is false.", but not in "No one knows".
 _OPENING_VERDICT = re.compile(r"\W*(yes\b|(?:no|true|false)(?= *(?:[^\w ]|$|because)))", re.IGNORECASE)
-_CLOSING_VERDICT = re.compile(r"(?<!not )\b(yes|no|true|false)\W*$", re.IGNORECASE)
+_CLOSING_VERDICT = re.compile(r"\b(yes|no|true|false)(?=\W*$|,? (?:because|since)\b)", re.IGNORECASE)
+_NEGATION = re.compile(
+    r"(?:not|n['\u2019]t|never)(?: (?:\w+ly|be|been|always|quite|at all|think|believe|seem|to|that|this|it|is|\w+'s))*"
+    r"[ *_]+$",
+    re.IGNORECASE,
+)
+_UNDECIDED = re.compile(
+    r"\byes (?:and|or) no\b|\btrue (?:and|or|nor) false\W*$|\b(?:whether|if)\b[^,]*(?:true|false)\W*$"
+)
 _JOINING_PUNCTUATION = re.compile(r"(?<=[^\W\d])[.'\u2019](?=[^\W\d])|(?<=\d),(?=\d{3}\b)")  # "U.S.", "1,000"
-_SIGNIFICANT_PUNCTUATION = re.compile(r"(?<!\w)-(?=\d)|(?<=\d)\.(?=\d)|[#/]")
+_SIGNIFICANT_PUNCTUATION = re.compile(r"(?<!\w)-(?=\d)|(?<=\d)\.(?=\d)|[#/]|(?<=\w)-(?=\.?$)")
 _COUNT_OF_THINGS = re.compile(r"(-?[\d.]+)(?: (?!hundred|thousand|[mb]illion|trillion)[^\W\d]+){1,2}")
 
 
@@ -34,7 +42,7 @@ class ExactAnswers:
         statements = find_statements(reply)
         if not statements:
             return None
-        text, kind = statements[0]
+        text, kind, _ = statements[0]
         expected = self.expected(question)
         if expected and all(answer in _TRUTH_WORDS for answer in expected):
             return _find_verdict(unwrap_latex_text(text))
@@ -45,7 +53,9 @@ class ExactAnswers:
         emphasized = find_bold(last_line) or find_latex_text(last_line)
         if len(emphasized) == 1:
             return normalize_text(emphasized[0])
-        return _find_completion(question, text) or normalize_text(last_line)
+        opening, *rest = map(normalize_text, split_sentences(text) or [text])
+        is_explained = opening in expected and bool(rest) and len(rest[0].split()) > 2  # and not a list of guesses
+        return _find_completion(question, text) or (opening if is_explained else normalize_text(last_line))
 
     def is_equal(self, expected: str, answer: str) -> bool:
         count = _COUNT_OF_THINGS.fullmatch(expected)  # "12" is right for "12 apples"
@@ -85,10 +95,15 @@ def _find_completion(question: Question, text: str) -> str | None:
 
 
 def _find_verdict(text: str) -> str | None:
-    sentences = split_sentences(text) or [text]
+    sentences = [sentence.casefold() for sentence in split_sentences(text)] or [""]
+    first, last = ("" if _UNDECIDED.search(one) else one for one in (sentences[0], sentences[-1]))
     verdict = (
-        _OPENING_VERDICT.match(sentences[0])
-        or _OPENING_VERDICT.match(sentences[-1])
-        or _CLOSING_VERDICT.search(sentences[-1])
+        _OPENING_VERDICT.match(first)
+        or _OPENING_VERDICT.match(last)
+        or _CLOSING_VERDICT.search(last)
+        or _CLOSING_VERDICT.search(first)
     )
-    return _TRUTH_WORDS[verdict[1].casefold()] if verdict else None
+    if not verdict:
+        return None
+    is_negated = bool(_NEGATION.search(verdict.string, 0, verdict.start(1)))
+    return "yes" if (_TRUTH_WORDS[verdict[1]] == "yes") != is_negated else "no"

@@ -15,13 +15,23 @@ from forerun.graders.notation import (
     to_latex,
     with_decimal_point,
 )
-from forerun.graders.statements import Statement, find_bold, find_statements, split_sentences
+from forerun.graders.statements import Statement, find_bold, find_statements, split_sentences, unwrap_latex_text
 from forerun.graders.symbolic import SymbolicComparer
 
 _DEFAULT_DECIMALS = 6  # as in math-verify
 _MIN_SIGNIFICANT_DIGITS = 4
 _EQUALS = re.compile(r"(?<![<>!])=|\\approx")
 _VARIABLE = re.compile(r"\\(?:text|mbox|mathrm)\{[^{}]*\}|\\[A-Za-z]+|\d [A-Za-z]+$|(?P<letter>[A-Za-z])")
+_LAST_VARIABLE = re.compile(r"[\d}](?:[A-Za-z]| (?![mgshl])[a-z])$")  # "2t", but not the unit of "2 m"
+_WITH_BASE = re.compile(r"(-?[\dA-F.]+) ?_ ?\{?\(?(\w+)\)?\}?")
+_OPENING_WORDS = re.compile(r"\W*[A-Za-z']+,? (?:[A-Za-z']{2,}|\d[^,=]*, [A-Za-z]{2})")
+# Reasons and circumstances, whose numbers are not the result: "because 9 are left", "in 3 days".
+_ASIDE = re.compile(
+    r"\b(?:because|since|which|when|if|by \w+ing)\b(?:(?!, |\. |\bso\b).)*"
+    r"|(?<= )\((?=[^()\\]*[a-z]{4})[^()]*\)"
+    r"|(?<!ing )\b(?:in|after|over|for|from|at|on|during|with|out of) (?:the |all )?\d[\d.,]*(?<![.,])",
+    re.IGNORECASE,
+)
 _NUMBER_AND_WORDS = re.compile(r"[\d.,]+ (?!percent)[A-Za-z]{3,}[A-Za-z .]*")
 _EXCLAMATION = re.compile(r"(?<=\d)!+(?=[\s*]|$)")  # a factorial stands in a box or between dollar signs
 _WORKED_SOLUTION = re.compile(r"\d ?= ?\$?-?\d|(?:\bis|\bare|\bequals|=) \$?-?\d[\d,./]*\$?\.?$")
@@ -52,6 +62,10 @@ class MathAnswers:
     def is_equal(self, expected: str, answer: str) -> bool:
         if _without_spaces(expected) == _without_spaces(answer):
             return True
+        digits, base = _split_base(answer)
+        if base:  # math-verify drops it
+            expected_digits, expected_base = _split_base(expected)
+            return base == (expected_base or "10") and self.is_equal(expected_digits, digits)
         expected_number = parse_plain_number(expected)
         number = parse_plain_number(answer)
         decimals = max(_count_decimals(expected_number), _count_decimals(number))
@@ -61,6 +75,7 @@ class MathAnswers:
             return self._exact.is_equal(normalize_text(expected), normalize_text(answer))
         # math-verify takes the last letter of "2 + 3t" for a unit.
         has_variables = not expected_number and any(token["letter"] for token in _VARIABLE.finditer(expected))
+        has_variables = has_variables or bool(_LAST_VARIABLE.search(answer))
         return self._comparer.is_equal(
             _for_math_verify(expected, expected_number), _for_math_verify(answer, number), decimals, not has_variables
         )
@@ -76,7 +91,7 @@ def _find_expected_formula(question: Question, answer: str) -> str | None:
     statements = _find_statements(question, answer)
     if not statements:
         return None
-    text, kind = statements[0]
+    text, kind, _ = statements[0]
     latex = to_latex(text)
     is_sentence = kind != "boxed" and len(re.findall(r"(?<![\\{])\b(?!and|or)[A-Za-z]{2,} ", latex)) > 1
     if parse_plain_number(latex) or (is_formula(latex) and not is_sentence):
@@ -90,7 +105,7 @@ def _find_expected_formula(question: Question, answer: str) -> str | None:
 def _find_statements(question: Question, reply: str) -> list[Statement]:
     statements = find_statements(reply)
     if question.decimal_comma:
-        return [Statement(with_decimal_point(text), kind) for text, kind in statements]
+        return [Statement(with_decimal_point(text), kind, with_decimal_point(rest)) for text, kind, rest in statements]
     return statements
 
 
@@ -103,7 +118,7 @@ def _find_answer(statements: list[Statement], expects_number: bool) -> str | Non
 
 
 def _find_formula(statement: Statement, expects_number: bool) -> str | None:
-    """Return a box's content, a formula in bold type, or else the first formula after a marker or the last of all."""
+    """Return a box's content, a formula in bold type, the formula right after a marker, or else the last one."""
     if statement.kind == "boxed":
         return to_latex(statement.text)
     text = _EXCLAMATION.sub(".", statement.text) if expects_number else statement.text
@@ -113,12 +128,24 @@ def _find_formula(statement: Statement, expects_number: bool) -> str | None:
     emphasized = [one for bold in find_bold(sentences[-1]) for one in find_formulas(to_latex(bold), joins_lists)]
     if len(emphasized) == 1:
         return emphasized[0]
-    formulas = find_formulas(to_latex(text), joins_lists)
-    if expects_number:
-        formulas = [formula for formula in formulas if re.search(r"\d", formula)]
+
+    def formulas_in(prose: str) -> list[str]:
+        formulas = find_formulas(to_latex(prose), joins_lists)
+        return [formula for formula in formulas if not expects_number or re.search(r"\d", formula)]
+
+    formulas = formulas_in(text)
     if not formulas:
         return None
+    if is_marked and _OPENING_WORDS.match(text):  # whole sentences, which work towards their result
+        paragraph = _EXCLAMATION.sub(".", statement.paragraph) if expects_number else statement.paragraph
+        return (formulas_in(_ASIDE.sub("\n", paragraph)) or formulas)[-1]
     return formulas[0] if is_marked else formulas[-1]
+
+
+def _split_base(latex: str) -> tuple[str, str | None]:
+    """Return the digits and the base of a number such as 101_2."""
+    found = _WITH_BASE.fullmatch(unwrap_latex_text(latex))
+    return (found[1], found[2]) if found and re.search(r"\d", found[1]) else (latex, None)
 
 
 def _last_side(formula: str) -> str:

@@ -16,7 +16,7 @@ _MARKER = re.compile(
     r"""
     \#\#\#\#(?=[^\n]{0,200}+\s*+\Z)                                   # GSM8K; elsewhere it starts a heading
     | <answer>
-    | \b(?:answer|(?:correct|right|best)\ (?:option|choice))
+    | (?<!to\ find\ the\ )(?<!to\ get\ the\ )\b(?:answer|(?:correct|right|best)\ (?:option|choice))
       (?:\ (?:to|for)\ (?:\w+\ ){0,3}?\w+)?[*_]{0,3}\ {0,3}
       (?:(?:is|(?:would|must|should|will)\ be)\b[*_]{0,3}:?|[:=\uff1a])
     | ^[\#*_ ]{0,10}(?:final\ )?answer[*_ ]{0,5}$                     # a heading
@@ -24,6 +24,12 @@ _MARKER = re.compile(
     """,
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
+_JSON_ANSWER = re.compile(
+    r"""["'](?:final[_ ]?)?answer["'] ?: *(?:"((?:[^"\\]|\\.)*+)"|'([^']*)'|(\[[^][]*\]|[^,{}\n]+))""", re.IGNORECASE
+)
+_NEXT_QUESTION = re.compile(r"\n(?:Question|Q): ")  # a base model goes on to ask itself another
+_STEPS = re.compile(r"[*_ :]*+(?:\n\s*+\**1[.)] +\S|\s*+\**(?:Step 1\b|1[.)] .*\n\s*+\**2[.)] ))")
+_PARAGRAPH_END = re.compile(r"\n *\n|</answer>|\b(?:Explanation|Reason(?:ing)?|Check|Note|Confidence)\**:")
 _DISPLAYED_FORMULA = re.compile(r"\\\[.*?\\\]|\$\$.*?\$\$", re.DOTALL)
 _AFTER_MARKER = re.compile(r"(?:[\s:>]|[*_]+(?=[\s:])|(?<=\n)[-*] )*")
 # The period of an initial or of a title, such as "Dr.", does not end a sentence.
@@ -35,6 +41,7 @@ _LATEX_TEXT = re.compile(r"\\(?:text(?:bf|it|rm)?|math(?:rm|bf)|mbox) ?\{([^{}]*
 class Statement(NamedTuple):
     text: str
     kind: Literal["boxed", "marked", "unmarked"]
+    paragraph: str = ""  # after a marker, the paragraph that `text` opens
 
 
 def find_statements(reply: str) -> list[Statement]:
@@ -46,12 +53,14 @@ def find_statements(reply: str) -> list[Statement]:
     reply = reply.rpartition(END_THINK)[2]
     if THINK in reply:
         return []
+    reply = _NEXT_QUESTION.split(reply.strip(), maxsplit=1)[0]
     boxed = _boxed_text(reply)
     if boxed:
         return [Statement(boxed[:MAX_STATEMENT_CHARACTERS], "boxed")]
     marker_ends = [marker.end() for marker in _MARKER.finditer(reply)][-_MAX_MARKERS:]
-    marked = [_first_sentence(reply[end : end + MAX_STATEMENT_CHARACTERS]) for end in reversed(marker_ends)]
-    statements = [Statement(text, "marked") for text in marked]
+    marked = [reply[end : end + MAX_STATEMENT_CHARACTERS] for end in marker_ends]
+    marked += ["".join(groups).replace("\\\\", "\\") for groups in _JSON_ANSWER.findall(reply)[-1:]]
+    statements = [_marked(text[:MAX_STATEMENT_CHARACTERS]) for text in reversed(marked) if not _STEPS.match(text)]
     statements.append(Statement(_on_one_line(reply.strip()[-MAX_STATEMENT_CHARACTERS:]), "unmarked"))
     return [statement for statement in statements if statement.text]
 
@@ -78,11 +87,12 @@ def _on_one_line(text: str) -> str:
     return _DISPLAYED_FORMULA.sub(lambda formula: " ".join(formula[0].split()), text)
 
 
-def _first_sentence(text: str) -> str:
+def _marked(text: str) -> Statement:
     padding = _AFTER_MARKER.match(text)
     assert padding
-    sentences = split_sentences(_on_one_line(text[padding.end() :]))
-    return sentences[0] if sentences else ""
+    text = _on_one_line(text[padding.end() :])
+    sentences = split_sentences(text) or [""]
+    return Statement(sentences[0], "marked", _PARAGRAPH_END.split(text)[0])
 
 
 def _boxed_text(reply: str) -> str:
