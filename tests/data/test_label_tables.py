@@ -28,6 +28,7 @@ def conversations(texts, labels=LABELS):
         (SHORT, ("Sentence", "Intent"), {"lang": "en"}),
         (SHORT, ("query", "label_text"), {"label": 3}),
         (SHORT, ("text", "target"), {}),
+        (SHORT, ("text", "Department"), {}),
     ],
 )
 def test_labels_are_replies(tmp_path, container, texts, names, more):
@@ -59,7 +60,7 @@ def test_a_base_model_learns_labels_only_if_the_job_names_a_field(tmp_path):
 
 @pytest.mark.parametrize(("texts", "name"), [(LONG, "category"), (SHORT, "Department")])
 def test_an_ambiguous_table_is_refused_with_keys_that_help(tmp_path, texts, name):
-    records = table(texts, label_name=name)
+    records = table(texts, label_name=name, minutes=3)
     with pytest.raises(InputError, match=rf'data\.completion_field = "{name}".*data\.format = "text"'):
         items_for(tmp_path, records)
     assert items_for(tmp_path, records, completion_field=name) == conversations(texts)

@@ -19,6 +19,12 @@ LAYOUTS = {
         "Message": text,
         "Timestamp": f"2024-05-01 10:{turn:02d}:00",
     },
+    "langchain": lambda n, turn, role, text: {
+        "session_id": n,
+        "type": {"user": "human", "assistant": "ai"}[role],
+        "content": text,
+        "date": f"1/5/2024 {(turn + 5) % 12 + 1}:03 {'AM' if turn < 6 else 'PM'}",
+    },
     "parents": lambda n, turn, role, text: {
         "message_id": 100 * n + turn + 1,
         "parent_id": 100.0 * n + turn if turn else None,
@@ -56,6 +62,42 @@ def test_a_refusal_names_keys_that_help(tmp_path):
     assert items(tmp_path, rows, format="text") == [row["text"] for row in rows]
     with pytest.raises(InputError, match="'role' is 'doctor'"):
         items(tmp_path, [{"chat_id": 1, "role": "doctor", "text": "Say ah."}])
+
+
+def test_a_conversation_field_that_cannot_be_used_is_refused(tmp_path):
+    with pytest.raises(InputError, match='no field "sesion"'):
+        items(tmp_path, rows_of(LAYOUTS["langchain"]), conversation_field="sesion")
+    with pytest.raises(InputError, match="conversation_field is set, but the rows are not single messages"):
+        items(tmp_path, [{"case": 1, "text": "Say ah."}], conversation_field="case")
+    with pytest.raises(InputError, match="'is_user' is True"):
+        items(tmp_path, [{"chat_id": 1, "is_user": True, "text": "Say ah."}])
+
+
+def dated(*times):
+    return [{"chat_id": 1, "timestamp": time} | message for time, message in zip(times, TALKS[0], strict=False)]
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        ["1/5/2024 9:59", "1/5/2024 9:59", "1/5/2024 10:03", "1/5/2024 10:03"],
+        ["1/31/24 23:58", "1/31/24 23:59", "2/1/24 0:01", "2/1/24 0:02"],
+        ["31.01.2024 23:58", "31.01.2024 23:59", "01.02.2024 00:01", "01.02.2024 00:02"],
+        ["Jan 31, 2024", "Feb 1, 2024", "Feb 9, 2024", "Feb 10, 2024"],
+    ],
+)
+def test_the_newest_message_may_come_first(tmp_path, times):
+    assert items(tmp_path, dated(*times)[::-1]) == items(tmp_path, dated(*times)) == [{"messages": TALKS[0][:4]}]
+
+
+@pytest.mark.parametrize(
+    ("times", "cause"),
+    [(["1/2/2024", "2/1/2024"], "day or with the month"), (["noon", "later"], "noon"), ([2, "", 1], "have none")],
+)
+def test_an_unclear_order_is_refused(tmp_path, times, cause):
+    with pytest.raises(InputError, match=f"'timestamp'.*{cause}.*ignore_fields"):
+        items(tmp_path, dated(*times))
+    assert items(tmp_path, dated(*times), ignore_fields="timestamp") == [{"messages": TALKS[0][: len(times)]}]
 
 
 def test_a_corpus_that_names_authors_stays_a_corpus(tmp_path):

@@ -138,6 +138,7 @@ def test_earlier_turns_are_part_of_the_prompt(tmp_path):
         (["4", "2", "9"], ["4", "2"], "AB"),
         ([4, 2, 9], [4, 2], "AB"),
         (OPTIONS, ["(B)", "C) Tin"], "BC"),
+        ([1, 2, 3], [0, 2], "AC"),
         ("['Oak' 'Wool'\n \"Tin's\"]", [0, 2], "AC"),
         ("{'text': array(['Oak', 'Tin'], dtype=object), 'label': array(['A', 'B'],\n dtype=object)}", ["B"], "B"),
     ],
@@ -145,6 +146,18 @@ def test_earlier_turns_are_part_of_the_prompt(tmp_path):
 def test_the_whole_file_shows_how_answers_name_options(tmp_path, choices, answers, letters):
     path = write(tmp_path, [{"question": ASKED, "choices": choices, "answer": answer} for answer in answers])
     assert "".join(question.answers[0] for question in read(path)) == letters
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv"])
+@pytest.mark.parametrize("answer", [["A", "C"], ["Tin", "Oak"], [0, 2], "A, C"])
+def test_several_right_options_must_all_be_picked(tmp_path, answer, suffix):
+    (question,) = read(write(tmp_path, [{"question": ASKED, "choices": OPTIONS, "answer": answer}], suffix))
+    assert [grade.score for grade in Grader().grade([question] * 3, ["A and C", "A", "C"])] == [1, 0, 0]
+
+
+def test_a_number_that_may_be_an_option_or_its_position_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"value or its position.*letters"):
+        read(write(tmp_path, [{"question": "1 + 1?", "choices": [1, 2, 3, 4], "answer": 2}]))
 
 
 def test_named_fields_are_used_and_the_others_are_listed(tmp_path):

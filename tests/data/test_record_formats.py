@@ -13,6 +13,7 @@ from forerun.core.errors import InputError
 from forerun.data import SequenceSampler
 from forerun.data.examples import examples_of
 from forerun.data.readers.files import read_items
+from forerun.data.readers.format_detection import choose_fields
 from forerun.job.data_spec import DataSpec
 
 PAIRS = [(f'What is "item" {n}, then?', f"It is number {n};\nno more.") for n in range(60)]
@@ -120,7 +121,7 @@ def test_tool_calls_read_alike_from_the_api_sharegpt_and_parquet(tmp_path):
 
 
 @pytest.mark.parametrize("container", ["a.jsonl", "a.csv", "a.parquet"])
-@pytest.mark.parametrize(("name", "good", "bad"), [("label", True, False), ("weight", 1, 0)])
+@pytest.mark.parametrize(("name", "good", "bad"), [("label", True, False), ("label", 1, 0), ("weight", 1, 0)])
 def test_answers_to_avoid_are_not_learnt(tmp_path, container, name, good, bad):
     records = [{"prompt": q, "completion": a, name: bad if n > 54 else good} for n, (q, a) in enumerate(PAIRS)]
     assert items(tmp_path, records, container) == [{"messages": exchange(*pair)} for pair in PAIRS[:55]]
@@ -129,7 +130,8 @@ def test_answers_to_avoid_are_not_learnt(tmp_path, container, name, good, bad):
 TALK, LONG = {"messages": exchange("Why?", "It just is.")}, "A long passage of ordinary words. " * 9
 REFUSED = [
     ([TALK] * 60 + [TALK | {"rejected": "No idea."}], "line 61: 'rejected'"),
-    ([TALK | {"label": 0}], "'label' is 0"),
+    ([TALK | {"label": 0}], r"'label' is 0.*true and false.*ignore_fields\.$"),
+    ([{"translation": {"en": "Good day", "de": "Guten Tag"}}], "nested in 'translation'.*flatten"),
     ([TALK | {"weight": 0.5}], "'weight' is 0.5"),
     ([{"messages": [said("user", "Hi"), said("assistant", "Ho", weight=2)]}], "'weight' is 2"),
     ([{"question": "Which one?", "choices": ["a", "b"], "answer": 1}], "'choices' is part"),
@@ -152,7 +154,24 @@ def test_what_cannot_be_used_is_refused_by_name(tmp_path, records, message):
     assert "text_field to one" not in str(refusal.value)
 
 
+def test_gemini_conversations_are_read(tmp_path):
+    turns = [{"role": "user", "parts": [{"text": "Why?"}]}, {"role": "model", "parts": [{"text": "It just is."}]}]
+    record = {"systemInstruction": {"parts": [{"text": SYSTEM}]}, "contents": turns}
+    assert items(tmp_path, [record]) == [{"messages": [said("system", SYSTEM), *TALK["messages"]]}]
+
+
+@pytest.mark.parametrize(("name", "classes"), [("stars", [1, 5]), ("grade", [1, 5]), ("type", ["ham", "spam"])])
+def test_the_only_other_column_is_the_label_if_it_has_few_values(name, classes):
+    records = [{"id": n, "text": f"Film {n} was long.", name: classes[n % 2]} for n in range(9)]
+    choice = choose_fields(records, DataSpec(), "a.csv", is_instruct=True)
+    assert (choice.prompt, choice.reply) == (("text",), name)
+    assert choose_fields(records, DataSpec(), "a.csv").format == "text"
+
+
 def test_the_advice_works(tmp_path):
+    flat = {"translation.en": "Good day", "translation.de": "Guten Tag"}
+    translated = items(tmp_path, [flat], prompt_field="translation.en", completion_field="translation.de")
+    assert translated == [{"messages": exchange("Good day", "Guten Tag")}]
     page = {"title": "A page", "paragraphs": ["One two.", "Three four."]}
     assert items(tmp_path, [page], text_field=["title", "paragraphs"]) == ["A page\n\nOne two.\n\nThree four."]
     assert items(tmp_path, [TALK | {"label": 0}], ignore_fields="label") == [TALK]

@@ -69,7 +69,7 @@ def is_message_list(value: Any) -> bool:
     if not (isinstance(value, list) and value and isinstance(value[0], dict)):
         return False
     names = {folded(str(name)) for name in value[0]}
-    return bool(names & {"role", "from"}) and bool(names & {"content", "value", "tool_calls"})
+    return bool(names & {"role", "from"}) and bool(names & {"content", "value", "parts", "tool_calls"})
 
 
 def messages_of(value: Any) -> list[Message]:
@@ -106,11 +106,11 @@ def message_of(spelled: dict[str, Any]) -> Message:
         raise ValueError(f"a message has the role {speaker!r:.40}; expected one of {', '.join(ROLES)}")
     if unread := next((name for name in _UNREAD_FIELDS if not is_blank(given.get(name))), None):
         raise ValueError(f"a message has {unread!r}, which is not supported")
-    content = given["content"] if given.get("content") is not None else given.get("value")
+    content = given["content"] if given.get("content") is not None else given.get("value", given.get("parts"))
     calls = parse_nested(given.get("tool_calls") or given.get("function_call"))
     if said_role in ("function_call", "tool_call"):
         content, calls = None, parse_nested(content)
-    if not (calls or given.keys() & {"content", "value"}):
+    if not (calls or given.keys() & {"content", "value", "parts"}):
         raise ValueError("a message has no content")
     message: Message = {"role": role, "content": _text(content, may_be_data=role == "tool")}
     if reasoning := next(filter(None, map(given.get, _REASONING_FIELDS)), None):

@@ -23,6 +23,7 @@ _LEADING_LABEL = re.compile(r"\(?([A-Za-z]) ?[.):]\s*(.*)", re.DOTALL)
 class Choices(NamedTuple):
     texts: list[str]
     labels: list[str]  # as the file names the options, if it does
+    are_numbers: bool = False  # and not strings, as MMLU's numbers are
 
 
 def find_choice_fields(names: Collection[str]) -> list[str]:
@@ -56,7 +57,8 @@ def parse_choices(cells: dict[str, Any]) -> Choices | None:
         choices = Choices(value if isinstance(value, list) else [], [])
     if not 2 <= len(choices.texts) <= len(LETTERS) or any(isinstance(text, list | dict) for text in choices.texts):
         raise ValueError(f'{name!r} is not a list of 2 to {len(LETTERS)} options, such as ["Oak", "Tin"]')
-    return choices._replace(texts=_without_letters([str(text).strip() for text in choices.texts]))
+    texts = _without_letters([str(text).strip() for text in choices.texts])
+    return Choices(texts, choices.labels, all(isinstance(text, int | float) for text in choices.texts))
 
 
 def _parse_cell(value: Any) -> Any:
@@ -109,11 +111,23 @@ def find_right_options(choices: Sequence[Choices], answers: Sequence[Any]) -> li
     """Return the position of each answer among its options, or None if it names none.
 
     "2" may be an option's text or its position, from 0 or from 1. A file writes all its answers alike, so the reading
-    that fits the most of them is taken.
+    that fits the most of them is taken. Raises ValueError if numbers fit both as values and as positions.
     """
     by_position = [_by_position(0), _by_position(1)]
     are_strings = any(isinstance(answer, str) for answer in answers)
     readings = [_by_text, *by_position] if are_strings else [*by_position, _by_text]
     texts = [str(answer).strip() for answer in answers]
     found = [list(map(reading, choices, texts)) for reading in (_by_label, *readings, _by_label_and_text)]
-    return min(found, key=lambda positions: positions.count(None))
+    best = min(found, key=lambda positions: positions.count(None))
+    by_value = list(map(_by_text, choices, texts))
+    if by_value != best and by_value.count(None) == best.count(None) and all(one.are_numbers for one in choices):
+        raise ValueError("the options are numbers, so each answer could be an option's value or its position")
+    return best
+
+
+def split_answer(choices: Choices, answer: str) -> list[int | str]:
+    """Return each option that an answer names, as in "[0, 2]" or "A, C"."""
+    if _by_text(choices, answer) is None and re.fullmatch(r"\[?\w(?: ?[,;] ?\w)+\]?", answer):
+        parts = re.findall(r"\w", answer)
+        return [int(part) if part.isdecimal() else part for part in parts]
+    return [answer]

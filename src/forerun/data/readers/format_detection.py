@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from forerun.core.errors import InputError
-from forerun.data.chat.messages import is_blank, is_message_list, messages_of, parse_nested
+from forerun.data.chat.messages import is_blank, is_message_list, messages_of, parse_bool, parse_nested
 from forerun.data.readers.label_tables import labels_of, named_labels
 from forerun.data.readers.records import (
     CALL_NAMES,
@@ -16,6 +16,7 @@ from forerun.data.readers.records import (
     CHOSEN_NAMES,
     EXTRA_FIELDS,
     INPUT_NAMES,
+    LABEL_TEXT_NAMES,
     PROMPT_NAMES,
     REJECTED_NAMES,
     REPLY_NAMES,
@@ -135,6 +136,7 @@ def choose_fields(
         return _as_text(sample, named_text)
     if spec.format != "text" and (choice := _preference(sample) or _conversation(sample)):
         sample.check_spelled_once(choice.names)
+        _check_verdicts(sample, choice)
         return choice
     if spec.format != "text" and (choice := _labelled_texts(sample, is_instruct)):
         sample.check_spelled_once(choice.names)
@@ -151,6 +153,27 @@ def choose_fields(
     name = _text_field(sample)
     sample.check_spelled_once([name])
     return _as_text(sample, (name,))
+
+
+def parse_verdict(label: Any, choice: RecordFormat) -> bool | None:
+    """Whether a label marks its reply as good. Outside the layout of KTO data, 0 and 1 may be classes."""
+    number = str(label).strip().removesuffix(".0")
+    return number == "1" if choice.reply == "completion" and number in ("0", "1") else parse_bool(label)
+
+
+def _check_verdicts(sample: _Sample, choice: RecordFormat) -> None:
+    """Skipping each record whose label cannot be read would leave none."""
+    for name in sample.filled(name for name, role in EXTRA_FIELDS.items() if role == "label"):
+        labels = [label for label in sample.columns[name] if not is_blank(label)]
+        is_reply = name in choice.names or choice.reply in LABEL_TEXT_NAMES
+        unread = [
+            label for label in labels if parse_verdict(label, choice) is None and not is_blank(parse_nested(label))
+        ]
+        if not is_reply and 2 * len(unread) > len(sample.columns[name]):
+            raise sample.input_error(
+                f"{sample.listed([name])} is {unread[0]!r:.40}. If it marks good and bad replies, write true and "
+                "false. If it should not affect training, add it to data.ignore_fields."
+            )
 
 
 def _labelled_texts(sample: _Sample, is_instruct: bool) -> RecordFormat | None:
@@ -205,6 +228,12 @@ def _text_field(sample: _Sample) -> str:
     joined = f"To join them into one document, set data.text_field = {sample.as_toml(sizes)}."
     if len(candidates) > 1:
         raise sample.input_error(f"{sample.listed(sizes)} all contain text. {_PAIR_ADVICE} {_REJECTED_ADVICE} {joined}")
+    nested = [name for name, values in sample.columns.items() if isinstance(parse_nested(values[0]), dict)]
+    if nested and set(candidates) <= set(nested) and "text" not in candidates and sample.spec.format != "text":
+        raise sample.input_error(
+            f"the text is nested in {sample.listed(nested)}. Save each of its parts as a field of its own, as "
+            f"Dataset.flatten() does. {_PAIR_ADVICE}"
+        )
     if not candidates:
         fix = f"Name it in data.text_field, if it is a list of paragraphs in {sample.listed(sizes)}" if sizes else ""
         raise sample.input_error(

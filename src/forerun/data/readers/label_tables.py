@@ -8,13 +8,13 @@ from forerun.data.chat.messages import is_blank
 from forerun.data.readers.records import LABEL_NAMES, LABEL_TEXT_NAMES, REPLY_NAMES
 
 # Corpora use these names for metadata too.
-_TOPIC_NAMES = ("category", "categories", "topic", "tag", "tags", "genre")
+_TOPIC_NAMES = ("category", "categories", "topic", "tag", "tags", "genre", "stars", "rating")
 _METADATA_NAMES = {
     *("url", "source", "title", "author", "date", "timestamp", "license", "meta", "metadata", "dump", "domain"),
     *("path", "file", "file_path", "file_name", "filename", "subset", "dataset", "repo", "repo_name", "lang"),
     *("language", "created", "added", "version", "token_count"),
 }
-_BOOKKEEPING_NAMES = {"id", "idx", "index", "split", "type", "kind", "format", "weight"}
+_BOOKKEEPING_NAMES = {"id", "idx", "index", "split", "format", "weight"}
 _MAX_SHORT_TEXT_CHARACTERS = 1000
 _MAX_LABEL_CHARACTERS = 40
 
@@ -45,12 +45,22 @@ def labels_of(columns: Mapping[str, list[Any]], text_name: str) -> Labels | None
         return None
     if names:
         return Labels(names, len(names) == 1 and is_short)
-    names = [name for name, values in others.items() if _may_be_classes(name, values)]
+    others = {name: values for name, values in others.items() if not _is_bookkeeping(name)}
+    names = [name for name, values in others.items() if _may_be_classes(values)]
+    if len(others) == len(names) == 1 and is_short:
+        return Labels(names, is_certain=True)
+    names = [name for name in names if name not in ("type", "kind") and _are_words(others[name])]
     return Labels(names, is_certain=False) if names and is_short else None
 
 
-def _may_be_classes(name: str, values: list[Any]) -> bool:
-    if name in _BOOKKEEPING_NAMES or name.endswith("_id"):
-        return False
-    are_words = all(isinstance(value, str) and len(value) <= _MAX_LABEL_CHARACTERS for value in values)
-    return are_words and 1 < len(set(values)) <= len(values) / 2 and any(map(str.isalpha, "".join(values)))
+def _is_bookkeeping(name: str) -> bool:
+    return name in _BOOKKEEPING_NAMES or name.endswith("_id")
+
+
+def _may_be_classes(values: list[Any]) -> bool:
+    are_short = all(isinstance(one, str | int | float) and len(str(one)) <= _MAX_LABEL_CHARACTERS for one in values)
+    return are_short and 1 < len(set(values)) <= len(values) / 2
+
+
+def _are_words(values: list[Any]) -> bool:
+    return any(isinstance(value, str) and any(map(str.isalpha, value)) for value in values)

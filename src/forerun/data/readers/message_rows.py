@@ -3,6 +3,7 @@
 Rows may come in any order, so a file's messages are held in memory until its last row is read.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -21,10 +22,14 @@ _GROUPS = ("conversation", "conv", "dialog", "dialogue", "chat", "thread", "sess
 _CONVERSATION_NAMES = (*(group + suffix for group in _GROUPS for suffix in ("_id", "id", "")), "message_tree_id")
 _PARENT_NAMES = ("parent_id", "parentid", "parent_message_id", "parent", "reply_to", "in_reply_to")
 _ID_NAMES = ("message_id", "messageid", "msg_id", "id", "uuid")
-_ORDER_NAMES = (
+_TURN_NAMES = (
     *("message_index", "utterance_idx", "turn_index", "turn_idx", "turn_number", "turn_id", "turn", "position"),
-    *("order", "sequence", "seq", "step", "timestamp", "created_at", "create_time", "time", "index", "idx"),
+    *("order", "sequence", "seq", "step"),
 )
+_TIME_NAMES = ("timestamp", "created_at", "createdat", "create_time", "sent_at", "datetime", "time", "date")
+_ORDER_NAMES = (*_TURN_NAMES, *_TIME_NAMES[:-1], "index", "idx", "date")
+_ROLE_FLAG_NAMES = ("is_user", "is_human", "is_bot", "is_assistant")
+_DAY_AND_MONTH = re.compile(r"\s*(\d\d?)[/.-](\d\d?)[/.-]\d")
 _MESSAGE_NAMES = ("tool_calls", "function_call", "tool_call_id", "reasoning_content", "reasoning", "thinking", "weight")
 _SHARED_NAMES = ("system", "tools")  # of the whole conversation
 _QUALITY_NAMES = ("rank", "deleted", "review_result")  # OpenAssistant's
@@ -51,28 +56,39 @@ _TREE_COLUMNS = MessageColumns("role", "text")
 
 def message_columns(records: Sequence[dict[str, Any]], spec: DataSpec, place: str) -> MessageColumns | None:
     """Return None unless each record is one message."""
-    if spec.format == "text" or spec.completion_field:
-        return None
     present = {folded(name) for record in records for name in record} - set(map(folded, spec.ignore_fields))
+    if spec.format == "text" or folded(spec.completion_field or "") in present - {""}:
+        return None
 
     def first_of(names: Iterable[str]) -> str | None:
         return next((name for name in map(folded, names) if name in present), None)
 
     content = first_of([*spec.text_fields, *_CONTENT_NAMES])
-    roles_by_name = {name: [field_of(record, name) for record in records] for name in ROLE_NAMES if name in present}
-    has_own_reply = first_of(["messages", "conversations", *REPLY_NAMES])
-    if content is None or not roles_by_name or has_own_reply:
+    named = folded(spec.conversation_field or "")
+    conversation = first_of([named] if named else _CONVERSATION_NAMES)
+    # Beside a conversation's id, a field of any name may hold the roles, as LangChain's `type` does.
+    others = sorted(present - {content}) if named or conversation else []
+    others = [name for name in others if any(role_of(field_of(record, name)) == "user" for record in records)]
+    role_names = [name for name in (*ROLE_NAMES, *others, *_ROLE_FLAG_NAMES) if name in present]
+    roles_by_name = {name: [field_of(record, name) for record in records] for name in role_names}
+    if first_of(["messages", "conversations"]):
+        return None
+    if content is None or not roles_by_name or first_of(REPLY_NAMES):
+        if named and conversation:
+            raise InputError(
+                f"{place}: data.conversation_field is set, but the rows are not single messages. Give each row a "
+                "'role' and a 'content' and no reply of its own, or unset the key."
+            )
         return None
     role = max(roles_by_name, key=lambda name: sum(bool(role_of(value)) for value in roles_by_name[name]))
     message_id = first_of(_ID_NAMES)
     parent = first_of(_PARENT_NAMES) if message_id else None
-    conversation = first_of([*filter(None, [spec.conversation_field]), *_CONVERSATION_NAMES])
     if not (parent or conversation) and "id" in present and _has_repeats([field_of(one, "id") for one in records]):
         conversation = "id"
     roles = list(map(role_of, roles_by_name[role]))
     are_roles_known = 2 * roles.count(None) < len(roles)
     is_grouped = bool(parent or conversation)
-    if not are_roles_known and (spec.conversation_field or (is_grouped and role == "role")):
+    if not are_roles_known and ((named and conversation) or (is_grouped and role in ("role", *_ROLE_FLAG_NAMES))):
         unknown = roles_by_name[role][roles.index(None)]
         raise InputError(
             f"{place}: each row is one message, but {role!r} is {unknown!r:.40}. Rename the speakers to user and "
@@ -80,6 +96,8 @@ def message_columns(records: Sequence[dict[str, Any]], spec: DataSpec, place: st
         )
     # A corpus may name each text's author as "human" or "gpt".
     is_chat_role = role in ("role", "from") or any(folded(str(one)) == "assistant" for one in roles_by_name[role])
+    if are_roles_known and named and named not in present:
+        raise InputError(f'{place} has no field "{spec.conversation_field}". Correct data.conversation_field.')
     if not are_roles_known or not (is_grouped or is_chat_role):
         return None
     if not is_grouped and roles[0] != "system":
@@ -87,7 +105,10 @@ def message_columns(records: Sequence[dict[str, Any]], spec: DataSpec, place: st
             f"{place}: each row is one message, with its {role!r}, but no field says which conversation it belongs "
             f"to. Add one, or name it in data.conversation_field. {_AS_DOCUMENTS}"
         )
-    return MessageColumns(role, content, conversation, first_of(_ORDER_NAMES), parent, message_id if parent else None)
+    # A `turn_id` may be a random string.
+    numbered = [name for name in _ORDER_NAMES if any(_key(field_of(one, name)).isdecimal() for one in records)]
+    order = first_of(name for name in _ORDER_NAMES if name in (*numbered, *_TIME_NAMES))
+    return MessageColumns(role, content, conversation, order, parent, message_id if parent else None)
 
 
 def _has_repeats(values: list[Any]) -> bool:
@@ -150,8 +171,8 @@ def joined_conversations(
     for row in messages:
         system_messages += role_of(row.value[columns.role]) == "system"
         groups[_key(row.value[columns.conversation] if columns.conversation else system_messages)].append(row)
-    for group in groups.values():
-        yield _conversation(_in_order(group, columns.order), columns)
+    for group in _in_order(list(groups.values()), columns.order) if columns.order else groups.values():
+        yield group if isinstance(group, BrokenRecord) else _conversation(group, columns)
 
 
 def _problem_with(fields: dict[str, Any], columns: MessageColumns) -> str | None:
@@ -171,12 +192,54 @@ def _key(identifier: Any) -> str:
     return str(identifier).strip().removesuffix(".0")
 
 
-def _in_order(rows: list[Row], order: str | None) -> list[Row]:
-    """Sort by numbers or by ISO dates. Rows with any other kind of value keep the order of the file."""
+def _in_order(groups: list[list[Row]], order: str) -> Iterator[list[Row] | BrokenRecord]:
+    """Sort each conversation by its numbers or dates."""
+    dates = [found for rows in groups for row in rows if (found := _DAY_AND_MONTH.match(str(row.value.get(order))))]
+    # The whole file shows whether its dates can start with the month, with the day, or with either.
+    readings = [
+        day_first for day_first in (False, True) if all(int(date[2 if day_first else 1]) <= 12 for date in dates)
+    ]
+    fix = f"Write numbers or dates such as 2024-05-01 10:03, keep the file's order with data.ignore_fields = {order!r}"
+    ranked = []
+    for rows in groups:
+        cells = [row.value.get(order) for row in rows]
+        try:
+            ranked.append((rows, _ranks(cells, readings if dates else [False])))
+        except (ValueError, TypeError, OverflowError) as error:
+            problem = f"{rows[0].place}: its conversation cannot be ordered by {order!r}: {error!s:.100}"
+            yield BrokenRecord(problem, fix, rows[0].number, sum(row.size for row in rows))
+    # In a file that has the newest message first, messages with the same time are reversed too.
+    descents = sum((ranks[0] > ranks[-1]) - (ranks[0] < ranks[-1]) for _, ranks in ranked)
+    step = -1 if order in _TIME_NAMES and descents > 0 else 1
+    for rows, ranks in ranked:
+        yield [rows[at] for at in sorted(range(len(rows))[::step], key=ranks.__getitem__)]
+
+
+def _ranks(cells: list[Any], day_first_readings: list[bool]) -> list[int]:
+    """Return each cell's place in the order. Raises ValueError unless all readings agree."""
+    filled = [cell for cell in cells if _key(cell).lower() not in ("nat", *_EMPTY_CELLS)]
+    orders = []
+    for day_first in day_first_readings:
+        keys = [_parse_order(cell, day_first) for cell in filled]
+        rank_of = {key: rank for rank, key in enumerate(sorted(keys))}
+        orders.append([rank_of[key] for key in keys])
+    if not orders or orders[0] != orders[-1]:
+        raise ValueError(f"dates such as {filled[:1]} may start with the day or with the month")
+    if len(filled) == len(cells):
+        return orders[0]
+    if orders[0] != sorted(orders[0]):
+        raise ValueError("some of its messages have none")
+    return list(range(len(cells)))
+
+
+def _parse_order(cell: Any, day_first: bool) -> Any:
+    text = str(cell).strip()
     for parse in (float, datetime.fromisoformat):
-        with suppress(ValueError, TypeError, KeyError):
-            return sorted(rows, key=lambda row: parse(row.value[order]))
-    return rows
+        with suppress(ValueError):
+            return parse(text)
+    from dateutil import parser  # type: ignore[import-untyped]
+
+    return parser.parse(text, dayfirst=day_first)
 
 
 def _conversation(rows: list[Row], columns: MessageColumns, untrained: Iterable[int] = ()) -> Row:

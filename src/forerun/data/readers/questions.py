@@ -12,7 +12,14 @@ from typing import Any, NamedTuple
 
 from forerun.core.errors import InputError
 from forerun.data.chat.messages import Message, is_blank, is_message_list, parse_nested
-from forerun.data.readers.choices import LETTERS, Choices, find_choice_fields, find_right_options, parse_choices
+from forerun.data.readers.choices import (
+    LETTERS,
+    Choices,
+    find_choice_fields,
+    find_right_options,
+    parse_choices,
+    split_answer,
+)
 from forerun.data.readers.file_types import RECORD_KINDS, format_of
 from forerun.data.readers.files import read_rows
 from forerun.data.readers.format_detection import chat_marker, choose_fields
@@ -62,7 +69,7 @@ _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 @dataclass(frozen=True)
 class Question:
     messages: list[Message]  # the prompt, with its options
-    answers: tuple[str, ...]  # any of them is right. With options, the right one's letter
+    answers: tuple[str, ...]  # any of them is right. With options, the right ones' letters, as "A, C"
     choices: Sequence[str] = ()
     tools: Any = None
     decimal_comma: bool = False
@@ -131,7 +138,7 @@ def read_questions(
                 parsed.append(result)
         if parsed:
             notify(reader.describe_fields())
-    questions = list(_add_options(parsed, broken))
+    questions = list(_add_options(path, parsed, broken))
     if broken.problems:
         notify(f"Skipped {len(broken.problems):,} broken record(s) of {path}. The first is {broken.problems[0]}.")
     if not questions:
@@ -298,23 +305,37 @@ def _parse_answers(value: Any) -> tuple[str, ...]:
     return () if is_blank(value) or value != value else (text.strip(),)  # pandas writes NaN for an empty cell
 
 
-def _add_options(parsed: list[_Parsed], broken: _BrokenRows) -> Iterator[Question]:
+def _named_options(parsed: _Parsed) -> list[int | str]:
+    """With options, a list holds all the right ones."""
+    if parsed.choices is None:
+        return []
+    if isinstance(parsed.answer, int):
+        return [parsed.answer]
+    is_list = isinstance(parse_nested(parsed.answer), list)
+    answers = parsed.question.answers if is_list else parsed.question.answers[:1]
+    return [part for answer in answers for part in split_answer(parsed.choices, answer)]
+
+
+def _add_options(path: Path, parsed: list[_Parsed], broken: _BrokenRows) -> Iterator[Question]:
     """List the options under each question that has some, and replace its answer by the right one's letter."""
-    answered = [one for one in parsed if one.choices and one.question.answers]
-    answers = [one.answer if isinstance(one.answer, int) else one.question.answers[0] for one in answered]
-    positions = iter(find_right_options([one.choices for one in answered if one.choices], answers))
-    for row, question, choices, _ in parsed:
+    named = list(map(_named_options, parsed))
+    choices_of_answers = [one.choices for one, own in zip(parsed, named, strict=True) for _ in own if one.choices]
+    try:
+        positions = iter(find_right_options(choices_of_answers, [answer for own in named for answer in own]))
+    except ValueError as error:
+        raise InputError(f"{path}: {error}. Give the answers as letters, with A for the first option.") from None
+    for (row, question, choices, _), answers in zip(parsed, named, strict=True):
         if choices is None:
             yield question
             continue
-        position = next(positions) if question.answers else None
-        if question.answers and position is None:
-            problem = f"{row.place}: the answer {question.answers[0]!r:.40} is not one of the options"
+        right = [next(positions) for _ in answers]
+        if None in right:
+            problem = f"{row.place}: the answer {str(answers[right.index(None)])!r:.40} is not one of the options"
             broken.add(problem, "Give its letter, as for every other question")
             continue
         options = "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, choices.texts, strict=False))
         asked = question.messages[-1] | {"content": f"{question.text}\n{options}"}
-        letters = () if position is None else (LETTERS[position],)
+        letters = (", ".join(letter for at, letter in enumerate(LETTERS) if at in right),) if right else ()
         yield replace(question, messages=[*question.messages[:-1], asked], answers=letters, choices=choices.texts)
 
 

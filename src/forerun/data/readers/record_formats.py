@@ -11,7 +11,7 @@ from forerun.data.chat import messages as chat
 from forerun.data.chat.messages import Conversation, Message, is_blank, is_message_list, message_of, messages_of
 from forerun.data.chat.tool_calls import are_calls, with_tool_calls
 from forerun.data.readers.file_types import MAX_DOCUMENT_CHARACTERS, too_long
-from forerun.data.readers.format_detection import RecordFormat, chat_marker, two_replies
+from forerun.data.readers.format_detection import RecordFormat, chat_marker, parse_verdict, two_replies
 from forerun.data.readers.records import (
     CALL_NAMES,
     CHOSEN_NAMES,
@@ -188,13 +188,15 @@ def _conversation(
             case "reasoning" if messages and messages[-1]["role"] == "assistant":
                 messages[-1] = message_of({"reasoning_content": _string(name, value)} | messages[-1])
             case "system":
+                if isinstance(nested := chat.parse_nested(value), dict) and "parts" in nested:  # Gemini's
+                    value = message_of(nested | {"role": "system"})["content"]
                 text = _string(name, value)
                 messages = _with_system(messages, name, text.removeprefix("SYSTEM: ") if choice.chat else text)
             case "tools":
                 more["tools"] = chat.tools_of(value)
             case "label" if choice.reply in LABEL_TEXT_NAMES:
                 continue
-            case "label" if (is_good := chat.parse_bool(value)) is not None:
+            case "label" if (is_good := parse_verdict(value, choice)) is not None:
                 more |= {} if is_good else {"label": False}
             case "weight":
                 try:

@@ -32,7 +32,7 @@ LABEL_TEXT_NAMES = ("label_text", "label_name")  # beside a numeric label
 ROLE_NAMES = ("role", "from", "speaker", "sender", "author", "author_role")  # of a row that is one message
 
 _NAMES_BY_ROLE = {
-    "system": ("system", "system_prompt", "system_message", "system_instruction"),
+    "system": ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction"),
     "tools": ("tools", "functions"),
     "history": ("history",),
     "reasoning": ("reasoning", "reasoning_content", "thinking", "complex_cot", "cot", "chain_of_thought"),
