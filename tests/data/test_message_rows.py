@@ -83,6 +83,7 @@ def dated(*times):
         ["1/5/2024 9:59", "1/5/2024 9:59", "1/5/2024 10:03", "1/5/2024 10:03"],
         ["1/31/24 23:58", "1/31/24 23:59", "2/1/24 0:01", "2/1/24 0:02"],
         ["31.01.2024 23:58", "31.01.2024 23:59", "01.02.2024 00:01", "01.02.2024 00:02"],
+        ["998", "999", "1.000", "1,001"],
         ["Jan 31, 2024", "Feb 1, 2024", "Feb 9, 2024", "Feb 10, 2024"],
     ],
 )
@@ -98,6 +99,13 @@ def test_an_unclear_order_is_refused(tmp_path, times, cause):
     with pytest.raises(InputError, match=f"'timestamp'.*{cause}.*ignore_fields"):
         items(tmp_path, dated(*times))
     assert items(tmp_path, dated(*times), ignore_fields="timestamp") == [{"messages": TALKS[0][: len(times)]}]
+
+
+def test_turns_with_exponents_are_numbers_and_a_missing_one_is_not_guessed(tmp_path):
+    rows = [{"chat_id": 1, "turn": f"{turn}.0E+00"} | message for turn, message in enumerate(TALKS[0][:2])][::-1]
+    assert items(tmp_path, rows) == [{"messages": TALKS[0][:2]}]
+    with pytest.raises(InputError, match="have none"):
+        items(tmp_path, [rows[0] | {"turn": ""}, rows[1]])
 
 
 def test_a_corpus_that_names_authors_stays_a_corpus(tmp_path):

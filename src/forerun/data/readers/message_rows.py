@@ -29,6 +29,8 @@ _TURN_NAMES = (
 _TIME_NAMES = ("timestamp", "created_at", "createdat", "create_time", "sent_at", "datetime", "time", "date")
 _ORDER_NAMES = (*_TURN_NAMES, *_TIME_NAMES[:-1], "index", "idx", "date")
 _ROLE_FLAG_NAMES = ("is_user", "is_human", "is_bot", "is_assistant")
+_NUMBER = re.compile(r"[-+]?\d[\d.,\s]*(?:[eE][-+]\d+)?")
+_WITH_THOUSANDS = re.compile(r"[1-9]\d{0,2}(?:[.,\s]\d{3})+")
 _DAY_AND_MONTH = re.compile(r"\s*(\d\d?)[/.-](\d\d?)[/.-]\d")
 _MESSAGE_NAMES = ("tool_calls", "function_call", "tool_call_id", "reasoning_content", "reasoning", "thinking", "weight")
 _SHARED_NAMES = ("system", "tools")  # of the whole conversation
@@ -106,7 +108,7 @@ def message_columns(records: Sequence[dict[str, Any]], spec: DataSpec, place: st
             f"to. Add one, or name it in data.conversation_field. {_AS_DOCUMENTS}"
         )
     # A `turn_id` may be a random string.
-    numbered = [name for name in _ORDER_NAMES if any(_key(field_of(one, name)).isdecimal() for one in records)]
+    numbered = [name for name in _ORDER_NAMES if any(_NUMBER.fullmatch(_key(field_of(one, name))) for one in records)]
     order = first_of(name for name in _ORDER_NAMES if name in (*numbered, *_TIME_NAMES))
     return MessageColumns(role, content, conversation, order, parent, message_id if parent else None)
 
@@ -171,7 +173,7 @@ def joined_conversations(
     for row in messages:
         system_messages += role_of(row.value[columns.role]) == "system"
         groups[_key(row.value[columns.conversation] if columns.conversation else system_messages)].append(row)
-    for group in _in_order(list(groups.values()), columns.order) if columns.order else groups.values():
+    for group in _in_order(list(groups.values()), columns.order, columns.role) if columns.order else groups.values():
         yield group if isinstance(group, BrokenRecord) else _conversation(group, columns)
 
 
@@ -192,7 +194,7 @@ def _key(identifier: Any) -> str:
     return str(identifier).strip().removesuffix(".0")
 
 
-def _in_order(groups: list[list[Row]], order: str) -> Iterator[list[Row] | BrokenRecord]:
+def _in_order(groups: list[list[Row]], order: str, role: str) -> Iterator[list[Row] | BrokenRecord]:
     """Sort each conversation by its numbers or dates."""
     dates = [found for rows in groups for row in rows if (found := _DAY_AND_MONTH.match(str(row.value.get(order))))]
     # The whole file shows whether its dates can start with the month, with the day, or with either.
@@ -203,8 +205,9 @@ def _in_order(groups: list[list[Row]], order: str) -> Iterator[list[Row] | Broke
     ranked = []
     for rows in groups:
         cells = [row.value.get(order) for row in rows]
+        opens_with_reply = role_of(rows[0].value[role]) == "assistant"
         try:
-            ranked.append((rows, _ranks(cells, readings if dates else [False])))
+            ranked.append((rows, _ranks(cells, readings if dates else [False], opens_with_reply)))
         except (ValueError, TypeError, OverflowError) as error:
             problem = f"{rows[0].place}: its conversation cannot be ordered by {order!r}: {error!s:.100}"
             yield BrokenRecord(problem, fix, rows[0].number, sum(row.size for row in rows))
@@ -215,7 +218,7 @@ def _in_order(groups: list[list[Row]], order: str) -> Iterator[list[Row] | Broke
         yield [rows[at] for at in sorted(range(len(rows))[::step], key=ranks.__getitem__)]
 
 
-def _ranks(cells: list[Any], day_first_readings: list[bool]) -> list[int]:
+def _ranks(cells: list[Any], day_first_readings: list[bool], opens_with_reply: bool) -> list[int]:
     """Return each cell's place in the order. Raises ValueError unless all readings agree."""
     filled = [cell for cell in cells if _key(cell).lower() not in ("nat", *_EMPTY_CELLS)]
     orders = []
@@ -227,13 +230,15 @@ def _ranks(cells: list[Any], day_first_readings: list[bool]) -> list[int]:
         raise ValueError(f"dates such as {filled[:1]} may start with the day or with the month")
     if len(filled) == len(cells):
         return orders[0]
-    if orders[0] != sorted(orders[0]):
+    if orders[0] != sorted(orders[0]) or (filled and opens_with_reply):  # the order of the file is in doubt
         raise ValueError("some of its messages have none")
     return list(range(len(cells)))
 
 
 def _parse_order(cell: Any, day_first: bool) -> Any:
     text = str(cell).strip()
+    if isinstance(cell, str) and _WITH_THOUSANDS.fullmatch(text):
+        return int(re.sub(r"\D", "", text))
     for parse in (float, datetime.fromisoformat):
         with suppress(ValueError):
             return parse(text)
