@@ -91,6 +91,7 @@ def test_ids_and_prompts_are_those_of_transformers(tmp_path, template):
     assert chat.prompt_ids(TALK[:4]) == theirs.apply_chat_template(TALK[:4], add_generation_prompt=True)["input_ids"]
 
 
+@pytest.mark.slow
 def test_a_published_chat_model_keeps_its_template_and_its_end_of_turn():
     from transformers import AutoTokenizer
 
@@ -111,6 +112,7 @@ def test_a_special_token_spelled_in_a_message_stays_text():
     assert learnt(chat, messages) == [f"a{END}b{END}"]
 
 
+@pytest.mark.slow
 @given(st.lists(st.integers(2, 40), min_size=1, max_size=80))
 def test_packing_holds_each_conversation_that_fits_once_and_wastes_little(lengths):
     rows, lengths = pack(np.array(lengths), 32), np.array(lengths)

@@ -115,6 +115,7 @@ def test_near_copies_go_across_sources_and_the_first_stays(tmp_path, prepared_of
     assert prepared.notices()[0].startswith("b.jsonl lost most of its text")
 
 
+@pytest.mark.slow
 def test_a_chain_of_small_edits_drops_only_what_resembles_something_kept(tmp_path, prepared_of):
     chain = [prose(0, 400)]
     for seed in range(60):
@@ -137,6 +138,7 @@ def test_near_copies_are_found_in_text_without_spaces(tmp_path, prepared_of):
     assert kept_texts(prepared_of(write(tmp_path / "a.jsonl", texts + copies))) == sorted(texts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("own_words", "kept"), [(1, 1), (40, 1000)])
 def test_copies_of_one_template_take_a_bounded_number_of_comparisons(
     tmp_path, prepared_of, monkeypatch, own_words, kept
@@ -159,17 +161,20 @@ def test_a_document_in_both_leaves_training(tmp_path, prepared_of, level, leavin
     assert training_texts(prepared) == training[leaving:]
 
 
+@pytest.mark.slow
 def test_the_dclm_files_hold_499_distinct_documents(shared, prepared_of):
     summary = prepared_of(shared / "text" / "dclm_*.jsonl", dedup="exact", filter="none").summary()
     assert (summary["documents_in"], summary["documents_kept"]) == (780, 499)
 
 
+@pytest.mark.slow
 def test_the_real_leak_in_c4_is_closed(shared, prepared_of):
     prepared = prepared_of(shared / "text/c4_sample.json.gz", validation=[str(shared / "text/c4_validation.jsonl")])
     assert prepared.summary()["dropped"] == {"in_validation": 200}
     assert not set(training_texts(prepared)) & set(validation_texts(prepared))
 
 
+@pytest.mark.slow
 def test_planted_copies_of_real_pages_are_caught(shared, tmp_path, prepared_of):
     originals = read(shared / "text/c4_train.jsonl")
     copies = write(

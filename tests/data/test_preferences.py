@@ -140,6 +140,7 @@ def test_the_chosen_replies_alone_can_be_fine_tuned_on(tmp_path, form):
     assert [one["content"] for one in item["messages"]] == ["Hello there.", "Good day.", *TRIPLES[0][:2]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["explicit", "implicit", "tools"])
 def test_the_tokens_are_those_of_trl(tmp_path, form):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
@@ -216,6 +217,7 @@ def shown_prompts(prepared):
     return {one["spans"][0]["text"].split("\n")[1] for one in examples_of(prepared, 10_000, 1000)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", [None, [1, 5]])
 def test_a_prompt_is_never_in_both_splits(tmp_path, prepared_of, weights):
     rng = random.Random(0)

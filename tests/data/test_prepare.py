@@ -32,6 +32,7 @@ any_document = st.one_of(
 )
 
 
+@pytest.mark.slow
 @given(
     by_source=st.lists(st.lists(any_document, max_size=12), min_size=1, max_size=3),
     level=st.sampled_from(["light", "web", "none"]),
@@ -57,6 +58,7 @@ def test_every_document_and_byte_is_accounted_for(tmp_path_factory, prepared_of,
         assert len(set(kept)) == len(kept)
 
 
+@pytest.mark.slow
 def test_validation_is_a_twentieth_in_whole_documents_whatever_their_order(tmp_path, prepared_of, monkeypatch):
     texts = documents(400)
     held_out = list(validation_texts(prepared_of(write(tmp_path / "a.jsonl", texts))))

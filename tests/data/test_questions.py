@@ -231,6 +231,7 @@ def test_thousands_are_marked_as_the_decimal_comma_implies(tmp_path, mark):
     assert [grade.score for grade in Grader().grade(read(tmp_path / "asked.csv"), ["1250.5", "12000"])] == [1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("other", "scores"), [("1,5", [1, 1, 0]), ("7", [0, 0, 1])])
 def test_a_decimal_comma_in_an_answer_is_a_number(tmp_path, other, scores):
     (tmp_path / "asked.csv").write_text(f"question;answer\nHow many?;1,250\nHow many?;{other}\n")

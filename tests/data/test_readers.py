@@ -192,6 +192,7 @@ def test_a_document_over_the_limit_is_refused_without_reading_on(tmp_path, name,
         read(source)
 
 
+@pytest.mark.slow
 def test_the_same_documents_give_the_same_tokens_in_any_format(tmp_path, prepared_of):
     texts = [prose(seed) for seed in range(30)]
     for number, text in enumerate(texts):

@@ -197,6 +197,7 @@ def test_a_datasets_other_splits_and_readme_stay_out(tmp_path, prepared_of):
     assert len(read(tmp_path / "code")) == 3
 
 
+@pytest.mark.slow
 def test_conversations_mix_with_text_by_weight_on_any_number_of_workers(tmp_path, prepared_of):
     chats = write(tmp_path / "chats.csv", as_csv([FORMS["question"](*pair) for pair in PAIRS]))
     sources = chats, write(tmp_path / "replay.jsonl", documents(60))

@@ -35,6 +35,7 @@ def as_tuples(inputs, targets):
     return list(zip(map(tuple, inputs.tolist()), map(tuple, targets.tolist()), strict=True))
 
 
+@pytest.mark.slow
 @given(st.integers(1, 300), st.integers(0, 2**64 - 1))
 def test_the_permutation_is_a_bijection(count, key):
     assert sorted(permuted(position, count, key) for position in range(count)) == list(range(count))
@@ -63,6 +64,7 @@ def test_epochs_and_seeds_differ_in_order(prepared):
     assert len({inputs.tobytes() for inputs, _ in epochs}) == 3
 
 
+@pytest.mark.slow
 @given(st.lists(st.floats(0, 3.5), max_size=4))
 def test_restarts_and_ranks_read_the_rows_of_an_unbroken_run(prepared, restart_epochs):
     unbroken = SequenceSampler(prepared, 32, 5)
@@ -92,6 +94,7 @@ def test_weights_set_each_sources_share_of_any_stretch_and_its_epochs(sources, p
     assert prepared_of(*sources, weights=[5, 1, 2]).fingerprint != prepared.fingerprint
 
 
+@pytest.mark.slow
 def test_long_speeches_all_survive_and_no_token_is_thrown_away(shared, prepared_of):
     source = shared / "text" / "sotu.jsonl.xz"
     prepared, speeches = prepared_of(source), read(source)

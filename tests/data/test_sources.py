@@ -137,6 +137,7 @@ def serving(respond):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_web_source_with_a_login_is_read_and_the_login_is_stored_nowhere(tmp_path, prepared_of):
     pytest.importorskip("aiohttp")
     texts, login = documents(30), "Basic " + base64.b64encode(b"me:hunter2").decode()
@@ -157,6 +158,7 @@ def test_a_web_source_with_a_login_is_read_and_the_login_is_stored_nowhere(tmp_p
     assert not any(b"hunter2" in path.read_bytes() for path in prepared.folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_an_s3_prefix_gives_what_the_same_files_give_on_disk(tmp_path, prepared_of, monkeypatch):
     pytest.importorskip("s3fs")
     objects = {f"web/{number}.jsonl": jsonl(documents(15, 15 * number)).encode() for number in range(2)}

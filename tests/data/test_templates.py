@@ -199,6 +199,7 @@ def test_published_templates_ask_as_transformers_does(tmp_path, name):
             turns_of(chat, with_tool, [TOOL])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "qwen3", "qwen2"])
 def test_autotokenizer_gives_our_ids_beside_every_class(tmp_path, smollm2, model_type):
     from transformers import AutoTokenizer

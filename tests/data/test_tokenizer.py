@@ -72,6 +72,7 @@ def test_a_long_document_gets_the_ids_that_it_would_get_in_one_piece(imported):
     assert tokenizer.encode_documents([text])[0].tolist() == backend.encode(text, add_special_tokens=False).ids
 
 
+@pytest.mark.slow
 @given(st.text() | awkward_text)
 def test_a_trained_tokenizer_is_lossless_and_text_never_ends_a_document(trained, text):
     ids = trained.encode_documents([text])[0]
@@ -140,6 +141,7 @@ def test_validation_text_does_not_shape_the_tokenizer(tmp_path):
     assert len(fingerprints) == 1
 
 
+@pytest.mark.slow
 def test_a_vocabulary_beyond_16_bits_is_stored_whole(tmp_path, prepared_of):
     words = {"</s>": 0, **{f"w{number}": number for number in range(1, 70_000)}}
     backend = tokenizers.Tokenizer(models.WordLevel(words, "w1"))

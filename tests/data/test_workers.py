@@ -14,6 +14,8 @@ from forerun.core.errors import InputError, RunFailedError
 from forerun.data import PreparedDataset, prepare
 from forerun.job.data_spec import DataSpec
 
+pytestmark = pytest.mark.slow
+
 # It has no `if __name__` guard, as users' scripts often do not. It stops at its third finished shard.
 SCRIPT = """
 import sys, time

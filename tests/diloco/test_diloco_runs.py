@@ -102,6 +102,7 @@ class Interrupting(workflow.Listener):
             os.kill(os.getpid(), signal.SIGINT)
 
 
+@pytest.mark.slow
 def test_one_worker_with_a_plain_outer_step_is_a_plain_run(job):
     plain = workflow.train(job, "plain")
     averaging = ["diloco.outer_lr=1", "diloco.outer_momentum=0", "diloco.compression=none"]
@@ -116,6 +117,7 @@ def test_one_worker_with_a_plain_outer_step_is_a_plain_run(job):
     assert "is finished" in heard.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("signalled_after", "more"), [(5, []), (7, ["diloco.compression=int4"]), (8, []), (11, [])])
 def test_a_stop_mid_round_or_at_a_sync_resumes_to_the_unbroken_result(job, signalled_after, more):
     workflow.train(job, "unbroken", [*DILOCO, *more, "diloco.store=other"])
@@ -127,6 +129,7 @@ def test_a_stop_mid_round_or_at_a_sync_resumes_to_the_unbroken_result(job, signa
     assert_agree("moved", "unbroken")
 
 
+@pytest.mark.slow
 def test_workers_of_different_layouts_precisions_and_batches_agree(job, start):
     shared = [*DILOCO, "diloco.workers=2", "diloco.fragments=2", "model.moe.experts=4", "model.moe.balance=bias"]
     one = ["layout.dp=2", "layout.pp=2", "layout.ep=2", "layout.sharding=full", "diloco.compression=int4"]
@@ -139,6 +142,7 @@ def test_workers_of_different_layouts_precisions_and_batches_agree(job, start):
     assert "a (512), b (256)" in " ".join(Path("b/report.html").read_text().split())
 
 
+@pytest.mark.slow
 def test_a_run_that_began_alone_continues_with_others_who_need_only_dataset_and_store(job, start):
     alone = ["train.tokens=20000", "diloco.store="]
     with pytest.raises(workflow.StoppedBySignalError):
@@ -160,6 +164,7 @@ def test_a_run_that_began_alone_continues_with_others_who_need_only_dataset_and_
     assert workflow.train(job, "a", ["diloco.store=", f"train.steps={late['steps'] + 2}"])["steps"] == late["steps"] + 2
 
 
+@pytest.mark.slow
 def test_three_workers_of_which_one_is_killed_and_returns_and_then_all(job, start):
     shared = [*DILOCO, "diloco.workers=3", "diloco.deadline=4 s", "train.steps=160", "train.checkpoint_every=7"]
     workers = {name: start(name, shared, 0.25) for name in "abc"}
@@ -180,6 +185,7 @@ def test_three_workers_of_which_one_is_killed_and_returns_and_then_all(job, star
     assert steps == sorted(set(steps))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -204,6 +210,7 @@ def test_a_worker_that_differs_is_refused(job, change, message):
         workflow.train(job, "second", [*DILOCO, change])
 
 
+@pytest.mark.slow
 def test_a_run_with_progress_of_its_own_does_not_lose_it_to_a_strangers_store(job):
     for run, overrides in (("fresh", DILOCO), ("learnt", [])):
         with pytest.raises(workflow.StoppedBySignalError):
@@ -213,6 +220,7 @@ def test_a_run_with_progress_of_its_own_does_not_lose_it_to_a_strangers_store(jo
     assert workflow.train(job, "learnt")["diloco"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["store", "another"])
 def test_a_finished_run_is_made_longer(job, store):
     workflow.train(job, "run", DILOCO)
@@ -230,6 +238,7 @@ def test_a_finished_run_is_made_longer(job, store):
     assert_agree("run", "late")
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_further_on_does_not_follow_a_stale_one_to_a_new_store(job):
     with pytest.raises(workflow.StoppedBySignalError):
         workflow.train(job, "stale", DILOCO, Interrupting(2))
@@ -240,6 +249,7 @@ def test_a_worker_that_is_further_on_does_not_follow_a_stale_one_to_a_new_store(
         workflow.train(job, "ahead", longer)
 
 
+@pytest.mark.slow
 def test_continuing_alone_keeps_the_shared_progress(job, start):
     shared = [*DILOCO, "train.tokens=12800", "diloco.workers=2"]
     other = start("b", shared)
@@ -253,6 +263,7 @@ def test_continuing_alone_keeps_the_shared_progress(job, start):
     assert (summary["steps"], summary["tokens"]) == (pytest.approx(100 - 32, abs=1), pytest.approx(12800, abs=128))
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_workers_folder_gets_rows_of_its_own(job, start):
     with pytest.raises(workflow.StoppedBySignalError):
         workflow.train(job, "a", [*DILOCO, "diloco.worker=a", "train.steps=40"], Interrupting(4))
@@ -261,6 +272,7 @@ def test_a_copy_of_a_workers_folder_gets_rows_of_its_own(job, start):
     assert_no_row_twice("a", "b")
 
 
+@pytest.mark.slow
 def test_a_store_that_stays_unreachable_ends_the_run_with_a_checkpoint(job):
     class Unmounting(workflow.Listener):
         def step(self, record, *_):
@@ -277,6 +289,7 @@ def test_a_store_that_stays_unreachable_ends_the_run_with_a_checkpoint(job):
     assert_agree("run", "unbroken")
 
 
+@pytest.mark.slow
 def test_a_limit_ends_the_wait_for_a_worker_that_never_comes(job):
     with pytest.raises(workflow.RunFailedError, match="while waiting for other workers"):
         workflow.train(job, "run", [*DILOCO, "diloco.workers=2", "train.max_hours=3 s"])
@@ -310,6 +323,7 @@ def test_keys_in_a_stores_url_are_refused_unseen(job, url):
     assert not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_two_workers_sync_through_s3_and_leave_no_key_anywhere(job, start, s3):
     shared = [f"diloco.store={s3.new_store()}", "diloco.inner_steps=2", "diloco.workers=2"]
     finish(*(start(name, shared, environment=s3.environment) for name in "ab"))

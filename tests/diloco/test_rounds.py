@@ -81,6 +81,7 @@ def test_one_streaming_worker_with_a_plain_outer_step_loses_nothing(toys, fragme
     assert [one.fragment for one in alone.rounds][-fragments - 1 :] == [fragments - 1, *range(fragments - 1), None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fragments", [1, 2])
 def test_a_length_in_tokens_counts_all_workers(toys, fragments):
     toy = toys({"tokens": 1010}, workers=2, fragments=fragments)
@@ -89,6 +90,7 @@ def test_a_length_in_tokens_counts_all_workers(toys, fragments):
     assert a.weights.tobytes() == b.weights.tobytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fragments", [1, 2])
 @pytest.mark.parametrize("raised_at", [3, 8, None])
 def test_a_run_that_is_made_longer_keeps_its_momentum(tmp_path, fragments, raised_at):
@@ -112,6 +114,7 @@ def test_a_run_that_is_made_longer_keeps_its_momentum(tmp_path, fragments, raise
         assert second.weights.tobytes() == toy("long", 16).train().weights.tobytes()
 
 
+@pytest.mark.slow
 def test_error_feedback_makes_up_for_four_bits(toys, tmp_path):
     four = toys({"steps": 200}, compression="int4", outer_lr=1, outer_momentum=0)("a")
     four.train()
@@ -120,6 +123,7 @@ def test_error_feedback_makes_up_for_four_bits(toys, tmp_path):
     assert four.worker.saved_vectors()["diloco.residual"].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fragments", "compression"), [(1, "int8"), (1, "int4"), (2, "int4")])
 @pytest.mark.parametrize("stop", [6, 8])
 def test_stopping_mid_round_or_at_a_sync_resumes_to_the_unbroken_result(tmp_path, fragments, compression, stop):
@@ -153,6 +157,7 @@ def test_the_first_round_waits_for_all_workers_and_says_so(toys):
         assert list(toy("late").train().rounds[0].workers) == ["early", "late"]
 
 
+@pytest.mark.slow
 def test_a_slow_worker_cuts_its_round_short_and_counts_for_less(toys):
     toy = toys({"steps": 200}, workers=2, inner_steps=100, deadline="6 s")
     fast, slow = toy("fast"), toy("slow")
@@ -162,6 +167,7 @@ def test_a_slow_worker_cuts_its_round_short_and_counts_for_less(toys):
     assert fast.weights.tobytes() == slow.weights.tobytes()
 
 
+@pytest.mark.slow
 def test_a_worker_whose_training_hangs_costs_two_deadlines_and_comes_back(toys):
     toy = toys({"steps": 120}, workers=2, deadline="0.3 s")
     well, hung = toy("well"), toy("hung")
@@ -187,6 +193,7 @@ class Truncating(Folder):
         super().put(key, data[: len(data) // 2] if is_delta else data, only_if_absent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compression", ["none", "int8", "int4"])
 @pytest.mark.parametrize(
     ("step", "fault", "reason"),
@@ -222,6 +229,7 @@ def test_a_run_whose_deltas_are_all_bad_stops(toys):
         alone.train()
 
 
+@pytest.mark.slow
 def test_a_worker_that_computes_another_result_sees_it_by_the_hash_and_rebuilds(toys):
     toy = toys({"steps": 20}, workers=2)
     sound, faulty = toy("sound"), toy("faulty")
@@ -254,6 +262,7 @@ def test_damage_in_memory_never_becomes_the_shared_state(tmp_path, step):
     assert hashes(damaged) == hashes(sound)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copied", [True, False])
 def test_the_store_stays_bounded_and_a_late_worker_gets_weights_and_momentum(toys, tmp_path, monkeypatch, copied):
     monkeypatch.setattr(snapshots, "_MAX_COPIED_BYTES", 2**30 * copied)
@@ -299,6 +308,7 @@ def test_a_damaged_snapshot_is_replaced_by_a_live_worker_or_else_named(toys, tmp
         toy("last").train()
 
 
+@pytest.mark.slow
 def test_a_store_that_is_unreachable_is_waited_for_and_not_recreated(toys, tmp_path):
     toy = toys({"steps": 40}, workers=2, deadline="3 s")
     a, b, store = toy("a"), toy("b"), tmp_path / "store"
@@ -335,6 +345,7 @@ def test_patience_ends(toys, tmp_path):
     assert not (tmp_path / "store").exists()
 
 
+@pytest.mark.slow
 def test_a_live_workers_name_is_refused_and_a_silent_ones_is_taken_over(toys):
     toy = toys({"steps": 40}, deadline="0.5 s")
     first, refusals = toy("A ../ name"), []
@@ -365,6 +376,7 @@ def test_claims_never_overlap_and_one_made_again_after_cleaning_is_void(toys, tm
     assert claim_rows(store, 100, 2)[0] >= claims[-1][1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_schedule_of_kills_freezes_and_joins(tmp_path, seed):
     happened = run_schedule(seed, tmp_path, forking())

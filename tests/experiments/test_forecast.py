@@ -22,6 +22,8 @@ from forerun.plan.forecast.design import TrialDesign
 from forerun.plan.forecast.job_size import flops_of
 from forerun.runs.folder import RunFolder
 
+pytestmark = pytest.mark.slow
+
 LONGER = ["train.steps=200", "train.global_batch=16", "train.checkpoint_every=1000", "cluster.price_per_gpu_hour=2"]
 
 

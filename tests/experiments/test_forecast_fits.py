@@ -45,6 +45,7 @@ def table_of(tmp_path, runs, wanted="big,7e9,2e11,"):
     return path
 
 
+@pytest.mark.slow
 def test_a_table_recovers_a_law_with_unequal_exponents_without_torch(tmp_path):
     path = table_of(tmp_path, [(*size, chinchilla(*size)) for size in LADDER])
     (row,) = workflow.forecast_table(path)
@@ -54,6 +55,7 @@ def test_a_table_recovers_a_law_with_unequal_exponents_without_torch(tmp_path):
     assert "torch" not in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
 
 
+@pytest.mark.slow
 def test_intervals_hold_on_noisy_ladders_with_a_bad_run(tmp_path):
     held = 0
     for seed in range(10):
@@ -102,6 +104,7 @@ def test_an_id_or_a_group_in_two_letter_cases_is_one(tmp_path):
     assert apart == [row | {"id": "A"} for row in clean]
 
 
+@pytest.mark.slow
 def test_a_table_s_work_grows_linearly_with_its_rows(tmp_path):
     def function_calls(count):
         sizes = np.exp(np.random.default_rng(0).uniform((16, 20), (21, 25), (count, 2)))
@@ -136,6 +139,7 @@ def test_a_bad_table_is_refused(tmp_path, count, wanted, message):
         workflow.forecast_table(table_of(tmp_path, [(*size, 3.0) for size in LADDER[:count]], wanted))
 
 
+@pytest.mark.slow
 def test_published_ladders_and_curves_meet_their_targets(shared):
     for suite in (forecast_tables.ladders, forecast_tables.curves):
         (result,) = suite(shared / "scaling")

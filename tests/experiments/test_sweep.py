@@ -24,6 +24,7 @@ from forerun.runs.ranking import seed_noise, typical_seed_noise
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_plain_runs_of_equal_tokens_and_stops_a_clear_loser(job):
     options = ["--vary=train.lr=1e-5,0.01", "--vary=train.global_batch=4,8", "--set=train.steps=40"]
     printed = CliRunner().invoke(app, ["sweep", str(job), *options], catch_exceptions=False).output
@@ -54,6 +55,7 @@ def test_a_sweep_ranks_plain_runs_of_equal_tokens_and_stops_a_clear_loser(job):
     assert PreparedDataset.open(Path("runs/tiny-sweep/data")).fingerprint == fingerprint
 
 
+@pytest.mark.slow
 def test_a_variant_of_the_dataset_must_keep_the_validation_set(job):
     records = [json.dumps({"body": text}) + "\n" for text in made_up_documents()]
     Path("text.jsonl").write_text("".join(records), encoding="utf-16")
@@ -67,6 +69,7 @@ def test_a_variant_of_the_dataset_must_keep_the_validation_set(job):
         workflow.sweep(job, "data.sources=other", "fields", keys)
 
 
+@pytest.mark.slow
 def test_data_variants_share_their_validation_text_and_a_failed_run_ends_nothing(job):
     write_documents(Path("other.jsonl"), made_up_documents(seed=1))
     both = ["data.sources=[text.jsonl,other.jsonl]", "data.weights=[9,1]", "train.steps=30"]
@@ -84,6 +87,7 @@ def test_data_variants_share_their_validation_text_and_a_failed_run_ends_nothing
     assert prepared.train_tokens == PreparedDataset.open(Path("sources/data")).train_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_sweep_resumes_to_the_same_result(job, number):
     steps = ["train.steps=150", "train.checkpoint_every=10"]
@@ -105,6 +109,7 @@ def test_a_killed_sweep_resumes_to_the_same_result(job, number):
     assert "validation loss" not in heard.text
 
 
+@pytest.mark.slow
 def test_report_ranks_runs_unless_they_are_not_comparable(job):
     for name, keys in {"slow": ["train.lr=1e-4"], "a": [], "b": ["train.seed=1"]}.items():
         workflow.train(job, out=name, overrides=keys)

@@ -36,6 +36,7 @@ def test_a_dragonfly_of_one_group_can_be_priced():
     assert 0 < network.seconds("all_reduce", 1e6, 36, algorithm="tree") < 1e-3
 
 
+@pytest.mark.slow
 def test_the_planners_imports_are_light():
     script = (
         "import sys, forerun.fabric.collectives, forerun.fabric.parts; print({'numpy', 'numba'} & set(sys.modules))"
@@ -68,12 +69,14 @@ def test_the_flows_counted_between_blocks_are_those_that_are_simulated(pattern, 
             assert groups.leaving(block * size, size) == expected.total()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "algorithm"), [("3:1", "ring"), ("3:1", "tree"), ("dragonfly", "tree")])
 def test_the_closed_form_expects_the_collisions_of_groups_that_straddle_switches(name, algorithm):
     traffic = {"pattern": "all_reduce", "algorithm": algorithm, "ranks": 16, "stride": 8, "message_bytes": 2**30}
     assert abs(closed_form_error(FABRICS[name] | {"routing": "ecmp"}, traffic)) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FABRICS)
 def test_the_closed_form_is_within_a_tenth_of_the_flow_engine(name):
     groups = [(1, 64, 1), (8, 64, 1), (8, 16, 8)] if name != "rail" else [(8, 64, 1), (8, 16, 8)]
@@ -142,6 +145,7 @@ def test_a_collective_waits_for_a_dead_nic(engine, pattern, algorithm):
     assert stuck["completion_us"] is stuck["bus_gb_per_s"] is None
 
 
+@pytest.mark.slow
 def test_a_sampled_all_to_all_is_close_to_the_whole():
     fabric = {"hosts": 1536, "radix": 64, "planes": 8, "oversubscription": 3}
     run = simulated(fabric, {"pattern": "all_to_all", "message_bytes": 1536 * 4096 * 100}).summary

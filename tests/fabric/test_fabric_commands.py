@@ -36,6 +36,7 @@ def forerun(*arguments):
     return CliRunner().invoke(app, list(arguments), catch_exceptions=False)
 
 
+@pytest.mark.slow
 def test_the_example_is_sized_and_can_be_simulated(tmp_path):
     forerun("init", "fabric-131k")
     parts = json.loads(forerun("fabric", "size", "job.toml", "--json").stdout)
@@ -61,12 +62,14 @@ def test_quantities_may_be_typed_as_designers_say_them():
     assert TrafficSpec(pattern="AllReduce").pattern == "all_reduce"
 
 
+@pytest.mark.slow
 def test_keys_that_have_no_effect_are_named():
     settings = ("--set=fabric.topology=dragonfly", "--set=fabric.tiers=2", "--set=traffic.ranks=8")
     assert "Not used with dragonfly: fabric.tiers." in forerun("fabric", "size", "jobs/small.toml", *settings).stdout
     assert "Not used with flows: traffic.ranks." in forerun("fabric", "simulate", "jobs/small.toml", *settings).stdout
 
 
+@pytest.mark.slow
 def test_runs_are_compared_on_one_page(tmp_path):
     (tmp_path / "jobs/<b>$x^$.toml").write_text(JOB)
     jobs = ("jobs/small.toml", "jobs/<b>$x^$.toml")
@@ -83,6 +86,7 @@ def test_runs_are_compared_on_one_page(tmp_path):
     assert rows[1:3] == ["0,0,9,1000000,0.000,", f"0,1,20,1000000,0.000,{runs[0]['fct_max_us']:.3f}"]
 
 
+@pytest.mark.slow
 def test_other_topologies_and_a_run_in_which_nothing_arrives():
     settings = (
         "--set",
@@ -95,6 +99,7 @@ def test_other_topologies_and_a_run_in_which_nothing_arrives():
     assert "2 of 2 flows cannot finish" in result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["packet", "flow"])
 def test_a_stalled_flow_does_not_dilute_the_figures(engine, tmp_path):
     """Two flows of 1 MB take 83 us each. One of them stands still from 20 us until its NIC is repaired at 20 ms."""
@@ -121,6 +126,7 @@ def test_a_ring_that_waits_for_a_repair_is_busy_as_long_as_a_healthy_one(engine,
     assert 0.9 < stalled["busy_us"] / healthy["busy_us"] < 2
 
 
+@pytest.mark.slow
 def test_flows_that_never_finish_do_not_dilute_the_figures():
     fabric = ["fabric.hosts=64", "fabric.planes=4", "fabric.link_gbps=100", "fabric.radix=16", "fabric.routing=ecmp"]
     run = fabric_simulate(None, [*fabric, "fabric.faults=[{what='link', share='3%', at_us=10}]"])
@@ -129,6 +135,7 @@ def test_flows_that_never_finish_do_not_dilute_the_figures():
     assert run["link_load"]["spine"]["max"] > 0.5
 
 
+@pytest.mark.slow
 def test_a_comparison_holds_what_it_can_and_names_the_rest(tmp_path):
     """Alone, 64 hosts would get one switch and the packet engine, and a torus can only have the flow engine."""
     result = forerun("fabric", "simulate", "--set=traffic.message_bytes=4 kB", "--compare=fabric.hosts=64,4096")

@@ -122,6 +122,7 @@ def test_neighbours_without_a_common_plane_cannot_be_simulated():
         SimulatedNetwork.like(network).seconds(*ALONG)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("topology", FABRICS)
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_the_closed_form_follows_the_flow_engine(topology, routing):

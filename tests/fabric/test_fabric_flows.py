@@ -35,6 +35,7 @@ def run(routes, sizes, until_ns):
     return fluid.streams
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fabric", FABRICS)
 @pytest.mark.parametrize("routing", ["ecmp", "spray", "adaptive"])
 @pytest.mark.parametrize("seed", range(3))

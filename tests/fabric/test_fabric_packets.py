@@ -10,6 +10,7 @@ HTSIM |= {"link_latency_ns": 1000, "switch_latency_ns": 0}
 SLOW = [{"what": "spine", "ids": [0, 1], "gbps": 25}]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("routing", "faults", "mean_us", "longest_us", "tolerance"),
     [
@@ -32,6 +33,7 @@ def test_one_flow_gives_htsims_time_and_counts():
     assert (run["fct_max_us"], run["packets"], run["acks"]) == (pytest.approx(171.525, abs=0.01), 490, 124)
 
 
+@pytest.mark.slow
 def test_htsims_own_pairs(shared):
     for case, rows in fabric_accuracy.htsim_cases(shared / "fabric").items():
         if "-2MB-" in case and rows[0]["routing"] != "ecmp":

@@ -29,6 +29,7 @@ def test_gradients_agree_where_only_some_projections_have_adapters(quantize):
         assert (found[name] - expected).norm() < 0.05 * expected.norm(), name
 
 
+@pytest.mark.slow
 def test_a_quantized_block_compiles_as_one_graph():
     train_state = new_train_state(job := tiny_job(MODEL, lora={"quantize": "int8"}, precision="fp16"))
     graphs = []

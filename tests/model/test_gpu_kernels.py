@@ -17,6 +17,7 @@ def grouped_product(x, weight, counts):
     return grouped_linear(counts, x.dtype, weight.shape[1:])(x, weight)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
 def test_the_loop_over_groups_equals_a_product_for_each_row(compiled):
     x, weight = (torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((9, 5), (4, 7, 5)))
@@ -38,6 +39,7 @@ def test_the_routers_product_of_bf16_inputs_is_as_precise_as_fp32_needs():
         assert (ours - exact).norm() < tolerance * exact.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["qwen2", "dots1"])
 def test_compiled_blocks_and_updates_follow_uncompiled_ones(variant, monkeypatch):
     """Traced as for a GPU, with the operators then run one by one, which needs no C++ compiler."""

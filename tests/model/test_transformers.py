@@ -78,6 +78,7 @@ def test_import(family, keys, tmp_path):
     assert_same_logits(imported(tmp_path), theirs)
 
 
+@pytest.mark.slow
 def test_smollm2_both_ways(smollm2, tmp_path):
     text = "The river rose through the night, and by morning the lower fields were under a sheet of brown water. " * 4
     tokens = AutoTokenizer.from_pretrained(smollm2)(text, return_tensors="pt").input_ids

@@ -17,6 +17,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "quantize", "layout"), CASES, ids=lambda value: str(value).replace(" ", ""))
 def test_layout(model, quantize, layout):
     assert_equals_one_process(model, layout, optimizer="adamw", lora=LoraSpec(rank=4, quantize=quantize))

@@ -20,6 +20,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "layout"), CASES, ids=lambda value: str(value).replace(" ", ""))
 def test_layout(model, layout, monkeypatch):
     monkeypatch.setitem(worlds.MODELS, model, MODELS[model])

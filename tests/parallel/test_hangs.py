@@ -18,6 +18,7 @@ def abort_after(seconds):
     os.abort()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("abort_seconds", "silent_seconds", "expected"),
     [

@@ -15,6 +15,8 @@ from forerun.train.metrics.rank_stats import RankStatsCollector
 from forerun.train.metrics.step_metrics import StepMetrics
 from forerun.train.step_schedule import Step
 
+pytestmark = pytest.mark.slow
+
 
 class SteadyMeter:
     source = "100 W for 10 s"

@@ -9,6 +9,8 @@ from worlds import MODELS, assert_equals_one_process, odd_job, on_ranks, trace
 
 from forerun.core.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 CASES = [
     ("dense", "muon", {"dp": 2, "sharding": "none"}),
     ("tied", "adamw", {"dp": 2, "sharding": "zero1"}),

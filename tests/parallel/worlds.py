@@ -11,7 +11,7 @@ from helpers import forking, gradients, new_train_state, tiny_job, uneven_batch
 
 from forerun.arch import state_bytes
 from forerun.arch.memory import UPDATE_CHUNK_VALUES
-from forerun.data.scored_tokens import tokenize_for_scoring
+from forerun.data.scored_tokens import ScoredTokens
 from forerun.job.lr_schedule import learning_rate
 from forerun.train.launch.process_group import joined, keep_to_loopback
 from forerun.train.validation import Validation
@@ -66,11 +66,9 @@ def odd_job(model, layout=None, **train):
     return job.model_copy(update={"shape": job.shape.model_copy(update={"lora": lora})})
 
 
-class CharacterTokenizer:
-    opening_id = 0
-
-    def encode_documents(self, texts):
-        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+def scored_by_bytes(texts):
+    documents = [np.array([0, *text.encode()]) for text in texts]
+    return ScoredTokens([(ids[:-1], ids[1:]) for ids in documents], texts)
 
 
 def trace(job, rank=0):
@@ -92,9 +90,9 @@ def trace(job, rank=0):
             )
             if step == 5:
                 texts = ["a held-out document, of three windows or so, in all", "tiny", "one more, not so long"] * 2
-                score = Validation(
-                    train_state, {"text": tokenize_for_scoring(CharacterTokenizer(), texts)}, None, job.train
-                ).score(lambda *_: True)
+                score = Validation(train_state, {"text": scored_by_bytes(texts)}, None, job.train).score(
+                    lambda *_: True
+                )
     assert train_state.updater.state_bytes() == state_bytes(job.shape, job.train.optimizer, job.layout, 23, rank)
     return {
         "steps": np.array(steps),

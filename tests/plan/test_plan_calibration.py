@@ -14,6 +14,7 @@ from forerun.plan.hardware import hardware_of
 H100 = hardware_of(ClusterSpec(accelerator="H100-SXM"))
 
 
+@pytest.mark.slow
 def test_a_run_calibrates_its_own_plan_phase_by_phase(job, no_plots, tmp_path):
     summary = workflow.train(job, "run")
     plan = workflow.plan("run", calibration="run")

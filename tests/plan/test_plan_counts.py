@@ -23,6 +23,7 @@ LATENT |= {"n_routed_experts": 8, "n_shared_experts": 2, "moe_intermediate_size"
 PLAN_ONLY = {"deepseek-v3", "gpt-oss-20b", "gpt2", "olmoe-1b-7b"}
 
 
+@pytest.mark.slow
 def test_counts_equal_those_of_every_published_config(shared):
     for name, counts in json.loads((shared / "models/param_counts.json").read_text()).items():
         for like in (str(shared / "models" / name / "config.json"), name):

@@ -140,6 +140,7 @@ def test_refusals(model, gpu, precision, refusing):
     assert [one for one in (megatron, torchtitan) if one.refusal(job, common.accelerator_of(job))] == refusing
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", presets())
 def test_every_preset_has_launches_that_run(model, run_megatron):
     job = job_of(model, dp=2, sharding="full")

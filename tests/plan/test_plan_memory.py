@@ -53,6 +53,7 @@ def test_a_cpu_plan_honours_the_containers_limit(tmp_path, monkeypatch):
     assert (plan.host_limit_gib, plan.fits, plan.basis) == (1, False, "extrapolated")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sections",
     [
@@ -115,6 +116,7 @@ def test_an_unlisted_device_is_planned_from_its_measured_rate():
     assert fast.tokens_per_s == pytest.approx(2 * slow.tokens_per_s, rel=0.02)
 
 
+@pytest.mark.slow
 @given(
     tp=st.sampled_from([1, 2, 8]),
     pp=st.sampled_from([1, 2, 4]),

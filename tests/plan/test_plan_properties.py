@@ -60,6 +60,7 @@ def _no_advice():
         yield
 
 
+@pytest.mark.slow
 @given(laid_out_jobs())
 @settings(max_examples=40)
 def test_no_step_is_shorter_than_its_flops_at_peak_or_than_its_fullest_stage_alone(job):
@@ -79,6 +80,7 @@ def test_no_step_is_shorter_than_its_flops_at_peak_or_than_its_fullest_stage_alo
     assert plan.step_seconds > stage.step_seconds * layers / (layers + 1)  # that model still has a head to launch
 
 
+@pytest.mark.slow
 @given(laid_out_jobs())
 @settings(max_examples=40)
 def test_faster_links_and_less_recompute_never_cost_time(job):
@@ -88,6 +90,7 @@ def test_faster_links_and_less_recompute_never_cost_time(job):
         assert seconds == pytest.approx(sorted(seconds), rel=1e-4)
 
 
+@pytest.mark.slow
 @given(jobs(gpus=(2, 8, 64, 256)), TRAINERS)
 def test_with_the_layout_free_more_memory_and_faster_links_never_cost_time(tmp_path_factory, job, trainer):
     roomy = tmp_path_factory.mktemp("catalogue") / "roomy.csv"
@@ -100,6 +103,7 @@ def test_with_the_layout_free_more_memory_and_faster_links_never_cost_time(tmp_p
         assert better.days <= SIMPLER_WITHIN * plan.days
 
 
+@pytest.mark.slow
 @given(
     jobs(), TRAINERS, st.sets(st.sampled_from([1, 3, 7, 8, 16, 24, 40, 64, 96, 128, 512, 1000]), min_size=3, max_size=3)
 )
@@ -109,6 +113,7 @@ def test_with_the_layout_free_more_gpus_never_take_longer(job, trainer, counts):
     assert days == sorted(days, reverse=True)
 
 
+@pytest.mark.slow
 @given(jobs(), TRAINERS)
 @settings(max_examples=15)
 def test_the_default_layout_is_the_best_of_all(job, trainer):
@@ -122,6 +127,7 @@ def test_the_default_layout_is_the_best_of_all(job, trainer):
     assert seconds <= SIMPLER_WITHIN * min((found.step_seconds for found in every), default=math.inf)
 
 
+@pytest.mark.slow
 def test_a_stage_with_the_head_alone_is_not_taken_for_the_slowest():
     job = {
         "model": {"like": "qwen3-30b-a3b"},

@@ -105,6 +105,7 @@ def test_a_fine_tune_that_does_not_fit_is_offered_lora(tmp_path, gpu, quantize):
     assert workflow.plan(job, [f"{key}={value}" for key, value in settings.items()], gpus=gpu)["fits"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "trainer", "published_gpu_hours", "within"),
     [
@@ -135,6 +136,7 @@ def test_another_trainers_launch_is_written_and_replaces_no_one_elses_file():
         workflow.plan("job.toml", trainer="deepspeed")
 
 
+@pytest.mark.slow
 def test_the_listed_layouts_are_no_ties_and_the_first_is_the_default():
     found = workflow.plan(written(), search=True)
     ranking = found["ranking"]
@@ -144,6 +146,7 @@ def test_the_listed_layouts_are_no_ties_and_the_first_is_the_default():
     assert all(faster > 1.01 * slower for faster, slower in pairwise(rates))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("like", "gpus"), [("llama-3.1-70b", 8), ("llama-3.1-70b", 16_384), ("qwen3-0.6b", 1)])
 def test_no_checkpoint_interval_is_much_better_than_the_default(like, gpus):
     job = overlay(LLAMA, {"model": {"like": like}, "cluster": {"gpus": gpus}, "train": {"global_batch": 4096}})
@@ -155,6 +158,7 @@ def test_no_checkpoint_interval_is_much_better_than_the_default(like, gpus):
     assert plan.checkpoint_every == "10 min" or gpus > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("gpus", "train"), [(64, {}), (256, {"global_batch": 64}), (24, {})])
 def test_train_under_a_launcher_chooses_what_plan_does(gpus, train):
     table = {"model": {"like": "llama-3.1-8b"}, "train": {"tokens": "100B"} | train}
@@ -185,6 +189,7 @@ def test_a_gpu_without_bf16_is_planned_in_fp16():
     assert forced.days > 2 * auto.days
 
 
+@pytest.mark.slow
 def test_a_chat_dataset_is_planned_with_the_sequences_that_train_gives_it(no_plots):
     chats = (
         {
@@ -234,6 +239,7 @@ def test_a_training_job_sends_its_own_collectives_healthy_and_under_faults():
     assert groups >= {("all_reduce", 2, 1), ("all_to_all", 2, 2), ("all_gather", 16, 2), ("send", 2, 32)}
 
 
+@pytest.mark.slow
 def test_designs_are_compared_on_one_page_and_one_that_is_cut_off_says_so():
     options = [
         {"name": "<b>full", "fabric": SMALL_FABRIC},

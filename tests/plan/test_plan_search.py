@@ -39,6 +39,7 @@ def no_pictures(monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("like", "gpus"), [("llama-3.1-8b", 12), ("mixtral-8x7b", 32)])
 def test_every_layout_is_one_that_train_accepts_and_pruning_loses_none(like, gpus):
     given = job_of(
@@ -65,6 +66,7 @@ def test_the_winner_is_written_as_a_job_with_the_same_plan(write, no_pictures):
         workflow.plan("job.toml", search=True, out="job.toml")
 
 
+@pytest.mark.slow
 def test_the_winner_trains(job, no_plots, no_pictures):
     found = workflow.plan(job, search=True)
     summary = workflow.train(found["job"], "run")
@@ -75,6 +77,7 @@ def test_the_winner_trains(job, no_plots, no_pictures):
     )
 
 
+@pytest.mark.slow
 def test_the_cheapest_option_that_meets_the_deadline_wins(write, no_pictures):
     options = [
         {"name": "cheap but slow", "gpus": 8, "price_per_gpu_hour": 0.1},
@@ -91,6 +94,7 @@ def test_the_cheapest_option_that_meets_the_deadline_wins(write, no_pictures):
     assert (late["meets_deadline"], late["winner"]) == (False, "cheap but slow")
 
 
+@pytest.mark.slow
 def test_the_page_and_the_job_keep_text_as_text_and_secrets_out(write):
     options = [{"name": "<script>$x^{$", "gpus": 8}, {"accelerator": "B200", "gpus": 8}]
     data = {"sources": ["https://user:hunter2@example.invalid/a.jsonl"]}
@@ -102,6 +106,7 @@ def test_the_page_and_the_job_keep_text_as_text_and_secrets_out(write):
     assert "hunter2" not in Path("runs/job-plan/job.toml").read_text() + page + result.output
 
 
+@pytest.mark.slow
 def test_plan_needs_no_text_and_loads_nothing_heavy(write):
     code = "import sys; from forerun.cli.commands import app; app(sys.argv[1:], standalone_mode=False); "
     code += "assert not {'torch', 'numba', 'scipy', 'matplotlib', 'pyarrow'} & sys.modules.keys()"

@@ -30,6 +30,7 @@ def write(path, rows, **dialect):
     return path
 
 
+@pytest.mark.slow
 def test_accuracy_is_no_worse_and_the_constants_are_the_fits():
     runs = read_runs(PUBLISHED)
     found = plan_accuracy.measure(runs, draws=2)
@@ -91,6 +92,7 @@ def test_a_bad_cell_is_named(tmp_path, cells, message):
         workflow.plan_table(write(tmp_path / "runs.csv", [ROW | cells], delimiter=";"))
 
 
+@pytest.mark.slow
 def test_rows_unlike_those_seen_stay_within_physics(tmp_path):
     experts = {"mla": "yes", "experts": 64, "top_k": 4, "expert_ffn_hidden": 2048, "ep": 8, "sharding": ""}
     kinds = [
@@ -162,6 +164,7 @@ def test_empty_axes_are_those_that_the_run_needs(tmp_path):
     assert experts.ep > 1
 
 
+@pytest.mark.slow
 def test_any_cell_may_be_empty_and_every_accelerator_is_plausible(tmp_path):
     values = {
         "precision": ["fp16", "bf16", "fp8", "mxfp8", "nvfp4", "int8"],

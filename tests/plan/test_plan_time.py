@@ -11,6 +11,7 @@ from forerun.plan.energy import bill
 from forerun.plan.failures import FailureModel
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accelerator", catalogue())
 def test_every_accelerator_gives_a_sound_plan(accelerator):
     plan = plan_of(
@@ -26,6 +27,7 @@ def test_every_accelerator_gives_a_sound_plan(accelerator):
     assert type(plan).model_validate_json(plan.model_dump_json()) == plan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("like", ["qwen3-0.6b", "llama-3.1-8b", "mixtral-8x7b"])
 def test_more_devices_take_less_time_and_cost_more(like):
     plans = [plan_of(model={"like": like}, train={"seq_len": 4096}, cluster={"gpus": gpus}) for gpus in (16, 64, 256)]
@@ -79,6 +81,7 @@ def test_cuda_graphs_speed_up_a_small_model_where_the_trainer_captures_them(gpu,
     assert replayed < launched / 2 if is_captured else replayed == launched
 
 
+@pytest.mark.slow
 def test_diloco_shares_the_tokens_and_pays_for_the_link():
     diloco = {"workers": 2, "inner_steps": 100}
     alone, blocking = plan_of(), plan_of(diloco=diloco, cluster={"site_link_gbps": 1})

@@ -30,6 +30,7 @@ def conversation(*contents):
     }
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.usefixtures("mlflow", "no_plots")
 def test_a_chat_model_from_training_to_drift():

@@ -53,6 +53,7 @@ def request(text):
     return {"model": "m", "messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": text}]}
 
 
+@pytest.mark.slow
 def test_no_alarm_on_the_same_corpus_and_an_alarm_on_another(model, monkeypatch):
     monkeypatch.setattr(drift, "_RESAMPLES", 60)
     reference = scored(model, sentences(60, seed=2))
@@ -64,6 +65,7 @@ def test_no_alarm_on_the_same_corpus_and_an_alarm_on_another(model, monkeypatch)
     assert all(other)
 
 
+@pytest.mark.slow
 def test_short_inputs_are_no_drift_and_a_shift_of_topic_alone_is(model):
     reference = scored(model, sentences(200, seed=2))
     assert not alarms(
@@ -93,6 +95,7 @@ def documents_of(shares, places):
     ]
 
 
+@pytest.mark.slow
 def test_separation_is_scipys_permutation_test_of_the_energy_distance():
     shares = np.random.default_rng(0).dirichlet(np.ones(30), 24)
     reference, new = documents_of(shares[:14], "abcdefghijklmn"), documents_of(shares[14:], "opqrstuvwx")
@@ -145,6 +148,7 @@ def test_a_long_stream_is_sampled_from_end_to_end():
     assert np.mean([int(one.text) for one in sampled]) == pytest.approx(10_000, rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_page_lists_the_odd_request_as_text(trained):
     odd = "<script>alert('$x$')</script>"
     texts = sentences(30, seed=4)
@@ -156,6 +160,7 @@ def test_the_page_lists_the_odd_request_as_text(trained):
     assert ("<script>" in page, "&lt;script&gt;" in page, page.count("data:image/svg+xml")) == (False, True, 2)
 
 
+@pytest.mark.slow
 def test_exit_status_by_run_export_and_alias(trained, mlflow):
     Path("other.txt").write_text("\n".join(sentences(60, 5, OTHER_ANIMALS)))  # one file, which is a collection
     workflow.promote(trained / "good", trained / "test.jsonl", engine="none")
@@ -171,6 +176,7 @@ def test_a_run_that_was_moved_and_lost_its_prepared_text(trained):
     assert not workflow.drift("run [1]", trained / "test.jsonl")["drift"]
 
 
+@pytest.mark.slow
 def test_one_long_validation_document_is_enough(trained):
     Path("book.txt").write_text(" ".join(sentences(60, seed=6)))
     write_documents(Path("other.jsonl"), sentences(30, 5, OTHER_ANIMALS))

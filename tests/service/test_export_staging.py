@@ -47,6 +47,7 @@ def test_a_folder_without_a_lock_is_removed_but_no_link_is_followed():
     assert names() == [".export-link.partial", "mine", "out"]
 
 
+@pytest.mark.slow
 def test_exports_to_one_folder_can_run_at_once():
     wanted = [f"{number:03}" for number in range(100)]
     with ThreadPoolExecutor(8) as pool:

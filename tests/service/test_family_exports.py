@@ -35,6 +35,7 @@ IN_GGUF = OPTION_VARIANTS | {
 }
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize("variant", IN_GGUF)
 def test_llama_cpp_computes_what_transformers_does(variant):
@@ -69,6 +70,7 @@ def test_what_a_graph_lacks_is_refused_by_name(changes, named):
         architecture_of(tiny_shape(**changes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["gemma3_text", "phi3", "olmo2"])
 def test_int8_has_the_tensor_names_of_the_class(variant):
     save_tiny_model(Path("hf"), **OPTION_VARIANTS[variant])

@@ -20,6 +20,7 @@ def text(tmp_path):
     return tmp_path / "text.txt"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_int8_opens_in_transformers_and_in_forerun(variant, text):
     model = save_tiny_model(Path("hf"), **VARIANTS[variant])
@@ -45,6 +46,7 @@ def test_a_run_is_measured_on_its_validation_text(trained):
     assert Path("plain/model.safetensors").read_bytes() == (trained / "good/model/model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_exports_keep_the_chat_template_and_every_stop_token(text):
     save_tiny_model(Path("base"))
     backend = Backend.from_file("base/tokenizer.json")
@@ -63,6 +65,7 @@ def test_exports_keep_the_chat_template_and_every_stop_token(text):
     assert "chat template" not in heard.text
 
 
+@pytest.mark.slow
 def test_an_export_that_loses_too_much_leaves_nothing(trained, tmp_path):
     model = open_model(str(trained / "good"), Heard(), CPU)
     with torch.no_grad():  # the same function, but one channel now takes up all of each row's range
@@ -110,6 +113,7 @@ def test_a_missing_extra_is_named(arguments, extra, trained, monkeypatch):
     assert (result.exit_code, result.stdout, f"pip install '.[{extra}]'" in result.stderr) == (2, "", True)
 
 
+@pytest.mark.slow
 def test_json_alone_is_on_standard_output(trained):
     result = json.loads(forerun("export", trained / "good", "--out", "int8", "--quantize", "int8", "--json").stdout)
     assert result["after"]["bytes"] == sum(file.stat().st_size for file in Path("int8").iterdir())

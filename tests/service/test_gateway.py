@@ -66,6 +66,7 @@ def client(http):
     return openai.OpenAI(base_url=f"{http.base_url}/v1", api_key=KEY, max_retries=0)
 
 
+@pytest.mark.slow
 def test_gemma_3_is_served_by_vllm_with_its_own_sampling(http):
     seen = http.get("/v1/models").json()["seen"]
     assert seen["arguments"][:5] == ["serve", "gemma", "--load-format", "safetensors", "--uds"]

@@ -24,6 +24,7 @@ def reply_in_transformers(folder, messages, count):
     return tokenizer.decode(ids, skip_special_tokens=True)
 
 
+@pytest.mark.slow
 def test_a_chat_model_answers_unless_told_to_continue(chat_run):
     assert forerun("generate", chat_run, "say blue", *GREEDY).stdout == "blue\n"
     assert forerun("generate", chat_run, "-", *GREEDY, stdin="say red\n").stdout == "red\n"
@@ -44,6 +45,7 @@ def test_each_piped_line_is_a_turn(chat_run):
     assert [message["content"] for message in messages["messages"]] == ["say blue", "blue", "say red", "red"]
 
 
+@pytest.mark.slow
 def test_a_session_sees_its_history_and_drops_the_oldest_turns_when_full():
     save_tiny_model(Path("hf"), own_tokenizer().with_chat_template(), context=160)
     session = workflow.session("hf", system="Be brief.", temperature=0, max_tokens=6)
@@ -74,6 +76,7 @@ def test_wrong_input(arguments, stdin, fix, chat_run):
     assert (result.exit_code, result.stdout, fix in result.stderr) == (2, "", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interrupts", [False, True], ids=["Ctrl-D", "Ctrl-C"])
 def test_a_terminal_outlasts_a_wrong_message_and_ends_quietly(interrupts, chat_run):
     keyboard, terminal = pty.openpty()

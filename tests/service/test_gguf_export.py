@@ -39,6 +39,7 @@ def text(tmp_path):
     return tmp_path / "text.jsonl"
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize("variant", UNWINDOWED)
 def test_llama_cpp_computes_what_transformers_does(variant):
@@ -57,6 +58,7 @@ def test_llama_cpp_computes_what_transformers_does(variant):
     assert all(torch.equal(back[name], tensor) for name, tensor in model.decoder.state_dict().items())
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 def test_our_own_tokenizer_gives_the_same_ids_and_greedy_text(trained):
     theirs = AutoTokenizer.from_pretrained(trained / "good/model")
@@ -72,6 +74,7 @@ def test_our_own_tokenizer_gives_the_same_ids_and_greedy_text(trained):
     assert_begin_alike([reply["choices"][0]["text"] for reply in replies], expected)
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_published_tokenizers_convert(name):
@@ -89,6 +92,7 @@ def test_published_tokenizers_convert(name):
         assert client.call("/tokenize", {"content": prompt})["tokens"] == ChatTokenizer(tokenizer).prompt_ids(messages)
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 def test_int8_of_experts_is_checked_in_llama_cpp(text):
     save_tiny_model(Path("hf"), hidden=64, moe={"experts": 4, "top_k": 2, "expert_hidden": 32, "dense_layers": 1})
@@ -107,6 +111,7 @@ def test_int8_of_experts_is_checked_in_llama_cpp(text):
     assert "stay in F16" in result.stderr
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 def test_a_conversion_that_only_llama_cpp_can_fault_leaves_nothing(text, tmp_path, monkeypatch):
     save_tiny_model(Path("hf"), qk_norm=False)
@@ -117,6 +122,7 @@ def test_a_conversion_that_only_llama_cpp_can_fault_leaves_nothing(text, tmp_pat
     assert {path.name for path in tmp_path.iterdir()} == {"hf", "text.jsonl"}
 
 
+@pytest.mark.slow
 def test_without_llama_cpp_the_file_is_still_read_back(text, monkeypatch):
     monkeypatch.setenv("PATH", "")
     tokenizer = own_tokenizer()
@@ -131,6 +137,7 @@ def test_without_llama_cpp_the_file_is_still_read_back(text, monkeypatch):
     assert "<|assistant|>" in gguf.GGUFReader("m.gguf").get_field("tokenizer.chat_template").contents()
 
 
+@pytest.mark.slow
 def test_a_window_is_refused_unless_the_context_lies_within_it(text):
     save_tiny_model(Path("hf"), window=24)
     with pytest.raises(workflow.InputError, match=r"model.window = 24.*--context 24"):

@@ -94,6 +94,7 @@ def ids_of(client, text):
     return client.call("/tokenize", {"content": text, "add_special": True})["tokens"]
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(
     ("style", "template"), [("llama", "mistral"), ("gemma", "gemma3"), ("phi3", "phi3"), ("mistral", "mistral_7b_v0_3")]
@@ -110,6 +111,7 @@ def test_chats_and_text_get_the_ids_that_transformers_gives(style, template):
             assert client.call("/detokenize", {"tokens": theirs.encode("a  \n\nb")[1:]})["content"] == "a  \n\nb"
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize("style", ["llama", "mistral"])
 def test_a_base_model_gets_the_ids_that_sentencepiece_gives(style):
@@ -118,6 +120,7 @@ def test_a_base_model_gets_the_ids_that_sentencepiece_gives(style):
         assert [ids_of(client, one) for one in STRINGS] == trained_pieces().encode(STRINGS, add_bos=True)
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(("template", "needs_space"), [(None, False), ("mistral_7b_v0_3", True)])
 def test_the_export_checks_a_tokenizer_whose_first_space_llama_cpp_lacks(template, needs_space):
@@ -143,6 +146,7 @@ def test_rules_that_llama_cpp_lacks_are_refused(edit, named):
         write_model(Tokenizer.open("tokenizer"))
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(
     ("pattern", "removes_gaps", "ignore_merges"),

@@ -35,6 +35,7 @@ def dtypes(folder):
     return {tensor.dtype for tensor in load_file(f"{folder}/model.safetensors").values()}
 
 
+@pytest.mark.slow
 def test_bf16_is_what_transformers_rounds_to_and_then_the_default(trained):
     result = workflow.export(trained / "good", "half", dtype="BF16")
     theirs = AutoModelForCausalLM.from_pretrained(trained / "good/model", dtype=torch.bfloat16).state_dict()
@@ -50,6 +51,7 @@ def test_bf16_is_what_transformers_rounds_to_and_then_the_default(trained):
     torch.testing.assert_close(back, half, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_chain_of_runs_remembers_bf16_when_the_weights_are_gone(trained):
     workflow.export(trained / "weak", "base", dtype="bf16")
     fine_tune(trained, "base", "first", 0.01)
@@ -61,6 +63,7 @@ def test_a_chain_of_runs_remembers_bf16_when_the_weights_are_gone(trained):
     assert (dtypes("with-base"), dtypes("out"), dtypes("second/model")) == (*[{torch.bfloat16}] * 2, {torch.float32})
 
 
+@pytest.mark.slow
 def test_a_fine_tune_that_bf16_would_erase_stays_in_fp32(trained):
     workflow.export(trained / "weak", "base", dtype="bf16")
     fine_tune(trained, "base", "run", 1e-5)
@@ -78,6 +81,7 @@ def test_a_fine_tune_that_bf16_would_erase_stays_in_fp32(trained):
     assert workflow.export("run", "without-base")["dtype"] == "fp32"
 
 
+@pytest.mark.slow
 def test_a_fine_tune_that_bf16_would_partly_erase_stays_in_fp32(trained):
     workflow.export(trained / "weak", "base", dtype="bf16")
     fine_tune(trained, "base", "run", 5e-5)
@@ -86,6 +90,7 @@ def test_a_fine_tune_that_bf16_would_partly_erase_stays_in_fp32(trained):
     assert dtypes("default") == {torch.float32}
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(
     "changes",
@@ -150,6 +155,7 @@ def test_a_model_that_does_not_fit_in_fp32_computes_the_same(variant, monkeypatc
     assert (compact.head_weight.dtype, "held in BF16" in heard.text) == (torch.bfloat16, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("out", ["folder", "m.gguf"])
 def test_little_memory_changes_no_measured_loss(out, trained, monkeypatch):
     roomy = workflow.export(trained / "good", f"roomy-{out}", dtype="bf16")
@@ -164,6 +170,7 @@ def test_little_memory_changes_no_measured_loss(out, trained, monkeypatch):
     assert workflow.evaluate(out, trained / "test.jsonl")["loss"] == pytest.approx(loss)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantize", [{}, {"quantize": "nf4"}])
 def test_a_lora_checkpoint_is_merged_and_its_adapter_points_to_the_merged_model(quantize, trained):
     workflow.export(trained / "weak", "base", dtype="bf16")

@@ -35,6 +35,7 @@ def production(mlflow, name="forerun"):
     return mlflow.get_model_version_by_alias(name, "production")
 
 
+@pytest.mark.slow
 def test_a_better_model_is_promoted_with_its_job_data_and_scores(promote, trained, mlflow):
     assert promote("weak")[0] == promote("good")[0] == 0
     version, summary = production(mlflow), json.loads((trained / "good/summary.json").read_text())
@@ -49,6 +50,7 @@ def test_a_better_model_is_promoted_with_its_job_data_and_scores(promote, traine
     assert weights.read_bytes() == (trained / "good/model/model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_production_version_can_be_scored_and_exported(promote, trained):
     promote("good")
     text = trained / "test.jsonl"
@@ -57,6 +59,7 @@ def test_the_production_version_can_be_scored_and_exported(promote, trained):
     assert Path("out/model.safetensors").read_bytes() == (trained / "good/model/model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_worse_model_is_registered_but_exits_1(promote, mlflow):
     promote("good")
     status, result = promote("weak")
@@ -68,12 +71,14 @@ def test_a_worse_model_is_registered_but_exits_1(promote, mlflow):
     assert promote("weak", "--name", "other")[0] == 0
 
 
+@pytest.mark.slow
 def test_both_models_are_scored_on_the_evaluation_at_hand(promote, trained):
     promote("good")
     Path("odd.txt").write_text("ZQX#7 " * 50)  # on which the model that has learnt less is less surprised
     assert forerun("promote", trained / "weak", "--text", "odd.txt", "--engine", "none").exit_code == 0
 
 
+@pytest.mark.slow
 def test_questions_can_be_the_evaluation(trained, mlflow, monkeypatch):
     accuracies = iter([0.5, 0.5, 0.25])  # the first model; it again, in production; the second
     monkeypatch.setattr(
@@ -86,12 +91,14 @@ def test_questions_can_be_the_evaluation(trained, mlflow, monkeypatch):
     assert result["reasons"] == ["its accuracy is 0.25, against 0.5"]
 
 
+@pytest.mark.slow
 def test_the_same_weights_again_change_nothing(promote, mlflow):
     promote("good")
     assert promote("good/model")[1]["version"] == 1
     assert len(mlflow.search_model_versions()) == 1
 
 
+@pytest.mark.slow
 def test_rollback_walks_back_through_what_was_in_production(promote, trained, mlflow):
     for model in ("weak", "good", "weak.gguf", "good.gguf"):  # the third is refused, and the fourth is as good
         promote(model, "--run", trained / model.removesuffix(".gguf"))
@@ -103,6 +110,7 @@ def test_rollback_walks_back_through_what_was_in_production(promote, trained, ml
     assert "version 2 are missing" in heard.text
 
 
+@pytest.mark.slow
 def test_a_promotion_that_was_overtaken_does_not_move_the_alias(promote, trained, mlflow, monkeypatch):
     record = Promotion._record
 
@@ -172,6 +180,7 @@ def test_reading_commands_make_no_registry(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_store_may_have_any_path(empty_store, trained):
     folder = Path("50%25 ?é#")
     folder.mkdir()
@@ -183,6 +192,7 @@ def test_a_store_may_have_any_path(empty_store, trained):
     assert list(Path().iterdir()) == [folder]
 
 
+@pytest.mark.slow
 def test_a_server_that_is_down_shows_no_password_and_telemetry_is_off(closed_port):
     script = (
         "import os; from forerun.cli import main\n"

@@ -218,7 +218,7 @@ def test_an_adapter_given_as_weights_is_named(base):
     workflow.train(job_on("base"), out="run")
     shutil.copytree("run/adapter", "adapter")
     for command in (workflow.plan, workflow.train):
-        with pytest.raises(workflow.InputError, match=r"is a LoRA adapter.*merged model: .*run$"):
+        with pytest.raises(workflow.InputError, match=r"is a LoRA adapter.*merged model: .*run/model$"):
             command(job_on("run/adapter"))
         with pytest.raises(workflow.InputError, match=r"is a LoRA adapter.*merge_and_unload"):
             command(job_on("adapter"))

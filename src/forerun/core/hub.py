@@ -121,7 +121,7 @@ def refuse_adapter(folder: Path, name: str) -> None:
         return
     run = folder.absolute().parent
     if is_run(run):
-        raise InputError(f"{name} is a LoRA adapter, not a whole model. Give the run's merged model: {run}")
+        raise InputError(f"{name} is a LoRA adapter, not a whole model. Give the run's merged model: {run / 'model'}")
     raise InputError(
         f"{name} is a LoRA adapter, not a whole model. Merge it into its base with PEFT's merge_and_unload, save the "
         "result and its tokenizer with save_pretrained, and give that folder."
