@@ -14,6 +14,7 @@ def forerun(*arguments):
     return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
 
 
+@pytest.mark.slow
 def test_json_is_alone_on_standard_output(job):
     result = forerun("train", job, "--json", "--set", "train.steps=3")
     assert (result.exit_code, json.loads(result.stdout)["steps"]) == (0, 3)
@@ -27,6 +28,7 @@ def test_json_is_alone_on_standard_output(job):
     assert json.loads(forerun("prepare", job, "--out", "data", "--json").stdout)["documents_in"] == 120
 
 
+@pytest.mark.slow
 def test_a_run_ends_with_a_sample_and_the_reports_path(job):
     output = forerun("train", job).stdout
     assert output.index("Sample") < output.index("runs/tiny/report.html")
@@ -53,6 +55,7 @@ def test_failures_have_a_status_and_a_message(job, arguments, status, message):
     assert message in result.stderr
 
 
+@pytest.mark.slow
 def test_commands_that_do_not_compute_start_without_torch(job):
     script = (
         "import sys; from forerun import workflow; import forerun.cli.commands;"

@@ -90,6 +90,7 @@ def run_extended(job, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_the_guides_optimizer_and_objective_train_and_are_priced(run_extended):
     adamw, signum, focal = run_extended(SCRIPT)
     assert adamw["state_bytes"] - signum["state_bytes"] == 4 * adamw["params_total"]
@@ -102,6 +103,7 @@ def test_the_guides_optimizer_and_objective_train_and_are_priced(run_extended):
     assert logged("focal", "grad_norm")[0] != pytest.approx(logged("plain", "grad_norm")[0], rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_guides_family_imports_the_same_model(job, run_extended):
     workflow.train(job, "qwen3", ["train.steps=2", "model.qk_norm=true"])
     folder = Path(shutil.copytree("qwen3/model", "alder"))
@@ -153,6 +155,7 @@ def test_every_optimizer_that_a_job_can_name_has_a_spec_and_an_update():
     assert all((SOURCE / f"train/optim/{name}.py").exists() for name in OPTIMIZERS)
 
 
+@pytest.mark.slow
 def test_no_two_classes_share_a_name():
     trees = (ast.parse(path.read_text()) for path in SOURCE.rglob("*.py"))
     names = Counter(node.name for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ClassDef))

@@ -227,6 +227,7 @@ def test_formulas_are_compared_by_value(grader, expected, reply):
     assert is_right(grader, question(expected), reply) == ((expected, reply) in RIGHT_FORMULAS)
 
 
+@pytest.mark.slow
 def test_every_answer_is_a_right_reply_to_its_own_question(grader):
     for expected, _ in RIGHT + WRONG + RIGHT_FORMULAS + WRONG_FORMULAS:
         assert is_right(grader, question(expected), expected), expected
@@ -344,6 +345,7 @@ def test_plain_numbers_get_the_verdict_of_math_verify(grader):
     assert 20 < sum(verdicts) < 180
 
 
+@pytest.mark.slow
 def test_plain_numbers_need_neither_sympy_nor_torch_nor_a_process():
     script = """
 import sys
@@ -365,6 +367,7 @@ def test_a_tower_of_powers_is_abandoned_off_the_main_thread(monkeypatch):
         assert grader.abandoned_count == 1
 
 
+@pytest.mark.slow
 def test_any_text_gets_a_grade(monkeypatch):
     monkeypatch.setattr("forerun.graders.symbolic.SymbolicComparer._is_equal", lambda *_: False)
     pieces = [*"{}()[]$\\*#=,.:%^-/ \n019AaCx²½√", r"\boxed{", r"\text{", "answer is", "####", "</think>", " or ", "e9"]

@@ -57,6 +57,7 @@ def loss_in(output):
     return float(re.search(r"loss (\d+\.\d+)", output)[1])
 
 
+@pytest.mark.slow
 def test_pretrain(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     *documents, held_out = made_up_documents()
@@ -79,6 +80,7 @@ def test_pretrain(tmp_path, monkeypatch):
     assert max(summary["val_loss"], loss_in(scored)) < summary["initial_val_loss"] - 1
 
 
+@pytest.mark.slow
 def test_fine_tune(job):
     workflow.train(job, out="runs/base", overrides=["model.context=256"])
     guide = (GUIDES / "fine-tune.md").read_text().replace(HUB_MODEL, "runs/base/model")
@@ -102,6 +104,7 @@ def test_fine_tune(job):
     assert Path("chat.gguf").read_bytes().startswith(b"GGUF")
 
 
+@pytest.mark.slow
 def test_size_a_cluster(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     guide = (GUIDES / "size-a-cluster.md").read_text()

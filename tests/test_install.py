@@ -4,7 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_a_built_wheel_trains_outside_the_checkout(job, tmp_path):
     def python(*arguments, **options):
         return subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.PIPE, text=True, **options)

@@ -86,6 +86,7 @@ def test_a_text_file_is_one_document_however_it_was_saved(tmp_path, saved):
     assert read(write(tmp_path / "NOTES.MD", saved)) == ["  a\n\nb\n"]
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\r\ufeff")), max_size=5), st.sampled_from(",;\t")
 )

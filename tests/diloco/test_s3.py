@@ -11,8 +11,9 @@ from forerun.diloco.backends import backend_at
 from forerun.diloco.store import InterruptedWaitError, Store, StoreUnreachableError
 from forerun.diloco.store_setup import StoreSetup
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_of_eight_who_create_one_file_one_wins(s3, tmp_path):
     location = s3.new_store()
     create_store(location, tmp_path, {"steps": 1})
@@ -24,7 +25,6 @@ def test_of_eight_who_create_one_file_one_wins(s3, tmp_path):
         assert stores[0].get(f"race/{race}") == bytes([won.index(True)])
 
 
-@pytest.mark.slow
 def test_old_rounds_are_cleaned_and_a_late_worker_catches_up(s3, tmp_path):
     location = s3.new_store()
     config, settings = create_store(location, tmp_path, {"steps": 40}, inner_steps=2, fragments=2)
@@ -61,7 +61,6 @@ def test_a_key_that_may_not_delete_is_refused_at_once(s3, monkeypatch):
         StoreSetup(s3.new_store(), 60, print).check()
 
 
-@pytest.mark.slow
 def test_a_server_that_is_not_there_is_retried_without_showing_its_password(monkeypatch):
     def give_up(text):
         raise InterruptedWaitError(text)

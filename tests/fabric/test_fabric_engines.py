@@ -106,6 +106,7 @@ def random_case(seed, topologies):
     return fabric, pairs, random.integers(1, 400_000, 60), random.uniform(0, 20_000, 60)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(30))
 @both_engines
 def test_bytes_are_conserved_and_no_link_exceeds_its_rate(engine, seed):
@@ -130,6 +131,7 @@ def test_bytes_are_conserved_and_no_link_exceeds_its_rate(engine, seed):
         assert counts["retransmits"] <= counts["trimmed"] + counts["timeouts"]  # a late ACK calls a resend off
 
 
+@pytest.mark.slow
 @both_engines
 def test_the_seed_decides_the_result(engine):
     fabric, pairs, sizes, _ = random_case(1, ["clos"])

@@ -45,6 +45,7 @@ def test_strips_equal_a_boolean_mask(lengths, window):
     torch.testing.assert_close(attend(*inputs, mask), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_the_gpus_block_mask_equals_a_boolean_mask_and_skips_blocks():
     lengths, window = [100, 28, 384], 130

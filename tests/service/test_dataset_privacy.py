@@ -87,6 +87,7 @@ def test_a_remote_registry_gets_text_from_a_run_with_log_samples(canary_job, can
     assert files_with_canary() == {"summary.json", "validation.jsonl", "replay.json"}
 
 
+@pytest.mark.slow
 def test_a_store_is_local_only_if_it_is_a_file_whose_artifacts_are_files(mlflow, monkeypatch):
     mlflow.create_experiment("in a bucket", "s3://bucket/models")
     store = MlflowStore(None, create=False)

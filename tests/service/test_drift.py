@@ -119,6 +119,7 @@ def test_a_narrow_corpus_amid_a_broad_one_separates_and_the_parts_of_one_documen
     assert separation(reference, documents_of(narrow, [f"line 1, part {part}" for part in range(20)])) is None
 
 
+@pytest.mark.slow
 def test_an_input_scores_as_in_eval(model, trained):
     Path("one.txt").write_text(text := "The cat sees the owl by the café 世界.")
     assert scored(model, [text])[0].bits_per_byte == pytest.approx(

@@ -39,6 +39,7 @@ def test_a_run_on_documents_continues_even_with_a_chat_template(trained):
     assert {key: json.loads(result.stdout)[key] for key in ("prompt", "chat")} == {"prompt": "", "chat": False}
 
 
+@pytest.mark.slow
 def test_each_piped_line_is_a_turn(chat_run):
     assert forerun("generate", chat_run, *GREEDY, stdin="say blue\r\n\nsay red").stdout == "blue\nred\n"
     messages = json.loads(forerun("generate", chat_run, *GREEDY, "--json", stdin="say blue\nsay red\n").stdout)

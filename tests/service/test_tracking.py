@@ -19,6 +19,7 @@ def the_run(mlflow):
     return run
 
 
+@pytest.mark.slow
 def test_a_run_is_logged_from_its_first_step_and_resumes_as_one(job, mlflow):
     workflow.train(job, "run", ["train.steps=6"])
     workflow.train(job, "run", ["train.steps=9", "train.mlflow=true"])
@@ -36,6 +37,7 @@ def test_a_run_is_logged_from_its_first_step_and_resumes_as_one(job, mlflow):
     assert {file.path for file in mlflow.list_artifacts(run.info.run_id)} == {"job.toml", "summary.json", "report.html"}
 
 
+@pytest.mark.slow
 def test_no_text_of_the_dataset_is_uploaded(job, mlflow):
     workflow.train(job, "run", ["train.mlflow=true"])
     folder = Path(mlflow.download_artifacts(the_run(mlflow).info.run_id, "", str(Path.cwd())))
@@ -45,6 +47,7 @@ def test_no_text_of_the_dataset_is_uploaded(job, mlflow):
     assert not any(opening in uploaded for opening in openings)
 
 
+@pytest.mark.slow
 def test_an_objectives_metrics_are_logged_however_many_there_are(job, mlflow):
     workflow.train(job, "run", ["train.steps=3"])
     many = {f"metric_{number}": number for number in range(350)}
@@ -57,6 +60,7 @@ def test_an_objectives_metrics_are_logged_however_many_there_are(job, mlflow):
     assert (first.step, first.value) == (0, summary["initial_val_loss"])
 
 
+@pytest.mark.slow
 def test_a_store_that_fails_on_the_way_costs_no_step(job, mlflow, monkeypatch):
     log_batch = type(mlflow).log_batch
 

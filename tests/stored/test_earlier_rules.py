@@ -35,6 +35,7 @@ def test_prepare_does_not_reuse_it():
     assert (summary["train_conversations"] > 50, summary["documents_in"]) == (True, 61)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("named", "folder"), [("job.toml", "run"), ("run", "run"), ("named.toml", "named")])
 def test_a_resumed_run_takes_the_steps_that_the_release_took(named, folder):
     run, expected = Path(folder), metrics_of(Path(folder))
@@ -48,6 +49,7 @@ def test_a_resumed_run_takes_the_steps_that_the_release_took(named, folder):
     assert found[-1]["val_loss"] == pytest.approx(expected[-1]["val_loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_new_run_can_train_on_it():
     summary = workflow.train(Path("job.toml"), out=Path("new"), overrides=["data.sources=run/data"])
     assert summary["val_loss"] == pytest.approx(json.loads(Path("run/summary.json").read_text())["val_loss"], rel=1e-4)

@@ -35,6 +35,7 @@ def recipe_of(run):
     return {key: value for key, value in train.items() if key != "steps"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("named", "folder"),
     [("job.toml", "run"), ("run", "run"), ("chat.toml", "chat"), ("chat", "chat"), ("mix.toml", "mix"), ("mix", "mix")],
@@ -61,6 +62,7 @@ def test_a_finished_run_is_still_finished_and_serves_as_a_calibration(stored):
     assert workflow.plan(Path("job.toml"), calibration=[Path("run")])["basis"] == "calibrated"
 
 
+@pytest.mark.slow
 def test_a_store_is_lengthened_and_joined_with_its_own_recipe(stored):
     before, in_store = recipe_of(stored / "worker"), ["diloco.store=store"]
     with pytest.raises(InputError, match=r"train\.beta2 is 0\.95 in the store"):
@@ -72,6 +74,7 @@ def test_a_store_is_lengthened_and_joined_with_its_own_recipe(stored):
     assert recipe_of(stored / "worker") == recipe_of(stored / "second") == before | fixed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["chat", "mix"])
 def test_prepared_data_serves_a_new_run(stored, name):
     before = json.loads((stored / name / "summary.json").read_text())

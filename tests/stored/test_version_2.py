@@ -38,6 +38,7 @@ def go_back_one_checkpoint(run):
     return metrics_of(run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("named", "folder"),
     [
@@ -65,6 +66,7 @@ def test_a_model_scores_as_it_did(name):
     assert workflow.evaluate(name, [f"{run}/validation.jsonl"])["loss"] == pytest.approx(loss, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_lora_run_that_was_opened_once_outlives_its_base():
     base_hash = hash_file(Path("base/model/model.safetensors"))
     workflow.train("chat-lora")

@@ -70,6 +70,7 @@ def trl_trainer(base, model, beta, has_adapters):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sections", [{"train": {"dpo_beta": 0.3}}, {"lora": {}}], ids=["full", "lora"])
 def test_ten_steps_and_validation_equal_trls(pretrained, initial_adapter, sections):
     base, run = pretrained(), RunFolder(Path("run"))
@@ -108,6 +109,7 @@ def test_ten_steps_and_validation_equal_trls(pretrained, initial_adapter, sectio
     assert summary["val_loss"] < 0.68
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "sections"),
     [
@@ -122,6 +124,7 @@ def test_a_layout_equals_one_process(pretrained, model, sections):
     assert split["val_metrics"] == pytest.approx(alone["val_metrics"], abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_reference_is_scored_once_and_from_the_initial_weights(pretrained, monkeypatch):
     job = preferring(
         pretrained(),
@@ -141,6 +144,7 @@ def test_the_reference_is_scored_once_and_from_the_initial_weights(pretrained, m
     assert len(calls) == 1  # the last validation
 
 
+@pytest.mark.slow
 def test_diloco_rehearse_and_plan(pretrained):
     job = preferring(pretrained(), lora={})
     assert workflow.plan(job)["phase_seconds"]["reference"] > 0
@@ -149,6 +153,7 @@ def test_diloco_rehearse_and_plan(pretrained):
     assert summary["val_loss"] < summary["initial_val_loss"]
 
 
+@pytest.mark.slow
 def test_text_among_the_validation_sources_keeps_its_cross_entropy(pretrained):
     job = preferring(pretrained(), train={"steps": 2})
     lines = Path("pairs.jsonl").read_text().splitlines(keepends=True)

@@ -39,6 +39,7 @@ def test_scaling_saves_the_gradients_of_a_large_step_from_underflow():
     assert (gradient_in_a_large_step("fp16", scale=1) - exact).norm() > 0.05 * exact.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["qwen3", "dots1"])
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_losses_and_gradient_norms_follow_fp32(variant, optimizer):
@@ -104,6 +105,7 @@ def test_the_scale_moves_as_pytorchs_does(monkeypatch):
         assert ours.factor.item() == theirs.get_scale()
 
 
+@pytest.mark.slow
 def test_a_run_recovers_from_many_overflows_and_resumes_with_its_scale(job, no_plots, monkeypatch):
     run, build = job.parent / "run", LossScale.__init__
     workflow.train(job, out=run, overrides=["train.steps=3"])

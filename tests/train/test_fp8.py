@@ -41,6 +41,7 @@ def test_the_gh200_template_has_the_published_figures(tmp_path):
     assert 22_500 * flops / peak.mixed_flops_per_s == pytest.approx(0.375, abs=0.002)
 
 
+@pytest.mark.slow
 @needs_torchao
 def test_the_layers_that_counts_names_are_converted_and_no_router_expert_or_head():
     from torchao.float8.float8_linear import Float8Linear
@@ -67,6 +68,7 @@ def test_gradients_are_rounded_but_near(layout):
     assert 0.001 < (found - expected).norm() / expected.norm() < 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_plots")
 @needs_torchao
 def test_a_run_matches_its_control_and_gives_both_mfus(job, tmp_path):
@@ -83,6 +85,7 @@ def test_a_run_matches_its_control_and_gives_both_mfus(job, tmp_path):
     assert "of the mixed peak" in (tmp_path / "fp8/report.html").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_plots")
 @needs_torchao
 def test_a_small_model_is_left_alone_and_says_so(job):

@@ -73,6 +73,7 @@ def train_like(run, model):
         yield loss.item()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "lora"),
     [
@@ -93,6 +94,7 @@ def test_ten_steps_equal_pefts(pretrained, initial_adapter, variant, lora):
     assert summary["val_loss"] < summary["initial_val_loss"] - 0.005
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "lora"),
     [
@@ -122,6 +124,7 @@ def test_peft_loads_the_adapter_and_equals_the_merged_model(pretrained, variant,
     assert workflow.evaluate("run", "run/validation.jsonl")["loss"] == pytest.approx(summary["val_loss"], abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "model"), [("nf4", {"hidden": 72}), ("int8", {"moe": EXPERTS})])
 def test_the_merged_model_is_the_quantized_one_that_was_validated(pretrained, kind, model):
     base = pretrained(**model)
@@ -169,6 +172,7 @@ def test_any_width_is_restored_within_a_step(kind, columns, scale):
     assert (restored(weight, kind) - weight).abs().max() <= step
 
 
+@pytest.mark.slow
 def test_a_checkpoint_holds_only_adapters_and_a_resumed_run_ends_the_same(pretrained):
     job = tuning(pretrained(moe=EXPERTS | {"balance": "bias"}), {"quantize": "nf4"}, lr_schedule="constant")
     job["train"] |= {"warmup_steps": 0}
@@ -183,6 +187,7 @@ def test_a_checkpoint_holds_only_adapters_and_a_resumed_run_ends_the_same(pretra
         assert [key for key in file.keys() if "lora_" not in key] == ["updates@0"]  # noqa: SIM118
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_frozen_weights_and_checks_them_by_content(pretrained):
     base = pretrained()
     workflow.train(tuning(base, steps=2), out="run")
@@ -198,6 +203,7 @@ def test_a_run_keeps_its_frozen_weights_and_checks_them_by_content(pretrained):
         workflow.train(Path("run"), overrides=["train.steps=6", "lora.rank=8"])
 
 
+@pytest.mark.slow
 def test_diloco_exchanges_only_the_adapters_and_a_new_worker_inherits_the_section(pretrained):
     job = tuning(pretrained(), {"rank": 2}) | {"diloco": {"store": "store", "workers": 1, "inner_steps": 5}}
     first = workflow.train(job, out="first")
@@ -207,6 +213,7 @@ def test_diloco_exchanges_only_the_adapters_and_a_new_worker_inherits_the_sectio
     assert first["val_loss"] < first["initial_val_loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 def test_rehearse_and_plan_know_of_the_adapters(pretrained, tied):
     job = tuning(pretrained(tied=tied), {"token_ids": TOKEN_IDS})
@@ -218,6 +225,7 @@ def test_rehearse_and_plan_know_of_the_adapters(pretrained, tied):
     )
 
 
+@pytest.mark.slow
 def test_flops_are_those_that_peft_does(pretrained, initial_adapter):
     base = pretrained(qk_norm=False)
     workflow.train(tuning(base, steps=1), out="run")

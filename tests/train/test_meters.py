@@ -67,6 +67,7 @@ def test_rapl_counts_each_package_once_across_a_wrap(tmp_path):
     assert meter.joules() == 2 * 3
 
 
+@pytest.mark.slow
 def test_a_listed_device_has_its_published_peak_and_another_a_measured_one():
     listed = find_peak("cuda", "NVIDIA H100 80GB HBM3", "bf16")
     assert (listed.flops_per_s, listed.source) == (989e12, "catalogue")

@@ -27,6 +27,7 @@ def trained(layout, **train):
     return train_state, norms, {name: part.tensor for name, part in train_state.parts().items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 @pytest.mark.parametrize("micro_batch", [8, 2])
 @pytest.mark.parametrize(
@@ -48,6 +49,7 @@ def test_weights_moments_and_norms_are_those_without_offload(monkeypatch, layout
     assert all(param.on_device.equal(param.value) for param in train_state.model.params)
 
 
+@pytest.mark.slow
 def test_sums_are_the_same_without_the_adding_thread(monkeypatch):
     results = []
     for threads in (1, 2):
@@ -110,6 +112,7 @@ def test_parking_uses_its_host_buffers_again(monkeypatch):
     assert sum(buffer() is not None for buffer in buffers) == job.shape.layers
 
 
+@pytest.mark.slow
 def test_the_trial_sees_a_slow_link_and_changes_nothing(monkeypatch):
     job = tiny_job(MODEL, {"offload": "optimizer"})
     train_state, begin = new_train_state(job), HostLink._begin
@@ -132,6 +135,7 @@ def test_the_trial_sees_a_slow_link_and_changes_nothing(monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_plots")
 def test_a_run_resumes_with_and_without_offload_and_reports_it(job, tmp_path):
     workflow.train(job, "plain", ["train.decay_fraction=0"])

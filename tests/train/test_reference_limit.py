@@ -34,6 +34,7 @@ def scored_groups(monkeypatch):
     return groups
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [20, 200], ids=["under an epoch", "several epochs"])
 def test_the_pass_stops_in_time_and_the_run_resumes_as_if_it_had_not(preferences, scored_groups, steps):
     length = [f"train.steps={steps}", "train.lr_schedule=constant", "train.weight_decay=0"]
@@ -45,6 +46,7 @@ def test_the_pass_stops_in_time_and_the_run_resumes_as_if_it_had_not(preferences
     np.testing.assert_allclose(losses_of(Path("run")), losses_of(Path("plain")), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_length_that_forerun_chose_decays_within_the_scored_pairs(preferences, scored_groups):
     summary = workflow.train(preferences, "run", ["train.max_hours=1"])
     rates = [line["lr"] for line in metrics_of(Path("run"))]

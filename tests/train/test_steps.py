@@ -214,6 +214,7 @@ def test_bf16_keeps_fp32_masters_and_moments_through_a_checkpoint(tmp_path):
     assert {tensor.dtype for tensor in state_of(loaded).values()} == {torch.float32}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("variant", "recompute"), [("qwen2", "full"), ("dots1", "selective")])
 def test_the_gpus_code_path_traces_as_whole_graphs_and_agrees_with_fp32(variant, recompute, monkeypatch):
     """BF16 under dynamo: the formulas and grouped matmul that a GPU compiles, without a code generator."""

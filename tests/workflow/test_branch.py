@@ -32,12 +32,14 @@ def contents(folder):
     return {path: hash_file(path) for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_kept_checkpoints_outlast_a_change_of_the_key(trunk):
     assert checkpoint_steps(RunFolder(trunk)) == [5, 10, 12]
     workflow.train(trunk, overrides=["train.steps=21", "train.keep_every=0"])
     assert checkpoint_steps(RunFolder(trunk)) == [5, 10, 12, 18, 21]
 
 
+@pytest.mark.slow
 def test_an_unchanged_branch_repeats_its_run_and_leaves_it_untouched(trunk):
     before = contents(trunk)
     summary = workflow.train("trunk@5", out="branch")
@@ -50,6 +52,7 @@ def test_an_unchanged_branch_repeats_its_run_and_leaves_it_untouched(trunk):
     assert workflow.train("branch", overrides=["train.steps=13"])["steps"] == 13
 
 
+@pytest.mark.slow
 def test_a_cool_down_equals_a_run_that_had_that_schedule_all_along(job, trunk):
     workflow.train("trunk@5", out="cooled", overrides=["train.steps=8"])
     assert [line["lr"] for line in metrics_of(Path("cooled"))[4:]] == pytest.approx([0.01, 0.0075, 0.005, 0.0025])
@@ -58,12 +61,14 @@ def test_a_cool_down_equals_a_run_that_had_that_schedule_all_along(job, trunk):
     assert losses_of(Path("cooled")) == losses_of(Path("plain"))
 
 
+@pytest.mark.slow
 def test_a_branch_with_another_batch_size_ends_at_the_same_tokens(trunk):
     summary = workflow.train("trunk@10", out="small", overrides=["train.global_batch=2"])
     assert (summary["steps"], summary["tokens"]) == (14, 12 * 4 * 32)
     assert workflow.train("small", overrides=[f"train.tokens={14 * 4 * 32}"])["tokens"] == 14 * 4 * 32
 
 
+@pytest.mark.slow
 def test_a_branch_on_other_data_never_trains_on_the_validation_set(trunk):
     write_documents(Path("more.jsonl"), made_up_documents() + made_up_documents(30, seed=1))
     summary = workflow.train("trunk@5", out="mixed", overrides=["data.sources=more.jsonl"])
@@ -75,6 +80,7 @@ def test_a_branch_on_other_data_never_trains_on_the_validation_set(trunk):
     assert workflow.train("trunk@5", out="mixed", overrides=["data.sources=more.jsonl"]) == summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "out", "override", "message"),
     [
@@ -93,6 +99,7 @@ def test_a_refused_branch_writes_nothing(trunk, name, out, override, message):
     assert contents(Path()) == before
 
 
+@pytest.mark.slow
 def test_a_checkpoint_is_a_job_s_weights_even_after_it_is_pruned(trunk):
     job = {"data": {"sources": "text.jsonl"}, "model": {"weights": "trunk@5"}, "lora": {"rank": 2}}
     job["train"] = {"steps": 2, "seq_len": 32, "global_batch": 4}
@@ -104,6 +111,7 @@ def test_a_checkpoint_is_a_job_s_weights_even_after_it_is_pruned(trunk):
     assert workflow.train(job, out="tuned", overrides=["train.steps=3"])["steps"] == 3
 
 
+@pytest.mark.slow
 def test_a_fraction_of_the_dataset_is_repeated_in_new_orders(trunk):
     prepared = PreparedDataset.open(trunk / "data")
     whole, quarter = (SequenceSampler(prepared, 32, 0, fraction) for fraction in (1, 0.25))
@@ -137,6 +145,7 @@ def test_any_schedule_continues_from_the_inherited_rate_and_never_rises(schedule
         assert learning_rate(unchanged, at) == pytest.approx(learning_rate(parent, at), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["cosine", "wsd"])
 def test_a_shorter_and_a_longer_branch_continue_from_the_rate_that_they_inherit(job, schedule):
     workflow.train(job, out="trunk", overrides=["train.keep_every=8", "train.lr=0.01", f"train.lr_schedule={schedule}"])
@@ -152,6 +161,7 @@ def test_a_shorter_and_a_longer_branch_continue_from_the_rate_that_they_inherit(
         assert [line["lr"] for line in metrics_of(Path(f"to-{steps}"))[7:]] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_longer_branch_of_a_finished_run_says_how_to_return_to_the_peak(job):
     workflow.train(job, out="trunk", overrides=["train.lr=0.01"])
     heard = Heard()
@@ -162,6 +172,7 @@ def test_a_longer_branch_of_a_finished_run_says_how_to_return_to_the_peak(job):
         assert metrics_of(Path(name))[12]["lr"] == lr
 
 
+@pytest.mark.slow
 def test_a_second_command_for_a_branch_that_is_being_made_leaves_it_alone(trunk, monkeypatch):
     refusals = []
 

@@ -80,6 +80,7 @@ def test_min_lr_is_not_taken_for_a_share_of_the_peak():
         resolved({"hidden": 128}, {"steps": 10, "min_lr": 0.1})
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_plots")
 def test_a_fine_tune_with_no_length_makes_one_pass_and_says_how_long(job, monkeypatch):
     workflow.train(job, "base")

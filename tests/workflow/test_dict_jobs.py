@@ -13,6 +13,7 @@ from forerun.core.errors import InputError
 FABRIC = {"fabric": {"hosts": 16}, "traffic": {"pattern": "permutation", "engine": "flow"}}
 
 
+@pytest.mark.slow
 def test_a_dict_trains_prepares_and_plans_as_its_file_does(job):
     keys = tomllib.loads(Path(job).read_text())
     keys["data"]["sources"] = tuple(map(Path, keys["data"]["sources"]))
@@ -25,6 +26,7 @@ def test_a_dict_trains_prepares_and_plans_as_its_file_does(job):
     assert keys == untouched
 
 
+@pytest.mark.slow
 def test_a_dict_is_rehearsed_beside_its_variants(job):
     found = workflow.rehearse(tomllib.loads(Path(job).read_text()), steps=2, compare=["train.optimizer=adamw"])
     assert [(variant["name"], variant["steps"]) for variant in found["variants"]] == [

@@ -95,6 +95,7 @@ def assert_matches_one_process(job, overrides):
     torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_layouts_and_listens_on_loopback_only(job):
     workflow.train(job, "origin", [*MOE, "train.steps=1"])
     imported, listening = ["model.weights=origin/model", "train.lr=3e-3", "train.steps=20"], []
@@ -119,6 +120,7 @@ def test_a_run_moves_between_layouts_and_listens_on_loopback_only(job):
     assert_matches_one_process(job, imported)
 
 
+@pytest.mark.slow
 def test_a_dead_rank_and_a_hung_one_are_named_and_the_run_restarts(job):
     settings = [*MOE, "train.steps=30"]
     heard = At({7: lambda ranks: ranks[1].kill(), 14: lambda ranks: ranks[0].suspend()})
@@ -130,6 +132,7 @@ def test_a_dead_rank_and_a_hung_one_are_named_and_the_run_restarts(job):
     assert_matches_one_process(job, settings)
 
 
+@pytest.mark.slow
 def test_a_rank_that_hangs_after_the_last_collective_is_not_waited_for_for_ever(job):
     Path("sitecustomize.py").write_text(
         "import multiprocessing, os, time\n"
@@ -141,6 +144,7 @@ def test_a_rank_that_hangs_after_the_last_collective_is_not_waited_for_for_ever(
     assert rank_processes() == []
 
 
+@pytest.mark.slow
 def test_restarts_are_bounded_and_a_missing_shard_is_an_error(job):
     layout = ["layout.dp=2", "layout.sharding=full", "layout.max_restarts=0", "train.steps=500"]
     with pytest.raises(RunFailedError, match="max_restarts = 0"):
@@ -153,6 +157,7 @@ def test_restarts_are_bounded_and_a_missing_shard_is_an_error(job):
     assert "rank-00001.safetensors is missing" in heard.text
 
 
+@pytest.mark.slow
 def test_lasting_non_finite_steps_stop_all_ranks_without_a_restart(job):
     heard = Heard()
     with pytest.raises(RunFailedError, match="5 steps in a row"):
@@ -170,6 +175,7 @@ def logged_steps():
     return Path("run/metrics.jsonl").read_text().count("\n") if Path("run/metrics.jsonl").exists() else 0
 
 
+@pytest.mark.slow
 def test_ranks_do_not_outlive_a_killed_command(job):
     command = [
         sys.executable,
@@ -191,6 +197,7 @@ def test_ranks_do_not_outlive_a_killed_command(job):
     eventually(lambda: not any(map(is_alive, ranks)), seconds=10)
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_as_two_nodes_survive_the_kill_of_one(job):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

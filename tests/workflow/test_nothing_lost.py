@@ -22,6 +22,7 @@ def flip_a_byte(path):
     path.write_bytes(content)
 
 
+@pytest.mark.slow
 def test_extending_a_run_keeps_its_finished_weights_and_the_users_files(job):
     first = workflow.train(job, "run")
     Path("run/model").rename("elsewhere")
@@ -41,6 +42,7 @@ def test_extending_a_run_keeps_its_finished_weights_and_the_users_files(job):
         workflow.generate("run@13")
 
 
+@pytest.mark.slow
 def test_a_full_disk_costs_no_summary_and_a_page_replaces_no_other_file(job, monkeypatch):
     workflow.train(job, "run")
     summary = Path("run/summary.json").read_text()
@@ -58,6 +60,7 @@ def test_a_full_disk_costs_no_summary_and_a_page_replaces_no_other_file(job, mon
     assert Path("run/summary.json").read_text() == summary
 
 
+@pytest.mark.slow
 def test_damaged_weights_are_refused_and_written_anew(job):
     workflow.train(job, "run")
     whole = Path("run/model/model.safetensors").read_bytes()
@@ -88,6 +91,7 @@ def test_damaged_tokens_are_never_trained_on(job):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("content", ["", "{}"])
 def test_emptied_records_are_rebuilt_or_named(job, content):
     loss = workflow.train(job, "run")["val_loss"]
@@ -100,6 +104,7 @@ def test_emptied_records_are_rebuilt_or_named(job, content):
             command("run")
 
 
+@pytest.mark.slow
 def test_validation_follows_the_weights_and_is_scored_by_source_and_before_training(job):
     write_documents(Path("large.jsonl"), [text.upper() for text in made_up_documents(3000, seed=1)])
     write_documents(Path("text.jsonl"), made_up_documents(600))
@@ -149,6 +154,7 @@ def test_a_model_too_large_to_exist_is_refused_by_the_planner_too(job):
         workflow.plan(job, ["model.hidden=1e12"])
 
 
+@pytest.mark.slow
 def test_a_mix_of_windowed_and_global_layers_names_the_transformers_that_it_needs(job):
     workflow.train(job, "run", ["model.window=8", "model.global_every=2", "train.steps=1"], heard := Heard())
     assert "transformers 4.57 or later" in heard.text

@@ -22,6 +22,7 @@ from forerun.plan.resolve.resolver import Resolver
 pytestmark = pytest.mark.usefixtures("no_plots")
 
 
+@pytest.mark.slow
 def test_the_plan_is_frozen_before_step_1_and_scored_phase_by_phase(job):
     seen = []
 
@@ -54,6 +55,7 @@ def test_validation_is_priced_by_the_text_that_is_held_out(job):
     assert plan["phase_seconds"]["validation"] < 0.2 * plan["steps"] * plan["step_seconds"]
 
 
+@pytest.mark.slow
 def test_a_run_is_told_beforehand_that_max_cost_will_stop_it(job):
     heard = Heard()
     limited = ["train.steps=100000", "train.max_cost=0.001", "cluster.price_per_gpu_hour=3.6"]
@@ -95,6 +97,7 @@ def test_train_takes_what_is_unset_from_the_planner(like, gpus, expected):
     assert 0.6 < job.train.steps * plan.step_seconds / 36000 < 0.9
 
 
+@pytest.mark.slow
 def test_a_rehearsal_measures_a_slice_and_its_calibration_gives_the_same_plan_again(job):
     longer = ["train.steps=5000", "train.checkpoint_every=1000", "cluster.price_per_gpu_hour=2"]
     result = workflow.rehearse(job, None, longer, steps=10)
@@ -110,6 +113,7 @@ def test_a_rehearsal_measures_a_slice_and_its_calibration_gives_the_same_plan_ag
     assert workflow.train(job, "run", calibration=result["calibration"])["prediction"]["basis"] == "calibrated"
 
 
+@pytest.mark.slow
 def test_a_rehearsal_replaces_only_a_rehearsal(job):
     workflow.train(job, "run")
     with pytest.raises(workflow.InputError, match="holds a run"):
@@ -124,6 +128,7 @@ def test_a_rehearsal_replaces_only_a_rehearsal(job):
         workflow.train(job, "slice")
 
 
+@pytest.mark.slow
 def test_a_rehearsal_times_a_sync_and_leaves_the_store_empty(job):
     result = workflow.rehearse(job, "slice", ["diloco.store=store", "diloco.workers=2", "train.steps=400"], steps=6)
     assert result["sync_seconds"] > 0
@@ -131,6 +136,7 @@ def test_a_rehearsal_times_a_sync_and_leaves_the_store_empty(job):
     assert not list(Path("store").iterdir())
 
 
+@pytest.mark.slow
 def test_variants_run_side_by_side_and_one_that_cannot_run_is_named(job):
     result = workflow.rehearse(job, "slice", steps=4, compare=["layout.offload=all train.micro_batch=2", "layout.tp=3"])
     plain, offloaded, refused = result["variants"]

@@ -4,6 +4,8 @@ import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
+import pytest
+
 from forerun import workflow
 from forerun.cli.results import describe_run
 from forerun.report.run_results import describe_xz_baseline
@@ -33,6 +35,7 @@ class Page(HTMLParser):
         assert all(keys["src"].startswith("data:image/") for tag, keys in self.tags if tag == "img")
 
 
+@pytest.mark.slow
 def test_a_runs_page_and_an_overlay_keep_users_text_as_text(job):
     summary = workflow.train(job, MARKUP, ["model.moe.experts=4"])
     summary["samples"][0]["after"] = "</pre><script>alert(2)</script>"
@@ -50,6 +53,7 @@ def test_a_runs_page_and_an_overlay_keep_users_text_as_text(job):
     assert "model.layers" not in differing
 
 
+@pytest.mark.slow
 def test_a_run_that_is_still_going_has_a_page(job):
     class Looks(workflow.Listener):
         def step(self, record, last_step, mfu):
@@ -105,6 +109,7 @@ def rewrite_as_dpo_with_lora(run):
     return json.loads((run / "summary.json").read_text())
 
 
+@pytest.mark.slow
 def test_a_dpo_run_shows_its_own_metrics_before_and_after(job):
     workflow.train(job, "run")
     shutil.copytree("run", "plain")

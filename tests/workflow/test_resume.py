@@ -48,6 +48,7 @@ def checkpoint_names():
     return sorted(path.name for path in Path("run/checkpoints").iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overrides", [["train.optimizer=adamw"], MOE])
 def test_signals_save_first_and_resuming_in_warm_up_and_decay_changes_no_bit(job, overrides):
     stop_after(job, 2, overrides, signal.SIGINT)
@@ -73,6 +74,7 @@ def train_until_killed(job, folder, flushes):
     workflow.train(job, "run", MOE)
 
 
+@pytest.mark.slow
 def test_kill_9_at_any_write_changes_no_bit(job, tmp_path):
     for flushes in (1, 4, 9, 14, 16, 18, 12, 11, 10, 9, 8, 7, 6, 5, 4, 11, 11, 11, 12, 13, 14, 15):
         process = forking().Process(target=train_until_killed, args=(job, tmp_path, flushes))
@@ -87,6 +89,7 @@ def test_kill_9_at_any_write_changes_no_bit(job, tmp_path):
     assert_equals_unbroken(job, MOE)
 
 
+@pytest.mark.slow
 def test_three_and_a_half_epochs_with_two_restarts_see_each_token_as_often_as_an_unbroken_run(job, monkeypatch):
     seen, read_batch = Counter(), trainer.read_batch
 
@@ -111,6 +114,7 @@ def flip_a_bit(path):
     path.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "damage"),
     [
@@ -132,6 +136,7 @@ def test_a_damaged_checkpoint_is_named_and_the_last_whole_one_used(job, pattern,
     assert_equals_unbroken(job)
 
 
+@pytest.mark.slow
 def test_with_no_whole_checkpoint_or_a_newer_format_nothing_is_overwritten(job):
     stop_after(job, 2)
     manifest = Path("run/checkpoints/step-00000002/manifest.json")
@@ -142,6 +147,7 @@ def test_with_no_whole_checkpoint_or_a_newer_format_nothing_is_overwritten(job):
         assert (len(metrics_of(Path("run"))), checkpoint_names()) == (2, ["step-00000002"])
 
 
+@pytest.mark.slow
 def test_a_full_disk_says_what_to_do_and_spares_the_checkpoints(job):
     stop_after(job, 5)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -170,6 +176,7 @@ def poison(monkeypatch, steps):
     monkeypatch.setattr(Logits, "cross_entropy", poisoned)
 
 
+@pytest.mark.slow
 def test_one_non_finite_step_is_skipped_and_shown(job, monkeypatch):
     poison(monkeypatch, [4])
     heard = Heard()
@@ -179,6 +186,7 @@ def test_one_non_finite_step_is_skipped_and_shown(job, monkeypatch):
     assert [line["step"] for line in metrics_of(Path("run")) if line["loss"] is None and line["skipped"]] == [4]
 
 
+@pytest.mark.slow
 def test_lasting_non_finite_steps_stop_the_run_and_keep_the_good_checkpoints(job, monkeypatch):
     with monkeypatch.context() as patch:
         poison(patch, range(7, 100))
@@ -189,6 +197,7 @@ def test_lasting_non_finite_steps_stop_the_run_and_keep_the_good_checkpoints(job
     assert_equals_unbroken(job)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_gives_no_finite_step_is_set_aside(job):
     overrides = ["train.checkpoint_every=1", "train.lr=1e12", "train.validate_every=0"]
     for lr in ("1e12", "1e-3"):
@@ -197,6 +206,7 @@ def test_a_checkpoint_that_gives_no_finite_step_is_set_aside(job):
     assert [name for name in checkpoint_names() if name.startswith("damaged")]
 
 
+@pytest.mark.slow
 def test_edits_to_the_runs_own_job_file_are_checked_and_recorded(job):
     stop_after(job, 4)
     text = Path("run/job.toml").read_text()
@@ -208,6 +218,7 @@ def test_edits_to_the_runs_own_job_file_are_checked_and_recorded(job):
     assert "train.steps changed from 12 to 13." in [event["text"] for event in workflow.train("run")["events"]]
 
 
+@pytest.mark.slow
 def test_other_text_put_in_the_runs_data_folder_is_not_trained_on(job, tmp_path):
     stop_after(job, 4)
     write_documents(tmp_path / "other.jsonl", made_up_documents(seed=1))
@@ -220,6 +231,7 @@ def test_other_text_put_in_the_runs_data_folder_is_not_trained_on(job, tmp_path)
     assert_equals_unbroken(job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ledger.json", "metrics.jsonl"])
 def test_a_missing_record_is_named(job, name):
     stop_after(job, 4)
@@ -233,6 +245,7 @@ def files_of(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "message"),
     [
@@ -259,6 +272,7 @@ def test_a_changed_model_tokenizer_or_text_is_refused_and_the_run_untouched(job,
     assert files_of("run") == before
 
 
+@pytest.mark.slow
 def test_text_is_known_by_its_content(job, tmp_path):
     stop_after(job, 4)
     text = (tmp_path / "text.jsonl").read_text()
@@ -273,6 +287,7 @@ def test_text_is_known_by_its_content(job, tmp_path):
     assert_equals_unbroken(job)
 
 
+@pytest.mark.slow
 def test_a_moved_run_goes_on_without_its_job_file_text_or_first_weights(job, tmp_path):
     workflow.train(job, "origin", ["train.steps=1"])
     workflow.train(job, "unbroken", ["model.weights=origin/model"])
@@ -285,6 +300,7 @@ def test_a_moved_run_goes_on_without_its_job_file_text_or_first_weights(job, tmp
     assert_equals_unbroken(job, run=Path("moved"))
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_alone_until_it_is_made_longer(job):
     summary, before = workflow.train(job, "run"), files_of("run")
     assert (workflow.train(job, "run"), files_of("run")) == (summary, before)
@@ -300,6 +316,7 @@ def test_a_finished_run_is_left_alone_until_it_is_made_longer(job):
     assert files_of("run") == before
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_generates_and_exports_from_its_checkpoint(job):
     stop_after(job, 4)
     workflow.export("run", "exported")

@@ -55,6 +55,7 @@ def test_padding_changes_no_reply(variant):
         assert len(reply) == 12
 
 
+@pytest.mark.slow
 def test_replies_are_those_of_transformers_and_outlast_an_extension(tuning, monkeypatch):
     monkeypatch.setattr("forerun.train.launch.sample_summary.open_unquantized", None)  # no second copy is loaded
     first = workflow.train(tuning, "run")["samples"]
@@ -72,6 +73,7 @@ def test_replies_are_those_of_transformers_and_outlast_an_extension(tuning, monk
     assert summary["sample"] == {"prompt": samples[0]["prompt"] + "\n", "text": samples[0]["after"]}
 
 
+@pytest.mark.slow
 def test_a_failure_changes_no_result_and_the_files_answer_if_they_fit(tuning, monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError("no room")
@@ -101,6 +103,7 @@ def test_prompts_that_fit_come_first_and_a_pair_shows_both_replies(tmp_path):
     assert len(short.ids) < len(long.ids) == 200 - 64
 
 
+@pytest.mark.slow
 def test_a_signal_ends_the_samples_at_once_and_the_run_resumes(job):
     generated = []
 

@@ -46,6 +46,7 @@ def transformers_score(folder, texts):
     return nats / tokens, nats / math.log(2) / len("".join(texts).encode())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -75,6 +76,7 @@ def test_a_run_learns_and_transformers_agrees_with_its_score(job, tmp_path, over
     ).encode_prompt(mixed)
 
 
+@pytest.mark.slow
 def test_the_summary_holds_figures_that_can_be_checked_by_hand(job, tmp_path):
     summary = workflow.train(job, "run", ["cluster.price_per_gpu_hour=3600"])
     basis, texts = summary["mfu_basis"], held_out(tmp_path / "run")
@@ -87,6 +89,7 @@ def test_the_summary_holds_figures_that_can_be_checked_by_hand(job, tmp_path):
     assert (summary["document_mask"], summary["resumed_from_step"]) == (True, None)
 
 
+@pytest.mark.slow
 def test_continuing_smollm2_exports_what_was_trained(smollm2, job, tmp_path):
     job.write_text(f'[model]\nweights = "{smollm2}"\n[data]\nsources = ["text.jsonl"]\n')
     settings = ["train.steps=2", "train.seq_len=32", "train.global_batch=1", "train.validation_bytes=300"]
@@ -96,6 +99,7 @@ def test_continuing_smollm2_exports_what_was_trained(smollm2, job, tmp_path):
     assert trained < workflow.evaluate(smollm2, ["run/validation.jsonl"])["loss"]
 
 
+@pytest.mark.slow
 def test_weights_bring_their_shape_and_tokenizer_and_refuse_others(job, tmp_path):
     first = workflow.train(job, "first")
     second = workflow.train(job, "second", ["model.weights=first", "train.lr=1e-9"])
@@ -109,6 +113,7 @@ def test_weights_bring_their_shape_and_tokenizer_and_refuse_others(job, tmp_path
     assert not (tmp_path / "third/metrics.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_sources_alone_are_a_job_and_the_choices_are_said(job, tmp_path):
     job.write_text('[data]\nsources = ["text.jsonl"]\n')
     heard = Heard()
@@ -145,6 +150,7 @@ def test_a_chosen_shape_is_one_that_the_layout_can_split():
     assert resolve(validate_job({"layout": {"pp": 3}}, ""), DatasetSize(10**4, 1024), LAPTOP, 1e11).shape.layers == 3
 
 
+@pytest.mark.slow
 def test_a_missing_compiler_says_what_to_do(job, monkeypatch):
     def backend(*_):
         raise RuntimeError("no compiler")
@@ -154,6 +160,7 @@ def test_a_missing_compiler_says_what_to_do(job, monkeypatch):
         workflow.train(job, "run", ["train.compile=true"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", ["dense", "moe"])
 def test_each_template_is_a_job_that_runs(job, template):
     path = workflow.init(template, "new.toml")
@@ -162,6 +169,7 @@ def test_each_template_is_a_job_that_runs(job, template):
         workflow.init(template, "new.toml")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
@@ -186,6 +194,7 @@ def test_running_out_of_memory_says_what_to_change(job, monkeypatch):
         workflow.train(job, "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [["train.max_hours=1e-7"], ["train.max_cost=1e-7", "cluster.price_per_gpu_hour=1"]])
 def test_a_limit_stops_the_run_with_a_model_and_holds_over_restarts(job, tmp_path, limit):
     key = limit[0].partition("=")[0]
@@ -196,6 +205,7 @@ def test_a_limit_stops_the_run_with_a_model_and_holds_over_restarts(job, tmp_pat
     assert workflow.train(job, "run", [f"{key}=0"])["steps"] == 12
 
 
+@pytest.mark.slow
 def test_a_run_that_a_limit_stops_at_a_high_learning_rate_says_how_to_cool_it_down(job, tmp_path, monkeypatch):
     reached = iter([False] * 9)  # asked before the first step, and after each
     monkeypatch.setattr(
@@ -212,6 +222,7 @@ def test_a_run_that_a_limit_stops_at_a_high_learning_rate_says_how_to_cool_it_do
     assert lrs[stopped["steps"]] == pytest.approx(lrs[stopped["steps"] - 1] / 2, rel=0.02)  # one step, halfway to 0
 
 
+@pytest.mark.slow
 def test_a_chosen_length_finishes_its_decay_inside_the_limit_on_a_slow_machine(job, tmp_path, monkeypatch):
     job.write_text(job.read_text().replace("steps = 12\n", "").replace("checkpoint_every = 3", "validate_every = 0"))
     began, ticks = time.time(), count()
@@ -227,6 +238,7 @@ def test_a_chosen_length_finishes_its_decay_inside_the_limit_on_a_slow_machine(j
     assert workflow.train(job, "run", ["train.max_hours=1"]) == summary
 
 
+@pytest.mark.slow
 def test_expert_load_is_logged(job, tmp_path):
     workflow.train(job, "run", ["model.moe.experts=4"])
     first = metrics_of(tmp_path / "run")[0]
@@ -234,6 +246,7 @@ def test_expert_load_is_logged(job, tmp_path):
     assert first["expert_imbalance"] == pytest.approx(max(map(max, first["expert_load"])) / (first["tokens"] / 2))
 
 
+@pytest.mark.slow
 def test_tensorboard_is_one_key(job, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -242,6 +255,7 @@ def test_tensorboard_is_one_key(job, tmp_path):
     assert [event.value for event in logged] == pytest.approx([line["loss"] for line in metrics_of(tmp_path / "run")])
 
 
+@pytest.mark.slow
 def test_greedy_text_equals_transformers_and_sampling_follows_its_seed(job, tmp_path):
     write_documents(tmp_path / "text.jsonl", made_up_documents(300))
     workflow.train(job, "run", ["train.steps=30", "train.checkpoint_every=30"])

@@ -40,6 +40,7 @@ def write_chats(path, count=200):
             file.write(json.dumps({"messages": [asked, {"role": "assistant", "content": word}]}) + "\n")
 
 
+@pytest.mark.slow
 def test_fine_tuning_learns_answers_counts_the_too_long_and_exports_its_template(job):
     workflow.train(job, "base", ["model.context=64"])
     write_chats(Path("chat.jsonl"))
@@ -102,6 +103,7 @@ def test_packed_conversations_give_the_gradient_of_each_alone():
     torch.testing.assert_close(*found, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_prompts_in_a_batch_get_what_they_get_alone():
     model = LanguageModel(tiny_model(**VARIANTS["dots1"]), Tokenizer.train(["some text"] * 9, 300))
     prompts = [*random_tokens(3, 5, 257).tolist(), [4, 5]]
@@ -146,6 +148,7 @@ def test_distillation_in_chunks_has_the_gradient_of_the_plain_formula(tmp_path, 
     torch.testing.assert_close(gradients(train_state), gradients(plain), atol=1e-6, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_prune_then_distil_with_a_split_vocabulary_and_a_teacher_of_other_words_is_refused(job):
     workflow.train(job, "base", ["train.steps=60", "model.layers=4"])
     result = workflow.prune("base", "text.jsonl", "small", layers="25%", ffn=0.25)

@@ -9,7 +9,7 @@ from helpers import Heard, metrics_of
 
 from forerun import workflow
 
-pytestmark = pytest.mark.usefixtures("no_plots")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("no_plots")]
 _BLOCK_BYTES, _HEADER_BYTES = 2**15, 7
 
 

@@ -65,6 +65,7 @@ def assert_peft_equals_export(run):
     torch.testing.assert_close(adapted, merged, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_export", [True, False])
 def test_a_run_as_weights_is_the_model_that_eval_uses(base, has_export):
     stop_after_one_more_step(base)
@@ -77,6 +78,7 @@ def test_a_run_as_weights_is_the_model_that_eval_uses(base, has_export):
     assert workflow.plan(job_on("base", "full"))["params_total"] == summary["params_total"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lora", "dpo", "teacher"])
 def test_a_run_continues_as_one_whose_source_never_changed(base, kind):
     workflow.train(job_on("base", kind), out="plain", overrides=["train.steps=5"])
@@ -114,6 +116,7 @@ def test_peft_loads_an_adapter_on_the_weights_that_it_was_trained_on(base, name)
     assert workflow.evaluate("moved@2", ["moved/validation.jsonl"])["loss"] == pytest.approx(loss, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_branch_of_a_lora_run_outlives_its_parent_and_their_base(base):
     workflow.train(job_on("base@9"), out="parent", overrides=["train.steps=4", "train.checkpoint_every=2"])
     workflow.train("parent@2", out="branch", overrides=["train.steps=3"])
@@ -124,6 +127,7 @@ def test_a_branch_of_a_lora_run_outlives_its_parent_and_their_base(base):
     assert losses_of(Path("branch")) == expected
 
 
+@pytest.mark.slow
 def test_other_weights_are_refused_and_a_copy_mends_a_damaged_link(base):
     shutil.copytree(base / "model", "folder")
     workflow.train(job_on("folder"), out="run")
@@ -137,6 +141,7 @@ def test_other_weights_are_refused_and_a_copy_mends_a_damaged_link(base):
     assert workflow.train("run", overrides=["train.steps=3", "model.weights=base"])["steps"] == 3
 
 
+@pytest.mark.slow
 def test_a_full_fine_tune_keeps_no_plain_folder(base):
     shutil.copytree(base / "model", "folder")
     workflow.train(job_on("folder", "full"), out="run")
@@ -145,6 +150,7 @@ def test_a_full_fine_tune_keeps_no_plain_folder(base):
     assert workflow.train("run", overrides=["train.steps=3"])["steps"] == 3
 
 
+@pytest.mark.slow
 def test_weights_on_another_file_system_are_copied(base, monkeypatch):
     def refuse(*_):
         raise OSError(18, "Invalid cross-device link")
@@ -172,6 +178,7 @@ def hub(base, monkeypatch):
     return branches
 
 
+@pytest.mark.slow
 def test_a_hub_model_is_pinned_to_its_commit(hub):
     workflow.train(job_on("someone/tiny"), out="plain", overrides=["train.steps=4"])
     workflow.train(job_on("someone/tiny"), out="run")
@@ -186,6 +193,7 @@ def test_a_hub_model_is_pinned_to_its_commit(hub):
         workflow.train(job_on(f"someone/tiny@{COMMITS[1]}"), out="run")
 
 
+@pytest.mark.slow
 def test_a_run_that_recorded_no_commit_resumes_with_the_one_that_it_is_given(hub):
     workflow.train(job_on("someone/tiny"), out="run")
     for path in (Path("run/run.json"), Path("run/job.toml")):
@@ -214,6 +222,7 @@ def test_a_refused_download_says_what_to_do(job, monkeypatch, kind, message):
         workflow.train(job_on("someone/tiny@v2"), out="run")
 
 
+@pytest.mark.slow
 def test_an_adapter_given_as_weights_is_named(base):
     workflow.train(job_on("base"), out="run")
     shutil.copytree("run/adapter", "adapter")
@@ -251,6 +260,7 @@ def test_a_sweep_runs_a_variant_again_when_its_weights_change_but_not_when_they_
         sweep()
 
 
+@pytest.mark.slow
 def test_a_teacher_changes_only_with_its_name(base):
     shutil.copytree(base / "model", "folder")
     workflow.train(job_on("folder", "teacher"), out="plain", overrides=["train.steps=3"])
@@ -264,6 +274,7 @@ def test_a_teacher_changes_only_with_its_name(base):
     assert "train.teacher changed from" in heard.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("override", ["model.weights=./absent", "model.weights=base@1", "train.teacher=./absent"])
 def test_a_model_that_is_not_the_runs_own_must_exist(base, override):
     workflow.train(job_on("base"), out="run", overrides=["train.teacher=base"])
@@ -271,6 +282,7 @@ def test_a_model_that_is_not_the_runs_own_must_exist(base, override):
         workflow.train("run", overrides=["train.steps=3", override])
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_source_run_is_recognized_and_a_new_run_in_its_place_is_not(job, base):
     workflow.train(job_on("base"), out="run")
     workflow.train("base@9", out="branch")
@@ -288,6 +300,7 @@ def test_a_copy_of_a_source_run_is_recognized_and_a_new_run_in_its_place_is_not(
         workflow.train("base@9", out="branch")
 
 
+@pytest.mark.slow
 def test_a_missing_dataset_is_not_replaced_by_a_folder_of_the_same_name(job):
     workflow.prepare(job, "prepared/data")
     workflow.train(job, out="run", overrides=["data.sources=prepared/data"])
