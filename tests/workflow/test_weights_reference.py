@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import httpx
+import numpy as np
 import pytest
 import torch
 from helpers import Heard, losses_of, metrics_of
@@ -329,3 +330,14 @@ def test_a_sweep_keeps_each_result_when_a_model_is_deleted_or_a_run_extended(bas
         sweep("a/model,./typo/model")
     shutil.rmtree("sweep")
     assert workflow.train("branch", overrides=["train.steps=4"])["steps"] == 4
+
+
+@pytest.mark.slow
+def test_a_base_model_takes_a_tokenizer_that_differs_only_in_its_end_token(base):
+    shutil.copytree(base / "tokenizer", "instruct")
+    config_file = Path("instruct/tokenizer_config.json")
+    config_file.write_text(json.dumps(json.loads(config_file.read_text()) | {"eos_token": "!"}))
+    workflow.train(job_on("base"), out="run", overrides=["data.tokenizer=instruct"])
+    end_id = json.loads(Path("instruct/tokenizer.json").read_text())["model"]["vocab"]["!"]
+    assert end_id in np.ravel(json.loads(Path("run/model/config.json").read_text())["eos_token_id"])
+    assert workflow.train("run", overrides=["train.steps=3"])["steps"] == 3

@@ -205,13 +205,20 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of everything that decides token ids. It does not depend on the file format's version."""
+        parts = [*self._describe_encoding(), self.end_id]
+        return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+
+    def encodes_like(self, other: "Tokenizer") -> bool:
+        """Whether any text gets the same ids. An instruct model's end token often differs from its base model's."""
+        return self._describe_encoding() == other._describe_encoding()
+
+    def _describe_encoding(self) -> list[Any]:
         content = json.loads(self.json)
         model = content["model"]
         merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", [])]
         options = [model.get(key) or None for key in ("type", "unk_token", "byte_fallback", "ignore_merges")]
         added = sorted((token["id"], token["content"]) for token in content["added_tokens"])
-        parts = [model["vocab"], merges, options, added, content["normalizer"], content["pre_tokenizer"], self.end_id]
-        return xxhash.xxh3_128_hexdigest(json.dumps(parts, sort_keys=True).encode())
+        return [model["vocab"], merges, options, added, content["normalizer"], content["pre_tokenizer"]]
 
     def matches(self, fingerprint: str | None) -> bool:
         """Whether a stored fingerprint is of this tokenizer's files. Earlier releases followed tokenizer.json alone."""

@@ -125,7 +125,7 @@ def _tokenizer_notices(prepared: PreparedDataset, model: ModelSpec) -> Iterator[
 def _check_tokenizer_fits_weights(tokenizer: str, weights: str) -> None:
     if Path(weights).is_dir() and not (Path(weights) / "tokenizer.json").exists():
         return
-    if Tokenizer.open(tokenizer).fingerprint != Tokenizer.open(weights).fingerprint:
+    if not Tokenizer.open(tokenizer).encodes_like(Tokenizer.open(weights)):
         raise InputError(f"data.tokenizer is not the tokenizer that {weights} was trained with. Remove data.tokenizer.")
 
 
