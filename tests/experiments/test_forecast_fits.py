@@ -340,3 +340,21 @@ def test_budgets_are_read_as_people_type_them():
     for text in ("20", "0", "", "150%", "-5%", "soon", "nan"):
         with pytest.raises(workflow.InputError, match="expected a share"):
             read_budget(text)
+
+
+@pytest.mark.parametrize("change", ["a repeated step in another case", "grouped steps", "step 0"])
+def test_curves_as_people_log_them_give_the_clean_result(tmp_path, change):
+    def predict(rows):
+        lines = [";".join(map(str, row)) for row in [("id", "step", "lr", "loss"), *rows]]
+        (tmp_path / "curves.csv").write_text("\n".join(lines))
+        return workflow.forecast_table(tmp_path / "curves.csv")[-1]["loss"]
+
+    steps = range(100, 2001, 100)
+    known = [("known", step, "0.0003", f"{3 + 20 / step**0.5:.3f}") for step in steps]
+    wanted = [("new", step, f"{0.0003 * (1 - step / 2500):.6f}", "") for step in steps]
+    changed = {
+        "a repeated step in another case": known + wanted[:10] + [("NEW", *row[1:]) for row in wanted[9:]],
+        "grouped steps": [(name, f"{step:,}".replace(",", "."), *rest) for name, step, *rest in known + wanted],
+        "step 0": [("known", 0, "0.0", "10.4"), *known, *wanted],
+    }
+    assert predict(changed[change]) == pytest.approx(predict(known + wanted), rel=1e-6)

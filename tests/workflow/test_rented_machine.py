@@ -37,6 +37,7 @@ def simulate(tmp_path, monkeypatch):
             device.mkdir(parents=True)
             (device / "vendor").write_text(f"{vendor}\n")
             (device / "class").write_text(f"{kind}\n")
+        monkeypatch.setenv("PATH", str(tmp_path))
         monkeypatch.setattr(gpu_check, "_PCI_DEVICES", tmp_path / "pci")
         monkeypatch.setattr(gpu_check, "_DEVICE_FILES", tmp_path / "dev")
         monkeypatch.setattr(gpu_check, "_CONTAINER_MARKERS", [tmp_path] if container else [])
@@ -200,3 +201,20 @@ def test_the_advice_for_memory_names_no_setting_that_is_exhausted():
     assert "Lower train.micro_batch" in memory_advice(tiny_job(micro_batch=2))
     assert "micro_batch" not in memory_advice(tiny_job(micro_batch=1))
     assert not re.search("micro_batch|recompute", memory_advice(tiny_job(layout={"recompute": "full"}, micro_batch=1)))
+
+
+def test_gpus_that_only_nvidia_smi_lists_are_refused_too(simulate, tmp_path):
+    simulate(nvml_error=NO_NVML)
+    program = tmp_path / "nvidia-smi"
+    program.write_text("#!/bin/sh\necho No devices were found\nexit 6\n")
+    program.chmod(0o700)
+    gpu_check.check_gpus_are_usable(wants_cpu=False)
+    program.write_text("#!/bin/sh\necho GPU 0: Tesla T4\n")
+    with pytest.raises(InputError, match=r"nvidia-smi lists GPUs.*CPU build"):
+        gpu_check.check_gpus_are_usable(wants_cpu=False)
+
+
+def test_full_shared_memory_is_not_a_full_disk():
+    error = RuntimeError("unable to write to file </torch_123_456_0>: No space left on device (28)")
+    with pytest.raises(RunFailedError, match=r"(?s)^/dev/shm is full.*torch_123"), explained_failures():
+        raise error

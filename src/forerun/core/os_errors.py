@@ -16,6 +16,10 @@ _DISK_ADVICE = "Free some space or write to a larger disk, then run the command 
 # Matched by text, since safetensors and torch's allocators raise plain errors.
 _DISK_FULL = tuple(os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc", os.strerror(errno.ENOMEM))
+_SHARED_MEMORY_FILE = re.compile(r"/dev/shm/|</torch_\d|/psm_")
+_SHARED_MEMORY_ADVICE = (
+    "/dev/shm is full. Docker limits it to 64 MB, unless the container is started with --shm-size=16g or --ipc=host."
+)
 _NO_COMPILER = re.compile(r"find C compiler|No working C\+\+ compiler|InvalidCxxCompiler|Python\.h|/bin/g?cc'")
 
 
@@ -54,6 +58,8 @@ def explained_failures(memory_advice: str = _MEMORY_ADVICE, disk_advice: str = _
             if explanation := explain_nccl_error(str(error), memory_advice):
                 raise RunFailedError(f"{explanation}\n{_quoted(error)}") from error
             raise
+        if os.strerror(errno.ENOSPC) in str(error) and _SHARED_MEMORY_FILE.search(str(error)):
+            raise RunFailedError(f"{_SHARED_MEMORY_ADVICE}\n{_quoted(error)}") from error
         if cause := next((text for text in _DISK_FULL if text in str(error)), None):
             raise RunFailedError(f"The disk is full ({cause}). {disk_advice}\n{_quoted(error)}") from error
         # Inductor also reports a kernel that needs too much shared memory as "out of memory".

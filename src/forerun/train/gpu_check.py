@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,6 +21,7 @@ _NVIDIA_PCI_IDS = {("0x10de", "0x0300"), ("0x10de", "0x0302")}
 _AMD_PCI_IDS = {("0x1002", "0x0380"), ("0x1002", "0x1200")}
 _VISIBILITY_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 _HIDING_VALUES = ("", "-1", "none", "void", "nodevfiles")  # Slurm sets the last for a job without GPUs
+_NVIDIA_SMI_SECONDS = 20
 _SEE_BUILDS = "(see https://pytorch.org/get-started/locally)"
 _CPU_ADVICE = "To train on the CPU instead, set CUDA_VISIBLE_DEVICES to an empty string."
 
@@ -108,6 +110,8 @@ def _driver_problem(nvml_error: str) -> str | None:
     is_on_bus = not _NVIDIA_PCI_IDS.isdisjoint(_pci_ids()) and not _hides_gpus("NVIDIA_VISIBLE_DEVICES")
     if "mismatch" in nvml_error:
         fix = "The driver was updated while it was loaded. Reboot the machine."
+    elif _has_nvidia_smi_gpus():
+        return _torch_problem_without_nvml()
     elif not (has_device_files or is_on_bus):
         return None
     elif any(marker.exists() for marker in _CONTAINER_MARKERS):
@@ -119,6 +123,25 @@ def _driver_problem(nvml_error: str) -> str | None:
     if not torch.version.cuda:
         fix += f" Also install a CUDA build of torch {_SEE_BUILDS}."
     return f"This machine has NVIDIA GPUs, but no driver gives access to them ({nvml_error or 'none is listed'}). {fix}"
+
+
+def _has_nvidia_smi_gpus() -> bool:
+    """In a sandbox, nvidia-smi may work although the driver's libraries are not on the search path."""
+    with suppress(OSError, subprocess.SubprocessError):
+        listed = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=_NVIDIA_SMI_SECONDS, check=True)
+        return bool(listed.stdout.strip())
+    return False
+
+
+def _torch_problem_without_nvml() -> str:
+    if not torch.version.cuda:
+        return (
+            f"nvidia-smi lists GPUs, but torch {torch.__version__} is a CPU build. Install a CUDA build {_SEE_BUILDS}."
+        )
+    return (
+        f"nvidia-smi lists GPUs, but torch cannot start CUDA ({_cuda_start_error()}). Add the folder of libcuda.so to "
+        f"LD_LIBRARY_PATH, and check that the driver supports CUDA {torch.version.cuda}."
+    )
 
 
 def _amd_problem() -> str | None:

@@ -1,6 +1,7 @@
 """`forecast --table`: predict the rows of a CSV file that have no loss, from those that have one."""
 
 import math
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ _OTHER_NAMES = {
     "learning_rate": "lr",
     "dataset": "group",
 }
+_GROUPED_THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 _CURVE_SCATTER, _CURVE_ERROR = 0.001, 0.003
 
 
@@ -66,13 +68,14 @@ def _rows_by_name(rows: list[TableRow], column: str) -> dict[str, list[TableRow]
 
 
 def _rows_by_curve(rows: list[TableRow]) -> dict[str, list[TableRow]]:
-    """Two spellings of an id are separate curves only if they have a step in common."""
+    """Two spellings of an id are separate curves only if they have different values at some step."""
     curves = defaultdict(list)
     for name, own in _rows_by_name(rows, "id").items():
-        points = {(row.text("id"), _count(row, "step")) for row in own}
-        shares_steps = len({step for _, step in points}) < len(points)
+        points = {(row.text("id"), _count(row, "step")): (row.number("lr"), _loss(row)) for row in own}
+        values = {(step, value) for (_, step), value in points.items()}
+        has_conflict = len({step for step, _ in values}) < len(values)
         for row in own:
-            curve_id = row.text("id") if shares_steps else name
+            curve_id = row.text("id") if has_conflict else name
             curves[curve_id].append(replace(row, cells={**row.cells, "id": curve_id}))
     return curves
 
@@ -86,6 +89,8 @@ def _loss(row: TableRow) -> float | None:
 def _count(row: TableRow, column: str) -> float:
     """Counts may be typed as in a job file, such as 1.4B."""
     cell = row.text(column)
+    if column == "step" and _GROUPED_THOUSANDS.fullmatch(cell):  # steps are whole, whatever the table's decimal mark
+        return float(re.sub(r"\D", "", cell))
     if cell[-1:].isalpha():
         try:
             return float(max(1, parse_count(cell.replace(",", ".") if row.decimal_mark == "," else cell)))
@@ -111,6 +116,7 @@ def _of_runs(rows: list[TableRow], place: str) -> Iterator[tuple[TableRow, Predi
 
 
 def _of_curves(rows: list[TableRow], place: str) -> Iterator[tuple[TableRow, Prediction]]:
+    rows = [row for row in rows if row.text("step") != "0"]  # the law has no loss before the first update
     by_id = _rows_by_curve(sorted(rows, key=lambda row: _count(row, "step")))
     curves = {name: _curve(own) for name, own in by_id.items()}
     if sum(len(curve.steps) for curve in curves.values()) < 2 * FEWEST_RUNS:

@@ -22,6 +22,7 @@ from forerun.job.lr_schedule import continue_from
 from forerun.job.machine import Machine, Peak
 from forerun.job.resolved import ResolvedJob
 from forerun.job.traits import without_secrets
+from forerun.report.units import duration
 from forerun.runs.checkpoints import (
     clear_after,
     last_whole_checkpoint,
@@ -166,6 +167,7 @@ def _attempt(launch: Launch, ledger_writer: LedgerWriter) -> RunResult:
         )
     if result.stopped_by != "steps":
         reached = f"train.{result.stopped_by} was reached at step {result.step:,}. To resume, raise it or set it to 0."
+        reached += f" It counts all of the run's {duration(ledger_writer.ledger.seconds())} so far."
         ledger_writer.note("stopped", reached + _cool_down_advice(launch, result))
     elif limit and limit.may_shorten and result.step < job.train.steps:
         shortened = job.model_copy(update={"train": job.train.model_copy(update={"steps": result.step})})
