@@ -11,6 +11,7 @@ from gguf import GGUFWriter, TokenType
 
 from forerun.data import Tokenizer
 from forerun.data.text_encoder import QWEN2_WORDS
+from forerun.data.typed_tokens import TypedTokens
 from forerun.export.gguf.sentencepiece import (
     BYTE_TOKENS,
     SPACE,
@@ -84,12 +85,13 @@ def _strips_as_phi3(content: dict[str, Any]) -> bool:
     return has_its_tokens and all(rstrip == (text not in _PHI3_UNSTRIPPED) for text, rstrip in strips.items())
 
 
-def _token_types(content: dict[str, Any]) -> dict[int, tuple[str, TokenType]]:
+def _token_types(content: dict[str, Any], control_tokens: set[str]) -> dict[int, tuple[str, TokenType]]:
+    """llama.cpp leaves control tokens out of replies, so other special tokens are user-defined."""
     model, has_pieces = content["model"], is_sentencepiece(content)
     known = {token_id: (text, TokenType.NORMAL) for text, token_id in model["vocab"].items()}
     for token in content["added_tokens"]:
         text = token["content"]
-        if token["special"]:
+        if token["special"] and text in control_tokens:
             known[token["id"]] = text, TokenType.CONTROL
         elif not (has_pieces and SPACE in text and text in model["vocab"]):  # Gemma's runs of spaces must decode
             known[token["id"]] = text, TokenType.USER_DEFINED
@@ -114,7 +116,7 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, content: dict[str, 
         merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
         # llama.cpp requires at least one merge. No token is a raw NUL, so this one never applies.
         writer.add_token_merges(merges or ["\0 \0"])
-    known = _token_types(content)
+    known = _token_types(content, TypedTokens(tokenizer).text_in_prompts)
     tokens = [known.get(token_id, (f"[PAD{token_id}]", TokenType.UNUSED)) for token_id in range(vocab)]
     writer.add_token_list(texts := [text for text, _ in tokens])
     writer.add_token_types([int(kind) for _, kind in tokens])

@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 
 import httpx
 
-from forerun.core.hub import WEIGHT_INDEX, weight_files
+from forerun.core.hub import WEIGHT_INDEX, read_json_object, weight_files
 from forerun.data import Tokenizer
+from forerun.data.typed_tokens import TypedTokens
 from forerun.inference.client import Client
 from forerun.inference.engine_process import EngineCommand
 from forerun.inference.sampling_defaults import SamplingDefaults
@@ -106,6 +107,7 @@ def check_prompt_fits(prompt_tokens: int, capacity: Capacity) -> None:
 def stage_folder(model: Path, tokenizer: Tokenizer, sampling: SamplingDefaults, folder: Path) -> None:
     """Link only the safetensors, so that the engine cannot load a pickle or code, and write the chat settings."""
     tokenizer.save(folder)
+    _unmark_special_tokens(folder, tokenizer.special_tokens().keys() - TypedTokens(tokenizer).text_in_prompts)
     for path in (*weight_files(model), model / "config.json", model / WEIGHT_INDEX):
         if path.exists():
             (folder / path.name).symlink_to(path.resolve())
@@ -113,3 +115,21 @@ def stage_folder(model: Path, tokenizer: Tokenizer, sampling: SamplingDefaults, 
     if not sampling.min_p:
         del settings["min_p"]  # transformers would run a filter that removes nothing
     (folder / "generation_config.json").write_text(json.dumps(settings), encoding="utf-8")
+
+
+def _unmark_special_tokens(folder: Path, tokens: set[str]) -> None:
+    """Make these ordinary added tokens in the staged files, since engines leave special tokens out of replies."""
+    for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
+        path = folder / name
+        if not (tokens and path.exists()):
+            continue
+        content = read_json_object(path)
+        for added in (*content.get("added_tokens", ()), *content.get("added_tokens_decoder", {}).values()):
+            if added["content"] in tokens:
+                added["special"] = False
+        for key in ("additional_special_tokens", "extra_special_tokens"):
+            if isinstance(listed := content.get(key), list):
+                content[key] = [
+                    one for one in listed if (one["content"] if isinstance(one, dict) else one) not in tokens
+                ]
+        path.write_text(json.dumps(content), encoding="utf-8")

@@ -16,6 +16,7 @@ from forerun.core.hub import read_json_object
 from forerun.data import Tokenizer
 from forerun.data.chat.messages import messages_of
 from forerun.data.chat.tokenization import ChatTokenizer
+from forerun.data.typed_tokens import TypedTokens
 from forerun.inference.adapters.base import (
     COMPLETION_PATHS,
     LENGTH_KEYS,
@@ -69,7 +70,7 @@ class TransformersAdapter(Adapter):
         stage_folder(self.model, tokenizer, adjustable, folder)
         is_qwen = str(self._config.get("model_type")).startswith("qwen")
         if is_qwen and "<|im_start|>" not in str(tokenizer.chat_template):
-            _add_response_template(folder / "tokenizer_config.json", list(tokenizer.special_tokens()))
+            _add_response_template(folder / "tokenizer_config.json", sorted(TypedTokens(tokenizer).text_in_prompts))
         # Naming the model on the command line stops requests from loading any other.
         arguments = [sys.executable, "-P", str(Path(__file__).with_name("transformers_main.py"))]
         arguments += [str(unix_socket), self.served_name, "--continuous-batching", "--log-level", "warning"]
