@@ -83,3 +83,55 @@ def test_a_staged_tokenizer_of_transformers_4_skips_only_control_tokens(folder, 
     text = "<turn>a<intent>b<|endoftext|>"
     assert staged.encode(text) == AutoTokenizer.from_pretrained(tmp_path).encode(text)
     assert staged.decode(staged.encode(text), skip_special_tokens=True) == "a<intent>b"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"logit_bias": {"5": -100}},
+        {"frequency_penalty": 0.5},
+        {"presence_penalty": -1},
+        {"n": 2},
+        {"logprobs": True},
+        {"response_format": {"type": "json_object"}},
+        {"tool_choice": "required"},
+        {"max_tokens": 0},
+        {"temperature": -1},
+        {"top_k": "many"},
+        *({"messages": value} for value in (None, "Hi", [], [1], [{"content": "Hi"}], [{"role": "user"}])),
+    ],
+    ids=str,
+)
+def test_transformers_names_what_it_cannot_use(server, setting):
+    response = post(server, "chat/completions", **CHAT | setting)
+    assert response.status_code == 400
+    assert next(iter(setting)) in response.json()["error"]["message"]
+
+
+@pytest.mark.slow
+def test_transformers_accepts_neutral_settings(server):
+    neutral = {"n": 1, "logprobs": False, "logit_bias": {}, "frequency_penalty": 0, "presence_penalty": None}
+    assert reply(server, temperature=0, max_tokens=1, top_k=None, tool_choice="none", **neutral) == "<intent>"
+
+
+@pytest.mark.slow
+def test_transformers_applies_top_k(server):
+    assert reply(server, temperature=1, top_k=1, max_tokens=40) == "<intent>" * 40
+    assert reply(server, temperature=1, top_k=-1, max_tokens=40) != "<intent>" * 40
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "given",
+    [
+        "1" * 200,
+        [{"type": "input_text", "text": "1" * 200}],
+        [{"role": "user", "content": [{"type": "input_text", "text": "1" * 200}]}],
+    ],
+    ids=["text", "parts", "messages"],
+)
+def test_a_response_ends_where_the_cache_does(server, given):
+    response = post(server, "responses", input=given, instructions="Count", max_output_tokens=500)
+    assert response.json()["usage"]["total_tokens"] == 256
+    assert post(server, "responses", input=[1]).status_code == 400

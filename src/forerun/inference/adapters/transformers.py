@@ -7,6 +7,7 @@ import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import httpx
 
@@ -14,17 +15,17 @@ from forerun.core.errors import InputError
 from forerun.core.extras import require_extra
 from forerun.core.hub import read_json_object
 from forerun.data import Tokenizer
-from forerun.data.chat.messages import messages_of
+from forerun.data.chat.messages import Message, messages_of
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.typed_tokens import TypedTokens
 from forerun.inference.adapters.base import (
-    COMPLETION_PATHS,
     LENGTH_KEYS,
     UNLIMITED,
     Adapter,
     Capacity,
     EngineRequest,
     Json,
+    RequestError,
     check_prompt_fits,
     requested_tokens,
     stage_folder,
@@ -38,6 +39,17 @@ _BLOCK_TOKENS = 32
 _BATCH_TOKENS = 512
 _DEFAULT_MAX_TOKENS = 1024  # as in transformers
 _ALMOST_ONE = 1 - 1e-9  # exactly 1 in FP32
+_ALL_TOKENS = 2**30  # as a top-k
+_RESPONSES_PATH = "/v1/responses"
+# The server accepts these settings and ignores them. Each has the value that asks for nothing, as do 0, false and null.
+_IGNORED_SETTINGS = {
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "logit_bias", "logprobs", "top_logprobs", "echo")),
+    "previous_response_id": None,
+    "n": 1,
+    "best_of": 1,
+    "response_format": {"type": "text"},
+    "tool_choice": "auto",
+}
 
 
 class TransformersAdapter(Adapter):
@@ -64,7 +76,7 @@ class TransformersAdapter(Adapter):
         adjustable = replace(
             self._sampling,
             temperature=_ALMOST_ONE,
-            top_k=self._sampling.top_k or 2**30,
+            top_k=self._sampling.top_k or _ALL_TOKENS,
             top_p=min(self._sampling.top_p, _ALMOST_ONE),
         )
         stage_folder(self.model, tokenizer, adjustable, folder)
@@ -84,25 +96,86 @@ class TransformersAdapter(Adapter):
         return Capacity(min(text_config.get("max_position_embeddings") or UNLIMITED, self.cache_tokens))
 
     async def prepare(self, path: str, body: Json, capacity: Capacity, engine: httpx.AsyncClient) -> EngineRequest:
+        if body.get("tool_choice") == "none":
+            body = {key: value for key, value in body.items() if key not in ("tools", "tool_choice")}
+        _check_settings(body)
+        body = _with_top_k_in_generation_config(body)
         if body.get("temperature") is None and "temperature" not in str(body.get("generation_config")):
             body = body | {"temperature": self._sampling.temperature}
-        if path not in COMPLETION_PATHS:
-            return EngineRequest(path, body)
-        max_tokens = requested_tokens(body) or _DEFAULT_MAX_TOKENS
-        prompt_tokens = await asyncio.to_thread(self._count_prompt_tokens, body)
+        max_tokens = requested_tokens(body)
+        if max_tokens == 0:
+            raise RequestError(400, f"{next(key for key in LENGTH_KEYS if key in body)} must be at least 1.")
+        prompt_tokens = await asyncio.to_thread(self._count_prompt_tokens, path, body)
         check_prompt_fits(prompt_tokens, capacity)
+        max_tokens = min(max_tokens or _DEFAULT_MAX_TOKENS, capacity.context_tokens - prompt_tokens)
         body = {key: value for key, value in body.items() if key not in LENGTH_KEYS}
-        body["max_tokens"] = min(max_tokens, capacity.context_tokens - prompt_tokens)
-        return EngineRequest(path, body, stops=_stop_strings(body))
+        if path == _RESPONSES_PATH:
+            return EngineRequest(path, body | {"max_output_tokens": max_tokens})
+        return EngineRequest(path, body | {"max_tokens": max_tokens}, stops=_stop_strings(body))
 
-    def _count_prompt_tokens(self, body: Json) -> int:
+    def _count_prompt_tokens(self, path: str, body: Json) -> int:
+        messages = None if path == "/v1/completions" else _read_messages(path, body)
         with self._tokenizer_lock:
             try:
-                if "messages" in body:
-                    return len(self._chat.prompt_ids(messages_of(body["messages"]), tools=body.get("tools")))
+                if messages is not None:
+                    return len(self._chat.prompt_ids(messages, tools=body.get("tools")))
                 return len(self._chat.tokenizer.encode_prompt(body["prompt"]))
             except (InputError, KeyError, TypeError, ValueError):
                 return 0  # the engine reports what is wrong with the request
+
+
+def _check_settings(body: Json) -> None:
+    for name, neutral in _IGNORED_SETTINGS.items():
+        if body.get(name) and body[name] != neutral:
+            raise RequestError(400, f"The transformers engine does not support {name}. Leave it out.")
+    temperature = body.get("temperature") or 0
+    if not isinstance(temperature, int | float) or temperature < 0:
+        raise RequestError(400, "temperature must be a number of at least 0.")
+
+
+def _with_top_k_in_generation_config(body: Json) -> Json:
+    """The server takes a top-k only there. As in the other engines, 0 and -1 keep all tokens."""
+    body = dict(body)
+    top_k = body.pop("top_k", None)
+    if top_k is None:
+        return body
+    if type(top_k) is not int:
+        raise RequestError(400, "top_k must be a whole number.")
+    if body.get("generation_config") is not None:
+        raise RequestError(400, "A request with a generation_config must have its top_k in it.")
+    return body | {"generation_config": json.dumps({"top_k": top_k if 0 < top_k < _ALL_TOKENS else _ALL_TOKENS})}
+
+
+def _read_messages(path: str, body: Json) -> list[Message]:
+    key = "input" if path == _RESPONSES_PATH else "messages"
+    given = body.get(key)
+    if path == _RESPONSES_PATH and isinstance(given, str):
+        given = [{"role": "user", "content": given}]
+    if not (given and isinstance(given, list) and all(isinstance(item, dict) for item in given)):
+        raise RequestError(400, f'{key} must be a list of messages, such as [{{"role": "user", "content": "Hi"}}].')
+    if path == _RESPONSES_PATH:
+        given = _response_items_as_messages(given, body.get("instructions"))
+    if not all("role" in message for message in given):
+        raise RequestError(400, f"{key} has a message without a role.")
+    try:
+        return messages_of(given)
+    except ValueError as error:
+        raise RequestError(400, f"{key} cannot be used: {error}.") from None
+
+
+def _response_items_as_messages(items: list[Json], instructions: Any) -> list[Json]:
+    """Convert the Responses API's input, to count its tokens. Earlier reasoning is not counted."""
+    if items[0].get("type") == "input_text":
+        items = [{"role": "user", "content": items}]
+    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
+    for item in items:
+        if item.get("type") == "function_call":
+            messages.append({"role": "assistant", "tool_calls": [item]})
+        elif item.get("type") == "function_call_output":
+            messages.append({"role": "tool", "content": item.get("output")})
+        elif item.get("type") != "reasoning":
+            messages.append(item)
+    return messages
 
 
 def _stop_strings(body: Json) -> tuple[str, ...]:
