@@ -25,7 +25,7 @@ from forerun.data.cleaning.dedup import deduplicate, drop_validation_prompts
 from forerun.data.folder import NewerFormatError, PreparedDataset
 from forerun.data.readers.file_types import format_of
 from forerun.data.readers.files import input_error, read_file
-from forerun.data.readers.format_detection import CHOSEN_ONLY_ADVICE
+from forerun.data.readers.preference_detection import CHOSEN_ONLY_ADVICE
 from forerun.data.readers.records import BrokenRecord
 from forerun.data.readers.sources import Source, SourceFile, list_sources
 from forerun.data.recipe import check_agrees, data_recipe, has_tokenizer, is_prepared_from, shares_of, vocab_for

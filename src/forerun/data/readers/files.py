@@ -24,7 +24,7 @@ from forerun.data.readers.file_types import (
     format_of,
     open_bytes,
 )
-from forerun.data.readers.format_detection import RecordFormat, chat_marker, choose_fields, rendered_chat_error
+from forerun.data.readers.format_detection import chat_marker, choose_fields, rendered_chat_error
 from forerun.data.readers.json_files import json_rows
 from forerun.data.readers.message_rows import (
     is_nested_tree,
@@ -33,6 +33,7 @@ from forerun.data.readers.message_rows import (
     nested_tree_conversations,
 )
 from forerun.data.readers.record_formats import FieldUsage, RecordReader
+from forerun.data.readers.record_sample import RecordFormat
 from forerun.data.readers.records import (
     BadFileError,
     BrokenRecord,

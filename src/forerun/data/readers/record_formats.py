@@ -11,7 +11,9 @@ from forerun.data.chat import messages as chat
 from forerun.data.chat.messages import Conversation, Message, is_blank, is_message_list, message_of, messages_of
 from forerun.data.chat.tool_calls import are_calls, with_tool_calls
 from forerun.data.readers.file_types import MAX_DOCUMENT_CHARACTERS, too_long
-from forerun.data.readers.format_detection import RecordFormat, chat_marker, parse_verdict, two_replies
+from forerun.data.readers.format_detection import chat_marker, parse_verdict
+from forerun.data.readers.preference_detection import two_replies
+from forerun.data.readers.record_sample import RecordFormat
 from forerun.data.readers.records import (
     CALL_NAMES,
     CHOSEN_NAMES,
