@@ -26,7 +26,7 @@ from forerun.train.launch.resumed_run import describe_resumed_start, record_resu
 from forerun.train.launch.start import TrainRequest
 from forerun.train.launch.summary import summarize
 from forerun.train.launch.torchrun import Torchrun
-from forerun.train.metrics.mlflow import MlflowUploader, tracking_store
+from forerun.train.metrics.mlflow import MlflowUploader
 from forerun.train.metrics.tracking import tracked
 from forerun.train.metrics.wandb import WandbUploader
 
@@ -100,8 +100,8 @@ def run_launch(launch: Launch) -> Summary:
     if expected := frozen_forecast(run):
         listener = ForecastWatcher(listener, run, train, expected)
     with tracked(listener) as tracker:
-        if launch.outputs.trackers and (store := tracking_store(train.mlflow)):
-            tracker.uploaders.append(MlflowUploader(run, store, listener))
+        if launch.mlflow_store:
+            tracker.uploaders.append(MlflowUploader(run, launch.mlflow_store, listener))
         if launch.outputs.trackers and train.wandb:
             tracker.uploaders.append(WandbUploader(run, train.wandb, listener))
         launch = replace(launch, listener=tracker)

@@ -23,6 +23,7 @@ from forerun.train.launch.sample_prompts import record_prompts
 from forerun.train.launch.start import (
     Start,
     TrainRequest,
+    connect_trackers,
     find_checked_machine,
     join_diloco,
     make_launch,
@@ -45,6 +46,7 @@ def describe_new_start(request: TrainRequest) -> Start:
         rendezvous = Rendezvous.begin(request.run, job.diloco, request.listener)
         job = rendezvous.complete_job(job)
     machine = find_checked_machine(request, job)
+    mlflow_store = connect_trackers(request, job)
 
     preparing_at = time.perf_counter()
     has_shared_config = bool(rendezvous and rendezvous.shared_config)
@@ -55,7 +57,9 @@ def describe_new_start(request: TrainRequest) -> Start:
         job = with_untrained_tokens(job, prepared, request.listener)
 
     start = resolve_start(request, job, machine, prepared, prepare_seconds)
-    return replace(start, rendezvous=rendezvous, has_chosen_length=has_chosen_length(start.job))
+    return replace(
+        start, rendezvous=rendezvous, mlflow_store=mlflow_store, has_chosen_length=has_chosen_length(start.job)
+    )
 
 
 def record_new_start(start: Start) -> Launch:

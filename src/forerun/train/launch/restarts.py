@@ -35,6 +35,7 @@ from forerun.runs.ledger import Attempt, Ledger
 from forerun.runs.ledger_writer import LedgerWriter
 from forerun.runs.listener import Listener
 from forerun.runs.metrics import drop_steps_after, read_steps
+from forerun.runs.mlflow_store import MlflowStore
 from forerun.runs.rounds import drop_partial_line
 from forerun.train.device import release_freed_memory
 from forerun.train.failure_advice import explained_training_failures
@@ -62,6 +63,7 @@ class Launch:
     outputs: Outputs
     seconds_so_far: dict[str, float]  # by phase, before the first attempt
     changes: tuple[str, ...]  # to the job, since the last start
+    mlflow_store: MlflowStore | None
 
     @property
     def billed_devices(self) -> int:

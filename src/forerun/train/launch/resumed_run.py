@@ -26,6 +26,7 @@ from forerun.train.launch.sample_prompts import record_prompts
 from forerun.train.launch.start import (
     Start,
     TrainRequest,
+    connect_trackers,
     find_checked_machine,
     join_diloco,
     make_launch,
@@ -50,6 +51,7 @@ def describe_resumed_start(request: TrainRequest) -> Start:
         job = replace_models(job, job.model.weights, find_location(run, models.teacher))
     job = validate_and_name_worker(request, job)
     machine = find_checked_machine(request, job)
+    mlflow_store = connect_trackers(request, job)
 
     preparing_at = time.perf_counter()
     prepared = dataset_of_run(run, job.data, job.model.vocab or 0, listener)
@@ -59,7 +61,10 @@ def describe_resumed_start(request: TrainRequest) -> Start:
 
     start = resolve_start(request, job, machine, prepared, prepare_seconds)
     has_chosen_length = run.identity().has_chosen_length
-    return replace(start, resolved=_with_steps_left(start), models=models, has_chosen_length=has_chosen_length)
+    resolved = _with_steps_left(start)
+    return replace(
+        start, resolved=resolved, models=models, mlflow_store=mlflow_store, has_chosen_length=has_chosen_length
+    )
 
 
 def _with_steps_left(start: Start) -> ResolvedJob:

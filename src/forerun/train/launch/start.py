@@ -16,6 +16,7 @@ from forerun.plan.resolve.sft import sized_for
 from forerun.runs.folder import RunFolder
 from forerun.runs.forecast import Forecast
 from forerun.runs.listener import Listener
+from forerun.runs.mlflow_store import MlflowStore
 from forerun.train.device import find_machine, peak_of_job
 from forerun.train.launch.diloco_rendezvous import Rendezvous, with_worker_name
 from forerun.train.launch.pinned_weights import InitialModels
@@ -53,6 +54,7 @@ class Start:
     models: InitialModels = field(default_factory=InitialModels)
     rendezvous: Rendezvous | None = None
     diloco: DilocoConfig | None = None
+    mlflow_store: MlflowStore | None = None
 
 
 def validate_and_name_worker(request: TrainRequest, job: Job) -> Job:
@@ -67,11 +69,17 @@ def find_checked_machine(request: TrainRequest, job: Job) -> Machine:
     devices = request.torchrun.devices if request.torchrun else None
     machine = find_machine(devices).with_gpus(job.cluster.gpus)
     check_before_preparing(job, machine)
-    if request.outputs.trackers:
-        tracking_store(job.train.mlflow)
-        if job.train.wandb:
-            report_missing_login(request.run, request.listener)
     return machine
+
+
+def connect_trackers(request: TrainRequest, job: Job) -> MlflowStore | None:
+    """Call this before preparing the dataset too, so that a wrong address or a missing login shows at once."""
+    if not request.outputs.trackers:
+        return None
+    mlflow_store = tracking_store(job.train.mlflow)
+    if job.train.wandb:
+        report_missing_login(request.run, request.listener)
+    return mlflow_store
 
 
 def resolve_start(
@@ -124,4 +132,5 @@ def make_launch(start: Start, changes: tuple[str, ...] = ()) -> Launch:
         outputs=request.outputs,
         seconds_so_far={"start_up": start_up_seconds, "prepare": start.prepare_seconds},
         changes=changes,
+        mlflow_store=start.mlflow_store,
     )
