@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from forerun.arch.parameters import ParameterSpec, parameter_specs
-from forerun.core.hub import is_hub_id
+from forerun.core.hub import ADAPTER_CONFIG, is_on_hub
 from forerun.core.weights_checksum import BLANK_CHECKSUM, write_checksum
 from forerun.job.lora_spec import LoraSpec
 from forerun.job.shape import Shape
@@ -116,7 +116,7 @@ def _trained_tables(shape: Shape, base: Path, specs: dict[str, ParameterSpec]) -
 
 def _base_model_keys(base_name: str) -> dict[str, str | None]:
     """PEFT passes the name to `from_pretrained`, which does not understand HUB_ID@REVISION. A path may hold an @."""
-    if is_hub_id(base_name) and not Path(base_name).exists():
+    if is_on_hub(base_name):
         hub_id, _, revision = base_name.partition("@")
         return {"base_model_name_or_path": hub_id, "revision": revision or None}
     return {"base_model_name_or_path": base_name, "revision": None}
@@ -160,4 +160,4 @@ def write_adapter(shape: Shape, read: Read, folder: Path, base: Path, base_name:
     }
     if tables:
         config["trainable_token_indices"] = dict.fromkeys(tables, lora.token_ids)
-    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -72,10 +72,13 @@ def train(
     from forerun.inference.model_formats import Checkpoint
 
     origin, expected = None, read_forecast(Path(forecast)) if forecast else None
-    if isinstance(source, Path) and not source.exists() and (step := split_run_name(str(source))[1]) is not None:
+    origin_run, origin_step = Path(), None
+    if isinstance(source, Path) and not source.exists():
+        origin_run, origin_step = split_run_name(str(source))
+    if origin_step is not None:
         if not out:
             raise InputError(f"{source} is a checkpoint. Give --out a new folder for the branch.")
-        origin = Checkpoint(RunFolder(split_run_name(str(source))[0]), step)
+        origin = Checkpoint(RunFolder(origin_run), origin_step)
         given, run = load_job(None, overrides), RunFolder(Path(out))
     else:
         given, run = read_job_and_run(source, Path(out) if out else None, overrides)

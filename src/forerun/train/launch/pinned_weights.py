@@ -108,10 +108,10 @@ def make_reference(name: str, location: str, store: Path, listener: Listener, ke
     folder = weights_folder(location)
     if is_on_hub(location):
         checked_weights(folder)
-        return _describe(location).model_copy(update={"name": name})
+        return _describe(folder, location).model_copy(update={"name": name})
     if keep or read_kept_reference(folder):
         folder = _keep_folder(folder, store, listener)
-    reference = _describe(str(folder))
+    reference = _describe(folder, str(folder))
     is_kept_copy = read_kept_reference(Path(name)) is not None
     return reference if is_kept_copy else reference.model_copy(update={"name": name})
 
@@ -139,8 +139,8 @@ def _is_exported(checkpoint: Checkpoint) -> bool:
     return is_last and has_checksum(run.model / "model.safetensors")
 
 
-def _describe(location: str) -> WeightsReference:
-    folder = weights_folder(location)
+def _describe(folder: Path, location: str) -> WeightsReference:
+    """`location` is the folder's path, or the hub commit that it holds."""
     fingerprint = fingerprint_weights(str(folder))
     kept = read_kept_reference(folder)
     if kept and kept.fingerprint == fingerprint:
@@ -174,7 +174,7 @@ def _keep_folder(folder: Path, store: Path, listener: Listener) -> Path:
     if folder.parent.resolve() == store.resolve() and read_kept_reference(folder):
         return folder
     listener.stage("Checking the weights")
-    reference = _describe(str(folder))
+    reference = _describe(folder, str(folder))
     settings = sorted({path for pattern in _SETTINGS_FILES for path in folder.glob(pattern)})
     kept = _kept_folder(store, reference.source, [reference.fingerprint, *map(hash_file, settings)])
     if is_intact(kept):
