@@ -9,6 +9,7 @@ import time
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -54,14 +55,11 @@ def _row(case: Case, trace: Trace, passed: bool) -> str:
 
 
 def _print_estimate(case: Case, trace: Trace, kernels: int) -> None:
-    estimate, train = trace.estimate, trace.job.train
-    if case.target_tokens_per_s:
-        target, reached = f"{case.target_tokens_per_s:,} tokens/s", estimate.tokens_per_s >= case.target_tokens_per_s
-    else:
-        target, reached = f"{case.target_mfu_percent}% MFU", estimate.mfu_percent >= case.target_mfu_percent
+    estimate = trace.estimate
+    train = trace.job.train
     print(
-        f"\n{case.name}: roofline estimate, not a measurement: {estimate.tokens_per_s:,.0f} tokens/s, "
-        f"{estimate.mfu_percent:.1f}% MFU. The target of {target} is {'reached' if reached else 'missed'}."
+        f"\n{case.name}: roofline estimate for an H100, not a measurement: {estimate.tokens_per_s:,.0f} tokens/s, "
+        f"{estimate.mfu_percent:.1f}% MFU, {estimate.step_launches:,} kernels per step."
     )
     by_kind: Counter[str] = Counter()
     for (kind, _), seconds in estimate.step_seconds.items():
@@ -100,12 +98,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="make gpu-dry ARGS=...", description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="names of cases, or patterns such as 't4-*'")
     parser.add_argument("--list", action="store_true", help="print the names of the cases")
-    parser.add_argument("--kernels", type=int, default=0, help="list this many of the costliest kernels of an estimate")
+    parser.add_argument(
+        "--kernels", type=int, default=0, help="estimate each case, and list this many costliest kernels"
+    )
     options = parser.parse_args()
     for pattern in options.patterns:
         if not any(fnmatch(case.name, pattern) for case in CASES):
             parser.error(f"no case matches {pattern!r}; --list prints their names")
     chosen = [case for case in CASES if any(fnmatch(case.name, pattern) for pattern in options.patterns)]
+    if options.kernels:
+        chosen = [replace(case, is_estimated=True) for case in chosen]
     if options.list:
         print(*(case.name for case in chosen), sep="\n")
     else:

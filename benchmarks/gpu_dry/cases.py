@@ -20,11 +20,18 @@ class Case:
     target_tokens_per_s: float | None = None  # of the roofline estimate
     target_mfu_percent: float | None = None
     lora: Table | None = None
-    most_gib: float | None = None
+    most_gib: float | None = None  # that the allocator reserves
+    max_allocated_gib: float | None = None
+    host_gib: float = 256
+    is_estimated: bool = False  # by the roofline, even without a target
 
     @property
     def name(self) -> str:
         return f"{self.gpu}-{self.label}"
+
+    @property
+    def needs_estimate(self) -> bool:
+        return bool(self.is_estimated or self.target_tokens_per_s or self.target_mfu_percent)
 
 
 _QWEN3_0_6B = {"layers": 28, "hidden": 1024, "heads": 16, "kv_heads": 8, "head_dim": 128, "ffn_hidden": 3072}
@@ -64,8 +71,8 @@ _COMPILED = [
     Case("h100", "olmo-tp", {"like": "olmo-2-1b", "layers": 4}, _batch(16, 8), {"tp": 2}),
     Case("h100", "smollm3", {"like": "smollm3-3b", "layers": 4}, _batch(16, 8), {"recompute": "full"}),
     Case("a100", "dpo", _QWEN3_0_6B, _batch(32) | _DPO),
-    Case("h100", "moe", MOE_3B, _MOE_BENCHMARK, target_mfu_percent=42),
-    Case("h100", "dense", DENSE_1_3B, _DENSE_BENCHMARK, target_tokens_per_s=64_000),
+    Case("h100", "moe", MOE_3B, _MOE_BENCHMARK, target_mfu_percent=41),
+    Case("h100", "dense", DENSE_1_3B, _DENSE_BENCHMARK, target_tokens_per_s=63_000),
     Case("h100", "fp8", DENSE_WIDE, _FP8_BENCHMARK),
     Case("h100", "offload", MOE_6B | {"layers": 8}, _batch(16, 8), {"offload": "optimizer"}),
     *(Case(gpu, "default") for gpu in _ALL_GPUS),

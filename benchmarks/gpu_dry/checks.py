@@ -17,6 +17,7 @@ class Estimate(NamedTuple):
     tokens_per_s: float
     mfu_percent: float
     step_seconds: Counter[tuple[str, str]]  # by kind of work and kernel
+    step_launches: int
 
 
 @dataclass
@@ -66,3 +67,14 @@ def faults(case: Case, trace: Trace) -> Iterator[str]:
         yield f"Peak memory is {trace.allocated_gib:.1f} GiB, and the plan says {trace.planned_gib:.1f} GiB."
     if case.most_gib and trace.reserved_gib > case.most_gib:
         yield f"The allocator reserved {trace.reserved_gib:.1f} GiB, and the target is {case.most_gib:g} GiB."
+    if case.max_allocated_gib and trace.allocated_gib > case.max_allocated_gib:
+        yield f"Peak memory is {trace.allocated_gib:.1f} GiB, and the target is {case.max_allocated_gib:g} GiB."
+    if trace.estimate:
+        yield from _estimate_faults(case, trace.estimate)
+
+
+def _estimate_faults(case: Case, estimate: Estimate) -> Iterator[str]:
+    if case.target_tokens_per_s and estimate.tokens_per_s < case.target_tokens_per_s:
+        yield f"The estimate is {estimate.tokens_per_s:,.0f} tokens/s, and the target is {case.target_tokens_per_s:,}."
+    if case.target_mfu_percent and estimate.mfu_percent < case.target_mfu_percent:
+        yield f"The estimate is {estimate.mfu_percent:.1f}% MFU, and the target is {case.target_mfu_percent}%."

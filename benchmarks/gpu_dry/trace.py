@@ -3,7 +3,6 @@
 import math
 import re
 import time
-from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -14,10 +13,10 @@ from torch._dynamo.utils import counters
 from benchmarks.contenders import random_rows
 from benchmarks.gpu_dry import stand_ins
 from benchmarks.gpu_dry.cases import Case
-from benchmarks.gpu_dry.checks import Estimate, Trace
+from benchmarks.gpu_dry.checks import Trace
 from benchmarks.gpu_dry.null_cuda import NullCuda
-from benchmarks.gpu_dry.roofline import Roofline
-from forerun.arch import flops_per_token, params_active
+from benchmarks.gpu_dry.roofline import mean_keys_in_blocks
+from benchmarks.gpu_dry.step_estimate import LEARNING_RATE, estimate_step
 from forerun.arch.presets import expand_model
 from forerun.data.scored_tokens import tokenize_for_scoring
 from forerun.data.tokenizer import SMALLEST_VOCAB, Tokenizer
@@ -37,10 +36,9 @@ from forerun.train.train_state import TrainState, build_train_state
 from forerun.train.validation import Validation
 
 _AMPLE_TEXT = DatasetSize(train_tokens=10**11, tokenizer_vocab=32_768)
-_HOST_BYTES, _GPUS_PER_NODE = 256 * 2**30, 8
+_GPUS_PER_NODE = 8
 # From the second on, a micro-batch finds the gradient sums in place, so more of them reach no higher peak.
 _MICRO_BATCHES = 2
-_LEARNING_RATE = 1e-3
 # With no kernel running, timing the two ways of an offloaded update would always choose the device.
 _LAYOUT_DEFAULTS = {"dp": 1, "offload_update": "device"}
 # Context and expert parallelism keep their collectives, and FSDP's for the experts, out of the graphs on purpose.
@@ -52,7 +50,7 @@ def trace_case(case: Case) -> Trace:
     stand_ins.replace_measurements()
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     gpus = max(_GPUS_PER_NODE, math.prod(case.layout.get(axis, 1) for axis in ("dp", "tp", "pp", "cp")))
-    machine = replace(find_machine(Devices(gpus, _GPUS_PER_NODE, "GPUs")), free_host_bytes=_HOST_BYTES)
+    machine = replace(find_machine(Devices(gpus, _GPUS_PER_NODE, "GPUs")), free_host_bytes=int(case.host_gib * 2**30))
     preflight = Preflight(machine, _AMPLE_TEXT, Calibration())
     sections = {"model": case.model, "train": case.train, "layout": _LAYOUT_DEFAULTS | case.layout}
     given = validate_job(sections | {"lora": case.lora}, case.name)
@@ -77,7 +75,7 @@ def trace_case(case: Case) -> Trace:
 
         def step() -> int:
             batch = _shortened(job, batch_from(0))
-            updater.update(_LEARNING_RATE, batch, stepper.forward_backward(batch))
+            updater.update(LEARNING_RATE, batch, stepper.forward_backward(batch))
             return len(batch.micro_batches(job.train.micro_batch))
 
         step()
@@ -99,8 +97,10 @@ def trace_case(case: Case) -> Trace:
             graph_breaks=_graph_breaks(),
             communicator_splits=null.communicator_splits(),
         )
-        if case.target_tokens_per_s or case.target_mfu_percent:
-            trace.estimate = _estimate(job, train_state, batch_from(0), null, peak_of_job(machine, job).flops_per_s)
+        if case.needs_estimate:
+            masked_keys = mean_keys_in_blocks(read(0).fields["positions"])
+            peak_flops_per_s = peak_of_job(machine, job).flops_per_s
+            trace.estimate = estimate_step(job, train_state, batch_from(0), masked_keys, null, peak_flops_per_s)
         _validate(job, train_state)
     trace.seconds = time.perf_counter() - start
     return trace
@@ -132,21 +132,3 @@ def _validate(job: ResolvedJob, train_state: TrainState) -> None:
     stand_ins.route_evenly(job, len(text))
     scored = tokenize_for_scoring(Tokenizer.train([], SMALLEST_VOCAB), [text])
     Validation(train_state, {"text": scored}, None, job.train).score(lambda *_: True)
-
-
-def _estimate(
-    job: ResolvedJob, train_state: TrainState, batch: Batch, null: NullCuda, peak_flops_per_s: float
-) -> Estimate:
-    # A shorter last micro-batch is compiled now, and not while it is priced.
-    train_state.updater.update(_LEARNING_RATE, batch, train_state.stepper.forward_backward(batch))
-    roofline = Roofline(job.train.seq_len, null.launches)
-    with roofline.tracing(updating=False):
-        outcome = train_state.stepper.forward_backward(batch)
-    with roofline.tracing(updating=True):
-        train_state.updater.update(_LEARNING_RATE, batch, outcome)
-    tokens = job.train.global_batch * job.train.seq_len
-    if roofline.model_matmul_flops < 6 * params_active(job.shape, matrices_only=True) * tokens:
-        raise RuntimeError("The roofline missed some of the model's matrix products, so its estimate is too good.")
-    tokens_per_s = tokens / roofline.seconds.total()
-    mfu_percent = 100 * tokens_per_s * flops_per_token(job.shape, job.train.seq_len) / peak_flops_per_s
-    return Estimate(tokens_per_s, mfu_percent, Counter(roofline.seconds))

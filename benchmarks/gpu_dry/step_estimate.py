@@ -1,0 +1,58 @@
+"""The roofline estimate of a whole step, from a trace of at most three of its micro-batches."""
+
+from collections import Counter
+
+from benchmarks.gpu_dry.checks import Estimate
+from benchmarks.gpu_dry.null_cuda import NullCuda
+from benchmarks.gpu_dry.roofline import Roofline
+from forerun.arch import flops_per_token
+from forerun.job.resolved import ResolvedJob
+from forerun.train.batches import Batch
+from forerun.train.train_state import TrainState
+
+LEARNING_RATE = 1e-3
+# Under LoRA, the first layer's inputs need no gradient.
+_MIN_SHARE_OF_MODEL_FLOPS = 0.9
+
+
+def estimate_step(
+    job: ResolvedJob, train_state: TrainState, batch: Batch, masked_keys: float, null: NullCuda, peak_flops_per_s: float
+) -> Estimate:
+    """Each full micro-batch after the second is taken to cost what the second did."""
+
+    def priced(rows: int) -> tuple[Roofline, int]:
+        shortened = batch.map(lambda field: field[:rows])
+        # A shorter last micro-batch is compiled now, and not while it is priced.
+        train_state.updater.update(LEARNING_RATE, shortened, train_state.stepper.forward_backward(shortened))
+        roofline = Roofline(job.train.seq_len, masked_keys, null.launches)
+        launches_before = null.launches()
+        with roofline.tracing(updating=False):
+            sums = train_state.stepper.forward_backward(shortened)
+        with roofline.tracing(updating=True):
+            train_state.updater.update(LEARNING_RATE, shortened, sums)
+        _check_matmul_flops(job, roofline, rows)
+        return roofline, null.launches() - launches_before
+
+    rows = len(batch.fields["inputs"])
+    micro_batch = job.train.micro_batch
+    # A pipeline's schedule has a fixed length.
+    skipped = 0 if job.layout.pp > 1 else max(0, rows // micro_batch - 2)
+    traced_rows = rows - skipped * micro_batch
+    roofline, launches = priced(traced_rows)
+    seconds = Counter(roofline.seconds)
+    if skipped:
+        shorter, fewer_launches = priced(traced_rows - micro_batch)
+        seconds.update({key: skipped * (value - shorter.seconds[key]) for key, value in roofline.seconds.items()})
+        launches += skipped * (launches - fewer_launches)
+    tokens_per_s = job.train.global_batch * job.train.seq_len / seconds.total()
+    model_flops_per_s = tokens_per_s * flops_per_token(job.shape, job.train.seq_len)
+    return Estimate(tokens_per_s, 100 * model_flops_per_s / (job.layout.ranks * peak_flops_per_s), seconds, launches)
+
+
+def _check_matmul_flops(job: ResolvedJob, roofline: Roofline, rows: int) -> None:
+    holds_whole_model = job.layout.ranks == job.layout.dp
+    # A sequence of one token has next to no attention.
+    model_flops = flops_per_token(job.shape, 1) * rows * job.train.seq_len
+    if holds_whole_model and roofline.model_matmul_flops < _MIN_SHARE_OF_MODEL_FLOPS * model_flops:
+        share = roofline.model_matmul_flops / model_flops
+        raise RuntimeError(f"The roofline saw {share:.0%} of the model's matrix products, so its estimate is too good.")
