@@ -5,6 +5,9 @@ from typing import NamedTuple
 from forerun.arch.flops import value_dim
 from forerun.job.shape import Shape, departures_of
 
+# Recomputing pointwise results takes a time that grows with the width, and a block's products one with its square.
+_MIN_WIDTH_TO_RECOMPUTE_POINTWISE = 3072
+
 
 class Saved(NamedTuple):
     stream: int  # of each half: its input, and the same again after the norm
@@ -12,6 +15,11 @@ class Saved(NamedTuple):
     inner: int  # of the dense or shared feed-forward layer
     routed_inner: int
     routed_rows: int  # the copies of a token that go to its experts, and the router's scores
+
+
+def recomputes_pointwise(shape: Shape) -> bool:
+    """Whether a compiled block recomputes its norms and its SwiGLU product in backward, instead of saving them."""
+    return shape.lora is not None or shape.hidden >= _MIN_WIDTH_TO_RECOMPUTE_POINTWISE
 
 
 def saved_values(shape: Shape, layer: int) -> Saved:

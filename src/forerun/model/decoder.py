@@ -67,11 +67,25 @@ class Block(nn.Module):
 
         As an output it is stored once. Otherwise each backward kernel would read both of its terms and add them again.
         """
-        attended = self.self_attn(_through(self.input_layernorm, x).to(self.compute_dtype), rotation, mask, cache)
-        x = _added(x, self.attention_output_norm, attended)
-        normed = _through(self.post_attention_layernorm, x).to(self.compute_dtype)
+        x = self.add_attention(x, rotation, mask, cache)
+        y, load = self.add_feed_forward(x, counted_bt)
+        return y, load, x.detach()
+
+    def add_attention(self, x: Tensor, rotation: Rotation | None, mask: Mask, cache: KVCache | None) -> Tensor:
+        attended = self.self_attn(self.attention_input(x), rotation, mask, cache)
+        return _added(x, self.attention_output_norm, attended)
+
+    def add_feed_forward(self, x: Tensor, counted_bt: Tensor | None = None) -> tuple[Tensor, ExpertLoad | None]:
+        """Only experts need `counted_bt`."""
+        normed = self.feed_forward_input(x)
         y, load = self.mlp(normed, counted_bt) if isinstance(self.mlp, MixtureOfExperts) else (self.mlp(normed), None)
-        return _added(x, self.mlp_output_norm, y), load, x.detach()
+        return _added(x, self.mlp_output_norm, y), load
+
+    def attention_input(self, x: Tensor) -> Tensor:
+        return _through(self.input_layernorm, x).to(self.compute_dtype)
+
+    def feed_forward_input(self, x: Tensor) -> Tensor:
+        return _through(self.post_attention_layernorm, x).to(self.compute_dtype)
 
 
 class Decoder(nn.Module):

@@ -67,5 +67,8 @@ class FeedForward(nn.Module):
         if is_swiglu and hand_tuned(x) and _can_fuse(self.gate_proj, self.up_proj, self.down_proj):
             return feed_forward(x, self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight)
         gate, up = project(x, self.gate_proj, self.up_proj)
-        y: Tensor = self.down_proj(self.activation(gate) * up)
+        y: Tensor = self.down_proj(self.gated(gate, up))
         return y
+
+    def gated(self, gate: Tensor, up: Tensor) -> Tensor:
+        return self.activation(gate) * up

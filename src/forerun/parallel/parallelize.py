@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from forerun.arch import ParameterSpec
+from forerun.arch.activations import recomputes_pointwise
 from forerun.arch.fp8 import converted_weights
 from forerun.arch.pipeline_stages import stage_layers
 from forerun.arch.sharding import Box, computed_box, has_16_bit_copy, held_box, stage_parameters
@@ -32,7 +33,7 @@ from forerun.parallel.offload.activations import apply_activation_offload
 from forerun.parallel.offload.host_link import HostLink
 from forerun.parallel.offload.master_weights import HostState
 from forerun.parallel.process_group import ParallelGroup
-from forerun.parallel.recompute import apply_recompute
+from forerun.parallel.recompute import apply_recompute, recompute_pointwise
 from forerun.parallel.shards import ParameterShard, parameter_shard
 from forerun.parallel.stage import Stage
 from forerun.parallel.tensor import apply_tensor_parallel
@@ -121,6 +122,8 @@ class ParallelModel:
                 apply_expert_parallel(module, mesh.ep, self.compiled)
         # Identical blocks share one compilation, so depth adds no compile time. Collectives stay outside the graphs.
         collectives_inside = mesh.tp.size * mesh.cp.size * mesh.ep.size > 1
+        if self.compiled and recomputes_pointwise(stage.shape):
+            recompute_pointwise(stage, mesh.layout.recompute, with_norms=not collectives_inside)
         if self.compiled and collectives_inside:
             _compile([module for block in stage.layers.values() for module in block.children()])
         apply_recompute(stage, mesh.layout.recompute)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from forerun.arch.activations import saved_values
+from forerun.arch.activations import recomputes_pointwise, saved_values
 from forerun.arch.attention import GPU_STRIP_QUERIES, kept_probabilities
 from forerun.job.schema import Recompute
 from forerun.plan.step.rank_share import splits_experts_by_tp
@@ -15,8 +15,9 @@ class Activations(NamedTuple):
     passing: float  # temporary gradients during its backward pass
 
 
-def block_activations(workload: Workload, moe: bool, tp: int, ep: int, recompute: Recompute) -> Activations:
-    """Estimate activations for Forerun on a CPU, and for other trainers."""
+def block_activations(workload: Workload, moe: bool, axes: tuple[int, int, int], recompute: Recompute) -> Activations:
+    """Estimate activations for Forerun on a CPU, and for other trainers. `axes` are tp, cp and ep."""
+    tp, _, ep = axes
     shape = workload.shape
     saved = saved_values(shape, shape.layers - 1 if moe else 0)
     stream = saved.stream / (tp if workload.sequence_parallel else 1)
@@ -37,18 +38,30 @@ def block_activations(workload: Workload, moe: bool, tp: int, ep: int, recompute
     elif recompute == "selective" and workload.trainer == "megatron" and not workload.published:
         kept = whole - saved.routed_inner / 3 / tp  # a dense block's norms and activation are fused, and stay
     elif recompute == "selective" and workload.flash_attention:
-        kept = {"forerun": whole - inner + normed, "fsdp": whole / 2, "megatron": whole - inner / 3}[workload.trainer]
+        kept = {"forerun": whole - inner, "fsdp": whole / 2, "megatron": whole - inner / 3}[workload.trainer]
     return Activations(*(workload.value_bytes * values for values in (kept, whole, 2 * inner / 3 + 2 * stream)))
 
 
-def gpu_block_activations(workload: Workload, moe: bool, tp: int, ep: int, recompute: Recompute) -> Activations:
-    """Estimate for Forerun on a GPU. In eager mode, autograd also saves what the compiler would recompute."""
-    shape, eager = workload.shape, not workload.compiled
-    saved, widening = saved_values(shape, shape.layers - 1 if moe else 0), 4 / workload.value_bytes
-    stream, normed = saved.stream / tp, saved.stream  # each half keeps its input as tensor parallelism gathered it
+def gpu_block_activations(
+    workload: Workload, moe: bool, axes: tuple[int, int, int], recompute: Recompute
+) -> Activations:
+    """Estimate for Forerun on a GPU. In eager mode, autograd also saves what the compiler would recompute.
+
+    `axes` are tp, cp and ep.
+    """
+    tp, cp, ep = axes
+    shape = workload.shape
+    eager = not workload.compiled
+    saved = saved_values(shape, shape.layers - 1 if moe else 0)
+    widening = 4 / workload.value_bytes
+    stream = saved.stream / tp
+    normed = saved.stream  # each half keeps its input as tensor parallelism gathered it
     # Compiled FP8 layers keep no inputs: backward recomputes them as it casts them.
-    remakes_inputs = workload.precision == "fp8" and not eager and shape.hidden >= workload.fp8_min_width
-    layer_input: float = 0 if remakes_inputs else normed
+    casts_inputs = workload.precision == "fp8" and shape.hidden >= workload.fp8_min_width
+    recomputes_product = workload.compiled and (casts_inputs or recomputes_pointwise(shape))
+    # Collectives part a norm's graph from that of the layer which reads it.
+    recomputes_norms = recomputes_product and tp * cp * ep == 1 and shape.has_pre_norms
+    layer_input: float = 0 if recomputes_norms else normed
     residual = stream * workload.stream_value_bytes / workload.value_bytes
     norm_input = stream * widening if eager else residual
 
@@ -59,13 +72,18 @@ def gpu_block_activations(workload: Workload, moe: bool, tp: int, ep: int, recom
     attention = norm_input + layer_input + attention / tp
 
     # SwiGLU's activation, and an expert's values before the router's weight scales them.
-    inner = saved.inner * (1 + (eager - remakes_inputs) / 3) + saved.routed_inner * (1 + 2 * eager / 3)
-    if saved.routed_rows:  # in FP16 the router takes an FP32 copy of its input
-        layer_input = normed * (1 + workload.fp16 * (widening - (not saved.inner)))
+    inner_tensors = 4 if eager else 2 if recomputes_product else 3
+    inner = saved.inner * inner_tensors / 3 + saved.routed_inner * (5 / 3 if eager else 1)
+    if saved.routed_rows and not recomputes_pointwise(shape):
+        layer_input = normed
+    if saved.routed_rows and workload.fp16:  # the router takes an FP32 copy of its input
+        layer_input = normed * widening + (layer_input if saved.inner else 0)
     feed_forward = norm_input + layer_input + inner / tp + saved.routed_rows
 
     whole = attention + feed_forward
-    kept = {"none": whole, "selective": attention + norm_input + normed, "full": residual}[recompute]
+    kept = {"none": whole, "selective": attention + residual, "full": residual}[recompute]
     passing = (saved.inner + saved.routed_inner) * 2 / 3 / tp + saved.routed_rows * (2 if ep > 1 else 1) + 2 * normed
     passing += 2 * (residual - stream)  # the stream's gradients are as wide as it is
+    if recomputes_pointwise(shape) and workload.compiled:
+        passing += saved.inner / 3 / tp
     return Activations(*(workload.value_bytes * values for values in (kept, whole, passing)))

@@ -131,16 +131,16 @@ class Estimator:
         head = head_kernels(workload, self.rates, tp, rows * workload.seq_len / cp)
         return list(zip(dense, routed, head, strict=True))
 
-    def _block_activations(self, tp: int, ep: int, recompute: Recompute) -> tuple[Activations, Activations]:
+    def _block_activations(self, tp: int, cp: int, ep: int, recompute: Recompute) -> tuple[Activations, Activations]:
         of_block = gpu_block_activations if self._own and not self.hardware.is_cpu else block_activations
-        dense, moe = (of_block(self.workload, kind, tp, ep, recompute) for kind in (False, True))
+        dense, moe = (of_block(self.workload, kind, (tp, cp, ep), recompute) for kind in (False, True))
         return dense, moe
 
     def footprint(self, layout: Layout, micro_batch: int) -> Footprint:
         """Return the footprint of the rank that needs the most memory."""
         split = self._split(layout)
         if not self._own:
-            blocks = self._activations(layout.tp, layout.ep, layout.recompute)
+            blocks = self._activations(layout.tp, layout.cp, layout.ep, layout.recompute)
             count = self._count(split.axes, layout, micro_batch)
             return max(
                 memory.other_footprint(self.workload, layout, stage, values, split.units, blocks, micro_batch, count)
@@ -151,7 +151,7 @@ class Estimator:
             given = self.workload, self.hardware.is_cpu, layout
             held = split.held[offloaded] = [memory.state_memory(*given, *rank, split.units) for rank in split.fullest]
         if (transient := split.axes.transient.get(key)) is None:
-            blocks = self._activations(layout.tp, layout.ep, layout.recompute)
+            blocks = self._activations(layout.tp, layout.cp, layout.ep, layout.recompute)
             count, on_cpu = self._count(split.axes, layout, micro_batch), self.hardware.is_cpu
             transient = split.axes.transient[key] = [
                 memory.transient_memory(
@@ -232,7 +232,7 @@ class Estimator:
         workload, values = self.workload, split.heaviest
         count, host, offloaded = self._count(split.axes, layout, micro_batch), NO_HOST_TRAFFIC, 0.0
         if layout.offload == "all":
-            dense, moe = self._activations(layout.tp, layout.ep, layout.recompute)
+            dense, moe = self._activations(layout.tp, layout.cp, layout.ep, layout.recompute)
             tokens = self._rows(layout, micro_batch, count) * workload.seq_len / layout.cp
             offloaded = tokens * max(stage.dense * dense.kept + stage.moe * moe.kept for stage, _ in split.fullest)
         if layout.offload != "none":
