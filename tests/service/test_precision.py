@@ -172,11 +172,12 @@ def test_little_memory_changes_no_measured_loss(out, trained, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("quantize", [{}, {"quantize": "nf4"}])
-def test_a_lora_checkpoint_is_merged_and_its_adapter_points_to_the_merged_model(quantize, trained):
+def test_a_lora_checkpoint_is_merged_and_its_adapter_points_to_the_runs_model(quantize, trained):
     workflow.export(trained / "weak", "base", dtype="bf16")
     fine_tune(trained, "base", "run", 0.01, lora={"rank": 2} | quantize)
     assert workflow.export("run@4", "step-4")["dtype"] == "bf16"
-    expected = AutoModelForCausalLM.from_pretrained("run/model", dtype=torch.bfloat16).state_dict()
+    workflow.export("run/model", "whole", dtype="fp32")
+    expected = AutoModelForCausalLM.from_pretrained("whole", dtype=torch.bfloat16).state_dict()
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("step-4").state_dict(), expected, atol=0, rtol=0)
     shutil.copy("step-4/model.safetensors", "base")
     with pytest.raises(workflow.InputError, match="has changed since"):

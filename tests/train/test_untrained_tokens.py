@@ -190,5 +190,6 @@ def test_dpo_starts_from_its_reference_and_moves_only_the_untrained_rows():
     Path("data.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     summary = workflow.train(saved_job(model, tokenizer, train={"steps": 3, "global_batch": 2}), out="run")
     assert summary["initial_val_loss"] == pytest.approx(math.log(2))
-    has_moved = (loaded("run/model").lm_head.weight != model.lm_head.weight).any(1)
+    workflow.export("run", "merged", dtype="fp32")
+    has_moved = (loaded("merged").lm_head.weight != model.lm_head.weight).any(1)
     assert tuple(has_moved.nonzero()[:, 0].tolist()) == CHAT_TOKENS

@@ -228,7 +228,7 @@ def test_an_adapter_given_as_weights_is_named(base):
     workflow.train(job_on("base"), out="run")
     shutil.copytree("run/adapter", "adapter")
     for command in (workflow.plan, workflow.train):
-        with pytest.raises(workflow.InputError, match=r"is a LoRA adapter.*merged model: .*run/model$"):
+        with pytest.raises(workflow.InputError, match=r"is a LoRA adapter.*run's model: .*run/model$"):
             command(job_on("run/adapter"))
         with pytest.raises(workflow.InputError, match=r"is a LoRA adapter.*merge_and_unload"):
             command(job_on("adapter"))
@@ -334,10 +334,14 @@ def test_a_sweep_keeps_each_result_when_a_model_is_deleted_or_a_run_extended(bas
 
 @pytest.mark.slow
 def test_a_base_model_takes_a_tokenizer_that_differs_only_in_its_end_token(base):
+    from transformers import AutoModelForCausalLM
+
     shutil.copytree(base / "tokenizer", "instruct")
     config_file = Path("instruct/tokenizer_config.json")
     config_file.write_text(json.dumps(json.loads(config_file.read_text()) | {"eos_token": "!"}))
     workflow.train(job_on("base"), out="run", overrides=["data.tokenizer=instruct"])
     end_id = json.loads(Path("instruct/tokenizer.json").read_text())["model"]["vocab"]["!"]
-    assert end_id in np.ravel(json.loads(Path("run/model/config.json").read_text())["eos_token_id"])
+    loaded = AutoModelForCausalLM.from_pretrained("run/model")
+    assert end_id in np.ravel(loaded.config.eos_token_id)
+    assert end_id in np.ravel(loaded.generation_config.eos_token_id)
     assert workflow.train("run", overrides=["train.steps=3"])["steps"] == 3

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from forerun.arch.families import shape_of
 from forerun.core.errors import InputError
-from forerun.core.hub import config_file, read_json_object, run_without_export
+from forerun.core.hub import LORA_RECORD, config_file, is_lora_model, is_run, read_json_object, run_without_export
 from forerun.job.load import Table, differences, overlay, validate_job
 from forerun.job.schema import ModelSpec
 from forerun.job.shape import Departures, Shape, complete_shape
@@ -54,6 +54,11 @@ def published_shape(name: str, to_plan: bool = False) -> Shape:
         if not model:
             raise InputError(f"{run} has no model yet. Run `forerun train` to resume it.")
         return complete_shape(validate_job({"model": model}, str(identity)).model)
+    folder = Path(name, "model") if is_run(name) else Path(name)
+    if is_lora_model(folder):
+        stored = read_json_object(folder / LORA_RECORD).get("shape", {})
+        model = {key: value for key, value in stored.items() if key != "lora" and value is not None}
+        return complete_shape(validate_job({"model": model}, str(folder / LORA_RECORD)).model)
     path = Path(name) if Path(name).is_file() else config_file(name)
     config = read_json_object(path)
     return shape_of(config, str(path), to_plan)

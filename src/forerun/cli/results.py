@@ -80,6 +80,7 @@ def describe_run(summary: dict[str, Any]) -> str:
         **({"Cost": units.money(summary["cost"])} if summary["cost"] is not None else {}),
         "Model": run / "model",
         **({"Adapter": run / "adapter"} if summary.get("adapter") else {}),
+        **({"To merge": f"forerun export {shlex.quote(str(run))} --out FOLDER"} if summary.get("adapter") else {}),
         "Report": run / "report.html",
     }
     # A worker that joins a finished run has no speed of its own.

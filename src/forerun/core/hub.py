@@ -9,6 +9,9 @@ from forerun.core.errors import InputError
 
 WEIGHT_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+LORA_RECORD = "forerun_lora.json"
+LINKED_BASE_PREFIX = "base-"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?")  # with a branch, tag or commit after the @
 _RUN_NAME = re.compile(r"(?P<run>.+)(/model|@(?P<step>\d{1,19}))")
 _QUIET_SECONDS = 3
@@ -109,6 +112,17 @@ def pin_commit(hub_id: str) -> str:
     return f"{hub_id.partition('@')[0]}@{snapshot.name}"
 
 
+def is_lora_model(folder: Path) -> bool:
+    """Whether this is the RUN/model of a LoRA run, or a copy of it, which holds an adapter and no merged weights."""
+    return (folder / LORA_RECORD).is_file()
+
+
+def linked_base_of(folder: Path) -> Path | None:
+    """The subfolder in which a LoRA run's RUN/model links to the weights of its base."""
+    pattern = f"{LINKED_BASE_PREFIX}{'[0-9a-f]' * 16}"
+    return next(folder.glob(pattern), None) if is_lora_model(folder) else None
+
+
 def config_file(name: str) -> Path:
     """The config.json of a whole model."""
     folder = model_folder(name, ["config.json", ADAPTER_CONFIG])
@@ -117,11 +131,11 @@ def config_file(name: str) -> Path:
 
 
 def refuse_adapter(folder: Path, name: str) -> None:
-    if not (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file():
+    if not (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file() or is_lora_model(folder):
         return
     run = folder.absolute().parent
     if is_run(run):
-        raise InputError(f"{name} is a LoRA adapter, not a whole model. Give the run's merged model: {run / 'model'}")
+        raise InputError(f"{name} is a LoRA adapter, not a whole model. Give the run's model: {run / 'model'}")
     raise InputError(
         f"{name} is a LoRA adapter, not a whole model. Merge it into its base with PEFT's merge_and_unload, save the "
         "result and its tokenizer with save_pretrained, and give that folder."

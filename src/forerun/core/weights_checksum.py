@@ -10,7 +10,7 @@ import xxhash
 
 from forerun.core.errors import InputError
 from forerun.core.files import hash_file
-from forerun.core.hub import weight_files, weights_folder
+from forerun.core.hub import ADAPTER_WEIGHTS, is_lora_model, weight_files, weights_folder
 
 BLANK_CHECKSUM = {"forerun_xxh3_128": "0" * 32}
 _CHECKSUM = re.compile(rb'"forerun_xxh3_128": "([0-9a-f]{32})"')
@@ -36,8 +36,13 @@ def has_checksum(path: Path) -> bool:
     return path.is_file() and _found(path) is not None
 
 
+def exported_weights_file(folder: Path) -> Path:
+    """The file in which Forerun writes a model's trained weights."""
+    return folder / (ADAPTER_WEIGHTS if is_lora_model(folder) else "model.safetensors")
+
+
 def is_damaged(folder: Path) -> bool:
-    path = folder / "model.safetensors"
+    path = exported_weights_file(folder)
     if not (path.is_file() and (found := _found(path))):
         return False
     digest = xxhash.xxh3_128(found.string.replace(found[1], b"0" * 32, 1))
@@ -51,7 +56,7 @@ def is_damaged(folder: Path) -> bool:
 def checked_weights(folder: Path) -> Path:
     if is_damaged(folder):
         raise InputError(
-            f"{folder / 'model.safetensors'} is damaged: it does not match its checksum. Copy it again, or, in a run "
+            f"{exported_weights_file(folder)} is damaged: it does not match its checksum. Copy it again, or, in a run "
             "folder, let `forerun train RUN` export it again from the checkpoint."
         )
     return folder

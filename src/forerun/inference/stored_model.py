@@ -13,17 +13,18 @@ from forerun.arch.parameters import tensor_sizes
 from forerun.arch.presets import published_shape
 from forerun.arch.sharding import Box
 from forerun.core.errors import InputError
-from forerun.core.hub import weights_folder
+from forerun.core.hub import is_lora_model, weights_folder
 from forerun.data import Tokenizer
 from forerun.inference.model_formats import Checkpoint, newest_weights
 from forerun.job.shape import Shape, complete_shape
 from forerun.model.decoder import Decoder, empty_decoder
 from forerun.model.hf import PretrainedWeights, export_weights
-from forerun.model.lora import merged
+from forerun.model.lora import Read, merged
+from forerun.model.peft_adapter import read_adapter
 from forerun.model.tensor_files import Part, Parts, StoredParts, whole_parts
 from forerun.runs.checkpoints import checkpoint_folder
-from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
+from forerun.runs.lora_model import LoraModel, find_base
 from forerun.runs.origin import run_of_model, source_dtype
 from forerun.runs.weights_reference import find_initial_weights
 
@@ -119,29 +120,45 @@ class _LazyTensors(Mapping[str, Tensor]):
 
 def find_unquantized(name: str, listener: Listener) -> StoredModel:
     """A run folder's newest weights, RUN@STEP, a Hugging Face folder or a hub model."""
-    if isinstance(found := newest_weights(name, listener), Checkpoint):
+    return open_found(newest_weights(name, listener))
+
+
+def open_found(found: Checkpoint | str) -> StoredModel:
+    """`found` is what `newest_weights` returned."""
+    if isinstance(found, Checkpoint):
         return find_checkpoint(found)
-    shape, folder = published_shape(found), weights_folder(found)
-    weights, tokenizer = PretrainedWeights(shape, folder), Tokenizer.open(found)
+    shape = published_shape(found)
+    folder = weights_folder(found)
+    if is_lora_model(folder):
+        record = LoraModel.read(folder)
+        base = find_base(folder)
+        load = _merging(record.shape, base, read_adapter(record.shape, folder, base))
+        dtype = record.source_dtype
+    else:
+        load = PretrainedWeights(shape, folder).load
+        dtype = source_dtype(folder)
+    tokenizer = Tokenizer.open(found)
     if (run := run_of_model(folder)) and tokenizer.fingerprint != run.identity().tokenizer_fingerprint:
         raise InputError(f"{found}/tokenizer.json is not the run's tokenizer. Copy it again from {run.tokenizer}.")
     if tokenizer.vocab_size > shape.vocab:
         raise InputError(f"{found}: the tokenizer has {tokenizer.vocab_size} tokens, the model {shape.vocab}.")
-    return StoredModel(shape, tokenizer, weights.load, source_dtype(folder))
+    return StoredModel(shape, tokenizer, load, dtype)
 
 
 def find_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     run, step = checkpoint
     shape, tokenizer = complete_shape(run.job().model), Tokenizer.open(str(run.tokenizer))
     stored = StoredParts(checkpoint_folder(run, step))
-    load = _merging(run, shape, stored) if run.job().lora else stored.load
+    load: Callable[[Parts], None] = stored.load
+    if lora := run.job().lora:
+        base = weights_folder(find_initial_weights(run))
+        load = _merging(shape.model_copy(update={"lora": lora}), base, stored.whole)
     return StoredModel(shape, tokenizer, load, run.identity().source_dtype)
 
 
-def _merging(run: RunFolder, shape: Shape, adapters: StoredParts) -> Callable[[Parts], None]:
-    """A LoRA checkpoint holds only the adapters, which are added to the weights that the run started from."""
-    frozen = PretrainedWeights(shape, weights_folder(find_initial_weights(run)))
-    read = merged(shape.model_copy(update={"lora": run.job().lora}), frozen.whole, adapters.whole)
+def _merging(shape: Shape, base: Path, read_adapters: Read) -> Callable[[Parts], None]:
+    """A LoRA run stores only the adapters, which are added to the weights that it started from."""
+    read = merged(shape, PretrainedWeights(shape, base).whole, read_adapters)
 
     @torch.no_grad()
     def load(parts: Parts) -> None:

@@ -1,4 +1,4 @@
-"""Write LoRA adapters as the folder that PEFT loads onto the model that the run started from.
+"""Write LoRA adapters as the folder that PEFT loads onto the model that the run started from, and read them back.
 
 Where transformers fuses projections, their adapters become one of a higher rank, with a block-diagonal B. All are
 then padded to the highest rank, since vLLM and llama.cpp read neither `rank_pattern` nor `alpha_pattern`.
@@ -12,10 +12,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor
 
 from forerun.arch.parameters import ParameterSpec, parameter_specs
-from forerun.core.hub import ADAPTER_CONFIG, is_on_hub
+from forerun.core.errors import InputError
+from forerun.core.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_on_hub
 from forerun.core.weights_checksum import BLANK_CHECKSUM, write_checksum
 from forerun.job.lora_spec import LoraSpec
 from forerun.job.shape import Shape
@@ -32,6 +35,20 @@ class _Target(NamedTuple):
     @property
     def has_experts(self) -> bool:
         return self.parts[0].role == "experts"
+
+    @property
+    def factor_keys(self) -> list[str]:
+        return [f"base_model.model.{self.key}.lora_{letter}.weight" for letter in "AB"]
+
+
+class _Block(NamedTuple):
+    """The place of one projection's adapter in a joined one."""
+
+    a: ParameterSpec
+    b: ParameterSpec
+    ranks: slice
+    rows: slice
+    scale: float  # of B, since the joined adapter is scaled by `lora.alpha / lora.rank`
 
 
 def _adapter_names(weight: ParameterSpec) -> tuple[str, str]:
@@ -73,6 +90,20 @@ def _joined_sizes(target: _Target, rank: int) -> tuple[tuple[int, int], tuple[in
     return (math.prod(experts) * rank, inputs), (outputs, math.prod(experts) * rank)
 
 
+def _blocks(target: _Target, specs: dict[str, ParameterSpec], lora: LoraSpec) -> Iterator[_Block]:
+    first_rank = 0
+    first_row = 0
+    for part in target.parts:
+        name_a, name_b = _adapter_names(part)
+        rows = slice(first_row, first_row + part.size[-2])
+        if name_a in specs:
+            own_rank = specs[name_a].size[-2]
+            ranks = slice(first_rank, first_rank + own_rank)
+            yield _Block(specs[name_a], specs[name_b], ranks, rows, lora.rank / own_rank)
+            first_rank = ranks.stop
+        first_row = rows.stop
+
+
 def _joined(
     target: _Target, specs: dict[str, ParameterSpec], read: Read, lora: LoraSpec, rank: int
 ) -> tuple[Tensor, Tensor]:
@@ -80,15 +111,9 @@ def _joined(
     *experts, _, inputs = target.parts[0].size
     a = torch.zeros(*experts, rank, inputs)
     b = torch.zeros(*experts, sum(part.size[-2] for part in target.parts), rank)
-    first_rank = 0
-    for part, rows_of_b in zip(target.parts, b.split([part.size[-2] for part in target.parts], -2), strict=True):
-        name_a, name_b = _adapter_names(part)
-        if name_a in specs:
-            own_rank = specs[name_a].size[-2]
-            ranks = slice(first_rank, first_rank + own_rank)
-            a[..., ranks, :] = read(name_a, specs[name_a].size)
-            rows_of_b[..., ranks] = read(name_b, specs[name_b].size) * (lora.rank / own_rank)
-            first_rank += own_rank
+    for block in _blocks(target, specs, lora):
+        a[..., block.ranks, :] = read(block.a.name, block.a.size)
+        b[..., block.rows, block.ranks] = read(block.b.name, block.b.size) * block.scale
     if target.has_experts:
         return a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
     return a, b
@@ -114,6 +139,21 @@ def _trained_tables(shape: Shape, base: Path, specs: dict[str, ParameterSpec]) -
     return tables
 
 
+def _rows_key(module: str) -> str:
+    """Despite its name, the tensor holds the rows themselves."""
+    return f"base_model.model.{module}.token_adapter.trainable_tokens_delta"
+
+
+def _file_sizes(
+    targets: list[_Target], tables: dict[str, ParameterSpec], specs: dict[str, ParameterSpec]
+) -> dict[str, tuple[int, ...]]:
+    rank = max(_joined_rank(target, specs) for target in targets)
+    sizes: dict[str, tuple[int, ...]] = {}
+    for target in targets:
+        sizes.update(zip(target.factor_keys, _joined_sizes(target, rank), strict=True))
+    return sizes | {_rows_key(module): rows.size for module, rows in tables.items()}
+
+
 def _base_model_keys(base_name: str) -> dict[str, str | None]:
     """PEFT passes the name to `from_pretrained`, which does not understand HUB_ID@REVISION. A path may hold an @."""
     if is_on_hub(base_name):
@@ -131,18 +171,12 @@ def write_adapter(shape: Shape, read: Read, folder: Path, base: Path, base_name:
     tables = _trained_tables(shape, base, specs)
     rank = max(_joined_rank(target, specs) for target in targets)
 
-    sizes: dict[str, tuple[int, ...]] = {}
-    for target in targets:
-        for letter, size in zip("AB", _joined_sizes(target, rank), strict=True):
-            sizes[f"base_model.model.{target.key}.lora_{letter}.weight"] = size
-    for module, rows in tables.items():
-        # Despite its name, the tensor holds the rows themselves.
-        sizes[f"base_model.model.{module}.token_adapter.trainable_tokens_delta"] = rows.size
+    sizes = _file_sizes(targets, tables, specs)
     tensors = chain(
         (factor for target in targets for factor in _joined(target, specs, read, lora, rank)),
         (read(rows.name, rows.size) for rows in tables.values()),
     )
-    path = folder / "adapter_model.safetensors"
+    path = folder / ADAPTER_WEIGHTS
     write_checksum(path, write_safetensors(path, sizes, tensors, **BLANK_CHECKSUM))
 
     config: dict[str, Any] = {
@@ -161,3 +195,30 @@ def write_adapter(shape: Shape, read: Read, folder: Path, base: Path, base_name:
     if tables:
         config["trainable_token_indices"] = dict.fromkeys(tables, lora.token_ids)
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def read_adapter(shape: Shape, folder: Path, base: Path) -> Read:
+    """The tensors that `write_adapter` wrote, under Forerun's names."""
+    assert shape.lora is not None
+    specs = {spec.name: spec for spec in parameter_specs(shape)}
+    path = folder / ADAPTER_WEIGHTS
+    try:
+        stored = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{path} cannot be read: {error}. Copy it again.") from error
+    targets = list(_targets(shape, base, specs))
+    tables = _trained_tables(shape, base, specs)
+    if {key: tuple(tensor.shape) for key, tensor in stored.items()} != _file_sizes(targets, tables, specs):
+        raise InputError(f"{path} is not the adapter that the run wrote. Copy it again.")
+
+    tensors = {rows.name: stored[_rows_key(module)].float() for module, rows in tables.items()}
+    for target in targets:
+        a, b = (stored[key].float() for key in target.factor_keys)
+        if target.has_experts:
+            experts = target.parts[0].size[0]
+            a = a.unflatten(0, (experts, -1))
+            b = b.unflatten(1, (-1, experts)).permute(2, 0, 1)
+        for block in _blocks(target, specs, shape.lora):
+            tensors[block.a.name] = a[..., block.ranks, :].contiguous()
+            tensors[block.b.name] = (b[..., block.rows, block.ranks] / block.scale).contiguous()
+    return lambda name, _: tensors[name]

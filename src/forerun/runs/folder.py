@@ -11,12 +11,12 @@ from pydantic import BaseModel, ValidationError, model_validator
 
 from forerun.core.errors import InputError
 from forerun.core.files import acquire_lock, check_utf8, write_atomically
-from forerun.core.hub import read_json_object
+from forerun.core.hub import is_lora_model, read_json_object
 from forerun.job.load import Table, validate_job
 from forerun.job.migration import migrated_job
 from forerun.job.schema import Job
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 _LOCK_NAME = ".lock"
 _BEFORE_IDENTITY = (_LOCK_NAME, "lost+found", "run.json")
 
@@ -141,6 +141,10 @@ class RunFolder:
         """Whether any step was taken. Until then there is nothing to lose, and the job may change freely."""
         logged = self.metrics_file.is_file() and self.metrics_file.stat().st_size > 0
         return logged or self.model.exists() or any(self.checkpoints.glob("step-*"))
+
+    def has_merged_model(self) -> bool:
+        """Before version 4, a LoRA run wrote its merged weights to RUN/model. Such a run goes on doing so."""
+        return (self.model / "config.json").exists() and not is_lora_model(self.model)
 
     def identity(self) -> Identity:
         if not self.exists():

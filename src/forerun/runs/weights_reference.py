@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from forerun.core.errors import InputError
-from forerun.core.hub import is_on_hub, split_run_name
+from forerun.core.hub import is_on_hub, linked_base_of, split_run_name
 from forerun.core.weights_checksum import fingerprint_weights
 from forerun.runs.folder import RunFolder, WeightsReference, read_record
 from forerun.runs.relocation import relocated_paths
@@ -40,6 +40,8 @@ def _candidate_folders(run: RunFolder, reference: WeightsReference) -> Iterator[
     yield Path(reference.source)
     yield from relocated_paths(reference.source, run.path)
     yield RunFolder(split_run_name(reference.source)[0]).model
+    if linked_base := linked_base_of(run.model):
+        yield linked_base
 
 
 def validate_location(run: RunFolder, reference: WeightsReference, location: str, key: str = "model.weights") -> None:

@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from forerun.core.errors import InputError, RunFailedError
-from forerun.core.hub import WEIGHT_INDEX, model_folder, weight_files
+from forerun.core.hub import WEIGHT_INDEX, is_lora_model, model_folder, weight_files
 from forerun.inference.client import KEY_VARIABLE, Client, ServerError
 from forerun.inference.engine import ADAPTERS, LOOPBACK, ServerOptions, choose_engine, run_engine
 from forerun.inference.engine_process import EngineProcess
@@ -91,10 +91,12 @@ def model_files(name: str, scratch: Path, listener: Listener) -> Path:
         (scratch / "model.gguf").symlink_to(Path(name).resolve())
         return scratch / "model.gguf"
     folder = scratch / "model"
-    if isinstance(found := newest_weights(name, listener), Checkpoint):
-        from forerun.inference.stored_model import find_checkpoint
+    found = newest_weights(name, listener)
+    if isinstance(found, Checkpoint) or is_lora_model(Path(found)):
+        from forerun.inference.stored_model import open_found
 
-        find_checkpoint(found).save(folder)
+        listener.stage("Writing the model for the engine")
+        open_found(found).save(folder)
         return folder
     source = model_folder(found, [*_CONFIG_FILES, "model*.safetensors"])
     if not (source / "config.json").is_file():

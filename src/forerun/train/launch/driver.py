@@ -18,6 +18,7 @@ from forerun.train.device import reset_gpu_memory
 from forerun.train.launch.branch import start_branch
 from forerun.train.launch.final_export import update_adapter_base
 from forerun.train.launch.frozen_forecast import ForecastWatcher
+from forerun.train.launch.lora_export import update_linked_base
 from forerun.train.launch.new_run import describe_new_start, record_new_start
 from forerun.train.launch.pinned_weights import remove_unused_models
 from forerun.train.launch.restarts import Launch, train_and_export
@@ -85,6 +86,7 @@ def _start_or_resume(request: TrainRequest) -> Summary:
         # The job may have named a copy of weights that were lost, and the run may have moved.
         run.update_identity(weights=start.models.weights)
         update_adapter_base(run)
+        update_linked_base(run, request.listener)
         summary = summary_if_finished(run, start.resolved, start.models)
         if summary is None:
             return run_launch(record_resumed_start(start))

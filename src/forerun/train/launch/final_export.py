@@ -2,6 +2,7 @@
 
 import filecmp
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -9,7 +10,15 @@ from pathlib import Path
 
 from forerun.core.errors import InputError
 from forerun.core.files import folder_written_whole, write_atomically
-from forerun.core.hub import ADAPTER_CONFIG, is_on_hub, read_json_object, weights_folder
+from forerun.core.hub import (
+    ADAPTER_CONFIG,
+    LORA_RECORD,
+    is_lora_model,
+    is_on_hub,
+    linked_base_of,
+    read_json_object,
+    weights_folder,
+)
 from forerun.core.weights_checksum import has_checksum
 from forerun.data import Tokenizer
 from forerun.job.resolved import ResolvedJob
@@ -21,6 +30,7 @@ from forerun.runs.checkpoints import checkpoint_folder
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
 from forerun.runs.weights_reference import find_initial_weights, find_location
+from forerun.train.launch.lora_export import write_lora_model
 
 
 def export_run(run: RunFolder, job: ResolvedJob, tokenizer: Tokenizer, step: int, listener: Listener) -> None:
@@ -32,11 +42,21 @@ def export_run(run: RunFolder, job: ResolvedJob, tokenizer: Tokenizer, step: int
         with _updated(run.adapter, run, listener) as folder:
             write_adapter(job.shape, read, folder, base, location)
             tokenizer.save(folder)
-        read = merged(job.shape, PretrainedWeights(job.shape, base).whole, read)
     with _updated(run.model, run, listener) as folder:
-        export_weights(job.shape, read, folder, tokenizer.token_ids)
+        if not job.shape.lora:
+            export_weights(job.shape, read, folder, tokenizer.token_ids)
+        elif run.has_merged_model():
+            read = merged(job.shape, PretrainedWeights(job.shape, base).whole, read)
+            export_weights(job.shape, read, folder, tokenizer.token_ids)
+        else:
+            write_lora_model(run, job.shape, tokenizer, base, folder)
         tokenizer.save(folder)
     run.update_identity(exported_step=step)
+    if is_lora_model(run.model) and not (run.model / ADAPTER_CONFIG).exists():
+        listener.say(
+            f"The base's files are not the model that was adapted, so only Forerun opens {run.model}. For other "
+            f"programs, merge it with `forerun export {run.path} --out FOLDER`."
+        )
 
 
 def update_adapter_base(run: RunFolder) -> None:
@@ -68,7 +88,10 @@ def _updated(destination: Path, run: RunFolder, listener: Listener) -> Iterator[
 
 def _replace(old: Path, new: Path, has_exported: bool, listener: Listener) -> None:
     """Only the weights change between exports of a run, so any other difference is a user's edit."""
-    if old.exists() and not ((has_exported and has_checksum(old)) or _is_same(old, new)):
+    if new.is_dir():  # the links to a LoRA run's base
+        shutil.rmtree(linked_base_of(old.parent) or old, ignore_errors=True)
+    is_own = old.name == LORA_RECORD or (has_exported and has_checksum(old))
+    if old.exists() and not (is_own or _is_same(old, new)):
         aside = next(path for n in count(1) if not (path := old.with_name(f"{old.name}.before-{n}")).exists())
         listener.say(f"{old} may contain your changes, so it was kept as {old.rename(aside).name}.")
     new.replace(old)

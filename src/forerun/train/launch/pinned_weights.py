@@ -13,10 +13,10 @@ import xxhash
 
 from forerun.core.errors import InputError
 from forerun.core.files import folder_written_whole, hash_file, link_or_copy
-from forerun.core.hub import is_on_hub, pin_commit, weight_files, weights_folder
-from forerun.core.weights_checksum import checked_weights, fingerprint_weights, has_checksum
+from forerun.core.hub import LORA_RECORD, is_lora_model, is_on_hub, pin_commit, weight_files, weights_folder
+from forerun.core.weights_checksum import checked_weights, exported_weights_file, fingerprint_weights, has_checksum
 from forerun.inference.model_formats import Checkpoint, newest_weights
-from forerun.inference.stored_model import find_checkpoint
+from forerun.inference.stored_model import find_checkpoint, open_found
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
 from forerun.runs.checkpoints import MANIFEST, checkpoint_folder, newest_checkpoint_step
@@ -98,6 +98,8 @@ def pin_model(name: str, store: Path, listener: Listener) -> str:
         found = str(found.run.model)
     if isinstance(found, Checkpoint):
         return str(_keep_checkpoint(found, store, listener))
+    if is_lora_model(Path(found)):
+        return str(_keep_merged(Path(found), store, listener))
     if run_of_model(Path(found)) or read_kept_reference(Path(found)):
         return str(_keep_folder(Path(found), store, listener))
     return found
@@ -136,7 +138,7 @@ def _is_exported(checkpoint: Checkpoint) -> bool:
     """Whether RUN/model holds this checkpoint's weights, so that a link can stand in for another export."""
     run, step = checkpoint
     is_last = run.identity().exported_step == step == newest_checkpoint_step(run)
-    return is_last and has_checksum(run.model / "model.safetensors")
+    return is_last and has_checksum(exported_weights_file(run.model))
 
 
 def _describe(folder: Path, location: str) -> WeightsReference:
@@ -145,11 +147,15 @@ def _describe(folder: Path, location: str) -> WeightsReference:
     kept = read_kept_reference(folder)
     if kept and kept.fingerprint == fingerprint:
         return kept.model_copy(update={"kept_as": folder.name})
+    return _describe_export(folder, location, fingerprint, source_dtype(folder))
+
+
+def _describe_export(folder: Path, location: str, fingerprint: str, dtype: str | None) -> WeightsReference:
     run = run_of_model(folder)
     checkpoint = Checkpoint(run, run.identity().exported_step or 0) if run else None
     if checkpoint and _is_exported(checkpoint):
         return _describe_checkpoint(checkpoint, fingerprint)
-    return WeightsReference(name=location, source=location, fingerprint=fingerprint, source_dtype=source_dtype(folder))
+    return WeightsReference(name=location, source=location, fingerprint=fingerprint, source_dtype=dtype)
 
 
 def _describe_checkpoint(checkpoint: Checkpoint, fingerprint: str) -> WeightsReference:
@@ -188,6 +194,21 @@ def _keep_folder(folder: Path, store: Path, listener: Listener) -> Path:
         write_record(reference, new / REFERENCE_FILE)
         if not is_intact(new):
             raise InputError(f"{folder} changed while it was being read. Run the same command again.")
+    return kept
+
+
+def _keep_merged(folder: Path, store: Path, listener: Listener) -> Path:
+    """Keep the merged weights of a LoRA run's RUN/model."""
+    source = _describe_export(folder, str(folder), "", None).source
+    kept = _kept_folder(store, source, [hash_file(exported_weights_file(folder)), hash_file(folder / LORA_RECORD)])
+    if is_intact(kept):
+        return kept
+    listener.stage(f"Merging {Path(source).name}")
+    model = open_found(str(folder))
+    with folder_written_whole(kept) as new:
+        model.save(new)
+        reference = _describe_export(folder, str(folder), fingerprint_weights(str(new)), model.source_dtype)
+        write_record(reference, new / REFERENCE_FILE)
     return kept
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from forerun.arch.presets import expand_model
 from forerun.core.errors import InputError
-from forerun.core.weights_checksum import is_damaged
+from forerun.core.hub import is_lora_model, linked_base_of
+from forerun.core.weights_checksum import exported_weights_file, is_damaged
 from forerun.job.load import Table, differences, overlay, validate_job
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job, ModelSpec
@@ -122,9 +123,17 @@ def finishes_so_far(run: RunFolder) -> list[Finish]:
     return [*identity.finishes, finish]
 
 
+def _has_intact_export(run: RunFolder) -> bool:
+    if is_lora_model(run.model):
+        is_whole = exported_weights_file(run.model).exists() and linked_base_of(run.model) is not None
+    else:
+        is_whole = (run.model / "config.json").exists()
+    return is_whole and not is_damaged(run.model)
+
+
 def summary_if_finished(run: RunFolder, resolved: ResolvedJob, models: InitialModels) -> dict[str, Any] | None:
     summary = run.summary()
-    if not (summary and run.report_file.exists()) or not (run.model / "config.json").exists() or is_damaged(run.model):
+    if not (summary and run.report_file.exists() and _has_intact_export(run)):
         return None
     if resolved.shared_tokens:
         if summary["stopped_by"] != "steps" or summary["tokens"] < resolved.shared_tokens:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from forerun.core.errors import InputError
-from forerun.core.hub import is_on_hub, is_run, split_run_name
+from forerun.core.hub import is_lora_model, is_on_hub, is_run, split_run_name
 from forerun.core.weights_checksum import fingerprint_weights
 from forerun.runs.checkpoints import newest_checkpoint_step
 from forerun.runs.folder import RunFolder, WeightsReference
@@ -90,7 +90,8 @@ def _is_trained_further(source: RunFolder, recorded: WeightsReference, run: RunF
 
 
 def _has_export(source: RunFolder, recorded: WeightsReference) -> bool:
-    return source.model.is_dir() and fingerprint_weights(str(source.model)) == recorded.fingerprint
+    has_weights = source.model.is_dir() and not is_lora_model(source.model)
+    return has_weights and fingerprint_weights(str(source.model)) == recorded.fingerprint
 
 
 def _pin(name: str, run: RunFolder, listener: Listener, keep: bool) -> WeightsReference:

@@ -1,0 +1,43 @@
+"""The RUN/model of a LoRA run: its adapter and tokenizer, with links to the base's weights instead of merged ones.
+
+The folder has no config.json or weights at its top, so a program that ignores adapters fails, and never runs the base.
+"""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from forerun.core.errors import InputError
+from forerun.core.hub import LORA_RECORD, is_on_hub, linked_base_of, weights_folder
+from forerun.core.weights_checksum import fingerprint_weights
+from forerun.job.shape import Shape
+from forerun.runs.folder import read_record
+from forerun.runs.origin import run_of_model
+from forerun.runs.weights_reference import find_initial_weights
+
+
+class LoraModel(BaseModel):
+    """With this record, a copy of the folder opens without its run."""
+
+    shape: Shape  # with its [lora] keys
+    base_source: str
+    base_fingerprint: str
+    source_dtype: str | None
+
+    @classmethod
+    def read(cls, folder: Path) -> "LoraModel":
+        return read_record(cls, folder / LORA_RECORD)
+
+
+def find_base(folder: Path) -> Path:
+    """The folder of the weights that the adapter in `folder` was trained on, checked by their content."""
+    record = LoraModel.read(folder)
+    run = run_of_model(folder)
+    if run and run.identity().weights_fingerprint == record.base_fingerprint:
+        return weights_folder(find_initial_weights(run))
+    base = weights_folder(record.base_source) if is_on_hub(record.base_source) else linked_base_of(folder)
+    if base is None:
+        raise InputError(f"{folder} lacks the subfolder with its base, {record.base_source}. Copy the whole folder.")
+    if fingerprint_weights(str(base)) != record.base_fingerprint:
+        raise InputError(f"{base} no longer holds the weights of {record.base_source}, on which {folder} was trained.")
+    return base

@@ -1,0 +1,148 @@
+"""Write the RUN/model of a LoRA run, in the form in which transformers loads an adapter together with its base.
+
+transformers takes the config and the stop tokens from the base, and ignores an adapter's `revision`. So the adapter
+names a subfolder, which has the run's own settings and links to the pinned weights.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import xxhash
+
+from forerun.arch.families import config_of, family_of, shape_of
+from forerun.arch.families.base import Config
+from forerun.core.errors import InputError
+from forerun.core.files import folder_written_whole, link_or_copy, write_atomically
+from forerun.core.hub import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    LINKED_BASE_PREFIX,
+    LORA_RECORD,
+    WEIGHT_INDEX,
+    is_on_hub,
+    linked_base_of,
+    read_json_object,
+    weight_files,
+    weights_folder,
+)
+from forerun.core.weights_checksum import fingerprint_weights
+from forerun.data import Tokenizer
+from forerun.job.shape import Shape
+from forerun.model.hf import class_contents, tensor_contents
+from forerun.runs.folder import RunFolder, WeightsReference, write_record
+from forerun.runs.listener import Listener
+from forerun.runs.lora_model import LoraModel
+from forerun.runs.weights_reference import find_initial_weights
+
+_README = """\
+This folder holds a LoRA adapter and links to its base model. Every `forerun` command opens it as a model.
+
+`forerun export THIS_FOLDER --out MERGED` writes the merged model, which any program loads and which can be moved.
+"""
+_LOADS_IN_TRANSFORMERS = """
+transformers loads this folder if PEFT is installed. After moving the run, `forerun train RUN` updates the base's path.
+"""
+
+
+def write_lora_model(run: RunFolder, shape: Shape, tokenizer: Tokenizer, base: Path, folder: Path) -> None:
+    """Fill `folder`, which will become RUN/model. RUN/adapter is already written."""
+    reference = run.identity().weights
+    assert reference is not None
+    assert shape.lora is not None
+    record = LoraModel(
+        shape=shape,
+        base_source=reference.source,
+        base_fingerprint=reference.fingerprint,
+        source_dtype=reference.source_dtype,
+    )
+    write_record(record, folder / LORA_RECORD)
+    link_or_copy(run.adapter / ADAPTER_WEIGHTS, folder / ADAPTER_WEIGHTS)
+
+    # A quantized run's adapter belongs to the rounded weights, which no file holds.
+    config = None if shape.lora.quantize else _find_config(shape, base)
+    write_atomically(folder / "README.md", _README + (_LOADS_IN_TRANSFORMERS if config else ""))
+    settings = {
+        "config.json": _in_fp32(config or read_json_object(base / "config.json")) | tokenizer.token_ids,
+        "generation_config.json": tokenizer.generation_config,
+    }
+    # The name follows the content, so that a copy of this folder never finds another run's base in this place.
+    content = json.dumps([reference.fingerprint, settings], sort_keys=True)
+    linked_base = folder / f"{LINKED_BASE_PREFIX}{xxhash.xxh3_64_hexdigest(content.encode())}"
+    linked_base.mkdir()
+    for name, keys in settings.items():
+        _write_json(linked_base / name, keys)
+    _link_weights(base, linked_base, is_on_hub(reference.source))
+    if config:
+        adapter_config = read_json_object(run.adapter / ADAPTER_CONFIG)
+        _write_json(folder / ADAPTER_CONFIG, adapter_config | _base_keys(run.model.resolve() / linked_base.name))
+
+
+def update_linked_base(run: RunFolder, listener: Listener) -> None:
+    """Repair the path of the base and the links to its weights, after the run has moved."""
+    linked_base = linked_base_of(run.model.resolve())
+    reference = run.identity().weights
+    if linked_base is None or reference is None:
+        return
+    if not _has_weights(linked_base, reference):
+        try:
+            base = weights_folder(find_initial_weights(run))
+        except InputError as error:
+            listener.say(str(error))
+            return
+        with folder_written_whole(linked_base) as new:
+            for path in linked_base.glob("*config.json"):
+                shutil.copyfile(path, new / path.name)
+            _link_weights(base, new, is_on_hub(reference.source))
+    config_file = run.model / ADAPTER_CONFIG
+    if config_file.is_file():
+        config = read_json_object(config_file)
+        named_base = Path(config.get("base_model_name_or_path") or "")
+        if named_base != linked_base and named_base.name == linked_base.name:
+            _write_json(config_file, config | _base_keys(linked_base))
+
+
+def _has_weights(linked_base: Path, reference: WeightsReference) -> bool:
+    try:
+        return fingerprint_weights(str(linked_base)) == reference.fingerprint
+    except InputError:
+        return False
+
+
+def _find_config(shape: Shape, base: Path) -> Config | None:
+    """A config with which the base's files compute what was trained. The job may have changed RoPE or the window."""
+    plain = shape.model_copy(update={"lora": None})
+    if class_contents(plain, family_of(plain)) == tensor_contents(plain, base):
+        return config_of(plain)
+    config = read_json_object(base / "config.json")
+    return config if config_of(shape_of(config, str(base))) == config_of(plain) else None
+
+
+def _in_fp32(config: Config) -> Config:
+    """As a merged model loads. In 16 bits, transformers would round the adapter too."""
+    converted = {key: value for key, value in config.items() if key != "dtype"} | {"torch_dtype": "float32"}
+    if "text_config" in config:
+        converted["text_config"] = _in_fp32(config["text_config"])
+    return converted
+
+
+def _link_weights(base: Path, folder: Path, is_in_hub_cache: bool) -> None:
+    if (base / WEIGHT_INDEX).exists():
+        shutil.copyfile(base / WEIGHT_INDEX, folder / WEIGHT_INDEX)
+    for path in weight_files(base):
+        link = folder / path.name
+        try:
+            if is_in_hub_cache:  # which can be downloaded again, so a copy of the run need not carry it
+                link.symlink_to(path)
+            else:
+                link.hardlink_to(path.resolve())
+        except OSError:  # a file system that lacks this kind of link
+            link_or_copy(path, link)
+
+
+def _base_keys(linked_base: Path) -> dict[str, str | None]:
+    return {"base_model_name_or_path": str(linked_base), "revision": None}
+
+
+def _write_json(path: Path, keys: Config) -> None:
+    write_atomically(path, json.dumps(keys, indent=2) + "\n")
