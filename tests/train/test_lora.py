@@ -245,12 +245,12 @@ def test_flops_are_those_that_peft_does(pretrained, initial_adapter):
     [
         ({"model": {"hidden": 32}}, "adapts a pretrained model"),
         ({"train": {"optimizer": "muon"}}, "trained with AdamW"),
-        ({"train": {"precision": "fp8", "fp8_emulate": True}}, "does not compute in FP8"),
+        ({"train": {"precision": "int8"}, "lora": {"quantize": "nf4"}}, 'those of lora.quantize = "nf4"'),
         ({"lora": {"r": 8}}, r"Did you mean lora\.rank"),
         ({"lora": {"target_modules": ["q_proj"]}}, r"Did you mean lora\.targets"),
         ({"lora": {"targets": ["q_proj", "lm_head"]}}, "'lm_head' cannot take an adapter"),
         ({"lora": {"targets": []}}, "expected some of q_proj"),
-        ({"lora": {"quantize": "int4"}}, "'nf4' or 'int8'"),
+        ({"lora": {"quantize": "int4"}}, "'nf4', 'int8'"),
         ({"lora": {"token_ids": [300]}}, "has 300, but the model's tokens are 0 to 299"),
     ],
 )

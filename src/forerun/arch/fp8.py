@@ -1,4 +1,4 @@
-"""Which layers compute in FP8, and the peak that a mix of precisions can reach."""
+"""Which layers compute in 8 bits, and the peak that a mix of precisions can reach."""
 
 from forerun.arch.flops import flops_per_token
 from forerun.arch.parameters import ParameterSpec, parameter_specs
@@ -14,7 +14,7 @@ def fp8_weights(shape: Shape, layout: Layout, min_width: int) -> list[ParameterS
     """Attention projections, and dense and shared feed-forward layers, whose products outweigh their casts.
 
     On every rank, the longer side is at least `min_width` and the shorter a quarter of that. The head, routers and
-    routed experts never are converted.
+    routed experts never are converted. A frozen weight is converted at any size, since that also halves its memory.
     """
 
     def gains(weight: ParameterSpec) -> bool:
@@ -24,16 +24,28 @@ def fp8_weights(shape: Shape, layout: Layout, min_width: int) -> list[ParameterS
             for size in sizes
         )
 
-    return [weight for weight in parameter_specs(shape) if weight.role == "matrix" and gains(weight)]
+    return [weight for weight in parameter_specs(shape) if weight.role == "matrix" and (shape.lora or gains(weight))]
 
 
 def converted_weights(job: ResolvedJob) -> list[ParameterSpec]:
-    return fp8_weights(job.shape, job.layout, job.train.fp8_min_width) if job.train.precision == "fp8" else []
+    """Those whose products are in FP8 or int8."""
+    if job.train.precision == job.train.plain_precision:
+        return []
+    return fp8_weights(job.shape, job.layout, job.train.fp8_min_width)
 
 
-def fp8_share(shape: Shape, layout: Layout, min_width: int, seq_len: int) -> float:
+def share_in_8_bits(job: ResolvedJob) -> float:
     """Of a token's FLOPs."""
-    return 6 * sum(weight.count for weight in fp8_weights(shape, layout, min_width)) / flops_per_token(shape, seq_len)
+    products = 3
+    if job.shape.lora:
+        products = 2 if job.train.rounds_forward_pass else 1
+    weights = sum(weight.count for weight in converted_weights(job))
+    return 2 * products * weights / flops_per_token(job.shape, job.train.seq_len)
+
+
+def name_of(precision: str) -> str:
+    """As prose spells it."""
+    return precision if precision == "int8" else precision.upper()
 
 
 def mixed_peak(bf16_flops_per_s: float, fp8_flops_per_s: float, share: float) -> float:

@@ -1,19 +1,26 @@
-"""How frozen weights are stored under `lora.quantize`.
+"""How frozen weights are stored under `lora.quantize`. Every layout computes with the same weights.
 
-Each row is cut into blocks of 64 values with one FP16 scale each. No block depends on another, so every layout computes
-with the same weights. A packed row holds its codes, then its scales.
+`nf4` and `int8` cut each row into blocks of 64 values. A packed row holds its codes, then an FP16 scale for each block.
+
+The row-wise kinds serve 8-bit products. A packed row holds its codes and one FP32 scale. In a down projection, the
+indices of the outlier columns and their FP16 values follow, so that any shard of the rows is complete in itself.
 """
 
 from typing import NamedTuple
 
 from forerun.arch.parameters import HIDDEN_MATRICES, ParameterSpec
 from forerun.arch.sharding import Box
-from forerun.job.lora_spec import Quantization
+from forerun.job.lora_spec import ROWWISE_KINDS, Quantization
 from forerun.job.shape import Shape
 
-BLOCK_VALUES, SCALE_BYTES = 64, 2
-_CODE_BITS = {"nf4": 4, "int8": 8}
+BLOCK_VALUES = 64
+SCALE_BYTES = 2
 _ROW_ALIGNMENT_BYTES = 4
+_OUTLIER_COLUMNS = 16
+_ROW_SCALE_BYTES = 4
+_OUTLIER_INDEX_BYTES = 4
+_OUTLIER_VALUE_BYTES = 2
+_CACHE_LINE_BYTES = 128  # of a GPU, whose 8-bit products read the codes where they lie
 
 
 class Packing(NamedTuple):
@@ -22,6 +29,11 @@ class Packing(NamedTuple):
     kind: Quantization
     first_column: int
     columns: int
+    outlier_columns: int = 0  # of the whole matrix
+
+    @property
+    def is_rowwise(self) -> bool:
+        return self.kind in ROWWISE_KINDS.values()
 
     @property
     def skipped_columns(self) -> int:
@@ -34,20 +46,38 @@ class Packing(NamedTuple):
 
     @property
     def code_bytes(self) -> int:
-        return self.blocks * BLOCK_VALUES * _CODE_BITS[self.kind] // 8
+        return self.blocks * BLOCK_VALUES // (2 if self.kind == "nf4" else 1)
+
+    @property
+    def outlier_indices_offset(self) -> int:
+        return self.code_bytes + _ROW_SCALE_BYTES
+
+    @property
+    def outlier_values_offset(self) -> int:
+        return self.outlier_indices_offset + self.outlier_columns * _OUTLIER_INDEX_BYTES
 
     @property
     def row_bytes(self) -> int:
-        return -(-(self.code_bytes + self.blocks * SCALE_BYTES) // _ROW_ALIGNMENT_BYTES) * _ROW_ALIGNMENT_BYTES
+        if self.is_rowwise:
+            return _aligned(self.outlier_values_offset + self.outlier_columns * _OUTLIER_VALUE_BYTES, _CACHE_LINE_BYTES)
+        return _aligned(self.code_bytes + self.blocks * SCALE_BYTES, _ROW_ALIGNMENT_BYTES)
+
+
+def _aligned(size: int, unit: int) -> int:
+    return size + -size % unit
 
 
 def packing_of(shape: Shape, weight: ParameterSpec, box: Box) -> Packing | None:
-    """None for what is never quantized: the embedding, the head, routers, norms and biases."""
+    """None for what is not quantized: the embedding, the head, routers, norms, biases and row-wise routed experts."""
     if not (shape.lora and shape.lora.quantize and weight.is_matrix and weight.role in HIDDEN_MATRICES):
         return None
+    packing = Packing(shape.lora.quantize, box.start[-1], box.size[-1])
+    if packing.is_rowwise:
+        outlier_columns = _OUTLIER_COLUMNS if weight.name.endswith("down_proj.weight") else 0
+        return None if weight.role == "experts" else packing._replace(outlier_columns=outlier_columns)
     # Shared keys and values are few weights, and lose the most in 4 bits.
     is_shared = shape.kv_heads < shape.heads and weight.name.endswith(("k_proj.weight", "v_proj.weight"))
-    return Packing("int8" if is_shared else shape.lora.quantize, box.start[-1], box.size[-1])
+    return packing._replace(kind="int8") if is_shared else packing
 
 
 def frozen_bytes(shape: Shape, weight: ParameterSpec, box: Box, value_bytes: int) -> int:

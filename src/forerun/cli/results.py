@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from forerun.arch.fp8 import name_of
 from forerun.cli.shell import aligned
 from forerun.report import units
 from forerun.report.ranking_view import ranking_notes, ranking_rows
@@ -70,7 +71,7 @@ def describe_run(summary: dict[str, Any]) -> str:
         f"{mfu['document_masked']:.1%} document masked",
         "": f"= tokens/s x {units.flops(basis['flops_per_token'])} (6 x matrix parameters + causal attention)\n"
         f"{'':14}/ {units.flops(basis['peak_flops_per_s'])}/s ({basis['peak_source']} peak)",
-        **({"FP8": describe_mixed_mfu(summary)} if "mixed_peak" in mfu else {}),
+        **({name_of(summary["precision"]): describe_mixed_mfu(summary)} if "mixed_peak" in mfu else {}),
         **({"Offload": describe_offload(summary)} if summary["offload"] else {}),
         **({"DiLoCo": describe_diloco(summary)} if summary["diloco"] else {}),
         **({"Straggler": units.describe_straggler(summary["straggler"])} if summary["straggler"] else {}),
@@ -84,7 +85,7 @@ def describe_run(summary: dict[str, Any]) -> str:
         "Report": run / "report.html",
     }
     # A worker that joins a finished run has no speed of its own.
-    unmeasured = () if summary["tokens_per_s"] else ("Speed", "MFU", "", "FP8", "DiLoCo")
+    unmeasured = () if summary["tokens_per_s"] else ("Speed", "MFU", "", "FP8", "int8", "DiLoCo")
     lines = [f"{label:<12}{value}" for label, value in rows.items() if label not in unmeasured]
     return "\n".join(["", *_describe_sample(summary), *lines])
 

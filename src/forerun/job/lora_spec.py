@@ -11,7 +11,9 @@ PROJECTIONS = _ATTENTION + _FEED_FORWARD
 _GROUPS = {"all-linear": PROJECTIONS, "all": PROJECTIONS, "attention": _ATTENTION, "mlp": _FEED_FORWARD}
 _GROUPS |= {"qkv_proj": _ATTENTION[:3], "gate_up_proj": _FEED_FORWARD[:2]}  # Phi's fused layers
 
-Quantization = Literal["nf4", "int8"]
+Quantization = Literal["nf4", "int8", "int8_rowwise", "fp8_rowwise"]
+# How frozen weights are stored for the products of each 8-bit `train.precision`.
+ROWWISE_KINDS: dict[str, Quantization] = {"int8": "int8_rowwise", "fp8": "fp8_rowwise"}
 
 
 def _projections(value: Any) -> tuple[str, ...]:
@@ -40,3 +42,11 @@ class LoraSpec(Section):
     quantize: Annotated[Quantization | None, BeforeValidator(_quantization)] = None
     # Tokens whose embedding and output rows are trained too. A new run fills in those that the model never learnt.
     token_ids: Annotated[tuple[CountFromZero, ...], AfterValidator(_sorted_set)] | None = None
+
+    @property
+    def is_rowwise(self) -> bool:
+        return self.quantize in ROWWISE_KINDS.values()
+
+    def for_precision(self, precision: str) -> "LoraSpec":
+        """An 8-bit precision decides how the frozen weights are stored."""
+        return self.model_copy(update={"quantize": ROWWISE_KINDS.get(precision, self.quantize)})

@@ -16,13 +16,15 @@ from forerun.job.shape import Shape
 from forerun.job.traits import without_secrets
 
 PlainPrecision = Literal["fp32", "bf16", "fp16"]
-Precision = Literal[PlainPrecision, "fp8"]
+Precision = Literal[PlainPrecision, "fp8", "int8"]
 TrainerName = Literal["forerun", "megatron", "torchtitan"]
 USUAL_CHECKPOINT_MINUTES = 10
 
 
 def plain_precision(precision: Precision, train: TrainSpec) -> PlainPrecision:
-    """The precision of everything outside FP8. Emulation is mostly for CPUs, where BF16 can be very slow."""
+    """The precision of everything outside 8-bit products. Emulation is mostly for CPUs, where BF16 can be very slow."""
+    if precision == "int8":
+        return train.float_precision or "bf16"
     if precision == "fp8":
         return "fp32" if train.fp8_emulate else "bf16"
     return precision
@@ -50,6 +52,15 @@ class ResolvedTrain(TrainSpec):
     @property
     def plain_precision(self) -> PlainPrecision:
         return plain_precision(self.precision, self)
+
+    @property
+    def emulates_fp8(self) -> bool:
+        return self.precision == "fp8" and self.fp8_emulate
+
+    @property
+    def rounds_forward_pass(self) -> bool:
+        """With frozen 8-bit weights. DPO's loss is a small difference of long sums, which rounding would blur."""
+        return not self.dpo_beta
 
     @property
     def value_bytes(self) -> int:

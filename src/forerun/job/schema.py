@@ -196,7 +196,8 @@ class TrainSpec(Section):
     balance_loss_weight: Annotated[NonNegativeFloat | None, SHARED_BY_WORKERS] = None
     router_bias_rate: Annotated[NonNegativeFloat, SHARED_BY_WORKERS] = 1e-3
     seed: Annotated[CountFromZero, FIXED_ON_RESUME, SHARED_BY_WORKERS] = 0
-    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8", "int8"] = "auto"
+    float_precision: Literal["fp32", "bf16", "fp16"] | None = None
     fp8_min_width: Count = 2048
     fp8_emulate: bool = False
     compile: Annotated[bool | None, NO_EFFECT_ON_RESULT] = None

@@ -16,6 +16,7 @@ from forerun.model.kernels import hand_tuned
 from forerun.model.kernels.grouped_matmul import GROUPED_ALIGNMENT, grouped_linear
 from forerun.model.kernels.lora import Projection, adapted_feed_forward, project_adapted, project_plainly
 from forerun.model.kernels.quantization import code_values, dequantize, quantize
+from forerun.model.kernels.rowwise import Rounding, RowwiseWeight, quantize_rowwise, rotation_of
 from forerun.model.layers import FeedForward, Linear
 from forerun.model.moe import Experts
 from forerun.model.token_rows import TokenTable
@@ -28,19 +29,28 @@ def code_values_on(kind: Quantization, device: torch.device) -> Tensor:
     return code_values(kind).to(device)
 
 
+def _table_of(packing: Packing, device: torch.device) -> Tensor | None:
+    """A new tensor, since the compiler refuses a custom function that is given one tensor twice."""
+    return rotation_of(packing, device) if packing.is_rowwise else code_values_on(packing.kind, device).clone()
+
+
 class LoraLinear(Linear):
     """A rank's slice of a frozen weight, with the whole adapter. The caller registers the parameters."""
 
     lora_A: Tensor | None
     lora_B: Tensor | None
 
-    def __init__(self, box: Box, alpha: float, packing: Packing | None, device: torch.device) -> None:
+    def __init__(
+        self, box: Box, alpha: float, packing: Packing | None, rounding: Rounding | None, device: torch.device
+    ) -> None:
         nn.Module.__init__(self)
         for name in ("weight", "bias", "lora_A", "lora_B"):
             self.register_parameter(name, None)
-        self._box, self._alpha, self._packing = box, alpha, packing
-        # A copy, since the compiler refuses a custom function that is given one tensor twice.
-        self._values = packing and code_values_on(packing.kind, device).clone()
+        self._box = box
+        self._alpha = alpha
+        self._packing = packing
+        self._table = None if packing is None else _table_of(packing, device)
+        self._rounding = rounding
 
     def projection(self, dtype: torch.dtype) -> Projection:
         a, b = self.lora_A, self.lora_B
@@ -49,7 +59,11 @@ class LoraLinear(Linear):
             a, b = a[*experts, :, columns].to(dtype), (b[*experts, rows] * (self._alpha / b.shape[-1])).to(dtype)
             if experts and (missing := -b.shape[-1] % GROUPED_ALIGNMENT):
                 a, b = F.pad(a, (0, 0, 0, missing)), F.pad(b, (0, missing))
-        return Projection(self._packing, self._values, self.weight, a, b)
+        if self._packing is not None and self._packing.outlier_columns:
+            a, b = _with_outlier_columns(a, b, RowwiseWeight(self._packing, self.weight, self._table), dtype)
+        # Only training rounds activations. Validation scores the model as it is exported.
+        rounding = self._rounding if torch.is_grad_enabled() else None
+        return Projection(self._packing, rounding, self._table, self.weight, a, b)
 
     @staticmethod
     def together(x: Tensor, *layers: "LoraLinear") -> tuple[Tensor, ...]:  # type: ignore[override]
@@ -60,14 +74,26 @@ class LoraLinear(Linear):
         return self.together(input, self)[0]
 
 
+def _with_outlier_columns(
+    a: Tensor | None, b: Tensor | None, weight: RowwiseWeight, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The 16-bit columns of a weight are a frozen low-rank term, so they share the adapter's products."""
+    selection = weight.outlier_selection_ki.to(dtype)
+    outliers = weight.outliers_ok.to(dtype)
+    if a is None or b is None:
+        return selection, outliers.contiguous()
+    return torch.cat((a, selection)), torch.cat((b, outliers), 1)
+
+
 def _projections(module: nn.Module, dtype: torch.dtype) -> list[Projection]:
     return [layer.projection(dtype) for layer in module.children() if isinstance(layer, LoraLinear)]
 
 
 class LoraFeedForward(FeedForward):
     def forward(self, x: Tensor) -> Tensor:
-        if hand_tuned(x) and self.activation is F.silu:
-            return adapted_feed_forward(x, *_projections(self, x.dtype))
+        projections = _projections(self, x.dtype)
+        if hand_tuned(x) or projections[0].rounding is not None:
+            return adapted_feed_forward(x, self.activation is F.silu, *projections)
         return super().forward(x)
 
 
@@ -79,18 +105,28 @@ class LoraExperts(Experts):
         return project_plainly(inner * weights_r[:, None].to(x_rd.dtype), down, product)
 
 
-def apply_lora(model: nn.Module, shape: Shape, boxes: dict[ParameterSpec, Box], device: torch.device) -> None:
-    """`boxes` has the part of each weight that this rank computes with."""
+def apply_lora(
+    model: nn.Module, shape: Shape, boxes: dict[ParameterSpec, Box], device: torch.device, rounding: Rounding | None
+) -> None:
+    """`boxes` has the part of each weight that this rank computes with. `rounding` selects 8-bit products."""
     assert shape.lora is not None
     for weight, box in boxes.items():
         if weight.is_matrix and weight.role in HIDDEN_MATRICES:
-            layer = LoraLinear(box, shape.lora.alpha, packing_of(shape, weight, box), device)
+            layer = LoraLinear(box, shape.lora.alpha, packing_of(shape, weight, box), rounding, device)
             model.set_submodule(weight.name.removesuffix(".weight"), layer)
         elif weight.role in ("embedding", "head") and shape.lora.token_ids:
             model.set_submodule(weight.name.removesuffix(".weight"), TokenTable(shape.lora.token_ids, box, device))
     for module in model.modules():
         if type(module) in (FeedForward, Experts):
             module.__class__ = LoraExperts if isinstance(module, Experts) else LoraFeedForward
+
+
+def _as_stored(weight: Tensor, packing: Packing) -> Tensor:
+    if packing.is_rowwise:
+        rotation = rotation_of(packing, weight.device)
+        return RowwiseWeight(packing, quantize_rowwise(weight, packing), rotation).dequantized().contiguous()
+    values = code_values_on(packing.kind, weight.device)
+    return dequantize(quantize(weight, packing, values), packing, values, weight)
 
 
 def merged(shape: Shape, read_frozen: Read, read_adapter: Read) -> Read:
@@ -102,8 +138,7 @@ def merged(shape: Shape, read_frozen: Read, read_adapter: Read) -> Read:
     def read(name: str, size: tuple[int, ...]) -> Tensor:
         weight = read_frozen(name, size)
         if name in specs and (packing := packing_of(shape, specs[name], Box.whole(size))):
-            weight, values = weight.to(device), code_values_on(packing.kind, device)
-            weight = dequantize(quantize(weight, packing, values), packing, values, weight).cpu()
+            weight = _as_stored(weight.to(device), packing).cpu()
         if name.endswith(".weight") and (a := specs.get(name.removesuffix("weight") + "lora_A")):
             b = specs[name.removesuffix("weight") + "lora_B"]
             weight = weight + lora.alpha / b.size[-1] * read_adapter(b.name, b.size) @ read_adapter(a.name, a.size)

@@ -7,15 +7,25 @@ import torch
 from torch import Tensor, nn
 
 from forerun.arch import ParameterSpec
-from forerun.arch.quantization import BLOCK_VALUES, packing_of
+from forerun.arch.quantization import BLOCK_VALUES, Packing, packing_of
 from forerun.arch.sharding import Box
+from forerun.job.resolved import ResolvedJob
 from forerun.job.shape import Shape
 from forerun.model.kernels.quantization import quantize
+from forerun.model.kernels.rowwise import Rounding, quantize_rowwise
 from forerun.model.lora import code_values_on
 from forerun.model.tensor_files import Part, Parts
 from forerun.parallel.shards import local_part
 
 Load = Callable[[Parts], None]  # fills the tensors of the parts
+
+
+def rounding_of(job: ResolvedJob) -> Rounding | None:
+    """None unless the products with frozen weights are in 8 bits."""
+    train = job.train
+    if train.precision == train.plain_precision:
+        return None
+    return Rounding(in_forward=train.rounds_forward_pass, emulated=train.emulates_fp8)
 
 
 def frozen_parameter(shape: Shape, weight: ParameterSpec, box: Box, compute_dtype: torch.dtype) -> nn.Parameter:
@@ -32,15 +42,32 @@ class FrozenShard(NamedTuple):
 
     @torch.no_grad()
     def load(self, shape: Shape, load: Load) -> None:
-        own, name = local_part(self.parameter), self.weight.name
-        if not (packing := packing_of(shape, self.weight, self.box)):
-            load({name: Part(own, self.box)})
+        own = local_part(self.parameter)
+        packing = packing_of(shape, self.weight, self.box)
+        if packing is None:
+            load({self.weight.name: Part(own, self.box)})
         elif self.box.values:
-            first = -packing.skipped_columns
-            end = min(first + packing.blocks * BLOCK_VALUES, self.weight.size[-1] - packing.first_column)
-            whole_blocks = self.box.narrowed(-1, first, end)
-            load({name: Part(values := torch.empty(whole_blocks.size, device=own.device), whole_blocks)})
-            own.view(torch.uint8).copy_(quantize(values, packing, code_values_on(packing.kind, own.device)))
+            pack = self._packed_in_rows if packing.is_rowwise else self._packed_in_blocks
+            own.view(torch.uint8).copy_(pack(packing, load))
+
+    def _packed_in_blocks(self, packing: Packing, load: Load) -> Tensor:
+        first = -packing.skipped_columns
+        end = min(first + packing.blocks * BLOCK_VALUES, self.weight.size[-1] - packing.first_column)
+        values = self._read(self.box.narrowed(-1, first, end), load)
+        return quantize(values, packing, code_values_on(packing.kind, values.device))
+
+    def _packed_in_rows(self, packing: Packing, load: Load) -> Tensor:
+        """A scale depends on the whole row, and the choice of outlier columns on the whole matrix."""
+        whole = Box.whole(self.weight.size)
+        rows = self.box.slices[0]
+        if packing.outlier_columns:
+            return quantize_rowwise(self._read(whole, load), packing, rows)
+        return quantize_rowwise(self._read(whole.narrowed(0, rows.start, rows.stop), load), packing)
+
+    def _read(self, box: Box, load: Load) -> Tensor:
+        values = torch.empty(box.size, device=self.parameter.device)
+        load({self.weight.name: Part(values, box)})
+        return values
 
 
 def require_input_gradient(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -24,7 +24,7 @@ from forerun.model.token_rows import parts_of_table
 from forerun.parallel.context import apply_context_parallel
 from forerun.parallel.experts import apply_expert_parallel
 from forerun.parallel.fp8 import apply_fp8
-from forerun.parallel.frozen import FrozenShard, Load, frozen_parameter, require_input_gradient
+from forerun.parallel.frozen import FrozenShard, Load, frozen_parameter, require_input_gradient, rounding_of
 from forerun.parallel.fsdp import apply_sharding, plan_backward, release_gathered
 from forerun.parallel.gradient_sync import GradientSync
 from forerun.parallel.mesh import Mesh
@@ -55,7 +55,8 @@ class ParallelModel:
         )
         self.shape, self.mesh, self.compute_dtype, self.compiled = shape, mesh, compute_dtype, compiled
         self.link = HostLink(mesh.device, mesh.traffic) if layout.offload != "none" else None
-        in_fp8 = {weight.name for weight in converted_weights(job)}
+        self._rounding = rounding_of(job)
+        in_fp8 = {weight.name for weight in converted_weights(job) if weight.trainable}
         self.stages: list[Stage] = []
         self.params: list[ParameterShard] = []  # those that are trained
         self.frozen: list[FrozenShard] = []
@@ -97,7 +98,7 @@ class ParallelModel:
         with torch.device("meta"):
             stage = Stage(shape, self.compute_dtype, index, split)
         if shape.lora:
-            apply_lora(stage, shape, boxes, self.mesh.device)
+            apply_lora(stage, shape, boxes, self.mesh.device, self._rounding)
             if stage.first:
                 next(iter(stage.layers.values())).register_forward_pre_hook(require_input_gradient)
         with torch.device("meta"):

@@ -30,7 +30,9 @@ _ATTAINABLE = {
 _ATTAINABLE["geforce"] = 0.95  # its peak with FP32 sums is capped at half of what the chip can feed and cool
 _USUALLY_ATTAINABLE = 0.75
 _H100_JOULES_PER_FLOP = 700 / 989e12
-_NARROW_ATTAINABLE = {"fp8": 0.92, "fp4": 0.8}  # against the 16-bit share
+_NARROW_ATTAINABLE = {"fp8": 0.92, "int8": 0.7, "fp4": 0.8}  # against the 16-bit share
+_HOPPER_INT8_ATTAINABLE = 0.55  # assumed: PyTorch's int8 product runs an older generation's kernels there
+_UNLISTED_INT8_SPEEDUP = 2  # as measured on a CPU: against BF16 with VNNI, and against FP32 with AVX2 alone
 # Assumed shares of a link's rated speed that large transfers reach.
 _SCALEUP_EFFICIENCY, _NIC_EFFICIENCY, _HOST_LINK_EFFICIENCY = 0.8, 0.9, 0.75
 _NCCL_STEP_NS = 5e3  # assumed, for each step of a collective inside a node
@@ -120,6 +122,8 @@ class Hardware:
     def peak(self, precision: str) -> float:
         """A precision without hardware support falls back to the next wider one."""
         peaks = self.accelerator.peak_flops_per_s
+        if precision == "int8":
+            return peaks.get("int8") or self.peak("bf16") * (1 if self.kind == "listed" else _UNLISTED_INT8_SPEEDUP)
         order = ("fp4", "fp8", "bf16", "fp16", "fp32")
         wider = (peaks[kind] for kind in order[order.index(precision) :] if kind in peaks)
         return next(wider, None) or peaks.get("bf16", max(peaks.values())) / (4 if precision == "fp32" else 1)
@@ -134,7 +138,11 @@ class Hardware:
         share = accelerator.best_matmul_flops_per_s.get("bf16", 0) / self.peak("bf16")
         share = share or _ATTAINABLE.get(accelerator.family, _USUALLY_ATTAINABLE)
         faster = self.peak(precision) > self.peak("bf16")
-        return self.peak(precision) * share * (_NARROW_ATTAINABLE[precision] if faster else 1)
+        if faster and precision == "int8" and accelerator.family in ("hopper", "blackwell"):
+            share *= _HOPPER_INT8_ATTAINABLE
+        elif faster:
+            share *= _NARROW_ATTAINABLE[precision]
+        return self.peak(precision) * share
 
     def on_fabric(self, fabric: FabricSpec | None, cluster: ClusterSpec, gpus: int) -> "Hardware":
         """The fabric is built for all `gpus`, however many of them a layout uses."""

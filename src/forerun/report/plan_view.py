@@ -12,7 +12,7 @@ Rows = list[tuple[str, str]]
 
 STEP_LABELS = {
     "matmul": "matmuls",
-    "fp8_matmul": "FP8 matmuls",
+    "fp8_matmul": "8-bit matmuls",
     "memory_bound": "memory-bound work",
     "launch": "waiting for the host",
     "bubble": "pipeline bubble",

@@ -10,13 +10,14 @@ from functools import cache
 
 import torch
 
-from forerun.arch.fp8 import fp8_share, mixed_peak
+from forerun.arch.fp8 import mixed_peak, name_of, share_in_8_bits
 from forerun.core.host_memory import free_host_bytes
 from forerun.job.hardware import accelerator_of_device
 from forerun.job.layout import Devices
 from forerun.job.machine import CPU_PROCESSES, Machine, Peak, cpu_has_fast_bf16
 from forerun.job.resolved import ResolvedJob
 from forerun.model.kernels.matmul import times_transposed
+from forerun.model.kernels.matmul_8bit import code_product
 from forerun.parallel.parallelize import DTYPES
 from forerun.train.gpu_check import unavailable_gpu_error
 
@@ -86,21 +87,28 @@ def find_peak(machine_kind: str, name: str, precision: str) -> Peak:
 
 
 def peak_of_job(machine: Machine, job: ResolvedJob) -> Peak:
-    """The peak of one device. Under FP8 it includes the mixed peak."""
-    train, listed = job.train, accelerator_of_device(machine.name)
+    """The peak of one device. With 8-bit products it includes the mixed peak."""
+    train = job.train
+    listed = accelerator_of_device(machine.name)
     peak = find_peak(machine.kind, machine.name, train.plain_precision)
-    if train.precision != "fp8":
+    if train.precision == train.plain_precision:
         return peak
-    if train.fp8_emulate:
-        fp8_flops_per_s, basis = peak.flops_per_s, "emulated, so at the same rate"
-    elif listed and "fp8" in listed.peak_flops_per_s:
-        fp8_flops_per_s, basis = listed.peak_flops_per_s["fp8"], "at its dense fp8 peak"
+    if train.emulates_fp8:
+        narrow_flops_per_s = peak.flops_per_s
+        basis = "emulated, so at the same rate"
+    elif listed and train.precision in listed.peak_flops_per_s:
+        narrow_flops_per_s = listed.peak_flops_per_s[train.precision]
+        basis = f"at its dense {train.precision} peak"
+    elif machine.kind == "cpu":
+        narrow_flops_per_s = _fastest_matmul_flops_per_s(torch.device("cpu"), torch.int8)
+        basis = "at the rate of the fastest int8 matmul measured"
     else:
-        fp8_flops_per_s, basis = 2 * peak.flops_per_s, "assumed to be twice as fast"
-    share = fp8_share(job.shape, job.layout, train.fp8_min_width, train.seq_len)
+        narrow_flops_per_s = 2 * peak.flops_per_s
+        basis = "assumed to be twice as fast"
+    share = share_in_8_bits(job)
     mixed = {
-        "mixed_flops_per_s": mixed_peak(peak.flops_per_s, fp8_flops_per_s, share),
-        "mixed_description": f"{share:.0%} of the FLOPs in FP8, {basis}",
+        "mixed_flops_per_s": mixed_peak(peak.flops_per_s, narrow_flops_per_s, share),
+        "mixed_description": f"{share:.0%} of the FLOPs in {name_of(train.precision)}, {basis}",
     }
     return peak.model_copy(update=mixed)
 
@@ -113,7 +121,7 @@ def _fastest_matmul_flops_per_s(device: torch.device, dtype: torch.dtype) -> flo
     while not best or time.perf_counter() < deadline:
         for size in sizes:
             x, weight = (
-                torch.randn(rows, size, dtype=dtype, device=device, generator=generator) for rows in (2 * size, size)
+                torch.randn(rows, size, device=device, generator=generator).to(dtype) for rows in (2 * size, size)
             )
             seconds = min(_matmul_seconds(x, weight) for _ in range(4))
             best = max(best, 4 * size**3 / seconds)
@@ -126,6 +134,9 @@ def _matmul_seconds(x: torch.Tensor, weight: torch.Tensor) -> float:
     synchronize = torch.get_device_module(x.device).synchronize
     synchronize()
     start = time.perf_counter()
-    times_transposed(x, weight)
+    if x.dtype == torch.int8:
+        code_product(x, weight.T, emulated=False)
+    else:
+        times_transposed(x, weight)
     synchronize()
     return time.perf_counter() - start

@@ -1,7 +1,7 @@
 """Projections through frozen weights and their adapters.
 
 A frozen weight has no gradient, so only the adapter's narrow product is saved for the backward pass. A quantized weight
-is restored again there.
+is restored again there, unless the product itself is in 8 bits.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +16,14 @@ from forerun.model.kernels import hand_tuned
 from forerun.model.kernels.gpu_matmul import sum_of_products
 from forerun.model.kernels.matmul import add_product_, times_transposed, weight_gradient
 from forerun.model.kernels.quantization import dequantize
+from forerun.model.kernels.rowwise import (
+    Rounding,
+    RowwiseWeight,
+    code_dtype,
+    round_tokens,
+    rowwise_input_gradient,
+    rowwise_products,
+)
 
 # From rows and a weight to rows @ weight.T.
 Product = Callable[[Tensor, Tensor], Tensor]
@@ -25,32 +33,44 @@ class Projection(NamedTuple):
     """x @ (weight + b @ a).T, where `b` includes the adapter's scale. A layer that is no target has neither."""
 
     packing: Packing | None
-    values: Tensor | None  # of the quantized codes
+    rounding: Rounding | None
+    table: Tensor | None  # the values of block-wise codes, or the rotation of row-wise ones
     weight: Tensor
     a: Tensor | None
     b: Tensor | None
 
+    @property
+    def is_rowwise(self) -> bool:
+        return self.packing is not None and self.packing.is_rowwise
+
+    @property
+    def rowwise(self) -> RowwiseWeight:
+        assert self.packing is not None
+        return RowwiseWeight(self.packing, self.weight, self.table)
+
     def restored(self, operand: Tensor) -> Tensor:
-        if self.packing is None or self.values is None:
+        if self.packing is None or self.table is None:
             return self.weight
-        return dequantize(self.weight, self.packing, self.values, operand)
+        return dequantize(self.weight, self.packing, self.table, operand)
 
 
 def project_plainly(x: Tensor, one: Projection, product: Product = F.linear) -> Tensor:
-    y: Tensor = _Quantized.apply(x, product, *one[:3]) if one.packing else product(x, one.weight)
+    y: Tensor = (
+        _Quantized.apply(x, product, one.packing, one.table, one.weight) if one.packing else product(x, one.weight)
+    )
     return y if one.a is None or one.b is None else y + product(product(x, one.a), one.b)
 
 
 def project_adapted(x: Tensor, projections: Sequence[Projection]) -> tuple[Tensor, ...]:
-    if not (hand_tuned(x) or torch.is_grad_enabled()):
+    if not (hand_tuned(x) or torch.is_grad_enabled() or projections[0].is_rowwise):
         return tuple(project_plainly(x, one) for one in projections)
     outputs = _AdaptedProjections.apply(x.flatten(0, -2), *(item for one in projections for item in one))
     return tuple(y.view(*x.shape[:-1], y.shape[1]) for y in outputs)
 
 
-def adapted_feed_forward(x: Tensor, gate: Projection, up: Projection, down: Projection) -> Tensor:
-    """SwiGLU on a CPU."""
-    y_nd: Tensor = _AdaptedFeedForward.apply(x.flatten(0, -2), *gate, *up, *down)
+def adapted_feed_forward(x: Tensor, is_silu: bool, gate: Projection, up: Projection, down: Projection) -> Tensor:
+    """A gated feed-forward layer, whose activation is SiLU or else GELU."""
+    y_nd: Tensor = _AdaptedFeedForward.apply(x.flatten(0, -2), is_silu, *gate, *up, *down)
     return y_nd.view_as(x)
 
 
@@ -75,14 +95,20 @@ def _grouped(items: Sequence[Any]) -> list[Projection]:
 
 
 def _save(ctx: Any, projections: list[Projection], *tensors: Tensor | None) -> None:
-    ctx.packings = [one.packing for one in projections]
-    ctx.save_for_backward(*(item for one in projections for item in (None, *one[1:])), *tensors)
+    ctx.settings = [(one.packing, one.rounding) for one in projections]
+    ctx.save_for_backward(*(item for one in projections for item in (None, None, *one[2:])), *tensors)
 
 
 def _saved(ctx: Any) -> tuple[list[Projection], tuple[Any, ...]]:
-    saved, count = ctx.saved_tensors, _FIELDS * len(ctx.packings)
-    pairs = zip(_grouped(saved[:count]), ctx.packings, strict=True)
-    return [one._replace(packing=packing) for one, packing in pairs], saved[count:]
+    saved = ctx.saved_tensors
+    count = _FIELDS * len(ctx.settings)
+    pairs = zip(_grouped(saved[:count]), ctx.settings, strict=True)
+    return [one._replace(packing=packing, rounding=rounding) for one, (packing, rounding) in pairs], saved[count:]
+
+
+def _plus_product(total_no: Tensor, left_nr: Tensor, right_ro: Tensor) -> Tensor:
+    """May overwrite the total. Under the compiler, the sum joins the kernel that scales an 8-bit product."""
+    return total_no + left_nr @ right_ro if torch.compiler.is_compiling() else total_no.addmm_(left_nr, right_ro)
 
 
 def _summed(x_ni: Tensor, weight_oi: Tensor, narrow_nr: Tensor, b_or: Tensor) -> Tensor:
@@ -99,6 +125,10 @@ def _forward(x_ni: Tensor, projections: list[Projection]) -> tuple[list[Tensor],
     all_a = [one.a for one in projections if one.a is not None]
     narrow_nr = times_transposed(x_ni, torch.cat(all_a)) if all_a else None
     narrow = [] if narrow_nr is None else list(narrow_nr.chunk(len(all_a), 1))
+    if projections[0].is_rowwise:
+        products = rowwise_products(x_ni, [one.rowwise for one in projections], projections[0].rounding)
+        pairs = zip(products, projections, strict=True)
+        return [y if one.b is None else _plus_product(y, narrow.pop(0), one.b.T) for y, one in pairs], narrow_nr
     outputs = [
         times_transposed(x_ni, one.restored(x_ni))
         if one.b is None
@@ -121,15 +151,25 @@ def _backward(
         grads_a, narrow = weight_gradient(grad_narrow, x_ni).chunk(len(adapted)), narrow_nr.chunk(len(adapted), 1)
         for (at, _, _), grad_a, own in zip(adapted, grads_a, narrow, strict=True):
             by_field[(at + 1) * _FIELDS - 2 : (at + 1) * _FIELDS] = grad_a, weight_gradient(own, grads[at]).T
-    if not hand_tuned(x_ni):
+    return _input_gradient(grads, projections, narrow_terms), by_field
+
+
+def _input_gradient(
+    grads: Sequence[Tensor], projections: list[Projection], narrow_terms: list[tuple[Tensor, Tensor]]
+) -> Tensor:
+    if projections[0].is_rowwise:
+        grad_x = rowwise_input_gradient(grads, [one.rowwise for one in projections], projections[0].rounding)
+    elif hand_tuned(grads[0]):
+        grad_x = times_transposed(grads[0], projections[0].restored(grads[0]).T)
+        for grad, one in zip(grads[1:], projections[1:], strict=True):
+            add_product_(grad_x, grad, one.restored(grad).T)
+    else:
         terms = narrow_terms + [(grad, one.restored(grad)) for grad, one in zip(grads, projections, strict=True)]
-        return sum_of_products([left for left, _ in terms], [right for _, right in terms]), by_field
-    grad_x = times_transposed(grads[0], projections[0].restored(x_ni).T)
-    for grad, one in zip(grads[1:], projections[1:], strict=True):
-        add_product_(grad_x, grad, one.restored(x_ni).T)
+        total: Tensor = sum_of_products([left for left, _ in terms], [right for _, right in terms])
+        return total
     for left, right in narrow_terms:
-        grad_x.addmm_(left, right)
-    return grad_x, by_field
+        grad_x = _plus_product(grad_x, left, right)
+    return grad_x
 
 
 class _AdaptedProjections(torch.autograd.Function):
@@ -146,23 +186,47 @@ class _AdaptedProjections(torch.autograd.Function):
         return grad_x, *by_field
 
 
+def _activated(gate: Tensor, is_silu: bool) -> Tensor:
+    return F.silu(gate) if is_silu else F.gelu(gate, approximate="tanh")
+
+
+def _gate_gradient(grad: Tensor, gate: Tensor, is_silu: bool) -> Tensor:
+    aten = torch.ops.aten
+    result: Tensor = aten.silu_backward(grad, gate) if is_silu else aten.gelu_backward(grad, gate, approximate="tanh")
+    return result
+
+
+def _compressed(y_nf: Tensor, projection: Projection) -> tuple[Tensor, Tensor | None]:
+    """What to save of a projection's output. With 8-bit products, a GPU saves codes and a scale for each token."""
+    if projection.packing is None or projection.rounding is None or hand_tuned(y_nf):
+        return y_nf, None
+    return round_tokens(y_nf, code_dtype(projection.packing))
+
+
+def _expanded(saved_nf: Tensor, scales_n1: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return saved_nf if scales_n1 is None else (saved_nf.float() * scales_n1).to(dtype)
+
+
 class _AdaptedFeedForward(torch.autograd.Function):
     """Saves two of the four wide tensors that autograd would."""
 
     @staticmethod
-    def forward(ctx: Any, x_nd: Tensor, *fields: Any) -> Tensor:
-        projections = _grouped(fields)
-        (gated, upped), narrow_in = _forward(x_nd, projections[:2])
-        (y_nd,), narrow_out = _forward(F.silu(gated).mul_(upped), projections[2:])
-        _save(ctx, projections, x_nd, gated, upped, narrow_in, narrow_out)
+    def forward(ctx: Any, x_nd: Tensor, is_silu: bool, *fields: Any) -> Tensor:
+        gate, up, down = _grouped(fields)
+        (gate_nf, up_nf), narrow_in = _forward(x_nd, [gate, up])
+        (y_nd,), narrow_out = _forward(_activated(gate_nf, is_silu).mul_(up_nf), [down])
+        ctx.is_silu = is_silu
+        _save(ctx, [gate, up, down], x_nd, narrow_in, narrow_out, *_compressed(gate_nf, gate), *_compressed(up_nf, up))
         return y_nd
 
     @staticmethod
     def backward(ctx: Any, grad_nd: Tensor) -> tuple[Tensor | None, ...]:
-        projections, (x_nd, gated, upped, narrow_in, narrow_out) = _saved(ctx)
-        activated = F.silu(gated)
-        grad_inner, of_down = _backward(activated * upped, narrow_out, projections[2:], [grad_nd])
-        grad_upped = activated.mul_(grad_inner)
-        grad_gated = torch.ops.aten.silu_backward(grad_inner.mul_(upped), gated)
-        grad_x, of_gate_and_up = _backward(x_nd, narrow_in, projections[:2], [grad_gated, grad_upped])
-        return grad_x, *of_gate_and_up, *of_down
+        (gate, up, down), (x_nd, narrow_in, narrow_out, saved_gate, gate_scales, saved_up, up_scales) = _saved(ctx)
+        gate_nf = _expanded(saved_gate, gate_scales, x_nd.dtype)
+        up_nf = _expanded(saved_up, up_scales, x_nd.dtype)
+        activated = _activated(gate_nf, ctx.is_silu)
+        grad_inner, of_down = _backward(activated * up_nf, narrow_out, [down], [grad_nd])
+        grad_up = activated.mul_(grad_inner)
+        grad_gate = _gate_gradient(grad_inner.mul_(up_nf), gate_nf, ctx.is_silu)
+        grad_x, of_gate_and_up = _backward(x_nd, narrow_in, [gate, up], [grad_gate, grad_up])
+        return grad_x, None, *of_gate_and_up, *of_down

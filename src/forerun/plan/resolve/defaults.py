@@ -13,7 +13,7 @@ from forerun.core.errors import InputError
 from forerun.job.diloco_spec import Diloco, DilocoSpec
 from forerun.job.layout import Layout, complete_layout
 from forerun.job.machine import Machine
-from forerun.job.resolved import Precision, ResolvedJob, ResolvedTrain, plain_precision
+from forerun.job.resolved import PlainPrecision, Precision, ResolvedJob, ResolvedTrain, plain_precision
 from forerun.job.schema import Job, Optimizer, TrainSpec
 from forerun.job.shape import Shape
 from forerun.plan.resolve.fine_tuning import check_fine_tuning
@@ -53,6 +53,17 @@ class DatasetSize:
 def precision_on(machine: Machine, job: Job) -> Precision:
     if job.train.precision != "auto":
         return job.train.precision
+    return _fastest_float_precision(machine, job)
+
+
+def plain_precision_on(machine: Machine, job: Job) -> PlainPrecision:
+    precision = precision_on(machine, job)
+    if precision == "int8":
+        return job.train.float_precision or _fastest_float_precision(machine, job)
+    return plain_precision(precision, job.train)
+
+
+def _fastest_float_precision(machine: Machine, job: Job) -> PlainPrecision:
     if machine.kind == "cuda":
         return "bf16" if machine.fast_bf16 else "fp16"
     # A narrow model spends little of its step in matrix products, and experts would need a new kernel for every load.
@@ -66,14 +77,15 @@ def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, w
     check_fine_tuning(job)
     text = replace(text, train_tokens=math.ceil(text.train_tokens * (train.dataset_fraction or 1)))
     seq_len = train.seq_len or _choose_seq_len(job, text, machine)
-    shape = _choose_shape(job, text, machine, seq_len, widest).model_copy(update={"lora": job.lora})
+    lora = job.lora and job.lora.for_precision(precision)
+    shape = _choose_shape(job, text, machine, seq_len, widest).model_copy(update={"lora": lora})
     wanted_tokens = length_tokens(train, text)
     if wanted_tokens is None and not train.steps:
         affordable = _budget_seconds(job, machine) * flops_per_s / flops_per_token(shape, seq_len)
         wanted_tokens = (
             _most_tokens(job, text) if makes_one_pass(job) else min(_coarse(affordable), _most_tokens(job, text))
         )
-    recipe = Hyperparameters(train, shape, seq_len, _is_fine_tune(job), machine, plain_precision(precision, train))
+    recipe = Hyperparameters(train, shape, seq_len, _is_fine_tune(job), machine, plain_precision_on(machine, job))
     optimizer, global_batch = _choose_optimizer_and_batch(job, text, recipe, wanted_tokens)
     _check_text_fills_a_batch(text, seq_len, global_batch, chosen=not (train.seq_len or train.global_batch))
     shared = bool(job.diloco.store)
@@ -92,6 +104,7 @@ def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, w
         "seq_len": seq_len,
         "global_batch": global_batch,
         **recipe.settings(optimizer, steps, global_batch * seq_len, epochs),
+        "float_precision": recipe.precision if precision == "int8" else None,
         "balance_loss_weight": _balance_loss_weight(job, shape),
         # A validated token costs a third of a trained one; together they may add a twentieth to the run.
         "validate_every": max(math.ceil(steps / 20), math.ceil(20 / 3 * validation_tokens / (global_batch * seq_len))),

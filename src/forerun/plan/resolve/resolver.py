@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from forerun.core.errors import InputError
 from forerun.job.layout import complete_layout
 from forerun.job.machine import Machine
-from forerun.job.resolved import ResolvedJob, TrainerName, plain_precision
+from forerun.job.resolved import ResolvedJob, TrainerName
 from forerun.job.schema import Job, LayoutSpec
 from forerun.job.shape import Shape
 from forerun.plan.advice import limit_seconds
@@ -21,7 +21,7 @@ from forerun.plan.resolve.defaults import (
     NOMINAL_MFU,
     DatasetSize,
     has_chosen_length,
-    precision_on,
+    plain_precision_on,
     resolve,
 )
 from forerun.plan.resolve.model_shapes import needed_context
@@ -90,7 +90,7 @@ class Resolver:
 
     def _machine(self, job: Job) -> Machine:
         """A measured peak is rounded, so that a job always resolves to the same model on the same GPU."""
-        peak = self.hardware.peak(plain_precision(precision_on(self.machine, job), job.train))
+        peak = self.hardware.peak(plain_precision_on(self.machine, job))
         rounded = peak if self.hardware.kind == "listed" else 2.0 ** round(math.log2(peak))
         return replace(self.machine, gpu_peak_flops_per_s=rounded)
 

@@ -50,7 +50,7 @@ def smallest_change(job: ResolvedJob, hardware: Hardware, calibration: Calibrati
 def _with_lora(job: ResolvedJob, hardware: Hardware, calibration: Calibration) -> Change | None:
     """Adapters, and then 4-bit frozen weights too."""
     given = job.shape.lora
-    if not (job.weights or given) or job.trainer != "forerun" or job.train.precision == "fp8":
+    if not (job.weights or given) or job.trainer != "forerun" or job.train.precision in ("fp8", "int8"):
         return None
     lora = given or LoraSpec()
     plain: dict[str, int | str] = {} if given else {"lora.rank": lora.rank}

@@ -14,13 +14,13 @@ from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.fabric_spec import FabricSpec
 from forerun.job.layout import Layout
 from forerun.job.machine import Machine
-from forerun.job.resolved import ResolvedJob, plain_precision
+from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.hardware import Hardware, cpu_hardware, device_hardware, hardware_of
 from forerun.plan.predict import predict
 from forerun.plan.records import Plan
-from forerun.plan.resolve.defaults import DatasetSize, precision_on, resolve
+from forerun.plan.resolve.defaults import DatasetSize, plain_precision_on, resolve
 from forerun.plan.resolve.fine_tuning import check_fine_tuning, check_has_weights
 from forerun.plan.resolve.model_shapes import workable_shapes
 from forerun.plan.resolve.resolver import Resolver
@@ -47,11 +47,11 @@ def check_before_preparing(job: Job, machine: Machine) -> None:
             f'train.precision = "fp8" needs a GPU with FP8 units (Ada, Hopper, MI300 or later), and this is '
             f'{machine.name}. Use "auto", or set train.fp8_emulate = true for the same rounding with no gain in speed.'
         )
-    if job.train.precision == "fp8":
+    if job.train.precision == "fp8" and not job.lora:
         require_extra("torchao", 'train.precision = "fp8"')
     check_has_weights(job)
     check_fine_tuning(job)
-    if job.lora and job.lora.quantize:
+    if job.lora and job.lora.quantize and not job.lora.is_rowwise:
         require_extra("torchao", "lora.quantize")
     if job.train.teacher:
         require_extra("transformers", "train.teacher")
@@ -88,9 +88,7 @@ class Preflight:
 
     def hardware(self, job: Job | ResolvedJob) -> Hardware:
         machine, cluster = self.machine, job.cluster
-        precision = plain_precision(
-            precision_on(machine, job) if isinstance(job, Job) else job.train.precision, job.train
-        )
+        precision = plain_precision_on(machine, job) if isinstance(job, Job) else job.train.plain_precision
         flops_per_s = find_peak(machine.kind, machine.name, precision).flops_per_s
         host_bytes = min(machine.free_host_bytes + psutil.Process().memory_info().rss, cluster.host_memory or math.inf)
         if machine.kind == "cuda":

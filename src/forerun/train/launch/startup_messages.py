@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from forerun.arch import params_active, params_total, params_trainable
-from forerun.arch.fp8 import converted_weights
+from forerun.arch.fp8 import converted_weights, name_of
 from forerun.arch.optimizers import OPTIMIZERS
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
@@ -68,7 +68,9 @@ def startup_messages(launch: Launch, given: Job, resuming: bool) -> Iterator[str
     slow_fp16 = train.precision == "fp16" and launch.machine.kind == "cpu"
     if slow_fp16 or (train.precision == "bf16" and not launch.machine.fast_bf16):
         yield f"{train.precision} can be many times slower on this device. To avoid it: --set train.precision=auto"
-    if train.precision == "fp8":
+    if shape.lora and train.precision != train.plain_precision:
+        yield _frozen_products(job)
+    elif train.precision == "fp8":
         yield _fp8_layers(job)
     identity = launch.run.identity()
     if identity.weights and not resuming:
@@ -99,6 +101,17 @@ def startup_messages(launch: Launch, given: Job, resuming: bool) -> Iterator[str
         )
     else:
         yield f"MFU is against {against}."
+
+
+def _frozen_products(job: ResolvedJob) -> str:
+    train = job.train
+    emulated = ", emulated" if train.emulates_fp8 else ""
+    passes = "both passes" if train.rounds_forward_pass else "the backward pass (DPO's forward pass is not rounded)"
+    rest = "The rest, with the routed experts," if job.shape.moe else "The rest"
+    return (
+        f"{name_of(train.precision)}{emulated}: {len(converted_weights(job))} frozen projections multiply in 8 bits, "
+        f"in {passes}. {rest} is in {train.plain_precision}."
+    )
 
 
 def _fp8_layers(job: ResolvedJob) -> str:

@@ -1,0 +1,88 @@
+"""The product of two matrices of int8 or FP8 codes, without scales, by the kernel that the device has for it."""
+
+from functools import cache
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from forerun.model.kernels.matmul import times_transposed
+
+_GPU_ALIGNMENT = 16
+_MIN_GPU_ROWS = 32
+# A little below each type's limit, since a value that is scaled in BF16 may be rounded up.
+_MAX_INT8_CODE = 126
+_MAX_7_BIT_CODE = 63
+_MAX_FP8_CODE = 440
+
+
+@cache
+def cpu_int8_kernel() -> Literal["vnni", "avx2", "none"]:
+    """Without VNNI, oneDNN adds pairs of products in 16 bits, which saturate unless one operand has only 7 bits."""
+    capabilities = torch.cpu.get_capabilities()
+    if not (torch.backends.mkldnn.is_available() and capabilities.get("avx2")):
+        return "none"
+    if not capabilities.get("avx512_vnni"):  # `_int_mm` would be a plain loop
+        return "avx2"
+    # ONEDNN_MAX_CPU_ISA can hide VNNI from oneDNN, so the kernel itself is asked.
+    largest = torch.full((64, 64), 127, dtype=torch.int8, device="cpu")
+    return "vnni" if torch._int_mm(largest, largest)[0, 0] == 64 * 127**2 else "avx2"
+
+
+def _cpu_kernel_for(device: torch.device) -> str | None:
+    if device.type != "cpu":
+        return None
+    return "none" if torch.compiler.is_compiling() else cpu_int8_kernel()
+
+
+def max_code(dtype: torch.dtype, device: torch.device) -> int:
+    """The largest magnitude that the left operand of `code_product` may have."""
+    if dtype != torch.int8:
+        return _MAX_FP8_CODE
+    return _MAX_7_BIT_CODE if _cpu_kernel_for(device) == "avx2" else _MAX_INT8_CODE
+
+
+def code_product(left_nk: Tensor, right_km: Tensor, emulated: bool) -> Tensor:
+    """left @ right, in whichever type the kernel writes."""
+    if left_nk.is_cuda and not emulated:
+        return _gpu_product(left_nk, right_km)
+    kernel = _cpu_kernel_for(left_nk.device) if left_nk.dtype == torch.int8 else None
+    if kernel == "vnni":
+        return torch._int_mm(left_nk, right_km)
+    if kernel == "avx2":
+        return _product_of_7_bits(left_nk, right_km)
+    return times_transposed(left_nk.float(), right_km.T.float())
+
+
+def _product_of_7_bits(left_nk: Tensor, right_km: Tensor) -> Tensor:
+    zero_point = _MAX_7_BIT_CODE + 1
+    unsigned_nk = (left_nk + zero_point).view(torch.uint8)
+    scales_m = torch.ones(right_km.shape[1])
+    zero_points_m = torch.zeros(right_km.shape[1], dtype=torch.int64)
+    right = right_km.contiguous().to_mkldnn()
+    product: Tensor = torch.ops.onednn.qlinear_pointwise(
+        unsigned_nk, 1.0, zero_point, right, scales_m, zero_points_m, None, 1.0, 0, torch.float32, "none", [], ""
+    )
+    return product
+
+
+def _gpu_product(left_nk: Tensor, right_km: Tensor) -> Tensor:
+    """cuBLAS wants aligned sizes, and both operands contiguous along the sum."""
+    rows = len(left_nk)
+    depth, columns = right_km.shape
+    extra_depth = -depth % _GPU_ALIGNMENT
+    left_nk = _padded(left_nk.contiguous(), max(0, _MIN_GPU_ROWS - rows), extra_depth)
+    right_mk = right_km.T if right_km.stride(0) == 1 else right_km.T.contiguous()
+    right_mk = _padded(right_mk, -columns % _GPU_ALIGNMENT, extra_depth)
+    if left_nk.dtype == torch.int8:
+        return torch._int_mm(left_nk, right_mk.T)[:rows, :columns]
+    # The caller's scales fuse into the kernel that reads the product, so every FP8 GPU can use cuBLAS's plain kernel.
+    one = torch.ones((), device=left_nk.device)
+    return torch._scaled_mm(left_nk, right_mk.T, one, one, out_dtype=torch.bfloat16)[:rows, :columns]
+
+
+def _padded(codes: Tensor, extra_rows: int, extra_columns: int) -> Tensor:
+    if not (extra_rows or extra_columns):
+        return codes
+    return F.pad(codes.view(torch.uint8), (0, extra_columns, 0, extra_rows)).view(codes.dtype)
