@@ -49,15 +49,6 @@ def test_weights_moments_and_norms_are_those_without_offload(monkeypatch, layout
     assert all(param.on_device.equal(param.value) for param in train_state.model.params)
 
 
-@pytest.mark.slow
-def test_sums_are_the_same_without_the_adding_thread(monkeypatch):
-    results = []
-    for threads in (1, 2):
-        monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        results.append(trained({"offload": "optimizer"}, micro_batch=2)[2])
-    torch.testing.assert_close(*results, atol=0, rtol=0)
-
-
 def test_in_bf16_the_device_holds_only_bf16_weights_and_the_host_sums_in_fp32():
     job = tiny_job(MODEL, {"offload": "optimizer"}, precision="bf16", micro_batch=1)
     train_state, plain = new_train_state(job), new_train_state(tiny_job(MODEL, precision="bf16", micro_batch=1))
@@ -83,7 +74,8 @@ def test_the_bytes_moved_by_hand(update, bytes_a_weight):
     before = train_state.model.link.totals()[0]
     take_step(train_state, job, 1)
     weights = sum(param.box.values for param in train_state.model.params)
-    assert train_state.model.link.totals()[0] - before == (2 * 4 + bytes_a_weight) * weights
+    # The first gradient goes down. For the second, the sum comes up and goes down again.
+    assert train_state.model.link.totals()[0] - before == (3 * 4 + bytes_a_weight) * weights
 
 
 @pytest.mark.parametrize(("offload", "most_alive"), [("optimizer", 6), ("all", 1)])

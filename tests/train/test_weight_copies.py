@@ -34,7 +34,7 @@ def test_matrices_have_copies_that_follow_each_update(precision):
         take_step(train_state, job, step)
     assert_copies_are_fresh(train_state)
     assert not any(param.on_device.equal(old) for param, old in zip(copies_of(train_state), before, strict=True))
-    assert all(param.master.grad is param.parameter.grad is None for param in copies_of(train_state))
+    assert all(param.grad_sum.total is param.parameter.grad is None for param in copies_of(train_state))
 
 
 def test_fp32_keeps_no_copies():

@@ -1,40 +1,57 @@
 """Bytes that training holds on one device, exactly."""
 
 from forerun.arch.optimizers import optimizer_for
-from forerun.arch.parameters import counted_specs, params_trainable
+from forerun.arch.parameters import ParameterSpec, counted_specs, params_trainable
 from forerun.arch.quantization import frozen_bytes
 from forerun.arch.sharding import held_box, rank_parameters
 from forerun.job.diloco_spec import DilocoSpec
 from forerun.job.layout import Layout, RankCoordinates
+from forerun.job.schema import StateDtype
 from forerun.job.shape import Shape
 
 _ONE_PROCESS = Layout()
-# Muon, and an offloaded AdamW, take this many values at a time: what stays in a CPU's cache, or fills a GPU.
+# Muon, and any update of BF16 or offloaded state, take this many values at a time, to suit a CPU's cache or a GPU.
 UPDATE_CHUNK_VALUES = {"cpu": 2**20, "cuda": 2**25}
+# Under offload, the backward pass waits once this many bytes of gradients are on their way to the host.
+MAX_LEAVING_GRADIENT_BYTES = 2**30
+
+
+def state_value_bytes(weight: ParameterSpec, state_dtype: StateDtype) -> int:
+    """Of a value of its master weight, gradient sum and optimizer state. Norms, routers and adapters are small."""
+    return 2 if state_dtype == "bf16" and weight.sharded and weight.trainable else 4
 
 
 def state_bytes(
-    shape: Shape, optimizer: str, layout: Layout = _ONE_PROCESS, seq_len: int = 1, rank: int = 0, value_bytes: int = 4
+    shape: Shape,
+    optimizer: str,
+    layout: Layout = _ONE_PROCESS,
+    seq_len: int = 1,
+    rank: int = 0,
+    value_bytes: int = 4,
+    state_dtype: StateDtype = "fp32",
 ) -> int:
-    """A rank's FP32 masters, gradients and optimizer state, and its frozen weights in `value_bytes` or packed."""
+    """A rank's masters, gradients and optimizer state, and its frozen weights in `value_bytes` or packed."""
     place = layout.place_of(rank)
     boxes = ((weight, held_box(weight, layout, place)) for weight in rank_parameters(shape, layout, seq_len, place))
     return sum(
-        box.values * (8 + optimizer_for(optimizer, weight).state_bytes)
+        box.values * state_value_bytes(weight, state_dtype) * (2 + len(optimizer_for(optimizer, weight).state))
         if weight.trainable
         else frozen_bytes(shape, weight, box, value_bytes)
         for weight, box in boxes
     )
 
 
-def checkpoint_bytes(shape: Shape, optimizer: str) -> int:
-    """FP32 masters and optimizer state."""
-    specs = ((times, spec) for times, spec in counted_specs(shape) if spec.trainable)
-    return sum(times * spec.count * (4 + optimizer_for(optimizer, spec).state_bytes) for times, spec in specs)
+def checkpoint_bytes(shape: Shape, optimizer: str, state_dtype: StateDtype = "fp32") -> int:
+    """Masters and optimizer state."""
+    return sum(
+        times * spec.count * state_value_bytes(spec, state_dtype) * (1 + len(optimizer_for(optimizer, spec).state))
+        for times, spec in counted_specs(shape)
+        if spec.trainable
+    )
 
 
 def resident_bytes(shape: Shape, layout: Layout, seq_len: int, place: RankCoordinates, value_bytes: int) -> int:
-    """Under offload, the weights that stay on a rank's device. Its host stages gradients in as many bytes again."""
+    """Under offload, the weights that stay on a rank's device."""
     return sum(
         held_box(weight, layout, place).values * (value_bytes if weight.sharded else 4)
         for weight in rank_parameters(shape, layout, seq_len, place)

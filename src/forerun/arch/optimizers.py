@@ -13,14 +13,15 @@ from forerun.job.shape import Shape
 class OptimizerSpec(NamedTuple):
     name: str  # in `train.optimizer`
     title: str
-    state: tuple[str, ...]  # FP32 tensors of the parameter's size, by their names in a checkpoint
-    update_bytes: int  # of memory traffic per parameter and pass: 4 for each tensor that the update touches
+    state: tuple[str, ...]  # tensors of the parameter's size, by their names in a checkpoint
+    update_bytes: int  # of memory traffic per parameter and pass: 4 for each FP32 tensor that the update touches
     roles: tuple[Role, ...] = get_args(Role)  # AdamW updates the others
     # For an update that needs whole matrices: its FLOPs, from the short and long sides, steps and bytes per value.
     matrix_flops: Callable[[int, int, int, int], int] | None = None
 
     @property
     def state_bytes(self) -> int:
+        """Per parameter, in FP32."""
         return 4 * len(self.state)
 
 

@@ -29,6 +29,8 @@ MAX_EMPTY_SYNCS = 5
 _POLL_SECONDS = 0.1
 
 Result = TypeVar("Result")
+# Gives shared weights as the trainer holds them. Deltas start from those, so that this rounding is no part of one.
+Rounding = Callable[[WeightChunk, Vector], Vector]
 
 
 class Trainer(Protocol):
@@ -44,7 +46,10 @@ class Trainer(Protocol):
 
 
 class Worker:
-    def __init__(self, backend: Backend, setup: WorkerSetup, trainer: Trainer) -> None:
+    def __init__(
+        self, backend: Backend, setup: WorkerSetup, trainer: Trainer, as_held: Rounding = lambda _, shared: shared
+    ) -> None:
+        self._as_held = as_held
         settings, chunks = setup.settings, setup.chunks
         self._config, self._settings, self._chunks, self._trainer = setup.config, settings, chunks, trainer
         self.notes: deque[Note] = deque()
@@ -146,6 +151,9 @@ class Worker:
             state.work[fragment] = LocalProgress()
         self._begin_exchange(self._encode(state.sent))
 
+    def _shared_weights(self, chunk: WeightChunk) -> Vector:
+        return self._as_held(chunk, self._replica.outer_state.weights[chunk.span])
+
     def _sent_view(self, chunk: WeightChunk) -> Vector:
         start = chunk.span.start - chunks_of(self._chunks, chunk.fragment)[0].span.start
         return self._as_sent[start : start + chunk.values]
@@ -154,7 +162,7 @@ class Worker:
         compression, token, digests = self._settings.compression, uuid.uuid4().hex, []
         for chunk in chunks_of(self._chunks, sent.interval.fragment):
             local = self._trainer.read(chunk) if sent.interval.fragment is None else self._sent_view(chunk)
-            delta = self._replica.outer_state.weights[chunk.span] - local
+            delta = self._shared_weights(chunk) - local
             if self._residual.size:
                 delta += self._residual[chunk.span]
             data = encode(delta, compression)
@@ -186,12 +194,12 @@ class Worker:
             return
         progress = self._known = self._replica.progress
         assert progress is not None
-        fragment, shared = state.sent.interval.fragment, self._replica.outer_state.weights
+        fragment = state.sent.interval.fragment
         for chunk in chunks_of(self._chunks, fragment):
             if fragment is None:
-                self._trainer.write(chunk, shared[chunk.span], add=False)
+                self._trainer.write(chunk, self._shared_weights(chunk), add=False)
             else:
-                self._trainer.write(chunk, shared[chunk.span] - self._sent_view(chunk), add=True)
+                self._trainer.write(chunk, self._shared_weights(chunk) - self._sent_view(chunk), add=True)
         state.sent, state.shared_tokens = None, progress.tokens
 
     def _rejoin(self) -> None:
@@ -206,7 +214,7 @@ class Worker:
                 f"No delta was usable in {progress.empty_syncs} syncs in a row. Lower train.lr, and use a new store."
             )
         for chunk in self._chunks:
-            self._trainer.write(chunk, self._replica.outer_state.weights[chunk.span], add=False)
+            self._trainer.write(chunk, self._shared_weights(chunk), add=False)
         self._residual[:] = 0
         self._known, work = progress, [LocalProgress() for _ in range(self._settings.fragments)]
         fresh = WorkerState(

@@ -10,7 +10,7 @@ from forerun.job.data_spec import DataSpec
 from forerun.job.diloco_spec import Diloco
 from forerun.job.layout import Layout
 from forerun.job.load import Table
-from forerun.job.schema import Optimizer, TrainSpec
+from forerun.job.schema import Optimizer, StateDtype, TrainSpec
 from forerun.job.section import Section, StepsOrTime
 from forerun.job.shape import Shape
 from forerun.job.traits import without_secrets
@@ -45,6 +45,7 @@ class ResolvedTrain(TrainSpec):
     warmup_steps: int
     balance_loss_weight: float
     precision: Precision
+    state_dtype: StateDtype = "fp32"
     validate_every: int
     validation_bytes: int
     checkpoint_every: StepsOrTime = f"{USUAL_CHECKPOINT_MINUTES} min"

@@ -30,6 +30,7 @@ Offload = Literal["none", "optimizer", "all"]
 Sharding = Literal["none", "zero1", "zero2", "full", "hybrid"]
 Schedule = Literal["gpipe", "1f1b", "interleaved"]
 Optimizer = Literal["muon", "adamw"]
+StateDtype = Literal["fp32", "bf16"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Degree = Annotated[Count, Field(le=2**24)]
 # Far above any published model.
@@ -198,6 +199,7 @@ class TrainSpec(Section):
     seed: Annotated[CountFromZero, FIXED_ON_RESUME, SHARED_BY_WORKERS] = 0
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8", "int8"] = "auto"
     float_precision: Literal["fp32", "bf16", "fp16"] | None = None
+    state_dtype: StateDtype | None = None
     fp8_min_width: Count = 2048
     fp8_emulate: bool = False
     compile: Annotated[bool | None, NO_EFFECT_ON_RESULT] = None

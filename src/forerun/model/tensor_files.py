@@ -18,6 +18,7 @@ from forerun.core.errors import InputError
 from forerun.core.files import flush_to_disk
 
 _DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 
 
 class Part(NamedTuple):
@@ -36,22 +37,24 @@ def write_safetensors(
     path: Path,
     sizes: Mapping[str, tuple[int, ...]],
     tensors: Iterable[Tensor],
-    dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype | Mapping[str, torch.dtype] = torch.float32,
     /,
     **metadata: str,
 ) -> bytes:
-    """Tensors in the order of `sizes`, flushed to disk. Returns the file's hash.
+    """Tensors in the order of `sizes`, flushed to disk, in one type or each in its own. Returns the file's hash.
 
     The library's writer needs all tensors in memory at once; this one takes them as they come.
     """
-    offsets = [0, *accumulate(dtype.itemsize * math.prod(size) for size in sizes.values())]
+    dtypes = dtype if isinstance(dtype, Mapping) else dict.fromkeys(sizes, dtype)
+    offsets = [0, *accumulate(dtypes[name].itemsize * math.prod(size) for name, size in sizes.items())]
     entries = {
-        name: {"dtype": _DTYPE_NAMES[dtype], "shape": size, "data_offsets": offsets[index : index + 2]}
+        name: {"dtype": _DTYPE_NAMES[dtypes[name]], "shape": size, "data_offsets": offsets[index : index + 2]}
         for index, (name, size) in enumerate(sizes.items())
     }
     header = json.dumps({"__metadata__": {"format": "pt", **metadata}, **entries}).encode()
     header += b" " * (-len(header) % 8)
-    contents = (tensor.detach().to("cpu", dtype).flatten().view(torch.uint8).numpy().data for tensor in tensors)
+    converted = (tensor.detach().to("cpu", dtypes[name]) for name, tensor in zip(sizes, tensors, strict=False))
+    contents = (tensor.flatten().view(torch.uint8).numpy().data for tensor in converted)
     digest = xxhash.xxh3_128()
     with path.open("wb") as file:
         for block in chain([memoryview(len(header).to_bytes(8, "little") + header)], contents):
@@ -62,8 +65,12 @@ def write_safetensors(
 
 
 def write_parts(path: Path, parts: Parts) -> bytes:
-    sizes = {f"{name}@{','.join(map(str, box.start))}": box.size for name, (_, box) in parts.items()}
-    return write_safetensors(path, sizes, (part.tensor for part in parts.values()))
+    """Each part keeps its type. The widest come first, so that all are aligned."""
+    widest_first = sorted(parts.items(), key=lambda item: -item[1].tensor.itemsize)
+    by_key = {f"{name}@{','.join(map(str, part.box.start))}": part for name, part in widest_first}
+    sizes = {key: part.box.size for key, part in by_key.items()}
+    dtypes = {key: part.tensor.dtype for key, part in by_key.items()}
+    return write_safetensors(path, sizes, (part.tensor for part in by_key.values()), dtypes)
 
 
 class StoredParts:
@@ -72,12 +79,14 @@ class StoredParts:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._stored: dict[str, list[tuple[Path, str, Box]]] = defaultdict(list)
+        self.dtypes: dict[str, torch.dtype] = {}
         for path in sorted(folder.glob("rank-*.safetensors")):
             with safe_open(path, framework="pt") as file:
                 for key in file.keys():  # noqa: SIM118 (not a dict)
                     name, _, start = key.partition("@")
                     box = Box(tuple(map(int, start.split(","))), tuple(file.get_slice(key).get_shape()))
                     self._stored[name].append((path, key, box))
+                    self.dtypes[name] = _DTYPES[file.get_slice(key).get_dtype()]
 
     @torch.no_grad()
     def load(self, parts: Parts) -> None:

@@ -1,7 +1,7 @@
-"""Mixed precision without sharding or offload: compute with 16-bit copies, and keep FP32 masters beside them.
+"""Master weights and gradient sums on the device, where autograd's own would not do.
 
-A copy is the module's parameter, and is refreshed once per step. Backward gives it a 16-bit gradient, which is added
-to its master's FP32 gradient at once and freed.
+A parameter in another type than its master weight is a copy, which is refreshed once per step. Its gradient, and that
+of a BF16 master, is added to a sum as soon as the backward pass has computed it, and then freed.
 """
 
 from dataclasses import replace
@@ -10,26 +10,35 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from forerun.parallel.shards import ParameterShard
+from forerun.parallel.rounding import StochasticRounding
+from forerun.parallel.shards import GradientSum, ParameterShard, local_part
 
 
-def with_master(param: ParameterShard) -> ParameterShard:
-    """Add an FP32 master to a shard with a 16-bit parameter. Call this before adding hooks that read its gradient."""
-    master = torch.empty_like(param.on_device, dtype=torch.float32)
-    param.parameter.register_post_accumulate_grad_hook(partial(_move_gradient, master))
-    return replace(param, master=master)
+def with_state_on_device(param: ParameterShard, rounding: StochasticRounding) -> ParameterShard:
+    """Call this before adding hooks that read the shard's gradient."""
+    if param.parameter.dtype == param.state_dtype == torch.float32:
+        return param
+    is_copy = param.parameter.dtype != param.state_dtype
+    master = torch.empty_like(param.on_device, dtype=param.state_dtype) if is_copy else None
+    grad_sum = GradientSum()
+    param.parameter.register_post_accumulate_grad_hook(partial(_move_gradient, param, grad_sum, rounding))
+    return replace(param, master=master, grad_sum=grad_sum)
 
 
-def _move_gradient(master: Tensor, copy: Tensor) -> None:
-    assert copy.grad is not None
-    if master.grad is None:
-        master.grad = copy.grad.float()
+def _move_gradient(
+    param: ParameterShard, grad_sum: GradientSum, rounding: StochasticRounding, parameter: Tensor
+) -> None:
+    assert parameter.grad is not None
+    grad = local_part(parameter.grad)
+    parameter.grad = None
+    if grad_sum.total is None:
+        grad_sum.total = grad.to(param.state_dtype)
     else:
-        master.grad.add_(copy.grad)
-    copy.grad = None
+        rounding.add_(grad_sum.total, grad, param, grad_sum.purpose)
+    grad_sum.addends += 1
 
 
 def refresh_copies(params: list[ParameterShard]) -> None:
     for param in params:
-        if param.master is not None:
+        if param.master is not None and not param.is_offloaded:
             param.on_device.copy_(param.master)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from forerun.arch import ParameterSpec
 from forerun.arch.activations import recomputes_pointwise
 from forerun.arch.fp8 import converted_weights
+from forerun.arch.memory import state_value_bytes
 from forerun.arch.pipeline_stages import stage_layers
 from forerun.arch.sharding import Box, computed_box, has_16_bit_copy, held_box, stage_parameters
 from forerun.job.resolved import ResolvedJob
@@ -22,18 +23,20 @@ from forerun.model.moe import Experts
 from forerun.model.tensor_files import Part
 from forerun.model.token_rows import parts_of_table
 from forerun.parallel.context import apply_context_parallel
+from forerun.parallel.elementwise import squared_norm
 from forerun.parallel.experts import apply_expert_parallel
 from forerun.parallel.fp8 import apply_fp8
 from forerun.parallel.frozen import FrozenShard, Load, frozen_parameter, require_input_gradient, rounding_of
 from forerun.parallel.fsdp import apply_sharding, plan_backward, release_gathered
 from forerun.parallel.gradient_sync import GradientSync
 from forerun.parallel.mesh import Mesh
-from forerun.parallel.mixed_precision import refresh_copies, with_master
+from forerun.parallel.mixed_precision import refresh_copies, with_state_on_device
 from forerun.parallel.offload.activations import apply_activation_offload
 from forerun.parallel.offload.host_link import HostLink
 from forerun.parallel.offload.master_weights import HostState
 from forerun.parallel.process_group import ParallelGroup
 from forerun.parallel.recompute import apply_recompute, recompute_pointwise
+from forerun.parallel.rounding import StochasticRounding
 from forerun.parallel.shards import ParameterShard, parameter_shard
 from forerun.parallel.stage import Stage
 from forerun.parallel.tensor import apply_tensor_parallel
@@ -57,6 +60,9 @@ class ParallelModel:
         self.link = HostLink(mesh.device, mesh.traffic) if layout.offload != "none" else None
         self._rounding = rounding_of(job)
         in_fp8 = {weight.name for weight in converted_weights(job) if weight.trainable}
+        self.updates = torch.zeros(1, device=mesh.device)  # steps that were not skipped
+        self.rounding = StochasticRounding(job.train.seed, self.updates, compiled)
+        self._state_dtype = job.train.state_dtype
         self.stages: list[Stage] = []
         self.params: list[ParameterShard] = []  # those that are trained
         self.frozen: list[FrozenShard] = []
@@ -69,7 +75,12 @@ class ParallelModel:
             self._arrange(stage)
             params = [
                 parameter_shard(
-                    weight, stage.get_parameter(weight.name), mesh, number, _is_table(weight.name) and index > 0
+                    weight,
+                    stage.get_parameter(weight.name),
+                    mesh,
+                    number,
+                    _is_table(weight.name) and index > 0,
+                    self._state_dtype_of(weight),
                 )
                 for number, weight in enumerate(weights)
                 if weight.trainable
@@ -80,17 +91,22 @@ class ParallelModel:
                 if not weight.trainable
             ]
             if not self.link:
-                params = [param if param.parameter.dtype == torch.float32 else with_master(param) for param in params]
+                params = [with_state_on_device(param, self.rounding) for param in params]
             self.stages.append(stage)
             self.params += params
             self._gradient_syncs[index] = GradientSync([] if self.link else params, mesh.traffic)
-        self.host = HostState(self.params, self.link) if self.link else None
+        self.host = HostState(self.params, self.link, self.rounding) if self.link else None
+        if self.host and self.stages[-1].last:  # the logits and the head's gradient need the room
+            self.stages[-1].norm.register_forward_pre_hook(self.host.free_gradients)
         self.params = self.host.params if self.host else self.params
         self._head = self._unsharded_head()
-        # The head's parameter stays in FP32 for the sake of its gradient, so its 16-bit copy is kept here.
+        # The head's parameter is its master for the sake of its gradient, so its copy for computing is kept here.
         self.head_copy = None if self._head is None else torch.empty_like(self._head, dtype=compute_dtype)
         biases = {name: bias for stage in self.stages for name, bias in stage.named_buffers()}
         self.router_biases, self._frozen_biases = ({}, biases) if shape.lora else (biases, {})
+
+    def _state_dtype_of(self, weight: ParameterSpec) -> torch.dtype:
+        return torch.bfloat16 if state_value_bytes(weight, self._state_dtype) == 2 else torch.float32
 
     def _meta_stage(self, index: int, weights: list[ParameterSpec], split: tuple[range, ...]) -> Stage:
         shape, layout = self.shape, self.mesh.layout
@@ -105,7 +121,7 @@ class ParallelModel:
             for weight, box in boxes.items():
                 module, _, name = weight.name.rpartition(".")
                 if weight.trainable:
-                    dtype = self.compute_dtype if has_16_bit_copy(weight, layout) else torch.float32
+                    dtype = self.compute_dtype if has_16_bit_copy(weight, layout) else self._state_dtype_of(weight)
                     own = nn.Parameter(torch.empty(box.size, dtype=dtype))
                 else:
                     own = frozen_parameter(shape, weight, box, self.compute_dtype)
@@ -208,11 +224,23 @@ class ParallelModel:
         if self.host:
             self.host.finish_gradients()
             for param in self.params:
-                self.host.sum_over_(param.copies, param.grad)
-        sum_over_ = self.host.sum_over_ if self.host else ParallelGroup.sum_
+                self.host.sum_over_(param.copies, param)
         for param in self.params:
             if self.shape.tied and _is_table(param.weight.name):
-                sum_over_(self.mesh.pipeline_ends, param.grad)
+                self._sum_gradient_over(self.mesh.pipeline_ends, param)
+
+    def _sum_gradient_over(self, axis: ParallelGroup, param: ParameterShard) -> None:
+        if self.host:
+            self.host.sum_over_(axis, param)
+        else:
+            axis.sum_(param.grad)
+
+    def squared_gradient_norm(self) -> Tensor:
+        """This rank's term of a sum over all ranks that counts each value once."""
+        primaries = [param for param in self.params if param.primary and param.box.values]
+        if self.host:
+            return self.host.squared_gradient_norm(primaries)
+        return squared_norm([param.grad for param in primaries], self.mesh.device)
 
     def release_gathered(self) -> None:
         """Call this after a forward pass that has no backward pass."""

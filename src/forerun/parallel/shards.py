@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,10 +25,17 @@ class MatrixSharding:
     boxes: tuple[Box, ...]
 
 
-class HostTensors(NamedTuple):
-    master: Tensor
-    grad_sum: Tensor
-    staging: Tensor  # in the precision of the device's copy: gradients on their way in, weights on their way out
+@dataclass
+class GradientSum:
+    """A step's gradients, where autograd does not sum them itself."""
+
+    total: Tensor | None = None
+    addends: int = 0
+
+    @property
+    def purpose(self) -> str:
+        """Names the next addition, so that each is rounded with its own random bits."""
+        return f"gradient {self.addends}"
 
 
 @dataclass(frozen=True)
@@ -41,8 +47,10 @@ class ParameterShard:
     primary: bool  # true on exactly one replica of this shard
     peers: ParallelGroup  # the ranks that hold the other parts of its matrices
     sharding: MatrixSharding
-    on_host: HostTensors | None = None
-    master: Tensor | None = None  # in FP32 on the device, if the parameter is a 16-bit copy
+    state_dtype: torch.dtype = torch.float32  # of the master weight, the gradient sum and the optimizer state
+    master: Tensor | None = None  # on the device or the host, if the parameter is a copy of it
+    grad_sum: GradientSum | None = None
+    is_offloaded: bool = False
 
     @property
     def on_device(self) -> Tensor:
@@ -51,25 +59,25 @@ class ParameterShard:
 
     @property
     def value(self) -> Tensor:
-        """The FP32 master."""
-        if self.on_host:
-            return self.on_host.master
+        """The master weight."""
         return self.on_device if self.master is None else self.master
 
     @property
     def grad(self) -> Tensor:
-        if self.on_host:
-            return self.on_host.grad_sum
-        grad = self.parameter.grad if self.master is None else self.master.grad
+        grad = self.grad_sum.total if self.grad_sum else self.parameter.grad
         assert grad is not None
         return local_part(grad)
 
     def drop_gradient(self) -> None:
-        (self.parameter if self.master is None else self.master).grad = None
+        self.parameter.grad = None
+        if self.grad_sum:
+            self.grad_sum.addends = 0
+            if not self.is_offloaded:
+                self.grad_sum.total = None
 
 
 def parameter_shard(
-    weight: ParameterSpec, parameter: nn.Parameter, mesh: Mesh, number: int, repeated: bool
+    weight: ParameterSpec, parameter: nn.Parameter, mesh: Mesh, number: int, repeated: bool, state_dtype: torch.dtype
 ) -> ParameterShard:
     """`number` balances primary replicas over the ranks. `repeated` marks a tied embedding's second stage."""
     layout = mesh.layout
@@ -80,7 +88,8 @@ def parameter_shard(
     boxes = (held_box(weight, layout, layout.place_of(rank)) for rank in peers.ranks)
     sharding = MatrixSharding(peers.ranks, weight.size[-2:], tuple(Box(box.start[-2:], box.size[-2:]) for box in boxes))
     primary = number % copies.size == copies.index and not repeated
-    return ParameterShard(weight, parameter, held_box(weight, layout, mesh.place), copies, primary, peers, sharding)
+    box = held_box(weight, layout, mesh.place)
+    return ParameterShard(weight, parameter, box, copies, primary, peers, sharding, state_dtype)
 
 
 def on_whole_matrices(

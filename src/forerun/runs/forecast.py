@@ -17,7 +17,8 @@ FILE_NAME = "forecast.json"
 _NOT_COMPARED = (
     *("model.weights", "train.teacher"),  # the same weights may have another path
     "lora.token_ids",  # they follow from the weights and the dataset
-    *(SEED, "train.precision", "train.fp8_min_width", "train.fp8_emulate"),  # a forecast holds for any of these
+    # A forecast holds for any of these.
+    *(SEED, "train.precision", "train.state_dtype", "train.fp8_min_width", "train.fp8_emulate"),
 )
 
 

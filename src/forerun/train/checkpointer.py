@@ -49,7 +49,8 @@ class Checkpointer:
             if sum(sizes) * self._ranks_on_host > free_host_bytes() / 2:
                 return False
             self._copies = {
-                name: Part(torch.empty(box.size, pin_memory=x.is_cuda), box) for name, (x, box) in parts.items()
+                name: Part(torch.empty(box.size, dtype=x.dtype, pin_memory=x.is_cuda), box)
+                for name, (x, box) in parts.items()
             }
         for name, part in parts.items():
             self._copies[name].tensor.copy_(part.tensor, non_blocking=on_gpu)

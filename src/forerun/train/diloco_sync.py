@@ -6,13 +6,15 @@ Weights move between ranks one chunk at a time over the CPU process group, so th
 import math
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from enum import IntEnum
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from forerun.arch.parameters import trained_sizes
+from forerun.arch.memory import state_value_bytes
+from forerun.arch.parameters import parameter_specs, trained_sizes
 from forerun.arch.sharding import Box
 from forerun.core.errors import RunFailedError
 from forerun.diloco.backends import backend_at
@@ -25,6 +27,7 @@ from forerun.diloco.worker import Worker
 from forerun.job.lr_schedule import learning_rate
 from forerun.model.tensor_files import Part, Parts, StoredParts, shared_views
 from forerun.parallel.parallelize import ParallelModel
+from forerun.parallel.rounding import rounded_by_content
 from forerun.runs.checkpoints import TrainProgress, checkpoint_folder
 from forerun.runs.events import Emit, TrainEvent
 from forerun.runs.folder import RunFolder
@@ -32,6 +35,8 @@ from forerun.runs.ledger import LedgerEvent
 from forerun.runs.metrics import StepRecord, drop_steps_after
 from forerun.train.step_schedule import KeepWaiting, Step
 from forerun.train.worker_config import WorkerConfig
+
+_TYPICAL_BF16_SPACING = 2**-12  # that of a weight of 0.05
 
 
 class _Command(IntEnum):
@@ -103,6 +108,18 @@ def _overlaps(chunk: WeightChunk, flat: Tensor, parts: Parts) -> list[tuple[Tens
     return [pair for pair in pairs if pair]
 
 
+def _as_held(in_bf16: Collection[str], chunk: WeightChunk, shared: Vector) -> Vector:
+    """Every worker rounds the same shared weights in the same way, also after it resumes."""
+    if not in_bf16:
+        return shared
+    held = torch.tensor(shared)
+    for name, box, offset in chunk.segments:
+        if name in in_bf16:
+            segment = held[offset : offset + box.values]
+            segment.copy_(rounded_by_content(segment))
+    return held.numpy()
+
+
 class DilocoSchedule:
     def __init__(self, worker_config: WorkerConfig, model: ParallelModel, emit: Emit) -> None:
         job, config = worker_config.job, worker_config.diloco
@@ -117,7 +134,9 @@ class DilocoSchedule:
             scratch = self._run.diloco_scratch
             scratch.mkdir(exist_ok=True)
             setup = WorkerSetup(config.shared_config, job.diloco, chunks, config.home, scratch, config.state_on_disk)
-            self._worker = Worker(backend_at(job.diloco.store), setup, self._ranks)
+            specs = parameter_specs(job.shape)
+            in_bf16 = {spec.name for spec in specs if state_value_bytes(spec, job.train.state_dtype) == 2}
+            self._worker = Worker(backend_at(job.diloco.store), setup, self._ranks, partial(_as_held, in_bf16))
         self._state: WorkerState | None = None
         self._members: list[str] = []
         self.failure: Exception | None = None
@@ -158,7 +177,10 @@ class DilocoSchedule:
         job = self._worker_config.job
         if self._state and not record.skipped:
             bias_rate = job.train.router_bias_rate if job.shape.moe and job.shape.moe.balance == "bias" else 0
-            self._state.count(record.tokens, max(record.lr * max(1, job.train.embedding_lr_factor), bias_rate))
+            movement = max(record.lr * max(1, job.train.embedding_lr_factor), bias_rate)
+            if job.train.state_dtype == "bf16":  # a small update moves a few weights by a whole spacing
+                movement = max(movement, math.sqrt(record.lr * _TYPICAL_BF16_SPACING))
+            self._state.count(record.tokens, movement)
 
     def due(self) -> bool:
         self._emit_notes()

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from forerun.core.hub import weights_folder
 from forerun.data import SequenceSampler
 from forerun.model.hf import PretrainedWeights
-from forerun.model.tensor_files import StoredParts
+from forerun.model.tensor_files import Part, StoredParts
+from forerun.parallel.parallelize import ParallelModel
 from forerun.runs.checkpoints import checkpoint_folder
 from forerun.runs.events import Emit
 from forerun.runs.folder import RunFolder
@@ -59,5 +61,17 @@ def load_weights(
         stored.load(
             {name: part for name, part in train_state.parts().items() if name != LOSS_SCALE_PART or stored.holds(name)}
         )
+        _round_wider_weights(model, stored)
         model.weights_changed()
     return rows.last_step
+
+
+def _round_wider_weights(model: ParallelModel, stored: StoredParts) -> None:
+    """A run may turn to BF16 state. Rounding to the nearest would undo most of a fine-tune's small changes."""
+    for param in model.params:
+        if param.box.values and stored.dtypes[param.weight.name].itemsize > param.state_dtype.itemsize:
+            wide = torch.empty(param.box.size, device=model.mesh.device)
+            stored.load({param.weight.name: Part(wide, param.box)})
+            narrow = torch.empty_like(wide, dtype=param.state_dtype)
+            model.rounding.copy_(narrow, wide, param, "checkpoint")
+            param.value.copy_(narrow)

@@ -67,7 +67,7 @@ class HostLink:
     def __init__(self, device: torch.device, traffic: Traffic) -> None:
         self.device, self._traffic, self._on_gpu = device, traffic, device.type == "cuda"
         self._streams: Any = torch.get_device_module(device)
-        self._down, self._up = (torch.cuda.Stream(device) if self._on_gpu else None for _ in range(2))
+        self._down, self._up, self._side = (torch.cuda.Stream(device) if self._on_gpu else None for _ in range(3))
         self._timed: deque[tuple[TimingEvent, TimingEvent, int]] = deque()
         self._moved_bytes, self._moving_seconds = 0, 0.0
         self._pinned: dict[int, Tensor] = {}
@@ -92,6 +92,14 @@ class HostLink:
 
     def to_device(self, copies: Sequence[Copy]) -> HostTransfer:
         return self._begin(copies, self._up)
+
+    def beside_compute(self, work: Callable[[], None], copies: Sequence[Copy]) -> HostTransfer:
+        """Queue work that makes these copies, on a stream of its own, after all that the current stream has queued."""
+        asking = self._streams.current_stream(self.device)
+        TimingEvent(self.device).hold(self._side)
+        with torch.cuda.stream(self._side) if self._on_gpu else nullcontext():
+            work()
+            return HostTransfer(copies, TimingEvent(self.device), asking, self.exposed)
 
     def exposed(self) -> AbstractContextManager[None]:
         """Record how long compute is blocked. FSDP delivers gradients on a stream that nothing waits for."""

@@ -1,92 +1,121 @@
-"""Keep master weights and accumulated gradients on the host.
+"""Keep master weights and gradient sums on the host. A BF16 master that the device computes with stays there.
 
-Each gradient is copied out as soon as backward produces it, in the compute precision. A host thread then adds it to
-its FP32 sum. Every weight has its own staging buffer, so that accumulation can overlap the next forward pass.
+The host does no arithmetic on gradients, since it could not keep up with small micro-batches. As the backward pass
+produces a gradient, its sum is streamed through the device in chunks: up, added to, and down again. That runs on a
+stream of its own, and uses both directions of the link at once.
 """
 
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from forerun.arch.memory import UPDATE_CHUNK_VALUES
+from forerun.arch.memory import MAX_LEAVING_GRADIENT_BYTES, UPDATE_CHUNK_VALUES
+from forerun.parallel.elementwise import squared_norm
 from forerun.parallel.offload.host_link import HostLink, HostTransfer, TimingEvent, carve
 from forerun.parallel.process_group import ParallelGroup
-from forerun.parallel.shards import HostTensors, ParameterShard, local_part
+from forerun.parallel.rounding import StochasticRounding
+from forerun.parallel.shards import GradientSum, ParameterShard, local_part
 
-_MOST_LEAVING_BYTES = 2**30
-_CACHED_VALUES = 2**22
+
+def _with_host_tensors(params: list[ParameterShard], link: HostLink) -> list[ParameterShard]:
+    sums = carve(link, [(param.box.size, param.state_dtype) for param in params])
+    params = [
+        replace(param, grad_sum=GradientSum(total), is_offloaded=True)
+        for param, total in zip(params, sums, strict=True)
+    ]
+    copies = [param for param in params if not param.parameter.dtype == param.state_dtype == torch.bfloat16]
+    masters = carve(link, [(param.box.size, param.state_dtype) for param in copies])
+    with_masters = {id(param): replace(param, master=master) for param, master in zip(copies, masters, strict=True)}
+    return [with_masters.get(id(param), param) for param in params]
 
 
 class HostState:
-    def __init__(self, params: list[ParameterShard], link: HostLink) -> None:
+    def __init__(self, params: list[ParameterShard], link: HostLink, rounding: StochasticRounding) -> None:
         self.link = link
-        masters, sums = (carve(link, [(param.box.size, torch.float32) for param in params]) for _ in range(2))
-        staging = carve(link, [(param.box.size, param.parameter.dtype) for param in params])
-        self.params = [
-            replace(param, on_host=HostTensors(*tensors))
-            for param, *tensors in zip(params, masters, sums, staging, strict=True)
-        ]
-        # When training on a CPU, a second thread pool would make all work over twice as slow.
-        self._adder = ThreadPoolExecutor(1) if link.device.type == "cuda" or torch.get_num_threads() == 1 else None
-        self._widened = torch.empty(_CACHED_VALUES)
-        self._adding: dict[int, Future[None] | None] = {}  # by shard, in this step
-        self._leaving: deque[HostTransfer] = deque()
-        for number, param in enumerate(self.params):
-            param.parameter.register_post_accumulate_grad_hook(partial(self._send_gradient, number))
+        self.params = _with_host_tensors(params, link)
+        self._rounding = rounding
+        self._chunk_values = UPDATE_CHUNK_VALUES[link.device.type]
+        self._squares: dict[str, list[Tensor]] = {}  # the squared norms of each sum's chunks, on the device
+        self._leaving: deque[HostTransfer] = deque()  # gradients that are still on the device
+        self._last_download: HostTransfer | None = None
+        self._last_sent: ParameterShard | None = None
+        for param in self.params:
+            param.parameter.register_post_accumulate_grad_hook(partial(self._send_gradient, param))
 
-    def _send_gradient(self, number: int, parameter: Tensor) -> None:
-        on_host, earlier = self.params[number].on_host, self._adding.get(number)
-        assert on_host is not None
+    def _send_gradient(self, param: ParameterShard, parameter: Tensor) -> None:
         assert parameter.grad is not None
-        if earlier:
-            with self.link.exposed():
-                earlier.result()
-        transfer = self.link.to_host([(on_host.staging, local_part(parameter.grad))])
+        assert param.grad_sum is not None
+        grad = local_part(parameter.grad).view(-1)
         parameter.grad = None
-        add = partial(self._add, on_host, transfer.end, first=number not in self._adding)
-        self._adding[number] = self._adder.submit(add) if self._adder else add()
-        self._leaving.append(transfer)
-        while len(self._leaving) > 2 and sum(one.size_bytes for one in self._leaving) > _MOST_LEAVING_BYTES:
+        self._leaving.append(self.link.beside_compute(partial(self._add, param, grad), [(param.grad, grad)]))
+        param.grad_sum.addends += 1
+        while len(self._leaving) > 1 and sum(sent.size_bytes for sent in self._leaving) > MAX_LEAVING_GRADIENT_BYTES:
             self._leaving.popleft().join()
 
-    def _add(self, on_host: HostTensors, arrival: TimingEvent, first: bool) -> None:
-        arrival.hold_host()
-        total, arrived = on_host.grad_sum.view(-1), on_host.staging.view(-1)
-        if first:
-            total.copy_(arrived)
-        elif arrived.dtype == total.dtype:
-            total += arrived
-        else:
-            # Adding across types would allocate a whole FP32 copy.
-            for own, new in zip(total.split(_CACHED_VALUES), arrived.split(_CACHED_VALUES), strict=True):
-                own += self._widened[: len(new)].copy_(new)
+    def _add(self, param: ParameterShard, grad: Tensor) -> None:
+        assert param.grad_sum is not None
+        if self._last_sent is param:  # its sum must be back on the host before it is read again
+            self._join_download()
+        self._last_sent = param
+        squares = self._squares[param.weight.name] = []
+        for first in range(0, len(grad), self._chunk_values):
+            on_host = param.grad.view(-1)[first : first + self._chunk_values]
+            addend = grad[first : first + self._chunk_values]
+            total = torch.empty_like(addend, dtype=on_host.dtype)
+            if param.grad_sum.addends:
+                self.link.to_device([(total, on_host)]).join()
+                self._rounding.add_(total, addend, param, param.grad_sum.purpose, first)
+            else:
+                total.copy_(addend)
+            squares.append(squared_norm([total], self.link.device))
+            self._join_download()
+            self._last_download = self.link.to_host([(on_host, total)])
 
-    def finish_gradients(self) -> None:
+    def _join_download(self) -> None:
+        if self._last_download:
+            self._last_download.join()
+
+    def free_gradients(self, *_: object) -> None:
+        """Make the device wait until the gradients so far are summed, so that it can use their memory again."""
         while self._leaving:
             self._leaving.popleft().join()
-        with self.link.exposed():
-            for number, param in enumerate(self.params):
-                if number not in self._adding:
-                    param.grad.zero_()
-                elif adding := self._adding.pop(number):
-                    adding.result()
 
-    def sum_over_(self, axis: ParallelGroup, total: Tensor) -> None:
-        """All-reduce through the device, where the collectives run."""
-        for part in total.view(-1).split(UPDATE_CHUNK_VALUES[self.link.device.type]) if axis.size > 1 else ():
-            there = torch.empty_like(part, device=self.link.device)
-            self.link.to_device([(there, part)]).join()
-            back = self.link.to_host([(part, axis.sum_(there))])
-            back.join()
-            back.end.hold_host()
+    def finish_gradients(self) -> None:
+        self.free_gradients()
+        with self.link.exposed():
+            self._join_download()
+            if self._last_download:
+                self._last_download.end.hold_host()
+        for param in self.params:
+            assert param.grad_sum is not None
+            if not param.grad_sum.addends:
+                param.grad.zero_()
+                self._squares[param.weight.name] = []
+
+    def sum_over_(self, axis: ParallelGroup, param: ParameterShard) -> None:
+        """All-reduce a gradient sum through the device, where the collectives run."""
+        if axis.size == 1:
+            return
+        squares = self._squares[param.weight.name] = []
+        for on_host in param.grad.view(-1).split(self._chunk_values):
+            total = torch.empty_like(on_host, device=self.link.device)
+            self.link.to_device([(total, on_host)]).join()
+            squares.append(squared_norm([axis.sum_(total)], self.link.device))
+            download = self.link.to_host([(on_host, total)])
+            download.join()
+            download.end.hold_host()
+
+    def squared_gradient_norm(self, params: list[ParameterShard]) -> Tensor:
+        squares = [square for param in params for square in self._squares[param.weight.name]]
+        return torch.stack([squared_norm([], self.link.device), *squares]).sum()
 
     def upload_weights(self) -> None:
         """Call this after the master weights were loaded or initialised."""
         for param in self.params:
-            assert param.on_host is not None
-            self.link.to_device([(param.on_device, param.on_host.staging.copy_(param.value))]).join()
+            if param.master is not None:
+                chunks = (tensor.view(-1).split(self._chunk_values) for tensor in (param.on_device, param.master))
+                self.link.to_device(list(zip(*chunks, strict=True))).join()
         TimingEvent(self.link.device).hold_host()

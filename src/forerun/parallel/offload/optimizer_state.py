@@ -11,7 +11,10 @@ import torch
 from torch import Tensor
 
 from forerun.parallel.offload.host_link import Copy, HostLink, HostTransfer, carve
+from forerun.parallel.rounding import StochasticRounding
 from forerun.parallel.shards import ParameterShard
+
+UPDATE_PURPOSE = "update"
 
 
 class StateSlice(NamedTuple):
@@ -21,19 +24,21 @@ class StateSlice(NamedTuple):
     grad: Tensor
     moments: tuple[Tensor, ...]
     on_device: Tensor  # what the model computes with
-    staging: Tensor
+    param: ParameterShard
+    first: int  # the index of its first value in the shard
 
 
 def slices_of(
     param: ParameterShard, moments: Iterable[Tensor], size: tuple[int, ...], most: int
 ) -> Iterator[StateSlice]:
     """Each tensor is viewed as `size` and split along its first dimension."""
-    staging = param.on_host.staging if param.on_host else param.value
-    views = [tensor.view(size) for tensor in (param.value, param.grad, param.on_device, staging, *moments)]
+    views = [tensor.view(size) for tensor in (param.value, param.grad, param.on_device, *moments)]
     # Splitting costs a small model more than its arithmetic does.
     splits = [views] if len(views[0]) <= most else zip(*(view.split(most) for view in views), strict=True)
-    for value, grad, on_device, staged, *kept in splits:
-        yield StateSlice(value, grad, tuple(kept), on_device, staged)
+    first = 0
+    for value, grad, on_device, *kept in splits:
+        yield StateSlice(value, grad, tuple(kept), on_device, param, first)
+        first += value.numel()
 
 
 class UpdatePlacement(Protocol):
@@ -46,8 +51,9 @@ class OnDevice:
         return iter(batches)
 
 
-def _changed(batch: list[StateSlice]) -> list[Tensor]:
-    return [tensor for one in batch for tensor in (one.value, *one.moments)]
+def _changed_on_host(batch: list[StateSlice]) -> list[Tensor]:
+    masters = [part.value for part in batch if part.param.master is not None]
+    return masters + [moment for part in batch for moment in part.moments]
 
 
 class Streamed:
@@ -63,11 +69,12 @@ class Streamed:
             coming = self._fetch(batches[number]) if number < len(batches) else None
             arrival.join()
             yield there
-            for one in there:
-                one.on_device.copy_(one.value)
+            for part in there:
+                if part.param.master is not None:
+                    part.on_device.copy_(part.value)
             if leaving:
                 leaving.join()
-            leaving = self._link.to_host(list(zip(_changed(batch), _changed(there), strict=True)))
+            leaving = self._link.to_host(list(zip(_changed_on_host(batch), _changed_on_host(there), strict=True)))
         if leaving:
             leaving.join()
             leaving.end.hold_host()
@@ -75,11 +82,15 @@ class Streamed:
     def _fetch(self, batch: list[StateSlice]) -> tuple[list[StateSlice], HostTransfer]:
         there: list[StateSlice] = []
         copies: list[Copy] = []
-        for one in batch:
-            sources = (one.value, one.grad, *one.moments)
-            value, grad, *moments = targets = [torch.empty_like(source, device=self._link.device) for source in sources]
-            there.append(one._replace(value=value, grad=grad, moments=tuple(moments)))
-            copies += zip(targets, sources, strict=True)
+
+        def fetched(on_host: Tensor) -> Tensor:
+            copies.append((torch.empty_like(on_host, device=self._link.device), on_host))
+            return copies[-1][0]
+
+        for part in batch:
+            value = part.value if part.param.master is None else fetched(part.value)
+            moments = tuple(map(fetched, part.moments))
+            there.append(part._replace(value=value, grad=fetched(part.grad), moments=moments))
         return there, self._link.to_device(copies)
 
 
@@ -91,13 +102,35 @@ class OnHost:
         uploads = []
         for batch in batches:
             yield batch
-            uploads.append(self._link.to_device([(one.on_device, one.staging.copy_(one.value)) for one in batch]))
+            uploads.append(self._link.to_device([(part.on_device, part.value) for part in batch]))
         for upload in uploads:
             upload.join()
 
 
+class Widened:
+    """Gives an update FP32 copies of BF16 state, and rounds the results stochastically."""
+
+    def __init__(self, in_bf16: UpdatePlacement, rounding: StochasticRounding) -> None:
+        self.in_bf16 = in_bf16
+        self.rounding = rounding
+
+    def visit(self, batches: list[list[StateSlice]]) -> Iterator[list[StateSlice]]:
+        for batch in self.in_bf16.visit(batches):
+            widened = [_in_fp32(part) for part in batch]
+            yield widened
+            for part, wide in zip(batch, widened, strict=True):
+                for target, values in zip((part.value, *part.moments), (wide.value, *wide.moments), strict=True):
+                    self.rounding.copy_(target, values, part.param, UPDATE_PURPOSE, part.first)
+            widened.clear()  # the update may still refer to the list
+
+
+def _in_fp32(part: StateSlice) -> StateSlice:
+    moments = tuple(moment.float() for moment in part.moments)
+    return part._replace(value=part.value.float(), grad=part.grad.float(), moments=moments)
+
+
 def zeros_beside(params: list[ParameterShard], link: HostLink | None) -> list[Tensor]:
-    """A zeroed moment for each shard, on the same device as its master weight."""
+    """A zeroed moment for each shard, on the same device as its gradient sum."""
     if link is None:
         return [torch.zeros_like(param.value) for param in params]
-    return carve(link, [(param.box.size, torch.float32) for param in params])
+    return carve(link, [(param.box.size, param.state_dtype) for param in params])

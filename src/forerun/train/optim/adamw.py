@@ -1,15 +1,74 @@
-"""AdamW through PyTorch's fused kernel, which also divides the gradients and skips a step that is not finite."""
+"""AdamW through PyTorch's fused kernel, which also divides the gradients and skips a step that is not finite.
 
+That kernel rounds to the nearest, so compiled runs update BF16 state with one of their own.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 from torch.optim.adamw import adamw
 
-from forerun.parallel.offload.optimizer_state import UpdatePlacement
+from forerun.parallel.elementwise import fused
+from forerun.parallel.offload.optimizer_state import UPDATE_PURPOSE, UpdatePlacement, Widened
+from forerun.parallel.rounding import RandomSource, rounded
 from forerun.parallel.shards import ParameterShard
 from forerun.train.optim.base import States, UpdateStep, flat_batches
 
 ADAM_EPS = 1e-8
 
 
+class _Coefficients(NamedTuple):
+    """Tensors, so that one kernel serves every step and every group of parameters."""
+
+    grad_divisor: Tensor
+    finite: Tensor
+    mean_rate: Tensor
+    variance_rate: Tensor
+    variance_correction: Tensor
+    step_size: Tensor
+    decay_rate: Tensor
+
+
+def _coefficients(step: UpdateStep) -> _Coefficients:
+    count = step.updates_before.view(()).double() + 1
+    one = torch.ones_like(step.grad_divisor)
+    return _Coefficients(
+        grad_divisor=step.grad_divisor,
+        finite=step.finite,
+        mean_rate=one * (1 - step.settings.momentum),
+        variance_rate=one * (1 - step.settings.beta2),
+        variance_correction=(1 - step.settings.beta2**count).rsqrt().float(),
+        step_size=(step.lr / (1 - step.settings.momentum**count)).float(),
+        decay_rate=one * (step.lr * step.weight_decay),
+    )
+
+
+def _adamw_in_bf16_(
+    value: Tensor, grad: Tensor, mean: Tensor, variance: Tensor, scalars: _Coefficients, source: RandomSource
+) -> None:
+    wide_grad = grad.float() / scalars.grad_divisor
+    new_mean = mean.float().lerp(wide_grad, scalars.mean_rate)
+    new_variance = variance.float().lerp(wide_grad.square(), scalars.variance_rate)
+    direction = new_mean / (new_variance.sqrt() * scalars.variance_correction + ADAM_EPS)
+    new_value = value.float() - (scalars.decay_rate * value.float() + scalars.step_size * direction)
+    bits = source.bits(len(value))
+    for state, new in ((value, new_value), (mean, new_mean), (variance, new_variance)):
+        state.copy_(torch.where(scalars.finite, rounded(new, bits), state))
+
+
+def _update_in_bf16(params: list[ParameterShard], states: States, placement: Widened, step: UpdateStep) -> None:
+    scalars = _coefficients(step)
+    for batch in placement.in_bf16.visit(list(flat_batches(params, states))):
+        for part in batch:
+            source = placement.rounding.source(part.param, UPDATE_PURPOSE, part.first)
+            fused(_adamw_in_bf16_)(part.value, part.grad, *part.moments, scalars, source)
+
+
 def update(params: list[ParameterShard], states: States, placement: UpdatePlacement, step: UpdateStep) -> None:
+    if step.compiled and isinstance(placement, Widened):
+        _update_in_bf16(params, states, placement, step)
+        return
     for batch in placement.visit(list(flat_batches(params, states))):
         device = batch[0].value.device
         adamw(

@@ -1,7 +1,7 @@
 """What every optimizer's `update(params, states, placement, step)` is given.
 
 `states` has each parameter's state tensors, in the order of its `OptimizerSpec`. An update changes values and state
-in place, inside `placement.visit`, so that it also works when they are offloaded.
+in place, inside `placement.visit`, so that it also works when they are offloaded or kept in BF16.
 """
 
 import sys
@@ -33,8 +33,9 @@ class UpdateStep(NamedTuple):
 
 
 def flat_batches(params: list[ParameterShard], states: States) -> Iterator[list[StateSlice]]:
-    """One-dimensional slices, for an elementwise update. On the device, all are in one batch."""
-    most = UPDATE_CHUNK_VALUES[params[0].on_device.device.type] if params[0].on_host else sys.maxsize
+    """One-dimensional slices, for an elementwise update. FP32 state on the device is all in one batch."""
+    is_copied = params[0].is_offloaded or params[0].state_dtype != torch.float32
+    most = UPDATE_CHUNK_VALUES[params[0].on_device.device.type] if is_copied else sys.maxsize
     batch: list[StateSlice] = []
     batch_values = 0
     for param, kept in zip(params, states, strict=True):

@@ -6,15 +6,15 @@ means about the same under both.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from functools import cache, partial, reduce
-from typing import Any
+from collections.abc import Iterator
+from functools import partial, reduce
 
 import torch
 from torch import Tensor
 
 from forerun.arch.memory import UPDATE_CHUNK_VALUES
 from forerun.arch.optimizers import iterates_on_gram
+from forerun.parallel.elementwise import fused
 from forerun.parallel.offload.optimizer_state import StateSlice, UpdatePlacement, slices_of
 from forerun.parallel.shards import MatrixSharding, ParameterShard, on_whole_matrices
 from forerun.train.optim.base import States, UpdateStep
@@ -79,22 +79,6 @@ def _descend_(value: Tensor, direction: Tensor, decay: Tensor, step_size: Tensor
     value.mul_(decay).addcmul_(direction, step_size)
 
 
-@cache
-def _compiled(function: Callable[..., None]) -> Callable[..., None]:
-    """Compile to one pass over memory, with one graph for tensors of every size."""
-    graph = torch.compile(function, dynamic=False)
-
-    def run(*arguments: Any) -> None:
-        # Detached, or the compiler would tell views apart by what they are views of.
-        flat = [x.view(-1).detach() if isinstance(x, Tensor) and x.ndim else x for x in arguments]
-        for x in flat:
-            if isinstance(x, Tensor) and x.ndim:
-                torch._dynamo.maybe_mark_dynamic(x, 0)
-        graph(*flat)
-
-    return run
-
-
 def update(params: list[ParameterShard], states: States, placement: UpdatePlacement, step: UpdateStep) -> None:
     """The iteration runs on the training device, wherever the rest does."""
     batches, finite, dtype = list(_batches(params, states)), step.finite, step.compute_dtype
@@ -105,7 +89,7 @@ def update(params: list[ParameterShard], states: States, placement: UpdatePlacem
         here, lengths = batch[0].value.device, [len(part.value) for part in batch]
         # Offloaded work on the host stays uncompiled, so that it needs no C++ compiler.
         fuses = step.compiled and here == finite.device
-        nesterov_, descend_ = (_compiled(_nesterov_), _compiled(_descend_)) if fuses else (_nesterov_, _descend_)
+        nesterov_, descend_ = (fused(_nesterov_), fused(_descend_)) if fuses else (_nesterov_, _descend_)
         applied, divisor = finite.float().to(here), step.grad_divisor.to(here)
         stacked = batch[0].value.new_empty(sum(lengths), *batch[0].value.shape[1:], dtype=sent_dtype)
         for part, direction in zip(batch, stacked.split(lengths), strict=True):

@@ -14,13 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from forerun.arch import ParameterSpec
 from forerun.arch.optimizers import OptimizerSpec, optimizer_for
 from forerun.arch.parameters import LOW_RANK_ADAPTERS
 from forerun.arch.sharding import Box
 from forerun.job.resolved import ResolvedTrain
 from forerun.model.tensor_files import Part
-from forerun.parallel.offload.optimizer_state import OnDevice, OnHost, Streamed, UpdatePlacement, zeros_beside
+from forerun.parallel.offload.optimizer_state import OnDevice, OnHost, Streamed, UpdatePlacement, Widened, zeros_beside
 from forerun.parallel.parallelize import ParallelModel
 from forerun.parallel.shards import ParameterShard, local_part
 from forerun.train.batches import Batch
@@ -30,7 +29,6 @@ from forerun.train.optim.loss_scale import LossScale
 
 LOSS_SCALE_PART = "loss_scale"
 _TRIAL_VALUES = 2**29  # several chunks, so that streaming overlaps as it will later
-_SUMMED_VALUES = 2**22
 _DECAYED_ROLES = ("matrix", "experts", "head", "router", *LOW_RANK_ADAPTERS)
 
 
@@ -38,6 +36,7 @@ class ParamGroup(NamedTuple):
     optimizer: OptimizerSpec
     lr_factor: float
     weight_decay: float
+    state_dtype: torch.dtype
 
 
 class StepTotals(NamedTuple):
@@ -57,21 +56,13 @@ class StepTotals(NamedTuple):
         return self.scalars["grad_norm"]
 
 
-def _squared_norm(grads: list[Tensor], device: torch.device) -> Tensor:
-    if grads and grads[0].is_cuda:
-        return torch.nn.utils.get_total_norm(grads, foreach=True).double().square()
-    # On the host, sum in chunks, since one long FP32 sum loses precision.
-    stretches = (stretch for grad in grads for stretch in grad.reshape(-1).split(_SUMMED_VALUES))
-    return torch.full((), sum(float(stretch @ stretch) for stretch in stretches), dtype=torch.float64, device=device)
-
-
 class Updater:
     def __init__(self, model: ParallelModel, settings: ResolvedTrain, loss_scale: LossScale) -> None:
         self._model, self._settings, self._loss_scale = model, settings, loss_scale
         self._groups: dict[ParamGroup, list[ParameterShard]] = defaultdict(list)
-        self._updates = torch.zeros(1, device=model.mesh.device)  # steps that were not skipped
+        self._updates = model.updates
         for param in model.params:
-            self._groups[self._group_of(param.weight)].append(param)
+            self._groups[self._group_of(param)].append(param)
         self._moments: dict[str, dict[str, Tensor]] = {param.weight.name: {} for param in model.params}
         for group, params in self._groups.items():
             for kind in group.optimizer.state:
@@ -81,6 +72,8 @@ class Updater:
 
     def _placement_of(self, group: ParamGroup) -> UpdatePlacement:
         link, asked = self._model.link, self._model.mesh.layout.offload_update
+        if group.state_dtype != torch.float32:
+            return Widened(Streamed(link) if link else OnDevice(), self._model.rounding)
         if link is None:
             return OnDevice()
         if asked != "auto" or link.device.type == "cpu":
@@ -107,11 +100,13 @@ class Updater:
         values = sum(param.box.values for param in self._model.params)
         return sum(param.box.values for params in on_host for param in params) / values
 
-    def _group_of(self, weight: ParameterSpec) -> ParamGroup:
+    def _group_of(self, param: ParameterShard) -> ParamGroup:
+        weight = param.weight
         return ParamGroup(
             optimizer=optimizer_for(self._settings.optimizer, weight),
             lr_factor=self._settings.embedding_lr_factor if weight.role in ("embedding", "token_rows") else 1.0,
             weight_decay=self._settings.weight_decay if weight.role in _DECAYED_ROLES else 0.0,
+            state_dtype=param.state_dtype,
         )
 
     def parts(self, primary_only: bool = False) -> dict[str, Part]:
@@ -167,9 +162,7 @@ class Updater:
     def _total(self, batch: Batch, sums: StepSums) -> tuple[StepTotals, Tensor]:
         """Also returns the gradient divisor: the loss scale, times the denominator relative to a full step's."""
         mesh, denominator = self._model.mesh, sums.denominator.double()
-        squares = _squared_norm(
-            [param.grad for param in self._model.params if param.primary and param.box.values], mesh.device
-        )
+        squares = self._model.squared_gradient_norm()
         # Ranks that differ only in pp, cp or tp have read the same sequences.
         is_first = not (mesh.place.pp or mesh.place.cp or mesh.place.tp)
         counts = [denominator.new_full((), is_first * float(count)) for count in (batch.tokens, batch.masked_flops)]

@@ -1,0 +1,40 @@
+"""Passes over weights, gradients and optimizer state."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_SUMMED_VALUES = 2**22
+
+
+@cache
+def fused(function: Callable[..., None]) -> Callable[..., None]:
+    """Compile an elementwise function of contiguous tensors to one pass over memory, with one graph for all sizes."""
+    graph = torch.compile(function, dynamic=False)
+
+    def run(*arguments: Any) -> None:
+        # Detached, or the compiler would tell views apart by what they are views of.
+        flat = [x.view(-1).detach() if isinstance(x, Tensor) and x.ndim else x for x in arguments]
+        for x in flat:
+            if isinstance(x, Tensor) and x.ndim:
+                torch._dynamo.maybe_mark_dynamic(x, 0)
+        graph(*flat)
+
+    return run
+
+
+def squared_norm(tensors: list[Tensor], device: torch.device) -> Tensor:
+    """The sum of the squares of all values, in FP64 on `device`."""
+    if tensors and tensors[0].is_cuda:
+        by_dtype = defaultdict(list)
+        for tensor in tensors:
+            by_dtype[tensor.dtype].append(tensor)
+        norms = [norm for alike in by_dtype.values() for norm in torch._foreach_norm(alike, dtype=torch.float32)]
+        return torch.stack(norms).double().square().sum()
+    # On the host, sum in chunks, since one long FP32 sum loses precision.
+    chunks = (chunk.float() for tensor in tensors for chunk in tensor.reshape(-1).split(_SUMMED_VALUES))
+    return torch.full((), sum(float(chunk @ chunk) for chunk in chunks), dtype=torch.float64, device=device)

@@ -1,0 +1,135 @@
+"""Stochastic rounding to BF16: a value rounds up or down at random, so that its expectation is kept.
+
+Rounding to the nearest would drop every change under half of BF16's spacing, which is 0.2% to 0.4% of a value.
+torchao's optimizers round only the weights this way, with bits from torch's generator. Here the bits are a hash of the
+seed, the step, the parameter's name and the value's index in the whole tensor. So they need no saved state, replicas
+stay identical, and a CUDA graph draws new ones at each replay.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+
+from forerun.parallel.elementwise import fused
+from forerun.parallel.shards import ParameterShard
+
+# Odd, with well-mixed bits: the fractional parts of the golden ratio and of the square root of 2.
+_MULTIPLIERS = (0x9E3779B9 - 2**32, 0x6A09E667)
+_DROPPED_BITS = 16
+_EAGER_CHUNK_VALUES = {"cpu": 2**18, "cuda": 2**23}
+
+
+def _int32(number: int) -> int:
+    return (number + 2**31) % 2**32 - 2**31
+
+
+def _hashed_(x: Tensor) -> Tensor:
+    """Products of int32 wrap around. The upper half of the result is the well-mixed one."""
+    x.mul_(_MULTIPLIERS[0])
+    return x.bitwise_xor_(x >> 15).mul_(_MULTIPLIERS[1])
+
+
+def _random_bits_(indices: Tensor, key: Tensor | int) -> Tensor:
+    return _hashed_(indices.add_(key)).bitwise_right_shift_(_DROPPED_BITS).bitwise_and_(2**_DROPPED_BITS - 1)
+
+
+def rounded(values: Tensor, bits: Tensor) -> Tensor:
+    """FP32 values that BF16 holds exactly. The carry of the sum is what rounds a value away from zero."""
+    truncated = (values.view(torch.int32) + bits).bitwise_and_(-(2**_DROPPED_BITS)).view(torch.float32)
+    # The carry could turn a NaN into a zero, and hide a step that must be skipped.
+    return torch.where(values.isnan(), values, truncated)
+
+
+def rounded_by_content(values: Tensor) -> Tensor:
+    """Round a vector on the host, with bits that follow from its content alone."""
+    key = _int32(xxhash.xxh32_intdigest(values.numpy().data))
+    return rounded(values, _random_bits_(torch.arange(len(values), dtype=torch.int32), key))
+
+
+class RandomSource(NamedTuple):
+    """What decides the random bits of some consecutive values of a shard."""
+
+    updates: Tensor
+    offset: Tensor
+    # Only for a shard whose values are not consecutive in the whole tensor:
+    first: Tensor | None  # the index of the first value in the shard
+    gaps: tuple[tuple[int, int], ...]  # after each run of so many values, so many are on other ranks
+
+    def bits(self, values: int) -> Tensor:
+        indices = torch.arange(values, dtype=torch.int32, device=self.offset.device)
+        if self.first is not None:
+            in_shard = indices + self.first
+            for run, gap in self.gaps:
+                indices += in_shard // run * gap
+        step_key = _hashed_(_hashed_(self.updates.to(torch.int32)))
+        return _random_bits_(indices, step_key + self.offset)
+
+
+def _copy_(target: Tensor, values: Tensor, source: RandomSource) -> None:
+    target.copy_(rounded(values, source.bits(len(target))))
+
+
+def _add_(total: Tensor, addend: Tensor, source: RandomSource) -> None:
+    total.copy_(rounded(total.float().add_(addend), source.bits(len(total))))
+
+
+class StochasticRounding:
+    """Writes to a shard's BF16 tensors. Each argument holds consecutive values of the shard, from index `first`.
+
+    `purpose` tells apart the roundings of one value within a step. `updates` counts the steps, on the device.
+    """
+
+    def __init__(self, seed: int, updates: Tensor, compiled: bool) -> None:
+        self._seed = seed
+        self._updates = updates.view(())
+        self._compiled = compiled
+
+    def source(self, param: ParameterShard, purpose: str, first: int) -> RandomSource:
+        whole_size = param.weight.size
+        box = param.box
+        strides = [math.prod(whole_size[dim + 1 :]) for dim in range(len(whole_size))]
+        start = sum(index * stride for index, stride in zip(box.start, strides, strict=True))
+        gaps = tuple(
+            (math.prod(box.size[dim:]), (whole_size[dim] - box.size[dim]) * strides[dim])
+            for dim in range(1, len(whole_size))
+            if box.size[dim] < whole_size[dim]
+        )
+        key = xxhash.xxh32_intdigest(f"{self._seed} {param.weight.name} {purpose}".encode())
+        offset = self._scalar(key + start + first)
+        return RandomSource(self._updates, offset, self._scalar(first) if gaps else None, gaps)
+
+    def _scalar(self, number: int) -> Tensor:
+        """A tensor, since the compiler would make a kernel for each number."""
+        return self._updates.new_full((), _int32(number), dtype=torch.int32)
+
+    def copy_(self, target: Tensor, values: Tensor, param: ParameterShard, purpose: str, first: int = 0) -> None:
+        """`values` are in FP32."""
+        self._apply(_copy_, target, values, param, purpose, first)
+
+    def add_(self, total: Tensor, addend: Tensor, param: ParameterShard, purpose: str, first: int = 0) -> None:
+        """A total in FP32 is added to as usual."""
+        if total.dtype == torch.float32:
+            total.add_(addend)
+        else:
+            self._apply(_add_, total, addend, param, purpose, first)
+
+    @torch.no_grad()
+    def _apply(
+        self,
+        function: Callable[[Tensor, Tensor, RandomSource], None],
+        target: Tensor,
+        operand: Tensor,
+        param: ParameterShard,
+        purpose: str,
+        first: int,
+    ) -> None:
+        """Uncompiled, it works in chunks, which keeps its FP32 temporaries small."""
+        kernel = fused(function) if self._compiled else function
+        chunk_values = max(1, target.numel()) if self._compiled else _EAGER_CHUNK_VALUES[target.device.type]
+        for start in range(0, target.numel(), chunk_values):
+            chunk = slice(start, start + chunk_values)
+            kernel(target.view(-1)[chunk], operand.view(-1)[chunk], self.source(param, purpose, first + start))
