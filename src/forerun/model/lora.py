@@ -56,7 +56,11 @@ class LoraLinear(Linear):
         a, b = self.lora_A, self.lora_B
         if a is not None and b is not None:
             *experts, rows, columns = self._box.slices
-            a, b = a[*experts, :, columns].to(dtype), (b[*experts, rows] * (self._alpha / b.shape[-1])).to(dtype)
+            scale = self._alpha / b.shape[-1]
+            a = a[*experts, :, columns].to(dtype)
+            b = b[*experts, rows]
+            # Under recompute, the compiler fails on a product with 1.
+            b = (b if scale == 1 else b * scale).to(dtype)
             if experts and (missing := -b.shape[-1] % GROUPED_ALIGNMENT):
                 a, b = F.pad(a, (0, 0, 0, missing)), F.pad(b, (0, missing))
         if self._packing is not None and self._packing.outlier_columns:
@@ -81,7 +85,7 @@ def _with_outlier_columns(
     selection = weight.outlier_selection_ki.to(dtype)
     outliers = weight.outliers_ok.to(dtype)
     if a is None or b is None:
-        return selection, outliers.contiguous()
+        return selection, outliers
     return torch.cat((a, selection)), torch.cat((b, outliers), 1)
 
 

@@ -108,7 +108,11 @@ def _saved(ctx: Any) -> tuple[list[Projection], tuple[Any, ...]]:
 
 def _plus_product(total_no: Tensor, left_nr: Tensor, right_ro: Tensor) -> Tensor:
     """May overwrite the total. Under the compiler, the sum joins the kernel that scales an 8-bit product."""
-    return total_no + left_nr @ right_ro if torch.compiler.is_compiling() else total_no.addmm_(left_nr, right_ro)
+    if not torch.compiler.is_compiling():
+        return total_no.addmm_(left_nr, right_ro)
+    # The compiler would turn a plain product and the sum into `addmm`, for which it must first write the total.
+    product_no: Tensor = sum_of_products([left_nr], [right_ro])
+    return total_no + product_no
 
 
 def _summed(x_ni: Tensor, weight_oi: Tensor, narrow_nr: Tensor, b_or: Tensor) -> Tensor:

@@ -33,6 +33,16 @@ class Rounding(NamedTuple):
     emulated: bool
 
 
+def _read_field(packed: Tensor, offset_bytes: int, count: int, dtype: torch.dtype) -> Tensor:
+    field = packed.view(dtype).narrow(1, offset_bytes // dtype.itemsize, count)
+    return field.clone(memory_format=torch.contiguous_format)
+
+
+# An operator of its own, or each compiled kernel would gather the scales from the ends of the rows for every token.
+_read_field_apart = torch.library.custom_op("forerun::read_field", _read_field, mutates_args=())
+_read_field_apart.register_fake(lambda packed, _, count, dtype: packed.new_empty(len(packed), count, dtype=dtype))
+
+
 class RowwiseWeight(NamedTuple):
     packing: Packing
     packed: Tensor
@@ -55,12 +65,13 @@ class RowwiseWeight(NamedTuple):
     def outlier_selection_ki(self) -> Tensor:
         """A one-hot row for each outlier column. It is all false where another rank has the column."""
         packing = self.packing
-        indices_k = self._field(packing.outlier_indices_offset, packing.outlier_columns, torch.int32)[0]
+        indices_k = self._field(packing.outlier_indices_offset, packing.outlier_columns, torch.int32, rows=1)[0]
         own_columns = torch.arange(packing.columns, device=indices_k.device) + packing.first_column
         return indices_k[:, None] == own_columns
 
-    def _field(self, offset_bytes: int, count: int, dtype: torch.dtype) -> Tensor:
-        return self.packed.view(dtype).narrow(1, offset_bytes // dtype.itemsize, count)
+    def _field(self, offset_bytes: int, count: int, dtype: torch.dtype, rows: int | None = None) -> Tensor:
+        read = _read_field_apart if torch.compiler.is_compiling() else _read_field
+        return read(self.packed[:rows], offset_bytes, count, dtype)
 
     def to_stored_basis(self, x_ni: Tensor) -> Tensor:
         """The inputs as the codes expect them: without outlier columns, in whole blocks, and rotated."""
@@ -169,7 +180,7 @@ def rowwise_products(x_ni: Tensor, weights: Sequence[RowwiseWeight], rounding: R
     outputs = []
     for weight in weights:
         y_no = _scaled(code_product(codes_ni, weight.codes_oi.T, rounding.emulated), scales_n1, x_ni)
-        outputs.append(y_no.mul_(weight.scales_o.to(y_no.dtype).contiguous()).to(x_ni.dtype))
+        outputs.append(y_no.mul_(weight.scales_o.to(y_no.dtype)).to(x_ni.dtype))
     return outputs
 
 
@@ -188,6 +199,6 @@ def _gradient_term(grad_no: Tensor, weight: RowwiseWeight, rounding: Rounding | 
     if rounding is None:
         return times_transposed(grad_no, weight.in_stored_basis(grad_no.dtype).T)
     working_no = _in_working_precision(grad_no)
-    scaled_no = working_no * weight.scales_o.to(working_no.dtype).contiguous()
+    scaled_no = working_no * weight.scales_o.to(working_no.dtype)
     codes_no, scales_n1 = round_tokens(scaled_no, code_dtype(weight.packing))
     return _scaled(code_product(codes_no, weight.codes_oi, rounding.emulated), scales_n1, grad_no)
