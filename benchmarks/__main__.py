@@ -16,6 +16,7 @@ from benchmarks import (
     forecast_tables,
     rehearsal,
     sharding,
+    state_dtype,
     throughput,
     time_to_loss,
     tuning,
@@ -30,6 +31,7 @@ if __name__ == "__main__":
         "smollm2": fine_tuning.throughput,
         "bf16": fine_tuning.bf16,
         "time-to-loss": time_to_loss.time_to_loss,
+        "state-pretraining": state_dtype.pretraining,
         "learning-rates": defaults.learning_rates,
     }
     on_text = {
@@ -46,6 +48,7 @@ if __name__ == "__main__":
         "lora": adapters.lora,
         "dpo": adapters.dpo,
         "quantized": adapters.quantized,
+        "state-fine-tuning": state_dtype.fine_tuning,
         "optimizer-share": defaults.optimizer_share,
         "scaling": sharding.scaling,
         "state-memory": sharding.state_memory,
