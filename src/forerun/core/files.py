@@ -12,6 +12,9 @@ import xxhash
 
 from forerun.core.errors import InputError
 
+# Beside a busy thread, each block waits twice for the interpreter's lock, for 5 ms each time.
+_HASHED_BLOCK_BYTES = 2**26
+
 
 def check_utf8(path: object) -> None:
     """Reject a name that is not UTF-8, which job files, safetensors and tokenizers cannot store."""
@@ -102,11 +105,20 @@ def link_or_copy(source: str | Path, destination: str | Path) -> None:
         shutil.copy2(source, destination)
 
 
+def can_link(source: Path, folder: Path) -> bool:
+    """Whether a hard link to `source` can be expected to work in `folder`, which need not exist yet."""
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    status = source.stat()
+    may_link = status.st_uid == os.geteuid() or os.access(source, os.W_OK)  # Linux protects other users' files
+    return may_link and status.st_dev == existing.stat().st_dev
+
+
 def hash_file(path: Path) -> str:
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
+        block = memoryview(bytearray(min(_HASHED_BLOCK_BYTES, path.stat().st_size + 1)))
+        while count := file.readinto(block):
+            digest.update(block[:count])
     return digest.hexdigest()
 
 

@@ -82,6 +82,18 @@ def model_folder(name: str, file_patterns: list[str]) -> Path:
         raise InputError(_explain_download_failure(name, error)) from error
 
 
+def local_folder(name: str) -> Path | None:
+    """The folder of a model that is on this machine already. Nothing is downloaded."""
+    if not is_on_hub(name):
+        folder = Path(name, "model") if is_run(name) else Path(name)
+        return folder if (folder / "config.json").is_file() else None
+    from huggingface_hub import try_to_load_from_cache
+
+    repository, _, revision = name.partition("@")
+    config = try_to_load_from_cache(repository, "config.json", revision=revision or None)
+    return Path(config).parent if isinstance(config, str) else None
+
+
 def _explain_download_failure(name: str, error: Exception) -> str:
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 

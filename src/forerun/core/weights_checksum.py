@@ -4,6 +4,8 @@ It is the hash of the whole file, with zeros in place of the checksum.
 """
 
 import re
+import threading
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
@@ -17,6 +19,7 @@ _CHECKSUM = re.compile(rb'"forerun_xxh3_128": "([0-9a-f]{32})"')
 _START_BYTES = 256
 _MIN_REMEMBERED_BYTES = 2**26
 _hashes: dict[tuple[int, ...], str] = {}
+_hashing = threading.Lock()
 
 
 def _found(path: Path) -> re.Match[bytes] | None:
@@ -68,6 +71,18 @@ def fingerprint_weights(name: str) -> str:
     return xxhash.xxh3_128_hexdigest("".join(hashes).encode())
 
 
+def fingerprint_in_background(name: str) -> threading.Thread:
+    """Start the one read of the weights from disk: loading then finds them in the system's cache."""
+
+    def fingerprint() -> None:
+        with suppress(InputError, OSError):  # whoever needs the fingerprint meets the same error
+            fingerprint_weights(name)
+
+    thread = threading.Thread(target=fingerprint, daemon=True)
+    thread.start()
+    return thread
+
+
 def _remembered_hash(path: Path) -> str:
     if not path.is_file():
         raise InputError(f"{path} is missing. Copy or download the whole model again.")
@@ -76,6 +91,7 @@ def _remembered_hash(path: Path) -> str:
     if status.st_size < _MIN_REMEMBERED_BYTES:
         return hash_file(path)
     version = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns)
-    if version not in _hashes:
-        _hashes[version] = hash_file(path)
+    with _hashing:
+        if version not in _hashes:
+            _hashes[version] = hash_file(path)
     return _hashes[version]

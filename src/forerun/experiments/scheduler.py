@@ -76,13 +76,24 @@ class Scheduler:
 
     def run(self, tasks: Sequence[Task], stage: str) -> None:
         """Record an outcome for each task. One that has finished or was stopped early does not run again."""
-        outcomes = self._experiment.record.outcomes
-        done = {name for name, outcome in outcomes.items() if outcome.status in ("finished", "stopped early")}
-        if not (waiting := deque({task.name: task for task in tasks if task.name not in done}.values())):
+        waiting = deque(self.unfinished(tasks))
+        if not waiting:
             return
         while self._would_hold_up(waiting):
             self._run_together(deque([waiting.popleft()]), stage)
         self._run_together(waiting, stage)
+
+    def unfinished(self, tasks: Sequence[Task]) -> list[Task]:
+        outcomes = self._experiment.record.outcomes
+        done = {name for name, outcome in outcomes.items() if outcome.status in ("finished", "stopped early")}
+        return list({task.name: task for task in tasks if task.name not in done}.values())
+
+    def count_side_by_side(self, tasks: Sequence[Task]) -> int:
+        return len(self._environments(tasks))
+
+    def _environments(self, tasks: Sequence[Task]) -> list[dict[str, str]]:
+        gpus, memory_bytes = map(max, zip(*(_needs(self._experiment, task) for task in tasks), strict=True))
+        return worker_environments(self._experiment.machine, len(tasks), gpus, memory_bytes)
 
     def _would_hold_up(self, tasks: Sequence[Task]) -> bool:
         """Whether the first is so large that, side by side with the rest, it would leave devices idle for long."""
@@ -107,9 +118,7 @@ class Scheduler:
             raise StoppedBySignalError(f"Stopped after {name}. Run the same command to resume.", signals[0])
 
     def _workers_for(self, tasks: Sequence[Task]) -> list[WorkerProcess]:
-        gpus, memory_bytes = map(max, zip(*(_needs(self._experiment, task) for task in tasks), strict=True))
-        environments = worker_environments(self._experiment.machine, len(tasks), gpus, memory_bytes)
-        wanted = {(number, str(one)): WorkerProcess(one) for number, one in enumerate(environments)}
+        wanted = {(number, str(one)): WorkerProcess(one) for number, one in enumerate(self._environments(tasks))}
         if wanted.keys() != self._workers.keys():
             self.close()
             self._workers = wanted

@@ -10,11 +10,12 @@ from forerun.core.errors import InputError, RunFailedError
 from forerun.core.files import write_atomically
 from forerun.experiments.experiment import TOKENIZER_KEYS, Experiment, PreparedJob
 from forerun.experiments.scheduler import Scheduler, Task
+from forerun.experiments.sweep_disk import check_sweep_fits_disk
 from forerun.experiments.variants import Settings, is_numeric, shown, variants_of
 from forerun.job.schema import LENGTH_KEYS
 from forerun.plan.forecast.job_size import tokens_of
 from forerun.report.run_page import write_run_page
-from forerun.report.units import compact
+from forerun.report.units import compact, size
 from forerun.runs.folder import RunFolder
 from forerun.runs.ranking import SEED, rank_runs
 
@@ -36,10 +37,13 @@ def sweep_in(
     paths = [experiment.run_path(name).absolute() for name in names] if may_stop else []
     tasks = [_task(experiment, variant, chosen, paths) for variant in variants]
     length = "" if _LENGTHS & axes.keys() else f" of {compact(chosen['train.tokens'])} tokens each"
-    listener.say(f"Sweep: {len(tasks)} runs{length}, in {experiment.path}.")
     outcomes = experiment.record.outcomes
     if not may_stop:
         experiment.record.outcomes = outcomes = {k: one for k, one in outcomes.items() if one.status != "stopped early"}
+    other_seeds = range(experiment.given.train.seed + 1, experiment.given.train.seed + (1 if SEED in axes else seeds))
+    disk_bytes = check_sweep_fits_disk(experiment, scheduler, tasks, len(other_seeds))
+    disk = f" They need {size(disk_bytes)} of disk." if disk_bytes else ""
+    listener.say(f"Sweep: {len(tasks)} runs{length}, in {experiment.path}.{disk}")
     scheduler.run(tasks, "Training the variants")
 
     ran = [RunFolder(experiment.run_path(name)) for name in names if outcomes[name].status != "failed"]
@@ -47,8 +51,7 @@ def sweep_in(
         raise RunFailedError(f"Every run failed. {names[0]}: {outcomes[names[0]].error}")
     settings_of = {str(experiment.run_path(name)): one for name, one in zip(names, all_settings, strict=True)}
     best = settings_of[rank_runs(ran, last_steps=_last_steps(experiment, tasks))["runs"][0]["run"]]
-    others = range(experiment.given.train.seed + 1, experiment.given.train.seed + (1 if SEED in axes else seeds))
-    repeats = [_task(experiment, experiment.variant(best | {SEED: seed}), chosen, []) for seed in others]
+    repeats = [_task(experiment, experiment.variant(best | {SEED: seed}), chosen, []) for seed in other_seeds]
     scheduler.run(repeats, "Repeating the best with another seed")
     repeated = [
         RunFolder(experiment.run_path(task.name)) for task in repeats if outcomes[task.name].status == "finished"

@@ -6,15 +6,13 @@ rounded back to the starting weight, so rounding erases a small fine-tune instea
 
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 
 from forerun.arch.parameters import tensor_sizes
 from forerun.core.errors import InputError
-from forerun.core.hub import is_hub_id, is_run, split_run_name
+from forerun.core.hub import is_run, local_folder, split_run_name
 from forerun.core.weights_checksum import fingerprint_weights
 from forerun.inference.stored_model import StoredModel
 from forerun.model.hf import PretrainedWeights
@@ -71,19 +69,10 @@ def _starting_weights(run: RunFolder, model: StoredModel) -> PretrainedWeights |
             if is_run(source_run) or (step is not None and source_run.is_absolute()):
                 run = RunFolder(source_run)
                 continue
-            folder = _local_folder(find_location(run, reference))
+            folder = local_folder(find_location(run, reference))
             is_unchanged = folder and fingerprint_weights(str(folder)) == reference.fingerprint
             return PretrainedWeights(model.shape, folder) if folder and is_unchanged else None
     return None
-
-
-def _local_folder(name: str) -> Path | None:
-    """Nothing is downloaded for the sake of a measurement."""
-    if not is_hub_id(name):
-        return Path(name) if Path(name, "config.json").is_file() else None
-    repository, _, revision = name.partition("@")
-    config = try_to_load_from_cache(repository, "config.json", revision=revision or None)
-    return Path(config).parent if isinstance(config, str) else None
 
 
 def _share_of_update_kept(model: StoredModel, start: PretrainedWeights) -> float:

@@ -107,6 +107,11 @@ def _is_copy_of_embedding(name: str, places: dict[str, _Stored], family: Family)
     return name == "lm_head.weight" and torch.equal(read(places[name]), read(places[embedding]))
 
 
+def _copy_to(destination: Tensor, stored: Tensor) -> None:
+    """Widen on the device. torch would do it on the host, and send twice the bytes."""
+    destination.copy_(stored.to(destination.device) if stored.itemsize < destination.itemsize else stored)
+
+
 class PretrainedWeights:
     """The tensors of a model folder, under Forerun's names. Only the requested parts are read."""
 
@@ -131,7 +136,7 @@ class PretrainedWeights:
                 files = {path: stack.enter_context(safe_open(path, framework="pt")) for path in paths}
                 for (path, key), destination in zip(places, destinations, strict=True):
                     if destination.numel():
-                        destination.copy_(files[path].get_slice(key)[slices])
+                        _copy_to(destination, files[path].get_slice(key)[slices])
 
     def whole(self, name: str, size: Size) -> Tensor:
         self.load({name: Part(tensor := torch.empty(size), Box.whole(size))})

@@ -4,11 +4,13 @@ The plan and the launch files both read these rules, so that a launch keeps what
 """
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from forerun.arch import params_total
 from forerun.arch.memory import checkpoint_bytes
 from forerun.job.layout import divisors
-from forerun.job.resolved import ResolvedJob
+from forerun.job.resolved import ResolvedJob, ResolvedTrain
 from forerun.job.section import parse_seconds
 
 # Megatron-LM deletes a checkpoint once the next is complete.
@@ -47,13 +49,36 @@ def keep_interval_steps(job: ResolvedJob, save_steps: int) -> int:
     return save_steps * max(1, round(job.train.keep_every / save_steps))
 
 
+class CheckpointCounts(NamedTuple):
+    peak: int  # while the last one is being written
+    final: int
+
+
+def count_own_checkpoints(
+    train: ResolvedTrain, save_steps: int, first_step: int = 0, earlier: Sequence[bool] = ()
+) -> CheckpointCounts:
+    """The checkpoints that Forerun's trainer adds after `first_step`, less the older ones that it deletes.
+
+    `earlier` says for each of those, oldest first, whether it may be deleted.
+    """
+    if first_step >= train.steps:
+        return CheckpointCounts(0, 0)
+    last_saves = {train.steps}
+    for every in filter(None, (save_steps, train.keep_every)):
+        last_saves.update(range(train.steps // every * every, first_step, -every)[: train.keep_checkpoints + 1])
+    is_prunable = [*earlier, *(not train.keeps(step) for step in sorted(last_saves))]
+    permanent = train.steps // train.keep_every - first_step // train.keep_every if train.keep_every else 0
+    peak = permanent + sum(is_prunable[-train.keep_checkpoints - 1 :]) - sum(earlier)
+    final = permanent + sum(is_prunable[-train.keep_checkpoints :]) - sum(earlier)
+    return CheckpointCounts(max(peak, 1), final)
+
+
 def max_checkpoints_on_disk(job: ResolvedJob, save_steps: int) -> int:
     """Count those that are kept for good, the newest, and the one that is being written."""
     train = job.train
-    midway = (train.steps - 1) // save_steps
     if job.trainer == "forerun":
-        permanent = train.steps // train.keep_every if train.keep_every else 0
-        return permanent + (train.keep_checkpoints + 1 if midway else 1)
+        return count_own_checkpoints(train, save_steps).peak
+    midway = (train.steps - 1) // save_steps
     newest = _MEGATRON_NEWEST_CHECKPOINTS if job.trainer == "megatron" else train.keep_checkpoints
     newest = min(newest, midway + 1)
     keep_steps = keep_interval_steps(job, save_steps)

@@ -90,14 +90,22 @@ def commit_checkpoint(
     finished = {finish.step for finish in run.identity().finishes}
     newest = [other for other in steps if other <= step][-settings.keep_checkpoints :]
     for old_step in set(steps) - finished - set(newest):
-        if old_step > step or not (settings.keeps(old_step) or _is_permanent(checkpoint_folder(run, old_step))):
+        if old_step > step or not _is_permanent(run, old_step, settings):
             # Renamed first, so that a kill cannot leave what looks like a damaged checkpoint.
             shutil.rmtree(checkpoint_folder(run, old_step).rename(partial_folder(run, old_step)))
 
 
-def _is_permanent(folder: Path) -> bool:
+def prunable_steps(run: RunFolder, settings: ResolvedTrain) -> list[int]:
+    """The checkpoints that newer ones will replace."""
+    finished = {finish.step for finish in run.identity().finishes}
+    return [step for step in checkpoint_steps(run) if step not in finished and not _is_permanent(run, step, settings)]
+
+
+def _is_permanent(run: RunFolder, step: int, settings: ResolvedTrain) -> bool:
+    if settings.keeps(step):
+        return True
     try:
-        return read_record(CheckpointManifest, folder / MANIFEST).is_permanent
+        return read_record(CheckpointManifest, checkpoint_folder(run, step) / MANIFEST).is_permanent
     except InputError:
         return False
 

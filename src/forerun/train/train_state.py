@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from importlib import import_module
 
 from forerun.arch.objectives import objective_of
+from forerun.core.compile_cache import compiles_on
 from forerun.job.resolved import ResolvedJob
 from forerun.model.tensor_files import Part
 from forerun.parallel.mesh import Mesh
@@ -11,6 +12,7 @@ from forerun.parallel.parallelize import ParallelModel
 from forerun.train.accumulation import AccumulatingStepper, Stepper
 from forerun.train.device import keep_freed_memory
 from forerun.train.forward_pass import ForwardPass
+from forerun.train.kernel_cache import keep_compiled_kernels
 from forerun.train.optim.loss_scale import LossScale
 from forerun.train.optim.updater import Updater
 
@@ -35,7 +37,9 @@ def build_train_state(job: ResolvedJob, mesh: Mesh) -> TrainState:
     if mesh.device.type == "cpu":
         # Kept in the heap, the weights that FSDP gathers and frees would fragment it to the size of the whole model.
         keep_freed_memory(up_to_bytes=2**22 if job.layout.shards > 1 else 2**27)
-    compiled = mesh.device.type == "cuda" if job.train.compile is None else job.train.compile
+    compiled = compiles_on(job.train.compile, mesh.device.type == "cuda")
+    if compiled:
+        keep_compiled_kernels()
     model = ParallelModel(job, mesh, compiled)
     loss_scale = LossScale(job.train, mesh.device)
     kind = import_module(f"forerun.train.objectives.{objective_of(job.train).name}").OBJECTIVE

@@ -9,6 +9,7 @@ import torch
 
 from forerun.data import PreparedDataset, SequenceSampler
 from forerun.data.scored_tokens import scored_by_source
+from forerun.job.resolved import ResolvedJob
 from forerun.parallel.mesh import Mesh
 from forerun.runs.events import Emit, TrainEvent
 from forerun.runs.folder import RunFolder
@@ -42,9 +43,7 @@ def _train(worker_config: WorkerConfig, device: torch.device, rank: int, emit: E
     emit(TrainEvent(stage=("Building the model", 0, None)))
     mesh, prepared = Mesh(job.layout, device, rank), PreparedDataset.open(worker_config.prepared)
     train_state = build_train_state(job, mesh)
-    sampler = SequenceSampler(
-        prepared, job.train.seq_len, job.train.seed, job.train.dataset_fraction or 1.0, job.shape.context
-    )
+    sampler = sampler_of(job, prepared)
     held_out = scored_by_source(run.validation_records(), prepared)
     validation = Validation(train_state, held_out, run.validation_weights(), job.train)
     last_step = load_weights(train_state, worker_config, sampler, validation, emit)
@@ -101,6 +100,11 @@ def _train(worker_config: WorkerConfig, device: torch.device, rank: int, emit: E
     if result and result.stopped_by == "steps" and worker_config.outputs.copying_score and not job.weights:
         result.copying_score = copying_score(validation.scorer, validation.sequences, job.train.seq_len)
     emit(TrainEvent(result=result))
+
+
+def sampler_of(job: ResolvedJob, prepared: PreparedDataset) -> SequenceSampler:
+    train = job.train
+    return SequenceSampler(prepared, train.seq_len, train.seed, train.dataset_fraction or 1.0, job.shape.context)
 
 
 def _schedule(worker_config: WorkerConfig, train_state: TrainState, emit: Emit) -> StepSchedule:

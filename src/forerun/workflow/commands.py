@@ -1,7 +1,9 @@
 """The entry points. Each returns what its command prints with `--json`."""
 
+import os
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -9,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.core.errors import InputError
 from forerun.core.files import folder_written_whole
-from forerun.core.hub import split_run_name
+from forerun.core.hub import local_folder, split_run_name
 from forerun.core.os_errors import explained_failures
+from forerun.core.weights_checksum import fingerprint_in_background
 from forerun.job.data_spec import DataSpec
 from forerun.job.load import job_name, job_source, load_job, override_list
 from forerun.job.schema import Job
@@ -82,11 +85,22 @@ def train(
         given, run = load_job(None, overrides), RunFolder(Path(out))
     else:
         given, run = read_job_and_run(source, Path(out) if out else None, overrides)
+    _start_reading_weights(given, run)
     from forerun.train.launch.driver import train_branch, train_run
     from forerun.train.launch.start import TrainRequest
 
     request = TrainRequest(run, given, read_calibration(calibration, given), listener, started, expected)
     return train_branch(request, origin) if origin else train_run(request)
+
+
+def _start_reading_weights(job: Job, run: RunFolder) -> None:
+    """The disk can work while torch is imported and the dataset is prepared."""
+    is_first_rank = os.environ.get("RANK", "0") == "0"
+    with suppress(OSError, ValueError):  # the run reports what is wrong with a name
+        is_needed = is_first_rank and not run.has_started()
+        folder = local_folder(job.model.weights) if job.model.weights and is_needed else None
+        if folder:
+            fingerprint_in_background(str(folder))
 
 
 def read_calibration(paths: Paths, job: Job) -> "Calibration":

@@ -4,17 +4,25 @@ import json
 import time
 from dataclasses import replace
 
+import torch
+
 from forerun.arch.presets import expand_model
+from forerun.core.compile_cache import compiles_on
 from forerun.core.files import folder_written_whole, write_atomically
 from forerun.core.hub import weights_folder
+from forerun.core.weights_checksum import fingerprint_in_background
 from forerun.data.examples import examples_of
 from forerun.job.schema import Job
 from forerun.model.hf import find_weights
+from forerun.plan.compiled_jobs import can_compile_ahead
 from forerun.plan.resolve.defaults import has_chosen_length
 from forerun.report.data_page import REPORTED_EXAMPLES
 from forerun.runs.folder import write_record
+from forerun.train.compile_ahead import compile_ahead
+from forerun.train.failure_advice import explained_training_failures
 from forerun.train.launch.dataset import prepare_dataset, with_teachers_tokenizer, write_validation
 from forerun.train.launch.diloco_rendezvous import Rendezvous
+from forerun.train.launch.disk_check import check_run_fits_disk
 from forerun.train.launch.frozen_forecast import freeze_forecast, with_chosen_values
 from forerun.train.launch.pinned_weights import InitialModels, make_reference, pin_model, replace_models
 from forerun.train.launch.preflight import check_vocab, plan_lines
@@ -32,7 +40,10 @@ from forerun.train.launch.start import (
     validate_start,
 )
 from forerun.train.launch.startup_messages import startup_messages
+from forerun.train.trainer import sampler_of
 from forerun.train.untrained_tokens import with_untrained_tokens
+
+_QUICK_READ_SECONDS = 0.5  # too little to hide anything behind
 
 
 def describe_new_start(request: TrainRequest) -> Start:
@@ -66,6 +77,9 @@ def record_new_start(start: Start) -> Launch:
     request = start.request
     run = request.run
     plan = validate_start(start)
+    if request.outputs.weights:
+        check_run_fits_disk(run, start.resolved, plan)
+    _compile_while_reading_weights(start)
     if start.resolved.diloco:
         start, plan = join_diloco(start)
     models = _make_references(start)
@@ -102,6 +116,21 @@ def _pin_models(request: TrainRequest) -> Job:
     weights = job.model.weights and pin_model(job.model.weights, store, request.listener)
     teacher = job.train.teacher and pin_model(job.train.teacher, store, request.listener)
     return replace_models(job, weights, teacher)
+
+
+def _compile_while_reading_weights(start: Start) -> None:
+    job = start.resolved
+    device = torch.device(start.preflight.machine.kind)
+    if not (job.weights and compiles_on(job.train.compile, device.type == "cuda") and can_compile_ahead(job.layout)):
+        return
+    reading = fingerprint_in_background(job.weights)
+    reading.join(_QUICK_READ_SECONDS)
+    if reading.is_alive():
+        start.request.listener.stage("Compiling while the weights are read")
+        with explained_training_failures(job):
+            compile_ahead(job, device, sampler_of(job, start.prepared).rows, start.prepared.separator_id)
+        start.request.listener.stage("Reading the weights")
+    reading.join()
 
 
 def _make_references(start: Start) -> InitialModels:

@@ -14,6 +14,7 @@ from functools import partial
 
 import torch
 
+from forerun.core.compile_cache import compiles_on
 from forerun.core.errors import InputError, RunFailedError, StoppedBySignalError
 from forerun.core.files import write_atomically
 from forerun.data import PreparedDataset
@@ -22,6 +23,7 @@ from forerun.job.lr_schedule import continue_from
 from forerun.job.machine import Machine, Peak
 from forerun.job.resolved import ResolvedJob
 from forerun.job.traits import without_secrets
+from forerun.plan.compiled_jobs import mark_as_compiled
 from forerun.report.units import duration
 from forerun.runs.checkpoints import (
     clear_after,
@@ -56,6 +58,7 @@ class Launch:
     job: ResolvedJob
     prepared: PreparedDataset
     machine: Machine
+    accelerator: str  # as the plan names it
     peak: Peak  # of all the devices together
     listener: Listener
     torchrun: Torchrun | None
@@ -158,6 +161,8 @@ def _attempt(launch: Launch, ledger_writer: LedgerWriter) -> RunResult:
 
     result = ledger_writer.result
     assert result is not None
+    if result.step > step and compiles_on(job.train.compile, launch.machine.kind == "cuda"):
+        mark_as_compiled(job, launch.accelerator)
     if result.stopped_by in signal.Signals.__members__:
         saved = f"Saved step {result.step:,}" if result.step else "Stopped before the first step"
         message = f"{saved} after {result.stopped_by}. Run the same command to resume."

@@ -11,6 +11,7 @@ from forerun.runs.samples import Samples
 from forerun.runs.weights_reference import find_location, validate_location
 from forerun.train.launch.branch import steps_of_branch
 from forerun.train.launch.dataset import dataset_of_run, source_lines, write_validation
+from forerun.train.launch.disk_check import check_run_fits_disk
 from forerun.train.launch.pinned_weights import InitialModels, replace_models
 from forerun.train.launch.preflight import plan_lines
 from forerun.train.launch.restarts import Launch, record_job
@@ -86,6 +87,8 @@ def record_resumed_start(start: Start) -> Launch:
     run = request.run
     check_can_resume(run, start.resolved)
     plan = validate_start(start)
+    if request.outputs.weights:
+        check_run_fits_disk(run, start.resolved, plan)
     if start.resolved.diloco:
         start, plan = join_diloco(start)
     start = _locate_models(start)

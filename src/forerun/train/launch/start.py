@@ -125,6 +125,7 @@ def make_launch(start: Start, changes: tuple[str, ...] = ()) -> Launch:
         job=start.resolved,
         prepared=start.prepared,
         machine=machine,
+        accelerator=start.preflight.hardware(start.resolved).accelerator.name,
         peak=peak,
         listener=request.listener,
         torchrun=request.torchrun,

@@ -1,0 +1,33 @@
+"""Refuse a sweep whose runs would fill the disk. Each run checks only its own share."""
+
+from collections.abc import Sequence
+
+from forerun.experiments.experiment import Experiment
+from forerun.experiments.scheduler import Scheduler, Task
+from forerun.plan.disk import DiskUse
+from forerun.report.units import size
+from forerun.runs.folder import RunFolder
+from forerun.train.launch.disk_check import check_free_space, remaining_disk_use
+
+
+def check_sweep_fits_disk(experiment: Experiment, scheduler: Scheduler, tasks: Sequence[Task], repeats: int) -> float:
+    """Return the bytes that the unfinished runs need. `repeats` counts the best variant's runs with other seeds."""
+    waiting = scheduler.unfinished(tasks)
+    if not waiting:  # any repeats check the disk themselves
+        return 0
+    uses = [_disk_use(experiment, task) for task in waiting]
+    kept_bytes = sum(use.results for use in uses) + repeats * max(use.results for use in uses)
+    passing_bytes = max(use.peak - use.results for use in uses)
+    needed_bytes = kept_bytes + scheduler.count_side_by_side(waiting) * passing_bytes
+    check_free_space(
+        experiment.path,
+        needed_bytes,
+        f"the sweep needs {size(needed_bytes)} more, for the checkpoints and models of {len(waiting) + repeats} runs",
+        "Free some space, vary fewer values, or move the folder to a larger disk. Finished runs are kept.",
+    )
+    return needed_bytes
+
+
+def _disk_use(experiment: Experiment, task: Task) -> DiskUse:
+    run = RunFolder(experiment.run_path(task.name))
+    return remaining_disk_use(run, task.resolved, experiment.plan(task.variant, task.resolved))

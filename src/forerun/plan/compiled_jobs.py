@@ -1,0 +1,50 @@
+"""Which jobs have their kernels in this machine's cache. A run leaves a marker there, which a plan looks for."""
+
+import json
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from forerun.core.compile_cache import compile_cache_folder, compiled_code_fingerprint
+from forerun.job.layout import Layout
+from forerun.job.resolved import ResolvedJob
+
+# All blocks share one compilation, and only a run can find its untrained tokens.
+_UNUSED_SHAPE_KEYS: dict[str, Any] = {"layers": True, "lora": {"token_ids": True}}
+_TRAIN_KEYS = {"seq_len", "micro_batch", "precision", "state_dtype", "document_mask", "optimizer", "dpo_beta"}
+
+
+def can_compile_ahead(layout: Layout) -> bool:
+    """Whether a run compiles while it reads its weights. Other ranks start later, and offload would pin memory."""
+    return layout.ranks == 1 and layout.offload == "none"
+
+
+def is_compiled_already(job: ResolvedJob, accelerator: str) -> bool:
+    with suppress(OSError):
+        return _markers().is_dir() and _marker(job, accelerator).exists()
+    return False
+
+
+def mark_as_compiled(job: ResolvedJob, accelerator: str) -> None:
+    with suppress(OSError):  # then the kernels are not there either
+        _markers().mkdir(exist_ok=True)
+        _marker(job, accelerator).touch()
+
+
+def _markers() -> Path:
+    return compile_cache_folder() / "forerun-jobs"
+
+
+def _marker(job: ResolvedJob, accelerator: str) -> Path:
+    keys = [
+        accelerator,
+        version("torch"),
+        compiled_code_fingerprint(),
+        job.shape.model_dump(mode="json", exclude=_UNUSED_SHAPE_KEYS),
+        job.train.model_dump(mode="json", include=_TRAIN_KEYS),
+        job.layout.model_dump(mode="json"),
+    ]
+    return _markers() / xxhash.xxh3_64_hexdigest(json.dumps(keys).encode())

@@ -1,0 +1,103 @@
+"""The disk space that a run needs."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from forerun.arch import params_total, params_trainable
+from forerun.arch.presets import published_shape
+from forerun.core.errors import InputError
+from forerun.core.files import can_link
+from forerun.core.hub import is_lora_model, is_on_hub, model_folder, run_without_export, weight_files
+from forerun.job.resolved import ResolvedJob
+from forerun.plan.checkpoints import checkpoint_size_bytes, count_own_checkpoints, max_checkpoints_on_disk
+
+EXPORT_VALUE_BYTES = 4
+_DATASET_MANIFEST = "forerun-data.json"  # named here, since `forerun.data` is slow to import
+_MAX_DATASET_TOKENS = 20e12  # no run has more distinct text
+_TOKENIZER_COPIES = 4  # with the dataset, the run, the model and the adapter
+_TOKENIZER_BYTES_PER_TOKEN = 40
+_REPORT_BYTES = 2**18
+_METRICS_BYTES_PER_STEP = 400
+
+
+class DiskUse(NamedTuple):
+    """In bytes."""
+
+    prepared_data: float
+    kept_models: float
+    checkpoints: float  # at most, while one is being written
+    export: float
+    records: float
+    outer_state: float
+    final_checkpoints: float  # that the finished run keeps
+
+    @property
+    def items(self) -> dict[str, float]:
+        return {name: size for name, size in self._asdict().items() if name != "final_checkpoints"}
+
+    @property
+    def results(self) -> float:
+        """What a finished run keeps, without what the runs of a sweep share."""
+        return self.final_checkpoints + self.export + self.records
+
+    @property
+    def peak(self) -> float:
+        """The export is written after the oldest checkpoint has been deleted."""
+        training = self.checkpoints + self.outer_state + self.records
+        return self.prepared_data + self.kept_models + max(training, self.results)
+
+
+def disk_use(job: ResolvedJob, save_steps: int, tokens: int, outer_state_bytes: float = 0) -> DiskUse:
+    """`tokens` stands for the dataset's size where that is unknown. `with_local_files` adds the kept models."""
+    dataset_tokens = job.epoch_tokens if job.epoch_tokens and job.epoch_tokens < _MAX_DATASET_TOKENS else tokens
+    # A fine-tune's data may be conversations, whose tokens carry their loss mask.
+    token_bytes = 2 if job.shape.vocab <= 2**16 and not job.weights else 4
+    prepared_data = min(dataset_tokens, _MAX_DATASET_TOKENS) * token_bytes
+    size_bytes = checkpoint_size_bytes(job)
+    checkpoints = max_checkpoints_on_disk(job, save_steps) * size_bytes
+    if job.trainer != "forerun":
+        return DiskUse(prepared_data, 0, checkpoints, 0, 0, outer_state_bytes, checkpoints)
+    records = _TOKENIZER_COPIES * _TOKENIZER_BYTES_PER_TOKEN * job.shape.vocab + _REPORT_BYTES
+    return DiskUse(
+        prepared_data=prepared_data,
+        kept_models=0,
+        checkpoints=checkpoints,
+        export=EXPORT_VALUE_BYTES * (params_trainable(job.shape) if job.shape.lora else params_total(job.shape)),
+        records=records + _METRICS_BYTES_PER_STEP * job.train.steps,
+        outer_state=outer_state_bytes,
+        final_checkpoints=count_own_checkpoints(job.train, save_steps).final * size_bytes,
+    )
+
+
+def with_local_files(use: DiskUse, job: ResolvedJob, run_folder: Path) -> DiskUse:
+    """Look at what the job names on this machine. A dataset that is prepared already is not copied."""
+    if job.trainer != "forerun":
+        return use
+    is_prepared = False
+    with suppress(OSError):  # a URL may be too long for a path
+        is_prepared = len(job.data.sources) == 1 and Path(job.data.sources[0], _DATASET_MANIFEST).is_file()
+    prepared_data = 0 if is_prepared else use.prepared_data
+    return use._replace(prepared_data=prepared_data, kept_models=kept_model_bytes(job, run_folder))
+
+
+def kept_model_bytes(job: ResolvedJob, run_folder: Path) -> float:
+    """What a new run in `run_folder` writes to keep `model.weights` and `train.teacher`. Links take no space."""
+    size_bytes = 0.0
+    if job.weights:
+        size_bytes += _kept_bytes(job.weights, run_folder, is_needed_later=bool(job.shape.lora or job.train.dpo_beta))
+    if job.train.teacher:
+        size_bytes += _kept_bytes(job.train.teacher, run_folder, is_needed_later=True)
+    return size_bytes
+
+
+def _kept_bytes(name: str, run_folder: Path, is_needed_later: bool) -> float:
+    if is_on_hub(name):
+        return 0
+    with suppress(InputError, OSError):  # a run reports what is wrong with the model
+        if run_without_export(name) or is_lora_model(model_folder(name, [])):
+            return EXPORT_VALUE_BYTES * params_total(published_shape(name))
+        if is_needed_later:
+            files = weight_files(model_folder(name, []))
+            return sum(path.stat().st_size for path in files if not can_link(path, run_folder))
+    return 0

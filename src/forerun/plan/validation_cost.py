@@ -1,0 +1,40 @@
+"""What validation costs, and how much of it a run can afford."""
+
+import math
+from typing import NamedTuple
+
+BYTES_PER_TOKEN = 4.0
+MIN_VALIDATION_BYTES = 2**14  # about 4,000 tokens, or twenty short chats
+_MAX_SHARE = 0.05  # of the time in steps
+_MIN_VALIDATIONS = 2  # before the first step, and after the last
+_MAX_INTERVALS = 20
+_EAGER_SLOWDOWN = 1.3  # assumed: validation is never compiled, since its batches vary in size
+
+
+def forward_pass_share(has_lora: bool, is_compiled: bool) -> float:
+    """A validated token's time, over a trained token's. Frozen weights halve the backward pass."""
+    passes = 2 if has_lora else 3
+    return (_EAGER_SLOWDOWN if is_compiled else 1.0) / passes
+
+
+class ValidationBudget(NamedTuple):
+    steps: int
+    step_tokens: int
+    token_cost: float  # of a token of the validation set, in trained tokens
+
+    @property
+    def tokens(self) -> float:
+        """That all the validations of the run may score together."""
+        return _MAX_SHARE * self.steps * self.step_tokens / self.token_cost
+
+    @property
+    def max_bytes(self) -> float:
+        """Of one validation. A very short run exceeds its share, so that its loss still means something."""
+        return max(MIN_VALIDATION_BYTES, BYTES_PER_TOKEN * self.tokens / _MIN_VALIDATIONS)
+
+    def interval_steps(self, validation_tokens: float) -> int:
+        validations = math.floor(self.tokens / validation_tokens)
+        intervals = min(max(validations - 1, 1), _MAX_INTERVALS)
+        # This bound keeps the share if the run is extended.
+        min_steps = math.ceil(self.steps * validation_tokens / self.tokens)
+        return max(math.ceil(self.steps / intervals), min_steps)

@@ -1,0 +1,41 @@
+"""Compile a job's kernels on a shallow stand-in for its model, while another thread still reads the real weights.
+
+Blocks share their compilation with any block of the same sizes, so the real model finds its kernels ready.
+"""
+
+import torch
+
+from forerun.job.resolved import ResolvedJob
+from forerun.model.tensor_files import Parts
+from forerun.parallel.mesh import Mesh
+from forerun.train.batches import RowSource, read_batch
+from forerun.train.device import reset_gpu_memory
+from forerun.train.train_state import build_train_state
+
+_STAND_IN_LAYERS = 2  # after the dense ones of a model with experts
+
+
+def compile_ahead(job: ResolvedJob, device: torch.device, rows: RowSource, separator_id: int | None) -> None:
+    _run_one_micro_batch(_stand_in_job(job), device, rows, separator_id)
+    reset_gpu_memory()
+
+
+def _stand_in_job(job: ResolvedJob) -> ResolvedJob:
+    """Its objective needs no reference model and no teacher."""
+    dense_layers = job.shape.moe.dense_layers if job.shape.moe else 0
+    shape = job.shape.model_copy(update={"layers": min(job.shape.layers, dense_layers + _STAND_IN_LAYERS)})
+    train = job.train.model_copy(update={"global_batch": job.train.micro_batch, "dpo_beta": None, "teacher": None})
+    return job.model_copy(update={"shape": shape, "train": train})
+
+
+def _run_one_micro_batch(job: ResolvedJob, device: torch.device, rows: RowSource, separator_id: int | None) -> None:
+    train_state = build_train_state(job, Mesh(job.layout, device, 0))
+    train_state.model.load_weights(job.train.seed, _fill_with_zeros)
+    batch = read_batch(job, rows, separator_id, 0, 0)
+    train_state.stepper.forward_backward(batch.map(lambda field: field.to(device)))
+
+
+@torch.no_grad()
+def _fill_with_zeros(parts: Parts) -> None:
+    for part in parts.values():
+        part.tensor.zero_()
