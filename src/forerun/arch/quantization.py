@@ -2,8 +2,8 @@
 
 `nf4` and `int8` cut each row into blocks of 64 values. A packed row holds its codes, then an FP16 scale for each block.
 
-The row-wise kinds serve 8-bit products. A packed row holds its codes and one FP32 scale. In a down projection, the
-indices of the outlier columns and their FP16 values follow, so that any shard of the rows is complete in itself.
+The row-wise kinds serve 8-bit products. A packed row holds only codes, so that it stays aligned to a GPU's cache lines.
+The rows' scales and a down projection's outlier columns are kept beside it, and are too small to count or to shard.
 """
 
 from typing import NamedTuple
@@ -17,10 +17,6 @@ BLOCK_VALUES = 64
 SCALE_BYTES = 2
 _ROW_ALIGNMENT_BYTES = 4
 _OUTLIER_COLUMNS = 16
-_ROW_SCALE_BYTES = 4
-_OUTLIER_INDEX_BYTES = 4
-_OUTLIER_VALUE_BYTES = 2
-_CACHE_LINE_BYTES = 128  # of a GPU, whose 8-bit products read the codes where they lie
 
 
 class Packing(NamedTuple):
@@ -49,22 +45,9 @@ class Packing(NamedTuple):
         return self.blocks * BLOCK_VALUES // (2 if self.kind == "nf4" else 1)
 
     @property
-    def outlier_indices_offset(self) -> int:
-        return self.code_bytes + _ROW_SCALE_BYTES
-
-    @property
-    def outlier_values_offset(self) -> int:
-        return self.outlier_indices_offset + self.outlier_columns * _OUTLIER_INDEX_BYTES
-
-    @property
     def row_bytes(self) -> int:
-        if self.is_rowwise:
-            return _aligned(self.outlier_values_offset + self.outlier_columns * _OUTLIER_VALUE_BYTES, _CACHE_LINE_BYTES)
-        return _aligned(self.code_bytes + self.blocks * SCALE_BYTES, _ROW_ALIGNMENT_BYTES)
-
-
-def _aligned(size: int, unit: int) -> int:
-    return size + -size % unit
+        used_bytes = self.code_bytes + (0 if self.is_rowwise else self.blocks * SCALE_BYTES)
+        return used_bytes + -used_bytes % _ROW_ALIGNMENT_BYTES
 
 
 def packing_of(shape: Shape, weight: ParameterSpec, box: Box) -> Packing | None:

@@ -16,7 +16,7 @@ from forerun.model.kernels import hand_tuned
 from forerun.model.kernels.grouped_matmul import GROUPED_ALIGNMENT, grouped_linear
 from forerun.model.kernels.lora import Projection, adapted_feed_forward, project_adapted, project_plainly
 from forerun.model.kernels.quantization import code_values, dequantize, quantize
-from forerun.model.kernels.rowwise import Rounding, RowwiseWeight, quantize_rowwise, rotation_of
+from forerun.model.kernels.rowwise import OutlierColumns, Rounding, rotation_of, rounded_rowwise
 from forerun.model.layers import FeedForward, Linear
 from forerun.model.moe import Experts
 from forerun.model.token_rows import TokenTable
@@ -51,6 +51,16 @@ class LoraLinear(Linear):
         self._packing = packing
         self._table = None if packing is None else _table_of(packing, device)
         self._rounding = rounding
+        self._row_scales: Tensor | None = None
+        self._outliers: OutlierColumns | None = None
+        self._is_coded: Tensor | None = None
+
+    def set_scales(self, row_scales: Tensor, outliers: OutlierColumns | None) -> None:
+        """Complete a row-wise weight, whose parameter holds only the codes."""
+        self._row_scales = row_scales
+        self._outliers = outliers
+        if outliers is not None:
+            self._is_coded = ~outliers.selection_ki(self._box.size[1]).any(0)
 
     def projection(self, dtype: torch.dtype) -> Projection:
         a, b = self.lora_A, self.lora_B
@@ -63,11 +73,11 @@ class LoraLinear(Linear):
             b = (b if scale == 1 else b * scale).to(dtype)
             if experts and (missing := -b.shape[-1] % GROUPED_ALIGNMENT):
                 a, b = F.pad(a, (0, 0, 0, missing)), F.pad(b, (0, missing))
-        if self._packing is not None and self._packing.outlier_columns:
-            a, b = _with_outlier_columns(a, b, RowwiseWeight(self._packing, self.weight, self._table), dtype)
+        if self._outliers is not None:
+            a, b = _with_outlier_columns(a, b, self._outliers, self._box.size[1], dtype)
         # Only training rounds activations. Validation scores the model as it is exported.
         rounding = self._rounding if torch.is_grad_enabled() else None
-        return Projection(self._packing, rounding, self._table, self.weight, a, b)
+        return Projection(self._packing, rounding, self._table, self._row_scales, self._is_coded, self.weight, a, b)
 
     @staticmethod
     def together(x: Tensor, *layers: "LoraLinear") -> tuple[Tensor, ...]:  # type: ignore[override]
@@ -79,14 +89,14 @@ class LoraLinear(Linear):
 
 
 def _with_outlier_columns(
-    a: Tensor | None, b: Tensor | None, weight: RowwiseWeight, dtype: torch.dtype
+    a: Tensor | None, b: Tensor | None, outliers: OutlierColumns, columns: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """The 16-bit columns of a weight are a frozen low-rank term, so they share the adapter's products."""
-    selection = weight.outlier_selection_ki.to(dtype)
-    outliers = weight.outliers_ok.to(dtype)
+    selection = outliers.selection_ki(columns).to(dtype)
+    values = outliers.values_ok.to(dtype)
     if a is None or b is None:
-        return selection, outliers
-    return torch.cat((a, selection)), torch.cat((b, outliers), 1)
+        return selection, values
+    return torch.cat((a, selection)), torch.cat((b, values), 1)
 
 
 def _projections(module: nn.Module, dtype: torch.dtype) -> list[Projection]:
@@ -127,8 +137,7 @@ def apply_lora(
 
 def _as_stored(weight: Tensor, packing: Packing) -> Tensor:
     if packing.is_rowwise:
-        rotation = rotation_of(packing, weight.device)
-        return RowwiseWeight(packing, quantize_rowwise(weight, packing), rotation).dequantized().contiguous()
+        return rounded_rowwise(weight, packing)
     values = code_values_on(packing.kind, weight.device)
     return dequantize(quantize(weight, packing, values), packing, values, weight)
 

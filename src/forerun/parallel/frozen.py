@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from forerun.arch import ParameterSpec
 from forerun.arch.quantization import BLOCK_VALUES, Packing, packing_of
@@ -12,8 +13,8 @@ from forerun.arch.sharding import Box
 from forerun.job.resolved import ResolvedJob
 from forerun.job.shape import Shape
 from forerun.model.kernels.quantization import quantize
-from forerun.model.kernels.rowwise import Rounding, quantize_rowwise
-from forerun.model.lora import code_values_on
+from forerun.model.kernels.rowwise import Rounding, find_outlier_columns, quantize_rowwise
+from forerun.model.lora import LoraLinear, code_values_on
 from forerun.model.tensor_files import Part, Parts
 from forerun.parallel.shards import local_part
 
@@ -39,6 +40,7 @@ class FrozenShard(NamedTuple):
     weight: ParameterSpec
     parameter: nn.Parameter
     box: Box
+    module: nn.Module
 
     @torch.no_grad()
     def load(self, shape: Shape, load: Load) -> None:
@@ -46,9 +48,10 @@ class FrozenShard(NamedTuple):
         packing = packing_of(shape, self.weight, self.box)
         if packing is None:
             load({self.weight.name: Part(own, self.box)})
+        elif packing.is_rowwise:
+            self._load_rowwise(packing, load)
         elif self.box.values:
-            pack = self._packed_in_rows if packing.is_rowwise else self._packed_in_blocks
-            own.view(torch.uint8).copy_(pack(packing, load))
+            own.view(torch.uint8).copy_(self._packed_in_blocks(packing, load))
 
     def _packed_in_blocks(self, packing: Packing, load: Load) -> Tensor:
         first = -packing.skipped_columns
@@ -56,17 +59,38 @@ class FrozenShard(NamedTuple):
         values = self._read(self.box.narrowed(-1, first, end), load)
         return quantize(values, packing, code_values_on(packing.kind, values.device))
 
-    def _packed_in_rows(self, packing: Packing, load: Load) -> Tensor:
+    def _load_rowwise(self, packing: Packing, load: Load) -> None:
         """A scale depends on the whole row, and the choice of outlier columns on the whole matrix."""
         whole = Box.whole(self.weight.size)
         rows = self.box.slices[0]
+        outliers = None
         if packing.outlier_columns:
-            return quantize_rowwise(self._read(whole, load), packing, rows)
-        return quantize_rowwise(self._read(whole.narrowed(0, rows.start, rows.stop), load), packing)
+            matrix = self._read(whole, load)
+            outliers = find_outlier_columns(matrix, packing)
+            own_rows = matrix[rows]
+        else:
+            own_rows = self._read(whole.narrowed(0, rows.start, rows.stop), load)
+        scales = own_rows.new_empty(0)
+        if len(own_rows):
+            packed, scales = quantize_rowwise(own_rows, packing, outliers)
+            local_part(self.parameter).view(torch.uint8).copy_(packed)
+        assert isinstance(self.module, LoraLinear)
+        self.module.set_scales(self._gathered(scales), outliers)
+
+    def _gathered(self, scales: Tensor) -> Tensor:
+        """Those of all the rows that FSDP gathers."""
+        sharded = self.parameter
+        if not isinstance(sharded, DTensor):
+            return scales
+        parts = DTensor.from_local(
+            scales, sharded.device_mesh, sharded.placements, shape=sharded.shape[:1], stride=(1,)
+        )
+        return parts.full_tensor().clone()  # the copy waits for the collective
 
     def _read(self, box: Box, load: Load) -> Tensor:
         values = torch.empty(box.size, device=self.parameter.device)
-        load({self.weight.name: Part(values, box)})
+        if box.values:
+            load({self.weight.name: Part(values, box)})
         return values
 
 

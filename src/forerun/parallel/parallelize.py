@@ -86,7 +86,12 @@ class ParallelModel:
                 if weight.trainable
             ]
             self.frozen += [
-                FrozenShard(weight, stage.get_parameter(weight.name), held_box(weight, layout, mesh.place))
+                FrozenShard(
+                    weight,
+                    stage.get_parameter(weight.name),
+                    held_box(weight, layout, mesh.place),
+                    stage.get_submodule(weight.name.rpartition(".")[0]),
+                )
                 for weight in weights
                 if not weight.trainable
             ]

@@ -35,6 +35,8 @@ class Projection(NamedTuple):
     packing: Packing | None
     rounding: Rounding | None
     table: Tensor | None  # the values of block-wise codes, or the rotation of row-wise ones
+    row_scales: Tensor | None
+    is_coded: Tensor | None
     weight: Tensor
     a: Tensor | None
     b: Tensor | None
@@ -46,7 +48,8 @@ class Projection(NamedTuple):
     @property
     def rowwise(self) -> RowwiseWeight:
         assert self.packing is not None
-        return RowwiseWeight(self.packing, self.weight, self.table)
+        assert self.row_scales is not None
+        return RowwiseWeight(self.packing, self.weight, self.row_scales, self.table, self.is_coded)
 
     def restored(self, operand: Tensor) -> Tensor:
         if self.packing is None or self.table is None:

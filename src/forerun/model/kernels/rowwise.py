@@ -33,45 +33,29 @@ class Rounding(NamedTuple):
     emulated: bool
 
 
-def _read_field(packed: Tensor, offset_bytes: int, count: int, dtype: torch.dtype) -> Tensor:
-    field = packed.view(dtype).narrow(1, offset_bytes // dtype.itemsize, count)
-    return field.clone(memory_format=torch.contiguous_format)
+class OutlierColumns(NamedTuple):
+    """Those of a rank's part of a matrix."""
 
+    indices_k: Tensor  # outside the rank's columns, where another rank has the column
+    values_ok: Tensor
 
-# An operator of its own, or each compiled kernel would gather the scales from the ends of the rows for every token.
-_read_field_apart = torch.library.custom_op("forerun::read_field", _read_field, mutates_args=())
-_read_field_apart.register_fake(lambda packed, _, count, dtype: packed.new_empty(len(packed), count, dtype=dtype))
+    def selection_ki(self, columns: int) -> Tensor:
+        """A one-hot row for each column, so that the columns' product is `x @ selection.T @ values.T`."""
+        return self.indices_k[:, None] == torch.arange(columns, device=self.indices_k.device)
 
 
 class RowwiseWeight(NamedTuple):
+    """A matrix without its outlier columns."""
+
     packing: Packing
     packed: Tensor
+    scales_o: Tensor
     rotation: Tensor | None
+    is_coded_i: Tensor | None  # false for the outlier columns
 
     @property
     def codes_oi(self) -> Tensor:
-        return self.packed.view(code_dtype(self.packing))[:, : self.packing.code_bytes]
-
-    @property
-    def scales_o(self) -> Tensor:
-        return self._field(self.packing.code_bytes, 1, torch.float32)[:, 0]
-
-    @property
-    def outliers_ok(self) -> Tensor:
-        """The weights of the outlier columns."""
-        return self._field(self.packing.outlier_values_offset, self.packing.outlier_columns, torch.float16)
-
-    @property
-    def outlier_selection_ki(self) -> Tensor:
-        """A one-hot row for each outlier column. It is all false where another rank has the column."""
-        packing = self.packing
-        indices_k = self._field(packing.outlier_indices_offset, packing.outlier_columns, torch.int32, rows=1)[0]
-        own_columns = torch.arange(packing.columns, device=indices_k.device) + packing.first_column
-        return indices_k[:, None] == own_columns
-
-    def _field(self, offset_bytes: int, count: int, dtype: torch.dtype, rows: int | None = None) -> Tensor:
-        read = _read_field_apart if torch.compiler.is_compiling() else _read_field
-        return read(self.packed[:rows], offset_bytes, count, dtype)
+        return self.packed.view(code_dtype(self.packing))
 
     def to_stored_basis(self, x_ni: Tensor) -> Tensor:
         """The inputs as the codes expect them: without outlier columns, in whole blocks, and rotated."""
@@ -87,19 +71,10 @@ class RowwiseWeight(NamedTuple):
         return self._without_outliers(own_ni)
 
     def _without_outliers(self, x_ni: Tensor) -> Tensor:
-        if not self.packing.outlier_columns:
-            return x_ni
-        return x_ni * (~self.outlier_selection_ki.any(0)).to(x_ni.dtype)
+        return x_ni if self.is_coded_i is None else x_ni * self.is_coded_i.to(x_ni.dtype)
 
     def in_stored_basis(self, dtype: torch.dtype) -> Tensor:
         return (self.codes_oi.float() * self.scales_o[:, None]).to(dtype)
-
-    def dequantized(self) -> Tensor:
-        """The plain FP32 matrix that this weight stands for."""
-        weight_oi = self.from_stored_basis(self.in_stored_basis(torch.float32))
-        if not self.packing.outlier_columns:
-            return weight_oi
-        return weight_oi + self.outliers_ok.float() @ self.outlier_selection_ki.float()
 
 
 def code_dtype(packing: Packing) -> torch.dtype:
@@ -122,31 +97,48 @@ def _rotated(x_ni: Tensor, rotation: Tensor | None) -> Tensor:
     return times_transposed(x_ni.reshape(-1, BLOCK_VALUES), rotation.to(x_ni.dtype)).view(x_ni.shape)
 
 
-@torch.no_grad()
-def quantize_rowwise(weight_oi: Tensor, packing: Packing, rows: slice = slice(None)) -> Tensor:
-    """Pack a rank's columns of `rows` into bytes.
-
-    `weight_oi` has all columns, and with outlier columns also all rows, so that every layout gets the same weights.
-    """
-    weight_oi = F.pad(weight_oi, (0, -weight_oi.shape[1] % BLOCK_VALUES))
+def find_outlier_columns(weight_oi: Tensor, packing: Packing) -> OutlierColumns:
+    """From the whole matrix, so that every layout chooses alike. The values are those of all its rows."""
+    weight_oi = _in_whole_blocks(weight_oi)
     largest_i = torch.linalg.vector_norm(weight_oi, torch.inf, dim=0)
-    outliers_k = largest_i.argsort(descending=True, stable=True)[: packing.outlier_columns]
-    rotation = rotation_of(packing, weight_oi.device)
-    return torch.cat([_packed(part, packing, outliers_k, rotation) for part in weight_oi[rows].split(_ROWS_AT_ONCE)])
+    indices_k = largest_i.argsort(descending=True, stable=True)[: packing.outlier_columns]
+    return OutlierColumns(indices_k - packing.first_column, weight_oi[:, indices_k])
 
 
-def _packed(weight_oi: Tensor, packing: Packing, outliers_k: Tensor, rotation: Tensor | None) -> Tensor:
+def quantize_rowwise(weight_oi: Tensor, packing: Packing, outliers: OutlierColumns | None) -> tuple[Tensor, Tensor]:
+    """The bytes of a rank's columns, and the scales. `weight_oi` has all columns, since a scale depends on them."""
     dtype = code_dtype(packing)
-    # In FP64, so that the order of the sums, which differs between devices, moves no value to another level.
-    rotated_oi = _rotated(weight_oi.double().index_fill_(1, outliers_k, 0), rotation)
-    largest_o1 = rotated_oi.abs().amax(1, keepdim=True).clamp_(min=_MIN_MAGNITUDE)
-    scales_o1 = (largest_o1 / _MAX_WEIGHT_CODES[dtype]).bfloat16().float()  # exact in a step that computes in BF16
-    own_oi = rotated_oi.narrow(1, packing.first_column - packing.skipped_columns, packing.code_bytes)
-    fields = [_as_codes((own_oi / scales_o1).float(), dtype), scales_o1]
-    if packing.outlier_columns:
-        fields += [outliers_k.int().repeat(len(weight_oi), 1), weight_oi[:, outliers_k].half()]
-    packed = torch.cat([field.contiguous().view(torch.uint8) for field in fields], 1)
-    return F.pad(packed, (0, packing.row_bytes - packed.shape[1]))
+    rotation = rotation_of(packing, weight_oi.device)
+    codes = []
+    scales = []
+    for rows_oi in weight_oi.split(_ROWS_AT_ONCE):
+        # In FP64, so that the order of the sums, which differs between devices, moves no value to another level.
+        wide_oi = _in_whole_blocks(rows_oi.double())
+        if outliers is not None:
+            wide_oi.index_fill_(1, outliers.indices_k + packing.first_column, 0)
+        rotated_oi = _rotated(wide_oi, rotation)
+        largest_o = rotated_oi.abs().amax(1).clamp_(min=_MIN_MAGNITUDE)
+        scales_o = (largest_o / _MAX_WEIGHT_CODES[dtype]).bfloat16().float()  # exact in a step that computes in BF16
+        own_oi = rotated_oi.narrow(1, packing.first_column - packing.skipped_columns, packing.code_bytes)
+        codes.append(_as_codes((own_oi / scales_o[:, None]).float(), dtype).view(torch.uint8))
+        scales.append(scales_o)
+    return torch.cat(codes), torch.cat(scales)
+
+
+def rounded_rowwise(weight_oi: Tensor, packing: Packing) -> Tensor:
+    """The plain FP32 matrix that a whole matrix stands for once it is quantized."""
+    outliers = find_outlier_columns(weight_oi, packing) if packing.outlier_columns else None
+    packed, scales_o = quantize_rowwise(weight_oi, packing, outliers)
+    stored = RowwiseWeight(packing, packed, scales_o, rotation_of(packing, weight_oi.device), None)
+    rounded_oi = stored.from_stored_basis(stored.in_stored_basis(torch.float32)).contiguous()
+    if outliers is None:
+        return rounded_oi
+    return torch.where(outliers.selection_ki(packing.columns).any(0), weight_oi, rounded_oi)
+
+
+def _in_whole_blocks(weight_oi: Tensor) -> Tensor:
+    padding = -weight_oi.shape[1] % BLOCK_VALUES
+    return F.pad(weight_oi, (0, padding)) if padding else weight_oi
 
 
 def _as_codes(scaled: Tensor, dtype: torch.dtype) -> Tensor:
