@@ -54,6 +54,16 @@ class LoraLinear(Linear):
         self._row_scales: Tensor | None = None
         self._outliers: OutlierColumns | None = None
         self._is_coded: Tensor | None = None
+        if packing is not None and packing.is_rowwise:
+            self._allocate_scales(packing.outlier_columns, device)
+
+    def _allocate_scales(self, outlier_columns: int, device: torch.device) -> None:
+        rows, columns = self._box.size
+        self._row_scales = torch.empty(rows, device=device)
+        if outlier_columns:
+            indices = torch.empty(outlier_columns, dtype=torch.int64, device=device)
+            self._outliers = OutlierColumns(indices, torch.empty(rows, outlier_columns, device=device))
+            self._is_coded = torch.empty(columns, dtype=torch.bool, device=device)
 
     def set_scales(self, row_scales: Tensor, outliers: OutlierColumns | None) -> None:
         """Complete a row-wise weight, whose parameter holds only the codes."""
