@@ -88,7 +88,12 @@ def _chosen(experiment: Experiment, variants: list[PreparedJob]) -> Settings:
     chosen = {
         f"train.{key}": getattr(train, key) for key in ("seq_len", "global_batch", "optimizer", "validation_bytes")
     }
-    chosen |= {"train.precision": train.precision, "train.max_hours": 0, "train.max_cost": 0}
+    chosen |= {
+        "train.precision": train.precision,
+        "train.state_dtype": train.state_dtype,
+        "train.max_hours": 0,
+        "train.max_cost": 0,
+    }
     if not (experiment.given.model.like or experiment.given.model.weights):
         chosen["model.hidden"] = base.shape.hidden
     own = [chosen | variant.settings for variant in variants]

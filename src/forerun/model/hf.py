@@ -149,12 +149,25 @@ def export_weights(
     folder: Path,
     token_ids: Mapping[str, Any] | None = None,
     dtype: torch.dtype = torch.float32,
+    stored_dtypes: Mapping[str, torch.dtype] | None = None,
 ) -> None:
-    """Write config.json and the weights. In FP32, the export computes exactly what was trained."""
-    # Tensors that the class fuses are neighbours in this order, so writing one after the other concatenates them.
-    path, tensors = folder / "model.safetensors", (read(name, size) for name, size in tensor_sizes(shape).items())
-    sizes = _their_sizes(shape, family_of(shape)) | dict(_absent_shared_experts(shape))
-    write_checksum(path, write_safetensors(path, sizes, tensors, dtype, **BLANK_CHECKSUM))
+    """Write config.json and the weights. In FP32, the export computes exactly what was trained.
+
+    A tensor that `stored_dtypes` names is stored in that type, and widened to `dtype` when it is loaded.
+    """
+    family = family_of(shape)
+    our_sizes = tensor_sizes(shape)
+    our_dtypes = {name: (stored_dtypes or {}).get(name, dtype) for name in our_sizes}
+    sizes = _their_sizes(shape, family) | dict(_absent_shared_experts(shape))
+    dtypes = dict.fromkeys(sizes, dtype)
+    dtypes |= {theirs: our_dtypes[ours[0]] for theirs, ours in class_contents(shape, family).items()}
+    # The widest come first, so that all are aligned. Tensors that the class fuses stay neighbours, so writing one after
+    # the other concatenates them.
+    names = sorted(our_sizes, key=lambda name: -our_dtypes[name].itemsize)
+    tensors = (read(name, our_sizes[name]).to("cpu", our_dtypes[name]) for name in names)
+    sizes = {name: sizes[name] for name in sorted(sizes, key=lambda name: -dtypes[name].itemsize)}
+    path = folder / "model.safetensors"
+    write_checksum(path, write_safetensors(path, sizes, tensors, dtypes, **BLANK_CHECKSUM))
     config = config_of(shape) | {"torch_dtype": str(dtype).removeprefix("torch."), **(token_ids or {})}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 

@@ -41,7 +41,7 @@ def write_safetensors(
     /,
     **metadata: str,
 ) -> bytes:
-    """Tensors in the order of `sizes`, flushed to disk, in one type or each in its own. Returns the file's hash.
+    """Tensors in the order of `sizes`, flushed to disk, and converted if one type is given. Returns the file's hash.
 
     The library's writer needs all tensors in memory at once; this one takes them as they come.
     """
@@ -53,7 +53,7 @@ def write_safetensors(
     }
     header = json.dumps({"__metadata__": {"format": "pt", **metadata}, **entries}).encode()
     header += b" " * (-len(header) % 8)
-    converted = (tensor.detach().to("cpu", dtypes[name]) for name, tensor in zip(sizes, tensors, strict=False))
+    converted = (tensor.detach().to("cpu", None if isinstance(dtype, Mapping) else dtype) for tensor in tensors)
     contents = (tensor.flatten().view(torch.uint8).numpy().data for tensor in converted)
     digest = xxhash.xxh3_128()
     with path.open("wb") as file:

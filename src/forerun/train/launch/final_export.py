@@ -35,7 +35,8 @@ from forerun.train.launch.lora_export import write_lora_model
 
 def export_run(run: RunFolder, job: ResolvedJob, tokenizer: Tokenizer, step: int, listener: Listener) -> None:
     """Export from the checkpoint one tensor at a time, whatever layout wrote it."""
-    read: Read = StoredParts(checkpoint_folder(run, step)).whole
+    stored = StoredParts(checkpoint_folder(run, step))
+    read: Read = stored.whole
     if job.shape.lora:
         location = find_initial_weights(run)
         base = weights_folder(location)
@@ -44,7 +45,7 @@ def export_run(run: RunFolder, job: ResolvedJob, tokenizer: Tokenizer, step: int
             tokenizer.save(folder)
     with _updated(run.model, run, listener) as folder:
         if not job.shape.lora:
-            export_weights(job.shape, read, folder, tokenizer.token_ids)
+            export_weights(job.shape, read, folder, tokenizer.token_ids, stored_dtypes=stored.dtypes)
         elif run.has_merged_model():
             read = merged(job.shape, PretrainedWeights(job.shape, base).whole, read)
             export_weights(job.shape, read, folder, tokenizer.token_ids)

@@ -79,9 +79,12 @@ def startup_messages(launch: Launch, given: Job, resuming: bool) -> Iterator[str
         yield f"Teacher: {identity.teacher.source}, for {train.teacher_weight:.0%} of each target."
     if layout.ranks > 1:
         yield f"Layout: {layout.describe()}."
+    if train.state_dtype == "bf16" and not shape.lora:
+        yield "Master weights, gradient sums and optimizer state are in BF16, with stochastic rounding."
     if layout.offload != "none":
+        masters = "" if train.state_dtype == train.plain_precision == "bf16" and not shape.lora else "master weights, "
         offloaded = ", and saved activations" if layout.offload == "all" else ""
-        yield f"Offload: the host holds FP32 masters, gradient sums, optimizer state{offloaded}."
+        yield f"Offload: the host holds {masters}gradient sums, optimizer state{offloaded}."
     if diloco := job.diloco:
         streaming = f" in {diloco.fragments} fragments" if diloco.fragments > 1 else ""
         on_disk = (

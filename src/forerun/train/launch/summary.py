@@ -65,6 +65,7 @@ def summarize(launch: Launch, result: RunResult) -> dict[str, Any]:
         "params_trainable": params_trainable(job.shape),
         "adapter": str(run.path / "adapter") if job.shape.lora else None,
         "precision": job.train.precision,
+        "state_dtype": job.train.state_dtype,
         "document_mask": job.train.document_mask,
         "layout": job.layout.model_dump(),
         "fp8_layers": [weight.name.removesuffix(".weight") for weight in converted_weights(job)],
