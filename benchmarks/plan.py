@@ -16,7 +16,8 @@ from typing import get_args
 import numpy as np
 import tomli_w
 
-from benchmarks import plan_accuracy
+from benchmarks import plan_accuracy, plan_fit_forerun
+from benchmarks.gpu_measurements import read_measurements
 from benchmarks.plan_accuracy import mean
 from benchmarks.plan_fit import PUBLISHED
 from benchmarks.targets import Result, report
@@ -32,6 +33,7 @@ from forerun.plan.resolve.target_cluster import planned_job
 from forerun.plan.search.axes import LayoutSearch
 from forerun.plan.search.best import ranked_layouts
 from forerun.plan.search.settings import AXES, NO_CALIBRATION, SETTINGS, SettingsSearch, estimator_of
+from forerun.plan.step.constants import fitted
 from forerun.report.plan_plots import scatter
 
 LLAMA = {
@@ -55,6 +57,17 @@ GH200 = {
 
 def _listed(by_source: dict[str, float]) -> str:
     return ", ".join(f"{source} {figure:.1f}" for source, figure in by_source.items())
+
+
+def own_accuracy() -> list[Result]:
+    runs = plan_fit_forerun.own_runs(read_measurements())
+    in_fit = 100 * np.expm1(plan_fit_forerun.log_errors(runs, fitted().time))
+    left_out = 100 * np.expm1(plan_fit_forerun.left_out_log_errors(runs, fitted().time))
+    names = [run.name for run in runs]
+    return [
+        Result(work, float(np.abs(errors).mean()), limit, True, _listed(dict(zip(names, errors, strict=True))))
+        for work, errors, limit in (("Forerun's runs, % error", in_fit, 5), ("Each run left out", left_out, 16))
+    ]
 
 
 def accuracy(plot: Path | None) -> list[Result]:
@@ -105,7 +118,7 @@ def published() -> list[Result]:
         )
     return [
         *budgets,
-        Result("GH200 tokens/s, % off", off(rate, 22_500), 15, True, f"{rate:,.0f}; host {gh200.host_mem_gib:.0f} GiB"),
+        Result("GH200 tokens/s, % off", off(rate, 22_500), 20, True, f"{rate:,.0f}; host {gh200.host_mem_gib:.0f} GiB"),
         Result("GH200 state, % off", off(gh200.host_state_gib, 238.5), 0.1, True, f"{gh200.host_state_gib:.2f} GiB"),
         Result("GPT-3 energy, % off", off(gpt3.energy_mwh, 1287), 2, True, f"{gpt3.energy_mwh:,.0f} MWh"),
         Result("BLOOM energy, % off", off(bloom.energy_mwh, 433.196), 2, True, f"{bloom.carbon_t:.1f} t"),
@@ -211,6 +224,7 @@ def layouts(jobs: int = 200) -> list[Result]:
 if __name__ == "__main__":
     suites = {
         "accuracy": lambda: accuracy(arguments.plot),
+        "forerun": own_accuracy,
         "published": published,
         "speed": speed,
         "layouts": layouts,

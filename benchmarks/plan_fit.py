@@ -1,6 +1,7 @@
-"""Fit the planner's constants to the published runs: `python -m benchmarks.plan_fit` writes plan/step/fitted.json.
+"""Fit the planner's constants to measured runs: `python -m benchmarks.plan_fit` writes plan/step/fitted.json.
 
 plan_published.csv holds 1,501 runs from 12 public tables. A row without `source_url` has that of the row before.
+gpu_measurements.jsonl holds Forerun's own runs.
 """
 
 import json
@@ -9,11 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import plan_fit_forerun
+from benchmarks.gpu_measurements import Measurement, read_measurements
 from forerun.plan.basis import extent, features, run_group
 from forerun.plan.calibration.fit import calibrate_constants, fit_constants, log_seconds, stacked
 from forerun.plan.calibration.run_table import TableRun, read_runs
 from forerun.plan.calibration.table_predictions import choose_layout
-from forerun.plan.step.constants import FITTED, FITTED_FILE, Constants
+from forerun.plan.step.constants import FITTED, FITTED_FILE, FITTED_TO_FORERUN, Constants
 
 PUBLISHED = Path(__file__).with_name("plan_published.csv")
 CALIBRATION_ROWS = 5
@@ -94,7 +97,11 @@ def seen_by_group(timed: TimedRows) -> dict:
     return seen
 
 
-def fit_all(runs: Sequence[TableRun]) -> dict:
+def _rounded(figures: dict[str, float]) -> dict[str, float]:
+    return {name: float(f"{value:.4g}") for name, value in figures.items()}
+
+
+def fit_all(runs: Sequence[TableRun], measurements: Sequence[Measurement]) -> dict:
     timed = TimedRows(runs)
     errors, constants = timed.left_out()
     calibrated = timed.calibrated(constants, draws=10)
@@ -109,11 +116,17 @@ def fit_all(runs: Sequence[TableRun]) -> dict:
         trainer: sorted({run.described.hardware.accelerator.name for run in timed.runs if run.source in sources})
         for trainer, sources in SOURCES_BY_TRAINER.items()
     }
-    sections = {"time": dict(zip(FITTED, timed.fit(), strict=False)), "spreads": spreads}
-    rounded = {name: {key: float(f"{value:.4g}") for key, value in own.items()} for name, own in sections.items()}
-    return rounded | {"seen": seen}
+    time = _rounded(dict(zip(FITTED, timed.fit(), strict=False)))
+    own_runs = plan_fit_forerun.own_runs(measurements)
+    own_constants = plan_fit_forerun.fit(own_runs, Constants(**time))
+    spreads["forerun"] = spread_of(plan_fit_forerun.left_out_log_errors(own_runs, Constants(**time)))
+    forerun = {
+        "time": _rounded({name: getattr(own_constants, name) for name in FITTED_TO_FORERUN}),
+        "seen": plan_fit_forerun.seen_by_accelerator(own_runs),
+    }
+    return {"time": time, "spreads": _rounded(spreads), "seen": seen, "forerun": forerun}
 
 
 if __name__ == "__main__":
-    FITTED_FILE.write_text(json.dumps(fit_all(read_runs(PUBLISHED)), indent=2) + "\n")
+    FITTED_FILE.write_text(json.dumps(fit_all(read_runs(PUBLISHED), read_measurements()), indent=2) + "\n")
     print(f"Wrote {FITTED_FILE}")

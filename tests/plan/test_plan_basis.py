@@ -36,7 +36,7 @@ def test_a_job_like_the_published_ones_is_checked(job):
         (LLAMA, {"model": {"window": 1024}}, "no sliding window"),
         (LLAMA, {"lora": {"rank": 8}}, "no LoRA"),
         (LLAMA, {"train": {"precision": "fp32"}}, "no FP32"),
-        (LLAMA, {"model": {"like": "qwen3-0.6b"}, "cluster": {"gpus": 1}}, "8 devices at least"),
+        (LLAMA, {"model": {"like": "qwen3-0.6b"}, "cluster": {"gpus": 2}}, "8 devices at least"),
     ],
 )
 def test_a_job_outside_the_published_runs_is_extrapolated(job, change, reason):

@@ -14,7 +14,7 @@ from forerun.core.errors import InputError
 from forerun.job.hardware import accelerators, catalogue
 from forerun.plan.calibration.run_table import read_runs
 from forerun.plan.calibration.table_predictions import choose_layout
-from forerun.plan.step.constants import fitted
+from forerun.plan.step.constants import FITTED, fitted
 
 ROW = {"id": "a", "layers": 32, "hidden": 4096, "heads": 32, "ffn_hidden": 14336, "gated_mlp": "yes", "vocab": 128256}
 ROW |= {"seq_len": 8192, "accelerator": "H100-SXM", "gpus": 64, "sharding": "full", "tokens_per_s_per_gpu": 7123.5}
@@ -43,7 +43,7 @@ def test_accuracy_is_no_worse_and_the_constants_are_the_fits():
     assert max(found.layout_losses["moe_modelzoo"]) < 3
     assert statistics.fmean(loss for losses in found.layout_losses.values() for loss in losses) < 3
     assert 70 < found.rows_in_range < 90
-    assert fitted().time == pytest.approx(found.timed.fit(), rel=0.02)
+    assert fitted().time[: len(FITTED)] == pytest.approx(found.timed.fit()[: len(FITTED)], rel=0.02)
 
 
 def test_the_copy_of_the_runs_is_the_published_table(shared):

@@ -4,6 +4,8 @@ from forerun.job.layout import Layout
 
 # Each block's pass adds about a hundred kernels to the graph, which is kept on the device.
 _MOST_BLOCK_PASSES = 1024
+# A graph keeps its activations' memory to itself, so validation needs room beside it.
+MAX_CAPTURED_MEMORY_SHARE = 0.5
 
 
 def suits_cuda_graphs(layout: Layout, layers: int, micro_batches: int) -> bool:

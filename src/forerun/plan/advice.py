@@ -14,9 +14,12 @@ from forerun.plan.hardware import GIB, Hardware
 from forerun.plan.phases import SITE_LINK_GBPS, storage_gbps
 from forerun.plan.records import Reliability
 from forerun.plan.step.estimator import Estimator
+from forerun.plan.step.software_stack import counts_launches
+from forerun.plan.step.timing import StepSeconds
 from forerun.plan.trainers import other_trainer
 
 _FP8_WORTH_TRYING, _WORTH_ANOTHER_INTERVAL = 1.1, 1.02
+_HOST_BOUND_SHARE = 0.2  # of a step
 
 
 def refusal(job: ResolvedJob, hardware: Hardware) -> str | None:
@@ -75,14 +78,39 @@ def precision_advice(
     in_fp8 = job.model_copy(update={"train": job.train.model_copy(update={"precision": "fp8"})})
     if not workload.own and refusal(in_fp8, hardware):
         return
-    other_step = Estimator(other, hardware, job.layout.ranks, estimator.constants).step(
-        job.layout, job.train.micro_batch
+    other_estimator = Estimator(
+        other, hardware, job.layout.ranks, estimator.constants, legacy_launches=estimator.legacy_launches
     )
+    other_step = other_estimator.step(job.layout, job.train.micro_batch)
     speedup = step_seconds / sum(other_step)
     if workload.precision == "bf16" and speedup >= _FP8_WORTH_TRYING:
         yield f'train.precision = "fp8" would make steps {speedup:.2f} times as fast. Compare its loss first.'
     elif workload.precision == "fp8" and speedup > 0.99:
         yield 'No layer of this shape gains from FP8. Set train.precision = "bf16".'
+
+
+def is_host_bound(estimator: Estimator, step: StepSeconds) -> bool:
+    waits_long = step.launch > _HOST_BOUND_SHARE * sum(step)
+    return waits_long and counts_launches(estimator.workload, estimator.hardware)
+
+
+def host_advice(job: ResolvedJob, estimator: Estimator, step: StepSeconds) -> Iterator[str]:
+    if not is_host_bound(estimator, step):
+        return
+    layout = job.layout
+    remedies = []
+    if job.train.micro_batch < layout.rows_per_rank(job.train.global_batch):
+        remedies.append("a larger train.micro_batch")
+    else:
+        remedies.append("a larger train.global_batch")
+    if layout.ranks > 1:
+        remedies.append("fewer GPUs")
+    elif not job.train.cuda_graphs:
+        remedies.append("train.cuda_graphs = true")
+    yield (
+        f"The GPU waits for the host to launch kernels for {step.launch / sum(step):.0%} of a step. "
+        f"It would wait less with {' or '.join(remedies)}."
+    )
 
 
 def calibration_remarks(calibration: Calibration, hardware: Hardware) -> Iterator[str]:

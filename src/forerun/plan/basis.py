@@ -10,6 +10,7 @@ from forerun.plan.calibration.record import Calibration
 from forerun.plan.hardware import Hardware
 from forerun.plan.records import Basis
 from forerun.plan.step.constants import fitted
+from forerun.plan.step.software_stack import counts_launches, runs_measured_kernels
 from forerun.plan.step.workload import Workload
 
 BENCHMARKED_ACCELERATOR = "H100-SXM"  # the one GPU that Forerun's own trainer has run on: see docs/gpu.md
@@ -65,6 +66,38 @@ def features(workload: Workload, layout: Layout) -> list[str]:
     return [name for name, is_present in present.items() if is_present]
 
 
+def own_features(workload: Workload, layout: Layout) -> list[str]:
+    """Also list what published runs do not state, or are grouped by."""
+    shape = workload.shape
+    present = {
+        "experts": shape.moe,
+        "quantized weights": shape.lora and shape.lora.quantize,
+        "not compiled": not workload.compiled,
+        "recompute": layout.recompute != "none",
+    }
+    return sorted(features(workload, layout) + [name for name, is_present in present.items() if is_present])
+
+
+def _is_like_own_runs(workload: Workload, hardware: Hardware, layout: Layout) -> bool:
+    seen = fitted().seen_in_forerun.get(hardware.accelerator.name)
+    if not workload.own or seen is None or layout.ranks > seen["devices"][1]:
+        return False
+    has_seen_features = ", ".join(own_features(workload, layout)) in seen["feature_sets"]
+    return has_seen_features and not _beyond(seen, extent(workload, layout))
+
+
+def _beyond(seen: dict[str, Any], sizes: dict[str, int]) -> list[str]:
+    """Return the limits of the runs seen that `sizes` lie far outside."""
+    limits = []
+    for what, value in sizes.items():
+        low, high = seen[what]
+        if value > _BEYOND * high:
+            limits.append(f"{_UNITS[what].format(_count(high))} at most")
+        elif value < low / _BEYOND:
+            limits.append(f"{_UNITS[what].format(_count(low))} at least")
+    return limits
+
+
 def _outside_published_runs(workload: Workload, hardware: Hardware, layout: Layout) -> list[str]:
     """Return each way in which the run is unlike the published ones."""
     seen = fitted().seen
@@ -75,12 +108,7 @@ def _outside_published_runs(workload: Workload, hardware: Hardware, layout: Layo
     if published is None:
         return [f"there are no published runs of {group}"]
     differences = [f"no {name}" for name in features(workload, layout) if name not in published["features"]]
-    for what, value in extent(workload, layout).items():
-        low, high = published[what]
-        if value > _BEYOND * high:
-            differences.append(f"{_UNITS[what].format(_count(high))} at most")
-        elif value < low / _BEYOND:
-            differences.append(f"{_UNITS[what].format(_count(low))} at least")
+    differences += _beyond(published, extent(workload, layout))
     return [f"published runs of {group} have {', and '.join(differences)}"] if differences else []
 
 
@@ -96,7 +124,12 @@ def is_measured(trainer: TrainerName, hardware: Hardware, calibration: Calibrati
 
 
 def basis_of(
-    workload: Workload, hardware: Hardware, layout: Layout, micro_batch: int, calibration: Calibration
+    workload: Workload,
+    hardware: Hardware,
+    layout: Layout,
+    micro_batch: int,
+    calibration: Calibration,
+    is_host_bound: bool = False,
 ) -> tuple[Basis, list[str], float]:
     """Return the basis, its reasons, and the half-width of the 80% prediction interval of log(time)."""
     spreads = fitted().spreads
@@ -108,12 +141,27 @@ def basis_of(
         return "calibrated", [f"on a run of another shape or layout: {sources}"], spreads["dense"]
     if calibration.table and name in calibration.table.accelerators:
         return "calibrated", [f"on {calibration.table.rows} measured run(s): {sources}"], spreads["calibrated"]
+    if _is_like_own_runs(workload, hardware, layout) and not is_host_bound and not calibration.table:
+        runs = fitted().seen_in_forerun[name]["runs"]
+        return "checked against Forerun's benchmarks", [f"{runs} short runs on this accelerator"], spreads["forerun"]
     spread = spreads["moe" if workload.shape.moe else "dense"]
     reasons = _outside_published_runs(workload, hardware, layout)
+    if is_host_bound:
+        reasons.append("the host's speed sets the pace, and only one host was measured")
     links = [f"links as measured in {sources}"] if calibration.collectives_on(hardware) and not hardware.is_cpu else []
+    corrections = _corrections(workload, hardware, calibration)
     if reasons:
-        return "extrapolated", reasons + links, _EXTRAPOLATED_WIDENING * spread
+        return "extrapolated", reasons + links + corrections, _EXTRAPOLATED_WIDENING * spread
     if links:
-        return "calibrated", [*links, "the rest as in published runs"], spread
+        return "calibrated", [*links, "the rest as in published runs", *corrections], spread
     whose = "of other trainers" if workload.own and not hardware.compiles_steps else "of several trainers"
-    return "checked against published runs", [f"{whose}, on this accelerator"], spread
+    return "checked against published runs", [f"{whose}, on this accelerator", *corrections], spread
+
+
+def _corrections(workload: Workload, hardware: Hardware, calibration: Calibration) -> list[str]:
+    """Say what Forerun's own runs add to the published ones."""
+    if not counts_launches(workload, hardware):
+        return []
+    has_kernels = runs_measured_kernels(workload, hardware) and not calibration.table
+    what = "kernel and launch times" if has_kernels else "launch times"
+    return [f"Forerun's {what} as measured on one {' and one '.join(fitted().seen_in_forerun)}"]

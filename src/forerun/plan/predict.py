@@ -74,7 +74,10 @@ def predict(
     fabric_gpus = sites * min(hardware.fabric_gpus, design.hosts) if design else 0
     spent = bill(job.cluster, hardware.accelerator, sites * devices, wall_seconds, design, fabric_gpus)
 
-    basis, reasons, spread = basis_of(estimator.workload, hardware, layout, train.micro_batch, calibration)
+    is_host_bound = advice.is_host_bound(estimator, step)
+    basis, reasons, spread = basis_of(
+        estimator.workload, hardware, layout, train.micro_batch, calibration, is_host_bound
+    )
     untrainable, flops = advice.why_untrainable(job, hardware), flops_per_token(job.shape, train.seq_len)
     cannot_run = advice.refusal(job, hardware)
     measured = is_measured(job.trainer, hardware, calibration)
@@ -84,6 +87,7 @@ def predict(
         *advice.calibration_remarks(calibration, hardware),
         *advice.fabric_remarks(hardware),
         *advice.precision_advice(job, given_hardware, estimator, sum(step) if advise and memory.fits else None),
+        *advice.host_advice(job, estimator, step),
         *advice.checkpoint_advice(reliability, best_every),
         *advice.limit_remarks(job, wall_seconds, (spent.price_per_gpu_hour or 0) * devices),
     ]

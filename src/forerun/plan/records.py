@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, computed_field
 
 FORMAT_VERSION = 1
 
-Basis = Literal["calibrated", "checked against published runs", "extrapolated"]
+Basis = Literal["calibrated", "checked against Forerun's benchmarks", "checked against published runs", "extrapolated"]
 
 
 class Record(BaseModel):
@@ -88,7 +88,7 @@ class Plan(Record):
     model: str | None = None  # its name, if it has one
     trainer: str = "forerun"  # whose speed and memory were priced
     trainer_measured: bool = False  # on this accelerator: in a published run, a calibration or Forerun's benchmarks
-    trainer_only_benchmarked: bool = False  # only in the last, which do not enter the plan
+    trainer_only_benchmarked: bool = False  # only in the last
     cannot_run: str | None = None  # why the trainer cannot run the job, or Forerun cannot launch it there
     launch: str | None = None  # another trainer's script or config
     accelerator: str

@@ -13,6 +13,7 @@ from forerun.report.plan_view import Json
 
 _CONFIDENCE = {
     "calibrated": "They were corrected by your own measurements.",
+    "checked against Forerun's benchmarks": "The method was fitted to short runs of Forerun on this hardware.",
     "checked against published runs": "The method was checked against published runs on this hardware.",
     "extrapolated": "No published run is like this one, so the range is wide.",
 }

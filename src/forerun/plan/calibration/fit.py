@@ -57,7 +57,9 @@ def stacked(works: Sequence[StepWork]) -> StepWork:
         Kernels(*kernels), SoftwareStack(*stack), *np.array([work.micro_batch[2:] for work in works]).T
     )
     data = DataTraffic(*np.array([work.around.data for work in works]).T)
-    return StepWork(micro_batch, StepOverhead(data, NO_HOST_TRAFFIC, *np.array([work.around[2:] for work in works]).T))
+    # A table's rows are of other trainers, whose launches are not counted.
+    around = np.array([work.around[2 : StepOverhead._fields.index("launches")] for work in works]).T
+    return StepWork(micro_batch, StepOverhead(data, NO_HOST_TRAFFIC, *around))
 
 
 def log_seconds(work: StepWork, log_constants: Floats) -> Floats:

@@ -20,6 +20,8 @@ from forerun.runs.folder import read_record, write_record
 
 FORMAT_VERSION = 1
 FILE_NAME = "calibration.json"
+# Model 1 priced Forerun's trainer on a GPU by the published runs alone, and did not count its launches.
+TIME_MODEL_VERSION = 2
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -38,6 +40,7 @@ class RunCalibration(Record):
     memory_factor: Positive  # on all but the state, which is counted exactly
     bytes_per_token: Positive
     held_out_bytes: Positive | None  # where the text had less than train.validation_bytes
+    time_model_version: int = 1  # of the prediction that the factors were measured against
 
 
 class TableCalibration(Record):
@@ -119,8 +122,17 @@ class Calibration(Record):
     def constants_on(self, hardware: Hardware) -> Constants:
         if hardware.is_cpu:
             return CPU
-        # A run's factors were measured against the fitted constants.
-        return Constants(**self.table.constants) if self.table and not self.run_on(hardware) else fitted().time
+        if self.has_legacy_run_on(hardware):
+            return fitted().uncorrected_time
+        # A run's factors were measured against the fitted constants. A table states the speed of its own kernels.
+        if self.table and not self.run_on(hardware):
+            return fitted().uncorrected_time._replace(**self.table.constants)
+        return fitted().time
+
+    def has_legacy_run_on(self, hardware: Hardware) -> bool:
+        """Such a run's factors already hold what later time models correct."""
+        run = self.run_on(hardware)
+        return run is not None and run.time_model_version == 1
 
     def applied_to(self, hardware: Hardware) -> Hardware:
         """Return the hardware with the rates that the factors were measured against, and the measured links."""

@@ -16,14 +16,21 @@ from forerun.job.resolved import ResolvedJob, ResolvedTrain
 from forerun.job.shape import complete_shape
 from forerun.plan.basis import work_fingerprint
 from forerun.plan.calibration.fit import calibrate_constants, stacked
-from forerun.plan.calibration.record import FILE_NAME, Calibration, MeasuredCollective, RunCalibration, TableCalibration
+from forerun.plan.calibration.record import (
+    FILE_NAME,
+    TIME_MODEL_VERSION,
+    Calibration,
+    MeasuredCollective,
+    RunCalibration,
+    TableCalibration,
+)
 from forerun.plan.calibration.run_table import read_runs
 from forerun.plan.calibration.table_predictions import choose_layout
 from forerun.plan.hardware import GIB, Hardware, cpu_hardware, device_hardware
 from forerun.plan.phases import BYTES_PER_TOKEN, STEP_PHASES
 from forerun.plan.predict import predict
 from forerun.plan.search.settings import NO_CALIBRATION, estimator_of
-from forerun.plan.step.constants import fitted
+from forerun.plan.step.constants import FITTED_TO_FORERUN, fitted
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import Attempt, Ledger
 from forerun.runs.metrics import read_steps
@@ -100,7 +107,7 @@ def calibration_of_table(path: Path, additions: str | None = None, links: Calibr
     table = TableCalibration(
         accelerators=tuple(sorted({run.described.hardware.accelerator.name for run, _, _ in timed})),
         rows=len(timed),
-        constants=constants._asdict(),
+        constants={name: value for name, value in constants._asdict().items() if name not in FITTED_TO_FORERUN},
         memory_factor=statistics.median(ratios or [1.0]),
     )
     return Calibration(sources=(path.name,), table=table)
@@ -172,6 +179,7 @@ def calibration_of_run(
         memory_factor=1.0,
         bytes_per_token=held_out_bytes / summary["val_tokens"] if summary.get("val_tokens") else BYTES_PER_TOKEN,
         held_out_bytes=held_out_bytes if 0 < held_out_bytes < job.train.validation_bytes - 4 else None,
+        time_model_version=TIME_MODEL_VERSION,
     )
 
     # What lies outside steps is predicted from the corrected steps, so it is compared after them.

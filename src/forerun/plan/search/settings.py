@@ -60,7 +60,9 @@ def estimator_of(job: ResolvedJob, hardware: Hardware, calibration: Calibration,
     workload = Workload.of(job)
     run = calibration.run_on(hardware)
     memory_factor = run.memory_factor if run else 1.0
-    return Estimator(workload, hardware, ranks or job.layout.ranks, calibration.constants_on(hardware), memory_factor)
+    constants = calibration.constants_on(hardware)
+    legacy_launches = calibration.has_legacy_run_on(hardware)
+    return Estimator(workload, hardware, ranks or job.layout.ranks, constants, memory_factor, legacy_launches)
 
 
 def with_choice(job: ResolvedJob, candidate: Candidate) -> ResolvedJob:

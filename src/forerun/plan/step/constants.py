@@ -41,14 +41,28 @@ class Constants(NamedTuple):
     logit_passes: Any = 6.0  # in and out of cast, softmax and gradient
     update_passes: Any = 3.0  # the norm's and clipping's, then the optimizer's in and out
 
+    # Fitted to Forerun's own runs on a GPU. They apply to no other trainer.
+    host_launch_us: Any = 20.0  # of the host, for a kernel: 10 in the dry run, and as much again assumed for a driver
+    kernel_gap_us: Any = 2.0  # of the device, between two kernels
+    # Its compiled blocks, relative to the constants above.
+    compiled_memory_speedup: Any = 1.0  # from fewer passes over memory, at more of its bandwidth
+    compiled_narrow_slowdown: Any = 1.0
+
 
 FITTED = Constants._fields[: Constants._fields.index("slowdown")]
+FITTED_TO_FORERUN = Constants._fields[Constants._fields.index("host_launch_us") :]
 
 
 class FittedModel(NamedTuple):
     time: Constants
     spreads: dict[str, float]  # of log(measured / predicted), covering 80% of held-out runs
     seen: dict[str, Any]  # the extent of the published runs
+    seen_in_forerun: dict[str, dict[str, Any]]  # that of Forerun's own runs, by accelerator
+
+    @property
+    def uncorrected_time(self) -> Constants:
+        """The constants with Forerun's compiled kernels as fast as the published runs' kernels."""
+        return self.time._replace(compiled_memory_speedup=1.0, compiled_narrow_slowdown=1.0)
 
 
 # Forerun's eager FP32 path on one machine, set from timed steps of eleven small shapes. No published run enters them.
@@ -71,4 +85,5 @@ CPU = Constants(
 @cache
 def fitted() -> FittedModel:
     stored = json.loads(FITTED_FILE.read_bytes())
-    return FittedModel(Constants(**stored["time"]), stored["spreads"], stored["seen"])
+    time = Constants(**stored["time"], **stored["forerun"]["time"])
+    return FittedModel(time, stored["spreads"], stored["seen"], stored["forerun"]["seen"])

@@ -3,7 +3,7 @@
 from functools import cache, partial
 from typing import NamedTuple
 
-from forerun.arch.cuda_graphs import suits_cuda_graphs
+from forerun.arch.cuda_graphs import MAX_CAPTURED_MEMORY_SHARE, suits_cuda_graphs
 from forerun.job.layout import Layout
 from forerun.job.schema import Recompute
 from forerun.plan.hardware import GIB, Hardware
@@ -11,9 +11,10 @@ from forerun.plan.step import memory, rank_share
 from forerun.plan.step.activations import Activations, block_activations, gpu_block_activations
 from forerun.plan.step.constants import CPU, Constants, fitted
 from forerun.plan.step.kernels import Kernels, RankRates, block_kernels, head_kernels, redone_passes
+from forerun.plan.step.launches import NO_LAUNCHES, Launches, block_launches, stage_launches, update_launches
 from forerun.plan.step.memory import Footprint, Memory, StateMemory, TransientMemory
 from forerun.plan.step.rank_share import ParamCounts, Pipeline, RankBlocks, Units
-from forerun.plan.step.software_stack import stack_of
+from forerun.plan.step.software_stack import counts_launches, stack_of
 from forerun.plan.step.timing import (
     NO_HOST_TRAFFIC,
     MicroBatch,
@@ -60,6 +61,7 @@ class _ShardingCache(NamedTuple):
     fullest: list[tuple[RankBlocks, ParamCounts]]
     data: DataTraffic
     held: dict[bool, list[StateMemory]]  # by whether the state is offloaded
+    launches: dict[tuple[Recompute, RankBlocks], tuple[Launches, Launches]]  # of a micro-batch and of the update
 
 
 class Estimator:
@@ -72,7 +74,10 @@ class Estimator:
         ranks: int,
         constants: Constants | None = None,
         memory_factor: float = 1.0,
+        legacy_launches: bool = False,
     ) -> None:
+        self.legacy_launches = legacy_launches
+        self._counts_launches = counts_launches(workload, hardware) and not legacy_launches
         self.workload, self.hardware = workload, hardware
         self.constants = constants or (CPU if hardware.is_cpu else fitted().time)
         self.network, self.rates = hardware.network(ranks), RankRates.of(hardware, ranks)
@@ -89,7 +94,7 @@ class Estimator:
         self._splits: dict[tuple[object, ...], _ShardingCache] = {}
         self._units: dict[tuple[int, ...], Units] = {}
         self._pipeline = cache(partial(rank_share.pipeline_of, workload))
-        self._stack = cache(partial(stack_of, workload, hardware))
+        self._stack = cache(partial(stack_of, workload, hardware, legacy_launches))
         self.products = cache(partial(rank_share.block_products, workload))
         self._block_values = cache(self._count_block_values)
         self._kernels, self._activations = cache(self._unit_kernels), cache(self._block_activations)
@@ -112,7 +117,7 @@ class Estimator:
             fullest = [(stage, rank_share.stage_values(stage, units, tied)) for stage in axes.pipeline.fullest]
             stage, heaviest = max(fullest, key=lambda pair: pair[1].common + pair[1].experts)
             data = data_traffic(workload, self.network, layout, stage, heaviest)
-            split = self._splits[key] = _ShardingCache(axes, units, heaviest, fullest, data, {})
+            split = self._splits[key] = _ShardingCache(axes, units, heaviest, fullest, data, {}, {})
         return split
 
     def _count(self, axes: _AxesCache, layout: Layout, micro_batch: int) -> int:
@@ -207,7 +212,7 @@ class Estimator:
 
     def _pace(self, axes: _AxesCache, layout: Layout, micro_batch: int) -> _StageTime:
         workload, count = self.workload, self._count(axes, layout, micro_batch)
-        software = workload.in_megatrons_fsdp(layout), suits_cuda_graphs(layout, workload.shape.layers, count)
+        software = workload.in_megatrons_fsdp(layout), self.legacy_launches and self._may_capture(layout, count)
         key = micro_batch, layout.recompute, self._copy_bytes(layout), software
         if pace := axes.paces.get(key):
             return pace
@@ -239,7 +244,41 @@ class Estimator:
             host = host_traffic(workload, self.hardware, values, offloaded)
         update = values.update_bytes / self.rates.bytes_per_s
         muon = values.update_flops and values.update_flops / self.rates.flops_per_s[workload.plain_precision]
-        return StepOverhead(split.data, host, count, pace.others / layout.virtual_stages, update, muon)
+        launches = self._launches(split, pace.stage, layout, micro_batch)
+        return StepOverhead(split.data, host, count, pace.others / layout.virtual_stages, update, muon, *launches)
+
+    def _may_capture(self, layout: Layout, micro_batches: int) -> bool:
+        workload = self.workload
+        if not suits_cuda_graphs(layout, workload.shape.layers, micro_batches):
+            return False
+        return workload.cuda_graphs and not workload.loops_over_experts(self.hardware.has_grouped_matmul)
+
+    def is_captured(self, layout: Layout, micro_batch: int) -> bool:
+        """Whether Forerun replays the step as CUDA graphs."""
+        if not self._may_capture(layout, self._count(self._axes_of(layout), layout, micro_batch)):
+            return False
+        return self.footprint(layout, micro_batch).total <= MAX_CAPTURED_MEMORY_SHARE * self.hardware.memory_bytes
+
+    def _launches(
+        self, split: _ShardingCache, stage: RankBlocks, layout: Layout, micro_batch: int
+    ) -> tuple[Launches, Launches]:
+        """Those of a micro-batch, and those of the update."""
+        if not self._counts_launches:
+            return NO_LAUNCHES, NO_LAUNCHES
+        key = layout.recompute, stage
+        if key not in split.launches:
+            of_block = partial(block_launches, self.workload, self.hardware, layout)
+            dense = of_block(has_experts=False)
+            with_experts = of_block(has_experts=True) if self.workload.shape.moe else NO_LAUNCHES
+            kernels = stage_launches(dense, with_experts, stage, layout).kernels
+            # The slowest host is that of the stage with the most blocks, which need not have the slowest device.
+            stages = split.axes.pipeline.busiest
+            host_work = max(stage_launches(dense, with_experts, other, layout).host_work for other in stages)
+            split.launches[key] = Launches(kernels, host_work), update_launches(self.workload, stage)
+        of_stage, of_update = split.launches[key]
+        if self.is_captured(layout, micro_batch):
+            return Launches(of_stage.kernels), Launches(of_update.kernels)
+        return of_stage, of_update
 
     def slowest_stage(self, layout: Layout, micro_batch: int) -> RankBlocks:
         return self._pace(self._axes_of(layout), layout, micro_batch).stage

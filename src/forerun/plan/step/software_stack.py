@@ -7,10 +7,9 @@ from forerun.job.shape import departures_of
 from forerun.plan.hardware import Hardware
 from forerun.plan.step.workload import Workload
 
-# Assumed: a compiled block has a third of the kernels that an eager one has.
-_COMPILED_LAUNCHES = 1 / 3
-# Assumed: a CUDA graph starts a kernel in a fifth of the time that the host takes.
-_GRAPH_LAUNCHES = 1 / 5
+# What a calibration of time model 1 was measured against: the launches of a compiled block and of a CUDA graph.
+_LEGACY_COMPILED_LAUNCHES = 1 / 3
+_LEGACY_GRAPH_LAUNCHES = 1 / 5
 
 
 class SoftwareStack(NamedTuple):
@@ -22,9 +21,10 @@ class SoftwareStack(NamedTuple):
     ported: float  # attention kernels were written for an older GPU
     composed: float  # RMSNorm, RoPE and SwiGLU are chains of small kernels
     early: float  # from before FlashAttention, when sharded weights were not prefetched
-    launches: float  # kernels that the host starts, against an eager trainer
+    launches: float  # kernels that the host starts, against an eager trainer; 0 where `launches.py` counts them
     overlaps: float  # 0 on a CPU, which does one thing at a time
     doublings: float  # log2 of the number of ranks
+    compiled: float  # Forerun's own compiled blocks, on an NVIDIA GPU
 
 
 def tuned_degree(workload: Workload, hardware: Hardware, ranks: int) -> float:
@@ -36,17 +36,37 @@ def tuned_degree(workload: Workload, hardware: Hardware, ranks: int) -> float:
     return 1.0 if workload.precision in ("fp8", "fp4") else min(1.0, max(0.0, math.log2(ranks / 8) / 5))
 
 
+def counts_launches(workload: Workload, hardware: Hardware) -> bool:
+    return workload.own and not hardware.is_cpu and not hardware.compiles_steps
+
+
+def runs_measured_kernels(workload: Workload, hardware: Hardware) -> bool:
+    """Inductor fuses a block alike for every NVIDIA GPU. Nothing is known of its kernels' speed on AMD's."""
+    return counts_launches(workload, hardware) and workload.compiled and hardware.accelerator.family != "cdna"
+
+
+def _launches(workload: Workload, hardware: Hardware, legacy_launches: bool, may_capture: bool) -> float:
+    if hardware.compiles_steps:
+        return 0.0
+    if not counts_launches(workload, hardware):
+        return 1.0
+    if not legacy_launches:
+        return 0.0
+    launches = _LEGACY_COMPILED_LAUNCHES if workload.compiled else 1.0
+    return launches * _LEGACY_GRAPH_LAUNCHES if may_capture else launches
+
+
 def stack_of(
-    workload: Workload, hardware: Hardware, ranks: int, untuned: bool = False, suits_graphs: bool = True
+    workload: Workload,
+    hardware: Hardware,
+    legacy_launches: bool,
+    ranks: int,
+    untuned: bool = False,
+    may_capture: bool = False,
 ) -> SoftwareStack:
     tuned = 0.0 if untuned else tuned_degree(workload, hardware, ranks)
-    compiled = workload.own and workload.compiled and not hardware.is_cpu
-    fused = max(tuned, compiled or (workload.own and hardware.is_cpu))
-    launches = 0.0 if hardware.compiles_steps else _COMPILED_LAUNCHES if compiled else 1.0
-    # A run that takes too much memory for a graph is taken to have kernels long enough to hide their launches.
-    may_capture = workload.own and ranks == 1 and suits_graphs and not hardware.is_cpu
-    if may_capture and workload.cuda_graphs and not workload.loops_over_experts(hardware.has_grouped_matmul):
-        launches *= _GRAPH_LAUNCHES
+    is_fused = workload.own and (workload.compiled or hardware.is_cpu)
+    fused = 1.0 if is_fused else tuned
     return SoftwareStack(
         power=hardware.sustained_share,
         tuned=tuned,
@@ -54,7 +74,8 @@ def stack_of(
         ported=(1 - tuned) * (hardware.accelerator.family in ("hopper", "blackwell")),
         composed=(1 - fused) * (not departures_of(workload.shape).plain_mlp),
         early=float(not workload.flash_attention),
-        launches=launches,
+        launches=_launches(workload, hardware, legacy_launches, may_capture),
         overlaps=float(not hardware.is_cpu),
         doublings=math.log2(ranks),
+        compiled=float(runs_measured_kernels(workload, hardware)),
     )

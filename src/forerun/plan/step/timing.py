@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from forerun.plan.step.constants import Constants
 from forerun.plan.step.kernels import Kernels
+from forerun.plan.step.launches import NO_LAUNCHES, Launches
 from forerun.plan.step.software_stack import SoftwareStack
 from forerun.plan.step.traffic import DataTraffic, HostTraffic
 
@@ -34,6 +35,8 @@ class StepOverhead(NamedTuple):
     bubble: float  # in micro-batches
     update: float  # seconds of one pass over the state
     update_matmul: float
+    launches: Launches = NO_LAUNCHES  # of one micro-batch
+    update_launches: Launches = NO_LAUNCHES
 
 
 class StepWork(NamedTuple):
@@ -89,12 +92,15 @@ def step_seconds(work: StepWork, constants: Constants) -> StepSeconds:
 def priced(micro_batch: MicroBatch, c: Constants, teacher: float = 0.0) -> MicroBatchTime:
     """`teacher` is the duration of the teacher's forward pass in seconds."""
     k, stack, redone_attention, redone_pointwise, in_lockstep, tensor_rails, sends, master_copies = micro_batch
-    power, tuned, fused, ported, composed, _, launches, overlaps, _ = stack
-    efficiency, passing = c.matmul_efficiency * power, 1 / c.memory_efficiency
-    fusion, shown = c.fusion**fused * passing, c.tuned_overlap**tuned
+    power, tuned, fused, ported, composed, _, launches, overlaps, _, compiled = stack
+    efficiency = c.matmul_efficiency * power
+    passing = 1 / (c.memory_efficiency * c.compiled_memory_speedup**compiled)
+    fusion = c.fusion**fused * passing
+    shown = c.tuned_overlap**tuned
+    narrow_slowdown = c.narrow_slowdown * c.compiled_narrow_slowdown**compiled
 
     matmul = (k.matmul + k.tails) / efficiency + k.operands * passing
-    narrow = k.narrow_matmul * c.narrow_slowdown / c.matmul_efficiency + k.casts * fusion
+    narrow = k.narrow_matmul * narrow_slowdown / c.matmul_efficiency + k.casts * fusion
     attention = k.attention / (efficiency * c.attention_efficiency * c.ported_attention**ported)
     attention = attention + k.scores * c.score_passes * passing
     pointwise = k.pointwise * c.pointwise_passes * fusion / c.fusion**composed + k.routing * c.routing_passes * passing
@@ -117,11 +123,12 @@ def priced(micro_batch: MicroBatch, c: Constants, teacher: float = 0.0) -> Micro
 
 def whole_step(micro_batch: MicroBatchTime, around: StepOverhead, c: Constants) -> StepSeconds:
     computing, (tp, cp, ep, pp), busy, launch_seconds, efficiency, shown, stack = micro_batch
-    data, host, count, bubble, update, muon = around
+    data, host, count, bubble, update, muon, launches, update_launches = around
     early, overlaps, doublings = stack.early, stack.overlaps, stack.doublings
     each = data.each * c.data_slowdown * data.rails**c.idle_rails
     sharding = _partly_exposed(each, busy, (c.sharding_exposed * shown) ** (1 - early))
-    update = update * c.update_passes / c.memory_efficiency + muon / efficiency + data.update
+    memory_efficiency = c.memory_efficiency * c.compiled_memory_speedup**stack.compiled
+    update = update * c.update_passes / memory_efficiency + muon / efficiency + data.update
     update = update + (1 - overlaps) * launch_seconds / 2
     offload = waiting = 0.0
     if host is not NO_HOST_TRAFFIC:
@@ -133,7 +140,23 @@ def whole_step(micro_batch: MicroBatchTime, around: StepOverhead, c: Constants) 
     dp = count * sharding + _partly_exposed(
         data.once * c.data_slowdown, idle_link * (idle_link > 0), c.gradient_exposed * shown
     )
-    bubble = bubble * c.bubble_slowdown * (busy + pp + sharding)
+    idle_micro_batches = bubble * c.bubble_slowdown
+    bubble = idle_micro_batches * (busy + pp + sharding)
+    if launches is not NO_LAUNCHES:
+        # The host runs ahead of the device, so a step takes the longer of their times.
+        gaps = 1e-6 * c.kernel_gap_us * launches.kernels
+        bubble += idle_micro_batches * gaps
+        update += 1e-6 * c.kernel_gap_us * update_launches.kernels
+        device_seconds = count * (busy + gaps + pp) + bubble + dp + offload + update
+        host_work = (count + idle_micro_batches) * launches.host_work + update_launches.host_work
+        # A replayed CUDA graph leaves the host no work.
+        wait_per_launch = _exposed(1e-6 * c.host_launch_us * host_work, device_seconds) / host_work if host_work else 0
+        launch = wait_per_launch * launches.host_work
+        bubble += idle_micro_batches * launch
+        update += wait_per_launch * update_launches.host_work
+        busy += gaps + launch
+        matmul, narrow, attention, memory_bound, recompute, teacher, _ = computing
+        computing = matmul, narrow, attention, memory_bound + gaps, recompute, teacher, launch
     jitter = (count * (busy + pp) + bubble + dp + update) * c.jitter_per_doubling * doublings
     s, n = c.slowdown, c.slowdown * count
     repeated = [n * seconds for seconds in (*computing, tp, cp, ep, pp)]

@@ -1,0 +1,85 @@
+"""The kernels that Forerun's trainer launches on a GPU, and the host's work around them.
+
+The dry run gives the counts: `make gpu-dry ARGS="CASE --host"`. There the host's time is proportional to the number of
+kernels, compiled or not. Its other work, such as FSDP's hooks, is stated as the launches that would take as long.
+"""
+
+from typing import NamedTuple
+
+from forerun.job.layout import Layout
+from forerun.plan.hardware import Hardware
+from forerun.plan.step.rank_share import RankBlocks
+from forerun.plan.step.workload import Workload
+
+
+class Launches(NamedTuple):
+    kernels: float = 0.0
+    host_work: float = 0.0  # in launches, those of the kernels included
+
+
+class _BlockKernels(NamedTuple):
+    """Of a block's forward and backward pass. The other fields add to the first."""
+
+    dense: int
+    adapters: int
+    quantized: int
+    narrow: int  # 8-bit products
+    experts: int
+
+
+NO_LAUNCHES = Launches()
+_COMPILED = _BlockKernels(dense=54, adapters=43, quantized=13, narrow=59, experts=44)
+_EAGER = _BlockKernels(dense=105, adapters=89, quantized=79, narrow=560, experts=105)
+_KERNELS_PER_LOOPED_EXPERT = 8
+_KERNELS_PER_LOOPED_EXPERT_WITH_ADAPTERS = 24
+_RECOMPUTED_SHARE = {"none": 0.0, "selective": 1 / 6, "full": 1 / 3}
+# For each block.
+_UPDATE = {"adamw": Launches(kernels=3, host_work=40), "muon": Launches(kernels=33, host_work=90)}
+_SHARDING_WORK = {"none": 0, "zero1": 55, "zero2": 60, "hybrid": 100, "full": 100}
+_TENSOR_PARALLEL_WORK = 95
+_CONTEXT_PARALLEL_WORK = 190
+_EXPERT_PARALLEL_WORK = 150
+_PIPELINE_WORK = 150  # assumed, for a stage's sends, receives and bookkeeping in each micro-batch
+
+
+def block_launches(workload: Workload, hardware: Hardware, layout: Layout, has_experts: bool) -> Launches:
+    counts = _COMPILED if workload.compiled else _EAGER
+    shape = workload.shape
+    kernels = float(counts.dense)
+    other_work = 0.0
+    if shape.lora:
+        kernels += counts.adapters
+    if shape.lora and shape.lora.quantize:
+        kernels += counts.quantized
+    if workload.precision != workload.plain_precision:
+        kernels += counts.narrow
+    if has_experts and shape.moe:
+        kernels += counts.experts
+        if workload.loops_over_experts(hardware.has_grouped_matmul):
+            per_expert = _KERNELS_PER_LOOPED_EXPERT_WITH_ADAPTERS if shape.lora else _KERNELS_PER_LOOPED_EXPERT
+            kernels += per_expert * shape.moe.experts / layout.ep
+        if layout.ep > 1:
+            other_work += _EXPERT_PARALLEL_WORK
+    if layout.tp > 1:
+        other_work += _TENSOR_PARALLEL_WORK
+    if layout.cp > 1:
+        other_work += _CONTEXT_PARALLEL_WORK
+    passes = 1 + _RECOMPUTED_SHARE[layout.recompute]
+    sharding_work = _SHARDING_WORK[layout.sharding] if layout.shards > 1 else 0
+    return Launches(passes * kernels, passes * (kernels + other_work) + sharding_work)
+
+
+def stage_launches(dense: Launches, with_experts: Launches, stage: RankBlocks, layout: Layout) -> Launches:
+    """Of one micro-batch. The embedding, the mask and the loss together count as a dense block."""
+    dense_blocks = stage.dense + (1 if stage.last else 0)
+    pipeline_work = _PIPELINE_WORK * layout.virtual_stages if layout.pp > 1 else 0
+    return Launches(
+        dense_blocks * dense.kernels + stage.moe * with_experts.kernels,
+        dense_blocks * dense.host_work + stage.moe * with_experts.host_work + pipeline_work,
+    )
+
+
+def update_launches(workload: Workload, stage: RankBlocks) -> Launches:
+    of_block = _UPDATE.get(workload.optimizer, _UPDATE["muon"])
+    blocks = stage.dense + stage.moe
+    return Launches(blocks * of_block.kernels, blocks * of_block.host_work)
