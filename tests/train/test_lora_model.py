@@ -145,3 +145,19 @@ def test_a_hub_base_is_linked_at_its_commit_and_not_copied(pretrained, tmp_path,
     torch.testing.assert_close(weights_of("run"), weights_of("run@3"), atol=0, rtol=0)
     workflow.train(Path("run"))
     torch.testing.assert_close(logits_in_transformers("run/model"), expected, atol=1e-4, rtol=0)
+
+
+def test_a_base_with_a_vision_tower_loads_in_its_own_class(pretrained):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = transformers.Gemma3Config(
+        text_config=sizes | {"num_key_value_heads": 2, "head_dim": 8, "vocab_size": 304, "sliding_window": 9},
+        vision_config=sizes | {"image_size": 28, "patch_size": 14},
+        mm_tokens_per_image=4,
+        boi_token_index=301,
+        eoi_token_index=302,
+        image_token_index=303,
+    )
+    base = pretrained()
+    transformers.Gemma3ForConditionalGeneration(config).bfloat16().save_pretrained(base)
+    tune(base)
+    torch.testing.assert_close(logits_in_transformers("run/model"), checkpoint_logits(), atol=1e-4, rtol=0)
