@@ -33,7 +33,9 @@ def finished_plan(job: ResolvedJob, planned: PlannedJob, advise: bool = True) ->
     if typical := {key: mean for key, mean in means(planned.grid).items() if getattr(cluster, key) is None}:
         job = job.model_copy(update={"cluster": cluster.model_copy(update=typical)})
         notes.append(f"Taken as the mean of cluster.grid_hours: {', '.join(typical)}.")
-    plan = predict(job, planned.hardware, planned.calibration, advise, not given.train.checkpoint_every)
+    plan = predict(
+        job, planned.hardware, planned.calibration, advise, not given.train.checkpoint_every, Path() if advise else None
+    )
     launch = _launch(job, plan, planned) if advise else None
     if launch:
         notes += omissions(job, plan.reliability.checkpoint_every_steps)

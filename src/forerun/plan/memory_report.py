@@ -1,12 +1,14 @@
 """The memory and disk breakdown of a plan."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from forerun.arch import params_total, state_bytes
+from forerun.arch import state_bytes
 from forerun.arch.memory import outer_state_bytes
 from forerun.job.resolved import ResolvedJob
 from forerun.job.shape import Variant
-from forerun.plan.checkpoints import checkpoint_size_bytes, max_checkpoints_on_disk
+from forerun.plan.checkpoints import checkpoint_size_bytes
+from forerun.plan.disk import disk_use, with_local_files
 from forerun.plan.hardware import GIB
 from forerun.plan.phases import CheckpointTiming
 from forerun.plan.step.estimator import Estimator
@@ -14,7 +16,6 @@ from forerun.plan.step.host_memory import host_memory, overflow
 from forerun.plan.step.memory import Footprint
 
 _OUTER_STATE_SHARE = 0.85  # of host memory, past which it goes to disk
-_MOST_TEXT_TOKENS = 20e12  # no run has more distinct text
 
 
 class MemoryReport(NamedTuple):
@@ -43,7 +44,12 @@ def _gib(items: dict[str, float]) -> dict[str, float]:
 
 
 def memory_fields(
-    job: ResolvedJob, estimator: Estimator, memory: MemoryReport, saves: CheckpointTiming, tokens: int
+    job: ResolvedJob,
+    estimator: Estimator,
+    memory: MemoryReport,
+    saves: CheckpointTiming,
+    tokens: int,
+    run_folder: Path | None,
 ) -> dict[str, Any]:
     """Return the memory fields of `Plan`."""
     shape, layout, hardware, footprint = job.shape, job.layout, estimator.hardware, memory.footprint
@@ -72,12 +78,9 @@ def memory_fields(
         state = round(values.state_bytes)
     else:
         state = state_bytes(shape, job.train.optimizer, layout, job.train.seq_len, last_tp, job.train.value_bytes)
-    disk = {
-        "checkpoints": max_checkpoints_on_disk(job, saves.every_steps) * checkpoint_size_bytes(job),
-        "export": 4.0 * params_total(shape) * estimator.workload.own,
-        "text_at_most": min(tokens, _MOST_TEXT_TOKENS) * (2 if shape.vocab <= 2**16 else 4),
-        "outer_state": outer * outer_on_disk,
-    }
+    disk = disk_use(job, saves.every_steps, tokens, outer * outer_on_disk)
+    if run_folder is not None:
+        disk = with_local_files(disk, job, run_folder)
     return {
         "fits": memory.fits,
         "peak_mem_gib": sum(device.values()) / GIB,
@@ -90,5 +93,7 @@ def memory_fields(
         "host_memory_gib": _gib(items),
         "host_peak_gib": _gib(peaks),
         "pinned_gib": 0.0 if hardware.is_cpu else (sum(host[1:]) + copy) / GIB,
-        "disk_gib": _gib(disk),
+        "disk_gib": _gib(disk.items),
+        "disk_peak_gib": disk.peak / GIB,
+        "disk_per_run_gib": disk.results / GIB,
     }

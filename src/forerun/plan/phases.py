@@ -5,25 +5,40 @@ from typing import NamedTuple
 
 from forerun.arch import params_active, params_total, params_trainable
 from forerun.arch.objectives import objective_of
+from forerun.core.compile_cache import compiles_on
 from forerun.job.resolved import ResolvedJob
 from forerun.plan.calibration.record import RunCalibration
 from forerun.plan.checkpoints import checkpoint_size_bytes, save_interval_steps
+from forerun.plan.compiled_jobs import can_compile_ahead
 from forerun.plan.failures import FailureModel
 from forerun.plan.hardware import Hardware
 from forerun.plan.step.timing import StepSeconds
+from forerun.plan.validation_cost import BYTES_PER_TOKEN, forward_pass_share
 
 STEP_PHASES = ("data", "forward_backward", "communication", "offload", "optimizer")
 DELTA_BYTES = {"none": 4.0, "int8": 1.016, "int4": 0.516}  # per parameter, including scales
-BYTES_PER_TOKEN = 4.0
 # BLOOM's 48 nodes wrote 2.3 TB in 40 s. The ceiling is assumed, and so are the rest.
 _NODE_STORAGE_GBPS, _MOST_STORAGE_GBPS = 8 * 2300 / 40 / 48, 8000.0
 SITE_LINK_GBPS = 10.0
-_START_SECONDS = {"cpu": 4.0, "gpu": 30.0}
-_COMPILE_SECONDS, _JOIN_SECONDS_PER_DOUBLING = 60.0, 3.0
+# With CUDA, imports take 6 s in the dry run, and tokenizers and a small dataset 2 s. Opening the device is assumed.
+_START_SECONDS = {"cpu": 5.0, "gpu": 10.0}
+_RANKS_START_SECONDS = 20.0  # each imports torch again, and they connect
+_JOIN_SECONDS_PER_DOUBLING = 3.0
+# In the dry run, an 8B LoRA job compiles in 19 s of one core, and in 5 s from the cache. A GPU also times its kernels.
+_DENSE_COMPILE_SECONDS = 25.0
+_COMPILE_SECONDS = 60.0
+_CACHED_COMPILE_SHARE = 0.25
+_STORED_VALUE_BYTES = 2  # of published weights
+_LOAD_BYTES_PER_S = 4e9  # from the system's file cache to the device
+_EXPORT_BYTES_PER_VALUE = 8  # read and written in FP32
 _INITIAL_VALUES_PER_S = 1e8
 _OUTER_STEP_PASSES = 30  # bytes of host memory traffic per parameter, besides the deltas
 _BOOKKEEPING_SECONDS = 1e-3  # a step's batch and log line, which a GPU does not wait for
-_SAMPLE_TOKENS, _MOST_SAMPLE_SECONDS = 64, 60
+_SAMPLE_TOKENS = 64
+_MAX_SAMPLE_SECONDS = 60
+_MAX_SAMPLE_SHARE = 0.03  # of the time in steps
+_NEGLIGIBLE_SAMPLE_SECONDS = 3.0
+_ADAPTER_CALLS = 2.5  # how many times as long a block's calls take with LoRA, as measured on a CPU
 _LAYER_SECONDS, _RESTORED_READS = 6e-4, 6  # per generated token: a block's calls, and dequantizing
 _FILE_SECONDS, _DRAIN_SECONDS = 0.02, 0.5  # the second until the devices are idle, and busy again
 
@@ -102,46 +117,92 @@ def sync_seconds(job: ResolvedJob, hardware: Hardware) -> tuple[float, float]:
     return link + _FILE_SECONDS * (2 + workers), host
 
 
+def compile_seconds(job: ResolvedJob, hardware: Hardware, has_cached_kernels: bool) -> float:
+    if not compiles_on(job.train.compile, not hardware.is_cpu):
+        return 0.0
+    is_simple = job.trainer == "forerun" and not (hardware.is_cpu or job.shape.moe or job.train.optimizer == "muon")
+    cold_seconds = _DENSE_COMPILE_SECONDS if is_simple else _COMPILE_SECONDS
+    return cold_seconds * (_CACHED_COMPILE_SHARE if has_cached_kernels else 1)
+
+
+def _node_bytes_per_s(job: ResolvedJob, hardware: Hardware) -> float:
+    if job.cluster.storage_gbps:
+        return min(storage_gbps(job, hardware), _NODE_STORAGE_GBPS * 4) / 8e-9
+    return _NODE_STORAGE_GBPS / 8e-9
+
+
+def _start_up_seconds(job: ResolvedJob, hardware: Hardware) -> tuple[float, float]:
+    """Return the time until the first validation, and the part of it in which kernels can be compiled."""
+    layout = job.layout
+    process = _START_SECONDS["cpu" if hardware.is_cpu else "gpu"]
+    joining = _JOIN_SECONDS_PER_DOUBLING * math.log2(layout.ranks)
+    if layout.ranks > 1 and not hardware.is_cpu:
+        joining += _RANKS_START_SECONDS
+    rank_parameters = params_total(job.shape) / (layout.shards * layout.tp * layout.pp)
+    if not (job.weights or job.shape.lora):
+        return process + joining + rank_parameters / _INITIAL_VALUES_PER_S, 0.0
+
+    # The files are read and hashed from the start of the command, and loaded from the system's cache if they fit it.
+    stored_bytes = _STORED_VALUE_BYTES * params_total(job.shape)
+    reading = stored_bytes / _node_bytes_per_s(job, hardware)
+    waiting = max(0.0, reading - process)
+    loading = _STORED_VALUE_BYTES * rank_parameters / _LOAD_BYTES_PER_S
+    if stored_bytes > hardware.node_memory_bytes(layout.ranks):
+        loading = max(loading, reading)
+    return process + waiting + joining + loading, waiting if can_compile_ahead(layout) else 0.0
+
+
+def _sample_seconds(job: ResolvedJob, hardware: Hardware, tokens: int) -> float:
+    """Of all the samples of a run. Each token reads the weights once, in eager mode."""
+    lora = job.shape.lora
+    reads = _RESTORED_READS if lora and lora.quantize else 1
+    weight_bytes = reads * params_active(job.shape) * job.train.value_bytes
+    layer_seconds = _LAYER_SECONDS * (_ADAPTER_CALLS if lora else 1)
+    token_seconds = weight_bytes / (hardware.accelerator.memory_bw_gb_s * 1e9) + job.shape.layers * layer_seconds
+    rounds = 2 if job.weights or lora else 1
+    return rounds * min(_MAX_SAMPLE_SECONDS, tokens * token_seconds)
+
+
+def sample_tokens(job: ResolvedJob, hardware: Hardware, step_seconds: float) -> int:
+    """The length of the report's replies, which is halved where they would add much to a short run."""
+    allowed_seconds = max(_NEGLIGIBLE_SAMPLE_SECONDS, _MAX_SAMPLE_SHARE * job.train.steps * step_seconds)
+    return _SAMPLE_TOKENS if _sample_seconds(job, hardware, _SAMPLE_TOKENS) <= allowed_seconds else _SAMPLE_TOKENS // 2
+
+
 def outside_steps(
-    job: ResolvedJob, hardware: Hardware, phases: dict[str, float], saves: CheckpointTiming, run: RunCalibration | None
+    job: ResolvedJob,
+    hardware: Hardware,
+    phases: dict[str, float],
+    saves: CheckpointTiming,
+    run: RunCalibration | None,
+    has_cached_kernels: bool = False,
 ) -> dict[str, float]:
     """Return the whole run's seconds outside steps, by phase. `phases` holds the seconds of one step."""
-    train, layout, parameters = job.train, job.layout, params_total(job.shape)
-    node_bytes_per_s = (
-        min(storage_gbps(job, hardware), _NODE_STORAGE_GBPS * 4) / 8e-9
-        if job.cluster.storage_gbps
-        else _NODE_STORAGE_GBPS / 8e-9
-    )
-    start_up = _START_SECONDS["cpu" if hardware.is_cpu else "gpu"]
-    start_up += _JOIN_SECONDS_PER_DOUBLING * math.log2(layout.ranks)
-    start_up += parameters / (layout.shards * layout.tp * layout.pp) / _INITIAL_VALUES_PER_S
-    compiles = not hardware.is_cpu if train.compile is None else train.compile
+    train = job.train
+    layout = job.layout
+    step_seconds = sum(phases.values())
+    start_up, idle_seconds = _start_up_seconds(job, hardware)
+    warm_up = max(0.0, compile_seconds(job, hardware, has_cached_kernels) - idle_seconds)
 
     validated_bytes = min(train.validation_bytes, (run and run.held_out_bytes) or math.inf)
     validated_rows = validated_bytes / (run.bytes_per_token if run else BYTES_PER_TOKEN) / train.seq_len
-    own = job.trainer == "forerun"
-    passes = 2 if job.shape.lora else 3  # of a step, in units of a forward pass
-    row_seconds = phases["forward_backward"] / passes / layout.rows_per_rank(train.global_batch)
+    if objective_of(train).scores_reference:  # which scores both replies of a pair
+        validated_rows *= 2
+    forward_share = forward_pass_share(bool(job.shape.lora), compiles_on(train.compile, not hardware.is_cpu))
+    row_seconds = phases["forward_backward"] * forward_share / layout.rows_per_rank(train.global_batch)
     row_seconds *= layout.pp  # validation sequences go through a pipeline one stage at a time
-    validations = _validations(job) if own else 0  # launch files do not validate
 
-    is_quantized, sync = job.shape.lora and job.shape.lora.quantize, 0.0
+    seconds = {"start_up": start_up, "warm_up": warm_up, "validation": 0.0, "sync": 0.0, "export": 0.0}
     if diloco := job.diloco:
         link, host = sync_seconds(job, hardware)
-        hidden = diloco.inner_steps * sum(phases.values()) if diloco.fragments > 1 else 0.0
-        sync = math.ceil(train.steps / diloco.inner_steps) * (host + max(0.0, link - hidden))
-    seconds = {
-        "start_up": start_up,
-        "warm_up": _COMPILE_SECONDS * compiles,
-        "validation": validations * row_seconds * max(1.0, validated_rows / layout.dp),
-        "sync": sync,
-        "export": own * (_FILE_SECONDS + 8 * parameters / node_bytes_per_s),
-    }
-    if own and not layout.splits_weights and layout.cp == 1:
-        # Each token reads the weights once, in eager mode.
-        weight_bytes = params_active(job.shape) * train.value_bytes * (_RESTORED_READS if is_quantized else 1)
-        token_seconds = weight_bytes / (hardware.accelerator.memory_bw_gb_s * 1e9) + job.shape.layers * _LAYER_SECONDS
-        seconds["samples"] = (1 + bool(job.weights)) * min(_MOST_SAMPLE_SECONDS, _SAMPLE_TOKENS * token_seconds)
+        hidden = diloco.inner_steps * step_seconds if diloco.fragments > 1 else 0.0
+        seconds["sync"] = math.ceil(train.steps / diloco.inner_steps) * (host + max(0.0, link - hidden))
+    if job.trainer == "forerun":  # launch files neither validate nor export
+        seconds["validation"] = _validations(job) * row_seconds * max(1.0, validated_rows / layout.dp)
+        exported = params_trainable(job.shape) if job.shape.lora else params_total(job.shape)
+        seconds["export"] = _FILE_SECONDS + _EXPORT_BYTES_PER_VALUE * exported / _node_bytes_per_s(job, hardware)
+        if not layout.splits_weights and layout.cp == 1:
+            seconds["samples"] = _sample_seconds(job, hardware, sample_tokens(job, hardware, step_seconds))
     if objective_of(train).scores_reference:
         rows = min(train.steps * train.global_batch, (job.epoch_tokens or math.inf) / train.seq_len)
         # A DiLoCo worker may be given any part of the dataset.
@@ -149,5 +210,7 @@ def outside_steps(
         seconds["reference"] = row_seconds * rows / layout.dp
     if run:
         seconds = {phase: value * run.factors.get(phase, 1.0) for phase, value in seconds.items()} | run.fixed_seconds
+        if has_cached_kernels:  # the calibration's own run may have been the one that compiled them
+            seconds["warm_up"] = min(seconds["warm_up"], compile_seconds(job, hardware, has_cached_kernels))
     stall = max(saves.stall_seconds, saves.write_seconds - saves.every_seconds)
     return seconds | {"checkpoint": saves.midway * stall + saves.write_seconds}

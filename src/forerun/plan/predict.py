@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
 from forerun.arch import flops_per_token, params_active, params_total, params_trainable
 from forerun.arch.fp8 import mixed_peak
@@ -11,6 +12,7 @@ from forerun.job.section import parse_seconds
 from forerun.plan import advice
 from forerun.plan.basis import BENCHMARKED_ACCELERATOR, basis_of, is_measured
 from forerun.plan.calibration.record import Calibration
+from forerun.plan.compiled_jobs import is_compiled_already
 from forerun.plan.energy import bill
 from forerun.plan.failures import GPU_HOURS_PER_FAILURE, RESTART_SECONDS, FailureModel
 from forerun.plan.hardware import Hardware
@@ -19,8 +21,10 @@ from forerun.plan.phases import (
     STEP_PHASES,
     CheckpointTiming,
     checkpoint_seconds,
+    compile_seconds,
     outside_steps,
     phase_of,
+    sample_tokens,
     saving,
     step_items,
     sync_seconds,
@@ -41,8 +45,12 @@ def predict(
     calibration: Calibration | None = None,
     advise: bool = True,
     best_interval: bool = False,
+    run_folder: Path | None = None,
 ) -> Plan:
-    """Without `advise`, no alternatives are estimated. `best_interval` overrides train.checkpoint_every."""
+    """Without `advise`, no alternatives are estimated. `best_interval` overrides train.checkpoint_every.
+
+    With `run_folder`, the plan looks at this machine's files: its cached kernels, and the models that must be copied.
+    """
     calibration, train, layout = calibration or NO_CALIBRATION, job.train, job.layout
     if train.precision == "fp8" and not train.fp8_emulate and not advice.has_fp8(hardware):
         name = hardware.accelerator.name
@@ -66,7 +74,8 @@ def predict(
     every = best_every if best_interval else train.checkpoint_every
     saves, best_saves = (saving(job, hazard, interval, step_seconds) for interval in (every, best_every))
     phase_seconds = {phase: seconds * train.steps for phase, seconds in phases.items()}
-    phase_seconds |= outside_steps(job, hardware, phases, saves, run)
+    has_cached_kernels = run_folder is not None and is_compiled_already(job, hardware.accelerator.name)
+    phase_seconds |= outside_steps(job, hardware, phases, saves, run, has_cached_kernels)
     phase_seconds["forward_backward"] += phase_seconds.pop("warm_up")
     seconds = sum(phase_seconds.values())
     reliability, wall_seconds = _reliability(hazard, train.steps * step_seconds, saves, best_saves, seconds)
@@ -112,7 +121,7 @@ def predict(
         basis=basis,
         basis_reasons=tuple(reasons),
         smallest_change=smallest_change(job, given_hardware, calibration) if advise and not memory.fits else None,
-        **memory_fields(job, estimator, memory, saves, tokens),
+        **memory_fields(job, estimator, memory, saves, tokens, run_folder),
         tokens_per_s=rate * sites * devices,
         tokens_per_s_per_gpu=rate,
         mfu=_mfu(estimator, job, flops, rate),
@@ -123,6 +132,9 @@ def predict(
         sync_seconds=sum(sync_seconds(job, hardware)) * (run.factors.get("sync", 1.0) if run else 1.0),
         phase_seconds=phase_seconds,
         seconds=seconds,
+        compile_seconds=compile_seconds(job, hardware, has_cached_kernels),
+        has_cached_kernels=has_cached_kernels,
+        sample_tokens=sample_tokens(job, hardware, step_seconds),
         reliability=reliability,
         days=wall_seconds / 86400,
         days_range=_range(wall_seconds / 86400, spread),

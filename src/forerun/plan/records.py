@@ -125,6 +125,8 @@ class Plan(Record):
     host_peak_gib: dict[str, float]  # at load, train and save
     pinned_gib: float
     disk_gib: dict[str, float]
+    disk_peak_gib: float = 0.0  # the most of those that is on disk at once
+    disk_per_run_gib: float = 0.0  # that each run of a sweep keeps, beside the dataset and the models that they share
 
     tokens_per_s: float  # in steps alone, as a run reports it, of all sites
     tokens_per_s_per_gpu: float
@@ -136,6 +138,9 @@ class Plan(Record):
     sync_seconds: float  # of one DiLoCo round, whether or not it is hidden
     phase_seconds: dict[str, float]  # of the whole run, under the trainer's names
     seconds: float  # their sum: the wall time if nothing fails
+    compile_seconds: float = 0.0  # within start_up and forward_backward
+    has_cached_kernels: bool = False  # whether this machine has compiled the job before
+    sample_tokens: int = 64  # of each reply in the report
 
     reliability: Reliability
     days: float  # with failures

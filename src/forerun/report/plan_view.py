@@ -151,7 +151,15 @@ def _fit_time_and_cost(plan: Json) -> Rows:
         ("Time", f"{days(plan['days'])} ({time_range(plan)})"),
         *[("GPU hours", units.compact(plan["gpu_hours"]))] * (plan["accelerator"] != "cpu"),
         ("Cost", cost),
+        *([("Disk", disk_text(plan))] if plan.get("disk_peak_gib") else []),
     ]
+
+
+def disk_text(plan: Json) -> str:
+    peak = f"{units.size(plan['disk_peak_gib'] * 2**30)} at most"
+    if plan["trainer"] != "forerun":
+        return peak
+    return f"{peak}; in a sweep, each further run keeps {units.size(plan['disk_per_run_gib'] * 2**30)}"
 
 
 def trainer_text(plan: Json) -> str:
@@ -241,7 +249,7 @@ def details(plan: Json) -> dict[str, Rows]:
             | {f"peak at {when}": size for when, size in plan["host_peak_gib"].items()}
             | {"pinned": plan["pinned_gib"]}
         ),
-        "Disk": sizes(plan["disk_gib"]),
+        "Disk": [(label(key), units.size(value * 2**30)) for key, value in plan["disk_gib"].items() if value],
         "Failures and checkpoints": [
             (
                 "expected failures",

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from forerun.arch import flops_per_token, params_active, state_bytes
+from forerun.core.compile_cache import compiles_on
 from forerun.core.errors import InputError
 from forerun.job.diloco_spec import Diloco, DilocoSpec
 from forerun.job.layout import Layout, complete_layout
@@ -19,6 +20,7 @@ from forerun.job.shape import Shape
 from forerun.plan.resolve.fine_tuning import check_fine_tuning
 from forerun.plan.resolve.hyperparameters import MOST_BATCH_TOKENS, Hyperparameters, efficient_batch_tokens
 from forerun.plan.resolve.model_shapes import layout_for, workable_shapes
+from forerun.plan.validation_cost import BYTES_PER_TOKEN, ValidationBudget, forward_pass_share
 
 if TYPE_CHECKING:
     from forerun.data import PreparedDataset
@@ -34,7 +36,6 @@ _MOST_EPOCHS = 4
 _MIN_TOKENS_PER_PARAMETER = {"cpu": 1.5, "cuda": 10}
 _MIN_BATCH_TOKENS = 128
 BUSY_BATCH_TOKENS = {"cpu": 512, "cuda": 16384}
-_BYTES_PER_TOKEN = 4
 _USUAL_INNER_STEPS, _FEWEST_ROUNDS = 100, 16
 
 
@@ -94,9 +95,10 @@ def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, w
     shared_tokens = math.ceil(wanted_tokens) if counts_all and wanted_tokens else None
     step_tokens = global_batch * seq_len * (job.diloco.workers if shared_tokens else 1)
     steps = train.steps or max(1, math.ceil((wanted_tokens or 0) / step_tokens))
-    validation_bytes = train.validation_bytes or _choose_validation_bytes(shape, machine)
+    budget = _validation_budget(job, machine, steps, global_batch * seq_len)
+    validation_bytes = train.validation_bytes or _choose_validation_bytes(job, shape, machine, text, budget)
     validation_bytes = max(16, min(validation_bytes, text.held_out_bytes or validation_bytes))
-    validation_tokens = validation_bytes / _BYTES_PER_TOKEN
+    validation_tokens = validation_bytes / BYTES_PER_TOKEN
     if text.held_out_bytes is None:
         validation_tokens = min(validation_tokens, text.train_tokens / 20)
     epochs = steps * global_batch * seq_len * (job.diloco.workers if shared else 1) / text.train_tokens
@@ -106,8 +108,7 @@ def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, w
         **recipe.settings(optimizer, steps, global_batch * seq_len, epochs),
         "float_precision": recipe.precision if precision == "int8" else None,
         "balance_loss_weight": _balance_loss_weight(job, shape),
-        # A validated token costs a third of a trained one; together they may add a twentieth to the run.
-        "validate_every": max(math.ceil(steps / 20), math.ceil(20 / 3 * validation_tokens / (global_batch * seq_len))),
+        "validate_every": budget.interval_steps(validation_tokens),
     }
     layout = layout_for(job, shape, machine, global_batch)
     settings = chosen | train.model_dump(exclude_none=True, exclude={"tokens", "epochs"})
@@ -265,7 +266,22 @@ def _check_text_fills_a_batch(text: DatasetSize, seq_len: int, global_batch: int
         )
 
 
-def _choose_validation_bytes(shape: Shape, machine: Machine) -> int:
-    """Choose as many bytes as can be scored in 15 seconds, within bounds."""
+def _validation_budget(job: Job, machine: Machine, steps: int, step_tokens: int) -> ValidationBudget:
+    token_cost = forward_pass_share(bool(job.lora), compiles_on(job.train.compile, machine.kind == "cuda"))
+    return ValidationBudget(steps, step_tokens, _validated_replies(job) * token_cost)
+
+
+def _validated_replies(job: Job) -> int:
+    return 2 if job.train.dpo_beta else 1
+
+
+def _choose_validation_bytes(
+    job: Job, shape: Shape, machine: Machine, text: DatasetSize, budget: ValidationBudget
+) -> int:
+    """Choose as many bytes as can be scored in 15 seconds, within bounds, if the run can afford them."""
     tokens = 15 * _nominal_flops_per_s(machine) / (2 * params_active(shape))
-    return min(max(_power_of_two(tokens * _BYTES_PER_TOKEN), 2**15), 2**23)
+    wanted_bytes = min(max(_power_of_two(tokens * BYTES_PER_TOKEN), 2**15), 2**23, text.held_out_bytes or 2**23)
+    # Runs are comparable only on the same text, so neither further epochs, LoRA nor train.compile changes it.
+    token_cost = _validated_replies(job) * forward_pass_share(_is_fine_tune(job), machine.kind == "cuda")
+    first_epoch = ValidationBudget(1, min(budget.steps * budget.step_tokens, text.train_tokens), token_cost)
+    return wanted_bytes if wanted_bytes <= first_epoch.max_bytes else _power_of_two(first_epoch.max_bytes)

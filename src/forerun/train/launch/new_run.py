@@ -102,7 +102,7 @@ def record_new_start(start: Start) -> Launch:
     write_validation(run, prepared, start.resolved.train.validation_bytes)
     freeze_forecast(run, request.forecast, request.listener)
     if request.outputs.report:
-        record_prompts(run, prepared.tokenizer, start.resolved.shape.context)
+        record_prompts(run, prepared.tokenizer, start.resolved.shape.context, plan.sample_tokens)
 
     launch = make_launch(start)
     for line in (*startup_messages(launch, request.job, resuming=False), *plan_lines(plan)):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import psutil
 
@@ -17,7 +18,7 @@ from forerun.job.machine import Machine
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
 from forerun.plan.calibration.record import Calibration
-from forerun.plan.hardware import Hardware, cpu_hardware, device_hardware, hardware_of
+from forerun.plan.hardware import GIB, Hardware, cpu_hardware, device_hardware, hardware_of
 from forerun.plan.predict import predict
 from forerun.plan.records import Plan
 from forerun.plan.resolve.defaults import DatasetSize, plain_precision_on, resolve
@@ -25,7 +26,7 @@ from forerun.plan.resolve.fine_tuning import check_fine_tuning, check_has_weight
 from forerun.plan.resolve.model_shapes import workable_shapes
 from forerun.plan.resolve.resolver import Resolver
 from forerun.report.plan_view import change_text
-from forerun.report.units import duration, money
+from forerun.report.units import duration, money, size
 from forerun.train.device import find_peak
 from forerun.train.gpu_check import check_gpus_are_usable
 from forerun.train.speed_trial import sustained_flops_per_s
@@ -126,9 +127,9 @@ class Preflight:
         flops_per_s = ranks_here * sustained_flops_per_s(alone)
         return resolver.resolved(job, flops_per_s)
 
-    def checked_plan(self, job: ResolvedJob) -> Plan:
+    def checked_plan(self, job: ResolvedJob, run_folder: Path | None = None) -> Plan:
         """Reject a job that would exhaust host memory, since the OOM killer gives no message."""
-        plan = predict(job, self.hardware(job), self.calibration)
+        plan = predict(job, self.hardware(job), self.calibration, run_folder=run_folder)
         if plan.fits:
             return plan
         # The machine is fixed, so do not suggest changing [cluster].
@@ -156,7 +157,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     price = "" if plan.cost is None else f", cost {money(plan.cost / plan.sites)}"
     yield (
         f"Plan ({plan.basis}): {duration(plan.seconds)} ({low} to {high}), {plan.tokens_per_s / plan.sites:,.0f} "
-        f"tokens/s, {plan.peak_mem_gib:,.1f} GiB per rank{price}."
+        f"tokens/s, {plan.peak_mem_gib:,.1f} GiB per rank, {size(plan.disk_peak_gib * GIB)} of disk{price}."
     )
     if not plan.fits:
         yield f"The plan leaves no memory to spare, with {plan.usable_mem_gib:,.1f} GiB available."

@@ -105,7 +105,7 @@ def record_resumed_start(start: Start) -> Launch:
     if request.forecast and not run.forecast_file.exists():
         request.listener.say("The forecast is not used, since the run has started without one.")
     if request.outputs.report and not Samples.of(run).prompts:
-        record_prompts(run, start.prepared.tokenizer, resolved.shape.context)
+        record_prompts(run, start.prepared.tokenizer, resolved.shape.context, plan.sample_tokens)
 
     launch = make_launch(start, tuple(changes.values()))
     lines = list(startup_messages(launch, request.job, resuming=True))

@@ -13,12 +13,12 @@ from forerun.runs.samples import Prompt, Samples
 
 _USUAL_PROMPTS, _MAX_PROMPTS = 4, 8  # more than usual only to give each source one
 _CANDIDATES_PER_SOURCE = 16
-_MAX_PROMPT_TOKENS, _MAX_REPLY_TOKENS = 512, 64
+_MAX_PROMPT_TOKENS = 512
 _DOCUMENT_PROMPT_CHARACTERS, _SHOWN_CHARACTERS = 60, 1000
 
 
-def record_prompts(run: RunFolder, tokenizer: Tokenizer, context: int) -> None:
-    samples = Samples(max_tokens=max(1, min(_MAX_REPLY_TOKENS, context // 2)))
+def record_prompts(run: RunFolder, tokenizer: Tokenizer, context: int, reply_tokens: int) -> None:
+    samples = Samples(max_tokens=max(1, min(reply_tokens, context // 2)))
     try:
         room_tokens = max(1, min(_MAX_PROMPT_TOKENS, context - samples.max_tokens))
         samples.prompts = _PromptChooser(tokenizer, room_tokens, samples.max_tokens).choose(run.validation_records())

@@ -94,7 +94,7 @@ def resolve_start(
 
 def validate_start(start: Start) -> Plan:
     """Refuse a job that cannot run here, and return its plan."""
-    plan = start.preflight.checked_plan(start.resolved)
+    plan = start.preflight.checked_plan(start.resolved, start.request.run.path)
     train = start.resolved.train
     if train.teacher:
         check_teacher_suits(train.teacher, start.prepared.tokenizer, train.seq_len)
@@ -107,7 +107,7 @@ def join_diloco(start: Start) -> tuple[Start, Plan]:
     assert start.resolved.diloco is not None
     rendezvous = start.rendezvous or Rendezvous.begin(request.run, start.resolved.diloco, request.listener)
     resolved, diloco = rendezvous.join(start.job, start.resolved, start.preflight.resolved, start.prepared)
-    plan = start.preflight.checked_plan(resolved)
+    plan = start.preflight.checked_plan(resolved, request.run.path)
     diloco.state_on_disk = plan.disk_gib["outer_state"] > 0
     return replace(start, resolved=resolved, diloco=diloco, has_chosen_length=False), plan
 
