@@ -50,12 +50,12 @@ class HostState:
         assert param.grad_sum is not None
         grad = local_part(parameter.grad).view(-1)
         parameter.grad = None
-        self._leaving.append(self.link.beside_compute(partial(self._add, param, grad), [(param.grad, grad)]))
+        self._leaving.append(self.link.beside_compute(partial(self._add_on_device, param, grad), [(param.grad, grad)]))
         param.grad_sum.addends += 1
         while len(self._leaving) > 1 and sum(sent.size_bytes for sent in self._leaving) > MAX_LEAVING_GRADIENT_BYTES:
             self._leaving.popleft().join()
 
-    def _add(self, param: ParameterShard, grad: Tensor) -> None:
+    def _add_on_device(self, param: ParameterShard, grad: Tensor) -> None:
         assert param.grad_sum is not None
         if self._last_sent is param:  # its sum must be back on the host before it is read again
             self._join_download()
