@@ -111,7 +111,9 @@ def predict(
         gpus=sites * devices,
         sites=sites,
         layout=layout.model_dump(),
-        **train.model_dump(include={"micro_batch", "precision", "optimizer", "lr", "seq_len", "global_batch", "steps"}),
+        **train.model_dump(
+            include={"micro_batch", "precision", "state_dtype", "optimizer", "lr", "seq_len", "global_batch", "steps"}
+        ),
         tokens=tokens,
         params_total=params_total(job.shape),
         params_active=params_active(job.shape),

@@ -97,6 +97,7 @@ class Plan(Record):
     layout: dict[str, Any]
     micro_batch: int
     precision: str
+    state_dtype: str = "fp32"
     optimizer: str
     lr: float | None = None
     checkpoint_every: int | str | None = None

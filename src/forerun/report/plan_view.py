@@ -180,6 +180,8 @@ def trainer_text(plan: Json) -> str:
 
 def setup(plan: Json) -> Rows:
     batch = f"{plan['global_batch']:,} x {plan['seq_len']:,}, {plan['precision']}, {plan['optimizer']}"
+    if plan.get("state_dtype") == "bf16":
+        batch += " with BF16 state"
     mixed = (
         f" of the BF16 peak, {plan['mfu']['mixed_peak']:.0%} of the mixed peak" if "mixed_peak" in plan["mfu"] else ""
     )

@@ -132,9 +132,8 @@ def whole_step(micro_batch: MicroBatchTime, around: StepOverhead, c: Constants) 
     update = update + (1 - overlaps) * launch_seconds / 2
     offload = waiting = 0.0
     if host is not NO_HOST_TRAFFIC:
-        links = _exposed(host.gradients + host.offloaded, _BACKWARD_SHARE * (busy + sharding), overlaps)
-        links += _exposed(host.offloaded, (1 - _BACKWARD_SHARE) * (busy + sharding), overlaps)
-        waiting = links + _exposed(host.sums, busy + sharding + links, overlaps)
+        waiting = _exposed(host.gradients + host.offloaded, _BACKWARD_SHARE * (busy + sharding), overlaps)
+        waiting += _exposed(host.offloaded, (1 - _BACKWARD_SHARE) * (busy + sharding), overlaps)
         offload = count * waiting + _exposed(host.update, update, overlaps)
     idle_link = busy + waiting + sharding - each  # of the last micro-batch, behind which the step's sum can hide
     dp = count * sharding + _partly_exposed(
