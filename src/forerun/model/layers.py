@@ -41,7 +41,13 @@ class Embedding(nn.Module):
         self.weight = nn.Parameter(torch.empty(vocab, hidden))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return nn.functional.embedding(tokens, self.weight)
+        weight = self.weight
+        if weight.is_cuda or weight.dtype == torch.float32 or not (weight.requires_grad and torch.is_grad_enabled()):
+            return nn.functional.embedding(tokens, weight)
+        # A CPU would sum the gradients of a repeated token in the weight's 16 bits.
+        unique_tokens, indices = tokens.unique(return_inverse=True)
+        rows = nn.functional.embedding(unique_tokens, weight)
+        return nn.functional.embedding(indices, rows.float()).to(weight.dtype)
 
 
 class RMSNorm(nn.Module):
