@@ -1,12 +1,16 @@
 """The values that a block keeps for backward, for each token, by how a layout splits them."""
 
+import math
 from typing import NamedTuple
 
 from forerun.arch.flops import value_dim
+from forerun.job.layout import Layout
 from forerun.job.shape import Shape, departures_of
 
 # Recomputing pointwise results takes a time that grows with the width, and a block's products one with its square.
 _MIN_WIDTH_TO_RECOMPUTE_POINTWISE = 3072
+# Of each wide tensor in a slice of a feed-forward layer: 9,362 tokens of an 8B model, which still fill a GPU.
+MAX_SLICE_VALUES = 2**27
 
 
 class Saved(NamedTuple):
@@ -20,6 +24,13 @@ class Saved(NamedTuple):
 def recomputes_pointwise(shape: Shape) -> bool:
     """Whether a compiled block recomputes its norms and its SwiGLU product in backward, instead of saving them."""
     return shape.lora is not None or shape.hidden >= _MIN_WIDTH_TO_RECOMPUTE_POINTWISE
+
+
+def feed_forward_slices(shape: Shape, layout: Layout, micro_batch_tokens: int) -> int:
+    """The number of slices of tokens that a dense feed-forward layer runs on. They save memory only if recomputed."""
+    if layout.recompute == "none":
+        return 1
+    return max(1, math.ceil(micro_batch_tokens * shape.ffn_hidden / (layout.tp * layout.cp * MAX_SLICE_VALUES)))
 
 
 def saved_values(shape: Shape, layer: int) -> Saved:

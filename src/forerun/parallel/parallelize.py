@@ -3,6 +3,7 @@
 All but the last step run on the meta device, so no rank ever holds more than its shard.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from forerun.arch import ParameterSpec
-from forerun.arch.activations import recomputes_pointwise
 from forerun.arch.fp8 import converted_weights
 from forerun.arch.memory import state_value_bytes
 from forerun.arch.pipeline_stages import stage_layers
@@ -35,7 +35,7 @@ from forerun.parallel.offload.activations import apply_activation_offload
 from forerun.parallel.offload.host_link import HostLink
 from forerun.parallel.offload.master_weights import HostState
 from forerun.parallel.process_group import ParallelGroup
-from forerun.parallel.recompute import apply_recompute, recompute_pointwise
+from forerun.parallel.recompute import apply_recompute
 from forerun.parallel.rounding import StochasticRounding
 from forerun.parallel.shards import ParameterShard, parameter_shard
 from forerun.parallel.stage import Stage
@@ -72,7 +72,7 @@ class ParallelModel:
             stage = self._meta_stage(index, weights, stage_layers(shape, layout.stages, seq_len))
             if in_fp8:
                 apply_fp8(stage, in_fp8, job.train.fp8_emulate)
-            self._arrange(stage)
+            self._arrange(stage, job.train.micro_batch * seq_len)
             params = [
                 parameter_shard(
                     weight,
@@ -133,7 +133,7 @@ class ParallelModel:
                 stage.get_submodule(module).register_parameter(name, own)
         return stage
 
-    def _arrange(self, stage: Stage) -> None:
+    def _arrange(self, stage: Stage, micro_batch_tokens: int) -> None:
         mesh = self.mesh
         if mesh.tp.size > 1:
             apply_tensor_parallel(stage, mesh.tp)
@@ -142,17 +142,9 @@ class ParallelModel:
         for module in stage.modules():
             if mesh.ep.size > 1 and isinstance(module, Experts):
                 apply_expert_parallel(module, mesh.ep, self.compiled)
-        # Identical blocks share one compilation, so depth adds no compile time. Collectives stay outside the graphs.
-        collectives_inside = mesh.tp.size * mesh.cp.size * mesh.ep.size > 1
-        if self.compiled and recomputes_pointwise(stage.shape):
-            recompute_pointwise(stage, mesh.layout.recompute, with_norms=not collectives_inside)
-        if self.compiled and collectives_inside:
-            _compile([module for block in stage.layers.values() for module in block.children()])
-        apply_recompute(stage, mesh.layout.recompute)
-        if self.compiled and not collectives_inside:
-            _compile(list(stage.layers.values()))
+        apply_recompute(stage, mesh.layout, micro_batch_tokens, _compiled if self.compiled else None)
         if self.compiled and stage.last:
-            _compile([stage.norm])
+            stage.norm.forward = _compiled(stage.norm.forward)  # type: ignore[method-assign]
         if self.link and mesh.layout.offload == "all":
             apply_activation_offload(stage, self.link)
         if mesh.shards.size > 1:
@@ -266,6 +258,5 @@ def _is_table(name: str) -> bool:
     return name.startswith("embed_tokens.")
 
 
-def _compile(modules: list[nn.Module]) -> None:
-    for module in modules:
-        module.forward = torch.compile(module.forward, dynamic=False, options=_INDUCTOR_OPTIONS)
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=False, options=_INDUCTOR_OPTIONS)

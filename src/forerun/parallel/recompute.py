@@ -1,5 +1,6 @@
-"""Activation checkpointing."""
+"""Activation checkpointing, and where it stands among the compiled graphs."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,9 +9,14 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from forerun.arch.activations import feed_forward_slices, recomputes_pointwise
+from forerun.job.layout import Layout
 from forerun.job.schema import Recompute
 from forerun.model.decoder import Decoder
 from forerun.model.layers import FeedForward
+from forerun.parallel.token_slices import in_token_slices
+
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 # Unless it is given a policy, the compiler of older versions keeps all the products of custom autograd functions.
 _NEEDS_POLICY = torch.__version__ < "2.13"
@@ -23,32 +29,80 @@ def _recompute_all(*_: Any, **__: Any) -> CheckpointPolicy:
 _RECOMPUTING_ALL = partial(create_selective_checkpoint_contexts, _recompute_all)
 
 
-def apply_recompute(model: Decoder, mode: Recompute) -> None:
-    """`selective` recomputes only the feed-forward layers, which hold most activations. `full` recomputes all."""
-    if mode == "none":
-        return
+def apply_recompute(model: Decoder, layout: Layout, micro_batch_tokens: int, compile_function: Wrapper | None) -> None:
+    """Also compiles the blocks, since some recomputation goes inside their graphs and some around them.
+
+    Identical blocks share one compilation, so depth adds no compile time. Collectives stay outside the graphs.
+    """
+    has_collectives = layout.tp * layout.cp * layout.ep > 1
+    slices = feed_forward_slices(model.shape, layout, micro_batch_tokens)
+    slice_tokens = math.ceil(micro_batch_tokens / (layout.tp * layout.cp * slices))
+    compile_whole = compile_function if compile_function and not has_collectives else _unchanged
     for block in model.layers.values():
-        _recompute(block, "forward" if mode == "full" else "add_feed_forward")
+        is_sliced = slices > 1 and isinstance(block.mlp, FeedForward)
+        if compile_function and recomputes_pointwise(model.shape):
+            # A sliced block's attention is a graph of its own, which is run again whole under full recompute.
+            mode = "selective" if is_sliced else layout.recompute
+            _recompute_pointwise(block, mode, with_norms=not has_collectives)
+        if compile_function and has_collectives:
+            for module in block.children():
+                _wrap(module, "forward", compile_function)
+        if is_sliced:
+            _recompute_in_slices(block, layout.recompute, slice_tokens, compile_whole)
+        else:
+            _recompute_whole(block, layout.recompute, compile_whole)
+    if layout.recompute == "full" and layout.offload != "all":
+        next(iter(model.layers.values())).register_forward_pre_hook(partial(_reserve_inputs, len(model.layers)))
 
 
-def recompute_pointwise(model: Decoder, mode: Recompute, with_norms: bool) -> None:
+def _reserve_inputs(blocks: int, _: nn.Module, arguments: tuple[Any, ...]) -> None:
+    """Leave CUDA's allocator a free segment of the right size for each block's input, which is kept until backward.
+
+    It would otherwise cut each input from a freed wide tensor, whose remainder is too small for the next wide one.
+    """
+    x = arguments[0]
+    if x.is_cuda and torch.is_grad_enabled():
+        segments = [torch.empty_like(x) for _ in range(blocks)]
+        del segments
+
+
+def _unchanged(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+def _recompute_pointwise(block: nn.Module, mode: Recompute, with_norms: bool) -> None:
     """Save neither the SwiGLU product nor the norms' outputs, though the next matrix product needs them in backward.
 
     Only the compiler can do this, and only within one graph. What `mode` recomputes anyway is left to it.
     """
-    for block in model.layers.values():
-        if with_norms and mode != "full":
-            _recompute(block, "attention_input")
-        if with_norms and mode == "none":
-            _recompute(block, "feed_forward_input")
-    for module in model.modules():
+    if with_norms and mode != "full":
+        _wrap(block, "attention_input", _recomputed)
+    if with_norms and mode == "none":
+        _wrap(block, "feed_forward_input", _recomputed)
+    for module in block.modules():
         if isinstance(module, FeedForward) and mode == "none":
-            _recompute(module, "gated")
+            _wrap(module, "gated", _recomputed)
 
 
-def _recompute(module: nn.Module, method: str) -> None:
+def _recompute_whole(block: nn.Module, mode: Recompute, compile_function: Wrapper) -> None:
+    """`selective` recomputes only the feed-forward layer, which holds most activations. `full` recomputes all."""
+    if mode != "none":
+        _wrap(block, "forward" if mode == "full" else "add_feed_forward", _recomputed)
+    _wrap(block, "forward", compile_function)
+
+
+def _recompute_in_slices(block: nn.Module, mode: Recompute, slice_tokens: int, compile_function: Wrapper) -> None:
+    """The loop over the slices is not compiled, or the compiler could reorder it to hold them all at once."""
+    _wrap(block, "add_attention", compile_function)
+    for wrapper in (_recomputed, compile_function, partial(in_token_slices, slice_tokens=slice_tokens)):
+        _wrap(block, "add_feed_forward", wrapper)
+    if mode == "full":
+        _wrap(block, "forward", _recomputed)
+
+
+def _wrap(module: nn.Module, method: str, wrapper: Wrapper) -> None:
     # Wrapping a method instead of the module keeps the parameters' names.
-    setattr(module, method, _recomputed(getattr(module, method)))
+    setattr(module, method, wrapper(getattr(module, method)))
 
 
 def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:

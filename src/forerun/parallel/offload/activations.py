@@ -15,14 +15,15 @@ from forerun.parallel.offload.host_link import HostLink, HostTransfer, aligned
 
 # A tensor smaller than this fraction of a block's input is not offloaded.
 _MIN_FRACTION = 0.25
-_HEADROOM = 1.05  # under expert parallelism, sizes follow the routing
+_HEADROOM_FOR_EXPERTS = 1.05  # under expert parallelism, sizes follow the routing
 
 
 class _BufferPool:
     """A pool of host buffers, which are reused because pinning is slow."""
 
-    def __init__(self, link: HostLink) -> None:
+    def __init__(self, link: HostLink, headroom: float) -> None:
         self._link = link
+        self._headroom = headroom
         self._free: list[Tensor] = []
 
     def acquire(self, size_bytes: int) -> Tensor:
@@ -31,7 +32,7 @@ class _BufferPool:
             return self._free.pop(index)
         if self._free:
             self._link.release(self._free.pop(0))
-        return self._link.allocate(round(size_bytes * _HEADROOM))
+        return self._link.allocate(round(size_bytes * self._headroom))
 
     def release(self, buffer: Tensor) -> None:
         self._free.append(buffer)
@@ -105,7 +106,8 @@ def _unpack(handle: _OffloadHandle | Tensor) -> Tensor:
 
 
 def apply_activation_offload(model: Decoder, link: HostLink) -> None:
-    pool, blocks = _BufferPool(link), list(model.layers.values())
+    pool = _BufferPool(link, _HEADROOM_FOR_EXPERTS if model.shape.moe else 1.0)
+    blocks = list(model.layers.values())
     latest: list[_OffloadedTensors | None] = [None]
 
     def with_offload(block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from forerun.arch.activations import recomputes_pointwise, saved_values
 from forerun.arch.attention import GPU_STRIP_QUERIES, kept_probabilities
 from forerun.job.schema import Recompute
+from forerun.job.shape import Shape
 from forerun.plan.step.rank_share import splits_experts_by_tp
 from forerun.plan.step.workload import Workload
 
@@ -13,6 +14,15 @@ class Activations(NamedTuple):
     kept: float
     whole: float  # with nothing recomputed
     passing: float  # temporary gradients during its backward pass
+    sliced: float  # of the last two, what a slice of a recomputed feed-forward layer holds only for its own tokens
+    attention_backward: float  # beside what is kept, as attention runs backward
+
+    def in_backward(self, slices: int) -> float:
+        """The peak beside what is kept, with the feed-forward layer in so many slices of tokens."""
+        unsliced = self.whole - self.kept + self.passing
+        if slices == 1:
+            return unsliced
+        return max(unsliced - self.sliced * (1 - 1 / slices), self.attention_backward)
 
 
 def block_activations(workload: Workload, moe: bool, axes: tuple[int, int, int], recompute: Recompute) -> Activations:
@@ -39,7 +49,17 @@ def block_activations(workload: Workload, moe: bool, axes: tuple[int, int, int],
         kept = whole - saved.routed_inner / 3 / tp  # a dense block's norms and activation are fused, and stay
     elif recompute == "selective" and workload.flash_attention:
         kept = {"forerun": whole - inner, "fsdp": whole / 2, "megatron": whole - inner / 3}[workload.trainer]
-    return Activations(*(workload.value_bytes * values for values in (kept, whole, 2 * inner / 3 + 2 * stream)))
+    passing = 2 * inner / 3 + 2 * stream
+    sliced = 0 if moe else 5 * inner / 3
+    attention_backward = _attention_backward(shape, tp, stream) + (attention - stream if recompute == "full" else 0)
+    return Activations(
+        *(workload.value_bytes * values for values in (kept, whole, passing, sliced, attention_backward))
+    )
+
+
+def _attention_backward(shape: Shape, tp: int, stream: float) -> float:
+    """The gradients of the stream, before and after the feed-forward layer, and of attention's inputs and output."""
+    return 2 * stream + 2 * (shape.heads + shape.kv_heads) * shape.head_dim / tp
 
 
 def gpu_block_activations(
@@ -86,4 +106,8 @@ def gpu_block_activations(
     passing += 2 * (residual - stream)  # the stream's gradients are as wide as it is
     if recomputes_pointwise(shape) and workload.compiled:
         passing += saved.inner / 3 / tp
-    return Activations(*(workload.value_bytes * values for values in (kept, whole, passing)))
+    sliced = 0 if moe else feed_forward - residual + passing - 2 * residual
+    attention_backward = _attention_backward(shape, tp, residual) + (attention - residual if recompute == "full" else 0)
+    return Activations(
+        *(workload.value_bytes * values for values in (kept, whole, passing, sliced, attention_backward))
+    )
