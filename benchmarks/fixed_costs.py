@@ -21,11 +21,11 @@ _MAX_CHATS = 1200
 
 
 def fixed_costs() -> list[Result]:
-    """The model is downloaded beforehand. The plan sizes the dataset, so that one epoch takes about 100 s here."""
+    """The model is downloaded beforehand. A rehearsal sizes the dataset, so that one epoch takes about 100 s here."""
     model_bytes = sum(path.stat().st_size for path in weight_files(weights_folder(MODEL)))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        trial = workflow.plan(_write_job(folder, _TRIAL_CHATS))
+        trial = workflow.rehearse(_write_job(folder, _TRIAL_CHATS), folder / "rehearsal", steps=3)["plan"]
         chats = round(_TRIAL_CHATS * _STEP_SECONDS / (trial["steps"] * trial["step_seconds"]))
         job = _write_job(folder, min(chats, _MAX_CHATS))
         run = folder / "run"

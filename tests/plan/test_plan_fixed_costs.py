@@ -1,5 +1,6 @@
 """The time that a plan puts outside the steps, and the validation that a run can afford."""
 
+import numpy as np
 import pytest
 from helpers import LAPTOP, TINY
 from hypothesis import given
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 from forerun import workflow
 from forerun.job.load import validate_job
+from forerun.model.scoring import window_batches
 from forerun.plan.resolve.defaults import DatasetSize, resolve
 from forerun.plan.validation_cost import BYTES_PER_TOKEN, MIN_VALIDATION_BYTES, ValidationBudget
 
@@ -32,6 +34,14 @@ def test_a_lora_plan_spends_at_most_a_twentieth_on_validation(tokens, train):
     assert 0 < plan["phase_seconds"]["validation"] <= 0.05 * plan["steps"] * plan["step_seconds"]
 
 
+@given(st.lists(st.integers(1, 300), min_size=1, max_size=30), st.integers(1, 2000))
+def test_scoring_pads_by_at_most_a_quarter_and_keeps_every_token(lengths, batch_tokens):
+    pairs = [(np.ones(length), np.ones(length)) for length in lengths]
+    targets = [targets for _, targets in window_batches(pairs, 128, batch_tokens)]
+    assert sum((batch >= 0).sum() for batch in targets) == sum(lengths)
+    assert sum(batch.size for batch in targets) <= 1.25 * sum(lengths)
+
+
 def test_a_lora_plan_counts_neither_merged_weights_nor_drawing_new_ones():
     plan = workflow.plan(LORA_8B | {"train": {"tokens": "2M"}})
     assert plan["disk_gib"]["export"] * 2**30 == 4 * plan["params_trainable"]
@@ -41,7 +51,7 @@ def test_a_lora_plan_counts_neither_merged_weights_nor_drawing_new_ones():
 
 
 def test_fine_tunes_of_one_dataset_are_validated_on_the_same_text():
-    dataset = DatasetSize(train_tokens=400_000, tokenizer_vocab=300, held_out_bytes=10**6)
+    dataset = DatasetSize(train_tokens=500_000, tokenizer_vocab=300, held_out_bytes=10**6)
 
     def validation_bytes(lora, **train):
         job = validate_job({"model": TINY | {"weights": "base"}, "lora": lora, "train": train}, "the test")

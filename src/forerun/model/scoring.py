@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 Tokens = NDArray[Any]
 
+_MIN_LENGTH_SHARE = 0.8  # of a batch's longest window, which limits the padding in a small validation set
+
 
 @dataclass(frozen=True)
 class Score:
@@ -54,7 +56,8 @@ def indexed_window_batches(
     first = 0
     while first < len(windows):
         length = len(windows[first][1])
-        group = windows[first : first + max(1, batch_tokens // length)]
+        fitting = windows[first : first + max(1, batch_tokens // length)]
+        group = [window for window in fitting if len(window[1]) >= _MIN_LENGTH_SHARE * length]
         inputs, targets = np.zeros((len(group), length), np.int64), np.full((len(group), length), -100)
         for row, (own_inputs, own_targets, _) in enumerate(group):
             inputs[row, : len(own_inputs)], targets[row, : len(own_targets)] = own_inputs, own_targets
