@@ -11,6 +11,7 @@ from forerun.job.load import validate_job
 from forerun.model.scoring import window_batches
 from forerun.plan.resolve.defaults import DatasetSize, resolve
 from forerun.plan.validation_cost import BYTES_PER_TOKEN, MIN_VALIDATION_BYTES, ValidationBudget
+from forerun.report.plan_view import answer
 
 LORA_8B = {"model": {"like": "llama-3.1-8b"}, "lora": {}, "cluster": {"accelerator": "H100", "gpus": 1}}
 
@@ -40,6 +41,14 @@ def test_scoring_pads_by_at_most_a_quarter_and_keeps_every_token(lengths, batch_
     targets = [targets for _, targets in window_batches(pairs, 128, batch_tokens)]
     assert sum((batch >= 0).sum() for batch in targets) == sum(lengths)
     assert sum(batch.size for batch in targets) <= 1.25 * sum(lengths)
+
+
+@pytest.mark.slow
+def test_the_page_and_the_text_show_the_disk(tmp_path):
+    plan = workflow.plan(LORA_8B | {"train": {"tokens": "2M"}}, out=tmp_path / "plan.html")
+    peak = f"{plan['disk_peak_gib'] * 1024:.0f} MiB"
+    assert f"<span>Disk</span><b>{peak}</b>" in (tmp_path / "plan.html").read_text()
+    assert dict(answer(plan))["Disk"].startswith(f"{peak} at most; in a sweep")
 
 
 def test_a_lora_plan_counts_neither_merged_weights_nor_drawing_new_ones():

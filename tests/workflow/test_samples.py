@@ -97,7 +97,7 @@ def test_prompts_that_fit_come_first_and_a_pair_shows_both_replies(tmp_path):
     run = RunFolder(tmp_path)
     records = [{"messages": chat(text, "yes"), "rejected": chat(text, "no")} for text in ("long " * 99, "short")]
     run.validation_file.write_text("".join(json.dumps(record) + "\n" for record in records))
-    record_prompts(run, Tokenizer.train(["a"], 257), context=200)
+    record_prompts(run, Tokenizer.train(["a"], 257), context=200, reply_tokens=64)
     short, long = Samples.of(run).prompts
     assert (short.prompt, short.reference, short.rejected) == ("short", "yes", "no")
     assert len(short.ids) < len(long.ids) == 200 - 64

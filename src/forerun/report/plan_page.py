@@ -44,8 +44,15 @@ def _tiles(plan: Json) -> list[tuple[str, str, str]]:
         ("Cost", units.money(plan["cost"]), f"likely {plan_view.cost_range(plan)}" if plan["cost_range"] else ""),
         *[("GPU hours", units.compact(plan["gpu_hours"]), f"on {hardware}")] * (plan["accelerator"] != "cpu"),
         ("Memory", "Fits", f"needs {memory} of usable memory"),
+        *_disk_tiles(plan),
         ("Energy", plan_view.energy(plan["energy_mwh"]), plan_view.carbon(plan["carbon_t"])),
     ]
+
+
+def _disk_tiles(plan: Json) -> list[tuple[str, str, str]]:
+    if not plan.get("disk_peak_gib"):
+        return []
+    return [("Disk", units.size(plan["disk_peak_gib"] * 2**30), plan_view.disk_detail(plan))]
 
 
 def _grounds(plan: Json) -> list[str]:

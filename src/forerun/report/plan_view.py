@@ -155,11 +155,21 @@ def _fit_time_and_cost(plan: Json) -> Rows:
     ]
 
 
+def _compiling_rows(plan: Json) -> Rows:
+    if not plan.get("compile_seconds"):
+        return []
+    cache = "warm" if plan["has_cached_kernels"] else "cold"
+    return [(f"of which compiling, {cache} cache", seconds(plan["compile_seconds"]))]
+
+
 def disk_text(plan: Json) -> str:
-    peak = f"{units.size(plan['disk_peak_gib'] * 2**30)} at most"
+    return f"{units.size(plan['disk_peak_gib'] * 2**30)} {disk_detail(plan)}"
+
+
+def disk_detail(plan: Json) -> str:
     if plan["trainer"] != "forerun":
-        return peak
-    return f"{peak}; in a sweep, each further run keeps {units.size(plan['disk_per_run_gib'] * 2**30)}"
+        return "at most"
+    return f"at most; in a sweep, each further run keeps {units.size(plan['disk_per_run_gib'] * 2**30)}"
 
 
 def trainer_text(plan: Json) -> str:
@@ -244,7 +254,8 @@ def details(plan: Json) -> dict[str, Rows]:
     every, best = (seconds(failing[key]) for key in ("checkpoint_every_seconds", "best_checkpoint_every_seconds"))
     return {
         f"A step, {seconds(plan['step_seconds'])}": shares(plan["step_items"]),
-        "The run": shares(plan["phase_seconds"] | {"lost to failures": 86400 * plan["days"] - plan["seconds"]}),
+        "The run": shares(plan["phase_seconds"] | {"lost to failures": 86400 * plan["days"] - plan["seconds"]})
+        + _compiling_rows(plan),
         f"Memory of the fullest rank, {gib(plan['peak_mem_gib'])}": sizes(plan["memory_gib"]),
         f"Host memory of a node, {gib(plan['host_mem_gib'])} of {gib(plan['host_limit_gib'])}": sizes(
             plan["host_memory_gib"]

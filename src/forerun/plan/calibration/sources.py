@@ -27,10 +27,11 @@ from forerun.plan.calibration.record import (
 from forerun.plan.calibration.run_table import read_runs
 from forerun.plan.calibration.table_predictions import choose_layout
 from forerun.plan.hardware import GIB, Hardware, cpu_hardware, device_hardware
-from forerun.plan.phases import BYTES_PER_TOKEN, STEP_PHASES
+from forerun.plan.phases import STEP_PHASES
 from forerun.plan.predict import predict
 from forerun.plan.search.settings import NO_CALIBRATION, estimator_of
 from forerun.plan.step.constants import FITTED_TO_FORERUN, fitted
+from forerun.plan.validation_cost import BYTES_PER_TOKEN
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import Attempt, Ledger
 from forerun.runs.metrics import read_steps

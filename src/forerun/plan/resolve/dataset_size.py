@@ -12,8 +12,8 @@ from forerun.core.errors import InputError
 from forerun.core.urls import is_url
 from forerun.job.data_spec import DataSpec
 from forerun.job.schema import Job
-from forerun.plan.phases import BYTES_PER_TOKEN
 from forerun.plan.resolve.defaults import DatasetSize
+from forerun.plan.validation_cost import BYTES_PER_TOKEN
 
 _AMPLE_TOKENS, _USUAL_VOCAB = 2**62, 32_768
 _TRAINED_SHARE = 0.95
