@@ -129,7 +129,7 @@ class Transformers:
         self.job, self.rows, self.lr_of_step, self.device = job, rows, lr_of_step, torch.device(find_machine().kind)
         torch.manual_seed(job.train.seed)
         if weights:
-            self.model = transformers.AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32, **options)
+            self.model = transformers.AutoModelForCausalLM.from_pretrained(weights, **{"dtype": "float32"} | options)
             self.model.to(self.device)
         else:
             with self.device:

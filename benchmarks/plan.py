@@ -17,7 +17,7 @@ import numpy as np
 import tomli_w
 
 from benchmarks import plan_accuracy, plan_fit_forerun
-from benchmarks.gpu_measurements import read_measurements
+from benchmarks.gpu.measurements import read_measurements
 from benchmarks.plan_accuracy import mean
 from benchmarks.plan_fit import PUBLISHED
 from benchmarks.targets import Result, report

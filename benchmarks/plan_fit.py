@@ -1,7 +1,7 @@
 """Fit the planner's constants to measured runs: `python -m benchmarks.plan_fit` writes plan/step/fitted.json.
 
 plan_published.csv holds 1,501 runs from 12 public tables. A row without `source_url` has that of the row before.
-gpu_measurements.jsonl holds Forerun's own runs.
+gpu/measurements.jsonl holds Forerun's own runs.
 """
 
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import plan_fit_forerun
-from benchmarks.gpu_measurements import Measurement, read_measurements
+from benchmarks.gpu.measurements import Measurement, read_measurements
 from forerun.plan.basis import extent, features, run_group
 from forerun.plan.calibration.fit import calibrate_constants, fit_constants, log_seconds, stacked
 from forerun.plan.calibration.run_table import TableRun, read_runs

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
-from benchmarks.gpu_measurements import Measurement
+from benchmarks.gpu.measurements import Measurement
 from forerun.job.hardware import accelerator_of_device
 from forerun.job.layout import Layout
 from forerun.job.load import validate_job

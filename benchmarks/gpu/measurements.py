@@ -1,4 +1,4 @@
-"""gpu_measurements.jsonl: Forerun's own runs on GPUs, a line for each. `make gpu` writes lines of the same form."""
+"""measurements.jsonl: Forerun's own runs on GPUs, a line for each. `make gpu` writes lines of the same form."""
 
 from pathlib import Path
 from typing import Any
