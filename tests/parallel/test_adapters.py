@@ -1,7 +1,8 @@
 """LoRA under every layout, against one plain process."""
 
+import numpy as np
 import pytest
-from worlds import assert_equals_one_process
+from worlds import assert_equals_one_process, odd_job, on_ranks, trace
 
 from forerun.job.lora_spec import LoraSpec
 
@@ -13,6 +14,8 @@ CASES = [
     ("dense", None, {"cp": 2, "pp": 2, "schedule": "interleaved"}),
     ("moe", "nf4", {"dp": 2, "ep": 2, "tp": 2}),
     ("shared", "int8", {"dp": 4, "ep": 2, "sharding": "full", "offload": "optimizer"}),
+    ("dense", "int8_rowwise", {"tp": 2, "dp": 2, "sharding": "full"}),
+    ("shared", "fp8_rowwise", {"dp": 3, "sharding": "zero2", "recompute": "full"}),
     ("shared", None, {"dp": 4, "sharding": "hybrid"}),
 ]
 
@@ -21,6 +24,20 @@ CASES = [
 @pytest.mark.parametrize(("model", "quantize", "layout"), CASES, ids=lambda value: str(value).replace(" ", ""))
 def test_layout(model, quantize, layout):
     assert_equals_one_process(model, layout, optimizer="adamw", lora=LoraSpec(rank=4, quantize=quantize))
+
+
+@pytest.mark.slow
+def test_8_bit_products_differ_between_layouts_only_by_their_rounding():
+    train = {"optimizer": "adamw", "precision": "fp32", "lora": LoraSpec(rank=4, quantize="int8_rowwise")}
+    in_int8 = {"precision": "int8", "float_precision": "fp32"}
+    alone = odd_job("tied", **train)
+    spread = odd_job("tied", {"tp": 2, "dp": 2, "sharding": "full", "recompute": "selective"}, **train)
+    expected = trace(alone)
+    for found in on_ranks(trace, spread.model_copy(update={"train": spread.train.model_copy(update=in_int8)})):
+        assert 1e-6 < abs(found["steps"] - expected["steps"])[:, 1].max() < 0.02
+        for name, grad in found["gradients"].items():
+            whole = expected["gradients"][name]
+            assert np.linalg.norm(grad - whole) <= 0.1 * np.linalg.norm(whole), name
 
 
 @pytest.mark.slow

@@ -60,18 +60,16 @@ class RowwiseWeight(NamedTuple):
     def to_stored_basis(self, x_ni: Tensor) -> Tensor:
         """The inputs as the codes expect them: without outlier columns, in whole blocks, and rotated."""
         packing = self.packing
-        x_ni = self._without_outliers(x_ni)
+        if self.is_coded_i is not None:
+            x_ni = x_ni * self.is_coded_i.to(x_ni.dtype)
         if padding := packing.code_bytes - packing.columns:
             x_ni = F.pad(x_ni, (packing.skipped_columns, padding - packing.skipped_columns))
         return _rotated(x_ni, self.rotation)
 
     def from_stored_basis(self, x_ni: Tensor) -> Tensor:
-        """The transpose of `to_stored_basis`."""
+        """The transpose of `to_stored_basis`. It may overwrite x."""
         own_ni = _rotated(x_ni, self.rotation).narrow(1, self.packing.skipped_columns, self.packing.columns)
-        return self._without_outliers(own_ni)
-
-    def _without_outliers(self, x_ni: Tensor) -> Tensor:
-        return x_ni if self.is_coded_i is None else x_ni * self.is_coded_i.to(x_ni.dtype)
+        return own_ni if self.is_coded_i is None else own_ni.mul_(self.is_coded_i.to(own_ni.dtype))
 
     def in_stored_basis(self, dtype: torch.dtype) -> Tensor:
         return (self.codes_oi.float() * self.scales_o[:, None]).to(dtype)
@@ -146,11 +144,17 @@ def _as_codes(scaled: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def round_tokens(x_ni: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """8-bit codes, and an FP32 scale for each token. A token with a value that is not finite gets such a scale."""
-    x_ni = _in_working_precision(x_ni)
-    largest_n1 = x_ni.abs().amax(1, keepdim=True).clamp(min=_MIN_MAGNITUDE)
-    factors_n1 = max_code(dtype, x_ni.device) / largest_n1
-    return _as_codes(x_ni * factors_n1, dtype), 1 / factors_n1.float()
+    """8-bit codes, and an FP32 scale for each token. A token with a value that is not finite gets such a scale.
+
+    The hand-tuned form overwrites x.
+    """
+    if hand_tuned(x_ni):
+        largest_n1 = torch.maximum(x_ni.amax(1, keepdim=True), -x_ni.amin(1, keepdim=True))
+    else:
+        largest_n1 = x_ni.abs().amax(1, keepdim=True).float()
+    factors_n1 = max_code(dtype, x_ni.device) / largest_n1.clamp(min=_MIN_MAGNITUDE)
+    scaled_ni = x_ni.mul_(factors_n1) if hand_tuned(x_ni) else x_ni * factors_n1
+    return _as_codes(scaled_ni, dtype), 1 / factors_n1.float()
 
 
 def _in_working_precision(x: Tensor) -> Tensor:
@@ -168,6 +172,8 @@ def rowwise_products(x_ni: Tensor, weights: Sequence[RowwiseWeight], rounding: R
     stored_ni = weights[0].to_stored_basis(x_ni)
     if rounding is None or not rounding.in_forward:
         return [times_transposed(stored_ni, weight.in_stored_basis(x_ni.dtype)) for weight in weights]
+    if stored_ni is x_ni and hand_tuned(x_ni):
+        stored_ni = x_ni.clone()
     codes_ni, scales_n1 = round_tokens(stored_ni, code_dtype(weights[0].packing))
     outputs = []
     for weight in weights:

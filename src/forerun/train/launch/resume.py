@@ -9,6 +9,7 @@ from forerun.core.errors import InputError
 from forerun.core.hub import is_lora_model, linked_base_of
 from forerun.core.weights_checksum import exported_weights_file, is_damaged
 from forerun.job.load import Table, differences, overlay, validate_job
+from forerun.job.lora_spec import ROWWISE_KINDS
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job, ModelSpec
 from forerun.job.shape import complete_shape
@@ -33,6 +34,11 @@ def resumed_job(run: RunFolder, given: Job, listener: Listener) -> Job:
     if bool(stored.train.dpo_beta) != bool(job.train.dpo_beta):
         fixed["train"].add("dpo_beta")
     _refuse(run, stored.model_dump(include=fixed), job.model_dump(include=fixed))
+    if job.lora and not job.lora.quantize and job.train.precision in ROWWISE_KINDS:
+        raise InputError(
+            f'{run.path} cannot be resumed: train.precision = "{job.train.precision}" would round the frozen weights '
+            "that its adapters were trained on. Undo that, or start a new run with another --out."
+        )
     return job
 
 
