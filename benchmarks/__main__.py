@@ -49,6 +49,7 @@ if __name__ == "__main__":
         "lora": adapters.lora,
         "dpo": adapters.dpo,
         "fixed-costs": fixed_costs.fixed_costs,
+        "int8": adapters.int8_products,
         "quantized": adapters.quantized,
         "state-fine-tuning": state_dtype.fine_tuning,
         "optimizer-share": defaults.optimizer_share,

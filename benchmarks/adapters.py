@@ -50,14 +50,15 @@ def _alone(function: Callable[..., Pass], *arguments: Any) -> Pass:
         return pool.submit(function, *arguments).result()
 
 
-def _forerun(records: list[Table], held_out: list[Table], lora: Table) -> Pass:
+def _forerun(records: list[Table], held_out: list[Table], lora: Table, train: Table | None = None) -> Pass:
     from forerun import workflow
 
     with tempfile.TemporaryDirectory() as folder:
         for name, own in (("train", records), ("validation", held_out)):
             Path(folder, f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in own))
         data = {"sources": f"{folder}/train.jsonl", "validation": f"{folder}/validation.jsonl", "dedup": "exact"}
-        summary = workflow.train({"model": {"weights": MODEL}, "data": data, "lora": lora}, out=f"{folder}/run")
+        job = {"model": {"weights": MODEL}, "data": data, "lora": lora, "train": train or {}}
+        summary = workflow.train(job, out=f"{folder}/run")
         steps = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
         phases = json.loads(Path(folder, "run/ledger.json").read_text())["attempts"][0]["phase_seconds"]
         seconds = sum(step["step_seconds"] for step in steps) + phases.get("reference", 0)
@@ -151,6 +152,26 @@ def dpo() -> list[Result]:
     chats = docstring_chats(_TIMED_PAIRS + 3)
     pairs = [{"prompt": own[:1], "chosen": own[1:], "rejected": other[1:]} for own, other in pairwise(chats)]
     return _compare("DPO", pairs[:_TIMED_PAIRS], pairs[_TIMED_PAIRS:], _DPO_SETTINGS)
+
+
+def int8_products() -> list[Result]:
+    """int8 computes everything else in the precision that `auto` picks, so BF16 is shown too where it is fast."""
+    records = _completions(_QUALITY_CHATS + _VALIDATION_CHATS)
+    precisions = ("fp32", "bf16", "int8") if cpu_has_fast_bf16() else ("fp32", "int8")
+    runs = {}
+    for precision in precisions:
+        train = {"precision": precision, "validate_every": 0}
+        runs[precision] = _alone(_forerun, records[:_QUALITY_CHATS], records[_QUALITY_CHATS:], {}, train)
+    speeds = "; ".join(f"{name}: {run.seconds:.1f} s in {run.peak_bytes / 2**30:.2f} GiB" for name, run in runs.items())
+    losses = "; ".join(
+        f"{name}: {run.summary['initial_val_loss']:.4f} to {run.summary['val_loss']:.4f}" for name, run in runs.items()
+    )
+    speedup = runs["fp32"].seconds / runs["int8"].seconds
+    excess_percent = 100 * (runs["int8"].summary["val_loss"] / runs["fp32"].summary["val_loss"] - 1)
+    return [
+        Result("LoRA in int8: tokens/s against FP32", speedup, 1.5, detail=speeds),
+        Result("LoRA in int8: percent more validation loss", excess_percent, 0.5, at_most=True, detail=losses),
+    ]
 
 
 def quantized() -> list[Result]:
