@@ -7,6 +7,7 @@ import torch
 
 from forerun.job.resolved import ResolvedJob
 from forerun.model.tensor_files import Parts
+from forerun.parallel.frozen import rounding_of
 from forerun.parallel.mesh import Mesh
 from forerun.train.batches import RowSource, read_batch
 from forerun.train.device import reset_gpu_memory
@@ -16,7 +17,10 @@ _STAND_IN_LAYERS = 2  # after the dense ones of a model with experts
 
 
 def compile_ahead(job: ResolvedJob, device: torch.device, rows: RowSource, separator_id: int | None) -> None:
-    _run_one_micro_batch(_stand_in_job(job), device, rows, separator_id)
+    stand_in = _stand_in_job(job)
+    if rounding_of(stand_in) != rounding_of(job):  # DPO's blocks have other 8-bit kernels
+        return
+    _run_one_micro_batch(stand_in, device, rows, separator_id)
     reset_gpu_memory()
 
 
