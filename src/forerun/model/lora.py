@@ -65,6 +65,10 @@ class LoraLinear(Linear):
             self._outliers = OutlierColumns(indices, torch.empty(rows, outlier_columns, device=device))
             self._is_coded = torch.empty(columns, dtype=torch.bool, device=device)
 
+    @property
+    def has_8_bit_products(self) -> bool:
+        return self._rounding is not None and self._row_scales is not None
+
     def set_scales(self, row_scales: Tensor, outliers: OutlierColumns | None) -> None:
         """Complete a row-wise weight, whose parameter holds only the codes."""
         self._row_scales = row_scales
@@ -72,7 +76,8 @@ class LoraLinear(Linear):
         if outliers is not None:
             self._is_coded = ~outliers.selection_ki(self._box.size[1]).any(0)
 
-    def projection(self, dtype: torch.dtype) -> Projection:
+    def low_rank_term(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The factors of this rank's part of the adapter, and of the outlier columns."""
         a, b = self.lora_A, self.lora_B
         if a is not None and b is not None:
             *experts, rows, columns = self._box.slices
@@ -85,6 +90,13 @@ class LoraLinear(Linear):
                 a, b = F.pad(a, (0, 0, 0, missing)), F.pad(b, (0, missing))
         if self._outliers is not None:
             a, b = _with_outlier_columns(a, b, self._outliers, self._box.size[1], dtype)
+        assert a is not None
+        assert b is not None
+        return a, b
+
+    def projection(self, dtype: torch.dtype) -> Projection:
+        has_low_rank_term = self.lora_A is not None or self._outliers is not None
+        a, b = self.low_rank_term(dtype) if has_low_rank_term else (None, None)
         # Only training rounds activations. Validation scores the model as it is exported.
         rounding = self._rounding if torch.is_grad_enabled() else None
         return Projection(self._packing, rounding, self._table, self._row_scales, self._is_coded, self.weight, a, b)

@@ -14,6 +14,7 @@ from forerun.job.layout import Layout
 from forerun.job.schema import Recompute
 from forerun.model.decoder import Decoder
 from forerun.model.layers import FeedForward
+from forerun.model.lora import LoraLinear
 from forerun.parallel.token_slices import in_token_slices
 
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -82,6 +83,8 @@ def _recompute_pointwise(block: nn.Module, mode: Recompute, with_norms: bool) ->
     for module in block.modules():
         if isinstance(module, FeedForward) and mode == "none":
             _wrap(module, "gated", _recomputed)
+        if isinstance(module, LoraLinear) and module.has_8_bit_products and mode == "none":
+            _wrap(module, "low_rank_term", _recomputed)  # the adapter's 16-bit copy
 
 
 def _recompute_whole(block: nn.Module, mode: Recompute, compile_function: Wrapper) -> None:
