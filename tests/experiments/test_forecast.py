@@ -97,6 +97,7 @@ def test_a_cluster_s_job_gets_smaller_models_within_a_time_or_a_price(job):
     write_documents(Path("text.jsonl"), made_up_documents(2000))
     table = {"data": {"sources": "text.jsonl"}, "model": {"hidden": 512}, "cluster": {"accelerator": "H100", "gpus": 8}}
     table["train"] = {"tokens": "1B", "seq_len": 64, "global_batch": 512}
+    table["layout"] = {"dp": 8}  # the planner would give so small a step one GPU
     with open_experiment("forecast", Path("f"), load_job(table), Calibration(), Heard()) as experiment:
         target = Target(experiment, experiment.variant({}))
         assert target.job.layout.ranks > 1
@@ -116,7 +117,7 @@ def test_on_a_gpu_only_a_long_trial_is_compiled(job, monkeypatch):
     table = {"data": {"sources": ["text.jsonl"]}, "model": {"hidden": 512, "vocab": 300}, "train": {"tokens": "10B"}}
     with open_experiment("forecast", Path("f"), load_job(table), Calibration(), Heard()) as experiment:
         target = Target(experiment, experiment.variant({}))
-        long, short = (target.trial(TrialDesign("ladder", 1.0, share)) for share in (0.1, 1e-4))
+        long, short = (target.trial(TrialDesign("ladder", 1.0, share)) for share in (0.1, 1e-5))
         assert (long.resolved.train.compile, short.resolved.train.compile) == (None, False)
 
 

@@ -90,7 +90,7 @@ def precision_advice(
 
 
 def is_host_bound(estimator: Estimator, step: StepSeconds) -> bool:
-    waits_long = step.launch > _HOST_BOUND_SHARE * sum(step)
+    waits_long = step.host_wait_share > _HOST_BOUND_SHARE
     return waits_long and counts_launches(estimator.workload, estimator.hardware)
 
 
@@ -108,7 +108,7 @@ def host_advice(job: ResolvedJob, estimator: Estimator, step: StepSeconds) -> It
     elif not job.train.cuda_graphs:
         remedies.append("train.cuda_graphs = true")
     yield (
-        f"The GPU waits for the host to launch kernels for {step.launch / sum(step):.0%} of a step. "
+        f"The GPU waits for the host to launch kernels for {step.host_wait_share:.0%} of a step. "
         f"It would wait less with {' or '.join(remedies)}."
     )
 

@@ -28,7 +28,7 @@ def finished_plan(job: ResolvedJob, planned: PlannedJob, advise: bool = True) ->
     given, cluster, notes = planned.given, job.cluster, list(planned.notes)
     if job.layout.ranks < planned.gpus:
         notes.append(
-            f"No layout on all {planned.gpus:,} devices is faster, so the plan uses and counts {job.layout.ranks:,}."
+            f"Using all {planned.gpus:,} devices gains too little, so the plan uses and counts {job.layout.ranks:,}."
         )
     if typical := {key: mean for key, mean in means(planned.grid).items() if getattr(cluster, key) is None}:
         job = job.model_copy(update={"cluster": cluster.model_copy(update=typical)})

@@ -83,6 +83,8 @@ def phase_of(item: str, job: ResolvedJob, hardware: Hardware) -> str:
         return "forward_backward"
     if item in ("tp", "cp", "ep", "pp", "dp", "bubble", "jitter"):
         return "communication"
+    if item == "optimizer_launch":
+        return "optimizer"
     return item if item in STEP_PHASES else "forward_backward"
 
 

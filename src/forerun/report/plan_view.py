@@ -15,6 +15,7 @@ STEP_LABELS = {
     "fp8_matmul": "8-bit matmuls",
     "memory_bound": "memory-bound work",
     "launch": "waiting for the host",
+    "optimizer_launch": "waiting for the host in the update",
     "bubble": "pipeline bubble",
     "tp": "tensor-parallel traffic",
     "cp": "context-parallel traffic",

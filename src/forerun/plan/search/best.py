@@ -7,6 +7,7 @@ from typing import NamedTuple, NoReturn
 from forerun.core.errors import InputError
 from forerun.job.layout import Devices, device_problems, refuse_problems
 from forerun.job.resolved import ResolvedJob
+from forerun.plan.advice import is_host_bound
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.hardware import Hardware
 from forerun.plan.predict import predict
@@ -16,21 +17,25 @@ from forerun.plan.search.settings import Candidate, SettingsSearch, estimator_of
 
 _LEAST_USEFUL_SHARE = 0.5  # below this, the time outside steps is start-up, which fewer devices do not shorten much
 _MOST_LISTED, _MOST_OF_A_KIND, _SLOWEST_ALTERNATIVE, _TIE = 8, 2, 2.0, 1.01
+# More GPUs hardly shorten a step that waits for the host. Twice as many must then gain a tenth.
+_MIN_SCALING_EXPONENT = math.log2(1.1)
 
 
 class _Choice(NamedTuple):
     candidate: Candidate
     plan: Plan
     search: LayoutSearch
+    scaling_exponent: float  # a choice ranks by its time, times its number of ranks to this power
 
-    @property
-    def rival_seconds(self) -> float:
+    def rival_seconds(self, ranks: int) -> float:
         """Fewer devices fail less often, so they may finish sooner with a step as long as this."""
-        return self.candidate.step_seconds / max(_LEAST_USEFUL_SHARE, self.plan.reliability.useful_share)
+        seconds = self.candidate.step_seconds / max(_LEAST_USEFUL_SHARE, self.plan.reliability.useful_share)
+        return seconds * math.pow(self.candidate.layout.ranks / ranks, self.scaling_exponent)
 
     @property
     def rank(self) -> tuple[float, float]:
-        return self.candidate.overflow, 86400 * self.plan.days - self.plan.phase_seconds["start_up"]
+        seconds = 86400 * self.plan.days - self.plan.phase_seconds["start_up"]
+        return self.candidate.overflow, seconds * math.pow(self.candidate.layout.ranks, self.scaling_exponent)
 
 
 def with_best_layout(
@@ -47,14 +52,16 @@ def with_best_layout(
     def try_counts(counts: Iterable[int]) -> None:
         nonlocal best
         for ranks in sorted(counts, reverse=True):
-            cutoff_seconds, search = best.rival_seconds if best else math.inf, LayoutSearch(searcher, ranks)
+            cutoff_seconds = best.rival_seconds(ranks) if best else math.inf
+            search = LayoutSearch(searcher, ranks)
             is_late = cutoff_seconds < math.inf and searcher.evaluations > MOST_EVALUATIONS and ranks not in first
             if is_late or _matmul_seconds(searcher, ranks) > cutoff_seconds:
                 return
             found = search.best_layout(cutoff_seconds)
             if found and (found.step_seconds <= cutoff_seconds if found.fits else cutoff_seconds == math.inf):
                 plan = predict(with_choice(job, found), hardware, calibration, advise=False, best_interval=True)
-                best = min(filter(None, [best, _Choice(found, plan, search)]), key=lambda choice: choice.rank)
+                exponent = best.scaling_exponent if best else _scaling_exponent(searcher, found)
+                best = min(filter(None, [best, _Choice(found, plan, search, exponent)]), key=lambda choice: choice.rank)
             if best and not best.candidate.fits and ranks in powers:  # fewer devices have less memory still
                 return
 
@@ -74,6 +81,11 @@ def with_best_layout(
         between = {size * power for size in (3, 5, 7) for power in powers} - first
         try_counts(ranks for ranks in between if near / 2 < ranks <= 2 * near and can_launch(ranks))
     return with_choice(job, best.search.refined(best.candidate) if best else _refuse(searcher, devices))
+
+
+def _scaling_exponent(searcher: SettingsSearch, on_most_devices: Candidate) -> float:
+    step = searcher.estimator.step(on_most_devices.layout, on_most_devices.micro_batch)
+    return _MIN_SCALING_EXPONENT if is_host_bound(searcher.estimator, step) else 0.0
 
 
 def _matmul_seconds(searcher: SettingsSearch, ranks: int) -> float:

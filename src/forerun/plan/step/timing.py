@@ -72,7 +72,12 @@ class StepSeconds(NamedTuple):
     dp: Any
     offload: Any
     optimizer: Any
+    optimizer_launch: Any
     jitter: Any
+
+    @property
+    def host_wait_share(self) -> float:
+        return float((self.launch + self.optimizer_launch) / sum(self))
 
 
 def _exposed(seconds: Any, cover: Any, overlaps: Any = 1) -> Any:
@@ -141,6 +146,7 @@ def whole_step(micro_batch: MicroBatchTime, around: StepOverhead, c: Constants) 
     )
     idle_micro_batches = bubble * c.bubble_slowdown
     bubble = idle_micro_batches * (busy + pp + sharding)
+    update_launch = 0.0
     if launches is not NO_LAUNCHES:
         # The host runs ahead of the device, so a step takes the longer of their times.
         gaps = 1e-6 * c.kernel_gap_us * launches.kernels
@@ -152,11 +158,11 @@ def whole_step(micro_batch: MicroBatchTime, around: StepOverhead, c: Constants) 
         wait_per_launch = _exposed(1e-6 * c.host_launch_us * host_work, device_seconds) / host_work if host_work else 0
         launch = wait_per_launch * launches.host_work
         bubble += idle_micro_batches * launch
-        update += wait_per_launch * update_launches.host_work
+        update_launch = wait_per_launch * update_launches.host_work
         busy += gaps + launch
         matmul, narrow, attention, memory_bound, recompute, teacher, _ = computing
         computing = matmul, narrow, attention, memory_bound + gaps, recompute, teacher, launch
-    jitter = (count * (busy + pp) + bubble + dp + update) * c.jitter_per_doubling * doublings
+    jitter = (count * (busy + pp) + bubble + dp + update + update_launch) * c.jitter_per_doubling * doublings
     s, n = c.slowdown, c.slowdown * count
     repeated = [n * seconds for seconds in (*computing, tp, cp, ep, pp)]
-    return StepSeconds._make((*repeated, s * bubble, s * dp, s * offload, s * update, s * jitter))
+    return StepSeconds._make((*repeated, s * bubble, s * dp, s * offload, s * update, s * update_launch, s * jitter))
