@@ -58,8 +58,8 @@ def block_activations(workload: Workload, moe: bool, axes: tuple[int, int, int],
 
 
 def _attention_backward(shape: Shape, tp: int, stream: float) -> float:
-    """The gradients of the stream, before and after the feed-forward layer, and of attention's inputs and output."""
-    return 2 * stream + 2 * (shape.heads + shape.kv_heads) * shape.head_dim / tp
+    """The gradients of attention's inputs and output, and the stream's after each half, with the recomputed norm."""
+    return 3 * stream + 2 * (shape.heads + shape.kv_heads) * shape.head_dim / tp
 
 
 def gpu_block_activations(
@@ -106,7 +106,8 @@ def gpu_block_activations(
     passing += 2 * (residual - stream)  # the stream's gradients are as wide as it is
     if recomputes_pointwise(shape) and workload.compiled:
         passing += saved.inner / 3 / tp
-    sliced = 0 if moe else feed_forward - residual + passing - 2 * residual
+    # The slices' input stays whole, and so do the gradients of their input and output.
+    sliced = 0 if moe else feed_forward + passing - 3 * residual
     attention_backward = _attention_backward(shape, tp, residual) + (attention - residual if recompute == "full" else 0)
     return Activations(
         *(workload.value_bytes * values for values in (kept, whole, passing, sliced, attention_backward))
