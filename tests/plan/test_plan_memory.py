@@ -58,7 +58,7 @@ def test_a_cpu_plan_honours_the_containers_limit(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "sections",
     [
-        {"train": {"micro_batch": 8}, "layout": {"recompute": "none", "dp": 64}},
+        {"train": {"micro_batch": 8}, "layout": {"recompute": "none", "offload": "none", "dp": 64}},
         {"layout": {"sharding": "none", "offload": "none", "dp": 64}},
         {"model": {"like": "llama-3.1-70b"}, "cluster": {"accelerator": "A100-40GB", "gpus": 2}},
         {

@@ -36,6 +36,7 @@ class LayoutSearch:
         self._chooser, self._ranks, self._job = searcher, ranks, searcher.job
         self._layout = cache(self._accepted_layout)
         self._pass_seconds = cache(self._model_pass_seconds)
+        self._least_host_seconds = cache(self._count_least_host_seconds)
         self._priced: dict[_Axes, tuple[Candidate | None, float]] = {}  # with the cutoff that it was priced under
         shape, own = self._job.shape, searcher.estimator.workload.own
         seq_len, most_tp = self._job.train.seq_len, max(8, searcher.estimator.hardware.domain_gpus)
@@ -191,7 +192,20 @@ class LayoutSearch:
         largest = 1 << (min(rows, self._chooser.most_rows(tp, cp)) - 1).bit_length()
         working = rows * self._pass_seconds((tp, cp, ep), largest) / largest / pp
         bubble = pp > 1 and self._pass_seconds((tp, cp, ep), 1) * (1 - 1 / pp) / virtual_stages
-        return working + bubble * float(self._chooser.estimator.constants.bubble_slowdown)
+        device_seconds = working + bubble * float(self._chooser.estimator.constants.bubble_slowdown)
+        return max(device_seconds, self._least_host_seconds(axes))
+
+    def _count_least_host_seconds(self, axes: _Axes) -> float:
+        """The largest micro-batch needs the fewest launches."""
+        layout = self._layout(axes)
+        if layout is None:
+            return 0.0
+        estimator = self._chooser.estimator
+        micro_batch_seconds = estimator.least_host_seconds(layout)
+        if not micro_batch_seconds:
+            return 0.0
+        micro_batches = estimator.workload.micro_batches(layout, self._chooser.micro_batches(layout)[-1])
+        return estimator.overhead_factor(self._ranks) * micro_batches * micro_batch_seconds
 
 
 def _nearest_first(sizes: list[int], wanted: int) -> list[int]:

@@ -11,7 +11,15 @@ from forerun.plan.step import memory, rank_share
 from forerun.plan.step.activations import Activations, block_activations, gpu_block_activations
 from forerun.plan.step.constants import CPU, Constants, fitted
 from forerun.plan.step.kernels import Kernels, RankRates, block_kernels, head_kernels, redone_passes
-from forerun.plan.step.launches import NO_LAUNCHES, Launches, block_launches, stage_launches, update_launches
+from forerun.plan.step.launches import (
+    NO_LAUNCHES,
+    Launches,
+    block_launches,
+    least_block_work,
+    pipeline_work,
+    stage_launches,
+    update_launches,
+)
 from forerun.plan.step.memory import Footprint, Memory, StateMemory, TransientMemory
 from forerun.plan.step.rank_share import ParamCounts, Pipeline, RankBlocks, Units
 from forerun.plan.step.software_stack import counts_launches, stack_of
@@ -312,9 +320,17 @@ class Estimator:
         return float(self.constants.slowdown * (1 + self.constants.jitter_per_doubling * self._stack(ranks).doublings))
 
     def least_step_seconds(self, layout: Layout, micro_batch: int) -> float:
-        """Count only the micro-batches and the pipeline bubble."""
+        """Count only the micro-batches and the pipeline bubble, on the device or on the host."""
         axes = self._axes_of(layout)
         pace = self._pace(axes, layout, micro_batch)
         bubble = pace.others / layout.virtual_stages * self.constants.bubble_slowdown
-        seconds = (self._count(axes, layout, micro_batch) + bubble) * (pace.priced.busy + pace.priced.traffic[-1])
-        return float(seconds) * self.overhead_factor(layout.ranks)
+        each = max(pace.priced.busy + pace.priced.traffic[-1], self.least_host_seconds(layout))
+        return float((self._count(axes, layout, micro_batch) + bubble) * each) * self.overhead_factor(layout.ranks)
+
+    def least_host_seconds(self, layout: Layout) -> float:
+        """The time to launch a micro-batch through an even stage of dense blocks, without sharding or recompute."""
+        if not self._counts_launches or layout.ranks == 1:
+            return 0.0
+        blocks = self.workload.shape.layers / layout.pp
+        work = blocks * least_block_work(self.workload, layout) + pipeline_work(layout)
+        return float(1e-6 * self.constants.host_launch_us * work)

@@ -42,28 +42,48 @@ _EXPERT_PARALLEL_WORK = 150
 _PIPELINE_WORK = 150  # assumed, for a stage's sends, receives and bookkeeping in each micro-batch
 
 
-def block_launches(workload: Workload, hardware: Hardware, layout: Layout, has_experts: bool) -> Launches:
+def _dense_kernels(workload: Workload) -> float:
     counts = _COMPILED if workload.compiled else _EAGER
-    shape = workload.shape
-    kernels = float(counts.dense)
-    other_work = 0.0
-    if shape.lora:
+    lora = workload.shape.lora
+    kernels = counts.dense
+    if lora:
         kernels += counts.adapters
-    if shape.lora and shape.lora.quantize:
+    if lora and lora.quantize:
         kernels += counts.quantized
     if workload.precision != workload.plain_precision:
         kernels += counts.narrow
-    if has_experts and shape.moe:
-        kernels += counts.experts
-        if workload.loops_over_experts(hardware.has_grouped_matmul):
-            per_expert = _KERNELS_PER_LOOPED_EXPERT_WITH_ADAPTERS if shape.lora else _KERNELS_PER_LOOPED_EXPERT
-            kernels += per_expert * shape.moe.experts / layout.ep
-        if layout.ep > 1:
-            other_work += _EXPERT_PARALLEL_WORK
-    if layout.tp > 1:
-        other_work += _TENSOR_PARALLEL_WORK
-    if layout.cp > 1:
-        other_work += _CONTEXT_PARALLEL_WORK
+    return kernels
+
+
+def _expert_kernels(workload: Workload, hardware: Hardware, layout: Layout) -> float:
+    shape = workload.shape
+    kernels: float = (_COMPILED if workload.compiled else _EAGER).experts
+    if shape.moe and workload.loops_over_experts(hardware.has_grouped_matmul):
+        per_expert = _KERNELS_PER_LOOPED_EXPERT_WITH_ADAPTERS if shape.lora else _KERNELS_PER_LOOPED_EXPERT
+        kernels += per_expert * shape.moe.experts / layout.ep
+    return kernels
+
+
+def _collective_work(layout: Layout) -> float:
+    tensor_work = _TENSOR_PARALLEL_WORK if layout.tp > 1 else 0
+    return tensor_work + (_CONTEXT_PARALLEL_WORK if layout.cp > 1 else 0)
+
+
+def least_block_work(workload: Workload, layout: Layout) -> float:
+    return _dense_kernels(workload) + _collective_work(layout)
+
+
+def pipeline_work(layout: Layout) -> float:
+    return _PIPELINE_WORK * layout.virtual_stages if layout.pp > 1 else 0
+
+
+def block_launches(workload: Workload, hardware: Hardware, layout: Layout, has_experts: bool) -> Launches:
+    kernels = _dense_kernels(workload)
+    other_work = _collective_work(layout)
+    if has_experts:
+        kernels += _expert_kernels(workload, hardware, layout)
+    if has_experts and layout.ep > 1:
+        other_work += _EXPERT_PARALLEL_WORK
     passes = 1 + _RECOMPUTED_SHARE[layout.recompute]
     sharding_work = _SHARDING_WORK[layout.sharding] if layout.shards > 1 else 0
     return Launches(passes * kernels, passes * (kernels + other_work) + sharding_work)
@@ -72,10 +92,9 @@ def block_launches(workload: Workload, hardware: Hardware, layout: Layout, has_e
 def stage_launches(dense: Launches, with_experts: Launches, stage: RankBlocks, layout: Layout) -> Launches:
     """Of one micro-batch. The embedding, the mask and the loss together count as a dense block."""
     dense_blocks = stage.dense + (1 if stage.last else 0)
-    pipeline_work = _PIPELINE_WORK * layout.virtual_stages if layout.pp > 1 else 0
     return Launches(
         dense_blocks * dense.kernels + stage.moe * with_experts.kernels,
-        dense_blocks * dense.host_work + stage.moe * with_experts.host_work + pipeline_work,
+        dense_blocks * dense.host_work + stage.moe * with_experts.host_work + pipeline_work(layout),
     )
 
 
