@@ -13,7 +13,7 @@ from forerun.core.errors import InputError
 from forerun.core.files import acquire_lock, check_utf8, write_atomically
 from forerun.core.hub import is_lora_model, read_json_object
 from forerun.job.load import Table, validate_job
-from forerun.job.migration import migrated_job
+from forerun.job.migration import migrated_run_job
 from forerun.job.schema import Job
 
 FORMAT_VERSION = 4
@@ -156,7 +156,7 @@ class RunFolder:
                 "Upgrade Forerun."
             )
         stored = read_record(Identity, self.identity_file)
-        job = migrated_job(stored.job, stored.format_version)
+        job = migrated_run_job(stored.job, stored.format_version)
         return stored.model_copy(update={"format_version": FORMAT_VERSION, "job": job})
 
     def job(self) -> Job:
