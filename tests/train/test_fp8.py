@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from helpers import LAPTOP, Heard, metrics_of, new_train_state, tiny_job, uneven_batch
+from helpers import LAPTOP, Heard, metrics_of, new_train_state, take_step, tiny_job, uneven_batch
 
 from forerun import workflow
 from forerun.arch import flops_per_token, params_active, params_total, state_bytes
@@ -99,3 +99,16 @@ def test_hardware_without_fp8_is_refused_before_the_text_is_read(job, tmp_path, 
     with pytest.raises(workflow.InputError, match=r"needs a GPU with FP8 units.*a laptop"):
         workflow.train(job, "run", ["train.precision=fp8"])
     assert not (tmp_path / "run/data").exists()
+
+
+@needs_torchao
+def test_weight_scales_that_are_kept_for_a_step_give_the_results_of_torchaos_own(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr("forerun.parallel.fp8.fused", lambda function: function)
+    results = []
+    for compiled in (False, True):
+        job = tiny_job({"qkv_bias": True}, optimizer="adamw", micro_batch=4, compile=compiled, **EMULATED)
+        train_state = new_train_state(job)
+        results.append([float(take_step(train_state, job, step).grad_norm) for step in (1, 2, 3)])
+    assert hasattr(train_state.model.stages[0].layers["0"].mlp.up_proj, "weight_scale")
+    assert results[1] == pytest.approx(results[0], rel=1e-6)

@@ -1,15 +1,22 @@
 """Tensor-wise FP8 through torchao, for the layers that `arch.fp8` names."""
 
 from collections.abc import Callable, Collection
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from forerun.core.os_errors import quiet_libraries
 from forerun.model.kernels.matmul import linear
+from forerun.parallel.elementwise import fused
+from forerun.parallel.recompute import recomputed
 
 
-def apply_fp8(model: nn.Module, weight_names: Collection[str], emulate: bool) -> None:
+def apply_fp8(model: nn.Module, weight_names: Collection[str], emulate: bool, keeps_scales: bool) -> None:
+    """`keeps_scales` finds each weight's scale once per step, in `refresh_weight_scales`, instead of in each product.
+
+    That needs the compiler, and weights that stay whole between steps.
+    """
     with quiet_libraries():
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
         from torchao.float8.float8_linear import Float8Linear
@@ -19,7 +26,42 @@ def apply_fp8(model: nn.Module, weight_names: Collection[str], emulate: bool) ->
     convert_to_float8_training(model, config=config, module_filter_fn=lambda _, name: f"{name}.weight" in weight_names)
     for module in model.modules():
         if isinstance(module, Float8Linear):
-            module.forward = _only_in_training(module, module.forward)
+            module.forward = _only_in_training(module, _with_kept_scale(module) if keeps_scales else module.forward)
+
+
+def _with_kept_scale(module: Any) -> Callable[[Tensor], Tensor]:
+    from torchao.float8.float8_linear import matmul_with_hp_or_float8_args
+    from torchao.float8.float8_training_tensor import GemmInputRole, hp_tensor_and_scale_to_float8
+
+    module.weight_scale = None
+
+    @recomputed  # or the backward pass would keep a byte for every weight
+    def cast(weight: Tensor, scale: Tensor) -> Any:
+        dtype = module.config.cast_config_weight.target_dtype
+        return hp_tensor_and_scale_to_float8(weight.t(), scale, dtype, module.linear_mm_config, GemmInputRole.WEIGHT)
+
+    def forward(x: Tensor) -> Tensor:
+        weight_t = cast(module.weight, module.weight_scale)
+        y: Tensor = matmul_with_hp_or_float8_args.apply(x, weight_t, module.linear_mm_config, module.config)
+        return y if module.bias is None else y + module.bias.to(y.dtype)
+
+    return forward
+
+
+def _write_scale(scale: Tensor, weight: Tensor, dtype: torch.dtype) -> None:
+    from torchao.float8.float8_utils import tensor_to_scale
+
+    scale.copy_(tensor_to_scale(weight, dtype))
+
+
+@torch.no_grad()
+def refresh_weight_scales(model: nn.Module) -> None:
+    """Call this whenever the weights have changed."""
+    modules: list[Any] = [module for module in model.modules() if hasattr(module, "weight_scale")]
+    for module in modules:
+        if module.weight_scale is None:
+            module.weight_scale = module.weight.new_empty((), dtype=torch.float32)
+        fused(_write_scale)(module.weight_scale, module.weight, module.config.cast_config_weight.target_dtype)
 
 
 def _only_in_training(module: nn.Linear, forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

@@ -25,7 +25,7 @@ from forerun.model.token_rows import parts_of_table
 from forerun.parallel.context import apply_context_parallel
 from forerun.parallel.elementwise import squared_norm
 from forerun.parallel.experts import apply_expert_parallel
-from forerun.parallel.fp8 import apply_fp8
+from forerun.parallel.fp8 import apply_fp8, refresh_weight_scales
 from forerun.parallel.frozen import FrozenShard, Load, frozen_parameter, require_input_gradient, rounding_of
 from forerun.parallel.fsdp import apply_sharding, plan_backward, release_gathered
 from forerun.parallel.gradient_sync import GradientSync
@@ -60,6 +60,7 @@ class ParallelModel:
         self.link = HostLink(mesh.device, mesh.traffic) if layout.offload != "none" else None
         self._rounding = rounding_of(job)
         in_fp8 = {weight.name for weight in converted_weights(job) if weight.trainable}
+        self._keeps_fp8_scales = bool(in_fp8) and compiled and mesh.shards.size == 1
         self.updates = torch.zeros(1, device=mesh.device)  # steps that were not skipped
         self.rounding = StochasticRounding(job.train.seed, self.updates, compiled)
         self._state_dtype = job.train.state_dtype
@@ -71,7 +72,7 @@ class ParallelModel:
             weights = list(stage_parameters(shape, layout.stages, seq_len, index))
             stage = self._meta_stage(index, weights, stage_layers(shape, layout.stages, seq_len))
             if in_fp8:
-                apply_fp8(stage, in_fp8, job.train.fp8_emulate)
+                apply_fp8(stage, in_fp8, job.train.fp8_emulate, self._keeps_fp8_scales)
             self._arrange(stage, job.train.micro_batch * seq_len)
             params = [
                 parameter_shard(
@@ -107,6 +108,7 @@ class ParallelModel:
         self._head = self._unsharded_head()
         # The head's parameter is its master for the sake of its gradient, so its copy for computing is kept here.
         self.head_copy = None if self._head is None else torch.empty_like(self._head, dtype=compute_dtype)
+        self._refresh_fp8_scales()  # which allocates them
         biases = {name: bias for stage in self.stages for name, bias in stage.named_buffers()}
         self.router_biases, self._frozen_biases = ({}, biases) if shape.lora else (biases, {})
 
@@ -158,8 +160,14 @@ class ParallelModel:
             return None
         return stage.head_weight.detach()
 
+    def _refresh_fp8_scales(self) -> None:
+        if self._keeps_fp8_scales:
+            for stage in self.stages:
+                refresh_weight_scales(stage)
+
     def _refresh_copies(self) -> None:
         refresh_copies(self.params)
+        self._refresh_fp8_scales()
         if self._head is not None and self.head_copy is not None:
             self.head_copy.copy_(self._head)
 

@@ -77,30 +77,30 @@ def _recompute_pointwise(block: nn.Module, mode: Recompute, with_norms: bool) ->
     Only the compiler can do this, and only within one graph. What `mode` recomputes anyway is left to it.
     """
     if with_norms and mode != "full":
-        _wrap(block, "attention_input", _recomputed)
+        _wrap(block, "attention_input", recomputed)
     if with_norms and mode == "none":
-        _wrap(block, "feed_forward_input", _recomputed)
+        _wrap(block, "feed_forward_input", recomputed)
     for module in block.modules():
         if isinstance(module, FeedForward) and mode == "none":
-            _wrap(module, "gated", _recomputed)
+            _wrap(module, "gated", recomputed)
         if isinstance(module, LoraLinear) and module.has_8_bit_products and mode == "none":
-            _wrap(module, "low_rank_term", _recomputed)  # the adapter's 16-bit copy
+            _wrap(module, "low_rank_term", recomputed)  # the adapter's 16-bit copy
 
 
 def _recompute_whole(block: nn.Module, mode: Recompute, compile_function: Wrapper) -> None:
     """`selective` recomputes only the feed-forward layer, which holds most activations. `full` recomputes all."""
     if mode != "none":
-        _wrap(block, "forward" if mode == "full" else "add_feed_forward", _recomputed)
+        _wrap(block, "forward" if mode == "full" else "add_feed_forward", recomputed)
     _wrap(block, "forward", compile_function)
 
 
 def _recompute_in_slices(block: nn.Module, mode: Recompute, slice_tokens: int, compile_function: Wrapper) -> None:
     """The loop over the slices is not compiled, or the compiler could reorder it to hold them all at once."""
     _wrap(block, "add_attention", compile_function)
-    for wrapper in (_recomputed, compile_function, partial(in_token_slices, slice_tokens=slice_tokens)):
+    for wrapper in (recomputed, compile_function, partial(in_token_slices, slice_tokens=slice_tokens)):
         _wrap(block, "add_feed_forward", wrapper)
     if mode == "full":
-        _wrap(block, "forward", _recomputed)
+        _wrap(block, "forward", recomputed)
 
 
 def _wrap(module: nn.Module, method: str, wrapper: Wrapper) -> None:
@@ -108,13 +108,13 @@ def _wrap(module: nn.Module, method: str, wrapper: Wrapper) -> None:
     setattr(module, method, wrapper(getattr(module, method)))
 
 
-def _recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
     # A function of our own: the compiler would skip a call that starts in torch's `checkpoint`.
-    def recomputed(*arguments: Any) -> Any:
+    def run(*arguments: Any) -> Any:
         if _NEEDS_POLICY and torch.compiler.is_compiling():
             return checkpoint(
                 forward, *arguments, use_reentrant=False, preserve_rng_state=False, context_fn=_RECOMPUTING_ALL
             )
         return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False)
 
-    return recomputed
+    return run
