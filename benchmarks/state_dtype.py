@@ -19,7 +19,8 @@ _SMALL_MODEL = {"layers": 2, "hidden": 96, "vocab": 3072}
 # Several micro-batches, so that the gradient sums are rounded too.
 _PRETRAINING = {"seq_len": 128, "tokens": 400_000, "global_batch": 8, "micro_batch": 2}
 # A step moves a typical weight of this model by a hundredth of BF16's spacing.
-_FINE_TUNING = {"steps": 24, "seq_len": 256, "global_batch": 1, "lr": 1e-5}
+# Products are in FP32, since BF16 copies of FP32 masters would hide such changes from the reference's own gradients.
+_FINE_TUNING = {"steps": 24, "seq_len": 256, "global_batch": 1, "lr": 1e-5, "precision": "fp32"}
 _TRAINING_CHATS, _VALIDATION_CHATS = 80, 24
 
 
@@ -35,8 +36,8 @@ def _compare(work: str, dataset: Dataset, job: ResolvedJob, with_control: bool =
         expected = dataset.final_loss(_changed(job, seed=seed, state_dtype="fp32"))
         found = dataset.final_loss(in_bf16)
         detail = f"{found:.4f} against {expected:.4f}, computing in {job.train.precision}"
-        percent = 100 * (found / expected - 1)
-        results.append(Result(f"{work}, seed {seed}: percent more loss", percent, _MAX_PERCENT, True, detail))
+        percent = 100 * abs(found / expected - 1)
+        results.append(Result(f"{work}, seed {seed}: percent difference in loss", percent, _MAX_PERCENT, True, detail))
         print(f"{work}, seed {seed}: {detail}", flush=True)
     if with_control:
         with patch("forerun.parallel.rounding.rounded", lambda values, _: values):

@@ -118,7 +118,10 @@ def test_one_worker_with_a_plain_outer_step_is_a_plain_run(job):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("signalled_after", "more"), [(5, []), (7, ["diloco.compression=int4"]), (8, []), (11, [])])
+@pytest.mark.parametrize(
+    ("signalled_after", "more"),
+    [(5, []), (6, ["train.state_dtype=bf16"]), (7, ["diloco.compression=int4"]), (8, []), (11, [])],
+)
 def test_a_stop_mid_round_or_at_a_sync_resumes_to_the_unbroken_result(job, signalled_after, more):
     workflow.train(job, "unbroken", [*DILOCO, *more, "diloco.store=other"])
     with pytest.raises(workflow.StoppedBySignalError):
@@ -127,6 +130,14 @@ def test_a_stop_mid_round_or_at_a_sync_resumes_to_the_unbroken_result(job, signa
     workflow.train("moved")
     assert losses_of(Path("moved")) == losses_of(Path("unbroken"))
     assert_agree("moved", "unbroken")
+
+
+@pytest.mark.slow
+def test_workers_with_bf16_state_agree_and_accept_each_other_at_a_low_learning_rate(job, start):
+    shared = [*DILOCO, "diloco.workers=2", "train.state_dtype=bf16", "train.lr=1e-6", "train.embedding_lr_factor=1"]
+    finish(start("a", shared), start("b", [*shared, "layout.offload=optimizer"]))
+    assert_agree("a", "b")
+    assert all(list(one.workers) == ["a", "b"] for one in rounds_of("a"))
 
 
 @pytest.mark.slow

@@ -41,6 +41,12 @@ def state_bytes(
     )
 
 
+def master_bytes(shape: Shape, state_dtype: StateDtype) -> int:
+    """The trained weights, as a run keeps and exports them."""
+    specs = counted_specs(shape)
+    return sum(times * spec.count * state_value_bytes(spec, state_dtype) for times, spec in specs if spec.trainable)
+
+
 def checkpoint_bytes(shape: Shape, optimizer: str, state_dtype: StateDtype = "fp32") -> int:
     """Masters and optimizer state."""
     return sum(

@@ -20,7 +20,7 @@ _MAX_INTERVAL_CHANGE = 2  # the factor by which an interval may shrink or grow t
 
 def checkpoint_size_bytes(job: ResolvedJob) -> int:
     """Megatron-LM's optimizer saves master weights beside the model's own, unless the two are the same tensors."""
-    size_bytes = checkpoint_bytes(job.shape, job.train.optimizer)
+    size_bytes = checkpoint_bytes(job.shape, job.train.optimizer, job.train.state_dtype)
     sharding = job.layout.sharding
     saves_weights_twice = sharding == "zero1" or (sharding == "none" and job.train.precision != "fp32")
     if job.trainer == "megatron" and saves_weights_twice:

@@ -4,7 +4,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from forerun.arch import params_total, params_trainable
+from forerun.arch import params_total
+from forerun.arch.memory import master_bytes
 from forerun.arch.presets import published_shape
 from forerun.core.errors import InputError
 from forerun.core.files import can_link
@@ -63,7 +64,7 @@ def disk_use(job: ResolvedJob, save_steps: int, tokens: int, outer_state_bytes: 
         prepared_data=prepared_data,
         kept_models=0,
         checkpoints=checkpoints,
-        export=EXPORT_VALUE_BYTES * (params_trainable(job.shape) if job.shape.lora else params_total(job.shape)),
+        export=master_bytes(job.shape, job.train.state_dtype),
         records=records + _METRICS_BYTES_PER_STEP * job.train.steps,
         outer_state=outer_state_bytes,
         final_checkpoints=count_own_checkpoints(job.train, save_steps).final * size_bytes,

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from forerun.arch import params_active, params_total, params_trainable
+from forerun.arch.memory import master_bytes
 from forerun.arch.objectives import objective_of
 from forerun.core.compile_cache import compiles_on
 from forerun.job.resolved import ResolvedJob
@@ -30,7 +31,6 @@ _COMPILE_SECONDS = 60.0
 _CACHED_COMPILE_SHARE = 0.25
 _STORED_VALUE_BYTES = 2  # of published weights
 _LOAD_BYTES_PER_S = 4e9  # from the system's file cache to the device
-_EXPORT_BYTES_PER_VALUE = 8  # read and written in FP32
 _INITIAL_VALUES_PER_S = 1e8
 _OUTER_STEP_PASSES = 30  # bytes of host memory traffic per parameter, besides the deltas
 _BOOKKEEPING_SECONDS = 1e-3  # a step's batch and log line, which a GPU does not wait for
@@ -201,8 +201,8 @@ def outside_steps(
         seconds["sync"] = math.ceil(train.steps / diloco.inner_steps) * (host + max(0.0, link - hidden))
     if job.trainer == "forerun":  # launch files neither validate nor export
         seconds["validation"] = _validations(job) * row_seconds * max(1.0, validated_rows / layout.dp)
-        exported = params_trainable(job.shape) if job.shape.lora else params_total(job.shape)
-        seconds["export"] = _FILE_SECONDS + _EXPORT_BYTES_PER_VALUE * exported / _node_bytes_per_s(job, hardware)
+        read_and_written_bytes = 2 * master_bytes(job.shape, job.train.state_dtype)
+        seconds["export"] = _FILE_SECONDS + read_and_written_bytes / _node_bytes_per_s(job, hardware)
         if not layout.splits_weights and layout.cp == 1:
             seconds["samples"] = _sample_seconds(job, hardware, sample_tokens(job, hardware, step_seconds))
     if objective_of(train).scores_reference:
