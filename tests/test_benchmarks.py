@@ -33,7 +33,7 @@ def test_forerun_and_its_rival_are_timed_from_start_to_end_and_can_be_fitted(tmp
     assert (ours.name, rival.name, rival.trainer) == ("lora/default", "lora/peft", "transformers")
     assert ours.job["train"]["document_mask"]
     for measured in (ours, rival):
-        assert measured.command_seconds > 5 * 8 * 256 / measured.tokens_per_s
+        assert measured.command_seconds > 8 * 8 * 256 / measured.tokens_per_s
     assert printed.count("(plan ") == 3
     assert "default against peft" in printed
     assert list(tmp_path.iterdir()) == [results]

@@ -16,7 +16,10 @@ from benchmarks.gpu.jobs import MEASURED_BEFORE, NOT_YET_MEASURED, tiny
 from benchmarks.gpu.timed_runs import Workspace
 
 _NEW_TESTS = "tests/gpu/test_unmeasured_paths.py"
-_PYTEST_ARGUMENTS = {"new-tests": [_NEW_TESTS], "tests": ["tests/gpu", "--ignore", _NEW_TESTS]}
+_TEST_COMMANDS = {
+    "new-tests": ["benchmarks.gpu.parallel_tests", _NEW_TESTS],
+    "tests": ["pytest", "-v", "--tb=short", "tests/gpu", "--ignore", _NEW_TESTS],
+}
 _BENCHMARKS = {benchmark.name: benchmark for benchmark in (*NOT_YET_MEASURED, *MEASURED_BEFORE)}
 _PARTS = (
     "new-tests",
@@ -30,8 +33,8 @@ _MIN_SECONDS_FOR_A_PART = 30
 
 def _run_part(name: str, options: argparse.Namespace, workspace: str, seconds: float) -> int | None:
     """The exit status, or None if the time ran out. A part has its own process group, which then frees the GPU."""
-    if name in _PYTEST_ARGUMENTS:
-        command = ["pytest", "-v", "--tb=short", *_PYTEST_ARGUMENTS[name]]
+    if name in _TEST_COMMANDS:
+        command = _TEST_COMMANDS[name]
     else:
         command = ["benchmarks.gpu", name, "--in-workspace", workspace, "--out", options.out]
         command += ["--tiny"] if options.tiny else []

@@ -9,7 +9,7 @@ from forerun.job.load import overlay
 Table = dict[str, Any]
 DataKind = Literal["documents", "chats", "chats_with_system_prompt", "pairs"]
 
-MIN_STEPS = 5
+MIN_STEPS = 8  # a few of them compile or capture, and the median leaves those out
 
 
 @dataclass(frozen=True)
