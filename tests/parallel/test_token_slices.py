@@ -7,7 +7,18 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from helpers import EXPERTS, GEMMA, OLMO, gradients, new_train_state, random_tokens, tiny_job, tiny_model, uneven_batch
+from helpers import (
+    EXPERTS,
+    GEMMA,
+    OLMO,
+    PHI,
+    gradients,
+    new_train_state,
+    random_tokens,
+    tiny_job,
+    tiny_model,
+    uneven_batch,
+)
 from torch.utils.flop_counter import FlopCounterMode
 from worlds import odd_job, on_ranks, trace
 
@@ -69,6 +80,15 @@ def test_the_input_of_the_slices_lives_no_longer_than_it_is_needed(small_slices,
         assert [storage() for storage in storages] == [None] * 8
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("options", [{}, GEMMA, OLMO, {"rope_fraction": 0.5} | PHI])
+@torch.no_grad()
+def test_norms_and_rope_in_slices_score_the_same_bits(monkeypatch, options):
+    model = tiny_model(**options)
+    expected = model(random_tokens(3, 24)).value
+    monkeypatch.setattr("forerun.model.kernels.pointwise.MAX_VALUES_AT_ONCE", 500)
+    assert model(random_tokens(3, 24)).value.equal(expected)
 
 
 def trace_in_slices(job, rank):

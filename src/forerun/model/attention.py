@@ -53,8 +53,12 @@ class Attention(nn.Module):
         return normed
 
     def forward(self, x_btd: Tensor, rotation: Rotation | None, mask: Mask, cache: KVCache | None = None) -> Tensor:
-        projected = project(x_btd, self.q_proj, self.k_proj, self.v_proj)
-        q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in projected)
+        # In two steps, so that without gradients the queries, keys and values are freed before the last product.
+        y: Tensor = self.o_proj(self._attended(x_btd, rotation, mask, cache).flatten(2))
+        return y
+
+    def _attended(self, x_btd: Tensor, rotation: Rotation | None, mask: Mask, cache: KVCache | None) -> Tensor:
+        q, k, v = (x.unflatten(-1, (-1, self.head_dim)) for x in project(x_btd, self.q_proj, self.k_proj, self.v_proj))
         q = self._normed(self.q_norm, q)
         q = q if rotation is None else rotate(q, *rotation)
         k = self._normed(self.k_norm, k)
@@ -63,5 +67,5 @@ class Attention(nn.Module):
             q = q * self.query_scale
         if cache is not None:
             k, v = cache.extend(k, v)
-        y: Tensor = self.o_proj(self.attend(q, k, v, mask).flatten(2))
-        return y
+        attended_bthd: Tensor = self.attend(q, k, v, mask)
+        return attended_bthd

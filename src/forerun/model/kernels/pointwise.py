@@ -1,5 +1,6 @@
 """RMSNorm and RoPE: the memory-bound operations."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,11 +9,16 @@ from torch import Tensor
 
 from forerun.model.kernels import hand_tuned
 
+# Uncompiled, the plain formulas hold several FP32 copies of their input: for a long sequence, more than training needs.
+MAX_VALUES_AT_ONCE = 2**26
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if hand_tuned(x) and torch.is_grad_enabled():
         normed: Tensor = _RMSNorm.apply(x, weight.float(), eps)
         return normed
+    if _needs_slices(x):
+        return _in_slices(lambda part: rms_norm(part, weight, eps), x)
     return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
 
 
@@ -27,10 +33,27 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if hand_tuned(x) and torch.is_grad_enabled():
         rotated: Tensor = _Rotate.apply(x, cos.to(x.dtype), sin.to(x.dtype))
         return rotated
+    if _needs_slices(x):
+        return _in_slices(rotate, x, cos, sin)
     # A flip, unlike a concatenation, compiles into the kernel of the norm before it, in backward too.
     signs = torch.arange(-1, 2, 2, device=x.device)[:, None]
     crossed: Tensor = x.unflatten(-1, (2, -1)).flip(-2) * (sin.unsqueeze(-2) * signs)
     return (x * cos + crossed.flatten(-2)).to(x.dtype)
+
+
+def _needs_slices(x: Tensor) -> bool:
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return False
+    return x.dim() > 2 and x.shape[1] > 1 and x.numel() > MAX_VALUES_AT_ONCE
+
+
+def _in_slices(function: Callable[..., Tensor], x: Tensor, *tables: Tensor) -> Tensor:
+    """Apply a function of each token to a few at a time. Tokens are the second dimension of all its arguments."""
+    result = torch.empty_like(x)
+    slice_tokens = max(1, x.shape[1] * MAX_VALUES_AT_ONCE // x.numel())
+    for out, *arguments in zip(*(whole.split(slice_tokens, 1) for whole in (result, x, *tables)), strict=True):
+        out.copy_(function(*arguments))
+    return result
 
 
 class _RMSNorm(torch.autograd.Function):
