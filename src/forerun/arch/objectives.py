@@ -11,6 +11,8 @@ from forerun.job.schema import TrainSpec
 
 # Per-token log-probabilities compute the logits again in the backward pass: four products in place of three.
 LOG_PROBS_HEAD_COST = 4 / 3
+# The tokens that get logits on a GPU are rounded up to one of this many sizes, each with its own CUDA graph.
+TARGET_BOUNDS = 8
 
 
 class ObjectiveSpec(NamedTuple):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.arch import training_flops
+from forerun.arch.objectives import TARGET_BOUNDS
 from forerun.data import IGNORED_TARGET
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob
@@ -28,6 +29,7 @@ class Batch:
     fields: Fields  # at least `inputs`, `targets` and `positions`
     tokens: int  # including prompt tokens, which have no loss
     masked_flops: int
+    max_targets: int | None = None  # of any micro-batch, in any context-parallel rank's part of it
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         return replace(self, fields={name: function(field) for name, field in self.fields.items()})
@@ -91,6 +93,15 @@ def read_batch(job: ResolvedJob, source: RowSource, end_id: int | None, dp_index
         int(read.sum()),
         training_flops(job.shape, positions[read]),
     )
+
+
+def target_bound(targets_bt: Tensor, micro_batch: int, cp: int) -> int:
+    """For `Batch.max_targets`. It follows from the batch alone, so that a resumed run has the same shapes."""
+    counts_bc = (targets_bt >= 0).unflatten(1, (cp, -1)).sum(2)
+    max_count = max(int(counts.sum(0).max()) for counts in counts_bc.split(micro_batch))
+    tokens = micro_batch * targets_bt.shape[1] // cp
+    level = max(1, math.ceil(TARGET_BOUNDS * max_count / tokens))
+    return math.ceil(level * tokens / TARGET_BOUNDS)
 
 
 def batches_on(device: torch.device, batch_from: BatchSource, rows: int) -> BatchSource:

@@ -51,8 +51,10 @@ class Scorer:
         length = padded_length(length, mesh.layout)
         inputs, targets = (torch.from_numpy(plane).to(mesh.device) for plane in padded(rows, count, length))
 
+        head = self._head._replace(max_targets=int((rows[1] >= 0).sum()))
+
         def readout(hidden: Tensor, weight: Tensor) -> Tensor:
-            return self._head.log_probs(hidden, weight, mesh.cp.own_chunk(targets, 1)).double().sum(1)
+            return head.log_probs(hidden, weight, mesh.cp.own_chunk(targets, 1)).double().sum(1)
 
         for stage in self._model.stages:
             incoming = None if stage.first else self._pass(dist.irecv, self._model.states_like(count, length), -1)

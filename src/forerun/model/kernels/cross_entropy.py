@@ -1,7 +1,7 @@
 """The LM head fused with cross-entropy, in chunks of tokens, so that the full logits are never materialised.
 
 Gradients are computed in the forward pass, while a chunk's logits exist. Nothing is recomputed.
-A CPU skips the logits of tokens without a loss. A GPU does not, since counting them would need a host sync.
+Tokens without a loss get no logits. A CPU counts them, and a GPU is told a bound, since counting needs a host sync.
 """
 
 import math
@@ -23,6 +23,8 @@ TargetShift = Callable[[Tokens], Tensor]
 
 # Beyond these odds against a target, sums of exponentials come close to FP32's largest number.
 _MOST_ODDS = 1e25
+# The loss is compiled for each size of chunk, so a last, shorter chunk is rounded up to one of this many.
+_CHUNK_SIZES = 4
 
 
 class TrainedRows(NamedTuple):
@@ -47,12 +49,12 @@ def softmax_loss(logits_nv: Tensor, targets_n: Tensor) -> tuple[Tensor, Tensor]:
     return normaliser - target_logits, gradient.to(logits_nv.dtype)
 
 
-def _with_targets(hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Flattened states and targets. A CPU keeps only the tokens that have a target, and also returns their indices."""
-    hidden_nd, targets_n = hidden.flatten(0, -2), targets.flatten()
-    if hand_tuned(hidden) and len(kept := (targets_n >= 0).nonzero()[:, 0]) < len(targets_n):
-        return hidden_nd.index_select(0, kept), targets_n[kept], kept
-    return hidden_nd, targets_n, None
+def _targets_first(targets_n: Tensor, count: int) -> Tensor:
+    """The indices of `count` tokens: all that have a target, and then others. The host does not wait."""
+    is_ignored_n = (targets_n < 0).to(torch.uint8)
+    order_n = is_ignored_n.argsort(stable=True)
+    torch._assert_async(is_ignored_n[order_n[count:]].all(), "A micro-batch has more targets than its bound.")
+    return order_n[:count]
 
 
 def _chunk_in_cache(
@@ -95,6 +97,12 @@ def _add_weight_gradient(
         grad_weight += weight_gradient(grad_logits, hidden_nd)
 
 
+def _head_gradient_dtype(master_vd: Tensor, chunks: int) -> torch.dtype:
+    """One product needs no FP32 sum, if its result is to be rounded to BF16 anyway."""
+    is_rounded_once = master_vd.is_cuda and master_vd.dtype == torch.bfloat16 and chunks == 1
+    return torch.bfloat16 if is_rounded_once else torch.float32
+
+
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -117,7 +125,10 @@ class _HeadLoss(torch.autograd.Function):
         hidden_nd = hidden_nd * counted_n[:, None]
         in_cache = hand_tuned(hidden_nd) and loss_of is softmax_loss and shift is None and len(hidden_nd) > 0
         grad_hidden, losses, added = torch.empty_like(hidden_nd), [], torch.zeros((), device=hidden_nd.device)
-        grad_weight = torch.zeros(master_vd.shape, device=weight_vd.device) if ctx.needs_input_grad[1] else None
+        grad_weight = None
+        if ctx.needs_input_grad[1]:
+            dtype = _head_gradient_dtype(master_vd, len(chunks))
+            grad_weight = torch.zeros(master_vd.shape, dtype=dtype, device=weight_vd.device)
         for rows in chunks:
             if in_cache and (
                 done := _chunk_in_cache(hidden_nd[rows], weight_vd, targets_n[rows], grad_weight, trained_k)
@@ -222,6 +233,7 @@ class Head(NamedTuple):
     vocab: int | None = None  # the whole vocabulary, if the weight is a slice of it
     copy_vd: Tensor | None = None  # the weight in the precision of the input, if one is kept
     trained_rows: TrainedRows | None = None
+    max_targets: int | None = None  # of any call, if the host knows
 
     def copy_of(self, weight_vd: Tensor, hidden: Tensor) -> Tensor:
         return weight_vd.detach().to(hidden.dtype) if self.copy_vd is None else self.copy_vd
@@ -232,7 +244,7 @@ class Head(NamedTuple):
         return torch.cat(losses) * (targets_n >= 0)
 
     def log_probs(self, hidden: Tensor, weight_vd: Tensor, targets: Tensor) -> Tensor:
-        hidden_nd, targets_n, kept = _with_targets(hidden, targets)
+        hidden_nd, targets_n, kept = self._with_targets(hidden, weight_vd, targets)
         chunks = self._chunks(hidden_nd, weight_vd)
         is_frozen = torch.is_grad_enabled() and not weight_vd.requires_grad
         if is_frozen:
@@ -243,16 +255,42 @@ class Head(NamedTuple):
         found = found if kept is None else found.new_zeros(targets.numel()).index_copy(0, kept, found)
         return found.view(targets.shape)
 
-    def _chunks(self, hidden_nd: Tensor, weight_vd: Tensor) -> list[slice]:
+    def _with_targets(self, hidden: Tensor, weight_vd: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The states and targets of the tokens that get logits, and their flat indices unless that is all of them."""
+        hidden_nd = hidden.flatten(0, -2)
+        targets_n = targets.flatten()
+        if hand_tuned(hidden):
+            kept = (targets_n >= 0).nonzero()[:, 0]
+        elif (rows := self._bounded_rows(hidden_nd, weight_vd)) < len(targets_n):
+            kept = _targets_first(targets_n, rows)
+        else:
+            kept = None
+        if kept is None or len(kept) == len(targets_n):
+            return hidden_nd, targets_n, None
+        return hidden_nd.index_select(0, kept), targets_n[kept], kept
+
+    def _bounded_rows(self, hidden_nd: Tensor, weight_vd: Tensor) -> int:
+        if self.max_targets is None:
+            return len(hidden_nd)
+        chunk_rows = self._chunk_rows(hidden_nd, weight_vd)
+        whole_chunks, rest = divmod(max(1, self.max_targets), chunk_rows)
+        last_rows = math.ceil(_CHUNK_SIZES * rest / chunk_rows) * chunk_rows / _CHUNK_SIZES
+        return whole_chunks * chunk_rows + math.ceil(last_rows)
+
+    def _chunk_rows(self, hidden_nd: Tensor, weight_vd: Tensor) -> int:
         trains_head = torch.is_grad_enabled() and weight_vd.requires_grad
-        most_rows = logits_chunk_rows(self.vocab or len(weight_vd), hidden_nd.is_cuda and trains_head)
-        return [slice(start, start + most_rows) for start in range(0, max(1, len(hidden_nd)), most_rows)]
+        return logits_chunk_rows(self.vocab or len(weight_vd), hidden_nd.is_cuda and trains_head)
+
+    def _chunks(self, hidden_nd: Tensor, weight_vd: Tensor) -> list[slice]:
+        chunk_rows = self._chunk_rows(hidden_nd, weight_vd)
+        return [slice(start, start + chunk_rows) for start in range(0, max(1, len(hidden_nd)), chunk_rows)]
 
     def summed_loss(
         self, hidden: Tensor, weight_vd: Tensor, targets: Tensor, shift: TargetShift | None = None
     ) -> tuple[Tensor, Tensor]:
         """The summed cross-entropy of the true tokens, and what `shift` adds to it in training."""
-        copy_vd, (hidden_nd, targets_n, kept) = self.copy_of(weight_vd, hidden), _with_targets(hidden, targets)
+        copy_vd = self.copy_of(weight_vd, hidden)
+        hidden_nd, targets_n, kept = self._with_targets(hidden, weight_vd, targets)
         shift = _among(shift, kept) if shift and kept is not None else shift
         chunks = self._chunks(hidden_nd, weight_vd)
         if torch.is_grad_enabled():

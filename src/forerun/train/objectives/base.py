@@ -1,6 +1,7 @@
 """The interface of an objective, and the logits that it computes its loss from."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from forerun.parallel.parallelize import ParallelModel
 from forerun.parallel.process_group import ParallelGroup
 from forerun.runs.events import Emit
 from forerun.runs.folder import RunFolder
-from forerun.train.batches import Batch, BatchSource, Fields, Rows
+from forerun.train.batches import Batch, BatchSource, Fields, Rows, target_bound
 from forerun.train.scoring import TokenSequence
 
 
@@ -88,6 +89,11 @@ class Objective:
     def on_host(self, batch: Batch) -> Batch:
         """Runs before the batch goes to the device, possibly in another thread. It may add fields."""
         return batch
+
+    def with_target_bound(self, batch: Batch) -> Batch:
+        """For `on_host`, if `loss` scores no other tokens than the batch's targets. A GPU then skips the others."""
+        bound = target_bound(batch.fields["targets"], self.settings.micro_batch, self.model.mesh.cp.size)
+        return replace(batch, max_targets=bound)
 
     def batches(self, dataset: BatchSource) -> BatchSource:
         """A step's batch is requested after the previous update, so a source may sample from the current weights."""

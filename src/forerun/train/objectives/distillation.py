@@ -13,7 +13,7 @@ from forerun.core.hub import weights_folder
 from forerun.core.os_errors import quiet_libraries
 from forerun.job.resolved import ResolvedTrain
 from forerun.parallel.parallelize import ParallelModel
-from forerun.train.batches import Fields
+from forerun.train.batches import Batch, Fields
 from forerun.train.objectives.base import Logits, Loss, Objective
 
 _PROBE_TOKENS = 8
@@ -99,6 +99,9 @@ class Distillation(Objective):
         super().__init__(model, settings)
         if settings.teacher and model.stages[-1].last:
             self._teacher = Teacher(settings.teacher, model.shape.vocab, model.mesh.device, model.compute_dtype)
+
+    def on_host(self, batch: Batch) -> Batch:
+        return self.with_target_bound(batch)
 
     def prepare(self, fields: Fields) -> Fields:
         return fields | {"teacher_states": self._teacher.hidden_states(fields["inputs"], fields["positions"])}

@@ -54,7 +54,8 @@ class Dpo(Objective):
                 numbers[row, first : last + 1], is_last[row, last] = number, True
                 reference[row, last] = self.reference.of(sequence)
         added = {"sequence": numbers, "reference": reference, "is_last_target": is_last}
-        return replace(batch, fields=batch.fields | {name: torch.from_numpy(field) for name, field in added.items()})
+        fields = batch.fields | {name: torch.from_numpy(field) for name, field in added.items()}
+        return self.with_target_bound(replace(batch, fields=fields))
 
     def loss(self, logits: Logits, fields: Fields) -> Loss:
         cp, log_probs = self.model.mesh.cp, logits.log_probs(fields["targets"])
