@@ -216,6 +216,13 @@ class PreparedDataset:
     def notices(self) -> list[str]:
         return list(self.manifest["notices"])
 
+    @property
+    def target_share(self) -> float:
+        """The share of the training tokens that have a loss: all of a document's, and a conversation's replies."""
+        document_tokens = sum(shard["tokens"] for shard in self.manifest["shards"] if not shard["chat"])
+        reply_tokens: int = self.manifest["accounting"]["assistant_tokens"] if self.is_chat else 0
+        return float(document_tokens + reply_tokens) / max(1, self.train_tokens)
+
     def epochs_by_source(self, tokens_trained: int) -> dict[str, float]:
         """Return the epochs of each source after training on this many tokens."""
         shares = self.shares or [source["train_tokens"] / self.train_tokens for source in self.training_sources]

@@ -82,6 +82,7 @@ class ResolvedJob(Section):
     shared_tokens: int | None = None  # under DiLoCo, a length in tokens; `train.steps` is then an estimate
     cluster: ClusterSpec = ClusterSpec()
     epoch_tokens: int | None = Field(None, exclude=True)
+    target_share: float = Field(1.0, exclude=True)  # of the dataset's tokens, those that have a loss
     trainer: TrainerName = Field("forerun", exclude=True)  # another one is only planned for
 
     def table(self) -> Table:

@@ -64,6 +64,7 @@ class Identity(BaseModel):
     branch: Branch | None = None
     rehearsal: bool = False
     has_chosen_length: bool = False  # a budget set the steps, and no one has changed them since
+    target_share: float = 1.0  # of the dataset's tokens, those that have a loss: a calibration needs it
     job: Table = {}  # job.toml may have been edited since
 
     @property

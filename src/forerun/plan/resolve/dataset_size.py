@@ -112,8 +112,8 @@ def _of_conversations(job: Job, sample: list[bytes], text_bytes: float) -> Sized
     if is_whole:
         return SizedJob(job, text, [])
     scale = max(1.0, text_bytes / sample_bytes)
-    text = DatasetSize(
-        round(scale * text.train_tokens), text.tokenizer_vocab, round(scale * (text.held_out_bytes or 0))
+    text = replace(
+        text, train_tokens=round(scale * text.train_tokens), held_out_bytes=round(scale * (text.held_out_bytes or 0))
     )
     note = (
         f"The sequence length and the dataset's size are estimated from its first {len(sample):,} conversations. "

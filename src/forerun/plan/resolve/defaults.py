@@ -44,11 +44,13 @@ class DatasetSize:
     train_tokens: int
     tokenizer_vocab: int
     held_out_bytes: int | None = None
+    target_share: float = 1.0  # of the tokens, those that have a loss
 
     @classmethod
     def of(cls, prepared: "PreparedDataset") -> "DatasetSize":
         manifest = prepared.manifest
-        return cls(prepared.train_tokens, manifest["vocab_size"], manifest["accounting"]["validation_bytes"])
+        held_out_bytes = manifest["accounting"]["validation_bytes"]
+        return cls(prepared.train_tokens, manifest["vocab_size"], held_out_bytes, prepared.target_share)
 
 
 def precision_on(machine: Machine, job: Job) -> Precision:
@@ -127,6 +129,7 @@ def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, w
         diloco=_settled_diloco(job.diloco, steps) if shared else None,
         shared_tokens=shared_tokens,
         epoch_tokens=text.train_tokens,
+        target_share=text.target_share,
     )
 
 
