@@ -35,7 +35,7 @@ def _stand_in_job(job: ResolvedJob) -> ResolvedJob:
 def _run_one_micro_batch(job: ResolvedJob, device: torch.device, rows: RowSource, separator_id: int | None) -> None:
     train_state = build_train_state(job, Mesh(job.layout, device, 0))
     train_state.model.load_weights(job.train.seed, _fill_with_zeros)
-    batch = read_batch(job, rows, separator_id, 0, 0)
+    batch = train_state.forward_pass.objective.on_host(read_batch(job, rows, separator_id, 0, 0))
     train_state.stepper.forward_backward(batch.map(lambda field: field.to(device)))
 
 
