@@ -11,10 +11,9 @@ from forerun.model.kernels.matmul import times_transposed
 
 _GPU_ALIGNMENT = 16
 _MIN_GPU_ROWS = 32
-# A little below each type's limit, since a value that is scaled in BF16 may be rounded up.
-_MAX_INT8_CODE = 126
+_MAX_INT8_CODE = 127
 _MAX_7_BIT_CODE = 63
-_MAX_FP8_CODE = 440
+_MAX_FP8_CODE = 448  # a value that a rounding error puts just above it is cast to it
 
 
 @cache

@@ -17,7 +17,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from forerun.arch.quantization import BLOCK_VALUES, Packing
-from forerun.model.kernels import hand_tuned
 from forerun.model.kernels.matmul import times_transposed
 from forerun.model.kernels.matmul_8bit import code_product, max_code
 
@@ -144,27 +143,15 @@ def _as_codes(scaled: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def round_tokens(x_ni: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """8-bit codes, and an FP32 scale for each token. A token with a value that is not finite gets such a scale.
-
-    The hand-tuned form overwrites x.
-    """
-    if hand_tuned(x_ni):
-        largest_n1 = torch.maximum(x_ni.amax(1, keepdim=True), -x_ni.amin(1, keepdim=True))
-    else:
-        largest_n1 = x_ni.abs().amax(1, keepdim=True).float()
-    factors_n1 = max_code(dtype, x_ni.device) / largest_n1.clamp(min=_MIN_MAGNITUDE)
-    scaled_ni = x_ni.mul_(factors_n1) if hand_tuned(x_ni) else x_ni * factors_n1
-    return _as_codes(scaled_ni, dtype), 1 / factors_n1.float()
+    """8-bit codes, and an FP32 scale for each token. A token with a value that is not finite gets such a scale."""
+    return _round_tokens_(x_ni.to(torch.float32, copy=True), dtype)
 
 
-def _in_working_precision(x: Tensor) -> Tensor:
-    """A compiled kernel widens for free. On a CPU that would be another pass over memory."""
-    return x if hand_tuned(x) else x.float()
-
-
-def _scaled(product_no: Tensor, scales_n1: Tensor, like: Tensor) -> Tensor:
-    dtype = like.dtype if hand_tuned(like) else torch.float32
-    return product_no.to(dtype).mul_(scales_n1.to(dtype))
+def _round_tokens_(wide_ni: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """In place and in FP32, which a CPU's pointwise kernels do three times as fast as BF16."""
+    largest_n1 = torch.maximum(wide_ni.amax(1, keepdim=True), -wide_ni.amin(1, keepdim=True))
+    factors_n1 = max_code(dtype, wide_ni.device) / largest_n1.clamp_(min=_MIN_MAGNITUDE)
+    return _as_codes(wide_ni.mul_(factors_n1), dtype), 1 / factors_n1
 
 
 def rowwise_products(x_ni: Tensor, weights: Sequence[RowwiseWeight], rounding: Rounding | None) -> list[Tensor]:
@@ -172,31 +159,28 @@ def rowwise_products(x_ni: Tensor, weights: Sequence[RowwiseWeight], rounding: R
     stored_ni = weights[0].to_stored_basis(x_ni)
     if rounding is None or not rounding.in_forward:
         return [times_transposed(stored_ni, weight.in_stored_basis(x_ni.dtype)) for weight in weights]
-    if stored_ni is x_ni and hand_tuned(x_ni):
-        stored_ni = x_ni.clone()
-    codes_ni, scales_n1 = round_tokens(stored_ni, code_dtype(weights[0].packing))
-    outputs = []
-    for weight in weights:
-        y_no = _scaled(code_product(codes_ni, weight.codes_oi.T, rounding.emulated), scales_n1, x_ni)
-        outputs.append(y_no.mul_(weight.scales_o.to(y_no.dtype)).to(x_ni.dtype))
-    return outputs
+    wide_ni = stored_ni.to(torch.float32, copy=stored_ni is x_ni)
+    codes_ni, scales_n1 = _round_tokens_(wide_ni, code_dtype(weights[0].packing))
+    products = (code_product(codes_ni, weight.codes_oi.T, rounding.emulated) for weight in weights)
+    return [
+        product_no.float().mul_(scales_n1).mul_(weight.scales_o).to(x_ni.dtype)
+        for product_no, weight in zip(products, weights, strict=True)
+    ]
 
 
 def rowwise_input_gradient(
     grads: Sequence[Tensor], weights: Sequence[RowwiseWeight], rounding: Rounding | None
 ) -> Tensor:
     """The sum of grad @ weight, without the outlier columns."""
-    terms = [_gradient_term(grad_no, weight, rounding) for grad_no, weight in zip(grads, weights, strict=True)]
-    total_ni = terms[0]
-    for term_ni in terms[1:]:
-        total_ni += term_ni
+    total_ni = _gradient_term(grads[0], weights[0], rounding)
+    for grad_no, weight in zip(grads[1:], weights[1:], strict=True):
+        total_ni += _gradient_term(grad_no, weight, rounding)
     return weights[0].from_stored_basis(total_ni.to(grads[0].dtype))
 
 
 def _gradient_term(grad_no: Tensor, weight: RowwiseWeight, rounding: Rounding | None) -> Tensor:
     if rounding is None:
         return times_transposed(grad_no, weight.in_stored_basis(grad_no.dtype).T)
-    working_no = _in_working_precision(grad_no)
-    scaled_no = working_no * weight.scales_o.to(working_no.dtype)
-    codes_no, scales_n1 = round_tokens(scaled_no, code_dtype(weight.packing))
-    return _scaled(code_product(codes_no, weight.codes_oi, rounding.emulated), scales_n1, grad_no)
+    wide_no = grad_no.to(torch.float32, copy=True).mul_(weight.scales_o)
+    codes_no, scales_n1 = _round_tokens_(wide_no, code_dtype(weight.packing))
+    return code_product(codes_no, weight.codes_oi, rounding.emulated).float().mul_(scales_n1)
