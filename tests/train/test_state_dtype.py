@@ -167,7 +167,7 @@ def test_the_kernel_for_compiled_runs_computes_what_pytorchs_does(monkeypatch, f
         sums = train_state.stepper.forward_backward(batch)
         if not finite:
             train_state.model.params[0].grad[0, 0] = torch.nan
-        train_state.model.compiled = compiled
+        train_state.model.rounding.compiled = compiled
         train_state.updater.update(0.01, batch, sums)
         results.append(tensors_of(train_state))
     for name, expected in results[0].items():

@@ -86,7 +86,8 @@ class StochasticRounding:
     def __init__(self, seed: int, updates: Tensor, compiled: bool) -> None:
         self._seed = seed
         self._updates = updates.view(())
-        self._compiled = compiled
+        # The compiler has no BF16 for a GPU without such units.
+        self.compiled = compiled and (not updates.is_cuda or torch.cuda.is_bf16_supported(including_emulation=False))
 
     def source(self, param: ParameterShard, purpose: str, first: int) -> RandomSource:
         whole_size = param.weight.size
@@ -128,8 +129,8 @@ class StochasticRounding:
         first: int,
     ) -> None:
         """Uncompiled, it works in chunks, which keeps its FP32 temporaries small."""
-        kernel = fused(function) if self._compiled else function
-        chunk_values = max(1, target.numel()) if self._compiled else _EAGER_CHUNK_VALUES[target.device.type]
+        kernel = fused(function) if self.compiled else function
+        chunk_values = max(1, target.numel()) if self.compiled else _EAGER_CHUNK_VALUES[target.device.type]
         for start in range(0, target.numel(), chunk_values):
             chunk = slice(start, start + chunk_values)
             kernel(target.view(-1)[chunk], operand.view(-1)[chunk], self.source(param, purpose, first + start))

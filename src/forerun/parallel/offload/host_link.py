@@ -83,6 +83,10 @@ class HostLink:
             self._pinned[buffer.data_ptr()] = buffer
         return buffer
 
+    @property
+    def pinned_bytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self._pinned.values())
+
     def release(self, buffer: Tensor) -> None:
         if buffer.data_ptr() in self._pinned:
             _unpin({buffer.data_ptr(): self._pinned.pop(buffer.data_ptr())})

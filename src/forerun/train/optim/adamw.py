@@ -66,7 +66,7 @@ def _update_in_bf16(params: list[ParameterShard], states: States, placement: Wid
 
 
 def update(params: list[ParameterShard], states: States, placement: UpdatePlacement, step: UpdateStep) -> None:
-    if step.compiled and isinstance(placement, Widened):
+    if isinstance(placement, Widened) and placement.rounding.compiled:
         _update_in_bf16(params, states, placement, step)
         return
     for batch in placement.visit(list(flat_batches(params, states))):
