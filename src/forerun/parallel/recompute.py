@@ -20,6 +20,7 @@ from forerun.parallel.token_slices import in_token_slices
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 # Unless it is given a policy, the compiler of older versions keeps all the products of custom autograd functions.
+# It prints a warning for any policy, so only what has products gets one.
 _NEEDS_POLICY = torch.__version__ < "2.13"
 
 
@@ -76,15 +77,16 @@ def _recompute_pointwise(block: nn.Module, mode: Recompute, with_norms: bool) ->
 
     Only the compiler can do this, and only within one graph. What `mode` recomputes anyway is left to it.
     """
+    wrapper = partial(recomputed, has_products=False)
     if with_norms and mode != "full":
-        _wrap(block, "attention_input", recomputed)
+        _wrap(block, "attention_input", wrapper)
     if with_norms and mode == "none":
-        _wrap(block, "feed_forward_input", recomputed)
+        _wrap(block, "feed_forward_input", wrapper)
     for module in block.modules():
         if isinstance(module, FeedForward) and mode == "none":
-            _wrap(module, "gated", recomputed)
+            _wrap(module, "gated", wrapper)
         if isinstance(module, LoraLinear) and module.has_8_bit_products and mode == "none":
-            _wrap(module, "low_rank_term", recomputed)  # the adapter's 16-bit copy
+            _wrap(module, "low_rank_term", wrapper)  # the adapter's 16-bit copy
 
 
 def _recompute_whole(block: nn.Module, mode: Recompute, compile_function: Wrapper) -> None:
@@ -108,10 +110,10 @@ def _wrap(module: nn.Module, method: str, wrapper: Wrapper) -> None:
     setattr(module, method, wrapper(getattr(module, method)))
 
 
-def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
+def recomputed(forward: Callable[..., Any], has_products: bool = True) -> Callable[..., Any]:
     # A function of our own: the compiler would skip a call that starts in torch's `checkpoint`.
     def run(*arguments: Any) -> Any:
-        if _NEEDS_POLICY and torch.compiler.is_compiling():
+        if _NEEDS_POLICY and has_products and torch.compiler.is_compiling():
             return checkpoint(
                 forward, *arguments, use_reentrant=False, preserve_rng_state=False, context_fn=_RECOMPUTING_ALL
             )
