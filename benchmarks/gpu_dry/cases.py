@@ -65,6 +65,7 @@ _COMPILED = [
     Case("h100", "lora-8b", LLAMA_8B, _batch(4, 2, seq_len=4096), lora={}),
     Case("h100", "lora-moe", _SMALL_MOE, _batch(32), lora={"quantize": "int8"}),
     Case("h100", "gemma", _SHALLOW_GEMMA, _batch(16, 4)),
+    Case("4090", "gemma", _SHALLOW_GEMMA, _batch(8, 4)),
     Case("t4", "gemma-lora", _SHALLOW_GEMMA, _batch(8, 2), lora=_TOKEN_ROWS),
     Case("h100", "token-rows-dpo", _QWEN3_0_6B | {"layers": 4}, _batch(8, 4) | _DPO, lora=_TOKEN_ROWS),
     Case("h100", "phi-lora", {"like": "phi-4-mini", "layers": 4}, _batch(16, 4), lora={}),

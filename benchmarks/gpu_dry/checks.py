@@ -33,6 +33,7 @@ class Trace:
     recompiled_graphs: int
     graph_breaks: list[str]
     communicator_splits: int
+    reads_document_lengths: bool = False
     estimate: Estimate | None = None
     seconds: float = 0.0
 
@@ -46,12 +47,13 @@ def allowed_host_syncs(case: Case, trace: Trace) -> float:
     job, moe = trace.job, trace.job.shape.moe
     if job.layout.offload != "none":
         return float("inf")
+    for_documents = trace.micro_batches * job.layout.virtual_stages if trace.reads_document_lengths else 0
     if moe is None:
-        return 0
+        return for_documents
     has_grouped_kernel = GPUS[case.gpu].major in (9, 10) and job.train.plain_precision == "bf16"
     per_forward_pass = (job.layout.ep > 1) + (not has_grouped_kernel)
     forward_passes = trace.micro_batches * (1 if job.layout.recompute == "none" else 2)
-    return per_forward_pass * forward_passes * (job.shape.layers - moe.dense_layers)
+    return for_documents + per_forward_pass * forward_passes * (job.shape.layers - moe.dense_layers)
 
 
 def faults(case: Case, trace: Trace) -> Iterator[str]:

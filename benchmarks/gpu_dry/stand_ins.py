@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import torch._inductor.config
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from torch.distributed.pipelining import PipelineStage
 from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers the "fake" backend)
 
 from forerun.job.resolved import ResolvedJob
-from forerun.model.kernels import grouped_matmul
+from forerun.model.kernels import grouped_matmul, varlen_attention
 from forerun.parallel import experts
 from forerun.parallel.offload.host_link import HostLink
 from forerun.parallel.offload.master_weights import HostState
@@ -22,6 +23,7 @@ from forerun.train import device
 
 # Assumed, for the GPUs whose rate Forerun measures because its catalogue lacks them.
 _MATMUL_FLOPS_PER_S = {torch.float32: 6e12, torch.float16: 40e12, torch.bfloat16: 60e12}
+_MEAN_DOCUMENT_TOKENS = 1000
 _NCCL_ID_KEY, _NCCL_ID_BYTES = "default_pg/0//cuda//0", 128
 
 
@@ -59,6 +61,20 @@ def route_evenly(job: ResolvedJob, micro_batch_tokens: int) -> None:
         return [slice(rows * group // len(ends_e), rows * (group + 1) // len(ends_e)) for group in range(len(ends_e))]
 
     experts.read_row_counts, grouped_matmul.row_ranges = even_row_counts, even_groups
+
+
+def draw_document_lengths() -> None:
+    """No kernel marks where documents start. The host still reads the marks, so that the wait is counted."""
+    read_starts = varlen_attention.read_document_starts
+    generator = np.random.default_rng(0)
+
+    def random_starts(is_start_n: Tensor) -> Any:
+        read_starts(is_start_n)
+        is_start = generator.random(len(is_start_n)) < 1 / _MEAN_DOCUMENT_TOKENS
+        is_start[0] = True
+        return np.flatnonzero(is_start)
+
+    varlen_attention.read_document_starts = random_starts
 
 
 def vote_alone_on_pipeline_shapes() -> None:

@@ -58,6 +58,7 @@ def trace_case(case: Case) -> Trace:
     planned_gib = preflight.checked_plan(job).peak_mem_gib
     rank = _fullest_rank(job, preflight)
     stand_ins.leave_host_state_untouched()
+    stand_ins.draw_document_lengths()
     stand_ins.route_evenly(job, job.train.micro_batch * job.train.seq_len)
 
     with ExitStack() as stack:
@@ -93,6 +94,7 @@ def trace_case(case: Case) -> Trace:
             host_syncs=null.host_syncs() - syncs_before,
             graphs=graphs,
             is_captured=is_captured,
+            reads_document_lengths=train_state.forward_pass.reads_document_lengths,
             recompiled_graphs=counters["stats"]["unique_graphs"] - graphs,
             graph_breaks=_graph_breaks(),
             communicator_splits=null.communicator_splits(),

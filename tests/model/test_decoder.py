@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from helpers import CPU, OPTION_VARIANTS, VARIANTS, random_tokens, tiny_model, tiny_shape
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,7 +8,6 @@ from hypothesis import strategies as st
 from forerun.model.attention import KVCache
 from forerun.model.decoder import empty_decoder
 from forerun.model.initialization import initialize
-from forerun.model.masks import attend, block_mask, first_visible_keys, strip_mask
 from forerun.model.moe import ExpertLoad, balance_loss
 from forerun.model.scoring import window_batches
 from forerun.model.tensor_files import whole_parts
@@ -25,34 +23,6 @@ def test_a_packed_document_is_computed_as_if_alone(variant):
     packed = model(tokens, positions_of([90, 110])).value[:, 90:]
     torch.testing.assert_close(packed, model(tokens[:, 90:]).value)
     assert not torch.allclose(packed, model(tokens).value[:, 90:], atol=1e-2)
-
-
-def masked_attention(lengths, window):
-    """Queries, keys, values, and attention under a boolean mask that is written out pair by pair."""
-    length, generator = sum(lengths), torch.Generator().manual_seed(0)
-    q, k, v = (torch.randn(1, length, heads, 16, generator=generator) for heads in (4, 2, 2))
-    document, index = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)), torch.arange(length)
-    distance = index[:, None] - index
-    seen = (document[:, None] == document) & (distance >= 0) & (distance < (window or length))
-    expected = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), seen, enable_gqa=True)
-    return q, k, v, expected.transpose(1, 2)
-
-
-@given(lengths=st.lists(st.integers(1, 200), min_size=1, max_size=4), window=st.integers(0, 150))
-def test_strips_equal_a_boolean_mask(lengths, window):
-    *inputs, expected = masked_attention(lengths, window)
-    mask = strip_mask(first_visible_keys(positions_of(lengths), window, 0), 0, torch.float32)
-    torch.testing.assert_close(attend(*inputs, mask), expected)
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_the_gpus_block_mask_equals_a_boolean_mask_and_skips_blocks():
-    lengths, window = [100, 28, 384], 130
-    *inputs, expected = masked_attention(lengths, window)
-    mask = block_mask(first_visible_keys(positions_of(lengths), window, 0), 0, torch.float32)
-    torch.testing.assert_close(attend(*inputs, mask), expected)
-    assert mask.to_dense()[0, 0].tolist() == [[1, 0, 0, 0], [0, 1, 0, 0], [0, 1, 1, 0], [0, 1, 1, 1]]
 
 
 @pytest.mark.parametrize("variant", ["qwen2", "dots1", "gemma3_text", "phi3 long factors", "olmo2", "smollm3"])

@@ -8,7 +8,6 @@ from forerun.core.errors import RunFailedError
 from forerun.core.os_errors import explained_failures
 from forerun.model.kernels.gpu_matmul import precise_linear
 from forerun.model.kernels.grouped_matmul import ZeroUnusedGradients, grouped_linear
-from forerun.model.masks import block_mask, strip_mask, training_mask_builder
 
 COUNTS = torch.tensor([3, 0, 5, 1])
 
@@ -63,22 +62,6 @@ def test_garbage_in_the_gradient_of_an_unused_expert_is_cleared():
     grad[1] = torch.nan
     ZeroUnusedGradients.apply(weight, COUNTS).backward(grad)
     assert weight.grad.sum((1, 2)).tolist() == [4, 0, 4, 4]
-
-
-@pytest.mark.parametrize(
-    ("capability", "dtype", "head_dim", "seq_len", "expected"),
-    [
-        ((9, 0), torch.bfloat16, 128, 2048, block_mask),
-        ((8, 9), torch.float16, 64, 2048, block_mask),
-        ((7, 5), torch.float16, 128, 2048, strip_mask),
-        ((8, 9), torch.float32, 128, 2048, strip_mask),
-        ((9, 0), torch.bfloat16, 128, 64, strip_mask),
-    ],
-)
-def test_flex_attention_is_chosen_only_where_it_compiles(monkeypatch, capability, dtype, head_dim, seq_len, expected):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert training_mask_builder(torch.device("cuda"), dtype, head_dim, seq_len, compiled=True) is expected
-    assert training_mask_builder(torch.device("cuda"), dtype, head_dim, seq_len, compiled=False) is strip_mask
 
 
 class InductorError(RuntimeError):

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from forerun.model import masks
 from forerun.model.kernels import cross_entropy, expert_loop, experts, feed_forward, matmul, pointwise
+from forerun.model.visibility import Visibility, first_visible_keys
 from forerun.train.batches import document_positions
 
 EVERY_FORM = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -88,7 +89,7 @@ def test_projections_of_one_input():
 @given(length=st.integers(1, 400), heads=st.sampled_from([(1, 1), (4, 2), (3, 1)]), window=st.sampled_from([0, 70]))
 def test_strip_attention_with_documents_and_windows(length, heads, window):
     starts = torch.rand(2, length, generator=torch.Generator().manual_seed(length)) < 0.003
-    first_keys = masks.first_visible_keys(torch.from_numpy(document_positions(starts.numpy())), window, 0)
+    first_keys = first_visible_keys(torch.from_numpy(document_positions(starts.numpy())), window, 0)
     keys = torch.arange(length)
     sees = (keys >= first_keys[:, None, :, None]) & (keys <= keys[:, None])
 
@@ -98,7 +99,7 @@ def test_strip_attention_with_documents_and_windows(length, heads, window):
         return out.transpose(1, 2) + sum(x.mean() for x in qkv)
 
     def ours(*qkv):
-        return masks.attend(*qkv, masks.strip_mask(first_keys, 0, torch.float32)) + sum(x.mean() for x in qkv)
+        return masks.attend(*qkv, masks.strip_mask(Visibility(first_keys), torch.float32)) + sum(x.mean() for x in qkv)
 
     assert_agrees(ours, reference, [(2, length, count, 8) for count in (heads[0], heads[1], heads[1])])
 

@@ -1,9 +1,17 @@
 """How attention under a mask is computed in training. The model and the memory plan both read it from here."""
 
-CPU_STRIP_QUERIES, GPU_STRIP_QUERIES = 64, 1024
+from typing import Literal
+
+GpuAttention = Literal["flex", "varlen", "strips"]
+
+CPU_STRIP_QUERIES = 64
+GPU_STRIP_QUERIES = 1024
 KEPT_STRIP_KEYS = 256  # a CPU keeps the probabilities of a strip with at most this many keys, and recomputes the others
-_FLEX_HEAD_DIMS = range(16, 129)
-_FLEX_BLOCK_TOKENS = 128
+FLEX_BLOCK_TOKENS = 128
+_FLEX_HEAD_DIMS = range(16, 257)
+# In shorter sequences, there is too little to skip to give up CUDA graphs for it.
+_MIN_VARLEN_SEQ_LEN = 257
+_VARLEN_HEAD_ALIGNMENT = 8
 
 
 def kept_probabilities(seq_len: int) -> float:
@@ -12,10 +20,16 @@ def kept_probabilities(seq_len: int) -> float:
     return tokens / seq_len * min(tokens, (tokens + CPU_STRIP_QUERIES) / 2)
 
 
-def suits_flex_attention(value_bytes: int, head_dim: int, seq_len: int) -> bool:
-    """On a GPU. Otherwise strips of queries go through PyTorch's memory-efficient kernel, each with a dense mask.
+def gpu_attention(
+    is_ampere_or_later: bool, compiled: bool, value_bytes: int, head_dim: int, seq_len: int
+) -> GpuAttention:
+    """The kernel for a document mask: flex attention, or the memory-efficient kernel by document or by strip.
 
-    In FP32 or with wider heads, flex attention's tiles outgrow the shared memory of smaller GPUs. Within one block it
-    has nothing to skip, and picks a kernel for decoding that does not compile with grouped heads.
+    Triton uses no tensor cores before Ampere. In FP32 or with wider heads, flex attention's tiles outgrow the shared
+    memory of smaller GPUs. Within one block it has nothing to skip, and picks a kernel for decoding that does not
+    compile with grouped heads.
     """
-    return value_bytes == 2 and head_dim in _FLEX_HEAD_DIMS and seq_len > _FLEX_BLOCK_TOKENS
+    if is_ampere_or_later and value_bytes == 2 and head_dim in _FLEX_HEAD_DIMS:
+        return "flex" if compiled and seq_len > FLEX_BLOCK_TOKENS else "strips"
+    suits_varlen = seq_len >= _MIN_VARLEN_SEQ_LEN and head_dim % _VARLEN_HEAD_ALIGNMENT == 0
+    return "varlen" if suits_varlen else "strips"

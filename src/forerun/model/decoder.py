@@ -11,10 +11,11 @@ from forerun.job.shape import Shape
 from forerun.model.attention import Attention, KVCache
 from forerun.model.kernels.matmul import linear
 from forerun.model.layers import Embedding, FeedForward, Linear
-from forerun.model.masks import Mask, MaskBuilder, first_visible_keys, strip_mask
+from forerun.model.masks import Mask, MaskBuilder, strip_mask
 from forerun.model.moe import ExpertLoad, MixtureOfExperts
 from forerun.model.norms import norm_of
 from forerun.model.rope import Rotation, rotation_at
+from forerun.model.visibility import visibility_of
 
 # Maps the final hidden states and the head's weight to logits, or directly to a loss.
 Readout = Callable[[Tensor, Tensor], Tensor]
@@ -126,10 +127,12 @@ class Decoder(nn.Module):
         counted_bt: Tensor | None = None,
         caches: Sequence[KVCache] | None = None,
         build_mask: MaskBuilder = strip_mask,
+        subtree_ends_bt: Tensor | None = None,
     ) -> Output:
         """A token attends to as many earlier tokens as its position, so position 0 starts a new document.
 
         Without positions, each sequence is one document. `counted_bt` excludes padding from the expert load.
+        `subtree_ends_bt` is for rows in which sequences share a prefix: see `visibility`.
         """
         length, cached = tokens_bt.shape[1], caches[0].length if caches else 0
         plain_causal = positions_bt is None and not cached
@@ -137,14 +140,13 @@ class Decoder(nn.Module):
             positions_bt = torch.arange(cached, cached + length, device=tokens_bt.device)[None]
         if counted_bt is None:
             counted_bt = torch.ones_like(tokens_bt, dtype=torch.bool)
-        masks = {
-            window: None
-            if plain_causal and not 0 < window < length
-            else build_mask(
-                first_visible_keys(positions_bt.expand_as(tokens_bt), window, cached), cached, self.compute_dtype
-            )
-            for window in {self.shape.window_of(int(layer)) for layer in self.layers}
-        }
+        masks: dict[int, Mask] = {}
+        for window in {self.shape.window_of(int(layer)) for layer in self.layers}:
+            if plain_causal and not 0 < window < length:
+                masks[window] = None
+                continue
+            visibility = visibility_of(positions_bt.expand_as(tokens_bt), window, cached, subtree_ends_bt, counted_bt)
+            masks[window] = build_mask(visibility, self.compute_dtype)
         ropes, loads = {layer: self.shape.rope_of(int(layer)) for layer in self.layers}, {}
         rotations = {rope: rotation_at(rope, positions_bt) if rope else None for rope in set(ropes.values())}
         for layer, block in self.layers.items():

@@ -1,7 +1,4 @@
-"""Which keys each query sees, and attention that skips the rest.
-
-Causality, document masks and windows all come to one number for each query: the first key that it sees.
-"""
+"""The mask that each attention kernel takes, and attention that skips what is masked."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,46 +9,117 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from forerun.arch.attention import CPU_STRIP_QUERIES, GPU_STRIP_QUERIES, suits_flex_attention
+from forerun.arch.attention import CPU_STRIP_QUERIES, FLEX_BLOCK_TOKENS, GPU_STRIP_QUERIES, gpu_attention
 from forerun.model.kernels import hand_tuned
 from forerun.model.kernels.strip_attention import Strip, strip_attention
+from forerun.model.kernels.varlen_attention import Documents, find_documents, varlen_attention
+from forerun.model.visibility import Visibility
 
-_AMPERE = 8  # Triton uses tensor cores from this major compute capability on
+_AMPERE = 8  # the major compute capability
 _BACKENDS_FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_BIAS_ALIGNMENT = 16  # CUDA's memory-efficient kernel would keep a padded copy of any other bias
+_MAX_NARROW_HEAD_DIM = 128
+_SMALL_FLEX_TILES = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 2, "bwd_num_stages": 1}
+_SMALL_FLEX_TILES |= {f"bwd_BLOCK_{side}": 32 for side in ("M1", "N1", "M2", "N2")}
 
 # None is plain causal attention, for which the flash kernels need no mask.
-Mask = BlockMask | list[Strip] | None
-MaskBuilder = Callable[[Tensor, int, torch.dtype], Mask]
-
-
-def first_visible_keys(positions_bt: Tensor, window: int, cached_keys: int) -> Tensor:
-    own_key = torch.arange(cached_keys, cached_keys + positions_bt.shape[1], device=positions_bt.device)
-    return own_key - (positions_bt.clamp(max=window - 1) if window else positions_bt)
+Mask = BlockMask | Documents | list[Strip] | None
+MaskBuilder = Callable[[Visibility, torch.dtype], Mask]
 
 
 def training_mask_builder(
     device: torch.device, dtype: torch.dtype, head_dim: int, seq_len: int, compiled: bool
 ) -> MaskBuilder:
-    if device.type != "cuda" or not compiled or torch.cuda.get_device_capability(device)[0] < _AMPERE:
+    if device.type != "cuda":
         return strip_mask
-    return block_mask if suits_flex_attention(dtype.itemsize, head_dim, seq_len) else strip_mask
+    is_ampere_or_later = torch.cuda.get_device_capability(device)[0] >= _AMPERE
+    kernel = gpu_attention(is_ampere_or_later, compiled, dtype.itemsize, head_dim, seq_len)
+    return {"flex": block_mask, "varlen": document_mask, "strips": strip_mask}[kernel]
 
 
-def strip_mask(first_keys_bt: Tensor, cached_keys: int, dtype: torch.dtype) -> Mask:
+def strip_mask(visibility: Visibility, dtype: torch.dtype) -> list[Strip]:
     """Works on every device and for every length, without compiling."""
-    device, strips, start = first_keys_bt.device, [], cached_keys
-    # Skipping the keys that no query sees needs their number on the host, and a training step must not wait for a GPU.
-    skips_keys = device.type == "cpu" or not torch.is_grad_enabled()
+    first_keys_bt = visibility.first_keys_bt
+    device = first_keys_bt.device
+    strips = []
+    start = visibility.cached_keys
     for first_bq in first_keys_bt.split(CPU_STRIP_QUERIES if device.type == "cpu" else GPU_STRIP_QUERIES, dim=1):
-        first_key, end_key = int(first_bq.min()) if skips_keys else 0, start + first_bq.shape[1]
-        keys, queries = torch.arange(first_key, end_key, device=device), torch.arange(start, end_key, device=device)
-        unseen = (keys < first_bq[:, None, :, None]) | (keys > queries[:, None])
+        end = start + first_bq.shape[1]
+        selected = _keys_of_strip(visibility, first_bq, start, end)
+        keys = selected if isinstance(selected, Tensor) else torch.arange(selected.start, end, device=device)
+        queries_q1 = torch.arange(start, end, device=device)[:, None]
+        unseen = (keys < first_bq[:, None, :, None]) | (keys > queries_q1)
+        if visibility.subtree_ends_bt is not None:
+            unseen |= queries_q1 >= visibility.subtree_ends_bt[:, None, None, selected]
         bias = torch.zeros(unseen.shape, dtype=dtype, device=device).masked_fill_(unseen, -torch.inf)
-        strips.append(Strip(first_key, end_key, bias))
-        start = end_key
+        strips.append(Strip(selected, bias))
+        start = end
     return strips
+
+
+def _keys_of_strip(visibility: Visibility, first_keys_bq: Tensor, start: int, end: int) -> slice | Tensor:
+    """The keys that the queries from `start` to `end` may see."""
+    if first_keys_bq.is_cuda and torch.is_grad_enabled():  # a training step does not wait for a GPU
+        first = max(0, start - visibility.window) if visibility.window else 0
+        return slice(first - first % _BIAS_ALIGNMENT, end)
+    first = int(first_keys_bq.min())
+    if visibility.subtree_ends_bt is None:
+        return slice(first, end)
+    # Other branches may lie between a shared prefix and these queries.
+    is_seen = (visibility.subtree_ends_bt[:, first:end] > start).any(0)
+    return slice(first, end) if is_seen.all() else first + is_seen.nonzero()[:, 0]
+
+
+def document_mask(visibility: Visibility, dtype: torch.dtype) -> Mask:
+    """For the memory-efficient kernel in training. Under a window it takes strips, which skip the keys before it."""
+    assert visibility.subtree_ends_bt is None
+    first_keys_bt = visibility.first_keys_bt
+    length = first_keys_bt.shape[1]
+    if 0 < visibility.window < length:
+        return strip_mask(visibility, dtype)
+    is_start_bt = first_keys_bt == torch.arange(length, device=first_keys_bt.device)
+    return find_documents(is_start_bt, visibility.counted_bt)
+
+
+def block_mask(visibility: Visibility, dtype: torch.dtype) -> BlockMask:
+    """For flex attention in training. It follows from each block's bounds, with no host sync and nothing to compile."""
+    first_keys_bt = visibility.first_keys_bt.int()
+    ends_bt = None if visibility.subtree_ends_bt is None else visibility.subtree_ends_bt.int()
+    length = first_keys_bt.shape[1]
+
+    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        is_in_range = (key <= query) & (key >= first_keys_bt[row, query])
+        return is_in_range if ends_bt is None else is_in_range & (query < ends_bt[row, key])
+
+    key_starts = torch.arange(0, length, FLEX_BLOCK_TOKENS, device=first_keys_bt.device)
+    query_starts = key_starts[:, None]
+    min_first, max_first = (bound[:, None, :, None] for bound in _bounds_by_block(first_keys_bt, padding=length))
+    is_needed = (key_starts <= query_starts) & (min_first < key_starts + FLEX_BLOCK_TOKENS)
+    is_full = (key_starts < query_starts) & (max_first <= key_starts)
+    if ends_bt is not None:
+        min_end, max_end = (bound[:, None, None, :] for bound in _bounds_by_block(ends_bt, padding=0))
+        is_needed &= query_starts < max_end
+        is_full &= query_starts + FLEX_BLOCK_TOKENS <= min_end
+    return BlockMask.from_kv_blocks(
+        *_counts_and_indices(is_needed & ~is_full),
+        *_counts_and_indices(is_full),
+        BLOCK_SIZE=FLEX_BLOCK_TOKENS,
+        mask_mod=sees,
+        seq_lengths=(length, length),
+    )
+
+
+def _bounds_by_block(values_bt: Tensor, padding: int) -> tuple[Tensor, Tensor]:
+    padded = F.pad(values_bt, (0, -values_bt.shape[1] % FLEX_BLOCK_TOKENS), value=padding)
+    return padded.view(len(padded), -1, FLEX_BLOCK_TOKENS).aminmax(dim=2)
+
+
+def _counts_and_indices(is_chosen_b1qk: Tensor) -> tuple[Tensor, Tensor]:
+    """For each block of queries, how many blocks of keys are chosen, and their indices before the others'."""
+    flags = is_chosen_b1qk.int()
+    return flags.sum(3, dtype=torch.int32), flags.argsort(dim=3, descending=True, stable=True).int()
 
 
 @cache
@@ -59,25 +127,15 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False)
 
 
-def block_mask(first_keys_bt: Tensor, cached_keys: int, dtype: torch.dtype) -> Mask:
-    """For flex attention inside compiled blocks, in training: made on the device, with no host sync."""
-    first_keys_bt = first_keys_bt.int()
-
-    def sees(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (key >= first_keys_bt[row, query])
-
-    rows, length = first_keys_bt.shape
-    create = _compiled(create_block_mask) if first_keys_bt.is_cuda else create_block_mask
-    mask: BlockMask = create(sees, rows, None, length, length, device=first_keys_bt.device)
-    return mask
-
-
 def attend(q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, mask: Mask) -> Tensor:
     if isinstance(mask, BlockMask):
         q, k, v = (x.transpose(1, 2) for x in (q_bthd, k_bthd, v_bthd))
         # Uncompiled, it would materialise all the scores.
         flex: Any = _compiled(flex_attention) if q.is_cuda and not torch.compiler.is_compiling() else flex_attention
-        return cast(Tensor, flex(q, k, v, block_mask=mask, enable_gqa=True)).transpose(1, 2)
+        out = flex(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=_flex_options(q))
+        return cast(Tensor, out).transpose(1, 2)
+    if isinstance(mask, Documents):
+        return varlen_attention(q_bthd, k_bthd, v_bthd, mask)
     if q_bthd.is_cuda and q_bthd.shape[2] != k_bthd.shape[2] and not _takes_flash_kernel(q_bthd, mask):
         # CUDA's memory-efficient kernel takes no grouped heads.
         k_bthd, v_bthd = (x.repeat_interleave(q_bthd.shape[2] // x.shape[2], dim=2) for x in (k_bthd, v_bthd))
@@ -86,11 +144,17 @@ def attend(q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, mask: Mask) -> Tensor
     if hand_tuned(q_bthd) and torch.is_grad_enabled():
         return strip_attention(q_bthd, k_bthd, v_bthd, mask)
     queries = q_bthd.split([strip.bias_b1qk.shape[2] for strip in mask], dim=1)
-    parts = [
-        _sdpa(q, k_bthd[:, first:end], v_bthd[:, first:end], bias)
-        for q, (first, end, bias) in zip(queries, mask, strict=True)
-    ]
+    parts = [_sdpa(q, k_bthd[:, keys], v_bthd[:, keys], bias) for q, (keys, bias) in zip(queries, mask, strict=True)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+
+def _flex_options(q: Tensor) -> dict[str, int] | None:
+    """PyTorch's own tiles for wide heads need more shared memory than workstation and consumer GPUs have."""
+    if not q.is_cuda or q.shape[3] <= _MAX_NARROW_HEAD_DIM:
+        return None
+    properties = torch.cuda.get_device_properties(q.device)
+    is_data_center_gpu = properties.major in (9, 10) or (properties.major, properties.minor) == (_AMPERE, 0)
+    return None if is_data_center_gpu else _SMALL_FLEX_TILES
 
 
 def _takes_flash_kernel(q: Tensor, mask: Mask) -> bool:

@@ -36,6 +36,8 @@ def _can_capture(job: ResolvedJob, train_state: TrainState) -> bool:
     device = model.mesh.device
     if device.type != "cuda" or not (train.cuda_graphs and objective_of(train).is_capturable):
         return False
+    if train_state.forward_pass.reads_document_lengths:
+        return False
     if shape.moe and not has_grouped_kernel(device, model.compute_dtype, (shape.moe.expert_hidden, shape.hidden)):
         return False
     return suits_cuda_graphs(layout, shape.layers, layout.micro_batches(train.global_batch, train.micro_batch))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from forerun.model.kernels.cross_entropy import Head, softmax_loss
-from forerun.model.masks import training_mask_builder
+from forerun.model.masks import document_mask, training_mask_builder
 from forerun.model.moe import ExpertLoad, balance_loss
 from forerun.parallel.stage import Stage
 from forerun.parallel.tensor import split_softmax_loss
@@ -60,6 +60,7 @@ class ForwardPass:
         )
         # On a CPU, strips beat the causal kernel even where no document masks anything.
         self._plain_causal = model.mesh.device.type == "cuda" and not settings.document_mask
+        self.reads_document_lengths = settings.document_mask and self._build_mask is document_mask  # on the host
 
     def __call__(self, stage: Stage, fields: Fields, incoming: Tensor | None = None) -> tuple[Tensor, StepSums]:
         """The value is the loss to minimize in the last stage, and the next stage's input in the others."""

@@ -15,8 +15,7 @@ from forerun.arch.attention import KEPT_STRIP_KEYS
 class Strip(NamedTuple):
     """Consecutive queries, the keys that any of them sees, and 0 or minus infinity for each pair."""
 
-    first_key: int
-    end_key: int
+    keys: slice | Tensor
     bias_b1qk: Tensor
 
 
@@ -38,6 +37,17 @@ def _write_back(x_bthd: Tensor, by_key_head: Tensor) -> None:
     x_bthd.view(source.shape).copy_(source)
 
 
+def _select(by_key_head: Tensor, keys: slice | Tensor) -> Tensor:
+    return by_key_head[:, keys] if isinstance(keys, slice) else by_key_head.index_select(1, keys)
+
+
+def _add_to_(by_key_head: Tensor, keys: slice | Tensor, added: Tensor, scale: float = 1) -> None:
+    if isinstance(keys, slice):
+        by_key_head[:, keys].add_(added, alpha=scale)
+    else:
+        by_key_head.index_add_(1, keys, added, alpha=scale)
+
+
 def _probabilities(queries: Tensor, keys: Tensor, bias_b1qk: Tensor) -> Tensor:
     scores, (sequences, _, tokens, width) = queries @ keys.mT, bias_b1qk.shape
     grouped = scores.view(sequences, len(scores) // sequences, tokens, -1, width)
@@ -51,13 +61,11 @@ class _StripAttention(torch.autograd.Function):
         kv_heads, lengths = k_bthd.shape[2], [strip.bias_b1qk.shape[2] for strip in strips]
         k, v = _by_key_head(k_bthd, kv_heads), _by_key_head(v_bthd, kv_heads)
         out_bthd, saved = q_bthd.new_empty(q_bthd.shape), list[Tensor | None]()
-        for q, out, (first, end, bias) in zip(
-            q_bthd.split(lengths, 1), out_bthd.split(lengths, 1), strips, strict=True
-        ):
+        for q, out, (seen, bias) in zip(q_bthd.split(lengths, 1), out_bthd.split(lengths, 1), strips, strict=True):
             queries = _by_key_head(q, kv_heads).contiguous()
-            probabilities = _probabilities(queries, k[:, first:end], bias)
-            _write_back(out, probabilities @ v[:, first:end])
-            saved += [queries, probabilities if end - first <= KEPT_STRIP_KEYS else None]
+            probabilities = _probabilities(queries, _select(k, seen), bias)
+            _write_back(out, probabilities @ _select(v, seen))
+            saved += [queries, probabilities if bias.shape[3] <= KEPT_STRIP_KEYS else None]
         ctx.strips, ctx.lengths, ctx.key_size = strips, lengths, k_bthd.shape
         ctx.save_for_backward(k, v, *saved)
         return out_bthd
@@ -68,14 +76,15 @@ class _StripAttention(torch.autograd.Function):
         grad_q, grad_k, grad_v = grad_bthd.new_empty(grad_bthd.shape), torch.zeros_like(k), torch.zeros_like(v)
         rows = zip(grad_bthd.split(ctx.lengths, 1), grad_q.split(ctx.lengths, 1), strict=True)
         scale = k.shape[-1] ** -0.5
-        for (grad, own_grad_q), (first, end, bias), queries, kept in zip(
+        for (grad, own_grad_q), (seen, bias), queries, kept in zip(
             rows, ctx.strips, saved[::2], saved[1::2], strict=True
         ):
-            grad, keys = _by_key_head(grad, ctx.key_size[2]), k[:, first:end]
+            grad = _by_key_head(grad, ctx.key_size[2])
+            keys = _select(k, seen)
             probabilities = _probabilities(queries, keys, bias) if kept is None else kept
-            grad_v[:, first:end].add_(probabilities.mT @ grad)
-            grad_scores = torch.ops.aten._softmax_backward_data(grad @ v[:, first:end].mT, probabilities, -1, k.dtype)
+            _add_to_(grad_v, seen, probabilities.mT @ grad)
+            grad_scores = torch.ops.aten._softmax_backward_data(grad @ _select(v, seen).mT, probabilities, -1, k.dtype)
             _write_back(own_grad_q, (grad_scores @ keys).mul_(scale))
-            grad_k[:, first:end].add_(grad_scores.mT @ queries, alpha=scale)
+            _add_to_(grad_k, seen, grad_scores.mT @ queries, scale)
         grad_k, grad_v = (x.unflatten(0, (len(grad_q), -1)).transpose(1, 2).contiguous() for x in (grad_k, grad_v))
         return grad_q, grad_k, grad_v, None

@@ -6,7 +6,6 @@ Nothing here is fitted: `timing` scales these figures by the constants. That kee
 from typing import NamedTuple
 
 from forerun.arch.activations import saved_values
-from forerun.arch.attention import GPU_STRIP_QUERIES
 from forerun.arch.flops import mean_keys, value_dim
 from forerun.fabric.collectives import Network, ranks_in_domain
 from forerun.job.schema import Recompute
@@ -128,8 +127,8 @@ def block_kernels(
     pointwise = 4 * saved.stream / stream_split + (saved.attention + saved.inner + saved.routed_inner) / tp
     seconds_per_value = tokens * value_bytes / rates.bytes_per_s
     keys = workload.seq_len
-    if workload.attends_in_strips and not rates.is_cpu:  # each strip takes all keys up to its last query
-        keys = min(keys, (keys + GPU_STRIP_QUERIES) // 2)
+    if workload.attends_in_strips and not rates.is_cpu:
+        keys = workload.strip_keys
     elif workload.flash_attention:
         keys = min(keys, mean_keys(shape, keys) + _ATTENTION_TILE_KEYS)  # type: ignore[assignment]
     attention_flops = 6 * tokens * keys * shape.heads / tp * (shape.head_dim + value_dim(shape))

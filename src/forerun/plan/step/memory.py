@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from forerun.arch import params_total
 from forerun.arch.activations import saved_values
-from forerun.arch.attention import GPU_STRIP_QUERIES
 from forerun.arch.memory import UPDATE_CHUNK_VALUES, logits_chunk_rows
 from forerun.job.layout import Layout
 from forerun.plan.hardware import GIB
@@ -176,8 +175,7 @@ def transient_memory(
     if on_cpu:
         activations *= _CPU_HEAP_SLACK
     elif workload.attends_in_strips:  # the masks, which all layers share
-        keys = min(workload.seq_len, (workload.seq_len + GPU_STRIP_QUERIES) / 2)
-        activations += tokens * layout.cp * in_flight_count * keys * size
+        activations += tokens * layout.cp * in_flight_count * workload.strip_keys * size
     logits = 0.0
     if stage.last:  # a chunk of logits, and the head's gradient
         trains_head = not workload.shape.lora

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from forerun.arch.attention import suits_flex_attention
+from forerun.arch.attention import GPU_STRIP_QUERIES, GpuAttention, gpu_attention
 from forerun.arch.objectives import objective_of
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob, TrainerName
@@ -44,6 +44,9 @@ class Workload:
     def of(cls, job: ResolvedJob) -> "Workload":
         train, objective = job.train, objective_of(job.train)
         precision = train.plain_precision if train.fp8_emulate else train.precision
+        compiled = train.compile is not False
+        kernel = gpu_attention(precision != "fp16", compiled, train.value_bytes, job.shape.head_dim, train.seq_len)
+        reads_document_lengths = train.document_mask and kernel == "varlen"
         return cls(
             job.shape,
             train.seq_len,
@@ -57,8 +60,8 @@ class Workload:
             head_cost=objective.head_cost,
             newton_schulz_steps=train.newton_schulz_steps,
             fp16=precision == "fp16",
-            compiled=train.compile is not False,
-            cuda_graphs=train.cuda_graphs and objective.is_capturable,
+            compiled=compiled,
+            cuda_graphs=train.cuda_graphs and objective.is_capturable and not reads_document_lengths,
             document_mask=train.document_mask,
         )
 
@@ -76,11 +79,27 @@ class Workload:
         return "fp32" if self.value_bytes == 4 else "bf16"
 
     @property
+    def masked_attention(self) -> GpuAttention | None:
+        """The kernel that applies Forerun's masks on a GPU, if it has any. FP16 indicates a GPU before Ampere."""
+        if not self.own or not (self.document_mask or self._has_window):
+            return None
+        return gpu_attention(not self.fp16, self.compiled, self.value_bytes, self.shape.head_dim, self.seq_len)
+
+    @property
     def attends_in_strips(self) -> bool:
-        """True on a GPU where flex attention cannot apply the mask. FP16 indicates a GPU too old for it."""
-        shape = self.shape
-        flex = self.compiled and not self.fp16 and suits_flex_attention(self.value_bytes, shape.head_dim, self.seq_len)
-        return self.own and (self.document_mask or 0 < shape.window < self.seq_len) and not flex
+        return self.masked_attention == "strips" or (self.masked_attention == "varlen" and self._has_window)
+
+    @property
+    def strip_keys(self) -> int:
+        """The mean keys of a strip of queries on a GPU: all up to its last query, or those from its window on."""
+        keys = min(self.seq_len, (self.seq_len + GPU_STRIP_QUERIES) // 2)
+        if self._has_window and self.masked_attention == "varlen":
+            return min(keys, self.shape.window + GPU_STRIP_QUERIES)
+        return keys
+
+    @property
+    def _has_window(self) -> bool:
+        return 0 < self.shape.window < self.seq_len
 
     def loops_over_experts(self, has_grouped_matmul: bool) -> bool:
         """Whether the host waits for the experts' row counts, to launch a product for each."""

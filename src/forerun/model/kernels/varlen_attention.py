@@ -1,0 +1,199 @@
+"""Causal attention within each packed document, on CUDA's memory-efficient kernel, for GPUs without flex attention.
+
+The kernel's workspace grows with the number of documents times the longest one. The host therefore reads the documents'
+lengths, once for all layers, and splits them into groups that each take one call.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_CAUSAL = 1  # the kernel's `custom_mask_type`
+_LOGSUMEXP_ALIGNMENT = 32
+_WORKSPACE_ALIGNMENT = 128
+_MAX_WORKSPACE_SLOTS_PER_TOKEN = 4
+_PADDING_DOCUMENT_TOKENS = 128
+
+
+class Documents(NamedTuple):
+    """The documents of a flattened micro-batch. Sizes depend on the number of tokens alone, so nothing recompiles."""
+
+    groups: Tensor  # on the host: a row of `_Group` for each group, and then zeros
+    offsets: Tensor  # for each group in turn, where its documents start within it, and where it ends
+    slots_n: Tensor  # each token's place in its group's padded log-sum-exp
+
+
+class _Group(NamedTuple):
+    first_token: int
+    end_token: int
+    first_offset: int
+    documents: int
+    longest: int
+
+    @property
+    def tokens(self) -> slice:
+        return slice(self.first_token, self.end_token)
+
+    @property
+    def offsets(self) -> slice:
+        return slice(self.first_offset, self.first_offset + self.documents + 1)
+
+
+def _aligned(length: int, alignment: int) -> int:
+    return -(-length // alignment) * alignment
+
+
+def read_document_starts(is_start_n: Tensor) -> NDArray[np.int64]:
+    """The host waits for the device here."""
+    return np.flatnonzero(is_start_n.cpu().numpy())
+
+
+def _split_into_groups(lengths: list[int]) -> Iterator[list[int]]:
+    max_slots = _MAX_WORKSPACE_SLOTS_PER_TOKEN * sum(lengths)
+    group: list[int] = []
+    longest = 0
+    for length in lengths:
+        slots = (len(group) + 1) * _aligned(max(longest, length), _WORKSPACE_ALIGNMENT)
+        if group and slots > max_slots:
+            yield group
+            group = []
+            longest = 0
+        group.append(length)
+        longest = max(longest, length)
+    yield group
+
+
+def find_documents(is_start_bt: Tensor, counted_bt: Tensor | None) -> Documents:
+    is_start_n = is_start_bt.flatten()
+    tokens = len(is_start_n)
+    device = is_start_n.device
+    if counted_bt is not None:
+        # Each padding token is a document of its own, which affects no loss. Joined, they need fewer slots.
+        is_padding = is_start_n & is_start_n.roll(-1) & ~counted_bt.flatten()
+        starts_run = torch.arange(tokens, device=device) % _PADDING_DOCUMENT_TOKENS == 0
+        is_start_n = is_start_n & (starts_run | ~(is_padding & is_padding.roll(1)))
+    lengths = np.diff(read_document_starts(is_start_n), append=tokens).tolist()
+
+    groups = np.zeros((tokens, len(_Group._fields)), np.int64)
+    offsets = np.zeros(2 * tokens, np.int32)
+    slots_n = np.arange(tokens)
+    first_token = first_offset = 0
+    for number, own_lengths in enumerate(_split_into_groups(lengths)):
+        group = _Group(first_token, first_token + sum(own_lengths), first_offset, len(own_lengths), max(own_lengths))
+        groups[number] = group
+        offsets[group.offsets] = np.cumsum([0, *own_lengths])
+        first_slots = np.arange(group.documents) * _aligned(group.longest, _LOGSUMEXP_ALIGNMENT)
+        slots_n[group.tokens] += np.repeat(first_slots - offsets[group.offsets][:-1], own_lengths) - first_token
+        first_token = group.end_token
+        first_offset = group.offsets.stop
+    on_device = (torch.from_numpy(array).to(device, non_blocking=True) for array in (offsets, slots_n))
+    return Documents(torch.from_numpy(groups), *on_device)
+
+
+def _read_groups(groups: Tensor) -> list[_Group]:
+    rows = groups.numpy()
+    return [_Group(*row) for row in rows[rows[:, -1] > 0].tolist()]
+
+
+def _kernel_inputs(q_nhd: Tensor, k_nhd: Tensor, v_nhd: Tensor, group: _Group) -> list[Tensor]:
+    """The kernel takes no grouped heads. Only one group's keys and values are repeated at a time."""
+    repeats = q_nhd.shape[1] // k_nhd.shape[1]
+    repeated = (x[None, group.tokens].repeat_interleave(repeats, dim=2) for x in (k_nhd, v_nhd))
+    return [q_nhd[None, group.tokens].contiguous(), *repeated]
+
+
+def _empty_outputs(q_nhd: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+    return q_nhd.new_empty(q_nhd.shape), q_nhd.new_empty(q_nhd.shape[:2], dtype=torch.float32)
+
+
+def _empty_gradients(
+    _: Tensor, q_nhd: Tensor, k_nhd: Tensor, v_nhd: Tensor, *__: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    return q_nhd.new_empty(q_nhd.shape), k_nhd.new_empty(k_nhd.shape), v_nhd.new_empty(v_nhd.shape)
+
+
+@torch.library.custom_op("forerun::varlen_attention", mutates_args=())
+def _forward(
+    q_nhd: Tensor, k_nhd: Tensor, v_nhd: Tensor, groups: Tensor, offsets: Tensor, slots_n: Tensor
+) -> tuple[Tensor, Tensor]:
+    out_nhd, logsumexp_nh = _empty_outputs(q_nhd)
+    for group in _read_groups(groups):
+        own_offsets = offsets[group.offsets]
+        out, logsumexp, *_ = torch.ops.aten._efficient_attention_forward(
+            *_kernel_inputs(q_nhd, k_nhd, v_nhd, group),
+            bias=None,
+            cu_seqlens_q=own_offsets,
+            cu_seqlens_k=own_offsets,
+            max_seqlen_q=group.longest,
+            max_seqlen_k=group.longest,
+            dropout_p=0.0,
+            custom_mask_type=_CAUSAL,
+            compute_log_sumexp=True,
+        )
+        out_nhd[group.tokens] = out[0]
+        logsumexp_nh[group.tokens] = logsumexp.mT.flatten(0, 1)[slots_n[group.tokens]]
+    return out_nhd, logsumexp_nh
+
+
+@torch.library.custom_op("forerun::varlen_attention_backward", mutates_args=())
+def _backward(
+    grad_nhd: Tensor,
+    q_nhd: Tensor,
+    k_nhd: Tensor,
+    v_nhd: Tensor,
+    groups: Tensor,
+    offsets: Tensor,
+    slots_n: Tensor,
+    out_nhd: Tensor,
+    logsumexp_nh: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    grad_q, grad_k, grad_v = _empty_gradients(grad_nhd, q_nhd, k_nhd, v_nhd)
+    unused_seed = torch.zeros((), dtype=torch.int64)
+    for group in _read_groups(groups):
+        own_offsets = offsets[group.offsets]
+        # The forward kernel also fills the padding with infinity.
+        size = (group.documents, _aligned(group.longest, _LOGSUMEXP_ALIGNMENT), q_nhd.shape[1])
+        logsumexp = logsumexp_nh.new_full(size, torch.inf)
+        logsumexp.flatten(0, 1).index_copy_(0, slots_n[group.tokens], logsumexp_nh[group.tokens])
+        own_q, own_k, own_v, _ = torch.ops.aten._efficient_attention_backward(
+            grad_nhd[None, group.tokens].contiguous(),
+            *_kernel_inputs(q_nhd, k_nhd, v_nhd, group),
+            bias=None,
+            out=out_nhd[None, group.tokens],
+            cu_seqlens_q=own_offsets,
+            cu_seqlens_k=own_offsets,
+            max_seqlen_q=group.longest,
+            max_seqlen_k=group.longest,
+            logsumexp=logsumexp.mT.contiguous(),
+            dropout_p=0.0,
+            philox_seed=unused_seed,
+            philox_offset=unused_seed,
+            custom_mask_type=_CAUSAL,
+            bias_requires_grad=False,
+        )
+        grad_q[group.tokens] = own_q[0]
+        for grad, repeated in ((grad_k, own_k), (grad_v, own_v)):
+            torch.sum(repeated[0].unflatten(1, (k_nhd.shape[1], -1)), dim=2, out=grad[group.tokens])
+    return grad_q, grad_k, grad_v
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs, *output)
+
+
+def _gradients(ctx: Any, grad_nhd: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    return *_backward(grad_nhd, *ctx.saved_tensors), None, None, None
+
+
+_forward.register_fake(_empty_outputs)
+_backward.register_fake(_empty_gradients)
+_forward.register_autograd(_gradients, setup_context=_save)
+
+
+def varlen_attention(q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, documents: Documents) -> Tensor:
+    out_nhd: Tensor = _forward(*(x.flatten(0, 1) for x in (q_bthd, k_bthd, v_bthd)), *documents)[0]
+    return out_nhd.view(q_bthd.shape)

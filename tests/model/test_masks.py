@@ -1,0 +1,162 @@
+"""Each kernel's mask against one that is written out pair by pair, by following parents."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import create_block_mask
+
+from forerun.model.masks import attend, block_mask, document_mask, strip_mask, training_mask_builder
+from forerun.model.visibility import visibility_of
+
+
+def forest(seed, length, has_branches):
+    """Positions, subtree ends, and each token's ancestors from the root down to itself."""
+    generator = np.random.default_rng(seed)
+    paths, path = [], []
+    for token in range(length):
+        if generator.random() < 0.01:
+            path = path[: generator.integers(len(path) + 1)] if has_branches else []
+        path = [*path, token]
+        paths.append(path)
+    ends = np.zeros(length, np.int64)
+    for token, path in enumerate(paths):
+        ends[path] = token + 1
+    return [len(path) - 1 for path in paths], ends.tolist(), paths
+
+
+def masked_rows(seed, length, has_branches, window):
+    positions, ends, paths = zip(*(forest(seed + row, length, has_branches) for row in range(2)), strict=True)
+    seen = torch.zeros(2, 1, length, length, dtype=torch.bool)
+    for row in range(2):
+        for query, path in enumerate(paths[row]):
+            seen[row, 0, query, path[-window:]] = True
+    counted = torch.ones(2, length, dtype=torch.bool)
+    return visibility_of(
+        torch.tensor(positions), window, 0, torch.tensor(ends) if has_branches else None, counted
+    ), seen
+
+
+def assert_attends_as(mask, seen, weights=None, with_gradients=True):
+    generator = torch.Generator().manual_seed(0)
+    sizes = [(len(seen), seen.shape[2], heads, 16) for heads in (4, 2, 2)]
+    inputs = [torch.randn(size, generator=generator, requires_grad=with_gradients) for size in sizes]
+    expected = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in inputs), seen, enable_gqa=True)
+    found, expected = (y if weights is None else y * weights for y in (attend(*inputs, mask), expected.transpose(1, 2)))
+    torch.testing.assert_close(found, expected)
+    if with_gradients:
+        grad = torch.randn(found.shape, generator=generator)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(y, inputs, grad) for y in (found, expected)), atol=1e-4, rtol=0
+        )
+
+
+FORESTS = {"seed": st.integers(0, 1000), "length": st.integers(1, 600), "has_branches": st.booleans()}
+WINDOWS = st.sampled_from([0, 1, 70, 300])
+
+
+@settings(max_examples=20)
+@given(**FORESTS, window=WINDOWS, trains=st.booleans())
+def test_strips_equal_a_boolean_mask(seed, length, has_branches, window, trains):
+    visibility, seen = masked_rows(seed, length, has_branches, window)
+    with torch.set_grad_enabled(trains):
+        assert_attends_as(strip_mask(visibility, torch.float32), seen, with_gradients=trains)
+
+
+def test_a_strip_leaves_out_the_other_branches():
+    positions = torch.cat([torch.arange(64), *[torch.arange(64, 128)] * 5])[None]
+    ends = torch.tensor([384, 128, 192, 256, 320, 384]).repeat_interleave(64)[None]
+    strips = strip_mask(visibility_of(positions, 0, 0, ends, None), torch.float32)
+    assert [strip.bias_b1qk.shape[3] for strip in strips] == [64, 128, 128, 128, 128, 128]
+
+
+def dense_blocks(counts, indices):
+    is_listed = torch.arange(indices.shape[3]) < counts[..., None]
+    return torch.zeros_like(is_listed).scatter(3, indices.long(), is_listed)
+
+
+@settings(max_examples=20)
+@given(**FORESTS, window=WINDOWS)
+def test_the_block_mask_computes_the_blocks_that_pytorch_would(seed, length, has_branches, window):
+    visibility, seen = masked_rows(seed, length, has_branches, window)
+    found = block_mask(visibility, torch.float32)
+    expected = create_block_mask(lambda row, _, query, key: seen[row, 0, query, key], 2, None, length, length, "cpu")
+    index = torch.arange(length)
+    assert torch.equal(found.mask_mod(torch.arange(2)[:, None, None], None, index[:, None], index), seen[:, 0])
+    assert torch.equal(*(dense_blocks(mask.full_kv_num_blocks, mask.full_kv_indices) for mask in (found, expected)))
+    # With branches, a block's bounds may admit one in which nothing is seen.
+    assert (found.to_dense() >= expected.to_dense()).all()
+    assert has_branches or torch.equal(found.to_dense(), expected.to_dense())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_equals_a_boolean_mask():
+    visibility, seen = masked_rows(3, 512, True, 130)
+    assert_attends_as(block_mask(visibility, torch.float32), seen, with_gradients=False)
+
+
+def attention_by_document(q, k, v, offsets, longest):
+    """Outputs, and log-sum-exps as CUDA's kernel lays them out."""
+    outputs, logsumexp = [], torch.full((len(offsets) - 1, q.shape[2], -(-longest // 32) * 32), torch.inf)
+    assert offsets.dtype == torch.int32
+    assert (offsets[0], offsets[-1], offsets.diff().max()) == (0, q.shape[1], longest)
+    for number, parts in enumerate(zip(*(x[0].split(offsets.diff().tolist()) for x in (q, k, v)), strict=True)):
+        scores = torch.einsum("qhd,khd->hqk", *parts[:2]) / q.shape[3] ** 0.5
+        scores = scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
+        logsumexp[number, :, : len(parts[0])] = scores.detach().logsumexp(2)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(2), parts[2]))
+    return torch.cat(outputs)[None], logsumexp
+
+
+@pytest.fixture
+def kernel_calls(monkeypatch):
+    """Put the formula in the place of CUDA's kernel, and record each call's documents times its longest."""
+    calls = []
+
+    def forward(q, k, v, cu_seqlens_q, max_seqlen_q, **_):
+        calls.append((len(cu_seqlens_q) - 1) * max_seqlen_q)
+        return attention_by_document(q, k, v, cu_seqlens_q, max_seqlen_q)
+
+    def backward(grad, q, k, v, out, cu_seqlens_q, max_seqlen_q, logsumexp, **_):
+        torch.testing.assert_close((out, logsumexp), attention_by_document(q, k, v, cu_seqlens_q, max_seqlen_q))
+        _, pull_back = torch.func.vjp(lambda *qkv: attention_by_document(*qkv, cu_seqlens_q, max_seqlen_q)[0], q, k, v)
+        return *pull_back(grad), None
+
+    monkeypatch.setattr(torch.ops.aten, "_efficient_attention_forward", forward)
+    monkeypatch.setattr(torch.ops.aten, "_efficient_attention_backward", backward)
+    return calls
+
+
+def test_attention_by_document_equals_a_boolean_mask_in_bounded_workspace(kernel_calls):
+    lengths = [[400, *[3] * 60, *[1] * 220], [1, 250, 1, 1, 547]]
+    positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in lengths])
+    documents = (positions == 0).cumsum(1)
+    seen = (documents[:, None, :, None] == documents[:, None, None]).tril()
+    counted = torch.ones_like(positions, dtype=torch.bool)
+    counted[0, 580:] = False
+    mask = document_mask(visibility_of(positions, 0, 0, None, counted), torch.float32)
+    assert_attends_as(mask, seen, counted[:, :, None, None])
+    assert 1 < len(kernel_calls) <= 4
+    assert max(kernel_calls) <= 4 * positions.numel()
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "head_dim", "seq_len", "compiled", "expected"),
+    [
+        ((9, 0), torch.bfloat16, 128, 2048, True, block_mask),
+        ((8, 9), torch.float16, 256, 2048, True, block_mask),
+        ((9, 0), torch.bfloat16, 512, 2048, True, document_mask),
+        ((7, 5), torch.float16, 128, 2048, True, document_mask),
+        ((7, 5), torch.float16, 128, 2048, False, document_mask),
+        ((8, 9), torch.float32, 128, 2048, True, document_mask),
+        ((7, 5), torch.float16, 128, 256, True, strip_mask),
+        ((9, 0), torch.bfloat16, 128, 64, True, strip_mask),
+        ((9, 0), torch.bfloat16, 128, 2048, False, strip_mask),
+    ],
+)
+def test_the_kernel_suits_the_gpu(monkeypatch, capability, dtype, head_dim, seq_len, compiled, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert training_mask_builder(torch.device("cuda"), dtype, head_dim, seq_len, compiled) is expected
