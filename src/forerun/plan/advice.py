@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from forerun.arch.families import family_of
 from forerun.core.errors import InputError
+from forerun.job.lora_spec import ROWWISE_KINDS
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import TrainSpec
 from forerun.job.shape import Variant
@@ -42,6 +43,10 @@ def why_untrainable(job: ResolvedJob, hardware: Hardware) -> str | None:
     return None
 
 
+def has_int8(hardware: Hardware) -> bool:
+    return hardware.kind != "listed" or "int8" in hardware.accelerator.peak_flops_per_s
+
+
 def has_fp8(hardware: Hardware) -> bool:
     return hardware.peak("fp8") > hardware.peak("bf16")
 
@@ -72,6 +77,8 @@ def precision_advice(
     workload, hardware = estimator.workload, estimator.hardware
     if job.train.precision == "bf16" and not given.has_bf16:
         yield f'{given.accelerator.name} has no BF16 units, so this is slow. Set train.precision = "auto" for FP16.'
+    if job.train.precision == "int8" and not has_int8(hardware):
+        yield f"The catalogue has no int8 peak for {given.accelerator.name}, so int8 is priced at its 16-bit rate."
     if step_seconds is None or workload.precision == "fp32" or workload.fp16 or job.shape.lora or not has_fp8(hardware):
         return
     other = replace(workload, precision="bf16" if workload.precision == "fp8" else "fp8")
@@ -87,6 +94,38 @@ def precision_advice(
         yield f'train.precision = "fp8" would make steps {speedup:.2f} times as fast. Compare its loss first.'
     elif workload.precision == "fp8" and speedup > 0.99:
         yield 'No layer of this shape gains from FP8. Set train.precision = "bf16".'
+
+
+def frozen_products_advice(job: ResolvedJob, estimator: Estimator, step_seconds: float) -> Iterator[str]:
+    """What 8-bit products would save a LoRA job, in the same layout and at the same micro-batch size."""
+    workload = estimator.workload
+    hardware = estimator.hardware
+    lora = workload.shape.lora
+    # On a CPU with BF16 units, rounding the activations takes as long as the products save.
+    has_fast_cpu_products = hardware.is_cpu and workload.precision != "fp32"
+    if lora is None or job.train.precision in ROWWISE_KINDS or has_fast_cpu_products:
+        return
+    options = []
+    for precision, is_supported in (("fp8", has_fp8(hardware) and not workload.fp16), ("int8", has_int8(hardware))):
+        shape = workload.shape.model_copy(update={"lora": lora.for_precision(precision)})
+        in_8_bits = replace(workload, shape=shape, precision=precision)  # type: ignore[arg-type]
+        other = Estimator(
+            in_8_bits, hardware, job.layout.ranks, estimator.constants, legacy_launches=estimator.legacy_launches
+        )
+        peak_bytes = other.footprint(job.layout, job.train.micro_batch).total
+        if is_supported and peak_bytes <= hardware.memory_bytes:
+            options.append((sum(other.step(job.layout, job.train.micro_batch)), peak_bytes, precision))
+    if not options:
+        return
+    seconds, peak_bytes, precision = min(options)
+    if step_seconds >= _FP8_WORTH_TRYING * seconds:
+        own_bytes = estimator.footprint(job.layout, job.train.micro_batch).total
+        instead = " in place of lora.quantize" if lora.quantize else ""
+        yield (
+            f'train.precision = "{precision}"{instead} would multiply the frozen weights in 8 bits: steps an estimated '
+            f"{step_seconds / seconds:.2f} times as fast, in {peak_bytes / GIB:.1f} GiB instead of {own_bytes / GIB:.1f}. "
+            "Compare its loss first."
+        )
 
 
 def is_host_bound(estimator: Estimator, step: StepSeconds) -> bool:

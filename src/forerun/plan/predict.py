@@ -96,6 +96,7 @@ def predict(
         *advice.calibration_remarks(calibration, hardware),
         *advice.fabric_remarks(hardware),
         *advice.precision_advice(job, given_hardware, estimator, sum(step) if advise and memory.fits else None),
+        *(advice.frozen_products_advice(job, estimator, sum(step)) if advise and memory.fits else ()),
         *advice.host_advice(job, estimator, step),
         *advice.checkpoint_advice(reliability, best_every),
         *advice.limit_remarks(job, wall_seconds, (spent.price_per_gpu_hour or 0) * devices),
@@ -192,15 +193,18 @@ def _products(estimator: Estimator, job: ResolvedJob, dense: float, moe: float) 
 def _mfu(estimator: Estimator, job: ResolvedJob, flops_per_token: float, tokens_per_s: float) -> dict[str, float]:
     shape, hardware = job.shape, estimator.hardware
     peak, dense = hardware.peak(job.train.plain_precision), shape.moe.dense_layers if shape.moe else shape.layers
+    workload = estimator.workload
     narrow = sum(
-        6 * blocks * product.outputs * product.inputs * job.layout.tp
+        2 * workload.narrow_products * blocks * product.outputs * product.inputs * job.layout.tp
         for product, blocks in _products(estimator, job, dense, shape.layers - dense)
-        if product.precision == "fp8"
+        if product.precision != workload.plain_precision
     )
     mfu = {"steps_only": tokens_per_s * flops_per_token / peak}
     if narrow:
         mfu["mixed_peak"] = (
-            tokens_per_s * flops_per_token / mixed_peak(peak, hardware.peak("fp8"), narrow / flops_per_token)
+            tokens_per_s
+            * flops_per_token
+            / mixed_peak(peak, hardware.peak(workload.precision), narrow / flops_per_token)
         )
     return mfu
 
@@ -220,6 +224,7 @@ def _matmuls(estimator: Estimator, job: ResolvedJob, items: dict[str, float]) ->
         costs[key] = costs.get(key, 0.0) + cost
     for (name, rows, inputs, outputs, precision), cost in costs.items():
         alike = sum(other for key, other in costs.items() if key[4] == precision)
-        seconds = items["fp8_matmul" if precision == "fp8" else "matmul"] * cost / alike
-        shown = "fp16" if estimator.workload.fp16 else precision
+        is_plain = precision == estimator.workload.plain_precision
+        seconds = items["matmul" if is_plain else "fp8_matmul"] * cost / alike
+        shown = "fp16" if is_plain and estimator.workload.fp16 else precision
         yield Matmul(name=name, rows=rows, inputs=inputs, outputs=outputs, precision=shown, seconds=seconds)

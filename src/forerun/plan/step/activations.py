@@ -9,6 +9,10 @@ from forerun.job.shape import Shape
 from forerun.plan.step.rank_share import splits_experts_by_tp
 from forerun.plan.step.workload import Workload
 
+# As wide as the feed-forward layer, by whether in eager mode. From the dry run.
+_8_BIT_PASSING_TENSORS = {False: 2, True: 7}
+_INT32_PASSING_TENSORS = 2
+
 
 class Activations(NamedTuple):
     kept: float
@@ -92,7 +96,9 @@ def gpu_block_activations(
     attention = norm_input + layer_input + attention / tp
 
     # SwiGLU's activation, and an expert's values before the router's weight scales them.
-    inner_tensors = 4 if eager else 2 if recomputes_product else 3
+    inner_tensors: float = 4 if eager else 2 if recomputes_product else 3
+    if workload.has_8_bit_frozen_products:  # the gate and up projections, in one byte each
+        inner_tensors = 2 / workload.value_bytes
     inner = saved.inner * inner_tensors / 3 + saved.routed_inner * (5 / 3 if eager else 1)
     if saved.routed_rows and not recomputes_pointwise(shape):
         layer_input = normed
@@ -106,6 +112,11 @@ def gpu_block_activations(
     passing += 2 * (residual - stream)  # the stream's gradients are as wide as it is
     if recomputes_pointwise(shape) and workload.compiled:
         passing += saved.inner / 3 / tp
+    if workload.has_8_bit_frozen_products:  # products before their scales, and gradients as codes
+        passing_tensors = _8_BIT_PASSING_TENSORS[eager] + (
+            _INT32_PASSING_TENSORS if workload.precision == "int8" else 0
+        )
+        passing += saved.inner / 3 * passing_tensors / tp
     # The slices' input stays whole, and so do the gradients of their input and output.
     sliced = 0 if moe else feed_forward + passing - 3 * residual
     attention_backward = _attention_backward(shape, tp, residual) + (attention - residual if recompute == "full" else 0)

@@ -3,7 +3,7 @@
 Nothing here is fitted: `timing` scales these figures by the constants. That keeps the fit a matter of arrays.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from forerun.arch.activations import saved_values
 from forerun.arch.flops import mean_keys, value_dim
@@ -11,7 +11,7 @@ from forerun.fabric.collectives import Network, ranks_in_domain
 from forerun.job.schema import Recompute
 from forerun.plan.hardware import Hardware
 from forerun.plan.step.rank_share import WeightMatmul, splits_experts_by_tp
-from forerun.plan.step.workload import Workload
+from forerun.plan.step.workload import Precision, Workload
 
 _WAVE_VALUES = 128 * 128 * 256  # outputs that a GPU computes at once: a tile on each of its multiprocessors
 _ATTENTION_TILE_KEYS = 64  # computed beyond the causal edge, for each query
@@ -29,7 +29,7 @@ class Kernels(NamedTuple):
     """Values are seconds unless named otherwise. Memory traffic is timed for one pass over the data."""
 
     matmul: float = 0.0
-    narrow_matmul: float = 0.0  # in FP8 or FP4
+    narrow_matmul: float = 0.0  # in FP8, int8 or FP4
     operands: float = 0.0
     tails: float = 0.0
     casts: float = 0.0
@@ -58,7 +58,7 @@ class RankRates(NamedTuple):
     @classmethod
     def of(cls, hardware: Hardware, ranks: int) -> "RankRates":
         sharing = min(ranks, hardware.gpus_per_node) if hardware.is_cpu else 1
-        flops_per_s = {kind: hardware.best_matmul(kind) / sharing for kind in ("fp32", "bf16", "fp8", "fp4")}
+        flops_per_s = {kind: hardware.best_matmul(kind) / sharing for kind in get_args(Precision)}
         return cls(
             flops_per_s,
             hardware.accelerator.memory_bw_gb_s * 1e9 / sharing,
@@ -107,13 +107,18 @@ def block_kernels(
         adapter_bytes += (
             bool(rank) * (_ADAPTER_PASSES + redone) * tokens * rows_per_token * (outputs + inputs) * value_bytes
         )
-        if lora and lora.quantize:
-            adapter_bytes += (2 + redone) * matrices * outputs * inputs * value_bytes * _RESTORE_PASSES[rates.is_cpu]
-        seconds[precision] += own_flops / rates.flops_per_s[precision]
+        narrow = precision != workload.plain_precision
+        narrow_products = workload.narrow_products if narrow else 0
+        is_quantized = lora and lora.quantize and not (lora.is_rowwise and ".experts." in name)
+        if is_quantized and narrow_products < weight_passes:
+            restores = weight_passes - narrow_products + redone
+            adapter_bytes += restores * matrices * outputs * inputs * value_bytes * _RESTORE_PASSES[rates.is_cpu]
+        narrow_flops = tokens * rows_per_token * 2 * narrow_products * outputs * inputs
+        seconds[precision] += narrow_flops / rates.flops_per_s[precision]
+        seconds[workload.plain_precision] += (own_flops - narrow_flops) / rates.flops_per_s[workload.plain_precision]
         values = tokens * rows_per_token * (outputs + inputs) + matrices * outputs * inputs
         depths = outputs + inputs + tokens * rows_per_token / matrices  # of the forward product and the two backward
         tails += 2 * rates.idle_values * depths / rates.flops_per_s[precision]
-        narrow = precision in ("fp8", "fp4")
         operand_bytes += weight_passes * values * (1.5 if narrow else value_bytes)
         cast_bytes += narrow * values * value_bytes
         weights += matrices * (rank * (outputs + inputs) if lora else outputs * inputs)
@@ -144,7 +149,7 @@ def block_kernels(
     one_by_one = moe.experts / ep if moe and (workload.trainer == "megatron" or (loops and not rates.is_cpu)) else 0
     return Kernels(
         matmul=seconds["fp32"] + seconds["bf16"] + (0 if workload.flash_attention else attention),
-        narrow_matmul=seconds["fp8"] + seconds["fp4"],
+        narrow_matmul=seconds["fp8"] + seconds["int8"] + seconds["fp4"],
         operands=(_OPERANDS_EXPOSED * operand_bytes + adapter_bytes) / rates.bytes_per_s,
         tails=tails,
         casts=cast_bytes / rates.bytes_per_s,

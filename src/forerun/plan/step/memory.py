@@ -100,7 +100,8 @@ def _frozen_working_bytes(
     elif layout.shards > 1:
         gathered = units[2].common * (stage.first or stage.last) + 2 * _largest_block(stage, units)
     working = size * (gathered + values.held * (layout.recompute != "full"))
-    if shape.lora and shape.lora.quantize:
+    restores_weights = not (workload.has_8_bit_frozen_products and workload.rounds_forward_pass)
+    if shape.lora and shape.lora.quantize and restores_weights:
         kinds = [kind for kind, blocks in ((False, stage.dense), (True, stage.moe)) if blocks]
         products = (one for kind in kinds for one in block_products(workload, kind, layout.tp, layout.ep))
         copies = 2 if workload.compiled or on_cpu else 3

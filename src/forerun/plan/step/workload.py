@@ -13,7 +13,7 @@ from forerun.plan.step.teacher import teacher_shape
 
 # Published runs come from two kinds of trainer, which differ in what recompute redoes and in what they keep.
 Trainer = Literal["forerun", "megatron", "fsdp"]
-Precision = Literal["fp32", "bf16", "fp8", "fp4"]
+Precision = Literal["fp32", "bf16", "fp8", "int8", "fp4"]
 _KINDS: dict[TrainerName, Trainer] = {"forerun": "forerun", "megatron": "megatron", "torchtitan": "fsdp"}
 
 
@@ -31,6 +31,7 @@ class Workload:
     head_cost: float = 1.0
     newton_schulz_steps: int = 5
     fp16: bool = False  # priced as "bf16": a GPU with units for both runs them at one rate
+    rounds_forward_pass: bool = True  # with frozen 8-bit weights
     compiled: bool = True  # on a GPU
     cuda_graphs: bool = False  # on one GPU
     document_mask: bool = False
@@ -43,9 +44,11 @@ class Workload:
     @classmethod
     def of(cls, job: ResolvedJob) -> "Workload":
         train, objective = job.train, objective_of(job.train)
-        precision = train.plain_precision if train.fp8_emulate else train.precision
+        precision = train.plain_precision if train.emulates_fp8 else train.precision
         compiled = train.compile is not False
-        kernel = gpu_attention(precision != "fp16", compiled, train.value_bytes, job.shape.head_dim, train.seq_len)
+        kernel = gpu_attention(
+            train.plain_precision != "fp16", compiled, train.value_bytes, job.shape.head_dim, train.seq_len
+        )
         reads_document_lengths = train.document_mask and kernel == "varlen"
         return cls(
             job.shape,
@@ -59,7 +62,8 @@ class Workload:
             teacher=teacher_shape(name) if (name := objective.frozen_model(train)) else None,
             head_cost=objective.head_cost,
             newton_schulz_steps=train.newton_schulz_steps,
-            fp16=precision == "fp16",
+            fp16=train.plain_precision == "fp16",
+            rounds_forward_pass=train.rounds_forward_pass,
             compiled=compiled,
             cuda_graphs=train.cuda_graphs and objective.is_capturable and not reads_document_lengths,
             document_mask=train.document_mask,
@@ -84,6 +88,17 @@ class Workload:
         if not self.own or not (self.document_mask or self._has_window):
             return None
         return gpu_attention(not self.fp16, self.compiled, self.value_bytes, self.shape.head_dim, self.seq_len)
+
+    @property
+    def has_8_bit_frozen_products(self) -> bool:
+        return self.shape.lora is not None and self.precision != self.plain_precision
+
+    @property
+    def narrow_products(self) -> int:
+        """How many of a converted weight's products, forward and backward, are in the narrow precision."""
+        if self.shape.lora is None:
+            return 3
+        return 2 if self.rounds_forward_pass else 1
 
     @property
     def attends_in_strips(self) -> bool:
