@@ -20,7 +20,7 @@ class AccumulatingStepper:
         (stage,), all_sums = self._model.stages, []
         micro_batches = batch.micro_batches(self._micro_batch)
         for number, fields in enumerate(micro_batches, 1):
-            loss, sums = self._forward_pass(stage, fields)
+            loss, sums = self._forward_pass(stage, fields, max_targets=batch.max_targets)
             self._model.before_backward(stage, last_micro_batch=number == len(micro_batches))
             loss.backward()
             all_sums.append(sums)

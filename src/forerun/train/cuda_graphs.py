@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -66,43 +67,48 @@ class _CapturedStep(NamedTuple):
 
 
 class GraphedStep:
-    """A stepper and its updater. The first step runs as usual, to compile and to measure its memory."""
+    """A stepper and its updater, with a captured step for each bound on a batch's targets.
+
+    The first step with each bound runs as usual, to compile. The very first also measures a step's memory.
+    """
 
     def __init__(self, train_state: TrainState) -> None:
-        self._stepper, self._updater = train_state.stepper, train_state.updater
+        self._stepper = train_state.stepper
+        self._updater = train_state.updater
         self._device = train_state.model.mesh.device
-        self._lr, self._is_first_step = torch.zeros((), device=self._device), True
-        self.captured: _CapturedStep | None = None
+        self._lr = torch.zeros((), device=self._device)
+        self._pool = torch.cuda.graph_pool_handle()  # steps never overlap, so all of them share it
+        self.captured: dict[int | None, _CapturedStep] = {}
 
     def forward_backward(self, batch: Batch) -> StepSums:
-        if self.captured is None:
+        captured = self.captured.get(batch.max_targets)
+        if captured is None:
             return self._stepper.forward_backward(batch)
         for name, field in batch.fields.items():
-            self.captured.batch.fields[name].copy_(field)
-        return self.captured.forward_backward.replay()
+            captured.batch.fields[name].copy_(field)
+        return captured.forward_backward.replay()
 
     def update(self, lr: float, batch: Batch, sums: StepSums) -> StepTotals:
         self._lr.fill_(lr)
-        if self.captured is None:
+        captured = self.captured.get(batch.max_targets)
+        if captured is None:
             totals = self._updater.update(self._lr, batch, sums)
-            # Within the first step, whose time counts as warm-up.
-            if self._is_first_step and self._has_room():
-                self.captured = self._capture(batch.map(torch.empty_like))
-            self._is_first_step = False
+            if self._has_room:
+                self.captured[batch.max_targets] = self._capture(batch.map(torch.empty_like))
             return totals
-        totals = self.captured.update.replay()
+        totals = captured.update.replay()
         # The host counts these for the log, so a graph knows only those of the batch that it was captured with.
         totals.scalars["tokens"].fill_(batch.tokens)
         totals.scalars["masked_flops"].fill_(float(batch.masked_flops))
         return totals
 
+    @cached_property
     def _has_room(self) -> bool:
         own_bytes = torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
         return torch.cuda.max_memory_allocated(self._device) <= _MOST_MEMORY_SHARE * own_bytes
 
     def _capture(self, batch: Batch) -> _CapturedStep:
         gc.collect()  # what is left of the first step's autograd graph would tie the gradients to the default stream
-        pool = torch.cuda.graph_pool_handle()
-        forward_backward = _CapturedCall(lambda: self._stepper.forward_backward(batch), pool)
-        update = _CapturedCall(lambda: self._updater.update(self._lr, batch, forward_backward.outputs), pool)
+        forward_backward = _CapturedCall(lambda: self._stepper.forward_backward(batch), self._pool)
+        update = _CapturedCall(lambda: self._updater.update(self._lr, batch, forward_backward.outputs), self._pool)
         return _CapturedStep(batch, forward_backward, update)

@@ -62,14 +62,16 @@ class ForwardPass:
         self._plain_causal = model.mesh.device.type == "cuda" and not settings.document_mask
         self.reads_document_lengths = settings.document_mask and self._build_mask is document_mask  # on the host
 
-    def __call__(self, stage: Stage, fields: Fields, incoming: Tensor | None = None) -> tuple[Tensor, StepSums]:
+    def __call__(
+        self, stage: Stage, fields: Fields, incoming: Tensor | None = None, max_targets: int | None = None
+    ) -> tuple[Tensor, StepSums]:
         """The value is the loss to minimize in the last stage, and the next stage's input in the others."""
         mesh, moe, losses = self._mesh, self._shape.moe, list[Loss]()
         fields = self.objective.prepare(fields) if stage.last else fields
 
         def loss_of(hidden: Tensor, weight: Tensor) -> Tensor:
             own = {name: mesh.cp.own_chunk(field, 1) for name, field in fields.items()}
-            head = self.head._replace(trained_rows=stage.trained_head_rows())
+            head = self.head._replace(trained_rows=stage.trained_head_rows(), max_targets=max_targets)
             losses.append(self.objective.loss(Logits(hidden, weight, head, mesh.tp), own))
             return losses[0].total
 

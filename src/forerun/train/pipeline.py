@@ -21,10 +21,12 @@ class _Worker(nn.Module):
         super().__init__()
         self.stage, self._model, self._forward_pass = stage, model, forward_pass
         self.waiting: deque[Fields] = deque()
+        self.max_targets: int | None = None
         self.all_sums: list[StepSums] = []
 
     def forward(self, incoming: Tensor) -> Tensor:
-        value, sums = self._forward_pass(self.stage, self.waiting.popleft(), None if self.stage.first else incoming)
+        states = None if self.stage.first else incoming
+        value, sums = self._forward_pass(self.stage, self.waiting.popleft(), states, self.max_targets)
         self.all_sums.append(sums)
         # These schedules run a stage's backward passes in the order of its forward ones.
         last = not self.waiting
@@ -73,7 +75,9 @@ class PipelinedStepper:
 
     def forward_backward(self, batch: Batch) -> StepSums:
         for worker in self._workers:
-            worker.waiting, worker.all_sums = deque(batch.micro_batches(self._micro_batch)), []
+            worker.waiting = deque(batch.micro_batches(self._micro_batch))
+            worker.max_targets = batch.max_targets
+            worker.all_sums = []
         inputs = [self._placeholders] if self._model.stages[0].first else []
         with self._model.mesh.traffic.exchange():
             self._schedule.step(*inputs, target=self._placeholders, return_outputs=False)
