@@ -22,6 +22,8 @@ class Case:
     lora: Table | None = None
     most_gib: float | None = None  # that the allocator reserves
     max_allocated_gib: float | None = None
+    max_saved_kib: float | None = None  # for each token and layer, with no matrix product recomputed
+    has_prompts: bool = False  # half of the tokens, which have no loss
     host_gib: float = 256
     is_estimated: bool = False  # by the roofline, even without a target
 
@@ -57,12 +59,16 @@ _NF4, _DPO = {"quantize": "nf4"}, {"dpo_beta": 0.1}
 _TOKEN_ROWS = {"token_ids": [105, 106]}
 
 _COMPILED = [
-    Case("t4", "qlora-8b", LLAMA_8B, _batch(4, 1, seq_len=4096), lora=_NF4, most_gib=11.5),
+    Case("t4", "qlora-8b", LLAMA_8B, _batch(4, 1, seq_len=4096), lora=_NF4, most_gib=10),
     Case("t4", "qlora-8b-planned", LLAMA_8B, _batch(4, seq_len=4096), lora=_NF4),
     Case("l4", "lora-8b", LLAMA_8B, _batch(4, seq_len=4096), lora={}),
     Case("h100", "qlora-8b-dpo", LLAMA_8B, _batch(4, seq_len=4096) | _DPO, lora=_NF4),
     Case("h100", "qlora-8b", LLAMA_8B, _batch(4, seq_len=4096), lora=_NF4),
-    Case("h100", "lora-8b", LLAMA_8B, _batch(4, 2, seq_len=4096), lora={}),
+    Case("h100", "lora-8b", LLAMA_8B, _batch(4, 2, seq_len=4096), lora={}, max_saved_kib=93),
+    Case("4090", "qlora-8b-long", LLAMA_8B, {"seq_len": 131_072}, lora=_NF4 | {"rank": 32}, host_gib=48),
+    Case("h100", "slices", DENSE_WIDE | {"layers": 2}, _batch(2, 1, seq_len=32_768), {"recompute": "selective"}),
+    Case("h100", "chats", _QWEN3_0_6B | {"layers": 4}, _batch(16, 8), has_prompts=True),
+    Case("h100", "chats-tp-eager", _QWEN3_0_6B | {"layers": 4}, _batch(16, 8) | _EAGER, {"tp": 2}, has_prompts=True),
     Case("h100", "lora-moe", _SMALL_MOE, _batch(32), lora={"quantize": "int8"}),
     Case("h100", "gemma", _SHALLOW_GEMMA, _batch(16, 4)),
     Case("4090", "gemma", _SHALLOW_GEMMA, _batch(8, 4)),

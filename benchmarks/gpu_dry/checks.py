@@ -10,6 +10,7 @@ from benchmarks.gpu_dry.null_cuda import GPUS
 from forerun.job.resolved import ResolvedJob
 
 MEMORY_TOLERANCE = 0.1
+MATMUL_FLOPS_TOLERANCE = 1e-3  # less than recomputing the adapters' products would add
 MOST_COMMUNICATOR_SPLITS = 13  # the axes of a `Mesh`
 
 
@@ -18,6 +19,11 @@ class Estimate(NamedTuple):
     mfu_percent: float
     step_seconds: Counter[tuple[str, str]]  # by kind of work and kernel
     step_launches: int
+
+
+class SavedActivations(NamedTuple):
+    kib_per_token_and_layer: float
+    matmul_flops_ratio: float  # of those that ran to the model's own
 
 
 @dataclass
@@ -34,6 +40,9 @@ class Trace:
     graph_breaks: list[str]
     communicator_splits: int
     reads_document_lengths: bool = False
+    pinned_gib: float = 0.0  # for offload
+    planned_pinned_gib: float = 0.0
+    saved: SavedActivations | None = None
     estimate: Estimate | None = None
     seconds: float = 0.0
 
@@ -71,8 +80,19 @@ def faults(case: Case, trace: Trace) -> Iterator[str]:
         yield f"The allocator reserved {trace.reserved_gib:.1f} GiB, and the target is {case.most_gib:g} GiB."
     if case.max_allocated_gib and trace.allocated_gib > case.max_allocated_gib:
         yield f"Peak memory is {trace.allocated_gib:.1f} GiB, and the target is {case.max_allocated_gib:g} GiB."
+    if trace.job.layout.offload == "all" and abs(trace.pinned_gib / trace.planned_pinned_gib - 1) > MEMORY_TOLERANCE:
+        yield f"Offload pinned {trace.pinned_gib:.1f} GiB, and the plan says {trace.planned_pinned_gib:.1f} GiB."
+    if case.max_saved_kib and trace.saved:
+        yield from _saved_faults(case.max_saved_kib, trace.saved)
     if trace.estimate:
         yield from _estimate_faults(case, trace.estimate)
+
+
+def _saved_faults(max_saved_kib: float, saved: SavedActivations) -> Iterator[str]:
+    if saved.kib_per_token_and_layer > max_saved_kib:
+        yield f"A layer saves {saved.kib_per_token_and_layer:.1f} KiB per token, and the target is {max_saved_kib:g}."
+    if abs(saved.matmul_flops_ratio - 1) > MATMUL_FLOPS_TOLERANCE:
+        yield f"The matrix products take {saved.matmul_flops_ratio:.4f} times the model's FLOPs."
 
 
 def _estimate_faults(case: Case, estimate: Estimate) -> Iterator[str]:

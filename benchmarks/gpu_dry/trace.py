@@ -7,11 +7,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch._dynamo.utils import counters
 
 from benchmarks.contenders import random_rows
 from benchmarks.gpu_dry import stand_ins
+from benchmarks.gpu_dry.activations import measure_saved_activations
 from benchmarks.gpu_dry.cases import Case
 from benchmarks.gpu_dry.checks import Trace
 from benchmarks.gpu_dry.null_cuda import NullCuda
@@ -19,6 +21,7 @@ from benchmarks.gpu_dry.roofline import mean_keys_in_blocks
 from benchmarks.gpu_dry.step_estimate import LEARNING_RATE, estimate_step
 from forerun.arch.presets import expand_model
 from forerun.data.scored_tokens import tokenize_for_scoring
+from forerun.data.token_stream import PROMPT_TARGET
 from forerun.data.tokenizer import SMALLEST_VOCAB, Tokenizer
 from forerun.job.layout import Devices
 from forerun.job.load import validate_job
@@ -27,7 +30,7 @@ from forerun.parallel.mesh import Mesh
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.resolve.defaults import DatasetSize
 from forerun.plan.search.settings import estimator_of
-from forerun.train.batches import Batch, batches_on, read_batch
+from forerun.train.batches import Batch, Rows, batches_on, read_batch
 from forerun.train.cuda_graphs import GraphedStep, stepper_and_updater
 from forerun.train.device import find_machine, peak_of_job
 from forerun.train.launch.preflight import Preflight
@@ -37,6 +40,10 @@ from forerun.train.validation import Validation
 
 _AMPLE_TEXT = DatasetSize(train_tokens=10**11, tokenizer_vocab=32_768)
 _GPUS_PER_NODE = 8
+_MEAN_TURN_TOKENS = 150
+_PINNED_FOR_OFFLOAD = ("state", "gradient_staging", "parked_activations")
+# From this length on, validation has a document as long as a training sequence.
+_MIN_LONG_SEQUENCE = 32_768
 # From the second on, a micro-batch finds the gradient sums in place, so more of them reach no higher peak.
 _MICRO_BATCHES = 2
 # With no kernel running, timing the two ways of an offloaded update would always choose the device.
@@ -55,7 +62,7 @@ def trace_case(case: Case) -> Trace:
     sections = {"model": case.model, "train": case.train, "layout": _LAYOUT_DEFAULTS | case.layout}
     given = validate_job(sections | {"lora": case.lora}, case.name)
     job = preflight.resolved(given.model_copy(update={"model": expand_model(given.model)}))
-    planned_gib = preflight.checked_plan(job).peak_mem_gib
+    plan = preflight.checked_plan(job)
     rank = _fullest_rank(job, preflight)
     stand_ins.leave_host_state_untouched()
     stand_ins.draw_document_lengths()
@@ -67,7 +74,8 @@ def trace_case(case: Case) -> Trace:
             stand_ins.vote_alone_on_pipeline_shapes()
             stack.enter_context(joined(stand_ins.lone_rank_store(), job.layout, rank, 0, "cuda"))
         train_state = build_train_state(job, Mesh(job.layout, device, rank))
-        read = partial(read_batch, job, partial(random_rows, job), 0, train_state.model.mesh.place.dp)
+        rows = partial(_rows_with_prompts if case.has_prompts else random_rows, job)
+        read = partial(read_batch, job, rows, 0, train_state.model.mesh.place.dp)
         objective = train_state.forward_pass.objective
         stand_ins.skip_reference_scores(objective)
         batch_from = batches_on(device, lambda first_row: objective.on_host(read(first_row)), job.train.global_batch)
@@ -81,13 +89,14 @@ def trace_case(case: Case) -> Trace:
 
         step()
         # A replay allocates nothing, so the peak is then that of the capture.
-        if not (is_captured := isinstance(stepper, GraphedStep) and stepper.captured is not None):
+        if not (is_captured := isinstance(stepper, GraphedStep) and bool(stepper.captured)):
             torch.cuda.reset_peak_memory_stats()
         syncs_before, graphs = null.host_syncs(), counters["stats"]["unique_graphs"]
         micro_batches = step()
+        link = train_state.model.link
         trace = Trace(
             job=job,
-            planned_gib=planned_gib,
+            planned_gib=plan.peak_mem_gib,
             allocated_gib=torch.cuda.max_memory_allocated() / 2**30,
             reserved_gib=torch.cuda.max_memory_reserved() / 2**30,
             micro_batches=micro_batches,
@@ -98,7 +107,15 @@ def trace_case(case: Case) -> Trace:
             recompiled_graphs=counters["stats"]["unique_graphs"] - graphs,
             graph_breaks=_graph_breaks(),
             communicator_splits=null.communicator_splits(),
+            pinned_gib=sum(buffer.nbytes for buffer in link._pinned.values()) / 2**30 if link else 0.0,
+            planned_pinned_gib=sum(plan.host_memory_gib.get(item, 0.0) for item in _PINNED_FOR_OFFLOAD),
         )
+        if case.has_prompts:  # another bound on the targets has its own graphs, in the same memory
+            unbounded = replace(_shortened(job, batch_from(0)), max_targets=None)
+            for _ in range(2):
+                updater.update(LEARNING_RATE, unbounded, stepper.forward_backward(unbounded))
+        if case.max_saved_kib:
+            trace.saved = measure_saved_activations(job, train_state, batch_from(0), null)
         if case.needs_estimate:
             masked_keys = mean_keys_in_blocks(read(0).fields["positions"])
             peak_flops_per_s = peak_of_job(machine, job).flops_per_s
@@ -106,6 +123,14 @@ def trace_case(case: Case) -> Trace:
         _validate(job, train_state)
     trace.seconds = time.perf_counter() - start
     return trace
+
+
+def _rows_with_prompts(job: ResolvedJob, first: int, count: int) -> Rows:
+    """Prompts and replies take turns, with the same mean length."""
+    inputs, targets = random_rows(job, first, count)
+    ends_turn = np.random.default_rng(first).random(targets.shape) < 1 / _MEAN_TURN_TOKENS
+    is_reply = ends_turn.cumsum().reshape(targets.shape) % 2 == 1
+    return inputs, np.where(is_reply, targets, PROMPT_TARGET)
 
 
 def _fullest_rank(job: ResolvedJob, preflight: Preflight) -> int:
@@ -130,7 +155,7 @@ def _graph_breaks() -> list[str]:
 def _validate(job: ResolvedJob, train_state: TrainState) -> None:
     """With cuDNN allowed. The null library lacks it, so this fails if validation chooses its attention."""
     torch.backends.cuda.enable_cudnn_sdp(True)
-    text = "document" * 40
+    text = "x" * (job.train.seq_len if job.train.seq_len >= _MIN_LONG_SEQUENCE else 320)
     stand_ins.route_evenly(job, len(text))
     scored = tokenize_for_scoring(Tokenizer.train([], SMALLEST_VOCAB), [text])
     Validation(train_state, {"text": scored}, None, job.train).score(lambda *_: True)
