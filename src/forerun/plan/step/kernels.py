@@ -7,6 +7,7 @@ from typing import NamedTuple, get_args
 
 from forerun.arch.activations import saved_values
 from forerun.arch.flops import mean_keys, value_dim
+from forerun.arch.objectives import TARGET_BOUNDS
 from forerun.fabric.collectives import Network, ranks_in_domain
 from forerun.job.schema import Recompute
 from forerun.plan.hardware import Hardware
@@ -195,7 +196,10 @@ def _context_seconds(workload: Workload, network: Network, tokens: float, tp: in
 
 def head_kernels(workload: Workload, rates: RankRates, tp: int, tokens: float) -> Kernels:
     shape, value_bytes = workload.shape, workload.value_bytes
-    vocab, tokens = shape.vocab / tp, tokens * (_FROZEN_HEAD_COST if shape.lora else workload.head_cost)
+    vocab = shape.vocab / tp
+    # A GPU computes logits up to a bound, which is that of the step's fullest micro-batch, rounded up.
+    tokens *= workload.target_share if rates.is_cpu else min(1.0, workload.target_share + 1 / TARGET_BOUNDS)
+    tokens *= _FROZEN_HEAD_COST if shape.lora else workload.head_cost
     flops = 6 * tokens * vocab * shape.hidden
     operand_bytes = 3 * value_bytes * (tokens * (vocab + shape.hidden) + vocab * shape.hidden)
     return Kernels(

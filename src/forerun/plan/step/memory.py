@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from forerun.arch import params_total
-from forerun.arch.activations import saved_values
+from forerun.arch.activations import feed_forward_slices, saved_values
 from forerun.arch.memory import UPDATE_CHUNK_VALUES, logits_chunk_rows
 from forerun.job.layout import Layout
 from forerun.plan.hardware import GIB
@@ -171,7 +171,9 @@ def transient_memory(
     kept, offloaded = tokens * in_flight_count * (stage.dense * dense.kept + stage.moe * moe.kept), 0.0
     if layout.offload == "all":
         kept, offloaded = min(kept, _BLOCKS_ON_DEVICE * tokens * block.kept), kept
-    in_backward = tokens * (block.whole - block.kept + block.passing)
+    in_backward = tokens * block.in_backward(
+        feed_forward_slices(workload.shape, layout, micro_batch * workload.seq_len)
+    )
     activations = kept + in_backward
     if on_cpu:
         activations *= _CPU_HEAP_SLACK

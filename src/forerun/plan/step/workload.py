@@ -29,6 +29,7 @@ class Workload:
     fp8_min_width: int = 0
     teacher: Shape | None = None
     head_cost: float = 1.0
+    target_share: float = 1.0  # of the tokens, those that need logits
     newton_schulz_steps: int = 5
     fp16: bool = False  # priced as "bf16": a GPU with units for both runs them at one rate
     rounds_forward_pass: bool = True  # with frozen 8-bit weights
@@ -61,6 +62,7 @@ class Workload:
             fp8_min_width=train.fp8_min_width,
             teacher=teacher_shape(name) if (name := objective.frozen_model(train)) else None,
             head_cost=objective.head_cost,
+            target_share=job.target_share if job.trainer == "forerun" else 1.0,
             newton_schulz_steps=train.newton_schulz_steps,
             fp16=train.plain_precision == "fp16",
             rounds_forward_pass=train.rounds_forward_pass,
