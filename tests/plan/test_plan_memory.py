@@ -19,7 +19,7 @@ def test_the_published_gh200_run():
     plan = plan_of(GH200)
     assert plan.fits
     assert plan.host_state_gib == pytest.approx(238.5, abs=0.05)
-    assert plan.host_memory_gib["gradient_staging"] == plan.memory_gib["weights"] == pytest.approx(39.1, abs=0.05)
+    assert plan.memory_gib["weights"] == pytest.approx(39.1, abs=0.05)
     assert plan.host_mem_gib > 238.5 + 39.1 + 20
     # That run had another trainer, and the plan is for Forerun's own kernels.
     assert plan.tokens_per_s_per_gpu == pytest.approx(22_500, rel=0.2)
@@ -38,12 +38,17 @@ def test_logits_are_counted():
 
 def test_offload_of_a_7b_model_names_the_host_memory_that_it_needs():
     job = overlay(LLAMA, {"cluster": {"gpus": 1, "host_memory": "94 GB"}, "layout": {"offload": "optimizer"}})
+    job = overlay(job, {"train": {"state_dtype": "fp32"}})
     plan = plan_of(job)
     assert not plan.fits
     assert plan.peak_mem_gib < plan.usable_mem_gib
-    assert plan.pinned_gib * GIB == pytest.approx(18 * 8_030_261_248)
+    assert plan.pinned_gib * GIB == pytest.approx(16 * 8_030_261_248)
     assert plan.host_peak_gib.keys() == {"load", "train", "save"}
     assert plan.disk_gib["checkpoints"] * GIB == pytest.approx(3 * 12 * 8_030_261_248)
+    assert plan.smallest_change.settings["train.state_dtype"] == "bf16"
+    small = {"cluster": {"accelerator": "L40S", "host_memory": "32 GB"}, "train": {"state_dtype": "bf16"}}
+    job = overlay(job, small)
+    plan = plan_of(job)
     assert plan_of(job, cluster={"host_memory": plan.smallest_change.settings["cluster.host_memory"]}).fits
 
 
@@ -59,11 +64,11 @@ def test_a_cpu_plan_honours_the_containers_limit(tmp_path, monkeypatch):
     "sections",
     [
         {"train": {"micro_batch": 8}, "layout": {"recompute": "none", "offload": "none", "dp": 64}},
-        {"layout": {"sharding": "none", "offload": "none", "dp": 64}},
+        {"train": {"state_dtype": "fp32"}, "layout": {"sharding": "none", "offload": "none", "dp": 64}},
         {"model": {"like": "llama-3.1-70b"}, "cluster": {"accelerator": "A100-40GB", "gpus": 2}},
         {
             "model": {"like": "llama-3.1-405b"},
-            "train": {"seq_len": 4096, "global_batch": 256, "optimizer": "muon"},
+            "train": {"seq_len": 4096, "global_batch": 256, "optimizer": "muon", "state_dtype": "fp32"},
             "cluster": {"accelerator": "MI300X", "gpus": 8},
         },
     ],

@@ -19,10 +19,11 @@ class OptimizerSpec(NamedTuple):
     # For an update that needs whole matrices: its FLOPs, from the short and long sides, steps and bytes per value.
     matrix_flops: Callable[[int, int, int, int], int] | None = None
 
-    @property
-    def state_bytes(self) -> int:
-        """Per parameter, in FP32."""
-        return 4 * len(self.state)
+    def traffic_bytes(self, value_bytes: int) -> int:
+        """`update_bytes` for state of this width. AdamW has a kernel for BF16, and others work on FP32 copies."""
+        if value_bytes == 4:
+            return self.update_bytes
+        return self.update_bytes // 2 if self is ADAMW else self.update_bytes + 4 * (2 + len(self.state))
 
 
 def iterates_on_gram(short: int, long: int, value_bytes: int) -> bool:

@@ -1,6 +1,6 @@
 """A fully resolved job: what the trainer runs, and what RUN/job.toml holds."""
 
-from typing import Literal
+from typing import Literal, Self
 
 import tomli_w
 from pydantic import Field
@@ -84,6 +84,14 @@ class ResolvedJob(Section):
     epoch_tokens: int | None = Field(None, exclude=True)
     target_share: float = Field(1.0, exclude=True)  # of the dataset's tokens, those that have a loss
     trainer: TrainerName = Field("forerun", exclude=True)  # another one is only planned for
+
+    @property
+    def may_use_bf16_state(self) -> bool:
+        """Whether it would run, and save memory."""
+        return self.trainer == "forerun" and not self.shape.lora and self.layout.offload_update != "host"
+
+    def with_state_dtype(self, state_dtype: StateDtype) -> Self:
+        return self.model_copy(update={"train": self.train.model_copy(update={"state_dtype": state_dtype})})
 
     def table(self) -> Table:
         table = without_secrets(self).model_dump(mode="json", exclude_none=True)

@@ -14,12 +14,14 @@ from forerun.plan.failures import GPU_HOURS_PER_FAILURE, RESTART_SECONDS
 from forerun.plan.hardware import GIB, Hardware
 from forerun.plan.phases import SITE_LINK_GBPS, storage_gbps
 from forerun.plan.records import Reliability
+from forerun.plan.search.settings import SETTINGS, SettingsSearch
 from forerun.plan.step.estimator import Estimator
 from forerun.plan.step.software_stack import counts_launches
 from forerun.plan.step.timing import StepSeconds
 from forerun.plan.trainers import other_trainer
 
 _FP8_WORTH_TRYING, _WORTH_ANOTHER_INTERVAL = 1.1, 1.02
+_BF16_STATE_WORTH_TRYING = 1.15
 _HOST_BOUND_SHARE = 0.2  # of a step
 
 
@@ -86,7 +88,12 @@ def precision_advice(
     if not workload.own and refusal(in_fp8, hardware):
         return
     other_estimator = Estimator(
-        other, hardware, job.layout.ranks, estimator.constants, legacy_launches=estimator.legacy_launches
+        other,
+        hardware,
+        job.layout.ranks,
+        estimator.constants,
+        legacy_launches=estimator.legacy_launches,
+        state_dtype=estimator.state_dtype,
     )
     other_step = other_estimator.step(job.layout, job.train.micro_batch)
     speedup = step_seconds / sum(other_step)
@@ -123,8 +130,8 @@ def frozen_products_advice(job: ResolvedJob, estimator: Estimator, step_seconds:
         instead = " in place of lora.quantize" if lora.quantize else ""
         yield (
             f'train.precision = "{precision}"{instead} would multiply the frozen weights in 8 bits: steps an estimated '
-            f"{step_seconds / seconds:.2f} times as fast, in {peak_bytes / GIB:.1f} GiB instead of {own_bytes / GIB:.1f}. "
-            "Compare its loss first."
+            f"{step_seconds / seconds:.2f} times as fast, in {peak_bytes / GIB:.1f} GiB instead of "
+            f"{own_bytes / GIB:.1f}. Compare its loss first."
         )
 
 
@@ -150,6 +157,33 @@ def host_advice(job: ResolvedJob, estimator: Estimator, step: StepSeconds) -> It
         f"The GPU waits for the host to launch kernels for {step.host_wait_share:.0%} of a step. "
         f"It would wait less with {' or '.join(remedies)}."
     )
+
+
+def state_dtype_advice(job: ResolvedJob, estimator: Estimator, step_seconds: float) -> Iterator[str]:
+    """BF16 state gains much only where its memory saves recompute or offload."""
+    layout = job.layout
+    is_short_of_memory = layout.recompute != "none" or layout.offload != "none"
+    if job.train.state_dtype == "bf16" or not (job.may_use_bf16_state and is_short_of_memory):
+        return
+    narrow = Estimator(
+        estimator.workload,
+        estimator.hardware,
+        layout.ranks,
+        estimator.constants,
+        legacy_launches=estimator.legacy_launches,
+        state_dtype="bf16",
+    )
+    best = SettingsSearch(job.with_state_dtype("bf16"), narrow, SETTINGS).best(layout)
+    if (
+        best is None
+        or not best.fits
+        or (best.layout.recompute, best.layout.offload) == (layout.recompute, layout.offload)
+    ):
+        return
+    speedup = step_seconds / best.step_seconds
+    if speedup >= _BF16_STATE_WORTH_TRYING:
+        settings = f"recompute {best.layout.recompute} and offload {best.layout.offload}"
+        yield f'train.state_dtype = "bf16" would make steps {speedup:.2f} times as fast, with {settings}.'
 
 
 def calibration_remarks(calibration: Calibration, hardware: Hardware) -> Iterator[str]:

@@ -12,7 +12,7 @@ from forerun.plan.disk import disk_use, with_local_files
 from forerun.plan.hardware import GIB
 from forerun.plan.phases import CheckpointTiming
 from forerun.plan.step.estimator import Estimator
-from forerun.plan.step.host_memory import host_memory, overflow
+from forerun.plan.step.host_memory import host_memory, overflow, usable_bytes
 from forerun.plan.step.memory import Footprint
 
 _OUTER_STATE_SHARE = 0.85  # of host memory, past which it goes to disk
@@ -77,14 +77,16 @@ def memory_fields(
     if isinstance(shape, Variant) or not estimator.workload.own:
         state = round(values.state_bytes)
     else:
-        state = state_bytes(shape, job.train.optimizer, layout, job.train.seq_len, last_tp, job.train.value_bytes)
+        state = state_bytes(
+            shape, job.train.optimizer, layout, job.train.seq_len, last_tp, job.train.value_bytes, job.train.state_dtype
+        )
     disk = disk_use(job, saves.every_steps, tokens, outer * outer_on_disk)
     if run_folder is not None:
         disk = with_local_files(disk, job, run_folder)
     return {
         "fits": memory.fits,
         "peak_mem_gib": sum(device.values()) / GIB,
-        "usable_mem_gib": estimator.usable_bytes / GIB,
+        "usable_mem_gib": usable_bytes(estimator, footprint) / GIB,
         "memory_gib": _gib(device),
         "state_bytes": state,
         "host_state_gib": host.state / GIB,

@@ -97,6 +97,11 @@ def predict(
         *advice.fabric_remarks(hardware),
         *advice.precision_advice(job, given_hardware, estimator, sum(step) if advise and memory.fits else None),
         *(advice.frozen_products_advice(job, estimator, sum(step)) if advise and memory.fits else ()),
+        *(
+            advice.state_dtype_advice(job, estimator, sum(step))
+            if advise and memory.fits and not hardware.is_cpu
+            else ()
+        ),
         *advice.host_advice(job, estimator, step),
         *advice.checkpoint_advice(reliability, best_every),
         *advice.limit_remarks(job, wall_seconds, (spent.price_per_gpu_hour or 0) * devices),

@@ -78,6 +78,7 @@ def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, w
     """`job.model` must be expanded. `flops_per_s` is the expected training rate. The planner chooses the rest."""
     train, precision = job.train, precision_on(machine, job)
     check_fine_tuning(job)
+    _check_state_dtype(job)
     text = replace(text, train_tokens=math.ceil(text.train_tokens * (train.dataset_fraction or 1)))
     seq_len = train.seq_len or _choose_seq_len(job, text, machine)
     lora = job.lora and job.lora.for_precision(precision)
@@ -131,6 +132,14 @@ def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, w
         epoch_tokens=text.train_tokens,
         target_share=text.target_share,
     )
+
+
+def _check_state_dtype(job: Job) -> None:
+    if job.train.state_dtype == "bf16" and job.layout.offload_update == "host" and not job.lora:
+        raise InputError(
+            'With train.state_dtype = "bf16" the update runs on the device, which holds the weights. '
+            'Remove layout.offload_update = "host".'
+        )
 
 
 def _is_fine_tune(job: Job) -> bool:

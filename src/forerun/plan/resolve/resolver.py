@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from forerun.core.errors import InputError
-from forerun.job.layout import complete_layout
+from forerun.job.layout import Devices, complete_layout
 from forerun.job.machine import Machine
 from forerun.job.resolved import ResolvedJob, TrainerName
 from forerun.job.schema import Job, LayoutSpec
@@ -58,9 +58,12 @@ class Resolver:
         return resolved
 
     def _planned(self, job: Job, flops_per_s: float | None, widest: float = math.inf) -> tuple[ResolvedJob, Plan]:
-        machine, hardware, calibration = self._machine(job), self.hardware, self.calibration
+        machine = self._machine(job)
+        hardware = self.hardware
         if self.trainer != "forerun" and (job.lora or job.train.dpo_beta):
             raise InputError(f"LoRA and DPO are planned for Forerun's trainer only, not for {self.trainer}.")
+        if self.trainer != "forerun" and job.train.state_dtype == "bf16":
+            raise InputError(f"""train.state_dtype = "bf16" is for Forerun's trainer only, not for {self.trainer}.""")
         # Sizing knows only Forerun's rules for layouts.
         sized = job if self.trainer == "forerun" else job.model_copy(update={"layout": LayoutSpec()})
         resolved = resolve(sized, self.text, machine, flops_per_s or NOMINAL_MFU * machine.gpu_peak_flops_per_s, widest)
@@ -73,8 +76,7 @@ class Resolver:
         devices = machine.devices
         if job.layout.dp and not (job.cluster.gpus or devices.fixed):  # that is how a job leaves a machine's GPUs idle
             devices = replace(devices, count=resolved.layout.ranks)
-        resolved = with_best_layout(resolved, unset_keys(job), hardware, devices, calibration)
-        plan = predict(resolved, hardware, calibration, advise=False, best_interval=not job.train.checkpoint_every)
+        resolved, plan = self._with_layout_and_state_dtype(job, resolved, devices)
         train = resolved.train.model_copy(update={"checkpoint_every": plan.checkpoint_every})
         planned = resolved.model_copy(update={"train": train}), plan
         # A batch that was sized for an awkward number of GPUs may suit no layout, not even on fewer of them.
@@ -87,6 +89,25 @@ class Resolver:
             other = on_fewer._planned(job, flops_per_s, widest)
             return min(planned, other, key=lambda pair: (not pair[1].fits, -pair[1].tokens_per_s))
         return planned
+
+    def _with_layout_and_state_dtype(
+        self, job: Job, resolved: ResolvedJob, devices: Devices
+    ) -> tuple[ResolvedJob, Plan]:
+        """Unset, the state is in FP32, unless that does not fit or needs an offload that the job did not ask for."""
+        unset = unset_keys(job)
+
+        def planned(variant: ResolvedJob) -> tuple[ResolvedJob, Plan]:
+            best = with_best_layout(variant, unset, self.hardware, devices, self.calibration)
+            best_interval = not job.train.checkpoint_every
+            return best, predict(best, self.hardware, self.calibration, advise=False, best_interval=best_interval)
+
+        best, plan = planned(resolved)
+        needs_offload = "offload" in unset and best.layout.offload != "none"
+        if job.train.state_dtype or not best.may_use_bf16_state or (plan.fits and not needs_offload):
+            return best, plan
+        narrow, narrow_plan = planned(resolved.with_state_dtype("bf16"))
+        is_faster = narrow_plan.fits and narrow_plan.step_seconds < plan.step_seconds
+        return (narrow, narrow_plan) if is_faster or not plan.fits else (best, plan)
 
     def _machine(self, job: Job) -> Machine:
         """A measured peak is rounded, so that a job always resolves to the same model on the same GPU."""

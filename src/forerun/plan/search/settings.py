@@ -62,7 +62,9 @@ def estimator_of(job: ResolvedJob, hardware: Hardware, calibration: Calibration,
     memory_factor = run.memory_factor if run else 1.0
     constants = calibration.constants_on(hardware)
     legacy_launches = calibration.has_legacy_run_on(hardware)
-    return Estimator(workload, hardware, ranks or job.layout.ranks, constants, memory_factor, legacy_launches)
+    return Estimator(
+        workload, hardware, ranks or job.layout.ranks, constants, memory_factor, legacy_launches, job.train.state_dtype
+    )
 
 
 def with_choice(job: ResolvedJob, candidate: Candidate) -> ResolvedJob:

@@ -12,19 +12,21 @@ from forerun.plan.hardware import GIB, Hardware
 from forerun.plan.records import Change
 from forerun.plan.search.axes import LayoutSearch
 from forerun.plan.search.settings import AXES, NO_CALIBRATION, SETTINGS, Candidate, SettingsSearch, estimator_of
-from forerun.plan.step.host_memory import host_memory
+from forerun.plan.step.host_memory import host_memory, usable_bytes
 
 _MOST_GPUS, _MOST_HOST_GROWTH = 2**20, 4
 _MOST_DOUBLINGS = 6  # past these, what does not fit is not the state, and more devices will not help
 
 
 def smallest_change(job: ResolvedJob, hardware: Hardware, calibration: Calibration | None = None) -> Change | None:
-    """Try in order: the fewest settings (fastest first), other axes, LoRA, more host memory, more devices."""
+    """Try in order: the fewest settings (fastest first), other axes, BF16 state, LoRA, host memory, devices."""
     calibration, ranks = calibration or NO_CALIBRATION, job.layout.ranks
     estimator = estimator_of(job, hardware, calibration)
     if change := _least(job, SettingsSearch(job, estimator, SETTINGS).every(job.layout)):
         return change
     if not hardware.is_cpu and (change := _on_other_axes(job, hardware, ranks, calibration)):
+        return change
+    if change := _with_bf16_state(job, hardware, calibration):
         return change
     if change := _with_lora(job, hardware, calibration):
         return change
@@ -34,7 +36,7 @@ def smallest_change(job: ResolvedJob, hardware: Hardware, calibration: Calibrati
     footprint = estimator.footprint(job.layout, job.train.micro_batch)
     needed_bytes = sum(host_memory(estimator, job.layout, footprint))
     within_reach = hardware.is_cpu or needed_bytes <= _MOST_HOST_GROWTH * hardware.node_memory_bytes(ranks)
-    if footprint.total <= estimator.usable_bytes and within_reach:
+    if footprint.total <= usable_bytes(estimator, footprint) and within_reach:
         seconds = sum(estimator.step(job.layout, job.train.micro_batch))
         same = Candidate(1.0, seconds, seconds, footprint.total, job.layout, job.train.micro_batch)
         return _change(job, same, {"cluster.host_memory": f"{math.ceil(needed_bytes / GIB)} GiB"})
@@ -45,6 +47,15 @@ def smallest_change(job: ResolvedJob, hardware: Hardware, calibration: Calibrati
             return change
         gpus *= 2
     return None
+
+
+def _with_bf16_state(job: ResolvedJob, hardware: Hardware, calibration: Calibration) -> Change | None:
+    if job.train.state_dtype == "bf16" or not job.may_use_bf16_state:
+        return None
+    narrow = job.with_state_dtype("bf16")
+    found = SettingsSearch(narrow, estimator_of(narrow, hardware, calibration), SETTINGS).every(job.layout)
+    change = _least(narrow, found)
+    return change and change.model_copy(update={"settings": {"train.state_dtype": "bf16"} | change.settings})
 
 
 def _with_lora(job: ResolvedJob, hardware: Hardware, calibration: Calibration) -> Change | None:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from forerun.arch.cuda_graphs import MAX_CAPTURED_MEMORY_SHARE, suits_cuda_graphs
 from forerun.job.layout import Layout
-from forerun.job.schema import Recompute
+from forerun.job.schema import Recompute, StateDtype
 from forerun.plan.hardware import GIB, Hardware
-from forerun.plan.step import memory, rank_share
+from forerun.plan.step import bf16_state, memory, rank_share
 from forerun.plan.step.activations import Activations, block_activations, gpu_block_activations
 from forerun.plan.step.constants import CPU, Constants, fitted
 from forerun.plan.step.kernels import Kernels, RankRates, block_kernels, head_kernels, redone_passes
@@ -40,6 +40,7 @@ from forerun.plan.step.workload import Workload
 _GPU_RESERVED_BYTES, _GPU_USABLE_SHARE, _OTHERS_USABLE_SHARE = 1.5 * GIB, 0.9, 0.95
 _NO_KERNELS = Kernels()
 _COPY_BYTES = 10  # per parameter and micro-batch, to add a 16-bit gradient to its FP32 sum
+_BF16_COPY_BYTES = 6
 
 
 class _StageTime(NamedTuple):
@@ -57,7 +58,7 @@ class _AxesCache(NamedTuple):
     pipeline: Pipeline
     counts: dict[int, int]
     transient: dict[tuple[int, Recompute, bool], list[TransientMemory]]
-    paces: dict[tuple[int, Recompute, int, tuple[bool, bool]], _StageTime]
+    paces: dict[tuple[int, Recompute, float, tuple[bool, bool]], _StageTime]
 
 
 class _ShardingCache(NamedTuple):
@@ -83,7 +84,10 @@ class Estimator:
         constants: Constants | None = None,
         memory_factor: float = 1.0,
         legacy_launches: bool = False,
+        state_dtype: StateDtype = "fp32",
     ) -> None:
+        self.state_dtype: StateDtype = "fp32" if workload.shape.lora else state_dtype
+        self._computes_with_masters = self.state_dtype == "bf16" and workload.value_bytes == 2 and not workload.fp16
         self.legacy_launches = legacy_launches
         self._counts_launches = counts_launches(workload, hardware) and not legacy_launches
         self.workload, self.hardware = workload, hardware
@@ -120,7 +124,7 @@ class Estimator:
             workload = self.workload
             unit_key = layout.tp, layout.ep, layout.shards, rank_share.expert_shards(workload, layout), layout.pp
             if (units := self._units.get(unit_key)) is None:
-                units = self._units[unit_key] = rank_share.model_values(workload, layout)
+                units = self._units[unit_key] = rank_share.model_values(workload, layout, self.state_dtype)
             tied = workload.shape.tied
             fullest = [(stage, rank_share.stage_values(stage, units, tied)) for stage in axes.pipeline.fullest]
             stage, heaviest = max(fullest, key=lambda pair: pair[1].common + pair[1].experts)
@@ -161,8 +165,7 @@ class Estimator:
             )
         offloaded, key = layout.offload != "none", (micro_batch, layout.recompute, layout.offload == "all")
         if (held := split.held.get(offloaded)) is None:
-            given = self.workload, self.hardware.is_cpu, layout
-            held = split.held[offloaded] = [memory.state_memory(*given, *rank, split.units) for rank in split.fullest]
+            held = split.held[offloaded] = [self._state_memory(layout, *rank, split.units) for rank in split.fullest]
         if (transient := split.axes.transient.get(key)) is None:
             blocks = self._activations(layout.tp, layout.cp, layout.ep, layout.recompute)
             count, on_cpu = self._count(split.axes, layout, micro_batch), self.hardware.is_cpu
@@ -172,6 +175,12 @@ class Estimator:
                 )
                 for stage, values in split.fullest
             ]
+        has_bf16_head = self._computes_with_masters or (offloaded and self.workload.value_bytes == 2)
+        if has_bf16_head and not self.hardware.is_cpu:
+            transient = [
+                bf16_state.narrowed_transient(wide, self.workload, layout, split.units, micro_batch)
+                for wide in transient
+            ]
         most = 0.0
         for index, own in enumerate(held):
             items = memory.memory_items(own, transient[index], self._memory_factor)
@@ -179,17 +188,25 @@ class Estimator:
                 most, fullest, device = total, index, items
         return Footprint(most, Memory._make(device), *split.fullest[fullest], transient[fullest].offloaded)
 
+    def _state_memory(self, layout: Layout, stage: RankBlocks, values: ParamCounts, units: Units) -> StateMemory:
+        given = self.workload, self.hardware.is_cpu, layout, stage, values, units
+        wide = memory.state_memory(*given)
+        return wide if self.state_dtype == "fp32" else bf16_state.narrowed_state(wide, *given)
+
     def _rows(self, layout: Layout, micro_batch: int, count: int) -> float:
         """A pipeline pads its micro-batches to one size. Without one, the last may be short."""
         return micro_batch if layout.pp > 1 else layout.rows_per_rank(self.workload.global_batch) / count
 
-    def _copy_bytes(self, layout: Layout) -> int:
-        """Return the bytes moved per parameter and micro-batch, as Forerun accumulates gradients in FP32."""
+    def _copy_bytes(self, layout: Layout, micro_batches: int) -> float:
+        """Return the bytes moved per parameter and micro-batch, as Forerun sums the gradients."""
         if not self._own:
             return 0
         if layout.sharding != "none" or self.workload.value_bytes == 4:
             return 12
-        return _COPY_BYTES if layout.offload == "none" else 4
+        if not self._computes_with_masters:
+            return _COPY_BYTES
+        # The first gradient becomes the sum.
+        return _BF16_COPY_BYTES * (micro_batches - 1) / micro_batches
 
     def _stage_work(
         self,
@@ -198,7 +215,7 @@ class Estimator:
         rows: float,
         recompute: Recompute,
         ranks: int,
-        copy_bytes: int,
+        copy_bytes: float,
     ) -> MicroBatch:
         """Return one micro-batch's work, excluding pipeline traffic. `axes` are tp, cp and ep."""
         workload, (_, dense, moe, first, last), (tp, _, ep) = self.workload, stage, axes
@@ -221,7 +238,7 @@ class Estimator:
     def _pace(self, axes: _AxesCache, layout: Layout, micro_batch: int) -> _StageTime:
         workload, count = self.workload, self._count(axes, layout, micro_batch)
         software = workload.in_megatrons_fsdp(layout), self.legacy_launches and self._may_capture(layout, count)
-        key = micro_batch, layout.recompute, self._copy_bytes(layout), software
+        key = micro_batch, layout.recompute, self._copy_bytes(layout, count), software
         if pace := axes.paces.get(key):
             return pace
         ranks, tp, cp = layout.ranks, layout.tp, layout.cp
@@ -313,7 +330,8 @@ class Estimator:
 
     def model_pass(self, axes: tuple[int, int, int], rows: int, ranks: int) -> MicroBatchTime:
         """A micro-batch through the whole model, with nothing recomputed. `axes` are tp, cp and ep."""
-        return priced(self._stage_work(self._whole, axes, rows, "none", ranks, _COPY_BYTES * self._own), self.constants)
+        copy_bytes = _COPY_BYTES if self._own and not self._computes_with_masters else 0
+        return priced(self._stage_work(self._whole, axes, rows, "none", ranks, copy_bytes), self.constants)
 
     def overhead_factor(self, ranks: int) -> float:
         """Return the factor that multiplies every step time at this number of ranks."""

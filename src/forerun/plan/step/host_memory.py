@@ -8,12 +8,12 @@ from forerun.plan.step.estimator import Estimator
 from forerun.plan.step.memory import CPU_RUNTIME_BYTES, Footprint
 
 _GPU_PROCESS_BYTES = 4 * GIB  # assumed: Python, torch, CUDA's libraries and the compiler
+_RETURNED_MARGIN = 0.09  # of the tenth that the estimator leaves free
 
 
 class HostMemory(NamedTuple):
     processes: float
     state: float
-    gradient_staging: float
     parked_activations: float
 
 
@@ -24,15 +24,23 @@ def host_memory(estimator: Estimator, layout: Layout, footprint: Footprint) -> H
     processes = ranks * (footprint.total if hardware.is_cpu else _GPU_PROCESS_BYTES)
     return HostMemory(
         processes + CPU_RUNTIME_BYTES * (ranks > 1),  # the command that started them
-        offloaded * ranks * values.state_bytes,
-        offloaded * ranks * values.held * estimator.workload.value_bytes,
+        ranks * values.host_bytes if offloaded else 0.0,
         ranks * footprint.parked_bytes,
     )
 
 
+def usable_bytes(estimator: Estimator, footprint: Footprint) -> float:
+    """BF16 state is for models that fill a GPU. It is counted exactly, so it needs less of a margin than the rest."""
+    if estimator.hardware.is_cpu or not footprint.values.has_bf16_state:
+        return estimator.usable_bytes
+    device = footprint.device
+    state_bytes = min(device.weights + device.gradients + device.optimizer, estimator.usable_bytes)
+    return estimator.usable_bytes + _RETURNED_MARGIN * state_bytes
+
+
 def overflow(estimator: Estimator, layout: Layout, footprint: Footprint) -> float:
     """Return 1 plus the shares by which device and host memory fall short. A value up to 1 fits."""
-    hardware, device = estimator.hardware, footprint.total / estimator.usable_bytes
+    hardware, device = estimator.hardware, footprint.total / usable_bytes(estimator, footprint)
     if layout.offload == "none" and not hardware.is_cpu:
         return device
     host = sum(host_memory(estimator, layout, footprint)) / hardware.node_memory_bytes(layout.ranks)

@@ -4,12 +4,14 @@ from functools import partial
 from typing import NamedTuple
 
 from forerun.arch.fp8 import fp8_weights
+from forerun.arch.memory import state_value_bytes
 from forerun.arch.optimizers import optimizer_for
 from forerun.arch.parameters import ADAPTERS, HIDDEN_MATRICES, ParameterSpec, block_parameters, outer_parameters
 from forerun.arch.pipeline_stages import stage_layers
 from forerun.arch.quantization import frozen_bytes
 from forerun.arch.sharding import held_box
 from forerun.job.layout import Layout, RankCoordinates
+from forerun.job.schema import StateDtype
 from forerun.job.shape import Shape, Variant
 from forerun.plan.step.workload import Precision, Workload
 
@@ -47,6 +49,8 @@ class ParamCounts(NamedTuple):
     common: float  # parameters used in compute, outside routed experts. A quantized one counts by its size
     experts: float
     held: float  # parameters stored between steps
+    master_bytes: float  # their master weights. The gradient sums take as many
+    computed_master_bytes: float  # those that are in the 16-bit compute precision, and need no copies
     optimizer_bytes: float  # the optimizer state of the stored parameters
     update_bytes: float  # of memory traffic in a pass of the update
     gathered: float  # stored parameters whose update needs whole matrices
@@ -55,8 +59,17 @@ class ParamCounts(NamedTuple):
 
     @property
     def state_bytes(self) -> float:
-        """The bytes of FP32 master weights, FP32 gradients and optimizer state."""
-        return 8 * self.held + self.optimizer_bytes
+        """The bytes of master weights, gradient sums and optimizer state."""
+        return 2 * self.master_bytes + self.optimizer_bytes
+
+    @property
+    def host_bytes(self) -> float:
+        """The state that offload moves to the host."""
+        return self.state_bytes - self.computed_master_bytes
+
+    @property
+    def has_bf16_state(self) -> bool:
+        return self.master_bytes < 3 * self.held
 
 
 # Of a dense block, a block with experts, one of the two tables, and the last norm.
@@ -152,18 +165,19 @@ def expert_shards(workload: Workload, layout: Layout) -> int:
     )
 
 
-def model_values(workload: Workload, layout: Layout) -> Units:
+def model_values(workload: Workload, layout: Layout, state_dtype: StateDtype = "fp32") -> Units:
     shape = workload.shape
     outer = outer_parameters(shape)
     table = [spec for spec in outer if spec.name.startswith("embed_tokens.")]  # with any rows that LoRA trains
     norm = [spec for spec in outer if spec.name == "norm.weight"]
     dense, moe = block_parameters(shape, False), block_parameters(shape, True) if shape.moe else []
-    of = partial(_values, workload, layout)
+    of = partial(_values, workload, layout, state_dtype)
     return of(dense), of(moe), of(table), of(norm)
 
 
-def _values(workload: Workload, layout: Layout, weights: list[ParameterSpec]) -> ParamCounts:
+def _values(workload: Workload, layout: Layout, state_dtype: StateDtype, weights: list[ParameterSpec]) -> ParamCounts:
     common = experts = held = optimizer_bytes = update_bytes = gathered = update_flops = frozen = 0.0
+    master_bytes = computed_master_bytes = 0.0
     is_built = workload.own and not isinstance(workload.shape, Variant)
     for weight in weights:
         routed, dim = weight.role == "experts", weight.tp_dim
@@ -179,8 +193,12 @@ def _values(workload: Workload, layout: Layout, weights: list[ParameterSpec]) ->
             computed = 0
         common, experts, held = common + computed * (not routed), experts + computed * routed, held + kept
         optimizer = optimizer_for(workload.optimizer, weight)
-        optimizer_bytes += kept * optimizer.state_bytes
-        update_bytes += kept * optimizer.update_bytes
+        value_bytes = state_value_bytes(weight, state_dtype)
+        master_bytes += kept * value_bytes
+        if value_bytes == workload.value_bytes == 2 and not workload.fp16:
+            computed_master_bytes += kept * value_bytes
+        optimizer_bytes += kept * value_bytes * len(optimizer.state)
+        update_bytes += kept * optimizer.traffic_bytes(value_bytes)
         if optimizer.matrix_flops:
             short, long = sorted(weight.size[-2:])
             gathered += kept
@@ -189,7 +207,18 @@ def _values(workload: Workload, layout: Layout, weights: list[ParameterSpec]) ->
             update_flops += matrices * optimizer.matrix_flops(
                 short, long, workload.newton_schulz_steps, workload.value_bytes
             )
-    return ParamCounts(common, experts, held, optimizer_bytes, update_bytes, gathered, update_flops, frozen)
+    return ParamCounts(
+        common,
+        experts,
+        held,
+        master_bytes,
+        computed_master_bytes,
+        optimizer_bytes,
+        update_bytes,
+        gathered,
+        update_flops,
+        frozen,
+    )
 
 
 def stage_values(stage: RankBlocks, values: Units, tied: bool) -> ParamCounts:

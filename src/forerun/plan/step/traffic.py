@@ -9,6 +9,7 @@ from forerun.plan.step.rank_share import ParamCounts, RankBlocks, expert_copies,
 from forerun.plan.step.workload import Workload
 
 MOST_RAILS = 8
+_DUPLEX_EFFICIENCY = 0.8  # assumed: of a direction's rate, while the other is busy too
 
 
 class DataTraffic(NamedTuple):
@@ -19,8 +20,7 @@ class DataTraffic(NamedTuple):
 
 
 class HostTraffic(NamedTuple):
-    gradients: float = 0.0  # per micro-batch, over the link
-    sums: float = 0.0  # per micro-batch, by the host's threads
+    gradients: float = 0.0  # per micro-batch: the sums come up and go down again, at the same time
     offloaded: float = 0.0  # per micro-batch, each way
     update: float = 0.0
 
@@ -31,6 +31,7 @@ def data_traffic(
     """Every collective operates on one block."""
     units, each, once = stage.dense + stage.moe + 1, 0.0, 0.0
     gradient_bytes = workload.value_bytes if workload.trainer == "fsdp" and workload.published else 4
+    sum_bytes = 2 if values.has_bf16_state else gradient_bytes
     groups = [(values.common, layout.dp * layout.cp, layout.shards, layout.tp)]
     if values.experts:
         copies = expert_copies(workload, layout)
@@ -46,7 +47,7 @@ def data_traffic(
         if workload.shape.lora:
             scatter = 0.0
         else:
-            once += units * network.seconds("all_reduce", unit * gradient_bytes / shards, copies, stride * shards)
+            once += units * network.seconds("all_reduce", unit * sum_bytes / shards, copies, stride * shards)
         if workload.keeps_gathered(layout):
             once += gather + scatter
         elif layout.sharding == "zero2" and workload.trainer == "fsdp" and not workload.published:
@@ -64,9 +65,10 @@ def data_traffic(
 
 
 def host_traffic(workload: Workload, hardware: Hardware, values: ParamCounts, parked_bytes: float) -> HostTraffic:
-    link, host = hardware.host_link_bytes_per_s, hardware.host_bytes_per_s
-    state_bytes, resident_bytes = values.state_bytes, values.held * workload.value_bytes
-    streamed = state_bytes / link  # less comes back, at the same time
-    on_host = 2 * state_bytes / host + (resident_bytes + values.gathered * workload.value_bytes) / link
-    sums = (resident_bytes + 8 * values.held) / host
-    return HostTraffic(resident_bytes / link, sums, parked_bytes / link, min(streamed, on_host))
+    link = hardware.host_link_bytes_per_s
+    update = values.host_bytes / link  # streamed: less comes back, at the same time
+    if not values.has_bf16_state:  # the host may do the update instead
+        uploaded_bytes = values.master_bytes + values.gathered * workload.value_bytes
+        update = min(update, 2 * values.state_bytes / hardware.host_bytes_per_s + uploaded_bytes / link)
+    gradients = values.master_bytes / (_DUPLEX_EFFICIENCY * link)
+    return HostTraffic(gradients=gradients, offloaded=parked_bytes / link, update=update)
