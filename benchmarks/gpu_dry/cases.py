@@ -25,6 +25,7 @@ class Case:
     max_saved_kib: float | None = None  # for each token and layer, with no matrix product recomputed
     has_prompts: bool = False  # half of the tokens, which have no loss
     host_gib: float = 256
+    compiles_ahead: bool = False  # as while the weights are read
     is_estimated: bool = False  # by the roofline, even without a target
 
     @property
@@ -69,6 +70,7 @@ _COMPILED = [
     Case("h100", "slices", DENSE_WIDE | {"layers": 2}, _batch(2, 1, seq_len=32_768), {"recompute": "selective"}),
     Case("h100", "chats", _QWEN3_0_6B | {"layers": 4}, _batch(16, 8), has_prompts=True),
     Case("h100", "chats-tp-eager", _QWEN3_0_6B | {"layers": 4}, _batch(16, 8) | _EAGER, {"tp": 2}, has_prompts=True),
+    Case("h100", "lora-compiled-ahead", LLAMA_8B | {"layers": 4}, _batch(8, 8), lora={}, compiles_ahead=True),
     Case("h100", "lora-moe", _SMALL_MOE, _batch(32), lora={"quantize": "int8"}),
     Case("h100", "gemma", _SHALLOW_GEMMA, _batch(16, 4)),
     Case("4090", "gemma", _SHALLOW_GEMMA, _batch(8, 4)),

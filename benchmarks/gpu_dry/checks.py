@@ -43,6 +43,7 @@ class Trace:
     pinned_gib: float = 0.0  # for offload
     planned_pinned_gib: float = 0.0
     saved: SavedActivations | None = None
+    graphs_ahead: int = 0  # of `graphs`, those compiled before the model was built
     estimate: Estimate | None = None
     seconds: float = 0.0
 
@@ -68,6 +69,8 @@ def allowed_host_syncs(case: Case, trace: Trace) -> float:
 def faults(case: Case, trace: Trace) -> Iterator[str]:
     for reason in trace.graph_breaks:
         yield f"The graph breaks: {reason}"
+    if case.compiles_ahead and trace.graphs > trace.graphs_ahead:
+        yield f"Compiling ahead left {trace.graphs - trace.graphs_ahead} graphs to the first step."
     if trace.recompiled_graphs:
         yield f"The second step compiled {trace.recompiled_graphs} more graphs."
     if trace.host_syncs > (allowed := allowed_host_syncs(case, trace)):

@@ -31,6 +31,7 @@ from forerun.plan.calibration.record import Calibration
 from forerun.plan.resolve.defaults import DatasetSize
 from forerun.plan.search.settings import estimator_of
 from forerun.train.batches import Batch, Rows, batches_on, read_batch
+from forerun.train.compile_ahead import compile_ahead
 from forerun.train.cuda_graphs import GraphedStep, stepper_and_updater
 from forerun.train.device import find_machine, peak_of_job
 from forerun.train.launch.preflight import Preflight
@@ -73,6 +74,9 @@ def trace_case(case: Case) -> Trace:
         if job.layout.ranks > 1:
             stand_ins.vote_alone_on_pipeline_shapes()
             stack.enter_context(joined(stand_ins.lone_rank_store(), job.layout, rank, 0, "cuda"))
+        if case.compiles_ahead:
+            compile_ahead(job, device, partial(random_rows, job), 0)
+        graphs_ahead = counters["stats"]["unique_graphs"]
         train_state = build_train_state(job, Mesh(job.layout, device, rank))
         rows = partial(_rows_with_prompts if case.has_prompts else random_rows, job)
         read = partial(read_batch, job, rows, 0, train_state.model.mesh.place.dp)
@@ -102,6 +106,7 @@ def trace_case(case: Case) -> Trace:
             micro_batches=micro_batches,
             host_syncs=null.host_syncs() - syncs_before,
             graphs=graphs,
+            graphs_ahead=graphs_ahead,
             is_captured=is_captured,
             reads_document_lengths=train_state.forward_pass.reads_document_lengths,
             recompiled_graphs=counters["stats"]["unique_graphs"] - graphs,
