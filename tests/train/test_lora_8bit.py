@@ -112,3 +112,23 @@ def test_dpo_starts_at_the_log_of_two(pretrained):
 def test_int8_needs_lora():
     with pytest.raises(InputError, match=r"needs a \[lora\] section"):
         tiny_job(**INT8)
+
+
+def plan_of_8b(accelerator, precision):
+    train = {"precision": precision, "seq_len": 4096, "global_batch": 4, "micro_batch": 1, "steps": 100}
+    cluster = {"accelerator": accelerator, "gpus": 1}
+    job = {"model": {"like": "llama-3.1-8b"}, "lora": {}, "train": train, "cluster": cluster}
+    return workflow.plan(job | {"layout": {"recompute": "none", "offload": "none"}})
+
+
+@pytest.mark.parametrize(("accelerator", "precision"), [("H100", "fp8"), ("A100-80GB", "int8")])
+def test_a_plan_offers_the_faster_8_bit_products_and_prices_them_as_offered(accelerator, precision):
+    plain = plan_of_8b(accelerator, "auto")
+    narrow = plan_of_8b(accelerator, precision)
+    speedup = narrow["tokens_per_s"] / plain["tokens_per_s"]
+    (advice,) = (note for note in plain["notes"] if "in 8 bits" in note)
+    assert advice.startswith(f'train.precision = "{precision}"')
+    assert f"{speedup:.2f} times as fast, in {narrow['peak_mem_gib']:.1f} GiB" in advice
+    block_weights = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336)
+    assert plain["state_bytes"] - narrow["state_bytes"] == block_weights
+    assert narrow["mfu"]["mixed_peak"] < 0.7 * narrow["mfu"]["steps_only"]
