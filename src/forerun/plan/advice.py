@@ -22,6 +22,7 @@ from forerun.plan.trainers import other_trainer
 
 _FP8_WORTH_TRYING, _WORTH_ANOTHER_INTERVAL = 1.1, 1.02
 _BF16_STATE_WORTH_TRYING = 1.15
+_MIN_FROZEN_SPEEDUP = 1.05  # lower than for FP8 alone, since the weights shrink too
 _HOST_BOUND_SHARE = 0.2  # of a step
 
 
@@ -108,9 +109,7 @@ def frozen_products_advice(job: ResolvedJob, estimator: Estimator, step_seconds:
     workload = estimator.workload
     hardware = estimator.hardware
     lora = workload.shape.lora
-    # On a CPU with BF16 units, rounding the activations takes as long as the products save.
-    has_fast_cpu_products = hardware.is_cpu and workload.precision != "fp32"
-    if lora is None or job.train.precision in ROWWISE_KINDS or has_fast_cpu_products:
+    if lora is None or job.train.precision in ROWWISE_KINDS:
         return
     options = []
     for precision, is_supported in (("fp8", has_fp8(hardware) and not workload.fp16), ("int8", has_int8(hardware))):
@@ -125,7 +124,7 @@ def frozen_products_advice(job: ResolvedJob, estimator: Estimator, step_seconds:
     if not options:
         return
     seconds, peak_bytes, precision = min(options)
-    if step_seconds >= _FP8_WORTH_TRYING * seconds:
+    if step_seconds >= _MIN_FROZEN_SPEEDUP * seconds:
         own_bytes = estimator.footprint(job.layout, job.train.micro_batch).total
         instead = " in place of lora.quantize" if lora.quantize else ""
         yield (

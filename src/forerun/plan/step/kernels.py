@@ -17,6 +17,8 @@ from forerun.plan.step.workload import Precision, Workload
 _WAVE_VALUES = 128 * 128 * 256  # outputs that a GPU computes at once: a tile on each of its multiprocessors
 _ATTENTION_TILE_KEYS = 64  # computed beyond the causal edge, for each query
 _FROZEN_HEAD_COST = 2 / 3  # with no gradient of its own, whatever the objective
+# What rotating, rounding and scaling a value costs beside 8-bit products, by the bytes of a value. Timed on a Zen 5.
+_CPU_ROUNDING_FLOPS = {2: 600, 4: 100}
 # Assumed.
 _IDLE_WAVES = 0.1  # at the end of each matmul, whose tiles the library sizes to fill the last wave
 _OPERANDS_EXPOSED = 0.15  # of a matmul's memory traffic: what its arithmetic does not hide
@@ -116,6 +118,10 @@ def block_kernels(
             adapter_bytes += restores * matrices * outputs * inputs * value_bytes * _RESTORE_PASSES[rates.is_cpu]
         narrow_flops = tokens * rows_per_token * 2 * narrow_products * outputs * inputs
         seconds[precision] += narrow_flops / rates.flops_per_s[precision]
+        if rates.is_cpu and narrow and lora:
+            rounded_values = tokens * rows_per_token * (outputs + inputs) * narrow_products / 2
+            rounding_flops = rounded_values * _CPU_ROUNDING_FLOPS[value_bytes]
+            seconds[precision] += rounding_flops / rates.flops_per_s[workload.plain_precision]
         seconds[workload.plain_precision] += (own_flops - narrow_flops) / rates.flops_per_s[workload.plain_precision]
         values = tokens * rows_per_token * (outputs + inputs) + matrices * outputs * inputs
         depths = outputs + inputs + tokens * rows_per_token / matrices  # of the forward product and the two backward
