@@ -44,6 +44,9 @@ _WINDOWED_MOE = MOE_3B | {"window": 512, "global_every": 2, "moe": MOE_3B["moe"]
 _SHALLOW_DENSE = DENSE_1_3B | {"layers": 4}
 _SHALLOW_GEMMA = {"like": "gemma-3-1b", "layers": 6}
 _ALL_GPUS = ("t4", "l4", "a100", "4090", "h100", "b200")
+_SHALLOW_8B = LLAMA_8B | {"layers": 4}
+_FP8 = {"precision": "fp8"}
+_INT8 = {"precision": "int8"}
 _EAGER = {"compile": False}
 
 
@@ -71,6 +74,18 @@ _COMPILED = [
     Case("h100", "chats", _QWEN3_0_6B | {"layers": 4}, _batch(16, 8), has_prompts=True),
     Case("h100", "chats-tp-eager", _QWEN3_0_6B | {"layers": 4}, _batch(16, 8) | _EAGER, {"tp": 2}, has_prompts=True),
     Case("h100", "lora-compiled-ahead", LLAMA_8B | {"layers": 4}, _batch(8, 8), lora={}, compiles_ahead=True),
+    Case(
+        "h100",
+        "lora-8b-fp8",
+        LLAMA_8B,
+        _batch(4, 1, seq_len=4096) | _FP8,
+        lora={},
+        target_tokens_per_s=20_000,
+        max_allocated_gib=18,
+    ),
+    Case("a100", "lora-int8", _SHALLOW_8B, _batch(4, 1, seq_len=4096) | _INT8, lora={}),
+    Case("t4", "gemma-lora-int8", _SHALLOW_GEMMA, _batch(8, 2) | _INT8, {"recompute": "full"}, lora=_TOKEN_ROWS),
+    Case("4090", "dpo-fp8", _QWEN3_0_6B | {"layers": 4}, _batch(8, 4) | _DPO | _FP8, lora={}),
     Case("h100", "lora-moe", _SMALL_MOE, _batch(32), lora={"quantize": "int8"}),
     Case("h100", "gemma", _SHALLOW_GEMMA, _batch(16, 4)),
     Case("4090", "gemma", _SHALLOW_GEMMA, _batch(8, 4)),
@@ -135,6 +150,17 @@ _NOT_COMPILED = [
     Case("t4", "gemma-eager", _SHALLOW_GEMMA, _batch(8, 1) | _EAGER, {"recompute": "full"}),
     Case("t4", "gemma-pp-eager", _SHALLOW_GEMMA, _batch(8, 2) | _EAGER, {"pp": 2}, lora=_TOKEN_ROWS),
     Case("l4", "token-rows-full-eager", LLAMA_8B, _batch(8) | _EAGER, {"dp": 2, "sharding": "full"}, lora=_TOKEN_ROWS),
+    Case(
+        "l4", "lora-int8-full-eager", _SHALLOW_8B, _batch(8, 2) | _EAGER | _INT8, {"dp": 2, "sharding": "full"}, lora={}
+    ),
+    Case(
+        "h100",
+        "lora-fp8-tp-eager",
+        _SHALLOW_8B | {"ffn_hidden": 5000},
+        _batch(8, 2) | _EAGER | _FP8,
+        {"tp": 2},
+        lora={},
+    ),
     Case("l4", "lora-moe-eager", _SMALL_MOE, _batch(32) | _EAGER, lora={}),
     Case("l4", "qlora-full-eager", LLAMA_8B, _batch(8) | _EAGER, {"dp": 2, "sharding": "full"}, lora=_NF4),
     Case("a100", "ep-eager", MOE_3B, _batch(32, 4) | _EAGER, {"dp": 2, "ep": 2, "sharding": "none"}),
