@@ -48,6 +48,9 @@ def check_before_preparing(job: Job, machine: Machine) -> None:
             f'train.precision = "fp8" needs a GPU with FP8 units (Ada, Hopper, MI300 or later), and this is '
             f'{machine.name}. Use "auto", or set train.fp8_emulate = true for the same rounding with no gain in speed.'
         )
+    has_other_fp8_format = "MI300" in machine.name or "MI325" in machine.name
+    if job.lora and job.train.precision == "fp8" and has_other_fp8_format and not job.train.fp8_emulate:
+        raise InputError(f'LoRA stores FP8 weights as E4M3FN, which {machine.name} lacks. Use "int8" or "auto".')
     if job.train.precision == "fp8" and not job.lora:
         require_extra("torchao", 'train.precision = "fp8"')
     check_has_weights(job)
