@@ -16,6 +16,7 @@ from pathlib import Path
 from benchmarks.gpu_dry import null_cuda
 from benchmarks.gpu_dry.cases import CASES, Case
 from benchmarks.gpu_dry.checks import Trace, faults
+from benchmarks.gpu_dry.step_estimate import HOST_TIME
 from benchmarks.gpu_dry.trace import trace_case
 
 _BUILD = Path("build/gpu-dry").resolve()
@@ -61,6 +62,9 @@ def _print_estimate(case: Case, trace: Trace, kernels: int) -> None:
         f"\n{case.name}: roofline estimate for an H100, not a measurement: {estimate.tokens_per_s:,.0f} tokens/s, "
         f"{estimate.mfu_percent:.1f}% MFU, {estimate.step_launches:,} kernels per step."
     )
+    if host_seconds := estimate.step_seconds.pop(HOST_TIME, None):
+        microseconds = 1e6 * host_seconds / estimate.step_launches
+        print(f"Launching them took this CPU {1e3 * host_seconds:,.0f} ms, or {microseconds:.1f} µs for each.")
     by_kind: Counter[str] = Counter()
     for (kind, _), seconds in estimate.step_seconds.items():
         by_kind[kind] += seconds

@@ -1,5 +1,6 @@
 """The roofline estimate of a whole step, from a trace of at most three of its micro-batches."""
 
+import time
 from collections import Counter
 
 from benchmarks.gpu_dry.checks import Estimate
@@ -11,6 +12,8 @@ from forerun.train.batches import Batch
 from forerun.train.train_state import TrainState
 
 LEARNING_RATE = 1e-3
+HOST_TIME = ("host", "")  # its key in an estimate's seconds. It runs beside the kernels, and does not add to them
+_HOST_REPEATS = 3
 # Under LoRA, the first layer's inputs need no gradient.
 _MIN_SHARE_OF_MODEL_FLOPS = 0.9
 
@@ -46,7 +49,22 @@ def estimate_step(
         launches += skipped * (launches - fewer_launches)
     tokens_per_s = job.train.global_batch * job.train.seq_len / seconds.total()
     model_flops_per_s = tokens_per_s * flops_per_token(job.shape, job.train.seq_len)
+    if job.layout.offload == "none":  # the host would also do its share of the update
+        timed_rows = rows if job.layout.pp > 1 else min(rows, 2 * micro_batch)
+        seconds[HOST_TIME] = _host_seconds(train_state, batch.map(lambda field: field[:timed_rows]), rows / timed_rows)
     return Estimate(tokens_per_s, 100 * model_flops_per_s / (job.layout.ranks * peak_flops_per_s), seconds, launches)
+
+
+def _host_seconds(train_state: TrainState, batch: Batch, batches_per_step: float) -> float:
+    """No kernel runs on the null library, so all CPU time goes to launching them. The fastest try counts."""
+    tries = []
+    for _ in range(_HOST_REPEATS):
+        start = time.process_time()
+        sums = train_state.stepper.forward_backward(batch)
+        middle = time.process_time()
+        train_state.updater.update(LEARNING_RATE, batch, sums)
+        tries.append(batches_per_step * (middle - start) + time.process_time() - middle)
+    return min(tries)
 
 
 def _check_matmul_flops(job: ResolvedJob, roofline: Roofline, rows: int) -> None:

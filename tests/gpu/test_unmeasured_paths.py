@@ -4,6 +4,7 @@ Without a GPU they run uncompiled on the CPU, which checks the tests themselves 
 """
 
 import json
+import os
 import random
 import subprocess
 import sys
@@ -157,16 +158,36 @@ def test_graphs_replay_steps_with_different_numbers_of_targets(job):
     assert trained("replayed", sections, **batch) == pytest.approx(launched, rel=5e-3)
 
 
+def train_in_new_process(job, out, **environment):
+    Path("job.toml").write_text(tomli_w.dumps(job))
+    command = [sys.executable, "-m", "forerun", "train", "job.toml", "--out", out]
+    subprocess.run(command, check=True, env=os.environ | environment)
+
+
+def pairs():
+    texts = made_up_documents(200, seed=1)
+    for prompt, reply in zip(texts[::2], texts[1::2], strict=True):
+        yield {"prompt": prompt[:150], "chosen": " " + reply[:40], "rejected": " " + reply[-30:]}
+
+
+@pytest.mark.parametrize("kind", ["system prompt", "pairs"])
+def test_texts_with_a_common_prefix_have_the_losses_of_the_cpu(job, kind):
+    sections = fine_tuning_on(pairs() if kind == "pairs" else chats(system_prompt=made_up_documents(1, seed=2)[0]))
+    on_cpu = sections | {"train": RUN | {"steps": 4, "precision": "fp32"}}
+    train_in_new_process(on_cpu, "cpu", CUDA_VISIBLE_DEVICES="")
+    found = trained("device", sections, steps=4, precision=HALF)
+    assert found == pytest.approx(losses_in("cpu"), rel=0.01, abs=0.02)
+
+
 @pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 def test_a_second_process_compiles_no_kernel_and_has_the_same_losses(job, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(Path("cache").resolve()))
     for variable in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         monkeypatch.delenv(variable, raising=False)
     sections = {"data": {"sources": ["text.jsonl"]}, "model": MODEL, "layout": {"dp": 1}}
-    Path("job.toml").write_text(tomli_w.dumps(sections | {"train": RUN | {"optimizer": "adamw"}}))
+    sections["train"] = RUN | {"optimizer": "adamw"}
     kernels = []
     for out in ("cold", "cached"):
-        subprocess.run([sys.executable, "-m", "forerun", "train", "job.toml", "--out", out], check=True)
+        train_in_new_process(sections, out, XDG_CACHE_HOME=str(Path("cache").resolve()))
         kernels.append({path: path.stat().st_mtime_ns for path in Path("cache").rglob("*.ttir")})
     assert kernels[0]
     assert kernels[1] == kernels[0]

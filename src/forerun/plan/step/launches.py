@@ -1,6 +1,6 @@
 """The kernels that Forerun's trainer launches on a GPU, and the host's work around them.
 
-The dry run gives the counts: `make gpu-dry ARGS="CASE --host"`. There the host's time is proportional to the number of
+The dry run gives the counts: `make gpu-dry ARGS="CASE --kernels 1"`. There the host's time is proportional to the number of
 kernels, compiled or not. Its other work, such as FSDP's hooks, is stated as the launches that would take as long.
 """
 
@@ -22,8 +22,8 @@ class _BlockKernels(NamedTuple):
 
     dense: int
     adapters: int
-    quantized: int
-    narrow: int  # 8-bit products
+    quantized: int  # frozen weights, whether they are restored or multiplied in 8 bits
+    narrow: int  # FP8 products with trained weights
     experts: int
 
 
@@ -50,7 +50,7 @@ def _dense_kernels(workload: Workload) -> float:
         kernels += counts.adapters
     if lora and lora.quantize:
         kernels += counts.quantized
-    if workload.precision != workload.plain_precision:
+    if workload.precision != workload.plain_precision and not lora:
         kernels += counts.narrow
     return kernels
 
