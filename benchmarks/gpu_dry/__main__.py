@@ -50,6 +50,11 @@ def _row(case: Case, trace: Trace, passed: bool) -> str:
     job = f"{shape.layers} x {shape.hidden}, {train.precision}, {train.micro_batch} x {train.seq_len} tokens"
     job += "".join(f", {key} {value}" for key in ("recompute", "offload") if (value := getattr(layout, key)) != "none")
     job += ", CUDA graphs" * trace.is_captured
+    if trace.pinned_gib:
+        job += f", {trace.pinned_gib:.1f} GiB pinned"
+    if trace.saved:
+        job += f", {trace.saved.kib_per_token_and_layer:.1f} KiB saved per token and layer"
+        job += f", {trace.saved.matmul_flops_ratio:.4f} x the model's matrix FLOPs"
     memory = f"{trace.allocated_gib:.1f} | {trace.memory_error:+.1%} | {trace.reserved_gib:.1f}"
     counts = f"{trace.host_syncs} | {trace.graphs} | {trace.seconds:.0f}"
     return f"| {case.name} | {job} | {memory} | {counts} | {'ok' if passed else 'FAILED'} |"

@@ -33,7 +33,7 @@ def estimate_step(
             sums = train_state.stepper.forward_backward(shortened)
         with roofline.tracing(updating=True):
             train_state.updater.update(LEARNING_RATE, shortened, sums)
-        _check_matmul_flops(job, roofline, rows)
+        _check_matmul_flops(job, roofline, shortened)
         return roofline, null.launches() - launches_before
 
     rows = len(batch.fields["inputs"])
@@ -67,10 +67,14 @@ def _host_seconds(train_state: TrainState, batch: Batch, batches_per_step: float
     return min(tries)
 
 
-def _check_matmul_flops(job: ResolvedJob, roofline: Roofline, rows: int) -> None:
+def _check_matmul_flops(job: ResolvedJob, roofline: Roofline, batch: Batch) -> None:
     holds_whole_model = job.layout.ranks == job.layout.dp
     # A sequence of one token has next to no attention.
-    model_flops = flops_per_token(job.shape, 1) * rows * job.train.seq_len
+    token_flops = flops_per_token(job.shape, 1)
+    if batch.max_targets is not None:
+        skipped_share = 1 - batch.max_targets / (job.train.micro_batch * job.train.seq_len)
+        token_flops -= skipped_share * 6 * job.shape.vocab * job.shape.hidden
+    model_flops = token_flops * batch.fields["inputs"].numel()
     if holds_whole_model and roofline.model_matmul_flops < _MIN_SHARE_OF_MODEL_FLOPS * model_flops:
         share = roofline.model_matmul_flops / model_flops
         raise RuntimeError(f"The roofline saw {share:.0%} of the model's matrix products, so its estimate is too good.")
