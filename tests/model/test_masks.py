@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask
 
-from forerun.model.masks import attend, block_mask, document_mask, strip_mask, training_mask_builder
+from forerun.model.masks import attend, attention_kernel, block_mask, document_mask, mask_builder, strip_mask
 from forerun.model.visibility import visibility_of
 
 
@@ -159,4 +159,4 @@ def test_attention_by_document_equals_a_boolean_mask_in_bounded_workspace(kernel
 )
 def test_the_kernel_suits_the_gpu(monkeypatch, capability, dtype, head_dim, seq_len, compiled, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert training_mask_builder(torch.device("cuda"), dtype, head_dim, seq_len, compiled) is expected
+    assert mask_builder(attention_kernel(torch.device("cuda"), dtype, head_dim, seq_len, compiled)) is expected

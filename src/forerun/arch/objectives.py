@@ -22,9 +22,11 @@ class ObjectiveSpec(NamedTuple):
     frozen_model: Callable[[TrainSpec], str | None] = lambda _: None  # which the last stage holds and runs forward
     scores_reference: bool = False  # in a forward pass over the dataset, before training
     is_capturable: bool = False  # in a CUDA graph: `prepare` and `loss` only launch kernels, the same ones in each step
+    shares_prefixes: bool = False  # its `on_host` ends with `with_shared_prefixes`
 
 
-NEXT_TOKEN = ObjectiveSpec("next_token", lambda _: False, is_capturable=True)  # used when no other applies
+# Used when no other applies.
+NEXT_TOKEN = ObjectiveSpec("next_token", lambda _: False, is_capturable=True, shares_prefixes=True)
 OBJECTIVES = (
     ObjectiveSpec(
         "distillation",
@@ -32,7 +34,12 @@ OBJECTIVES = (
         frozen_model=lambda train: train.teacher,
     ),
     ObjectiveSpec(
-        "dpo", lambda train: train.dpo_beta is not None, LOG_PROBS_HEAD_COST, scores_reference=True, is_capturable=True
+        "dpo",
+        lambda train: train.dpo_beta is not None,
+        LOG_PROBS_HEAD_COST,
+        scores_reference=True,
+        is_capturable=True,
+        shares_prefixes=True,
     ),
 )
 

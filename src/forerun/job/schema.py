@@ -204,6 +204,7 @@ class TrainSpec(Section):
     fp8_emulate: bool = False
     compile: Annotated[bool | None, NO_EFFECT_ON_RESULT] = None
     cuda_graphs: Annotated[bool, NO_EFFECT_ON_RESULT] = True
+    share_prefixes: Annotated[bool | None, NO_EFFECT_ON_RESULT] = None
     document_mask: Annotated[bool, FIXED_ON_RESUME, SHARED_BY_WORKERS] = True
     validate_every: Annotated[CountFromZero | None, NO_EFFECT_ON_RESULT] = None
     validation_bytes: Annotated[Annotated[Count, Field(ge=16)] | None, INHERITED_BY_WORKERS] = None

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from forerun.arch.attention import CPU_STRIP_QUERIES, FLEX_BLOCK_TOKENS, GPU_STRIP_QUERIES, gpu_attention
+from forerun.arch.attention import CPU_STRIP_QUERIES, FLEX_BLOCK_TOKENS, GPU_STRIP_QUERIES, GpuAttention, gpu_attention
 from forerun.model.kernels import hand_tuned
 from forerun.model.kernels.strip_attention import Strip, strip_attention
 from forerun.model.kernels.varlen_attention import Documents, find_documents, varlen_attention
@@ -29,14 +29,19 @@ Mask = BlockMask | Documents | list[Strip] | None
 MaskBuilder = Callable[[Visibility, torch.dtype], Mask]
 
 
-def training_mask_builder(
+def attention_kernel(
     device: torch.device, dtype: torch.dtype, head_dim: int, seq_len: int, compiled: bool
-) -> MaskBuilder:
+) -> GpuAttention | None:
+    """For training. None on a CPU."""
     if device.type != "cuda":
-        return strip_mask
+        return None
     is_ampere_or_later = torch.cuda.get_device_capability(device)[0] >= _AMPERE
-    kernel = gpu_attention(is_ampere_or_later, compiled, dtype.itemsize, head_dim, seq_len)
-    return {"flex": block_mask, "varlen": document_mask, "strips": strip_mask}[kernel]
+    return gpu_attention(is_ampere_or_later, compiled, dtype.itemsize, head_dim, seq_len)
+
+
+def mask_builder(kernel: GpuAttention | None) -> MaskBuilder:
+    builders: dict[GpuAttention | None, MaskBuilder] = {"flex": block_mask, "varlen": document_mask}
+    return builders.get(kernel, strip_mask)
 
 
 def strip_mask(visibility: Visibility, dtype: torch.dtype) -> list[Strip]:

@@ -15,10 +15,12 @@ from forerun.arch.fp8 import converted_weights
 from forerun.arch.memory import state_value_bytes
 from forerun.arch.pipeline_stages import stage_layers
 from forerun.arch.sharding import Box, computed_box, has_16_bit_copy, held_box, stage_parameters
+from forerun.arch.shared_prefixes import job_suits_shared_prefixes, layout_suits_shared_prefixes
 from forerun.job.resolved import ResolvedJob
 from forerun.model.decoder import stream_dtype
 from forerun.model.initialization import initialize
 from forerun.model.lora import apply_lora
+from forerun.model.masks import attention_kernel
 from forerun.model.moe import Experts
 from forerun.model.tensor_files import Part
 from forerun.model.token_rows import parts_of_table
@@ -57,6 +59,10 @@ class ParallelModel:
             DTYPES[job.train.plain_precision],
         )
         self.shape, self.mesh, self.compute_dtype, self.compiled = shape, mesh, compute_dtype, compiled
+        self.gpu_attention = attention_kernel(mesh.device, compute_dtype, shape.head_dim, seq_len, compiled)
+        self.shares_prefixes = job_suits_shared_prefixes(job) and layout_suits_shared_prefixes(
+            layout, self.gpu_attention
+        )
         self.link = HostLink(mesh.device, mesh.traffic) if layout.offload != "none" else None
         self._rounding = rounding_of(job)
         in_fp8 = {weight.name for weight in converted_weights(job) if weight.trainable}
@@ -144,14 +150,18 @@ class ParallelModel:
         for module in stage.modules():
             if mesh.ep.size > 1 and isinstance(module, Experts):
                 apply_expert_parallel(module, mesh.ep, self.compiled)
-        apply_recompute(stage, mesh.layout, micro_batch_tokens, _compiled if self.compiled else None)
+        apply_recompute(stage, mesh.layout, micro_batch_tokens, self._compile if self.compiled else None)
         if self.compiled and stage.last:
-            stage.norm.forward = _compiled(stage.norm.forward)  # type: ignore[method-assign]
+            stage.norm.forward = self._compile(stage.norm.forward)  # type: ignore[method-assign]
         if self.link and mesh.layout.offload == "all":
             apply_activation_offload(stage, self.link)
         if mesh.shards.size > 1:
             apply_sharding(stage, mesh)
         stage.to_empty(device=mesh.device)
+
+    def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Under shared prefixes, one compilation serves every length."""
+        return torch.compile(function, dynamic=self.shares_prefixes, options=_INDUCTOR_OPTIONS)
 
     def _unsharded_head(self) -> Tensor | None:
         """The head's weight, if this rank has it and it is not in the compute precision."""
@@ -264,7 +274,3 @@ def _whole(tensors: dict[str, Tensor]) -> dict[str, Part]:
 
 def _is_table(name: str) -> bool:
     return name.startswith("embed_tokens.")
-
-
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=False, options=_INDUCTOR_OPTIONS)

@@ -13,6 +13,7 @@ from torch import Tensor
 from forerun.arch import training_flops
 from forerun.arch.objectives import TARGET_BOUNDS
 from forerun.data import IGNORED_TARGET
+from forerun.data.chat.prefix_tree import conversation_starts
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob
 
@@ -30,11 +31,24 @@ class Batch:
     tokens: int  # including prompt tokens, which have no loss
     masked_flops: int
     max_targets: int | None = None  # of any micro-batch, in any context-parallel rank's part of it
+    # With shared prefixes, each micro-batch is the start of one row.
+    row_lengths: tuple[int, ...] | None = None
+    skipped_tokens: int = 0  # of `tokens`, those that are not computed
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """What the host counts for the log."""
+        return {"tokens": self.tokens, "skipped_tokens": self.skipped_tokens, "masked_flops": self.masked_flops}
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         return replace(self, fields={name: function(field) for name, field in self.fields.items()})
 
     def micro_batches(self, size: int) -> list[Fields]:
+        if self.row_lengths is not None:
+            return [
+                {name: field[row, :length].unsqueeze(0) for name, field in self.fields.items()}
+                for row, length in enumerate(self.row_lengths)
+            ]
         splits = (field.split(size) for field in self.fields.values())
         return [dict(zip(self.fields, parts, strict=True)) for parts in zip(*splits, strict=True)]
 
@@ -51,12 +65,10 @@ def document_positions(starts_bt: NDArray[np.bool_]) -> NDArray[np.int64]:
 def _document_starts(rows: Rows, end_id: int | None) -> NDArray[np.bool_]:
     """An end token is the first token of the next document, as it is in validation.
 
-    With no `end_id`, a document starts after each token that leads to nothing.
+    With no `end_id`, a document starts after each token whose target is ignored.
     """
     inputs, targets = rows
-    starts: NDArray[np.bool_] = (
-        inputs == end_id if end_id is not None else np.roll(targets == IGNORED_TARGET, 1, axis=1)
-    )
+    starts: NDArray[np.bool_] = conversation_starts(targets) if end_id is None else inputs == end_id
     return starts
 
 

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable
-from functools import cached_property
+from dataclasses import replace
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -27,7 +27,7 @@ Outputs = TypeVar("Outputs")
 def stepper_and_updater(job: ResolvedJob, train_state: TrainState) -> tuple[Stepper, StepUpdater]:
     if not _can_capture(job, train_state):
         return train_state.stepper, train_state.updater
-    step = GraphedStep(train_state)
+    step = GraphedStep(train_state, job.train.micro_batch * job.train.seq_len)
     return step, step
 
 
@@ -66,46 +66,69 @@ class _CapturedStep(NamedTuple):
     update: _CapturedCall[StepTotals]
 
 
-class GraphedStep:
-    """A stepper and its updater, with a captured step for each bound on a batch's targets.
+class _Size(NamedTuple):
+    max_targets: int | None
+    row_length: int
 
-    The first step with each bound runs as usual, to compile. The very first also measures a step's memory.
+
+def _size_of(batch: Batch) -> _Size:
+    return _Size(batch.max_targets, batch.fields["inputs"].shape[1])
+
+
+def _with_whole_rows(batch: Batch) -> Batch:
+    """All micro-batches take the length of the longest, so that few graphs serve all steps."""
+    if batch.row_lengths is None:
+        return batch
+    return replace(batch, row_lengths=(max(batch.row_lengths),) * len(batch.row_lengths))
+
+
+class GraphedStep:
+    """A stepper and its updater, with a captured step for each size of batch.
+
+    The first step of each size runs as usual, to compile. The very first also measures a step's memory.
     """
 
-    def __init__(self, train_state: TrainState) -> None:
+    def __init__(self, train_state: TrainState, micro_batch_tokens: int) -> None:
         self._stepper = train_state.stepper
         self._updater = train_state.updater
         self._device = train_state.model.mesh.device
         self._lr = torch.zeros((), device=self._device)
         self._pool = torch.cuda.graph_pool_handle()  # steps never overlap, so all of them share it
-        self.captured: dict[int | None, _CapturedStep] = {}
+        self.captured: dict[_Size, _CapturedStep] = {}
+        self._has_room: bool | None = None
+        self._full_length = micro_batch_tokens
 
     def forward_backward(self, batch: Batch) -> StepSums:
-        captured = self.captured.get(batch.max_targets)
+        captured = self.captured.get(_size_of(batch))
         if captured is None:
-            return self._stepper.forward_backward(batch)
+            return self._stepper.forward_backward(batch if self._has_room is False else _with_whole_rows(batch))
         for name, field in batch.fields.items():
             captured.batch.fields[name].copy_(field)
         return captured.forward_backward.replay()
 
     def update(self, lr: float, batch: Batch, sums: StepSums) -> StepTotals:
         self._lr.fill_(lr)
-        captured = self.captured.get(batch.max_targets)
+        captured = self.captured.get(_size_of(batch))
         if captured is None:
             totals = self._updater.update(self._lr, batch, sums)
+            if self._has_room is None:
+                self._has_room = self._leaves_room(batch)
             if self._has_room:
-                self.captured[batch.max_targets] = self._capture(batch.map(torch.empty_like))
+                self.captured[_size_of(batch)] = self._capture(_with_whole_rows(batch).map(torch.empty_like))
             return totals
         totals = captured.update.replay()
         # The host counts these for the log, so a graph knows only those of the batch that it was captured with.
-        totals.scalars["tokens"].fill_(batch.tokens)
-        totals.scalars["masked_flops"].fill_(float(batch.masked_flops))
+        for name, count in batch.counts.items():
+            totals.scalars[name].fill_(float(count))
         return totals
 
-    @cached_property
-    def _has_room(self) -> bool:
+    def _leaves_room(self, batch: Batch) -> bool:
+        """Judged by the step that has just run. Under shared prefixes, a later one may have longer rows."""
         own_bytes = torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
-        return torch.cuda.max_memory_allocated(self._device) <= _MOST_MEMORY_SHARE * own_bytes
+        lasting_bytes = torch.cuda.memory_allocated(self._device)
+        step_bytes = torch.cuda.max_memory_allocated(self._device) - lasting_bytes
+        growth = self._full_length / max(batch.row_lengths) if batch.row_lengths else 1
+        return lasting_bytes + growth * step_bytes <= _MOST_MEMORY_SHARE * own_bytes
 
     def _capture(self, batch: Batch) -> _CapturedStep:
         gc.collect()  # what is left of the first step's autograd graph would tie the gradients to the default stream

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from forerun.model.kernels.cross_entropy import Head, softmax_loss
-from forerun.model.masks import document_mask, training_mask_builder
+from forerun.model.masks import mask_builder
 from forerun.model.moe import ExpertLoad, balance_loss
 from forerun.parallel.stage import Stage
 from forerun.parallel.tensor import split_softmax_loss
@@ -55,12 +55,10 @@ class ForwardPass:
         loss_of = split_softmax_loss(model.shape.vocab, model.mesh.tp) if model.mesh.tp.size > 1 else softmax_loss
         loss_of = torch.compile(loss_of, dynamic=False) if model.compiled else loss_of
         self.head = Head(loss_of, model.shape.vocab, model.head_copy)
-        self._build_mask = training_mask_builder(
-            model.mesh.device, model.compute_dtype, model.shape.head_dim, settings.seq_len, model.compiled
-        )
+        self._build_mask = mask_builder(model.gpu_attention)
         # On a CPU, strips beat the causal kernel even where no document masks anything.
         self._plain_causal = model.mesh.device.type == "cuda" and not settings.document_mask
-        self.reads_document_lengths = settings.document_mask and self._build_mask is document_mask  # on the host
+        self.reads_document_lengths = settings.document_mask and model.gpu_attention == "varlen"  # on the host
 
     def __call__(
         self, stage: Stage, fields: Fields, incoming: Tensor | None = None, max_targets: int | None = None
@@ -82,6 +80,7 @@ class ForwardPass:
             readout=loss_of,
             counted_bt=fields["targets"] >= 0,
             build_mask=self._build_mask,
+            subtree_ends_bt=fields.get("subtree_ends"),
         )
         zero = value.new_zeros((), dtype=torch.float32)
         metrics = dict.fromkeys(("loss", *self.objective.metric_names, *["balance_loss"] * bool(moe)), zero)

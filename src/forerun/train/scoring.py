@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from forerun.data.chat.prefix_tree import build_prefix_tree, group_by_prefix
 from forerun.job.resolved import ResolvedTrain
 from forerun.model.kernels.cross_entropy import Head
 from forerun.model.scoring import Tokens, indexed_window_batches
@@ -19,6 +21,10 @@ from forerun.train.batches import Rows, padded, padded_length
 TokenSequence = tuple[Tokens, Tokens]  # inputs and targets
 # Receives the batches done and their total, and must return the same on every rank.
 KeepScoring = Callable[[int, int], bool]
+# The indices of some sequences, and the forward pass that gives their sums on the rank that reports them.
+_Pass = tuple[list[int], Callable[[], Tensor | None]]
+
+_MAX_TREE_TOKENS = 16_384  # a tree's mask grows with the square of its longest sequence
 
 
 class Scorer:
@@ -29,21 +35,55 @@ class Scorer:
     @torch.no_grad()
     def log_probs(self, sequences: Sequence[TokenSequence], keep_scoring: KeepScoring) -> NDArray[np.float64] | None:
         """The sum over each sequence's targets, or None if stopped. All ranks pass the same sequences."""
-        mesh, dp = self._mesh, self._mesh.layout.dp
-        batches = list(indexed_window_batches(sequences, self._model.shape.context, self._batch_tokens))
+        mesh = self._mesh
+        dp = mesh.layout.dp
+        passes = self._passes(sequences)
         # Sharded ranks must make the same number of passes, so some end with an empty one.
-        empty = [0], padded((np.zeros((0, 0), np.int64), np.zeros((0, 0), np.int64)), 1, 1)
-        own = [*batches[mesh.place.dp :: dp], empty][: math.ceil(len(batches) / dp)]
+        no_rows = padded((np.zeros((0, 0), np.int64), np.zeros((0, 0), np.int64)), 1, 1)
+        own = [*passes[mesh.place.dp :: dp], ([0], partial(self._row_sums, no_rows))][: math.ceil(len(passes) / dp)]
         sums = torch.zeros(len(sequences), dtype=torch.float64, device=mesh.device)
         # Batch sizes vary here, and each size would recompile.
         with torch.compiler.set_stance("force_eager") if self._model.compiled else nullcontext():
-            for done, (indices, rows) in enumerate(own):
+            for done, (indices, score) in enumerate(own):
                 if not keep_scoring(done, len(own)):
                     return None
-                if (row_sums := self._row_sums(rows)) is not None:
-                    sums.index_add_(0, torch.tensor(indices, device=mesh.device), row_sums)
+                if (own_sums := score()) is not None:
+                    sums.index_add_(0, torch.tensor(indices, device=mesh.device), own_sums)
         self._model.release_gathered()
         return mesh.world.sum_(sums).cpu().numpy()
+
+    def _passes(self, sequences: Sequence[TokenSequence]) -> list[_Pass]:
+        context = self._model.shape.context
+        max_tree_tokens = min(self._batch_tokens, _MAX_TREE_TOKENS)
+        max_shared_length = min(context, max_tree_tokens) if self._model.shares_prefixes else 0
+        in_trees: list[int] = []
+        in_rows: list[int] = []
+        for index, (_, targets) in enumerate(sequences):
+            suits_tree = len(targets) <= max_shared_length and (targets >= 0).any()
+            (in_trees if suits_tree else in_rows).append(index)
+        passes: list[_Pass] = []
+        for group in group_by_prefix([sequences[index] for index in in_trees], max_tree_tokens):
+            indices = [in_trees[number] for number in group]
+            passes.append((indices, partial(self._tree_sums, [sequences[index] for index in indices])))
+        for group, rows in indexed_window_batches([sequences[index] for index in in_rows], context, self._batch_tokens):
+            passes.append(([in_rows[number] for number in group], partial(self._row_sums, rows)))
+        return passes
+
+    def _tree_sums(self, sequences: Sequence[TokenSequence]) -> Tensor:
+        inputs_n, targets_n = (np.concatenate(parts).astype(np.int64) for parts in zip(*sequences, strict=True))
+        numbers_n = np.repeat(np.arange(len(sequences)), [len(targets) for _, targets in sequences])
+        tree = build_prefix_tree(inputs_n, targets_n, np.diff(numbers_n, prepend=-1) > 0)
+        arrays = *map(tree.gather, (inputs_n, targets_n, numbers_n)), tree.positions_n, tree.subtree_ends_n
+        inputs, targets, numbers, positions, ends = (
+            torch.from_numpy(row)[None].to(self._mesh.device) for row in arrays
+        )
+        head = self._head._replace(max_targets=int((targets_n >= 0).sum()))
+        (stage,) = self._model.stages
+        log_probs = stage(
+            inputs, positions, readout=partial(head.log_probs, targets=targets), subtree_ends_bt=ends
+        ).value
+        sums: Tensor = log_probs.new_zeros(len(sequences), dtype=torch.float64)
+        return sums.index_add_(0, numbers[0], log_probs[0].double())
 
     def _row_sums(self, rows: Rows) -> Tensor | None:
         """Run one batch through the stages in turn. The training schedule cannot, because its sizes are fixed."""

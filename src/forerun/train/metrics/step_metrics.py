@@ -78,7 +78,7 @@ class StepMetrics:
             tokens_per_s=round(tokens / step_seconds, 1),
             step_seconds=round(step_seconds, 6),
             phase_seconds={phase: round(seconds, 6) for phase, seconds in phase_seconds.items()},
-            flops=self._flops_per_token * tokens,
+            flops=self._flops_per_token * (tokens - values["skipped_tokens"]),
             masked_flops=values["masked_flops"],
             attempt=self._attempt,
             loss_scale=values["loss_scale"] if self._job.train.precision == "fp16" else None,

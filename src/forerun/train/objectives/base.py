@@ -18,6 +18,7 @@ from forerun.runs.events import Emit
 from forerun.runs.folder import RunFolder
 from forerun.train.batches import Batch, BatchSource, Fields, Rows, target_bound
 from forerun.train.scoring import TokenSequence
+from forerun.train.shared_prefixes import share_prefixes
 
 
 class Loss(NamedTuple):
@@ -94,6 +95,12 @@ class Objective:
         """For `on_host`, if `loss` scores no other tokens than the batch's targets. A GPU then skips the others."""
         bound = target_bound(batch.fields["targets"], self.settings.micro_batch, self.model.mesh.cp.size)
         return replace(batch, max_targets=bound)
+
+    def with_shared_prefixes(self, batch: Batch) -> Batch:
+        """For the end of `on_host`, if `loss` reads only the tokens with a target, and in any order."""
+        if not self.model.shares_prefixes:
+            return batch
+        return share_prefixes(batch, self.settings.micro_batch, self.model.shape, self.model.mesh.device.type == "cuda")
 
     def batches(self, dataset: BatchSource) -> BatchSource:
         """A step's batch is requested after the previous update, so a source may sample from the current weights."""

@@ -40,29 +40,35 @@ class Dpo(Objective):
         assert self.settings.dpo_beta is not None
         return self.settings.dpo_beta
 
+    @property
+    def _slots_per_row(self) -> int:
+        """Room for as many pairs as could fit, since counting them would make the host wait for a GPU."""
+        return 2 * (self.settings.seq_len // 4 + 1)
+
     def before_training(self, start: TrainingStart) -> None:
         self.reference = ReferenceScores.of_run(start, writes=self.model.mesh.rank == 0)
 
     def on_host(self, batch: Batch) -> Batch:
-        """Number each row's sequences, and put a sequence's reference log-probability on its last target."""
+        """Number each micro-batch's sequences, and put a sequence's reference log-probability on its last target."""
         inputs, targets = batch.fields["inputs"].numpy(), batch.fields["targets"].numpy()
         numbers, reference = np.zeros(inputs.shape, np.int64), np.zeros(inputs.shape, np.float32)
         is_last = np.zeros(inputs.shape, np.bool_)
         for row in range(len(inputs)):
-            for number, (first, sequence) in enumerate(split_rows(inputs[row], targets[row])):
+            first_number = row % self.settings.micro_batch * self._slots_per_row
+            for number, (first, sequence) in enumerate(split_rows(inputs[row], targets[row]), first_number):
                 last = first + len(sequence[0]) - 1
                 numbers[row, first : last + 1], is_last[row, last] = number, True
                 reference[row, last] = self.reference.of(sequence)
         added = {"sequence": numbers, "reference": reference, "is_last_target": is_last}
         fields = batch.fields | {name: torch.from_numpy(field) for name, field in added.items()}
-        return self.with_target_bound(replace(batch, fields=fields))
+        return self.with_shared_prefixes(self.with_target_bound(replace(batch, fields=fields)))
 
     def loss(self, logits: Logits, fields: Fields) -> Loss:
         cp, log_probs = self.model.mesh.cp, logits.log_probs(fields["targets"])
-        # Room for as many pairs as could fit, since counting them would make the host wait for a GPU.
-        slots = log_probs.new_zeros(len(log_probs), 2 * (self.settings.seq_len // 4 + 1), dtype=torch.float64)
-        own = slots.scatter_add(1, fields["sequence"], log_probs.double() - fields["reference"])
-        ended = slots.scatter_add(1, fields["sequence"], fields["is_last_target"].double())
+        slots = log_probs.new_zeros(self.settings.micro_batch * self._slots_per_row, dtype=torch.float64)
+        numbers_n = fields["sequence"].flatten()
+        own = slots.scatter_add(0, numbers_n, (log_probs.double() - fields["reference"]).flatten())
+        ended = slots.scatter_add(0, numbers_n, fields["is_last_target"].double().flatten())
         # Each context-parallel rank needs the whole sums, and takes the gradient for its own tokens.
         log_ratios, is_sequence = cp.sum_(torch.stack((own.detach(), ended)))
         rewards = self._beta * (log_ratios + (own - own.detach())).view(-1, 2)

@@ -165,20 +165,17 @@ class Updater:
         squares = self._model.squared_gradient_norm()
         # Ranks that differ only in pp, cp or tp have read the same sequences.
         is_first = not (mesh.place.pp or mesh.place.cp or mesh.place.tp)
-        counts = [denominator.new_full((), is_first * float(count)) for count in (batch.tokens, batch.masked_flops)]
+        counts = [denominator.new_full((), is_first * float(count)) for count in batch.counts.values()]
         own = torch.stack((squares, denominator, *counts, *(total.double() for total in sums.metrics.values())))
         totals = mesh.world.sum_(torch.cat((own, sums.counts_le.double().flatten())))
-        squares, denominator, tokens, masked_flops, *metric_totals = totals[: len(own)]
+        squares, denominator, *other_totals = totals[: len(own)]
+        count_totals = dict(zip(batch.counts, other_totals, strict=False))
+        metric_totals = other_totals[len(counts) :]
         metrics = {name: total / denominator for name, total in zip(sums.metrics, metric_totals, strict=True)}
         scale = self._loss_scale.factor.double()
         divisor = scale * denominator / (self._settings.global_batch * self._settings.seq_len)
         finite = (metric_totals[0] + squares).isfinite()
-        scalars = {
-            "grad_norm": squares.sqrt() / divisor,
-            "tokens": tokens,
-            "masked_flops": masked_flops,
-            "loss_scale": scale,
-        }
+        scalars = {"grad_norm": squares.sqrt() / divisor, **count_totals, "loss_scale": scale}
         return StepTotals(finite, metrics, scalars, totals[len(own) :].view(sums.counts_le.shape)), divisor
 
     def _move_router_biases(self, totals: StepTotals) -> None:

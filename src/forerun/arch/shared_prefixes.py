@@ -1,0 +1,23 @@
+"""Which runs compute a shared prefix once for each micro-batch. The trainer and the planner both read this."""
+
+from forerun.arch.attention import GpuAttention
+from forerun.arch.objectives import objective_of
+from forerun.job.layout import Layout
+from forerun.job.resolved import ResolvedJob
+
+
+def job_suits_shared_prefixes(job: ResolvedJob) -> bool:
+    """The balance loss is computed for each packed sequence, and sharing merges them."""
+    train = job.train
+    has_balance_loss = bool(job.shape.moe and train.balance_loss_weight)
+    is_wanted = bool(train.share_prefixes) and train.document_mask
+    return is_wanted and objective_of(train).shares_prefixes and not has_balance_loss
+
+
+def layout_suits_shared_prefixes(layout: Layout, gpu_attention: GpuAttention | None) -> bool:
+    """Sharing gives each micro-batch its own length, and a mask that on a GPU only flex attention can skip by.
+
+    `gpu_attention` is None on a CPU.
+    """
+    is_data_parallel_only = layout.tp * layout.cp * layout.pp * layout.ep == 1
+    return is_data_parallel_only and layout.offload != "all" and gpu_attention in (None, "flex")

@@ -1,0 +1,122 @@
+"""Merge sequences that begin alike into one row, in which each shared prefix stands once.
+
+The row is a forest in depth-first order, as `model/visibility.py` describes. Only tokens without a loss are shared, so
+each target keeps a token of its own, and an objective needs to know nothing of the sharing. Padding, and whatever
+follows a sequence's last target, is left out.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.data.token_stream import IGNORED_TARGET
+
+Integers = NDArray[np.int64]
+
+_MIN_SHARED_TOKENS = 16  # fewer save less than attention loses by reaching back for them
+
+
+class PrefixTree(NamedTuple):
+    sources_n: Integers  # the index, among the given tokens, of each token of the row
+    positions_n: Integers
+    subtree_ends_n: Integers
+
+    def padded(self, length: int) -> "PrefixTree":
+        """Each padding token is a tree of its own, and has the source -1."""
+        columns = np.arange(len(self.sources_n), length)
+        padding = np.full_like(columns, -1), np.zeros_like(columns), columns + 1
+        return PrefixTree(*(np.concatenate(pair) for pair in zip(self, padding, strict=True)))
+
+    def gather(self, values_n: NDArray[np.generic], padding: int = 0) -> NDArray[np.generic]:
+        """Rearrange anything that has a value for each of the given tokens."""
+        gathered = values_n[self.sources_n]
+        gathered[self.sources_n < 0] = padding
+        return gathered
+
+
+class _Sequence(NamedTuple):
+    start: int
+    length: int  # up to its last target
+    prompt: Integers  # the tokens before its first target
+
+
+def conversation_starts(targets_bt: Integers) -> NDArray[np.bool_]:
+    """A sequence starts each row, and follows each token that has no next token."""
+    starts_bt: NDArray[np.bool_] = np.roll(targets_bt == IGNORED_TARGET, 1, axis=1)
+    starts_bt[:, :1] = True
+    return starts_bt
+
+
+def _sequences_with_targets(inputs_n: Integers, targets_n: Integers, is_start_n: NDArray[np.bool_]) -> list[_Sequence]:
+    starts = np.flatnonzero(is_start_n)
+    target_columns = np.flatnonzero(targets_n >= 0)
+    # For each sequence, its part of `target_columns`.
+    firsts = np.searchsorted(target_columns, starts)
+    ends = np.append(firsts[1:], len(target_columns))
+    has_target = firsts < ends
+    bounds = starts[has_target], target_columns[firsts[has_target]], target_columns[ends[has_target] - 1]
+    return [
+        _Sequence(start, last_target + 1 - start, inputs_n[start:first_target])
+        for start, first_target, last_target in zip(*(bound.tolist() for bound in bounds), strict=True)
+    ]
+
+
+def _shared_length(prompt: Integers, other: Integers) -> int:
+    length = min(len(prompt), len(other))
+    differences = np.flatnonzero(prompt[:length] != other[:length])
+    common = int(differences[0]) if len(differences) else length
+    return common if common >= _MIN_SHARED_TOKENS else 0
+
+
+def build_prefix_tree(inputs_n: Integers, targets_n: Integers, is_start_n: NDArray[np.bool_]) -> PrefixTree:
+    """The arguments are sequences laid end to end. A negative target has no loss."""
+    sequences = _sequences_with_targets(inputs_n, targets_n, is_start_n)
+    # In this order, a sequence shares no more with any earlier one than with the one just before it.
+    sequences.sort(key=lambda sequence: sequence.prompt.tobytes())
+    sources_n, positions_n, ends_n = (np.zeros(len(inputs_n), np.int64) for _ in PrefixTree._fields)
+    path = np.zeros(0, np.int64)  # the columns of the previous sequence's tokens
+    previous_prompt = inputs_n[:0]
+    end = 0
+    for start, length, prompt in sequences:
+        shared = _shared_length(prompt, previous_prompt)
+        columns = np.arange(end, end + length - shared)
+        end += len(columns)
+        positions_n[columns] = np.arange(shared, length)
+        sources_n[columns] = start + positions_n[columns]
+        path = np.concatenate((path[:shared], columns))
+        ends_n[path] = end
+        previous_prompt = prompt
+    return PrefixTree(sources_n[:end], positions_n[:end], ends_n[:end])
+
+
+def group_by_prefix(sequences: Sequence[tuple[Integers, Integers]], max_tokens: int) -> Iterator[list[int]]:
+    """Split inputs and targets into trees of about `max_tokens`, and yield the indices of each tree's sequences."""
+    prompts = [inputs[: np.argmax(targets >= 0)].astype(np.int64) for inputs, targets in sequences]
+    keys = [prompt.tobytes() for prompt in prompts]
+    group: list[int] = []
+    tokens = 0
+    for _, same_prompt in groupby(sorted(range(len(keys)), key=keys.__getitem__), keys.__getitem__):
+        indices = list(same_prompt)
+        prompt = prompts[indices[0]]
+        reply_lengths = [len(sequences[index][0]) - _shared_length(prompt, prompt) for index in indices]
+        for number, index in enumerate(indices):
+            shared = _shared_length(prompt, prompts[group[-1]]) if group else 0
+            # The replies to one prompt stay together, unless they alone are too long.
+            other_replies = sum(reply_lengths[1:]) if number == 0 else 0
+            if group and tokens + len(sequences[index][0]) - shared + other_replies > max_tokens:
+                yield group
+                group = []
+                tokens = shared = 0
+            group.append(index)
+            tokens += len(sequences[index][0]) - shared
+    if group:
+        yield group
+
+
+def computed_share(inputs_bt: Integers, targets_bt: Integers) -> float:
+    """Of the tokens of these packed sequences, those that remain in their tree."""
+    tree = build_prefix_tree(inputs_bt.ravel(), targets_bt.ravel(), conversation_starts(targets_bt).ravel())
+    return len(tree.sources_n) / inputs_bt.size

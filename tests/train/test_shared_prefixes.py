@@ -1,0 +1,107 @@
+"""Computing a shared prefix once, against computing each copy of it."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import OPTION_VARIANTS, VARIANTS, gradients, losses_of, made_up_documents, new_train_state, tiny_job
+from hypothesis import given
+from hypothesis import strategies as st
+
+from forerun import workflow
+from forerun.data.chat.prefix_tree import build_prefix_tree, computed_share, group_by_prefix
+from forerun.runs.folder import RunFolder
+from forerun.train.batches import read_batch
+
+
+def conversations(seed, count):
+    """Inputs and targets, with one of two system prompts and one of three questions."""
+    generator = np.random.default_rng(seed)
+    systems, questions = generator.integers(1, 50, (2, 20)), generator.integers(1, 50, (3, 17))
+    found = []
+    for _ in range(count):
+        system, question = generator.choice(systems), generator.choice(questions)
+        prompt = np.concatenate((system[: generator.choice([5, 20, 20])], question[: generator.choice([3, 17, 17])]))
+        tokens = np.concatenate((prompt, generator.integers(1, 50, generator.integers(1, 20))))
+        found.append((tokens, np.concatenate((np.full(len(prompt) - 1, -1), tokens[len(prompt) :], [-100]))))
+    return found
+
+
+def packed(sequences, rows, length):
+    inputs, targets = np.zeros((rows, length), np.int64), np.full((rows, length), -100)
+    for row in range(rows):
+        own_inputs, own_targets = map(np.concatenate, zip(*sequences[row::rows], strict=True))
+        inputs[row, : len(own_inputs)], targets[row, : len(own_inputs)] = own_inputs, own_targets
+    return inputs, targets
+
+
+@given(seed=st.integers(0, 1000), count=st.integers(1, 12))
+def test_each_target_sees_its_own_sequence_and_nothing_else(seed, count):
+    sequences = conversations(seed, count)
+    inputs, targets = map(np.concatenate, zip(*sequences, strict=True))
+    tree = build_prefix_tree(inputs, targets, np.roll(targets == -100, 1))
+    row, row_targets = tree.gather(inputs), tree.gather(targets)
+    found = []
+    for column in np.flatnonzero(row_targets >= 0):
+        seen = np.flatnonzero(tree.subtree_ends_n[: column + 1] > column)
+        assert tree.positions_n[seen].tolist() == list(range(len(seen)))
+        found.append((*row[seen], row_targets[column]))
+    expected = [(*own[: at + 1], aims[at]) for own, aims in sequences for at in np.flatnonzero(aims >= 0)]
+    assert sorted(found) == sorted(expected)
+
+
+def test_a_group_of_replies_holds_its_prompt_once():
+    prompt = np.arange(1, 31)
+    replies = [(np.append(prompt, [60 + n] * 10), np.array([-1] * 29 + [60 + n] * 10 + [-100])) for n in range(4)]
+    # The prompt's last token has a target, so each reply has its own. A reply's last token is no input.
+    assert computed_share(*packed(replies, 2, 100)) == (29 + 4 * 10) / 200
+    other = [(inputs + 1, targets) for inputs, targets in replies]
+    assert list(group_by_prefix([*other[:2], *replies], 130)) == [[2, 3, 4, 5, 0, 1]]
+    assert list(group_by_prefix([*other[:2], *replies], 115)) == [[2, 3, 4, 5], [0, 1]]
+    assert list(group_by_prefix(replies, 60)) == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize(("variant", "lora"), [("llama", None), ("gemma3_text", None), ("dots1", {})])
+def test_the_loss_and_gradients_equal_those_of_each_copy(variant, lora):
+    rows, results = packed(conversations(0, 15), 5, 180), []
+    for is_shared in (True, False):
+        keys = {"seq_len": 180, "global_batch": 5, "micro_batch": 3, "share_prefixes": is_shared}
+        job = tiny_job((VARIANTS | OPTION_VARIANTS)[variant], lora=lora, **keys)
+        train_state = new_train_state(job)
+        batch = train_state.forward_pass.objective.on_host(read_batch(job, lambda *_: rows, None, 0, 0))
+        sums = train_state.stepper.forward_backward(batch)
+        results.append((sums.metrics["loss"], sums.denominator, sums.counts_le, gradients(train_state)))
+        assert batch.skipped_tokens > 100 if is_shared else batch.skipped_tokens == 0
+    torch.testing.assert_close(*results)
+
+
+def write_chats(is_preference):
+    words = [document.split() for document in made_up_documents(70, seed=2)]
+    system = {"role": "system", "content": " ".join(words[0][:15] + words[1][:15])}
+    with Path("chats.jsonl").open("w") as file:
+        for own in words:
+            prompt = [system, {"role": "user", "content": " ".join(own[:4])}]
+            chosen, rejected = ([{"role": "assistant", "content": " ".join(part)}] for part in (own[4:9], own[9:12]))
+            pair = {"prompt": prompt, "chosen": chosen, "rejected": rejected}
+            file.write(json.dumps(pair if is_preference else {"messages": prompt + chosen}) + "\n")
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("no_plots")
+@pytest.mark.parametrize(("is_preference", "layout"), [(False, {}), (True, {}), (True, {"dp": 2, "sharding": "full"})])
+def test_a_default_job_shares_and_has_the_same_losses(pretrained, is_preference, layout):
+    write_chats(is_preference)
+    train = {"steps": 4, "global_batch": 5, "lr": 1e-3}
+    job = {
+        "model": {"weights": str(pretrained()), "context": 256},
+        "data": {"sources": "chats.jsonl", "dedup": "exact"},
+    }
+    shared = workflow.train(job | {"train": train, "layout": layout}, out="shared")
+    copies = workflow.train(job | {"train": train | {"share_prefixes": False}}, out="copies")
+    assert RunFolder(Path("shared")).job().train.share_prefixes
+    np.testing.assert_allclose(losses_of(Path("shared")), losses_of(Path("copies")), atol=1e-4)
+    assert shared["val_loss"] == pytest.approx(copies["val_loss"], abs=1e-4)
+    assert shared["tokens"] == copies["tokens"]
+    assert shared["mfu_basis"]["masked_flops_per_token"] < 0.7 * copies["mfu_basis"]["masked_flops_per_token"]
