@@ -28,6 +28,7 @@ class OwnRun(NamedTuple):
     accelerator: str
     workload: Workload
     layout: Layout
+    features: list[str]
     work: StepWork
     step_seconds: float
 
@@ -45,7 +46,8 @@ def own_runs(measurements: Sequence[Measurement]) -> list[OwnRun]:
         estimator = estimator_of(job, planned.hardware, NO_CALIBRATION)
         work = estimator.work(job.layout, job.train.micro_batch)
         seconds = job.train.global_batch * job.train.seq_len / measured.tokens_per_s
-        runs.append(OwnRun(measured.name, accelerator.name, estimator.workload, job.layout, work, seconds))
+        features = own_features(estimator.workload, job.layout, estimator.state_dtype)
+        runs.append(OwnRun(measured.name, accelerator.name, estimator.workload, job.layout, features, work, seconds))
     return runs
 
 
@@ -82,6 +84,6 @@ def seen_by_accelerator(runs: Sequence[OwnRun]) -> dict[str, dict[str, Any]]:
     for accelerator, members in sorted(by_accelerator.items()):
         extents = [extent(run.workload, run.layout) for run in members]
         ranges = {what: [bound(sizes[what] for sizes in extents) for bound in (min, max)] for what in extents[0]}
-        feature_sets = sorted({", ".join(own_features(run.workload, run.layout)) for run in members})
+        feature_sets = sorted({", ".join(run.features) for run in members})
         seen[accelerator] = {"runs": len(members), **ranges, "feature_sets": feature_sets}
     return seen

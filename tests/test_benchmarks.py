@@ -53,7 +53,7 @@ def test_a_run_that_the_disk_cannot_hold_is_timed_by_its_steps(tmp_path, monkeyp
     assert measured.command_seconds is None
 
 
-@pytest.mark.parametrize("name", ["lora", "short-lora", "qlora", "offload", "dense", "moe", "fp8", "graphs"])
+@pytest.mark.parametrize("name", BENCHMARKS)
 def test_an_h100_runs_each_benchmark_at_its_full_size(name):
     benchmark = BENCHMARKS[name]
     machine = replace(H100, free_memory_bytes=int((benchmark.gpu_gib or 78) * 2**30))

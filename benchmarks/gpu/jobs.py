@@ -31,6 +31,7 @@ class Benchmark:
     dataset_tokens: int = 2_000_000
     mean_text_tokens: int = 1000  # of a document, a chat or a pair's prompt and one reply
     gpu_gib: float | None = None  # the rest of a larger GPU is kept occupied
+    max_planned_seconds: float = 150  # in steps
 
     @property
     def is_fine_tune(self) -> bool:
@@ -78,7 +79,13 @@ NOT_YET_MEASURED = (
         {"model": {"like": "qwen2.5-7b"}, "train": _steps(None), "cluster": {"host_memory": "64 GB"}},
         gpu_gib=_CONSUMER_GPU_GIB,
     ),
-    Benchmark("qlora-long", "chats", _QLORA_8B | {"train": _steps(1, 131_072)}, gpu_gib=_CONSUMER_GPU_GIB),
+    Benchmark(
+        "qlora-long",
+        "chats",
+        _QLORA_8B | {"train": _steps(1, 131_072, steps=4)},
+        gpu_gib=_CONSUMER_GPU_GIB,
+        max_planned_seconds=600,  # the plan prices attention over the whole sequence, and not over each chat
+    ),
     Benchmark("dpo", "pairs", overlay(_LORA_1B, {"train": {"dpo_beta": 0.1}}), dataset_tokens=500_000),
     Benchmark("system-prompt", "chats_with_system_prompt", _LORA_1B, dataset_tokens=500_000),
     Benchmark("qlora", "chats", _QLORA_8B | {"train": _steps(4, 4096)}),

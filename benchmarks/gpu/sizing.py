@@ -15,8 +15,6 @@ from forerun.plan.records import Plan
 from forerun.plan.resolve.defaults import DatasetSize
 from forerun.train.launch.preflight import Preflight
 
-_MAX_SECONDS_IN_STEPS = 150
-
 
 class Planned(NamedTuple):
     job: ResolvedJob
@@ -50,7 +48,7 @@ def sized_for(benchmark: Benchmark, machine: Machine) -> Benchmark:
         found = [planned(benchmark, variant, machine) for variant in benchmark.variants]
         plans = [plan for _, plan in found]
         fits = all(plan.fits for plan in plans)
-        if fits and all(plan.steps * plan.step_seconds <= _MAX_SECONDS_IN_STEPS for plan in plans):
+        if fits and all(plan.steps * plan.step_seconds <= benchmark.max_planned_seconds for plan in plans):
             return benchmark
         layers = found[0].job.shape.layers
         if fits and "epochs" in benchmark.job["train"] and plans[0].steps >= 4 * MIN_STEPS:

@@ -90,8 +90,9 @@ def test_cuda_graphs_and_compiling_never_make_a_step_longer(seed):
 
 def test_the_basis_names_forerun_s_runs_only_for_jobs_like_them():
     assert plan_of(SMALL).basis == "checked against Forerun's benchmarks"
-    for change in ({"train": {"compile": False}}, {"train": {"seq_len": 16_384}}, {"lora": {"quantize": "nf4"}}):
-        assert plan_of(SMALL, **change).basis == "extrapolated"
+    for train in ({"compile": False}, {"seq_len": 16_384}, {"state_dtype": "bf16"}):
+        assert plan_of(SMALL, train=train).basis == "extrapolated"
+    assert plan_of(SMALL, lora={"quantize": "nf4"}).basis == "extrapolated"
     on_a100 = plan_of(SMALL, cluster={"accelerator": "A100"})
     assert on_a100.basis_reasons[-1] == "Forerun's kernel and launch times as measured on one H100-SXM"
     assert not any("Forerun" in reason for reason in plan_of(trainer="megatron").basis_reasons)

@@ -5,6 +5,7 @@ from typing import Any
 from forerun.arch import params_total
 from forerun.job.layout import Layout
 from forerun.job.resolved import TrainerName
+from forerun.job.schema import StateDtype
 from forerun.job.shape import departures_of
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.hardware import Hardware
@@ -66,7 +67,7 @@ def features(workload: Workload, layout: Layout) -> list[str]:
     return [name for name, is_present in present.items() if is_present]
 
 
-def own_features(workload: Workload, layout: Layout) -> list[str]:
+def own_features(workload: Workload, layout: Layout, state_dtype: StateDtype) -> list[str]:
     """Also list what published runs do not state, or are grouped by."""
     shape = workload.shape
     present = {
@@ -74,15 +75,16 @@ def own_features(workload: Workload, layout: Layout) -> list[str]:
         "quantized weights": shape.lora and shape.lora.quantize,
         "not compiled": not workload.compiled,
         "recompute": layout.recompute != "none",
+        "BF16 state": state_dtype == "bf16",
     }
     return sorted(features(workload, layout) + [name for name, is_present in present.items() if is_present])
 
 
-def _is_like_own_runs(workload: Workload, hardware: Hardware, layout: Layout) -> bool:
+def _is_like_own_runs(workload: Workload, hardware: Hardware, layout: Layout, state_dtype: StateDtype) -> bool:
     seen = fitted().seen_in_forerun.get(hardware.accelerator.name)
     if not workload.own or seen is None or layout.ranks > seen["devices"][1]:
         return False
-    has_seen_features = ", ".join(own_features(workload, layout)) in seen["feature_sets"]
+    has_seen_features = ", ".join(own_features(workload, layout, state_dtype)) in seen["feature_sets"]
     return has_seen_features and not _beyond(seen, extent(workload, layout))
 
 
@@ -130,6 +132,7 @@ def basis_of(
     micro_batch: int,
     calibration: Calibration,
     is_host_bound: bool = False,
+    state_dtype: StateDtype = "fp32",
 ) -> tuple[Basis, list[str], float]:
     """Return the basis, its reasons, and the half-width of the 80% prediction interval of log(time)."""
     spreads = fitted().spreads
@@ -141,7 +144,7 @@ def basis_of(
         return "calibrated", [f"on a run of another shape or layout: {sources}"], spreads["dense"]
     if calibration.table and name in calibration.table.accelerators:
         return "calibrated", [f"on {calibration.table.rows} measured run(s): {sources}"], spreads["calibrated"]
-    if _is_like_own_runs(workload, hardware, layout) and not is_host_bound and not calibration.table:
+    if _is_like_own_runs(workload, hardware, layout, state_dtype) and not is_host_bound and not calibration.table:
         runs = fitted().seen_in_forerun[name]["runs"]
         return "checked against Forerun's benchmarks", [f"{runs} short runs on this accelerator"], spreads["forerun"]
     spread = spreads["moe" if workload.shape.moe else "dense"]

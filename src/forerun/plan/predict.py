@@ -85,7 +85,7 @@ def predict(
 
     is_host_bound = advice.is_host_bound(estimator, step)
     basis, reasons, spread = basis_of(
-        estimator.workload, hardware, layout, train.micro_batch, calibration, is_host_bound
+        estimator.workload, hardware, layout, train.micro_batch, calibration, is_host_bound, estimator.state_dtype
     )
     untrainable, flops = advice.why_untrainable(job, hardware), flops_per_token(job.shape, train.seq_len)
     cannot_run = advice.refusal(job, hardware)

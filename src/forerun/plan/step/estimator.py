@@ -292,7 +292,7 @@ class Estimator:
             return NO_LAUNCHES, NO_LAUNCHES
         key = layout.recompute, stage
         if key not in split.launches:
-            of_block = partial(block_launches, self.workload, self.hardware, layout)
+            of_block = partial(block_launches, self.workload, self.hardware, layout, self.state_dtype == "bf16")
             dense = of_block(has_experts=False)
             with_experts = of_block(has_experts=True) if self.workload.shape.moe else NO_LAUNCHES
             kernels = stage_launches(dense, with_experts, stage, layout).kernels

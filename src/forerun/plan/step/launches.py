@@ -1,6 +1,6 @@
 """The kernels that Forerun's trainer launches on a GPU, and the host's work around them.
 
-The dry run gives the counts: `make gpu-dry ARGS="CASE --kernels 1"`. There the host's time is proportional to the number of
+The counts are from `make gpu-dry ARGS="CASE --kernels 1"`. There the host's time is proportional to the number of
 kernels, compiled or not. Its other work, such as FSDP's hooks, is stated as the launches that would take as long.
 """
 
@@ -35,6 +35,7 @@ _KERNELS_PER_LOOPED_EXPERT_WITH_ADAPTERS = 24
 _RECOMPUTED_SHARE = {"none": 0.0, "selective": 1 / 6, "full": 1 / 3}
 # For each block.
 _UPDATE = {"adamw": Launches(kernels=3, host_work=40), "muon": Launches(kernels=33, host_work=90)}
+_BF16_GRADIENT_SUMS = Launches(kernels=9, host_work=50)  # a compiled call for each parameter
 _SHARDING_WORK = {"none": 0, "zero1": 55, "zero2": 60, "hybrid": 100, "full": 100}
 _TENSOR_PARALLEL_WORK = 95
 _CONTEXT_PARALLEL_WORK = 190
@@ -77,7 +78,9 @@ def pipeline_work(layout: Layout) -> float:
     return _PIPELINE_WORK * layout.virtual_stages if layout.pp > 1 else 0
 
 
-def block_launches(workload: Workload, hardware: Hardware, layout: Layout, has_experts: bool) -> Launches:
+def block_launches(
+    workload: Workload, hardware: Hardware, layout: Layout, has_bf16_state: bool, has_experts: bool
+) -> Launches:
     kernels = _dense_kernels(workload)
     other_work = _collective_work(layout)
     if has_experts:
@@ -86,7 +89,8 @@ def block_launches(workload: Workload, hardware: Hardware, layout: Layout, has_e
         other_work += _EXPERT_PARALLEL_WORK
     passes = 1 + _RECOMPUTED_SHARE[layout.recompute]
     sharding_work = _SHARDING_WORK[layout.sharding] if layout.shards > 1 else 0
-    return Launches(passes * kernels, passes * (kernels + other_work) + sharding_work)
+    sums = _BF16_GRADIENT_SUMS if has_bf16_state else NO_LAUNCHES
+    return Launches(passes * kernels + sums.kernels, passes * (kernels + other_work) + sharding_work + sums.host_work)
 
 
 def stage_launches(dense: Launches, with_experts: Launches, stage: RankBlocks, layout: Layout) -> Launches:
