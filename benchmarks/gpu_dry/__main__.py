@@ -49,6 +49,10 @@ def _row(case: Case, trace: Trace, passed: bool) -> str:
     shape, train, layout = trace.job.shape, trace.job.train, trace.job.layout
     job = f"{shape.layers} x {shape.hidden}, {train.precision}, {train.micro_batch} x {train.seq_len} tokens"
     job += "".join(f", {key} {value}" for key in ("recompute", "offload") if (value := getattr(layout, key)) != "none")
+    if layout.offload != "none":
+        job += f", {trace.host_gib:.1f} GiB of host memory"
+    if train.state_dtype == "bf16":
+        job += ", BF16 state"
     job += ", CUDA graphs" * trace.is_captured
     if trace.pinned_gib:
         job += f", {trace.pinned_gib:.1f} GiB pinned"

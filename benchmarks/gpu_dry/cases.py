@@ -62,7 +62,17 @@ _FP8_BENCHMARK = _batch(64, 8) | {"precision": "fp8"}
 _NF4, _DPO = {"quantize": "nf4"}, {"dpo_beta": 0.1}
 _TOKEN_ROWS = {"token_ids": [105, 106]}
 
+_BF16_STATE = {"state_dtype": "bf16"}
+# A fine-tune's default optimizer, since the dry run has no weights to load. The planner chooses the rest.
+_FULL_FINE_TUNE = {"tokens": 10**8, "optimizer": "adamw"}
+
 _COMPILED = [
+    Case("h100", "full-8b", LLAMA_8B, _FULL_FINE_TUNE, target_tokens_per_s=12_000),
+    Case("h100", "full-8b-fp8", LLAMA_8B, _FULL_FINE_TUNE | {"precision": "fp8"}, target_tokens_per_s=16_000),
+    Case("4090", "full-7b", {"like": "qwen2.5-7b"}, _FULL_FINE_TUNE, host_gib=64e9 / 2**30),
+    Case("h100", "bf16-state-moe", _SMALL_MOE, _batch(32, 8) | _BF16_STATE | {"optimizer": "muon"}),
+    Case("t4", "bf16-state", _QWEN3_0_6B | {"layers": 4}, _batch(8, 2) | _BF16_STATE | {"optimizer": "adamw"}),
+    Case("h100", "bf16-state-tp", _SHALLOW_DENSE, _batch(16, 4) | _BF16_STATE, {"dp": 2, "tp": 2, "sharding": "full"}),
     Case("t4", "qlora-8b", LLAMA_8B, _batch(4, 1, seq_len=4096), lora=_NF4, most_gib=10),
     Case("t4", "qlora-8b-planned", LLAMA_8B, _batch(4, seq_len=4096), lora=_NF4),
     Case("l4", "lora-8b", LLAMA_8B, _batch(4, seq_len=4096), lora={}),
@@ -138,6 +148,7 @@ _NOT_COMPILED = [
     *(Case(gpu, "moe-eager", MOE_3B, _batch(64) | _EAGER) for gpu in ("a100", "h100", "b200")),
     Case("t4", "qwen3-short-eager", _QWEN3_0_6B, _batch(512, seq_len=64) | _EAGER),
     Case("a100", "qwen3-long-eager", _QWEN3_0_6B, _batch(4, seq_len=32_768) | _EAGER),
+    Case("a100", "bf16-state-eager", DENSE_1_3B, _batch(8, 2) | _EAGER | _BF16_STATE, {"dp": 2, "sharding": "zero1"}),
     Case("h100", "offload-all-eager", DENSE_1_3B, _batch(8, 4) | _EAGER, {"offload": "all"}),
     Case(
         "a100",

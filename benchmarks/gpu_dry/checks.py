@@ -32,6 +32,7 @@ class Trace:
     planned_gib: float
     allocated_gib: float
     reserved_gib: float
+    host_gib: float
     micro_batches: int
     host_syncs: int
     graphs: int
@@ -79,6 +80,8 @@ def faults(case: Case, trace: Trace) -> Iterator[str]:
         yield f"NCCL split its communicator {trace.communicator_splits} times, which is more than once for each axis."
     if abs(trace.memory_error) > MEMORY_TOLERANCE:
         yield f"Peak memory is {trace.allocated_gib:.1f} GiB, and the plan says {trace.planned_gib:.1f} GiB."
+    if trace.host_gib > case.host_gib:
+        yield f"The host needs {trace.host_gib:.1f} GiB, and has {case.host_gib:.1f} GiB."
     if case.most_gib and trace.reserved_gib > case.most_gib:
         yield f"The allocator reserved {trace.reserved_gib:.1f} GiB, and the target is {case.most_gib:g} GiB."
     if case.max_allocated_gib and trace.allocated_gib > case.max_allocated_gib:

@@ -18,7 +18,6 @@ from forerun.job.resolved import ResolvedJob
 from forerun.model.kernels import grouped_matmul, varlen_attention
 from forerun.parallel import experts
 from forerun.parallel.offload.host_link import HostLink
-from forerun.parallel.offload.master_weights import HostState
 from forerun.train import device
 
 # Assumed, for the GPUs whose rate Forerun measures because its catalogue lacks them.
@@ -36,7 +35,7 @@ def replace_measurements() -> None:
 
 
 def leave_host_state_untouched() -> None:
-    """Offloaded state then takes address space only. The host would fill many GiB with sums of garbage."""
+    """Offloaded state then takes address space only."""
     allocate = HostLink.allocate
 
     def allocate_without_zeroing(link: HostLink, size_bytes: int) -> Tensor:
@@ -44,7 +43,6 @@ def leave_host_state_untouched() -> None:
             return allocate(link, size_bytes)
 
     HostLink.allocate = allocate_without_zeroing
-    HostState._add = lambda *_, **__: None
 
 
 def route_evenly(job: ResolvedJob, micro_batch_tokens: int) -> None:

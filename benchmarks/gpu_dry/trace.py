@@ -2,6 +2,7 @@
 
 import math
 import re
+import resource
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -103,6 +104,7 @@ def trace_case(case: Case) -> Trace:
             planned_gib=plan.peak_mem_gib,
             allocated_gib=torch.cuda.max_memory_allocated() / 2**30,
             reserved_gib=torch.cuda.max_memory_reserved() / 2**30,
+            host_gib=_host_bytes(train_state) / 2**30,
             micro_batches=micro_batches,
             host_syncs=null.host_syncs() - syncs_before,
             graphs=graphs,
@@ -136,6 +138,17 @@ def _rows_with_prompts(job: ResolvedJob, first: int, count: int) -> Rows:
     ends_turn = np.random.default_rng(first).random(targets.shape) < 1 / _MEAN_TURN_TOKENS
     is_reply = ends_turn.cumsum().reshape(targets.shape) % 2 == 1
     return inputs, np.where(is_reply, targets, PROMPT_TARGET)
+
+
+def _host_bytes(train_state: TrainState) -> int:
+    """The process at its peak, its pinned buffers, and a tensor on its way to a checkpoint or the export.
+
+    That one is read in FP32 and converted again. A checkpoint is copied whole only where memory is free for it.
+    """
+    model = train_state.model
+    resident_bytes = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    tensor_bytes = max(param.weight.count * (4 + param.state_dtype.itemsize) for param in model.params)
+    return resident_bytes + (model.link.pinned_bytes if model.link else 0) + tensor_bytes
 
 
 def _fullest_rank(job: ResolvedJob, preflight: Preflight) -> int:

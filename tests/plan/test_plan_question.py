@@ -89,9 +89,9 @@ def test_a_bare_number_names_a_card_in_a_job_file():
 
 
 def test_a_job_that_does_not_fit_gets_a_change_with_its_price():
-    change = workflow.plan(model="llama-3.1-8b", gpus="1xL4", tokens="10M")["smallest_change"]
+    change = workflow.plan(model="qwen2.5-14b", gpus="1xL4", tokens="10M")["smallest_change"]
     overrides = [f"{key}={value}" for key, value in change["settings"].items()]
-    changed = workflow.plan(None, overrides, model="llama-3.1-8b", gpus="1xL4", tokens="10M")
+    changed = workflow.plan(None, overrides, model="qwen2.5-14b", gpus="1xL4", tokens="10M")
     assert (changed["fits"], changed["days"], changed["cost"]) == (True, change["days"], change["cost"])
 
 

@@ -154,4 +154,4 @@ def test_host_memory_is_checked_against_the_containers_limit_before_anything_is_
     )
     job.write_text('[data]\nsources = ["text.jsonl"]\n[model]\nlike = "llama-3.1-8b"\n[train]\nsteps = 1\n')
     with pytest.raises(workflow.InputError, match=r"(?s)host memory.* 9[0-3]\.\d"):
-        workflow.train(job, "run", ["layout.offload=optimizer", "layout.dp=1"])
+        workflow.train(job, "run", ["layout.offload=optimizer", "layout.dp=1", "train.state_dtype=fp32"])

@@ -97,10 +97,9 @@ def _add_weight_gradient(
         grad_weight += weight_gradient(grad_logits, hidden_nd)
 
 
-def _head_gradient_dtype(master_vd: Tensor, chunks: int) -> torch.dtype:
-    """One product needs no FP32 sum, if its result is to be rounded to BF16 anyway."""
-    is_rounded_once = master_vd.is_cuda and master_vd.dtype == torch.bfloat16 and chunks == 1
-    return torch.bfloat16 if is_rounded_once else torch.float32
+def _is_one_bf16_product(master_vd: Tensor, weight_vd: Tensor, chunks: int) -> bool:
+    """The head's gradient then needs no FP32 sum, and is made once the logits are gone."""
+    return master_vd.is_cuda and master_vd.dtype == weight_vd.dtype == torch.bfloat16 and chunks == 1
 
 
 class _HeadLoss(torch.autograd.Function):
@@ -126,9 +125,8 @@ class _HeadLoss(torch.autograd.Function):
         in_cache = hand_tuned(hidden_nd) and loss_of is softmax_loss and shift is None and len(hidden_nd) > 0
         grad_hidden, losses, added = torch.empty_like(hidden_nd), [], torch.zeros((), device=hidden_nd.device)
         grad_weight = None
-        if ctx.needs_input_grad[1]:
-            dtype = _head_gradient_dtype(master_vd, len(chunks))
-            grad_weight = torch.zeros(master_vd.shape, dtype=dtype, device=weight_vd.device)
+        if ctx.needs_input_grad[1] and not _is_one_bf16_product(master_vd, weight_vd, len(chunks)):
+            grad_weight = torch.zeros(master_vd.shape, device=weight_vd.device)
         for rows in chunks:
             if in_cache and (
                 done := _chunk_in_cache(hidden_nd[rows], weight_vd, targets_n[rows], grad_weight, trained_k)
@@ -146,6 +144,8 @@ class _HeadLoss(torch.autograd.Function):
                 torch.mul(times_transposed(grad_logits, weight_vd.T), counted_n[rows, None], out=grad_hidden[rows])
                 if grad_weight is not None:
                     _add_weight_gradient(grad_weight, grad_logits, hidden_nd[rows], trained_k)
+                elif ctx.needs_input_grad[1]:
+                    grad_weight = weight_gradient(grad_logits, hidden_nd[rows])
                 del grad_logits
             losses.append(chunk_losses)
         ctx.gradients = grad_hidden, grad_weight

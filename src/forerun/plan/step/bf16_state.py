@@ -52,10 +52,12 @@ def narrowed_state(
 def narrowed_transient(
     wide: TransientMemory, workload: Workload, layout: Layout, units: Units, micro_batch: int
 ) -> TransientMemory:
-    """On a GPU, a BF16 head's gradient needs no FP32 sum if its logits are a single chunk."""
+    """On a GPU, a BF16 head's gradient of a single chunk needs no FP32 sum, and is made once the logits are gone."""
     tokens = micro_batch * workload.seq_len / layout.cp
     is_one_chunk = tokens <= logits_chunk_rows(workload.shape.vocab, for_gpu_backward=True)
     has_bf16_head = not (workload.fp16 or workload.shape.lora) and layout.shards == 1
     if not (wide.logits and is_one_chunk and has_bf16_head):
         return wide
-    return wide._replace(logits=wide.logits - 4 * units[2].common)
+    table = units[2].common
+    logits = tokens * workload.shape.vocab / layout.tp
+    return wide._replace(logits=wide.logits - 4 * table - workload.value_bytes * min(logits, table))
