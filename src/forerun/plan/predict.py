@@ -204,6 +204,7 @@ def _mfu(estimator: Estimator, job: ResolvedJob, flops_per_token: float, tokens_
         for product, blocks in _products(estimator, job, dense, shape.layers - dense)
         if product.precision != workload.plain_precision
     )
+    tokens_per_s *= estimator.computed_share(job.layout, job.train.micro_batch)
     mfu = {"steps_only": tokens_per_s * flops_per_token / peak}
     if narrow:
         mfu["mixed_peak"] = (

@@ -124,6 +124,7 @@ def job_of_run(run: RunFolder, steps: int) -> ResolvedJob:
         diloco=Diloco.model_validate(job.diloco.model_dump()) if job.diloco.store else None,
         cluster=job.cluster,
         target_share=run.identity().target_share,
+        computed_share=run.identity().computed_share,
     )
 
 

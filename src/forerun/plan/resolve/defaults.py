@@ -14,7 +14,15 @@ from forerun.core.errors import InputError
 from forerun.job.diloco_spec import Diloco, DilocoSpec
 from forerun.job.layout import Layout, complete_layout
 from forerun.job.machine import Machine
-from forerun.job.resolved import PlainPrecision, Precision, ResolvedJob, ResolvedTrain, plain_precision
+from forerun.job.resolved import (
+    EVERY_TOKEN,
+    ComputedShare,
+    PlainPrecision,
+    Precision,
+    ResolvedJob,
+    ResolvedTrain,
+    plain_precision,
+)
 from forerun.job.schema import Job, Optimizer, TrainSpec
 from forerun.job.shape import Shape
 from forerun.plan.resolve.fine_tuning import check_fine_tuning
@@ -35,6 +43,8 @@ _MIN_CPU_BF16_WIDTH = 512
 _MOST_EPOCHS = 4
 _MIN_TOKENS_PER_PARAMETER = {"cpu": 1.5, "cuda": 10}
 _MIN_BATCH_TOKENS = 128
+# For sharing prefixes. On a GPU, it takes kernels that are compiled for any length.
+_MAX_COMPUTED_SHARE = {"cpu": 0.95, "cuda": 0.85}
 BUSY_BATCH_TOKENS = {"cpu": 512, "cuda": 16384}
 _USUAL_INNER_STEPS, _FEWEST_ROUNDS = 100, 16
 
@@ -45,6 +55,7 @@ class DatasetSize:
     tokenizer_vocab: int
     held_out_bytes: int | None = None
     target_share: float = 1.0  # of the tokens, those that have a loss
+    computed_share: ComputedShare = EVERY_TOKEN
 
     @classmethod
     def of(cls, prepared: "PreparedDataset") -> "DatasetSize":
@@ -113,6 +124,8 @@ def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, w
         "balance_loss_weight": _balance_loss_weight(job, shape),
         "validate_every": budget.interval_steps(validation_tokens),
     }
+    if text.computed_share.of_rows(global_batch) <= _MAX_COMPUTED_SHARE[machine.kind]:
+        chosen["share_prefixes"] = True
     layout = layout_for(job, shape, machine, global_batch)
     settings = chosen | train.model_dump(exclude_none=True, exclude={"tokens", "epochs"})
     micro_batch = min(train.micro_batch or global_batch, layout.rows_per_rank(global_batch))
@@ -131,6 +144,7 @@ def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, w
         shared_tokens=shared_tokens,
         epoch_tokens=text.train_tokens,
         target_share=text.target_share,
+        computed_share=text.computed_share,
     )
 
 

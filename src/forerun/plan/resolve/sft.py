@@ -3,16 +3,21 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 from forerun.data import PreparedDataset, SequenceSampler
 from forerun.data.chat.packing import fits
+from forerun.data.chat.prefix_tree import computed_share
+from forerun.job.resolved import ComputedShare
 from forerun.job.schema import Job
 from forerun.plan.resolve.defaults import DatasetSize
 from forerun.plan.resolve.fine_tuning import with_objective_for
 from forerun.plan.resolve.model_shapes import needed_context
 
 _SHORTEST_ROW, _LONGEST_CHOSEN_ROW = 128, 4096
+_MAX_SAMPLED_ROWS = 32
+_MAX_SAMPLED_TOKENS = 2**18
 
 
 def sized_for_chat(job: Job, prepared: PreparedDataset) -> tuple[Job, DatasetSize]:
@@ -21,8 +26,19 @@ def sized_for_chat(job: Job, prepared: PreparedDataset) -> tuple[Job, DatasetSiz
     seq_len = job.train.seq_len or _default_seq_len(prepared, job.model.context or _LONGEST_CHOSEN_ROW)
     job = job.model_copy(update={"train": job.train.model_copy(update={"seq_len": seq_len})})
     context = max(job.model.context or 0, needed_context(job, seq_len))
-    sequences = SequenceSampler(prepared, seq_len, 0, context=context).sequences_per_epoch
-    return job, replace(DatasetSize.of(prepared), train_tokens=sequences * seq_len)
+    sampler = SequenceSampler(prepared, seq_len, 0, context=context)
+    epoch_tokens = sampler.sequences_per_epoch * seq_len
+    computed = _sample_computed_share(sampler, seq_len)
+    return job, replace(DatasetSize.of(prepared), train_tokens=epoch_tokens, computed_share=computed)
+
+
+def _sample_computed_share(sampler: SequenceSampler, seq_len: int) -> ComputedShare:
+    """Fitted to the same sequences one at a time, and all in one micro-batch."""
+    rows = min(sampler.sequences_per_epoch, _MAX_SAMPLED_ROWS, max(2, _MAX_SAMPLED_TOKENS // seq_len))
+    inputs, targets = sampler.rows(0, rows)
+    alone = fmean(computed_share(inputs[row : row + 1], targets[row : row + 1]) for row in range(rows))
+    of_one_row = (alone - computed_share(inputs, targets)) * rows / max(1, rows - 1)
+    return ComputedShare(alone - of_one_row, of_one_row)
 
 
 def _default_seq_len(prepared: PreparedDataset, context: int) -> int:

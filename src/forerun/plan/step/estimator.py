@@ -58,7 +58,7 @@ class _AxesCache(NamedTuple):
     pipeline: Pipeline
     counts: dict[int, int]
     transient: dict[tuple[int, Recompute, bool], list[TransientMemory]]
-    paces: dict[tuple[int, Recompute, float, tuple[bool, bool]], _StageTime]
+    paces: dict[tuple[int, Recompute, float, tuple[bool, bool], float], _StageTime]
 
 
 class _ShardingCache(NamedTuple):
@@ -137,12 +137,16 @@ class Estimator:
             count = axes.counts[micro_batch] = self.workload.micro_batches(layout, micro_batch)
         return count
 
-    def _unit_kernels(self, tp: int, cp: int, ep: int, rows: float, recompute: Recompute) -> list[tuple[float, ...]]:
+    def _unit_kernels(
+        self, tp: int, cp: int, ep: int, rows: float, recompute: Recompute, computed_share: float = 1.0
+    ) -> list[tuple[float, ...]]:
         """Return, for each field of `Kernels`, its value for a dense block, an MoE block and the head."""
         workload, moe = self.workload, self.workload.shape.moe
         of_block = partial(block_kernels, workload, self.rates, self.network)
         dense, routed = (
-            of_block(self.products(kind, tp, ep), (tp, cp, ep), rows, recompute) if present else _NO_KERNELS
+            of_block(self.products(kind, tp, ep), (tp, cp, ep), rows * computed_share, recompute)
+            if present
+            else _NO_KERNELS
             for kind, present in ((False, not moe or moe.dense_layers), (True, moe))
         )
         head = head_kernels(workload, self.rates, tp, rows * workload.seq_len / cp)
@@ -216,14 +220,16 @@ class Estimator:
         recompute: Recompute,
         ranks: int,
         copy_bytes: float,
+        computed_share: float,
     ) -> MicroBatch:
         """Return one micro-batch's work, excluding pipeline traffic. `axes` are tp, cp and ep."""
         workload, (_, dense, moe, first, last), (tp, _, ep) = self.workload, stage, axes
         tables = 1 if first and last and workload.shape.tied else first + last
         values = tables * workload.shape.vocab * workload.shape.hidden / tp
         values += dense * self._block_values(False, tp, ep) + (moe and moe * self._block_values(True, tp, ep))
+        kernels = self._kernels(*axes, rows, recompute, computed_share)
         return MicroBatch(
-            Kernels._make([dense * a + moe * b + last * c for a, b, c in self._kernels(*axes, rows, recompute)]),
+            Kernels._make([dense * a + moe * b + last * c for a, b, c in kernels]),
             self._stack(ranks),
             *redone_passes(workload, recompute),
             in_lockstep=tp > 1,
@@ -238,7 +244,8 @@ class Estimator:
     def _pace(self, axes: _AxesCache, layout: Layout, micro_batch: int) -> _StageTime:
         workload, count = self.workload, self._count(axes, layout, micro_batch)
         software = workload.in_megatrons_fsdp(layout), self.legacy_launches and self._may_capture(layout, count)
-        key = micro_batch, layout.recompute, self._copy_bytes(layout, count), software
+        computed_share = self.computed_share(layout, micro_batch)
+        key = micro_batch, layout.recompute, self._copy_bytes(layout, count), software, computed_share
         if pace := axes.paces.get(key):
             return pace
         ranks, tp, cp = layout.ranks, layout.tp, layout.cp
@@ -248,7 +255,7 @@ class Estimator:
         sends = 2 * layout.virtual_stages * self.network.seconds("send", stream_bytes, layout.pp, ranks // layout.pp)
 
         def pace_of(stage: RankBlocks) -> _StageTime:
-            work = self._stage_work(stage, (tp, cp, layout.ep), rows, layout.recompute, ranks, key[2])
+            work = self._stage_work(stage, (tp, cp, layout.ep), rows, layout.recompute, ranks, key[2], computed_share)
             work = MicroBatch(work.kernels, self._stack(ranks, *software), *work[2:-2], sends, work.master_copies)
             return _StageTime(stage, work, priced(work, self.constants, teacher * stage.last), 0.0)
 
@@ -305,6 +312,9 @@ class Estimator:
             return Launches(of_stage.kernels), Launches(of_update.kernels)
         return of_stage, of_update
 
+    def computed_share(self, layout: Layout, micro_batch: int) -> float:
+        return self.workload.computed_share_on(layout, micro_batch, self.hardware.is_cpu)
+
     def slowest_stage(self, layout: Layout, micro_batch: int) -> RankBlocks:
         return self._pace(self._axes_of(layout), layout, micro_batch).stage
 
@@ -331,7 +341,10 @@ class Estimator:
     def model_pass(self, axes: tuple[int, int, int], rows: int, ranks: int) -> MicroBatchTime:
         """A micro-batch through the whole model, with nothing recomputed. `axes` are tp, cp and ep."""
         copy_bytes = _COPY_BYTES if self._own and not self._computes_with_masters else 0
-        return priced(self._stage_work(self._whole, axes, rows, "none", ranks, copy_bytes), self.constants)
+        shared = self.workload.computed_share
+        least_share = shared.of_each_row if shared else 1.0
+        work = self._stage_work(self._whole, axes, rows, "none", ranks, copy_bytes, least_share)
+        return priced(work, self.constants)
 
     def overhead_factor(self, ranks: int) -> float:
         """Return the factor that multiplies every step time at this number of ranks."""

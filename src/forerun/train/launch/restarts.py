@@ -194,7 +194,12 @@ def _attempt(launch: Launch, ledger_writer: LedgerWriter) -> RunResult:
 def record_job(run: RunFolder, job: ResolvedJob, models: InitialModels, **identity: object) -> None:
     recorded = models.with_sources(job)
     run.update_identity(
-        job=recorded.table(), weights=models.weights, teacher=models.teacher, target_share=job.target_share, **identity
+        job=recorded.table(),
+        weights=models.weights,
+        teacher=models.teacher,
+        target_share=job.target_share,
+        computed_share=job.computed_share,
+        **identity,
     )
     write_atomically(run.job_file, recorded.toml())
 

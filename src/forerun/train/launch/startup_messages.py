@@ -9,6 +9,7 @@ from forerun.arch.optimizers import OPTIMIZERS
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
 from forerun.plan.resolve.sft import chat_figures, describe_too_long
+from forerun.plan.step.workload import Workload
 from forerun.train.launch.restarts import Launch
 
 
@@ -62,6 +63,9 @@ def startup_messages(launch: Launch, given: Job, resuming: bool) -> Iterator[str
         else:
             yield f"Chat: {chat['conversations']:,} conversations; the loss is on the assistant's {share}."
         yield from describe_too_long(prepared, train.seq_len, shape.context)
+        computed_share = Workload.of(job).computed_share_on(layout, train.micro_batch, launch.machine.kind == "cpu")
+        if computed_share < 1:
+            yield f"Sharing prefixes and skipping padding leaves {computed_share:.0%} of the tokens to compute."
     if len(epochs := prepared.epochs_by_source(tokens)) > 1:
         yield "Epochs by source: " + "; ".join(f"{name} {count:.3g}" for name, count in epochs.items()) + "."
     yield f"Device: {launch.machine.name}, in {train.precision}, with a micro-batch size of {train.micro_batch}."
