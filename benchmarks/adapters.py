@@ -20,6 +20,7 @@ from benchmarks.targets import Result
 from forerun.core.hub import weights_folder
 from forerun.job.lora_spec import LoraSpec
 from forerun.job.machine import cpu_has_fast_bf16
+from forerun.runs.folder import RunFolder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _TIMED_CHATS, _TIMED_PAIRS, _QUALITY_CHATS, _VALIDATION_CHATS, _ROUNDS = 32, 16, 120, 40, 3
@@ -43,14 +44,15 @@ class Pass(NamedTuple):
     seconds: float  # of the steps, and of scoring the reference
     peak_bytes: int  # of the whole process
     summary: Table
+    padded_tokens: int = 0
 
 
-def _alone(function: Callable[..., Pass], *arguments: Any) -> Pass:
+def alone(function: Callable[..., Pass], *arguments: Any) -> Pass:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def _forerun(records: list[Table], held_out: list[Table], lora: Table, train: Table | None = None) -> Pass:
+def train_in_forerun(records: list[Table], held_out: list[Table], lora: Table, train: Table | None = None) -> Pass:
     from forerun import workflow
 
     with tempfile.TemporaryDirectory() as folder:
@@ -62,8 +64,9 @@ def _forerun(records: list[Table], held_out: list[Table], lora: Table, train: Ta
         steps = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines())
         phases = json.loads(Path(folder, "run/ledger.json").read_text())["attempts"][0]["phase_seconds"]
         seconds = sum(step["step_seconds"] for step in steps) + phases.get("reference", 0)
+        settings = RunFolder(Path(folder, "run")).job().train
     assert summary["chat"]["conversations"] == len(records)
-    return Pass(seconds, status_bytes("VmHWM"), summary)
+    return Pass(seconds, status_bytes("VmHWM"), summary, settings.steps * settings.global_batch * settings.seq_len)
 
 
 def _trl(records: list[Table], settings: Table) -> Pass:
@@ -117,11 +120,12 @@ def _trl(records: list[Table], settings: Table) -> Pass:
 def _compare(work: str, records: list[Table], held_out: list[Table], settings: dict[str, Table]) -> list[Result]:
     tried = {}
     for name, keys in settings.items():
-        tried[name] = one = _alone(_trl, records[: len(records) // 2], keys)
+        tried[name] = one = alone(_trl, records[: len(records) // 2], keys)
         print(f"TRL on half the examples, {name}: {one.seconds:.1f} s, {one.peak_bytes / 2**30:.2f} GiB", flush=True)
     fastest = min(tried, key=lambda name: tried[name].seconds)
     rounds = [
-        (_alone(_forerun, records, held_out, {}), _alone(_trl, records, settings[fastest])) for _ in range(_ROUNDS)
+        (alone(train_in_forerun, records, held_out, {}), alone(_trl, records, settings[fastest]))
+        for _ in range(_ROUNDS)
     ]
     rounds.sort(key=lambda pair: pair[1].seconds / pair[0].seconds)
     ratios, (ours, theirs) = [b.seconds / a.seconds for a, b in rounds], rounds[len(rounds) // 2]
@@ -161,7 +165,7 @@ def int8_products() -> list[Result]:
     runs = {}
     for precision in precisions:
         train = {"precision": precision, "validate_every": 0}
-        runs[precision] = _alone(_forerun, records[:_QUALITY_CHATS], records[_QUALITY_CHATS:], {}, train)
+        runs[precision] = alone(train_in_forerun, records[:_QUALITY_CHATS], records[_QUALITY_CHATS:], {}, train)
     speeds = "; ".join(f"{name}: {run.seconds:.1f} s in {run.peak_bytes / 2**30:.2f} GiB" for name, run in runs.items())
     losses = "; ".join(
         f"{name}: {run.summary['initial_val_loss']:.4f} to {run.summary['val_loss']:.4f}" for name, run in runs.items()
@@ -177,7 +181,7 @@ def int8_products() -> list[Result]:
 def quantized() -> list[Result]:
     records = _completions(_QUALITY_CHATS + _VALIDATION_CHATS)
     runs = {
-        kind: _alone(_forerun, records[:_QUALITY_CHATS], records[_QUALITY_CHATS:], {"quantize": kind})
+        kind: alone(train_in_forerun, records[:_QUALITY_CHATS], records[_QUALITY_CHATS:], {"quantize": kind})
         for kind in ("none", "nf4", "int8")
     }
     plain = runs.pop("none")

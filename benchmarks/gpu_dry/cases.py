@@ -60,6 +60,7 @@ _MOE_BENCHMARK = _batch(256) | {"optimizer": "muon"}
 _FP8_BENCHMARK = _batch(64, 8) | {"precision": "fp8"}
 
 _NF4, _DPO = {"quantize": "nf4"}, {"dpo_beta": 0.1}
+_SHARING = {"share_prefixes": True}
 _TOKEN_ROWS = {"token_ids": [105, 106]}
 
 _BF16_STATE = {"state_dtype": "bf16"}
@@ -98,6 +99,10 @@ _COMPILED = [
     Case("4090", "dpo-fp8", _QWEN3_0_6B | {"layers": 4}, _batch(8, 4) | _DPO | _FP8, lora={}),
     Case("h100", "lora-moe", _SMALL_MOE, _batch(32), lora={"quantize": "int8"}),
     Case("h100", "gemma", _SHALLOW_GEMMA, _batch(16, 4)),
+    Case(
+        "h100", "shared-prefixes-dpo", LLAMA_8B | {"layers": 4}, _batch(4, 2, seq_len=4096) | _DPO | _SHARING, lora={}
+    ),
+    Case("4090", "shared-prefixes", _SHALLOW_GEMMA, _batch(8, 2) | _SHARING | {"cuda_graphs": False}),
     Case("4090", "gemma", _SHALLOW_GEMMA, _batch(8, 4)),
     Case("t4", "gemma-lora", _SHALLOW_GEMMA, _batch(8, 2), lora=_TOKEN_ROWS),
     Case("h100", "token-rows-dpo", _QWEN3_0_6B | {"layers": 4}, _batch(8, 4) | _DPO, lora=_TOKEN_ROWS),

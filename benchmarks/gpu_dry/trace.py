@@ -22,11 +22,12 @@ from benchmarks.gpu_dry.roofline import mean_keys_in_blocks
 from benchmarks.gpu_dry.step_estimate import LEARNING_RATE, estimate_step
 from forerun.arch.presets import expand_model
 from forerun.data.scored_tokens import tokenize_for_scoring
-from forerun.data.token_stream import PROMPT_TARGET
+from forerun.data.token_stream import IGNORED_TARGET, PROMPT_TARGET
 from forerun.data.tokenizer import SMALLEST_VOCAB, Tokenizer
 from forerun.job.layout import Devices
 from forerun.job.load import validate_job
 from forerun.job.resolved import ResolvedJob
+from forerun.model.decoder import Block
 from forerun.parallel.mesh import Mesh
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.resolve.defaults import DatasetSize
@@ -92,7 +93,15 @@ def trace_case(case: Case) -> Trace:
             updater.update(LEARNING_RATE, batch, stepper.forward_backward(batch))
             return len(batch.micro_batches(job.train.micro_batch))
 
+        graphs_for_any_length = None
+        if job.train.share_prefixes:
+            short = objective.on_host(read_batch(job, partial(_rows_with_one_prefix, job), None, 0, 0))
+            short = _shortened(job, short.map(lambda field: field.to(device)))
+            updater.update(LEARNING_RATE, short, stepper.forward_backward(short))
+            graphs_for_any_length = _block_graphs()
         step()
+        if graphs_for_any_length and _block_graphs() > graphs_for_any_length:
+            raise RuntimeError("Blocks were compiled again for another length. TORCH_LOGS=recompiles says why.")
         # A replay allocates nothing, so the peak is then that of the capture.
         if not (is_captured := isinstance(stepper, GraphedStep) and bool(stepper.captured)):
             torch.cuda.reset_peak_memory_stats()
@@ -132,6 +141,20 @@ def trace_case(case: Case) -> Trace:
     return trace
 
 
+def _block_graphs() -> int:
+    return len(torch._dynamo.eval_frame._debug_get_cache_entry_list(Block.forward.__code__))
+
+
+def _rows_with_one_prefix(job: ResolvedJob, first: int, count: int) -> Rows:
+    """Each row is one sequence, whose first half is a prompt that all share."""
+    inputs, targets = (plane.copy() for plane in random_rows(job, first, count))
+    half = job.train.seq_len // 2
+    inputs[:, :half] = inputs[0, :half]
+    targets[:, :half] = PROMPT_TARGET
+    targets[:, -1] = IGNORED_TARGET
+    return inputs, targets
+
+
 def _rows_with_prompts(job: ResolvedJob, first: int, count: int) -> Rows:
     """Prompts and replies take turns, with the same mean length."""
     inputs, targets = random_rows(job, first, count)
@@ -160,6 +183,8 @@ def _fullest_rank(job: ResolvedJob, preflight: Preflight) -> int:
 def _shortened(job: ResolvedJob, batch: Batch) -> Batch:
     if job.layout.pp > 1:  # a schedule has a fixed length
         return batch
+    if batch.row_lengths:
+        return replace(batch.map(lambda field: field[:_MICRO_BATCHES]), row_lengths=batch.row_lengths[:_MICRO_BATCHES])
     return batch.map(lambda field: field[: _MICRO_BATCHES * job.train.micro_batch])
 
 
