@@ -51,7 +51,7 @@ def loss_and_gradients(device, model, layout, lora, **train):
     batch = uneven_batch(job).map(lambda field: field.to(device))
     sums = train_state.stepper.forward_backward(batch)
     found = gradients(train_state)
-    loss_scale = train_state.updater.update(0.0, batch, sums).scalars["loss_scale"]
+    loss_scale = train_state.updater.update(0.0, batch, sums).scalars["loss_scale"].item()
     return sums.metrics["loss"].item(), {name: (grad.float() / loss_scale).cpu() for name, grad in found.items()}
 
 
