@@ -19,7 +19,10 @@ def _compare(work: str, records: list[Table]) -> list[Result]:
     ratios = sorted(copies.seconds / shared.seconds for shared, copies in rounds)
     shared, copies = (run.summary for run in rounds[0])
     filled = copies["tokens"] / rounds[0][1].padded_tokens
-    speed = f"rounds from {ratios[0]:.2f} to {ratios[-1]:.2f}; without sharing, {1 - filled:.0%} of a batch is padding"
+    speed = (
+        f"rounds from {ratios[0]:.2f} to {ratios[-1]:.2f}; replies are {copies['chat']['assistant_share']:.0%} of the "
+        f"tokens, and without sharing {1 - filled:.0%} of a batch is padding"
+    )
     losses = f"{shared['val_loss']:.4f} against {copies['val_loss']:.4f}"
     difference_percent = 100 * abs(shared["val_loss"] / copies["val_loss"] - 1)
     return [
@@ -32,7 +35,7 @@ def shared_prefixes() -> list[Result]:
     """The system prompt is as long as the rest of a chat, and a pair's prompt as long as each reply, on average."""
     tokenizer = Tokenizer.open(MODEL)
     texts = [" ".join(message["content"] for message in chat) for chat in docstring_chats(_CHATS + 3 * _PAIRS + 12)]
-    passages = [tokenizer.encode(text) for text in texts]
+    passages = [tokenizer.encode_prompt(text) for text in texts]
 
     chats = docstring_chats(_CHATS + _HELD_OUT)
     chat_tokens = round(statistics.fmean(map(len, passages[: len(chats)])))

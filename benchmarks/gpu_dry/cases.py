@@ -102,6 +102,21 @@ _COMPILED = [
     Case(
         "h100", "shared-prefixes-dpo", LLAMA_8B | {"layers": 4}, _batch(4, 2, seq_len=4096) | _DPO | _SHARING, lora={}
     ),
+    Case(
+        "h100",
+        "shared-prefixes-fp8",
+        DENSE_WIDE | {"layers": 2},
+        _batch(8, 4) | _SHARING | {"precision": "fp8"},
+        lora={},
+    ),
+    Case(
+        "h100",
+        "shared-prefixes-moe",
+        _SMALL_MOE,
+        _batch(16, 4) | _SHARING,
+        {"dp": 2, "sharding": "full", "recompute": "full"},
+        lora=_NF4,
+    ),
     Case("4090", "shared-prefixes", _SHALLOW_GEMMA, _batch(8, 2) | _SHARING | {"cuda_graphs": False}),
     Case("4090", "gemma", _SHALLOW_GEMMA, _batch(8, 4)),
     Case("t4", "gemma-lora", _SHALLOW_GEMMA, _batch(8, 2), lora=_TOKEN_ROWS),
