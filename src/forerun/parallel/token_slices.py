@@ -21,7 +21,8 @@ def in_token_slices(add_feed_forward: AddFeedForward, slice_tokens: int) -> AddF
     def run(x_btd: Tensor, _counted_bt: Tensor) -> tuple[Tensor, None]:
         with _saved_once(x_btd.flatten(0, 1).contiguous()) as x_nd:
             parts = [add_feed_forward(part[None])[0] for part in x_nd.split(slice_tokens)]
-        return torch.cat(parts, 1).view_as(x_btd), None
+        # A reshape that autograd does not track as a view, since FSDP warns about a block that returns one.
+        return torch.ops.aten._unsafe_view(torch.cat(parts, 1), x_btd.shape), None
 
     return run
 
