@@ -120,6 +120,8 @@ def gpu_block_activations(
     # The slices' input stays whole, and so do the gradients of their input and output.
     sliced = 0 if moe else feed_forward + passing - 3 * residual
     attention_backward = _attention_backward(shape, tp, residual) + (attention - residual if recompute == "full" else 0)
+    if workload.has_8_bit_frozen_products:  # a product before its scales
+        attention_backward += normed
     return Activations(
         *(workload.value_bytes * values for values in (kept, whole, passing, sliced, attention_backward))
     )
