@@ -15,10 +15,10 @@ from benchmarks.gpu.benchmark import run_benchmark
 from benchmarks.gpu.jobs import MEASURED_BEFORE, NOT_YET_MEASURED, tiny
 from benchmarks.gpu.timed_runs import Workspace
 
-_NEW_TESTS = "tests/gpu/test_unmeasured_paths.py"
+_NEW_TESTS = ("tests/gpu/test_unmeasured_paths.py", "tests/gpu/test_attention.py")
 _TEST_COMMANDS = {
-    "new-tests": ["benchmarks.gpu.parallel_tests", _NEW_TESTS],
-    "tests": ["pytest", "-v", "--tb=short", "tests/gpu", "--ignore", _NEW_TESTS],
+    "new-tests": ["benchmarks.gpu.parallel_tests", *_NEW_TESTS],
+    "tests": ["pytest", "-v", "--tb=short", "tests/gpu", *(f"--ignore={path}" for path in _NEW_TESTS)],
 }
 _BENCHMARKS = {benchmark.name: benchmark for benchmark in (*NOT_YET_MEASURED, *MEASURED_BEFORE)}
 _PARTS = (

@@ -63,6 +63,7 @@ _ALL_ON_DEVICE = {"recompute": "none", "offload": "none"}
 _LORA_8B = {"model": LLAMA_8B, "lora": {}}
 _QLORA_8B = {"model": LLAMA_8B, "lora": {"quantize": "nf4"}}
 _LORA_1B = {"model": {"like": "llama-3.2-1b"}, "lora": {}, "train": {"epochs": 1, "seq_len": 4096, "global_batch": 4}}
+_SHARED_OR_NOT = (Variant(), Variant("unshared", {"train": {"share_prefixes": False}}))
 
 NOT_YET_MEASURED = (
     Benchmark(
@@ -86,8 +87,8 @@ NOT_YET_MEASURED = (
         gpu_gib=_CONSUMER_GPU_GIB,
         max_planned_seconds=600,  # the plan prices attention over the whole sequence, and not over each chat
     ),
-    Benchmark("dpo", "pairs", overlay(_LORA_1B, {"train": {"dpo_beta": 0.1}}), dataset_tokens=500_000),
-    Benchmark("system-prompt", "chats_with_system_prompt", _LORA_1B, dataset_tokens=500_000),
+    Benchmark("dpo", "pairs", overlay(_LORA_1B, {"train": {"dpo_beta": 0.1}}), _SHARED_OR_NOT, 500_000),
+    Benchmark("system-prompt", "chats_with_system_prompt", _LORA_1B, _SHARED_OR_NOT, 500_000),
     Benchmark("qlora", "chats", _QLORA_8B | {"train": _steps(4, 4096)}),
     Benchmark(
         "offload",

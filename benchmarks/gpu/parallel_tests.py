@@ -1,4 +1,4 @@
-"""Run a file's tests in several processes, since each spends its time on compiling and needs little of the GPU."""
+"""Run some files' tests in several processes, since each spends its time on compiling and needs little of the GPU."""
 
 import os
 import subprocess
@@ -6,11 +6,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 _PYTEST = (sys.executable, "-m", "pytest", "-p", "no:cacheprovider")
-_MAX_PROCESSES = 14
+_MAX_PROCESSES = 16
 
 
-def run_side_by_side(path: str) -> int:
-    listing = subprocess.check_output([*_PYTEST, "--collect-only", "-q", path], text=True)
+def run_side_by_side(paths: list[str]) -> int:
+    listing = subprocess.check_output([*_PYTEST, "--collect-only", "-q", *paths], text=True)
     tests = [line for line in listing.splitlines() if "::" in line]
     processes = min(len(tests), len(os.sched_getaffinity(0)), _MAX_PROCESSES)
     # Each process would otherwise start a compiler worker and a thread for every core.
@@ -29,4 +29,4 @@ def run_side_by_side(path: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(run_side_by_side(sys.argv[1]))
+    sys.exit(run_side_by_side(sys.argv[1:]))

@@ -26,7 +26,7 @@ HALF = "bf16" if MACHINE.fast_bf16 or not ON_GPU else "fp16"
 NEEDS_BF16 = pytest.mark.skipif(HALF != "bf16", reason="needs BF16 units")
 NEEDS_FP8 = pytest.mark.skipif(ON_GPU and not MACHINE.has_fp8, reason="needs FP8 units")
 MODEL = {"layers": 2, "hidden": 128, "heads": 2, "kv_heads": 1, "ffn_hidden": 256, "vocab": 512}
-# Not a whole number of flex attention's blocks, and long enough for attention by document.
+# Not a whole number of flex attention's blocks, and long enough for a T4 to attend by document.
 BATCH = {"seq_len": 320, "global_batch": 4, "micro_batch": 2}
 RUN = BATCH | {"steps": 12, "warmup_steps": 2, "lr": 3e-3, "lr_schedule": "constant"}
 
@@ -39,9 +39,9 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-def loss_and_gradients(device, model, layout, lora, **train):
+def loss_and_gradients(device, layout, lora, **train):
     """Of two micro-batches with short documents, in which most tokens have no target."""
-    job = tiny_job(MODEL | model, layout, lora, **BATCH, **train)
+    job = tiny_job(MODEL, layout, lora, **BATCH, **train)
     train_state = new_train_state(job, device)
     with torch.no_grad():
         for name, part in train_state.model.parts().items():
@@ -55,9 +55,9 @@ def loss_and_gradients(device, model, layout, lora, **train):
     return sums.metrics["loss"].item(), {name: (grad.float() / loss_scale).cpu() for name, grad in found.items()}
 
 
-def assert_agrees_with_fp32_on_the_cpu(tolerance, model=None, layout=None, lora=None, **train):
-    loss, found = loss_and_gradients(DEVICE, model or {}, layout, lora, **{"precision": HALF} | train)
-    expected_loss, expected = loss_and_gradients(CPU, model or {}, {}, lora, precision="fp32")
+def assert_agrees_with_fp32_on_the_cpu(tolerance, layout=None, lora=None, **train):
+    loss, found = loss_and_gradients(DEVICE, layout, lora, **{"precision": HALF} | train)
+    expected_loss, expected = loss_and_gradients(CPU, {}, lora, precision="fp32")
     assert loss == pytest.approx(expected_loss, rel=5e-3)
     for name, gradient in expected.items():
         assert (found[name] - gradient).norm() < tolerance * gradient.norm(), name
@@ -85,16 +85,6 @@ def test_16_bit_gradient_sums_with_recomputed_norms(monkeypatch):
 def test_feed_forward_layers_in_slices_with_offloaded_inputs(monkeypatch):
     monkeypatch.setattr("forerun.arch.activations.MAX_SLICE_VALUES", 160 * MODEL["ffn_hidden"])
     assert_agrees_with_fp32_on_the_cpu(0.06, layout={"recompute": "full", "offload": "all"}, lora={"quantize": "nf4"})
-
-
-def test_attention_with_wide_heads_and_windows():
-    assert_agrees_with_fp32_on_the_cpu(0.06, {"head_dim": 256, "window": 100, "global_every": 2}, optimizer="adamw")
-
-
-def test_attention_by_document():
-    """Every GPU takes the T4's kernel in FP32."""
-    precision = "fp32" if MACHINE.fast_bf16 or not ON_GPU else "fp16"
-    assert_agrees_with_fp32_on_the_cpu(1e-3 if precision == "fp32" else 0.06, precision=precision, optimizer="adamw")
 
 
 @NEEDS_BF16
