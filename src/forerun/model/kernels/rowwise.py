@@ -9,6 +9,7 @@ before rounding it. The other operand has one scale per token. Two things deal w
   columns stay in 16 bits, and the caller multiplies them together with the adapter.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -85,7 +86,7 @@ def rotation_of(packing: Packing, device: torch.device) -> Tensor | None:
     matrix = torch.ones(1, 1, device="cpu")
     while len(matrix) < BLOCK_VALUES:
         matrix = torch.kron(matrix.new_tensor([[1, 1], [1, -1]]), matrix)
-    return (matrix / BLOCK_VALUES**0.5).to(device)
+    return (matrix / math.sqrt(BLOCK_VALUES)).to(device)
 
 
 def _rotated(x_ni: Tensor, rotation: Tensor | None) -> Tensor:
