@@ -15,6 +15,7 @@ SOUND = Trace(
     planned_gib=10.0,
     allocated_gib=10.9,
     reserved_gib=12.0,
+    host_gib=1.0,
     micro_batches=2,
     host_syncs=0,
     is_captured=False,
