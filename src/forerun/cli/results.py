@@ -55,6 +55,7 @@ def describe_run(summary: dict[str, Any]) -> str:
     ]
     total, next_line = summary["params_total"], f"\n{'':12}"
     trainable = summary.get("params_trainable", total)
+    matrix_flops = "6 x matrix parameters" if trainable == total else "4 x frozen and 6 x adapter parameters"
     rows = {
         "Validation": next_line.join(_describe_validation(summary)),
         **({"By source": next_line.join(sources)} if sources else {}),
@@ -69,7 +70,7 @@ def describe_run(summary: dict[str, Any]) -> str:
         "Speed": f"{summary['tokens_per_s']:,.0f} tokens/s",
         "MFU": f"{mfu['steps_only']:.1%} steps only, {mfu['end_to_end']:.1%} end to end, "
         f"{mfu['document_masked']:.1%} document masked",
-        "": f"= tokens/s x {units.flops(basis['flops_per_token'])} (6 x matrix parameters + causal attention)\n"
+        "": f"= tokens/s x {units.flops(basis['flops_per_token'])} ({matrix_flops} + causal attention)\n"
         f"{'':14}/ {units.flops(basis['peak_flops_per_s'])}/s ({basis['peak_source']} peak)",
         **({name_of(summary["precision"]): describe_mixed_mfu(summary)} if "mixed_peak" in mfu else {}),
         **({"Offload": describe_offload(summary)} if summary["offload"] else {}),
