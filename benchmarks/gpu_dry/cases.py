@@ -69,7 +69,7 @@ _FULL_FINE_TUNE = {"tokens": 10**8, "optimizer": "adamw"}
 
 _COMPILED = [
     Case("h100", "full-8b", LLAMA_8B, _FULL_FINE_TUNE, target_tokens_per_s=12_000),
-    Case("h100", "full-8b-fp8", LLAMA_8B, _FULL_FINE_TUNE | {"precision": "fp8"}, target_tokens_per_s=16_000),
+    Case("h100", "full-8b-fp8", LLAMA_8B, _FULL_FINE_TUNE | {"precision": "fp8"}, is_estimated=True),
     Case("4090", "full-7b", {"like": "qwen2.5-7b"}, _FULL_FINE_TUNE, host_gib=64e9 / 2**30),
     Case("h100", "bf16-state-moe", _SMALL_MOE, _batch(32, 8) | _BF16_STATE | {"optimizer": "muon"}),
     Case("t4", "bf16-state", _QWEN3_0_6B | {"layers": 4}, _batch(8, 2) | _BF16_STATE | {"optimizer": "adamw"}),

@@ -123,7 +123,7 @@ def trace_case(case: Case) -> Trace:
             recompiled_graphs=counters["stats"]["unique_graphs"] - graphs,
             graph_breaks=_graph_breaks(),
             communicator_splits=null.communicator_splits(),
-            pinned_gib=sum(buffer.nbytes for buffer in link._pinned.values()) / 2**30 if link else 0.0,
+            pinned_gib=link.pinned_bytes / 2**30 if link else 0.0,
             planned_pinned_gib=sum(plan.host_memory_gib.get(item, 0.0) for item in _PINNED_FOR_OFFLOAD),
         )
         if case.has_prompts:  # another bound on the targets has its own graphs, in the same memory

@@ -30,7 +30,9 @@ def feed_forward_slices(shape: Shape, layout: Layout, micro_batch_tokens: int) -
     """The number of slices of tokens that a dense feed-forward layer runs on. They save memory only if recomputed."""
     if layout.recompute == "none":
         return 1
-    return max(1, math.ceil(micro_batch_tokens * shape.ffn_hidden / (layout.tp * layout.cp * MAX_SLICE_VALUES)))
+    slices = math.ceil(micro_batch_tokens * shape.ffn_hidden / (layout.tp * layout.cp * MAX_SLICE_VALUES))
+    # Each slice has its own gradients of trained weights, which take back most of what two slices save.
+    return slices if slices > (1 if shape.lora else 2) else 1
 
 
 def saved_values(shape: Shape, layer: int) -> Saved:
