@@ -197,3 +197,15 @@ def test_a_run_resumes_bit_for_bit_and_with_the_other_state_dtype(job, tmp_path)
     found, expected = ([loss for _, loss, _ in losses_of(tmp_path / run)] for run in ("mixed", "whole"))
     assert found == pytest.approx(expected, rel=5e-3)
     assert {tensor.dtype for tensor in exported("mixed").values()} == {torch.float32}
+
+
+@pytest.mark.slow
+def test_compiled_rounding_gives_the_same_bits():
+    param = shard_of_size((64, 100), Box((0, 30), (64, 50)))
+    addend = torch.randn(64, 50, generator=torch.Generator().manual_seed(0))
+    addend[0, 0] = torch.nan
+    totals = [torch.ones(64, 50, dtype=torch.bfloat16) for _ in range(2)]
+    for total, compiled in zip(totals, (False, True), strict=True):
+        StochasticRounding(0, torch.tensor([5.0]), compiled).add_(total, addend, param, "gradient 1")
+    torch.testing.assert_close(*totals, atol=0, rtol=0, equal_nan=True)
+    assert totals[1][0, 0].isnan()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_SUMMED_VALUES = 2**22
+from forerun.arch.memory import UPDATE_CHUNK_VALUES
 
 
 @cache
@@ -35,6 +35,6 @@ def squared_norm(tensors: list[Tensor], device: torch.device) -> Tensor:
             by_dtype[tensor.dtype].append(tensor)
         norms = [norm for alike in by_dtype.values() for norm in torch._foreach_norm(alike, dtype=torch.float32)]
         return torch.stack(norms).double().square().sum()
-    # On the host, sum in chunks, since one long FP32 sum loses precision.
-    chunks = (chunk.float() for tensor in tensors for chunk in tensor.reshape(-1).split(_SUMMED_VALUES))
+    # On the host, sum in chunks, since one long FP32 sum loses precision. Offload's chunks are the same.
+    chunks = (chunk.float() for tensor in tensors for chunk in tensor.reshape(-1).split(UPDATE_CHUNK_VALUES["cpu"]))
     return torch.full((), sum(float(chunk @ chunk) for chunk in chunks), dtype=torch.float64, device=device)
