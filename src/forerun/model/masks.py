@@ -107,13 +107,31 @@ def block_mask(visibility: Visibility, dtype: torch.dtype) -> BlockMask:
         min_end, max_end = (bound[:, None, None, :] for bound in _bounds_by_block(ends_bt, padding=0))
         is_needed &= query_starts < max_end
         is_full &= query_starts + FLEX_BLOCK_TOKENS <= min_end
-    return BlockMask.from_kv_blocks(
+    mask = BlockMask.from_kv_blocks(
         *_counts_and_indices(is_needed & ~is_full),
         *_counts_and_indices(is_full),
         BLOCK_SIZE=FLEX_BLOCK_TOKENS,
         mask_mod=sees,
         seq_lengths=(length, length),
     )
+    if ends_bt is not None:  # such rows have any length
+        for by_token in (first_keys_bt, ends_bt):
+            torch._dynamo.maybe_mark_dynamic(by_token, 1)
+        for by_block in _block_tensors(mask):
+            torch._dynamo.maybe_mark_dynamic(by_block, list(range(2, by_block.ndim)))
+    return mask
+
+
+def _block_tensors(mask: BlockMask) -> list[Any]:
+    by_query = [mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices]
+    by_key = [mask.q_num_blocks, mask.q_indices, mask.full_q_num_blocks, mask.full_q_indices]
+    return by_query + by_key
+
+
+def _with_length(mask: BlockMask, length: int) -> BlockMask:
+    """The compiler would take the mask's own length as a constant, while that of the queries may be symbolic."""
+    parts = [*_block_tensors(mask), mask.BLOCK_SIZE, mask.mask_mod]
+    return BlockMask((length, length), *parts)
 
 
 def _bounds_by_block(values_bt: Tensor, padding: int) -> tuple[Tensor, Tensor]:
@@ -137,7 +155,7 @@ def attend(q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, mask: Mask) -> Tensor
         q, k, v = (x.transpose(1, 2) for x in (q_bthd, k_bthd, v_bthd))
         # Uncompiled, it would materialise all the scores.
         flex: Any = _compiled(flex_attention) if q.is_cuda and not torch.compiler.is_compiling() else flex_attention
-        out = flex(q, k, v, block_mask=mask, enable_gqa=True, kernel_options=_flex_options(q))
+        out = flex(q, k, v, block_mask=_with_length(mask, q.shape[2]), enable_gqa=True, kernel_options=_flex_options(q))
         return cast(Tensor, out).transpose(1, 2)
     if isinstance(mask, Documents):
         return varlen_attention(q_bthd, k_bthd, v_bthd, mask)

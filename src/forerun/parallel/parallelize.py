@@ -22,6 +22,7 @@ from forerun.model.initialization import initialize
 from forerun.model.lora import apply_lora
 from forerun.model.masks import attention_kernel
 from forerun.model.moe import Experts
+from forerun.model.rope import Rotation
 from forerun.model.tensor_files import Part
 from forerun.model.token_rows import parts_of_table
 from forerun.parallel.context import apply_context_parallel
@@ -160,8 +161,8 @@ class ParallelModel:
         stage.to_empty(device=mesh.device)
 
     def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Under shared prefixes, one compilation serves every length."""
-        return torch.compile(function, dynamic=self.shares_prefixes, options=_INDUCTOR_OPTIONS)
+        compiled = torch.compile(function, dynamic=False, options=_INDUCTOR_OPTIONS)
+        return _for_any_length(compiled) if self.shares_prefixes else compiled
 
     def _unsharded_head(self) -> Tensor | None:
         """The head's weight, if this rank has it and it is not in the compute precision."""
@@ -274,3 +275,16 @@ def _whole(tensors: dict[str, Tensor]) -> dict[str, Part]:
 
 def _is_table(name: str) -> bool:
     return name.startswith("embed_tokens.")
+
+
+def _for_any_length(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """One compilation serves every number of tokens. `dynamic=True` would make widths and constants symbolic too."""
+
+    def run(*arguments: Any) -> Any:
+        for argument in arguments:
+            for tensor in argument if isinstance(argument, Rotation) else (argument,):
+                if isinstance(tensor, Tensor):
+                    torch._dynamo.maybe_mark_dynamic(tensor, 1)
+        return compiled(*arguments)
+
+    return run

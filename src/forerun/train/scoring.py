@@ -40,7 +40,8 @@ class Scorer:
         passes = self._passes(sequences)
         # Sharded ranks must make the same number of passes, so some end with an empty one.
         no_rows = padded((np.zeros((0, 0), np.int64), np.zeros((0, 0), np.int64)), 1, 1)
-        own = [*passes[mesh.place.dp :: dp], ([0], partial(self._row_sums, no_rows))][: math.ceil(len(passes) / dp)]
+        empty_pass: _Pass = ([0], partial(self._row_sums, no_rows))
+        own = [*passes[mesh.place.dp :: dp], empty_pass][: math.ceil(len(passes) / dp)]
         sums = torch.zeros(len(sequences), dtype=torch.float64, device=mesh.device)
         # Batch sizes vary here, and each size would recompile.
         with torch.compiler.set_stance("force_eager") if self._model.compiled else nullcontext():
