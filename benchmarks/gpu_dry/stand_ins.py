@@ -15,7 +15,9 @@ from torch.distributed.pipelining import PipelineStage
 from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers the "fake" backend)
 
 from forerun.job.resolved import ResolvedJob
+from forerun.model import masks
 from forerun.model.kernels import grouped_matmul, varlen_attention
+from forerun.model.visibility import Visibility
 from forerun.parallel import experts
 from forerun.parallel.offload.host_link import HostLink
 from forerun.train import device
@@ -73,6 +75,18 @@ def draw_document_lengths() -> None:
         return np.flatnonzero(is_start)
 
     varlen_attention.read_document_starts = random_starts
+
+
+def keep_every_branch() -> None:
+    """Without gradients, a strip of queries reads from the device which keys of a shared prefix it sees."""
+    keys_of_strip = masks._keys_of_strip
+
+    def all_keys(visibility: Visibility, first_keys_bq: Tensor, start: int, end: int) -> slice | Tensor:
+        if visibility.subtree_ends_bt is None:
+            return keys_of_strip(visibility, first_keys_bq, start, end)
+        return torch.arange(end, device=first_keys_bq.device)
+
+    masks._keys_of_strip = all_keys
 
 
 def vote_alone_on_pipeline_shapes() -> None:

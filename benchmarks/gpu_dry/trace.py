@@ -69,6 +69,7 @@ def trace_case(case: Case) -> Trace:
     rank = _fullest_rank(job, preflight)
     stand_ins.leave_host_state_untouched()
     stand_ins.draw_document_lengths()
+    stand_ins.keep_every_branch()
     stand_ins.route_evenly(job, job.train.micro_batch * job.train.seq_len)
 
     with ExitStack() as stack:

@@ -8,6 +8,7 @@ from plan_helpers import job_of, plan_of
 
 from forerun.data import prepare
 from forerun.job.data_spec import DataSpec
+from forerun.job.dataset_profile import DatasetProfile
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.resolve.target_cluster import planned_job
 from forerun.plan.step.kernels import RankRates, head_kernels
@@ -37,11 +38,11 @@ def test_a_chat_dataset_tells_the_plan_its_share_of_targets(tmp_path):
     prepared = prepare(DataSpec(sources=[str(tmp_path / "chats.jsonl")]), tmp_path / "data", vocab=300)
     sections = {"model": {"layers": 2, "hidden": 32, "heads": 2}, "data": {"sources": [str(prepared.folder)]}}
     job = planned_job(job_of(sections | {"cluster": {"accelerator": "H100-SXM", "gpus": 1}}), Calibration()).job
-    assert 0.01 < Workload.of(job).target_share < 0.15
+    assert 0.01 < Workload.of(job).dataset.target_share < 0.15
 
 
 @pytest.mark.parametrize(("is_cpu", "share", "priced_share"), [(True, 0.5, 0.5), (False, 0.5, 0.625), (False, 0.95, 1)])
 def test_only_the_tokens_that_get_logits_are_priced(is_cpu, share, priced_share):
-    job = tiny_job().model_copy(update={"target_share": share})
+    job = tiny_job().model_copy(update={"dataset_profile": DatasetProfile(target_share=share)})
     rates = RankRates({"fp32": 1e12}, 1e11, 0, is_cpu, False)
     assert head_kernels(Workload.of(job), rates, 1, 1000).flops == priced_share * 1000 * 6 * 300 * 32

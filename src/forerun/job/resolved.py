@@ -1,12 +1,13 @@
 """A fully resolved job: what the trainer runs, and what RUN/job.toml holds."""
 
-from typing import Literal, NamedTuple, Self
+from typing import Literal, Self
 
 import tomli_w
 from pydantic import Field
 
 from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.data_spec import DataSpec
+from forerun.job.dataset_profile import PLAIN_TEXT, DatasetProfile
 from forerun.job.diloco_spec import Diloco
 from forerun.job.layout import Layout
 from forerun.job.load import Table
@@ -28,19 +29,6 @@ def plain_precision(precision: Precision, train: TrainSpec) -> PlainPrecision:
     if precision == "fp8":
         return "fp32" if train.fp8_emulate else "bf16"
     return precision
-
-
-class ComputedShare(NamedTuple):
-    """Of a micro-batch's tokens, the share that is left without padding and with each shared prefix once."""
-
-    of_each_row: float = 1.0
-    of_one_row: float = 0.0  # what the rows have in common
-
-    def of_rows(self, rows: float) -> float:
-        return self.of_each_row + self.of_one_row / max(1.0, rows)
-
-
-EVERY_TOKEN = ComputedShare()
 
 
 class ResolvedTrain(TrainSpec):
@@ -95,8 +83,7 @@ class ResolvedJob(Section):
     shared_tokens: int | None = None  # under DiLoCo, a length in tokens; `train.steps` is then an estimate
     cluster: ClusterSpec = ClusterSpec()
     epoch_tokens: int | None = Field(None, exclude=True)
-    target_share: float = Field(1.0, exclude=True)  # of the dataset's tokens, those that have a loss
-    computed_share: ComputedShare = Field(EVERY_TOKEN, exclude=True)
+    dataset_profile: DatasetProfile = Field(PLAIN_TEXT, exclude=True)
     trainer: TrainerName = Field("forerun", exclude=True)  # another one is only planned for
 
     @property

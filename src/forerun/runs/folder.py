@@ -12,9 +12,9 @@ from pydantic import BaseModel, ValidationError, model_validator
 from forerun.core.errors import InputError
 from forerun.core.files import acquire_lock, check_utf8, write_atomically
 from forerun.core.hub import is_lora_model, read_json_object
+from forerun.job.dataset_profile import PLAIN_TEXT, DatasetProfile
 from forerun.job.load import Table, validate_job
 from forerun.job.migration import migrated_run_job
-from forerun.job.resolved import EVERY_TOKEN, ComputedShare
 from forerun.job.schema import Job
 
 FORMAT_VERSION = 4
@@ -65,8 +65,7 @@ class Identity(BaseModel):
     branch: Branch | None = None
     rehearsal: bool = False
     has_chosen_length: bool = False  # a budget set the steps, and no one has changed them since
-    target_share: float = 1.0  # of the dataset's tokens, those that have a loss: a calibration needs it
-    computed_share: ComputedShare = EVERY_TOKEN  # and this
+    dataset_profile: DatasetProfile = PLAIN_TEXT  # a calibration needs it
     job: Table = {}  # job.toml may have been edited since
 
     @property

@@ -123,8 +123,7 @@ def job_of_run(run: RunFolder, steps: int) -> ResolvedJob:
         layout=Layout.model_validate(job.layout.model_dump(exclude_none=True)),
         diloco=Diloco.model_validate(job.diloco.model_dump()) if job.diloco.store else None,
         cluster=job.cluster,
-        target_share=run.identity().target_share,
-        computed_share=run.identity().computed_share,
+        dataset_profile=run.identity().dataset_profile,
     )
 
 

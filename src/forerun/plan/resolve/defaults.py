@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING
 from forerun.arch import flops_per_token, params_active, state_bytes
 from forerun.core.compile_cache import compiles_on
 from forerun.core.errors import InputError
+from forerun.job.dataset_profile import PLAIN_TEXT, DatasetProfile
 from forerun.job.diloco_spec import Diloco, DilocoSpec
 from forerun.job.layout import Layout, complete_layout
 from forerun.job.machine import Machine
 from forerun.job.resolved import (
-    EVERY_TOKEN,
-    ComputedShare,
     PlainPrecision,
     Precision,
     ResolvedJob,
@@ -54,14 +53,13 @@ class DatasetSize:
     train_tokens: int
     tokenizer_vocab: int
     held_out_bytes: int | None = None
-    target_share: float = 1.0  # of the tokens, those that have a loss
-    computed_share: ComputedShare = EVERY_TOKEN
+    profile: DatasetProfile = PLAIN_TEXT
 
     @classmethod
     def of(cls, prepared: "PreparedDataset") -> "DatasetSize":
         manifest = prepared.manifest
         held_out_bytes = manifest["accounting"]["validation_bytes"]
-        return cls(prepared.train_tokens, manifest["vocab_size"], held_out_bytes, prepared.target_share)
+        return cls(prepared.train_tokens, manifest["vocab_size"], held_out_bytes)
 
 
 def precision_on(machine: Machine, job: Job) -> Precision:
@@ -124,7 +122,7 @@ def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, w
         "balance_loss_weight": _balance_loss_weight(job, shape),
         "validate_every": budget.interval_steps(validation_tokens),
     }
-    if text.computed_share.of_rows(global_batch) <= _MAX_COMPUTED_SHARE[machine.kind]:
+    if text.profile.computed_share(global_batch) <= _MAX_COMPUTED_SHARE[machine.kind]:
         chosen["share_prefixes"] = True
     layout = layout_for(job, shape, machine, global_batch)
     settings = chosen | train.model_dump(exclude_none=True, exclude={"tokens", "epochs"})
@@ -143,8 +141,7 @@ def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, w
         diloco=_settled_diloco(job.diloco, steps) if shared else None,
         shared_tokens=shared_tokens,
         epoch_tokens=text.train_tokens,
-        target_share=text.target_share,
-        computed_share=text.computed_share,
+        dataset_profile=text.profile,
     )
 
 

@@ -6,10 +6,12 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from forerun.data import PreparedDataset, SequenceSampler
 from forerun.data.chat.packing import fits
-from forerun.data.chat.prefix_tree import computed_share
-from forerun.job.resolved import ComputedShare
+from forerun.data.chat.prefix_tree import computed_share, conversation_starts
+from forerun.job.dataset_profile import DatasetProfile
 from forerun.job.schema import Job
 from forerun.plan.resolve.defaults import DatasetSize
 from forerun.plan.resolve.fine_tuning import with_objective_for
@@ -28,17 +30,23 @@ def sized_for_chat(job: Job, prepared: PreparedDataset) -> tuple[Job, DatasetSiz
     context = max(job.model.context or 0, needed_context(job, seq_len))
     sampler = SequenceSampler(prepared, seq_len, 0, context=context)
     epoch_tokens = sampler.sequences_per_epoch * seq_len
-    computed = _sample_computed_share(sampler, seq_len)
-    return job, replace(DatasetSize.of(prepared), train_tokens=epoch_tokens, computed_share=computed)
+    profile = _profile_of(prepared, sampler, seq_len)
+    return job, replace(DatasetSize.of(prepared), train_tokens=epoch_tokens, profile=profile)
 
 
-def _sample_computed_share(sampler: SequenceSampler, seq_len: int) -> ComputedShare:
-    """Fitted to the same sequences one at a time, and all in one micro-batch."""
+def _profile_of(prepared: PreparedDataset, sampler: SequenceSampler, seq_len: int) -> DatasetProfile:
+    """What sequences have in common is found from a sample, taken one at a time and as one micro-batch."""
     rows = min(sampler.sequences_per_epoch, _MAX_SAMPLED_ROWS, max(2, _MAX_SAMPLED_TOKENS // seq_len))
     inputs, targets = sampler.rows(0, rows)
     alone = fmean(computed_share(inputs[row : row + 1], targets[row : row + 1]) for row in range(rows))
-    of_one_row = (alone - computed_share(inputs, targets)) * rows / max(1, rows - 1)
-    return ComputedShare(alone - of_one_row, of_one_row)
+    common_share = (alone - computed_share(inputs, targets)) * rows / max(1, rows - 1)
+    lengths = np.diff(np.flatnonzero(conversation_starts(targets)), append=targets.size)
+    return DatasetProfile(
+        target_share=prepared.target_share,
+        conversation_tokens=round(float(np.average(lengths, weights=lengths))),
+        own_share=alone - common_share,
+        common_share=common_share,
+    )
 
 
 def _default_seq_len(prepared: PreparedDataset, context: int) -> int:

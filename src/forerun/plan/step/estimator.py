@@ -341,8 +341,7 @@ class Estimator:
     def model_pass(self, axes: tuple[int, int, int], rows: int, ranks: int) -> MicroBatchTime:
         """A micro-batch through the whole model, with nothing recomputed. `axes` are tp, cp and ep."""
         copy_bytes = _COPY_BYTES if self._own and not self._computes_with_masters else 0
-        shared = self.workload.computed_share
-        least_share = shared.of_each_row if shared else 1.0
+        least_share = self.workload.dataset.own_share if self.workload.shares_prefixes else 1.0
         work = self._stage_work(self._whole, axes, rows, "none", ranks, copy_bytes, least_share)
         return priced(work, self.constants)
 

@@ -142,7 +142,7 @@ def block_kernels(
     if workload.attends_in_strips and not rates.is_cpu:
         keys = workload.strip_keys
     elif workload.flash_attention:
-        keys = min(keys, mean_keys(shape, keys) + _ATTENTION_TILE_KEYS)  # type: ignore[assignment]
+        keys = min(keys, mean_keys(shape, workload.document_tokens) + _ATTENTION_TILE_KEYS)  # type: ignore[assignment]
     attention_flops = 6 * tokens * keys * shape.heads / tp * (shape.head_dim + value_dim(shape))
     attention = attention_flops / rates.flops_per_s[workload.plain_precision]
 
@@ -204,7 +204,8 @@ def head_kernels(workload: Workload, rates: RankRates, tp: int, tokens: float) -
     shape, value_bytes = workload.shape, workload.value_bytes
     vocab = shape.vocab / tp
     # A GPU computes logits up to a bound, which is that of the step's fullest micro-batch, rounded up.
-    tokens *= workload.target_share if rates.is_cpu else min(1.0, workload.target_share + 1 / TARGET_BOUNDS)
+    target_share = workload.dataset.target_share
+    tokens *= target_share if rates.is_cpu else min(1.0, target_share + 1 / TARGET_BOUNDS)
     tokens *= _FROZEN_HEAD_COST if shape.lora else workload.head_cost
     flops = 6 * tokens * vocab * shape.hidden
     operand_bytes = 3 * value_bytes * (tokens * (vocab + shape.hidden) + vocab * shape.hidden)

@@ -4,11 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from forerun.arch.attention import GPU_STRIP_QUERIES, GpuAttention, gpu_attention
+from forerun.arch.attention import FLEX_BLOCK_TOKENS, GPU_STRIP_QUERIES, GpuAttention, gpu_attention
 from forerun.arch.objectives import objective_of
 from forerun.arch.shared_prefixes import job_suits_shared_prefixes, layout_suits_shared_prefixes
+from forerun.job.dataset_profile import PLAIN_TEXT, DatasetProfile
 from forerun.job.layout import Layout
-from forerun.job.resolved import ComputedShare, ResolvedJob, TrainerName
+from forerun.job.resolved import ResolvedJob, TrainerName
 from forerun.job.shape import Shape
 from forerun.plan.step.teacher import teacher_shape
 
@@ -30,8 +31,8 @@ class Workload:
     fp8_min_width: int = 0
     teacher: Shape | None = None
     head_cost: float = 1.0
-    target_share: float = 1.0  # of the tokens, those that need logits
-    computed_share: ComputedShare | None = None  # if the job shares prefixes where its layout allows
+    dataset: DatasetProfile = PLAIN_TEXT
+    shares_prefixes: bool = False  # where its layout allows
     newton_schulz_steps: int = 5
     fp16: bool = False  # priced as "bf16": a GPU with units for both runs them at one rate
     rounds_forward_pass: bool = True  # with frozen 8-bit weights
@@ -64,8 +65,8 @@ class Workload:
             fp8_min_width=train.fp8_min_width,
             teacher=teacher_shape(name) if (name := objective.frozen_model(train)) else None,
             head_cost=objective.head_cost,
-            target_share=job.target_share if job.trainer == "forerun" else 1.0,
-            computed_share=job.computed_share if job.trainer == "forerun" and job_suits_shared_prefixes(job) else None,
+            dataset=job.dataset_profile if job.trainer == "forerun" else PLAIN_TEXT,
+            shares_prefixes=job_suits_shared_prefixes(job),
             newton_schulz_steps=train.newton_schulz_steps,
             fp16=train.plain_precision == "fp16",
             rounds_forward_pass=train.rounds_forward_pass,
@@ -118,13 +119,20 @@ class Workload:
         return keys
 
     @property
+    def document_tokens(self) -> int:
+        """How far back masked attention computes. It skips whole blocks only, at both ends of a conversation."""
+        if not (self.document_mask and self.dataset.conversation_tokens):
+            return self.seq_len
+        return min(self.seq_len, self.dataset.conversation_tokens + FLEX_BLOCK_TOKENS)
+
+    @property
     def _has_window(self) -> bool:
         return 0 < self.shape.window < self.seq_len
 
     def computed_share_on(self, layout: Layout, rows: float, on_cpu: bool) -> float:
         """Of the tokens of a micro-batch of `rows` sequences, those that pass through the blocks."""
-        if self.computed_share and layout_suits_shared_prefixes(layout, None if on_cpu else self.masked_attention):
-            return self.computed_share.of_rows(rows)
+        if self.shares_prefixes and layout_suits_shared_prefixes(layout, None if on_cpu else self.masked_attention):
+            return self.dataset.computed_share(rows)
         return 1.0
 
     def loops_over_experts(self, has_grouped_matmul: bool) -> bool:

@@ -197,8 +197,7 @@ def record_job(run: RunFolder, job: ResolvedJob, models: InitialModels, **identi
         job=recorded.table(),
         weights=models.weights,
         teacher=models.teacher,
-        target_share=job.target_share,
-        computed_share=job.computed_share,
+        dataset_profile=job.dataset_profile,
         **identity,
     )
     write_atomically(run.job_file, recorded.toml())
