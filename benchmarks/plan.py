@@ -118,7 +118,7 @@ def published() -> list[Result]:
         )
     return [
         *budgets,
-        Result("GH200 tokens/s, % off", off(rate, 22_500), 20, True, f"{rate:,.0f}; host {gh200.host_mem_gib:.0f} GiB"),
+        Result("GH200 tokens/s, % off", off(rate, 22_500), 15, True, f"{rate:,.0f}; host {gh200.host_mem_gib:.0f} GiB"),
         Result("GH200 state, % off", off(gh200.host_state_gib, 238.5), 0.1, True, f"{gh200.host_state_gib:.2f} GiB"),
         Result("GPT-3 energy, % off", off(gpt3.energy_mwh, 1287), 2, True, f"{gpt3.energy_mwh:,.0f} MWh"),
         Result("BLOOM energy, % off", off(bloom.energy_mwh, 433.196), 2, True, f"{bloom.carbon_t:.1f} t"),

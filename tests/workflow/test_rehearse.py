@@ -83,7 +83,11 @@ def test_a_model_that_cannot_fit_is_refused_with_a_change_that_would(job, monkey
 
 @pytest.mark.parametrize(
     ("like", "gpus", "expected"),
-    [("qwen3-0.6b", 2, {"recompute": "none", "offload": "none"}), ("llama-3.1-8b", 1, {"offload": "optimizer"})],
+    [
+        ("qwen3-0.6b", 2, {"recompute": "none", "offload": "none"}),
+        ("llama-3.1-8b", 1, {"offload": "none"}),
+        ("qwen3-14b", 1, {"offload": "optimizer"}),
+    ],
 )
 def test_train_takes_what_is_unset_from_the_planner(like, gpus, expected):
     machine = Machine("cuda", "H100", 16, 78 * 2**30, True, Devices(gpus, gpus, "GPUs"))
