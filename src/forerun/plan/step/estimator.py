@@ -7,7 +7,7 @@ from forerun.arch.cuda_graphs import MAX_CAPTURED_MEMORY_SHARE, suits_cuda_graph
 from forerun.job.layout import Layout
 from forerun.job.schema import Recompute, StateDtype
 from forerun.plan.hardware import GIB, Hardware
-from forerun.plan.step import bf16_state, memory, rank_share
+from forerun.plan.step import memory, rank_share
 from forerun.plan.step.activations import Activations, block_activations, gpu_block_activations
 from forerun.plan.step.constants import CPU, Constants, fitted
 from forerun.plan.step.kernels import Kernels, RankRates, block_kernels, head_kernels, redone_passes
@@ -57,7 +57,7 @@ class _AxesCache(NamedTuple):
 
     pipeline: Pipeline
     counts: dict[int, int]
-    transient: dict[tuple[int, Recompute, bool], list[TransientMemory]]
+    transient: dict[tuple[int, Recompute, str, bool], list[TransientMemory]]
     paces: dict[tuple[int, Recompute, float, tuple[bool, bool], float], _StageTime]
 
 
@@ -167,23 +167,22 @@ class Estimator:
                 memory.other_footprint(self.workload, layout, stage, values, split.units, blocks, micro_batch, count)
                 for stage, values in split.fullest
             )
-        offloaded, key = layout.offload != "none", (micro_batch, layout.recompute, layout.offload == "all")
+        on_cpu = self.hardware.is_cpu
+        offloaded = layout.offload != "none"
         if (held := split.held.get(offloaded)) is None:
-            held = split.held[offloaded] = [self._state_memory(layout, *rank, split.units) for rank in split.fullest]
+            held = split.held[offloaded] = [
+                memory.state_memory(self.workload, on_cpu, layout, *rank, split.units, self.state_dtype)
+                for rank in split.fullest
+            ]
+        key = (micro_batch, layout.recompute, layout.offload, layout.shards > 1)
         if (transient := split.axes.transient.get(key)) is None:
             blocks = self._activations(layout.tp, layout.cp, layout.ep, layout.recompute)
-            count, on_cpu = self._count(split.axes, layout, micro_batch), self.hardware.is_cpu
+            count = self._count(split.axes, layout, micro_batch)
             transient = split.axes.transient[key] = [
                 memory.transient_memory(
-                    self.workload, on_cpu, layout, stage, values, split.units, blocks, micro_batch, count
+                    self.workload, on_cpu, layout, *rank, split.units, blocks, micro_batch, count, self.state_dtype
                 )
-                for stage, values in split.fullest
-            ]
-        has_bf16_head = self._computes_with_masters or (offloaded and self.workload.value_bytes == 2)
-        if has_bf16_head and not self.hardware.is_cpu:
-            transient = [
-                bf16_state.narrowed_transient(wide, self.workload, layout, split.units, micro_batch)
-                for wide in transient
+                for rank in split.fullest
             ]
         most = 0.0
         for index, own in enumerate(held):
@@ -191,11 +190,6 @@ class Estimator:
             if (total := sum(items)) > most:
                 most, fullest, device = total, index, items
         return Footprint(most, Memory._make(device), *split.fullest[fullest], transient[fullest].offloaded)
-
-    def _state_memory(self, layout: Layout, stage: RankBlocks, values: ParamCounts, units: Units) -> StateMemory:
-        given = self.workload, self.hardware.is_cpu, layout, stage, values, units
-        wide = memory.state_memory(*given)
-        return wide if self.state_dtype == "fp32" else bf16_state.narrowed_state(wide, *given)
 
     def _rows(self, layout: Layout, micro_batch: int, count: int) -> float:
         """A pipeline pads its micro-batches to one size. Without one, the last may be short."""

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from forerun.arch import params_total
 from forerun.arch.activations import feed_forward_slices, saved_values
-from forerun.arch.memory import UPDATE_CHUNK_VALUES, logits_chunk_rows
+from forerun.arch.memory import MAX_LEAVING_GRADIENT_BYTES, UPDATE_CHUNK_VALUES, logits_chunk_rows
 from forerun.job.layout import Layout
+from forerun.job.schema import StateDtype
 from forerun.plan.hardware import GIB
 from forerun.plan.step.activations import Activations
 from forerun.plan.step.rank_share import ParamCounts, RankBlocks, Units, block_products, expert_shards
@@ -19,6 +20,7 @@ _GPU_WORKSPACE_BYTES = 0.25 * GIB  # assumed: cuBLAS's and the compiler's
 _CPU_HEAP_SLACK = 1.1  # freed activations stay in the heap, and leave gaps
 _NARROW_ACTIVATION_SHARE = 0.65  # assumed, where the inputs of matmuls are kept in FP8
 _CHUNKS_ON_DEVICE = 3  # of an offloaded update: coming, being updated, going
+_WIDENED_BYTES = 16  # FP32 copies of a weight, its gradient and its moments
 _BLOCKS_ON_DEVICE = 2  # while the others' activations are offloaded. Only the last one's are there with the logits
 _EAGER_LOSS_BYTES = 13  # beside each logit: three FP32 values and a flag for the target
 # Constants for other trainers.
@@ -109,41 +111,106 @@ def _frozen_working_bytes(
     return working
 
 
-def state_memory(
+def _trained_working_bytes(
     workload: Workload, on_cpu: bool, layout: Layout, stage: RankBlocks, values: ParamCounts, units: Units
-) -> StateMemory:
-    size, held, computed, table = workload.value_bytes, values.held, values.common + values.experts, units[2].common
-    largest, sharded, offloaded = _largest_block(stage, units), layout.shards > 1, layout.offload != "none"
-    if workload.shape.lora:
-        working = _frozen_working_bytes(workload, on_cpu, layout, stage, values, units)
-    elif not sharded:
-        working = size * largest
-    elif layout.sharding in ("zero1", "zero2"):
+) -> float:
+    """Without LoRA: the weights that FSDP has gathered, and the gradients that are not yet summed or sharded."""
+    size = workload.value_bytes
+    largest = _largest_block(stage, units)
+    if layout.shards == 1:
+        return size * largest
+    if layout.sharding in ("zero1", "zero2"):
+        computed = values.common + values.experts
         # On a GPU, the sharded gradients take the place of the whole ones, a block at a time.
-        whole_gradients = 4 * (computed - held * (not on_cpu and not offloaded)) * (layout.sharding == "zero1")
-        working = size * computed + whole_gradients + (size + 4) * largest
-    else:  # the head, the block at work and the one being fetched, each with a gradient
-        # On a GPU, the head and its gradient are counted once, with the logits.
-        has_table = stage.first or stage.last if on_cpu else stage.first and not stage.last
-        working = (table * has_table + 2 * largest) * (size + 4)
-    if (
-        size < 4 and not offloaded and not workload.shape.lora
-    ):  # the 16-bit copies of the weights that FSDP does not gather
-        tables = table * (1 if stage.first and stage.last and workload.shape.tied else stage.first + stage.last)
-        unsharded_experts = values.experts * (expert_shards(workload, layout) == 1)
-        working += size * (unsharded_experts if sharded else computed - tables)
-    chunk_values = min(held, max(UPDATE_CHUNK_VALUES["cpu" if on_cpu else "cuda"], largest / 8))
-    gathered_bytes = (4 + 4 * size + _CHUNKS_ON_DEVICE * 12 * offloaded) * (values.gathered > 0)
-    update = chunk_values * max(gathered_bytes, _CHUNKS_ON_DEVICE * 16 * offloaded)
-    state = 4 * held + values.frozen_bytes, 4 * held, values.optimizer_bytes
-    if offloaded and workload.shape.lora:
-        state = state[0], 0.0, 0.0
-    elif offloaded:
-        state = size * held, size * min(held, 2 * largest + table), 0.0
+        replaced_bytes = values.master_bytes if not on_cpu and layout.offload == "none" else 0.0
+        whole_gradient_bytes = 4 * computed - replaced_bytes if layout.sharding == "zero1" else 0.0
+        return size * computed + whole_gradient_bytes + (size + 4) * largest
+    # The head, the block at work and the one being fetched, each with a gradient.
+    # On a GPU, the head and its gradient are counted once, with the logits.
+    has_table = stage.first or stage.last if on_cpu else stage.first and not stage.last
+    return (units[2].common * has_table + 2 * largest) * (size + 4)
+
+
+def _copied_values(workload: Workload, layout: Layout, stage: RankBlocks, values: ParamCounts, units: Units) -> float:
+    """Those of the weights that get a lasting copy, if their masters are not in the compute precision."""
+    if layout.shards > 1:
+        return values.experts if expert_shards(workload, layout) == 1 else 0.0
+    tables = 1 if stage.first and stage.last and workload.shape.tied else stage.first + stage.last
+    return values.common + values.experts - tables * units[2].common
+
+
+def _computes_with_masters(workload: Workload, state_dtype: StateDtype) -> bool:
+    if state_dtype == "fp32":
+        return workload.value_bytes == 4
+    return workload.value_bytes == 2 and not workload.fp16
+
+
+def _update_bytes(
+    workload: Workload, on_cpu: bool, layout: Layout, values: ParamCounts, largest_block: float, state_dtype: StateDtype
+) -> float:
+    is_offloaded = layout.offload != "none"
+    min_chunk_values = UPDATE_CHUNK_VALUES["cpu" if on_cpu else "cuda"]
+    streamed_copies = _CHUNKS_ON_DEVICE if is_offloaded else 0
+    gathered_bytes = 4 + 4 * workload.value_bytes + 12 * streamed_copies if values.gathered else 0
+    chunk_values = min(values.held, max(min_chunk_values, largest_block / 8))
+    total_bytes = chunk_values * max(gathered_bytes, 16 * streamed_copies)
+    if state_dtype == "fp32":
+        return total_bytes
+    if is_offloaded:  # only the host's part of the state is streamed, at half the width
+        total_bytes *= values.host_bytes / (2 * values.state_bytes)
+    has_bf16_kernel = workload.compiled and not (on_cpu or workload.fp16 or values.gathered)
+    return total_bytes if has_bf16_kernel else total_bytes + _WIDENED_BYTES * min(values.held, min_chunk_values)
+
+
+def state_memory(
+    workload: Workload,
+    on_cpu: bool,
+    layout: Layout,
+    stage: RankBlocks,
+    values: ParamCounts,
+    units: Units,
+    state_dtype: StateDtype,
+) -> StateMemory:
+    size = workload.value_bytes
+    table = units[2].common
+    largest = _largest_block(stage, units)
+    is_offloaded = layout.offload != "none"
+    working_bytes_of = _frozen_working_bytes if workload.shape.lora else _trained_working_bytes
+    working = working_bytes_of(workload, on_cpu, layout, stage, values, units)
+    if not (is_offloaded or workload.shape.lora or _computes_with_masters(workload, state_dtype)):
+        working += size * _copied_values(workload, layout, stage, values, units)
+
+    weights = values.master_bytes + values.frozen_bytes
+    gradients = values.master_bytes
+    if is_offloaded and workload.shape.lora:
+        gradients = 0.0
+    elif is_offloaded:
+        weights = size * values.held
+        gradients = size * min(values.held, 2 * largest + table)
+        if state_dtype == "bf16":
+            gradients = min(gradients, max(MAX_LEAVING_GRADIENT_BYTES, size * table))
+    optimizer = 0.0 if is_offloaded else values.optimizer_bytes
+    update = _update_bytes(workload, on_cpu, layout, values, largest, state_dtype)
+
     runtime = (CPU_RUNTIME_BYTES if layout.ranks == 1 else _CPU_RANK_BYTES) if on_cpu else _GPU_WORKSPACE_BYTES
     teacher = size * _teacher_values(workload.teacher) if workload.teacher and stage.last else 0.0
-    runtime += _CPU_TEACHER_BYTES * (on_cpu and teacher > 0)
-    return StateMemory(*state, teacher, working, update, runtime)
+    if on_cpu and teacher:
+        runtime += _CPU_TEACHER_BYTES
+    return StateMemory(weights, gradients, optimizer, teacher, working, update, runtime)
+
+
+def _head_gradient_bytes(
+    workload: Workload, on_cpu: bool, layout: Layout, table: float, tokens: float, state_dtype: StateDtype
+) -> float:
+    """Beside a chunk of logits: the FP32 sum and the gradient that it becomes."""
+    size = workload.value_bytes
+    vocab = workload.shape.vocab
+    has_narrow_head = size == 2 and (state_dtype == "bf16" or layout.offload != "none")
+    has_bf16_head = has_narrow_head and not (on_cpu or workload.fp16) and layout.shards == 1
+    if has_bf16_head and tokens <= logits_chunk_rows(vocab, for_gpu_backward=True):
+        # The gradient of a single chunk needs no sum, and takes the place of the logits.
+        return size * max(0.0, table - tokens * vocab / layout.tp)
+    return (4 + size) * table
 
 
 def _logit_bytes(workload: Workload, on_cpu: bool, layout: Layout) -> int:
@@ -164,6 +231,7 @@ def transient_memory(
     blocks: tuple[Activations, Activations],
     micro_batch: int,
     micro_batches: int,
+    state_dtype: StateDtype,
 ) -> TransientMemory:
     size, (dense, moe), vocab = workload.value_bytes, blocks, workload.shape.vocab
     tokens, in_flight_count = micro_batch * workload.seq_len / layout.cp, in_flight(layout, stage.rank, micro_batches)
@@ -183,7 +251,9 @@ def transient_memory(
     if stage.last:  # a chunk of logits, and the head's gradient
         trains_head = not workload.shape.lora
         chunk = min(tokens, logits_chunk_rows(vocab, trains_head and not on_cpu)) * vocab / layout.tp
-        logits = chunk * _logit_bytes(workload, on_cpu, layout) + units[2].common * (4 + size) * trains_head
+        logits = chunk * _logit_bytes(workload, on_cpu, layout)
+        if trains_head:
+            logits += _head_gradient_bytes(workload, on_cpu, layout, units[2].common, tokens, state_dtype)
         if teacher := workload.teacher:  # its probabilities, their padded copy and what they came from
             logits += chunk * layout.tp * (8 + size)
             row_tokens = tokens * layout.cp
