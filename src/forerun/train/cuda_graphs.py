@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
-from forerun.arch.cuda_graphs import suits_cuda_graphs
+from forerun.arch.cuda_graphs import MAX_CAPTURED_MEMORY_SHARE, suits_cuda_graphs
 from forerun.arch.objectives import objective_of
 from forerun.job.resolved import ResolvedJob
 from forerun.model.kernels.grouped_matmul import has_grouped_kernel
@@ -17,9 +17,6 @@ from forerun.train.forward_pass import StepSums
 from forerun.train.loop import StepUpdater
 from forerun.train.optim.updater import StepTotals
 from forerun.train.train_state import TrainState
-
-# A graph keeps its activations' memory to itself, so validation needs room beside it.
-_MOST_MEMORY_SHARE = 0.5
 
 Outputs = TypeVar("Outputs")
 
@@ -38,6 +35,9 @@ def _can_capture(job: ResolvedJob, train_state: TrainState) -> bool:
     if device.type != "cuda" or not (train.cuda_graphs and objective_of(train).is_capturable):
         return False
     if train_state.forward_pass.reads_document_lengths:
+        return False
+    memory_bytes = torch.cuda.get_device_properties(device).total_memory
+    if train_state.updater.state_bytes() > MAX_CAPTURED_MEMORY_SHARE * memory_bytes:
         return False
     if shape.moe and not has_grouped_kernel(device, model.compute_dtype, (shape.moe.expert_hidden, shape.hidden)):
         return False
@@ -85,7 +85,8 @@ def _with_whole_rows(batch: Batch) -> Batch:
 class GraphedStep:
     """A stepper and its updater, with a captured step for each size of batch.
 
-    The first step of each size runs as usual, to compile. The very first also measures a step's memory.
+    The first step of each size runs as usual, to compile, and so do the sizes for which no memory is left. Rows are
+    padded alike either way, so that a resumed run computes the same bits.
     """
 
     def __init__(self, train_state: TrainState, micro_batch_tokens: int) -> None:
@@ -95,13 +96,14 @@ class GraphedStep:
         self._lr = torch.zeros((), device=self._device)
         self._pool = torch.cuda.graph_pool_handle()  # steps never overlap, so all of them share it
         self.captured: dict[_Size, _CapturedStep] = {}
-        self._has_room: bool | None = None
+        self._has_room = True
+        self._full_step_bytes: float | None = None
         self._full_length = micro_batch_tokens
 
     def forward_backward(self, batch: Batch) -> StepSums:
         captured = self.captured.get(_size_of(batch))
         if captured is None:
-            return self._stepper.forward_backward(batch if self._has_room is False else _with_whole_rows(batch))
+            return self._stepper.forward_backward(_with_whole_rows(batch))
         for name, field in batch.fields.items():
             captured.batch.fields[name].copy_(field)
         return captured.forward_backward.replay()
@@ -111,8 +113,7 @@ class GraphedStep:
         captured = self.captured.get(_size_of(batch))
         if captured is None:
             totals = self._updater.update(self._lr, batch, sums)
-            if self._has_room is None:
-                self._has_room = self._leaves_room(batch)
+            self._has_room = self._has_room and self._leaves_room(batch)
             if self._has_room:
                 self.captured[_size_of(batch)] = self._capture(_with_whole_rows(batch).map(torch.empty_like))
             return totals
@@ -123,15 +124,19 @@ class GraphedStep:
         return totals
 
     def _leaves_room(self, batch: Batch) -> bool:
-        """Judged by the step that has just run. Under shared prefixes, a later one may have longer rows."""
-        own_bytes = torch.cuda.mem_get_info(self._device)[0] + torch.cuda.memory_reserved(self._device)
+        """Asked before each capture: the pool never shrinks, and a larger step cannot reuse a smaller one's blocks."""
+        gc.collect()  # what is left of a step's autograd graph would tie the next one's gradients to its stream
+        torch.cuda.empty_cache()
         lasting_bytes = torch.cuda.memory_allocated(self._device)
+        usable_bytes = lasting_bytes + torch.cuda.mem_get_info(self._device)[0]
         step_bytes = torch.cuda.max_memory_allocated(self._device) - lasting_bytes
-        growth = self._full_length / max(batch.row_lengths) if batch.row_lengths else 1
-        return lasting_bytes + growth * step_bytes <= _MOST_MEMORY_SHARE * own_bytes
+        if self._full_step_bytes is None:  # under shared prefixes, a later step may have longer rows than the first
+            growth = self._full_length / max(batch.row_lengths) if batch.row_lengths else 1
+            self._full_step_bytes = growth * step_bytes
+        return lasting_bytes + max(step_bytes, self._full_step_bytes) <= MAX_CAPTURED_MEMORY_SHARE * usable_bytes
 
     def _capture(self, batch: Batch) -> _CapturedStep:
-        gc.collect()  # what is left of the first step's autograd graph would tie the gradients to the default stream
         forward_backward = _CapturedCall(lambda: self._stepper.forward_backward(batch), self._pool)
         update = _CapturedCall(lambda: self._updater.update(self._lr, batch, forward_backward.outputs), self._pool)
+        gc.collect()  # as in `_leaves_room`, since the next step may run on the default stream
         return _CapturedStep(batch, forward_backward, update)
