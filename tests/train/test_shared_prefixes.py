@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 
 from forerun import workflow
 from forerun.data.chat.prefix_tree import build_prefix_tree, computed_share, group_by_prefix
+from forerun.model.kernels.cross_entropy import softmax_loss
 from forerun.runs.folder import RunFolder
 from forerun.train.batches import read_batch
+from forerun.train.forward_pass import _for_any_rows
 
 
 def conversations(seed, count):
@@ -105,3 +107,20 @@ def test_a_default_job_shares_and_has_the_same_losses(pretrained, is_preference,
     assert shared["val_loss"] == pytest.approx(copies["val_loss"], abs=1e-4)
     assert shared["tokens"] == copies["tokens"]
     assert shared["mfu_basis"]["masked_flops_per_token"] < 0.7 * copies["mfu_basis"]["masked_flops_per_token"]
+
+
+@pytest.mark.slow
+def test_the_loss_is_compiled_once_for_rows_of_any_length():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    loss_of = _for_any_rows(torch.compile(softmax_loss, dynamic=False, backend=backend))
+    for rows in range(8, 104, 8):
+        logits = torch.randn(rows, 50)
+        targets = torch.randint(50, (200,))[:rows]
+        expected = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+        torch.testing.assert_close(loss_of(logits, targets)[0], expected)
+    assert len(graphs) == 1

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from forerun.model.kernels.cross_entropy import Head, softmax_loss
+from forerun.model.kernels.cross_entropy import Head, SoftmaxLoss, softmax_loss
 from forerun.model.masks import mask_builder
 from forerun.model.moe import ExpertLoad, balance_loss
 from forerun.parallel.stage import Stage
@@ -47,13 +47,27 @@ class _AuxiliaryLoss(torch.autograd.Function):
         return grad, grad.new_ones((), dtype=torch.float32)
 
 
+def _for_any_rows(compiled: SoftmaxLoss) -> SoftmaxLoss:
+    """Past eight sizes the compiler would give up, and the uncompiled loss needs four times the memory."""
+
+    def run(logits_nv: Tensor, targets_n: Tensor) -> tuple[Tensor, Tensor]:
+        for tensor in (logits_nv, targets_n):
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        return compiled(logits_nv, targets_n)
+
+    return run
+
+
 class ForwardPass:
     def __init__(self, objective: Objective, loss_scale: LossScale) -> None:
         model, settings = objective.model, objective.settings
         self.objective, self._loss_scale = objective, loss_scale
         self._shape, self._mesh, self._settings = model.shape, model.mesh, settings
         loss_of = split_softmax_loss(model.shape.vocab, model.mesh.tp) if model.mesh.tp.size > 1 else softmax_loss
-        loss_of = torch.compile(loss_of, dynamic=False) if model.compiled else loss_of
+        if model.compiled:
+            loss_of = torch.compile(loss_of, dynamic=False)
+        if model.compiled and model.shares_prefixes:
+            loss_of = _for_any_rows(loss_of)
         self.head = Head(loss_of, model.shape.vocab, model.head_copy)
         self._build_mask = mask_builder(model.gpu_attention)
         # On a CPU, strips beat the causal kernel even where no document masks anything.
