@@ -4,6 +4,8 @@ from forerun.job.load import Table
 
 # Version 1 had no keys for these, and always trained with these values.
 _FIXED_IN_VERSION_1 = {"lr_schedule": "wsd", "min_lr": 0.0, "beta2": 0.95, "newton_schulz_steps": 5}
+# Releases without train.state_dtype, which every later run records, always trained with these values.
+_FIXED_BEFORE_STATE_DTYPE = {"state_dtype": "fp32", "share_prefixes": False}
 
 
 def migrated_job(table: Table, format_version: int) -> Table:
@@ -13,6 +15,7 @@ def migrated_job(table: Table, format_version: int) -> Table:
 
 
 def migrated_run_job(table: Table, format_version: int) -> Table:
-    """A run records every choice, so one without train.state_dtype is from a release that had only FP32 state."""
     table = migrated_job(table, format_version)
-    return table | {"train": {"state_dtype": "fp32"} | table["train"]} if "train" in table else table
+    if "train" in table and "state_dtype" not in table["train"]:
+        return table | {"train": _FIXED_BEFORE_STATE_DTYPE | table["train"]}
+    return table

@@ -15,9 +15,12 @@ def _scored(predicted: float | None, measured: float | None) -> dict[str, float 
 
 
 def scored_prediction(
-    run: RunFolder, figures: Mapping[str, Any], own_steps: int, step_phases: Mapping[str, float]
+    run: RunFolder, figures: Mapping[str, Any], own_steps: int, step_phases: Mapping[str, float], filled_share: float
 ) -> dict[str, Any] | None:
-    """`step_phases` are in seconds per step. A plan for several DiLoCo workers is scored by this worker's share."""
+    """`step_phases` are in seconds per step. A plan for several DiLoCo workers is scored by this worker's share.
+
+    `filled_share` is the part of the sequences that is not padding. Only a plan's tokens/s count padding.
+    """
     if not run.plan_file.exists() or not step_phases:
         return None
     plan, job = read_json_object(run.plan_file), run.job()
@@ -40,7 +43,7 @@ def scored_prediction(
         "seconds": _scored(plan["seconds"], figures["seconds"] if whole else None),
         "seconds_range": plan["seconds_range"],
         "cost": _scored(cost, figures["cost"] if whole else None),
-        "tokens_per_s": _scored(plan["tokens_per_s"] / plan["sites"], figures["tokens_per_s"]),
+        "tokens_per_s": _scored(filled_share * plan["tokens_per_s"] / plan["sites"], figures["tokens_per_s"]),
         "peak_memory_bytes": _scored(plan["peak_mem_gib"] * _GIB, figures["peak_memory_bytes"]),
         "step_phase_seconds": {
             phase: _scored(seconds, step_phases.get(phase, 0.0))

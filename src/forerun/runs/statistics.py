@@ -28,6 +28,7 @@ def run_statistics(run: RunFolder) -> dict[str, Any]:
     every: Counter[str] = Counter()
     warm: Counter[str] = Counter()
     warm_phases: Counter[str] = Counter()
+    step_tokens: dict[int, int] = {}
     last, skipped_steps = None, []
     rounds, unshared_tokens = read_rounds(run.rounds_file), 0
     for record in read_steps(run.metrics_file):
@@ -43,6 +44,7 @@ def run_statistics(run: RunFolder) -> dict[str, Any]:
             "mixed_peak_flops": record.step_seconds * (peak.mixed_flops_per_s or peak.flops_per_s),
         }
         every.update(amounts)
+        step_tokens[record.step] = record.tokens
         if last is not None and last.attempt == record.attempt:
             warm.update(amounts)
             warm_phases.update(record.phase_seconds)
@@ -72,7 +74,20 @@ def run_statistics(run: RunFolder) -> dict[str, Any]:
         figures["tokens"] = max(figures["tokens"], rounds[-1].tokens + unshared_tokens)
     step_phases = {phase: seconds / warm["steps"] for phase, seconds in warm_phases.items()}
     figures["forecast"] = scored_forecast(run, figures["steps"], last.val_loss if last else None)
-    return figures | {"prediction": scored_prediction(run, figures, every["steps"], step_phases)}
+    prediction = scored_prediction(run, figures, every["steps"], step_phases, _filled_share(run, step_tokens))
+    return figures | {"prediction": prediction}
+
+
+def _filled_share(run: RunFolder, step_tokens: dict[int, int]) -> float:
+    """The share of the sequences that is not padding. Steps that a branch inherits may have another batch size."""
+    branch = run.identity().branch
+    own_tokens = [tokens for step, tokens in step_tokens.items() if branch is None or step > branch.step]
+    if not own_tokens:
+        return 1.0
+    train = run.job().train
+    assert train.global_batch is not None
+    assert train.seq_len is not None
+    return sum(own_tokens) / (len(own_tokens) * train.global_batch * train.seq_len)
 
 
 def sources_with_pairs(run: RunFolder) -> list[str]:
