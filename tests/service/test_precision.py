@@ -185,3 +185,12 @@ def test_a_lora_checkpoint_is_merged_and_its_adapter_points_to_the_runs_model(qu
     for command in (["export", "run/adapter", "--out", "out"], ["generate", "run/adapter", "a"]):
         result = forerun(*command)
         assert (result.exit_code, "LoRA adapter" in result.stderr, "run/model" in result.stderr) == (2, True, True)
+
+
+@pytest.mark.slow
+def test_a_run_with_bf16_state_is_exported_as_it_was_trained(job):
+    workflow.train(job, "run", ["train.state_dtype=bf16"])
+    for name, out in (("run", "last"), ("run@9", "earlier")):
+        assert workflow.export(name, out)["dtype"] == "bf16"
+    trained, exported = (load_file(f"{name}/model.safetensors") for name in ("run/model", "last"))
+    assert all(exported[name].equal(tensor) for name, tensor in trained.items() if tensor.ndim == 2)

@@ -25,7 +25,7 @@ from forerun.model.tensor_files import Part, Parts, StoredParts, whole_parts
 from forerun.runs.checkpoints import checkpoint_folder
 from forerun.runs.listener import Listener
 from forerun.runs.lora_model import LoraModel, find_base
-from forerun.runs.origin import run_of_model, source_dtype
+from forerun.runs.origin import dtype_of_run, run_of_model, source_dtype
 from forerun.runs.weights_reference import find_initial_weights
 
 _META = torch.device("meta")
@@ -153,7 +153,7 @@ def find_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     if lora := run.job().lora:
         base = weights_folder(find_initial_weights(run))
         load = _merging(shape.model_copy(update={"lora": lora}), base, stored.whole)
-    return StoredModel(shape, tokenizer, load, run.identity().source_dtype)
+    return StoredModel(shape, tokenizer, load, dtype_of_run(run))
 
 
 def _merging(shape: Shape, base: Path, read_adapters: Read) -> Callable[[Parts], None]:

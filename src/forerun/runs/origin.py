@@ -1,4 +1,4 @@
-"""The precision in which a model was published, which a run remembers although its own weights are FP32."""
+"""The precision in which a model was published, which a run remembers even if its own weights are FP32."""
 
 import math
 from collections import Counter
@@ -17,10 +17,17 @@ def run_of_model(folder: Path) -> RunFolder | None:
     return run if folder.absolute() == run.model and run.exists() else None
 
 
+def dtype_of_run(run: RunFolder) -> str | None:
+    """BF16 if the run keeps its master weights so, and otherwise the type of its source."""
+    identity = run.identity()
+    has_bf16_masters = identity.job.get("train", {}).get("state_dtype") == "bf16" and "lora" not in identity.job
+    return "BF16" if has_bf16_masters else identity.source_dtype
+
+
 def source_dtype(folder: Path) -> str | None:
-    """The safetensors type of most of the weights, such as BF16. For RUN/model, that of the run's source."""
+    """The safetensors type of most of the weights, such as BF16. For RUN/model, the run's."""
     if run := run_of_model(folder):
-        return run.identity().source_dtype
+        return dtype_of_run(run)
     if kept := read_kept_reference(folder):
         return kept.source_dtype
     values = Counter[str]()

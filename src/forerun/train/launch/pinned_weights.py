@@ -23,7 +23,7 @@ from forerun.runs.checkpoints import MANIFEST, checkpoint_folder, newest_checkpo
 from forerun.runs.folder import RunFolder, WeightsReference, write_record
 from forerun.runs.listener import Listener
 from forerun.runs.metrics import identify_step
-from forerun.runs.origin import run_of_model, source_dtype
+from forerun.runs.origin import dtype_of_run, run_of_model, source_dtype
 from forerun.runs.weights_reference import REFERENCE_FILE, get_location, read_kept_reference
 
 _SETTINGS_FILES = (
@@ -165,7 +165,7 @@ def _describe_checkpoint(checkpoint: Checkpoint, fingerprint: str) -> WeightsRef
         name=source,
         source=source,
         fingerprint=fingerprint,
-        source_dtype=run.identity().source_dtype,
+        source_dtype=dtype_of_run(run),
         source_step_id=identify_step(run.metrics_file, step),
     )
 
