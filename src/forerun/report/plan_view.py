@@ -160,7 +160,7 @@ def _compiling_rows(plan: Json) -> Rows:
     if not plan.get("compile_seconds"):
         return []
     cache = "warm" if plan["has_cached_kernels"] else "cold"
-    return [(f"of which compiling, {cache} cache", seconds(plan["compile_seconds"]))]
+    return [(f"compiling, counted above ({cache} cache)", seconds(plan["compile_seconds"]))]
 
 
 def disk_text(plan: Json) -> str:
