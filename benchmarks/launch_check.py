@@ -27,12 +27,12 @@ from collections import Counter
 from pathlib import Path
 
 from forerun.arch.pipeline_stages import stage_layers
-from forerun.arch.presets import expand_model_with_departures, presets
+from forerun.arch.presets import expand_model, presets
 from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob, ResolvedTrain
 from forerun.job.schema import ModelSpec
-from forerun.job.shape import Variant, complete_shape
+from forerun.job.shape import complete_shape
 from forerun.plan.trainers import common, megatron, torchtitan
 
 TRAINERS = {"megatron": megatron, "torchtitan": torchtitan}
@@ -49,9 +49,8 @@ CUSTOM = {
 
 
 def shape_of(keys):
-    spec, departures = expand_model_with_departures(ModelSpec.model_validate(keys | {"context": 8192}))
-    shape = complete_shape(spec)
-    return Variant(**dict(shape), departures=departures) if departures else shape
+    spec = expand_model(ModelSpec.model_validate(keys | {"context": 8192}), to_plan=True)
+    return complete_shape(spec)
 
 
 def draw_job(shape, trainer, rng):

@@ -5,7 +5,6 @@ from helpers import CPU, OPTION_VARIANTS, VARIANTS, random_tokens, tiny_model, t
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forerun.model.attention import KVCache
 from forerun.model.decoder import empty_decoder
 from forerun.model.initialization import initialize
 from forerun.model.moe import ExpertLoad, balance_loss
@@ -29,8 +28,8 @@ def test_a_packed_document_is_computed_as_if_alone(variant):
 @torch.no_grad()
 def test_the_kv_cache_changes_nothing(variant):
     model, tokens = tiny_model(**(VARIANTS | OPTION_VARIANTS)[variant]), random_tokens(2, 30)
-    caches = [KVCache(30) for _ in model.layers]
-    pieces = [model(piece, caches=caches).value for piece in tokens.split([12, 1, 1, 15, 1], dim=1)]
+    cache = model.new_cache(30)
+    pieces = [model(piece, cache=cache).value for piece in tokens.split([12, 1, 1, 15, 1], dim=1)]
     torch.testing.assert_close(torch.cat(pieces, 1), model(tokens).value)
 
 

@@ -298,7 +298,7 @@ def test_a_job_replaces_the_rope_scaling_whole():
 def test_a_new_gemma_starts_with_unit_gains_and_embeddings():
     model = empty_decoder(tiny_shape(**GEMMA), CPU)
     initialize(model.shape, whole_parts(model), 0)
-    embedded = model.embed(torch.arange(300)[None])
+    embedded = model.embed(torch.arange(300)[None], {})
     assert embedded.std().item() == pytest.approx(1, rel=0.05)
     assert model.norm(embedded).square().mean().item() == pytest.approx(1, rel=1e-3)
 

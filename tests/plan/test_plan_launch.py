@@ -11,12 +11,12 @@ from unittest import mock
 import pytest
 
 from forerun.arch.pipeline_stages import stage_layers
-from forerun.arch.presets import expand_model_with_departures, presets
+from forerun.arch.presets import expand_model, presets
 from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob, ResolvedTrain
 from forerun.job.schema import ModelSpec
-from forerun.job.shape import Variant, complete_shape
+from forerun.job.shape import complete_shape
 from forerun.plan.trainers import common, megatron, torchtitan
 
 TRAIN = {"steps": 1000, "seq_len": 4096, "global_batch": 256, "micro_batch": 2, "optimizer": "adamw", "lr": 3e-4}
@@ -29,10 +29,10 @@ SMALL = {"layers": 4, "hidden": 256, "vocab": 1001}
 
 def job_of(model, gpu="H100-SXM", train=None, **layout):
     keys = {"like": model} if isinstance(model, str) else model
-    spec, departures = expand_model_with_departures(ModelSpec.model_validate(keys | {"context": 4096}))
+    spec = expand_model(ModelSpec.model_validate(keys | {"context": 4096}), to_plan=True)
     shape = complete_shape(spec)
     return ResolvedJob(
-        shape=Variant(**dict(shape), departures=departures) if departures else shape,
+        shape=shape,
         train=ResolvedTrain(**TRAIN | (train or {})),
         layout=Layout(**layout),
         cluster=ClusterSpec(accelerator=gpu),

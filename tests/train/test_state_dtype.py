@@ -136,7 +136,7 @@ def test_the_gradient_of_a_frequent_tokens_embedding_is_summed_in_fp32():
     found = {}
     for state_dtype in ("fp32", "bf16"):
         train_state = new_train_state(tiny_job(precision="bf16", state_dtype=state_dtype))
-        train_state.model.stages[0].embed(torch.zeros(1, 1024, dtype=torch.int64)).sum().backward()
+        train_state.model.stages[0].embed(torch.zeros(1, 1024, dtype=torch.int64), {}).sum().backward()
         found[state_dtype] = train_state.model.params[0].grad[0].float()
     assert found["bf16"].equal(found["fp32"])
 

@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from forerun.arch.memory import UPDATE_CHUNK_VALUES
 from forerun.arch.optimizers import newton_schulz_flops
-from forerun.arch.parameters import HIDDEN_MATRICES
+from forerun.arch.parameter_spec import HIDDEN_MATRICES
 from forerun.job.lr_schedule import learning_rate
 from forerun.model.decoder import empty_decoder
 from forerun.model.initialization import initialize

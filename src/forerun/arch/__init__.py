@@ -2,7 +2,8 @@
 
 from forerun.arch.flops import FLOP_FORMULA, flops_per_token, training_flops
 from forerun.arch.memory import state_bytes
-from forerun.arch.parameters import ParameterSpec, parameter_specs, params_active, params_total, params_trainable
+from forerun.arch.parameter_spec import ParameterSpec
+from forerun.arch.parameters import parameter_specs, params_active, params_total, params_trainable
 
 __all__ = [
     "FLOP_FORMULA",

@@ -3,9 +3,10 @@
 import math
 from typing import NamedTuple
 
-from forerun.arch.flops import value_dim
+from forerun.arch.feed_forward import MlpSpec
+from forerun.arch.layers import LayerSpec
 from forerun.job.layout import Layout
-from forerun.job.shape import Shape, departures_of
+from forerun.job.shape import Shape
 
 # Recomputing pointwise results takes a time that grows with the width, and a block's products one with its square.
 _MIN_WIDTH_TO_RECOMPUTE_POINTWISE = 3072
@@ -15,7 +16,7 @@ MAX_SLICE_VALUES = 2**27
 
 class Saved(NamedTuple):
     stream: int  # of each half: its input, and the same again after the norm
-    attention: int  # queries, keys, values and output, with the inputs of QK norms
+    attention: int  # all that the mixer keeps
     inner: int  # of the dense or shared feed-forward layer
     routed_inner: int
     routed_rows: int  # the copies of a token that go to its experts, and the router's scores
@@ -35,19 +36,15 @@ def feed_forward_slices(shape: Shape, layout: Layout, micro_batch_tokens: int) -
     return slices if slices > (1 if shape.lora else 2) else 1
 
 
-def saved_values(shape: Shape, layer: int) -> Saved:
-    departures, moe = departures_of(shape), shape.moe_of(layer)
-    query_key = shape.head_dim * (2 if shape.qk_norm or departures.wide_qk_norm else 1)
-    attention = (shape.heads + shape.kv_heads) * (query_key + value_dim(shape))
-    if latent := departures.latent:
-        attention += 2 * (latent.query_rank + latent.kv_rank)
+def saved_values(layer: LayerSpec) -> Saved:
     # A second norm in each half keeps one more input, which tensor parallelism splits as it does the inner values.
-    second_norm = shape.hidden * (shape.has_pre_norms and shape.has_post_norms)
-    attention += second_norm
-    copies = 2 if departures.plain_mlp else 3
-    if moe is None:
-        return Saved(shape.hidden, attention, copies * shape.ffn_hidden + second_norm, 0, 0)
-    routed_rows = moe.top_k * shape.hidden + 4 * moe.experts
-    return Saved(
-        shape.hidden, attention, copies * moe.shared_hidden, copies * moe.top_k * moe.expert_hidden, routed_rows
-    )
+    second_norm = layer.hidden if layer.has_pre_norms and layer.has_post_norms else 0
+    mixer = layer.mixer.saved_values + second_norm if layer.mixer else 0
+    around_embedding = 2 * layer.hidden + 3 * layer.embedding_dim if layer.embedding_dim else 0
+    part = layer.feed_forward
+    if part is None:
+        return Saved(layer.hidden, mixer, 0, 0, 0)
+    if isinstance(part, MlpSpec):
+        return Saved(layer.hidden, mixer, part.saved_values + second_norm + around_embedding, 0, 0)
+    shared = part.shared_saved_values + second_norm + around_embedding
+    return Saved(layer.hidden, mixer, shared, part.routed_saved_values, part.routing_saved_values)

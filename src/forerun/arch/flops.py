@@ -4,15 +4,17 @@ Recompute, the optimizer, norms, activations and the input embedding are left ou
 to itself can raise its MFU. The 6 FLOPs a parameter are those of PaLM (arXiv 2204.02311, appendix B).
 """
 
-from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.arch.parameters import LOW_RANK_ADAPTERS, ParameterSpec, active_values, block_parameters, counted_specs
-from forerun.job.shape import Shape, departures_of
+from forerun.arch.layers import LayerSpec, layer_kinds
+from forerun.arch.parameter_spec import LOW_RANK_ADAPTERS, ParameterSpec
+from forerun.arch.parameters import active_values, block_parameters, counted_specs
+from forerun.arch.parts import KeyCost
+from forerun.job.shape import Shape
 
 FLOP_FORMULA = (
     "FLOPs per token = 6 x active matrix parameters (head in, input embedding out) "
@@ -22,8 +24,7 @@ FLOP_FORMULA = (
 
 
 def value_dim(shape: Shape) -> int:
-    latent = departures_of(shape).latent
-    return latent.value_dim if latent else shape.head_dim
+    return shape.latent_attention.value_dim if shape.latent_attention else shape.head_dim
 
 
 def _matrix_flops(shape: Shape, counted: Iterable[tuple[int, ParameterSpec]]) -> int:
@@ -39,48 +40,54 @@ def _matrix_flops(shape: Shape, counted: Iterable[tuple[int, ParameterSpec]]) ->
 
 
 @lru_cache(maxsize=64)
-def _model_matrix_flops(shape: Shape) -> int:
-    return _matrix_flops(shape, counted_specs(shape))
+def _fixed_flops(shape: Shape) -> int:
+    """Those of a token that do not depend on its position."""
+    in_mixers = sum(count * layer.mixer.state_flops for layer, count in layer_kinds(shape) if layer.mixer)
+    return _matrix_flops(shape, counted_specs(shape)) + in_mixers
 
 
-def _flops(shape: Shape, matrix_flops: int, tokens: int, attention_pairs: int) -> int:
-    return matrix_flops * tokens + 6 * shape.heads * (shape.head_dim + value_dim(shape)) * attention_pairs
+@lru_cache(maxsize=64)
+def _key_costs(shape: Shape) -> tuple[KeyCost, ...]:
+    """Summed over the layers, with one entry for each limit on the keys."""
+    flops_by_limit: dict[int, int] = {}
+    for layer, count in layer_kinds(shape):
+        for flops, max_keys in layer.mixer.key_costs if layer.mixer else ():
+            flops_by_limit[max_keys] = flops_by_limit.get(max_keys, 0) + count * flops
+    return tuple(KeyCost(flops, max_keys) for max_keys, flops in flops_by_limit.items())
 
 
-def _layers_by_window(shape: Shape) -> Counter[int]:
-    windowed = shape.layers - len(shape.global_layers) if shape.window else 0
-    return Counter({0: shape.layers - windowed}) + Counter({shape.window: windowed})
-
-
-def _causal_pairs(window: int, seq_len: int) -> int:
-    """Query-key pairs of one layer and sequence. A window of 0 is none."""
-    keys = min(window or seq_len, seq_len)
+def causal_pairs(max_keys: int, seq_len: int) -> int:
+    """Query-key pairs of one layer and sequence. A limit of 0 is none."""
+    keys = min(max_keys or seq_len, seq_len)
     return keys * seq_len - keys * (keys - 1) // 2
 
 
-def _sequence_pairs(shape: Shape, seq_len: int) -> int:
-    return sum(layers * _causal_pairs(window, seq_len) for window, layers in _layers_by_window(shape).items())
+def _sequence_flops(costs: Iterable[KeyCost], seq_len: int) -> int:
+    return sum(flops * causal_pairs(max_keys, seq_len) for flops, max_keys in costs)
 
 
 def mean_keys(shape: Shape, seq_len: int) -> float:
     """The keys that a query sees, averaged over positions and layers."""
-    return _sequence_pairs(shape, seq_len) / seq_len / shape.layers
+    costs = _key_costs(shape)
+    return _sequence_flops(costs, seq_len) / seq_len / max(1, sum(cost.flops for cost in costs))
 
 
 def training_flops(shape: Shape, positions: NDArray[np.int64]) -> int:
     """Of tokens that each have `positions` visible tokens before them."""
-    pairs = sum(
-        layers * int((np.minimum(positions + 1, window) if window else positions + 1).sum())
-        for window, layers in _layers_by_window(shape).items()
+    with_keys = sum(
+        flops * int((np.minimum(positions + 1, max_keys) if max_keys else positions + 1).sum())
+        for flops, max_keys in _key_costs(shape)
     )
-    return _flops(shape, _model_matrix_flops(shape), positions.size, pairs)
+    return _fixed_flops(shape) * positions.size + with_keys
 
 
-def layer_flops_per_token(shape: Shape, layer: int, seq_len: int) -> float:
-    matrices = _matrix_flops(shape, ((1, spec) for spec in block_parameters(shape, shape.moe_of(layer) is not None)))
-    return _flops(shape, matrices, seq_len, _causal_pairs(shape.window_of(layer), seq_len)) / seq_len
+def layer_flops_per_token(shape: Shape, layer: LayerSpec, seq_len: int) -> float:
+    matrices = _matrix_flops(shape, ((1, spec) for spec in block_parameters(layer, shape.lora)))
+    if layer.mixer is None:
+        return matrices
+    return ((matrices + layer.mixer.state_flops) * seq_len + _sequence_flops(layer.mixer.key_costs, seq_len)) / seq_len
 
 
 def flops_per_token(shape: Shape, seq_len: int) -> float:
     """With causal attention and each layer's window, and no document masks."""
-    return _flops(shape, _model_matrix_flops(shape), seq_len, _sequence_pairs(shape, seq_len)) / seq_len
+    return (_fixed_flops(shape) * seq_len + _sequence_flops(_key_costs(shape), seq_len)) / seq_len

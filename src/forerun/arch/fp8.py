@@ -1,7 +1,8 @@
 """Which layers compute in 8 bits, and the peak that a mix of precisions can reach."""
 
 from forerun.arch.flops import flops_per_token
-from forerun.arch.parameters import ParameterSpec, parameter_specs
+from forerun.arch.parameter_spec import ParameterSpec
+from forerun.arch.parameters import parameter_specs
 from forerun.arch.sharding import computed_box
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob

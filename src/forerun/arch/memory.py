@@ -1,7 +1,8 @@
 """Bytes that training holds on one device, exactly."""
 
 from forerun.arch.optimizers import optimizer_for
-from forerun.arch.parameters import ParameterSpec, counted_specs, params_trainable
+from forerun.arch.parameter_spec import ParameterSpec
+from forerun.arch.parameters import counted_specs, params_trainable
 from forerun.arch.quantization import frozen_bytes
 from forerun.arch.sharding import held_box, rank_parameters
 from forerun.job.diloco_spec import DilocoSpec

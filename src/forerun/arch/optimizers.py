@@ -6,7 +6,8 @@ The trainer and the planner both read these. Each name has a module in `train/op
 from collections.abc import Callable
 from typing import NamedTuple, get_args
 
-from forerun.arch.parameters import HIDDEN_MATRICES, ParameterSpec, Role, counted_specs
+from forerun.arch.parameter_spec import HIDDEN_MATRICES, ParameterSpec, Role
+from forerun.arch.parameters import counted_specs
 from forerun.job.shape import Shape
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.arch.flops import layer_flops_per_token
+from forerun.arch.layers import layer_kinds, layer_specs
 from forerun.job.shape import Shape
 
 # The embedding multiplies nothing, but each micro-batch writes and adds a gradient of its whole table.
@@ -36,8 +37,7 @@ def stage_layers(shape: Shape, stages: int, seq_len: int) -> tuple[range, ...]:
 @lru_cache(maxsize=16)
 def _costs_before(shape: Shape, seq_len: int) -> NDArray[np.float64]:
     head = 6.0 * shape.vocab * shape.hidden
-    kinds = [(shape.window_of(layer), shape.moe_of(layer) is None) for layer in range(shape.layers)]
-    cost_of = {kind: layer_flops_per_token(shape, kinds.index(kind), seq_len) for kind in set(kinds)}
-    costs = [*(cost_of[kind] for kind in kinds), head]
+    cost_of = {layer: layer_flops_per_token(shape, layer, seq_len) for layer, _ in layer_kinds(shape)}
+    costs = [*(cost_of[layer] for layer in layer_specs(shape)), head]
     costs[0] += _EMBEDDING_COST_IN_HEADS * head
     return np.cumsum([0.0, *costs])

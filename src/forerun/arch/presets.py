@@ -12,7 +12,7 @@ from forerun.core.errors import InputError
 from forerun.core.hub import LORA_RECORD, config_file, is_lora_model, is_run, read_json_object, run_without_export
 from forerun.job.load import Table, differences, overlay, validate_job
 from forerun.job.schema import ModelSpec
-from forerun.job.shape import Departures, Shape, complete_shape
+from forerun.job.shape import Shape, complete_shape
 
 # These change no weight's size, so a run that continues from weights may set them.
 _FREE_WITH_WEIGHTS = ("context", "rope_", "window", "global_", "moe.balance")
@@ -64,15 +64,8 @@ def published_shape(name: str, to_plan: bool = False) -> Shape:
     return shape_of(config, str(path), to_plan)
 
 
-def expand_model(spec: ModelSpec) -> ModelSpec:
-    spelled, departures = expand_model_with_departures(spec, to_plan=False)
-    if departures:
-        raise InputError(f"model.like = {spec.like!r} can be planned but not trained: it has {departures.describe()}.")
-    return spelled
-
-
-def expand_model_with_departures(spec: ModelSpec, to_plan: bool = True) -> tuple[ModelSpec, Departures | None]:
-    """Also what the model has that Forerun cannot train."""
+def expand_model(spec: ModelSpec, to_plan: bool = False) -> ModelSpec:
+    """With `to_plan`, the configs of families that cannot be trained are read too."""
     given = spec.model_dump(exclude_none=True)
     if spec.weights:
         base = published_shape(spec.weights, to_plan).model_dump(exclude_none=True)
@@ -81,10 +74,9 @@ def expand_model_with_departures(spec: ModelSpec, to_plan: bool = True) -> tuple
         base = _like(spec.like, to_plan)
         _adapt(base, given)
     else:
-        return spec, None
+        return spec
     _drop_other_scaling(base, given)
-    departures = Departures.model_validate(base.pop("departures")) if "departures" in base else None
-    return ModelSpec.model_validate(overlay(base, given)), departures
+    return ModelSpec.model_validate(overlay(base, given))
 
 
 def _like(name: str, to_plan: bool) -> Table:

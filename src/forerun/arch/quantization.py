@@ -8,7 +8,7 @@ The rows' scales and a down projection's outlier columns are kept beside it, and
 
 from typing import NamedTuple
 
-from forerun.arch.parameters import HIDDEN_MATRICES, ParameterSpec
+from forerun.arch.parameter_spec import HIDDEN_MATRICES, ParameterSpec
 from forerun.arch.sharding import Box
 from forerun.job.lora_spec import ROWWISE_KINDS, Quantization
 from forerun.job.shape import Shape
@@ -52,7 +52,7 @@ class Packing(NamedTuple):
 
 def packing_of(shape: Shape, weight: ParameterSpec, box: Box) -> Packing | None:
     """None for what is not quantized: the embedding, the head, routers, norms, biases and row-wise routed experts."""
-    if not (shape.lora and shape.lora.quantize and weight.is_matrix and weight.role in HIDDEN_MATRICES):
+    if not (shape.lora and shape.lora.quantize and weight.role in HIDDEN_MATRICES):
         return None
     packing = Packing(shape.lora.quantize, box.start[-1], box.size[-1])
     if packing.is_rowwise:

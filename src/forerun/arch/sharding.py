@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from forerun.arch.parameters import ParameterSpec, parameter_specs
+from forerun.arch.parameter_spec import ParameterSpec
+from forerun.arch.parameters import parameter_specs
 from forerun.arch.pipeline_stages import stage_layers
 from forerun.job.layout import Layout, RankCoordinates
 from forerun.job.shape import Shape
@@ -84,6 +85,8 @@ def stage_parameters(shape: Shape, stages: int, seq_len: int, stage: int) -> Ite
         module, index = weight.name.split(".")[:2]
         if module == "layers":
             held = int(index) in layers
+        elif module == "layer_embeddings":
+            held = stage == 0
         else:
             held = (stage == 0 or (last and shape.tied)) if module == "embed_tokens" else last
         if held:

@@ -1,6 +1,7 @@
 """Which runs compute a shared prefix once for each micro-batch. The trainer and the planner both read this."""
 
 from forerun.arch.attention import GpuAttention
+from forerun.arch.layers import layer_kinds
 from forerun.arch.objectives import objective_of
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob
@@ -11,7 +12,8 @@ def job_suits_shared_prefixes(job: ResolvedJob) -> bool:
     train = job.train
     has_balance_loss = bool(job.shape.moe and train.balance_loss_weight)
     is_wanted = bool(train.share_prefixes) and train.document_mask
-    return is_wanted and objective_of(train).shares_prefixes and not has_balance_loss
+    mixers_suit = all(layer.mixer and layer.mixer.shares_prefixes for layer, _ in layer_kinds(job.shape))
+    return is_wanted and mixers_suit and objective_of(train).shares_prefixes and not has_balance_loss
 
 
 def layout_suits_shared_prefixes(layout: Layout, gpu_attention: GpuAttention | None) -> bool:

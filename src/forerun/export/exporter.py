@@ -30,7 +30,6 @@ from forerun.inference.language_model import LanguageModel
 from forerun.inference.session import is_chat_model
 from forerun.inference.stored_model import StoredModel
 from forerun.job.data_spec import DataSpec
-from forerun.model.attention import KVCache
 from forerun.model.decoder import Decoder
 from forerun.model.scoring import window_batches
 from forerun.report import units
@@ -254,10 +253,10 @@ def _loss_from_logits(logits_of: Callable[[Tensor], Tensor], model: StoredModel,
 def _decoder_speed(decoder: Decoder, first_id: int) -> float:
     """Tokens per second for one greedy sequence, from the median step because the first steps allocate."""
     count, token_11, seconds = timed_tokens(decoder.shape.context), torch.tensor([[first_id]]), []
-    caches = [KVCache(count) for _ in decoder.layers]
+    cache = decoder.new_cache(count)
     for _ in range(count):
         started = time.perf_counter()
-        token_11 = decoder(token_11, caches=caches).value.argmax(-1)
+        token_11 = decoder(token_11, cache=cache).value.argmax(-1)
         seconds.append(time.perf_counter() - started)
     return 1 / statistics.median(seconds)
 

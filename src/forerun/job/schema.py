@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
+from forerun.job.block_options import BlockOptions, MoeOptions, Width
 from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.data_spec import DataSpec
 from forerun.job.diloco_spec import DilocoSpec
@@ -33,9 +34,7 @@ Optimizer = Literal["muon", "adamw"]
 StateDtype = Literal["fp32", "bf16"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 Degree = Annotated[Count, Field(le=2**24)]
-# Far above any published model.
-Width = Annotated[Count, Field(le=2**20)]
-Vocab = Annotated[Count, Field(le=2**22)]
+Vocab = Annotated[Count, Field(le=2**22)]  # far above any published model
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -108,29 +107,7 @@ class RopeScaling(Section):
         return self
 
 
-class BlockOptions(Section):
-    """How a block differs from Llama's, in a job and in a shape alike. An option that is not set is not stored."""
-
-    norm_placement: Literal["pre", "post", "sandwich"] | None = None
-    zero_centered_norms: bool | None = None
-    qk_norm_across_heads: bool | None = None
-    activation: Literal["silu", "gelu_tanh"] | None = None
-    scale_embeddings: bool | None = None
-    query_pre_attn_scalar: Count | None = None
-    rope_local_theta: PositiveFloat | None = None
-    rope_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
-    nope_layers: tuple[CountFromZero, ...] | None = None
-    fused_projections: bool | None = None
-
-    @property
-    def block_options(self) -> dict[str, object]:
-        """The options whose values differ from Llama's."""
-        llamas = {"norm_placement": "pre", "activation": "silu", "rope_fraction": 1}
-        values = {key: getattr(self, key) for key in BlockOptions.model_fields}
-        return {key: value for key, value in values.items() if value and value != llamas.get(key)}
-
-
-class MoeSpec(Section):
+class MoeSpec(MoeOptions):
     experts: Width | None = None
     top_k: Width | None = None
     expert_hidden: Width | None = None

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 from pydantic import PositiveFloat
 
 from forerun.core.errors import InputError
+from forerun.job.block_options import BlockOptions, FeedForwardName, MixerName, MixerTables, MoeOptions
 from forerun.job.lora_spec import LoraSpec
-from forerun.job.schema import Balance, BlockOptions, ModelSpec, RopeScaling, Router
-from forerun.job.section import Count, CountFromZero, Section
+from forerun.job.schema import Balance, ModelSpec, RopeScaling, Router
+from forerun.job.section import Count, CountFromZero
 
 
-class MoeShape(Section):
+class MoeShape(MoeOptions):
     experts: Count
     top_k: Count
     expert_hidden: Count
@@ -32,6 +33,7 @@ class Rope(NamedTuple):
     theta: float
     scaling: RopeScaling | None
     context: int
+    frequency_fraction: float = 1.0  # the highest frequencies are kept, and the other channels are not rotated
 
 
 class Shape(BlockOptions):
@@ -58,9 +60,40 @@ class Shape(BlockOptions):
         """The layer's sliding window in tokens, including the query itself; 0 for full attention."""
         return 0 if layer in self.global_layers else self.window
 
+    def mixer_of(self, layer: int) -> MixerName:
+        return self.mixers[layer % len(self.mixers)] if self.mixers else "attention"
+
+    def feed_forward_of(self, layer: int) -> FeedForwardName:
+        if self.feed_forwards:
+            return self.feed_forwards[layer % len(self.feed_forwards)]
+        return "experts" if self.moe and layer >= self.moe.dense_layers else "dense"
+
+    def head_dim_of(self, layer: int) -> int:
+        return self.global_head_dim if self.global_head_dim and not self.window_of(layer) else self.head_dim
+
+    def kv_source_of(self, layer: int) -> int | None:
+        """For one of the last `shared_kv_layers`: the last layer before those that has the same window."""
+        first_sharing = self.layers - (self.shared_kv_layers or 0)
+        if layer < first_sharing:
+            return None
+        window = self.window_of(layer)
+        return next((source for source in reversed(range(first_sharing)) if self.window_of(source) == window), None)
+
+    def lends_kv(self, layer: int) -> bool:
+        sharing = range(self.layers - (self.shared_kv_layers or 0), self.layers)
+        alike = next((other for other in sharing if self.window_of(other) == self.window_of(layer)), None)
+        return alike is not None and self.kv_source_of(alike) == layer
+
+    @property
+    def block_options(self) -> dict[str, object]:
+        of_experts = {f"moe.{key}": getattr(self.moe, key, None) for key in MoeOptions.model_fields}
+        return super().block_options | {key: value for key, value in of_experts.items() if value}
+
     @property
     def rotary_dim(self) -> int:
-        """The leading channels of a head that RoPE rotates."""
+        """The channels of a head that RoPE rotates."""
+        if self.latent_attention:
+            return self.latent_attention.rope_dim
         return int(self.head_dim * (self.rope_fraction or 1))
 
     @property
@@ -74,12 +107,13 @@ class Shape(BlockOptions):
     def rope_of(self, layer: int) -> Rope | None:
         if layer in (self.nope_layers or ()):
             return None
-        if self.rope_local_theta and self.window_of(layer):
-            return Rope(self.rotary_dim, self.rope_local_theta, None, self.context)
-        return Rope(self.rotary_dim, self.rope_theta, self.rope_scaling, self.context)
-
-    def moe_of(self, layer: int) -> MoeShape | None:
-        return self.moe if self.moe and layer >= self.moe.dense_layers else None
+        channels = int(self.head_dim_of(layer) * (self.rope_fraction or 1))
+        if not self.window_of(layer):
+            fraction = self.global_rope_frequency_fraction or 1.0
+            return Rope(channels, self.rope_theta, self.rope_scaling, self.context, fraction)
+        if self.rope_local_theta:
+            return Rope(channels, self.rope_local_theta, None, self.context)
+        return Rope(channels, self.rope_theta, self.rope_scaling, self.context)
 
 
 def complete_shape(spec: ModelSpec) -> Shape:
@@ -99,6 +133,8 @@ def complete_shape(spec: ModelSpec) -> Shape:
     keys.setdefault("head_dim", hidden // heads)
     keys.setdefault("ffn_hidden", 3 * hidden)
     _place_global_layers(keys)
+    for table in MixerTables.model_fields.keys() & set(keys.get("mixers", ())):
+        keys.setdefault(table, {})
     if "moe" in keys:
         _complete_moe(keys)
     # QK norm steadies high learning rates, but no stock class has it together with a QKV bias.
@@ -138,6 +174,7 @@ def check_shape(shape: Shape) -> None:
     if shape.head_dim % 2:
         raise InputError(f"model.head_dim is {shape.head_dim}, but rotary positions need an even number.")
     _check_rope(shape)
+    _check_layer_patterns(shape)
     if shape.qk_norm_across_heads and not shape.qk_norm:
         raise InputError("model.qk_norm_across_heads needs model.qk_norm = true.")
     if shape.moe and not shape.moe.top_k <= shape.moe.experts >= 2:
@@ -146,6 +183,18 @@ def check_shape(shape: Shape) -> None:
         raise InputError(
             f"model.moe.dense_layers must be below model.layers = {shape.layers}, or no layer has experts."
         )
+
+
+def _check_layer_patterns(shape: Shape) -> None:
+    for table in MixerTables.model_fields:
+        if getattr(shape, table) and table not in (shape.mixers or ()):
+            raise InputError(f'[model.{table}] is set, but no layer uses it. Add "{table}" to model.mixers.')
+    if not shape.feed_forwards:
+        return
+    if ("experts" in shape.feed_forwards[: shape.layers]) != bool(shape.moe):
+        raise InputError('model.feed_forwards must give some layer "experts" if [model.moe] is set, and only then.')
+    if shape.moe and shape.moe.dense_layers:
+        raise InputError("Set model.feed_forwards or model.moe.dense_layers, not both.")
 
 
 def _check_rope(shape: Shape) -> None:
@@ -166,40 +215,3 @@ def _check_rope(shape: Shape) -> None:
                 f"model.rope_scaling.{key} has {len(factors)} values, but needs {shape.rotary_dim // 2}: "
                 "one for each pair of rotated channels."
             )
-
-
-class Latent(Section):
-    """Multi-head latent attention. The shape's `head_dim` is that of queries and keys, `rope_dim` included."""
-
-    query_rank: CountFromZero = 1536
-    kv_rank: Count = 512
-    rope_dim: Count = 64
-    value_dim: Count = 128
-
-
-class Departures(Section):
-    """How a model that can only be planned differs from the decoder that Forerun trains."""
-
-    plain_mlp: bool = False
-    latent: Latent | None = None
-    biases: bool = False  # on every projection and router
-    norm_biases: bool = False
-    learned_positions: CountFromZero = 0
-    attention_sinks: bool = False
-    wide_qk_norm: bool = False  # over all heads together
-
-    def describe(self) -> str:
-        names = {"plain_mlp": "an ungated feed-forward layer", "latent": "latent attention"}
-        names |= {"wide_qk_norm": "a QK norm across heads", "norm_biases": "LayerNorm"}
-        return ", ".join(names.get(key, key.replace("_", " ")) for key, value in self if value)
-
-
-class Variant(Shape):
-    departures: Departures
-
-
-def departures_of(shape: Shape) -> Departures:
-    return shape.departures if isinstance(shape, Variant) else _NONE
-
-
-_NONE = Departures()

@@ -8,8 +8,8 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
+from forerun.arch.layers import cache_bytes
 from forerun.core.errors import InputError
-from forerun.model.attention import KVCache
 from forerun.model.decoder import Decoder
 from forerun.model.kernels.matmul import linear
 
@@ -43,8 +43,9 @@ def generate(
         by_length[len(prompt)].append(index)
     for length, indices in by_length.items():
         cached_tokens = min(shape.context, length + sampling.max_tokens)
-        cache_bytes = 8 * shape.layers * shape.kv_heads * shape.head_dim * cached_tokens
-        size = min(_MAX_BATCH, max(1, _MAX_CACHE_BYTES // cache_bytes))
+        # The cache of a layer with a window holds every token too.
+        sequence_bytes = cache_bytes(shape, cached_tokens, value_bytes=4, evicts=False)
+        size = min(_MAX_BATCH, max(1, _MAX_CACHE_BYTES // sequence_bytes))
         for batch in (indices[first : first + size] for first in range(0, len(indices), size)):
             rows = _generate_batch(decoder, [prompts[i] for i in batch], sampling, stop_ids, vocab_size, generator)
             new_ids.update(zip(batch, rows, strict=True))
@@ -62,15 +63,15 @@ def _generate_batch(
     generator: torch.Generator,
 ) -> list[list[int]]:
     """When the context is full, the cache is rebuilt from the most recent half of it."""
-    ids_bt, caches = torch.tensor(prompts), None
+    ids_bt, cache = torch.tensor(prompts), None
     context, device, stops = decoder.shape.context, decoder.norm.weight.device, torch.tensor(stop_ids)
     ended_b = torch.zeros(len(prompts), dtype=torch.bool)
     for _ in range(sampling.max_tokens):
         inputs_bt = ids_bt[:, -1:]
-        if caches is None or caches[0].length == context:
-            inputs_bt = ids_bt[:, -context:] if caches is None else ids_bt[:, -max(1, context // 2) :]
-            caches = [KVCache(min(context, inputs_bt.shape[1] + sampling.max_tokens)) for _ in decoder.layers]
-        logits_bv = decoder(inputs_bt.to(device), caches=caches, readout=_last_logits).value
+        if cache is None or cache.length == context:
+            inputs_bt = ids_bt[:, -context:] if cache is None else ids_bt[:, -max(1, context // 2) :]
+            cache = decoder.new_cache(min(context, inputs_bt.shape[1] + sampling.max_tokens))
+        logits_bv = decoder(inputs_bt.to(device), cache=cache, readout=_last_logits).value
         chosen_b = _next_tokens(logits_bv[:, :vocab_size].cpu(), sampling, generator)
         ids_bt = torch.cat((ids_bt, chosen_b[:, None]), dim=1)
         if (ended_b := ended_b | torch.isin(chosen_b, stops)).all():

@@ -6,7 +6,6 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
-from forerun.model.attention import KVCache
 from forerun.model.decoder import Decoder
 from forerun.model.kernels.matmul import linear
 
@@ -25,7 +24,7 @@ def generate_greedily(
     # Prompts are padded on the left. A token at position 0 starts a document, so no prompt attends to its padding.
     inputs_bt = torch.tensor([[0] * (width - len(ids)) + ids for ids in prompts], device=device)
     positions_bt = torch.tensor([[0] * (width - len(ids)) + list(range(len(ids))) for ids in prompts], device=device)
-    caches = [KVCache(width + max_tokens) for _ in decoder.layers]
+    cache = decoder.new_cache(width + max_tokens)
     rows: list[list[int]] = [[] for _ in prompts]
     head_vd = decoder.head_weight.to(decoder.compute_dtype)  # converted once, instead of for every token
 
@@ -35,7 +34,7 @@ def generate_greedily(
     for done in range(max_tokens):
         if all(any(token in stop_ids for token in row) for row in rows) or not should_continue(done):
             break
-        logits_bv = decoder(inputs_bt, positions_bt, caches=caches, readout=last_logits).value
+        logits_bv = decoder(inputs_bt, positions_bt, cache=cache, readout=last_logits).value
         inputs_bt, positions_bt = logits_bv[:, :vocab_size].argmax(1, keepdim=True), positions_bt[:, -1:] + 1
         for row, new in zip(rows, inputs_bt.tolist(), strict=True):
             row += new

@@ -7,21 +7,26 @@ import xxhash
 from torch import Tensor
 
 from forerun.arch import ParameterSpec, parameter_specs
+from forerun.arch.parameters import buffer_specs
 from forerun.job.shape import Shape
 from forerun.model.tensor_files import Parts
 
+_CONSTANTS = {"zeros": 0.0, "ones": 1.0}
+
 
 def initial_std(shape: Shape, weight: ParameterSpec) -> float:
-    if weight.role == "embedding":
-        return 1 / math.sqrt(shape.hidden) if shape.scale_embeddings else 1.0
+    if weight.initializer == "embedding":
+        return 1.0
+    if weight.initializer == "scaled_embedding":  # the lookup multiplies by the root of the width
+        return 1 / math.sqrt(weight.size[-1])
     # All layers add to the residual stream, so each adds less in a deeper model.
-    writers = 2 * shape.layers if weight.writes_residual else 1
+    writers = 2 * shape.layers if weight.initializer == "residual" else 1
     return 0.5 / math.sqrt(writers * weight.size[-1])
 
 
 def initial_value(shape: Shape, weight: ParameterSpec, seed: int) -> Tensor:
-    if weight.role in ("norm", "bias"):
-        return torch.full(weight.size, float(weight.role == "norm" and not shape.zero_centered_norms))
+    if weight.initializer in _CONSTANTS:
+        return torch.full(weight.size, _CONSTANTS[weight.initializer])
     generator = torch.Generator().manual_seed(xxhash.xxh64_intdigest(weight.name.encode(), seed))
     return torch.empty(weight.size).normal_(std=initial_std(shape, weight), generator=generator)
 
@@ -29,8 +34,9 @@ def initial_value(shape: Shape, weight: ParameterSpec, seed: int) -> Tensor:
 @torch.no_grad()
 def initialize(shape: Shape, parts: Parts, seed: int) -> None:
     weights = {weight.name: weight for weight in parameter_specs(shape)}
+    buffers = {buffer.name: buffer for buffer in buffer_specs(shape)}
     for name, (tensor, box) in parts.items():
         if name in weights:
             tensor.copy_(initial_value(shape, weights[name], seed)[box.slices])
         else:
-            tensor.zero_()
+            tensor.fill_(_CONSTANTS[buffers[name].initializer])

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from forerun.arch.feed_forward import MlpSpec
 from forerun.model.kernels import hand_tuned
 from forerun.model.kernels.feed_forward import feed_forward
 from forerun.model.kernels.matmul import linear, projections
@@ -60,13 +61,19 @@ class RMSNorm(nn.Module):
         return rms_norm(x, self.weight, self.eps)
 
 
+def gelu_tanh(x: Tensor) -> Tensor:
+    return nn.functional.gelu(x, approximate="tanh")
+
+
 class FeedForward(nn.Module):
-    def __init__(self, hidden: int, inner: int, activation: Callable[[Tensor], Tensor] = nn.functional.silu) -> None:
+    def __init__(self, spec: MlpSpec) -> None:
         super().__init__()
-        self.activation = activation
-        self.gate_proj = Linear(hidden, inner, bias=False)
-        self.up_proj = Linear(hidden, inner, bias=False)
-        self.down_proj = Linear(inner, hidden, bias=False)
+        self.activation: Callable[[Tensor], Tensor] = (
+            gelu_tanh if spec.activation == "gelu_tanh" else nn.functional.silu
+        )
+        self.gate_proj = Linear(spec.hidden, spec.inner, bias=spec.has_biases)
+        self.up_proj = Linear(spec.hidden, spec.inner, bias=spec.has_biases)
+        self.down_proj = Linear(spec.inner, spec.hidden, bias=spec.has_biases)
 
     def forward(self, x: Tensor) -> Tensor:
         is_swiglu = self.activation is nn.functional.silu

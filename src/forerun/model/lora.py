@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from forerun.arch.parameters import HIDDEN_MATRICES, ParameterSpec, parameter_specs
+from forerun.arch.parameter_spec import HIDDEN_MATRICES, ParameterSpec
+from forerun.arch.parameters import parameter_specs
 from forerun.arch.quantization import Packing, packing_of
 from forerun.arch.sharding import Box
 from forerun.job.lora_spec import Quantization
@@ -146,12 +147,15 @@ def apply_lora(
 ) -> None:
     """`boxes` has the part of each weight that this rank computes with. `rounding` selects 8-bit products."""
     assert shape.lora is not None
+    names = {weight.name for weight in boxes}
     for weight, box in boxes.items():
-        if weight.is_matrix and weight.role in HIDDEN_MATRICES:
+        if weight.role in HIDDEN_MATRICES:
             layer = LoraLinear(box, shape.lora.alpha, packing_of(shape, weight, box), rounding, device)
             model.set_submodule(weight.name.removesuffix(".weight"), layer)
-        elif weight.role in ("embedding", "head") and shape.lora.token_ids:
-            model.set_submodule(weight.name.removesuffix(".weight"), TokenTable(shape.lora.token_ids, box, device))
+        elif weight.name.removesuffix("weight") + "token_rows" in names:
+            model.set_submodule(
+                weight.name.removesuffix(".weight"), TokenTable(shape.lora.token_ids or (), box, device)
+            )
     for module in model.modules():
         if type(module) in (FeedForward, Experts):
             module.__class__ = LoraExperts if isinstance(module, Experts) else LoraFeedForward

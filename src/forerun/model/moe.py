@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from forerun.arch.feed_forward import ExpertsSpec
 from forerun.job.shape import MoeShape
 from forerun.model.kernels.experts import combine, dispatch, run_experts, sort_by_expert
 from forerun.model.kernels.matmul import linear_in_fp32
@@ -70,11 +71,11 @@ class Experts(nn.Module):
 
 
 class MixtureOfExperts(nn.Module):
-    def __init__(self, hidden: int, moe: MoeShape) -> None:
+    def __init__(self, spec: ExpertsSpec) -> None:
         super().__init__()
-        self.gate = Router(hidden, moe)
-        self.experts = Experts(moe.experts, hidden, moe.expert_hidden)
-        self.shared_experts = FeedForward(hidden, moe.shared_hidden) if moe.shared_hidden else None
+        self.gate = Router(spec.hidden, spec.moe)
+        self.experts = Experts(spec.moe.experts, spec.hidden, spec.expert.inner)
+        self.shared_experts = FeedForward(spec.shared) if spec.shared else None
 
     def forward(self, x_btd: Tensor, counted_bt: Tensor) -> tuple[Tensor, ExpertLoad]:
         experts_btk, weights_btk, shares_bte = self.gate(x_btd)

@@ -1,8 +1,8 @@
-"""The kind of RMSNorm that a shape asks for."""
+"""The kind of RMSNorm that a spec asks for."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from forerun.job.shape import Shape
+from forerun.arch.parameter_spec import NormSpec
 from forerun.model.kernels.pointwise import rms_norm
 from forerun.model.layers import RMSNorm
 
@@ -14,5 +14,14 @@ class ZeroCenteredRMSNorm(RMSNorm):
         return rms_norm(x, 1 + self.weight.float(), self.eps)
 
 
-def norm_of(shape: Shape, width: int) -> RMSNorm:
-    return (ZeroCenteredRMSNorm if shape.zero_centered_norms else RMSNorm)(width, shape.norm_eps)
+class WeightlessRMSNorm(nn.Module):
+    def __init__(self, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, x.new_ones(x.shape[-1]), self.eps)
+
+
+def norm_of(spec: NormSpec, width: int) -> RMSNorm:
+    return (ZeroCenteredRMSNorm if spec.zero_centered else RMSNorm)(width, spec.eps)

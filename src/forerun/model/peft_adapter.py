@@ -16,7 +16,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from forerun.arch.parameters import ParameterSpec, parameter_specs
+from forerun.arch.layers import expert_layers
+from forerun.arch.parameter_spec import ParameterSpec
+from forerun.arch.parameters import parameter_specs
 from forerun.core.errors import InputError
 from forerun.core.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_on_hub
 from forerun.core.weights_checksum import BLANK_CHECKSUM, write_checksum
@@ -65,7 +67,7 @@ def _targets(shape: Shape, base: Path, specs: dict[str, ParameterSpec]) -> Itera
     for theirs, ours in tensor_contents(shape, base).items():
         if is_adapted(ours) and specs[ours[0]].role != "experts":
             yield _Target(module := theirs.removesuffix(".weight"), module, [specs[name] for name in ours])
-    for layer in (layer for layer in range(shape.layers) if shape.moe_of(layer)):
+    for layer in expert_layers(shape):
         module = f"layers.{layer}.mlp.experts"
         gate, up, down = (f"{module}.{name}_proj.weight" for name in ("gate", "up", "down"))
         stacks = [

@@ -30,6 +30,8 @@ def frequencies_of(rope: Rope, device: torch.device) -> Tensor:
     channels = torch.arange(0, rope.channels, 2, dtype=torch.float32, device=device)
     tokens_per_radian = rope.theta ** (channels / rope.channels)
     frequencies: Tensor = 1.0 / tokens_per_radian
+    if rope.frequency_fraction < 1:
+        frequencies = frequencies * (channels < 2 * int(rope.frequency_fraction * rope.channels // 2))
     if not (scaling := rope.scaling):
         return frequencies
     if scaling.kind == "linear":

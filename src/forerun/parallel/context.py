@@ -33,15 +33,19 @@ def apply_context_parallel(stage: Stage, cp: ParallelGroup) -> None:
     def after_attending(_: nn.Module, __: Any, attended: Tensor) -> Tensor:
         return exchanged(attended, to_sequence, to_heads)
 
-    def own_rotation(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        x, rotation, *rest = arguments
-        return x, None if rotation is None else Rotation(*map(own, rotation)), *rest
+    def own_inputs(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        x, inputs, cache = arguments
+        if inputs.rotation is not None:
+            inputs = inputs._replace(rotation=Rotation(*map(own, inputs.rotation)))
+        if inputs.query_scales_bt11 is not None:
+            inputs = inputs._replace(query_scales_bt11=own(inputs.query_scales_bt11))
+        return x, inputs, cache
 
     if stage.first:
         stage.embed_tokens.register_forward_pre_hook(lambda _, arguments: (own(arguments[0]),))
-    for block in stage.layers.values():
-        attention, mlp = block.get_submodule("self_attn"), block.get_submodule("mlp")
-        attention.register_forward_pre_hook(own_rotation)
+    for block in stage.blocks.values():
+        attention, mlp = block.mixer, block.mlp
+        attention.register_forward_pre_hook(own_inputs)
         attention.get_submodule("attend").register_forward_pre_hook(before_attending)
         attention.get_submodule("attend").register_forward_hook(after_attending)
         if isinstance(mlp, MixtureOfExperts):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from forerun.arch import ParameterSpec
 from forerun.arch.fp8 import converted_weights
 from forerun.arch.memory import state_value_bytes
+from forerun.arch.parameters import router_bias_sizes
 from forerun.arch.pipeline_stages import stage_layers
 from forerun.arch.sharding import Box, computed_box, has_16_bit_copy, held_box, stage_parameters
 from forerun.arch.shared_prefixes import job_suits_shared_prefixes, layout_suits_shared_prefixes
@@ -22,7 +23,6 @@ from forerun.model.initialization import initialize
 from forerun.model.lora import apply_lora
 from forerun.model.masks import attention_kernel
 from forerun.model.moe import Experts
-from forerun.model.rope import Rotation
 from forerun.model.tensor_files import Part
 from forerun.model.token_rows import parts_of_table
 from forerun.parallel.context import apply_context_parallel
@@ -116,8 +116,10 @@ class ParallelModel:
         # The head's parameter is its master for the sake of its gradient, so its copy for computing is kept here.
         self.head_copy = None if self._head is None else torch.empty_like(self._head, dtype=compute_dtype)
         self._refresh_fp8_scales()  # which allocates them
-        biases = {name: bias for stage in self.stages for name, bias in stage.named_buffers()}
-        self.router_biases, self._frozen_biases = ({}, biases) if shape.lora else (biases, {})
+        buffers = {name: buffer for stage in self.stages for name, buffer in stage.named_buffers()}
+        moving = {} if shape.lora else router_bias_sizes(shape)
+        self.router_biases = {name: buffer for name, buffer in buffers.items() if name in moving}
+        self._constants = {name: buffer for name, buffer in buffers.items() if name not in moving}
 
     def _state_dtype_of(self, weight: ParameterSpec) -> torch.dtype:
         return torch.bfloat16 if state_value_bytes(weight, self._state_dtype) == 2 else torch.float32
@@ -199,7 +201,7 @@ class ParallelModel:
         load = load or from_seed
         for shard in self.frozen:
             shard.load(self.shape, load)
-        load(_whole(self._frozen_biases))
+        load(_whole(self._constants))
         if self.shape.lora:
             self._initialize_adapters(self.shape.lora.token_ids or (), from_seed, load)
         else:
@@ -263,9 +265,9 @@ class ParallelModel:
         for stage in self.stages:
             release_gathered(stage)
 
-    def states_like(self, rows: int, length: int) -> Tensor:
+    def states_like(self, rows: int, length: int, width: int) -> Tensor:
         """A tensor like the hidden states that pass between pipeline stages."""
-        size = (rows, length // (self.mesh.cp.size * self.mesh.tp.size), self.shape.hidden)
+        size = (rows, length // (self.mesh.cp.size * self.mesh.tp.size), width)
         return torch.empty(size, dtype=stream_dtype(self.compute_dtype), device=self.mesh.device)
 
 
@@ -281,10 +283,16 @@ def _for_any_length(compiled: Callable[..., Any]) -> Callable[..., Any]:
     """One compilation serves every number of tokens. `dynamic=True` would make widths and constants symbolic too."""
 
     def run(*arguments: Any) -> Any:
-        for argument in arguments:
-            for tensor in argument if isinstance(argument, Rotation) else (argument,):
-                if isinstance(tensor, Tensor):
-                    torch._dynamo.maybe_mark_dynamic(tensor, 1)
+        _mark_tokens_dynamic(arguments)
         return compiled(*arguments)
 
     return run
+
+
+def _mark_tokens_dynamic(value: Any) -> None:
+    """A mask is neither a tensor nor a tuple, and has marked its own."""
+    if isinstance(value, Tensor):
+        torch._dynamo.maybe_mark_dynamic(value, 1)
+    elif isinstance(value, tuple):
+        for item in value:
+            _mark_tokens_dynamic(item)

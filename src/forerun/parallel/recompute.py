@@ -79,7 +79,7 @@ def _recompute_pointwise(block: nn.Module, mode: Recompute, with_norms: bool) ->
     """
     wrapper = partial(recomputed, has_products=False)
     if with_norms and mode != "full":
-        _wrap(block, "attention_input", wrapper)
+        _wrap(block, "mixer_input", wrapper)
     if with_norms and mode == "none":
         _wrap(block, "feed_forward_input", wrapper)
     for module in block.modules():
@@ -98,7 +98,8 @@ def _recompute_whole(block: nn.Module, mode: Recompute, compile_function: Wrappe
 
 def _recompute_in_slices(block: nn.Module, mode: Recompute, slice_tokens: int, compile_function: Wrapper) -> None:
     """The loop over the slices is not compiled, or the compiler could reorder it to hold them all at once."""
-    _wrap(block, "add_attention", compile_function)
+    _wrap(block, "add_mixer", compile_function)
+    _wrap(block, "add_embedding_and_scale", compile_function)
     for wrapper in (recomputed, compile_function, partial(in_token_slices, slice_tokens=slice_tokens)):
         _wrap(block, "add_feed_forward", wrapper)
     if mode == "full":

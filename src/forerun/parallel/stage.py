@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from forerun.arch.layers import Carried, carried_widths
 from forerun.job.shape import Shape
 from forerun.model.decoder import Decoder, Output, Readout
 from forerun.model.kernels.cross_entropy import TrainedRows
@@ -17,6 +18,10 @@ class Stage(Decoder):
         """Build it on the meta device."""
         super().__init__(shape, compute_dtype)
         self.index, self.first, self.last = index, index == 0, index == len(split) - 1
+        self._carried_in = carried_widths(shape, split[index].start)
+        self._carried_out = carried_widths(shape, split[index].stop)
+        if not self.first:
+            self.layer_embeddings = None
         for layer in set(range(shape.layers)) - set(split[index]):
             del self.layers[str(layer)]
         if not (self.first or (self.last and shape.tied)):
@@ -43,7 +48,27 @@ class Stage(Decoder):
         incoming: Tensor | None = None,
         **options: Any,
     ) -> Output:
-        """`incoming` is the previous stage's output."""
-        x = self.embed(tokens_bt) if incoming is None else incoming
-        x, loads = self.run_layers(x, tokens_bt, positions_bt, **options)
-        return Output(self.read_out(x, readout) if self.last else x, loads)
+        """`incoming` is the previous stage's output: the residual stream, followed by what is carried beside it."""
+        carried: dict[Carried, Tensor] = {}
+        if incoming is None:
+            x = self.embed(tokens_bt, carried)
+        elif self._carried_in:
+            x, *others = incoming.split([self.shape.hidden, *self._carried_in.values()], dim=-1)
+            x = x.contiguous()
+            carried = {key: other.to(self.compute_dtype) for key, other in zip(self._carried_in, others, strict=True)}
+        else:
+            x = incoming
+        x, loads = self.run_layers(x, carried, tokens_bt, positions_bt, **options)
+        if self.last:
+            return Output(self.read_out(x, readout), loads)
+        if self._carried_out:
+            x = torch.cat((x, *(carried[key].to(x.dtype) for key in self._carried_out)), dim=-1)
+        return Output(x, loads)
+
+    @property
+    def incoming_width(self) -> int:
+        return self.shape.hidden + sum(self._carried_in.values())
+
+    @property
+    def outgoing_width(self) -> int:
+        return self.shape.hidden + sum(self._carried_out.values())

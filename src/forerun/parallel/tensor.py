@@ -30,11 +30,11 @@ def apply_tensor_parallel(stage: Stage, tp: ParallelGroup) -> None:
             return exchanged(output[0], scatter, gather), *output[1:]
         return exchanged(output, scatter, gather)
 
-    for block in stage.layers.values():
-        for module in (block.get_submodule("self_attn"), block.get_submodule("mlp")):
+    for block in stage.blocks.values():
+        for module in (block.mixer, block.mlp):
             module.register_forward_pre_hook(gather_input)
             module.register_forward_hook(scatter_output)
-        for module in block.get_submodule("self_attn").children():
+        for module in block.mixer.children():
             if stage.shape.qk_norm_across_heads and isinstance(module, RMSNorm):
                 module.forward = partial(_norm_across_ranks, module, tp)  # type: ignore[method-assign]
     if stage.first:

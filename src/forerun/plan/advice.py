@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from forerun.arch.families import family_of
+from forerun.arch.layers import untrainable_features
 from forerun.core.errors import InputError
 from forerun.job.lora_spec import ROWWISE_KINDS
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import TrainSpec
-from forerun.job.shape import Variant
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.failures import GPU_HOURS_PER_FAILURE, RESTART_SECONDS
 from forerun.plan.hardware import GIB, Hardware
@@ -35,8 +35,8 @@ def refusal(job: ResolvedJob, hardware: Hardware) -> str | None:
 
 def why_untrainable(job: ResolvedJob, hardware: Hardware) -> str | None:
     """Return why Forerun's own trainer cannot run the job, or None if it can."""
-    if isinstance(job.shape, Variant):
-        return f"Forerun can plan this shape but not train it: it has {job.shape.departures.describe()}."
+    if features := untrainable_features(job.shape):
+        return f"Forerun can plan this shape but not train it: it has {', '.join(features)}."
     if hardware.compiles_steps:
         return f"Forerun can plan for {hardware.accelerator.name} but not train on it: the plan is for an XLA trainer."
     try:

@@ -6,7 +6,6 @@ from forerun.arch import params_total
 from forerun.job.layout import Layout
 from forerun.job.resolved import TrainerName
 from forerun.job.schema import StateDtype
-from forerun.job.shape import departures_of
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.hardware import Hardware
 from forerun.plan.records import Basis
@@ -57,7 +56,7 @@ def features(workload: Workload, layout: Layout) -> list[str]:
     """List what the run has that changes its kernels or its traffic."""
     shape = workload.shape
     present = {
-        "latent attention": departures_of(shape).latent,
+        "latent attention": shape.latent_attention,
         "sliding window": 0 < shape.window < workload.seq_len,
         "LoRA": shape.lora,
         "teacher": workload.teacher,

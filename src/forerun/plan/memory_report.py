@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from forerun.arch import state_bytes
+from forerun.arch.layers import untrainable_features
 from forerun.arch.memory import outer_state_bytes
 from forerun.job.resolved import ResolvedJob
-from forerun.job.shape import Variant
 from forerun.plan.checkpoints import checkpoint_size_bytes
 from forerun.plan.disk import disk_use, with_local_files
 from forerun.plan.hardware import GIB
@@ -74,7 +74,7 @@ def memory_fields(
     if hardware.is_cpu:  # one process holds both
         device |= {name: size / ranks_here for name, size in items.items() if name != "processes" and size}
     values, last_tp = footprint.values, footprint.stage.rank * layout.ranks // layout.pp + layout.tp - 1
-    if isinstance(shape, Variant) or not estimator.workload.own:
+    if untrainable_features(shape) or not estimator.workload.own:
         state = round(values.state_bytes)
     else:
         state = state_bytes(

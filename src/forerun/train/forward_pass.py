@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from forerun.arch.layers import expert_layers
 from forerun.model.kernels.cross_entropy import Head, SoftmaxLoss, softmax_loss
 from forerun.model.masks import mask_builder
 from forerun.model.moe import ExpertLoad, balance_loss
@@ -63,6 +64,7 @@ class ForwardPass:
         model, settings = objective.model, objective.settings
         self.objective, self._loss_scale = objective, loss_scale
         self._shape, self._mesh, self._settings = model.shape, model.mesh, settings
+        self._expert_layers = expert_layers(model.shape)
         loss_of = split_softmax_loss(model.shape.vocab, model.mesh.tp) if model.mesh.tp.size > 1 else softmax_loss
         if model.compiled:
             loss_of = torch.compile(loss_of, dynamic=False)
@@ -98,7 +100,7 @@ class ForwardPass:
         )
         zero = value.new_zeros((), dtype=torch.float32)
         metrics = dict.fromkeys(("loss", *self.objective.metric_names, *["balance_loss"] * bool(moe)), zero)
-        counts_le = zero.new_zeros((self._shape.layers - moe.dense_layers, moe.experts) if moe else (0, 0))
+        counts_le = zero.new_zeros((len(self._expert_layers), moe.experts) if moe else (0, 0))
         denominator, per_token = (
             zero.double(),
             self._loss_scale.factor / (self._settings.global_batch * self._settings.seq_len),
@@ -108,7 +110,7 @@ class ForwardPass:
             value, denominator = value * per_token, losses[0].denominator.double()
         if moe and loads:
             counts_lbe, shares_lbe = (torch.stack(parts) for parts in zip(*loads.values(), strict=True))
-            first = min(loads) - moe.dense_layers
+            first = self._expert_layers.index(min(loads))
             counts_le[first : first + len(loads)] = counts_lbe.sum(1)
             metrics["balance_loss"] = balance_loss(ExpertLoad(mesh.cp.sum_(counts_lbe), shares_lbe)) / len(counts_le)
             weight = self._settings.balance_loss_weight / mesh.tp.size * per_token

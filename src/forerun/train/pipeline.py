@@ -39,20 +39,23 @@ class _TimedStage(PipelineStage):
 
     def __init__(self, worker: _Worker, model: ParallelModel, rows: int, length: int) -> None:
         stage, mesh = worker.stage, model.mesh
-        states = model.states_like(rows, length).requires_grad_()
+        received = model.states_like(rows, length, stage.incoming_width).requires_grad_()
+        sent = model.states_like(rows, length, stage.outgoing_width).requires_grad_()
         # With sizes given, the library runs no trial pass and sends no pickled description of them.
-        incoming = states.new_zeros(1, dtype=torch.int64) if stage.first else states
-        outgoing = states.new_zeros(1, dtype=torch.float32).requires_grad_() if stage.last else states
+        incoming = sent.new_zeros(1, dtype=torch.int64) if stage.first else received
+        outgoing = sent.new_zeros(1, dtype=torch.float32).requires_grad_() if stage.last else sent
         super().__init__(worker, stage.index, mesh.layout.stages, mesh.device, incoming, outgoing, group=mesh.pp.group)
-        self._traffic, self._states_bytes = mesh.traffic, states.nbytes
+        self._traffic = mesh.traffic
+        self._forward_bytes = 0 if stage.last else sent.nbytes
+        self._backward_bytes = 0 if stage.first else received.nbytes
 
     def forward_one_chunk(self, *arguments: Any, **options: Any) -> Any:
-        self._traffic.sent_bytes += self._states_bytes * (not self.is_last)
+        self._traffic.sent_bytes += self._forward_bytes
         with self._traffic.within("forward_backward"):
             return super().forward_one_chunk(*arguments, **options)
 
     def backward_one_chunk(self, *arguments: Any, **options: Any) -> Any:
-        self._traffic.sent_bytes += self._states_bytes * (not self.is_first)
+        self._traffic.sent_bytes += self._backward_bytes
         with self._traffic.within("forward_backward"):
             return super().backward_one_chunk(*arguments, **options)
 

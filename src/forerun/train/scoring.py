@@ -98,7 +98,9 @@ class Scorer:
             return head.log_probs(hidden, weight, mesh.cp.own_chunk(targets, 1)).double().sum(1)
 
         for stage in self._model.stages:
-            incoming = None if stage.first else self._pass(dist.irecv, self._model.states_like(count, length), -1)
+            incoming = None
+            if not stage.first:
+                incoming = self._pass(dist.irecv, self._model.states_like(count, length, stage.incoming_width), -1)
             value: Tensor = stage(inputs, incoming=incoming, readout=readout).value
             if stage.last:
                 return value if mesh.tp.index == 0 else None

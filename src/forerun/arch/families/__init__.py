@@ -10,6 +10,7 @@ from forerun.arch.families.phi import Phi3
 from forerun.arch.families.plan_only import PLAN_ONLY
 from forerun.arch.families.qwen import Dots1, Qwen2, Qwen3, Qwen3Moe
 from forerun.arch.families.smollm import SmolLM3
+from forerun.arch.layers import untrainable_features
 from forerun.core.errors import InputError
 from forerun.job.shape import Shape, check_shape
 
@@ -29,6 +30,8 @@ def family_named(model_type: object, to_plan: bool = False) -> Family:
 
 
 def family_of(shape: Shape) -> Family:
+    if features := untrainable_features(shape):
+        raise InputError(f"The model can be planned but not trained: it has {', '.join(features)}.")
     if family := next((family for family in FAMILIES if family.has_options_of(shape) and family.computes(shape)), None):
         return family
     if shape.block_options:

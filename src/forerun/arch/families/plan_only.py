@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from forerun.arch.families.base import Config, Family
-from forerun.job.shape import Departures, Latent, Shape, Variant
+from forerun.job.block_options import LatentAttentionOptions
+from forerun.job.shape import Shape
 
 
 class PlanOnlyFamily(Family):
@@ -13,7 +14,7 @@ class PlanOnlyFamily(Family):
         self.model_type, self._read_keys = model_type, read_keys
 
     def read(self, config: Config) -> Shape:
-        return Variant.model_validate(self._read_keys(config))
+        return Shape.model_validate(self._read_keys(config))
 
 
 def _common(config: Config) -> Config:
@@ -38,14 +39,14 @@ def _gpt2(config: Config) -> Config:
     renamed = {"hidden_size": hidden, "num_attention_heads": config["n_head"], "num_hidden_layers": config["n_layer"]}
     renamed |= {"intermediate_size": config.get("n_inner") or 4 * hidden, "max_position_embeddings": positions}
     renamed["rms_norm_eps"] = config.get("layer_norm_epsilon", 1e-5)
-    departures = Departures(plain_mlp=True, biases=True, norm_biases=True, learned_positions=positions)
-    return _common({"tie_word_embeddings": True} | config | renamed) | {"departures": departures}
+    options = {"ungated_mlp": True, "biases": True, "layer_norm": True, "learned_positions": positions}
+    return _common({"tie_word_embeddings": True} | config | renamed) | options
 
 
 def _deepseek(config: Config) -> Config:
     """Without the extra layer that predicts a second token, as transformers builds it."""
     rope_dim, width = config["qk_rope_head_dim"], config["moe_intermediate_size"]
-    latent = Latent(
+    latent = LatentAttentionOptions(
         query_rank=config.get("q_lora_rank") or 0,
         kv_rank=config["kv_lora_rank"],
         rope_dim=rope_dim,
@@ -58,7 +59,12 @@ def _deepseek(config: Config) -> Config:
     moe["router"] = config.get("scoring_func", "softmax" if is_v2 else "sigmoid")
     moe["balance"] = "bias" if moe["router"] == "sigmoid" else "loss"
     moe["normalize_top_k"] = config.get("norm_topk_prob", not is_v2)
-    own = {"head_dim": config["qk_nope_head_dim"] + rope_dim, "moe": moe, "departures": Departures(latent=latent)}
+    own = {
+        "head_dim": config["qk_nope_head_dim"] + rope_dim,
+        "moe": moe,
+        "mixers": ["latent_attention"],
+        "latent_attention": latent,
+    }
     return _common({"rms_norm_eps": 1e-6} | config) | own
 
 
@@ -70,14 +76,16 @@ def _gpt_oss(config: Config) -> Config:
         "window": config.get("sliding_window") or 0,
         "global_layers": [layer for layer, kind in enumerate(kinds[: keys["layers"]]) if kind == "full_attention"],
         "moe": moe | {"expert_hidden": keys["ffn_hidden"]},
-        "departures": Departures(biases=True, attention_sinks=True),
+        "biases": True,
+        "attention_sinks": True,
+        "activation": "clamped_silu",
     }
 
 
 def _olmoe(config: Config) -> Config:
     moe = {"experts": config["num_experts"], "top_k": config["num_experts_per_tok"]}
     moe["expert_hidden"] = config["intermediate_size"]
-    return _common(config) | {"moe": moe, "departures": Departures(wide_qk_norm=True)}
+    return _common(config) | {"moe": moe, "qk_norm": True, "qk_norm_across_heads": True}
 
 
 _READERS = {"gpt2": _gpt2, "gpt_oss": _gpt_oss, "olmoe": _olmoe}

@@ -11,7 +11,6 @@ from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.hardware import Accelerator, catalogue, find_accelerator
 from forerun.job.layout import Layout
 from forerun.job.schema import Recompute, Sharding
-from forerun.job.shape import departures_of
 from forerun.plan.calibration.table_defaults import layouts_of, shape_of
 from forerun.plan.hardware import Hardware, listed_hardware
 from forerun.plan.step.workload import Precision, Workload
@@ -156,7 +155,7 @@ def with_settings(
         workload,
         global_batch=described.global_batch or layout.dp * micro_batch * usual_micro_batches,
         trainer="fsdp" if is_fsdp else "megatron",
-        eager=not (is_fsdp or hardware.is_recent or departures_of(workload.shape).plain_mlp),
+        eager=not (is_fsdp or hardware.is_recent or workload.shape.ungated_mlp),
         lean=lean,
     )
     return workload, layout.model_copy(update={"sharding": sharding, "recompute": recompute, "shard_group": group})

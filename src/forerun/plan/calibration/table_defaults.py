@@ -5,8 +5,9 @@ from typing import Any
 
 from forerun.arch import params_total
 from forerun.core.tables import TableRow
+from forerun.job.block_options import LatentAttentionOptions
 from forerun.job.layout import Layout
-from forerun.job.shape import Departures, Latent, MoeShape, Shape, Variant
+from forerun.job.shape import MoeShape, Shape
 from forerun.plan.hardware import Hardware
 
 _MOST_LAYERS, _MOST_RANKS = 10_000, 2**24
@@ -82,7 +83,9 @@ def shape_of(row: TableRow) -> Shape:
             shared_hidden=width * (row.count("shared_experts", least=0) or 0),
             dense_layers=row.count("dense_layers", least=0, most=layers - 1) or 0,
         )
-    shape = Variant(**keys, departures=Departures(plain_mlp=not gated, latent=Latent() if mla else None))
+    if mla:
+        keys |= {"mixers": ("latent_attention",), "latent_attention": LatentAttentionOptions()}
+    shape = Shape(**keys, ungated_mlp=not gated)
     if row.text("expert_ffn_hidden" if shape.moe else "ffn_hidden") or not (billions := _billions(row)):
         return shape
     # The empty width is the one that gives the stated size.

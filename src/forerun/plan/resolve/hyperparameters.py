@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from forerun.arch import flops_per_token, parameter_specs, params_trainable, state_bytes
 from forerun.arch.optimizers import update_flops
-from forerun.arch.parameters import HIDDEN_MATRICES
+from forerun.arch.parameter_spec import HIDDEN_MATRICES
 from forerun.core.errors import InputError
 from forerun.job.machine import Machine
 from forerun.job.resolved import PlainPrecision

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from forerun.arch.families import family_of
-from forerun.arch.presets import expand_model_with_departures
+from forerun.arch.layers import untrainable_features
+from forerun.arch.presets import expand_model
 from forerun.core.errors import InputError
+from forerun.job.block_options import BlockOptions
 from forerun.job.layout import Devices
 from forerun.job.machine import CPU_PROCESSES, Machine, cpu_has_fast_bf16
 from forerun.job.resolved import ResolvedJob, TrainerName
-from forerun.job.schema import BlockOptions, Job, ModelSpec
-from forerun.job.shape import Departures, Shape, Variant, complete_shape
+from forerun.job.schema import Job, ModelSpec
+from forerun.job.shape import Shape, complete_shape
 from forerun.plan.advice import has_fp8, refusal
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.grid import GridSeries, read_grid
@@ -72,24 +74,26 @@ def _planned_for(given: Job, calibration: Calibration, trainer: TrainerName | No
     hardware, gpus = hardware_for(given, calibration), _gpus(given)
     hardware = hardware if hardware.is_cpu else hardware.on_fabric(given.fabric, given.cluster, gpus)
     gpus = _gpus_in_service(given, hardware, gpus)
-    model, departures = expand_model_with_departures(given.model)
+    model = expand_model(given.model, to_plan=True)
+    sized = model.model_copy(update={"vocab": 1, "context": 1})
+    untrainable = ", ".join(untrainable_features(complete_shape(sized))) if model.hidden else ""
     if given.train.teacher and not (model.vocab or given.data.tokenizer):  # the student takes its tokenizer
         model = model.model_copy(update={"vocab": teacher_shape(given.train.teacher).vocab})
     job, text, notes = sized_by_dataset(given.model_copy(update={"model": model}))
 
-    if trainer is None and departures and not (hardware.is_cpu or hardware.compiles_steps):
+    if trainer is None and untrainable and not (hardware.is_cpu or hardware.compiles_steps):
         if obstacle := _only_in_forerun(given, hardware):
             raise InputError(
-                f"Forerun cannot train a model with {departures.describe()}, and a plan for Megatron-LM or torchtitan "
+                f"Forerun cannot train a model with {untrainable}, and a plan for Megatron-LM or torchtitan "
                 f"cannot have {obstacle}. Remove that from the job."
             )
         trainer = "megatron"
-        notes.append(f"Forerun cannot train a model with {departures.describe()}, so this plan is for Megatron-LM.")
+        notes.append(f"Forerun cannot train a model with {untrainable}, so this plan is for Megatron-LM.")
     trainer = trainer or "forerun"
     if trainer != "forerun":
         name = rules_of(trainer).NAME
         if obstacle := _only_in_forerun(given, hardware):
-            alternative = "" if departures else ", or leave out --trainer"
+            alternative = "" if untrainable else ", or leave out --trainer"
             raise InputError(f"A plan for {name} cannot have {obstacle}. Change that{alternative}.")
         notes += [f"The calibration's run was Forerun's, so it is not applied to {name}."] * bool(calibration.run)
         calibration = calibration.model_copy(update={"run": None})
@@ -98,7 +102,7 @@ def _planned_for(given: Job, calibration: Calibration, trainer: TrainerName | No
         )
         job = job.model_copy(update={"train": job.train.model_copy(update=typical)})
 
-    true_shape = partial(_true_shape, model, departures) if model.hidden else None
+    true_shape = partial(_true_shape, model) if model.hidden else None
     resolver = Resolver(text, _machine(hardware, gpus), hardware, calibration, trainer, true_shape)
     resolved = resolver.resolved(_resolvable(job, hardware)).model_copy(update={"cluster": given.cluster})
     notes += _batch_notes(given, resolved)
@@ -181,7 +185,6 @@ def _exportable(model: ModelSpec) -> ModelSpec:
     return model
 
 
-def _true_shape(model: ModelSpec, departures: Departures | None, resolved: Shape) -> Shape:
+def _true_shape(model: ModelSpec, resolved: Shape) -> Shape:
     shape = complete_shape(model.model_copy(update={"vocab": resolved.vocab, "context": resolved.context}))
-    shape = shape.model_copy(update={"lora": resolved.lora})
-    return Variant(**dict(shape), departures=departures) if departures else shape
+    return shape.model_copy(update={"lora": resolved.lora})

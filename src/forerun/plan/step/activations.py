@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from forerun.arch.activations import recomputes_pointwise, saved_values
 from forerun.arch.attention import GPU_STRIP_QUERIES, kept_probabilities
+from forerun.arch.layers import layer_specs
 from forerun.job.schema import Recompute
 from forerun.job.shape import Shape
 from forerun.plan.step.rank_share import splits_experts_by_tp
@@ -33,7 +34,7 @@ def block_activations(workload: Workload, moe: bool, axes: tuple[int, int, int],
     """Estimate activations for Forerun on a CPU, and for other trainers. `axes` are tp, cp and ep."""
     tp, _, ep = axes
     shape = workload.shape
-    saved = saved_values(shape, shape.layers - 1 if moe else 0)
+    saved = saved_values(layer_specs(shape)[-1 if moe else 0])
     stream = saved.stream / (tp if workload.sequence_parallel else 1)
     # Forerun keeps a half's gathered input. Megatron gathers it again in backward.
     normed = stream if workload.trainer == "megatron" else saved.stream
@@ -76,7 +77,7 @@ def gpu_block_activations(
     tp, cp, ep = axes
     shape = workload.shape
     eager = not workload.compiled
-    saved = saved_values(shape, shape.layers - 1 if moe else 0)
+    saved = saved_values(layer_specs(shape)[-1 if moe else 0])
     widening = 4 / workload.value_bytes
     stream = saved.stream / tp
     normed = saved.stream  # each half keeps its input as tensor parallelism gathered it

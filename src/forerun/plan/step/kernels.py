@@ -7,6 +7,7 @@ from typing import NamedTuple, get_args
 
 from forerun.arch.activations import saved_values
 from forerun.arch.flops import mean_keys, value_dim
+from forerun.arch.layers import layer_specs
 from forerun.arch.objectives import TARGET_BOUNDS
 from forerun.fabric.collectives import Network, ranks_in_domain
 from forerun.job.schema import Recompute
@@ -133,7 +134,7 @@ def block_kernels(
         redone_flops += own_flops / weight_passes * redone
 
     moe = shape.moe if any("experts" in product.name for product in products) else None
-    saved = saved_values(shape, shape.layers - 1 if moe else 0)
+    saved = saved_values(layer_specs(shape)[-1 if moe else 0])
     stream_split = tp if workload.sequence_parallel else 1
     row_split = 1 if splits_experts_by_tp(workload, ep) else tp
     pointwise = 4 * saved.stream / stream_split + (saved.attention + saved.inner + saved.routed_inner) / tp

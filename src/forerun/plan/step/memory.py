@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from forerun.arch import params_total
 from forerun.arch.activations import feed_forward_slices, saved_values
+from forerun.arch.layers import layer_specs
 from forerun.arch.memory import MAX_LEAVING_GRADIENT_BYTES, UPDATE_CHUNK_VALUES, logits_chunk_rows
 from forerun.job.layout import Layout
 from forerun.job.schema import StateDtype
@@ -258,7 +259,7 @@ def transient_memory(
             logits += chunk * layout.tp * (8 + size)
             row_tokens = tokens * layout.cp
             # Its forward pass comes before the student's, and holds a mask and one block's values at a time.
-            passing = row_tokens * (size * sum(saved_values(teacher, teacher.layers - 1)) + 3 * workload.seq_len)
+            passing = row_tokens * (size * sum(saved_values(layer_specs(teacher)[-1])) + 3 * workload.seq_len)
             activations = max(
                 activations + row_tokens * size * teacher.hidden, kept * (1 - 1 / in_flight_count) + passing
             )

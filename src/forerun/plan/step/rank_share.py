@@ -4,15 +4,17 @@ from functools import partial
 from typing import NamedTuple
 
 from forerun.arch.fp8 import fp8_weights
+from forerun.arch.layers import layer_specs, untrainable_features
 from forerun.arch.memory import state_value_bytes
 from forerun.arch.optimizers import optimizer_for
-from forerun.arch.parameters import ADAPTERS, HIDDEN_MATRICES, ParameterSpec, block_parameters, outer_parameters
+from forerun.arch.parameter_spec import ADAPTERS, HIDDEN_MATRICES, ParameterSpec
+from forerun.arch.parameters import block_parameters, outer_parameters
 from forerun.arch.pipeline_stages import stage_layers
 from forerun.arch.quantization import frozen_bytes
 from forerun.arch.sharding import held_box
 from forerun.job.layout import Layout, RankCoordinates
 from forerun.job.schema import StateDtype
-from forerun.job.shape import Shape, Variant
+from forerun.job.shape import Shape
 from forerun.plan.step.workload import Precision, Workload
 
 
@@ -123,9 +125,15 @@ def splits_experts_by_tp(workload: Workload, ep: int) -> bool:
 def block_products(workload: Workload, moe: bool, tp: int, ep: int) -> list[WeightMatmul]:
     shape, products = workload.shape, []
     narrow = _narrow_names(workload, moe, tp)
-    adapters = (spec for spec in block_parameters(shape, moe) if spec.name.endswith(".lora_B"))
+    adapters = (
+        spec
+        for spec in block_parameters(layer_specs(shape)[-1 if moe else 0], shape.lora)
+        if spec.name.endswith(".lora_B")
+    )
     ranks = {spec.name.removesuffix("lora_B") + "weight": spec.size[-1] for spec in adapters}
-    for weight in (spec for spec in block_parameters(shape, moe) if spec.is_matrix):
+    for weight in (
+        spec for spec in block_parameters(layer_specs(shape)[-1 if moe else 0], shape.lora) if spec.is_matrix
+    ):
         routed, dim = weight.role == "experts", weight.tp_dim
         sides = [float(side) for side in weight.size[-2:]]
         rows = float(shape.moe.top_k if shape.moe and routed else 1)
@@ -144,7 +152,11 @@ def _narrow_names(workload: Workload, moe: bool, tp: int) -> set[str]:
     if workload.precision in ("fp32", "bf16"):
         return set()
     if not workload.own:
-        return {weight.name for weight in block_parameters(shape, moe) if weight.role in HIDDEN_MATRICES}
+        return {
+            weight.name
+            for weight in block_parameters(layer_specs(shape)[-1 if moe else 0], shape.lora)
+            if weight.role in HIDDEN_MATRICES
+        }
     experts = shape.moe.model_copy(update={"dense_layers": 0}) if shape.moe and moe else None
     converted = fp8_weights(
         shape.model_copy(update={"layers": 1, "moe": experts}), Layout(tp=tp), workload.fp8_min_width
@@ -170,7 +182,10 @@ def model_values(workload: Workload, layout: Layout, state_dtype: StateDtype = "
     outer = outer_parameters(shape)
     table = [spec for spec in outer if spec.name.startswith("embed_tokens.")]  # with any rows that LoRA trains
     norm = [spec for spec in outer if spec.name == "norm.weight"]
-    dense, moe = block_parameters(shape, False), block_parameters(shape, True) if shape.moe else []
+    dense, moe = (
+        block_parameters(layer_specs(shape)[-1 if False else 0], shape.lora),
+        block_parameters(layer_specs(shape)[-1 if True else 0], shape.lora) if shape.moe else [],
+    )
     of = partial(_values, workload, layout, state_dtype)
     return of(dense), of(moe), of(table), of(norm)
 
@@ -178,7 +193,7 @@ def model_values(workload: Workload, layout: Layout, state_dtype: StateDtype = "
 def _values(workload: Workload, layout: Layout, state_dtype: StateDtype, weights: list[ParameterSpec]) -> ParamCounts:
     common = experts = held = optimizer_bytes = update_bytes = gathered = update_flops = frozen = 0.0
     master_bytes = computed_master_bytes = 0.0
-    is_built = workload.own and not isinstance(workload.shape, Variant)
+    is_built = workload.own and not untrainable_features(workload.shape)
     for weight in weights:
         routed, dim = weight.role == "experts", weight.tp_dim
         split = layout.tp if dim is not None and (not routed or splits_experts_by_tp(workload, layout.ep)) else 1

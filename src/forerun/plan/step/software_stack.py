@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-from forerun.job.shape import departures_of
 from forerun.plan.hardware import Hardware
 from forerun.plan.step.workload import Workload
 
@@ -72,7 +71,7 @@ def stack_of(
         tuned=tuned,
         fused=fused,
         ported=(1 - tuned) * (hardware.accelerator.family in ("hopper", "blackwell")),
-        composed=(1 - fused) * (not departures_of(workload.shape).plain_mlp),
+        composed=(1 - fused) * (not workload.shape.ungated_mlp),
         early=float(not workload.flash_attention),
         launches=_launches(workload, hardware, legacy_launches, may_capture),
         overlaps=float(not hardware.is_cpu),

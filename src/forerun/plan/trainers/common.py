@@ -7,9 +7,20 @@ from forerun.job.hardware import Accelerator, catalogue, find_accelerator
 from forerun.job.layout import Layout, Problem, divisors
 from forerun.job.resolved import ResolvedJob
 from forerun.job.section import parse_seconds
-from forerun.job.shape import Shape, departures_of
+from forerun.job.shape import Shape
 from forerun.plan.checkpoints import keep_interval_steps
 
+_CONFIGURABLE = {
+    "fused_projections",
+    "mixers",
+    "latent_attention",
+    "ungated_mlp",
+    "biases",
+    "layer_norm",
+    "learned_positions",
+    "attention_sinks",
+    "activation",
+}
 _NVLINK_FAMILIES = ("ampere", "hopper", "blackwell")
 # Ranks wait for each other while one indexes the dataset, and while they read a checkpoint and compile.
 _MIN_START_TIMEOUT_SECONDS = 3600
@@ -74,7 +85,9 @@ def whole_micro_batches(layout: Layout, global_batch: int, micro_batch: int) -> 
 
 def block_refusal(trainer: str, shape: Shape) -> str | None:
     """Fusing projections changes only how a model is exported."""
-    keys = [f"model.{key}" for key in shape.block_options if key != "fused_projections"]
+    keys = [f"model.{key}" for key in shape.block_options if key not in _CONFIGURABLE]
+    if shape.activation and shape.activation != "clamped_silu":
+        keys.append("model.activation")
     if shape.rope_scaling and shape.rope_scaling.kind != "llama3":
         keys.append(f"{shape.rope_scaling.kind} RoPE scaling")
     return f"Forerun cannot configure {trainer} for {', '.join(keys)}." if keys else None
@@ -136,12 +149,12 @@ def timeouts_seconds(job: ResolvedJob) -> tuple[int, int]:
 def omissions(job: ResolvedJob, checkpoint_steps: int) -> list[str]:
     """List the job's settings that its launch file lacks, as sentences for the file's header and the plan's notes."""
     train = job.train
-    departures = departures_of(job.shape)
+    shape = job.shape
     keep_steps = keep_interval_steps(job, checkpoint_steps)
     asked = {
         "model.weights: convert them to this trainer's checkpoint format, or it starts from new ones": job.weights,
-        "the published model's YaRN scaling, which is added after pretraining": departures.attention_sinks,
-        "the published model's YaRN scaling, routed scaling factor and group-limited routing": departures.latent,
+        "the published model's YaRN scaling, which is added after pretraining": shape.attention_sinks,
+        "the published model's YaRN scaling, routed scaling factor and group-limited routing": shape.latent_attention,
         "train.embedding_lr_factor: all weights share one learning rate": train.embedding_lr_factor != 1,
         "train.max_hours and train.max_cost: it runs all its steps": train.max_hours or train.max_cost,
         "train.teacher: there is no distillation": train.teacher,

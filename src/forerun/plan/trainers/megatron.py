@@ -9,7 +9,7 @@ from forerun.job.hardware import Accelerator
 from forerun.job.layout import Layout, Problem, divisors
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import RopeScaling, Sharding
-from forerun.job.shape import Shape, departures_of
+from forerun.job.shape import Shape
 from forerun.plan.checkpoints import keep_interval_steps
 from forerun.plan.trainers import common
 
@@ -39,12 +39,12 @@ def _attention(layout: Layout, shape: Shape) -> Iterator[Problem]:
 
 def _exchanges_heads(shape: Shape) -> bool:
     """Ring attention has no windows or sinks, so context parallelism then exchanges heads by all-to-all."""
-    return bool(shape.window) or departures_of(shape).attention_sinks
+    return bool(shape.window) or shape.attention_sinks
 
 
 def _split_experts(layout: Layout, shape: Shape) -> Iterator[Problem]:
     if shape.moe and layout.ep == 1 and layout.tp > 1:
-        if departures_of(shape).biases:
+        if shape.biases:
             yield Problem("tp", f"needs layout.ep of 2 or more: {NAME} cannot split experts that have biases", [1])
         yield from common.must_divide("tp", layout.tp, shape.moe.expert_hidden, "model.moe.expert_hidden")
 
@@ -83,16 +83,16 @@ def accepts_micro_batch(layout: Layout, global_batch: int, micro_batch: int) -> 
 
 
 def refusal(job: ResolvedJob, accelerator: Accelerator) -> str | None:
-    shape, departures, release = job.shape, departures_of(job.shape), f"{NAME} {VERSION}"
+    shape, release = job.shape, f"{NAME} {VERSION}"
     if reason := common.block_refusal(release, shape):
         return reason
     if accelerator.family == "cdna":
         return f"{release} needs NVIDIA GPUs, and {accelerator.name} is not one."
-    if departures.wide_qk_norm:
+    if shape.qk_norm_across_heads:
         return f"{release} has no QK norm across heads."
     if shape.rope_scaling and shape.rope_scaling != RopeScaling(factor=shape.rope_scaling.factor):
         return f"{release} takes only the factor of model.rope_scaling, and fixes its other keys at Llama 3's values."
-    if shape.rope_scaling and departures.latent:
+    if shape.rope_scaling and shape.latent_attention:
         return f"{release} has no Llama 3 RoPE scaling in latent attention."
     if (moe := shape.moe) and moe.balance == "bias" and moe.router != "sigmoid":
         return f"{release} balances experts by a bias only with a sigmoid router."
@@ -100,8 +100,8 @@ def refusal(job: ResolvedJob, accelerator: Accelerator) -> str | None:
         return f"{release} always normalizes a sigmoid router's weights."
     if moe and moe.top_k == 1 and moe.normalize_top_k:
         return f"{release} needs model.moe.normalize_top_k = false with top_k = 1."
-    if departures.learned_positions and job.train.seq_len > departures.learned_positions:
-        return f"train.seq_len is more than the model's {departures.learned_positions} learned positions."
+    if shape.learned_positions and job.train.seq_len > shape.learned_positions:
+        return f"train.seq_len is more than the model's {shape.learned_positions} learned positions."
     return common.hardware_refusal(release, job, accelerator)
 
 
@@ -110,32 +110,31 @@ def _by_layer(flags: Sequence[bool]) -> str:
 
 
 def _model(job: ResolvedJob) -> Arguments:
-    shape, departures = job.shape, departures_of(job.shape)
+    shape = job.shape
     # gpt-oss, the family with sinks, has a clamped and shifted gate.
-    clamped = departures.attention_sinks
+    clamped = shape.attention_sinks
     multiple = 128 * job.layout.tp
     return {
         "num-layers": shape.layers,
         "hidden-size": shape.hidden,
         "ffn-hidden-size": shape.ffn_hidden,
-        "swiglu": not (departures.plain_mlp or clamped),
+        "swiglu": not (shape.ungated_mlp or clamped),
         **({"quick-geglu": True, "glu-linear-offset": 1.0, "activation-func-clamp-value": 7.0} if clamped else {}),
-        "normalization": "LayerNorm" if departures.norm_biases else "RMSNorm",
+        "normalization": "LayerNorm" if shape.layer_norm else "RMSNorm",
         "norm-epsilon": shape.norm_eps,
-        "disable-bias-linear": not departures.biases,
+        "disable-bias-linear": not shape.biases,
         "untie-embeddings-and-output-weights": not shape.tied,
         # Otherwise the tokenizer would set the size.
         "padded-vocab-size": math.ceil(shape.vocab / multiple) * multiple,
-        "max-position-embeddings": departures.learned_positions or max(shape.context, job.train.seq_len),
+        "max-position-embeddings": shape.learned_positions or max(shape.context, job.train.seq_len),
         "hidden-dropout": 0.0,
         "attention-dropout": 0.0,
     }
 
 
 def _attention_arguments(shape: Shape) -> Arguments:
-    departures = departures_of(shape)
     arguments: Arguments = {"num-attention-heads": shape.heads}
-    if latent := departures.latent:
+    if latent := shape.latent_attention:
         arguments |= {
             "multi-latent-attention": True,
             "q-lora-rank": latent.query_rank or None,
@@ -149,7 +148,7 @@ def _attention_arguments(shape: Shape) -> Arguments:
         arguments |= {"kv-channels": shape.head_dim, "qk-layernorm": shape.qk_norm, "add-qkv-bias": shape.qkv_bias}
         if shape.kv_heads < shape.heads:
             arguments |= {"group-query-attention": True, "num-query-groups": shape.kv_heads}
-    if not departures.learned_positions:
+    if not shape.learned_positions:
         arguments |= {"position-embedding-type": "rope", "rotary-base": round(shape.rope_theta)}
     if shape.rope_scaling:
         arguments |= {"use-rope-scaling": True, "rope-scaling-factor": shape.rope_scaling.factor}
@@ -157,7 +156,7 @@ def _attention_arguments(shape: Shape) -> Arguments:
         arguments["window-size"] = f"{shape.window - 1},0"  # keys before and after the query's own
     if shape.global_layers:
         arguments["window-attn-skip-freq"] = _by_layer([shape.window_of(layer) > 0 for layer in range(shape.layers)])
-    return arguments | {"softmax-type": departures.attention_sinks and "learnable"}
+    return arguments | {"softmax-type": shape.attention_sinks and "learnable"}
 
 
 def _experts(job: ResolvedJob, gpus_per_node: int) -> Arguments:
@@ -168,7 +167,7 @@ def _experts(job: ResolvedJob, gpus_per_node: int) -> Arguments:
     backend = "deepep" if common.uses_deepep(job, gpus_per_node) else None
     if layout.ep > 1 and accelerator.scaleup_domain and job.train.precision in ("bf16", "fp8"):
         backend = "hybridep"
-    layers = [shape.moe_of(layer) is not None for layer in range(shape.layers)]
+    layers = [shape.feed_forward_of(layer) == "experts" for layer in range(shape.layers)]
     return {
         "num-experts": moe.experts,
         "moe-ffn-hidden-size": moe.expert_hidden,
@@ -207,7 +206,7 @@ def _parallelism(job: ResolvedJob, stages: Sequence[range], gpus_per_node: int) 
         "tensor-model-parallel-size": layout.tp,
         "sequence-parallel": layout.tp > 1,
         # Its buffers are sized for the four projections of a dense block.
-        "tp-comm-overlap": common.overlaps_tp(job, gpus_per_node) and not departures_of(job.shape).latent,
+        "tp-comm-overlap": common.overlaps_tp(job, gpus_per_node) and not job.shape.latent_attention,
         "context-parallel-size": layout.cp,
         "cp-comm-type": layout.cp > 1 and _exchanges_heads(job.shape) and "a2a",
         "pipeline-model-parallel-size": layout.pp,

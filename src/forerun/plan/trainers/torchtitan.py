@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from string import Template
 
+from forerun.job.block_options import LatentAttentionOptions
 from forerun.job.hardware import Accelerator
 from forerun.job.layout import Layout, Problem, divisors
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Sharding
-from forerun.job.shape import Latent, Shape, departures_of
+from forerun.job.shape import Shape
 from forerun.plan.checkpoints import keep_interval_steps
 from forerun.plan.trainers import common
 
@@ -92,16 +93,16 @@ def accepts_micro_batch(layout: Layout, global_batch: int, micro_batch: int) -> 
 
 
 def refusal(job: ResolvedJob, accelerator: Accelerator) -> str | None:
-    shape, departures, release = job.shape, departures_of(job.shape), f"{NAME} {VERSION}"
+    shape, release = job.shape, f"{NAME} {VERSION}"
     if reason := common.block_refusal(release, shape):
         return reason
-    gpt2 = departures.plain_mlp or departures.norm_biases or departures.learned_positions
-    if gpt2 or departures.wide_qk_norm:
-        return f"{release} has no model with {departures.describe()}."
-    if departures.latent and (shape.window or departures.biases or departures.attention_sinks):
+    gpt2 = shape.ungated_mlp or shape.layer_norm or shape.learned_positions
+    if gpt2 or shape.qk_norm_across_heads:
+        return f"{release} has no model with {' or '.join(f'model.{key}' for key in shape.block_options)}."
+    if shape.latent_attention and (shape.window or shape.biases or shape.attention_sinks):
         return f"{release} has no latent attention with a window, biases or sinks."
     extras = not shape.moe or shape.moe.dense_layers or shape.moe.shared_hidden or shape.qk_norm
-    if departures.biases != departures.attention_sinks or (departures.biases and extras):
+    if bool(shape.biases) != bool(shape.attention_sinks) or (shape.biases and extras):
         return f"{release} has biases and attention sinks only in gpt-oss's block: routed experts, and no QK norm."
     if job.train.precision == "fp16":
         return f"{release} has no FP16 training."
@@ -118,12 +119,12 @@ def refusal(job: ResolvedJob, accelerator: Accelerator) -> str | None:
 
 def _features(job: ResolvedJob, gpus_per_node: int) -> dict[str, object]:
     """The conditions of the template's `#if` lines."""
-    shape, layout, departures = job.shape, job.layout, departures_of(job.shape)
+    shape, layout = job.shape, job.layout
     fp8, recent = job.train.precision == "fp8", common.accelerator_of(job).family in ("hopper", "blackwell")
     return {
-        "latent": departures.latent,
-        "gpt_oss": departures.attention_sinks,
-        "gqa": not (departures.latent or departures.attention_sinks),
+        "latent": shape.latent_attention,
+        "gpt_oss": shape.attention_sinks,
+        "gqa": not (shape.latent_attention or shape.attention_sinks),
         "qk_norm": shape.qk_norm,
         "qkv_bias": shape.qkv_bias,
         "window": shape.window,
@@ -133,7 +134,7 @@ def _features(job: ResolvedJob, gpus_per_node: int) -> dict[str, object]:
         "dense": not shape.moe or shape.moe.dense_layers,
         "shared": shape.moe and shape.moe.shared_hidden,
         # The varlen kernel has no FP32 and no all-gather form, and before Hopper no narrower values than keys.
-        "flex": layout.cp > 1 or job.train.precision == "fp32" or (departures.latent and not recent),
+        "flex": layout.cp > 1 or job.train.precision == "fp32" or (shape.latent_attention and not recent),
         "cp": layout.cp > 1,
         "pp": layout.pp > 1,
         "recompute": layout.recompute != "none",
@@ -146,13 +147,12 @@ def _features(job: ResolvedJob, gpus_per_node: int) -> dict[str, object]:
 
 
 def _model_values(shape: Shape) -> dict[str, object]:
-    departures = departures_of(shape)
     family = ("qwen3", "Qwen3Model") if shape.moe or shape.qk_norm else ("llama3", "Llama3Model")
-    if departures.latent:
+    if shape.latent_attention:
         family = "deepseek_v3", "DeepSeekV3Model"
-    elif departures.attention_sinks:
+    elif shape.attention_sinks:
         family = "gpt_oss", "GptOssModel"
-    latent = departures.latent or Latent(rope_dim=shape.head_dim)
+    latent = shape.latent_attention or LatentAttentionOptions(rope_dim=shape.head_dim)
     values = dict(shape) | dict(shape.moe or {}) | dict(shape.rope_scaling or {}) | dict(latent)
     return values | {
         "package": family[0],

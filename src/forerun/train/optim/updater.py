@@ -14,8 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from forerun.arch.layers import expert_layers
 from forerun.arch.optimizers import OptimizerSpec, optimizer_for
-from forerun.arch.parameters import LOW_RANK_ADAPTERS
+from forerun.arch.parameter_spec import LOW_RANK_ADAPTERS
 from forerun.arch.sharding import Box
 from forerun.job.resolved import ResolvedTrain
 from forerun.model.tensor_files import Part
@@ -184,5 +185,6 @@ class Updater:
         if moe and moe.balance == "bias":
             shortfall_le = totals.counts_le.sum(1, keepdim=True) - totals.counts_le * moe.experts
             moves_le = shortfall_le.sign().float() * totals.finite * self._settings.router_bias_rate
+            layers = expert_layers(self._model.shape)
             for name, bias in self._model.router_biases.items():
-                bias += moves_le[int(name.split(".")[1]) - moe.dense_layers]
+                bias += moves_le[layers.index(int(name.split(".")[1]))]

@@ -1,0 +1,137 @@
+"""The feed-forward parts of a layer: a dense MLP, or a mixture of experts."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from forerun.arch.parameter_spec import (
+    INPUTS,
+    OUTPUTS,
+    BufferSpec,
+    NormSpec,
+    ParameterSpec,
+    bias_of,
+    linear,
+    prefixed,
+    replicated,
+    stacked,
+)
+from forerun.arch.parts import Axis, Part, norm_spec
+from forerun.job.block_options import Activation
+from forerun.job.shape import MoeShape, Shape
+
+
+@dataclass(frozen=True)
+class MlpSpec(Part):
+    title = "a dense feed-forward layer"
+    module_name = "mlp"
+
+    hidden: int
+    inner: int
+    activation: Activation
+    is_gated: bool
+    has_biases: bool
+
+    def matrices(self) -> Iterator[ParameterSpec]:
+        if self.is_gated:
+            yield linear("gate_proj", self.inner, self.hidden, OUTPUTS)
+        yield linear("up_proj", self.inner, self.hidden, OUTPUTS)
+        yield linear("down_proj", self.hidden, self.inner, INPUTS)
+
+    def parameters(self) -> Iterator[ParameterSpec]:
+        yield from self.matrices()
+        if self.has_biases:
+            yield from map(bias_of, self.matrices())
+
+    @property
+    def saved_values(self) -> int:
+        """Per token, for backward, without its input."""
+        return (3 if self.is_gated else 2) * self.inner
+
+    @property
+    def unbuilt_axes(self) -> dict[Axis, str]:
+        return {"tp": "biases in a feed-forward layer"} if self.has_biases else {}
+
+    @property
+    def untrainable_features(self) -> tuple[str, ...]:
+        return () if self.is_gated else ("an ungated feed-forward layer",)
+
+
+@dataclass(frozen=True)
+class ExpertsSpec(Part):
+    title = "a mixture of experts"
+    module_name = "mlp"
+
+    hidden: int
+    moe: MoeShape
+    expert: MlpSpec
+    shared: MlpSpec | None
+    norm: NormSpec
+
+    def parameters(self) -> Iterator[ParameterSpec]:
+        router = replicated("gate.weight", (self.moe.experts, self.hidden), "router", "fan_in")
+        experts = list(prefixed("experts", (stacked(matrix, self.moe.experts) for matrix in self.expert.matrices())))
+        yield router
+        yield from experts
+        if self.shared:
+            yield from prefixed("shared_experts", self.shared.parameters())
+        if self.expert.has_biases:
+            yield from map(bias_of, (router, *experts))
+        if self.moe.shared_gate:
+            yield replicated("shared_expert_gate.weight", (1, self.hidden), "router", "fan_in")
+        if self.moe.separate_norms:
+            yield from self._separate_norms()
+
+    def _separate_norms(self) -> Iterator[ParameterSpec]:
+        """The block normalizes the input once, and the router and each kind of expert apply their own gain."""
+        for name in ("router_gain", "routed_gain", "shared_gain"):
+            yield replicated(name, (self.hidden,), "norm", "ones")
+        yield replicated("expert_scales", (self.moe.experts,), "norm", "ones")
+        yield from self.norm.parameters("routed_output_norm", self.hidden)
+        yield from self.norm.parameters("shared_output_norm", self.hidden)
+
+    def buffers(self) -> Iterator[BufferSpec]:
+        if self.moe.router == "sigmoid":
+            yield BufferSpec("gate.e_score_correction_bias", (self.moe.experts,), "zeros", balances_experts=True)
+
+    @property
+    def shared_saved_values(self) -> int:
+        around_norms = 4 * self.hidden if self.moe.separate_norms else 0
+        before_gate = self.hidden if self.moe.shared_gate else 0
+        return (self.shared.saved_values if self.shared else 0) + around_norms + before_gate
+
+    @property
+    def routed_saved_values(self) -> int:
+        return self.moe.top_k * self.expert.saved_values
+
+    @property
+    def routing_saved_values(self) -> int:
+        """The copies of a token that go to its experts, and the router's scores."""
+        return self.moe.top_k * self.hidden + 4 * self.moe.experts
+
+    @property
+    def unbuilt_axes(self) -> dict[Axis, str]:
+        return {"tp": "norms on the experts' outputs"} if self.moe.separate_norms else self.expert.unbuilt_axes
+
+    @property
+    def untrainable_features(self) -> tuple[str, ...]:
+        return self.expert.untrainable_features
+
+
+FeedForwardSpec = MlpSpec | ExpertsSpec
+
+
+def feed_forward_of(shape: Shape, layer: int) -> FeedForwardSpec | None:
+    def mlp(inner: int) -> MlpSpec:
+        return MlpSpec(shape.hidden, inner, shape.activation or "silu", not shape.ungated_mlp, bool(shape.biases))
+
+    name = shape.feed_forward_of(layer)
+    if name == "none":
+        return None
+    if name == "experts":
+        moe = shape.moe
+        assert moe is not None
+        shared = mlp(moe.shared_hidden) if moe.shared_hidden else None
+        return ExpertsSpec(shape.hidden, moe, mlp(moe.expert_hidden), shared, norm_spec(shape))
+    if shape.shared_kv_ffn_hidden and shape.kv_source_of(layer) is not None:
+        return mlp(shape.shared_kv_ffn_hidden)
+    return mlp(shape.ffn_hidden)

@@ -1,0 +1,157 @@
+"""A layer is a token mixer and a feed-forward part, with norms around them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from forerun.arch.feed_forward import ExpertsSpec, FeedForwardSpec, feed_forward_of
+from forerun.arch.mixers import mixer_class
+from forerun.arch.mixers.attention import AttentionSpec
+from forerun.arch.parameter_spec import BufferSpec, NormSpec, ParameterSpec, linear, prefixed
+from forerun.arch.parts import Axis, Mixer, Part, norm_spec
+from forerun.job.shape import Shape
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    hidden: int
+    mixer: Mixer | None
+    feed_forward: FeedForwardSpec | None
+    norm: NormSpec
+    has_pre_norms: bool
+    has_post_norms: bool
+    embedding_dim: int  # of the embedding that this layer alone adds to the stream. 0 is none
+    has_scalar: bool  # a stored factor on its output
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return tuple(part for part in (self.mixer, self.feed_forward) if part)
+
+    @property
+    def experts(self) -> ExpertsSpec | None:
+        return self.feed_forward if isinstance(self.feed_forward, ExpertsSpec) else None
+
+    @property
+    def feed_forward_has_own_gains(self) -> bool:
+        """The norm before it then has no weight."""
+        return bool(self.experts and self.experts.moe.separate_norms)
+
+    def parameters(self) -> Iterator[ParameterSpec]:
+        """As in Llama, `post_attention_layernorm` is the norm on the input of the feed-forward part."""
+        if self.mixer:
+            if self.has_pre_norms:
+                yield from self.norm.parameters("input_layernorm", self.hidden)
+            yield from prefixed(self.mixer.module_name, self.mixer.parameters())
+        if self.feed_forward and self.has_pre_norms and not self.feed_forward_has_own_gains:
+            yield from self.norm.parameters("post_attention_layernorm", self.hidden)
+        for name, part in (("attention", self.mixer), ("mlp", self.feed_forward)):
+            if part and self.has_post_norms:
+                yield from self.norm.parameters(f"{name}_output_norm", self.hidden)
+        if self.feed_forward:
+            yield from prefixed(self.feed_forward.module_name, self.feed_forward.parameters())
+        if self.embedding_dim:
+            yield linear("per_layer_input_gate", self.embedding_dim, self.hidden, None)
+            yield linear("per_layer_projection", self.hidden, self.embedding_dim, None)
+            yield from self.norm.parameters("post_per_layer_input_norm", self.hidden)
+
+    def buffers(self) -> Iterator[BufferSpec]:
+        for part in self.parts:
+            yield from (buffer._replace(name=f"{part.module_name}.{buffer.name}") for buffer in part.buffers())
+        if self.has_scalar:
+            yield BufferSpec("layer_scalar", (1,), "ones")
+
+    @property
+    def unbuilt_axes(self) -> dict[Axis, str]:
+        axes: dict[Axis, str] = dict.fromkeys(("tp", "cp"), "per-layer embeddings") if self.embedding_dim else {}
+        for part in reversed(self.parts):
+            axes |= part.unbuilt_axes
+        return axes
+
+    @property
+    def untrainable_features(self) -> tuple[str, ...]:
+        features = [feature for part in self.parts for feature in part.untrainable_features]
+        if len(self.parts) < 2:
+            features.append("layers without a mixer or without a feed-forward part")
+        return tuple(features)
+
+
+@lru_cache(maxsize=64)
+def layer_specs(shape: Shape) -> tuple[LayerSpec, ...]:
+    """Layers of one kind are one object."""
+    specs = (_layer_spec(shape, layer) for layer in range(shape.layers))
+    kinds: dict[LayerSpec, LayerSpec] = {}
+    return tuple(kinds.setdefault(spec, spec) for spec in specs)
+
+
+def _layer_spec(shape: Shape, layer: int) -> LayerSpec:
+    mixer = shape.mixer_of(layer)
+    return LayerSpec(
+        hidden=shape.hidden,
+        mixer=None if mixer == "none" else mixer_class(mixer).of_layer(shape, layer),
+        feed_forward=feed_forward_of(shape, layer),
+        norm=norm_spec(shape),
+        has_pre_norms=shape.has_pre_norms,
+        has_post_norms=shape.has_post_norms,
+        embedding_dim=shape.per_layer_embedding_dim or 0,
+        has_scalar=bool(shape.layer_scalars),
+    )
+
+
+@lru_cache(maxsize=64)
+def layer_kinds(shape: Shape) -> tuple[tuple[LayerSpec, int], ...]:
+    """Each distinct layer with its number of copies, in order of first appearance."""
+    return tuple(Counter(layer_specs(shape)).items())
+
+
+@lru_cache(maxsize=64)
+def expert_layers(shape: Shape) -> tuple[int, ...]:
+    return tuple(layer for layer, spec in enumerate(layer_specs(shape)) if spec.experts)
+
+
+class Carried(NamedTuple):
+    """A tensor that goes from one layer to later ones, beside the residual stream."""
+
+    kind: Literal["embedding", "keys", "values"]
+    layer: int  # that the embedding is for, or that lends the keys and values
+
+
+def carried_widths(shape: Shape, first_layer: int) -> dict[Carried, int]:
+    """The values per token that the layers from `first_layer` on need from before it."""
+    widths: dict[Carried, int] = {}
+    for layer, spec in enumerate(layer_specs(shape)[first_layer:], first_layer):
+        if spec.embedding_dim:
+            widths[Carried("embedding", layer)] = spec.embedding_dim
+        mixer = spec.mixer
+        if isinstance(mixer, AttentionSpec) and mixer.kv_source is not None and mixer.kv_source < first_layer:
+            widths[Carried("keys", mixer.kv_source)] = mixer.kv_heads * mixer.head_dim
+            widths[Carried("values", mixer.kv_source)] = mixer.kv_heads * mixer.head_dim
+    return widths
+
+
+def cache_bytes(shape: Shape, tokens: int, value_bytes: int, evicts: bool = True) -> int:
+    """What generation keeps for one sequence. A cache that `evicts` drops the keys that have left a window."""
+    total = 0
+    for spec, count in layer_kinds(shape):
+        if mixer := spec.mixer:
+            kept_tokens = min(tokens, mixer.window) if evicts and mixer.window else tokens
+            total += count * mixer.cache_bytes(kept_tokens, value_bytes)
+    return total
+
+
+@lru_cache(maxsize=64)
+def unbuilt_axes(shape: Shape) -> dict[Axis, str]:
+    """The kinds of parallelism that Forerun's trainer lacks for the model, each with what is in the way."""
+    return {axis: name for spec, _ in layer_kinds(shape) for axis, name in spec.unbuilt_axes.items()}
+
+
+@lru_cache(maxsize=64)
+def untrainable_features(shape: Shape) -> tuple[str, ...]:
+    """What the model has that Forerun can plan but not train."""
+    features = [feature for spec, _ in layer_kinds(shape) for feature in spec.untrainable_features]
+    if shape.layer_norm:
+        features.append("LayerNorm")
+    if shape.learned_positions:
+        features.append("learned positions")
+    return tuple(dict.fromkeys(features))

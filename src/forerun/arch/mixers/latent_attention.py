@@ -1,0 +1,80 @@
+"""DeepSeek's multi-head latent attention (arXiv 2405.04434): low-rank projections, and one rotary key for all heads."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+from forerun.arch.parameter_spec import INPUTS, OUTPUTS, NormSpec, ParameterSpec, linear
+from forerun.arch.parts import Axis, KeyCost, Mixer, norm_spec
+from forerun.job.shape import Rope, Shape
+
+_KEY_VALUE_TARGETS = ("k_proj", "v_proj")
+
+
+@dataclass(frozen=True)
+class LatentAttentionSpec(Mixer):
+    title = "latent attention"
+    module_name = "self_attn"
+    shares_prefixes = True
+
+    hidden: int
+    heads: int
+    head_dim: int  # of queries and keys, the rotated channels included
+    value_dim: int
+    query_rank: int  # 0 projects the queries directly
+    kv_rank: int
+    window: int
+    rope: Rope
+    norm: NormSpec
+
+    @classmethod
+    def of_layer(cls, shape: Shape, layer: int) -> Self:
+        options = shape.latent_attention
+        assert options is not None
+        return cls(
+            hidden=shape.hidden,
+            heads=shape.heads,
+            head_dim=shape.head_dim,
+            value_dim=options.value_dim,
+            query_rank=options.query_rank,
+            kv_rank=options.kv_rank,
+            window=shape.window_of(layer),
+            rope=Rope(options.rope_dim, shape.rope_theta, shape.rope_scaling, shape.context),
+            norm=norm_spec(shape),
+        )
+
+    def parameters(self) -> Iterator[ParameterSpec]:
+        query_width = self.heads * self.head_dim
+        if self.query_rank:
+            yield linear("q_a_proj", self.query_rank, self.hidden, None, ("q_proj",))
+            yield from self.norm.parameters("q_a_layernorm", self.query_rank)
+            yield linear("q_b_proj", query_width, self.query_rank, OUTPUTS, ("q_proj",))
+        else:
+            yield linear("q_proj", query_width, self.hidden, OUTPUTS)
+        yield linear("kv_a_proj_with_mqa", self.kv_rank + self.rope.channels, self.hidden, None, _KEY_VALUE_TARGETS)
+        yield from self.norm.parameters("kv_a_layernorm", self.kv_rank)
+        kv_width = self.heads * (self.head_dim - self.rope.channels + self.value_dim)
+        yield linear("kv_b_proj", kv_width, self.kv_rank, OUTPUTS, _KEY_VALUE_TARGETS)
+        yield linear("o_proj", self.hidden, self.heads * self.value_dim, INPUTS)
+
+    @property
+    def key_costs(self) -> tuple[KeyCost, ...]:
+        return (KeyCost(6 * self.heads * (self.head_dim + self.value_dim), self.window),)
+
+    @property
+    def saved_values(self) -> int:
+        return 2 * self.heads * (self.head_dim + self.value_dim) + 2 * (self.query_rank + self.kv_rank)
+
+    def cache_bytes(self, tokens: int, value_bytes: int) -> int:
+        return (self.kv_rank + self.rope.channels) * tokens * value_bytes
+
+    @property
+    def tp_groups(self) -> int:
+        return self.heads
+
+    @property
+    def unbuilt_axes(self) -> dict[Axis, str]:
+        return dict.fromkeys(("tp", "cp"), self.title)
+
+
+SPEC = LatentAttentionSpec

@@ -1,0 +1,86 @@
+"""The keys of `[model]` that say how a layer differs from Llama's, in a job and in a shape alike.
+
+An option that is not set is not stored. A token mixer with settings of its own has a table, named as in `model.mixers`.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat
+
+from forerun.job.section import Count, CountFromZero, Section
+
+# Far above any published model.
+Width = Annotated[Count, Field(le=2**20)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Activation = Literal["silu", "gelu_tanh", "clamped_silu", "squared_relu"]
+NormPlacement = Literal["pre", "post", "sandwich"]
+FeedForwardName = Literal["dense", "experts", "none"]
+MixerName = Literal["attention", "latent_attention", "none"]
+
+_LLAMA_VALUES = {"norm_placement": "pre", "activation": "silu", "rope_fraction": 1, "mixers": ("attention",)}
+
+
+class LatentAttentionOptions(Section):
+    """`model.head_dim` is that of queries and keys, `rope_dim` included."""
+
+    query_rank: Annotated[CountFromZero, Field(le=2**20)] = 1536
+    kv_rank: Width = 512
+    rope_dim: Width = 64
+    value_dim: Width = 128
+
+
+class MixerTables(Section):
+    latent_attention: LatentAttentionOptions | None = None
+
+
+class BlockOptions(MixerTables):
+    # Each list is repeated until every layer has an entry.
+    mixers: Annotated[tuple[MixerName, ...], Field(min_length=1)] | None = None
+    feed_forwards: Annotated[tuple[FeedForwardName, ...], Field(min_length=1)] | None = None
+
+    norm_placement: NormPlacement | None = None
+    zero_centered_norms: bool | None = None
+    layer_norm: bool | None = None
+    activation: Activation | None = None
+    ungated_mlp: bool | None = None
+    biases: bool | None = None
+    fused_projections: bool | None = None
+    layer_scalars: bool | None = None
+
+    scale_embeddings: bool | None = None
+    learned_positions: Count | None = None
+    per_layer_embedding_dim: Width | None = None
+    logit_softcap: PositiveFloat | None = None
+
+    qk_norm_across_heads: bool | None = None
+    value_norm: bool | None = None
+    query_pre_attn_scalar: Count | None = None
+    query_scale_beta: PositiveFloat | None = None
+    attention_gate: bool | None = None
+    attention_sinks: bool | None = None
+    rope_local_theta: PositiveFloat | None = None
+    rope_fraction: Share | None = None
+    nope_layers: tuple[CountFromZero, ...] | None = None
+
+    # These apply to the layers that have no window.
+    global_head_dim: Width | None = None
+    global_kv_heads: Width | None = None
+    global_keys_as_values: bool | None = None
+    global_rope_frequency_fraction: Share | None = None
+
+    shared_kv_layers: Count | None = None
+    shared_kv_ffn_hidden: Width | None = None
+
+    @property
+    def block_options(self) -> dict[str, object]:
+        """The options whose values differ from Llama's."""
+        values = {key: getattr(self, key) for key in BlockOptions.model_fields}
+        return {key: value for key, value in values.items() if value and value != _LLAMA_VALUES.get(key)}
+
+
+class MoeOptions(Section):
+    groups: Width | None = None
+    top_groups: Width | None = None
+    routed_scale: PositiveFloat | None = None
+    shared_gate: bool | None = None
+    separate_norms: bool | None = None

@@ -1,0 +1,29 @@
+"""Gemma 4's per-layer embeddings: a narrow vector for each token and layer."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from forerun.arch.parts import norm_spec
+from forerun.job.shape import Shape
+from forerun.model.layers import Embedding, Linear
+from forerun.model.norms import norm_of
+
+
+class LayerEmbeddings(nn.Module):
+    def __init__(self, shape: Shape, dim: int, compute_dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dim = dim
+        self.compute_dtype = compute_dtype
+        self.table = Embedding(shape.vocab, shape.layers * dim)
+        self.projection = Linear(shape.hidden, shape.layers * dim, bias=False)
+        self.norm = norm_of(norm_spec(shape), dim)
+
+    def forward(self, tokens_bt: Tensor, embedded_btd: Tensor) -> Tensor:
+        """By sequence, token, layer and channel: a row of the table, plus a projection of the main embedding."""
+        by_layer = (-1, self.dim)
+        looked_up = self.table(tokens_bt).to(self.compute_dtype).unflatten(-1, by_layer)
+        scaled = (embedded_btd / math.sqrt(embedded_btd.shape[-1])).to(self.compute_dtype)
+        projected: Tensor = self.norm(self.projection(scaled).unflatten(-1, by_layer))
+        return projected.add(looked_up, alpha=math.sqrt(self.dim)) / math.sqrt(2)

@@ -1,0 +1,142 @@
+"""Grouped-query attention with rotary positions."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from forerun.arch.layers import Carried
+from forerun.arch.mixers.attention import AttentionSpec
+from forerun.model.kernels.pointwise import rotate
+from forerun.model.layers import Linear, project
+from forerun.model.masks import Mask, attend
+from forerun.model.mixers.base import MixerModule
+from forerun.model.norms import WeightlessRMSNorm, norm_of
+from forerun.model.rope import Rotation
+from forerun.model.token_layout import TokenLayout
+
+
+class AttentionInputs(NamedTuple):
+    rotation: Rotation | None
+    mask: Mask
+    query_scales_bt11: Tensor | None = None
+    borrowed_btc: tuple[Tensor, Tensor] | None = None  # an earlier layer's keys and values
+
+
+class KVCache:
+    def __init__(self, capacity_tokens: int) -> None:
+        self.capacity_tokens = capacity_tokens
+        self.length = 0
+        self._stored: Tensor | None = None
+
+    def extend(self, k_bthd: Tensor, v_bthd: Tensor) -> tuple[Tensor, Tensor]:
+        if self._stored is None:
+            self._stored = k_bthd.new_empty(2, len(k_bthd), self.capacity_tokens, *k_bthd.shape[2:])
+        start, self.length = self.length, self.length + k_bthd.shape[1]
+        self._stored[:, :, start : self.length] = torch.stack((k_bthd, v_bthd))
+        return self._stored[0, :, : self.length], self._stored[1, :, : self.length]
+
+
+class Attend(nn.Module):
+    def forward(self, q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, mask: Mask) -> Tensor:
+        return attend(q_bthd, k_bthd, v_bthd, mask)
+
+
+class Attention(MixerModule):
+    def __init__(self, spec: AttentionSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.head_dim = spec.head_dim
+        self.has_gate = spec.has_gate
+        self.lends_kv = spec.lends_kv
+        self.norms_across_heads = spec.qk_norm_across_heads
+        heads = spec.projected_heads
+
+        def projection(letter: str, copies: int = 1) -> Linear | None:
+            if letter not in heads:
+                return None
+            return Linear(spec.hidden, copies * heads[letter] * spec.head_dim, bias=spec.qkv_bias)
+
+        def norm(letter: str) -> nn.Module:
+            if not spec.qk_norm or letter not in heads:
+                return nn.Identity()
+            return norm_of(spec.norm, spec.head_dim * (heads[letter] if spec.qk_norm_across_heads else 1))
+
+        self.q_proj = projection("q", 2 if spec.has_gate else 1)
+        self.k_proj = projection("k")
+        self.v_proj = projection("v")
+        self.o_proj = Linear(spec.heads * spec.head_dim, spec.hidden, bias=spec.output_bias)
+        self.q_norm = norm("q")
+        self.k_norm = norm("k")
+        self.v_norm = WeightlessRMSNorm(spec.norm.eps) if spec.value_norm else None
+        self.sinks = nn.Parameter(torch.empty(spec.heads)) if spec.has_sinks else None
+        # Every attention kernel divides the scores by the root of head_dim, so the queries carry the difference.
+        self.query_scale = math.sqrt(spec.head_dim / spec.query_scalar)
+        self.attend = Attend()
+
+    def inputs(self, tokens: TokenLayout) -> AttentionInputs:
+        spec = self.spec
+        inputs = AttentionInputs(spec.rope and tokens.rotation(spec.rope), tokens.mask(spec.window))
+        if spec.query_scale_beta:
+            inputs = inputs._replace(query_scales_bt11=tokens.once("query scales", lambda: _query_scales(spec, tokens)))
+        if spec.kv_source is not None:
+            keys = tokens.carried[Carried("keys", spec.kv_source)]
+            values = tokens.carried[Carried("values", spec.kv_source)]
+            inputs = inputs._replace(borrowed_btc=(keys, values))
+        return inputs
+
+    def new_cache(self, capacity_tokens: int) -> KVCache:
+        return KVCache(capacity_tokens)
+
+    def forward(
+        self, x_btd: Tensor, inputs: AttentionInputs, cache: KVCache | None = None
+    ) -> Tensor | tuple[Tensor, tuple[Tensor, Tensor]]:
+        # In two steps, so that without gradients the queries, keys and values are freed before the last product.
+        attended_bthd, lent = self._attended(x_btd, inputs, cache)
+        y: Tensor = self.o_proj(attended_bthd.flatten(2))
+        return y if lent is None else (y, lent)
+
+    def _attended(
+        self, x_btd: Tensor, inputs: AttentionInputs, cache: KVCache | None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+        layers = [layer for layer in (self.q_proj, self.k_proj, self.v_proj) if layer is not None]
+        q, *kv = (self._by_head(x) for x in project(x_btd, *layers))
+        gate = None
+        if self.has_gate:
+            q, gate = q.unflatten(2, (-1, 2)).unbind(3)
+        q = self._normed_and_rotated(self.q_norm, q, inputs.rotation)
+        if inputs.borrowed_btc is None:
+            v = kv[-1] if self.v_norm is None else self.v_norm(kv[-1])
+            k = self._normed_and_rotated(self.k_norm, kv.pop(0), inputs.rotation)
+            if cache is not None:
+                k, v = cache.extend(k, v)
+        else:
+            k, v = (self._by_head(x) for x in inputs.borrowed_btc)
+        if self.query_scale != 1:
+            q = q * self.query_scale
+        if inputs.query_scales_bt11 is not None:
+            q = q * inputs.query_scales_bt11.to(q.dtype)
+        attended_bthd: Tensor = self.attend(q, k, v, inputs.mask)
+        if gate is not None:
+            attended_bthd = attended_bthd * gate.sigmoid()
+        return attended_bthd, (k.flatten(2), v.flatten(2)) if self.lends_kv else None
+
+    def _by_head(self, x_btc: Tensor) -> Tensor:
+        return torch.unflatten(x_btc, -1, (-1, self.head_dim))
+
+    def _normed_and_rotated(self, norm: nn.Module, x_bthd: Tensor, rotation: Rotation | None) -> Tensor:
+        x_bthd = norm(x_bthd.flatten(2)).view_as(x_bthd) if self.norms_across_heads else norm(x_bthd)
+        return x_bthd if rotation is None else rotate(x_bthd, *rotation)
+
+
+def _query_scales(spec: AttentionSpec, tokens: TokenLayout) -> Tensor:
+    """Llama 4's and Ministral 3's: 1 within the original context, and growing with the logarithm beyond it."""
+    assert spec.rope is not None
+    assert spec.rope.scaling is not None
+    assert spec.rope.scaling.original_context is not None
+    contexts_before = tokens.positions_bt[:, :, None, None] // spec.rope.scaling.original_context
+    return 1 + spec.query_scale_beta * contexts_before.float().log1p()
+
+
+MODULE = Attention

@@ -1,0 +1,51 @@
+"""Where the tokens of one forward pass stand in their documents. Layers share what follows from that."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from forerun.arch.layers import Carried
+from forerun.job.shape import Rope
+from forerun.model.masks import Mask, MaskBuilder
+from forerun.model.rope import Rotation, rotation_at
+from forerun.model.visibility import visibility_of
+
+Derived = TypeVar("Derived")
+
+
+@dataclass
+class TokenLayout:
+    """A token follows as many earlier tokens as its position, so position 0 starts a new document."""
+
+    positions_bt: Tensor  # one row stands for all, if each sequence is one document
+    is_plain_causal: bool  # each sequence is one document, and nothing is cached
+    cached_tokens: int
+    counted_bt: Tensor  # all but padding
+    subtree_ends_bt: Tensor | None  # for rows in which sequences share a prefix: see `visibility`
+    compute_dtype: torch.dtype
+    build_mask: MaskBuilder
+    carried: dict[Carried, Tensor]  # what earlier layers have made for later ones
+    _derived: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, derive: Callable[[], Derived]) -> Derived:
+        """Compute something for the first layer that asks for it."""
+        if key not in self._derived:
+            self._derived[key] = derive()
+        derived: Derived = self._derived[key]
+        return derived
+
+    def rotation(self, rope: Rope) -> Rotation:
+        return self.once(rope, lambda: rotation_at(rope, self.positions_bt))
+
+    def mask(self, window: int) -> Mask:
+        return self.once(("mask", window), lambda: self._new_mask(window))
+
+    def _new_mask(self, window: int) -> Mask:
+        if self.is_plain_causal and not 0 < window < self.counted_bt.shape[1]:
+            return None
+        positions_bt = self.positions_bt.expand_as(self.counted_bt)
+        visibility = visibility_of(positions_bt, window, self.cached_tokens, self.subtree_ends_bt, self.counted_bt)
+        return self.build_mask(visibility, self.compute_dtype)
