@@ -25,7 +25,9 @@ def evaluate_texts(model: LanguageModel, texts: Iterable[Item], listener: Listen
         pairs, scored_texts = tokens.pairs, tokens.texts
         for batch in window_batches(pairs, decoder.shape.context, _BATCH_TOKENS[device.type]):
             inputs, targets = (torch.from_numpy(array).to(device) for array in batch)
-            nats = decoder(inputs, readout=partial(head_loss, targets=targets)).value
+            nats = decoder(
+                inputs, readout=partial(head_loss, targets=targets, softcap=decoder.shape.logit_softcap)
+            ).value
             total += Score(nats=float(nats), tokens=int((targets >= 0).sum()))
             listener.stage("Scoring tokens", total.tokens)
         total += Score(text_bytes=sum(len(text.encode()) for text in scored_texts), documents=len(group))

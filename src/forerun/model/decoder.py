@@ -56,7 +56,7 @@ class Decoder(nn.Module):
         self.lm_head = None if shape.tied else Linear(shape.hidden, shape.vocab, bias=False)
 
     def forward(
-        self, tokens_bt: Tensor, positions_bt: Tensor | None = None, *, readout: Readout = linear, **options: Any
+        self, tokens_bt: Tensor, positions_bt: Tensor | None = None, *, readout: Readout | None = None, **options: Any
     ) -> Output:
         """`options` are those of `run_layers`."""
         carried: dict[Carried, Tensor] = {}
@@ -85,8 +85,13 @@ class Decoder(nn.Module):
     def head_weight(self) -> Tensor:
         return (self.lm_head or self.embed_tokens).weight
 
-    def read_out(self, x: Tensor, readout: Readout) -> Tensor:
-        return readout(self.norm(x).to(self.compute_dtype), self.head_weight)
+    def read_out(self, x: Tensor, readout: Readout | None) -> Tensor:
+        return (readout or self.logits)(self.norm(x).to(self.compute_dtype), self.head_weight)
+
+    def logits(self, hidden: Tensor, weight_vd: Tensor) -> Tensor:
+        logits = linear(hidden, weight_vd)
+        softcap = self.shape.logit_softcap
+        return logits if softcap is None else softcap * (logits.float() / softcap).tanh()
 
     def run_layers(
         self,

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import takewhile
 
 import torch
@@ -11,7 +12,6 @@ from torch import Tensor
 from forerun.arch.layers import cache_bytes
 from forerun.core.errors import InputError
 from forerun.model.decoder import Decoder
-from forerun.model.kernels.matmul import linear
 
 _MAX_BATCH, _MAX_CACHE_BYTES = 128, 2**30
 
@@ -71,7 +71,7 @@ def _generate_batch(
         if cache is None or cache.length == context:
             inputs_bt = ids_bt[:, -context:] if cache is None else ids_bt[:, -max(1, context // 2) :]
             cache = decoder.new_cache(min(context, inputs_bt.shape[1] + sampling.max_tokens))
-        logits_bv = decoder(inputs_bt.to(device), cache=cache, readout=_last_logits).value
+        logits_bv = decoder(inputs_bt.to(device), cache=cache, readout=partial(_last_logits, decoder)).value
         chosen_b = _next_tokens(logits_bv[:, :vocab_size].cpu(), sampling, generator)
         ids_bt = torch.cat((ids_bt, chosen_b[:, None]), dim=1)
         if (ended_b := ended_b | torch.isin(chosen_b, stops)).all():
@@ -79,8 +79,8 @@ def _generate_batch(
     return [list(takewhile(lambda token: token not in stop_ids, row)) for row in ids_bt[:, len(prompts[0]) :].tolist()]
 
 
-def _last_logits(hidden_btd: Tensor, weight_vd: Tensor) -> Tensor:
-    return linear(hidden_btd[:, -1], weight_vd)
+def _last_logits(decoder: Decoder, hidden_btd: Tensor, weight_vd: Tensor) -> Tensor:
+    return decoder.logits(hidden_btd[:, -1], weight_vd)
 
 
 def _next_tokens(logits_bv: Tensor, sampling: Sampling, generator: torch.Generator) -> Tensor:

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from forerun.model.decoder import Decoder
-from forerun.model.kernels.matmul import linear
 
 
 @torch.no_grad()
@@ -29,7 +28,7 @@ def generate_greedily(
     head_vd = decoder.head_weight.to(decoder.compute_dtype)  # converted once, instead of for every token
 
     def last_logits(hidden_btd: Tensor, _weight: Tensor) -> Tensor:
-        return linear(hidden_btd[:, -1], head_vd)
+        return decoder.logits(hidden_btd[:, -1], head_vd)
 
     for done in range(max_tokens):
         if all(any(token in stop_ids for token in row) for row in rows) or not should_continue(done):

@@ -9,7 +9,6 @@ from forerun.arch.layers import Carried, carried_widths
 from forerun.job.shape import Shape
 from forerun.model.decoder import Decoder, Output, Readout
 from forerun.model.kernels.cross_entropy import TrainedRows
-from forerun.model.kernels.matmul import linear
 from forerun.model.token_rows import TokenTable
 
 
@@ -44,7 +43,7 @@ class Stage(Decoder):
         tokens_bt: Tensor,
         positions_bt: Tensor | None = None,
         *,
-        readout: Readout = linear,
+        readout: Readout | None = None,
         incoming: Tensor | None = None,
         **options: Any,
     ) -> Output:

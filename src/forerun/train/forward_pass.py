@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from forerun.arch.layers import expert_layers
-from forerun.model.kernels.cross_entropy import Head, SoftmaxLoss, softmax_loss
+from forerun.model.kernels.cross_entropy import Head, SoftmaxLoss, plain_loss, with_softcap
 from forerun.model.masks import mask_builder
 from forerun.model.moe import ExpertLoad, balance_loss
 from forerun.parallel.stage import Stage
@@ -65,12 +65,15 @@ class ForwardPass:
         self.objective, self._loss_scale = objective, loss_scale
         self._shape, self._mesh, self._settings = model.shape, model.mesh, settings
         self._expert_layers = expert_layers(model.shape)
-        loss_of = split_softmax_loss(model.shape.vocab, model.mesh.tp) if model.mesh.tp.size > 1 else softmax_loss
+        softcap = model.shape.logit_softcap
+        loss_of = plain_loss(softcap)
+        if model.mesh.tp.size > 1:
+            loss_of = with_softcap(split_softmax_loss(model.shape.vocab, model.mesh.tp), softcap)
         if model.compiled:
             loss_of = torch.compile(loss_of, dynamic=False)
         if model.compiled and model.shares_prefixes:
             loss_of = _for_any_rows(loss_of)
-        self.head = Head(loss_of, model.shape.vocab, model.head_copy)
+        self.head = Head(loss_of, model.shape.vocab, model.head_copy, softcap=softcap)
         self._build_mask = mask_builder(model.gpu_attention)
         # On a CPU, strips beat the causal kernel even where no document masks anything.
         self._plain_causal = model.mesh.device.type == "cuda" and not settings.document_mask

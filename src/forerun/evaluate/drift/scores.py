@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from forerun.evaluate.drift.inputs import Input
 from forerun.evaluate.reservoir import reservoir
 from forerun.inference.language_model import LanguageModel
-from forerun.model.kernels.matmul import linear
+from forerun.model.decoder import Decoder
 from forerun.runs.listener import Listener
 
 _WINDOW_TOKENS, _BATCH_TOKENS, _LOGITS_VALUES = 256, 2048, 2**24
@@ -114,7 +114,7 @@ def _token_bits(
         for row, index in zip(rows, batch, strict=True):
             row[1 : len(windows[index]) + 1] = windows[index]
         tokens_bt = torch.from_numpy(rows).to(decoder.norm.weight.device)
-        readout = partial(_token_nats, tokens_bt[:, 1:])
+        readout = partial(_token_nats, decoder, tokens_bt[:, 1:])
         nats_bt = decoder(tokens_bt[:, :-1], readout=readout).value.double().cpu().numpy()
         bits |= {index: nats[: len(windows[index])] / np.log(2) for index, nats in zip(batch, nats_bt, strict=True)}
         first += len(batch)
@@ -122,8 +122,10 @@ def _token_bits(
     return [bits[index] for index in range(len(windows))]
 
 
-def _token_nats(targets_bt: torch.Tensor, hidden_btd: torch.Tensor, weight_vd: torch.Tensor) -> torch.Tensor:
+def _token_nats(
+    decoder: Decoder, targets_bt: torch.Tensor, hidden_btd: torch.Tensor, weight_vd: torch.Tensor
+) -> torch.Tensor:
     rows = max(1, _LOGITS_VALUES // len(weight_vd))
     chunks = zip(hidden_btd.flatten(0, 1).split(rows), targets_bt.flatten().split(rows), strict=True)
-    nats = [torch.nn.functional.cross_entropy(linear(x, weight_vd), ids, reduction="none") for x, ids in chunks]
+    nats = [torch.nn.functional.cross_entropy(decoder.logits(x, weight_vd), ids, reduction="none") for x, ids in chunks]
     return torch.cat(nats).view(targets_bt.shape)

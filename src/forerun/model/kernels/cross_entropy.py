@@ -6,6 +6,7 @@ Tokens without a loss get no logits. A CPU counts them, and a GPU is told a boun
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -49,6 +50,29 @@ def softmax_loss(logits_nv: Tensor, targets_n: Tensor) -> tuple[Tensor, Tensor]:
     return normaliser - target_logits, gradient.to(logits_nv.dtype)
 
 
+def with_softcap(loss_of: SoftmaxLoss, softcap: float | None) -> SoftmaxLoss:
+    """The same loss for logits that first pass through softcap x tanh(logits / softcap)."""
+    if softcap is None:
+        return loss_of
+
+    def capped_loss(logits_nv: Tensor, targets_n: Tensor) -> tuple[Tensor, Tensor]:
+        tanh_nv = (logits_nv.float() / softcap).tanh_()
+        losses, gradient = loss_of(softcap * tanh_nv, targets_n)
+        return losses, gradient.mul_(_tanh_slope_(tanh_nv)).to(logits_nv.dtype)
+
+    return capped_loss
+
+
+@cache
+def plain_loss(softcap: float | None) -> SoftmaxLoss:
+    """The loss of one process, uncompiled, which a CPU replaces with its hand-tuned form."""
+    return with_softcap(softmax_loss, softcap)
+
+
+def _tanh_slope_(tanh: Tensor) -> Tensor:
+    return tanh.square_().neg_().add_(1)
+
+
 def _targets_first(targets_n: Tensor, count: int) -> Tensor:
     """The indices of `count` tokens: all that have a target, and then others. The host does not wait."""
     is_ignored_n = (targets_n < 0).to(torch.uint8)
@@ -57,25 +81,60 @@ def _targets_first(targets_n: Tensor, count: int) -> Tensor:
     return order_n[:count]
 
 
+def _odds_(blocks: list[tuple[Tensor, Tensor]], hidden_nd: Tensor, target_weights_nd: Tensor) -> Tensor:
+    """Fill each block with its tokens' odds against the target, and return their sums."""
+    base_2_nd = hidden_nd * math.log2(math.e)
+    target_logits = (base_2_nd * target_weights_nd).sum(1)
+    totals_n = torch.zeros(len(hidden_nd))
+    for weight, odds in blocks:
+        totals_n += torch.sub(times_transposed(weight, base_2_nd), target_logits, out=odds).exp2_().float().sum(0)
+    return totals_n
+
+
+def _capped_odds_(
+    blocks: list[tuple[Tensor, Tensor]], hidden_nd: Tensor, target_weights_nd: Tensor, softcap: float
+) -> tuple[Tensor, Tensor]:
+    """As `_odds_`, with each block then multiplied by the slope of the cap. Also returns the targets' slopes."""
+    scaled_nd = hidden_nd / softcap
+    base_2_cap = softcap * math.log2(math.e)
+    target_tanh = (scaled_nd.float() * target_weights_nd).sum(1).tanh_()
+    offsets_n = -base_2_cap * target_tanh
+    totals_n = torch.zeros(len(hidden_nd))
+    for weight, odds in blocks:
+        tanh = times_transposed(weight, scaled_nd).float().tanh_()
+        exact_odds = torch.add(offsets_n, tanh, alpha=base_2_cap).exp2_()
+        totals_n += exact_odds.sum(0)
+        torch.mul(exact_odds, _tanh_slope_(tanh), out=odds)
+    return totals_n, _tanh_slope_(target_tanh)
+
+
 def _chunk_in_cache(
-    hidden_nd: Tensor, weight_vd: Tensor, targets_n: Tensor, grad_weight: Tensor | None, trained_k: Tensor | None
+    hidden_nd: Tensor,
+    weight_vd: Tensor,
+    targets_n: Tensor,
+    softcap: float | None,
+    grad_weight: Tensor | None,
+    trained_k: Tensor | None,
 ) -> tuple[Tensor, Tensor] | None:
     """The losses and the gradient of the states; that of the weight is added. None if a target is too unlikely.
 
     Logits are taken relative to the target's instead of the largest, so each block of the vocabulary is exponentiated
     and summed while it is in the cache. The sums then divide the narrow states instead of the wide logits.
     """
-    base_2_nd, block_rows = hidden_nd * math.log2(math.e), max(512, 4 * values_in_cache() // len(hidden_nd))
-    target_logits = (base_2_nd * weight_vd[targets_n]).sum(1)
+    block_rows = max(512, 4 * values_in_cache() // len(hidden_nd))
     odds_vn = hidden_nd.new_empty(len(weight_vd), len(hidden_nd))
-    totals_n = torch.zeros(len(hidden_nd))
     blocks = list(zip(weight_vd.split(block_rows), odds_vn.split(block_rows), strict=True))
-    for weight, odds in blocks:
-        totals_n += torch.sub(times_transposed(weight, base_2_nd), target_logits, out=odds).exp2_().float().sum(0)
+    if softcap is None:
+        totals_n = _odds_(blocks, hidden_nd, weight_vd[targets_n])
+        target_odds = odds_vn.gather(0, targets_n[None])[0]
+        target_gradient = target_odds - totals_n
+    else:
+        totals_n, slopes_n = _capped_odds_(blocks, hidden_nd, weight_vd[targets_n], softcap)
+        target_odds = torch.ones_like(totals_n)
+        target_gradient = (1 - totals_n) * slopes_n
     if not totals_n.max() < _MOST_ODDS:
         return None
-    target_odds = odds_vn.gather(0, targets_n[None])[0]
-    odds_vn.scatter_(0, targets_n[None], (target_odds - totals_n)[None].to(odds_vn.dtype))
+    odds_vn.scatter_(0, targets_n[None], target_gradient[None].to(odds_vn.dtype))
     scaled_nd, grad_hidden = (hidden_nd / totals_n[:, None]).to(odds_vn.dtype), torch.zeros(hidden_nd.shape)
     for number, (weight, odds) in enumerate(blocks):
         if grad_weight is not None and trained_k is None:
@@ -102,6 +161,17 @@ def _is_one_bf16_product(master_vd: Tensor, weight_vd: Tensor, chunks: int) -> b
     return master_vd.is_cuda and master_vd.dtype == weight_vd.dtype == torch.bfloat16 and chunks == 1
 
 
+def _shifted_loss_(shift_nv: Tensor, logits_nv: Tensor, softcap: float | None) -> Tensor:
+    """The sum of the logits weighted by the shift, which becomes that sum's gradient."""
+    if softcap is None:
+        total: Tensor = torch.linalg.vecdot(shift_nv, logits_nv.float()).sum()
+        return total
+    tanh_nv = (logits_nv.float() / softcap).tanh_()
+    total = softcap * torch.linalg.vecdot(shift_nv, tanh_nv).sum()
+    shift_nv.mul_(_tanh_slope_(tanh_nv))
+    return total
+
+
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -110,7 +180,7 @@ class _HeadLoss(torch.autograd.Function):
         master_vd: Tensor,
         weight_vd: Tensor,
         targets_n: Tensor,
-        loss_of: SoftmaxLoss,
+        head: "Head",
         chunks: list[slice],
         shift: TargetShift | None,
         trained_k: Tensor | None,
@@ -122,21 +192,26 @@ class _HeadLoss(torch.autograd.Function):
         counted_n, targets_n = targets_n >= 0, targets_n.clamp(min=0)
         # Zeroing a padded token's narrow state is cheaper than zeroing its wide row of logits.
         hidden_nd = hidden_nd * counted_n[:, None]
-        in_cache = hand_tuned(hidden_nd) and loss_of is softmax_loss and shift is None and len(hidden_nd) > 0
+        in_cache = (
+            hand_tuned(hidden_nd) and head.loss_of is plain_loss(head.softcap) and shift is None and len(hidden_nd) > 0
+        )
         grad_hidden, losses, added = torch.empty_like(hidden_nd), [], torch.zeros((), device=hidden_nd.device)
         grad_weight = None
         if ctx.needs_input_grad[1] and not _is_one_bf16_product(master_vd, weight_vd, len(chunks)):
             grad_weight = torch.zeros(master_vd.shape, device=weight_vd.device)
         for rows in chunks:
             if in_cache and (
-                done := _chunk_in_cache(hidden_nd[rows], weight_vd, targets_n[rows], grad_weight, trained_k)
+                done := _chunk_in_cache(
+                    hidden_nd[rows], weight_vd, targets_n[rows], head.softcap, grad_weight, trained_k
+                )
             ):
                 chunk_losses, grad_hidden[rows] = done
             else:
                 logits_nv = times_transposed(hidden_nd[rows], weight_vd)
                 if shift:  # before `loss_of` overwrites the logits, which are 0 for padding
-                    added -= torch.linalg.vecdot(shift_nv := shift(rows), logits_nv.float()).sum()
-                chunk_losses, grad_logits = loss_of(logits_nv, targets_n[rows])
+                    shift_nv = shift(rows)
+                    added -= _shifted_loss_(shift_nv, logits_nv, head.softcap)
+                chunk_losses, grad_logits = head.loss_of(logits_nv, targets_n[rows])
                 del logits_nv
                 if shift:
                     grad_logits -= shift_nv
@@ -234,6 +309,11 @@ class Head(NamedTuple):
     copy_vd: Tensor | None = None  # the weight in the precision of the input, if one is kept
     trained_rows: TrainedRows | None = None
     max_targets: int | None = None  # of any call, if the host knows
+    softcap: float | None = None  # which `loss_of` already applies
+
+    @classmethod
+    def capped_at(cls, softcap: float | None) -> "Head":
+        return cls(plain_loss(softcap), softcap=softcap)
 
     def copy_of(self, weight_vd: Tensor, hidden: Tensor) -> Tensor:
         return weight_vd.detach().to(hidden.dtype) if self.copy_vd is None else self.copy_vd
@@ -296,16 +376,16 @@ class Head(NamedTuple):
         if torch.is_grad_enabled():
             trained_k, master = self.trained_rows or (None, weight_vd)
             sums: tuple[Tensor, Tensor] = _HeadLoss.apply(
-                hidden_nd, master, copy_vd, targets_n, self.loss_of, chunks, shift, trained_k
+                hidden_nd, master, copy_vd, targets_n, self, chunks, shift, trained_k
             )
             return sums
         loss = self.token_losses(hidden_nd, copy_vd, targets_n, chunks).sum()
         return loss, torch.zeros_like(loss)
 
 
-def head_loss(hidden: Tensor, weight_vd: Tensor, targets: Tensor) -> Tensor:
+def head_loss(hidden: Tensor, weight_vd: Tensor, targets: Tensor, softcap: float | None = None) -> Tensor:
     """The summed cross-entropy of a model without tensor parallelism."""
-    return Head().summed_loss(hidden, weight_vd, targets)[0]
+    return Head.capped_at(softcap).summed_loss(hidden, weight_vd, targets)[0]
 
 
 def _among(shift: TargetShift, kept: Tensor) -> TargetShift:
