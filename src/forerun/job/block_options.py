@@ -3,9 +3,9 @@
 An option that is not set is not stored. A token mixer with settings of its own has a table, named as in `model.mixers`.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, PositiveFloat, model_validator
 
 from forerun.job.section import Count, CountFromZero, Section
 
@@ -15,7 +15,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Activation = Literal["silu", "gelu_tanh", "clamped_silu", "squared_relu"]
 NormPlacement = Literal["pre", "post", "sandwich"]
 FeedForwardName = Literal["dense", "experts", "none"]
-MixerName = Literal["attention", "latent_attention", "none"]
+MixerName = Literal["attention", "latent_attention", "delta_net", "none"]
 
 _LLAMA_VALUES = {"norm_placement": "pre", "activation": "silu", "rope_fraction": 1, "mixers": ("attention",)}
 
@@ -29,8 +29,25 @@ class LatentAttentionOptions(Section):
     value_dim: Width = 128
 
 
+class DeltaNetOptions(Section):
+    """Each head of queries and keys serves `value_heads / key_heads` heads of values."""
+
+    key_heads: Width = 16
+    value_heads: Width = 32
+    key_dim: Width = 128
+    value_dim: Width = 128
+    conv_width: Annotated[Count, Field(ge=2, le=16)] = 4
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.value_heads % self.key_heads:
+            raise ValueError(f"key_heads = {self.key_heads} must divide value_heads = {self.value_heads}")
+        return self
+
+
 class MixerTables(Section):
     latent_attention: LatentAttentionOptions | None = None
+    delta_net: DeltaNetOptions | None = None
 
 
 class BlockOptions(MixerTables):

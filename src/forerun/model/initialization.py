@@ -12,6 +12,9 @@ from forerun.job.shape import Shape
 from forerun.model.tensor_files import Parts
 
 _CONSTANTS = {"zeros": 0.0, "ones": 1.0}
+# Mamba-2's (arXiv 2405.21060). The heads of a recurrence then remember for between one and a thousand tokens.
+_DECAY_RATE_RANGE = (1.0, 16.0)
+_TIME_STEP_RANGE = (0.001, 0.1)
 
 
 def initial_std(shape: Shape, weight: ParameterSpec) -> float:
@@ -28,6 +31,11 @@ def initial_value(shape: Shape, weight: ParameterSpec, seed: int) -> Tensor:
     if weight.initializer in _CONSTANTS:
         return torch.full(weight.size, _CONSTANTS[weight.initializer])
     generator = torch.Generator().manual_seed(xxhash.xxh64_intdigest(weight.name.encode(), seed))
+    if weight.initializer == "decay_rate":  # stored as its logarithm
+        return torch.empty(weight.size).uniform_(*_DECAY_RATE_RANGE, generator=generator).log()
+    if weight.initializer == "time_step":  # log-uniform, and stored as the input of a softplus
+        shortest, longest = map(math.log, _TIME_STEP_RANGE)
+        return torch.empty(weight.size).uniform_(shortest, longest, generator=generator).exp().expm1().log()
     return torch.empty(weight.size).normal_(std=initial_std(shape, weight), generator=generator)
 
 
