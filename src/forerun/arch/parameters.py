@@ -138,14 +138,14 @@ def active_values(shape: Shape, specs: Iterable[ParameterSpec], matrices_only: b
 def tensor_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
     """All that a model's file holds."""
     weights = (weight for weight in parameter_specs(shape) if weight.role not in ADAPTERS)
-    return {weight.name: weight.size for weight in weights} | {spec.name: spec.size for spec in buffer_specs(shape)}
+    return {weight.name: weight.size for weight in weights} | _buffer_sizes(shape)
 
 
 def trained_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
-    """The tensors that training changes."""
+    """The tensors that a checkpoint holds. Under LoRA, only the adapters."""
     weights = {weight.name: weight.size for weight in parameter_specs(shape) if weight.trainable}
-    return weights if shape.lora else weights | router_bias_sizes(shape)
+    return weights if shape.lora else weights | _buffer_sizes(shape)
 
 
-def router_bias_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
-    return {spec.name: spec.size for spec in buffer_specs(shape) if spec.balances_experts}
+def _buffer_sizes(shape: Shape) -> dict[str, tuple[int, ...]]:
+    return {spec.name: spec.size for spec in buffer_specs(shape)}

@@ -15,7 +15,7 @@ from forerun.job.schema import ModelSpec
 from forerun.job.shape import Shape, complete_shape
 
 # These change no weight's size, so a run that continues from weights may set them.
-_FREE_WITH_WEIGHTS = ("context", "rope_", "window", "global_", "moe.balance")
+_FREE_WITH_WEIGHTS = ("context", "rope_", "window", "global_every", "global_layers", "moe.balance")
 
 
 def presets() -> dict[str, Table]:
@@ -90,8 +90,19 @@ def _adapt(base: Table, given: Table) -> None:
     """Drop what only followed from a key that the job changes."""
     if given.keys() & {"hidden", "heads"} and base.get("head_dim", 0) * base["heads"] == base["hidden"]:
         del base["head_dim"]
+    if "shared_kv_layers" in base and "layers" in given:
+        _keep_share_of_shared_kv(base, given["layers"])
     for key in base.keys() & {"global_layers", "nope_layers"}:
         base[key] = [layer for layer in base[key] if layer < given.get("layers", layer + 1)]
+
+
+def _keep_share_of_shared_kv(base: Table, layers: int) -> None:
+    """The layers up to the first global one keep their own keys and values, since the others have none to reuse."""
+    min_lending_layers = base.get("global_every") or min(base.get("global_layers") or [0]) + 1
+    base["shared_kv_layers"] = min(base["shared_kv_layers"] * layers // base["layers"], layers - min_lending_layers)
+    if base["shared_kv_layers"] < 1:
+        del base["shared_kv_layers"]
+        base.pop("shared_kv_ffn_hidden", None)
 
 
 def _drop_other_scaling(base: Table, given: Table) -> None:

@@ -175,6 +175,8 @@ def check_shape(shape: Shape) -> None:
         raise InputError(f"model.head_dim is {shape.head_dim}, but rotary positions need an even number.")
     _check_rope(shape)
     _check_layer_patterns(shape)
+    _check_global_attention(shape)
+    _check_shared_kv(shape)
     if shape.qk_norm_across_heads and not shape.qk_norm:
         raise InputError("model.qk_norm_across_heads needs model.qk_norm = true.")
     if shape.moe and not shape.moe.top_k <= shape.moe.experts >= 2:
@@ -195,6 +197,28 @@ def _check_layer_patterns(shape: Shape) -> None:
         raise InputError('model.feed_forwards must give some layer "experts" if [model.moe] is set, and only then.')
     if shape.moe and shape.moe.dense_layers:
         raise InputError("Set model.feed_forwards or model.moe.dense_layers, not both.")
+
+
+def _check_global_attention(shape: Shape) -> None:
+    if shape.global_kv_heads and shape.heads % shape.global_kv_heads:
+        raise InputError(f"model.global_kv_heads = {shape.global_kv_heads} must divide model.heads = {shape.heads}.")
+    if shape.global_head_dim and shape.global_head_dim % 2:
+        raise InputError(f"model.global_head_dim is {shape.global_head_dim}, but rotary positions need an even number.")
+
+
+def _check_shared_kv(shape: Shape) -> None:
+    if not (sharing := shape.shared_kv_layers):
+        if shape.shared_kv_ffn_hidden:
+            raise InputError("model.shared_kv_ffn_hidden needs model.shared_kv_layers.")
+        return
+    if set(shape.mixers or ()) - {"attention"}:
+        raise InputError('model.shared_kv_layers needs "attention" as the mixer of every layer.')
+    windows = [shape.window_of(layer) for layer in range(shape.layers)]
+    if set(windows[:-sharing]) != set(windows):
+        raise InputError(
+            f"model.shared_kv_layers = {sharing} is too many for {shape.layers} layers. Each of them reuses the keys "
+            "and values of an earlier layer with the same window, so one of each kind must come before them."
+        )
 
 
 def _check_rope(shape: Shape) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from forerun.arch import ParameterSpec
 from forerun.arch.fp8 import converted_weights
 from forerun.arch.memory import state_value_bytes
-from forerun.arch.parameters import router_bias_sizes
+from forerun.arch.parameters import buffer_specs
 from forerun.arch.pipeline_stages import stage_layers
 from forerun.arch.sharding import Box, computed_box, has_16_bit_copy, held_box, stage_parameters
 from forerun.arch.shared_prefixes import job_suits_shared_prefixes, layout_suits_shared_prefixes
@@ -117,9 +117,10 @@ class ParallelModel:
         self.head_copy = None if self._head is None else torch.empty_like(self._head, dtype=compute_dtype)
         self._refresh_fp8_scales()  # which allocates them
         buffers = {name: buffer for stage in self.stages for name, buffer in stage.named_buffers()}
-        moving = {} if shape.lora else router_bias_sizes(shape)
-        self.router_biases = {name: buffer for name, buffer in buffers.items() if name in moving}
-        self._constants = {name: buffer for name, buffer in buffers.items() if name not in moving}
+        self._saved_buffers = {} if shape.lora else buffers
+        self._frozen_buffers = buffers if shape.lora else {}
+        balancing = {spec.name for spec in buffer_specs(shape) if spec.balances_experts}
+        self.router_biases = {name: bias for name, bias in self._saved_buffers.items() if name in balancing}
 
     def _state_dtype_of(self, weight: ParameterSpec) -> torch.dtype:
         return torch.bfloat16 if state_value_bytes(weight, self._state_dtype) == 2 else torch.float32
@@ -192,7 +193,7 @@ class ParallelModel:
             if param.primary or not primary_only
         }
         if not (primary_only and any(self.mesh.place[1:])):
-            parts |= _whole(self.router_biases)
+            parts |= _whole(self._saved_buffers)
         return parts
 
     def load_weights(self, seed: int, load: Load | None = None) -> None:
@@ -201,7 +202,7 @@ class ParallelModel:
         load = load or from_seed
         for shard in self.frozen:
             shard.load(self.shape, load)
-        load(_whole(self._constants))
+        load(_whole(self._frozen_buffers))
         if self.shape.lora:
             self._initialize_adapters(self.shape.lora.token_ids or (), from_seed, load)
         else:
