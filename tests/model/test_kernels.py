@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from forerun.model import masks
 from forerun.model.kernels import cross_entropy, expert_loop, experts, feed_forward, matmul, pointwise
+from forerun.model.kernels.gating import GATINGS
 from forerun.model.visibility import Visibility, first_visible_keys
 from forerun.train.batches import document_positions
 
@@ -136,22 +137,59 @@ def test_no_logits_are_made_for_tokens_without_a_loss(targets):
     assert weight.grad.any() == any(counted)
 
 
+def clamped_swiglu(gate, up):
+    return F.silu(1.702 * gate.clamp(max=7)) / 1.702 * (up.clamp(-7, 7) + 1)
+
+
+GATED = {
+    "silu": lambda gate, up: F.silu(gate) * up,
+    "gelu_tanh": lambda gate, up: F.gelu(gate, approximate="tanh") * up,
+    "clamped_silu": clamped_swiglu,
+}
+
+
+@pytest.mark.parametrize("activation", GATED)
+def test_a_gated_activation_and_its_derivatives(activation):
+    gate, up = (6 * torch.randn(2, 500, generator=torch.Generator().manual_seed(0))).requires_grad_()
+    expected = GATED[activation](gate, up)
+    derivatives = torch.autograd.grad(expected.sum(), (gate, up))
+    torch.testing.assert_close(GATINGS[activation].gated(gate, up), expected)
+    found = GATINGS[activation].gated_with_derivatives_(gate.detach().clone(), up.detach().clone())
+    torch.testing.assert_close(found, (expected, *derivatives))
+
+
 @EVERY_FORM
-@given(tokens=st.integers(1, 70), top_k=st.integers(1, 3), unused=st.integers(0, 2), inner=st.sampled_from([8, 13]))
-def test_experts_drop_no_token_whatever_their_load(dtype, tokens, top_k, unused, inner):
+@given(
+    tokens=st.integers(1, 70),
+    top_k=st.integers(1, 3),
+    unused=st.integers(0, 2),
+    inner=st.sampled_from([8, 13]),
+    activation=st.sampled_from(list(GATED)),
+    has_biases=st.booleans(),
+)
+def test_experts_drop_no_token_whatever_their_load(dtype, tokens, top_k, unused, inner, activation, has_biases):
+    # In 16 bits, rounding would carry some values across the clamp, where the gradient jumps.
+    scale = 0.25 if activation == "clamped_silu" and dtype != torch.float32 else 1
     chosen = (
         torch.rand(tokens, 5 - unused, generator=torch.Generator().manual_seed(tokens)).topk(top_k).indices + unused
     )
 
-    def ours(x, weights, *matrices):
-        routes, counts = experts.sort_by_expert(chosen), chosen.flatten().bincount(minlength=5)
-        y = experts.run_experts(experts.dispatch(x, routes), weights.flatten()[routes.choices_r], counts, *matrices)
+    def ours(x, weights, gate, up, down, *biases):
+        routes = experts.sort_by_expert(chosen)
+        counts = chosen.flatten().bincount(minlength=5)
+        rows = experts.dispatch(x * scale, routes)
+        biases = [bias.to(dtype) for bias in biases]
+        weights = weights.flatten()[routes.choices_r]
+        y = experts.run_experts(rows, weights, counts, GATINGS[activation], (gate, up, down), biases)
         return experts.combine(y, routes)
 
-    def reference(x, weights, gate, up, down):
-        inner = F.silu(torch.einsum("nd,nkid->nki", x, gate[chosen])) * torch.einsum("nd,nkid->nki", x, up[chosen])
-        return torch.einsum("nk,nki,nkdi->nd", weights, inner, down[chosen])
+    def reference(x, weights, gate, up, down, *biases):
+        gate_bias, up_bias, down_bias = [bias[chosen] for bias in biases] or (0, 0, 0)
+        gated = torch.einsum("nd,nkid->nki", x * scale, gate[chosen]) + gate_bias
+        upped = torch.einsum("nd,nkid->nki", x * scale, up[chosen]) + up_bias
+        outputs = torch.einsum("nki,nkdi->nkd", GATED[activation](gated, upped), down[chosen]) + down_bias
+        return torch.einsum("nk,nkd->nd", weights, outputs)
 
-    assert_agrees(
-        ours, reference, [(tokens, 16), (tokens, top_k), (5, inner, 16), (5, inner, 16), (5, 16, inner)], dtype
-    )
+    matrices = [(5, inner, 16), (5, inner, 16), (5, 16, inner)]
+    biases = [size[:2] for size in matrices if has_biases]
+    assert_agrees(ours, reference, [(tokens, 16), (tokens, top_k), *matrices, *biases], dtype)

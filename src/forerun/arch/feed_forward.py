@@ -19,6 +19,10 @@ from forerun.arch.parts import Axis, Part, norm_spec
 from forerun.job.block_options import Activation
 from forerun.job.shape import MoeShape, Shape
 
+# gpt-oss's activation, `clamped_silu`: where it clamps its inputs, and the slope of its sigmoid.
+CLAMPED_SILU_LIMIT = 7.0
+CLAMPED_SILU_SLOPE = 1.702
+
 
 @dataclass(frozen=True)
 class MlpSpec(Part):

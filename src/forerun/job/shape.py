@@ -25,6 +25,11 @@ class MoeShape(MoeOptions):
     def is_plain_softmax(self) -> bool:
         return self.router == "softmax" and self.balance == "loss" and not self.shared_hidden
 
+    @property
+    def experts_scored_per_group(self) -> int:
+        """A group's score is the sum of its best experts' scores: two in DeepSeek-V3, and one in DeepSeek-V2."""
+        return 2 if self.router == "sigmoid" else 1
+
 
 class Rope(NamedTuple):
     """All that a layer's rotary embedding depends on."""
@@ -179,11 +184,46 @@ def check_shape(shape: Shape) -> None:
     _check_shared_kv(shape)
     if shape.qk_norm_across_heads and not shape.qk_norm:
         raise InputError("model.qk_norm_across_heads needs model.qk_norm = true.")
-    if shape.moe and not shape.moe.top_k <= shape.moe.experts >= 2:
-        raise InputError(f"model.moe.experts must be at least 2, and at least model.moe.top_k = {shape.moe.top_k}.")
-    if shape.moe and shape.moe.dense_layers >= shape.layers:
+    if shape.moe:
+        _check_experts(shape, shape.moe)
+        _check_expert_groups(shape.moe)
+
+
+def _check_experts(shape: Shape, moe: MoeShape) -> None:
+    if not moe.top_k <= moe.experts >= 2:
+        raise InputError(f"model.moe.experts must be at least 2, and at least model.moe.top_k = {moe.top_k}.")
+    if moe.dense_layers >= shape.layers:
         raise InputError(
             f"model.moe.dense_layers must be below model.layers = {shape.layers}, or no layer has experts."
+        )
+    for key in ("shared_gate", "separate_norms"):
+        if getattr(moe, key) and not moe.shared_hidden:
+            raise InputError(f"model.moe.{key} needs a shared expert. Set model.moe.shared_hidden to its width.")
+    if moe.separate_norms and not shape.has_pre_norms:
+        raise InputError(
+            'model.moe.separate_norms needs a norm before the experts, which model.norm_placement = "post" removes.'
+        )
+
+
+def _check_expert_groups(moe: MoeShape) -> None:
+    if moe.groups is None and moe.top_groups is None:
+        return
+    if moe.groups is None or moe.top_groups is None:
+        raise InputError("Set both model.moe.groups and model.moe.top_groups, the groups that one token may use.")
+    if moe.experts % moe.groups:
+        raise InputError(f"model.moe.groups = {moe.groups} must divide model.moe.experts = {moe.experts}.")
+    if moe.top_groups > moe.groups:
+        raise InputError(f"model.moe.top_groups = {moe.top_groups} must not exceed model.moe.groups = {moe.groups}.")
+    group_size = moe.experts // moe.groups
+    if group_size < moe.experts_scored_per_group:
+        raise InputError(
+            f"model.moe.groups = {moe.groups} leaves one expert in each group, but a sigmoid router scores a group "
+            "by its best two."
+        )
+    if moe.top_groups * group_size < moe.top_k:
+        raise InputError(
+            f"model.moe.top_groups = {moe.top_groups} leaves a token {moe.top_groups * group_size} experts, fewer "
+            f"than model.moe.top_k = {moe.top_k}."
         )
 
 

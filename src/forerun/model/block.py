@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from forerun.arch.feed_forward import ExpertsSpec
 from forerun.arch.layers import LayerSpec
-from forerun.model.layers import FeedForward, Linear, gelu_tanh
+from forerun.model.kernels.gating import gelu_tanh
+from forerun.model.layers import FeedForward, Linear
 from forerun.model.mixers import build_mixer
 from forerun.model.mixers.base import MixerModule
 from forerun.model.moe import ExpertLoad, MixtureOfExperts

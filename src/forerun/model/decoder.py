@@ -14,7 +14,7 @@ from forerun.job.shape import Shape
 from forerun.model.block import Block
 from forerun.model.kernels.matmul import linear
 from forerun.model.layer_embeddings import LayerEmbeddings
-from forerun.model.layers import Embedding, Linear
+from forerun.model.layers import Embedding, Linear, stream_dtype
 from forerun.model.masks import MaskBuilder, strip_mask
 from forerun.model.moe import ExpertLoad
 from forerun.model.norms import norm_of
@@ -35,11 +35,6 @@ class Cache:
 
     by_layer: dict[int, Any]
     length: int = 0
-
-
-def stream_dtype(compute_dtype: torch.dtype) -> torch.dtype:
-    """The residual stream's type. It grows past FP16's range in some pretrained models, such as Gemma 3."""
-    return torch.float32 if compute_dtype == torch.float16 else compute_dtype
 
 
 class Decoder(nn.Module):

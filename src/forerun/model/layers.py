@@ -1,13 +1,12 @@
 """The small modules that attention, experts and the decoder are made of."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
 from forerun.arch.feed_forward import MlpSpec
 from forerun.model.kernels import hand_tuned
 from forerun.model.kernels.feed_forward import feed_forward
+from forerun.model.kernels.gating import GATINGS, SwiGLU
 from forerun.model.kernels.matmul import linear, projections
 from forerun.model.kernels.pointwise import rms_norm
 
@@ -61,22 +60,21 @@ class RMSNorm(nn.Module):
         return rms_norm(x, self.weight, self.eps)
 
 
-def gelu_tanh(x: Tensor) -> Tensor:
-    return nn.functional.gelu(x, approximate="tanh")
+def stream_dtype(compute_dtype: torch.dtype) -> torch.dtype:
+    """The residual stream's type. It grows past FP16's range in some pretrained models, such as Gemma 3."""
+    return torch.float32 if compute_dtype == torch.float16 else compute_dtype
 
 
 class FeedForward(nn.Module):
     def __init__(self, spec: MlpSpec) -> None:
         super().__init__()
-        self.activation: Callable[[Tensor], Tensor] = (
-            gelu_tanh if spec.activation == "gelu_tanh" else nn.functional.silu
-        )
+        self.gating = GATINGS[spec.activation]
         self.gate_proj = Linear(spec.hidden, spec.inner, bias=spec.has_biases)
         self.up_proj = Linear(spec.hidden, spec.inner, bias=spec.has_biases)
         self.down_proj = Linear(spec.inner, spec.hidden, bias=spec.has_biases)
 
     def forward(self, x: Tensor) -> Tensor:
-        is_swiglu = self.activation is nn.functional.silu
+        is_swiglu = isinstance(self.gating, SwiGLU)
         if is_swiglu and hand_tuned(x) and _can_fuse(self.gate_proj, self.up_proj, self.down_proj):
             return feed_forward(x, self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight)
         gate, up = project(x, self.gate_proj, self.up_proj)
@@ -84,4 +82,4 @@ class FeedForward(nn.Module):
         return y
 
     def gated(self, gate: Tensor, up: Tensor) -> Tensor:
-        return self.activation(gate) * up
+        return self.gating.gated(gate, up)

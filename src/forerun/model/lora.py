@@ -1,7 +1,7 @@
 """LoRA layers, which take the place of a block's projections, and merging them back into plain weights."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from forerun.arch.sharding import Box
 from forerun.job.lora_spec import Quantization
 from forerun.job.shape import Shape
 from forerun.model.kernels import hand_tuned
+from forerun.model.kernels.experts import run_grouped
 from forerun.model.kernels.grouped_matmul import GROUPED_ALIGNMENT, grouped_linear
 from forerun.model.kernels.lora import Projection, adapted_feed_forward, project_adapted, project_plainly
 from forerun.model.kernels.quantization import code_values, dequantize, quantize
@@ -105,7 +106,7 @@ class LoraLinear(Linear):
     @staticmethod
     def together(x: Tensor, *layers: "LoraLinear") -> tuple[Tensor, ...]:  # type: ignore[override]
         outputs = zip(project_adapted(x, [layer.projection(x.dtype) for layer in layers]), layers, strict=True)
-        return tuple(y if layer.bias is None else y + layer.bias for y, layer in outputs)
+        return tuple(y if layer.bias is None else y + layer.bias.to(y.dtype) for y, layer in outputs)
 
     def forward(self, input: Tensor) -> Tensor:
         return self.together(input, self)[0]
@@ -129,8 +130,9 @@ def _projections(module: nn.Module, dtype: torch.dtype) -> list[Projection]:
 class LoraFeedForward(FeedForward):
     def forward(self, x: Tensor) -> Tensor:
         projections = _projections(self, x.dtype)
-        if hand_tuned(x) or projections[0].rounding is not None:
-            return adapted_feed_forward(x, self.activation is F.silu, *projections)
+        is_fused = hand_tuned(x) or projections[0].rounding is not None
+        if is_fused and self.down_proj.bias is None:
+            return adapted_feed_forward(x, self.gating, *projections)
         return super().forward(x)
 
 
@@ -138,8 +140,8 @@ class LoraExperts(Experts):
     def forward(self, x_rd: Tensor, weights_r: Tensor, counts_e: Tensor) -> Tensor:
         gate, up, down = _projections(self, x_rd.dtype)
         product = grouped_linear(counts_e, x_rd.dtype, (gate.weight.shape[1], x_rd.shape[1]))
-        inner = F.silu(project_plainly(x_rd, gate, product)) * project_plainly(x_rd, up, product)
-        return project_plainly(inner * weights_r[:, None].to(x_rd.dtype), down, product)
+        project = partial(project_plainly, product=product)
+        return run_grouped(x_rd, weights_r, counts_e, self.gating, project, (gate, up, down), self.biases(x_rd.dtype))
 
 
 def apply_lora(

@@ -3,16 +3,18 @@
 Load statistics are returned, never stored on the module, so recomputing a layer cannot count them twice.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from forerun.arch.feed_forward import ExpertsSpec
-from forerun.job.shape import MoeShape
+from forerun.arch.feed_forward import ExpertsSpec, MlpSpec
 from forerun.model.kernels.experts import combine, dispatch, run_experts, sort_by_expert
+from forerun.model.kernels.gating import GATINGS
 from forerun.model.kernels.matmul import linear_in_fp32
-from forerun.model.layers import FeedForward
+from forerun.model.layers import FeedForward, stream_dtype
+from forerun.model.norms import norm_of
 
 
 class ExpertLoad(NamedTuple):
@@ -28,63 +30,137 @@ def balance_loss(load: ExpertLoad) -> Tensor:
     return fractions_be.shape[-1] * (fractions_be * load.shares_be).sum()
 
 
-class Router(nn.Module):
+class Weights(nn.Module):
+    """The parameters of a projection that its owner computes."""
+
+    def __init__(self, *size: int, has_bias: bool = False) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(size))
+        self.bias: Tensor | None
+        self.register_parameter("bias", nn.Parameter(torch.empty(size[:-1])) if has_bias else None)
+
+
+class Router(Weights):
     e_score_correction_bias: Tensor | None
 
-    def __init__(self, hidden: int, moe: MoeShape) -> None:
-        super().__init__()
-        self.top_k, self.normalize_top_k = moe.top_k, moe.normalize_top_k
-        self.weight = nn.Parameter(torch.empty(moe.experts, hidden))
+    def __init__(self, spec: ExpertsSpec) -> None:
+        moe = spec.moe
+        super().__init__(moe.experts, spec.hidden, has_bias=spec.expert.has_biases)
+        self.top_k = moe.top_k
+        self.normalize_top_k = moe.normalize_top_k
+        self.routed_scale = moe.routed_scale or 1.0
+        self.groups = moe.groups or 1
+        self.top_groups = moe.top_groups or 1
+        self.experts_scored_per_group = moe.experts_scored_per_group
         self.register_buffer("e_score_correction_bias", torch.empty(moe.experts) if moe.router == "sigmoid" else None)
 
-    def forward(self, x_btd: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, x_btd: Tensor, gain_d: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """The chosen experts, their weights, and every expert's share of the scores. Always in FP32."""
-        logits = linear_in_fp32(x_btd, self.weight)
+        # A gain on the input is cheaper on the weight, and is not rounded there.
+        logits = linear_in_fp32(x_btd, self.weight if gain_d is None else self.weight * gain_d)
+        if self.bias is not None:
+            logits = logits + self.bias
         if self.e_score_correction_bias is None:
             scores = shares = ranking = logits.softmax(-1)
         else:
             scores = logits.sigmoid()
             shares = scores / (scores.sum(-1, keepdim=True) + 1e-20)
             ranking = scores + self.e_score_correction_bias
-        experts_btk = ranking.detach().topk(self.top_k, sorted=False).indices
+        experts_btk = self._within_top_groups(ranking.detach()).topk(self.top_k, sorted=False).indices
         weights_btk = scores.gather(-1, experts_btk)
         if self.normalize_top_k:
             weights_btk = weights_btk / (weights_btk.sum(-1, keepdim=True) + 1e-20)
+        if self.routed_scale != 1:
+            weights_btk = weights_btk * self.routed_scale
         return experts_btk, weights_btk, shares
 
-
-class StackedWeight(nn.Module):
-    def __init__(self, *size: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(size))
+    def _within_top_groups(self, ranking_bte: Tensor) -> Tensor:
+        """Rank the experts of all other groups last."""
+        if self.top_groups == self.groups:
+            return ranking_bte
+        ranking_btgm = ranking_bte.unflatten(-1, (self.groups, -1))
+        scores_btg = ranking_btgm.topk(self.experts_scored_per_group).values.sum(-1)
+        chosen = scores_btg.topk(self.top_groups, sorted=False).indices
+        is_dropped_btg = torch.ones_like(scores_btg, dtype=torch.bool).scatter_(-1, chosen, False)
+        return ranking_btgm.masked_fill(is_dropped_btg[..., None], -math.inf).flatten(-2)
 
 
 class Experts(nn.Module):
-    def __init__(self, experts: int, hidden: int, inner: int) -> None:
+    def __init__(self, experts: int, spec: MlpSpec) -> None:
         super().__init__()
-        self.gate_proj = StackedWeight(experts, inner, hidden)
-        self.up_proj = StackedWeight(experts, inner, hidden)
-        self.down_proj = StackedWeight(experts, hidden, inner)
+        self.gating = GATINGS[spec.activation]
+        self.gate_proj = Weights(experts, spec.inner, spec.hidden, has_bias=spec.has_biases)
+        self.up_proj = Weights(experts, spec.inner, spec.hidden, has_bias=spec.has_biases)
+        self.down_proj = Weights(experts, spec.hidden, spec.inner, has_bias=spec.has_biases)
+        self._first_expert = 0
+        self._own_experts = experts
+
+    def keep_share(self, index: int, shares: int) -> None:
+        """Say that the matrices are those of only one share of the experts. The biases stay whole."""
+        self._own_experts //= shares
+        self._first_expert = index * self._own_experts
+
+    def biases(self, dtype: torch.dtype) -> list[Tensor]:
+        whole = (self.gate_proj.bias, self.up_proj.bias, self.down_proj.bias)
+        return [bias.narrow(0, self._first_expert, self._own_experts).to(dtype) for bias in whole if bias is not None]
 
     def forward(self, x_rd: Tensor, weights_r: Tensor, counts_e: Tensor) -> Tensor:
-        return run_experts(x_rd, weights_r, counts_e, self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight)
+        matrices = (self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight)
+        return run_experts(x_rd, weights_r, counts_e, self.gating, matrices, self.biases(x_rd.dtype))
 
 
 class MixtureOfExperts(nn.Module):
     def __init__(self, spec: ExpertsSpec) -> None:
         super().__init__()
-        self.gate = Router(spec.hidden, spec.moe)
-        self.experts = Experts(spec.moe.experts, spec.hidden, spec.expert.inner)
+        self.gate = Router(spec)
+        self.experts = Experts(spec.moe.experts, spec.expert)
         self.shared_experts = FeedForward(spec.shared) if spec.shared else None
+        self.shared_expert_gate = Weights(1, spec.hidden) if spec.moe.shared_gate else None
+        self.has_separate_norms = bool(spec.moe.separate_norms)
+        if self.has_separate_norms:
+            self.router_gain = nn.Parameter(torch.empty(spec.hidden))
+            self.routed_gain = nn.Parameter(torch.empty(spec.hidden))
+            self.shared_gain = nn.Parameter(torch.empty(spec.hidden))
+            self.expert_scales = nn.Parameter(torch.empty(spec.moe.experts))
+            self.routed_output_norm = norm_of(spec.norm, spec.hidden)
+            self.shared_output_norm = norm_of(spec.norm, spec.hidden)
 
     def forward(self, x_btd: Tensor, counted_bt: Tensor) -> tuple[Tensor, ExpertLoad]:
-        experts_btk, weights_btk, shares_bte = self.gate(x_btd)
+        experts_btk, weights_btk, shares_bte = self._route(x_btd)
         chosen_bte = torch.zeros_like(shares_bte, dtype=torch.int32).scatter_(-1, experts_btk, 1)
-        routes = sort_by_expert(experts_btk.flatten(0, 1))
-        weights_r = weights_btk.flatten().gather(0, routes.choices_r)
-        y_rd = self.experts(dispatch(x_btd.flatten(0, 1), routes), weights_r, chosen_bte.sum((0, 1)))
-        y_btd = combine(y_rd, routes).view_as(x_btd)
+        y_btd = self._routed_output(x_btd, experts_btk, weights_btk, chosen_bte.sum((0, 1)))
         if self.shared_experts is not None:
-            y_btd = y_btd + self.shared_experts(x_btd)
+            y_btd = y_btd + self._shared_output(x_btd, self.shared_experts)
         counted_bt1 = counted_bt[..., None]
         return y_btd, ExpertLoad((chosen_bte * counted_bt1).sum(1), (shares_bte * counted_bt1).sum(1))
+
+    def _route(self, x_btd: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        gain_d = self.router_gain * x_btd.shape[-1] ** -0.5 if self.has_separate_norms else None
+        experts_btk, weights_btk, shares_bte = self.gate(x_btd, gain_d)
+        if self.has_separate_norms:
+            # The gradient of this gather is summed over tokens in a fixed order, unlike that of an index.
+            weights_btk = weights_btk * self.expert_scales.expand_as(shares_bte).gather(-1, experts_btk)
+        return experts_btk, weights_btk, shares_bte
+
+    def _routed_output(self, x_btd: Tensor, experts_btk: Tensor, weights_btk: Tensor, counts_e: Tensor) -> Tensor:
+        if self.has_separate_norms:
+            x_btd = (x_btd * self.routed_gain).to(x_btd.dtype)
+        routes = sort_by_expert(experts_btk.flatten(0, 1))
+        weights_r = weights_btk.flatten().gather(0, routes.choices_r)
+        y_rd = self.experts(dispatch(x_btd.flatten(0, 1), routes), weights_r, counts_e)
+        y_btd = combine(y_rd, routes).view_as(x_btd)
+        return _normed(self.routed_output_norm, y_btd) if self.has_separate_norms else y_btd
+
+    def _shared_output(self, x_btd: Tensor, shared_experts: FeedForward) -> Tensor:
+        if self.has_separate_norms:
+            x_btd = (x_btd * self.shared_gain).to(x_btd.dtype)
+        y_btd: Tensor = shared_experts(x_btd)
+        if self.shared_expert_gate is not None:
+            y_btd = y_btd * linear_in_fp32(x_btd, self.shared_expert_gate.weight).sigmoid().to(y_btd.dtype)
+        return _normed(self.shared_output_norm, y_btd) if self.has_separate_norms else y_btd
+
+
+def _normed(norm: nn.Module, y: Tensor) -> Tensor:
+    """In the residual stream's type, since the gain alone can overflow FP16."""
+    normed: Tensor = norm(y.to(stream_dtype(y.dtype)))
+    return normed

@@ -23,6 +23,7 @@ def read_row_counts(counts: Tensor) -> list[list[int]]:
 
 
 def apply_expert_parallel(experts: Experts, ep: ParallelGroup, compiled: bool) -> None:
+    experts.keep_share(ep.index, ep.size)
     run_own = experts.forward
     run_compiled = torch.compile(_run_unsorted, dynamic=False) if compiled else None
 

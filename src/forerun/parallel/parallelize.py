@@ -18,8 +18,8 @@ from forerun.arch.pipeline_stages import stage_layers
 from forerun.arch.sharding import Box, computed_box, has_16_bit_copy, held_box, stage_parameters
 from forerun.arch.shared_prefixes import job_suits_shared_prefixes, layout_suits_shared_prefixes
 from forerun.job.resolved import ResolvedJob
-from forerun.model.decoder import stream_dtype
 from forerun.model.initialization import initialize
+from forerun.model.layers import stream_dtype
 from forerun.model.lora import apply_lora
 from forerun.model.masks import attention_kernel
 from forerun.model.moe import Experts

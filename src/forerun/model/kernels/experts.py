@@ -3,8 +3,9 @@
 Both moves are gathers, forward and backward, so there are no atomic adds and the sums have one order.
 """
 
+from collections.abc import Callable, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,10 @@ from torch import Tensor
 
 from forerun.model.kernels import hand_tuned
 from forerun.model.kernels.expert_loop import run_expert_loop
+from forerun.model.kernels.gating import Gating
 from forerun.model.kernels.grouped_matmul import grouped_linear
+
+Matrices = TypeVar("Matrices")
 
 
 class ExpertRoutes(NamedTuple):
@@ -68,15 +72,61 @@ def combine(y_rd: Tensor, routes: ExpertRoutes) -> Tensor:
     return y_nd
 
 
-def run_experts(x_rd: Tensor, weights_r: Tensor, counts_e: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
-    """Each expert's SwiGLU on its `counts_e` rows, scaled by the router's weights.
+def run_experts(
+    x_rd: Tensor,
+    weights_r: Tensor,
+    counts_e: Tensor,
+    gating: Gating,
+    matrices: Sequence[Tensor],
+    biases: Sequence[Tensor] = (),
+) -> Tensor:
+    """Each expert on its `counts_e` rows, scaled by the router's weights.
+
+    `matrices` and any `biases` are those of the gate, up and down projections, stacked by expert.
+    """
+    matrices = [matrix.to(x_rd.dtype) for matrix in matrices]
+    if hand_tuned(x_rd):
+        y_rd: Tensor = run_expert_loop(x_rd, weights_r, counts_e, gating, *matrices, *biases)
+        return y_rd
+    linear = grouped_linear(counts_e, x_rd.dtype, matrices[0].shape[1:])
+    return run_grouped(x_rd, weights_r, counts_e, gating, linear, matrices, biases)
+
+
+def run_grouped(
+    x_rd: Tensor,
+    weights_r: Tensor,
+    counts_e: Tensor,
+    gating: Gating,
+    project: Callable[[Tensor, Matrices], Tensor],
+    matrices: Sequence[Matrices],
+    biases: Sequence[Tensor],
+) -> Tensor:
+    """The plain formula of `run_experts`, in which `project` multiplies each row by its expert's matrix.
 
     The scaling comes before the down projection, so that the experts' outputs need not be kept for backward.
     """
-    gate, up, down = gate.to(x_rd.dtype), up.to(x_rd.dtype), down.to(x_rd.dtype)
-    if hand_tuned(x_rd):
-        y_rd: Tensor = run_expert_loop(x_rd, weights_r, counts_e, gate, up, down)
-        return y_rd
-    linear = grouped_linear(counts_e, x_rd.dtype, gate.shape[1:])
-    inner = F.silu(linear(x_rd, gate)) * linear(x_rd, up)
-    return linear(inner * weights_r[:, None].to(x_rd.dtype), down)
+    gate, up, down = matrices
+    weights_r1 = weights_r[:, None].to(x_rd.dtype)
+    if not biases:
+        return project(gating.gated(project(x_rd, gate), project(x_rd, up)) * weights_r1, down)
+    experts_r = (torch.arange(x_rd.shape[0], device=x_rd.device)[:, None] >= counts_e.cumsum(0)).sum(1)
+    gate_bias, up_bias, down_bias = (_BiasOfRows.apply(bias, experts_r) for bias in biases)
+    inner = gating.gated(project(x_rd, gate) + gate_bias, project(x_rd, up) + up_bias)
+    y_rd: Tensor = project(inner * weights_r1, down) + down_bias * weights_r1
+    return y_rd
+
+
+class _BiasOfRows(torch.autograd.Function):
+    """A gather, whose gradient is a matrix product instead of atomic adds."""
+
+    @staticmethod
+    def forward(ctx: Any, bias_eo: Tensor, experts_r: Tensor) -> Tensor:
+        ctx.save_for_backward(experts_r)
+        ctx.experts = len(bias_eo)
+        return bias_eo.index_select(0, experts_r)
+
+    @staticmethod
+    def backward(ctx: Any, grad_ro: Tensor) -> tuple[Tensor, None]:
+        (experts_r,) = ctx.saved_tensors
+        is_own_er = torch.arange(ctx.experts, device=grad_ro.device)[:, None] == experts_r
+        return is_own_er.to(grad_ro.dtype) @ grad_ro, None

@@ -6,23 +6,13 @@ import torch
 from torch import Tensor
 
 from forerun.model.kernels import values_in_cache
+from forerun.model.kernels.gating import swiglu_with_derivatives_
 from forerun.model.kernels.matmul import add_product_, times_transposed, weight_gradient
 
 
 def feed_forward(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
     y_nd: Tensor = _FeedForward.apply(x.flatten(0, -2), *(weight.to(x.dtype) for weight in (gate, up, down)))
     return y_nd.view_as(x)
-
-
-def swiglu_with_derivatives_(gate: Tensor, up: Tensor, out: Tensor | None = None) -> Tensor:
-    """silu(gate) * up. Overwrites `gate` with the derivative by `up`, and `up` with the derivative by `gate`.
-
-    One exponential serves all three, which leaves two products for backward.
-    """
-    sigmoid = gate.sigmoid()
-    out = torch.mul(gate.mul_(sigmoid), up, out=out)
-    torch.lerp(out, up, sigmoid, out=up)
-    return out
 
 
 class _FeedForward(torch.autograd.Function):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from forerun.arch.quantization import Packing
 from forerun.model.kernels import hand_tuned
+from forerun.model.kernels.gating import Gating
 from forerun.model.kernels.gpu_matmul import sum_of_products
 from forerun.model.kernels.matmul import add_product_, times_transposed, weight_gradient
 from forerun.model.kernels.quantization import dequantize
@@ -71,9 +72,8 @@ def project_adapted(x: Tensor, projections: Sequence[Projection]) -> tuple[Tenso
     return tuple(y.view(*x.shape[:-1], y.shape[1]) for y in outputs)
 
 
-def adapted_feed_forward(x: Tensor, is_silu: bool, gate: Projection, up: Projection, down: Projection) -> Tensor:
-    """A gated feed-forward layer, whose activation is SiLU or else GELU."""
-    y_nd: Tensor = _AdaptedFeedForward.apply(x.flatten(0, -2), is_silu, *gate, *up, *down)
+def adapted_feed_forward(x: Tensor, gating: Gating, gate: Projection, up: Projection, down: Projection) -> Tensor:
+    y_nd: Tensor = _AdaptedFeedForward.apply(x.flatten(0, -2), gating, *gate, *up, *down)
     return y_nd.view_as(x)
 
 
@@ -193,16 +193,6 @@ class _AdaptedProjections(torch.autograd.Function):
         return grad_x, *by_field
 
 
-def _activated(gate: Tensor, is_silu: bool) -> Tensor:
-    return F.silu(gate) if is_silu else F.gelu(gate, approximate="tanh")
-
-
-def _gate_gradient(grad: Tensor, gate: Tensor, is_silu: bool) -> Tensor:
-    aten = torch.ops.aten
-    result: Tensor = aten.silu_backward(grad, gate) if is_silu else aten.gelu_backward(grad, gate, approximate="tanh")
-    return result
-
-
 def _compressed(y_nf: Tensor, projection: Projection) -> tuple[Tensor, Tensor | None]:
     """What to save of a projection's output. With 8-bit products, a GPU saves codes and a scale for each token."""
     if projection.packing is None or projection.rounding is None or hand_tuned(y_nf):
@@ -218,11 +208,11 @@ class _AdaptedFeedForward(torch.autograd.Function):
     """Saves two of the four wide tensors that autograd would."""
 
     @staticmethod
-    def forward(ctx: Any, x_nd: Tensor, is_silu: bool, *fields: Any) -> Tensor:
+    def forward(ctx: Any, x_nd: Tensor, gating: Gating, *fields: Any) -> Tensor:
         gate, up, down = _grouped(fields)
         (gate_nf, up_nf), narrow_in = _forward(x_nd, [gate, up])
-        (y_nd,), narrow_out = _forward(_activated(gate_nf, is_silu).mul_(up_nf), [down])
-        ctx.is_silu = is_silu
+        (y_nd,), narrow_out = _forward(gating.of_gate(gate_nf).mul_(gating.of_up(up_nf)), [down])
+        ctx.gating = gating
         _save(ctx, [gate, up, down], x_nd, narrow_in, narrow_out, *_compressed(gate_nf, gate), *_compressed(up_nf, up))
         return y_nd
 
@@ -231,9 +221,10 @@ class _AdaptedFeedForward(torch.autograd.Function):
         (gate, up, down), (x_nd, narrow_in, narrow_out, saved_gate, gate_scales, saved_up, up_scales) = _saved(ctx)
         gate_nf = _expanded(saved_gate, gate_scales, x_nd.dtype)
         up_nf = _expanded(saved_up, up_scales, x_nd.dtype)
-        activated = _activated(gate_nf, ctx.is_silu)
-        grad_inner, of_down = _backward(activated * up_nf, narrow_out, [down], [grad_nd])
-        grad_up = activated.mul_(grad_inner)
-        grad_gate = _gate_gradient(grad_inner.mul_(up_nf), gate_nf, ctx.is_silu)
+        activated = ctx.gating.of_gate(gate_nf)
+        factor = ctx.gating.of_up(up_nf)
+        grad_inner, of_down = _backward(activated * factor, narrow_out, [down], [grad_nd])
+        grad_up = ctx.gating.up_gradient(activated.mul_(grad_inner), up_nf)
+        grad_gate = ctx.gating.gate_gradient(grad_inner.mul_(factor), gate_nf)
         grad_x, of_gate_and_up = _backward(x_nd, narrow_in, [gate, up], [grad_gate, grad_up])
         return grad_x, None, *of_gate_and_up, *of_down
