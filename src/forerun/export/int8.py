@@ -5,7 +5,6 @@ Routers stay in FP32, because rounding them changes which experts run.
 """
 
 import json
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from forerun.arch.families import family_of, shape_of
+from forerun.arch.families.checkpoint_layout import loaded_tensors
 from forerun.arch.parameters import tensor_sizes
 from forerun.core.errors import InputError
 from forerun.core.hub import read_json_object
@@ -24,7 +24,6 @@ from forerun.core.os_errors import quiet_libraries
 from forerun.data import Tokenizer
 from forerun.inference.stored_model import StoredModel
 from forerun.job.shape import Shape
-from forerun.model.hf import class_contents
 from forerun.model.tensor_files import Parts
 
 _WEIGHTS = "model.safetensors"
@@ -42,16 +41,7 @@ def quiet_transformers() -> Iterator[None]:
 
 def _contents(shape: Shape) -> dict[str, list[str]]:
     """Map each stored tensor to those of ours whose rows are concatenated in it."""
-    if not shape.moe:
-        return class_contents(shape, family_of(shape))
-    # transformers stacks experts, and fuses their gate and up matrices, as it loads. Quantized ones must be stored so.
-    contents = defaultdict(list)
-    for ours in tensor_sizes(shape):
-        name = ours if ours.startswith("lm_head") else f"model.{ours}"
-        if ".experts." in name:
-            name = name.removesuffix(".weight").replace("up_proj", "gate_proj").replace("gate_proj", "gate_up_proj")
-        contents[name].append(ours)
-    return contents
+    return {tensor.names[0]: list(tensor.sizes) for tensor in loaded_tensors(shape, family_of(shape))}
 
 
 def write_int8(folder: Path, model: StoredModel) -> None:

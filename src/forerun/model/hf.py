@@ -1,110 +1,122 @@
 """Read and write Hugging Face model folders, one tensor at a time."""
 
 import json
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from forerun.arch.families import config_of, family_named, family_of
-from forerun.arch.families.base import Family
-from forerun.arch.parameters import tensor_sizes
+from forerun.arch.families import family_in, family_of
+from forerun.arch.families.checkpoint_layout import ClassTensor, Size, absent_shared_experts, class_tensors
+from forerun.arch.families.config_keys import readable_quantization
+from forerun.arch.families.wrappers import text_name_of, wrapped_name_of, wrapper_of
 from forerun.arch.sharding import Box
 from forerun.core.errors import InputError
-from forerun.core.hub import read_json_object, weight_files
+from forerun.core.hub import read_json_object
 from forerun.core.weights_checksum import BLANK_CHECKSUM, write_checksum
 from forerun.job.shape import Shape
 from forerun.model.tensor_files import Part, Parts, write_safetensors
-
-Size = tuple[int, ...]
-
-
-class _Stored(NamedTuple):
-    path: Path
-    key: str
+from forerun.model.weight_files import WeightFiles
 
 
-def _their_names(name: str, size: Size, family: Family) -> list[str]:
-    """transformers stores each expert's matrix separately, so a stacked weight maps to one name per expert."""
-    parts = [family.tensor_names.get(part, part) for part in name.split(".")]
-    parts = parts if name.startswith("lm_head") else [family.decoder_prefix, *parts]
-    if len(size) < 3:
-        return [".".join(parts)]
-    return [".".join([*parts[:-2], str(expert), *parts[-2:]]) for expert in range(size[0])]
+class PretrainedWeights:
+    """The tensors of a model folder, under Forerun's names. Only the requested parts are read.
 
-
-def _family_in(folder: Path) -> Family:
-    return family_named(read_json_object(folder / "config.json").get("model_type"))
-
-
-def class_contents(shape: Shape, family: Family) -> dict[str, list[str]]:
-    """Map each tensor of the family's class to the tensors of ours that are concatenated in it along dimension 0.
-
-    An expert's matrix, whose name holds its index, maps to our stack of all the experts.
+    Raises unless the folder holds exactly this shape's tensors, apart from those that the text model does not use.
     """
-    contents = defaultdict(list)
-    for ours, size in tensor_sizes(shape).items():
-        for theirs in _their_names(ours, size, family):
-            contents[theirs].append(ours)
-    return dict(contents)
 
+    def __init__(self, shape: Shape, folder: Path) -> None:
+        self.folder = folder
+        self.config = read_json_object(folder / "config.json")
+        self.family = family_in(self.config)
+        self.is_wrapped = wrapper_of(self.config) is not None
+        self.files = WeightFiles(folder, readable_quantization(self.config))
+        self.unused_keys: list[str] = []  # such as a vision tower's
+        self._keys: dict[str, str] = {}  # by the text class's names
+        for key in self.files.sizes:
+            name = text_name_of(key, self.is_wrapped)
+            if name is None or self.family.ignores_tensor(name, shape):
+                self.unused_keys.append(key)
+            else:
+                self.files.refuse_unreadable(key)
+                self._keys[name] = key
+        tensors = self._find_layout(shape)
+        self._tensors = {ours: tensor for tensor in tensors for ours in tensor.sizes}
+        self._check_sizes(tensors)
 
-def tensor_contents(shape: Shape, folder: Path) -> dict[str, list[str]]:
-    """`class_contents` for the class of a model folder, under the names that transformers has once it is loaded."""
-    return class_contents(shape, _family_in(folder))
+    def _find_layout(self, shape: Shape) -> tuple[ClassTensor, ...]:
+        """Copies of a model store its experts in either form, whichever it was published in."""
+        own = class_tensors(shape, self.family, self.family.expert_storage)
+        for storage in ("separate", self.family.loaded_expert_storage):
+            tensors = class_tensors(shape, self.family, storage)
+            if any(tensor.per_expert and tensor.names[0] in self._keys for tensor in tensors):
+                return tensors
+        return own
 
+    def _check_sizes(self, tensors: tuple[ClassTensor, ...]) -> None:
+        unchecked = dict(self._keys)
+        for tensor in tensors:
+            size = tensor.size
+            for name in tensor.names:
+                if name not in unchecked:
+                    missing = wrapped_name_of(name) if self.is_wrapped else name
+                    raise InputError(f"{self.folder} lacks the tensor {missing}, which its config.json requires.")
+                key = unchecked.pop(name)
+                stored = self.files.sizes[key]
+                if stored != size:
+                    raise InputError(
+                        f"{self.folder}: the tensor {key} is {list(stored)}, but config.json makes it {list(size)}."
+                    )
+        for name, key in unchecked.items():
+            is_empty = 0 in self.files.sizes[key]
+            if not (is_empty or name.endswith("rotary_emb.inv_freq") or self._is_copy_of_embedding(name)):
+                raise InputError(f"{self.folder} holds the tensor {key}, which its config.json does not describe.")
 
-def _their_sizes(shape: Shape, family: Family) -> dict[str, Size]:
-    sizes = {name: size[-2:] for name, size in tensor_sizes(shape).items()}
-    return {
-        theirs: (sum(sizes[name][0] for name in ours), *sizes[ours[0]][1:])
-        for theirs, ours in class_contents(shape, family).items()
-    }
+    def _is_copy_of_embedding(self, name: str) -> bool:
+        if name != "lm_head.weight":
+            return False
+        return torch.equal(self.files.read(self._keys[name]), self.files.read(self.key_of("embed_tokens.weight")))
 
+    def key_of(self, ours: str) -> str:
+        """The key of the first stored tensor that holds some of one of ours."""
+        return self._keys[self._tensors[ours].names[0]]
 
-def find_weights(shape: Shape, folder: Path) -> dict[str, _Stored]:
-    """Map each tensor to its file and its key there. Raises unless the folder holds exactly this shape's tensors."""
-    places: dict[str, _Stored] = {}
-    sizes: dict[str, Size] = {}
-    paths, family = weight_files(folder), _family_in(folder)
-    for path in paths:
-        try:
-            with safe_open(path, framework="pt") as file:
-                for key in file.keys():  # noqa: SIM118 (not a dict)
-                    if name := family.loaded_name(key):
-                        _refuse_quantized(path, key, file.get_slice(key).get_dtype())
-                        sizes[name], places[name] = tuple(file.get_slice(key).get_shape()), _Stored(path, key)
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"{path} cannot be read: {error}. Download or copy it again.") from error
-    for name, size in _their_sizes(shape, family).items():
-        if name not in sizes:
-            raise InputError(f"{folder} lacks the tensor {name}, which its config.json requires.")
-        if (stored := sizes.pop(name)) != size:
-            raise InputError(f"{folder}: the tensor {name} is {list(stored)}, but config.json makes it {list(size)}.")
-    for name, size in sizes.items():
-        if not (name.endswith("rotary_emb.inv_freq") or 0 in size or _is_copy_of_embedding(name, places, family)):
-            raise InputError(f"{folder} holds the tensor {name}, which its config.json does not describe.")
-    return places
+    @torch.no_grad()
+    def load(self, parts: Parts) -> None:
+        for name, (destination, box) in parts.items():
+            if not destination.numel():
+                continue
+            tensor = self._tensors[name]
+            slices = list(box.slices)
+            slices[tensor.row_dim] = tensor.rows_of(name, slices[tensor.row_dim])
+            with self.files.kept_open():
+                if tensor.per_expert:
+                    for expert, matrix in enumerate(destination, box.start[0]):
+                        _copy_to(matrix, self._read_expert(tensor, expert, slices[1:]))
+                else:
+                    _copy_to(destination, self._read(tensor, slices))
 
+    def _read(self, tensor: ClassTensor, slices: list[slice]) -> Tensor:
+        key = self._keys[tensor.names[0]]
+        if tensor.added_dim is None:
+            return self.files.read(key, tuple(slices))
+        slices.insert(tensor.added_dim, slice(0, 1))
+        return self.files.read(key, tuple(slices)).squeeze(tensor.added_dim)
 
-def _refuse_quantized(path: Path, key: str, dtype: str) -> None:
-    if dtype not in ("F64", "F32", "F16", "BF16"):
-        raise InputError(f"{path} is quantized: {key} is stored as {dtype}. Give the unquantized model.")
+    def _read_expert(self, tensor: ClassTensor, expert: int, slices: list[slice]) -> Tensor:
+        if tensor.is_separate:
+            return self.files.read(self._keys[tensor.names[expert]], tuple(slices))
+        key = self._keys[tensor.names[0]]
+        if tensor.is_transposed:
+            return self.files.read(key, (slice(expert, expert + 1), *reversed(slices)))[0].T
+        return self.files.read(key, (slice(expert, expert + 1), *slices))[0]
 
-
-def _is_copy_of_embedding(name: str, places: dict[str, _Stored], family: Family) -> bool:
-    def read(stored: _Stored) -> Tensor:
-        with safe_open(stored.path, framework="pt") as file:
-            tensor: Tensor = file.get_tensor(stored.key)
-            return tensor
-
-    (embedding,) = _their_names("embed_tokens.weight", (), family)
-    return name == "lm_head.weight" and torch.equal(read(places[name]), read(places[embedding]))
+    def whole(self, name: str, size: Size) -> Tensor:
+        tensor = torch.empty(size)
+        self.load({name: Part(tensor, Box.whole(size))})
+        return tensor
 
 
 def _copy_to(destination: Tensor, stored: Tensor) -> None:
@@ -112,35 +124,26 @@ def _copy_to(destination: Tensor, stored: Tensor) -> None:
     destination.copy_(stored.to(destination.device) if stored.itemsize < destination.itemsize else stored)
 
 
-class PretrainedWeights:
-    """The tensors of a model folder, under Forerun's names. Only the requested parts are read."""
+def joined(tensor: ClassTensor, ours: list[Tensor]) -> Tensor:
+    """Our tensors, or the same experts of each, in the class's arrangement."""
+    dim = tensor.row_dim
+    if tensor.is_interleaved:
+        values = torch.stack(ours, dim + 1).flatten(dim, dim + 1)
+    else:
+        values = torch.cat(ours, dim) if len(ours) > 1 else ours[0]
+    if tensor.added_dim is not None:
+        values = values.unsqueeze(tensor.added_dim)
+    return values.mT if tensor.is_transposed else values
 
-    def __init__(self, shape: Shape, folder: Path) -> None:
-        self._places, self._sizes, self._family = find_weights(shape, folder), tensor_sizes(shape), _family_in(folder)
-        self._first_rows = {
-            name: sum(self._sizes[earlier][0] for earlier in ours[:index])
-            for ours in class_contents(shape, self._family).values()
-            for index, name in enumerate(ours)
-        }
 
-    @torch.no_grad()
-    def load(self, parts: Parts) -> None:
-        for name, (tensor, box) in parts.items():
-            names, destinations = _their_names(name, self._sizes[name], self._family), [tensor]
-            if tensor.ndim == 3:
-                names, destinations = names[box.slices[0]], list(tensor)
-            places, first_row = [self._places[theirs] for theirs in names], self._first_rows[name]
-            slices = box.narrowed(0, first_row, first_row + box.size[0]).slices[-2:]
-            with ExitStack() as stack:
-                paths = {place.path for place in places}
-                files = {path: stack.enter_context(safe_open(path, framework="pt")) for path in paths}
-                for (path, key), destination in zip(places, destinations, strict=True):
-                    if destination.numel():
-                        _copy_to(destination, files[path].get_slice(key)[slices])
-
-    def whole(self, name: str, size: Size) -> Tensor:
-        self.load({name: Part(tensor := torch.empty(size), Box.whole(size))})
-        return tensor
+def _pieces(tensor: ClassTensor, read: Callable[[str, Size], Tensor], dtype: torch.dtype) -> Iterator[Tensor]:
+    """Its values in order. Experts are joined one by one, so that no second copy of them all is made."""
+    ours = [read(name, size).to("cpu", dtype) for name, size in tensor.sizes.items()]
+    if not tensor.per_expert:
+        yield joined(tensor, ours)
+        return
+    for expert in range(len(ours[0])):
+        yield joined(tensor, [stack[expert : expert + 1] for stack in ours])
 
 
 def export_weights(
@@ -156,24 +159,28 @@ def export_weights(
     A tensor that `stored_dtypes` names is stored in that type, and widened to `dtype` when it is loaded.
     """
     family = family_of(shape)
-    our_sizes = tensor_sizes(shape)
-    our_dtypes = {name: (stored_dtypes or {}).get(name, dtype) for name in our_sizes}
-    sizes = _their_sizes(shape, family) | dict(_absent_shared_experts(shape))
-    dtypes = dict.fromkeys(sizes, dtype)
-    dtypes |= {theirs: our_dtypes[ours[0]] for theirs, ours in class_contents(shape, family).items()}
-    # The widest come first, so that all are aligned. Tensors that the class fuses stay neighbours, so writing one after
-    # the other concatenates them.
-    names = sorted(our_sizes, key=lambda name: -our_dtypes[name].itemsize)
-    tensors = (read(name, our_sizes[name]).to("cpu", our_dtypes[name]) for name in names)
+
+    def dtype_of(tensor: ClassTensor) -> torch.dtype:
+        return (stored_dtypes or {}).get(next(iter(tensor.sizes)), dtype)
+
+    # The widest come first, so that all are aligned.
+    tensors = sorted(class_tensors(shape, family, family.expert_storage), key=lambda one: -dtype_of(one).itemsize)
+    sizes = {name: tensor.size for tensor in tensors for name in tensor.names}
+    sizes |= dict(absent_shared_experts(shape, family))
+    dtypes = dict.fromkeys(sizes, dtype) | {name: dtype_of(tensor) for tensor in tensors for name in tensor.names}
     sizes = {name: sizes[name] for name in sorted(sizes, key=lambda name: -dtypes[name].itemsize)}
+    pieces = (piece for tensor in tensors for piece in _pieces(tensor, read, dtype_of(tensor)))
     path = folder / "model.safetensors"
-    write_checksum(path, write_safetensors(path, sizes, tensors, dtypes, **BLANK_CHECKSUM))
-    config = config_of(shape) | {"torch_dtype": str(dtype).removeprefix("torch."), **(token_ids or {})}
+    write_checksum(path, write_safetensors(path, sizes, pieces, dtypes, **BLANK_CHECKSUM))
+    config = family.write(shape) | {"torch_dtype": str(dtype).removeprefix("torch."), **(token_ids or {})}
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 
-def _absent_shared_experts(shape: Shape) -> Iterator[tuple[str, Size]]:
-    if shape.moe and not shape.moe.shared_hidden and family_of(shape).always_has_shared_experts:
-        for layer in range(shape.moe.dense_layers, shape.layers):
-            for name, size in (("gate", (0, shape.hidden)), ("up", (0, shape.hidden)), ("down", (shape.hidden, 0))):
-                yield f"model.layers.{layer}.mlp.shared_experts.{name}_proj.weight", size
+def tensor_contents(shape: Shape, folder: Path) -> dict[str, list[str]]:
+    """Map the tensors of a folder's class, as transformers names them once loaded, to those of ours that they join."""
+    config = read_json_object(folder / "config.json")
+    family = family_in(config)
+    return {
+        wrapped_name_of(tensor.names[0]) if wrapper_of(config) else tensor.names[0]: list(tensor.sizes)
+        for tensor in class_tensors(shape, family, family.loaded_expert_storage)
+    }

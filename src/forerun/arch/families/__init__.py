@@ -3,13 +3,15 @@
 from pydantic import ValidationError
 
 from forerun.arch.families.base import Config, Family
-from forerun.arch.families.gemma import Gemma3, Gemma3Multimodal
+from forerun.arch.families.config_keys import readable_quantization, without_quantization
+from forerun.arch.families.gemma import Gemma3
 from forerun.arch.families.llama import Llama, Ministral, Mistral, Mixtral
 from forerun.arch.families.olmo import Olmo2
 from forerun.arch.families.phi import Phi3
 from forerun.arch.families.plan_only import PLAN_ONLY
 from forerun.arch.families.qwen import Dots1, Qwen2, Qwen3, Qwen3Moe
 from forerun.arch.families.smollm import SmolLM3
+from forerun.arch.families.wrappers import WRAPPERS, refuse_unknown_wrapper_keys, text_config_of
 from forerun.arch.layers import untrainable_features
 from forerun.core.errors import InputError
 from forerun.job.shape import Shape, check_shape
@@ -17,7 +19,7 @@ from forerun.job.shape import Shape, check_shape
 # A shape is exported as the first of these that computes it.
 FAMILIES = [
     *(Llama(), Mistral(), Ministral(), Qwen2(), Qwen3(), Mixtral(), Qwen3Moe(), Dots1()),
-    *(Gemma3(), Gemma3Multimodal(), Phi3(), Olmo2(), SmolLM3()),
+    *(Gemma3(), Phi3(), Olmo2(), SmolLM3()),
     *PLAN_ONLY,
 ]
 
@@ -25,8 +27,14 @@ FAMILIES = [
 def family_named(model_type: object, to_plan: bool = False) -> Family:
     known = {family.model_type: family for family in FAMILIES if family.trainable or to_plan}
     if model_type not in known:
-        raise InputError(f"model_type = {model_type!r} is not supported. These are: {', '.join(known)}.")
+        wrappers = (name for name, wrapper in WRAPPERS.items() if wrapper.text_model_type in known)
+        raise InputError(f"model_type = {model_type!r} is not supported. These are: {', '.join([*known, *wrappers])}.")
     return known[str(model_type)]
+
+
+def family_in(config: Config) -> Family:
+    """The family of a config's text model, which a multimodal class may wrap."""
+    return family_named(text_config_of(config).get("model_type"))
 
 
 def family_of(shape: Shape) -> Family:
@@ -71,10 +79,17 @@ def config_of(shape: Shape) -> Config:
 
 
 def shape_of(config: Config, origin: str, to_plan: bool = False) -> Shape:
-    """`origin` names the config in messages. With `to_plan`, families that cannot be trained are read too."""
+    """`origin` names the config in messages. With `to_plan`, models that cannot be trained are read too."""
     try:
-        family = family_named(config["model_type"], to_plan)
-        check_shape(shape := family.read(config))
+        plain = without_quantization(config)
+        text = text_config_of(plain)
+        family = family_named(text["model_type"], to_plan)
+        if not to_plan:
+            readable_quantization(config)
+        if family.trainable:
+            refuse_unknown_wrapper_keys(plain)
+        shape = family.read(text)
+        check_shape(shape)
     except KeyError as error:
         raise InputError(f"{origin} lacks the key {error}.") from error
     except ValidationError as error:

@@ -1,15 +1,22 @@
 """A model family: how a `model_type` of transformers names its config keys and tensors, and what it computes."""
 
+import re
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
-from forerun.arch.families.config_keys import refuse_quantized, refuse_unread
+from forerun.arch.families.config_keys import refuse_unread
 from forerun.arch.families.rope_config import read_rope, rope_table_name, write_rope
 from forerun.core.errors import InputError
 from forerun.job.schema import BlockOptions
 from forerun.job.shape import MoeShape, Shape
 
 Config = dict[str, Any]
+# How a checkpoint stores experts:
+#   separate:    experts.0.gate_proj.weight and so on
+#   fused:       experts.gate_up_proj, as [experts, gate rows and then up rows, inputs], and experts.down_proj
+#   interleaved: the same names, as [experts, inputs, outputs], in which gate and up outputs alternate
+# The biases of the last two are experts.gate_up_proj_bias and experts.down_proj_bias.
+ExpertStorage = Literal["separate", "fused", "interleaved"]
 
 CONFIG_KEYS = {
     "layers": "num_hidden_layers",
@@ -40,9 +47,12 @@ class Family:
     fixed_config: ClassVar[Mapping[str, Any]] = {}  # its own config keys that are supported at one value only
     block_options: ClassVar[Mapping[str, Any]] = {}  # keys of the shape that the class fixes
     free_options: ClassVar[tuple[str, ...]] = ()  # block options that its config can set
-    # Parts of our tensor names that its checkpoints spell otherwise. Tensors that get one name are concatenated.
+    # Runs of dotted parts in our tensor names that its checkpoints spell otherwise. The longest match wins, and
+    # tensors that get one name are concatenated.
     tensor_names: ClassVar[Mapping[str, str]] = {}
-    decoder_prefix = "model"
+    expert_storage: ExpertStorage = "separate"  # as it is published and exported. Import also reads the other form
+    separate_expert_names: ClassVar[Mapping[str, str]] = {}  # further `tensor_names`, where experts are separate
+    added_dims: ClassVar[Mapping[str, int]] = {}  # from the end of one of our names to a dimension of size 1 in theirs
     has_window = False
     has_window_switch = False  # `use_sliding_window`
     has_layer_types = False
@@ -75,9 +85,20 @@ class Family:
         """The graph divides attention scores by the root of this."""
         return shape.head_dim
 
-    def loaded_name(self, stored_name: str) -> str | None:
-        """The class's name for a tensor of a checkpoint, or None if the text model does not use it."""
-        return stored_name
+    def tensor_names_of(self, shape: Shape) -> Mapping[str, str]:
+        return self.tensor_names
+
+    @property
+    def loaded_expert_storage(self) -> ExpertStorage:
+        """How the class holds its experts in memory."""
+        return "fused" if self.expert_storage == "separate" else self.expert_storage
+
+    def ignores_tensor(self, name: str, shape: Shape) -> bool:
+        """Whether a checkpoint may hold this tensor without the model using it. Exports keep it as it is.
+
+        `name` is as the text class would have it: model.layers.0.self_attn.k_proj.weight, or mtp.fc.weight.
+        """
+        return False
 
     def read_options(self, unread: Config, sizes: Config) -> Config:
         """The free block options. What is read is removed from `unread`, or rewritten there in Llama's keys."""
@@ -106,7 +127,6 @@ class Family:
         return config
 
     def read(self, config: Config) -> Shape:
-        refuse_quantized(config)
         unread: Config = {**_COMMON_DEFAULTS, **self.config_defaults, **config}
         del unread["model_type"]
         keys = {
@@ -143,6 +163,12 @@ class Family:
         if not (window and switched_on) or len(global_layers) == layers:
             return {}
         return {"window": window, "global_layers": global_layers}
+
+
+def layer_of_tensor(name: str) -> int | None:
+    """The layer of a tensor, by the text class's name for it."""
+    match = re.match(r"model\.layers\.(\d+)\.", name)
+    return int(match[1]) if match else None
 
 
 def layer_types_of(windowed: Iterable[bool]) -> list[str]:

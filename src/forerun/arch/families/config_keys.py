@@ -5,7 +5,7 @@ An unknown key might change the mathematics, so it is refused by name.
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from forerun.core.errors import InputError
 
@@ -53,17 +53,47 @@ _WITHOUT_EFFECT = {
     *("output_scores", "return_dict_in_generate", "remove_invalid_values", "suppress_tokens", "begin_suppress_tokens"),
 }
 _PATTERN_WITHOUT_EFFECT = re.compile(r"_.*|.*_token_id|.*_version|unsloth_.*")
+# MLX uses the second, and older versions of compressed-tensors the third.
+_QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
 _LOCAL_COPY = "A hub model's config.json can be edited in a copy from `hf download ID --local-dir FOLDER`."
 
 
-def refuse_quantized(config: Mapping[str, Any]) -> None:
-    """MLX names its table `quantization`, and older versions of compressed-tensors `compression_config`."""
-    for key in ("quantization_config", "quantization", "compression_config"):
-        if config.get(key):
-            raise InputError(
-                f"the model is already quantized ({key}), and Forerun cannot read such weights. Give the unquantized "
-                'model that it was made from. For QLoRA, also set lora.quantize = "nf4".'
-            )
+class Quantization(NamedTuple):
+    method: Literal["fp8", "mxfp4"]
+    block_size: tuple[int, ...] | None  # the rows and columns that share an FP8 scale. None is a whole matrix
+
+
+def readable_quantization(config: Mapping[str, Any]) -> Quantization | None:
+    """How the weights are stored, if they are quantized. Raises for a form that Forerun cannot dequantize."""
+    for level in (config, config.get("text_config") or {}):
+        for key in _QUANTIZATION_KEYS:
+            if level.get(key):
+                return _read_quantization(key, level[key])
+    return None
+
+
+def _read_quantization(key: str, table: object) -> Quantization:
+    settings = table if isinstance(table, dict) else {}
+    method = settings.get("quant_method")
+    if key != "quantization_config" or method not in ("fp8", "mxfp4"):
+        named = f"{key}.quant_method = {method!r}" if method else key
+        raise InputError(
+            f"the model is already quantized ({named}), and Forerun reads only fp8 and mxfp4 weights. Give the "
+            'unquantized model that it was made from. For QLoRA, also set lora.quantize = "nf4".'
+        )
+    block = settings.get("weight_block_size", [128, 128])
+    if block is None:
+        return Quantization(method, None)
+    if not (isinstance(block, list) and len(block) == 2 and all(type(side) is int and side > 0 for side in block)):
+        raise InputError(f"{key}.weight_block_size = {block!r:.60} should be two positive integers.")
+    return Quantization(method, tuple(block))
+
+
+def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    plain = {key: value for key, value in config.items() if key not in _QUANTIZATION_KEYS}
+    if isinstance(plain.get("text_config"), dict):
+        plain["text_config"] = without_quantization(plain["text_config"])
+    return plain
 
 
 def refuse_unread(unread: Mapping[str, Any], prefix: str = "", own_values: Mapping[str, Any] | None = None) -> None:

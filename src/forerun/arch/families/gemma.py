@@ -1,9 +1,7 @@
-"""Gemma 3: the text model, alone or inside a checkpoint that also has a vision tower."""
-
-import re
+"""Gemma 3."""
 
 from forerun.arch.families.base import NO_TOKEN_IDS, Config, Family, layer_types_of
-from forerun.arch.families.config_keys import refuse_quantized, refuse_unread
+from forerun.arch.families.config_keys import refuse_unread
 from forerun.core.errors import InputError
 from forerun.job.shape import Shape
 
@@ -120,29 +118,3 @@ class Gemma3(Family):
     def gguf_query_scalar(self, shape: Shape) -> int:
         """llama.cpp has no key for it. It recognizes the 27B model by its depth."""
         return shape.hidden // shape.heads if shape.layers == _LAYERS_OF_27B else shape.head_dim
-
-
-class Gemma3Multimodal(Gemma3):
-    """Only the text model is imported, and it is exported as `Gemma3`."""
-
-    model_type, class_name = "gemma3", "Gemma3ForConditionalGeneration"
-    decoder_prefix = "model.language_model"
-
-    def computes(self, shape: Shape) -> bool:
-        return False
-
-    def read(self, config: Config) -> Shape:
-        refuse_quantized(config)
-        outer = {
-            key: value for key, value in config.items() if not re.match(r"vision_|mm_|(boi|eoi|image)_token_", key)
-        }
-        text = {"model_type": outer.pop("model_type"), **outer.pop("text_config")}
-        text["tie_word_embeddings"] = bool(outer.pop("tie_word_embeddings", True))
-        outer.pop("hidden_size", None)  # some trainers copy it here for DeepSpeed
-        refuse_unread(outer)
-        return super().read(text)
-
-    def loaded_name(self, stored_name: str) -> str | None:
-        if re.match(r"(model\.)?(vision_tower|multi_modal_projector)\.", stored_name):
-            return None
-        return re.sub(r"^language_model\.model\b", self.decoder_prefix, stored_name).removeprefix("language_model.")

@@ -41,7 +41,7 @@ class Mixtral(Family):
         "rms_norm_eps": 1e-5,
         "max_position_embeddings": 131072,
     }
-    tensor_names = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+    separate_expert_names = {"mlp": "block_sparse_moe", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
     has_window = windows_every_layer = True
 
     def computes(self, shape: Shape) -> bool:

@@ -10,8 +10,11 @@ from pathlib import Path
 
 import xxhash
 
-from forerun.arch.families import config_of, family_of, shape_of
+from forerun.arch.families import config_of, family_in, family_of, shape_of
 from forerun.arch.families.base import Config
+from forerun.arch.families.checkpoint_layout import class_tensors
+from forerun.arch.families.config_keys import readable_quantization
+from forerun.arch.families.wrappers import wrapper_of
 from forerun.core.errors import InputError
 from forerun.core.files import folder_written_whole, link_or_copy, write_atomically
 from forerun.core.hub import (
@@ -29,7 +32,6 @@ from forerun.core.hub import (
 from forerun.core.weights_checksum import fingerprint_weights
 from forerun.data import Tokenizer
 from forerun.job.shape import Shape
-from forerun.model.hf import class_contents, tensor_contents
 from forerun.runs.folder import RunFolder, WeightsReference, write_record
 from forerun.runs.listener import Listener
 from forerun.runs.lora_model import LoraModel
@@ -112,9 +114,10 @@ def _has_weights(linked_base: Path, reference: WeightsReference) -> bool:
 def _find_config(shape: Shape, base: Path) -> Config | None:
     """A config with which the base's files compute what was trained. The job may have changed RoPE or the window."""
     plain = shape.model_copy(update={"lora": None})
-    if class_contents(plain, family_of(plain)) == tensor_contents(plain, base):
-        return config_of(plain)
     config = read_json_object(base / "config.json")
+    ours, theirs = (class_tensors(plain, one, one.expert_storage) for one in (family_of(plain), family_in(config)))
+    if ours == theirs and not (wrapper_of(config) or readable_quantization(config)):
+        return config_of(plain)
     return config if config_of(shape_of(config, str(base))) == config_of(plain) else None
 
 

@@ -13,7 +13,7 @@ from forerun.core.hub import weights_folder
 from forerun.core.weights_checksum import fingerprint_in_background
 from forerun.data.examples import examples_of
 from forerun.job.schema import Job
-from forerun.model.hf import find_weights
+from forerun.model.hf import PretrainedWeights
 from forerun.plan.compiled_jobs import can_compile_ahead
 from forerun.plan.resolve.defaults import has_chosen_length
 from forerun.report.data_page import REPORTED_EXAMPLES
@@ -141,7 +141,7 @@ def _make_references(start: Start) -> InitialModels:
     listener = start.request.listener
     weights = teacher = None
     if given.model.weights and job.weights:
-        find_weights(job.shape, weights_folder(job.weights))
+        PretrainedWeights(job.shape, weights_folder(job.weights))
         is_needed_later = bool(job.shape.lora or job.train.dpo_beta)
         weights = make_reference(given.model.weights, job.weights, store, listener, keep=is_needed_later)
     if given.train.teacher and job.train.teacher:

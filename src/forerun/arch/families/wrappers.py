@@ -1,0 +1,73 @@
+"""Multimodal classes, which hold a family's text model beside vision or audio towers."""
+
+import re
+from typing import NamedTuple
+
+from forerun.arch.families.base import Config
+from forerun.arch.families.config_keys import refuse_unread
+
+# Published checkpoints have both, and transformers gives the first to a wrapper's text model once it is loaded.
+LOADED_DECODER_PREFIX = "model.language_model."
+_OLD_PREFIX = "language_model."
+_TOWER_KEYS = re.compile(
+    r"(vision|audio|image|video|media|mm|multimodal|projector|spatial_merge)_.*|.*_token_index|use_unified_vision_chunk"
+)
+# auto_map names code in the repository, which is never run. Some trainers copy hidden_size here for DeepSpeed.
+_UNUSED_KEYS = ("model_type", "text_config", "tie_word_embeddings", "auto_map", "hidden_size", "ignore_index")
+
+
+class Wrapper(NamedTuple):
+    class_name: str
+    text_model_type: str  # for a `text_config` that names none
+    ties_by_default: bool = False  # whatever its `text_config` says
+
+
+WRAPPERS = {
+    "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text", ties_by_default=True),
+    "gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text", ties_by_default=True),
+    "kimi_k25": Wrapper("Kimi_K25ForConditionalGeneration", "deepseek_v3"),
+    "mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral"),
+    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
+    "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
+}
+
+
+def wrapper_of(config: Config) -> Wrapper | None:
+    return WRAPPERS.get(str(config.get("model_type")))
+
+
+def text_config_of(config: Config) -> Config:
+    """The config of the text model alone. One that has no wrapper is returned as it is."""
+    wrapper = wrapper_of(config)
+    if wrapper is None:
+        return config
+    text: Config = {"model_type": wrapper.text_model_type, **config["text_config"]}
+    if "tie_word_embeddings" in config:
+        text["tie_word_embeddings"] = bool(config["tie_word_embeddings"])
+    elif wrapper.ties_by_default:
+        text["tie_word_embeddings"] = True
+    return text
+
+
+def refuse_unknown_wrapper_keys(config: Config) -> None:
+    if wrapper_of(config):
+        refuse_unread({key: config[key] for key in config if not (key in _UNUSED_KEYS or _TOWER_KEYS.fullmatch(key))})
+
+
+def text_name_of(key: str, is_wrapped: bool) -> str | None:
+    """The text class's name for a tensor of a checkpoint, or None for one of a tower.
+
+    transformers keeps a wrapper's names when it saves a text model that it loaded from one.
+    """
+    if key.startswith(LOADED_DECODER_PREFIX):
+        return "model." + key.removeprefix(LOADED_DECODER_PREFIX)
+    if key.startswith(_OLD_PREFIX):
+        return key.removeprefix(_OLD_PREFIX)
+    return key if not is_wrapped or key.startswith("lm_head.") else None
+
+
+def wrapped_name_of(text_name: str, has_old_prefix: bool = False) -> str:
+    """The inverse of `text_name_of`."""
+    if has_old_prefix:
+        return _OLD_PREFIX + text_name
+    return re.sub(r"^model\.", LOADED_DECODER_PREFIX, text_name)
