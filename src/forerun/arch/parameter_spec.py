@@ -53,11 +53,16 @@ class ParameterSpec:
         return self.role in ("matrix", "experts", "router", "head")
 
     @property
-    def lora_targets(self) -> tuple[str, ...]:
-        """The names in `lora.targets` that give it an adapter."""
-        if self.role not in HIDDEN_MATRICES:
-            return ()
-        return self.name.split(".")[-2], *self.lora_aliases
+    def module(self) -> str:
+        return self.name.rpartition(".")[0]
+
+    def is_in_module(self, name: str) -> bool:
+        """Whether its module's name ends with these dotted parts, which is how PEFT matches its targets."""
+        return f".{self.module}".endswith(f".{name}")
+
+    def takes_adapter(self, targets: Iterable[str]) -> bool:
+        is_target = any(target in self.lora_aliases or self.is_in_module(target) for target in targets)
+        return is_target and self.role in HIDDEN_MATRICES
 
 
 class BufferSpec(NamedTuple):

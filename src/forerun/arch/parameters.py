@@ -88,20 +88,19 @@ def _with_adapters(specs: list[ParameterSpec], lora: LoraSpec | None, top_k: int
         return specs
     adapters = []
     for spec in specs:
-        module = spec.name.removesuffix(".weight")
-        if set(spec.lora_targets) & set(lora.targets):
+        if spec.takes_adapter(lora.targets):
             *experts, outputs, inputs = spec.size
             # A token passes through top_k experts, which share the rank between them.
             rank = max(1, lora.rank // top_k) if spec.per_expert else lora.rank
             role: Role = "expert_adapter" if spec.per_expert else "adapter"
             factors = (
-                replicated(f"{module}.lora_A", (*experts, rank, inputs), role, "fan_in"),
-                replicated(f"{module}.lora_B", (*experts, outputs, rank), role, "zeros"),
+                replicated(f"{spec.module}.lora_A", (*experts, rank, inputs), role, "fan_in"),
+                replicated(f"{spec.module}.lora_B", (*experts, outputs, rank), role, "zeros"),
             )
             adapters += [replace(factor, per_expert=spec.per_expert) for factor in factors]
         elif spec.role in ("embedding", "head") and lora.token_ids:
             size = (len(lora.token_ids), spec.size[1])
-            adapters.append(replicated(f"{module}.token_rows", size, "token_rows", "zeros"))
+            adapters.append(replicated(f"{spec.module}.token_rows", size, "token_rows", "zeros"))
     return [*(replace(spec, trainable=False) for spec in specs), *adapters]
 
 

@@ -1,29 +1,54 @@
 """The job's `[lora]` section: low-rank adapters on frozen weights (arXiv 2106.09685)."""
 
+import re
+from collections.abc import Iterable
+from itertools import product
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
 
 from forerun.job.section import Count, CountFromZero, Section
 
-_ATTENTION, _FEED_FORWARD = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")
+_ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+_FEED_FORWARD = ("gate_proj", "up_proj", "down_proj")
+# Llama's projections. Those of other mixers answer to these names too: see `ParameterSpec.lora_aliases`.
 PROJECTIONS = _ATTENTION + _FEED_FORWARD
-_GROUPS = {"all-linear": PROJECTIONS, "all": PROJECTIONS, "attention": _ATTENTION, "mlp": _FEED_FORWARD}
-_GROUPS |= {"qkv_proj": _ATTENTION[:3], "gate_up_proj": _FEED_FORWARD[:2]}  # Phi's fused layers
+TARGET_GROUPS = {"all-linear": PROJECTIONS, "all": PROJECTIONS, "attention": _ATTENTION, "mlp": _FEED_FORWARD}
+# Modules that some classes of transformers fuse, or call otherwise.
+_OTHER_NAMES = {
+    "qkv_proj": _ATTENTION[:3],
+    "gate_up_proj": _FEED_FORWARD[:2],
+    "w1": ("gate_proj",),
+    "w2": ("down_proj",),
+    "w3": ("up_proj",),
+    "shared_expert": ("shared_experts",),
+    "feed_forward": ("mlp",),
+}
+_TARGET_PATTERN = re.compile(r"[\w-]+(\.\w+){0,7}")
 
 Quantization = Literal["nf4", "int8", "int8_rowwise", "fp8_rowwise"]
 # How frozen weights are stored for the products of each 8-bit `train.precision`.
 ROWWISE_KINDS: dict[str, Quantization] = {"int8": "int8_rowwise", "fp8": "fp8_rowwise"}
 
 
-def _projections(value: Any) -> tuple[str, ...]:
-    """In one order, so that every spelling of the same targets compares equal."""
+def _own_names(target: str) -> Iterable[str]:
+    if target in TARGET_GROUPS:
+        return TARGET_GROUPS[target]
+    return map(".".join, product(*(_OTHER_NAMES.get(part, (part,)) for part in target.split("."))))
+
+
+def _targets(value: Any) -> tuple[str, ...]:
+    """In one order, so that every spelling of the same targets compares equal. They are checked with the model."""
     names = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
-    chosen = {one for name in (str(name).strip() for name in names) for one in _GROUPS.get(name, (name,))}
-    if not chosen or chosen - set(PROJECTIONS):
-        unknown = "".join(f"{name!r:.40} cannot take an adapter; " for name in sorted(chosen - set(PROJECTIONS))[:1])
-        raise ValueError(f"{unknown}expected some of {', '.join(PROJECTIONS)}, or all-linear, attention or mlp")
-    return tuple(name for name in PROJECTIONS if name in chosen)
+    names = [str(name).strip() for name in names]
+    expected = f"expected some of {', '.join(PROJECTIONS)} and the model's own modules, or all-linear, attention or mlp"
+    if not names:
+        raise ValueError(expected)
+    for name in names:
+        if not _TARGET_PATTERN.fullmatch(name):
+            raise ValueError(f"{name!r:.40} is not the name of a module; {expected}")
+    chosen = {own for name in names for own in _own_names(name)}
+    return *(name for name in PROJECTIONS if name in chosen), *sorted(chosen - set(PROJECTIONS))
 
 
 def _quantization(value: Any) -> Any:
@@ -38,7 +63,7 @@ def _sorted_set(token_ids: tuple[int, ...]) -> tuple[int, ...]:
 class LoraSpec(Section):
     rank: Annotated[Count, Field(le=4096)] = 16
     alpha: PositiveFloat = 32.0  # the same at every rank, so that the best learning rate is too
-    targets: Annotated[tuple[str, ...], BeforeValidator(_projections)] = PROJECTIONS
+    targets: Annotated[tuple[str, ...], BeforeValidator(_targets)] = PROJECTIONS
     quantize: Annotated[Quantization | None, BeforeValidator(_quantization)] = None
     # Tokens whose embedding and output rows are trained too. A new run fills in those that the model never learnt.
     token_ids: Annotated[tuple[CountFromZero, ...], AfterValidator(_sorted_set)] | None = None

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from forerun.arch.lora_targets import check_lora_targets
 from forerun.core.errors import InputError
 from forerun.job.layout import Devices, complete_layout
 from forerun.job.machine import Machine
@@ -69,6 +70,7 @@ class Resolver:
         resolved = resolve(sized, self.text, machine, flops_per_s or NOMINAL_MFU * machine.gpu_peak_flops_per_s, widest)
         if self.true_shape:
             resolved = resolved.model_copy(update={"shape": self.true_shape(resolved.shape)})
+        check_lora_targets(resolved.shape)
         if self.trainer != "forerun":
             layout = complete_layout(job.layout, machine.devices, "none", resolved.train.global_batch)
             train = resolved.train.model_copy(update={"micro_batch": job.train.micro_batch or 1})

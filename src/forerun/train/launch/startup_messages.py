@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from forerun.arch import params_active, params_total, params_trainable
 from forerun.arch.fp8 import converted_weights, name_of
+from forerun.arch.lora_targets import adapted_modules
 from forerun.arch.optimizers import OPTIMIZERS
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
@@ -29,7 +30,7 @@ def startup_messages(launch: Launch, given: Job, resuming: bool) -> Iterator[str
         stored += ", with keys and values in int8" * (lora.quantize == "nf4" and shape.kv_heads < shape.heads)
         yield (
             f"LoRA: {params_trainable(shape):,} trainable parameters, with rank {lora.rank} and alpha {lora.alpha:g} "
-            f"on {', '.join(lora.targets)}. The model's own weights are {stored}."
+            f"on {', '.join(adapted_modules(shape))}. The model's own weights are {stored}."
         )
     if len({shape.window_of(layer) for layer in range(shape.layers)}) > 1:
         yield (
