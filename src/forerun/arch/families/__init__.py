@@ -5,8 +5,10 @@ from pydantic import ValidationError
 from forerun.arch.families.base import Config, Family
 from forerun.arch.families.config_keys import readable_quantization, without_quantization
 from forerun.arch.families.gemma import Gemma3
+from forerun.arch.families.gpt_oss import GptOss
 from forerun.arch.families.llama import Llama, Ministral, Mistral, Mixtral
 from forerun.arch.families.olmo import Olmo2
+from forerun.arch.families.olmoe import Olmoe
 from forerun.arch.families.phi import Phi3
 from forerun.arch.families.plan_only import PLAN_ONLY
 from forerun.arch.families.qwen import Dots1, Qwen2, Qwen3, Qwen3Moe
@@ -20,6 +22,7 @@ from forerun.job.shape import Shape, check_shape
 FAMILIES = [
     *(Llama(), Mistral(), Ministral(), Qwen2(), Qwen3(), Mixtral(), Qwen3Moe(), Dots1()),
     *(Gemma3(), Phi3(), Olmo2(), SmolLM3()),
+    *(GptOss(), Olmoe()),
     *PLAN_ONLY,
 ]
 

@@ -68,26 +68,6 @@ def _deepseek(config: Config) -> Config:
     return _common({"rms_norm_eps": 1e-6} | config) | own
 
 
-def _gpt_oss(config: Config) -> Config:
-    keys = _common({"head_dim": 64} | config)
-    kinds = config.get("layer_types") or ["sliding_attention", "full_attention"] * keys["layers"]
-    moe = {"experts": config["num_local_experts"], "top_k": config["num_experts_per_tok"]}
-    return keys | {
-        "window": config.get("sliding_window") or 0,
-        "global_layers": [layer for layer, kind in enumerate(kinds[: keys["layers"]]) if kind == "full_attention"],
-        "moe": moe | {"expert_hidden": keys["ffn_hidden"]},
-        "biases": True,
-        "attention_sinks": True,
-        "activation": "clamped_silu",
-    }
-
-
-def _olmoe(config: Config) -> Config:
-    moe = {"experts": config["num_experts"], "top_k": config["num_experts_per_tok"]}
-    moe["expert_hidden"] = config["intermediate_size"]
-    return _common(config) | {"moe": moe, "qk_norm": True, "qk_norm_across_heads": True}
-
-
-_READERS = {"gpt2": _gpt2, "gpt_oss": _gpt_oss, "olmoe": _olmoe}
+_READERS = {"gpt2": _gpt2}
 _READERS |= dict.fromkeys(["deepseek_v2", "deepseek_v3", "kimi_k2"], _deepseek)
 PLAN_ONLY = [PlanOnlyFamily(model_type, read_keys) for model_type, read_keys in _READERS.items()]
