@@ -23,10 +23,6 @@ FLOP_FORMULA = (
 )
 
 
-def value_dim(shape: Shape) -> int:
-    return shape.latent_attention.value_dim if shape.latent_attention else shape.head_dim
-
-
 def _matrix_flops(shape: Shape, counted: Iterable[tuple[int, ParameterSpec]]) -> int:
     """Per token. A frozen matrix needs no gradient of its own, which saves a third."""
     total = 0
@@ -64,12 +60,6 @@ def causal_pairs(max_keys: int, seq_len: int) -> int:
 
 def _sequence_flops(costs: Iterable[KeyCost], seq_len: int) -> int:
     return sum(flops * causal_pairs(max_keys, seq_len) for flops, max_keys in costs)
-
-
-def mean_keys(shape: Shape, seq_len: int) -> float:
-    """The keys that a query sees, averaged over positions and layers."""
-    costs = _key_costs(shape)
-    return _sequence_flops(costs, seq_len) / seq_len / max(1, sum(cost.flops for cost in costs))
 
 
 def training_flops(shape: Shape, positions: NDArray[np.int64]) -> int:

@@ -11,21 +11,23 @@ from forerun.job.shape import Shape
 _ALIGNMENT = 16  # what the GPU's FP8 kernels demand of both sides
 
 
-def fp8_weights(shape: Shape, layout: Layout, min_width: int) -> list[ParameterSpec]:
-    """Attention projections, and dense and shared feed-forward layers, whose products outweigh their casts.
+def converts_to_fp8(weight: ParameterSpec, layout: Layout, min_width: int) -> bool:
+    """Mixers' projections, and dense and shared feed-forward layers, do if their products outweigh their casts.
 
     On every rank, the longer side is at least `min_width` and the shorter a quarter of that. The head, routers and
     routed experts never are converted. A frozen weight is converted at any size, since that also halves its memory.
     """
+    if weight.role != "matrix":
+        return False
+    sizes = (computed_box(weight, layout, layout.place_of(tp)).size for tp in range(layout.tp))
+    return not weight.trainable or all(
+        max(size) >= min_width and 4 * min(size) >= min_width and not any(side % _ALIGNMENT for side in size)
+        for size in sizes
+    )
 
-    def gains(weight: ParameterSpec) -> bool:
-        sizes = (computed_box(weight, layout, layout.place_of(tp)).size for tp in range(layout.tp))
-        return all(
-            max(size) >= min_width and 4 * min(size) >= min_width and not any(side % _ALIGNMENT for side in size)
-            for size in sizes
-        )
 
-    return [weight for weight in parameter_specs(shape) if weight.role == "matrix" and (shape.lora or gains(weight))]
+def fp8_weights(shape: Shape, layout: Layout, min_width: int) -> list[ParameterSpec]:
+    return [weight for weight in parameter_specs(shape) if converts_to_fp8(weight, layout, min_width)]
 
 
 def converted_weights(job: ResolvedJob) -> list[ParameterSpec]:

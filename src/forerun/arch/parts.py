@@ -44,6 +44,15 @@ class KeyCost(NamedTuple):
     max_keys: int = 0  # for one query, itself included. 0 is no limit
 
 
+class AttentionHeads(NamedTuple):
+    """As the attention kernel receives them."""
+
+    queries: int
+    keys: int
+    key_dim: int
+    value_dim: int
+
+
 class Mixer(Part):
     """The part that moves information between tokens."""
 
@@ -55,6 +64,11 @@ class Mixer(Part):
     @classmethod
     @abstractmethod
     def of_layer(cls, shape: Shape, layer: int) -> Self: ...
+
+    @property
+    def attention_heads(self) -> AttentionHeads | None:
+        """None for a mixer that is not attention."""
+        return None
 
     @property
     def key_costs(self) -> tuple[KeyCost, ...]:

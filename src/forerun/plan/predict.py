@@ -33,7 +33,7 @@ from forerun.plan.records import Matmul, Plan, Range, Reliability
 from forerun.plan.search.settings import NO_CALIBRATION, estimator_of
 from forerun.plan.search.smallest_change import smallest_change
 from forerun.plan.step.estimator import Estimator
-from forerun.plan.step.rank_share import WeightMatmul
+from forerun.plan.step.rank_share import RankBlocks, WeightMatmul, whole_model
 from forerun.plan.step.workload import Precision
 
 _OPERAND_BYTES = 2  # of each value, that a product's arithmetic does not hide
@@ -188,20 +188,20 @@ def _reliability(
     ), wall_seconds
 
 
-def _products(estimator: Estimator, job: ResolvedJob, dense: float, moe: float) -> Iterator[tuple[WeightMatmul, float]]:
+def _products(estimator: Estimator, job: ResolvedJob, stage: RankBlocks) -> Iterator[tuple[WeightMatmul, float]]:
     """Return each matmul with the number of blocks that contain it."""
-    for kind, blocks in ((False, dense), (True, moe)):
+    for products, blocks in zip(estimator.products(job.layout.tp, job.layout.ep), stage.blocks, strict=True):
         if blocks:
-            yield from ((product, blocks) for product in estimator.products(kind, job.layout.tp, job.layout.ep))
+            yield from ((product, blocks) for product in products)
 
 
 def _mfu(estimator: Estimator, job: ResolvedJob, flops_per_token: float, tokens_per_s: float) -> dict[str, float]:
-    shape, hardware = job.shape, estimator.hardware
-    peak, dense = hardware.peak(job.train.plain_precision), shape.moe.dense_layers if shape.moe else shape.layers
+    hardware = estimator.hardware
+    peak = hardware.peak(job.train.plain_precision)
     workload = estimator.workload
     narrow = sum(
         2 * workload.narrow_products * blocks * product.outputs * product.inputs * job.layout.tp
-        for product, blocks in _products(estimator, job, dense, shape.layers - dense)
+        for product, blocks in _products(estimator, job, whole_model(workload))
         if product.precision != workload.plain_precision
     )
     tokens_per_s *= estimator.computed_share(job.layout, job.train.micro_batch)
@@ -222,7 +222,7 @@ def _matmuls(estimator: Estimator, job: ResolvedJob, items: dict[str, float]) ->
     tokens = job.train.micro_batch * job.train.seq_len / layout.cp
     costs: dict[tuple[str, int, int, int, Precision], float] = {}
     head = WeightMatmul("lm_head", shape.vocab / layout.tp, shape.hidden, 1, 1, estimator.workload.plain_precision)
-    for product, blocks in [*_products(estimator, job, stage.dense, stage.moe), *([(head, 1)] * stage.last)]:
+    for product, blocks in [*_products(estimator, job, stage), *([(head, 1)] * stage.last)]:
         rows, (_, outputs, inputs, _, matrices, precision, _) = tokens * product.rows_per_token, product
         traffic = _OPERAND_BYTES * (rows * (outputs + inputs) + matrices * outputs * inputs)
         cost = blocks * (6 * rows * outputs * inputs / rates.flops_per_s[precision] + traffic / rates.bytes_per_s)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from forerun.arch.parameter_spec import INPUTS, OUTPUTS, NormSpec, ParameterSpec, bias_of, linear, replicated
-from forerun.arch.parts import Axis, KeyCost, Mixer, norm_spec
+from forerun.arch.parts import AttentionHeads, Axis, KeyCost, Mixer, norm_spec
 from forerun.job.shape import Rope, Shape
 
 
@@ -85,6 +85,10 @@ class AttentionSpec(Mixer):
             yield bias_of(output)
         if self.has_sinks:
             yield replicated("sinks", (self.heads,), "bias", "zeros")
+
+    @property
+    def attention_heads(self) -> AttentionHeads:
+        return AttentionHeads(self.heads, self.kv_heads, self.head_dim, self.head_dim)
 
     @property
     def key_costs(self) -> tuple[KeyCost, ...]:

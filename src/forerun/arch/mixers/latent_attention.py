@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from forerun.arch.parameter_spec import INPUTS, OUTPUTS, NormSpec, ParameterSpec, linear
-from forerun.arch.parts import Axis, KeyCost, Mixer, norm_spec
+from forerun.arch.parts import AttentionHeads, Axis, KeyCost, Mixer, norm_spec
 from forerun.job.shape import Rope, Shape
 
 _KEY_VALUE_TARGETS = ("k_proj", "v_proj")
@@ -56,6 +56,10 @@ class LatentAttentionSpec(Mixer):
         kv_width = self.heads * (self.head_dim - self.rope.channels + self.value_dim)
         yield linear("kv_b_proj", kv_width, self.kv_rank, OUTPUTS, _KEY_VALUE_TARGETS)
         yield linear("o_proj", self.hidden, self.heads * self.value_dim, INPUTS)
+
+    @property
+    def attention_heads(self) -> AttentionHeads:
+        return AttentionHeads(self.heads, self.heads, self.head_dim, self.value_dim)
 
     @property
     def key_costs(self) -> tuple[KeyCost, ...]:

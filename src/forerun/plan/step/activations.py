@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from forerun.arch.activations import recomputes_pointwise, saved_values
+from forerun.arch.activations import recomputes_pointwise
 from forerun.arch.attention import GPU_STRIP_QUERIES, kept_probabilities
-from forerun.arch.layers import layer_specs
 from forerun.job.schema import Recompute
-from forerun.job.shape import Shape
+from forerun.plan.step.block_kinds import BlockKind
 from forerun.plan.step.rank_share import splits_experts_by_tp
 from forerun.plan.step.workload import Workload
 
@@ -30,15 +29,18 @@ class Activations(NamedTuple):
         return max(unsliced - self.sliced * (1 - 1 / slices), self.attention_backward)
 
 
-def block_activations(workload: Workload, moe: bool, axes: tuple[int, int, int], recompute: Recompute) -> Activations:
+def block_activations(
+    workload: Workload, kind: BlockKind, axes: tuple[int, int, int], recompute: Recompute
+) -> Activations:
     """Estimate activations for Forerun on a CPU, and for other trainers. `axes` are tp, cp and ep."""
     tp, _, ep = axes
-    shape = workload.shape
-    saved = saved_values(layer_specs(shape)[-1 if moe else 0])
+    saved = kind.saved
     stream = saved.stream / (tp if workload.sequence_parallel else 1)
     # Forerun keeps a half's gathered input. Megatron gathers it again in backward.
     normed = stream if workload.trainer == "megatron" else saved.stream
-    probabilities = workload.own * shape.heads * kept_probabilities(workload.seq_len) * 4 / workload.value_bytes
+    probabilities = 0.0
+    if workload.own and kind.heads:
+        probabilities = kind.heads.queries * kept_probabilities(workload.seq_len) * 4 / workload.value_bytes
     attention = stream + normed + (saved.attention + probabilities) / tp
     rows = (
         saved.routed_rows / (1 if splits_experts_by_tp(workload, ep) else tp) * (1 if workload.own and ep == 1 else 2)
@@ -47,7 +49,11 @@ def block_activations(workload: Workload, moe: bool, axes: tuple[int, int, int],
     if workload.eager:  # each norm keeps its input in FP32 and its unscaled output; SwiGLU, the gate's activation
         attention += 2 * stream
         inner += 2 * stream + (saved.inner + saved.routed_inner) / 3 / tp
-    kept = whole = attention + stream + inner
+    if kind.layer.mixer is None:
+        attention = 0
+    if kind.layer.feed_forward is None:
+        inner = 0
+    kept = whole = attention + (stream + inner if inner else 0)
     if recompute == "full":
         kept = stream
     elif recompute == "selective" and workload.trainer == "megatron" and not workload.published:
@@ -55,20 +61,35 @@ def block_activations(workload: Workload, moe: bool, axes: tuple[int, int, int],
     elif recompute == "selective" and workload.flash_attention:
         kept = {"forerun": whole - inner, "fsdp": whole / 2, "megatron": whole - inner / 3}[workload.trainer]
     passing = 2 * inner / 3 + 2 * stream
-    sliced = 0 if moe else 5 * inner / 3
-    attention_backward = _attention_backward(shape, tp, stream) + (attention - stream if recompute == "full" else 0)
+    sliced = 0 if kind.layer.experts else 5 * inner / 3
+    attention_backward = _attention_backward(kind, tp, stream) + (attention - stream if recompute == "full" else 0)
     return Activations(
         *(workload.value_bytes * values for values in (kept, whole, passing, sliced, attention_backward))
     )
 
 
-def _attention_backward(shape: Shape, tp: int, stream: float) -> float:
-    """The gradients of attention's inputs and output, and the stream's after each half, with the recomputed norm."""
-    return 3 * stream + 2 * (shape.heads + shape.kv_heads) * shape.head_dim / tp
+def _attention_backward(kind: BlockKind, tp: int, stream: float) -> float:
+    """The gradients of the mixer's inputs and output, and the stream's after each half, with the recomputed norm."""
+    heads = kind.heads
+    gradients = 2 * (heads.queries + heads.keys) * heads.key_dim if heads else kind.saved.attention
+    return 3 * stream + gradients / tp
+
+
+def _gpu_mixer_values(workload: Workload, kind: BlockKind) -> float:
+    values: float = kind.saved.attention
+    if kind.heads is None:
+        return values
+    query = kind.heads.queries * kind.heads.key_dim
+    key = kind.heads.keys * kind.heads.key_dim
+    if workload.shape.qk_norm and not workload.compiled:  # the norms keep their inputs in FP32
+        values += (query + key) * (4 / workload.value_bytes - 1)
+    if workload.attends_in_strips:  # keys and values are repeated for each head, and the strips' outputs joined
+        values += 2 * (query - key) + (query if workload.seq_len > GPU_STRIP_QUERIES else 0)
+    return values
 
 
 def gpu_block_activations(
-    workload: Workload, moe: bool, axes: tuple[int, int, int], recompute: Recompute
+    workload: Workload, kind: BlockKind, axes: tuple[int, int, int], recompute: Recompute
 ) -> Activations:
     """Estimate for Forerun on a GPU. In eager mode, autograd also saves what the compiler would recompute.
 
@@ -77,7 +98,7 @@ def gpu_block_activations(
     tp, cp, ep = axes
     shape = workload.shape
     eager = not workload.compiled
-    saved = saved_values(layer_specs(shape)[-1 if moe else 0])
+    saved = kind.saved
     widening = 4 / workload.value_bytes
     stream = saved.stream / tp
     normed = saved.stream  # each half keeps its input as tensor parallelism gathered it
@@ -90,11 +111,7 @@ def gpu_block_activations(
     residual = stream * workload.stream_value_bytes / workload.value_bytes
     norm_input = stream * widening if eager else residual
 
-    query, key = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
-    attention = saved.attention + eager * shape.qk_norm * (query + key) * (widening - 1)
-    if workload.attends_in_strips:  # keys and values are repeated for each head, and the strips' outputs joined
-        attention += 2 * (query - key) + query * (workload.seq_len > GPU_STRIP_QUERIES)
-    attention = norm_input + layer_input + attention / tp
+    attention = norm_input + layer_input + _gpu_mixer_values(workload, kind) / tp if kind.layer.mixer else 0
 
     # SwiGLU's activation, and an expert's values before the router's weight scales them.
     inner_tensors: float = 4 if eager else 2 if recomputes_product else 3
@@ -105,7 +122,7 @@ def gpu_block_activations(
         layer_input = normed
     if saved.routed_rows and workload.fp16:  # the router takes an FP32 copy of its input
         layer_input = normed * widening + (layer_input if saved.inner else 0)
-    feed_forward = norm_input + layer_input + inner / tp + saved.routed_rows
+    feed_forward = norm_input + layer_input + inner / tp + saved.routed_rows if kind.layer.feed_forward else 0
 
     whole = attention + feed_forward
     kept = {"none": whole, "selective": attention + residual, "full": residual}[recompute]
@@ -119,8 +136,8 @@ def gpu_block_activations(
         )
         passing += saved.inner / 3 * passing_tensors / tp
     # The slices' input stays whole, and so do the gradients of their input and output.
-    sliced = 0 if moe else feed_forward + passing - 3 * residual
-    attention_backward = _attention_backward(shape, tp, residual) + (attention - residual if recompute == "full" else 0)
+    sliced = 0 if kind.layer.experts else feed_forward + passing - 3 * residual
+    attention_backward = _attention_backward(kind, tp, residual) + (attention - residual if recompute == "full" else 0)
     if workload.has_8_bit_frozen_products:  # a product before its scales
         attention_backward += normed
     return Activations(

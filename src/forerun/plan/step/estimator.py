@@ -1,6 +1,7 @@
 """Estimate the time and memory of layouts for one workload on one kind of hardware, caching shared results."""
 
 from functools import cache, partial
+from operator import mul
 from typing import NamedTuple
 
 from forerun.arch.cuda_graphs import MAX_CAPTURED_MEMORY_SHARE, suits_cuda_graphs
@@ -21,7 +22,7 @@ from forerun.plan.step.launches import (
     update_launches,
 )
 from forerun.plan.step.memory import Footprint, Memory, StateMemory, TransientMemory
-from forerun.plan.step.rank_share import ParamCounts, Pipeline, RankBlocks, Units
+from forerun.plan.step.rank_share import ParamCounts, Pipeline, RankBlocks, Units, WeightMatmul
 from forerun.plan.step.software_stack import counts_launches, stack_of
 from forerun.plan.step.timing import (
     NO_HOST_TRAFFIC,
@@ -38,7 +39,6 @@ from forerun.plan.step.workload import Workload
 
 # Assumed: what the CUDA context and NCCL take outside torch's count, and what fragmentation and error may add to it.
 _GPU_RESERVED_BYTES, _GPU_USABLE_SHARE, _OTHERS_USABLE_SHARE = 1.5 * GIB, 0.9, 0.95
-_NO_KERNELS = Kernels()
 _COPY_BYTES = 10  # per parameter and micro-batch, to add a 16-bit gradient to its FP32 sum
 _BF16_COPY_BYTES = 6
 
@@ -73,6 +73,10 @@ class _ShardingCache(NamedTuple):
     launches: dict[tuple[Recompute, RankBlocks], tuple[Launches, Launches]]  # of a micro-batch and of the update
 
 
+def _summed(kernels: list[tuple[float, ...]], copies: tuple[float, ...]) -> Kernels:
+    return Kernels._make([sum(map(mul, copies, field)) for field in kernels])
+
+
 class Estimator:
     """Estimates layouts of up to `ranks` ranks; on a CPU, where ranks share threads and memory, exactly `ranks`."""
 
@@ -94,7 +98,7 @@ class Estimator:
         self.constants = constants or (CPU if hardware.is_cpu else fitted().time)
         self.network, self.rates = hardware.network(ranks), RankRates.of(hardware, ranks)
         self._own, self._memory_factor = workload.own, memory_factor
-        self._whole = rank_share.whole_model(workload.shape)
+        self._whole = rank_share.whole_model(workload)
         if hardware.is_cpu:
             self.usable_bytes = hardware.memory_bytes / min(ranks, hardware.gpus_per_node)
         else:
@@ -107,7 +111,7 @@ class Estimator:
         self._units: dict[tuple[int, ...], Units] = {}
         self._pipeline = cache(partial(rank_share.pipeline_of, workload))
         self._stack = cache(partial(stack_of, workload, hardware, legacy_launches))
-        self.products = cache(partial(rank_share.block_products, workload))
+        self.products = cache(self._block_products)
         self._block_values = cache(self._count_block_values)
         self._kernels, self._activations = cache(self._unit_kernels), cache(self._block_activations)
 
@@ -125,8 +129,9 @@ class Estimator:
             unit_key = layout.tp, layout.ep, layout.shards, rank_share.expert_shards(workload, layout), layout.pp
             if (units := self._units.get(unit_key)) is None:
                 units = self._units[unit_key] = rank_share.model_values(workload, layout, self.state_dtype)
-            tied = workload.shape.tied
-            fullest = [(stage, rank_share.stage_values(stage, units, tied)) for stage in axes.pipeline.fullest]
+            fullest = [
+                (stage, rank_share.stage_values(stage, units, workload.shape)) for stage in axes.pipeline.fullest
+            ]
             stage, heaviest = max(fullest, key=lambda pair: pair[1].common + pair[1].experts)
             data = data_traffic(workload, self.network, layout, stage, heaviest)
             split = self._splits[key] = _ShardingCache(axes, units, heaviest, fullest, data, {}, {})
@@ -140,22 +145,22 @@ class Estimator:
     def _unit_kernels(
         self, tp: int, cp: int, ep: int, rows: float, recompute: Recompute, computed_share: float = 1.0
     ) -> list[tuple[float, ...]]:
-        """Return, for each field of `Kernels`, its value for a dense block, an MoE block and the head."""
-        workload, moe = self.workload, self.workload.shape.moe
+        """Return, for each field of `Kernels`, its value for each kind of block and then for the head."""
+        workload = self.workload
         of_block = partial(block_kernels, workload, self.rates, self.network)
-        dense, routed = (
-            of_block(self.products(kind, tp, ep), (tp, cp, ep), rows * computed_share, recompute)
-            if present
-            else _NO_KERNELS
-            for kind, present in ((False, not moe or moe.dense_layers), (True, moe))
-        )
+        blocks = [
+            of_block(kind, products, (tp, cp, ep), rows * computed_share, recompute)
+            for kind, products in zip(workload.kinds, self.products(tp, ep), strict=True)
+        ]
         head = head_kernels(workload, self.rates, tp, rows * workload.seq_len / cp)
-        return list(zip(dense, routed, head, strict=True))
+        return list(zip(*blocks, head, strict=True))
 
-    def _block_activations(self, tp: int, cp: int, ep: int, recompute: Recompute) -> tuple[Activations, Activations]:
+    def _block_products(self, tp: int, ep: int) -> list[list[WeightMatmul]]:
+        return [rank_share.block_products(self.workload, kind, tp, ep) for kind in self.workload.kinds]
+
+    def _block_activations(self, tp: int, cp: int, ep: int, recompute: Recompute) -> list[Activations]:
         of_block = gpu_block_activations if self._own and not self.hardware.is_cpu else block_activations
-        dense, moe = (of_block(self.workload, kind, (tp, cp, ep), recompute) for kind in (False, True))
-        return dense, moe
+        return [of_block(self.workload, kind, (tp, cp, ep), recompute) for kind in self.workload.kinds]
 
     def footprint(self, layout: Layout, micro_batch: int) -> Footprint:
         """Return the footprint of the rank that needs the most memory."""
@@ -217,13 +222,12 @@ class Estimator:
         computed_share: float,
     ) -> MicroBatch:
         """Return one micro-batch's work, excluding pipeline traffic. `axes` are tp, cp and ep."""
-        workload, (_, dense, moe, first, last), (tp, _, ep) = self.workload, stage, axes
-        tables = 1 if first and last and workload.shape.tied else first + last
-        values = tables * workload.shape.vocab * workload.shape.hidden / tp
-        values += dense * self._block_values(False, tp, ep) + (moe and moe * self._block_values(True, tp, ep))
-        kernels = self._kernels(*axes, rows, recompute, computed_share)
+        workload = self.workload
+        shape = workload.shape
+        tp, _, ep = axes
+        values = stage.tables(shape) * shape.vocab * shape.hidden / tp + stage.total(self._block_values(tp, ep))
         return MicroBatch(
-            Kernels._make([dense * a + moe * b + last * c for a, b, c in kernels]),
+            _summed(self._kernels(*axes, rows, recompute, computed_share), (*stage.blocks, stage.last)),
             self._stack(ranks),
             *redone_passes(workload, recompute),
             in_lockstep=tp > 1,
@@ -232,8 +236,11 @@ class Estimator:
             master_copies=0.0 if workload.shape.lora else values * copy_bytes / self.rates.bytes_per_s,
         )
 
-    def _count_block_values(self, moe: bool, tp: int, ep: int) -> float:
-        return sum(product.matrices * product.outputs * product.inputs for product in self.products(moe, tp, ep))
+    def _count_block_values(self, tp: int, ep: int) -> list[float]:
+        return [
+            sum(product.matrices * product.outputs * product.inputs for product in products)
+            for products in self.products(tp, ep)
+        ]
 
     def _pace(self, axes: _AxesCache, layout: Layout, micro_batch: int) -> _StageTime:
         workload, count = self.workload, self._count(axes, layout, micro_batch)
@@ -245,7 +252,8 @@ class Estimator:
         ranks, tp, cp = layout.ranks, layout.tp, layout.cp
         rows = self._rows(layout, micro_batch, count)
         teacher = self._teacher.forward_seconds(rows, cp) if self._teacher else 0.0
-        stream_bytes = rows * workload.seq_len * workload.shape.hidden * workload.stream_value_bytes / (tp * cp)
+        boundary_values = axes.pipeline.busiest[0].boundary_values
+        stream_bytes = rows * workload.seq_len * boundary_values * workload.stream_value_bytes / (tp * cp)
         sends = 2 * layout.virtual_stages * self.network.seconds("send", stream_bytes, layout.pp, ranks // layout.pp)
 
         def pace_of(stage: RankBlocks) -> _StageTime:
@@ -263,9 +271,9 @@ class Estimator:
         workload, values = self.workload, split.heaviest
         count, host, offloaded = self._count(split.axes, layout, micro_batch), NO_HOST_TRAFFIC, 0.0
         if layout.offload == "all":
-            dense, moe = self._activations(layout.tp, layout.cp, layout.ep, layout.recompute)
+            blocks = self._activations(layout.tp, layout.cp, layout.ep, layout.recompute)
             tokens = self._rows(layout, micro_batch, count) * workload.seq_len / layout.cp
-            offloaded = tokens * max(stage.dense * dense.kept + stage.moe * moe.kept for stage, _ in split.fullest)
+            offloaded = tokens * max(memory.kept_bytes_per_token(stage, blocks) for stage, _ in split.fullest)
         if layout.offload != "none":
             host = host_traffic(workload, self.hardware, values, offloaded)
         update = values.update_bytes / self.rates.bytes_per_s
@@ -294,12 +302,12 @@ class Estimator:
         key = layout.recompute, stage
         if key not in split.launches:
             of_block = partial(block_launches, self.workload, self.hardware, layout, self.state_dtype == "bf16")
-            dense = of_block(has_experts=False)
-            with_experts = of_block(has_experts=True) if self.workload.shape.moe else NO_LAUNCHES
-            kernels = stage_launches(dense, with_experts, stage, layout).kernels
+            blocks = [of_block(kind) for kind in self.workload.kinds]
+            ends = of_block()  # which count as a dense block
+            kernels = stage_launches(blocks, ends, stage, layout).kernels
             # The slowest host is that of the stage with the most blocks, which need not have the slowest device.
             stages = split.axes.pipeline.busiest
-            host_work = max(stage_launches(dense, with_experts, other, layout).host_work for other in stages)
+            host_work = max(stage_launches(blocks, ends, other, layout).host_work for other in stages)
             split.launches[key] = Launches(kernels, host_work), update_launches(self.workload, stage)
         of_stage, of_update = split.launches[key]
         if self.is_captured(layout, micro_batch):
@@ -324,8 +332,7 @@ class Estimator:
 
     def forward_seconds(self, rows: float, cp: int) -> float:
         """Time the whole model on one rank, with logits for 1/`cp` of the tokens. Backward takes twice as long."""
-        _, dense, moe, *_ = self._whole
-        kernels = Kernels._make([dense * a + moe * b + c / cp for a, b, c in self._kernels(1, 1, 1, rows, "none")])
+        kernels = _summed(self._kernels(1, 1, 1, rows, "none"), (*self._whole.blocks, 1 / cp))
         # The mask that keeps documents apart leaves the kernel no half of the square to skip.
         masked = kernels._replace(attention=2 * kernels.attention)
         return float(priced(MicroBatch(masked, self._stack(1), 0, 0, 0, 0, 0, 0), self.constants).busy) / 3

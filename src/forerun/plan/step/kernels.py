@@ -5,13 +5,11 @@ Nothing here is fitted: `timing` scales these figures by the constants. That kee
 
 from typing import NamedTuple, get_args
 
-from forerun.arch.activations import saved_values
-from forerun.arch.flops import mean_keys, value_dim
-from forerun.arch.layers import layer_specs
 from forerun.arch.objectives import TARGET_BOUNDS
 from forerun.fabric.collectives import Network, ranks_in_domain
 from forerun.job.schema import Recompute
 from forerun.plan.hardware import Hardware
+from forerun.plan.step.block_kinds import BlockKind
 from forerun.plan.step.rank_share import WeightMatmul, splits_experts_by_tp
 from forerun.plan.step.workload import Precision, Workload
 
@@ -26,6 +24,7 @@ _OPERANDS_EXPOSED = 0.15  # of a matmul's memory traffic: what its arithmetic do
 _ACCUMULATION_EXPOSED = 0.4  # of a pass over the gradients, which most trainers add up inside the matmul
 _ADAPTER_PASSES = 4  # over a projection's input and output
 _RESTORE_PASSES = {False: 1.5, True: 4.0}  # over a dequantized weight, by whether on a CPU
+_GPU_SCAN_SLOWDOWN = 3.0  # of a recurrence's small products, which wait for each other, against attention's
 _EXPERTS_PER_BLOCK_LAUNCH = 16  # whose matmuls take as long to start as the block's router and dispatcher
 
 
@@ -92,6 +91,7 @@ def block_kernels(
     workload: Workload,
     rates: RankRates,
     network: Network,
+    kind: BlockKind,
     products: list[WeightMatmul],
     axes: tuple[int, int, int],
     rows: float,
@@ -133,23 +133,26 @@ def block_kernels(
         flops += own_flops
         redone_flops += own_flops / weight_passes * redone
 
-    moe = shape.moe if any("experts" in product.name for product in products) else None
-    saved = saved_values(layer_specs(shape)[-1 if moe else 0])
+    experts = kind.layer.experts
+    moe = experts.moe if experts else None
+    saved = kind.saved
+    halves = len(kind.layer.parts)
     stream_split = tp if workload.sequence_parallel else 1
     row_split = 1 if splits_experts_by_tp(workload, ep) else tp
-    pointwise = 4 * saved.stream / stream_split + (saved.attention + saved.inner + saved.routed_inner) / tp
+    pointwise = 2 * halves * saved.stream / stream_split + (saved.attention + saved.inner + saved.routed_inner) / tp
     seconds_per_value = tokens * value_bytes / rates.bytes_per_s
-    keys = workload.seq_len
-    if workload.attends_in_strips and not rates.is_cpu:
-        keys = workload.strip_keys
-    elif workload.flash_attention:
-        keys = min(keys, mean_keys(shape, workload.document_tokens) + _ATTENTION_TILE_KEYS)  # type: ignore[assignment]
-    attention_flops = 6 * tokens * keys * shape.heads / tp * (shape.head_dim + value_dim(shape))
-    attention = attention_flops / rates.flops_per_s[workload.plain_precision]
+    keys = _computed_keys(workload, kind, rates.is_cpu)
+    mixer = kind.layer.mixer
+    scan_flops = mixer.state_flops * (1 if rates.is_cpu else _GPU_SCAN_SLOWDOWN) if mixer else 0
+    attention = tokens * (keys * kind.total_pair_flops + scan_flops) / tp / rates.flops_per_s[workload.plain_precision]
+    scores = keys * kind.heads.queries / tp if kind.heads and not workload.flash_attention else 0.0
 
     passes = 3 if recompute == "full" else 2.5 if recompute == "selective" and workload.own else 2
     stream_bytes = tokens * shape.hidden * value_bytes
-    exchange = _exchange_seconds(workload, network, moe.top_k, stream_bytes / row_split, axes) if moe else 0.0
+    exchange = 0.0
+    if experts:
+        routed_bytes = tokens * experts.expert.hidden * value_bytes / row_split
+        exchange = _exchange_seconds(workload, network, experts.moe.top_k, routed_bytes, axes)
     # A trainer that waits for the experts' counts cannot run ahead of the device. A CPU takes them one by one.
     loops = workload.loops_over_experts(rates.has_grouped_matmul)
     waits = bool(moe) and (ep > 1 or not workload.own or loops)
@@ -162,18 +165,29 @@ def block_kernels(
         tails=tails,
         casts=cast_bytes / rates.bytes_per_s,
         attention=attention if workload.flash_attention else 0.0,
-        scores=0.0 if workload.flash_attention else keys * shape.heads / tp * seconds_per_value,
+        scores=scores * seconds_per_value,
         pointwise=pointwise * seconds_per_value,
         routing=saved.routed_rows / row_split * seconds_per_value,
         accumulation=_ACCUMULATION_EXPOSED * 4 * weights / rates.bytes_per_s,
         flops=flops,
         redone_flops=redone_flops,
-        blocks=passes / 2 * (1 + (tp > 1) + (cp > 1) / 2),  # collectives, and the copies around them
+        blocks=passes * halves / 4 * (1 + (tp > 1) + (cp > 1) / 2),  # collectives, and the copies around them
         expert_blocks=passes / 2 * waits * (1 + one_by_one / _EXPERTS_PER_BLOCK_LAUNCH),
-        tensor=2 * passes * network.seconds("all_reduce", stream_bytes, tp),
-        context=_context_seconds(workload, network, tokens, tp, cp, 3 if recompute == "full" else 2),
+        tensor=halves * passes * network.seconds("all_reduce", stream_bytes, tp),
+        context=_context_seconds(workload, network, kind, tokens, tp, cp, 3 if recompute == "full" else 2),
         expert=2 * (2 if passes == 2 else 3) * exchange,
     )
+
+
+def _computed_keys(workload: Workload, kind: BlockKind, is_cpu: bool) -> float:
+    """For the mean query, with those that the kernel computes only to mask them."""
+    if not kind.pair_flops:
+        return 0
+    if workload.attends_in_strips and not is_cpu:
+        return workload.strip_keys
+    if not workload.flash_attention:
+        return workload.seq_len
+    return min(workload.seq_len, kind.mean_keys(workload.document_tokens) + _ATTENTION_TILE_KEYS)
 
 
 def _exchange_seconds(
@@ -187,17 +201,21 @@ def _exchange_seconds(
     return network.seconds("all_to_all", stream_bytes * copies, ep, stride)
 
 
-def _context_seconds(workload: Workload, network: Network, tokens: float, tp: int, cp: int, passes: int) -> float:
+def _context_seconds(
+    workload: Workload, network: Network, kind: BlockKind, tokens: float, tp: int, cp: int, passes: int
+) -> float:
     """Forerun uses all-to-all over heads. Other trainers use ring attention, with half the traffic overlapped."""
-    if cp == 1:
+    if cp == 1 or kind.layer.mixer is None:
         return 0.0
-    shape = workload.shape
-    head_bytes = tokens * (shape.head_dim + value_dim(shape)) * workload.value_bytes
-    kv_heads = max(1, shape.kv_heads / tp)
+    heads = kind.heads
+    if heads is None:  # a recurrence exchanges its inputs and its output, which are about half of what it saves
+        exchanged_bytes = tokens * kind.saved.attention / 2 / tp * workload.value_bytes
+        return passes * 2 * network.seconds("all_to_all", exchanged_bytes / 2, cp, tp)
+    head_bytes = tokens * (heads.key_dim + heads.value_dim) * workload.value_bytes
+    kv_heads = max(1, heads.keys / tp)
     if workload.own:
-        return (
-            passes * 4 * network.seconds("all_to_all", head_bytes * (shape.heads / tp + max(kv_heads, cp)) / 4, cp, tp)
-        )
+        exchanged_bytes = head_bytes * (heads.queries / tp + max(kv_heads, cp))
+        return passes * 4 * network.seconds("all_to_all", exchanged_bytes / 4, cp, tp)
     return (passes + 1) / 2 * network.seconds("all_gather", head_bytes * kv_heads * cp, cp, tp)
 
 

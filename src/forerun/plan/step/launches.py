@@ -4,10 +4,12 @@ The counts are from `make gpu-dry ARGS="CASE --kernels 1"`. There the host's tim
 kernels, compiled or not. Its other work, such as FSDP's hooks, is stated as the launches that would take as long.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from forerun.job.layout import Layout
 from forerun.plan.hardware import Hardware
+from forerun.plan.step.block_kinds import BlockKind
 from forerun.plan.step.rank_share import RankBlocks
 from forerun.plan.step.workload import Workload
 
@@ -79,8 +81,10 @@ def pipeline_work(layout: Layout) -> float:
 
 
 def block_launches(
-    workload: Workload, hardware: Hardware, layout: Layout, has_bf16_state: bool, has_experts: bool
+    workload: Workload, hardware: Hardware, layout: Layout, has_bf16_state: bool, kind: BlockKind | None = None
 ) -> Launches:
+    """Without `kind`, those of a dense block."""
+    has_experts = kind is not None and kind.layer.experts is not None
     kernels = _dense_kernels(workload)
     other_work = _collective_work(layout)
     if has_experts:
@@ -93,16 +97,16 @@ def block_launches(
     return Launches(passes * kernels + sums.kernels, passes * (kernels + other_work) + sharding_work + sums.host_work)
 
 
-def stage_launches(dense: Launches, with_experts: Launches, stage: RankBlocks, layout: Layout) -> Launches:
-    """Of one micro-batch. The embedding, the mask and the loss together count as a dense block."""
-    dense_blocks = stage.dense + (1 if stage.last else 0)
-    return Launches(
-        dense_blocks * dense.kernels + stage.moe * with_experts.kernels,
-        dense_blocks * dense.host_work + stage.moe * with_experts.host_work + pipeline_work(layout),
-    )
+def stage_launches(blocks: Sequence[Launches], ends: Launches, stage: RankBlocks, layout: Layout) -> Launches:
+    """Of one micro-batch. `blocks` has those of each kind, and `ends` those of the embedding, the mask and the loss."""
+    kernels = stage.total(block.kernels for block in blocks)
+    host_work = stage.total(block.host_work for block in blocks) + pipeline_work(layout)
+    if stage.last:
+        return Launches(kernels + ends.kernels, host_work + ends.host_work)
+    return Launches(kernels, host_work)
 
 
 def update_launches(workload: Workload, stage: RankBlocks) -> Launches:
     of_block = _UPDATE.get(workload.optimizer, _UPDATE["muon"])
-    blocks = stage.dense + stage.moe
+    blocks = sum(stage.blocks)
     return Launches(blocks * of_block.kernels, blocks * of_block.host_work)

@@ -1,16 +1,17 @@
 """Peak device memory in bytes: counted from Forerun's allocations, or from typical behaviour for other trainers."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
 from forerun.arch import params_total
-from forerun.arch.activations import feed_forward_slices, saved_values
-from forerun.arch.layers import layer_specs
+from forerun.arch.activations import feed_forward_slices
 from forerun.arch.memory import MAX_LEAVING_GRADIENT_BYTES, UPDATE_CHUNK_VALUES, logits_chunk_rows
 from forerun.job.layout import Layout
 from forerun.job.schema import StateDtype
 from forerun.plan.hardware import GIB
 from forerun.plan.step.activations import Activations
+from forerun.plan.step.block_kinds import block_kinds
 from forerun.plan.step.rank_share import ParamCounts, RankBlocks, Units, block_products, expert_shards
 from forerun.plan.step.workload import Workload
 
@@ -87,7 +88,7 @@ class TransientMemory(NamedTuple):
 
 
 def _largest_block(stage: RankBlocks, units: Units) -> float:
-    return units[1].common + units[1].experts if stage.moe else units[0].common
+    return max(block.common + block.experts for block in stage.present(units.blocks))
 
 
 _teacher_values = lru_cache(maxsize=8)(params_total)
@@ -101,11 +102,11 @@ def _frozen_working_bytes(
     if layout.shards > 1 and layout.sharding in ("zero1", "zero2"):
         gathered = values.common + values.experts
     elif layout.shards > 1:
-        gathered = units[2].common * (stage.first or stage.last) + 2 * _largest_block(stage, units)
+        gathered = units.table.common * (stage.first or stage.last) + 2 * _largest_block(stage, units)
     working = size * (gathered + values.held * (layout.recompute != "full"))
     restores_weights = not (workload.has_8_bit_frozen_products and workload.rounds_forward_pass)
     if shape.lora and shape.lora.quantize and restores_weights:
-        kinds = [kind for kind, blocks in ((False, stage.dense), (True, stage.moe)) if blocks]
+        kinds = stage.present(workload.kinds)
         products = (one for kind in kinds for one in block_products(workload, kind, layout.tp, layout.ep))
         copies = 2 if workload.compiled or on_cpu else 3
         working += copies * size * max((one.matrices * one.outputs * one.inputs for one in products), default=0)
@@ -129,15 +130,15 @@ def _trained_working_bytes(
     # The head, the block at work and the one being fetched, each with a gradient.
     # On a GPU, the head and its gradient are counted once, with the logits.
     has_table = stage.first or stage.last if on_cpu else stage.first and not stage.last
-    return (units[2].common * has_table + 2 * largest) * (size + 4)
+    return (units.table.common * has_table + 2 * largest) * (size + 4)
 
 
 def _copied_values(workload: Workload, layout: Layout, stage: RankBlocks, values: ParamCounts, units: Units) -> float:
     """Those of the weights that get a lasting copy, if their masters are not in the compute precision."""
     if layout.shards > 1:
         return values.experts if expert_shards(workload, layout) == 1 else 0.0
-    tables = 1 if stage.first and stage.last and workload.shape.tied else stage.first + stage.last
-    return values.common + values.experts - tables * units[2].common
+    tables = stage.tables(workload.shape) * units.table.common + (units.other_inputs.common if stage.first else 0)
+    return values.common + values.experts - tables
 
 
 def _computes_with_masters(workload: Workload, state_dtype: StateDtype) -> bool:
@@ -173,7 +174,7 @@ def state_memory(
     state_dtype: StateDtype,
 ) -> StateMemory:
     size = workload.value_bytes
-    table = units[2].common
+    table = units.table.common
     largest = _largest_block(stage, units)
     is_offloaded = layout.offload != "none"
     working_bytes_of = _frozen_working_bytes if workload.shape.lora else _trained_working_bytes
@@ -222,6 +223,14 @@ def _logit_bytes(workload: Workload, on_cpu: bool, layout: Layout) -> int:
     return workload.value_bytes + (8 if layout.tp > 1 else _EAGER_LOSS_BYTES)
 
 
+def kept_bytes_per_token(stage: RankBlocks, blocks: Sequence[Activations]) -> float:
+    return stage.total([block.kept for block in blocks])
+
+
+def _fullest_block(stage: RankBlocks, blocks: Sequence[Activations]) -> Activations:
+    return blocks[0] if len(blocks) == 1 else max(stage.present(blocks), key=lambda block: block.whole)
+
+
 def transient_memory(
     workload: Workload,
     on_cpu: bool,
@@ -229,15 +238,17 @@ def transient_memory(
     stage: RankBlocks,
     values: ParamCounts,
     units: Units,
-    blocks: tuple[Activations, Activations],
+    blocks: Sequence[Activations],
     micro_batch: int,
     micro_batches: int,
     state_dtype: StateDtype,
 ) -> TransientMemory:
-    size, (dense, moe), vocab = workload.value_bytes, blocks, workload.shape.vocab
+    size = workload.value_bytes
+    vocab = workload.shape.vocab
     tokens, in_flight_count = micro_batch * workload.seq_len / layout.cp, in_flight(layout, stage.rank, micro_batches)
-    block = moe if stage.moe and moe.whole > dense.whole * bool(stage.dense) else dense
-    kept, offloaded = tokens * in_flight_count * (stage.dense * dense.kept + stage.moe * moe.kept), 0.0
+    block = _fullest_block(stage, blocks)
+    kept = tokens * in_flight_count * kept_bytes_per_token(stage, blocks)
+    offloaded = 0.0
     if layout.offload == "all":
         kept, offloaded = min(kept, _BLOCKS_ON_DEVICE * tokens * block.kept), kept
     in_backward = tokens * block.in_backward(
@@ -254,12 +265,13 @@ def transient_memory(
         chunk = min(tokens, logits_chunk_rows(vocab, trains_head and not on_cpu)) * vocab / layout.tp
         logits = chunk * _logit_bytes(workload, on_cpu, layout)
         if trains_head:
-            logits += _head_gradient_bytes(workload, on_cpu, layout, units[2].common, tokens, state_dtype)
+            logits += _head_gradient_bytes(workload, on_cpu, layout, units.table.common, tokens, state_dtype)
         if teacher := workload.teacher:  # its probabilities, their padded copy and what they came from
             logits += chunk * layout.tp * (8 + size)
             row_tokens = tokens * layout.cp
             # Its forward pass comes before the student's, and holds a mask and one block's values at a time.
-            passing = row_tokens * (size * sum(saved_values(layer_specs(teacher)[-1])) + 3 * workload.seq_len)
+            block_values = max(sum(kind.saved) for kind in block_kinds(teacher))
+            passing = row_tokens * (size * block_values + 3 * workload.seq_len)
             activations = max(
                 activations + row_tokens * size * teacher.hidden, kept * (1 - 1 / in_flight_count) + passing
             )
@@ -267,7 +279,7 @@ def transient_memory(
         activations -= min(logits, in_backward + tokens * block.kept * (offloaded > kept))
     if layout.pp > 1:  # for each neighbour and micro-batch, a stage keeps a receive buffer and the tensor it sent
         buffers = 2 * (2 * layout.virtual_stages - stage.first - stage.last) * micro_batches
-        activations += buffers * tokens * workload.shape.hidden * workload.stream_value_bytes / layout.tp
+        activations += buffers * tokens * stage.boundary_values * workload.stream_value_bytes / layout.tp
     return TransientMemory(activations, logits, kept * (micro_batches == 1 and not on_cpu), offloaded)
 
 
@@ -288,21 +300,20 @@ def other_footprint(
     stage: RankBlocks,
     values: ParamCounts,
     units: Units,
-    blocks: tuple[Activations, Activations],
+    blocks: Sequence[Activations],
     micro_batch: int,
     micro_batches: int,
 ) -> Footprint:
-    shape, size, (dense, moe) = workload.shape, workload.value_bytes, blocks
+    shape = workload.shape
+    size = workload.value_bytes
     tokens, in_flight_count = micro_batch * workload.seq_len / layout.cp, in_flight(layout, stage.rank, micro_batches)
-    block = moe if stage.moe else dense
-    kept = (
-        in_flight_count * (stage.dense * dense.kept + stage.moe * moe.kept) + block.whole - block.kept + block.passing
-    )
+    block = _fullest_block(stage, blocks)
+    kept = in_flight_count * kept_bytes_per_token(stage, blocks) + block.whole - block.kept + block.passing
     activations = tokens * kept
     if (workload.lean or not workload.published) and workload.precision in ("fp8", "fp4"):
         activations *= _NARROW_ACTIVATION_SHARE
     if not workload.flash_attention:
-        layers = 1 + in_flight_count * (stage.dense + stage.moe) * (layout.recompute == "none")
+        layers = 1 + in_flight_count * sum(stage.blocks) * (layout.recompute == "none")
         activations += _SCORE_BYTES * tokens * workload.seq_len * shape.heads / layout.tp * layers
     if workload.eager:
         logit_bytes: float = _GATHERED_LOGIT_BYTES
@@ -320,7 +331,7 @@ def other_footprint(
         gathered = (
             computed + largest
             if layout.sharding == "zero2"
-            else units[2].common + (1 if workload.lean else 3) * largest
+            else units.table.common + (1 if workload.lean else 3) * largest
         )
         gradients, working = gradient_bytes * held, size * gathered + (0 if workload.lean else 4 * largest)
     device = Memory(

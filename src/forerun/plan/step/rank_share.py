@@ -1,31 +1,48 @@
 """A rank's share of the model: which blocks it runs, and how much of their weights it computes with and holds."""
 
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from functools import lru_cache, partial
+from operator import le, mul
+from typing import NamedTuple, TypeVar
 
-from forerun.arch.fp8 import fp8_weights
-from forerun.arch.layers import layer_specs, untrainable_features
+from forerun.arch.fp8 import converts_to_fp8
+from forerun.arch.layers import carried_widths, untrainable_features
 from forerun.arch.memory import state_value_bytes
 from forerun.arch.optimizers import optimizer_for
 from forerun.arch.parameter_spec import ADAPTERS, HIDDEN_MATRICES, ParameterSpec
-from forerun.arch.parameters import block_parameters, outer_parameters
+from forerun.arch.parameters import outer_parameters
 from forerun.arch.pipeline_stages import stage_layers
 from forerun.arch.quantization import frozen_bytes
 from forerun.arch.sharding import held_box
 from forerun.job.layout import Layout, RankCoordinates
 from forerun.job.schema import StateDtype
 from forerun.job.shape import Shape
+from forerun.plan.step.block_kinds import BlockKind
 from forerun.plan.step.workload import Precision, Workload
+
+T = TypeVar("T")
 
 
 class RankBlocks(NamedTuple):
     """The blocks that one pipeline rank runs."""
 
     rank: int
-    dense: int
-    moe: int
+    blocks: tuple[int, ...]  # for each of `Workload.kinds`
     first: bool
     last: bool
+    boundary_values: int = 0  # the most that a token takes from one stage to the next
+
+    def total(self, per_block: Iterable[float]) -> float:
+        """Sum a figure that is given for each kind of block."""
+        return sum(map(mul, self.blocks, per_block))
+
+    def present(self, per_block: Sequence[T]) -> Sequence[T]:
+        """The entries of the kinds that it runs. A stage with only the head is given room for the first."""
+        return [entry for entry, count in zip(per_block, self.blocks, strict=True) if count] or per_block[:1]
+
+    def tables(self, shape: Shape) -> int:
+        """How many of the embedding and the head it holds."""
+        return 1 if self.first and self.last and shape.tied else self.first + self.last
 
 
 class Pipeline(NamedTuple):
@@ -74,47 +91,55 @@ class ParamCounts(NamedTuple):
         return self.master_bytes < 3 * self.held
 
 
-# Of a dense block, a block with experts, one of the two tables, and the last norm.
-Units = tuple[ParamCounts, ParamCounts, ParamCounts, ParamCounts]
+class Units(NamedTuple):
+    """The parts that a rank's share is made of."""
+
+    blocks: tuple[ParamCounts, ...]  # one of each kind
+    table: ParamCounts  # the embedding or the head
+    other_inputs: ParamCounts  # what the first stage holds beside the embedding
+    last_norm: ParamCounts
 
 
-def whole_model(shape: Shape) -> RankBlocks:
-    dense = shape.moe.dense_layers if shape.moe else shape.layers
-    return RankBlocks(0, dense, shape.layers - dense, True, True)
+def whole_model(workload: Workload) -> RankBlocks:
+    return RankBlocks(0, tuple(len(kind.indices) for kind in workload.kinds), first=True, last=True)
 
 
 def pipeline_of(workload: Workload, pp: int, virtual_stages: int) -> Pipeline:
     shape = workload.shape
     if workload.published:
-        layers = _even_split(shape.layers, pp)
+        ranges: Sequence[range] = _even_split(shape.layers, pp)
     else:
         ranges = stage_layers(shape, pp * virtual_stages, workload.seq_len)
-        layers = [[layer for stage in ranges[rank::pp] for layer in stage] for rank in range(pp)]
-    first_moe = whole_model(shape).dense
-    stages = [
-        RankBlocks(rank, dense := sum(layer < first_moe for layer in own), len(own) - dense, rank == 0, rank == pp - 1)
-        for rank, own in enumerate(layers)
-    ]
+    boundary_values = max((_boundary_values(shape, layers.start) for layers in ranges[1:]), default=0)
+    stages = []
+    for rank in range(pp):
+        own = {layer for layers in ranges[rank::pp] for layer in layers}
+        blocks = tuple(len(own.intersection(kind.indices)) for kind in workload.kinds)
+        stages.append(RankBlocks(rank, blocks, rank == 0, rank == pp - 1, boundary_values))
+    by_size = sorted(stages, key=lambda stage: (stage.last, sum(stage.blocks)), reverse=True)
     # An earlier rank has more micro-batches in flight.
-    return Pipeline(
-        _not_outdone(sorted(stages, key=lambda s: (s.last, s.dense + s.moe), reverse=True)), _not_outdone(stages)
-    )
+    return Pipeline(busiest=_pareto_front(by_size), fullest=_pareto_front(stages))
 
 
-def _not_outdone(stages: list[RankBlocks]) -> tuple[RankBlocks, ...]:
+@lru_cache(maxsize=1024)
+def _boundary_values(shape: Shape, first_layer: int) -> int:
+    return shape.hidden + sum(carried_widths(shape, first_layer).values())
+
+
+def _pareto_front(stages: list[RankBlocks]) -> tuple[RankBlocks, ...]:
     """Keep the head's stage, and each stage that has more blocks of some kind than any earlier one."""
     kept: list[RankBlocks] = []
     for stage in stages:
-        if stage.last or not any(stage.dense <= other.dense and stage.moe <= other.moe for other in kept):
+        if stage.last or not any(all(map(le, stage.blocks, other.blocks)) for other in kept):
             kept.append(stage)
     return tuple(kept)
 
 
-def _even_split(layers: int, pp: int) -> list[list[int]]:
+def _even_split(layers: int, pp: int) -> list[range]:
     """Where layers do not divide, the ranks with the head and the embedding get fewer."""
     each, spare = divmod(layers, pp)
     ends = [rank * each + min(spare, max(0, rank - (spare < pp - 1))) for rank in range(pp + 1)]
-    return [list(range(ends[rank], ends[rank + 1])) for rank in range(pp)]
+    return [range(ends[rank], ends[rank + 1]) for rank in range(pp)]
 
 
 def splits_experts_by_tp(workload: Workload, ep: int) -> bool:
@@ -122,46 +147,32 @@ def splits_experts_by_tp(workload: Workload, ep: int) -> bool:
     return workload.own or ep == 1
 
 
-def block_products(workload: Workload, moe: bool, tp: int, ep: int) -> list[WeightMatmul]:
-    shape, products = workload.shape, []
-    narrow = _narrow_names(workload, moe, tp)
-    adapters = (
-        spec
-        for spec in block_parameters(layer_specs(shape)[-1 if moe else 0], shape.lora)
-        if spec.name.endswith(".lora_B")
-    )
+def block_products(workload: Workload, kind: BlockKind, tp: int, ep: int) -> list[WeightMatmul]:
+    adapters = (spec for spec in kind.weights if spec.name.endswith(".lora_B"))
     ranks = {spec.name.removesuffix("lora_B") + "weight": spec.size[-1] for spec in adapters}
-    for weight in (
-        spec for spec in block_parameters(layer_specs(shape)[-1 if moe else 0], shape.lora) if spec.is_matrix
-    ):
-        routed, dim = weight.role == "experts", weight.tp_dim
+    experts = kind.layer.experts
+    products = []
+    for weight in (spec for spec in kind.weights if spec.is_matrix):
+        routed = weight.per_expert
         sides = [float(side) for side in weight.size[-2:]]
-        rows = float(shape.moe.top_k if shape.moe and routed else 1)
-        if dim is not None and (not routed or splits_experts_by_tp(workload, ep)):
-            sides[dim] /= tp
+        rows = float(experts.moe.top_k if experts and routed else 1)
+        if weight.tp_dim is not None and (not routed or splits_experts_by_tp(workload, ep)):
+            sides[weight.tp_dim] /= tp
         elif not workload.own:
             rows /= tp
-        precision = workload.precision if weight.name in narrow else workload.plain_precision
-        matrices, rank = weight.size[0] / ep if routed else 1, ranks.get(weight.name, 0)
+        precision = workload.precision if _is_narrow(workload, weight, tp) else workload.plain_precision
+        matrices = weight.size[0] / ep if routed else 1
+        rank = ranks.get(weight.name, 0)
         products.append(WeightMatmul(weight.name, sides[0], sides[1], rows, matrices, precision, rank))
     return products
 
 
-def _narrow_names(workload: Workload, moe: bool, tp: int) -> set[str]:
-    shape = workload.shape
+def _is_narrow(workload: Workload, weight: ParameterSpec, tp: int) -> bool:
     if workload.precision in ("fp32", "bf16"):
-        return set()
-    if not workload.own:
-        return {
-            weight.name
-            for weight in block_parameters(layer_specs(shape)[-1 if moe else 0], shape.lora)
-            if weight.role in HIDDEN_MATRICES
-        }
-    experts = shape.moe.model_copy(update={"dense_layers": 0}) if shape.moe and moe else None
-    converted = fp8_weights(
-        shape.model_copy(update={"layers": 1, "moe": experts}), Layout(tp=tp), workload.fp8_min_width
-    )
-    return {weight.name.removeprefix("layers.0.") for weight in converted}
+        return False
+    if workload.own:
+        return converts_to_fp8(weight, Layout(tp=tp), workload.fp8_min_width)
+    return weight.role in HIDDEN_MATRICES
 
 
 def expert_copies(workload: Workload, layout: Layout) -> int:
@@ -178,16 +189,16 @@ def expert_shards(workload: Workload, layout: Layout) -> int:
 
 
 def model_values(workload: Workload, layout: Layout, state_dtype: StateDtype = "fp32") -> Units:
-    shape = workload.shape
-    outer = outer_parameters(shape)
-    table = [spec for spec in outer if spec.name.startswith("embed_tokens.")]  # with any rows that LoRA trains
-    norm = [spec for spec in outer if spec.name == "norm.weight"]
-    dense, moe = (
-        block_parameters(layer_specs(shape)[-1 if False else 0], shape.lora),
-        block_parameters(layer_specs(shape)[-1 if True else 0], shape.lora) if shape.moe else [],
+    by_module: dict[str, list[ParameterSpec]] = {}
+    for spec in outer_parameters(workload.shape):
+        by_module.setdefault(spec.name.partition(".")[0], []).append(spec)
+    counts_of = partial(_values, workload, layout, state_dtype)
+    return Units(
+        blocks=tuple(counts_of(kind.weights) for kind in workload.kinds),
+        table=counts_of(by_module["embed_tokens"]),  # with any rows that LoRA trains
+        other_inputs=counts_of(by_module.get("layer_embeddings", [])),
+        last_norm=counts_of(by_module["norm"]),
     )
-    of = partial(_values, workload, layout, state_dtype)
-    return of(dense), of(moe), of(table), of(norm)
 
 
 def _values(workload: Workload, layout: Layout, state_dtype: StateDtype, weights: list[ParameterSpec]) -> ParamCounts:
@@ -236,7 +247,7 @@ def _values(workload: Workload, layout: Layout, state_dtype: StateDtype, weights
     )
 
 
-def stage_values(stage: RankBlocks, values: Units, tied: bool) -> ParamCounts:
-    _, dense, moe, first, last = stage
-    tables = 1 if first and last and tied else first + last
-    return ParamCounts._make([dense * a + moe * b + tables * c + last * d for a, b, c, d in zip(*values, strict=True)])
+def stage_values(stage: RankBlocks, units: Units, shape: Shape) -> ParamCounts:
+    copies = (*stage.blocks, stage.tables(shape), stage.first, stage.last)
+    fields = zip(*units.blocks, units.table, units.other_inputs, units.last_norm, strict=True)
+    return ParamCounts._make([sum(map(mul, copies, field)) for field in fields])

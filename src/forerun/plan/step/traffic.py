@@ -29,7 +29,7 @@ def data_traffic(
     workload: Workload, network: Network, layout: Layout, stage: RankBlocks, values: ParamCounts
 ) -> DataTraffic:
     """Every collective operates on one block."""
-    units, each, once = stage.dense + stage.moe + 1, 0.0, 0.0
+    units, each, once = sum(stage.blocks) + 1, 0.0, 0.0
     gradient_bytes = workload.value_bytes if workload.trainer == "fsdp" and workload.published else 4
     sum_bytes = 2 if values.has_bf16_state else gradient_bytes
     groups = [(values.common, layout.dp * layout.cp, layout.shards, layout.tp)]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal
 
 from forerun.arch.attention import FLEX_BLOCK_TOKENS, GPU_STRIP_QUERIES, GpuAttention, gpu_attention
@@ -11,6 +12,7 @@ from forerun.job.dataset_profile import PLAIN_TEXT, DatasetProfile
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob, TrainerName
 from forerun.job.shape import Shape
+from forerun.plan.step.block_kinds import BlockKind, block_kinds
 from forerun.plan.step.teacher import teacher_shape
 
 # Published runs come from two kinds of trainer, which differ in what recompute redoes and in what they keep.
@@ -74,6 +76,10 @@ class Workload:
             cuda_graphs=train.cuda_graphs and objective.is_capturable and not reads_document_lengths,
             document_mask=train.document_mask,
         )
+
+    @cached_property
+    def kinds(self) -> tuple[BlockKind, ...]:
+        return block_kinds(self.shape)
 
     @property
     def own(self) -> bool:
