@@ -195,8 +195,9 @@ def test_longrope_takes_the_long_factors_only_if_the_job_asks_for_a_long_context
     assert_same_logits(ours, theirs, random_tokens(2, 64))
     assert config_of(ours.shape)["rope_scaling"] == config["rope_scaling"]
     assert config_of(ours.shape)["max_position_embeddings"] == 131072
-    ours.shape = complete_shape(expand_model(ModelSpec(weights=str(tmp_path), context=65)))
-    assert_same_logits(ours, theirs, random_tokens(2, 65))
+    longer = empty_decoder(complete_shape(expand_model(ModelSpec(weights=str(tmp_path), context=65))), CPU)
+    longer.load_state_dict(ours.state_dict())
+    assert_same_logits(longer, theirs, random_tokens(2, 65))
 
 
 def test_a_shard_of_a_fused_tensor_is_read_from_its_own_rows(tmp_path):

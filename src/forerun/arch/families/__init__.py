@@ -5,6 +5,7 @@ from pydantic import ValidationError
 from forerun.arch.families.base import Config, Family
 from forerun.arch.families.config_keys import readable_quantization, without_quantization
 from forerun.arch.families.gemma import Gemma3
+from forerun.arch.families.gemma4 import Gemma4
 from forerun.arch.families.gpt_oss import GptOss
 from forerun.arch.families.llama import Llama, Ministral, Mistral, Mixtral
 from forerun.arch.families.olmo import Olmo2
@@ -21,7 +22,7 @@ from forerun.job.shape import Shape, check_shape
 # A shape is exported as the first of these that computes it.
 FAMILIES = [
     *(Llama(), Mistral(), Ministral(), Qwen2(), Qwen3(), Mixtral(), Qwen3Moe(), Dots1()),
-    *(Gemma3(), Phi3(), Olmo2(), SmolLM3()),
+    *(Gemma3(), Gemma4(), Phi3(), Olmo2(), SmolLM3()),
     *(GptOss(), Olmoe()),
     *PLAN_ONLY,
 ]
