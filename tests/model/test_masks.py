@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask
 
+from forerun.model import masks
 from forerun.model.masks import attend, attention_kernel, block_mask, document_mask, mask_builder, strip_mask
+from forerun.model.strips import UnbuiltBias, bias_of
 from forerun.model.visibility import visibility_of
 
 
@@ -39,12 +40,22 @@ def masked_rows(seed, length, has_branches, window):
     ), seen
 
 
-def assert_attends_as(mask, seen, weights=None, with_gradients=True):
+def attention_formula(q, k, v, seen, sinks=None):
+    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
+    scores = (torch.einsum("bqhd,bkhd->bhqk", q, k) / q.shape[3] ** 0.5).masked_fill(~seen, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat((scores, sinks[:, None, None].expand(*scores.shape[:3], 1)), dim=3)
+    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(3)[..., : k.shape[1]], v)
+
+
+def assert_attends_as(mask, seen, weights=None, with_gradients=True, value_dim=16, has_sinks=False):
     generator = torch.Generator().manual_seed(0)
-    sizes = [(len(seen), seen.shape[2], heads, 16) for heads in (4, 2, 2)]
+    sizes = [(len(seen), seen.shape[2], heads, dim) for heads, dim in ((4, 16), (2, 16), (2, value_dim))]
+    if has_sinks:
+        sizes.append((4,))
     inputs = [torch.randn(size, generator=generator, requires_grad=with_gradients) for size in sizes]
-    expected = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in inputs), seen, enable_gqa=True)
-    found, expected = (y if weights is None else y * weights for y in (attend(*inputs, mask), expected.transpose(1, 2)))
+    outputs = attend(*inputs[:3], mask, *inputs[3:]), attention_formula(*inputs[:3], seen, *inputs[3:])
+    found, expected = (y if weights is None else y * weights for y in outputs)
     torch.testing.assert_close(found, expected)
     if with_gradients:
         grad = torch.randn(found.shape, generator=generator)
@@ -55,21 +66,38 @@ def assert_attends_as(mask, seen, weights=None, with_gradients=True):
 
 FORESTS = {"seed": st.integers(0, 1000), "length": st.integers(1, 600), "has_branches": st.booleans()}
 WINDOWS = st.sampled_from([0, 1, 70, 300])
+KINDS_OF_HEAD = [{}, {"has_sinks": True}, {"value_dim": 8}, {"value_dim": 24, "has_sinks": True}]
 
 
 @settings(max_examples=20)
-@given(**FORESTS, window=WINDOWS, trains=st.booleans())
-def test_strips_equal_a_boolean_mask(seed, length, has_branches, window, trains):
+@given(**FORESTS, window=WINDOWS, trains=st.booleans(), heads=st.sampled_from(KINDS_OF_HEAD))
+def test_strips_equal_a_boolean_mask(seed, length, has_branches, window, trains, heads):
     visibility, seen = masked_rows(seed, length, has_branches, window)
     with torch.set_grad_enabled(trains):
-        assert_attends_as(strip_mask(visibility, torch.float32), seen, with_gradients=trains)
+        assert_attends_as(strip_mask(visibility, torch.float32), seen, with_gradients=trains, **heads)
+
+
+@pytest.mark.parametrize("heads", KINDS_OF_HEAD)
+@pytest.mark.parametrize("is_hand_tuned", [True, False])
+def test_strips_whose_bias_is_not_kept(monkeypatch, heads, is_hand_tuned):
+    monkeypatch.setattr(masks, "CPU_KEPT_BIAS_KEYS", 64)
+    monkeypatch.setattr(masks, "hand_tuned", lambda _: is_hand_tuned)
+    visibility, seen = masked_rows(3, 400, True, 0)
+    strips = strip_mask(visibility, torch.float32)
+    assert {isinstance(strip.bias, UnbuiltBias) for strip in strips} == {True, False}
+    assert_attends_as(strips, seen, **heads)
+
+
+@pytest.mark.parametrize("heads", KINDS_OF_HEAD)
+def test_plain_causal_attention(heads):
+    assert_attends_as(None, torch.ones(2, 1, 70, 70, dtype=torch.bool).tril(), **heads)
 
 
 def test_a_strip_leaves_out_the_other_branches():
     positions = torch.cat([torch.arange(64), *[torch.arange(64, 128)] * 5])[None]
     ends = torch.tensor([384, 128, 192, 256, 320, 384]).repeat_interleave(64)[None]
     strips = strip_mask(visibility_of(positions, 0, 0, ends, None), torch.float32)
-    assert [strip.bias_b1qk.shape[3] for strip in strips] == [64, 128, 128, 128, 128, 128]
+    assert [bias_of(strip).shape[3] for strip in strips] == [64, 128, 128, 128, 128, 128]
 
 
 def dense_blocks(counts, indices):
@@ -93,9 +121,10 @@ def test_the_block_mask_computes_the_blocks_that_pytorch_would(seed, length, has
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention_equals_a_boolean_mask():
+@pytest.mark.parametrize("heads", [{}, {"value_dim": 8, "has_sinks": True}])
+def test_flex_attention_equals_a_boolean_mask(heads):
     visibility, seen = masked_rows(3, 512, True, 130)
-    assert_attends_as(block_mask(visibility, torch.float32), seen, with_gradients=False)
+    assert_attends_as(block_mask(visibility, torch.float32), seen, with_gradients=False, **heads)
 
 
 def attention_by_document(q, k, v, offsets, longest):
@@ -121,16 +150,26 @@ def kernel_calls(monkeypatch):
         return attention_by_document(q, k, v, cu_seqlens_q, max_seqlen_q)
 
     def backward(grad, q, k, v, out, cu_seqlens_q, max_seqlen_q, logsumexp, **_):
-        torch.testing.assert_close((out, logsumexp), attention_by_document(q, k, v, cu_seqlens_q, max_seqlen_q))
-        _, pull_back = torch.func.vjp(lambda *qkv: attention_by_document(*qkv, cu_seqlens_q, max_seqlen_q)[0], q, k, v)
-        return *pull_back(grad), None
+        """As the kernel does, it takes the probabilities from `logsumexp`, and their mean gradient from `out`."""
+        lengths = cu_seqlens_q.diff().tolist()
+        assert logsumexp.shape == (len(lengths), q.shape[2], -(-max_seqlen_q // 32) * 32)
+        assert logsumexp.isfinite().sum() == q.shape[1] * q.shape[2]
+        by_document = []
+        for padded, *parts in zip(logsumexp, *(x[0].split(lengths) for x in (grad, q, k, v, out)), strict=True):
+            grad, queries, keys, values, out = (x.transpose(0, 1) for x in parts)
+            scale = q.shape[3] ** -0.5
+            probabilities = (queries @ keys.mT * scale - padded[:, : grad.shape[1], None]).exp().tril()
+            grad_scores = probabilities * (grad @ values.mT - (grad * out).sum(2, keepdim=True)) * scale
+            by_document.append((grad_scores @ keys, grad_scores.mT @ queries, probabilities.mT @ grad))
+        return *(torch.cat(grads, dim=1).transpose(0, 1)[None] for grads in zip(*by_document, strict=True)), None
 
     monkeypatch.setattr(torch.ops.aten, "_efficient_attention_forward", forward)
     monkeypatch.setattr(torch.ops.aten, "_efficient_attention_backward", backward)
     return calls
 
 
-def test_attention_by_document_equals_a_boolean_mask_in_bounded_workspace(kernel_calls):
+@pytest.mark.parametrize("heads", [{}, {"value_dim": 8, "has_sinks": True}])
+def test_attention_by_document_equals_a_boolean_mask_in_bounded_workspace(kernel_calls, heads):
     lengths = [[400, *[3] * 60, *[1] * 220], [1, 250, 1, 1, 547]]
     positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in lengths])
     documents = (positions == 0).cumsum(1)
@@ -138,7 +177,7 @@ def test_attention_by_document_equals_a_boolean_mask_in_bounded_workspace(kernel
     counted = torch.ones_like(positions, dtype=torch.bool)
     counted[0, 580:] = False
     mask = document_mask(visibility_of(positions, 0, 0, None, counted), torch.float32)
-    assert_attends_as(mask, seen, counted[:, :, None, None])
+    assert_attends_as(mask, seen, counted[:, :, None, None], **heads)
     assert 1 < len(kernel_calls) <= 4
     assert max(kernel_calls) <= 4 * positions.numel()
 

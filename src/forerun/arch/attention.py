@@ -7,11 +7,14 @@ GpuAttention = Literal["flex", "varlen", "strips"]
 CPU_STRIP_QUERIES = 64
 GPU_STRIP_QUERIES = 1024
 KEPT_STRIP_KEYS = 256  # a CPU keeps the probabilities of a strip with at most this many keys, and recomputes the others
+# The bias of a strip with at most this many keys is kept for all layers. A wider one is built whenever it is needed.
+CPU_KEPT_BIAS_KEYS = 2048
+GPU_KEPT_BIAS_KEYS = 8192
 FLEX_BLOCK_TOKENS = 128
 _FLEX_HEAD_DIMS = range(16, 257)
 # In shorter sequences, there is too little to skip to give up CUDA graphs for it.
 _MIN_VARLEN_SEQ_LEN = 257
-_VARLEN_HEAD_ALIGNMENT = 8
+CHANNEL_ALIGNMENT = 8  # of a head, in CUDA's memory-efficient kernel
 
 
 def kept_probabilities(seq_len: int) -> float:
@@ -31,5 +34,5 @@ def gpu_attention(
     """
     if is_ampere_or_later and value_bytes == 2 and head_dim in _FLEX_HEAD_DIMS:
         return "flex" if compiled and seq_len > FLEX_BLOCK_TOKENS else "strips"
-    suits_varlen = seq_len >= _MIN_VARLEN_SEQ_LEN and head_dim % _VARLEN_HEAD_ALIGNMENT == 0
+    suits_varlen = seq_len >= _MIN_VARLEN_SEQ_LEN and head_dim % CHANNEL_ALIGNMENT == 0
     return "varlen" if suits_varlen else "strips"

@@ -1,25 +1,33 @@
 """The mask that each attention kernel takes, and attention that skips what is masked."""
 
+import math
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+from torch.utils.checkpoint import checkpoint
 
-from forerun.arch.attention import CPU_STRIP_QUERIES, FLEX_BLOCK_TOKENS, GPU_STRIP_QUERIES, GpuAttention, gpu_attention
+from forerun.arch.attention import (
+    CPU_KEPT_BIAS_KEYS,
+    CPU_STRIP_QUERIES,
+    FLEX_BLOCK_TOKENS,
+    GPU_KEPT_BIAS_KEYS,
+    GPU_STRIP_QUERIES,
+    GpuAttention,
+    gpu_attention,
+)
 from forerun.model.kernels import hand_tuned
-from forerun.model.kernels.strip_attention import Strip, strip_attention
+from forerun.model.kernels.fused_attention import AMPERE, BIAS_ALIGNMENT, fused_attention, suited_to_kernel
+from forerun.model.kernels.sinks import with_sinks
+from forerun.model.kernels.strip_attention import strip_attention
 from forerun.model.kernels.varlen_attention import Documents, find_documents, varlen_attention
+from forerun.model.strips import Strip, UnbuiltBias, bias_of, key_count
 from forerun.model.visibility import Visibility
 
-_AMPERE = 8  # the major compute capability
-_BACKENDS_FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-_BIAS_ALIGNMENT = 16  # CUDA's memory-efficient kernel would keep a padded copy of any other bias
 _MAX_NARROW_HEAD_DIM = 128
 _SMALL_FLEX_TILES = {"fwd_BLOCK_M": 32, "fwd_BLOCK_N": 32, "fwd_num_stages": 2, "bwd_num_stages": 1}
 _SMALL_FLEX_TILES |= {f"bwd_BLOCK_{side}": 32 for side in ("M1", "N1", "M2", "N2")}
@@ -35,7 +43,7 @@ def attention_kernel(
     """For training. None on a CPU."""
     if device.type != "cuda":
         return None
-    is_ampere_or_later = torch.cuda.get_device_capability(device)[0] >= _AMPERE
+    is_ampere_or_later = torch.cuda.get_device_capability(device)[0] >= AMPERE
     return gpu_attention(is_ampere_or_later, compiled, dtype.itemsize, head_dim, seq_len)
 
 
@@ -47,19 +55,16 @@ def mask_builder(kernel: GpuAttention | None) -> MaskBuilder:
 def strip_mask(visibility: Visibility, dtype: torch.dtype) -> list[Strip]:
     """Works on every device and for every length, without compiling."""
     first_keys_bt = visibility.first_keys_bt
-    device = first_keys_bt.device
+    strip_queries = GPU_STRIP_QUERIES if first_keys_bt.is_cuda else CPU_STRIP_QUERIES
+    max_kept_pairs = strip_queries * (GPU_KEPT_BIAS_KEYS if first_keys_bt.is_cuda else CPU_KEPT_BIAS_KEYS)
     strips = []
     start = visibility.cached_keys
-    for first_bq in first_keys_bt.split(CPU_STRIP_QUERIES if device.type == "cpu" else GPU_STRIP_QUERIES, dim=1):
+    for first_bq in first_keys_bt.split(strip_queries, dim=1):
         end = start + first_bq.shape[1]
-        selected = _keys_of_strip(visibility, first_bq, start, end)
-        keys = selected if isinstance(selected, Tensor) else torch.arange(selected.start, end, device=device)
-        queries_q1 = torch.arange(start, end, device=device)[:, None]
-        unseen = (keys < first_bq[:, None, :, None]) | (keys > queries_q1)
-        if visibility.subtree_ends_bt is not None:
-            unseen |= queries_q1 >= visibility.subtree_ends_bt[:, None, None, selected]
-        bias = torch.zeros(unseen.shape, dtype=dtype, device=device).masked_fill_(unseen, -torch.inf)
-        strips.append(Strip(selected, bias))
+        keys = _keys_of_strip(visibility, first_bq, start, end)
+        strip = Strip(end - start, keys, UnbuiltBias(visibility, start, dtype))
+        is_kept = strip.query_count * key_count(keys) <= max_kept_pairs
+        strips.append(strip._replace(bias=bias_of(strip)) if is_kept else strip)
         start = end
     return strips
 
@@ -68,7 +73,7 @@ def _keys_of_strip(visibility: Visibility, first_keys_bq: Tensor, start: int, en
     """The keys that the queries from `start` to `end` may see."""
     if first_keys_bq.is_cuda and torch.is_grad_enabled():  # a training step does not wait for a GPU
         first = max(0, start - visibility.window) if visibility.window else 0
-        return slice(first - first % _BIAS_ALIGNMENT, end)
+        return slice(first - first % BIAS_ALIGNMENT, end)
     first = int(first_keys_bq.min())
     if visibility.subtree_ends_bt is None:
         return slice(first, end)
@@ -150,25 +155,50 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False)
 
 
-def attend(q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, mask: Mask) -> Tensor:
+def attend(q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, mask: Mask, sinks_h: Tensor | None = None) -> Tensor:
+    """Scores are divided by the root of the queries' width. Values may have another width."""
+    if sinks_h is not None:
+        sinks_h = sinks_h.float()
     if isinstance(mask, BlockMask):
-        q, k, v = (x.transpose(1, 2) for x in (q_bthd, k_bthd, v_bthd))
-        # Uncompiled, it would materialise all the scores.
-        flex: Any = _compiled(flex_attention) if q.is_cuda and not torch.compiler.is_compiling() else flex_attention
-        out = flex(q, k, v, block_mask=_with_length(mask, q.shape[2]), enable_gqa=True, kernel_options=_flex_options(q))
-        return cast(Tensor, out).transpose(1, 2)
+        return _flex(q_bthd, k_bthd, v_bthd, mask, sinks_h)
     if isinstance(mask, Documents):
-        return varlen_attention(q_bthd, k_bthd, v_bthd, mask)
-    if q_bthd.is_cuda and q_bthd.shape[2] != k_bthd.shape[2] and not _takes_flash_kernel(q_bthd, mask):
-        # CUDA's memory-efficient kernel takes no grouped heads.
-        k_bthd, v_bthd = (x.repeat_interleave(q_bthd.shape[2] // x.shape[2], dim=2) for x in (k_bthd, v_bthd))
+        return varlen_attention(q_bthd, k_bthd, v_bthd, mask, sinks_h)
+    if mask is not None and hand_tuned(q_bthd) and torch.is_grad_enabled():
+        return strip_attention(q_bthd, k_bthd, v_bthd, mask, sinks_h)
+    scale = 1 / math.sqrt(q_bthd.shape[3])
+    q, k, v = suited_to_kernel(q_bthd, k_bthd, v_bthd, is_plain=mask is None and sinks_h is None)
     if mask is None:
-        return _sdpa(q_bthd, k_bthd, v_bthd, None)
-    if hand_tuned(q_bthd) and torch.is_grad_enabled():
-        return strip_attention(q_bthd, k_bthd, v_bthd, mask)
-    queries = q_bthd.split([strip.bias_b1qk.shape[2] for strip in mask], dim=1)
-    parts = [_sdpa(q, k_bthd[:, keys], v_bthd[:, keys], bias) for q, (keys, bias) in zip(queries, mask, strict=True)]
+        out = fused_attention(q, k, v, None, sinks_h, scale)
+    else:
+        out = _fused_by_strip(q, k, v, mask, sinks_h, scale)
+    return out if out.shape[3] == v_bthd.shape[3] else out[..., : v_bthd.shape[3]]
+
+
+def _fused_by_strip(
+    q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, strips: list[Strip], sinks_h: Tensor | None, scale: float
+) -> Tensor:
+    def attend_strip(strip: Strip, queries: Tensor) -> Tensor:
+        return fused_attention(queries, k_bthd[:, strip.keys], v_bthd[:, strip.keys], bias_of(strip), sinks_h, scale)
+
+    parts = []
+    for strip, queries in zip(strips, q_bthd.split([strip.query_count for strip in strips], dim=1), strict=True):
+        attend_own = partial(attend_strip, strip)
+        if isinstance(strip.bias, UnbuiltBias) and torch.is_grad_enabled():  # or autograd would keep the bias
+            parts.append(checkpoint(attend_own, queries, use_reentrant=False, preserve_rng_state=False))
+        else:
+            parts.append(attend_own(queries))
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+
+def _flex(q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, mask: BlockMask, sinks_h: Tensor | None) -> Tensor:
+    q, k, v = (x.transpose(1, 2) for x in (q_bthd, k_bthd, v_bthd))
+    # Uncompiled, it would materialise all the scores.
+    flex: Any = _compiled(flex_attention) if q.is_cuda and not torch.compiler.is_compiling() else flex_attention
+    options = {"block_mask": _with_length(mask, q.shape[2]), "enable_gqa": True, "kernel_options": _flex_options(q)}
+    if sinks_h is None:
+        return cast(Tensor, flex(q, k, v, **options)).transpose(1, 2)
+    out, statistics = flex(q, k, v, return_aux=AuxRequest(lse=True), **options)
+    return with_sinks(out.transpose(1, 2), statistics.lse.mT, sinks_h)[0]
 
 
 def _flex_options(q: Tensor) -> dict[str, int] | None:
@@ -176,17 +206,5 @@ def _flex_options(q: Tensor) -> dict[str, int] | None:
     if not q.is_cuda or q.shape[3] <= _MAX_NARROW_HEAD_DIM:
         return None
     properties = torch.cuda.get_device_properties(q.device)
-    is_data_center_gpu = properties.major in (9, 10) or (properties.major, properties.minor) == (_AMPERE, 0)
+    is_data_center_gpu = properties.major in (9, 10) or (properties.major, properties.minor) == (AMPERE, 0)
     return None if is_data_center_gpu else _SMALL_FLEX_TILES
-
-
-def _takes_flash_kernel(q: Tensor, mask: Mask) -> bool:
-    return mask is None and q.dtype != torch.float32 and torch.cuda.get_device_properties(q.device).major >= _AMPERE
-
-
-def _sdpa(q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, bias: Tensor | None) -> Tensor:
-    q, k, v = (x.transpose(1, 2) for x in (q_bthd, k_bthd, v_bthd))
-    # Outside training, lengths vary. cuDNN, which recent GPUs prefer, would build a plan for each of them.
-    with sdpa_kernel(_BACKENDS_FOR_ANY_LENGTH) if q.is_cuda and not torch.is_grad_enabled() else nullcontext():
-        out = F.scaled_dot_product_attention(q, k, v, bias, is_causal=bias is None, enable_gqa=q.shape[1] != k.shape[1])
-    return out.transpose(1, 2)

@@ -24,10 +24,11 @@ def apply_context_parallel(stage: Stage, cp: ParallelGroup) -> None:
 
     @outside_graphs
     def before_attending(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        q, k, v, mask = arguments
+        q, k, v, mask, sinks_h = arguments
         if (repeats := cp.size // math.gcd(k.shape[_HEADS], cp.size)) > 1:
             k, v = (x.repeat_interleave(repeats, _HEADS) for x in (k, v))
-        return *(exchanged(x, to_heads, to_sequence) for x in (q, k, v)), mask
+        own_sinks_h = None if sinks_h is None else cp.own_chunk(sinks_h, 0)
+        return *(exchanged(x, to_heads, to_sequence) for x in (q, k, v)), mask, own_sinks_h
 
     @outside_graphs
     def after_attending(_: nn.Module, __: Any, attended: Tensor) -> Tensor:

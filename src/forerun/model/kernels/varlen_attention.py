@@ -12,8 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from forerun.model.kernels.fused_attention import LOGSUMEXP_ALIGNMENT
+from forerun.model.kernels.sinks import sinks_gradient, with_sinks
+
 _CAUSAL = 1  # the kernel's `custom_mask_type`
-_LOGSUMEXP_ALIGNMENT = 32
 _WORKSPACE_ALIGNMENT = 128
 _MAX_WORKSPACE_SLOTS_PER_TOKEN = 4
 _PADDING_DOCUMENT_TOKENS = 128
@@ -86,7 +88,7 @@ def find_documents(is_start_bt: Tensor, counted_bt: Tensor | None) -> Documents:
         group = _Group(first_token, first_token + sum(own_lengths), first_offset, len(own_lengths), max(own_lengths))
         groups[number] = group
         offsets[group.offsets] = np.cumsum([0, *own_lengths])
-        first_slots = np.arange(group.documents) * _aligned(group.longest, _LOGSUMEXP_ALIGNMENT)
+        first_slots = np.arange(group.documents) * _aligned(group.longest, LOGSUMEXP_ALIGNMENT)
         slots_n[group.tokens] += np.repeat(first_slots - offsets[group.offsets][:-1], own_lengths) - first_token
         first_token = group.end_token
         first_offset = group.offsets.stop
@@ -106,8 +108,8 @@ def _kernel_inputs(q_nhd: Tensor, k_nhd: Tensor, v_nhd: Tensor, group: _Group) -
     return [q_nhd[None, group.tokens].contiguous(), *repeated]
 
 
-def _empty_outputs(q_nhd: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
-    return q_nhd.new_empty(q_nhd.shape), q_nhd.new_empty(q_nhd.shape[:2], dtype=torch.float32)
+def _empty_outputs(q_nhd: Tensor, _: Tensor, v_nhd: Tensor, *__: Tensor | None) -> tuple[Tensor, Tensor]:
+    return q_nhd.new_empty(*q_nhd.shape[:2], v_nhd.shape[2]), q_nhd.new_empty(q_nhd.shape[:2], dtype=torch.float32)
 
 
 def _empty_gradients(
@@ -118,9 +120,15 @@ def _empty_gradients(
 
 @torch.library.custom_op("forerun::varlen_attention", mutates_args=())
 def _forward(
-    q_nhd: Tensor, k_nhd: Tensor, v_nhd: Tensor, groups: Tensor, offsets: Tensor, slots_n: Tensor
+    q_nhd: Tensor,
+    k_nhd: Tensor,
+    v_nhd: Tensor,
+    groups: Tensor,
+    offsets: Tensor,
+    slots_n: Tensor,
+    sinks_h: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    out_nhd, logsumexp_nh = _empty_outputs(q_nhd)
+    out_nhd, logsumexp_nh = _empty_outputs(q_nhd, k_nhd, v_nhd)
     for group in _read_groups(groups):
         own_offsets = offsets[group.offsets]
         out, logsumexp, *_ = torch.ops.aten._efficient_attention_forward(
@@ -136,7 +144,7 @@ def _forward(
         )
         out_nhd[group.tokens] = out[0]
         logsumexp_nh[group.tokens] = logsumexp.mT.flatten(0, 1)[slots_n[group.tokens]]
-    return out_nhd, logsumexp_nh
+    return (out_nhd, logsumexp_nh) if sinks_h is None else with_sinks(out_nhd, logsumexp_nh, sinks_h)
 
 
 @torch.library.custom_op("forerun::varlen_attention_backward", mutates_args=())
@@ -156,7 +164,7 @@ def _backward(
     for group in _read_groups(groups):
         own_offsets = offsets[group.offsets]
         # The forward kernel also fills the padding with infinity.
-        size = (group.documents, _aligned(group.longest, _LOGSUMEXP_ALIGNMENT), q_nhd.shape[1])
+        size = (group.documents, _aligned(group.longest, LOGSUMEXP_ALIGNMENT), q_nhd.shape[1])
         logsumexp = logsumexp_nh.new_full(size, torch.inf)
         logsumexp.flatten(0, 1).index_copy_(0, slots_n[group.tokens], logsumexp_nh[group.tokens])
         own_q, own_k, own_v, _ = torch.ops.aten._efficient_attention_backward(
@@ -186,7 +194,9 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -
 
 
 def _gradients(ctx: Any, grad_nhd: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *_backward(grad_nhd, *ctx.saved_tensors), None, None, None
+    *inputs, sinks_h, out_nhd, logsumexp_nh = ctx.saved_tensors
+    grad_sinks = None if sinks_h is None else sinks_gradient(grad_nhd, out_nhd, logsumexp_nh, sinks_h)
+    return *_backward(grad_nhd, *inputs, out_nhd, logsumexp_nh), None, None, None, grad_sinks
 
 
 _forward.register_fake(_empty_outputs)
@@ -194,6 +204,8 @@ _backward.register_fake(_empty_gradients)
 _forward.register_autograd(_gradients, setup_context=_save)
 
 
-def varlen_attention(q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, documents: Documents) -> Tensor:
-    out_nhd: Tensor = _forward(*(x.flatten(0, 1) for x in (q_bthd, k_bthd, v_bthd)), *documents)[0]
-    return out_nhd.view(q_bthd.shape)
+def varlen_attention(
+    q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, documents: Documents, sinks_h: Tensor | None
+) -> Tensor:
+    out_nhd: Tensor = _forward(*(x.flatten(0, 1) for x in (q_bthd, k_bthd, v_bthd)), *documents, sinks_h)[0]
+    return out_nhd.view(*q_bthd.shape[:3], -1)

@@ -39,8 +39,8 @@ class KVCache:
 
 
 class Attend(nn.Module):
-    def forward(self, q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, mask: Mask) -> Tensor:
-        return attend(q_bthd, k_bthd, v_bthd, mask)
+    def forward(self, q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, mask: Mask, sinks_h: Tensor | None) -> Tensor:
+        return attend(q_bthd, k_bthd, v_bthd, mask, sinks_h)
 
 
 class Attention(MixerModule):
@@ -77,7 +77,8 @@ class Attention(MixerModule):
 
     def inputs(self, tokens: TokenLayout) -> AttentionInputs:
         spec = self.spec
-        inputs = AttentionInputs(spec.rope and tokens.rotation(spec.rope), tokens.mask(spec.window))
+        mask = tokens.mask(spec.window)
+        inputs = AttentionInputs(spec.rope and tokens.rotation(spec.rope), mask)
         if spec.query_scale_beta:
             inputs = inputs._replace(query_scales_bt11=tokens.once("query scales", lambda: _query_scales(spec, tokens)))
         if spec.kv_source is not None:
@@ -117,7 +118,7 @@ class Attention(MixerModule):
             q = q * self.query_scale
         if inputs.query_scales_bt11 is not None:
             q = q * inputs.query_scales_bt11.to(q.dtype)
-        attended_bthd: Tensor = self.attend(q, k, v, inputs.mask)
+        attended_bthd: Tensor = self.attend(q, k, v, inputs.mask, self.sinks)
         if gate is not None:
             attended_bthd = attended_bthd * gate.sigmoid()
         return attended_bthd, (k.flatten(2), v.flatten(2)) if self.lends_kv else None
