@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from helpers import tiny_shape
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask
 
 from forerun.model import masks
-from forerun.model.masks import attend, attention_kernel, block_mask, document_mask, mask_builder, strip_mask
+from forerun.model.masks import attend, attention_kernels, block_mask, document_mask, mask_builder, strip_mask
 from forerun.model.strips import UnbuiltBias, bias_of
 from forerun.model.visibility import visibility_of
 
@@ -198,4 +199,12 @@ def test_attention_by_document_equals_a_boolean_mask_in_bounded_workspace(kernel
 )
 def test_the_kernel_suits_the_gpu(monkeypatch, capability, dtype, head_dim, seq_len, compiled, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert mask_builder(attention_kernel(torch.device("cuda"), dtype, head_dim, seq_len, compiled)) is expected
+    kernels = attention_kernels(torch.device("cuda"), dtype, tiny_shape(head_dim=head_dim), seq_len, compiled)
+    assert [mask_builder(kernel) for kernel in kernels.values()] == [expected]
+
+
+def test_each_kind_of_layer_has_its_own_kernel(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    shape = tiny_shape(head_dim=256, global_head_dim=512, window=512, global_every=2)
+    kernels = attention_kernels(torch.device("cuda"), torch.bfloat16, shape, 2048, True)
+    assert {heads.key_dim: kernel for heads, kernel in kernels.items()} == {256: "flex", 512: "varlen"}

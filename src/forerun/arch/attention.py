@@ -1,8 +1,14 @@
 """How attention under a mask is computed in training. The model and the memory plan both read it from here."""
 
+from collections.abc import Mapping
 from typing import Literal
 
+from forerun.arch.layers import layer_kinds
+from forerun.arch.parts import AttentionHeads
+from forerun.job.shape import Shape
+
 GpuAttention = Literal["flex", "varlen", "strips"]
+GpuKernels = Mapping[AttentionHeads, GpuAttention]
 
 CPU_STRIP_QUERIES = 64
 GPU_STRIP_QUERIES = 1024
@@ -24,7 +30,7 @@ def kept_probabilities(seq_len: int) -> float:
 
 
 def gpu_attention(
-    is_ampere_or_later: bool, compiled: bool, value_bytes: int, head_dim: int, seq_len: int
+    is_ampere_or_later: bool, compiled: bool, value_bytes: int, heads: AttentionHeads, seq_len: int
 ) -> GpuAttention:
     """The kernel for a document mask: flex attention, or the memory-efficient kernel by document or by strip.
 
@@ -32,7 +38,21 @@ def gpu_attention(
     memory of smaller GPUs. Within one block it has nothing to skip, and picks a kernel for decoding that does not
     compile with grouped heads.
     """
-    if is_ampere_or_later and value_bytes == 2 and head_dim in _FLEX_HEAD_DIMS:
+    if (
+        is_ampere_or_later
+        and value_bytes == 2
+        and all(dim in _FLEX_HEAD_DIMS for dim in (heads.key_dim, heads.value_dim))
+    ):
         return "flex" if compiled and seq_len > FLEX_BLOCK_TOKENS else "strips"
-    suits_varlen = seq_len >= _MIN_VARLEN_SEQ_LEN and head_dim % CHANNEL_ALIGNMENT == 0
+    suits_varlen = seq_len >= _MIN_VARLEN_SEQ_LEN and all(
+        dim % CHANNEL_ALIGNMENT == 0 for dim in (heads.key_dim, heads.value_dim)
+    )
     return "varlen" if suits_varlen else "strips"
+
+
+def gpu_kernels(shape: Shape, is_ampere_or_later: bool, compiled: bool, value_bytes: int, seq_len: int) -> GpuKernels:
+    """The kernel for each kind of attention that the model has."""
+    kinds = (
+        layer.mixer.attention_heads for layer, _ in layer_kinds(shape) if layer.mixer and layer.mixer.attention_heads
+    )
+    return {heads: gpu_attention(is_ampere_or_later, compiled, value_bytes, heads, seq_len) for heads in kinds}

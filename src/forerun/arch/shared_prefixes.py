@@ -1,6 +1,6 @@
 """Which runs compute a shared prefix once for each micro-batch. The trainer and the planner both read this."""
 
-from forerun.arch.attention import GpuAttention
+from forerun.arch.attention import GpuKernels
 from forerun.arch.layers import layer_kinds
 from forerun.arch.objectives import objective_of
 from forerun.job.layout import Layout
@@ -16,10 +16,10 @@ def job_suits_shared_prefixes(job: ResolvedJob) -> bool:
     return is_wanted and mixers_suit and objective_of(train).shares_prefixes and not has_balance_loss
 
 
-def layout_suits_shared_prefixes(layout: Layout, gpu_attention: GpuAttention | None) -> bool:
+def layout_suits_shared_prefixes(layout: Layout, gpu_kernels: GpuKernels) -> bool:
     """Sharing gives each micro-batch its own length, and a mask that on a GPU only flex attention can skip by.
 
-    `gpu_attention` is None on a CPU.
+    `gpu_kernels` is empty on a CPU.
     """
     is_data_parallel_only = layout.tp * layout.cp * layout.pp * layout.ep == 1
-    return is_data_parallel_only and layout.offload != "all" and gpu_attention in (None, "flex")
+    return is_data_parallel_only and layout.offload != "all" and set(gpu_kernels.values()) <= {"flex"}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
+from forerun.arch.attention import GpuKernels
 from forerun.arch.layers import Carried, layer_specs
 from forerun.arch.parts import norm_spec
 from forerun.job.shape import Shape
@@ -15,7 +16,6 @@ from forerun.model.block import Block
 from forerun.model.kernels.matmul import linear
 from forerun.model.layer_embeddings import LayerEmbeddings
 from forerun.model.layers import Embedding, Linear, stream_dtype
-from forerun.model.masks import MaskBuilder, strip_mask
 from forerun.model.moe import ExpertLoad
 from forerun.model.norms import norm_of
 from forerun.model.token_layout import TokenLayout
@@ -96,7 +96,7 @@ class Decoder(nn.Module):
         positions_bt: Tensor | None,
         counted_bt: Tensor | None = None,
         cache: Cache | None = None,
-        build_mask: MaskBuilder = strip_mask,
+        gpu_kernels: GpuKernels | None = None,
         subtree_ends_bt: Tensor | None = None,
     ) -> Output:
         """Without positions, each sequence is one document. See `TokenLayout` for the other arguments."""
@@ -108,7 +108,14 @@ class Decoder(nn.Module):
         if counted_bt is None:
             counted_bt = torch.ones_like(tokens_bt, dtype=torch.bool)
         tokens = TokenLayout(
-            positions_bt, is_plain_causal, cached, counted_bt, subtree_ends_bt, self.compute_dtype, build_mask, carried
+            positions_bt,
+            is_plain_causal,
+            cached,
+            counted_bt,
+            subtree_ends_bt,
+            self.compute_dtype,
+            gpu_kernels or {},
+            carried,
         )
         loads = {}
         for layer, block in self.blocks.items():

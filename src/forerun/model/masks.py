@@ -18,8 +18,10 @@ from forerun.arch.attention import (
     GPU_KEPT_BIAS_KEYS,
     GPU_STRIP_QUERIES,
     GpuAttention,
-    gpu_attention,
+    GpuKernels,
+    gpu_kernels,
 )
+from forerun.job.shape import Shape
 from forerun.model.kernels import hand_tuned
 from forerun.model.kernels.fused_attention import AMPERE, BIAS_ALIGNMENT, fused_attention, suited_to_kernel
 from forerun.model.kernels.sinks import with_sinks
@@ -37,14 +39,14 @@ Mask = BlockMask | Documents | list[Strip] | None
 MaskBuilder = Callable[[Visibility, torch.dtype], Mask]
 
 
-def attention_kernel(
-    device: torch.device, dtype: torch.dtype, head_dim: int, seq_len: int, compiled: bool
-) -> GpuAttention | None:
-    """For training. None on a CPU."""
+def attention_kernels(
+    device: torch.device, dtype: torch.dtype, shape: Shape, seq_len: int, compiled: bool
+) -> GpuKernels:
+    """For training. A CPU has none."""
     if device.type != "cuda":
-        return None
+        return {}
     is_ampere_or_later = torch.cuda.get_device_capability(device)[0] >= AMPERE
-    return gpu_attention(is_ampere_or_later, compiled, dtype.itemsize, head_dim, seq_len)
+    return gpu_kernels(shape, is_ampere_or_later, compiled, dtype.itemsize, seq_len)
 
 
 def mask_builder(kernel: GpuAttention | None) -> MaskBuilder:

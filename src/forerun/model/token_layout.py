@@ -7,9 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from forerun.arch.attention import GpuKernels
 from forerun.arch.layers import Carried
+from forerun.arch.parts import AttentionHeads
 from forerun.job.shape import Rope
-from forerun.model.masks import Mask, MaskBuilder
+from forerun.model.masks import Mask, MaskBuilder, mask_builder
 from forerun.model.rope import Rotation, rotation_at
 from forerun.model.visibility import visibility_of
 
@@ -26,7 +28,7 @@ class TokenLayout:
     counted_bt: Tensor  # all but padding
     subtree_ends_bt: Tensor | None  # for rows in which sequences share a prefix: see `visibility`
     compute_dtype: torch.dtype
-    build_mask: MaskBuilder
+    gpu_kernels: GpuKernels  # attention with other heads runs in strips
     carried: dict[Carried, Tensor]  # what earlier layers have made for later ones
     _derived: dict[Hashable, Any] = field(default_factory=dict)
 
@@ -40,12 +42,16 @@ class TokenLayout:
     def rotation(self, rope: Rope) -> Rotation:
         return self.once(rope, lambda: rotation_at(rope, self.positions_bt))
 
-    def mask(self, window: int) -> Mask:
-        return self.once(("mask", window), lambda: self._new_mask(window))
-
-    def _new_mask(self, window: int) -> Mask:
-        if self.is_plain_causal and not 0 < window < self.counted_bt.shape[1]:
+    def mask(self, window: int, heads: AttentionHeads, has_sinks: bool = False) -> Mask:
+        kernel = self.gpu_kernels.get(heads)
+        has_window = 0 < window < self.counted_bt.shape[1]
+        # Sinks rule out CUDA's flash kernel, and flex attention is the next fastest.
+        prefers_flex = has_sinks and kernel == "flex"
+        if self.is_plain_causal and not has_window and not prefers_flex:
             return None
+        return self.once(("mask", window, kernel), lambda: self._new_mask(window, mask_builder(kernel)))
+
+    def _new_mask(self, window: int, build_mask: MaskBuilder) -> Mask:
         positions_bt = self.positions_bt.expand_as(self.counted_bt)
         visibility = visibility_of(positions_bt, window, self.cached_tokens, self.subtree_ends_bt, self.counted_bt)
-        return self.build_mask(visibility, self.compute_dtype)
+        return build_mask(visibility, self.compute_dtype)

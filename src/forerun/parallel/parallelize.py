@@ -21,7 +21,7 @@ from forerun.job.resolved import ResolvedJob
 from forerun.model.initialization import initialize
 from forerun.model.layers import stream_dtype
 from forerun.model.lora import apply_lora
-from forerun.model.masks import attention_kernel
+from forerun.model.masks import attention_kernels
 from forerun.model.moe import Experts
 from forerun.model.tensor_files import Part
 from forerun.model.token_rows import parts_of_table
@@ -60,10 +60,8 @@ class ParallelModel:
             DTYPES[job.train.plain_precision],
         )
         self.shape, self.mesh, self.compute_dtype, self.compiled = shape, mesh, compute_dtype, compiled
-        self.gpu_attention = attention_kernel(mesh.device, compute_dtype, shape.head_dim, seq_len, compiled)
-        self.shares_prefixes = job_suits_shared_prefixes(job) and layout_suits_shared_prefixes(
-            layout, self.gpu_attention
-        )
+        self.gpu_kernels = attention_kernels(mesh.device, compute_dtype, shape, seq_len, compiled)
+        self.shares_prefixes = job_suits_shared_prefixes(job) and layout_suits_shared_prefixes(layout, self.gpu_kernels)
         self.link = HostLink(mesh.device, mesh.traffic) if layout.offload != "none" else None
         self._rounding = rounding_of(job)
         in_fp8 = {weight.name for weight in converted_weights(job) if weight.trainable}

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from forerun.arch.layers import expert_layers
 from forerun.model.kernels.cross_entropy import Head, SoftmaxLoss, plain_loss, with_softcap
-from forerun.model.masks import mask_builder
 from forerun.model.moe import ExpertLoad, balance_loss
 from forerun.parallel.stage import Stage
 from forerun.parallel.tensor import split_softmax_loss
@@ -74,10 +73,10 @@ class ForwardPass:
         if model.compiled and model.shares_prefixes:
             loss_of = _for_any_rows(loss_of)
         self.head = Head(loss_of, model.shape.vocab, model.head_copy, softcap=softcap)
-        self._build_mask = mask_builder(model.gpu_attention)
+        self._gpu_kernels = model.gpu_kernels
         # On a CPU, strips beat the causal kernel even where no document masks anything.
         self._plain_causal = model.mesh.device.type == "cuda" and not settings.document_mask
-        self.reads_document_lengths = settings.document_mask and model.gpu_attention == "varlen"  # on the host
+        self.reads_document_lengths = settings.document_mask and "varlen" in model.gpu_kernels.values()  # on the host
 
     def __call__(
         self, stage: Stage, fields: Fields, incoming: Tensor | None = None, max_targets: int | None = None
@@ -98,7 +97,7 @@ class ForwardPass:
             incoming=incoming,
             readout=loss_of,
             counted_bt=fields["targets"] >= 0,
-            build_mask=self._build_mask,
+            gpu_kernels=self._gpu_kernels,
             subtree_ends_bt=fields.get("subtree_ends"),
         )
         zero = value.new_zeros((), dtype=torch.float32)

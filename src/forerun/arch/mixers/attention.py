@@ -119,7 +119,7 @@ class AttentionSpec(Mixer):
         if self.kv_source is not None:
             return dict.fromkeys(("tp", "cp"), "shared keys and values")
         if self.has_sinks:
-            return dict.fromkeys(("tp", "cp"), "attention sinks")
+            return {"tp": "attention sinks"}
         return {"tp": "a bias on attention's output"} if self.output_bias else {}
 
 

@@ -77,7 +77,7 @@ class Attention(MixerModule):
 
     def inputs(self, tokens: TokenLayout) -> AttentionInputs:
         spec = self.spec
-        mask = tokens.mask(spec.window)
+        mask = tokens.mask(spec.window, spec.attention_heads, spec.has_sinks)
         inputs = AttentionInputs(spec.rope and tokens.rotation(spec.rope), mask)
         if spec.query_scale_beta:
             inputs = inputs._replace(query_scales_bt11=tokens.once("query scales", lambda: _query_scales(spec, tokens)))

@@ -83,7 +83,7 @@ def _gpu_mixer_values(workload: Workload, kind: BlockKind) -> float:
     key = kind.heads.keys * kind.heads.key_dim
     if workload.shape.qk_norm and not workload.compiled:  # the norms keep their inputs in FP32
         values += (query + key) * (4 / workload.value_bytes - 1)
-    if workload.attends_in_strips:  # keys and values are repeated for each head, and the strips' outputs joined
+    if workload.attends_in_strips(kind):  # keys and values are repeated for each head, and the strips' outputs joined
         values += 2 * (query - key) + (query if workload.seq_len > GPU_STRIP_QUERIES else 0)
     return values
 

@@ -183,7 +183,7 @@ def _computed_keys(workload: Workload, kind: BlockKind, is_cpu: bool) -> float:
     """For the mean query, with those that the kernel computes only to mask them."""
     if not kind.pair_flops:
         return 0
-    if workload.attends_in_strips and not is_cpu:
+    if workload.attends_in_strips(kind) and not is_cpu:
         return workload.strip_keys
     if not workload.flash_attention:
         return workload.seq_len

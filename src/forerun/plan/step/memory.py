@@ -257,8 +257,8 @@ def transient_memory(
     activations = kept + in_backward
     if on_cpu:
         activations *= _CPU_HEAP_SLACK
-    elif workload.attends_in_strips:  # the masks, which all layers share
-        activations += tokens * layout.cp * in_flight_count * workload.strip_keys * size
+    else:
+        activations += tokens * layout.cp * in_flight_count * workload.bias_values_per_token * size
     logits = 0.0
     if stage.last:  # a chunk of logits, and the head's gradient
         trains_head = not workload.shape.lora

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from forerun.arch.attention import FLEX_BLOCK_TOKENS, GPU_STRIP_QUERIES, GpuAttention, gpu_attention
+from forerun.arch.attention import FLEX_BLOCK_TOKENS, GPU_KEPT_BIAS_KEYS, GPU_STRIP_QUERIES, GpuKernels, gpu_kernels
 from forerun.arch.objectives import objective_of
 from forerun.arch.shared_prefixes import job_suits_shared_prefixes, layout_suits_shared_prefixes
 from forerun.job.dataset_profile import PLAIN_TEXT, DatasetProfile
@@ -52,10 +52,8 @@ class Workload:
         train, objective = job.train, objective_of(job.train)
         precision = train.plain_precision if train.emulates_fp8 else train.precision
         compiled = train.compile is not False
-        kernel = gpu_attention(
-            train.plain_precision != "fp16", compiled, train.value_bytes, job.shape.head_dim, train.seq_len
-        )
-        reads_document_lengths = train.document_mask and kernel == "varlen"
+        kernels = gpu_kernels(job.shape, train.plain_precision != "fp16", compiled, train.value_bytes, train.seq_len)
+        reads_document_lengths = train.document_mask and "varlen" in kernels.values()
         return cls(
             job.shape,
             train.seq_len,
@@ -94,12 +92,12 @@ class Workload:
     def plain_precision(self) -> Precision:
         return "fp32" if self.value_bytes == 4 else "bf16"
 
-    @property
-    def masked_attention(self) -> GpuAttention | None:
-        """The kernel that applies Forerun's masks on a GPU, if it has any. FP16 indicates a GPU before Ampere."""
+    @cached_property
+    def mask_kernels(self) -> GpuKernels:
+        """The kernels that apply Forerun's masks on a GPU, if it has any. FP16 indicates a GPU before Ampere."""
         if not self.own or not (self.document_mask or self._has_window):
-            return None
-        return gpu_attention(not self.fp16, self.compiled, self.value_bytes, self.shape.head_dim, self.seq_len)
+            return {}
+        return gpu_kernels(self.shape, not self.fp16, self.compiled, self.value_bytes, self.seq_len)
 
     @property
     def has_8_bit_frozen_products(self) -> bool:
@@ -112,17 +110,30 @@ class Workload:
             return 3
         return 2 if self.rounds_forward_pass else 1
 
-    @property
-    def attends_in_strips(self) -> bool:
-        return self.masked_attention == "strips" or (self.masked_attention == "varlen" and self._has_window)
+    def attends_in_strips(self, kind: BlockKind) -> bool:
+        kernel = kind.heads and self.mask_kernels.get(kind.heads)
+        has_window = any(0 < max_keys < self.seq_len for max_keys in kind.pair_flops)
+        return kernel == "strips" or (kernel == "varlen" and has_window)
 
     @property
     def strip_keys(self) -> int:
         """The mean keys of a strip of queries on a GPU: all up to its last query, or those from its window on."""
         keys = min(self.seq_len, (self.seq_len + GPU_STRIP_QUERIES) // 2)
-        if self._has_window and self.masked_attention == "varlen":
+        if self._has_window and "strips" not in self.mask_kernels.values():
             return min(keys, self.shape.window + GPU_STRIP_QUERIES)
         return keys
+
+    @cached_property
+    def bias_values_per_token(self) -> float:
+        """In the biases of a GPU's strips, which all layers share. Of those too wide to keep, one exists at a time."""
+        if not any(map(self.attends_in_strips, self.kinds)):
+            return 0
+        if self.seq_len <= GPU_KEPT_BIAS_KEYS:
+            return self.strip_keys
+        if self._has_window and self.shape.window + GPU_STRIP_QUERIES <= GPU_KEPT_BIAS_KEYS:
+            return self.shape.window + GPU_STRIP_QUERIES
+        kept_pairs = GPU_KEPT_BIAS_KEYS * (GPU_KEPT_BIAS_KEYS + GPU_STRIP_QUERIES) / 2
+        return kept_pairs / self.seq_len + GPU_STRIP_QUERIES
 
     @property
     def document_tokens(self) -> int:
@@ -137,7 +148,7 @@ class Workload:
 
     def computed_share_on(self, layout: Layout, rows: float, on_cpu: bool) -> float:
         """Of the tokens of a micro-batch of `rows` sequences, those that pass through the blocks."""
-        if self.shares_prefixes and layout_suits_shared_prefixes(layout, None if on_cpu else self.masked_attention):
+        if self.shares_prefixes and layout_suits_shared_prefixes(layout, {} if on_cpu else self.mask_kernels):
             return self.dataset.computed_share(rows)
         return 1.0
 
