@@ -1,6 +1,7 @@
 """Which modules `lora.targets` selects, in every kind of layer."""
 
 import pytest
+from helpers import EXPERTS, tiny_shape
 
 from forerun import workflow
 from forerun.arch.layers import layer_kinds
@@ -12,7 +13,6 @@ from forerun.job.load import validate_job
 from forerun.job.lora_spec import PROJECTIONS, LoraSpec
 from forerun.job.schema import ModelSpec
 from forerun.job.shape import complete_shape
-from tests.helpers import EXPERTS, tiny_shape
 
 HYBRID = {"mixers": ["delta_net", "attention"], "moe": EXPERTS | {"shared_hidden": 16}}
 LATENT = {"mixers": ["latent_attention"], "head_dim": 192, "kv_heads": 4, "qk_norm": False}
@@ -70,7 +70,7 @@ def test_a_name_that_selects_nothing_is_refused(model, targets, message):
 
 
 def test_a_plan_checks_the_names_too():
-    job = {"model": {"like": "llama-3.1-8b"}, "train": {"steps": 10}, "cluster": {"gpu": "H100", "gpus": 1}}
+    job = {"model": {"like": "llama-3.1-8b"}, "train": {"steps": 10}, "cluster": {"accelerator": "H100", "gpus": 1}}
     with pytest.raises(InputError, match="'q_a_proj' cannot take an adapter"):
         workflow.plan(job | {"lora": {"targets": ["q_a_proj"]}})
 

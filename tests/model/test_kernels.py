@@ -169,7 +169,10 @@ def test_a_gated_activation_and_its_derivatives(activation):
 )
 def test_experts_drop_no_token_whatever_their_load(dtype, tokens, top_k, unused, inner, activation, has_biases):
     # In 16 bits, rounding would carry some values across the clamp, where the gradient jumps.
-    scale = 0.25 if activation == "clamped_silu" and dtype != torch.float32 else 1
+    is_rounded_and_clamped = activation == "clamped_silu" and dtype != torch.float32
+    scale = 0.25 if is_rounded_and_clamped else 1
+    if is_rounded_and_clamped:
+        tokens = max(tokens, 4)  # the gradient of a lone weight is one sum, whose terms may cancel
     chosen = (
         torch.rand(tokens, 5 - unused, generator=torch.Generator().manual_seed(tokens)).topk(top_k).indices + unused
     )

@@ -1,19 +1,21 @@
 """Compile a job's kernels on a shallow stand-in for its model, while another thread still reads the real weights.
 
-Blocks share their compilation with any block of the same sizes, so the real model finds its kernels ready.
+Blocks share their compilation with any block of the same kind, so the real model finds its kernels ready.
 """
+
+from collections.abc import Container
 
 import torch
 
+from forerun.arch.layers import layer_specs
 from forerun.job.resolved import ResolvedJob
+from forerun.job.shape import Shape
 from forerun.model.tensor_files import Parts
 from forerun.parallel.frozen import rounding_of
 from forerun.parallel.mesh import Mesh
 from forerun.train.batches import RowSource, read_batch
 from forerun.train.device import reset_gpu_memory
 from forerun.train.train_state import build_train_state
-
-_STAND_IN_LAYERS = 2  # after the dense ones of a model with experts
 
 
 def compile_ahead(job: ResolvedJob, device: torch.device, rows: RowSource, separator_id: int | None) -> None:
@@ -26,10 +28,29 @@ def compile_ahead(job: ResolvedJob, device: torch.device, rows: RowSource, separ
 
 def _stand_in_job(job: ResolvedJob) -> ResolvedJob:
     """Its objective needs no reference model and no teacher."""
-    dense_layers = job.shape.moe.dense_layers if job.shape.moe else 0
-    shape = job.shape.model_copy(update={"layers": min(job.shape.layers, dense_layers + _STAND_IN_LAYERS)})
     train = job.train.model_copy(update={"global_batch": job.train.micro_batch, "dpo_beta": None, "teacher": None})
-    return job.model_copy(update={"shape": shape, "train": train})
+    return job.model_copy(update={"shape": stand_in_shape(job.shape), "train": train})
+
+
+def stand_in_shape(shape: Shape) -> Shape:
+    """The first layer, whose input may differ from the others', and then the first layer of each kind."""
+    specs = layer_specs(shape)
+    kept = sorted({0, *(specs.index(kind, 1) for kind in specs[1:])})
+
+    def renumbered(layers: Container[int]) -> tuple[int, ...]:
+        return tuple(new for new, old in enumerate(kept) if old in layers)
+
+    keys = {
+        "layers": len(kept),
+        "mixers": tuple(map(shape.mixer_of, kept)),
+        "feed_forwards": tuple(map(shape.feed_forward_of, kept)),
+        "global_layers": renumbered(shape.global_layers),
+    }
+    if shape.nope_layers:
+        keys["nope_layers"] = renumbered(shape.nope_layers)
+    if shape.shared_kv_layers:
+        keys["shared_kv_layers"] = len(renumbered(range(shape.layers - shape.shared_kv_layers, shape.layers)))
+    return shape.model_copy(update=keys)
 
 
 def _run_one_micro_batch(job: ResolvedJob, device: torch.device, rows: RowSource, separator_id: int | None) -> None:
