@@ -45,6 +45,12 @@ VARIANTS = {
 
 GEMMA = {"norm_placement": "sandwich", "zero_centered_norms": True, "activation": "gelu_tanh", "scale_embeddings": True}
 GEMMA_LOCAL = {"window": 9, "global_every": 2, "rope_theta": 1e4, "rope_local_theta": 50.0}
+GEMMA_4 = GEMMA | {"zero_centered_norms": None, "value_norm": True, "query_pre_attn_scalar": 1, "layer_scalars": True}
+GEMMA_4 |= {"layers": 5, "window": 9, "global_layers": [1, 4], "rope_local_theta": 50.0, "logit_softcap": 3.0}
+GEMMA_4 |= {"global_head_dim": 16, "global_rope_frequency_fraction": 0.25, "tied": True}
+GEMMA_4_EDGE = GEMMA_4 | {"per_layer_embedding_dim": 4, "shared_kv_layers": 3}
+GEMMA_4_EXPERTS = GEMMA_4 | {"global_keys_as_values": True, "global_kv_heads": 1}
+GEMMA_4_EXPERTS |= {"moe": EXPERTS | {"shared_hidden": 48, "router": "softmax", "separate_norms": True}}
 PHI = {"qk_norm": False, "fused_projections": True}
 OLMO = {"norm_placement": "post", "qk_norm_across_heads": True}
 LINEAR_ROPE = {"type": "linear", "factor": 8.0}

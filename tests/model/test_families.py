@@ -1,9 +1,8 @@
 """Gemma 3, Phi-3, OLMo 2, SmolLM3 and RoPE scaling against transformers, from configs as their makers write them."""
 
-import json
-
 import pytest
 import torch
+from family_checks import saved_by_transformers, their_config
 from helpers import (
     CPU,
     GEMMA,
@@ -12,7 +11,6 @@ from helpers import (
     VARIANTS,
     YARN,
     random_tokens,
-    roughen,
     tiny_model,
     tiny_shape,
 )
@@ -105,18 +103,6 @@ PUBLISHED = {
     "olmo-2-32b": (32_234_279_936, OLMO_2 | sizes(64, 5120, 40, 8, 27648)),
     "smollm3-3b": (3_075_098_624, SMOLLM_3 | sizes(36, 2048, 16, 4, 11008)),
 }
-
-
-def their_config(config, folder):
-    (folder / "config.json").write_text(json.dumps(config))
-    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
-
-
-def saved_by_transformers(config, folder):
-    torch.manual_seed(0)
-    theirs = AutoModelForCausalLM.from_config(their_config(config, folder), trust_remote_code=False)
-    roughen(theirs).eval().save_pretrained(folder)
-    return theirs
 
 
 def narrowed(config):
