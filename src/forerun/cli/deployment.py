@@ -58,6 +58,9 @@ def export(
     text: Annotated[list[str] | None, _text_option("Text for the loss check. Default: validation text.")] = None,
     more_text: MoreText = None,
     context: Annotated[int | None, typer.Option(help="A shorter context than the model's.")] = None,
+    text_only: Annotated[
+        bool, typer.Option("--text-only", help="Leave out a multimodal model's vision and audio towers.")
+    ] = False,
     tolerance: Annotated[
         float | None, typer.Option(help="The allowed relative rise in loss. Default: 0.02, or 0.1 for q4_k_m.")
     ] = None,
@@ -76,6 +79,7 @@ def export(
             quantize=quantize,
             text=_files(text, more_text),
             context=context,
+            text_only=text_only,
             registry=registry,
             tolerance=tolerance,
             overrides=overrides or (),

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ WEIGHT_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 LORA_RECORD = "forerun_lora.json"
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 LINKED_BASE_PREFIX = "base-"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?")  # with a branch, tag or commit after the @
 _RUN_NAME = re.compile(r"(?P<run>.+)(/model|@(?P<step>\d{1,19}))")
@@ -156,6 +158,12 @@ def refuse_adapter(folder: Path, name: str) -> None:
 
 def weights_folder(name: str) -> Path:
     return model_folder(name, ["config.json", "model*.safetensors", WEIGHT_INDEX])
+
+
+def fetch_processor_files(name: str) -> None:
+    """Put a hub model's beside its weights. The text model works without them, so the hub may be out of reach."""
+    with suppress(InputError):
+        model_folder(name, list(PROCESSOR_FILES))
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from forerun.core.errors import InputError
+from forerun.core.files import folder_written_whole
 from forerun.diloco.backends import backend_at
 from forerun.diloco.records import FORMAT_VERSION, SharedConfig
 from forerun.diloco.store import CONFIG_FILE, Store, cause_of, create
 from forerun.job.migration import migrated_job
 
-_OWN_NAMES = {CONFIG_FILE, "tokenizers", "lost+found"}
+_OWN_NAMES = {CONFIG_FILE, "tokenizers", "unused", "lost+found"}
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 _REFUSALS = (PermissionError, FileNotFoundError, NotADirectoryError, FileExistsError)
 _REFUSALS_BY_NAME = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "ParamValidationError")
@@ -63,18 +64,32 @@ class StoreSetup:
                 "agree. Use a folder with hard links, or an S3 server that honours If-None-Match."
             )
 
-    def create_config(self, config: SharedConfig, tokenizer: Path) -> SharedConfig:
+    def create_config(self, config: SharedConfig, tokenizer: Path, unused_parts: Path) -> SharedConfig:
         """Write the shared config unless another worker has, and return the one in the store."""
         for path in tokenizer.iterdir():
             self._put(f"tokenizers/{config.tokenizer_fingerprint}/{path.name}", path.read_bytes(), False)
+        for path in unused_parts.glob("*"):
+            self._put(f"unused/{config.id}/{path.name}", path.read_bytes(), False)
         self._put(CONFIG_FILE, config.model_dump_json(indent=2).encode(), only_if_absent=True)
-        return self.read_config() or config
+        stored = self.read_config() or config
+        if stored.id != config.id and unused_parts.exists():
+            self._retried(lambda: self._backend.delete(f"unused/{config.id}"))
+        return stored
 
     def rewrite(self, config: SharedConfig) -> None:
         self._put(CONFIG_FILE, config.model_dump_json(indent=2).encode(), only_if_absent=False)
 
     def fetch_tokenizer(self, config: SharedConfig, into: Path) -> None:
-        folder = f"tokenizers/{config.tokenizer_fingerprint}"
+        self._fetch(f"tokenizers/{config.tokenizer_fingerprint}", into)
+
+    def fetch_unused_parts(self, config: SharedConfig, destination: Path) -> None:
+        """What the first worker's model holds besides the text model, such as a vision tower, if it holds any."""
+        folder = f"unused/{config.id}"
+        if self._store.names(folder):
+            with folder_written_whole(destination) as new:
+                self._fetch(folder, new)
+
+    def _fetch(self, folder: str, into: Path) -> None:
         for name in self._store.names(folder):
             (into / Path(name).name).write_bytes(self._store.get(f"{folder}/{name}") or b"")
 

@@ -54,6 +54,7 @@ class ExportOptions:
     quantize: str | None
     tolerance: float | None
     context: int | None
+    text_only: bool
 
 
 def export_model(
@@ -61,6 +62,8 @@ def export_model(
 ) -> Json:
     """Return the size, speed and loss on the start of `text`, before and after the export."""
     model = find_model(name, listener)
+    if options.text_only or options.gguf:
+        model = replace(model, unused=None)
     sample = _short_sample(read_items(text, model.tokenizer) if text else _builtin_text())
     if run and run.summary() is None and _fits_whole(model):  # a run that is still training prunes its checkpoints
         model = model.in_memory()
@@ -110,7 +113,8 @@ def _check_disk(folder: Path, model: StoredModel, dtype: torch.dtype, options: E
     """An int8 folder is first written in BF16, and Q4_K_M is made from an unquantized file."""
     int8_bytes = 1 if options.gguf else torch.bfloat16.itemsize
     param_bytes = {None: dtype.itemsize, "int8": int8_bytes, "q4_k_m": dtype.itemsize + _Q4_BYTES_PER_PARAM}
-    needed_bytes, free_bytes = param_bytes[options.quantize] * model.params, shutil.disk_usage(folder).free
+    needed_bytes = param_bytes[options.quantize] * model.params + (model.unused.size_bytes if model.unused else 0)
+    free_bytes = shutil.disk_usage(folder).free
     if needed_bytes > free_bytes:
         raise RunFailedError(
             f"The export needs at least {units.size(needed_bytes)} beside {options.out}, and {units.size(free_bytes)} "

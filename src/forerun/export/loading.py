@@ -7,7 +7,7 @@ import torch
 from forerun.core.extras import require_extra
 from forerun.export.int8 import read_int8
 from forerun.inference.language_model import LanguageModel, default_device
-from forerun.inference.model_formats import is_gguf, is_quantized_folder
+from forerun.inference.model_formats import is_gguf, is_int8_folder
 from forerun.inference.stored_model import StoredModel, find_unquantized
 from forerun.runs.listener import Listener
 
@@ -19,7 +19,7 @@ def find_model(name: str, listener: Listener) -> StoredModel:
         from forerun.export.gguf.file import read_gguf
 
         return read_gguf(Path(name))
-    if is_quantized_folder(name):
+    if is_int8_folder(name):
         return read_int8(Path(name))
     return find_unquantized(name, listener)
 

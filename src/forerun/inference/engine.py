@@ -14,7 +14,7 @@ from forerun.inference.adapters.transformers import TransformersAdapter
 from forerun.inference.adapters.vllm import VllmAdapter
 from forerun.inference.client import ServerError
 from forerun.inference.engine_process import EngineProcess
-from forerun.inference.model_formats import is_gguf, is_quantized_folder
+from forerun.inference.model_formats import is_gguf, is_int8_folder
 
 LOOPBACK = "127.0.0.1"
 ADAPTERS: dict[str, type[Adapter]] = {
@@ -46,7 +46,7 @@ def choose_engine(model: Path, wanted: str | None) -> str:
 def _default_engine(model: Path) -> str:
     if is_gguf(model):
         return LlamaCppAdapter.name
-    if is_quantized_folder(model):
+    if is_int8_folder(model):
         return TransformersAdapter.name
     try:
         VllmAdapter.check_model(model)

@@ -16,6 +16,7 @@ from forerun.inference.stored_model import StoredModel, find_unquantized
 from forerun.model.decoder import Decoder
 from forerun.model.generation import Sampling, generate
 from forerun.model.hf import export_weights
+from forerun.model.unused_parts import UnusedParts
 from forerun.runs.listener import Listener
 
 _WEIGHTS_SHARE = 0.8  # of free memory: activations and the KV cache need the rest
@@ -26,11 +27,12 @@ class LanguageModel:
     decoder: Decoder
     tokenizer: Tokenizer
 
-    def export(self, out: Path) -> None:
+    def export(self, out: Path, unused: UnusedParts | None = None) -> None:
         check_new_folder(out)
         with folder_written_whole(out.resolve()) as folder:
             tensors = self.decoder.state_dict()
-            export_weights(self.decoder.shape, lambda name, _: tensors[name], folder, self.tokenizer.token_ids)
+            token_ids = self.tokenizer.token_ids
+            export_weights(self.decoder.shape, lambda name, _: tensors[name], folder, token_ids, unused=unused)
             self.tokenizer.save(folder)
 
     def generate_text(self, prompt: str, sampling: Sampling) -> str:

@@ -52,6 +52,8 @@ def is_gguf(name: str | Path) -> bool:
     return True
 
 
-def is_quantized_folder(name: str | Path) -> bool:
-    config = Path(name, "config.json")
-    return config.is_file() and bool(read_json_object(config).get("quantization_config"))
+def is_int8_folder(name: str | Path) -> bool:
+    """Whether torchao quantized it, as it does for `export`."""
+    path = Path(name, "config.json")
+    quantization = read_json_object(path).get("quantization_config") if path.is_file() else None
+    return isinstance(quantization, dict) and quantization.get("quant_method") == "torchao"

@@ -9,7 +9,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from forerun.arch.parameters import tensor_sizes
+from forerun.arch.parameters import parameter_specs, tensor_sizes
 from forerun.arch.presets import published_shape
 from forerun.arch.sharding import Box
 from forerun.core.errors import InputError
@@ -22,7 +22,9 @@ from forerun.model.hf import PretrainedWeights, export_weights
 from forerun.model.lora import Read, merged
 from forerun.model.peft_adapter import read_adapter
 from forerun.model.tensor_files import Part, Parts, StoredParts, whole_parts
+from forerun.model.unused_parts import UnusedParts
 from forerun.runs.checkpoints import checkpoint_folder
+from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
 from forerun.runs.lora_model import LoraModel, find_base
 from forerun.runs.origin import dtype_of_run, run_of_model, source_dtype
@@ -37,6 +39,7 @@ class StoredModel:
     tokenizer: Tokenizer
     load: Callable[[Parts], None]  # fills in whole tensors, converting them to the type of each destination
     source_dtype: str | None = None  # as safetensors names it
+    unused: UnusedParts | None = None
 
     @property
     def params(self) -> int:
@@ -71,14 +74,15 @@ class StoredModel:
     def save(self, folder: Path, dtype: torch.dtype = torch.float32) -> None:
         """Write a Hugging Face folder."""
         folder.mkdir(exist_ok=True)
-        export_weights(self.shape, self.read, folder, self.tokenizer.token_ids, dtype)
+        export_weights(self.shape, self.read, folder, self.tokenizer.token_ids, dtype, unused=self.unused)
         self.tokenizer.save(folder)
 
     def decoder(self, device: torch.device, matrix_dtype: torch.dtype = torch.float32) -> Decoder:
         """It computes in FP32, whatever type its matrices are held in."""
         decoder = empty_decoder(self.shape, _META)
+        large = {spec.name for spec in parameter_specs(self.shape) if spec.sharded}  # the others must stay in FP32
         for name, parameter in decoder.named_parameters():
-            if parameter.ndim > 1 and not name.endswith("mlp.gate.weight"):  # rounding a router changes the experts
+            if name in large:
                 parameter.data = parameter.data.to(matrix_dtype)
         self.load(whole_parts(decoder.to_empty(device=device)))
         return decoder
@@ -134,15 +138,17 @@ def open_found(found: Checkpoint | str) -> StoredModel:
         base = find_base(folder)
         load = _merging(record.shape, base, read_adapter(record.shape, folder, base))
         dtype = record.source_dtype
+        unused = UnusedParts.find(str(base), shape)
     else:
         load = PretrainedWeights(shape, folder).load
         dtype = source_dtype(folder)
+        unused = UnusedParts.find(found, shape)
     tokenizer = Tokenizer.open(found)
     if (run := run_of_model(folder)) and tokenizer.fingerprint != run.identity().tokenizer_fingerprint:
         raise InputError(f"{found}/tokenizer.json is not the run's tokenizer. Copy it again from {run.tokenizer}.")
     if tokenizer.vocab_size > shape.vocab:
         raise InputError(f"{found}: the tokenizer has {tokenizer.vocab_size} tokens, the model {shape.vocab}.")
-    return StoredModel(shape, tokenizer, load, dtype)
+    return StoredModel(shape, tokenizer, load, dtype, unused)
 
 
 def find_checkpoint(checkpoint: Checkpoint) -> StoredModel:
@@ -153,7 +159,14 @@ def find_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     if lora := run.job().lora:
         base = weights_folder(find_initial_weights(run))
         load = _merging(shape.model_copy(update={"lora": lora}), base, stored.whole)
-    return StoredModel(shape, tokenizer, load, dtype_of_run(run))
+    return StoredModel(shape, tokenizer, load, dtype_of_run(run), find_unused_parts(run, shape))
+
+
+def find_unused_parts(run: RunFolder, shape: Shape) -> UnusedParts | None:
+    """Those of the model that the run started from. A LoRA run has them in its base."""
+    if run.job().lora:
+        return UnusedParts.find(find_initial_weights(run), shape)
+    return UnusedParts.find(str(run.unused_parts), shape) if run.unused_parts.is_dir() else None
 
 
 def _merging(shape: Shape, base: Path, read_adapters: Read) -> Callable[[Parts], None]:

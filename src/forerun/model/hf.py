@@ -1,16 +1,18 @@
 """Read and write Hugging Face model folders, one tensor at a time."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from forerun.arch.families import family_in, family_of
+from forerun.arch.families import config_of, family_in
+from forerun.arch.families.base import Family
 from forerun.arch.families.checkpoint_layout import ClassTensor, Size, absent_shared_experts, class_tensors
 from forerun.arch.families.config_keys import readable_quantization
+from forerun.arch.families.tuned_config import tuned_config, with_dtype, with_token_ids
 from forerun.arch.families.wrappers import text_name_of, wrapped_name_of, wrapper_of
 from forerun.arch.sharding import Box
 from forerun.core.errors import InputError
@@ -18,6 +20,7 @@ from forerun.core.hub import read_json_object
 from forerun.core.weights_checksum import BLANK_CHECKSUM, write_checksum
 from forerun.job.shape import Shape
 from forerun.model.tensor_files import Part, Parts, write_safetensors
+from forerun.model.unused_parts import UnusedParts
 from forerun.model.weight_files import WeightFiles
 
 
@@ -33,13 +36,10 @@ class PretrainedWeights:
         self.family = family_in(self.config)
         self.is_wrapped = wrapper_of(self.config) is not None
         self.files = WeightFiles(folder, readable_quantization(self.config))
-        self.unused_keys: list[str] = []  # such as a vision tower's
         self._keys: dict[str, str] = {}  # by the text class's names
         for key in self.files.sizes:
             name = text_name_of(key, self.is_wrapped)
-            if name is None or self.family.ignores_tensor(name, shape):
-                self.unused_keys.append(key)
-            else:
+            if name and not self.family.ignores_tensor(name, shape):
                 self.files.refuse_unreadable(key)
                 self._keys[name] = key
         tensors = self._find_layout(shape)
@@ -146,6 +146,15 @@ def _pieces(tensor: ClassTensor, read: Callable[[str, Size], Tensor], dtype: tor
         yield joined(tensor, [stack[expert : expert + 1] for stack in ours])
 
 
+class _Entry(NamedTuple):
+    """Tensors of one size that follow each other in a file."""
+
+    keys: tuple[str, ...]
+    size: Size
+    dtype: torch.dtype
+    pieces: Iterable[Tensor]  # read only as they are written
+
+
 def export_weights(
     shape: Shape,
     read: Callable[[str, Size], Tensor],
@@ -153,27 +162,43 @@ def export_weights(
     token_ids: Mapping[str, Any] | None = None,
     dtype: torch.dtype = torch.float32,
     stored_dtypes: Mapping[str, torch.dtype] | None = None,
+    unused: UnusedParts | None = None,
 ) -> None:
     """Write config.json and the weights. In FP32, the export computes exactly what was trained.
 
-    A tensor that `stored_dtypes` names is stored in that type, and widened to `dtype` when it is loaded.
+    A tensor that `stored_dtypes` names is stored in that type, and widened to `dtype` when it is loaded. With
+    `unused`, the export has the class of the checkpoint that those parts came from.
     """
-    family = family_of(shape)
-
-    def dtype_of(tensor: ClassTensor) -> torch.dtype:
-        return (stored_dtypes or {}).get(next(iter(tensor.sizes)), dtype)
-
-    # The widest come first, so that all are aligned.
-    tensors = sorted(class_tensors(shape, family, family.expert_storage), key=lambda one: -dtype_of(one).itemsize)
-    sizes = {name: tensor.size for tensor in tensors for name in tensor.names}
-    sizes |= dict(absent_shared_experts(shape, family))
-    dtypes = dict.fromkeys(sizes, dtype) | {name: dtype_of(tensor) for tensor in tensors for name in tensor.names}
-    sizes = {name: sizes[name] for name in sorted(sizes, key=lambda name: -dtypes[name].itemsize)}
-    pieces = (piece for tensor in tensors for piece in _pieces(tensor, read, dtype_of(tensor)))
+    config = tuned_config(unused.config, shape) if unused else config_of(shape)
+    entries = list(_entries(shape, family_in(config), read, dtype, stored_dtypes or {}))
+    if unused:
+        entries = [entry._replace(keys=tuple(map(unused.key_of, entry.keys))) for entry in entries]
+        for key, stored_dtype in unused.dtypes.items():
+            entries.append(_Entry((key,), unused.files.sizes[key], stored_dtype, map(unused.files.read, [key])))
+        unused.save_processor(folder)
+    entries.sort(key=lambda entry: -entry.dtype.itemsize)  # the widest come first, so that all are aligned
+    sizes = {key: entry.size for entry in entries for key in entry.keys}
+    dtypes = {key: entry.dtype for entry in entries for key in entry.keys}
+    pieces = (piece for entry in entries for piece in entry.pieces)
     path = folder / "model.safetensors"
     write_checksum(path, write_safetensors(path, sizes, pieces, dtypes, **BLANK_CHECKSUM))
-    config = family.write(shape) | {"torch_dtype": str(dtype).removeprefix("torch."), **(token_ids or {})}
+    config = with_token_ids(with_dtype(config, str(dtype).removeprefix("torch.")), token_ids or {})
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+
+
+def _entries(
+    shape: Shape,
+    family: Family,
+    read: Callable[[str, Size], Tensor],
+    dtype: torch.dtype,
+    stored_dtypes: Mapping[str, torch.dtype],
+) -> Iterator[_Entry]:
+    for tensor in class_tensors(shape, family, family.expert_storage):
+        ours = next(iter(tensor.sizes))
+        own_dtype = torch.float32 if ours.endswith(family.fp32_tensors) else stored_dtypes.get(ours, dtype)
+        yield _Entry(tensor.names, tensor.size, own_dtype, _pieces(tensor, read, own_dtype))
+    for name, size in absent_shared_experts(shape, family):
+        yield _Entry((name,), size, dtype, ())
 
 
 def tensor_contents(shape: Shape, folder: Path) -> dict[str, list[str]]:

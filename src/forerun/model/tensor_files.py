@@ -17,8 +17,12 @@ from forerun.arch.sharding import Box
 from forerun.core.errors import InputError
 from forerun.core.files import flush_to_disk
 
-_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
-_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+SAFETENSORS_DTYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "BOOL": torch.bool},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
 
 
 class Part(NamedTuple):
@@ -54,7 +58,7 @@ def write_safetensors(
     header = json.dumps({"__metadata__": {"format": "pt", **metadata}, **entries}).encode()
     header += b" " * (-len(header) % 8)
     converted = (tensor.detach().to("cpu", None if isinstance(dtype, Mapping) else dtype) for tensor in tensors)
-    contents = (tensor.flatten().view(torch.uint8).numpy().data for tensor in converted)
+    contents = (tensor.contiguous().flatten().view(torch.uint8).numpy().data for tensor in converted if tensor.numel())
     digest = xxhash.xxh3_128()
     with path.open("wb") as file:
         for block in chain([memoryview(len(header).to_bytes(8, "little") + header)], contents):
@@ -86,7 +90,7 @@ class StoredParts:
                     name, _, start = key.partition("@")
                     box = Box(tuple(map(int, start.split(","))), tuple(file.get_slice(key).get_shape()))
                     self._stored[name].append((path, key, box))
-                    self.dtypes[name] = _DTYPES[file.get_slice(key).get_dtype()]
+                    self.dtypes[name] = SAFETENSORS_DTYPES[file.get_slice(key).get_dtype()]
 
     @torch.no_grad()
     def load(self, parts: Parts) -> None:

@@ -1,17 +1,33 @@
 """The disk space that a run needs."""
 
+import math
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from safetensors import SafetensorError, safe_open
+
 from forerun.arch import params_total
+from forerun.arch.families import family_in
+from forerun.arch.families.wrappers import is_unused_tensor
 from forerun.arch.memory import master_bytes
 from forerun.arch.presets import published_shape
 from forerun.core.errors import InputError
 from forerun.core.files import can_link
-from forerun.core.hub import is_lora_model, is_on_hub, model_folder, run_without_export, weight_files
+from forerun.core.hub import (
+    is_lora_model,
+    is_on_hub,
+    linked_base_of,
+    local_folder,
+    model_folder,
+    read_json_object,
+    run_without_export,
+    weight_files,
+)
 from forerun.job.resolved import ResolvedJob
+from forerun.job.shape import Shape
 from forerun.plan.checkpoints import checkpoint_size_bytes, count_own_checkpoints, max_checkpoints_on_disk
+from forerun.runs.folder import RunFolder
 
 EXPORT_VALUE_BYTES = 4
 _DATASET_MANIFEST = "forerun-data.json"  # named here, since `forerun.data` is slow to import
@@ -79,7 +95,9 @@ def with_local_files(use: DiskUse, job: ResolvedJob, run_folder: Path) -> DiskUs
     with suppress(OSError):  # a URL may be too long for a path
         is_prepared = len(job.data.sources) == 1 and Path(job.data.sources[0], _DATASET_MANIFEST).is_file()
     prepared_data = 0 if is_prepared else use.prepared_data
-    return use._replace(prepared_data=prepared_data, kept_models=kept_model_bytes(job, run_folder))
+    # A LoRA run's export links to its base.
+    export = use.export + (_unused_bytes(job.weights, job.shape) if job.weights and not job.shape.lora else 0)
+    return use._replace(prepared_data=prepared_data, kept_models=kept_model_bytes(job, run_folder), export=export)
 
 
 def kept_model_bytes(job: ResolvedJob, run_folder: Path) -> float:
@@ -87,6 +105,7 @@ def kept_model_bytes(job: ResolvedJob, run_folder: Path) -> float:
     size_bytes = 0.0
     if job.weights:
         size_bytes += _kept_bytes(job.weights, run_folder, is_needed_later=bool(job.shape.lora or job.train.dpo_beta))
+        size_bytes += 0 if job.shape.lora else _unused_bytes(job.weights, job.shape)
     if job.train.teacher:
         size_bytes += _kept_bytes(job.train.teacher, run_folder, is_needed_later=True)
     return size_bytes
@@ -97,8 +116,34 @@ def _kept_bytes(name: str, run_folder: Path, is_needed_later: bool) -> float:
         return 0
     with suppress(InputError, OSError):  # a run reports what is wrong with the model
         if run_without_export(name) or is_lora_model(model_folder(name, [])):
-            return EXPORT_VALUE_BYTES * params_total(published_shape(name))
+            shape = published_shape(name)
+            return EXPORT_VALUE_BYTES * params_total(shape) + _unused_bytes(name, shape)
         if is_needed_later:
             files = weight_files(model_folder(name, []))
             return sum(path.stat().st_size for path in files if not can_link(path, run_folder))
     return 0
+
+
+def _unused_bytes(name: str, shape: Shape) -> int:
+    """Of the tensors that exports keep untrained, such as a vision tower's, if the model is on this machine."""
+    size_bytes = 0
+    with suppress(InputError, OSError, SafetensorError):
+        folder = _folder_with_unused_parts(name)
+        if folder is None:
+            return 0
+        config = read_json_object(folder / "config.json")
+        family = family_in(config)
+        for path in weight_files(folder):
+            with safe_open(path, framework="numpy") as file:
+                for key in file.keys():  # noqa: SIM118 (not a dict)
+                    if is_unused_tensor(key, config, family, shape):
+                        tensor = file.get_slice(key)
+                        value_bytes = 2 if tensor.get_dtype() in ("BF16", "F16") else EXPORT_VALUE_BYTES
+                        size_bytes += value_bytes * math.prod(tensor.get_shape())
+    return size_bytes
+
+
+def _folder_with_unused_parts(name: str) -> Path | None:
+    if run := run_without_export(name):
+        return RunFolder(run).unused_parts
+    return local_folder(name) or linked_base_of(Path(name, "model")) or linked_base_of(Path(name))

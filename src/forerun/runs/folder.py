@@ -119,6 +119,7 @@ class RunFolder:
         self.adapter = path / "adapter"
         self.reference_file = path / "reference.safetensors"
         self.initial_models = path / "initial"
+        self.unused_parts = self.initial_models / "unused"  # such as a vision tower, for the export
         self.forecast_file = path / "forecast.json"
         self.diloco_scratch = path / ".diloco"
         self.tensorboard = path / "tensorboard"

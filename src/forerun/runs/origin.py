@@ -25,7 +25,10 @@ def dtype_of_run(run: RunFolder) -> str | None:
 
 
 def source_dtype(folder: Path) -> str | None:
-    """The safetensors type of most of the weights, such as BF16. For RUN/model, the run's."""
+    """The safetensors type of most of the weights, such as BF16. For RUN/model, the run's.
+
+    BF16 holds every MXFP4 value exactly, but not an FP8 value times its scale.
+    """
     if run := run_of_model(folder):
         return dtype_of_run(run)
     if kept := read_kept_reference(folder):
@@ -35,4 +38,7 @@ def source_dtype(folder: Path) -> str | None:
         with safe_open(path, framework="numpy") as file:
             for tensor in map(file.get_slice, file.keys()):
                 values[tensor.get_dtype()] += math.prod(tensor.get_shape())
+    if fp8 := next((dtype for dtype in values if dtype.startswith("F8_")), None):
+        return fp8
+    values.pop("U8", None)  # MXFP4's blocks and scales
     return max(values, key=values.__getitem__, default=None)

@@ -11,8 +11,17 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+from forerun.arch.families.wrappers import wrapper_of
 from forerun.core.errors import InputError, RunFailedError
-from forerun.core.hub import WEIGHT_INDEX, is_lora_model, model_folder, weight_files
+from forerun.core.hub import (
+    PROCESSOR_FILES,
+    WEIGHT_INDEX,
+    fetch_processor_files,
+    is_lora_model,
+    model_folder,
+    read_json_object,
+    weight_files,
+)
 from forerun.inference.client import KEY_VARIABLE, Client, ServerError
 from forerun.inference.engine import ADAPTERS, LOOPBACK, ServerOptions, choose_engine, run_engine
 from forerun.inference.engine_process import EngineProcess
@@ -101,8 +110,10 @@ def model_files(name: str, scratch: Path, listener: Listener) -> Path:
     source = model_folder(found, [*_CONFIG_FILES, "model*.safetensors"])
     if not (source / "config.json").is_file():
         raise InputError(f"{name} has no config.json. Give a run folder, a Hugging Face folder or a GGUF file.")
+    if wrapper_of(read_json_object(source / "config.json")):
+        fetch_processor_files(found)
     folder.mkdir()
-    for path in (*weight_files(source), *(source / file for file in _CONFIG_FILES)):
+    for path in (*weight_files(source), *(source / file for file in (*_CONFIG_FILES, *PROCESSOR_FILES))):
         if path.exists():
             (folder / path.name).symlink_to(path.resolve())
     return folder

@@ -177,6 +177,7 @@ def export(
     quantize: str | None = None,
     text: Paths = (),
     context: int | None = None,
+    text_only: bool = False,
     tolerance: float | None = None,
     registry: str | None = None,
     overrides: Sequence[str] = (),
@@ -217,7 +218,7 @@ def export(
     with resolve_model(str(model), registry) as source:
         files = text or source.validation()
         data = given_data if text else build_reading_spec(files, ()) if files else None
-        options = ExportOptions(out, has_suffix, dtype, quantize, tolerance, context)
+        options = ExportOptions(out, has_suffix, dtype, quantize, tolerance, context, text_only)
         run = None if source.registered else find_run(str(model))
         measured = export_model(source.files(), run, data, options, listener)
     checked_on = "the given text" if text else "the validation text" if files else "Python's documentation"

@@ -53,6 +53,8 @@ class Family:
     expert_storage: ExpertStorage = "separate"  # as it is published and exported. Import also reads the other form
     separate_expert_names: ClassVar[Mapping[str, str]] = {}  # further `tensor_names`, where experts are separate
     added_dims: ClassVar[Mapping[str, int]] = {}  # from the end of one of our names to a dimension of size 1 in theirs
+    # The ends of our names for tensors that are published in FP32, and stay so in a 16-bit export.
+    fp32_tensors: ClassVar[tuple[str, ...]] = ("gate.e_score_correction_bias",)
     has_window = False
     has_window_switch = False  # `use_sliding_window`
     has_layer_types = False

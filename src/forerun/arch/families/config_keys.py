@@ -55,6 +55,7 @@ _WITHOUT_EFFECT = {
 _PATTERN_WITHOUT_EFFECT = re.compile(r"_.*|.*_token_id|.*_version|unsloth_.*")
 # MLX uses the second, and older versions of compressed-tensors the third.
 _QUANTIZATION_KEYS = ("quantization_config", "quantization", "compression_config")
+_READABLE_METHODS = ("fp8", "mxfp4")
 _LOCAL_COPY = "A hub model's config.json can be edited in a copy from `hf download ID --local-dir FOLDER`."
 
 
@@ -75,7 +76,7 @@ def readable_quantization(config: Mapping[str, Any]) -> Quantization | None:
 def _read_quantization(key: str, table: object) -> Quantization:
     settings = table if isinstance(table, dict) else {}
     method = settings.get("quant_method")
-    if key != "quantization_config" or method not in ("fp8", "mxfp4"):
+    if key != "quantization_config" or method not in _READABLE_METHODS:
         named = f"{key}.quant_method = {method!r}" if method else key
         raise InputError(
             f"the model is already quantized ({named}), and Forerun reads only fp8 and mxfp4 weights. Give the "
@@ -94,6 +95,14 @@ def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(plain.get("text_config"), dict):
         plain["text_config"] = without_quantization(plain["text_config"])
     return plain
+
+
+def dequantized_on_loading(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers then computes with FP8 or MXFP4 weights as Forerun does, and not with its own kernels."""
+    table = config.get("quantization_config")
+    if isinstance(table, dict) and table.get("quant_method") in _READABLE_METHODS:
+        return {**config, "quantization_config": table | {"dequantize": True}}
+    return dict(config)
 
 
 def refuse_unread(unread: Mapping[str, Any], prefix: str = "", own_values: Mapping[str, Any] | None = None) -> None:

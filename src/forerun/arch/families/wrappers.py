@@ -3,8 +3,9 @@
 import re
 from typing import NamedTuple
 
-from forerun.arch.families.base import Config
+from forerun.arch.families.base import Config, Family
 from forerun.arch.families.config_keys import refuse_unread
+from forerun.job.shape import Shape
 
 # Published checkpoints have both, and transformers gives the first to a wrapper's text model once it is loaded.
 LOADED_DECODER_PREFIX = "model.language_model."
@@ -64,6 +65,12 @@ def text_name_of(key: str, is_wrapped: bool) -> str | None:
     if key.startswith(_OLD_PREFIX):
         return key.removeprefix(_OLD_PREFIX)
     return key if not is_wrapped or key.startswith("lm_head.") else None
+
+
+def is_unused_tensor(key: str, config: Config, family: Family, shape: Shape) -> bool:
+    """Whether the text model, which is of `family`, does without this tensor of a checkpoint."""
+    name = text_name_of(key, is_wrapped=wrapper_of(config) is not None)
+    return name is None or family.ignores_tensor(name, shape)
 
 
 def wrapped_name_of(text_name: str, has_old_prefix: bool = False) -> str:

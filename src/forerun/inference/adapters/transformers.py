@@ -32,7 +32,7 @@ from forerun.inference.adapters.base import (
 )
 from forerun.inference.client import Client
 from forerun.inference.engine_process import EngineCommand
-from forerun.inference.model_formats import is_quantized_folder
+from forerun.inference.model_formats import is_int8_folder
 from forerun.inference.sampling_defaults import SamplingDefaults
 
 _BLOCK_TOKENS = 32
@@ -66,7 +66,7 @@ class TransformersAdapter(Adapter):
     @classmethod
     def check_model(cls, model: Path) -> None:
         require_extra("serve", "Serving a folder")
-        if is_quantized_folder(model):
+        if is_int8_folder(model):
             require_extra("int8", "Serving an int8 folder")
 
     def stage(self, scratch: Path, unix_socket: Path) -> EngineCommand:

@@ -38,7 +38,7 @@ class VllmAdapter(Adapter):
         arguments = [find_program("vllm") or "vllm", "serve", self.served_name, "--load-format", "safetensors"]
         arguments += ["--uds", str(unix_socket)]
         if "vision_config" in read_json_object(self.model / "config.json"):
-            arguments.append("--language-model-only")  # Gemma 3 from 4B up: its image processor is not staged
+            arguments.append("--language-model-only")  # a multimodal model's processor is not staged
         return EngineCommand(arguments, {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"})
 
     def read_capacity(self, client: Client) -> Capacity:

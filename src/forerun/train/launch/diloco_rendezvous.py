@@ -108,7 +108,7 @@ class Rendezvous:
                 raise InputError(f"{self.run.path} is finished. To use DiLoCo, raise train.steps or train.tokens.")
             with folder_written_whole(self.run.tokenizer) as folder:
                 prepared.tokenizer.save(folder)
-            self.shared_config = self.store.create_config(own, self.run.tokenizer)
+            self.shared_config = self.store.create_config(own, self.run.tokenizer, self.run.unused_parts)
         config = self.shared_config
         if config.id != own.id:
             resolved = resolve(self._completed(job, config))
@@ -141,6 +141,8 @@ class Rendezvous:
         if lengthens:
             config = config.model_copy(update={"job": shared})
             self.store.rewrite(config)
+        if not self.run.unused_parts.exists():
+            self.store.fetch_unused_parts(config, self.run.unused_parts)
         first = is_origin and own.weights_fingerprint == config.weights_fingerprint
         return resolved, DilocoConfig(shared_config=config, home=self._folder_id(), has_first_weights=first)
 

@@ -21,6 +21,7 @@ from forerun.core.hub import (
 )
 from forerun.core.weights_checksum import has_checksum
 from forerun.data import Tokenizer
+from forerun.inference.stored_model import find_unused_parts
 from forerun.job.resolved import ResolvedJob
 from forerun.model.hf import PretrainedWeights, export_weights
 from forerun.model.lora import Read, merged
@@ -43,14 +44,17 @@ def export_run(run: RunFolder, job: ResolvedJob, tokenizer: Tokenizer, step: int
         with _updated(run.adapter, run, listener) as folder:
             write_adapter(job.shape, read, folder, base, location)
             tokenizer.save(folder)
+    unused = find_unused_parts(run, job.shape)
     with _updated(run.model, run, listener) as folder:
         if not job.shape.lora:
-            export_weights(job.shape, read, folder, tokenizer.token_ids, stored_dtypes=stored.dtypes)
+            export_weights(job.shape, read, folder, tokenizer.token_ids, stored_dtypes=stored.dtypes, unused=unused)
         elif run.has_merged_model():
             read = merged(job.shape, PretrainedWeights(job.shape, base).whole, read)
-            export_weights(job.shape, read, folder, tokenizer.token_ids)
+            export_weights(job.shape, read, folder, tokenizer.token_ids, unused=unused)
         else:
             write_lora_model(run, job.shape, tokenizer, base, folder)
+            if unused:
+                unused.save_processor(folder)
         tokenizer.save(folder)
     run.update_identity(exported_step=step)
     if is_lora_model(run.model) and not (run.model / ADAPTER_CONFIG).exists():

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import xxhash
 
-from forerun.arch.families import config_of, family_in, family_of, shape_of
+from forerun.arch.families import config_of, family_in
 from forerun.arch.families.base import Config
 from forerun.arch.families.checkpoint_layout import class_tensors
-from forerun.arch.families.config_keys import readable_quantization
+from forerun.arch.families.config_keys import dequantized_on_loading
+from forerun.arch.families.tuned_config import tuned_config, with_dtype, with_token_ids
 from forerun.arch.families.wrappers import wrapper_of
 from forerun.core.errors import InputError
 from forerun.core.files import folder_written_whole, link_or_copy, write_atomically
@@ -22,6 +23,7 @@ from forerun.core.hub import (
     ADAPTER_WEIGHTS,
     LINKED_BASE_PREFIX,
     LORA_RECORD,
+    PROCESSOR_FILES,
     WEIGHT_INDEX,
     is_on_hub,
     linked_base_of,
@@ -64,8 +66,10 @@ def write_lora_model(run: RunFolder, shape: Shape, tokenizer: Tokenizer, base: P
     # A quantized run's adapter belongs to the rounded weights, which no file holds.
     config = None if shape.lora.quantize else _find_config(shape, base)
     write_atomically(folder / "README.md", _README + (_LOADS_IN_TRANSFORMERS if config else ""))
+    # As a merged model loads. In 16 bits, transformers would round the adapter too.
+    in_fp32 = with_dtype(config or read_json_object(base / "config.json"), "float32")
     settings = {
-        "config.json": _in_fp32(config or read_json_object(base / "config.json")) | tokenizer.token_ids,
+        "config.json": with_token_ids(in_fp32, tokenizer.token_ids),
         "generation_config.json": tokenizer.generation_config,
     }
     # The name follows the content, so that a copy of this folder never finds another run's base in this place.
@@ -74,6 +78,9 @@ def write_lora_model(run: RunFolder, shape: Shape, tokenizer: Tokenizer, base: P
     linked_base.mkdir()
     for name, keys in settings.items():
         _write_json(linked_base / name, keys)
+    for name in PROCESSOR_FILES:
+        if (base / name).is_file():
+            shutil.copyfile(base / name, linked_base / name)
     _link_weights(base, linked_base, is_on_hub(reference.source))
     if config:
         adapter_config = read_json_object(run.adapter / ADAPTER_CONFIG)
@@ -114,19 +121,17 @@ def _has_weights(linked_base: Path, reference: WeightsReference) -> bool:
 def _find_config(shape: Shape, base: Path) -> Config | None:
     """A config with which the base's files compute what was trained. The job may have changed RoPE or the window."""
     plain = shape.model_copy(update={"lora": None})
-    config = read_json_object(base / "config.json")
-    ours, theirs = (class_tensors(plain, one, one.expert_storage) for one in (family_of(plain), family_in(config)))
-    if ours == theirs and not (wrapper_of(config) or readable_quantization(config)):
-        return config_of(plain)
-    return config if config_of(shape_of(config, str(base))) == config_of(plain) else None
+    original = read_json_object(base / "config.json")
+    quantization = dequantized_on_loading(original).get("quantization_config")
+    for config in (config_of(plain), tuned_config(original, plain)):
+        if _layout(plain, config) == _layout(plain, original):
+            return config | {"quantization_config": quantization} if quantization else config
+    return None
 
 
-def _in_fp32(config: Config) -> Config:
-    """As a merged model loads. In 16 bits, transformers would round the adapter too."""
-    converted = {key: value for key, value in config.items() if key != "dtype"} | {"torch_dtype": "float32"}
-    if "text_config" in config:
-        converted["text_config"] = _in_fp32(config["text_config"])
-    return converted
+def _layout(shape: Shape, config: Config) -> object:
+    family = family_in(config)
+    return wrapper_of(config), class_tensors(shape, family, family.expert_storage)
 
 
 def _link_weights(base: Path, folder: Path, is_in_hub_cache: bool) -> None:

@@ -1,6 +1,7 @@
 """Start a run that has taken no step: pin its models, prepare its dataset, resolve its job and record all of it."""
 
 import json
+import shutil
 import time
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from forerun.core.weights_checksum import fingerprint_in_background
 from forerun.data.examples import examples_of
 from forerun.job.schema import Job
 from forerun.model.hf import PretrainedWeights
+from forerun.model.unused_parts import UnusedParts
 from forerun.plan.compiled_jobs import can_compile_ahead
 from forerun.plan.resolve.defaults import has_chosen_length
 from forerun.report.data_page import REPORTED_EXAMPLES
@@ -80,6 +82,7 @@ def record_new_start(start: Start) -> Launch:
     if request.outputs.weights:
         check_run_fits_disk(run, start.resolved, plan)
     _compile_while_reading_weights(start)
+    _keep_unused_parts(start)
     if start.resolved.diloco:
         start, plan = join_diloco(start)
     models = _make_references(start)
@@ -131,6 +134,17 @@ def _compile_while_reading_weights(start: Start) -> None:
             compile_ahead(job, device, sampler_of(job, start.prepared).rows, start.prepared.separator_id)
         start.request.listener.stage("Reading the weights")
     reading.join()
+
+
+def _keep_unused_parts(start: Start) -> None:
+    """A full fine-tune's export needs them, even if its source is gone by then."""
+    job = start.resolved
+    kept = start.request.run.unused_parts
+    shutil.rmtree(kept, ignore_errors=True)  # an earlier start may have had another model
+    unused = UnusedParts.find(job.weights, job.shape) if job.weights and not job.shape.lora else None
+    if unused:
+        with folder_written_whole(kept) as folder:
+            unused.save(folder)
 
 
 def _make_references(start: Start) -> InitialModels:

@@ -3,6 +3,7 @@
 Only the teacher's last hidden states are kept. Its logits are computed in chunks, beside the student's.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from torch import Tensor
 from forerun.core.errors import InputError
 from forerun.core.hub import weights_folder
 from forerun.core.os_errors import quiet_libraries
+from forerun.inference.transformers_model import load_in_transformers
 from forerun.job.resolved import ResolvedTrain
 from forerun.parallel.parallelize import ParallelModel
 from forerun.train.batches import Batch, Fields
 from forerun.train.objectives.base import Logits, Loss, Objective
 
 _PROBE_TOKENS = 8
+_ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def _keep_stream_in_fp32(model: Any) -> None:
@@ -27,6 +30,29 @@ def _keep_stream_in_fp32(model: Any) -> None:
             module.register_forward_pre_hook(lambda _, arguments: (arguments[0].float(), *arguments[1:]))
 
 
+def _has_recurrent_layers(model: Any) -> bool:
+    """transformers carries the state of a recurrence or a convolution across positions that restart."""
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return getattr(model, "_is_stateful", False) or not _ATTENTION_LAYER_TYPES.issuperset(layer_types)
+
+
+def _document_batches(positions_bt: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Batches of documents whose lengths are within a factor of two, padded at their ends, which no token sees.
+
+    Each has the tokens' indices in the flattened rows, and a mask that is false for padding.
+    """
+    is_first_bt = positions_bt == 0
+    is_first_bt[:, 0] = True
+    starts_s = is_first_bt.flatten().nonzero()[:, 0]
+    lengths_s = starts_s.diff(append=starts_s.new_tensor([positions_bt.numel()]))
+    groups_s = lengths_s.log2().ceil()
+    for group in groups_s.unique():
+        is_chosen_s = groups_s == group
+        chosen_lengths_s1 = lengths_s[is_chosen_s, None]
+        offsets_l = torch.arange(int(chosen_lengths_s1.max()), device=positions_bt.device)
+        yield starts_s[is_chosen_s, None] + offsets_l.minimum(chosen_lengths_s1 - 1), offsets_l < chosen_lengths_s1
+
+
 class Teacher:
     def __init__(self, name: str, vocab: int, device: torch.device, dtype: torch.dtype) -> None:
         """`vocab` is the student's. A table may be padded past the tokenizer's size, so the two can differ."""
@@ -35,14 +61,7 @@ class Teacher:
                 import transformers
 
                 transformers.logging.disable_progress_bar()
-                opener: Any = transformers.AutoModelForCausalLM
-                model, found = opener.from_pretrained(
-                    weights_folder(name),
-                    dtype=dtype,
-                    use_safetensors=True,
-                    trust_remote_code=False,
-                    output_loading_info=True,
-                )
+                model, found = load_in_transformers(weights_folder(name), dtype=dtype)
         except (OSError, ValueError, RuntimeError) as error:
             reason = str(error).strip().partition("\n")[0]
             raise InputError(f"train.teacher: transformers cannot open {name}: {reason}") from error
@@ -55,6 +74,7 @@ class Teacher:
         self._vocab, config = vocab, self._model.config.get_text_config()
         self._cap = getattr(config, "final_logit_softcapping", None)
         self._scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+        self._mixes_documents = _has_recurrent_layers(self._model) or self._probe_for_leak(device)
         self._check_head(name, device)
 
     @torch.no_grad()
@@ -65,6 +85,26 @@ class Teacher:
     @torch.no_grad()
     def hidden_states(self, tokens_bt: Tensor, positions_bt: Tensor) -> Tensor:
         """Positions that restart keep documents apart."""
+        if not self._mixes_documents:
+            return self._run(tokens_bt, positions_bt)
+        hidden_nd = None
+        for indices_sl, is_token_sl in _document_batches(positions_bt):
+            found_sld = self._run(tokens_bt.flatten()[indices_sl], None)
+            if hidden_nd is None:
+                hidden_nd = found_sld.new_empty(tokens_bt.numel(), found_sld.shape[-1])
+            hidden_nd[indices_sl[is_token_sl]] = found_sld[is_token_sl]
+        assert hidden_nd is not None
+        return hidden_nd.view(*tokens_bt.shape, -1)
+
+    @torch.no_grad()
+    def _probe_for_leak(self, device: torch.device) -> bool:
+        """Whether the second of two packed documents depends on the first."""
+        positions = torch.arange(_PROBE_TOKENS, device=device).repeat(2)[None]
+        other_first = torch.cat([positions[:, :_PROBE_TOKENS] + _PROBE_TOKENS, positions[:, _PROBE_TOKENS:]], dim=1)
+        one, other = (self._run(tokens, positions)[:, _PROBE_TOKENS:].float() for tokens in (positions, other_first))
+        return bool((one - other).norm() > 8 * torch.finfo(self._model.dtype).eps * one.norm())
+
+    def _run(self, tokens_bt: Tensor, positions_bt: Tensor | None) -> Tensor:
         with self._autocast(tokens_bt):
             outputs = self._model.base_model(input_ids=tokens_bt, position_ids=positions_bt, use_cache=False)
         hidden_btd: Tensor = outputs[0].to(self._model.dtype)

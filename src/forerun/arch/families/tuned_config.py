@@ -1,0 +1,79 @@
+"""The config.json of a tuned model that keeps the class and the other settings of the checkpoint that it came from."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from forerun.arch.families import config_of, family_in, shape_of
+from forerun.arch.families.base import Config
+from forerun.arch.families.config_keys import without_quantization
+from forerun.arch.families.wrappers import text_config_of, wrapper_of
+from forerun.core.errors import InputError
+from forerun.job.shape import Shape
+
+_ROPE_TABLES = ("rope_scaling", "rope_parameters")
+
+
+def tuned_config(original: Config, shape: Shape) -> Config:
+    """`original`, unquantized, with what the job has changed in its text model, such as the context length."""
+    original = _without_own_code(without_quantization(original))
+    wanted = config_of(shape)
+    with suppress(InputError):
+        config = _with_text(original, _changed_text(original, shape))
+        if config_of(shape_of(config, "config.json")) == wanted:
+            return config
+    # The original's text class cannot describe the change.
+    return _with_text(original, wanted)
+
+
+def _without_own_code(config: Config) -> Config:
+    """`auto_map` names Python files, which an export does not have."""
+    plain = {key: value for key, value in config.items() if key != "auto_map"}
+    return _with_text(plain, _without_own_code(plain["text_config"])) if wrapper_of(plain) else plain
+
+
+def _with_text(original: Config, text: Config) -> Config:
+    return original | {"text_config": text} if wrapper_of(original) else text
+
+
+def _changed_text(original: Config, shape: Shape) -> Config:
+    family = family_in(original)
+    before = family.write(family.read(text_config_of(original)))
+    after = family.write(shape)
+    text: Config = dict(original["text_config"] if wrapper_of(original) else original)
+    changed = [key for key in before | after if before.get(key) != after.get(key)]
+    if any(key.startswith("rope_") for key in changed):
+        text = _with_rope_of(text, after)
+    return text | {key: after.get(key) for key in changed if not key.startswith("rope_")}
+
+
+def _with_rope_of(text: Config, written: Config) -> Config:
+    """RoPE's keys have several spellings that do not mix, so all are replaced. Only images use the mrope keys."""
+    tables = (text.get(name) or {} for name in _ROPE_TABLES)
+    for_images = {key: value for table in tables for key, value in table.items() if key.startswith("mrope_")}
+    rope = {key: value for key, value in written.items() if key.startswith("rope_") or key == "partial_rotary_factor"}
+    if for_images:
+        name = next((name for name in _ROPE_TABLES if rope.get(name)), "rope_parameters")
+        rope[name] = for_images | (rope.get(name) or {"rope_type": "default"})
+    return {key: value for key, value in text.items() if not key.startswith("rope_")} | rope
+
+
+def with_dtype(config: Config, dtype: str) -> Config:
+    """Each part of a multimodal model may state its own."""
+    converted = {key: value for key, value in config.items() if key != "dtype"} | {"torch_dtype": dtype}
+    for key, part in config.items():
+        if key.endswith("_config") and isinstance(part, dict) and (part.get("dtype") or part.get("torch_dtype")):
+            converted[key] = with_dtype(part, dtype)
+    return converted
+
+
+def with_token_ids(config: Config, token_ids: Mapping[str, Any]) -> Config:
+    """A wrapper's own ids stay unless they contradict these."""
+    if not wrapper_of(config):
+        return config | dict(token_ids)
+    outer = {}
+    for key, token_id in token_ids.items():
+        stated = config.get(key)
+        if stated is not None and token_id not in (stated if isinstance(stated, list) else [stated]):
+            outer[key] = token_id
+    return config | outer | {"text_config": config["text_config"] | dict(token_ids)}

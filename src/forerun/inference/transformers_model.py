@@ -1,0 +1,25 @@
+"""Open a model folder in transformers. Only safetensors are read, and no code from the folder is run."""
+
+from pathlib import Path
+from typing import Any
+
+from forerun.arch.families.base import Config
+from forerun.arch.families.config_keys import dequantized_on_loading
+from forerun.core.hub import read_json_object
+
+
+def load_in_transformers(folder: Path, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """The model, and transformers' lists of missing and unexpected tensors."""
+    import transformers
+
+    stored: Config = read_json_object(folder / "config.json")
+    config: Any = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if stored.get("quantization_config"):
+        config.quantization_config = dequantized_on_loading(stored)["quantization_config"]
+    opener: Any = transformers.AutoModelForCausalLM
+    if "text_config" in stored and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        opener = transformers.AutoModelForImageTextToText
+    loaded: tuple[Any, dict[str, Any]] = opener.from_pretrained(
+        folder, config=config, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **options
+    )
+    return loaded

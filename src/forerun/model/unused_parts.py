@@ -1,0 +1,88 @@
+"""What a checkpoint holds besides the model that Forerun trains, and which its exports get back unchanged.
+
+These are vision and audio towers, layers that predict further tokens, the config that describes them, and the
+settings of the processor that prepares images and sound.
+"""
+
+import json
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from forerun.arch.families import family_in
+from forerun.arch.families.base import Config
+from forerun.arch.families.config_keys import readable_quantization, without_quantization
+from forerun.arch.families.wrappers import is_unused_tensor, text_name_of, wrapped_name_of, wrapper_of
+from forerun.core.hub import PROCESSOR_FILES, fetch_processor_files, read_json_object, weights_folder
+from forerun.job.shape import Shape
+from forerun.model.tensor_files import SAFETENSORS_DTYPES, write_safetensors
+from forerun.model.weight_files import Size, WeightFiles
+
+_PREDICTION_LAYER_KEYS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
+
+
+@dataclass(frozen=True)
+class UnusedParts:
+    config: Config  # without quantization
+    files: WeightFiles
+    keys: tuple[str, ...]
+    processor_files: tuple[Path, ...]
+
+    @classmethod
+    def find(cls, name: str, shape: Shape) -> Self | None:
+        """`name` is a model, or a folder that `save` wrote. A plain text model has none."""
+        folder = weights_folder(name)
+        config = read_json_object(folder / "config.json")
+        files = WeightFiles(folder, readable_quantization(config))
+        family = family_in(config)
+        keys = tuple(key for key in files.sizes if is_unused_tensor(key, config, family, shape))
+        if wrapper_of(config):
+            fetch_processor_files(name)
+        elif not keys:
+            return None
+        processor_files = tuple(folder / file for file in PROCESSOR_FILES if (folder / file).is_file())
+        return cls(without_quantization(config), files, keys, processor_files)
+
+    @property
+    def sizes(self) -> dict[str, Size]:
+        return {key: self.files.sizes[key] for key in self.keys}
+
+    @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """As stored, or FP32 for a tensor that is dequantized."""
+        return {key: SAFETENSORS_DTYPES[self.files.stored_dtype(key) or "F32"] for key in self.keys}
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(dtype.itemsize * torch.Size(self.files.sizes[key]).numel() for key, dtype in self.dtypes.items())
+
+    def key_of(self, text_name: str) -> str:
+        """The key that a tensor of the text model has beside these, in the style of the towers' keys."""
+        if not wrapper_of(self.config):
+            return text_name
+        return wrapped_name_of(text_name, has_old_prefix=any(key.startswith("vision_tower.") for key in self.keys))
+
+    def towers_only(self, shape: Shape) -> Self | None:
+        """Without the tensors whose sizes follow from the text model's, for a model that is pruned."""
+        if not wrapper_of(self.config):
+            return None
+        family = family_in(self.config)
+        keys = tuple(key for key in self.keys if not (text_name_of(key, True) or family.ignores_tensor(key, shape)))
+        text = self.config["text_config"]
+        text = text | {key: 0 for key in _PREDICTION_LAYER_KEYS if key in text}
+        return replace(self, config=self.config | {"text_config": text}, keys=keys)
+
+    def save(self, folder: Path) -> None:
+        dtypes = self.dtypes
+        keys = sorted(self.keys, key=lambda key: -dtypes[key].itemsize)  # so that all are aligned
+        sizes = {key: self.files.sizes[key] for key in keys}
+        write_safetensors(folder / "model.safetensors", sizes, map(self.files.read, keys), dtypes)
+        (folder / "config.json").write_text(json.dumps(self.config, indent=2) + "\n", encoding="utf-8")
+        self.save_processor(folder)
+
+    def save_processor(self, folder: Path) -> None:
+        for path in self.processor_files:
+            shutil.copyfile(path, folder / path.name)
