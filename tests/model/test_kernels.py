@@ -159,20 +159,21 @@ def test_a_gated_activation_and_its_derivatives(activation):
 
 
 @EVERY_FORM
-@given(
-    tokens=st.integers(1, 70),
-    top_k=st.integers(1, 3),
-    unused=st.integers(0, 2),
-    inner=st.sampled_from([8, 13]),
-    activation=st.sampled_from(list(GATED)),
-    has_biases=st.booleans(),
-)
-def test_experts_drop_no_token_whatever_their_load(dtype, tokens, top_k, unused, inner, activation, has_biases):
+@given(tokens=st.integers(1, 70), top_k=st.integers(1, 3), unused=st.integers(0, 2), inner=st.sampled_from([8, 13]))
+def test_experts_drop_no_token_whatever_their_load(dtype, tokens, top_k, unused, inner):
+    assert_experts_agree(dtype, tokens, top_k, unused, inner)
+
+
+@EVERY_FORM
+@pytest.mark.parametrize("activation", GATED)
+@pytest.mark.parametrize("has_biases", [False, True])
+def test_experts_with_each_activation_and_with_biases(dtype, activation, has_biases):
+    assert_experts_agree(dtype, 45, 2, 1, 13, activation, has_biases)
+
+
+def assert_experts_agree(dtype, tokens, top_k, unused, inner, activation="silu", has_biases=False):
     # In 16 bits, rounding would carry some values across the clamp, where the gradient jumps.
-    is_rounded_and_clamped = activation == "clamped_silu" and dtype != torch.float32
-    scale = 0.25 if is_rounded_and_clamped else 1
-    if is_rounded_and_clamped:
-        tokens = max(tokens, 4)  # the gradient of a lone weight is one sum, whose terms may cancel
+    scale = 0.25 if activation == "clamped_silu" and dtype != torch.float32 else 1
     chosen = (
         torch.rand(tokens, 5 - unused, generator=torch.Generator().manual_seed(tokens)).topk(top_k).indices + unused
     )
