@@ -43,6 +43,7 @@ _SMALL_MOE = MOE_3B | {"layers": 4}
 _WINDOWED_MOE = MOE_3B | {"window": 512, "global_every": 2, "moe": MOE_3B["moe"] | {"shared_hidden": 2048}}
 _SHALLOW_DENSE = DENSE_1_3B | {"layers": 4}
 _SHALLOW_GEMMA = {"like": "gemma-3-1b", "layers": 6}
+_SHALLOW_GPT_OSS = {"like": "gpt-oss-20b", "layers": 4}
 _ALL_GPUS = ("t4", "l4", "a100", "4090", "h100", "b200")
 _SHALLOW_8B = LLAMA_8B | {"layers": 4}
 _FP8 = {"precision": "fp8"}
@@ -97,6 +98,7 @@ _COMPILED = [
     Case("a100", "lora-int8", _SHALLOW_8B, _batch(4, 1, seq_len=4096) | _INT8, lora={}),
     Case("t4", "gemma-lora-int8", _SHALLOW_GEMMA, _batch(8, 2) | _INT8, {"recompute": "full"}, lora=_TOKEN_ROWS),
     Case("4090", "dpo-fp8", _QWEN3_0_6B | {"layers": 4}, _batch(8, 4) | _DPO | _FP8, lora={}),
+    Case("h100", "gpt-oss-lora", _SHALLOW_GPT_OSS, _batch(4, 2, seq_len=4096), lora={}, compiles_ahead=True),
     Case("h100", "lora-moe", _SMALL_MOE, _batch(32), lora={"quantize": "int8"}),
     Case("h100", "gemma", _SHALLOW_GEMMA, _batch(16, 4)),
     Case(

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from helpers import EXPERTS, random_tokens, tiny_model, tiny_shape
-from test_decoder import positions_of
-from test_families import saved_by_transformers, sizes, their_config
+from family_checks import assert_cache_changes_nothing, assert_documents_stay_apart, saved_by_transformers, their_config
+from helpers import EXPERTS, tiny_model, tiny_shape
+from test_families import sizes
 from test_transformers import TOKENS, assert_same_logits, export, imported
 from transformers import AutoModelForCausalLM
 
@@ -66,7 +66,7 @@ def test_a_preset_is_the_published_model(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", NARROW)
-def test_logits_in_both_directions_and_every_gradient(name, tmp_path):
+def test_logits_in_both_directions_every_gradient_packing_and_the_cache(name, tmp_path):
     theirs = with_wide_gates(NARROW[name], tmp_path)
     ours = imported(tmp_path)
     assert shape_of(NARROW[name], name) == ours.shape
@@ -86,6 +86,8 @@ def test_logits_in_both_directions_and_every_gradient(name, tmp_path):
     assert not any(loading.values())
     assert_same_logits(ours, exported)
     assert imported(out).shape == ours.shape
+    assert_documents_stay_apart(ours)
+    assert_cache_changes_nothing(ours)
 
 
 @pytest.mark.parametrize("keys", [OUR_GPT_OSS, OUR_GPT_OSS | {"window": 9, "tied": True}, OUR_OLMOE])
@@ -95,20 +97,6 @@ def test_a_new_model_is_exported_without_the_defaults_of_the_class(keys, tmp_pat
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_same_logits(ours, theirs)
     assert_same_logits(imported(tmp_path), theirs)
-
-
-@pytest.mark.parametrize("name", ["gpt-oss", "olmoe"])
-def test_packing_and_the_cache_change_nothing(name, tmp_path):
-    with_wide_gates(NARROW[name], tmp_path)
-    model = imported(tmp_path)
-    tokens = random_tokens(1, 150)
-    lengths = [70, 1, 79]
-    alone = torch.cat([model(document).value for document in tokens.split(lengths, 1)], 1)
-    torch.testing.assert_close(model(tokens, positions_of(lengths)).value, alone, atol=1e-5, rtol=0)
-    with torch.no_grad():
-        cache = model.new_cache(150)
-        pieces = [model(piece, cache=cache).value for piece in tokens.split([30, 1, 1, 117, 1], 1)]
-        torch.testing.assert_close(torch.cat(pieces, 1), model(tokens).value, atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize(
