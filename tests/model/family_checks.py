@@ -21,8 +21,15 @@ def their_config(config, folder):
 
 def saved_by_transformers(config, folder):
     torch.manual_seed(0)
-    theirs = AutoModelForCausalLM.from_config(their_config(config, folder), trust_remote_code=False)
-    roughen(theirs.float()).eval().save_pretrained(folder)
+    theirs = AutoModelForCausalLM.from_config(
+        their_config(config, folder), trust_remote_code=False, dtype=torch.float32
+    )
+    if config["model_type"].startswith("gemma4"):
+        # Its scores are not scaled. With gains of 1, transformers' own FP32 and FP64 logits differ by 1e-4.
+        for name, gain in theirs.state_dict().items():
+            if name.endswith(("q_norm.weight", "k_norm.weight")):
+                gain *= len(gain) ** -0.25
+    roughen(theirs).eval().save_pretrained(folder)
     return theirs
 
 

@@ -21,7 +21,9 @@ LOW_RANK_ADAPTERS: tuple[Role, ...] = ("adapter", "expert_adapter")
 ADAPTERS: tuple[Role, ...] = (*LOW_RANK_ADAPTERS, "token_rows")  # all that LoRA adds to a model
 HIDDEN_MATRICES: tuple[Role, ...] = ("matrix", "experts")
 # model/initialization.py has the formula of each.
-Initializer = Literal["fan_in", "residual", "embedding", "scaled_embedding", "decay_rate", "time_step", "zeros", "ones"]
+Initializer = Literal[
+    "fan_in", "residual", "embedding", "scaled_embedding", "decay_rate", "time_step", "score_gain", "zeros", "ones"
+]
 # Tensor parallelism splits a block's first projections by output, and its last by input.
 OUTPUTS, INPUTS = -2, -1
 # The LoRA targets that select the projections of a mixer which has other names for them.

@@ -30,6 +30,8 @@ def initial_std(shape: Shape, weight: ParameterSpec) -> float:
 def initial_value(shape: Shape, weight: ParameterSpec, seed: int) -> Tensor:
     if weight.initializer in _CONSTANTS:
         return torch.full(weight.size, _CONSTANTS[weight.initializer])
+    if weight.initializer == "score_gain":  # of queries and of keys, whose products then have unit variance
+        return torch.full(weight.size, weight.size[-1] ** -0.25)
     generator = torch.Generator().manual_seed(xxhash.xxh64_intdigest(weight.name.encode(), seed))
     if weight.initializer == "decay_rate":  # stored as its logarithm
         return torch.empty(weight.size).uniform_(*_DECAY_RATE_RANGE, generator=generator).log()

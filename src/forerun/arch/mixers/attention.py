@@ -78,7 +78,7 @@ class AttentionSpec(Mixer):
             if self.qkv_bias:
                 yield ParameterSpec(f"{letter}_proj.bias", (outputs,), "bias", "zeros", tp_dim=-1, sharded=True)
             if self.qk_norm and letter != "v":
-                yield from self.norm.parameters(f"{letter}_norm", width if self.qk_norm_across_heads else self.head_dim)
+                yield from self._qk_norm(f"{letter}_norm", width if self.qk_norm_across_heads else self.head_dim)
         output = linear("o_proj", self.hidden, self.heads * self.head_dim, INPUTS)
         yield output
         if self.output_bias:
@@ -89,6 +89,13 @@ class AttentionSpec(Mixer):
     @property
     def attention_heads(self) -> AttentionHeads:
         return AttentionHeads(self.heads, self.kv_heads, self.head_dim, self.head_dim)
+
+    def _qk_norm(self, name: str, width: int) -> Iterator[ParameterSpec]:
+        """Where the scores are not scaled, gains of 1 would make a new model attend to one key alone."""
+        if self.query_scalar == 1 and self.norm == NormSpec(self.norm.eps):
+            yield replicated(f"{name}.weight", (width,), "norm", "score_gain")
+        else:
+            yield from self.norm.parameters(name, width)
 
     @property
     def key_costs(self) -> tuple[KeyCost, ...]:
