@@ -25,7 +25,7 @@ OWN = SMALL | {"model_type": "gemma4_text", "num_hidden_layers": 6, "num_key_val
 OWN |= {"layer_types": ["sliding_attention", "full_attention"] * 3, "final_logit_softcapping": 3.0}
 EXPERTS = {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 12}
 CONFIGS = {
-    "edge": OWN | {"hidden_size_per_layer_input": 4, "num_kv_shared_layers": 3, "use_double_wide_mlp": True},
+    "edge": OWN | {"hidden_size_per_layer_input": 24, "num_kv_shared_layers": 3, "use_double_wide_mlp": True},
     "experts": OWN | EXPERTS | {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "attention_k_eq_v": True},
     "untied": OWN | {"tie_word_embeddings": False, "final_logit_softcapping": None, "layer_types": None},
 }
@@ -49,7 +49,7 @@ def test_a_published_config_narrowed_agrees_with_transformers(preset, shared, tm
     if text["enable_moe_block"]:
         text |= EXPERTS | {"num_key_value_heads": 4}
     else:
-        text |= {"num_kv_shared_layers": layers // 2, "hidden_size_per_layer_input": 4}
+        text |= {"num_kv_shared_layers": layers // 2, "hidden_size_per_layer_input": 24}
     assert_family_agrees_with_transformers(text, tmp_path)
 
 
