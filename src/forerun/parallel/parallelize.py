@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from forerun.arch import ParameterSpec
 from forerun.arch.fp8 import converted_weights
+from forerun.arch.layers import layer_kinds
 from forerun.arch.memory import state_value_bytes
 from forerun.arch.parameters import buffer_specs
 from forerun.arch.pipeline_stages import stage_layers
@@ -47,6 +48,7 @@ from forerun.parallel.tensor import apply_tensor_parallel
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # By default, an expression that reads five tensors is stored in FP32, as RoPE's gradient would be, instead of fused.
 _INDUCTOR_OPTIONS: dict[str, Any] = {"realize_reads_threshold": 32}
+_COMPILATIONS_PER_KIND = 8  # the compiler's own limit for a function, past which it runs uncompiled
 
 
 class ParallelModel:
@@ -162,6 +164,9 @@ class ParallelModel:
         stage.to_empty(device=mesh.device)
 
     def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        # All blocks run the same code, which is compiled for each kind of layer, with gradients and without.
+        config = torch._dynamo.config
+        config.recompile_limit = max(config.recompile_limit, _COMPILATIONS_PER_KIND * len(layer_kinds(self.shape)))
         compiled = torch.compile(function, dynamic=False, options=_INDUCTOR_OPTIONS)
         return _for_any_length(compiled) if self.shares_prefixes else compiled
 
