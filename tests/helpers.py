@@ -57,6 +57,8 @@ LINEAR_ROPE = {"type": "linear", "factor": 8.0}
 YARN = {"type": "yarn", "factor": 4.0, "original_context": 32}
 LONGROPE = {"type": "longrope", "factor": 8.0, "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.1, 3.0, 7.0]}
 PHI_MINI = PHI | {"rope_fraction": 0.75, "tied": True}
+LATENT = {"mixers": ["latent_attention"]}
+LATENT["latent_attention"] = {"query_rank": 20, "kv_rank": 12, "rope_dim": 4, "value_dim": 6}
 
 # The same for the classes that have block options, and for the other types of RoPE scaling.
 OPTION_VARIANTS = {

@@ -90,6 +90,10 @@ def _adapt(base: Table, given: Table) -> None:
     """Drop what only followed from a key that the job changes."""
     if given.keys() & {"hidden", "heads"} and base.get("head_dim", 0) * base["heads"] == base["hidden"]:
         del base["head_dim"]
+    given_moe = given.get("moe", {})
+    if "experts" in given_moe and not given_moe.keys() & {"groups", "top_groups"}:
+        for key in ("groups", "top_groups"):
+            base.get("moe", {}).pop(key, None)
     if "shared_kv_layers" in base and "layers" in given:
         _keep_share_of_shared_kv(base, given["layers"])
     for key in base.keys() & {"global_layers", "nope_layers"}:

@@ -27,6 +27,7 @@ class LatentAttentionOptions(Section):
     kv_rank: Width = 512
     rope_dim: Width = 64
     value_dim: Width = 128
+    mscale_all_dim: PositiveFloat | None = None
 
 
 class DeltaNetOptions(Section):

@@ -5,7 +5,14 @@ from typing import Any, NamedTuple
 from pydantic import PositiveFloat
 
 from forerun.core.errors import InputError
-from forerun.job.block_options import BlockOptions, FeedForwardName, MixerName, MixerTables, MoeOptions
+from forerun.job.block_options import (
+    BlockOptions,
+    FeedForwardName,
+    LatentAttentionOptions,
+    MixerName,
+    MixerTables,
+    MoeOptions,
+)
 from forerun.job.lora_spec import LoraSpec
 from forerun.job.schema import Balance, ModelSpec, RopeScaling, Router
 from forerun.job.section import Count, CountFromZero
@@ -125,6 +132,9 @@ def complete_shape(spec: ModelSpec) -> Shape:
     """Fill in a spec that has at least `hidden`, `vocab` and `context`."""
     keys = spec.model_dump(exclude_none=True, exclude={"like", "weights"})
     hidden = keys["hidden"]
+    has_only_latent_attention = set(keys.get("mixers", ())) == {"latent_attention"}
+    if has_only_latent_attention:
+        _complete_latent_attention(keys)
     keys.setdefault("layers", max(2, round(hidden**0.75 / 12)))
     usual_head_dim = keys.get("head_dim") or (128 if hidden >= 1024 else 64 if hidden >= 256 else 32)
     kv_heads = keys.get("kv_heads", 1)
@@ -132,6 +142,8 @@ def complete_shape(spec: ModelSpec) -> Shape:
         choices = range(kv_heads, max(hidden // usual_head_dim, kv_heads) + 1, kv_heads)
         keys["heads"] = max((heads for heads in choices if hidden % (2 * heads) == 0), default=choices[-1])
     heads = keys["heads"]
+    if has_only_latent_attention:
+        keys["kv_heads"] = heads
     keys.setdefault("kv_heads", heads // 4 if heads % 16 == 0 else heads // 2 if heads % 4 == 0 else heads)
     if "head_dim" not in keys and hidden % heads:
         raise InputError(f"model.heads = {heads} does not divide model.hidden = {hidden}. Change one, or set head_dim.")
@@ -147,6 +159,16 @@ def complete_shape(spec: ModelSpec) -> Shape:
     shape = Shape.model_validate(keys)
     check_shape(shape)
     return shape
+
+
+def _complete_latent_attention(keys: dict[str, Any]) -> None:
+    """As in DeepSeek-V3, whose class exports such a model."""
+    latent = LatentAttentionOptions.model_validate(keys.get("latent_attention", {}))
+    keys.setdefault("head_dim", latent.value_dim + latent.rope_dim)
+    keys.setdefault("heads", max(1, keys["hidden"] // latent.value_dim))
+    keys.setdefault("qk_norm", False)
+    if "moe" in keys:
+        keys["moe"].setdefault("router", "sigmoid")
 
 
 def _place_global_layers(keys: dict[str, Any]) -> None:
@@ -178,7 +200,9 @@ def check_shape(shape: Shape) -> None:
         raise InputError(f"model.kv_heads = {shape.kv_heads} must divide model.heads = {shape.heads}.")
     if shape.head_dim % 2:
         raise InputError(f"model.head_dim is {shape.head_dim}, but rotary positions need an even number.")
+    _check_latent_attention(shape)
     _check_rope(shape)
+    _check_query_scale(shape)
     _check_layer_patterns(shape)
     _check_global_attention(shape)
     _check_shared_kv(shape)
@@ -259,6 +283,23 @@ def _check_shared_kv(shape: Shape) -> None:
             f"model.shared_kv_layers = {sharing} is too many for {shape.layers} layers. Each of them reuses the keys "
             "and values of an earlier layer with the same window, so one of each kind must come before them."
         )
+
+
+def _check_latent_attention(shape: Shape) -> None:
+    if not (latent := shape.latent_attention):
+        return
+    if latent.rope_dim % 2 or latent.rope_dim > shape.head_dim:
+        raise InputError(
+            f"model.latent_attention.rope_dim = {latent.rope_dim} must be even, and at most model.head_dim = "
+            f"{shape.head_dim}, which includes it."
+        )
+    if latent.mscale_all_dim and not (shape.rope_scaling and shape.rope_scaling.kind == "yarn"):
+        raise InputError('model.latent_attention.mscale_all_dim needs model.rope_scaling of type "yarn".')
+
+
+def _check_query_scale(shape: Shape) -> None:
+    if shape.query_scale_beta and not (shape.rope_scaling and shape.rope_scaling.original_context):
+        raise InputError("model.query_scale_beta needs model.rope_scaling.original_context, beyond which it applies.")
 
 
 def _check_rope(shape: Shape) -> None:

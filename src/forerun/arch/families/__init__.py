@@ -4,11 +4,13 @@ from pydantic import ValidationError
 
 from forerun.arch.families.base import Config, Family
 from forerun.arch.families.config_keys import readable_quantization, without_quantization
+from forerun.arch.families.deepseek import DeepseekV3, Glm4MoeLite, KimiK2
 from forerun.arch.families.gemma import Gemma3
 from forerun.arch.families.gemma4 import Gemma4
 from forerun.arch.families.gpt_oss import GptOss
 from forerun.arch.families.llama import Llama, Ministral, Mistral, Mixtral
-from forerun.arch.families.olmo import Olmo2
+from forerun.arch.families.ministral3 import Ministral3
+from forerun.arch.families.olmo import Olmo2, Olmo3
 from forerun.arch.families.olmoe import Olmoe
 from forerun.arch.families.phi import Phi3
 from forerun.arch.families.plan_only import PLAN_ONLY
@@ -24,6 +26,7 @@ FAMILIES = [
     *(Llama(), Mistral(), Ministral(), Qwen2(), Qwen3(), Mixtral(), Qwen3Moe(), Dots1()),
     *(Gemma3(), Gemma4(), Phi3(), Olmo2(), SmolLM3()),
     *(GptOss(), Olmoe()),
+    *(DeepseekV3(), KimiK2(), Glm4MoeLite(), Ministral3(), Olmo3()),
     *PLAN_ONLY,
 ]
 

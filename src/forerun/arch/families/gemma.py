@@ -1,7 +1,7 @@
 """Gemma 3."""
 
 from forerun.arch.families.base import NO_TOKEN_IDS, Config, Family, layer_types_of
-from forerun.arch.families.config_keys import refuse_unread
+from forerun.arch.families.rope_config import flatten_rope_tables
 from forerun.core.errors import InputError
 from forerun.job.shape import Shape
 
@@ -14,19 +14,6 @@ def _window_period(shape: Shape) -> int | None:
     full = [layer for layer in range(shape.layers) if not shape.window_of(layer)]
     period = full[0] + 1 if full else shape.layers + 1
     return period if full == list(range(period - 1, shape.layers, period)) else None
-
-
-def _flatten_rope_parameters(unread: Config) -> None:
-    """transformers 5 has a table for each type of layer. Rewrite them in the keys of transformers 4."""
-    tables = dict(unread.pop("rope_parameters", None) or {})
-    local = dict(tables.pop("sliding_attention", None) or {})
-    unread["rope_local_base_freq"] = local.pop("rope_theta", unread["rope_local_base_freq"])
-    name = "rope_scaling" if unread.get("rope_scaling") else "rope_parameters"
-    unread[name] = (tables.pop("full_attention", None) or {}) | (unread.get("rope_scaling") or {})
-    refuse_unread(
-        {key: value for key, value in local.items() if value != "default"}, "rope_parameters.sliding_attention."
-    )
-    refuse_unread(tables, "rope_parameters.")
 
 
 class Gemma3(Family):
@@ -79,11 +66,11 @@ class Gemma3(Family):
         period = unread.pop("sliding_window_pattern")
         if not unread.get("layer_types"):
             unread["layer_types"] = layer_types_of((layer + 1) % period > 0 for layer in range(sizes["layers"]))
-        _flatten_rope_parameters(unread)
+        flat_local_theta = unread.pop("rope_local_base_freq")
         scalar = unread.pop("query_pre_attn_scalar")
         return {
             "query_pre_attn_scalar": None if scalar == sizes["head_dim"] else scalar,
-            "rope_local_theta": unread.pop("rope_local_base_freq"),
+            "rope_local_theta": flatten_rope_tables(unread) or flat_local_theta,
         }
 
     def write(self, shape: Shape) -> Config:

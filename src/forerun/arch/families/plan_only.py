@@ -68,6 +68,5 @@ def _deepseek(config: Config) -> Config:
     return _common({"rms_norm_eps": 1e-6} | config) | own
 
 
-_READERS = {"gpt2": _gpt2}
-_READERS |= dict.fromkeys(["deepseek_v2", "deepseek_v3", "kimi_k2"], _deepseek)
+_READERS = {"gpt2": _gpt2, "deepseek_v2": _deepseek}
 PLAN_ONLY = [PlanOnlyFamily(model_type, read_keys) for model_type, read_keys in _READERS.items()]

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from forerun.arch.families.config_keys import refuse_unread
 from forerun.core.errors import InputError
 from forerun.job.shape import Shape
 
@@ -18,6 +19,20 @@ _SCALING_KEYS = {
 def rope_table_name(config: dict[str, Any]) -> str:
     """transformers prefers the older key where a config has both."""
     return "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+
+
+def flatten_rope_tables(unread: dict[str, Any]) -> Any:
+    """transformers 5 has a table for each type of layer. Leave that of the global layers, as the config's only one.
+
+    Returns the base of the layers with a window, if they state one.
+    """
+    tables = dict(unread.pop("rope_parameters", None) or {})
+    local = dict(tables.pop("sliding_attention", None) or {})
+    local_theta = local.pop("rope_theta", None)
+    unread[rope_table_name(unread)] = (tables.pop("full_attention", None) or {}) | (unread.get("rope_scaling") or {})
+    refuse_unread(local, "rope_parameters.sliding_attention.", {"rope_type": "default", "type": "default"})
+    refuse_unread(tables, "rope_parameters.")
+    return local_theta
 
 
 def read_rope(rope: dict[str, Any], name: str, context: int) -> dict[str, Any]:

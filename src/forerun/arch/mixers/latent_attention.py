@@ -1,14 +1,24 @@
 """DeepSeek's multi-head latent attention (arXiv 2405.04434): low-rank projections, and one rotary key for all heads."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
 from forerun.arch.parameter_spec import INPUTS, OUTPUTS, NormSpec, ParameterSpec, linear
-from forerun.arch.parts import AttentionHeads, Axis, KeyCost, Mixer, norm_spec
+from forerun.arch.parts import AttentionHeads, KeyCost, Mixer
+from forerun.job.schema import RopeScaling
 from forerun.job.shape import Rope, Shape
 
 _KEY_VALUE_TARGETS = ("k_proj", "v_proj")
+_LATENT_NORM = NormSpec(eps=1e-6)  # in DeepSeek's code and in transformers, whatever the other norms have
+
+
+def _yarn_score_scale(scaling: RopeScaling | None, mscale_all_dim: float | None) -> float:
+    """YaRN's factor on queries and keys, applied to all their channels instead of only the rotated ones."""
+    if not (scaling and mscale_all_dim):
+        return 1.0
+    return (1 + 0.1 * mscale_all_dim * math.log(max(scaling.factor, 1))) ** 2
 
 
 @dataclass(frozen=True)
@@ -26,6 +36,7 @@ class LatentAttentionSpec(Mixer):
     window: int
     rope: Rope
     norm: NormSpec
+    score_scale: float  # besides the division by the root of head_dim
 
     @classmethod
     def of_layer(cls, shape: Shape, layer: int) -> Self:
@@ -40,7 +51,8 @@ class LatentAttentionSpec(Mixer):
             kv_rank=options.kv_rank,
             window=shape.window_of(layer),
             rope=Rope(options.rope_dim, shape.rope_theta, shape.rope_scaling, shape.context),
-            norm=norm_spec(shape),
+            norm=_LATENT_NORM,
+            score_scale=_yarn_score_scale(shape.rope_scaling, options.mscale_all_dim),
         )
 
     def parameters(self) -> Iterator[ParameterSpec]:
@@ -75,10 +87,6 @@ class LatentAttentionSpec(Mixer):
     @property
     def tp_groups(self) -> int:
         return self.heads
-
-    @property
-    def unbuilt_axes(self) -> dict[Axis, str]:
-        return dict.fromkeys(("tp", "cp"), self.title)
 
 
 SPEC = LatentAttentionSpec

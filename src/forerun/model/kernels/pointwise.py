@@ -41,6 +41,19 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return (x * cos + crossed.flatten(-2)).to(x.dtype)
 
 
+def rotate_interleaved(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """As `rotate`, but on the last channels, each of which is paired with its neighbor, as in DeepSeek's models."""
+    pairs = sin.shape[-1]
+    if hand_tuned(x):
+        rotated: Tensor = _RotateInterleaved.apply(x, torch.complex(cos[..., :pairs], sin))
+        return rotated
+    rest, tail = x.split([x.shape[-1] - 2 * pairs, 2 * pairs], dim=-1)
+    by_pair = torch.unflatten(tail, -1, (pairs, 2))
+    signs = torch.arange(-1, 2, 2, device=x.device)
+    turned = by_pair * cos[..., :pairs, None] + by_pair.flip(-1) * (sin[..., None] * signs)
+    return torch.cat((rest, turned.flatten(-2).to(x.dtype)), dim=-1)
+
+
 def _needs_slices(x: Tensor) -> bool:
     if torch.is_grad_enabled() or torch.compiler.is_compiling():
         return False
@@ -93,3 +106,21 @@ class _Rotate(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
         return _turn(grad, cos, sin, -1), None, None
+
+
+def _turn_last_pairs(x: Tensor, turns: Tensor) -> Tensor:
+    turned = x.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    torch.view_as_complex(torch.unflatten(turned, -1, (-1, 2)))[..., -turns.shape[-1] :].mul_(turns)
+    return turned.to(x.dtype)
+
+
+class _RotateInterleaved(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, turns: Tensor) -> Tensor:
+        ctx.save_for_backward(turns)
+        return _turn_last_pairs(x, turns)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (turns,) = ctx.saved_tensors
+        return _turn_last_pairs(grad, turns.conj()), None

@@ -28,14 +28,17 @@ class KVCache:
     def __init__(self, capacity_tokens: int) -> None:
         self.capacity_tokens = capacity_tokens
         self.length = 0
-        self._stored: Tensor | None = None
+        self._stored: list[Tensor] = []
 
-    def extend(self, k_bthd: Tensor, v_bthd: Tensor) -> tuple[Tensor, Tensor]:
-        if self._stored is None:
-            self._stored = k_bthd.new_empty(2, len(k_bthd), self.capacity_tokens, *k_bthd.shape[2:])
-        start, self.length = self.length, self.length + k_bthd.shape[1]
-        self._stored[:, :, start : self.length] = torch.stack((k_bthd, v_bthd))
-        return self._stored[0, :, : self.length], self._stored[1, :, : self.length]
+    def extend(self, *parts_bt: Tensor) -> list[Tensor]:
+        """Append each part, such as the keys and the values, and return all its tokens so far."""
+        if not self._stored:
+            self._stored = [part.new_empty(len(part), self.capacity_tokens, *part.shape[2:]) for part in parts_bt]
+        start = self.length
+        self.length += parts_bt[0].shape[1]
+        for stored, part in zip(self._stored, parts_bt, strict=True):
+            stored[:, start : self.length] = part
+        return [stored[:, : self.length] for stored in self._stored]
 
 
 class Attend(nn.Module):

@@ -1,0 +1,171 @@
+"""DeepSeek-V3, with latent attention and a sigmoid router, and the families that compute the same."""
+
+import math
+
+from forerun.arch.families.base import NO_TOKEN_IDS, Config, Family, layer_of_tensor, read_expert_counts
+from forerun.arch.families.config_keys import SIGMOID_ROUTING
+from forerun.arch.families.rope_config import rope_table_name
+from forerun.core.errors import InputError
+from forerun.job.shape import MoeShape, Shape
+
+_LATENT_KEYS = {"kv_rank": "kv_lora_rank", "rope_dim": "qk_rope_head_dim", "value_dim": "v_head_dim"}
+_UNUSED_KEYS = (
+    *("auto_map", "ep_size", "aux_loss_alpha", "seq_aux"),  # for the code in the model's repository, which never runs
+    *("num_nextn_predict_layers", "num_mtp_layers"),  # transformers builds no such layers either
+    "qk_head_dim",
+)
+
+
+def _read_mscale_all_dim(unread: Config) -> float | None:
+    """It stays in the table, where with `mscale` it also gives the factor on the rotated channels."""
+    name = rope_table_name(unread)
+    table = unread.get(name) or {}
+    mscale_all_dim: float | None = table.get("mscale_all_dim") or None
+    if mscale_all_dim and not table.get("mscale") and table.get("attention_factor") is None:
+        # transformers then takes YaRN's usual factor. It is stated here, since an export has both keys.
+        unread[name] = table | {"attention_factor": 1 + 0.1 * math.log(max(table["factor"], 1))}
+    return mscale_all_dim
+
+
+def _write_mscales(shape: Shape, mscale_all_dim: float) -> Config:
+    """DeepSeek's own code and vLLM find the factor on the rotated channels from the ratio of these two."""
+    assert shape.rope_scaling is not None
+    growth = 0.1 * math.log(max(shape.rope_scaling.factor, 1))
+    mscale = (shape.rope_scaling.magnitude * (1 + mscale_all_dim * growth) - 1) / growth if growth else mscale_all_dim
+    return {"mscale": round(mscale, 12), "mscale_all_dim": mscale_all_dim}
+
+
+class DeepseekV3(Family):
+    model_type = "deepseek_v3"
+    class_name = "DeepseekV3ForCausalLM"
+    needs = (
+        "no qk_norm, no qkv_bias and no window. Experts need a sigmoid router, and a shared width that is a multiple "
+        "of expert_hidden"
+    )
+    config_defaults = {
+        "max_position_embeddings": 4096,
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+        "first_k_dense_replace": 3,
+        "moe_intermediate_size": 2048,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "n_group": 8,
+        "topk_group": 4,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+    }
+    fixed_config = {"rope_interleave": True}
+    block_options = {"mixers": ("latent_attention",)}
+    free_options = ("latent_attention", "moe.groups", "moe.top_groups", "moe.routed_scale")
+    always_has_shared_experts = True
+
+    def computes(self, shape: Shape) -> bool:
+        if shape.qk_norm or shape.qkv_bias or shape.window:
+            return False
+        moe = shape.moe
+        return moe is None or (moe.router == "sigmoid" and moe.shared_hidden % moe.expert_hidden == 0)
+
+    def ignores_tensor(self, name: str, shape: Shape) -> bool:
+        """The layers that predict further tokens follow the model's own."""
+        layer = layer_of_tensor(name)
+        return layer is not None and layer >= shape.layers
+
+    def read_options(self, unread: Config, sizes: Config) -> Config:
+        for key in _UNUSED_KEYS:
+            unread.pop(key, None)
+        if unread["first_k_dense_replace"] >= sizes["layers"]:
+            unread["first_k_dense_replace"] = None
+        latent = {ours: unread.pop(theirs) for ours, theirs in _LATENT_KEYS.items()}
+        latent["query_rank"] = unread.pop("q_lora_rank") or 0
+        latent["mscale_all_dim"] = _read_mscale_all_dim(unread)
+        head_dim = unread.pop("qk_nope_head_dim") + latent["rope_dim"]
+        return {"latent_attention": latent, "head_dim": head_dim, "kv_heads": sizes["heads"]}
+
+    def read_experts(self, unread: Config, ffn_hidden: int) -> Config | None:
+        moe = read_expert_counts(unread) | {"router": "sigmoid", "balance": "bias"}
+        unread.pop("n_routed_experts", None)  # the default, where the config has another name for the count
+        moe["dense_layers"] = unread.pop("first_k_dense_replace")
+        moe["expert_hidden"] = unread.pop("moe_intermediate_size")
+        moe["shared_hidden"] = (unread.pop("n_shared_experts") or 0) * moe["expert_hidden"]
+        moe["normalize_top_k"] = bool(unread.pop("norm_topk_prob"))
+        groups = unread.pop("n_group") or 1
+        top_groups = unread.pop("topk_group")
+        if groups > 1:
+            moe |= {"groups": groups, "top_groups": top_groups}
+        if (scale := unread.pop("routed_scaling_factor")) != 1:
+            moe["routed_scale"] = scale
+        return None if moe["dense_layers"] is None else moe
+
+    def write_experts(self, moe: MoeShape) -> Config:
+        return SIGMOID_ROUTING | {
+            "first_k_dense_replace": moe.dense_layers,
+            "moe_intermediate_size": moe.expert_hidden,
+            "n_routed_experts": moe.experts,
+            "n_shared_experts": moe.shared_hidden // moe.expert_hidden,
+            "n_group": moe.groups or 1,
+            "topk_group": moe.top_groups or 1,
+            "norm_topk_prob": moe.normalize_top_k,
+            "routed_scaling_factor": moe.routed_scale or 1.0,
+        }
+
+    def write(self, shape: Shape) -> Config:
+        latent = shape.latent_attention
+        assert latent is not None
+        config = {"first_k_dense_replace": shape.layers} | super().write(shape) | NO_TOKEN_IDS
+        del config["head_dim"]  # which the class takes for the rotated channels
+        config |= {theirs: getattr(latent, ours) for ours, theirs in _LATENT_KEYS.items()}
+        if latent.mscale_all_dim:
+            config["rope_scaling"] |= _write_mscales(shape, latent.mscale_all_dim)
+        return config | {
+            "num_key_value_heads": shape.heads,
+            "q_lora_rank": latent.query_rank or None,
+            "qk_nope_head_dim": shape.head_dim - latent.rope_dim,
+            "num_nextn_predict_layers": 0,
+        }
+
+
+class KimiK2(DeepseekV3):
+    """transformers has no class of this name, and reads it as DeepSeek-V3's."""
+
+    model_type = "kimi_k2"
+
+    def computes(self, shape: Shape) -> bool:
+        return False
+
+
+class Glm4MoeLite(DeepseekV3):
+    """GLM-4.7-Flash."""
+
+    model_type = "glm4_moe_lite"
+    class_name = "Glm4MoeLiteForCausalLM"
+    config_defaults = {
+        **DeepseekV3.config_defaults,
+        "max_position_embeddings": 202752,
+        "rms_norm_eps": 1e-5,
+        "q_lora_rank": 768,
+        "qk_nope_head_dim": 192,
+        "v_head_dim": 256,
+        "first_k_dense_replace": 1,
+        "moe_intermediate_size": 1536,
+        "n_routed_experts": 64,
+        "num_experts_per_tok": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "routed_scaling_factor": 1.8,
+    }
+
+    def computes(self, shape: Shape) -> bool:
+        return False
+
+    def read_options(self, unread: Config, sizes: Config) -> Config:
+        if kinds := unread.pop("mlp_layer_types", None):
+            is_dense = [kind != "sparse" for kind in kinds[: sizes["layers"]]]
+            if is_dense != sorted(is_dense, reverse=True):
+                raise InputError("mlp_layer_types is not supported: dense layers must come first.")
+            unread["first_k_dense_replace"] = sum(is_dense)
+        return super().read_options(unread, sizes)

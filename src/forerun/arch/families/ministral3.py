@@ -1,0 +1,49 @@
+"""Ministral 3, whose class Devstral Small 2 shares: Mistral with queries that grow beyond the original context."""
+
+from forerun.arch.families.base import NO_TOKEN_IDS, Config, Family
+from forerun.arch.families.rope_config import rope_table_name
+from forerun.job.shape import Shape
+
+_BETA = "llama_4_scaling_beta"
+# Their ratio, 1, is the factor on the rotated channels.
+_NO_MAGNITUDE = {"mscale": 1.0, "mscale_all_dim": 1.0}
+_DEFAULT_ROPE = {"type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16384}
+_DEFAULT_ROPE |= {"beta_fast": 32.0, "beta_slow": 1.0, _BETA: 0.1, **_NO_MAGNITUDE}
+
+
+class Ministral3(Family):
+    model_type = "ministral3"
+    class_name = "Ministral3ForCausalLM"
+    needs = "no qk_norm, no qkv_bias, no experts and no global layers among windowed ones"
+    config_defaults = {
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "max_position_embeddings": 262144,
+        "rms_norm_eps": 1e-5,
+    }
+    free_options = ("query_scale_beta",)
+    has_window = True
+    windows_every_layer = True
+
+    def computes(self, shape: Shape) -> bool:
+        return not (shape.qk_norm or shape.qkv_bias or shape.moe or shape.global_layers)
+
+    def has_options_of(self, shape: Shape) -> bool:
+        return shape.query_scale_beta is not None and super().has_options_of(shape)
+
+    def read_options(self, unread: Config, sizes: Config) -> Config:
+        name = rope_table_name(unread)
+        table = dict(unread.get(name) or _DEFAULT_ROPE)
+        table.pop("max_position_embeddings", None)  # the class copies it here, and never reads the copy
+        unread[name] = table
+        return {"query_scale_beta": table.pop(_BETA, None) or None}
+
+    def write(self, shape: Shape) -> Config:
+        """Only transformers 5 has the class."""
+        config = super().write(shape) | NO_TOKEN_IDS
+        table = config.pop("rope_scaling", {"rope_type": "default"})
+        table |= {"rope_theta": config.pop("rope_theta"), _BETA: shape.query_scale_beta or 0.0}
+        if table["rope_type"] == "yarn" and table.get("attention_factor") == 1:
+            del table["attention_factor"]
+            table |= _NO_MAGNITUDE
+        return config | {"rope_parameters": table}
