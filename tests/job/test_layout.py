@@ -5,11 +5,12 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from forerun.arch import parameter_specs, state_bytes
+from forerun.arch.layout_rules import check_layout, layout_problems
 from forerun.arch.pipeline_stages import stage_layers
 from forerun.arch.presets import expand_model
 from forerun.arch.sharding import held_box, rank_parameters
 from forerun.core.errors import InputError
-from forerun.job.layout import Devices, check_layout, complete_layout, layout_problems
+from forerun.job.layout import Devices, complete_layout
 from forerun.job.machine import CPU_PROCESSES
 from forerun.job.schema import LayoutSpec, ModelSpec
 from forerun.job.shape import complete_shape

@@ -9,9 +9,10 @@ from plan_helpers import LLAMA, job_of, plan_of
 from typer.testing import CliRunner
 
 from forerun import workflow
+from forerun.arch.layout_rules import check_layout
 from forerun.cli.commands import app
 from forerun.core.errors import InputError
-from forerun.job.layout import Devices, check_layout
+from forerun.job.layout import Devices
 from forerun.job.load import load_job, overlay
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.resolve.target_cluster import planned_job

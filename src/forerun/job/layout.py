@@ -1,16 +1,15 @@
-"""The parallelism layout of a run, and the rules for a valid one.
+"""The parallelism layout of a run, and the devices that it needs.
 
 Ranks are numbered with tp innermost, then cp, dp and pp, so that the busiest groups share a machine.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from forerun.core.errors import InputError
 from forerun.job.schema import LayoutSpec, Schedule, Sharding
-from forerun.job.shape import Shape
 
 MAX_CPU_RANKS = 64
 
@@ -134,53 +133,6 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // divisor for divisor in small)})
 
 
-def _tensor(layout: Layout, shape: Shape) -> Iterator[Problem]:
-    widths = [shape.ffn_hidden, shape.vocab, *([shape.moe.expert_hidden] if shape.moe else [])]
-    working = [tp for tp in divisors(shape.kv_heads) if tp <= min(widths)]
-    if layout.tp not in working:
-        yield Problem("tp", f"must divide model.kv_heads = {shape.kv_heads}", working)
-
-
-def _context(layout: Layout, shape: Shape) -> Iterator[Problem]:
-    heads = shape.heads // layout.tp
-    if shape.heads % layout.tp == 0 and heads % layout.cp:
-        yield Problem("cp", f"must divide a rank's attention heads, model.heads / tp = {heads}", divisors(heads))
-
-
-def _expert(layout: Layout, shape: Shape) -> Iterator[Problem]:
-    working = divisors(math.gcd(shape.moe.experts, layout.dp)) if shape.moe else [1]
-    if layout.ep not in working:
-        both = f"must divide both layout.dp = {layout.dp} and model.moe.experts"
-        yield Problem("ep", f"{both} = {shape.moe.experts}" if shape.moe else "needs a model with experts", working)
-
-
-def _pipeline(layout: Layout, shape: Shape) -> Iterator[Problem]:
-    if layout.pp > shape.layers:
-        yield Problem("pp", f"is more than model.layers = {shape.layers}", [shape.layers])
-    elif layout.virtual_stages > 1 and (layout.pp == 1 or layout.schedule != "interleaved"):
-        yield Problem("virtual_stages", 'needs layout.pp of 2 or more and schedule = "interleaved"', [1])
-    elif layout.stages > shape.layers:
-        reason = f"gives {layout.stages} stages, more than model.layers = {shape.layers}"
-        yield Problem("virtual_stages", reason, [shape.layers // layout.pp])
-
-
-def _hybrid(layout: Layout, shape: Shape) -> Iterator[Problem]:
-    if layout.shard_group and layout.sharding != "hybrid":
-        yield Problem("shard_group", 'needs layout.sharding = "hybrid"', [])
-    elif (ranks := layout.dp * layout.cp) % layout.shards:
-        yield Problem("shard_group", f"must divide dp x cp = {ranks}", divisors(ranks))
-
-
-_RULES: list[Callable[[Layout, Shape], Iterator[Problem]]] = [_tensor, _context, _expert, _pipeline, _hybrid]
-
-
-def layout_problems(layout: Layout, shape: Shape, global_batch: int | None) -> list[Problem]:
-    problems = [problem for rule in _RULES for problem in rule(layout, shape)]
-    if global_batch and layout.dp > global_batch:
-        problems.append(Problem("dp", f"is more than train.global_batch = {global_batch}", [global_batch]))
-    return problems
-
-
 def device_problems(layout: Layout, devices: Devices) -> list[Problem]:
     if layout.ranks == devices.count or (layout.ranks < devices.count and not devices.fixed):
         return []
@@ -189,10 +141,6 @@ def device_problems(layout: Layout, devices: Devices) -> list[Problem]:
     have = f"the limit is {devices.count}" if devices.kind == "CPU processes" else f"there are {devices.count}"
     reason = f"makes dp x tp x pp x cp = {layout.ranks:,} ranks, but {have} {devices.kind}"
     return [Problem(key, reason, [fitting] if fitting and not (devices.fixed and spare) else [])]
-
-
-def check_layout(layout: Layout, shape: Shape, global_batch: int | None, devices: Devices) -> None:
-    refuse_problems(layout, layout_problems(layout, shape, global_batch) or device_problems(layout, devices))
 
 
 def refuse_problems(layout: Layout, problems: Iterable[Problem]) -> None:

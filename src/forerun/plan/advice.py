@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from forerun.arch.families import family_of
 from forerun.arch.layers import untrainable_features
+from forerun.arch.layout_rules import AXIS_NAMES
 from forerun.core.errors import InputError
 from forerun.job.lora_spec import ROWWISE_KINDS
 from forerun.job.resolved import ResolvedJob
@@ -19,6 +20,7 @@ from forerun.plan.step.estimator import Estimator
 from forerun.plan.step.software_stack import counts_launches
 from forerun.plan.step.timing import StepSeconds
 from forerun.plan.trainers import other_trainer
+from forerun.plan.trainers.forerun import missing_axes
 
 _FP8_WORTH_TRYING, _WORTH_ANOTHER_INTERVAL = 1.1, 1.02
 _BF16_STATE_WORTH_TRYING = 1.15
@@ -196,6 +198,15 @@ def calibration_remarks(calibration: Calibration, hardware: Hardware) -> Iterato
         yield "The calibration's measurements are of accelerators, so they are not applied to a CPU."
     elif calibration.table and name not in calibration.table.accelerators:
         yield f"The calibration has no run on {name}. Only its software efficiency is applied."
+
+
+def missing_axis_remarks(job: ResolvedJob, hardware: Hardware) -> Iterator[str]:
+    """On one node, the other axes seldom gain anything."""
+    missing = missing_axes(job, hardware)
+    if missing and job.layout.ranks > hardware.gpus_per_node and not hardware.is_cpu:
+        names = " or ".join(AXIS_NAMES[axis] for axis in missing)
+        parts = " and ".join(dict.fromkeys(missing.values()))
+        yield f"Forerun has no {names} for a model with {parts}. A plan with --trainer megatron may use them."
 
 
 def fabric_remarks(hardware: Hardware) -> Iterator[str]:

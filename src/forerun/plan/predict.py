@@ -94,6 +94,7 @@ def predict(
     notes = [
         *filter(None, [cannot_run]),
         *advice.calibration_remarks(calibration, hardware),
+        *advice.missing_axis_remarks(job, hardware),
         *advice.fabric_remarks(hardware),
         *advice.precision_advice(job, given_hardware, estimator, sum(step) if advise and memory.fits else None),
         *(advice.frozen_products_advice(job, estimator, sum(step)) if advise and memory.fits else ()),

@@ -83,15 +83,20 @@ def _fastest_float_precision(machine: Machine, job: Job) -> PlainPrecision:
     return "bf16" if machine.fast_bf16 and gains else "fp32"
 
 
-def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, widest: float = math.inf) -> ResolvedJob:
-    """`job.model` must be expanded. `flops_per_s` is the expected training rate. The planner chooses the rest."""
+def resolve(
+    job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, widest: float = math.inf, to_train: bool = True
+) -> ResolvedJob:
+    """`job.model` must be expanded. `flops_per_s` is the expected training rate. The planner chooses the rest.
+
+    Without `to_train`, the job is only planned, and may have a model or a layout that Forerun's trainer lacks.
+    """
     train, precision = job.train, precision_on(machine, job)
     check_fine_tuning(job)
     _check_state_dtype(job)
     text = replace(text, train_tokens=math.ceil(text.train_tokens * (train.dataset_fraction or 1)))
     seq_len = train.seq_len or _choose_seq_len(job, text, machine)
     lora = job.lora and job.lora.for_precision(precision)
-    shape = _choose_shape(job, text, machine, seq_len, widest).model_copy(update={"lora": lora})
+    shape = _choose_shape(job, text, machine, seq_len, widest, to_train).model_copy(update={"lora": lora})
     wanted_tokens = length_tokens(train, text)
     if wanted_tokens is None and not train.steps:
         affordable = _budget_seconds(job, machine) * flops_per_s / flops_per_token(shape, seq_len)
@@ -124,7 +129,7 @@ def resolve(job: Job, text: DatasetSize, machine: Machine, flops_per_s: float, w
     }
     if text.profile.computed_share(global_batch) <= _MAX_COMPUTED_SHARE[machine.kind]:
         chosen["share_prefixes"] = True
-    layout = layout_for(job, shape, machine, global_batch)
+    layout = layout_for(job, shape, machine, global_batch, to_train)
     settings = chosen | train.model_dump(exclude_none=True, exclude={"tokens", "epochs"})
     micro_batch = min(train.micro_batch or global_batch, layout.rows_per_rank(global_batch))
     settled = ResolvedTrain.model_validate(
@@ -233,7 +238,7 @@ def _choose_seq_len(job: Job, text: DatasetSize, machine: Machine) -> int:
     return min(typical, fits_text, job.model.context or typical)
 
 
-def _choose_shape(job: Job, text: DatasetSize, machine: Machine, seq_len: int, widest: float) -> Shape:
+def _choose_shape(job: Job, text: DatasetSize, machine: Machine, seq_len: int, widest: float, to_train: bool) -> Shape:
     """Choose the largest model that gets enough tokens for its size and whose state fits in half the memory."""
     train = job.train
     given_tokens = length_tokens(train, text)
@@ -248,7 +253,7 @@ def _choose_shape(job: Job, text: DatasetSize, machine: Machine, seq_len: int, w
             fits and shape.hidden <= widest and tokens >= _MIN_TOKENS_PER_PARAMETER[machine.kind] * params_active(shape)
         )
 
-    shapes = workable_shapes(job, machine, text.tokenizer_vocab, seq_len)
+    shapes = workable_shapes(job, machine, text.tokenizer_vocab, seq_len, to_train)
     return next(filter(suits, reversed(shapes)), shapes[0])
 
 

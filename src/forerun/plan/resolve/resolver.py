@@ -1,17 +1,14 @@
 """Resolve every unset value of a job with the planner. Both `plan` and `train` use this."""
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from forerun.arch.lora_targets import check_lora_targets
 from forerun.core.errors import InputError
 from forerun.job.layout import Devices, complete_layout
 from forerun.job.machine import Machine
 from forerun.job.resolved import ResolvedJob, TrainerName
 from forerun.job.schema import Job, LayoutSpec
-from forerun.job.shape import Shape
 from forerun.plan.advice import limit_seconds
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.hardware import Hardware
@@ -39,7 +36,7 @@ class Resolver:
     hardware: Hardware
     calibration: Calibration
     trainer: TrainerName = "forerun"
-    true_shape: Callable[[Shape], Shape] | None = None  # of a model that can only be planned
+    to_train: bool = True  # whether the job must suit Forerun's own trainer
 
     def resolved(self, job: Job, flops_per_s: float | None = None) -> ResolvedJob:
         """An unset length fills the budget at `flops_per_s`, or else at the predicted speed."""
@@ -67,10 +64,8 @@ class Resolver:
             raise InputError(f"""train.state_dtype = "bf16" is for Forerun's trainer only, not for {self.trainer}.""")
         # Sizing knows only Forerun's rules for layouts.
         sized = job if self.trainer == "forerun" else job.model_copy(update={"layout": LayoutSpec()})
-        resolved = resolve(sized, self.text, machine, flops_per_s or NOMINAL_MFU * machine.gpu_peak_flops_per_s, widest)
-        if self.true_shape:
-            resolved = resolved.model_copy(update={"shape": self.true_shape(resolved.shape)})
-        check_lora_targets(resolved.shape)
+        speed = flops_per_s or NOMINAL_MFU * machine.gpu_peak_flops_per_s
+        resolved = resolve(sized, self.text, machine, speed, widest, self.to_train)
         if self.trainer != "forerun":
             layout = complete_layout(job.layout, machine.devices, "none", resolved.train.global_batch)
             train = resolved.train.model_copy(update={"micro_batch": job.train.micro_batch or 1})

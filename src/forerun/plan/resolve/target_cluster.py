@@ -2,20 +2,15 @@
 
 import math
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from forerun.arch.families import family_of
-from forerun.arch.layers import untrainable_features
 from forerun.arch.presets import expand_model
 from forerun.core.errors import InputError
-from forerun.job.block_options import BlockOptions
 from forerun.job.layout import Devices
 from forerun.job.machine import CPU_PROCESSES, Machine, cpu_has_fast_bf16
 from forerun.job.resolved import ResolvedJob, TrainerName
-from forerun.job.schema import Job, ModelSpec
-from forerun.job.shape import Shape, complete_shape
+from forerun.job.schema import Job
 from forerun.plan.advice import has_fp8, refusal
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.grid import GridSeries, read_grid
@@ -23,6 +18,7 @@ from forerun.plan.hardware import Hardware, cpu_threads, device_hardware, hardwa
 from forerun.plan.resolve.dataset_size import sized_by_dataset
 from forerun.plan.resolve.hyperparameters import MOST_BATCH_TOKENS, efficient_batch_tokens
 from forerun.plan.resolve.resolver import Resolver, check_context
+from forerun.plan.resolve.trainer_choice import choose_trainer
 from forerun.plan.step.teacher import teacher_shape
 from forerun.plan.trainers import rules_of
 
@@ -56,13 +52,13 @@ def hardware_for(job: Job, calibration: Calibration) -> Hardware:
 
 
 def planned_job(given: Job, calibration: Calibration, trainer: TrainerName | None = None) -> PlannedJob:
-    """The trainer defaults to Forerun. For a model that it lacks, it is Megatron-LM, or else torchtitan."""
+    """Where the default trainer is Megatron-LM and cannot run the job, it is torchtitan if that can."""
     planned = _planned_for(given, calibration, trainer)
     is_refused = trainer is None and planned.job.trainer == "megatron" and refusal(planned.job, planned.hardware)
     if is_refused and not refusal(planned.job.model_copy(update={"trainer": "torchtitan"}), planned.hardware):
         with suppress(InputError):  # its rules may leave no layout
             other = _planned_for(given, calibration, "torchtitan")
-            note = "Neither Forerun nor Megatron-LM can run this job, so this plan is for torchtitan."
+            note = "Megatron-LM cannot run this job, so this plan is for torchtitan."
             return other._replace(notes=[*other.notes, note])
     return planned
 
@@ -75,26 +71,15 @@ def _planned_for(given: Job, calibration: Calibration, trainer: TrainerName | No
     hardware = hardware if hardware.is_cpu else hardware.on_fabric(given.fabric, given.cluster, gpus)
     gpus = _gpus_in_service(given, hardware, gpus)
     model = expand_model(given.model, to_plan=True)
-    sized = model.model_copy(update={"vocab": 1, "context": 1})
-    untrainable = ", ".join(untrainable_features(complete_shape(sized))) if model.hidden else ""
     if given.train.teacher and not (model.vocab or given.data.tokenizer):  # the student takes its tokenizer
         model = model.model_copy(update={"vocab": teacher_shape(given.train.teacher).vocab})
     job, text, notes = sized_by_dataset(given.model_copy(update={"model": model}))
 
-    if trainer is None and untrainable and not (hardware.is_cpu or hardware.compiles_steps):
-        if obstacle := _only_in_forerun(given, hardware):
-            raise InputError(
-                f"Forerun cannot train a model with {untrainable}, and a plan for Megatron-LM or torchtitan "
-                f"cannot have {obstacle}. Remove that from the job."
-            )
-        trainer = "megatron"
-        notes.append(f"Forerun cannot train a model with {untrainable}, so this plan is for Megatron-LM.")
-    trainer = trainer or "forerun"
+    choice = choose_trainer(job, hardware, gpus, trainer)
+    trainer = choice.trainer
+    notes += choice.notes
     if trainer != "forerun":
         name = rules_of(trainer).NAME
-        if obstacle := _only_in_forerun(given, hardware):
-            alternative = "" if untrainable else ", or leave out --trainer"
-            raise InputError(f"A plan for {name} cannot have {obstacle}. Change that{alternative}.")
         notes += [f"The calibration's run was Forerun's, so it is not applied to {name}."] * bool(calibration.run)
         calibration = calibration.model_copy(update={"run": None})
         typical = {"optimizer": "adamw"} | (
@@ -102,8 +87,7 @@ def _planned_for(given: Job, calibration: Calibration, trainer: TrainerName | No
         )
         job = job.model_copy(update={"train": job.train.model_copy(update=typical)})
 
-    true_shape = partial(_true_shape, model) if model.hidden else None
-    resolver = Resolver(text, _machine(hardware, gpus), hardware, calibration, trainer, true_shape)
+    resolver = Resolver(text, _machine(hardware, gpus), hardware, calibration, trainer, choice.to_train)
     resolved = resolver.resolved(_resolvable(job, hardware)).model_copy(update={"cluster": given.cluster})
     notes += _batch_notes(given, resolved)
     grid = read_grid(Path(given.cluster.grid_hours)) if given.cluster.grid_hours else []
@@ -128,18 +112,6 @@ def _gpus_in_service(job: Job, hardware: Hardware, gpus: int) -> int:
     return min(gpus, in_service) if needed <= in_service else gpus
 
 
-def _only_in_forerun(job: Job, hardware: Hardware) -> str | None:
-    obstacles = {
-        f"{hardware.accelerator.name} as its accelerator": hardware.is_cpu or hardware.compiles_steps,
-        f'train.optimizer = "{job.train.optimizer}"': job.train.optimizer not in (None, "adamw"),
-        "layout.offload": job.layout.offload != "none",
-        "train.teacher": job.train.teacher,
-        "train.fp8_emulate": job.train.fp8_emulate,
-        "DiLoCo": job.diloco.workers > 1 or job.diloco.store,
-    }
-    return next((name for name, present in obstacles.items() if present), None)
-
-
 def _resolvable(job: Job, hardware: Hardware) -> Job:
     """Fill in placeholders for the values that `train` needs and a plan does not."""
     diloco, cluster = job.diloco, job.cluster
@@ -147,7 +119,7 @@ def _resolvable(job: Job, hardware: Hardware) -> Job:
         diloco = diloco.model_copy(update={"store": _NO_STORE})
     if cluster.price_per_gpu_hour is None:
         cluster = cluster.model_copy(update={"price_per_gpu_hour": hardware.accelerator.price_per_gpu_hour})
-    return job.model_copy(update={"model": _exportable(job.model), "diloco": diloco, "cluster": cluster})
+    return job.model_copy(update={"diloco": diloco, "cluster": cluster})
 
 
 def _batch_notes(given: Job, job: ResolvedJob) -> list[str]:
@@ -169,22 +141,3 @@ def _machine(hardware: Hardware, gpus: int) -> Machine:
     return Machine(
         "cuda", hardware.accelerator.name, 1, memory_bytes, hardware.has_bf16, devices, has_fp8(hardware), host_bytes
     )
-
-
-def _exportable(model: ModelSpec) -> ModelSpec:
-    """Return the nearest exportable shape, because `resolve` rejects any other."""
-    if not model.hidden:
-        return model
-    try:
-        family_of(complete_shape(model.model_copy(update={"vocab": 1, "context": 1})))
-    except InputError:
-        moe = model.moe and model.moe.model_copy(update={"router": "sigmoid", "shared_hidden": 0})
-        return model.model_copy(
-            update={"moe": moe, "qk_norm": True, "qkv_bias": False} | dict.fromkeys(BlockOptions.model_fields)
-        )
-    return model
-
-
-def _true_shape(model: ModelSpec, resolved: Shape) -> Shape:
-    shape = complete_shape(model.model_copy(update={"vocab": resolved.vocab, "context": resolved.context}))
-    return shape.model_copy(update={"lora": resolved.lora})

@@ -11,8 +11,10 @@ from functools import cache
 from itertools import combinations, islice, product, takewhile
 from typing import NamedTuple
 
+from forerun.arch.layout_rules import common_divisor, shared_heads
 from forerun.job.layout import Layout, divisors
 from forerun.plan.search.settings import MOST_HANDICAP, Candidate, SettingsSearch
+from forerun.plan.trainers.forerun import missing_axes
 
 _VIRTUAL_STAGES = (1, 2, 3, 4, 6, 8)
 _MOST_PIPELINED_LAYERS = 512  # balancing stages takes the square of the layers
@@ -41,13 +43,17 @@ class LayoutSearch:
         shape, own = self._job.shape, searcher.estimator.workload.own
         seq_len, most_tp = self._job.train.seq_len, max(8, searcher.estimator.hardware.domain_gpus)
         most_cp = max(1, seq_len // _FEWEST_CONTEXT_TOKENS)
+        heads = shared_heads(shape)
+        tp_heads = common_divisor(heads.tp if own else heads.tp_and_cp)
+        cp_parts = common_divisor(heads.tp_and_cp) if own else seq_len
         open_sizes = {
-            "tp": [tp for tp in divisors(math.gcd(ranks, shape.kv_heads if own else shape.heads)) if tp <= most_tp],
-            "cp": [cp for cp in divisors(math.gcd(ranks, shape.heads if own else seq_len)) if cp <= most_cp],
+            "tp": [tp for tp in divisors(math.gcd(ranks, tp_heads)) if tp <= most_tp],
+            "cp": [cp for cp in divisors(math.gcd(ranks, cp_parts)) if cp <= most_cp],
             "pp": [pp for pp in divisors(ranks) if pp == 1 or pp <= shape.layers <= _MOST_PIPELINED_LAYERS],
             "ep": divisors(math.gcd(ranks, shape.moe.experts if shape.moe else 1)),
             "virtual_stages": list(_VIRTUAL_STAGES),
         }
+        open_sizes |= {axis: [1] for axis in missing_axes(self._job, searcher.estimator.hardware)}
         self._sizes = [
             sizes if axis in searcher.unset else [getattr(self._job.layout, axis)] for axis, sizes in open_sizes.items()
         ]

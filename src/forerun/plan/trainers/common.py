@@ -2,7 +2,11 @@
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
+from forerun.arch.feed_forward import MlpSpec
+from forerun.arch.layers import expert_layers, layer_kinds
+from forerun.arch.layout_rules import divisible_heads, mixers_of
 from forerun.job.hardware import Accelerator, catalogue, find_accelerator
 from forerun.job.layout import Layout, Problem, divisors
 from forerun.job.resolved import ResolvedJob
@@ -10,16 +14,10 @@ from forerun.job.section import parse_seconds
 from forerun.job.shape import Shape
 from forerun.plan.checkpoints import keep_interval_steps
 
-_CONFIGURABLE = {
-    "fused_projections",
-    "mixers",
-    "latent_attention",
-    "ungated_mlp",
-    "biases",
-    "layer_norm",
-    "learned_positions",
-    "attention_sinks",
-    "activation",
+# The block options that a launch file can state. Fusing projections changes only how a model is exported.
+_CARRIED_OPTIONS = {
+    *("fused_projections", "latent_attention", "attention_sinks", "moe.groups", "moe.top_groups", "moe.routed_scale"),
+    *("ungated_mlp", "biases", "layer_norm", "learned_positions"),
 }
 _NVLINK_FAMILIES = ("ampere", "hopper", "blackwell")
 # Ranks wait for each other while one indexes the dataset, and while they read a checkpoint and compile.
@@ -31,9 +29,43 @@ def must_divide(key: str, value: int, total: int, what: str) -> Iterator[Problem
         yield Problem(key, f"must divide {what} = {total}", divisors(total))
 
 
+def head_groups(layout: Layout, shape: Shape, shares_kv_heads: bool) -> Iterator[Problem]:
+    """With `shares_kv_heads`, several tensor ranks may hold one KV head. A recurrence splits its heads over cp too."""
+    if layout.tp * layout.cp == 1:
+        return
+    mixers = mixers_of(shape)
+    for mixer in mixers:
+        groups = mixer.tp_groups
+        heads = mixer.attention_heads
+        if heads and shares_kv_heads and heads.keys == groups:
+            if not _splits_heads(layout.tp, heads.queries, groups):
+                reason = (
+                    f"must divide model.heads = {heads.queries}, and divide or be a multiple of kv_heads = {groups}"
+                )
+                working = [tp for tp in divisors(heads.queries) if _splits_heads(tp, heads.queries, groups)]
+                yield Problem("tp", reason, working)
+                return
+        elif groups % layout.tp:
+            yield Problem("tp", f"must divide {divisible_heads(shape, mixer, groups).name}", divisors(groups))
+            return
+    recurrent_heads = math.gcd(*[mixer.cp_heads for mixer in mixers if not mixer.attention_heads])
+    yield from must_divide("cp", layout.cp, recurrent_heads // layout.tp, "a rank's heads in a recurrence")
+
+
+def _splits_heads(tp: int, query_heads: int, kv_heads: int) -> bool:
+    return query_heads % tp == 0 and (kv_heads % tp == 0 or tp % kv_heads == 0)
+
+
+@lru_cache(maxsize=64)
+def has_dense_layers(shape: Shape) -> bool:
+    return any(isinstance(layer.feed_forward, MlpSpec) for layer, _ in layer_kinds(shape))
+
+
 def widths(layout: Layout, shape: Shape) -> Iterator[Problem]:
     """Tensor parallelism must split the dense and shared feed-forward layers evenly."""
-    if not shape.moe or shape.moe.dense_layers:
+    if layout.tp == 1:
+        return
+    if has_dense_layers(shape):
         yield from must_divide("tp", layout.tp, shape.ffn_hidden, "model.ffn_hidden")
     if shape.moe:
         yield from must_divide("tp", layout.tp, shape.moe.shared_hidden, "model.moe.shared_hidden")
@@ -84,13 +116,26 @@ def whole_micro_batches(layout: Layout, global_batch: int, micro_batch: int) -> 
 
 
 def block_refusal(trainer: str, shape: Shape) -> str | None:
-    """Fusing projections changes only how a model is exported."""
-    keys = [f"model.{key}" for key in shape.block_options if key not in _CONFIGURABLE]
-    if shape.activation and shape.activation != "clamped_silu":
-        keys.append("model.activation")
-    if shape.rope_scaling and shape.rope_scaling.kind != "llama3":
-        keys.append(f"{shape.rope_scaling.kind} RoPE scaling")
+    """An option that is not known to be carried over is refused, so that no launch file describes another model."""
+    carried = set(_CARRIED_OPTIONS)
+    if set(shape.mixers or ()) == {"latent_attention"}:
+        carried.add("mixers")
+    if shape.attention_sinks and shape.activation == "clamped_silu":
+        carried.add("activation")
+    keys = [f"model.{key}" for key in shape.block_options if key not in carried]
+    if shape.attention_sinks and "activation" not in carried:
+        keys.append("model.attention_sinks without gpt-oss's activation")
+    if (scaling := launched_shape(shape).rope_scaling) and scaling.kind != "llama3":
+        keys.append(f"{scaling.kind} RoPE scaling")
     return f"Forerun cannot configure {trainer} for {', '.join(keys)}." if keys else None
+
+
+def launched_shape(shape: Shape) -> Shape:
+    """DeepSeek-V3 and gpt-oss are pretrained without the YaRN scaling of their published configs."""
+    has_yarn = shape.rope_scaling is not None and shape.rope_scaling.kind == "yarn"
+    if has_yarn and (shape.latent_attention or shape.attention_sinks):
+        return shape.model_copy(update={"rope_scaling": None})
+    return shape
 
 
 def hardware_refusal(trainer: str, job: ResolvedJob, accelerator: Accelerator) -> str | None:
@@ -136,7 +181,7 @@ def nodes(layout: Layout, gpus_per_node: int) -> tuple[int, int]:
 
 def balance_weight_per_layer(job: ResolvedJob) -> float:
     """Forerun averages the balance loss over the layers, and both trainers sum it."""
-    layers = job.shape.layers - (job.shape.moe.dense_layers if job.shape.moe else 0)
+    layers = len(expert_layers(job.shape)) or job.shape.layers
     return float(f"{job.train.balance_loss_weight / layers:.4g}")
 
 
@@ -153,8 +198,7 @@ def omissions(job: ResolvedJob, checkpoint_steps: int) -> list[str]:
     keep_steps = keep_interval_steps(job, checkpoint_steps)
     asked = {
         "model.weights: convert them to this trainer's checkpoint format, or it starts from new ones": job.weights,
-        "the published model's YaRN scaling, which is added after pretraining": shape.attention_sinks,
-        "the published model's YaRN scaling, routed scaling factor and group-limited routing": shape.latent_attention,
+        "the published model's YaRN scaling, which is added after pretraining": launched_shape(shape) != shape,
         "train.embedding_lr_factor: all weights share one learning rate": train.embedding_lr_factor != 1,
         "train.max_hours and train.max_cost: it runs all its steps": train.max_hours or train.max_cost,
         "train.teacher: there is no distillation": train.teacher,

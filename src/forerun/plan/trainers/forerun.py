@@ -2,10 +2,14 @@
 
 from typing import get_args
 
-from forerun.job import layout as rules
+from forerun.arch import layout_rules as rules
+from forerun.arch.layers import unbuilt_axes, untrainable_features
+from forerun.arch.parts import Axis
 from forerun.job.layout import Layout, Problem
+from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Sharding
 from forerun.job.shape import Shape
+from forerun.plan.hardware import Hardware
 
 NAME = "Forerun"
 SHARDINGS: tuple[Sharding, ...] = get_args(Sharding)
@@ -13,6 +17,12 @@ SHARDINGS: tuple[Sharding, ...] = get_args(Sharding)
 
 def layout_problems(layout: Layout, shape: Shape, seq_len: int, global_batch: int) -> list[Problem]:
     return rules.layout_problems(layout, shape, global_batch)
+
+
+def missing_axes(job: ResolvedJob, hardware: Hardware) -> dict[Axis, str]:
+    """Those that Forerun lacks for the model, if it is Forerun that would run the job."""
+    is_run_by_forerun = job.trainer == "forerun" and not (hardware.compiles_steps or untrainable_features(job.shape))
+    return unbuilt_axes(job.shape) if is_run_by_forerun else {}
 
 
 def accepts_micro_batch(layout: Layout, global_batch: int, micro_batch: int) -> bool:

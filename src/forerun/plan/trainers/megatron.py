@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from forerun.job.hardware import Accelerator
-from forerun.job.layout import Layout, Problem, divisors
+from forerun.job.layout import Layout, Problem
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import RopeScaling, Sharding
 from forerun.job.shape import Shape
@@ -25,21 +25,16 @@ _FSDP_STRATEGIES = {"zero2": "optim_grads", "full": "optim_grads_params", "hybri
 
 
 def _attention(layout: Layout, shape: Shape) -> Iterator[Problem]:
-    """With fewer KV heads than ranks, several ranks share one."""
-
-    def splits(tp: int) -> bool:
-        return shape.heads % tp == 0 and (shape.kv_heads % tp == 0 or tp % shape.kv_heads == 0)
-
-    if not splits(layout.tp):
-        reason = f"must divide model.heads = {shape.heads}, and divide or be a multiple of kv_heads = {shape.kv_heads}"
-        yield Problem("tp", reason, list(filter(splits, divisors(shape.heads))))
-    elif _exchanges_heads(shape):
-        yield from common.must_divide("cp", layout.cp, max(1, shape.kv_heads // layout.tp), "a rank's KV heads")
+    problems = list(common.head_groups(layout, shape, shares_kv_heads=True))
+    yield from problems
+    if _exchanges_heads(shape) and not problems:
+        kv_heads = math.gcd(shape.kv_heads, shape.global_kv_heads or 0)
+        yield from common.must_divide("cp", layout.cp, max(1, kv_heads // layout.tp), "a rank's KV heads")
 
 
 def _exchanges_heads(shape: Shape) -> bool:
     """Ring attention has no windows or sinks, so context parallelism then exchanges heads by all-to-all."""
-    return bool(shape.window) or shape.attention_sinks
+    return bool(shape.window or shape.attention_sinks)
 
 
 def _split_experts(layout: Layout, shape: Shape) -> Iterator[Problem]:
@@ -82,14 +77,13 @@ def accepts_micro_batch(layout: Layout, global_batch: int, micro_batch: int) -> 
     return common.whole_micro_batches(layout, global_batch, micro_batch)
 
 
-def refusal(job: ResolvedJob, accelerator: Accelerator) -> str | None:
-    shape, release = job.shape, f"{NAME} {VERSION}"
-    if reason := common.block_refusal(release, shape):
-        return reason
-    if accelerator.family == "cdna":
-        return f"{release} needs NVIDIA GPUs, and {accelerator.name} is not one."
+def model_refusal(shape: Shape) -> str | None:
+    release = f"{NAME} {VERSION}"
     if shape.qk_norm_across_heads:
         return f"{release} has no QK norm across heads."
+    if reason := common.block_refusal(release, shape):
+        return reason
+    shape = common.launched_shape(shape)
     if shape.rope_scaling and shape.rope_scaling != RopeScaling(factor=shape.rope_scaling.factor):
         return f"{release} takes only the factor of model.rope_scaling, and fixes its other keys at Llama 3's values."
     if shape.rope_scaling and shape.latent_attention:
@@ -100,6 +94,16 @@ def refusal(job: ResolvedJob, accelerator: Accelerator) -> str | None:
         return f"{release} always normalizes a sigmoid router's weights."
     if moe and moe.top_k == 1 and moe.normalize_top_k:
         return f"{release} needs model.moe.normalize_top_k = false with top_k = 1."
+    return None
+
+
+def refusal(job: ResolvedJob, accelerator: Accelerator) -> str | None:
+    shape = job.shape
+    release = f"{NAME} {VERSION}"
+    if reason := model_refusal(shape):
+        return reason
+    if accelerator.family == "cdna":
+        return f"{release} needs NVIDIA GPUs, and {accelerator.name} is not one."
     if shape.learned_positions and job.train.seq_len > shape.learned_positions:
         return f"train.seq_len is more than the model's {shape.learned_positions} learned positions."
     return common.hardware_refusal(release, job, accelerator)
@@ -111,8 +115,7 @@ def _by_layer(flags: Sequence[bool]) -> str:
 
 def _model(job: ResolvedJob) -> Arguments:
     shape = job.shape
-    # gpt-oss, the family with sinks, has a clamped and shifted gate.
-    clamped = shape.attention_sinks
+    clamped = shape.activation == "clamped_silu"
     multiple = 128 * job.layout.tp
     return {
         "num-layers": shape.layers,
@@ -172,8 +175,11 @@ def _experts(job: ResolvedJob, gpus_per_node: int) -> Arguments:
         "num-experts": moe.experts,
         "moe-ffn-hidden-size": moe.expert_hidden,
         "moe-shared-expert-intermediate-size": moe.shared_hidden or None,
-        "moe-layer-freq": _by_layer(layers) if moe.dense_layers else None,
+        "moe-layer-freq": _by_layer(layers) if not all(layers) else None,
         "moe-router-topk": moe.top_k,
+        "moe-router-num-groups": moe.groups,
+        "moe-router-group-topk": moe.top_groups,
+        "moe-router-topk-scaling-factor": moe.routed_scale,
         "moe-router-score-function": moe.router,
         "moe-router-pre-softmax": moe.router == "softmax" and not moe.normalize_top_k,
         "moe-router-dtype": "fp32",
@@ -351,7 +357,7 @@ def launch(
 ) -> str:
     experts = _experts(job, gpus_per_node)
     groups = {
-        "MODEL": _model(job) | _attention_arguments(job.shape),
+        "MODEL": _model(job) | _attention_arguments(common.launched_shape(job.shape)),
         "EXPERTS": experts,
         "LAYOUT": _parallelism(job, stages, gpus_per_node) | _recompute(job),
         "TRAINING": _precision(job) | _training(job),

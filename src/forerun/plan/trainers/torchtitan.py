@@ -59,7 +59,7 @@ def _even_shards(layout: Layout, shape: Shape) -> Iterator[Problem]:
     ranks, moe = _shard_degree(layout) * layout.cp * layout.tp, shape.moe
     if ranks == layout.tp:
         return
-    cuts = [("ffn_hidden", shape.ffn_hidden, ranks)] if not moe or moe.dense_layers else []
+    cuts = [("ffn_hidden", shape.ffn_hidden, ranks)] if common.has_dense_layers(shape) else []
     if moe:
         cuts.append(("moe.shared_hidden", moe.shared_hidden, ranks))
     # Up to one rank an expert, whole experts are dealt out.
@@ -75,7 +75,7 @@ def _even_shards(layout: Layout, shape: Shape) -> Iterator[Problem]:
 
 
 def layout_problems(layout: Layout, shape: Shape, seq_len: int, global_batch: int) -> Iterator[Problem]:
-    yield from common.must_divide("tp", layout.tp, shape.kv_heads, "model.kv_heads")
+    yield from common.head_groups(layout, shape, shares_kv_heads=False)
     yield from common.widths(layout, shape)
     yield from common.sequence(layout, seq_len, _FLEX_BLOCK)
     yield from common.experts(layout, shape)
@@ -94,14 +94,14 @@ def accepts_micro_batch(layout: Layout, global_batch: int, micro_batch: int) -> 
 
 def refusal(job: ResolvedJob, accelerator: Accelerator) -> str | None:
     shape, release = job.shape, f"{NAME} {VERSION}"
-    if reason := common.block_refusal(release, shape):
-        return reason
     gpt2 = shape.ungated_mlp or shape.layer_norm or shape.learned_positions
     if gpt2 or shape.qk_norm_across_heads:
         return f"{release} has no model with {' or '.join(f'model.{key}' for key in shape.block_options)}."
+    if reason := common.block_refusal(release, shape):
+        return reason
     if shape.latent_attention and (shape.window or shape.biases or shape.attention_sinks):
         return f"{release} has no latent attention with a window, biases or sinks."
-    extras = not shape.moe or shape.moe.dense_layers or shape.moe.shared_hidden or shape.qk_norm
+    extras = common.has_dense_layers(shape) or (shape.moe and shape.moe.shared_hidden) or shape.qk_norm
     if bool(shape.biases) != bool(shape.attention_sinks) or (shape.biases and extras):
         return f"{release} has biases and attention sinks only in gpt-oss's block: routed experts, and no QK norm."
     if job.train.precision == "fp16":
@@ -119,7 +119,8 @@ def refusal(job: ResolvedJob, accelerator: Accelerator) -> str | None:
 
 def _features(job: ResolvedJob, gpus_per_node: int) -> dict[str, object]:
     """The conditions of the template's `#if` lines."""
-    shape, layout = job.shape, job.layout
+    shape = common.launched_shape(job.shape)
+    layout = job.layout
     fp8, recent = job.train.precision == "fp8", common.accelerator_of(job).family in ("hopper", "blackwell")
     return {
         "latent": shape.latent_attention,
@@ -131,7 +132,9 @@ def _features(job: ResolvedJob, gpus_per_node: int) -> dict[str, object]:
         "rope_scaling": shape.rope_scaling,
         "tied": shape.tied,
         "moe": shape.moe,
-        "dense": not shape.moe or shape.moe.dense_layers,
+        "dense": common.has_dense_layers(shape),
+        "groups": shape.moe and shape.moe.groups,
+        "routed_scale": shape.moe and shape.moe.routed_scale,
         "shared": shape.moe and shape.moe.shared_hidden,
         # The varlen kernel has no FP32 and no all-gather form, and before Hopper no narrower values than keys.
         "flex": layout.cp > 1 or job.train.precision == "fp32" or (shape.latent_attention and not recent),
@@ -222,7 +225,7 @@ def launch(
         notes.append(f"The weights are sharded over {shards} ranks, the fewest that this cp and ep allow.")
     nodes, per_node = common.nodes(job.layout, gpus_per_node)
     rendezvous = '--node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR"' if nodes > 1 else "--standalone"
-    values = _model_values(job.shape) | _run_values(job, stages)
+    values = _model_values(common.launched_shape(job.shape)) | _run_values(job, stages)
     values |= {"version": VERSION, "module": Path(FILE_NAME).stem, "checkpoint_steps": checkpoint_steps}
     values["keep_steps"] = keep_interval_steps(job, checkpoint_steps)
     values["async_mode"] = "async" if saves_async else "disabled"

@@ -1,0 +1,126 @@
+"""The layouts that Forerun's trainer can split a model by."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+from forerun.arch.layers import layer_kinds, unbuilt_axes
+from forerun.arch.parts import Axis, Mixer
+from forerun.job.layout import Devices, Layout, Problem, device_problems, divisors, refuse_problems
+from forerun.job.shape import Shape
+
+AXIS_NAMES: dict[Axis, str] = {"tp": "tensor parallelism", "cp": "context parallelism"}
+
+
+class Divisible(NamedTuple):
+    """A number of heads that ranks share out."""
+
+    count: int
+    name: str  # as a message shows it, with its value
+
+
+class SharedHeads(NamedTuple):
+    """Those of all of a model's mixers."""
+
+    tp: tuple[Divisible, ...]
+    tp_and_cp: tuple[Divisible, ...]
+
+
+def divisible_heads(shape: Shape, mixer: Mixer, count: int) -> Divisible:
+    """They are named by the job's key, if one states them."""
+    keys = {shape.heads: "heads", shape.global_kv_heads: "global_kv_heads", shape.kv_heads: "kv_heads"}
+    if mixer.attention_heads and count in keys:
+        return Divisible(count, f"model.{keys[count]} = {count}")
+    return Divisible(count, f"the {count} groups of heads in {mixer.title}")
+
+
+@lru_cache(maxsize=64)
+def mixers_of(shape: Shape) -> tuple[Mixer, ...]:
+    return tuple(dict.fromkeys(layer.mixer for layer, _ in layer_kinds(shape) if layer.mixer))
+
+
+@lru_cache(maxsize=64)
+def shared_heads(shape: Shape) -> SharedHeads:
+    mixers = mixers_of(shape)
+    return SharedHeads(
+        tp=tuple(dict.fromkeys(divisible_heads(shape, mixer, mixer.tp_groups) for mixer in mixers)),
+        tp_and_cp=tuple(dict.fromkeys(divisible_heads(shape, mixer, mixer.cp_heads) for mixer in mixers)),
+    )
+
+
+def common_divisor(heads: tuple[Divisible, ...]) -> int:
+    """0 for a model without mixers, since any number divides that."""
+    return math.gcd(*[each.count for each in heads])
+
+
+def _tensor(layout: Layout, shape: Shape) -> Iterator[Problem]:
+    if layout.tp == 1:
+        return
+    groups = shared_heads(shape).tp
+    max_tp = min(shape.ffn_hidden, shape.vocab, shape.moe.expert_hidden if shape.moe else shape.vocab)
+    uneven = next((each for each in groups if each.count % layout.tp), None)
+    if uneven or layout.tp > max_tp:
+        reason = f"must divide {uneven.name}" if uneven else f"is more than the model's narrowest layer, of {max_tp}"
+        yield Problem("tp", reason, [tp for tp in divisors(common_divisor(groups)) if tp <= max_tp])
+
+
+def _context(layout: Layout, shape: Shape) -> Iterator[Problem]:
+    if layout.cp == 1:
+        return
+    all_heads = common_divisor(shared_heads(shape).tp_and_cp)
+    heads = all_heads // layout.tp
+    if all_heads % layout.tp == 0 and heads % layout.cp:
+        name = "attention heads, model.heads" if all_heads == shape.heads else f"groups of heads, {all_heads}"
+        yield Problem("cp", f"must divide a rank's {name} / tp = {heads}", divisors(heads))
+
+
+def _expert(layout: Layout, shape: Shape) -> Iterator[Problem]:
+    working = divisors(math.gcd(shape.moe.experts, layout.dp)) if shape.moe else [1]
+    if layout.ep not in working:
+        both = f"must divide both layout.dp = {layout.dp} and model.moe.experts"
+        yield Problem("ep", f"{both} = {shape.moe.experts}" if shape.moe else "needs a model with experts", working)
+
+
+def _pipeline(layout: Layout, shape: Shape) -> Iterator[Problem]:
+    if layout.pp > shape.layers:
+        yield Problem("pp", f"is more than model.layers = {shape.layers}", [shape.layers])
+    elif layout.virtual_stages > 1 and (layout.pp == 1 or layout.schedule != "interleaved"):
+        yield Problem("virtual_stages", 'needs layout.pp of 2 or more and schedule = "interleaved"', [1])
+    elif layout.stages > shape.layers:
+        reason = f"gives {layout.stages} stages, more than model.layers = {shape.layers}"
+        yield Problem("virtual_stages", reason, [shape.layers // layout.pp])
+
+
+def _hybrid(layout: Layout, shape: Shape) -> Iterator[Problem]:
+    if layout.shard_group and layout.sharding != "hybrid":
+        yield Problem("shard_group", 'needs layout.sharding = "hybrid"', [])
+    elif (ranks := layout.dp * layout.cp) % layout.shards:
+        yield Problem("shard_group", f"must divide dp x cp = {ranks}", divisors(ranks))
+
+
+_RULES: list[Callable[[Layout, Shape], Iterator[Problem]]] = [_tensor, _context, _expert, _pipeline, _hybrid]
+
+
+def layout_problems(layout: Layout, shape: Shape, global_batch: int | None) -> list[Problem]:
+    """Those of the model's sizes. A model may also have a part for which an axis is not built."""
+    problems = [problem for rule in _RULES for problem in rule(layout, shape)]
+    if global_batch and layout.dp > global_batch:
+        problems.append(Problem("dp", f"is more than train.global_batch = {global_batch}", [global_batch]))
+    return problems
+
+
+def unbuilt_problems(layout: Layout, shape: Shape) -> list[Problem]:
+    return [
+        Problem(axis, f"cannot be used: Forerun has no {AXIS_NAMES[axis]} for a model with {part}", [1])
+        for axis, part in unbuilt_axes(shape).items()
+        if getattr(layout, axis) > 1
+    ]
+
+
+def check_layout(
+    layout: Layout, shape: Shape, global_batch: int | None, devices: Devices, to_train: bool = True
+) -> None:
+    """Without `to_train`, the layout is that of a trainer which has every axis for every part."""
+    unbuilt = unbuilt_problems(layout, shape) if to_train else []
+    refuse_problems(layout, unbuilt or layout_problems(layout, shape, global_batch) or device_problems(layout, devices))

@@ -1,0 +1,85 @@
+"""Which trainer a plan is for."""
+
+from typing import NamedTuple
+
+from forerun.arch.families import family_of
+from forerun.arch.layers import unbuilt_axes, untrainable_features
+from forerun.core.errors import InputError
+from forerun.job.resolved import TrainerName
+from forerun.job.schema import Job, ModelSpec
+from forerun.job.shape import Shape, complete_shape
+from forerun.plan.hardware import Hardware
+from forerun.plan.trainers import megatron, rules_of
+
+_TRIAL_HEAD_DIM = 128
+
+
+class TrainerChoice(NamedTuple):
+    trainer: TrainerName
+    to_train: bool  # whether the job must suit Forerun's own trainer
+    notes: list[str]
+
+
+def choose_trainer(job: Job, hardware: Hardware, gpus: int, named: TrainerName | None) -> TrainerChoice:
+    """`job.model` must be expanded. Unless one is named, the trainer is Forerun where that suits the job."""
+    shape = _trial_shape(job.model)
+    untrainable = ", ".join(untrainable_features(shape))
+    obstacle = _only_in_forerun(job, hardware)
+    if named and named != "forerun":
+        if obstacle:
+            alternative = "" if untrainable else ", or leave out --trainer"
+            raise InputError(f"A plan for {rules_of(named).NAME} cannot have {obstacle}. Change that{alternative}.")
+        return TrainerChoice(named, False, [])
+    if named is None and untrainable and not (hardware.is_cpu or hardware.compiles_steps):
+        if obstacle:
+            raise InputError(
+                f"Forerun cannot train a model with {untrainable}, and a plan for Megatron-LM or torchtitan "
+                f"cannot have {obstacle}. Remove that from the job."
+            )
+        note = f"Forerun cannot train a model with {untrainable}, so this plan is for Megatron-LM."
+        return TrainerChoice("megatron", False, [note])
+    part = unbuilt_axes(shape).get("tp")
+    suits_megatron = not (obstacle or megatron.model_refusal(shape)) and _is_cluster_pretraining(job, hardware, gpus)
+    if named is None and part and suits_megatron:
+        note = (
+            f"Forerun has no tensor parallelism for a model with {part}, so this plan is for Megatron-LM. "
+            "To plan what `forerun train` would do, add --trainer forerun."
+        )
+        return TrainerChoice("megatron", False, [note])
+    # A model whose width is left to the planner must be one that can be exported.
+    is_only_planned = hardware.compiles_steps or untrainable or (job.model.hidden and not _is_exportable(shape))
+    return TrainerChoice("forerun", not is_only_planned, [])
+
+
+def _trial_shape(model: ModelSpec) -> Shape:
+    """It has the model's kinds of layer, whatever sizes the planner then chooses."""
+    hidden = model.hidden or _TRIAL_HEAD_DIM * (model.heads or 64 * (model.kv_heads or 1))
+    return complete_shape(model.model_copy(update={"hidden": hidden, "vocab": 1, "context": 1}))
+
+
+def _is_exportable(shape: Shape) -> bool:
+    try:
+        family_of(shape)
+    except InputError:
+        return False
+    return True
+
+
+def _is_cluster_pretraining(job: Job, hardware: Hardware, gpus: int) -> bool:
+    """On one node, a job that names its data is about to be trained, and one that does not is only a question."""
+    train = job.train
+    needs_forerun = job.model.weights or job.lora or train.dpo_beta or train.state_dtype == "bf16"
+    max_own_gpus = hardware.gpus_per_node if job.data.sources else 1
+    return not needs_forerun and gpus > max_own_gpus
+
+
+def _only_in_forerun(job: Job, hardware: Hardware) -> str | None:
+    obstacles = {
+        f"{hardware.accelerator.name} as its accelerator": hardware.is_cpu or hardware.compiles_steps,
+        f'train.optimizer = "{job.train.optimizer}"': job.train.optimizer not in (None, "adamw"),
+        "layout.offload": job.layout.offload != "none",
+        "train.teacher": job.train.teacher,
+        "train.fp8_emulate": job.train.fp8_emulate,
+        "DiLoCo": job.diloco.workers > 1 or job.diloco.store,
+    }
+    return next((name for name, present in obstacles.items() if present), None)
