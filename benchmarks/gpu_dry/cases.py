@@ -100,7 +100,14 @@ _COMPILED = [
     Case("4090", "dpo-fp8", _QWEN3_0_6B | {"layers": 4}, _batch(8, 4) | _DPO | _FP8, lora={}),
     Case("h100", "gpt-oss-lora", _SHALLOW_GPT_OSS, _batch(4, 2, seq_len=4096), lora={}, compiles_ahead=True),
     Case("h100", "lora-moe", _SMALL_MOE, _batch(32), lora={"quantize": "int8"}),
-    Case("h100", "gemma4-lora", {"like": "gemma-4-e2b", "layers": 15}, _batch(4, 2, seq_len=4096), lora={}),
+    Case(
+        "h100",
+        "gemma4-lora",
+        {"like": "gemma-4-e2b", "layers": 15},
+        _batch(4, 2, seq_len=4096),
+        lora={},
+        compiles_ahead=True,
+    ),
     Case("h100", "gemma4-moe", {"like": "gemma-4-26b-a4b", "layers": 2, "global_every": 2}, _batch(4, 2)),
     Case("h100", "gemma", _SHALLOW_GEMMA, _batch(16, 4)),
     Case(

@@ -72,7 +72,7 @@ class Decoder(nn.Module):
             x = x.float() * math.sqrt(self.shape.hidden)
         x = x.to(stream_dtype(self.compute_dtype))
         if self.layer_embeddings is not None:
-            by_layer = self.layer_embeddings(tokens_bt, x).unbind(2)
+            by_layer = self.layer_embeddings(tokens_bt, x)
             carried |= {Carried("embedding", layer): embedding for layer, embedding in enumerate(by_layer)}
         return x
 
