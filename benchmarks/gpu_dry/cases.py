@@ -44,6 +44,10 @@ _WINDOWED_MOE = MOE_3B | {"window": 512, "global_every": 2, "moe": MOE_3B["moe"]
 _SHALLOW_DENSE = DENSE_1_3B | {"layers": 4}
 _SHALLOW_GEMMA = {"like": "gemma-3-1b", "layers": 6}
 _SHALLOW_GPT_OSS = {"like": "gpt-oss-20b", "layers": 4}
+_SMALL_VOCAB = {"layers": 2, "vocab": 32_000}
+_LATENT = _SMALL_VOCAB | {"like": "kimi-k2", "hidden": 2048, "heads": 16, "ffn_hidden": 4096, "moe": {"experts": 16}}
+_SINKS = _SMALL_VOCAB | {"like": "gpt-oss-20b", "moe": {"experts": 4, "top_k": 2}}
+_WIDE_HEADS = _SMALL_VOCAB | {"like": "gemma-4-26b-a4b", "global_every": 2, "moe": {"experts": 8, "top_k": 2}}
 _ALL_GPUS = ("t4", "l4", "a100", "4090", "h100", "b200")
 _SHALLOW_8B = LLAMA_8B | {"layers": 4}
 _FP8 = {"precision": "fp8"}
@@ -109,6 +113,9 @@ _COMPILED = [
         compiles_ahead=True,
     ),
     Case("h100", "gemma4-moe", {"like": "gemma-4-26b-a4b", "layers": 2, "global_every": 2}, _batch(4, 2)),
+    *(Case(gpu, "latent", _LATENT, _batch(4, 2, seq_len=4096)) for gpu in ("h100", "4090", "t4")),
+    *(Case(gpu, "sinks", _SINKS, _batch(4, 2, seq_len=4096)) for gpu in ("4090", "t4")),
+    *(Case(gpu, "wide-heads", _WIDE_HEADS, _batch(4, 2, seq_len=4096)) for gpu in ("4090", "t4")),
     Case("h100", "gemma", _SHALLOW_GEMMA, _batch(16, 4)),
     Case(
         "h100", "shared-prefixes-dpo", LLAMA_8B | {"layers": 4}, _batch(4, 2, seq_len=4096) | _DPO | _SHARING, lora={}

@@ -16,29 +16,45 @@ NEEDS_FLEX = pytest.mark.skipif(
 )
 
 
-def attended(device, dtype, build_mask, head_dim, window):
-    """The output and its three gradients. The short documents need a second call of the kernel."""
+def attended(device, dtype, build_mask, head_dim, window, value_dim=None, has_sinks=False):
+    """The output and its gradients. The short documents need a second call of the kernel."""
     lengths = [[700, *[3] * 100], [1, 250, 1, 748]]
     positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in lengths]).to(device)
     generator = torch.Generator().manual_seed(0)
-    q, k, v, grad = (torch.randn(2, 1000, heads, head_dim, generator=generator) for heads in (4, 2, 2, 4))
+    q, k = (torch.randn(2, 1000, heads, head_dim, generator=generator) for heads in (4, 2))
+    v, grad = (torch.randn(2, 1000, heads, value_dim or head_dim, generator=generator) for heads in (2, 4))
     inputs = [x.to(device, dtype).requires_grad_() for x in (q, k, v)]
-    out = attend(*inputs, build_mask(visibility_of(positions, window, 0, None, positions >= 0), dtype))
-    return [x.float().cpu() for x in (out, *torch.autograd.grad(out, inputs, grad.to(device, dtype)))]
+    sinks = [torch.arange(4.0, device=device, requires_grad=True)] if has_sinks else []
+    mask = build_mask(visibility_of(positions, window, 0, None, positions >= 0), dtype)
+    out = attend(*inputs, mask, *sinks)
+    return [x.float().cpu() for x in (out, *torch.autograd.grad(out, inputs + sinks, grad.to(device, dtype)))]
+
+
+def no_mask(*_):
+    return None
 
 
 @pytest.mark.parametrize(
-    ("build_mask", "dtype", "head_dim", "window"),
+    ("build_mask", "dtype", "head_dim", "window", "heads"),
     [
-        (document_mask, torch.float16, 128, 0),
-        (document_mask, torch.float16, 256, 100),
-        (document_mask, torch.float32, 64, 0),
-        pytest.param(block_mask, torch.bfloat16, 256, 100, marks=NEEDS_FLEX),
+        (document_mask, torch.float16, 128, 0, {}),
+        (document_mask, torch.float16, 256, 100, {}),
+        (document_mask, torch.float32, 64, 0, {}),
+        (document_mask, torch.float16, 512, 0, {}),
+        (document_mask, torch.float16, 192, 0, {"value_dim": 128}),
+        (document_mask, torch.float16, 64, 0, {"has_sinks": True}),
+        (document_mask, torch.float16, 64, 100, {"has_sinks": True}),
+        (no_mask, torch.float16, 64, 0, {"has_sinks": True}),
+        (no_mask, torch.float16, 512, 0, {}),
+        pytest.param(block_mask, torch.bfloat16, 256, 100, {}, marks=NEEDS_FLEX),
+        pytest.param(block_mask, torch.bfloat16, 192, 0, {"value_dim": 128}, marks=NEEDS_FLEX),
+        pytest.param(block_mask, torch.bfloat16, 64, 100, {"has_sinks": True}, marks=NEEDS_FLEX),
     ],
 )
-def test_masked_attention(build_mask, dtype, head_dim, window):
-    expected = attended(CPU, torch.float32, strip_mask, head_dim, window)
-    for found, wanted in zip(attended(GPU, dtype, build_mask, head_dim, window), expected, strict=True):
+def test_masked_attention(build_mask, dtype, head_dim, window, heads):
+    cpu_mask = no_mask if build_mask is no_mask else strip_mask
+    expected = attended(CPU, torch.float32, cpu_mask, head_dim, window, **heads)
+    for found, wanted in zip(attended(GPU, dtype, build_mask, head_dim, window, **heads), expected, strict=True):
         assert (found - wanted).norm() < 0.02 * wanted.norm()
 
 

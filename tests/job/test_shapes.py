@@ -65,7 +65,7 @@ def test_each_variant_becomes_its_class_and_reads_back(variant):
         (PHI | {"rope_scaling": YARN}, "no rope_scaling but longrope"),
         (PHI | {"rope_fraction": 0.4}, "rotates 3 of"),
         (PHI | {"rope_scaling": LONGROPE | {"original_context": 64}}, "short_factor has 3 values, but needs 4"),
-        (OLMO | {"window": 9}, "Olmo2ForCausalLM.*no window"),
+        (OLMO | {"qkv_bias": True, "qk_norm": True}, "Olmo2ForCausalLM.*no qkv_bias"),
         (OLMO | {"qk_norm": False}, "needs model.qk_norm"),
         ({"nope_layers": [1]}, "qk_norm = false"),
         ({"nope_layers": [2]}, "below model.layers"),

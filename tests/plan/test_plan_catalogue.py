@@ -152,11 +152,9 @@ def test_a_preset_has_its_published_size_and_exports(name, parameters):
 @pytest.mark.parametrize(
     ("name", "parameters"), [("gpt-oss-120b", 116_829_156_672), ("kimi-k2", 1_026_408_232_448 - 60 * 384)]
 )
-def test_a_preset_that_is_only_planned_has_its_published_size(name, parameters):
+def test_a_large_preset_has_its_published_size(name, parameters):
     plan = plan_of(model={"like": name}, layout={"tp": 8, "pp": 4, "ep": 8}, cluster={"gpus": 256})
     assert plan.params_total == parameters
-    with pytest.raises(InputError, match="planned but not trained"):
-        expand_model(ModelSpec(like=name))
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import torch
 from plan_helpers import job_of, plan_of
 
 from forerun.arch import params_total
-from forerun.arch.families import shape_of
+from forerun.arch.families import family_of, shape_of
 from forerun.arch.presets import expand_model
 from forerun.core.errors import InputError
 from forerun.job.schema import ModelSpec
@@ -19,8 +19,8 @@ from forerun.train.train_state import build_train_state
 SIZES = {"hidden_size": 48, "num_attention_heads": 4, "num_key_value_heads": 4, "num_hidden_layers": 3}
 SIZES |= {"intermediate_size": 40, "vocab_size": 101, "num_experts_per_tok": 2, "pad_token_id": 1}
 LATENT = {"kv_lora_rank": 12, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6, "first_k_dense_replace": 1}
-LATENT |= {"n_routed_experts": 8, "n_shared_experts": 2, "moe_intermediate_size": 16}
-PLAN_ONLY = {"deepseek-v3", "gpt-oss-20b", "gpt2", "olmoe-1b-7b"}
+LATENT |= {"n_routed_experts": 8, "n_shared_experts": 2, "moe_intermediate_size": 16, "n_group": 2, "topk_group": 1}
+PLAN_ONLY = {"gpt2"}
 
 
 @pytest.mark.slow
@@ -76,7 +76,7 @@ def test_norms_are_not_divided_among_ranks():
 
 
 def test_training_refuses_what_can_only_be_planned():
-    with pytest.raises(InputError, match="planned but not trained: it has latent attention"):
-        expand_model(ModelSpec(like="deepseek-v3"))
+    with pytest.raises(InputError, match="planned but not trained: it has an ungated feed-forward layer"):
+        family_of(complete_shape(expand_model(ModelSpec(like="gpt2", context=8))))
     with pytest.raises(InputError, match="lacks the key 'n_head'"):
         shape_of({"model_type": "gpt2", "n_embd": 8}, "config.json", to_plan=True)

@@ -206,11 +206,12 @@ def test_both_trainers_get_the_hang_timeout(run_megatron):
     assert run_torchtitan(job)["CommConfig"]["train_timeout_seconds"] == 1200
 
 
-def test_a_config_that_can_only_be_planned_keeps_its_router_and_rope(run_megatron, tmp_path):
+def test_a_config_with_latent_attention_keeps_its_router_and_rope(run_megatron, tmp_path):
     config = {"model_type": "kimi_k2", "hidden_size": 256, "num_attention_heads": 4, "num_hidden_layers": 2}
     config |= {"intermediate_size": 512, "vocab_size": 1024, "moe_intermediate_size": 64, "n_routed_experts": 8}
     config |= {"num_experts_per_tok": 2, "kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 32}
     config |= {"v_head_dim": 32, "rope_theta": 50000.0, "scoring_func": "sigmoid", "rms_norm_eps": 1e-5}
+    config |= {"first_k_dense_replace": 0, "n_group": 1}
     (tmp_path / "config.json").write_text(json.dumps(config))
     flags = run_megatron(job_of(str(tmp_path / "config.json")))
     wanted = {"rotary-base": "50000", "moe-router-score-function": "sigmoid", "moe-router-enable-expert-bias": ""}

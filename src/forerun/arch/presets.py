@@ -16,6 +16,7 @@ from forerun.job.shape import Shape, complete_shape
 
 # These change no weight's size, so a run that continues from weights may set them.
 _FREE_WITH_WEIGHTS = ("context", "rope_", "window", "global_every", "global_layers", "moe.balance")
+_MAX_FAMILIES_NAMED = 12
 
 
 def presets() -> dict[str, Table]:
@@ -35,7 +36,8 @@ def preset_name(name: str) -> str:
     if len(longer) == 1:
         return longer[0]
     near = longer or [known[close] for close in difflib.get_close_matches(key, known)]
-    families = dict.fromkeys(preset.split("-")[0] for preset in known.values())
+    families = list(dict.fromkeys(preset.split("-")[0] for preset in known.values()))
+    families[_MAX_FAMILIES_NAMED:] = ["and others"]
     hint = f"Did you mean {' or '.join(near)}?" if near else f"The presets' families are {', '.join(families)}."
     raise InputError(f"model.like = {name!r:.60} is no preset, file or hub id. {hint}")
 
