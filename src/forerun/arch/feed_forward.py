@@ -1,7 +1,7 @@
 """The feed-forward parts of a layer: a dense MLP, or a mixture of experts."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from forerun.arch.parameter_spec import (
     INPUTS,
@@ -80,6 +80,9 @@ class ExpertsSpec(Part):
             yield from prefixed("shared_experts", self.shared.parameters())
         if self.expert.has_biases:
             yield from map(bias_of, (router, *experts))
+        if self.moe.latent_hidden:
+            yield linear("latent_input_proj", self.moe.latent_hidden, self.hidden, None)
+            yield linear("latent_output_proj", self.hidden, self.moe.latent_hidden, None)
         if self.moe.shared_gate:
             yield replicated("shared_expert_gate.weight", (1, self.hidden), "router", "fan_in")
         if self.moe.separate_norms:
@@ -110,7 +113,7 @@ class ExpertsSpec(Part):
     @property
     def routing_saved_values(self) -> int:
         """The copies of a token that go to its experts, and the router's scores."""
-        return self.moe.top_k * self.hidden + 4 * self.moe.experts
+        return self.moe.top_k * self.expert.hidden + (self.moe.latent_hidden or 0) + 4 * self.moe.experts
 
     @property
     def unbuilt_axes(self) -> dict[Axis, str]:
@@ -118,7 +121,7 @@ class ExpertsSpec(Part):
 
     @property
     def untrainable_features(self) -> tuple[str, ...]:
-        return self.expert.untrainable_features
+        return self.expert.untrainable_features + (("latent experts",) if self.moe.latent_hidden else ())
 
 
 FeedForwardSpec = MlpSpec | ExpertsSpec
@@ -135,7 +138,8 @@ def feed_forward_of(shape: Shape, layer: int) -> FeedForwardSpec | None:
         moe = shape.moe
         assert moe is not None
         shared = mlp(moe.shared_hidden) if moe.shared_hidden else None
-        return ExpertsSpec(shape.hidden, moe, mlp(moe.expert_hidden), shared, norm_spec(shape))
+        expert = replace(mlp(moe.expert_hidden), hidden=moe.latent_hidden or shape.hidden)
+        return ExpertsSpec(shape.hidden, moe, expert, shared, norm_spec(shape))
     if shape.shared_kv_ffn_hidden and shape.kv_source_of(layer) is not None:
         return mlp(shape.shared_kv_ffn_hidden)
     return mlp(shape.ffn_hidden)

@@ -39,7 +39,8 @@ def _matrix_flops(shape: Shape, counted: Iterable[tuple[int, ParameterSpec]]) ->
 def _fixed_flops(shape: Shape) -> int:
     """Those of a token that do not depend on its position."""
     in_mixers = sum(count * layer.mixer.state_flops for layer, count in layer_kinds(shape) if layer.mixer)
-    return _matrix_flops(shape, counted_specs(shape)) + in_mixers
+    further_heads = (shape.predicted_tokens - 1) * 6 * shape.vocab * shape.hidden
+    return _matrix_flops(shape, counted_specs(shape)) + in_mixers + further_heads
 
 
 @lru_cache(maxsize=64)

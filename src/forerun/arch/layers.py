@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from forerun.arch.feed_forward import ExpertsSpec, FeedForwardSpec, feed_forward_of
 from forerun.arch.mixers import mixer_class
 from forerun.arch.mixers.attention import AttentionSpec
-from forerun.arch.parameter_spec import BufferSpec, NormSpec, ParameterSpec, linear, prefixed
+from forerun.arch.parameter_spec import OUTPUTS, BufferSpec, NormSpec, ParameterSpec, linear, prefixed, replicated
 from forerun.arch.parts import Axis, Mixer, Part, norm_spec
 from forerun.job.shape import Shape
 
@@ -24,6 +24,8 @@ class LayerSpec:
     has_post_norms: bool
     embedding_dim: int  # of the embedding that this layer alone adds to the stream. 0 is none
     has_scalar: bool  # a stored factor on its output
+    streams: int = 1  # copies of the residual stream, which hyper-connections mix around each part
+    predicts_ahead: bool = False  # a layer of multi-token prediction, which follows the model's last
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -55,6 +57,14 @@ class LayerSpec:
             yield linear("per_layer_input_gate", self.embedding_dim, self.hidden, None)
             yield linear("per_layer_projection", self.hidden, self.embedding_dim, None)
             yield from self.norm.parameters("post_per_layer_input_norm", self.hidden)
+        if self.streams > 1:  # each part weighs the streams for its input and its output, and mixes them
+            for part in self.parts:
+                weights = (2 + self.streams) * self.streams
+                yield from hyper_connection(f"{part.module_name}_hc", self.streams, self.hidden, weights, scales=3)
+        if self.predicts_ahead:  # it joins the hidden state with the next token's embedding
+            yield linear("eh_proj", self.hidden, 2 * self.hidden, OUTPUTS)
+            for name in ("enorm", "hnorm", "head_norm"):
+                yield from self.norm.parameters(name, self.hidden)
 
     def buffers(self) -> Iterator[BufferSpec]:
         for part in self.parts:
@@ -74,7 +84,18 @@ class LayerSpec:
         features = [feature for part in self.parts for feature in part.untrainable_features]
         if len(self.parts) < 2:
             features.append("layers without a mixer or without a feed-forward part")
+        if self.streams > 1:
+            features.append("hyper-connections")
+        if self.predicts_ahead:
+            features.append("multi-token prediction")
         return tuple(features)
+
+
+def hyper_connection(name: str, streams: int, hidden: int, weights: int, scales: int) -> Iterator[ParameterSpec]:
+    """It computes `weights` mixing weights for a token from all of its streams."""
+    yield replicated(f"{name}.weight", (weights, streams * hidden), "router", "fan_in")
+    yield replicated(f"{name}.bias", (weights,), "bias", "zeros")
+    yield replicated(f"{name}.scale", (scales,), "bias", "ones")
 
 
 @lru_cache(maxsize=64)
@@ -96,13 +117,27 @@ def _layer_spec(shape: Shape, layer: int) -> LayerSpec:
         has_post_norms=shape.has_post_norms,
         embedding_dim=shape.per_layer_embedding_dim or 0,
         has_scalar=bool(shape.layer_scalars),
+        streams=shape.residual_streams or 1,
     )
+
+
+@lru_cache(maxsize=64)
+def mtp_layer_specs(shape: Shape) -> tuple[LayerSpec, ...]:
+    """Each has the model's last attention, or else its last mixer, and its last feed-forward part."""
+    if not shape.mtp_layers:
+        return ()
+    layers = layer_specs(shape)[::-1]
+    mixers = [layer.mixer for layer in layers if layer.mixer]
+    mixer = max(mixers, key=lambda mixer: mixer.attention_heads is not None, default=None)
+    feed_forward = next((layer.feed_forward for layer in layers if layer.feed_forward), None)
+    layer = replace(layers[0], mixer=mixer, feed_forward=feed_forward, embedding_dim=0, predicts_ahead=True)
+    return (layer,) * shape.mtp_layers
 
 
 @lru_cache(maxsize=64)
 def layer_kinds(shape: Shape) -> tuple[tuple[LayerSpec, int], ...]:
     """Each distinct layer with its number of copies, in order of first appearance."""
-    return tuple(Counter(layer_specs(shape)).items())
+    return tuple(Counter(layer_specs(shape) + mtp_layer_specs(shape)).items())
 
 
 @lru_cache(maxsize=64)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache
 
-from forerun.arch.layers import LayerSpec, layer_kinds, layer_specs
+from forerun.arch.layers import LayerSpec, hyper_connection, layer_kinds, layer_specs, mtp_layer_specs
 from forerun.arch.parameter_spec import (
     ADAPTERS,
     OUTPUTS,
@@ -29,8 +29,9 @@ def parameter_specs(shape: Shape) -> tuple[ParameterSpec, ...]:
     embedding, *last = outer_parameters(shape)
     layers = (
         spec
-        for index, layer in enumerate(layer_specs(shape))
-        for spec in prefixed(f"layers.{index}", block_parameters(layer, shape.lora))
+        for module, specs in (("layers", layer_specs(shape)), ("mtp", mtp_layer_specs(shape)))
+        for index, layer in enumerate(specs)
+        for spec in prefixed(f"{module}.{index}", block_parameters(layer, shape.lora))
     )
     return embedding, *layers, *last
 
@@ -60,6 +61,8 @@ def outer_parameters(shape: Shape) -> list[ParameterSpec]:
     specs += norm_spec(shape).parameters("norm", shape.hidden)
     if not shape.tied:
         specs.append(_table("lm_head", size, "head", "fan_in"))
+    if streams := shape.residual_streams:
+        specs += hyper_connection("head_hc", streams, shape.hidden, weights=streams, scales=1)
     if shape.learned_positions:
         specs.append(replicated("positions.bias", (shape.learned_positions, shape.hidden), "bias", "zeros"))
     return _with_adapters(specs, shape.lora) + _per_layer_embeddings(shape)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.arch.flops import layer_flops_per_token
-from forerun.arch.layers import layer_kinds, layer_specs
+from forerun.arch.layers import layer_kinds, layer_specs, mtp_layer_specs
 from forerun.job.shape import Shape
 
 # The embedding multiplies nothing, but each micro-batch writes and adds a gradient of its whole table.
@@ -38,6 +38,7 @@ def stage_layers(shape: Shape, stages: int, seq_len: int) -> tuple[range, ...]:
 def _costs_before(shape: Shape, seq_len: int) -> NDArray[np.float64]:
     head = 6.0 * shape.vocab * shape.hidden
     cost_of = {layer: layer_flops_per_token(shape, layer, seq_len) for layer, _ in layer_kinds(shape)}
-    costs = [*(cost_of[layer] for layer in layer_specs(shape)), head]
+    predicting_ahead = sum(cost_of[layer] + head for layer in mtp_layer_specs(shape))
+    costs = [*(cost_of[layer] for layer in layer_specs(shape)), head + predicting_ahead]
     costs[0] += _EMBEDDING_COST_IN_HEADS * head
     return np.cumsum([0.0, *costs])

@@ -15,7 +15,9 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Activation = Literal["silu", "gelu_tanh", "clamped_silu", "squared_relu"]
 NormPlacement = Literal["pre", "post", "sandwich"]
 FeedForwardName = Literal["dense", "experts", "none"]
-MixerName = Literal["attention", "latent_attention", "delta_net", "none"]
+MixerName = Literal[
+    "attention", "latent_attention", "delta_net", "sparse_attention", "compressed_attention", "mamba2", "none"
+]
 
 _LLAMA_VALUES = {"norm_placement": "pre", "activation": "silu", "rope_fraction": 1, "mixers": ("attention",)}
 
@@ -46,9 +48,54 @@ class DeltaNetOptions(Section):
         return self
 
 
+class IndexerOptions(Section):
+    index_heads: Width = 64
+    index_dim: Width = 128
+    top_keys: Width = 2048
+
+
+class SparseAttentionOptions(LatentAttentionOptions, IndexerOptions):
+    # Repeated over the layers. One without an indexer reuses the picks of the last that has one.
+    indexers: Annotated[tuple[bool, ...], Field(min_length=1)] = (True,)
+
+    @model_validator(mode="after")
+    def _check_indexers(self) -> Self:
+        if not self.indexers[0]:
+            raise ValueError("indexers must start with true, since the first layer has no picks to reuse")
+        return self
+
+
+class CompressedAttentionOptions(IndexerOptions):
+    query_rank: Width = 1024
+    output_groups: Width = 8
+    output_rank: Width = 1024
+    window: Width = 128
+    # Repeated over the layers. A layer with 0 has only the window.
+    block_tokens: Annotated[tuple[Annotated[CountFromZero, Field(le=2**20)], ...], Field(min_length=1)] = (4, 128)
+    indexed_block_tokens: Width = 4  # layers with blocks of this size have an indexer
+    top_keys: Width = 512
+
+
+class Mamba2Options(Section):
+    heads: Width | None = None  # by default, together twice as wide as the model
+    head_dim: Width = 64
+    state_dim: Width = 128
+    groups: Width = 8
+    conv_width: Annotated[Count, Field(ge=2, le=16)] = 4
+
+    @model_validator(mode="after")
+    def _check_heads(self) -> Self:
+        if self.heads and self.heads % self.groups:
+            raise ValueError(f"groups = {self.groups} must divide heads = {self.heads}")
+        return self
+
+
 class MixerTables(Section):
     latent_attention: LatentAttentionOptions | None = None
     delta_net: DeltaNetOptions | None = None
+    sparse_attention: SparseAttentionOptions | None = None
+    compressed_attention: CompressedAttentionOptions | None = None
+    mamba2: Mamba2Options | None = None
 
 
 class BlockOptions(MixerTables):
@@ -84,10 +131,17 @@ class BlockOptions(MixerTables):
     global_head_dim: Width | None = None
     global_kv_heads: Width | None = None
     global_keys_as_values: bool | None = None
+    global_omits_sinks: bool | None = None
     global_rope_frequency_fraction: Share | None = None
 
     shared_kv_layers: Count | None = None
     shared_kv_ffn_hidden: Width | None = None
+
+    # These can only be planned.
+    value_head_dim: Width | None = None
+    chunked_attention: bool | None = None  # `window` is the size of a chunk, and a token sees only its own
+    residual_streams: Annotated[Count, Field(ge=2, le=64)] | None = None
+    mtp_layers: Annotated[CountFromZero, Field(le=64)] | None = None
 
     @property
     def block_options(self) -> dict[str, object]:
@@ -102,3 +156,4 @@ class MoeOptions(Section):
     routed_scale: PositiveFloat | None = None
     shared_gate: bool | None = None
     separate_norms: bool | None = None
+    latent_hidden: Width | None = None  # the width that routed experts read and write. It can only be planned

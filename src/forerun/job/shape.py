@@ -109,6 +109,11 @@ class Shape(BlockOptions):
         return int(self.head_dim * (self.rope_fraction or 1))
 
     @property
+    def predicted_tokens(self) -> int:
+        """How many tokens the head predicts at each position in training."""
+        return 1 + (self.mtp_layers or 0)
+
+    @property
     def has_pre_norms(self) -> bool:
         return self.norm_placement != "post"
 
@@ -255,8 +260,22 @@ def _check_layer_patterns(shape: Shape) -> None:
     for table in MixerTables.model_fields:
         if getattr(shape, table) and table not in (shape.mixers or ()):
             raise InputError(f'[model.{table}] is set, but no layer uses it. Add "{table}" to model.mixers.')
+    if (compressed := shape.compressed_attention) and shape.heads % compressed.output_groups:
+        raise InputError(
+            f"model.compressed_attention.output_groups = {compressed.output_groups} must divide "
+            f"model.heads = {shape.heads}."
+        )
+    if (sparse := shape.sparse_attention) and sparse.rope_dim > shape.head_dim:
+        raise InputError(f"model.sparse_attention.rope_dim must not exceed model.head_dim = {shape.head_dim}.")
+    if shape.chunked_attention and not shape.window:
+        raise InputError("model.chunked_attention needs model.window, the size of a chunk.")
     if not shape.feed_forwards:
         return
+    for layer in range(shape.layers):
+        if shape.mixer_of(layer) == shape.feed_forward_of(layer) == "none":
+            raise InputError(
+                f'model.mixers and model.feed_forwards are both "none" for layer {layer}, counting from 0.'
+            )
     if ("experts" in shape.feed_forwards[: shape.layers]) != bool(shape.moe):
         raise InputError('model.feed_forwards must give some layer "experts" if [model.moe] is set, and only then.')
     if shape.moe and shape.moe.dense_layers:

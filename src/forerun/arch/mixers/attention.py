@@ -34,6 +34,8 @@ class AttentionSpec(Mixer):
     keys_as_values: bool  # one projection makes both
     kv_source: int | None  # the earlier layer whose keys and values it reuses
     lends_kv: bool  # a later layer reuses its keys and values
+    value_dim: int
+    is_chunked: bool  # the window is a fixed chunk of the sequence. Its FLOPs are counted as a sliding window's
 
     @classmethod
     def of_layer(cls, shape: Shape, layer: int) -> Self:
@@ -55,10 +57,12 @@ class AttentionSpec(Mixer):
             query_scalar=shape.query_pre_attn_scalar or head_dim,
             query_scale_beta=shape.query_scale_beta or 0.0,
             has_gate=bool(shape.attention_gate),
-            has_sinks=bool(shape.attention_sinks),
+            has_sinks=bool(shape.attention_sinks) and not (is_global and shape.global_omits_sinks),
             keys_as_values=is_global and bool(shape.global_keys_as_values),
             kv_source=shape.kv_source_of(layer),
             lends_kv=shape.lends_kv(layer),
+            value_dim=shape.value_head_dim or head_dim,
+            is_chunked=bool(shape.chunked_attention) and not is_global,
         )
 
     @property
@@ -71,7 +75,7 @@ class AttentionSpec(Mixer):
 
     def parameters(self) -> Iterator[ParameterSpec]:
         for letter, heads in self.projected_heads.items():
-            width = heads * self.head_dim
+            width = heads * (self.value_dim if letter == "v" else self.head_dim)
             outputs = 2 * width if letter == "q" and self.has_gate else width
             aliases = ("v_proj",) if letter == "k" and self.keys_as_values else ()
             yield linear(f"{letter}_proj", outputs, self.hidden, OUTPUTS, aliases)
@@ -79,7 +83,7 @@ class AttentionSpec(Mixer):
                 yield ParameterSpec(f"{letter}_proj.bias", (outputs,), "bias", "zeros", tp_dim=-1, sharded=True)
             if self.qk_norm and letter != "v":
                 yield from self._qk_norm(f"{letter}_norm", width if self.qk_norm_across_heads else self.head_dim)
-        output = linear("o_proj", self.hidden, self.heads * self.head_dim, INPUTS)
+        output = linear("o_proj", self.hidden, self.heads * self.value_dim, INPUTS)
         yield output
         if self.output_bias:
             yield bias_of(output)
@@ -88,7 +92,7 @@ class AttentionSpec(Mixer):
 
     @property
     def attention_heads(self) -> AttentionHeads:
-        return AttentionHeads(self.heads, self.kv_heads, self.head_dim, self.head_dim)
+        return AttentionHeads(self.heads, self.kv_heads, self.head_dim, self.value_dim)
 
     def _qk_norm(self, name: str, width: int) -> Iterator[ParameterSpec]:
         """Where the scores are not scaled, gains of 1 would make a new model attend to one key alone."""
@@ -99,19 +103,20 @@ class AttentionSpec(Mixer):
 
     @property
     def key_costs(self) -> tuple[KeyCost, ...]:
-        return (KeyCost(12 * self.heads * self.head_dim, self.window),)
+        return (KeyCost(6 * self.heads * (self.head_dim + self.value_dim), self.window),)
 
     @property
     def saved_values(self) -> int:
         """Queries, keys, values and the output, with the inputs of their norms and the gate."""
         query_copies = 2 + self.qk_norm + 2 * self.has_gate
         kv_copies = 2 + self.qk_norm + (self.value_norm and not self.keys_as_values) if self.kv_source is None else 0
-        return (query_copies * self.heads + kv_copies * self.kv_heads) * self.head_dim
+        narrower_values = (self.heads + self.kv_heads) * (self.head_dim - self.value_dim)
+        return (query_copies * self.heads + kv_copies * self.kv_heads) * self.head_dim - narrower_values
 
     def cache_bytes(self, tokens: int, value_bytes: int) -> int:
         if self.kv_source is not None:
             return 0
-        return 2 * self.kv_heads * self.head_dim * tokens * value_bytes
+        return self.kv_heads * (self.head_dim + self.value_dim) * tokens * value_bytes
 
     @property
     def tp_groups(self) -> int:
@@ -128,6 +133,14 @@ class AttentionSpec(Mixer):
         if self.has_sinks:
             return {"tp": "attention sinks"}
         return {"tp": "a bias on attention's output"} if self.output_bias else {}
+
+    @property
+    def untrainable_features(self) -> tuple[str, ...]:
+        present = {
+            "chunked attention": self.is_chunked,
+            "values of another width than the keys": self.value_dim != self.head_dim,
+        }
+        return tuple(name for name, is_present in present.items() if is_present)
 
 
 SPEC = AttentionSpec

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from forerun.arch.families import family_of
-from forerun.arch.layers import unbuilt_axes, untrainable_features
+from forerun.arch.layers import untrainable_features
 from forerun.core.errors import InputError
 from forerun.job.resolved import TrainerName
 from forerun.job.schema import Job, ModelSpec
@@ -38,11 +38,12 @@ def choose_trainer(job: Job, hardware: Hardware, gpus: int, named: TrainerName |
             )
         note = f"Forerun cannot train a model with {untrainable}, so this plan is for Megatron-LM."
         return TrainerChoice("megatron", False, [note])
-    part = unbuilt_axes(shape).get("tp")
+    # Large runs of these designs gain much from Megatron-LM's exchange of tokens between nodes, which Forerun lacks.
+    has_cluster_design = shape.latent_attention or shape.attention_sinks
     suits_megatron = not (obstacle or megatron.model_refusal(shape)) and _is_cluster_pretraining(job, hardware, gpus)
-    if named is None and part and suits_megatron:
+    if named is None and has_cluster_design and suits_megatron:
         note = (
-            f"Forerun has no tensor parallelism for a model with {part}, so this plan is for Megatron-LM. "
+            "By default, pretraining a model like DeepSeek-V3 or gpt-oss on a cluster is planned for Megatron-LM. "
             "To plan what `forerun train` would do, add --trainer forerun."
         )
         return TrainerChoice("megatron", False, [note])

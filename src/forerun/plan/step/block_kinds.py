@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from forerun.arch.activations import Saved, saved_values
 from forerun.arch.flops import causal_pairs
-from forerun.arch.layers import LayerSpec, layer_kinds, layer_specs
+from forerun.arch.layers import LayerSpec, layer_kinds, layer_specs, mtp_layer_specs
 from forerun.arch.parameter_spec import ParameterSpec
 from forerun.arch.parameters import block_parameters
 from forerun.arch.parts import AttentionHeads
@@ -17,7 +17,7 @@ class BlockKind(NamedTuple):
     """Layers with the same weights and saved values. Their windows may differ, and are averaged."""
 
     layer: LayerSpec  # the first of them
-    indices: tuple[int, ...]
+    indices: tuple[int, ...]  # layers of multi-token prediction follow the model's own
     weights: list[ParameterSpec]
     saved: Saved
     heads: AttentionHeads | None
@@ -35,7 +35,7 @@ class BlockKind(NamedTuple):
 
 @lru_cache(maxsize=64)
 def block_kinds(shape: Shape) -> tuple[BlockKind, ...]:
-    layers = layer_specs(shape)
+    layers = layer_specs(shape) + mtp_layer_specs(shape)
     costs = {layer: _cost_key(layer) for layer, _ in layer_kinds(shape)}
     indices_by_cost: dict[object, list[int]] = {}
     for index, layer in enumerate(layers):

@@ -152,7 +152,7 @@ class Estimator:
             of_block(kind, products, (tp, cp, ep), rows * computed_share, recompute)
             for kind, products in zip(workload.kinds, self.products(tp, ep), strict=True)
         ]
-        head = head_kernels(workload, self.rates, tp, rows * workload.seq_len / cp)
+        head = head_kernels(workload, self.rates, tp, rows * workload.seq_len / cp * workload.shape.predicted_tokens)
         return list(zip(*blocks, head, strict=True))
 
     def _block_products(self, tp: int, ep: int) -> list[list[WeightMatmul]]:

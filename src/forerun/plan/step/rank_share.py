@@ -41,8 +41,9 @@ class RankBlocks(NamedTuple):
         return [entry for entry, count in zip(per_block, self.blocks, strict=True) if count] or per_block[:1]
 
     def tables(self, shape: Shape) -> int:
-        """How many of the embedding and the head it holds."""
-        return 1 if self.first and self.last and shape.tied else self.first + self.last
+        """How many of the embedding and the head it holds. Multi-token prediction needs both."""
+        has_embedding = self.first or (self.last and bool(shape.mtp_layers))
+        return 1 if has_embedding and self.last and shape.tied else has_embedding + self.last
 
 
 class Pipeline(NamedTuple):
@@ -114,6 +115,8 @@ def pipeline_of(workload: Workload, pp: int, virtual_stages: int) -> Pipeline:
     stages = []
     for rank in range(pp):
         own = {layer for layers in ranges[rank::pp] for layer in layers}
+        if rank == pp - 1:
+            own.update(range(shape.layers, shape.layers + (shape.mtp_layers or 0)))
         blocks = tuple(len(own.intersection(kind.indices)) for kind in workload.kinds)
         stages.append(RankBlocks(rank, blocks, rank == 0, rank == pp - 1, boundary_values))
     by_size = sorted(stages, key=lambda stage: (stage.last, sum(stage.blocks)), reverse=True)
@@ -123,7 +126,7 @@ def pipeline_of(workload: Workload, pp: int, virtual_stages: int) -> Pipeline:
 
 @lru_cache(maxsize=1024)
 def _boundary_values(shape: Shape, first_layer: int) -> int:
-    return shape.hidden + sum(carried_widths(shape, first_layer).values())
+    return shape.hidden * (shape.residual_streams or 1) + sum(carried_widths(shape, first_layer).values())
 
 
 def _pareto_front(stages: list[RankBlocks]) -> tuple[RankBlocks, ...]:
