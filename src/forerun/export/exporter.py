@@ -20,7 +20,7 @@ from forerun.export.gguf.modelfile import write_modelfile
 from forerun.export.gguf.quantizer import quantize_q4_k_m
 from forerun.export.gguf.tensors import architecture_of
 from forerun.export.gguf.verification import check_in_llama_cpp, timed_tokens
-from forerun.export.int8 import open_in_transformers, quiet_transformers, write_int8
+from forerun.export.int8 import check_int8_suits, open_in_transformers, quiet_transformers, write_int8
 from forerun.export.loading import find_model
 from forerun.export.precision import DTYPES, choose_precision
 from forerun.export.staging import files_of, staged_export
@@ -62,6 +62,8 @@ def export_model(
 ) -> Json:
     """Return the size, speed and loss on the start of `text`, before and after the export."""
     model = find_model(name, listener)
+    if options.quantize and not options.gguf:
+        check_int8_suits(model.shape)
     if options.text_only or options.gguf:
         model = replace(model, unused=None)
     sample = _short_sample(read_items(text, model.tokenizer) if text else _builtin_text())

@@ -16,8 +16,12 @@ from torch import Tensor, nn
 
 from forerun.model.decoder import Block, Decoder
 from forerun.model.layers import FeedForward
-from forerun.model.moe import Experts
+from forerun.model.moe import Experts, Weights
 from forerun.model.scoring import Tokens
+
+
+def _project(projection: Weights, expert: int, x: Tensor) -> Tensor:
+    return F.linear(x, projection.weight[expert], None if projection.bias is None else projection.bias[expert])
 
 
 @torch.no_grad()
@@ -38,7 +42,7 @@ def measure_importance(decoder: Decoder, sequences: Iterable[Tokens]) -> dict[st
         x_rd, weights_r, counts_e = inputs
         counts, channels = counts_e.tolist(), []
         for expert, (x, weights) in enumerate(zip(x_rd.split(counts), weights_r.split(counts), strict=True)):
-            inner = F.silu(x @ experts.gate_proj.weight[expert].T) * (x @ experts.up_proj.weight[expert].T)
+            inner = experts.gating.gated(_project(experts.gate_proj, expert, x), _project(experts.up_proj, expert, x))
             down_norms = experts.down_proj.weight[expert].square().sum(0)
             channels.append((inner * weights[:, None]).square().sum(0) * down_norms)
         sums[name] += torch.stack(channels)

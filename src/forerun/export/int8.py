@@ -17,17 +17,22 @@ from torch import Tensor
 
 from forerun.arch.families import family_of, shape_of
 from forerun.arch.families.checkpoint_layout import loaded_tensors
-from forerun.arch.parameters import tensor_sizes
+from forerun.arch.families.tuned_config import with_dtype
+from forerun.arch.parameter_spec import HIDDEN_MATRICES
+from forerun.arch.parameters import parameter_specs
 from forerun.core.errors import InputError
 from forerun.core.hub import read_json_object
 from forerun.core.os_errors import quiet_libraries
 from forerun.data import Tokenizer
 from forerun.inference.stored_model import StoredModel
+from forerun.inference.transformers_model import load_in_transformers
 from forerun.job.shape import Shape
+from forerun.model.hf import joined, loaded_tensors_in, part_of
 from forerun.model.tensor_files import Parts
+from forerun.model.unused_parts import UnusedParts
+from forerun.model.weight_files import WeightFiles
 
 _WEIGHTS = "model.safetensors"
-_IN_BF16 = ("embed_tokens.weight", "lm_head.weight")
 
 
 @contextmanager
@@ -39,13 +44,21 @@ def quiet_transformers() -> Iterator[None]:
         yield
 
 
-def _contents(shape: Shape) -> dict[str, list[str]]:
-    """Map each stored tensor to those of ours whose rows are concatenated in it."""
-    return {tensor.names[0]: list(tensor.sizes) for tensor in loaded_tensors(shape, family_of(shape))}
+def check_int8_suits(shape: Shape) -> None:
+    family = family_of(shape)
+    if any(tensor.is_transposed for tensor in loaded_tensors(shape, family)):
+        raise InputError(
+            f"--quantize int8: {family.class_name} multiplies by its experts in a way that torchao's int8 weights do "
+            "not support. Give --out a .gguf name, or leave out --quantize."
+        )
 
 
 def write_int8(folder: Path, model: StoredModel) -> None:
-    """Write a plain folder, for its settings and its empty tensors, and replace the weights with quantized ones."""
+    """Write a plain folder, for its settings and its empty tensors, and replace the weights with quantized ones.
+
+    transformers renames and fuses tensors as it loads them, which it cannot do to quantized ones. So they are stored as
+    it holds them.
+    """
     from torchao.prototype.safetensors.safetensors_support import flatten_tensor_state_dict
     from torchao.quantization import Int8Tensor, Int8WeightOnlyConfig, PerRow
     from transformers import TorchAoConfig
@@ -55,18 +68,21 @@ def write_int8(folder: Path, model: StoredModel) -> None:
         empty = [name for name in file.keys() if 0 in file.get_slice(name).get_shape()]  # noqa: SIM118
         stored = {name: file.get_tensor(name).float() for name in empty}
     (folder / _WEIGHTS).unlink()
-    tensors = model.state_dict()
-    for hf_name, names in _contents(model.shape).items():
-        tensor = tensors[names[0]] if len(names) == 1 else torch.cat([tensors[name] for name in names], dim=-2)
-        if names[0] in _IN_BF16:
-            tensor = tensor.bfloat16()
-        elif tensor.ndim > 1 and not names[0].endswith("mlp.gate.weight"):
-            tensor = Int8Tensor.from_hp(tensor, PerRow())
-        stored[hf_name] = tensor
+    if model.unused:
+        stored |= {key: model.unused.files.read(key).clone() for key in model.unused.keys}
+    roles = {spec.name: spec.role for spec in parameter_specs(model.shape)}
+    for name, tensor in loaded_tensors_in(model.shape, folder).items():
+        values = joined(tensor, [model.read(ours, size) for ours, size in tensor.sizes.items()]).contiguous()
+        role = roles.get(next(iter(tensor.sizes)))
+        if role in ("embedding", "head"):
+            values = values.bfloat16()
+        elif role in HIDDEN_MATRICES:
+            values = Int8Tensor.from_hp(values, PerRow())
+        stored[name] = values
     flat, metadata = flatten_tensor_state_dict(stored)
     save_file(flat, folder / _WEIGHTS, metadata | {"format": "pt"})
     (folder / _WEIGHTS).chmod((folder / "config.json").stat().st_mode)  # safetensors makes it private
-    config = read_json_object(folder / "config.json") | {"torch_dtype": "float32"}
+    config = with_dtype(read_json_object(folder / "config.json"), "float32")
     config["quantization_config"] = TorchAoConfig(Int8WeightOnlyConfig(set_inductor_config=False)).to_dict()
     if model.shape.moe:
         config["experts_implementation"] = "eager"  # the grouped kernels do not support int8 weights
@@ -74,10 +90,7 @@ def write_int8(folder: Path, model: StoredModel) -> None:
 
 
 def open_in_transformers(folder: Path) -> Any:
-    from transformers import AutoModelForCausalLM
-
-    loaded: Any = AutoModelForCausalLM.from_pretrained(folder, use_safetensors=True, output_loading_info=True)
-    model, loading = loaded
+    model, loading = load_in_transformers(folder)
     if problems := {kind: sorted(names)[:3] for kind, names in loading.items() if names}:
         raise ValueError(problems)
     return model
@@ -91,22 +104,23 @@ def read_int8(folder: Path) -> StoredModel:
     if '"Int8WeightOnlyConfig"' not in json.dumps(quantization):
         raise InputError(f"{folder} is quantized in a way that Forerun does not read. Give the unquantized model.")
     shape = shape_of(config, str(folder / "config.json"))
-    sizes, places = tensor_sizes(shape), {name: item for item in _contents(shape).items() for name in item[1]}
+    places = {
+        ours: (name, tensor) for name, tensor in loaded_tensors_in(shape, folder).items() for ours in tensor.sizes
+    }
 
     @torch.no_grad()
     def load(parts: Parts) -> None:
         try:
-            for name, (tensor, _) in parts.items():
-                hf_name, names = places[name]
+            for ours, (destination, _) in parts.items():
+                name, tensor = places[ours]
                 with safe_open(folder / _WEIGHTS, framework="pt") as file:
-                    values = _dequantized(file, hf_name)
-                if len(names) > 1:
-                    values = values.split([sizes[one][-2] for one in names], dim=-2)[names.index(name)]
-                tensor.copy_(values.reshape(tensor.shape))
+                    values = _dequantized(file, name)
+                destination.copy_(part_of(tensor, ours, values.reshape(tensor.size)))
         except (OSError, SafetensorError, RuntimeError) as error:
             raise InputError(f"{folder / _WEIGHTS} cannot be read: {error}. Export or copy it again.") from error
 
-    return StoredModel(shape, Tokenizer.open(str(folder)), load)
+    unused = UnusedParts.among(folder, config, WeightFiles(folder, None), shape)
+    return StoredModel(shape, Tokenizer.open(str(folder)), load, unused=unused)
 
 
 def _dequantized(file: Any, name: str) -> Tensor:

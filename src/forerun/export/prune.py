@@ -1,5 +1,6 @@
 """Structured pruning: remove the least important layers, feed-forward channels and experts."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import accumulate
@@ -11,18 +12,21 @@ from torch import Tensor
 
 from forerun.arch import params_total
 from forerun.arch.families import family_of
+from forerun.arch.layers import LayerSpec, layer_specs
 from forerun.core.errors import InputError
 from forerun.data.readers.files import read_items
 from forerun.data.scored_tokens import Item, scored_text, tokenize_for_scoring
 from forerun.evaluate.loss import evaluate_texts
 from forerun.evaluate.reservoir import reservoir
 from forerun.export.importance import measure_importance
-from forerun.export.loading import open_model
-from forerun.inference.language_model import LanguageModel
+from forerun.export.loading import find_model, open_model
+from forerun.inference.language_model import LanguageModel, default_device
 from forerun.inference.model_formats import check_new_folder
 from forerun.job.data_spec import DataSpec
-from forerun.job.shape import Shape
+from forerun.job.shape import MoeShape, Shape, check_shape
+from forerun.model.block import Block
 from forerun.model.decoder import Decoder, empty_decoder
+from forerun.model.layers import FeedForward
 from forerun.runs.listener import Listener
 
 _CHANNEL_MULTIPLES = (32, 8, 1)  # quantization blocks and grouped GPU matmuls prefer the larger ones
@@ -69,18 +73,55 @@ def _pruned_widths(shape: Shape, amounts: PruneAmounts) -> tuple[Shape, int]:
         raise InputError("Say what to remove: --layers, --ffn or --experts, as in --ffn 25%.")
     if amounts.experts is not None and shape.moe is None:
         raise InputError("--experts: the model has no experts. Use --layers or --ffn.")
-    layers, moe = round(_removed("layers", amounts.layers, shape.layers)), shape.moe
-    width = moe.expert_hidden if moe else shape.ffn_hidden
+    layers = round(_removed("layers", amounts.layers, shape.layers))
+    width = shape.moe.expert_hidden if shape.moe else shape.ffn_hidden
     kept_fraction = 1 - _removed("ffn", amounts.ffn, width) / width
     if kept_fraction < 1:
-        shape = shape.model_copy(update={"ffn_hidden": _narrowed(shape.ffn_hidden, kept_fraction)})
-    if moe:
-        inner = _narrowed(moe.expert_hidden, kept_fraction) if kept_fraction < 1 else moe.expert_hidden
-        experts = moe.experts - round(_removed("experts", amounts.experts, moe.experts, max(2, moe.top_k)))
-        shared = moe.shared_hidden // moe.expert_hidden * inner
-        widths = {"experts": experts, "expert_hidden": inner, "shared_hidden": shared}
-        shape = shape.model_copy(update={"moe": moe.model_copy(update=widths)})
+        shape = _with_narrower_feed_forwards(shape, kept_fraction)
+    if amounts.experts is not None:
+        shape = _with_fewer_experts(shape, amounts.experts)
+    _refuse_too_few_layers(shape, layers)
     return shape, layers
+
+
+def _with_narrower_feed_forwards(shape: Shape, kept_fraction: float) -> Shape:
+    def beside(width: int, before: int, after: int) -> int:
+        """Some classes state a width as a multiple of another."""
+        return width // before * after if width % before == 0 else _narrowed(width, kept_fraction)
+
+    ffn_hidden = _narrowed(shape.ffn_hidden, kept_fraction)
+    keys: dict[str, object] = {"ffn_hidden": ffn_hidden}
+    if shape.shared_kv_ffn_hidden:
+        keys["shared_kv_ffn_hidden"] = beside(shape.shared_kv_ffn_hidden, shape.ffn_hidden, ffn_hidden)
+    if moe := shape.moe:
+        inner = _narrowed(moe.expert_hidden, kept_fraction)
+        widths = {"expert_hidden": inner, "shared_hidden": beside(moe.shared_hidden, moe.expert_hidden, inner)}
+        keys["moe"] = moe.model_copy(update=widths)
+    return shape.model_copy(update=keys)
+
+
+def _with_fewer_experts(shape: Shape, amount: str | float) -> Shape:
+    """Every group of experts loses as many."""
+    moe = shape.moe
+    assert moe is not None
+    groups = moe.groups or 1
+    min_per_group = max(moe.experts_scored_per_group, math.ceil(moe.top_k / (moe.top_groups or 1)))
+    removed = round(_removed("experts", amount, moe.experts, max(2, groups * min_per_group)))
+    if removed % groups:
+        raise InputError(
+            f"--experts {amount} would remove {removed:,} experts, which are in {groups} groups of one size. "
+            f"Remove a multiple of {groups}."
+        )
+    return shape.model_copy(update={"moe": moe.model_copy(update={"experts": moe.experts - removed})})
+
+
+def _refuse_too_few_layers(shape: Shape, removed: int) -> None:
+    removable = shape.layers - len(_kept_layers(shape, removed, list(range(shape.layers))))
+    if removable < removed:
+        raise InputError(
+            f"--layers: only {removable} of this model's {shape.layers} layers can be removed. It must keep a layer "
+            "with each kind of mixer, those whose keys and values others reuse, and any that its class requires."
+        )
 
 
 def _top_indices(scores: Tensor, count: int) -> Tensor:
@@ -88,12 +129,32 @@ def _top_indices(scores: Tensor, count: int) -> Tensor:
     return scores.topk(count, dim=-1).indices.sort(dim=-1).values
 
 
-def _kept_layers(shape: Shape, removed: int, importance: Mapping[str, Tensor]) -> list[int]:
-    scores = torch.stack([importance[f"layers.{layer}"] for layer in range(shape.layers)])
-    if shape.moe:  # keep one MoE layer, so that the model keeps its family
-        scores[shape.moe.dense_layers + int(scores[shape.moe.dense_layers :].argmax())] = torch.inf
-    kept: list[int] = _top_indices(scores, shape.layers - removed).tolist()
+def _kept_layers(shape: Shape, removed: int, least_important_first: list[int]) -> list[int]:
+    """Stops early if no further layer can go."""
+    kept = list(range(shape.layers))
+    for _ in range(removed):
+        choices = ([other for other in kept if other != layer] for layer in least_important_first if layer in kept)
+        kept = next((choice for choice in choices if _is_whole_model(shape, choice)), kept)
     return kept
+
+
+def _is_whole_model(shape: Shape, kept: list[int]) -> bool:
+    """Whether these layers work without the others, and can be exported."""
+    specs = layer_specs(shape)
+    lenders = {shape.kv_source_of(layer) for layer in kept} - {None}
+    has_every_mixer = {shape.mixer_of(layer) for layer in kept} == set(map(shape.mixer_of, range(shape.layers)))
+    has_experts = any(specs[layer].experts for layer in kept)
+    # A removed layer's factor on the stream moves to the layer before it, which the first does not have.
+    loses_factor = specs[0].has_scalar and kept[0] != 0
+    if loses_factor or not (has_every_mixer and lenders <= set(kept) and has_experts == bool(shape.moe)):
+        return False
+    smaller = _with_layers(shape, kept)
+    try:
+        check_shape(smaller)
+        family_of(smaller)
+    except InputError:
+        return False
+    return True
 
 
 def _with_layers(shape: Shape, kept: list[int]) -> Shape:
@@ -102,25 +163,62 @@ def _with_layers(shape: Shape, kept: list[int]) -> Shape:
     keys = {"layers": len(kept), "global_layers": global_layers, "nope_layers": nope_layers or None}
     if len(global_layers) == len(kept):
         keys |= {"window": 0, "global_layers": ()}
+    if shape.mixers:
+        keys["mixers"] = shape.mixers if len(shape.mixers) == 1 else tuple(map(shape.mixer_of, kept))
+    if shape.feed_forwards:
+        keys["feed_forwards"] = tuple(map(shape.feed_forward_of, kept))
+    sharing = sum(shape.kv_source_of(layer) is not None for layer in kept)
+    keys |= {"shared_kv_layers": sharing} if sharing else {"shared_kv_layers": None, "shared_kv_ffn_hidden": None}
     moe = shape.moe and shape.moe.model_copy(update={"dense_layers": sum(old < shape.moe.dense_layers for old in kept)})
     return shape.model_copy(update=keys | {"moe": moe})
 
 
-def _slice_tensor(name: str, tensor: Tensor, size: torch.Size, importance: Mapping[str, Tensor]) -> Tensor:
-    """Slice the original model's tensor `name` down to `size`."""
-    if tensor.shape == size:
-        return tensor
-    owner, _, kind = name.removesuffix(".weight").rpartition(".")
-    if tensor.ndim == 2 and kind.endswith("_proj"):
-        axis = int(kind == "down_proj")
-        return tensor.index_select(axis, _top_indices(importance[owner], size[axis]))
-    experts = f"{name.partition('.mlp.')[0]}.mlp.experts"
-    kept_e = _top_indices(importance[f"{experts}.whole"], size[0])
-    if tensor.ndim < 3:  # the router and its bias
-        return tensor[kept_e]
-    axis = 2 if kind == "down_proj" else 1
-    channels_ei = _top_indices(importance[experts][kept_e], size[axis])
-    return tensor[kept_e].take_along_dim(channels_ei.unsqueeze(3 - axis), axis)
+def _keep_channels(tensor: Tensor, size: torch.Size, scores: Tensor) -> Tensor:
+    """The channels lie along the dimension that shrinks."""
+    for dim, length in enumerate(size):
+        if length != tensor.shape[dim]:
+            tensor = tensor.index_select(dim, _top_indices(scores, length))
+    return tensor
+
+
+def _kept_experts(scores_e: Tensor, moe: MoeShape) -> Tensor:
+    groups = moe.groups or 1
+    by_group = scores_e.view(groups, -1)
+    firsts_g1 = torch.arange(groups, device=scores_e.device)[:, None] * by_group.shape[1]
+    return (firsts_g1 + _top_indices(by_group, moe.experts // groups)).flatten()
+
+
+def _narrowed_tensors(old: Block, new: Block, spec: LayerSpec, importance: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors of `old` at the sizes of `new`, whose spec is given. Names are relative to the block."""
+    tensors = old.state_dict()
+    sizes = {name: tensor.shape for name, tensor in new.state_dict().items()}
+    narrowed = {}
+    for owner, module in old.named_modules():
+        if isinstance(module, FeedForward):
+            for name, tensor in module.state_dict(prefix=f"{owner}.").items():
+                narrowed[name] = _keep_channels(tensor, sizes[name], importance[owner])
+    if spec.experts:
+        owner = f"{spec.experts.module_name}.experts"
+        kept_e = _kept_experts(importance[f"{owner}.whole"], spec.experts.moe)
+        for name in (parameter.name for parameter in spec.parameters() if parameter.per_expert):
+            experts = (_keep_channels(tensors[name][one], sizes[name][1:], importance[owner][one]) for one in kept_e)
+            narrowed[name] = torch.stack(list(experts))
+        # What else shrinks is the router's, and has an entry for each expert.
+        for name, tensor in tensors.items():
+            if name not in narrowed and tensor.shape != sizes[name]:
+                narrowed[name] = tensor[kept_e]
+    return tensors | narrowed
+
+
+def _outer_tensors(decoder: Decoder, kept: list[int]) -> dict[str, Tensor]:
+    tensors = {name: tensor for name, tensor in decoder.state_dict().items() if not name.startswith("layers.")}
+    if embeddings := decoder.layer_embeddings:
+        by_layer = (decoder.shape.layers, embeddings.dim)
+        tensors["layer_embeddings.table.weight"] = embeddings.table.weight.unflatten(1, by_layer)[:, kept].flatten(1)
+        tensors["layer_embeddings.projection.weight"] = embeddings.projection.weight.unflatten(0, by_layer)[
+            kept
+        ].flatten(0, 1)
+    return tensors
 
 
 @torch.no_grad()
@@ -129,13 +227,23 @@ def prune_decoder(
 ) -> tuple[Decoder, list[int]]:
     """Return the pruned decoder and the indices of the layers that it keeps."""
     narrowed, removed = _pruned_widths(decoder.shape, amounts)
-    kept = _kept_layers(decoder.shape, removed, importance)
+    layers = range(narrowed.layers)
+    kept = _kept_layers(narrowed, removed, sorted(layers, key=lambda layer: float(importance[f"layers.{layer}"])))
     shape = _with_layers(narrowed, kept)
     family_of(shape)
-    smaller, tensors = empty_decoder(shape, decoder.norm.weight.device), decoder.state_dict()
-    for name, tensor in smaller.state_dict().items():
-        old_name = re.sub(r"(?<=^layers\.)\d+", lambda layer: str(kept[int(layer[0])]), name)
-        tensor.copy_(_slice_tensor(old_name, tensors[old_name], tensor.shape, importance))
+    smaller = empty_decoder(shape, decoder.norm.weight.device)
+    smaller.load_state_dict(_outer_tensors(decoder, kept), strict=False)
+    ends = [*kept[1:], narrowed.layers]
+    for block, spec, old, end in zip(smaller.blocks.values(), layer_specs(shape), kept, ends, strict=True):
+        prefix = f"layers.{old}."
+        own_scores = {
+            name.removeprefix(prefix): scores for name, scores in importance.items() if name.startswith(prefix)
+        }
+        block.load_state_dict(_narrowed_tensors(decoder.blocks[old], block, spec, own_scores))
+        for following in range(old + 1, end):
+            factor = decoder.blocks[following].layer_scalar
+            if block.layer_scalar is not None and factor is not None:
+                block.layer_scalar *= factor
     return smaller, kept
 
 
@@ -162,9 +270,10 @@ def prune_model(
     name: str, text: DataSpec, amounts: PruneAmounts, tokens: int, out: Path, listener: Listener
 ) -> dict[str, Any]:
     check_new_folder(out)
-    model = open_model(name, listener)
-    shape = model.decoder.shape
+    stored = find_model(name, listener)
+    shape = stored.shape
     _pruned_widths(shape, amounts)
+    model = LanguageModel(stored.decoder(default_device()), stored.tokenizer)
     passages = _sample(read_items(text, model.tokenizer), tokens)
     if len(passages) < 2:
         raise InputError(f"--text is too short to hold out a part. Give over {_PASSAGE_CHARACTERS:,} characters.")
@@ -181,7 +290,7 @@ def prune_model(
 
     decoder, kept = prune_decoder(model.decoder, amounts, measure_importance(model.decoder, with_progress()))
     before = evaluate_texts(model, scored, listener)
-    LanguageModel(decoder, model.tokenizer).export(out)
+    LanguageModel(decoder, model.tokenizer).export(out, stored.unused and stored.unused.towers_only(shape))
     del model, decoder
     written = open_model(str(out), listener)
     return {

@@ -10,7 +10,13 @@ from torch import Tensor
 
 from forerun.arch.families import config_of, family_in
 from forerun.arch.families.base import Family
-from forerun.arch.families.checkpoint_layout import ClassTensor, Size, absent_shared_experts, class_tensors
+from forerun.arch.families.checkpoint_layout import (
+    ClassTensor,
+    Size,
+    absent_shared_experts,
+    class_tensors,
+    loaded_tensors,
+)
 from forerun.arch.families.config_keys import readable_quantization
 from forerun.arch.families.tuned_config import tuned_config, with_dtype, with_token_ids
 from forerun.arch.families.wrappers import text_name_of, wrapped_name_of, wrapper_of
@@ -136,6 +142,15 @@ def joined(tensor: ClassTensor, ours: list[Tensor]) -> Tensor:
     return values.mT if tensor.is_transposed else values
 
 
+def part_of(tensor: ClassTensor, ours: str, values: Tensor) -> Tensor:
+    """The inverse of `joined`, for one of our tensors."""
+    values = values.mT if tensor.is_transposed else values
+    if tensor.added_dim is not None:
+        values = values.squeeze(tensor.added_dim)
+    rows = tensor.rows_of(ours, slice(0, tensor.sizes[ours][tensor.row_dim]))
+    return values[:, rows] if tensor.per_expert else values[rows]
+
+
 def _pieces(tensor: ClassTensor, read: Callable[[str, Size], Tensor], dtype: torch.dtype) -> Iterator[Tensor]:
     """Its values in order. Experts are joined one by one, so that no second copy of them all is made."""
     ours = [read(name, size).to("cpu", dtype) for name, size in tensor.sizes.items()]
@@ -201,11 +216,13 @@ def _entries(
         yield _Entry((name,), size, dtype, ())
 
 
-def tensor_contents(shape: Shape, folder: Path) -> dict[str, list[str]]:
-    """Map the tensors of a folder's class, as transformers names them once loaded, to those of ours that they join."""
+def loaded_tensors_in(shape: Shape, folder: Path) -> dict[str, ClassTensor]:
+    """The text model's tensors in the class of a folder, under the names that transformers has once it is loaded."""
     config = read_json_object(folder / "config.json")
-    family = family_in(config)
-    return {
-        wrapped_name_of(tensor.names[0]) if wrapper_of(config) else tensor.names[0]: list(tensor.sizes)
-        for tensor in class_tensors(shape, family, family.loaded_expert_storage)
-    }
+    tensors = loaded_tensors(shape, family_in(config))
+    return {wrapped_name_of(tensor.names[0]) if wrapper_of(config) else tensor.names[0]: tensor for tensor in tensors}
+
+
+def tensor_contents(shape: Shape, folder: Path) -> dict[str, list[str]]:
+    """Map each of `loaded_tensors_in` to the names of our tensors that it joins."""
+    return {name: list(tensor.sizes) for name, tensor in loaded_tensors_in(shape, folder).items()}

@@ -6,6 +6,7 @@ then padded to the highest rank, since vLLM and llama.cpp read neither `rank_pat
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -16,15 +17,16 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from forerun.arch.layers import expert_layers
+from forerun.arch.families.checkpoint_layout import ClassTensor
+from forerun.arch.families.wrappers import LOADED_DECODER_PREFIX, wrapper_of
 from forerun.arch.parameter_spec import ParameterSpec
 from forerun.arch.parameters import parameter_specs
 from forerun.core.errors import InputError
-from forerun.core.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_on_hub
+from forerun.core.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_on_hub, read_json_object
 from forerun.core.weights_checksum import BLANK_CHECKSUM, write_checksum
 from forerun.job.lora_spec import LoraSpec
 from forerun.job.shape import Shape
-from forerun.model.hf import tensor_contents
+from forerun.model.hf import loaded_tensors_in, tensor_contents
 from forerun.model.lora import Read
 from forerun.model.tensor_files import write_safetensors
 
@@ -32,11 +34,12 @@ from forerun.model.tensor_files import write_safetensors
 class _Target(NamedTuple):
     name: str  # of a module, or of a parameter that stacks experts
     key: str  # in PEFT's file
-    parts: list[ParameterSpec]  # Forerun's weights in it, in the order of its rows
+    tensor: ClassTensor
+    parts: list[ParameterSpec]  # Forerun's weights in it
 
     @property
     def has_experts(self) -> bool:
-        return self.parts[0].role == "experts"
+        return self.tensor.per_expert
 
     @property
     def factor_keys(self) -> list[str]:
@@ -54,30 +57,24 @@ class _Block(NamedTuple):
 
 
 def _adapter_names(weight: ParameterSpec) -> tuple[str, str]:
-    module = weight.name.removesuffix(".weight")
-    return f"{module}.lora_A", f"{module}.lora_B"
+    return f"{weight.module}.lora_A", f"{weight.module}.lora_B"
 
 
 def _targets(shape: Shape, base: Path, specs: dict[str, ParameterSpec]) -> Iterator[_Target]:
-    def is_adapted(names: list[str]) -> bool:
-        return any(
-            name in specs and specs[name].is_matrix and _adapter_names(specs[name])[0] in specs for name in names
-        )
-
-    for theirs, ours in tensor_contents(shape, base).items():
-        if is_adapted(ours) and specs[ours[0]].role != "experts":
-            yield _Target(module := theirs.removesuffix(".weight"), module, [specs[name] for name in ours])
-    for layer in expert_layers(shape):
-        module = f"layers.{layer}.mlp.experts"
-        gate, up, down = (f"{module}.{name}_proj.weight" for name in ("gate", "up", "down"))
-        stacks = [
-            (name, ours) for name, ours in (("gate_up_proj", [gate, up]), ("down_proj", [down])) if is_adapted(ours)
-        ]
+    stacks_by_module: dict[str, list[_Target]] = defaultdict(list)
+    for name, tensor in loaded_tensors_in(shape, base).items():
+        parts = [specs[ours] for ours in tensor.sizes if ours in specs]
+        if not any(part.is_matrix and _adapter_names(part)[0] in specs for part in parts):
+            continue
+        module = name.rpartition(".")[0]
+        if tensor.per_expert:
+            stacks_by_module[module].append(_Target(name, module, tensor, parts))
+        else:
+            yield _Target(module, module, tensor, parts)
+    for stacks in stacks_by_module.values():
         # PEFT wraps the module once for each parameter, so the first ends up innermost.
-        for depth, (name, ours) in enumerate(reversed(stacks)):
-            yield _Target(
-                f"model.{module}.{name}", f"model.{module}" + ".base_layer" * depth, [specs[one] for one in ours]
-            )
+        for depth, target in enumerate(reversed(stacks)):
+            yield target._replace(key=target.key + ".base_layer" * depth)
 
 
 def _joined_rank(target: _Target, specs: dict[str, ParameterSpec]) -> int:
@@ -94,16 +91,14 @@ def _joined_sizes(target: _Target, rank: int) -> tuple[tuple[int, int], tuple[in
 
 def _blocks(target: _Target, specs: dict[str, ParameterSpec], lora: LoraSpec) -> Iterator[_Block]:
     first_rank = 0
-    first_row = 0
     for part in target.parts:
         name_a, name_b = _adapter_names(part)
-        rows = slice(first_row, first_row + part.size[-2])
+        rows = target.tensor.rows_of(part.name, slice(0, part.size[-2]))
         if name_a in specs:
             own_rank = specs[name_a].size[-2]
             ranks = slice(first_rank, first_rank + own_rank)
             yield _Block(specs[name_a], specs[name_b], ranks, rows, lora.rank / own_rank)
             first_rank = ranks.stop
-        first_row = rows.stop
 
 
 def _joined(
@@ -121,15 +116,28 @@ def _joined(
     return a, b
 
 
-def _target_keys(shape: Shape, targets: list[_Target]) -> dict[str, list[str]]:
-    modules = set[str]()
-    parameters = set[str]()
-    for target in targets:
-        # A short name would also match a vision tower's layers, or the experts beside a dense layer.
-        is_ambiguous = shape.moe or not target.name.startswith("model.layers.")
-        name = target.name if is_ambiguous else target.name.rpartition(".")[2]
-        (parameters if target.has_experts else modules).add(name)
-    return {"target_modules": sorted(modules)} | ({"target_parameters": sorted(parameters)} if parameters else {})
+def _target_keys(shape: Shape, base: Path, targets: list[_Target]) -> dict[str, list[str]]:
+    """PEFT adapts every module whose name ends in one of these, so the last part is used alone only if it is safe."""
+    modules = {target.name for target in targets if not target.has_experts}
+    others = {name.rpartition(".")[0] for name in tensor_contents(shape, base)} - modules
+    prefix = _optional_prefix(base)
+    ambiguous = {name.rpartition(".")[2] for name in others}
+
+    def shortened(module: str) -> str:
+        last_part = module.rpartition(".")[2]
+        # It might also match a vision tower's layers, and PEFT takes gate_proj and the like to mean the experts too.
+        is_safe = module.startswith("model.layers.") and not shape.moe and last_part not in ambiguous
+        return last_part if is_safe else module.removeprefix(prefix)
+
+    parameters = sorted(target.name.removeprefix(prefix) for target in targets if target.has_experts)
+    keys = {"target_modules": sorted(set(map(shortened, modules)))}
+    return keys | {"target_parameters": parameters} if parameters else keys
+
+
+def _optional_prefix(base: Path) -> str:
+    """The start of the modules' names that they have in only one of the classes in which transformers loads `base`."""
+    wrapper = wrapper_of(read_json_object(base / "config.json"))
+    return LOADED_DECODER_PREFIX if wrapper and wrapper.loads_as_text_class else ""
 
 
 def _trained_tables(shape: Shape, base: Path, specs: dict[str, ParameterSpec]) -> dict[str, ParameterSpec]:
@@ -190,12 +198,13 @@ def write_adapter(shape: Shape, read: Read, folder: Path, base: Path, base_name:
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
-        **_target_keys(shape, targets),
+        **_target_keys(shape, base, targets),
         "rank_pattern": {},
         "alpha_pattern": {},
     }
     if tables:
-        config["trainable_token_indices"] = dict.fromkeys(tables, lora.token_ids)
+        prefix = _optional_prefix(base)
+        config["trainable_token_indices"] = {module.removeprefix(prefix): lora.token_ids for module in tables}
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
 
 

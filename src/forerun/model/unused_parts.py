@@ -19,7 +19,7 @@ from forerun.arch.families.wrappers import is_unused_tensor, text_name_of, wrapp
 from forerun.core.hub import PROCESSOR_FILES, fetch_processor_files, read_json_object, weights_folder
 from forerun.job.shape import Shape
 from forerun.model.tensor_files import SAFETENSORS_DTYPES, write_safetensors
-from forerun.model.weight_files import Size, WeightFiles
+from forerun.model.weight_files import WeightFiles
 
 _PREDICTION_LAYER_KEYS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
 
@@ -36,19 +36,18 @@ class UnusedParts:
         """`name` is a model, or a folder that `save` wrote. A plain text model has none."""
         folder = weights_folder(name)
         config = read_json_object(folder / "config.json")
-        files = WeightFiles(folder, readable_quantization(config))
-        family = family_in(config)
-        keys = tuple(key for key in files.sizes if is_unused_tensor(key, config, family, shape))
         if wrapper_of(config):
             fetch_processor_files(name)
-        elif not keys:
+        return cls.among(folder, config, WeightFiles(folder, readable_quantization(config)), shape)
+
+    @classmethod
+    def among(cls, folder: Path, config: Config, files: WeightFiles, shape: Shape) -> Self | None:
+        family = family_in(config)
+        keys = tuple(key for key in files.sizes if is_unused_tensor(key, config, family, shape))
+        if not (keys or wrapper_of(config)):
             return None
         processor_files = tuple(folder / file for file in PROCESSOR_FILES if (folder / file).is_file())
         return cls(without_quantization(config), files, keys, processor_files)
-
-    @property
-    def sizes(self) -> dict[str, Size]:
-        return {key: self.files.sizes[key] for key in self.keys}
 
     @property
     def dtypes(self) -> dict[str, torch.dtype]:

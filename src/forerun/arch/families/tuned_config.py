@@ -23,7 +23,8 @@ def tuned_config(original: Config, shape: Shape) -> Config:
         if config_of(shape_of(config, "config.json")) == wanted:
             return config
     # The original's text class cannot describe the change.
-    return _with_text(original, wanted)
+    token_ids = {key: value for key, value in text_config_of(original).items() if key.endswith("_token_id")}
+    return _with_text(original, wanted | token_ids)
 
 
 def _without_own_code(config: Config) -> Config:

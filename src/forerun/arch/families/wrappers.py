@@ -21,6 +21,7 @@ class Wrapper(NamedTuple):
     class_name: str
     text_model_type: str  # for a `text_config` that names none
     ties_by_default: bool = False  # whatever its `text_config` says
+    loads_as_text_class: bool = False  # AutoModelForCausalLM builds the text model alone, and no tower has `layers`
 
 
 WRAPPERS = {
@@ -28,8 +29,8 @@ WRAPPERS = {
     "gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text", ties_by_default=True),
     "kimi_k25": Wrapper("Kimi_K25ForConditionalGeneration", "deepseek_v3"),
     "mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral"),
-    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
-    "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
+    "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text", loads_as_text_class=True),
+    "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", loads_as_text_class=True),
 }
 
 

@@ -1,0 +1,65 @@
+"""Pruning removes what does nothing, in every kind of layer, and leaves a model that transformers computes."""
+
+import pytest
+import torch
+from checkpoint_forms import SHAPES, open_original_class
+from helpers import random_tokens, tiny_model
+from test_transformers import assert_same_logits, export
+
+from forerun.core.errors import InputError
+from forerun.export.importance import measure_importance
+from forerun.export.prune import PruneAmounts, prune_decoder
+from forerun.model.layers import FeedForward
+from forerun.model.moe import Experts
+
+TOKENS = random_tokens(4, 40)
+FAMILIES = ["gemma4 edge", "gemma4 experts", "gpt_oss"]
+
+
+def pruned(model, **amounts):
+    return prune_decoder(model, PruneAmounts(**amounts), measure_importance(model, TOKENS.numpy()))
+
+
+@torch.no_grad()
+def assert_same_outputs(one, other):
+    torch.testing.assert_close(one(TOKENS).value, other(TOKENS).value, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("variant", FAMILIES)
+def test_channels_without_an_output_are_the_ones_removed(variant):
+    model = tiny_model(**SHAPES[variant])
+    for module in model.modules():
+        if isinstance(module, FeedForward | Experts):
+            module.down_proj.weight.data[..., ::2] = 0
+    smaller, _ = pruned(model, ffn="50%")
+    assert smaller.shape.ffn_hidden == model.shape.ffn_hidden // 2
+    assert_same_outputs(smaller, model)
+
+
+def test_an_expert_that_is_never_chosen_is_the_one_removed():
+    model = tiny_model(**SHAPES["gpt_oss"])
+    for layer, block in model.blocks.items():
+        block.mlp.gate.bias.data[layer] = -100
+    assert_same_outputs(pruned(model, experts=1)[0], model)
+
+
+def test_a_layer_that_only_scales_the_stream_is_removed_with_its_embeddings():
+    model = tiny_model(**SHAPES["gemma4 edge"])
+    idle = model.blocks[2]
+    for norm in (idle.attention_output_norm, idle.mlp_output_norm, idle.post_per_layer_input_norm):
+        norm.weight.data.zero_()
+    idle.layer_scalar.fill_(0.5)
+    smaller, kept = pruned(model, layers=1)
+    assert kept == [0, 1, 3, 4]
+    assert_same_outputs(smaller, model)
+    with pytest.raises(InputError, match="only 3 of this model's 5 layers can be removed"):
+        pruned(model, layers=4)
+
+
+@pytest.mark.parametrize("variant", FAMILIES)
+def test_transformers_computes_the_pruned_model(variant, tmp_path):
+    model = tiny_model(**SHAPES[variant])
+    moe = model.shape.moe
+    smaller, _ = pruned(model, layers=1, ffn="25%", experts=moe and (moe.groups or 1))
+    export(smaller, tmp_path)
+    assert_same_logits(smaller, open_original_class(tmp_path))
