@@ -38,6 +38,7 @@ class Mesh:
         self.expert_shards = self._axis(lambda p: (p.pp, p.tp, p.dp % ep, copy(p, True)))
         # Ranks that hold the same shard of a weight.
         self.copies = self._axis(lambda p: (p.pp, p.tp, shard(p)))
+        self.copies_across_tp = self._axis(lambda p: (p.pp, shard(p)))
         self.unsplit_copies = self._axis(lambda p: p.pp)
         self.expert_copies = self._axis(lambda p: (p.pp, p.tp, p.dp % ep, shard(p, True)))
         # Ranks whose shards make up one matrix.

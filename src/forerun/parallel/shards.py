@@ -83,6 +83,9 @@ def parameter_shard(
     layout = mesh.layout
     if weight.role == "experts":
         copies, peers = mesh.expert_copies, mesh.expert_matrix if shard_dim(weight, layout) else mesh.tp
+    elif weight.sharded and weight.tp_dim is None:
+        copies = mesh.copies_across_tp
+        peers = mesh.shards
     else:
         copies, peers = mesh.copies if weight.sharded else mesh.unsplit_copies, mesh.matrix
     boxes = (held_box(weight, layout, layout.place_of(rank)) for rank in peers.ranks)
