@@ -39,12 +39,13 @@ def feed_forward_slices(shape: Shape, layout: Layout, micro_batch_tokens: int) -
 def saved_values(layer: LayerSpec) -> Saved:
     # A second norm in each half keeps one more input, which tensor parallelism splits as it does the inner values.
     second_norm = layer.hidden if layer.has_pre_norms and layer.has_post_norms else 0
-    mixer = layer.mixer.saved_values + second_norm if layer.mixer else 0
+    around_part = second_norm + (layer.streams - 1) * layer.hidden
+    mixer = layer.mixer.saved_values + around_part if layer.mixer else 0
     around_embedding = 2 * layer.hidden + 3 * layer.embedding_dim if layer.embedding_dim else 0
     part = layer.feed_forward
     if part is None:
         return Saved(layer.hidden, mixer, 0, 0, 0)
     if isinstance(part, MlpSpec):
-        return Saved(layer.hidden, mixer, part.saved_values + second_norm + around_embedding, 0, 0)
-    shared = part.shared_saved_values + second_norm + around_embedding
+        return Saved(layer.hidden, mixer, part.saved_values + around_part + around_embedding, 0, 0)
+    shared = part.shared_saved_values + around_part + around_embedding
     return Saved(layer.hidden, mixer, shared, part.routed_saved_values, part.routing_saved_values)

@@ -8,6 +8,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from forerun.arch.families import shape_of
+from forerun.arch.resizing import set_layers
 from forerun.core.errors import InputError
 from forerun.core.hub import LORA_RECORD, config_file, is_lora_model, is_run, read_json_object, run_without_export
 from forerun.job.load import Table, differences, overlay, validate_job
@@ -96,19 +97,14 @@ def _adapt(base: Table, given: Table) -> None:
     if "experts" in given_moe and not given_moe.keys() & {"groups", "top_groups"}:
         for key in ("groups", "top_groups"):
             base.get("moe", {}).pop(key, None)
-    if "shared_kv_layers" in base and "layers" in given:
-        _keep_share_of_shared_kv(base, given["layers"])
-    for key in base.keys() & {"global_layers", "nope_layers"}:
-        base[key] = [layer for layer in base[key] if layer < given.get("layers", layer + 1)]
-
-
-def _keep_share_of_shared_kv(base: Table, layers: int) -> None:
-    """The layers up to the first global one keep their own keys and values, since the others have none to reuse."""
-    min_lending_layers = base.get("global_every") or min(base.get("global_layers") or [0]) + 1
-    base["shared_kv_layers"] = min(base["shared_kv_layers"] * layers // base["layers"], layers - min_lending_layers)
-    if base["shared_kv_layers"] < 1:
-        del base["shared_kv_layers"]
-        base.pop("shared_kv_ffn_hidden", None)
+    if given.keys() & {"global_every", "global_layers"}:
+        base.pop("global_every", None)
+        base.pop("global_layers", None)
+        base |= {key: given[key] for key in given.keys() & {"global_every", "global_layers"}}
+    if "layers" in given:
+        set_layers(base, given["layers"])
+    if "global_every" in given:
+        base.pop("global_layers", None)
 
 
 def _drop_other_scaling(base: Table, given: Table) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from forerun.arch import params_total
+from forerun.arch.layout_rules import mixers_of
 from forerun.job.layout import Layout
 from forerun.job.resolved import TrainerName
 from forerun.job.schema import StateDtype
@@ -56,7 +57,15 @@ def features(workload: Workload, layout: Layout) -> list[str]:
     """List what the run has that changes its kernels or its traffic."""
     shape = workload.shape
     present = {
-        "latent attention": shape.latent_attention,
+        **{mixer.title: mixer.title != "attention" for mixer in mixers_of(shape)},
+        "chunked attention": shape.chunked_attention,
+        "values narrower than keys": shape.value_head_dim,
+        "wider heads in global layers": shape.global_head_dim,
+        "shared keys and values": shape.shared_kv_layers,
+        "per-layer embeddings": shape.per_layer_embedding_dim,
+        "latent experts": shape.moe and shape.moe.latent_hidden,
+        "hyper-connections": shape.residual_streams,
+        "multi-token prediction": shape.mtp_layers,
         "sliding window": 0 < shape.window < workload.seq_len,
         "LoRA": shape.lora,
         "teacher": workload.teacher,

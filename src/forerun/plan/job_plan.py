@@ -10,6 +10,7 @@ from forerun.job.resolved import ResolvedJob, TrainerName
 from forerun.job.schema import Job
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.grid import best_starts, means
+from forerun.plan.left_out import left_out_of
 from forerun.plan.predict import predict
 from forerun.plan.records import Change, Plan
 from forerun.plan.resolve.target_cluster import PlannedJob, planned_job
@@ -36,13 +37,15 @@ def finished_plan(job: ResolvedJob, planned: PlannedJob, advise: bool = True) ->
     plan = predict(
         job, planned.hardware, planned.calibration, advise, not given.train.checkpoint_every, Path() if advise else None
     )
-    launch = _launch(job, plan, planned) if advise else None
+    left_out = left_out_of(given.model)
+    launch = _launch(job, plan, planned, left_out) if advise else None
     if launch:
         notes += omissions(job, plan.reliability.checkpoint_every_steps)
     name = given.model.like or given.model.weights
     return plan.model_copy(
         update={
             "model": name and _without_folders(name),
+            "left_out": left_out,
             "launch": launch,
             "smallest_change": plan.smallest_change and _priced(plan.smallest_change, planned),
             "starts": best_starts(planned.grid, 24 * plan.days, plan.energy_mwh) if planned.grid else None,
@@ -56,7 +59,7 @@ def _without_folders(name: str) -> str:
     return (path.parent.name if path.name == "config.json" else path.name) if path.is_absolute() else name
 
 
-def _launch(job: ResolvedJob, plan: Plan, planned: PlannedJob) -> str | None:
+def _launch(job: ResolvedJob, plan: Plan, planned: PlannedJob, left_out: tuple[str, ...]) -> str | None:
     trainer, accelerator = other_trainer(job.trainer), planned.hardware.accelerator
     if trainer is None or not plan.fits or trainer.refusal(job, accelerator):
         return None
@@ -64,7 +67,9 @@ def _launch(job: ResolvedJob, plan: Plan, planned: PlannedJob) -> str | None:
     stages = stage_layers(job.shape, job.layout.stages, job.train.seq_len)
     gpus_per_node = min(planned.hardware.gpus_per_node, job.layout.ranks)
     reliability = plan.reliability
-    return trainer.launch(job, stages, gpus_per_node, reliability.checkpoint_every_steps, reliability.saves_async)
+    return trainer.launch(
+        job, stages, gpus_per_node, reliability.checkpoint_every_steps, reliability.saves_async, left_out
+    )
 
 
 def _priced(change: Change, planned: PlannedJob) -> Change:

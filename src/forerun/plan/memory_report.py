@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from forerun.arch import state_bytes
 from forerun.arch.layers import untrainable_features
 from forerun.arch.memory import outer_state_bytes
+from forerun.arch.parameters import counted_specs
 from forerun.job.resolved import ResolvedJob
 from forerun.plan.checkpoints import checkpoint_size_bytes
 from forerun.plan.disk import disk_use, with_local_files
@@ -60,7 +61,7 @@ def memory_fields(
     copy = _copy_bytes(job, estimator) * (saves.midway > 0 and memory.copies_checkpoints)
     items = host._asdict() | {"outer_state": outer * (not outer_on_disk), "checkpoint_copy": copy}
     # Weights are made, imported and exported a tensor at a time.
-    tensor = 4.0 * shape.hidden * max(shape.vocab, shape.moe.experts * shape.moe.expert_hidden if shape.moe else 0)
+    tensor = 4.0 * max(spec.count for _, spec in counted_specs(shape))
     tensor += ranks_here * footprint.device.teacher * (not hardware.is_cpu)  # which comes through the host whole
     passing = ranks_here * (footprint.device.uncertain - footprint.device.buffers) * hardware.is_cpu
     training = sum(items.values()) - copy

@@ -86,6 +86,7 @@ class Plan(Record):
 
     format_version: int = FORMAT_VERSION
     model: str | None = None  # its name, if it has one
+    left_out: tuple[str, ...] = ()  # the parts of the published model that are not planned
     trainer: str = "forerun"  # whose speed and memory were priced
     trainer_measured: bool = False  # on this accelerator: in a published run, a calibration or Forerun's benchmarks
     trainer_only_benchmarked: bool = False  # only in the last

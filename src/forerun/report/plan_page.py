@@ -26,7 +26,10 @@ def _images(plots: Mapping[str, Axes | Literal[False] | None]) -> dict[str, str]
 def _summary(plan: Json) -> str:
     run = f"Training {plan_view.model_text(plan)} on {units.compact(plan['tokens'])} tokens"
     if plan_view.is_refused(plan):
-        return f"{run} with {plan_view.hardware_text(plan)} cannot be run as planned. {plan['cannot_run']}"
+        estimate = (
+            f" A trainer that can run it should take about {plan_view.days(plan['days'])}." if plan["fits"] else ""
+        )
+        return f"{run} with {plan_view.hardware_text(plan)} cannot be run as planned. {plan['cannot_run']}{estimate}"
     if not plan["fits"]:
         return f"{run} does not fit in the memory of {plan_view.hardware_text(plan)}."
     cost = f" and cost about {units.money(float(f'{plan_cost:.3g}'))}" if (plan_cost := plan["cost"]) else ""

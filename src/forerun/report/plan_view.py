@@ -200,12 +200,13 @@ def setup(plan: Json) -> Rows:
     basis = f"{plan['basis']} ({'; '.join(plan['basis_reasons'])}). Ranges are 80% prediction intervals."
     return [
         ("Job", f"{model_text(plan)}, {units.compact(plan['tokens'])} tokens in {plan['steps']:,} steps of {batch}"),
+        *([("Left out", "; ".join(plan["left_out"]))] if plan.get("left_out") else []),
         ("Layout", f"{hardware_text(plan)}: {layout_text(plan)}"),
         *[("Speed", speed)] * plan["fits"],
         *([("Network", _network_text(plan["network"]))] if plan["network"] else []),
         *_starts(plan["starts"]),
         ("Trainer", trainer_text(plan)),
-        *[("Basis", basis)] * plan["fits"],
+        *([("Basis", basis)] if plan["fits"] else []),
     ]
 
 

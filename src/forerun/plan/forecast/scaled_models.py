@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from forerun.arch import flops_per_token
 from forerun.arch.families import family_of
+from forerun.arch.resizing import set_layers
 from forerun.core.errors import InputError
 from forerun.job.load import Table
 from forerun.job.schema import ModelSpec
@@ -17,23 +18,39 @@ def model_of_width(given: ModelSpec, shape: Shape, hidden: int) -> Table:
     """`given` has its preset expanded, and completes to `shape`. Keys that it leaves unset follow their own rules."""
     keys, factor = given.model_dump(mode="json", exclude_none=True, exclude={"like"}), hidden / shape.hidden
     keys["hidden"] = hidden
-    for table, key in (
-        (keys, "ffn_hidden"),
-        *((keys.get("moe", {}), key) for key in ("expert_hidden", "shared_hidden")),
-    ):
+    _scale_widths(keys, ("ffn_hidden",), factor)
+    _scale_widths(keys.get("moe", {}), ("expert_hidden", "shared_hidden"), factor)
+    if shape.shared_kv_ffn_hidden:
+        ffn_hidden = keys.get("ffn_hidden", 3 * hidden)
+        keys["shared_kv_ffn_hidden"] = ffn_hidden * shape.shared_kv_ffn_hidden // shape.ffn_hidden
+    if shape.latent_attention:
+        keys["latent_attention"] = shape.latent_attention.model_dump(exclude_none=True)
+        _scale_widths(keys["latent_attention"], ("query_rank", "kv_rank"), factor)
+    if delta_net := shape.delta_net:
+        key_heads, value_heads = _scaled_heads(delta_net.key_heads, delta_net.value_heads, factor)
+        keys["delta_net"] = delta_net.model_dump() | {"key_heads": key_heads, "value_heads": value_heads}
+    if keys.keys() & {"heads", "kv_heads", "head_dim"}:
+        kv_heads, heads = _scaled_heads(shape.kv_heads, shape.heads, factor)
+        keys |= {"heads": heads, "kv_heads": kv_heads, "head_dim": shape.head_dim}
+        if shape.global_kv_heads:
+            keys["global_kv_heads"] = math.gcd(heads, max(1, heads * shape.global_kv_heads // shape.heads))
+    if "layers" in keys:  # depth grows with width as in Forerun's default shapes
+        set_layers(keys, max(min(2, shape.layers), round(shape.layers * factor**0.75)))
+    return keys
+
+
+def _scale_widths(table: Table, keys: tuple[str, ...], factor: float) -> None:
+    for key in keys:
         if table.get(key):
             table[key] = 8 * max(1, round(table[key] * factor / 8))
-    if keys.keys() & {"heads", "kv_heads", "head_dim"}:
-        group, heads = shape.heads // shape.kv_heads, max(1, round(shape.heads * factor))
-        keys["kv_heads"] = max(1, round(heads / group))
-        keys |= {"heads": heads if heads < group else keys["kv_heads"] * group, "head_dim": shape.head_dim}
-    if "layers" in keys:  # depth grows with width as in Forerun's default shapes
-        keys["layers"] = layers = max(min(2, shape.layers), round(shape.layers * factor**0.75))
-        for key in keys.keys() & {"global_layers", "nope_layers"}:
-            keys[key] = [layer for layer in keys[key] if layer < layers]
-        if keys.get("moe", {}).get("dense_layers"):
-            keys["moe"]["dense_layers"] = min(keys["moe"]["dense_layers"], layers - 1)
-    return keys
+
+
+def _scaled_heads(groups: int, heads: int, factor: float) -> tuple[int, int]:
+    """Return the groups and the heads. A group keeps its size, unless fewer heads than that are left."""
+    group_size = heads // groups
+    scaled_heads = max(1, round(heads * factor))
+    scaled_groups = max(1, round(scaled_heads / group_size))
+    return scaled_groups, scaled_heads if scaled_heads < group_size else scaled_groups * group_size
 
 
 def _sizes(given: ModelSpec, shape: Shape, seq_len: int) -> dict[int, float]:

@@ -55,7 +55,7 @@ def block_activations(
         inner = 0
     kept = whole = attention + (stream + inner if inner else 0)
     if recompute == "full":
-        kept = stream
+        kept = stream + kind.other_input_values / tp
     elif recompute == "selective" and workload.trainer == "megatron" and not workload.published:
         kept = whole - saved.routed_inner / 3 / tp  # a dense block's norms and activation are fused, and stay
     elif recompute == "selective" and workload.flash_attention:
@@ -125,7 +125,8 @@ def gpu_block_activations(
     feed_forward = norm_input + layer_input + inner / tp + saved.routed_rows if kind.layer.feed_forward else 0
 
     whole = attention + feed_forward
-    kept = {"none": whole, "selective": attention + residual, "full": residual}[recompute]
+    inputs = residual + kind.other_input_values / tp
+    kept = {"none": whole, "selective": attention + inputs, "full": inputs}[recompute]
     passing = (saved.inner + saved.routed_inner) * 2 / 3 / tp + saved.routed_rows * (2 if ep > 1 else 1) + 2 * normed
     passing += 2 * (residual - stream)  # the stream's gradients are as wide as it is
     if recomputes_pointwise(shape) and workload.compiled:

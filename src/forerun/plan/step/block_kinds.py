@@ -24,6 +24,11 @@ class BlockKind(NamedTuple):
     pair_flops: dict[int, float]  # of a query and a key in the mean block, by the limit on a query's keys
 
     @property
+    def other_input_values(self) -> int:
+        """Those that it takes beside one residual stream, which stay even if it is recomputed."""
+        return self.layer.embedding_dim + (self.layer.streams - 1) * self.layer.hidden
+
+    @property
     def total_pair_flops(self) -> float:
         return sum(self.pair_flops.values())
 

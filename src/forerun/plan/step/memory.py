@@ -91,6 +91,10 @@ def _largest_block(stage: RankBlocks, units: Units) -> float:
     return max(block.common + block.experts for block in stage.present(units.blocks))
 
 
+def _other_inputs(stage: RankBlocks, units: Units) -> float:
+    return units.other_inputs.common if stage.first else 0.0
+
+
 _teacher_values = lru_cache(maxsize=8)(params_total)
 
 
@@ -102,7 +106,8 @@ def _frozen_working_bytes(
     if layout.shards > 1 and layout.sharding in ("zero1", "zero2"):
         gathered = values.common + values.experts
     elif layout.shards > 1:
-        gathered = units.table.common * (stage.first or stage.last) + 2 * _largest_block(stage, units)
+        tables = units.table.common * (stage.first or stage.last) + _other_inputs(stage, units)
+        gathered = tables + 2 * _largest_block(stage, units)
     working = size * (gathered + values.held * (layout.recompute != "full"))
     restores_weights = not (workload.has_8_bit_frozen_products and workload.rounds_forward_pass)
     if shape.lora and shape.lora.quantize and restores_weights:
@@ -130,14 +135,14 @@ def _trained_working_bytes(
     # The head, the block at work and the one being fetched, each with a gradient.
     # On a GPU, the head and its gradient are counted once, with the logits.
     has_table = stage.first or stage.last if on_cpu else stage.first and not stage.last
-    return (units.table.common * has_table + 2 * largest) * (size + 4)
+    return (units.table.common * has_table + _other_inputs(stage, units) + 2 * largest) * (size + 4)
 
 
 def _copied_values(workload: Workload, layout: Layout, stage: RankBlocks, values: ParamCounts, units: Units) -> float:
     """Those of the weights that get a lasting copy, if their masters are not in the compute precision."""
     if layout.shards > 1:
         return values.experts if expert_shards(workload, layout) == 1 else 0.0
-    tables = stage.tables(workload.shape) * units.table.common + (units.other_inputs.common if stage.first else 0)
+    tables = stage.tables(workload.shape) * units.table.common + _other_inputs(stage, units)
     return values.common + values.experts - tables
 
 
@@ -320,7 +325,7 @@ def other_footprint(
     else:
         fused = workload.lean or workload.trainer == "megatron" or not workload.published
         logit_bytes = (_FUSED_LOGIT_BYTES if fused else _PLAIN_LOGIT_BYTES) / layout.tp
-    logits = stage.last * tokens * shape.vocab * logit_bytes
+    logits = stage.last * tokens * shape.predicted_tokens * shape.vocab * logit_bytes
 
     computed, held, gradient_bytes = values.common + values.experts, values.held, size if workload.lean else 4
     masters = 4 * held * (size < 4 or layout.shards > 1)
@@ -331,7 +336,7 @@ def other_footprint(
         gathered = (
             computed + largest
             if layout.sharding == "zero2"
-            else units.table.common + (1 if workload.lean else 3) * largest
+            else units.table.common + _other_inputs(stage, units) + (1 if workload.lean else 3) * largest
         )
         gradients, working = gradient_bytes * held, size * gathered + (0 if workload.lean else 4 * largest)
     device = Memory(

@@ -36,6 +36,7 @@ class OtherTrainer(LayoutRules, Protocol):
         gpus_per_node: int,
         checkpoint_steps: int,
         saves_async: bool = True,
+        left_out: Sequence[str] = (),
     ) -> str: ...
 
 

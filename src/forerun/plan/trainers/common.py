@@ -1,7 +1,7 @@
 """What Megatron-LM and torchtitan have in common: rules for layouts, and the parts of a launch."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from forerun.arch.feed_forward import MlpSpec
@@ -191,8 +191,11 @@ def timeouts_seconds(job: ResolvedJob) -> tuple[int, int]:
     return max(hang_seconds, _MIN_START_TIMEOUT_SECONDS), hang_seconds
 
 
-def omissions(job: ResolvedJob, checkpoint_steps: int) -> list[str]:
-    """List the job's settings that its launch file lacks, as sentences for the file's header and the plan's notes."""
+def omissions(job: ResolvedJob, checkpoint_steps: int, left_out: Sequence[str] = ()) -> list[str]:
+    """List the job's settings that its launch file lacks, as sentences for the file's header and the plan's notes.
+
+    `left_out` has the parts of the published model that the job's shape lacks.
+    """
     train = job.train
     shape = job.shape
     keep_steps = keep_interval_steps(job, checkpoint_steps)
@@ -213,4 +216,4 @@ def omissions(job: ResolvedJob, checkpoint_steps: int) -> list[str]:
             train.tensorboard or train.mlflow or train.wandb
         ),
     }
-    return [f"Not carried over: {text}." for text, used in asked.items() if used]
+    return [f"Not carried over: {text}." for text in (*left_out, *(text for text, used in asked.items() if used))]

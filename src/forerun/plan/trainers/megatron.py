@@ -353,7 +353,12 @@ _MANY_NODES = """\
 
 
 def launch(
-    job: ResolvedJob, stages: Sequence[range], gpus_per_node: int, checkpoint_steps: int, saves_async: bool = True
+    job: ResolvedJob,
+    stages: Sequence[range],
+    gpus_per_node: int,
+    checkpoint_steps: int,
+    saves_async: bool = True,
+    left_out: Sequence[str] = (),
 ) -> str:
     experts = _experts(job, gpus_per_node)
     groups = {
@@ -367,7 +372,7 @@ def launch(
     packages = ["Transformer Engine", "pybind11", "make", "a C++ compiler"]
     if saves_async:
         packages.append("nvidia-resiliency-ext 0.7.1 or later")
-    notes = common.omissions(job, checkpoint_steps)
+    notes = common.omissions(job, checkpoint_steps, left_out)
     if job.train.document_mask:
         notes.append("Attention crosses documents. To mask them, add --dataloader-inter-document-masking.")
     if experts.get("moe-flex-dispatcher-backend"):

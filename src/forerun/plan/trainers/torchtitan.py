@@ -215,10 +215,15 @@ def _selected(template: str, features: dict[str, object]) -> Iterator[str]:
 
 
 def launch(
-    job: ResolvedJob, stages: Sequence[range], gpus_per_node: int, checkpoint_steps: int, saves_async: bool = True
+    job: ResolvedJob,
+    stages: Sequence[range],
+    gpus_per_node: int,
+    checkpoint_steps: int,
+    saves_async: bool = True,
+    left_out: Sequence[str] = (),
 ) -> str:
     features = _features(job, gpus_per_node)
-    notes = common.omissions(job, checkpoint_steps)
+    notes = common.omissions(job, checkpoint_steps, left_out)
     if not job.train.document_mask:
         notes.append("Not carried over: train.document_mask: attention always stays inside a document.")
     if job.layout.sharding == "none" and (shards := _shard_degree(job.layout) * job.layout.cp) > 1:

@@ -1,0 +1,22 @@
+"""What a published model has, and the shape that is read from its config does not."""
+
+from forerun.arch.families.base import Config
+from forerun.arch.families.config_keys import without_quantization
+from forerun.arch.families.wrappers import text_config_of, wrapper_of
+
+_MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+
+
+def mtp_layers_in(config: Config) -> int:
+    counts = map(text_config_of(config).get, _MTP_KEYS)
+    return next((count for count in counts if isinstance(count, int) and count > 0), 0)
+
+
+def towers_in(config: Config) -> list[str]:
+    """Copies of a multimodal model's config often lack the tower's table."""
+    towers = [f"the {kind} tower" for kind in ("vision", "audio") if config.get(f"{kind}_config")]
+    return towers or (["any vision tower"] if wrapper_of(config) else [])
+
+
+def is_quantized(config: Config) -> bool:
+    return without_quantization(config) != config
