@@ -29,6 +29,9 @@ def saved_by_transformers(config, folder):
         for name, gain in theirs.state_dict().items():
             if name.endswith(("q_norm.weight", "k_norm.weight")):
                 gain *= len(gain) ** -0.25
+    for name, step_bias in theirs.state_dict().items():
+        if name.endswith("dt_bias"):  # as transformers sets it, a recurrence forgets nearly all at each token
+            step_bias.copy_(torch.linspace(-7, -2, len(step_bias)))
     roughen(theirs).eval().save_pretrained(folder)
     return theirs
 

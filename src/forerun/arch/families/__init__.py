@@ -15,6 +15,7 @@ from forerun.arch.families.olmoe import Olmoe
 from forerun.arch.families.phi import Phi3
 from forerun.arch.families.plan_only import PLAN_ONLY
 from forerun.arch.families.qwen import Dots1, Qwen2, Qwen3, Qwen3Moe
+from forerun.arch.families.qwen3_5 import Qwen35, Qwen35Moe
 from forerun.arch.families.smollm import SmolLM3
 from forerun.arch.families.wrappers import WRAPPERS, refuse_unknown_wrapper_keys, text_config_of
 from forerun.arch.layers import untrainable_features
@@ -25,6 +26,7 @@ from forerun.job.shape import Shape, check_shape
 FAMILIES = [
     *(Llama(), Mistral(), Ministral(), Qwen2(), Qwen3(), Mixtral(), Qwen3Moe(), Dots1()),
     *(Gemma3(), Gemma4(), Phi3(), Olmo2(), SmolLM3()),
+    *(Qwen35(), Qwen35Moe()),
     *(GptOss(), Olmoe()),
     *(DeepseekV3(), KimiK2(), Glm4MoeLite(), Ministral3(), Olmo3()),
     *PLAN_ONLY,
@@ -102,7 +104,7 @@ def shape_of(config: Config, origin: str, to_plan: bool = False) -> Shape:
     except ValidationError as error:
         problem = error.errors()[0]
         name = next(part for part in reversed(problem["loc"]) if isinstance(part, str))
-        key = family.config_keys.get(name, name)
+        key = family.config_key_of(name)
         raise InputError(f"{origin}: {key} = {problem['input']!r:.60}: {problem['msg']}.") from error
     except (InputError, AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
         raise InputError(f"{origin}: {error}") from error

@@ -87,6 +87,10 @@ class Family:
         """The graph divides attention scores by the root of this."""
         return shape.head_dim
 
+    def config_key_of(self, shape_key: str) -> str:
+        """For messages."""
+        return self.config_keys.get(shape_key, shape_key)
+
     def tensor_names_of(self, shape: Shape) -> Mapping[str, str]:
         return self.tensor_names
 

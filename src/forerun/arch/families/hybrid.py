@@ -1,0 +1,56 @@
+"""Families whose `layer_types` gives each layer its token mixer."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from forerun.arch.families.base import Config, Family
+from forerun.core.errors import InputError
+from forerun.job.shape import Shape
+
+
+class HybridFamily(Family):
+    layer_types: ClassVar[Mapping[str, str]]  # from the name of each mixer that the class has to its own name for it
+    # For each mixer that has a table of settings, from that table's keys to the config's.
+    mixer_config_keys: ClassVar[Mapping[str, Mapping[str, str]]]
+
+    def default_layer_types(self, unread: Config, layers: int) -> list[str]:
+        """Those of a config that lists none. The keys that they follow from are removed from `unread`."""
+        raise NotImplementedError
+
+    def config_key_of(self, shape_key: str) -> str:
+        in_tables = (keys[shape_key] for keys in self.mixer_config_keys.values() if shape_key in keys)
+        return next(in_tables, super().config_key_of(shape_key))
+
+    def has_mixers_of(self, shape: Shape) -> bool:
+        return not shape.window and set(shape.mixers or ["attention"]) <= self.layer_types.keys()
+
+    def read_options(self, unread: Config, sizes: Config) -> Config:
+        layers = sizes["layers"]
+        by_default = self.default_layer_types(unread, layers)
+        layer_types = unread.pop("layer_types", None) or by_default
+        mixer_names = {theirs: ours for ours, theirs in self.layer_types.items()}
+        if unknown := set(layer_types) - mixer_names.keys():
+            raise InputError(f"layer_types holds {sorted(unknown)}, which is not supported.")
+        if len(layer_types) != layers:
+            raise InputError(f"layer_types has {len(layer_types)} entries, but num_hidden_layers is {layers}.")
+        mixers = _shortest_pattern([mixer_names[layer_type] for layer_type in layer_types])
+        options: Config = {"mixers": mixers}
+        for mixer, keys in self.mixer_config_keys.items():
+            table = {ours: unread.pop(theirs) for ours, theirs in keys.items() if theirs in unread}
+            if mixer in mixers:
+                options[mixer] = table
+        return options
+
+    def write(self, shape: Shape) -> Config:
+        config = super().write(shape)
+        config["layer_types"] = [self.layer_types[shape.mixer_of(layer)] for layer in range(shape.layers)]
+        for mixer, keys in self.mixer_config_keys.items():
+            if table := getattr(shape, mixer):
+                config |= {theirs: getattr(table, ours) for ours, theirs in keys.items()}
+        return config
+
+
+def _shortest_pattern(names: list[str]) -> list[str]:
+    """The start of the list that gives all of it when repeated."""
+    period = next(period for period in range(1, len(names) + 1) if names[period:] == names[: len(names) - period])
+    return names[:period]

@@ -1,0 +1,74 @@
+"""Gated DeltaNet. Neither its convolution nor its recurrence carries anything past the start of a document."""
+
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from forerun.arch.mixers.delta_net import DeltaNetSpec
+from forerun.model.convolution import CausalConvolution, Positions
+from forerun.model.kernels.chunked_delta_rule import Inputs
+from forerun.model.kernels.convolution import ConvolutionCache
+from forerun.model.kernels.delta_rule import continue_delta_rule, delta_rule, empty_state
+from forerun.model.kernels.matmul import linear_in_fp32
+from forerun.model.layers import Linear, project
+from forerun.model.mixers.base import MixerModule
+from forerun.model.norms import norm_of
+from forerun.model.token_layout import TokenLayout
+
+
+@dataclass
+class DeltaNetCache:
+    convolution: ConvolutionCache = field(default_factory=ConvolutionCache)
+    state_bhkv: Tensor | None = None
+
+
+class DeltaNet(MixerModule):
+    def __init__(self, spec: DeltaNetSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.in_proj_qkv = Linear(spec.hidden, spec.conv_channels, bias=False)
+        self.in_proj_z = Linear(spec.hidden, spec.value_channels, bias=False)
+        self.in_proj_b = Linear(spec.hidden, spec.value_heads, bias=False)
+        self.in_proj_a = Linear(spec.hidden, spec.value_heads, bias=False)
+        self.conv1d = CausalConvolution(spec.conv_channels, spec.conv_width, with_silu=True)
+        self.dt_bias = nn.Parameter(torch.empty(spec.value_heads))
+        self.A_log = nn.Parameter(torch.empty(spec.value_heads))
+        self.norm = norm_of(spec.norm, spec.value_dim)
+        self.out_proj = Linear(spec.value_channels, spec.hidden, bias=False)
+
+    def inputs(self, tokens: TokenLayout) -> Positions:
+        return Positions(tokens.positions_bt)
+
+    def new_cache(self, capacity_tokens: int) -> DeltaNetCache:
+        return DeltaNetCache()
+
+    def forward(self, x_btd: Tensor, inputs: Positions, cache: DeltaNetCache | None = None) -> Tensor:
+        qkv_btc, gate_btc = project(x_btd, self.in_proj_qkv, self.in_proj_z)
+        qkv_btc = self.conv1d(qkv_btc, inputs.positions_bt, cache.convolution if cache else None)
+        rule_inputs = Inputs(*self._by_head(qkv_btc), *self._log_decay_and_beta(x_btd, inputs.positions_bt))
+        if cache is None:
+            out_bthv = delta_rule(rule_inputs)
+        else:
+            if cache.state_bhkv is None:
+                cache.state_bhkv = empty_state(rule_inputs)
+            out_bthv = continue_delta_rule(rule_inputs, cache.state_bhkv)
+        y: Tensor = self.out_proj(self.norm(out_bthv).flatten(2) * F.silu(gate_btc))
+        return y
+
+    def _by_head(self, qkv_btc: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        spec = self.spec
+        q, k, v = qkv_btc.split([spec.key_channels, spec.key_channels, spec.value_channels], dim=-1)
+        key_size = (spec.key_heads, spec.key_dim)
+        return q.unflatten(2, key_size), k.unflatten(2, key_size), v.unflatten(2, (spec.value_heads, spec.value_dim))
+
+    def _log_decay_and_beta(self, x_btd: Tensor, positions_bt: Tensor) -> tuple[Tensor, Tensor]:
+        """Always in FP32, since a state is multiplied by thousands of decays."""
+        weight = torch.cat((self.in_proj_a.weight, self.in_proj_b.weight))
+        a_bth, b_bth = linear_in_fp32(x_btd, weight).chunk(2, dim=-1)
+        log_decay_bth = -self.A_log.float().exp() * F.softplus(a_bth + self.dt_bias)
+        return log_decay_bth.masked_fill(positions_bt[..., None] == 0, -torch.inf), b_bth.sigmoid()
+
+
+MODULE = DeltaNet
