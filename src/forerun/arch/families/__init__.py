@@ -37,7 +37,10 @@ def family_named(model_type: object, to_plan: bool = False) -> Family:
     known = {family.model_type: family for family in FAMILIES if family.trainable or to_plan}
     if model_type not in known:
         wrappers = (name for name, wrapper in WRAPPERS.items() if wrapper.text_model_type in known)
-        raise InputError(f"model_type = {model_type!r} is not supported. These are: {', '.join([*known, *wrappers])}.")
+        hint = " To plan another model, describe its layers in [model]." if to_plan else ""
+        raise InputError(
+            f"model_type = {model_type!r} is not supported. These are: {', '.join([*known, *wrappers])}.{hint}"
+        )
     return known[str(model_type)]
 
 
@@ -61,7 +64,7 @@ def _why_not_these_options(shape: Shape) -> str:
     keys = ", ".join(f"model.{key}" for key in shape.block_options)
     if near := next((family for family in FAMILIES if family.has_options_of(shape)), None):
         return f"{near.class_name} is the transformers class with {keys}, and it needs {near.needs}."
-    return f"No stock transformers class has exactly these options: {keys}. docs/models.md lists those of each class."
+    return f"No class that Forerun exports has exactly these options: {keys}. docs/models.md lists those of each class."
 
 
 def _why_no_family(shape: Shape) -> tuple[str, str]:
@@ -83,6 +86,12 @@ def _why_no_family(shape: Shape) -> tuple[str, str]:
     return "model.moe.dense_layers or normalize_top_k = false without QK norm", "qk_norm = true"
 
 
+def _why_only_planned(family: Family, shape: Shape) -> str:
+    features = untrainable_features(shape)
+    reason = f"it has {', '.join(features)}" if features else "Forerun cannot read or write its checkpoints"
+    return f"model_type = {family.model_type!r} can be planned but not trained: {reason}."
+
+
 def config_of(shape: Shape) -> Config:
     return family_of(shape).write(shape)
 
@@ -92,7 +101,10 @@ def shape_of(config: Config, origin: str, to_plan: bool = False) -> Shape:
     try:
         plain = without_quantization(config)
         text = text_config_of(plain)
-        family = family_named(text["model_type"], to_plan)
+        is_plan_only = any(family.model_type == text["model_type"] for family in PLAN_ONLY)
+        family = family_named(text["model_type"], to_plan or is_plan_only)
+        if is_plan_only and not to_plan:
+            raise InputError(_why_only_planned(family, family.read(text)))
         if not to_plan:
             readable_quantization(config)
         if family.trainable:

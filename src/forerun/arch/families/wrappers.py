@@ -29,6 +29,7 @@ WRAPPERS = {
     "gemma3": Wrapper("Gemma3ForConditionalGeneration", "gemma3_text", ties_by_default=True),
     "gemma4": Wrapper("Gemma4ForConditionalGeneration", "gemma4_text", ties_by_default=True),
     "kimi_k25": Wrapper("Kimi_K25ForConditionalGeneration", "deepseek_v3"),
+    "llama4": Wrapper("Llama4ForConditionalGeneration", "llama4_text"),
     "mistral3": Wrapper("Mistral3ForConditionalGeneration", "mistral"),
     "qwen3_5": Wrapper("Qwen3_5ForConditionalGeneration", "qwen3_5_text", loads_as_text_class=True),
     "qwen3_5_moe": Wrapper("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text", loads_as_text_class=True),
