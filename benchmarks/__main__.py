@@ -11,6 +11,7 @@ from benchmarks import (
     adapters,
     defaults,
     diloco,
+    families,
     fine_tuning,
     fixed_costs,
     forecast_jobs,
@@ -46,6 +47,7 @@ if __name__ == "__main__":
     suites = {
         "dense": throughput.dense,
         "moe": throughput.moe,
+        **families.SUITES,
         "chat": fine_tuning.chat,
         "lora": adapters.lora,
         "dpo": adapters.dpo,
@@ -64,13 +66,21 @@ if __name__ == "__main__":
     on_both = {"forecast": forecast_jobs.final_losses, "forecast-mixes": forecast_jobs.data_mixes}
     on_scaling = {"forecast-ladders": forecast_tables.ladders, "forecast-curves": forecast_tables.curves}
     known = [*suites, *on_c4, *on_text, *on_both, *on_scaling]
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(known)}; default: all")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help=f"{', '.join(known)}; families is {' '.join(families.SUITES)}; default: all",
+    )
     texts = Path(__file__).parents[2] / "shared/text"
     parser.add_argument("--text", type=Path, default=texts / "sotu.jsonl.xz")
     parser.add_argument("--c4", type=Path, nargs="+", default=[texts / "c4_train.jsonl", texts / "c4_sample.json.gz"])
     parser.add_argument("--scaling", type=Path, default=texts.with_name("scaling"))
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(known):
+    names = [
+        name for given in arguments.names for name in (families.SUITES if given == "families" else [given])
+    ] or known
+    if unknown := set(names) - set(known):
         parser.error(f"no such benchmark: {', '.join(unknown)}")
     if arguments.text.exists():
         suites |= {name: partial(suite, arguments.text) for name, suite in on_text.items()}
@@ -80,7 +90,6 @@ if __name__ == "__main__":
         suites |= {name: partial(suite, arguments.text, arguments.c4) for name, suite in on_both.items()}
     if arguments.scaling.exists():
         suites |= {name: partial(suite, arguments.scaling) for name, suite in on_scaling.items()}
-    names = arguments.names or known
     if left_out := [name for name in names if name not in suites]:
         print(f"Left out, since their files are absent: {', '.join(left_out)}. See --text, --c4 and --scaling.")
     print(f"Processor: {find_machine().name}, with {torch.backends.cpu.get_cpu_capability()}", flush=True)

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from forerun.arch import parameter_specs
+from forerun.arch.presets import expand_model
 from forerun.core.hub import weights_folder
 from forerun.job.load import validate_job
 from forerun.job.resolved import ResolvedJob
@@ -40,6 +41,7 @@ from forerun.train.train_state import build_train_state
 
 def job_of(model: dict[str, Any], train: dict[str, Any], layout: dict[str, Any] | None = None) -> ResolvedJob:
     job = validate_job({"model": model, "train": train, "layout": layout or {"dp": 1}}, "the benchmark")
+    job = job.model_copy(update={"model": expand_model(job.model)})
     return resolve(job, DatasetSize(train_tokens=10**12, tokenizer_vocab=1), find_machine(), flops_per_s=1)
 
 

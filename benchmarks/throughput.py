@@ -21,8 +21,15 @@ _WARM_UP_STEPS, _ROUNDS, _STEPS_A_ROUND = 3, 9, 2
 _LOSS_TOLERANCE = 1e-3
 
 
-def compare(name: str, model: dict[str, Any], speed_target: float, variants: dict[str, dict[str, Any]]) -> list[Result]:
-    job = job_of(model, TRAIN)
+def compare(
+    name: str,
+    model: dict[str, Any],
+    speed_target: float,
+    variants: dict[str, dict[str, Any]],
+    train: dict[str, Any] = TRAIN,
+    round_count: int = _ROUNDS,
+) -> list[Result]:
+    job = job_of(model, train)
     rows = partial(random_rows, job)
     with tempfile.TemporaryDirectory() as weights:
         Forerun(job, rows).export(Path(weights))
@@ -33,7 +40,7 @@ def compare(name: str, model: dict[str, Any], speed_target: float, variants: dic
         everyone = {"Forerun": Remote(Forerun, job, rows), **rivals}
         for contender in everyone.values():
             contender.train(_WARM_UP_STEPS)
-        rounds = [{label: one.train(_STEPS_A_ROUND) for label, one in everyone.items()} for _ in range(_ROUNDS)]
+        rounds = [{label: one.train(_STEPS_A_ROUND) for label, one in everyone.items()} for _ in range(round_count)]
     losses = {label: contender.apply(attrgetter("losses"))[0] for label, contender in everyone.items()}
     peaks = {label: contender.peak_bytes() for label, contender in everyone.items()}
     tokens = _STEPS_A_ROUND * job.train.global_batch * job.train.seq_len
