@@ -99,33 +99,35 @@ class MixerTables(Section):
 
 
 class BlockOptions(MixerTables):
+    # Stored fingerprints of sweeps and calibrations depend on the order of the keys, so a key is never moved.
+    norm_placement: NormPlacement | None = None
+    zero_centered_norms: bool | None = None
+    qk_norm_across_heads: bool | None = None
+    activation: Activation | None = None
+    scale_embeddings: bool | None = None
+    query_pre_attn_scalar: Count | None = None
+    rope_local_theta: PositiveFloat | None = None
+    rope_fraction: Share | None = None
+    nope_layers: tuple[CountFromZero, ...] | None = None
+    fused_projections: bool | None = None
+
     # Each list is repeated until every layer has an entry.
     mixers: Annotated[tuple[MixerName, ...], Field(min_length=1)] | None = None
     feed_forwards: Annotated[tuple[FeedForwardName, ...], Field(min_length=1)] | None = None
 
-    norm_placement: NormPlacement | None = None
-    zero_centered_norms: bool | None = None
     layer_norm: bool | None = None
-    activation: Activation | None = None
     ungated_mlp: bool | None = None
     biases: bool | None = None
-    fused_projections: bool | None = None
     layer_scalars: bool | None = None
 
-    scale_embeddings: bool | None = None
     learned_positions: Count | None = None
     per_layer_embedding_dim: Width | None = None
     logit_softcap: PositiveFloat | None = None
 
-    qk_norm_across_heads: bool | None = None
     value_norm: bool | None = None
-    query_pre_attn_scalar: Count | None = None
     query_scale_beta: PositiveFloat | None = None
     attention_gate: bool | None = None
     attention_sinks: bool | None = None
-    rope_local_theta: PositiveFloat | None = None
-    rope_fraction: Share | None = None
-    nope_layers: tuple[CountFromZero, ...] | None = None
 
     # These apply to the layers that have no window.
     global_head_dim: Width | None = None

@@ -6,7 +6,8 @@ from forerun.arch import params_total
 from forerun.arch.layout_rules import mixers_of
 from forerun.job.layout import Layout
 from forerun.job.resolved import TrainerName
-from forerun.job.schema import StateDtype
+from forerun.job.schema import RopeScaling, StateDtype
+from forerun.job.section import Section
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.hardware import Hardware
 from forerun.plan.records import Basis
@@ -19,6 +20,11 @@ BENCHMARKED_ACCELERATOR = "H100-SXM"  # the one GPU that Forerun's own trainer h
 _EXTRAPOLATED_WIDENING = 1.5
 _REHEARSED_SPREAD = 0.1
 _BEYOND = 2  # times the largest or smallest that was seen
+_COUNTED_WHEN_UNSET = {
+    *("norm_placement", "zero_centered_norms", "qk_norm_across_heads", "activation", "scale_embeddings"),
+    *("query_pre_attn_scalar", "rope_local_theta", "rope_fraction", "nope_layers", "fused_projections"),
+    *("global_layers", "rope_scaling", "moe", "lora", "quantize", *RopeScaling.model_fields),
+}
 _UNITS = {
     "devices": "{} devices",
     "parameters": "{} parameters",
@@ -28,12 +34,19 @@ _UNITS = {
 
 
 def work_fingerprint(workload: Workload, layout: Layout, micro_batch: int) -> str:
+    """Calibrations store it, so a key that a later release adds to a shape counts only where it is set."""
     from xxhash import xxh3_64_hexdigest
 
     settings = layout.model_dump(exclude={"hang_timeout", "max_restarts"})
-    return xxh3_64_hexdigest(
-        repr((workload.shape, workload.teacher, workload.seq_len, workload.precision, settings, micro_batch)).encode()
-    )
+    work = (workload.shape, workload.teacher, workload.seq_len, workload.precision, settings, micro_batch)
+    return xxh3_64_hexdigest(f"({', '.join(map(_described, work))})".encode())
+
+
+def _described(value: object) -> str:
+    if not isinstance(value, Section):
+        return repr(value)
+    keys = (f"{key}={_described(item)}" for key, item in value if item not in (None, ()) or key in _COUNTED_WHEN_UNSET)
+    return f"{type(value).__name__}({', '.join(keys)})"
 
 
 def run_group(workload: Workload, hardware: Hardware) -> str:
