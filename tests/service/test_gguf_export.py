@@ -20,6 +20,7 @@ from forerun import workflow
 from forerun.data import Tokenizer
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.export.gguf import file as gguf_file
+from forerun.export.gguf import tensors as gguf_tensors
 from forerun.export.gguf.verification import mixed_strings
 from forerun.export.loading import open_model
 
@@ -116,7 +117,8 @@ def test_int8_of_experts_is_checked_in_llama_cpp(text):
 def test_a_conversion_that_only_llama_cpp_can_fault_leaves_nothing(text, tmp_path, monkeypatch):
     save_tiny_model(Path("hf"), qk_norm=False)
     # Wrong both ways, so that reading it back shows nothing.
-    monkeypatch.setattr("forerun.export.gguf.tensors.reordered", lambda name, tensor, shape, back=False: tensor)
+    monkeypatch.setattr("forerun.arch.families.gguf_graph.interleaved_rope", lambda shape: {})
+    monkeypatch.setattr(gguf_tensors, "_contents", gguf_tensors._contents.__wrapped__)  # without its cache
     with pytest.raises(workflow.RunFailedError, match="log-probabilities differ"):
         workflow.export("hf", "m.gguf", text=text)
     assert {path.name for path in tmp_path.iterdir()} == {"hf", "text.jsonl"}

@@ -18,7 +18,7 @@ from forerun.data.scored_tokens import Item, scored_text, tokenize_for_scoring
 from forerun.evaluate.loss import evaluate_texts
 from forerun.export.gguf.modelfile import write_modelfile
 from forerun.export.gguf.quantizer import quantize_q4_k_m
-from forerun.export.gguf.tensors import architecture_of
+from forerun.export.gguf.settings import graph_of
 from forerun.export.gguf.verification import check_in_llama_cpp, timed_tokens
 from forerun.export.int8 import check_int8_suits, open_in_transformers, quiet_transformers, write_int8
 from forerun.export.loading import find_model
@@ -95,8 +95,8 @@ def export_model(
     modelfile = None
     if options.gguf:
         modelfile = write_modelfile(options.out, model.tokenizer, is_chat, model.shape.context, listener)
-        if modelfile and architecture_of(model.shape) == "glm4moe":
-            listener.say("This file needs a recent llama.cpp. Ollama 0.24 cannot load it.")
+        for notice in graph_of(model.shape).notices:
+            listener.say(notice)
     return precision._asdict() | {"modelfile": modelfile and str(modelfile), "before": before, "after": after}
 
 

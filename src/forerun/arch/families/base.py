@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Literal
 
 from forerun.arch.families.config_keys import refuse_unread
+from forerun.arch.families.gguf_graph import GgufGraph
 from forerun.arch.families.rope_config import read_rope, rope_table_name, write_rope
 from forerun.core.errors import InputError
 from forerun.job.schema import BlockOptions
@@ -60,11 +61,6 @@ class Family:
     has_layer_types = False
     windows_every_layer = False  # whatever `layer_types` says
     always_has_shared_experts = False  # of width 0 if need be
-    gguf_module_names: ClassVar[Mapping[str, str]] = {}  # where its llama.cpp graph differs from `llama`
-    gguf_rope_factor_tensors: ClassVar[tuple[str, ...]] = ()  # those that scale each pair of channels
-    gguf_interleaves_rope = False
-    gguf_has_window = False
-    gguf_can_tie_head = True
 
     def has_options_of(self, shape: Shape) -> bool:
         """Whether the class has exactly the shape's block options, apart from those that its config can set."""
@@ -75,17 +71,9 @@ class Family:
         """Whether a shape with this class's block options can be exported as it. A family that only imports says no."""
         return False
 
-    def gguf_architecture(self, shape: Shape) -> str:
+    def gguf_graph(self, shape: Shape) -> GgufGraph:
         """The llama.cpp graph that has the same mathematics."""
-        return "llama"
-
-    def gguf_settings(self, shape: Shape) -> Config:
-        """Further keys under the architecture's name."""
-        return {}
-
-    def gguf_query_scalar(self, shape: Shape) -> int:
-        """The graph divides attention scores by the root of this."""
-        return shape.head_dim
+        raise InputError(f"A model of the class {self.class_name} cannot be exported as GGUF. Use --format hf.")
 
     def config_key_of(self, shape_key: str) -> str:
         """For messages."""

@@ -4,7 +4,17 @@ import math
 
 from forerun.arch.families.base import NO_TOKEN_IDS, Config, Family, layer_of_tensor, read_expert_counts
 from forerun.arch.families.config_keys import SIGMOID_ROUTING
+from forerun.arch.families.gguf_graph import (
+    Conversion,
+    GgufGraph,
+    NoGraphError,
+    Setting,
+    Tensor,
+    missing_shared_expert,
+    router_settings,
+)
 from forerun.arch.families.rope_config import rope_table_name
+from forerun.arch.mixers.latent_attention import LatentAttentionSpec
 from forerun.core.errors import InputError
 from forerun.job.shape import MoeShape, Shape
 
@@ -14,6 +24,14 @@ _UNUSED_KEYS = (
     *("num_nextn_predict_layers", "num_mtp_layers"),  # transformers builds no such layers either
     "qk_head_dim",
 )
+_GGUF_NAMES: dict[str, str | tuple[str, ...]] = {
+    "self_attn.q_a_proj": "attn_q_a",
+    "self_attn.q_a_layernorm": "attn_q_a_norm",
+    "self_attn.q_b_proj": "attn_q_b",
+    "self_attn.kv_a_proj_with_mqa": "attn_kv_a_mqa",
+    "self_attn.kv_a_layernorm": "attn_kv_a_norm",
+    "self_attn.kv_b_proj": ("attn_k_b", "attn_v_b"),
+}
 
 
 def _read_mscale_all_dim(unread: Config) -> float | None:
@@ -33,6 +51,48 @@ def _write_mscales(shape: Shape, mscale_all_dim: float) -> Config:
     growth = 0.1 * math.log(max(shape.rope_scaling.factor, 1))
     mscale = (shape.rope_scaling.magnitude * (1 + mscale_all_dim * growth) - 1) / growth if growth else mscale_all_dim
     return {"mscale": round(mscale, 12), "mscale_all_dim": mscale_all_dim}
+
+
+def _gguf_expert_settings(shape: Shape) -> dict[str, Setting]:
+    if not (moe := shape.moe):
+        return {"leading_dense_block_count": shape.layers, "expert_feed_forward_length": 0, "expert_shared_count": 0}
+    settings = router_settings(moe)
+    if moe.groups and moe.top_groups and moe.top_groups < moe.groups:
+        settings |= {"expert_group_count": moe.groups, "expert_group_used_count": moe.top_groups}
+    return settings
+
+
+def _gguf_yarn_settings(spec: LatentAttentionSpec) -> dict[str, Setting]:
+    """The graph multiplies the rotated channels by a, and all scores by the square of a (1 + m ln factor).
+
+    a is `attn_factor` and m is `yarn_log_multiplier`. If m is 0, it multiplies a by YaRN's usual magnitude.
+    """
+    scaling = spec.rope.scaling
+    if scaling is None or scaling.factor == 1:
+        return {}
+    if scaling.kind != "yarn":
+        raise NoGraphError("deepseek2", f"has no model.rope_scaling of type {scaling.kind}")
+    log_factor = math.log(scaling.factor)
+    multiplier = round((math.sqrt(spec.score_scale) / scaling.magnitude - 1) / log_factor, 9)
+    attn_factor = scaling.magnitude if multiplier else scaling.magnitude / (1 + 0.1 * log_factor)
+    return {"rope.scaling.yarn_log_multiplier": multiplier, "rope.scaling.attn_factor": float(attn_factor)}
+
+
+def _split_by_head(spec: LatentAttentionSpec) -> Conversion:
+    """The graph applies the keys' part of `kv_b_proj` to the queries, transposed, and the values' part last."""
+    key_dim = spec.head_dim - spec.rope.channels
+
+    def split(ours: Tensor) -> tuple[Tensor, Tensor]:
+        by_head = ours.unflatten(0, (spec.heads, -1))
+        return by_head[:, :key_dim].mT, by_head[:, key_dim:]
+
+    def joined(keys: Tensor, values: Tensor) -> Tensor:
+        by_head = values.new_empty(spec.heads, key_dim + spec.value_dim, spec.kv_rank)
+        by_head[:, :key_dim] = keys.mT
+        by_head[:, key_dim:] = values
+        return by_head.flatten(0, 1)
+
+    return Conversion(split, joined)
 
 
 class DeepseekV3(Family):
@@ -127,6 +187,30 @@ class DeepseekV3(Family):
             "qk_nope_head_dim": shape.head_dim - latent.rope_dim,
             "num_nextn_predict_layers": 0,
         }
+
+    def gguf_graph(self, shape: Shape) -> GgufGraph:
+        spec = LatentAttentionSpec.of_layer(shape, 0)
+        is_taken_for_lite = shape.layers in (26, 27) or (shape.layers, shape.vocab) == (48, 128256)
+        if is_taken_for_lite and spec.query_rank:
+            raise NoGraphError("deepseek2", f"needs model.latent_attention.query_rank = 0 at {shape.layers} layers")
+        settings: dict[str, Setting] = {
+            # The graph attends over the latents, as one head of keys and values.
+            "attention.head_count_kv": 1,
+            "attention.key_length": spec.kv_rank + spec.rope.channels,
+            "attention.value_length": spec.kv_rank,
+            "attention.key_length_mla": spec.head_dim,
+            "attention.value_length_mla": spec.value_dim,
+            "attention.q_lora_rank": spec.query_rank,
+            "attention.kv_lora_rank": spec.kv_rank,
+        }
+        return GgufGraph(
+            "deepseek2",
+            settings=settings | _gguf_expert_settings(shape) | _gguf_yarn_settings(spec),
+            names=_GGUF_NAMES,
+            conversions={"self_attn.kv_b_proj": _split_by_head(spec)},
+            expert_zeros=missing_shared_expert(shape),
+            yarn_options=("magnitude",) if shape.rope_scaling and shape.rope_scaling.factor > 1 else (),
+        )
 
 
 class KimiK2(DeepseekV3):

@@ -1,19 +1,14 @@
 """Gemma 3."""
 
+import math
+
 from forerun.arch.families.base import NO_TOKEN_IDS, Config, Family, layer_types_of
+from forerun.arch.families.gguf_graph import GgufGraph, periodic_window_settings, scaled, window_period
 from forerun.arch.families.rope_config import flatten_rope_tables
-from forerun.core.errors import InputError
 from forerun.job.shape import Shape
 
 _ACTIVATION = "gelu_pytorch_tanh"
 _LAYERS_OF_27B = 62
-
-
-def _window_period(shape: Shape) -> int | None:
-    """The n for which exactly every n-th layer has no window, if there is one."""
-    full = [layer for layer in range(shape.layers) if not shape.window_of(layer)]
-    period = full[0] + 1 if full else shape.layers + 1
-    return period if full == list(range(period - 1, shape.layers, period)) else None
 
 
 class Gemma3(Family):
@@ -53,7 +48,7 @@ class Gemma3(Family):
         "post_attention_layernorm": "pre_feedforward_layernorm",
         "mlp_output_norm": "post_feedforward_layernorm",
     }
-    has_window = has_layer_types = gguf_has_window = True
+    has_window = has_layer_types = True
 
     def computes(self, shape: Shape) -> bool:
         scaling = shape.rope_scaling
@@ -76,7 +71,7 @@ class Gemma3(Family):
     def write(self, shape: Shape) -> Config:
         config = super().write(shape) | NO_TOKEN_IDS
         del config["hidden_act"]
-        if period := _window_period(shape):  # for readers that do not know layer_types
+        if period := window_period(shape):  # for readers that do not know layer_types
             config["sliding_window_pattern"] = period
         return config | {
             "hidden_activation": _ACTIVATION,
@@ -85,23 +80,13 @@ class Gemma3(Family):
             "sliding_window": shape.window or shape.context,  # the class needs one even if no layer uses it
         }
 
-    def gguf_architecture(self, shape: Shape) -> str:
-        if not _window_period(shape):
-            raise InputError(
-                "llama.cpp's gemma3 graph needs global layers at a regular interval, and model.global_layers is "
-                f"{list(shape.global_layers)}. Use --format hf."
-            )
-        return "gemma3"
-
-    def gguf_settings(self, shape: Shape) -> Config:
-        if not shape.window:
-            return {}
-        return {
-            "attention.sliding_window": shape.window,
-            "attention.sliding_window_pattern": _window_period(shape),
-            "rope.freq_base_swa": float(shape.rope_local_theta or shape.rope_theta),
-        }
-
-    def gguf_query_scalar(self, shape: Shape) -> int:
-        """llama.cpp has no key for it. It recognizes the 27B model by its depth."""
-        return shape.hidden // shape.heads if shape.layers == _LAYERS_OF_27B else shape.head_dim
+    def gguf_graph(self, shape: Shape) -> GgufGraph:
+        # llama.cpp has no key for the scale of the scores, and recognizes the 27B model by its depth.
+        their_scalar = shape.hidden // shape.heads if shape.layers == _LAYERS_OF_27B else shape.head_dim
+        query_scale = math.sqrt(their_scalar / (shape.query_pre_attn_scalar or shape.head_dim))
+        return GgufGraph(
+            "gemma3",
+            settings=periodic_window_settings(shape, "gemma3"),
+            conversions={"self_attn.q_norm": scaled(query_scale)},
+            has_window=True,
+        )

@@ -5,6 +5,10 @@ import re
 from forerun.arch.families.base import NO_TOKEN_IDS, Config, Family, layer_types_of
 from forerun.arch.families.config_keys import refuse_unread
 from forerun.arch.families.gemma import Gemma3
+from forerun.arch.families.gguf_graph import GgufGraph, NoGraphError, Setting
+from forerun.arch.feed_forward import MlpSpec
+from forerun.arch.layers import layer_specs
+from forerun.arch.mixers.attention import AttentionSpec
 from forerun.core.errors import InputError
 from forerun.job.shape import MoeShape, Shape
 
@@ -14,6 +18,22 @@ _KEY_OR_VALUE_TENSOR = re.compile(r"model\.layers\.(\d+)\.self_attn\.[kv]_(proj|
 _DEFAULT_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
     "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
+_GGUF_NAMES = {
+    "layer_embeddings.table": "per_layer_token_embd",
+    "layer_embeddings.projection": "per_layer_model_proj",
+    "layer_embeddings.norm": "per_layer_proj_norm",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+    "layer_scalar": "layer_output_scale.weight",
+    **{f"mlp.shared_experts.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")},
+    "mlp.shared_gain": "ffn_norm.weight",
+    "mlp.shared_output_norm": "post_ffw_norm_1",
+    "mlp.routed_gain": "pre_ffw_norm_2.weight",
+    "mlp.routed_output_norm": "post_ffw_norm_2",
+    "mlp.router_gain": "ffn_gate_inp.scale",
+    "mlp.expert_scales": "ffn_down_exps.scale",
 }
 
 
@@ -78,6 +98,37 @@ def _has_experts_of_class(shape: Shape) -> bool:
         return True
     is_plain = moe.router == "softmax" and moe.balance == "loss" and moe.normalize_top_k and not moe.dense_layers
     return is_plain and bool(moe.separate_norms and moe.shared_hidden) and not shape.shared_kv_ffn_hidden
+
+
+def _check_gguf_kv_sources(shape: Shape) -> None:
+    first_sharing = shape.layers - (shape.shared_kv_layers or 0)
+    for layer in range(first_sharing, shape.layers):
+        if shape.kv_source_of(layer) != first_sharing - (2 if shape.window_of(layer) else 1):
+            raise NoGraphError(
+                "gemma4", "needs a layer with a window, and then a global one, just before model.shared_kv_layers"
+            )
+
+
+def _gguf_settings(shape: Shape) -> dict[str, Setting]:
+    layers = range(shape.layers)
+    global_head_dim = shape.global_head_dim or shape.head_dim
+    dense_parts = (layer.experts.shared if layer.experts else layer.feed_forward for layer in layer_specs(shape))
+    return {
+        "feed_forward_length": [part.inner for part in dense_parts if isinstance(part, MlpSpec)],
+        "embedding_length_per_layer_input": shape.per_layer_embedding_dim or 0,
+        "final_logit_softcapping": float(shape.logit_softcap or 0),
+        "attention.head_count_kv": [AttentionSpec.of_layer(shape, layer).kv_heads for layer in layers],
+        "attention.key_length": global_head_dim,
+        "attention.value_length": global_head_dim,
+        "attention.key_length_swa": shape.head_dim,
+        "attention.value_length_swa": shape.head_dim,
+        "attention.sliding_window": shape.window or shape.context,
+        "attention.sliding_window_pattern": [shape.window_of(layer) > 0 for layer in layers],
+        "attention.shared_kv_layers": shape.shared_kv_layers or 0,
+        "rope.dimension_count": global_head_dim,
+        "rope.dimension_count_swa": shape.head_dim,
+        "rope.freq_base_swa": float(shape.rope_local_theta or shape.rope_theta),
+    }
 
 
 class Gemma4(Family):
@@ -208,3 +259,14 @@ class Gemma4(Family):
             "num_kv_shared_layers": shape.shared_kv_layers or 0,
             "use_double_wide_mlp": bool(shape.shared_kv_ffn_hidden),
         }
+
+    def gguf_graph(self, shape: Shape) -> GgufGraph:
+        _check_gguf_kv_sources(shape)
+        return GgufGraph(
+            "gemma4",
+            settings=_gguf_settings(shape),
+            expert_settings={"expert_feed_forward_length": shape.moe.expert_hidden} if shape.moe else {},
+            names=_GGUF_NAMES,
+            rope_factor_tensors=("rope_freqs",),
+            has_window=True,
+        )

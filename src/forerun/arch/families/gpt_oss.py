@@ -1,6 +1,7 @@
 """gpt-oss: attention sinks, alternating windows, biases everywhere, and experts with a clamped activation."""
 
 from forerun.arch.families.base import Config, Family, layer_types_of, read_expert_counts
+from forerun.arch.families.gguf_graph import GgufGraph, periodic_window_settings
 from forerun.arch.feed_forward import CLAMPED_SILU_LIMIT, CLAMPED_SILU_SLOPE
 from forerun.job.shape import MoeShape, Shape
 
@@ -13,6 +14,10 @@ _DEFAULT_YARN = {
     "truncate": False,
     "original_max_position_embeddings": 4096,
 }
+_ROUNDED_YARN_NOTICE = (
+    "llama.cpp rounds YaRN's range to whole channels, as it does for every gpt-oss file, so on long texts its results "
+    "differ from the model's."
+)
 
 
 class GptOss(Family):
@@ -66,3 +71,21 @@ class GptOss(Family):
         config.setdefault("rope_scaling", {"rope_type": "default"})
         config["sliding_window"] = shape.window or _DEFAULT_WINDOW
         return config
+
+    def gguf_graph(self, shape: Shape) -> GgufGraph:
+        assert shape.moe is not None
+        # The graph needs a window even if no layer uses one.
+        no_window = {"attention.sliding_window": shape.context, "attention.sliding_window_pattern": 1}
+        is_untruncated = shape.rope_scaling is not None and shape.rope_scaling.truncate is False
+        return GgufGraph(
+            "gpt-oss",
+            settings=periodic_window_settings(shape, "gpt-oss") or no_window,
+            expert_settings=dict.fromkeys(
+                ("feed_forward_length", "expert_feed_forward_length"), shape.moe.expert_hidden
+            ),
+            names={"post_attention_layernorm": "post_attention_norm", "self_attn.sinks": "attn_sinks.weight"},
+            has_window=True,
+            can_tie_head=False,
+            yarn_options=("truncate",),
+            notices=(_ROUNDED_YARN_NOTICE,) if is_untruncated else (),
+        )

@@ -1,6 +1,7 @@
 """The Llama, Mistral, Ministral and Mixtral families."""
 
 from forerun.arch.families.base import Config, Family, read_expert_counts
+from forerun.arch.families.gguf_graph import GgufGraph, llama_graph
 from forerun.job.shape import MoeShape, Shape
 
 
@@ -15,6 +16,9 @@ class Llama(Family):
     def computes(self, shape: Shape) -> bool:
         return _is_plain_and_dense(shape) and not (shape.window or shape.hidden % shape.heads)
 
+    def gguf_graph(self, shape: Shape) -> GgufGraph:
+        return llama_graph(shape)
+
 
 class Mistral(Family):
     model_type, class_name = "mistral", "MistralForCausalLM"
@@ -23,6 +27,9 @@ class Mistral(Family):
 
     def computes(self, shape: Shape) -> bool:
         return _is_plain_and_dense(shape) and not shape.global_layers
+
+    def gguf_graph(self, shape: Shape) -> GgufGraph:
+        return llama_graph(shape)
 
 
 class Ministral(Mistral):
@@ -54,3 +61,6 @@ class Mixtral(Family):
 
     def write_experts(self, moe: MoeShape) -> Config:
         return {"num_local_experts": moe.experts, "intermediate_size": moe.expert_hidden}
+
+    def gguf_graph(self, shape: Shape) -> GgufGraph:
+        return llama_graph(shape)

@@ -1,6 +1,9 @@
 """Ministral 3, whose class Devstral Small 2 shares: Mistral with queries that grow beyond the original context."""
 
+from dataclasses import replace
+
 from forerun.arch.families.base import NO_TOKEN_IDS, Config, Family
+from forerun.arch.families.gguf_graph import GgufGraph, Setting, llama_graph
 from forerun.arch.families.rope_config import rope_table_name
 from forerun.job.shape import Shape
 
@@ -47,3 +50,19 @@ class Ministral3(Family):
             del table["attention_factor"]
             table |= _NO_MAGNITUDE
         return config | {"rope_parameters": table}
+
+    def gguf_graph(self, shape: Shape) -> GgufGraph:
+        scaling = shape.rope_scaling
+        assert scaling and scaling.original_context
+        settings: dict[str, Setting] = {
+            "attention.temperature_scale": float(shape.query_scale_beta or 0),
+            "rope.scaling.original_context_length": scaling.original_context,
+        }
+        if scaling.kind == "yarn":
+            beta_fast, beta_slow = scaling.betas
+            settings["rope.scaling.yarn_beta_fast"] = float(beta_fast)
+            settings["rope.scaling.yarn_beta_slow"] = float(beta_slow)
+            settings["rope.scaling.yarn_log_multiplier"] = 1.0  # which cancels YaRN's usual magnitude
+            settings["rope.scaling.attn_factor"] = float(scaling.magnitude)
+        as_llama = llama_graph(shape)
+        return replace(as_llama, architecture="mistral3", settings=settings, yarn_options=("betas", "magnitude"))

@@ -1,6 +1,7 @@
 """OLMo 2 and 3: norms after attention and feed-forward instead of before them, and a QK norm across all heads."""
 
 from forerun.arch.families.base import NO_TOKEN_IDS, Config, Family, layer_types_of
+from forerun.arch.families.gguf_graph import GgufGraph, NoGraphError, check_heads_fill_hidden, periodic_window_settings
 from forerun.arch.families.rope_config import flatten_rope_tables
 from forerun.core.errors import InputError
 from forerun.job.shape import Shape
@@ -21,7 +22,6 @@ class Olmo2(Family):
         "attention_output_norm": "post_attention_layernorm",
         "mlp_output_norm": "post_feedforward_layernorm",
     }
-    gguf_can_tie_head = False
 
     def computes(self, shape: Shape) -> bool:
         return not (shape.window or shape.moe or shape.qkv_bias)
@@ -29,10 +29,12 @@ class Olmo2(Family):
     def write(self, shape: Shape) -> Config:
         return super().write(shape) | NO_TOKEN_IDS
 
-    def gguf_architecture(self, shape: Shape) -> str:
-        if shape.heads * shape.head_dim != shape.hidden:
-            raise InputError("llama.cpp's olmo2 graph needs model.heads x head_dim = hidden. Use --format hf.")
-        return "olmo2"
+    def gguf_graph(self, shape: Shape) -> GgufGraph:
+        check_heads_fill_hidden(shape, "olmo2")
+        if shape.window and shape.rope_local_theta not in (None, shape.rope_theta):
+            raise NoGraphError("olmo2", "needs model.rope_local_theta = rope_theta")
+        settings = periodic_window_settings(shape, "olmo2")
+        return GgufGraph("olmo2", settings, has_window=True, can_tie_head=False)
 
 
 class Olmo3(Olmo2):

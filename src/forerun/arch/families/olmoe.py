@@ -1,6 +1,7 @@
 """OLMoE: experts in every layer, and a QK norm across all heads."""
 
 from forerun.arch.families.base import NO_TOKEN_IDS, Config, Family, read_expert_counts
+from forerun.arch.families.gguf_graph import GgufGraph, NoGraphError
 from forerun.job.shape import MoeShape, Shape
 
 
@@ -34,3 +35,9 @@ class Olmoe(Family):
 
     def write(self, shape: Shape) -> Config:
         return super().write(shape) | NO_TOKEN_IDS
+
+    def gguf_graph(self, shape: Shape) -> GgufGraph:
+        assert shape.moe is not None
+        if shape.moe.normalize_top_k or shape.kv_heads != shape.heads:
+            raise NoGraphError("olmoe", "needs model.moe.normalize_top_k = false and model.kv_heads = heads")
+        return GgufGraph("olmoe", {"feed_forward_length": shape.moe.expert_hidden}, can_tie_head=False)

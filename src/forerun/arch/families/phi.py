@@ -3,6 +3,7 @@
 import math
 
 from forerun.arch.families.base import NO_TOKEN_IDS, Config, Family
+from forerun.arch.families.gguf_graph import GgufGraph
 from forerun.arch.families.rope_config import rope_table_name
 from forerun.core.errors import InputError
 from forerun.job.shape import Shape
@@ -26,8 +27,6 @@ class Phi3(Family):
         **dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj"),
     }
     has_window = windows_every_layer = True
-    gguf_module_names = {**{f"self_attn.{part}_proj": "attn_qkv" for part in "qkv"}, "mlp.gate_proj": "ffn_up"}
-    gguf_rope_factor_tensors = ("rope_factors_long", "rope_factors_short")
 
     def computes(self, shape: Shape) -> bool:
         if shape.qk_norm or shape.qkv_bias or shape.moe or shape.global_layers:
@@ -57,8 +56,10 @@ class Phi3(Family):
                 del rope["factor"]
         return config
 
-    def gguf_architecture(self, shape: Shape) -> str:
-        return "phi3"
-
-    def gguf_settings(self, shape: Shape) -> Config:
-        return {"attention.sliding_window": 0}
+    def gguf_graph(self, shape: Shape) -> GgufGraph:
+        return GgufGraph(
+            "phi3",
+            settings={"attention.sliding_window": 0},
+            names={**{f"self_attn.{part}_proj": "attn_qkv" for part in "qkv"}, "mlp.gate_proj": "ffn_up"},
+            rope_factor_tensors=("rope_factors_long", "rope_factors_short") if shape.rope_scaling else (),
+        )

@@ -2,6 +2,14 @@
 
 from forerun.arch.families.base import Config, Family, read_expert_counts
 from forerun.arch.families.config_keys import SIGMOID_ROUTING
+from forerun.arch.families.gguf_graph import (
+    GgufGraph,
+    llama_graph,
+    missing_shared_expert,
+    router_settings,
+    scales_rope_by_channel,
+)
+from forerun.arch.parameter_spec import replicated
 from forerun.core.errors import InputError
 from forerun.job.shape import MoeShape, Shape
 
@@ -20,9 +28,10 @@ class Qwen2(Family):
     def computes(self, shape: Shape) -> bool:
         return shape.qkv_bias and not (shape.qk_norm or shape.moe)
 
-    def gguf_architecture(self, shape: Shape) -> str:
-        by_channel = shape.rope_scaling and shape.rope_scaling.kind in ("llama3", "longrope")
-        return "qwen2" if not by_channel and shape.heads * shape.head_dim == shape.hidden else "llama"
+    def gguf_graph(self, shape: Shape) -> GgufGraph:
+        if scales_rope_by_channel(shape) or shape.heads * shape.head_dim != shape.hidden:
+            return llama_graph(shape)
+        return GgufGraph("qwen2")
 
 
 class Qwen3(Qwen2):
@@ -36,11 +45,21 @@ class Qwen3(Qwen2):
     def _has_experts_of(self, shape: Shape) -> bool:
         return shape.moe is None
 
-    def gguf_architecture(self, shape: Shape) -> str:
-        """`glm4moe` is the graph that has QK norm with leading dense layers, either router and a shared expert."""
+    def gguf_graph(self, shape: Shape) -> GgufGraph:
         if not (moe := shape.moe):
-            return "qwen3"
-        return "qwen3moe" if moe.router == "softmax" and moe.normalize_top_k and not moe.dense_layers else "glm4moe"
+            return GgufGraph("qwen3")
+        if moe.router == "softmax" and moe.normalize_top_k and not moe.dense_layers:
+            return GgufGraph("qwen3moe", expert_settings={"expert_feed_forward_length": moe.expert_hidden})
+        # This graph has QK norm with leading dense layers and either router. It always has a router bias.
+        bias = replicated("exp_probs_b.bias", (moe.experts,), "bias", "zeros")
+        missing_bias = (bias,) if moe.router == "softmax" else ()
+        return GgufGraph(
+            "glm4moe",
+            expert_settings=router_settings(moe),
+            names={"post_attention_layernorm": "post_attention_norm"},
+            expert_zeros=missing_bias + missing_shared_expert(shape),
+            notices=("This file needs a recent llama.cpp. Ollama 0.24 cannot load it.",),
+        )
 
 
 def _read_routed_experts(unread: Config) -> Config:

@@ -1,8 +1,19 @@
 """Qwen3.5 and Qwen3.6: Gated DeltaNet in most layers, and attention with an output gate in the others."""
 
 from forerun.arch.families.base import CONFIG_KEYS, Config, read_expert_counts
+from forerun.arch.families.gguf_graph import (
+    Conversion,
+    GgufGraph,
+    NoGraphError,
+    Setting,
+    chained,
+    period_of,
+    permuted,
+    squeezed,
+)
 from forerun.arch.families.hybrid import HybridFamily
 from forerun.arch.families.rope_config import rope_table_name
+from forerun.arch.mixers.delta_net import DeltaNetSpec
 from forerun.job.shape import MoeShape, Shape
 
 _DEFAULT_ROPE_FRACTION = 0.25
@@ -11,6 +22,59 @@ _DEFAULT_ATTENTION_INTERVAL = 4
 _UNUSED_KEYS = ("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings", "mamba_ssm_dtype")
 # They give some channels an image's row or column as their position. In text, all three positions are equal.
 _IMAGE_ROPE_KEYS = ("mrope_section", "mrope_interleaved")
+_GGUF_NAMES = {
+    "post_attention_layernorm": "post_attention_norm",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.dt_bias": "ssm_dt.bias",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+}
+
+
+def _gguf_settings(shape: Shape, architecture: str) -> dict[str, Setting]:
+    attention_layers = [layer for layer in range(shape.layers) if shape.mixer_of(layer) == "attention"]
+    interval = period_of(attention_layers, shape.layers)
+    if not (interval and 1 < interval <= shape.layers):
+        raise NoGraphError(architecture, 'needs "attention" at a regular interval in model.mixers, after "delta_net"')
+    spec = DeltaNetSpec.of_layer(shape, 0)
+    if spec.key_dim != spec.value_dim:
+        raise NoGraphError(architecture, "needs model.delta_net.key_dim = value_dim")
+    pairs = shape.rotary_dim // 2
+    return {
+        "full_attention_interval": interval,
+        "ssm.conv_kernel": spec.conv_width,
+        "ssm.inner_size": spec.value_channels,
+        "ssm.state_size": spec.key_dim,
+        "ssm.time_step_rank": spec.value_heads,
+        "ssm.group_count": spec.key_heads,
+        # The pairs take turns at three positions, which are equal in text. A fourth is not a position in text.
+        "rope.dimension_sections": [*(len(range(first, pairs, 3)) for first in range(3)), 0],
+    }
+
+
+def _gguf_conversions(spec: DeltaNetSpec) -> dict[str, Conversion]:
+    """We keep the value heads of one key head together. In the graph, they take turns."""
+    group = spec.value_heads // spec.key_heads
+    heads = [key_head * group + member for member in range(group) for key_head in range(spec.key_heads)]
+    channels = [head * spec.value_dim + channel for head in heads for channel in range(spec.value_dim)]
+    first_value = 2 * spec.key_channels
+    by_conv_channel = permuted([*range(first_value), *(first_value + channel for channel in channels)])
+    log_to_rate = Conversion(lambda ours: -ours.float().exp(), lambda theirs: (-theirs).log())
+    return {
+        "linear_attn.in_proj_qkv": by_conv_channel,
+        "linear_attn.conv1d": chained(by_conv_channel, squeezed(1)),
+        "linear_attn.in_proj_z": permuted(channels),
+        "linear_attn.out_proj": permuted(channels, dim=1),
+        **dict.fromkeys(("linear_attn.in_proj_a", "linear_attn.in_proj_b", "linear_attn.dt_bias"), permuted(heads)),
+        "linear_attn.A_log": chained(permuted(heads), log_to_rate),
+        "mlp.shared_expert_gate": squeezed(0),
+    }
 
 
 class Qwen35(HybridFamily):
@@ -59,6 +123,16 @@ class Qwen35(HybridFamily):
 
     def write(self, shape: Shape) -> Config:
         return super().write(shape) | {"partial_rotary_factor": shape.rope_fraction or 1.0}
+
+    def gguf_graph(self, shape: Shape) -> GgufGraph:
+        architecture = "qwen35moe" if shape.moe else "qwen35"
+        expert_settings = {}
+        if shape.moe:
+            expert_settings["expert_feed_forward_length"] = shape.moe.expert_hidden
+            expert_settings["expert_shared_feed_forward_length"] = shape.moe.shared_hidden
+        settings = _gguf_settings(shape, architecture)
+        conversions = _gguf_conversions(DeltaNetSpec.of_layer(shape, 0))
+        return GgufGraph(architecture, settings, expert_settings, _GGUF_NAMES, conversions)
 
 
 class Qwen35Moe(Qwen35):

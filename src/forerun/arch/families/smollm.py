@@ -1,6 +1,7 @@
 """SmolLM3: Llama's block, with no position embedding (NoPE) in some layers."""
 
 from forerun.arch.families.base import NO_TOKEN_IDS, Config, Family, layer_types_of
+from forerun.arch.families.gguf_graph import GgufGraph, NoGraphError, interleaved_rope
 from forerun.core.errors import InputError
 from forerun.job.shape import Shape
 
@@ -17,7 +18,7 @@ class SmolLM3(Family):
         "no_rope_layer_interval": _NOPE_INTERVAL,
     }
     free_options = ("nope_layers",)
-    has_window = has_window_switch = has_layer_types = gguf_interleaves_rope = True
+    has_window = has_window_switch = has_layer_types = True
 
     def computes(self, shape: Shape) -> bool:
         return bool(shape.nope_layers) and not (shape.qk_norm or shape.qkv_bias or shape.moe)
@@ -38,10 +39,10 @@ class SmolLM3(Family):
         has_rope = [int(shape.rope_of(layer) is not None) for layer in range(shape.layers)]
         return super().write(shape) | NO_TOKEN_IDS | {"no_rope_layers": has_rope}
 
-    def gguf_architecture(self, shape: Shape) -> str:
-        if set(shape.nope_layers or ()) != set(range(_NOPE_INTERVAL - 1, shape.layers, _NOPE_INTERVAL)):
-            raise InputError(
-                "llama.cpp's smollm3 graph leaves RoPE out of exactly every fourth layer, and model.nope_layers is "
-                f"{list(shape.nope_layers or ())}. Use --format hf."
+    def gguf_graph(self, shape: Shape) -> GgufGraph:
+        layers = list(shape.nope_layers or ())
+        if set(layers) != set(range(_NOPE_INTERVAL - 1, shape.layers, _NOPE_INTERVAL)):
+            raise NoGraphError(
+                "smollm3", f"leaves RoPE out of exactly every fourth layer, and model.nope_layers is {layers}"
             )
-        return "smollm3"
+        return GgufGraph("smollm3", conversions=interleaved_rope(shape))

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 from forerun.arch.parameters import tensor_sizes
 from forerun.core.errors import InputError
 from forerun.data import Tokenizer
-from forerun.export.gguf.tensors import architecture_of, our_tensor, settings_of, their_tensors
+from forerun.export.gguf.settings import graph_of, settings_of
+from forerun.export.gguf.tensors import GgufTensor, our_tensor, their_tensors
 from forerun.export.gguf.vocab import add_vocabulary
 from forerun.inference.adapters.llama_cpp import CHAT_VARIABLE
 from forerun.inference.sampling_defaults import SamplingDefaults
@@ -38,11 +39,10 @@ _FILE_TYPES = {
 }
 
 
-def _kind(name: str, tensor: torch.Tensor, matrices: Kind) -> Kind:
-    """Routers stay in FP32, because rounding them changes which experts run."""
-    if tensor.ndim == 1 or "ffn_gate_inp" in name:
+def _kind(tensor: GgufTensor, matrices: Kind) -> Kind:
+    if not tensor.may_be_rounded:
         return Kind.F32
-    return Kind.F16 if matrices == Kind.Q8_0 and tensor.shape[-1] % _BLOCK_VALUES else matrices
+    return Kind.F16 if matrices == Kind.Q8_0 and tensor.values.shape[-1] % _BLOCK_VALUES else matrices
 
 
 def _encoded(tensor: torch.Tensor, kind: Kind) -> NDArray[Any]:
@@ -89,12 +89,13 @@ def write_gguf(
 ) -> list[str]:
     """Return the names of the matrices that stay in F16 because their width is not a multiple of a block."""
     shape, matrices = model.shape, Kind.Q8_0 if int8 else Kind.BF16 if dtype == torch.bfloat16 else Kind.F32
-    writer = gguf.GGUFWriter(path, architecture_of(shape))
+    writer = gguf.GGUFWriter(path, graph_of(shape).architecture)
     adders: dict[type, Callable[[str, Any], None]] = {
         bool: writer.add_bool,
         int: writer.add_uint32,
         float: writer.add_float32,
         str: writer.add_string,
+        list: writer.add_array,
     }
     for key, value in settings_of(shape).items():
         adders[type(value)](f"{writer.arch}.{key}", value)
@@ -110,17 +111,18 @@ def write_gguf(
     metadata = {"format_version": FORMAT_VERSION, "shape": shape.model_dump(mode="json"), "tokenizer": files}
     writer.add_string(_METADATA_KEY, json.dumps(metadata, ensure_ascii=False))
     # The header lists every tensor before any data, so a first pass converts tensors that have only a size.
-    kinds, empty = {}, {name: torch.empty(size, device="meta") for name, size in tensor_sizes(shape).items()}
-    for name, tensor in their_tensors(shape, empty):
-        kind = kinds[name] = _kind(name, tensor, matrices)
-        size_bytes = gguf.quant_shape_to_byte_shape(tensor.shape, kind)
-        writer.add_tensor_info(name, size_bytes, np.dtype(np.uint8), int(np.prod(size_bytes)), kind)
+    empty = {name: torch.empty(size, device="meta") for name, size in tensor_sizes(shape).items()}
+    kinds = {}
+    for tensor in their_tensors(shape, empty):
+        kind = kinds[tensor.name] = _kind(tensor, matrices)
+        size_bytes = gguf.quant_shape_to_byte_shape(tensor.values.shape, kind)
+        writer.add_tensor_info(tensor.name, size_bytes, np.dtype(np.uint8), int(np.prod(size_bytes)), kind)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for name, tensor in their_tensors(shape, model.state_dict()):
-            writer.write_tensor_data(_encoded(tensor, kinds[name]))
+        for tensor in their_tensors(shape, model.state_dict()):
+            writer.write_tensor_data(_encoded(tensor.values, kinds[tensor.name]))
     finally:
         writer.close()
     return [name for name, kind in kinds.items() if kind == Kind.F16]

@@ -1,22 +1,22 @@
-"""A model's settings and tensors, under the names of its llama.cpp graph."""
+"""A model's tensors, under the names and in the layouts of its llama.cpp graph."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from forerun.arch.families import family_of
-from forerun.arch.parameters import tensor_sizes
-from forerun.core.errors import InputError
-from forerun.job.schema import RopeScaling
+from forerun.arch.families.gguf_graph import Conversion, GgufGraph, NoGraphError, scales_rope_by_channel
+from forerun.arch.layers import expert_layers, layer_specs
+from forerun.arch.parameter_spec import BufferSpec, ParameterSpec
+from forerun.arch.parameters import outer_parameters
+from forerun.export.gguf.settings import graph_of
 from forerun.job.shape import Rope, Shape
 from forerun.model.rope import frequencies_of
 
-_NAMES = {
+_USUAL_NAMES = {
     "embed_tokens": "token_embd",
     "norm": "output_norm",
     "lm_head": "output",
@@ -26,6 +26,7 @@ _NAMES = {
     "mlp_output_norm": "post_ffw_norm",
     "self_attn.o_proj": "attn_output",
     "mlp.gate": "ffn_gate_inp",
+    "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
     **{f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"},
     **{f"self_attn.{part}_norm": f"attn_{part}_norm" for part in "qk"},
     **{
@@ -34,152 +35,116 @@ _NAMES = {
         for ours, theirs in (("", ""), ("experts.", "_exps"), ("shared_experts.", "_shexp"))
     },
 }
-_GATING = {"softmax": 1, "sigmoid": 2}
+# Routers are not among them, because rounding a router changes which experts run.
+_ROUNDED_ROLES = ("embedding", "head", "matrix", "experts")
+_UNROTATED_FACTOR = 1e30
 
 
-def architecture_of(shape: Shape) -> str:
-    family = family_of(shape)
-    if 0 < shape.window < shape.context and not family.gguf_has_window:
-        raise InputError(
-            f"llama.cpp has no graph for this model with a sliding window (model.window = {shape.window}). Add "
-            f"--context {shape.window}, within which the window changes nothing, or use --format hf."
-        )
-    architecture = family.gguf_architecture(shape)
-    if (scaling := shape.rope_scaling) and not _has_scaling(scaling, bool(_rope_factor_tensors(shape, architecture))):
-        what = "YaRN with settings other than its defaults" if scaling.kind == "yarn" else f"type {scaling.kind}"
-        raise InputError(f"llama.cpp's {architecture} graph has no model.rope_scaling of {what}. Use --format hf.")
-    return architecture
+class GgufTensor(NamedTuple):
+    name: str
+    values: Tensor
+    may_be_rounded: bool
 
 
-def _rope_factor_tensors(shape: Shape, architecture: str) -> tuple[str, ...]:
-    return ("rope_freqs",) if architecture == "llama" else family_of(shape).gguf_rope_factor_tensors
+class _Source(NamedTuple):
+    """One of our tensors."""
+
+    name: str
+    size: tuple[int, ...]
+    may_be_rounded: bool
+    gain_offset: float | None  # of a norm. llama.cpp stores the whole gain
+    conversion: Conversion | None
+
+    def to_gguf(self, tensor: Tensor) -> tuple[Tensor, ...]:
+        if self.gain_offset is not None:
+            tensor = tensor.float() + self.gain_offset
+        converted = self.conversion.to_gguf(tensor) if self.conversion else tensor
+        return converted if isinstance(converted, tuple) else (converted,)
+
+    def from_gguf(self, parts: list[Tensor]) -> Tensor:
+        tensor: Tensor = self.conversion.from_gguf(*parts) if self.conversion else parts[0]
+        return tensor if self.gain_offset is None else tensor - self.gain_offset
+
+    def gguf_sizes(self) -> list[torch.Size]:
+        return [part.shape for part in self.to_gguf(torch.empty(self.size, device="meta"))]
 
 
-def _has_scaling(scaling: RopeScaling, has_factor_tensors: bool) -> bool:
-    if scaling.kind != "yarn":
-        return scaling.kind == "linear" or has_factor_tensors
-    usual = RopeScaling(type="yarn", factor=scaling.factor, original_context=scaling.original_context)
-    same_blend = scaling.betas == usual.betas and scaling.truncate is not False
-    return same_blend and scaling.factor >= 1 and math.isclose(scaling.magnitude, usual.magnitude, rel_tol=1e-4)
+def _specs(shape: Shape) -> Iterator[tuple[int | None, ParameterSpec | BufferSpec]]:
+    """Each tensor, with its layer. Its name is relative to that."""
+    embedding, *last = outer_parameters(shape.model_copy(update={"lora": None}))
+    layers = list(enumerate(layer_specs(shape)))
+    yield None, embedding
+    yield from ((index, spec) for index, layer in layers for spec in layer.parameters())
+    yield from ((None, spec) for spec in last)
+    yield from ((index, spec) for index, layer in layers for spec in layer.buffers())
 
 
-def _scaling_settings(scaling: RopeScaling | None) -> dict[str, Any]:
-    if scaling is None or scaling.kind == "llama3":
-        return {}
-    settings: dict[str, Any] = {"type": scaling.kind, "factor": float(scaling.factor)}
-    if scaling.kind == "longrope":  # its factors are tensors
-        settings = {"attn_factor": float(scaling.magnitude)}
-    if scaling.original_context:
-        settings["original_context_length"] = scaling.original_context
-    return {f"rope.scaling.{key}": value for key, value in settings.items()}
+def _their_names(name: str, graph: GgufGraph) -> list[str]:
+    module, dot, suffix = name.rpartition(".")
+    for key, ending in ((name, ""), (module, dot + suffix)):
+        if theirs := graph.names.get(key) or _USUAL_NAMES.get(key):
+            return [stem + ending for stem in ([theirs] if isinstance(theirs, str) else theirs)]
+    raise NoGraphError(graph.architecture, f"has no place for the tensor {name}")
 
 
-def settings_of(shape: Shape) -> dict[str, Any]:
-    """The keys under the architecture's name."""
-    architecture = architecture_of(shape)
-    settings: dict[str, Any] = {
-        "block_count": shape.layers,
-        "context_length": shape.context,
-        "embedding_length": shape.hidden,
-        "feed_forward_length": shape.ffn_hidden,
-        "vocab_size": shape.vocab,
-        "attention.head_count": shape.heads,
-        "attention.head_count_kv": shape.kv_heads,
-        "attention.key_length": shape.head_dim,
-        "attention.value_length": shape.head_dim,
-        "attention.layer_norm_rms_epsilon": float(shape.norm_eps),
-        "rope.dimension_count": shape.rotary_dim,
-        "rope.freq_base": float(shape.rope_theta),
-    }
-    if moe := shape.moe:
-        width = "feed_forward_length" if architecture == "llama" else "expert_feed_forward_length"
-        settings |= {"expert_count": moe.experts, "expert_used_count": moe.top_k, width: moe.expert_hidden}
-        if architecture == "glm4moe":
-            settings |= {
-                "leading_dense_block_count": moe.dense_layers,
-                "expert_shared_count": max(1, moe.shared_hidden // moe.expert_hidden),
-                "expert_gating_func": _GATING[moe.router],
-                "expert_weights_norm": moe.normalize_top_k,
-                "expert_weights_scale": 1.0,
-            }
-    return settings | _scaling_settings(shape.rope_scaling) | family_of(shape).gguf_settings(shape)
-
-
-def their_name(name: str, architecture: str, module_names: Mapping[str, str] = _NAMES) -> str:
-    prefix = ""
-    if name.startswith("layers."):
-        _, layer, name = name.split(".", 2)
-        prefix = f"blk.{layer}."
-    module, _, kind = name.rpartition(".")
-    if kind == "e_score_correction_bias":
-        return f"{prefix}exp_probs_b.bias"
-    if module == "post_attention_layernorm" and architecture == "glm4moe":
-        return f"{prefix}post_attention_norm.{kind}"
-    return f"{prefix}{module_names[module]}.{kind}"
+def _source(prefix: str, spec: ParameterSpec | BufferSpec, graph: GgufGraph) -> _Source:
+    role = spec.role if isinstance(spec, ParameterSpec) else None
+    gain_offset = None
+    if role == "norm":
+        gain_offset = 1.0 if spec.initializer == "zeros" else 0.0
+    conversion = graph.conversions.get(spec.name) or graph.conversions.get(spec.name.rpartition(".")[0])
+    return _Source(prefix + spec.name, spec.size, role in _ROUNDED_ROLES, gain_offset, conversion)
 
 
 @lru_cache(maxsize=4)
-def _contents(shape: Shape) -> dict[str, dict[str, tuple[int, ...]]]:
-    """Map each tensor of the file to the sizes of our tensors that are concatenated in it along dimension 0."""
-    architecture, module_names = architecture_of(shape), {**_NAMES, **family_of(shape).gguf_module_names}
-    contents: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
-    for name, size in tensor_sizes(shape).items():
-        contents[their_name(name, architecture, module_names)][name] = size
+def _contents(shape: Shape) -> dict[tuple[str, ...], list[_Source]]:
+    """From the names of some tensors of the file to those of ours that are concatenated in them, along dimension 0."""
+    graph = graph_of(shape)
+    contents: dict[tuple[str, ...], list[_Source]] = defaultdict(list)
+    for layer, spec in _specs(shape):
+        our_prefix = "" if layer is None else f"layers.{layer}."
+        their_prefix = "" if layer is None else f"blk.{layer}."
+        names = tuple(their_prefix + name for name in _their_names(spec.name, graph))
+        contents[names].append(_source(our_prefix, spec, graph))
     return contents
-
-
-def reordered(name: str, tensor: Tensor, shape: Shape, back: bool = False) -> Tensor:
-    """Some graphs, such as `llama`, rotate neighbouring channels. transformers and the rest pair a head's halves."""
-    if not (".q_proj." in name or ".k_proj." in name):
-        return tensor
-    if not (architecture_of(shape) == "llama" or family_of(shape).gguf_interleaves_rope):
-        return tensor
-    half = shape.head_dim // 2
-    by_head = tensor.reshape(-1, *((half, 2) if back else (2, half)), *tensor.shape[1:])
-    return by_head.transpose(1, 2).flatten(0, 2)
-
-
-def _converted(name: str, tensor: Tensor, shape: Shape, back: bool = False) -> Tensor:
-    """llama.cpp stores a norm's whole gain. The query norm's also carries any attention scale that the graph lacks."""
-    if not name.endswith("norm.weight"):
-        return reordered(name, tensor, shape, back)
-    offset, scale = float(bool(shape.zero_centered_norms)), 1.0
-    if ".q_norm." in name:
-        scale = math.sqrt(family_of(shape).gguf_query_scalar(shape) / (shape.query_pre_attn_scalar or shape.head_dim))
-    return tensor.float() / scale - offset if back else (tensor.float() + offset) * scale
 
 
 def our_tensor(name: str, shape: Shape, read: Callable[[str, torch.Size], Tensor]) -> Tensor:
     """The inverse of `their_tensors`, for one tensor. `read` returns a tensor of the file, given its name and size."""
-    theirs, sizes = next((theirs, sizes) for theirs, sizes in _contents(shape).items() if name in sizes)
-    rows = [size[0] for size in sizes.values()]
-    parts = read(theirs, torch.Size((sum(rows), *sizes[name][1:]))).split(rows)
-    return _converted(name, parts[list(sizes).index(name)], shape, back=True)
+    names, sources, position = next(
+        (names, sources, position)
+        for names, sources in _contents(shape).items()
+        for position, source in enumerate(sources)
+        if source.name == name
+    )
+    parts = []
+    for their_name, *sizes in zip(names, *(source.gguf_sizes() for source in sources), strict=True):
+        rows = [size[0] for size in sizes]
+        parts.append(read(their_name, torch.Size((sum(rows), *sizes[0][1:]))).split(rows)[position])
+    return sources[position].from_gguf(parts)
 
 
-def their_tensors(shape: Shape, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    architecture = architecture_of(shape)
-    for theirs, ours in _contents(shape).items():
-        parts = [_converted(name, tensors[name], shape) for name in ours]
-        yield theirs, torch.cat(parts) if len(parts) > 1 else parts[0]
-    if shape.tied and not family_of(shape).gguf_can_tie_head:
-        yield "output.weight", tensors["embed_tokens.weight"]
-    if shape.rope_scaling and shape.rope_scaling.kind in ("llama3", "longrope"):
-        # LongRoPE's two tensors get the same factors, so that the size of the server's cache cannot change the model.
-        for name in _rope_factor_tensors(shape, architecture):
-            yield f"{name}.weight", _rope_factors(shape)
-    if architecture == "glm4moe" and (moe := shape.moe):
-        # The graph always has a router bias and a shared expert. Zeros stand in for those that the model lacks.
-        for layer in range(moe.dense_layers, shape.layers):
-            if moe.router == "softmax":
-                yield f"blk.{layer}.exp_probs_b.bias", torch.zeros(moe.experts)
-            if not moe.shared_hidden:
-                yield f"blk.{layer}.ffn_gate_shexp.weight", torch.zeros(moe.expert_hidden, shape.hidden)
-                yield f"blk.{layer}.ffn_up_shexp.weight", torch.zeros(moe.expert_hidden, shape.hidden)
-                yield f"blk.{layer}.ffn_down_shexp.weight", torch.zeros(shape.hidden, moe.expert_hidden)
+def their_tensors(shape: Shape, tensors: Mapping[str, Tensor]) -> Iterator[GgufTensor]:
+    graph = graph_of(shape)
+    for names, sources in _contents(shape).items():
+        converted = [source.to_gguf(tensors[source.name]) for source in sources]
+        for name, *parts in zip(names, *converted, strict=True):
+            yield GgufTensor(name, torch.cat(parts) if len(parts) > 1 else parts[0], sources[0].may_be_rounded)
+    if shape.tied and not graph.can_tie_head:
+        yield GgufTensor("output.weight", tensors["embed_tokens.weight"], may_be_rounded=True)
+    # LongRoPE's two tensors get the same factors, so that the size of the server's cache cannot change the model.
+    for name in graph.rope_factor_tensors:
+        yield GgufTensor(f"{name}.weight", _rope_factors(shape), may_be_rounded=False)
+    for layer in expert_layers(shape):
+        for spec in graph.expert_zeros:
+            yield GgufTensor(f"blk.{layer}.{spec.name}", torch.zeros(spec.size), spec.role in _ROUNDED_ROLES)
 
 
 def _rope_factors(shape: Shape) -> Tensor:
-    """How many times more slowly each pair of channels turns than without scaling."""
-    scaled, cpu = Rope(shape.rotary_dim, shape.rope_theta, shape.rope_scaling, shape.context), torch.device("cpu")
-    return frequencies_of(scaled._replace(scaling=None), cpu) / frequencies_of(scaled, cpu)
+    """How many times more slowly each pair of channels turns than in plain RoPE, in the layers that have no window."""
+    channels = shape.global_head_dim or shape.rotary_dim
+    plain = Rope(channels, shape.rope_theta, None, shape.context)
+    scaling = shape.rope_scaling if scales_rope_by_channel(shape) else None  # the other types are settings
+    slowed = plain._replace(scaling=scaling, frequency_fraction=shape.global_rope_frequency_fraction or 1.0)
+    cpu = torch.device("cpu")
+    return (frequencies_of(plain, cpu) / frequencies_of(slowed, cpu)).clamp(max=_UNROTATED_FACTOR)

@@ -1,0 +1,69 @@
+"""The llama.cpp graph of a model, and the settings that a GGUF file states for it."""
+
+import math
+
+from forerun.arch.families import family_of
+from forerun.arch.families.gguf_graph import GgufGraph, NoGraphError, Setting
+from forerun.core.errors import InputError
+from forerun.job.schema import RopeScaling
+from forerun.job.shape import Shape
+
+
+def graph_of(shape: Shape) -> GgufGraph:
+    """Raises InputError unless llama.cpp computes the model."""
+    graph = family_of(shape).gguf_graph(shape)
+    if 0 < shape.window < shape.context and not graph.has_window:
+        raise InputError(
+            f"llama.cpp has no graph for this model with a sliding window (model.window = {shape.window}). Add "
+            f"--context {shape.window}, within which the window changes nothing, or use --format hf."
+        )
+    scaling = shape.rope_scaling
+    if scaling and not _has_scaling(graph, scaling):
+        what = "YaRN with settings other than its defaults" if scaling.kind == "yarn" else f"type {scaling.kind}"
+        raise NoGraphError(graph.architecture, f"has no model.rope_scaling of {what}")
+    return graph
+
+
+def _has_scaling(graph: GgufGraph, scaling: RopeScaling) -> bool:
+    if scaling.kind != "yarn":
+        return scaling.kind == "linear" or bool(graph.rope_factor_tensors)
+    usual = RopeScaling(type="yarn", factor=scaling.factor, original_context=scaling.original_context)
+    has_default = {
+        "betas": scaling.betas == usual.betas,
+        "magnitude": math.isclose(scaling.magnitude, usual.magnitude, rel_tol=1e-4),
+        "truncate": scaling.truncate is not False,
+    }
+    return scaling.factor >= 1 and all(is_usual or key in graph.yarn_options for key, is_usual in has_default.items())
+
+
+def _scaling_settings(scaling: RopeScaling | None) -> dict[str, Setting]:
+    if scaling is None or scaling.kind == "llama3":
+        return {}
+    settings: dict[str, Setting] = {"type": scaling.kind, "factor": float(scaling.factor)}
+    if scaling.kind == "longrope":  # its factors are tensors
+        settings = {"attn_factor": float(scaling.magnitude)}
+    if scaling.original_context:
+        settings["original_context_length"] = scaling.original_context
+    return {f"rope.scaling.{key}": value for key, value in settings.items()}
+
+
+def settings_of(shape: Shape) -> dict[str, Setting]:
+    """The keys under the architecture's name."""
+    graph = graph_of(shape)
+    settings: dict[str, Setting] = {
+        "block_count": shape.layers,
+        "context_length": shape.context,
+        "embedding_length": shape.hidden,
+        "feed_forward_length": shape.ffn_hidden,
+        "vocab_size": shape.vocab,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.key_length": shape.head_dim,
+        "attention.value_length": shape.head_dim,
+        "attention.layer_norm_rms_epsilon": float(shape.norm_eps),
+        "rope.dimension_count": shape.rotary_dim,
+        "rope.freq_base": float(shape.rope_theta),
+    }
+    if shape.moe:
+        settings |= {"expert_count": shape.moe.experts, "expert_used_count": shape.moe.top_k, **graph.expert_settings}
+    return {**settings, **_scaling_settings(shape.rope_scaling), **graph.settings}
