@@ -53,7 +53,8 @@ class Ministral3(Family):
 
     def gguf_graph(self, shape: Shape) -> GgufGraph:
         scaling = shape.rope_scaling
-        assert scaling and scaling.original_context
+        assert scaling is not None
+        assert scaling.original_context is not None
         settings: dict[str, Setting] = {
             "attention.temperature_scale": float(shape.query_scale_beta or 0),
             "rope.scaling.original_context_length": scaling.original_context,
