@@ -88,6 +88,7 @@ class Qwen35(HybridFamily):
     fixed_config = {"attn_output_gate": True, "output_gate_type": "swish", "mlp_only_layers": []}
     block_options = {"qk_norm": True, "zero_centered_norms": True, "attention_gate": True}
     free_options = ("mixers", "delta_net", "rope_fraction")
+    fp32_tensors = ("linear_attn.A_log", "linear_attn.dt_bias", "linear_attn.norm.weight")
     layer_types = {"delta_net": "linear_attention", "attention": "full_attention"}
     mixer_config_keys = {
         "delta_net": {

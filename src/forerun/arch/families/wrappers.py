@@ -11,7 +11,7 @@ from forerun.job.shape import Shape
 LOADED_DECODER_PREFIX = "model.language_model."
 _OLD_PREFIX = "language_model."
 _TOWER_KEYS = re.compile(
-    r"(vision|audio|image|video|media|mm|multimodal|projector|spatial_merge)_.*|.*_token_index"
+    r"(vision|audio|image|video|media|mm|multimodal|projector|projection|spatial_merge)_.*|.*_token_index"
     r"|use_unified_vision_chunk|language_model_only"
 )
 # auto_map names code in the repository, which is never run. Some trainers copy hidden_size here for DeepSpeed.

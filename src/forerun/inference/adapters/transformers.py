@@ -80,6 +80,7 @@ class TransformersAdapter(Adapter):
             top_p=min(self._sampling.top_p, _ALMOST_ONE),
         )
         stage_folder(self.model, tokenizer, adjustable, folder)
+        _use_tokenizer_as_processor(folder / "tokenizer_config.json")
         is_qwen = str(self._config.get("model_type")).startswith("qwen")
         if is_qwen and "<|im_start|>" not in str(tokenizer.chat_template):
             _add_response_template(folder / "tokenizer_config.json", sorted(TypedTokens(tokenizer).text_in_prompts))
@@ -182,6 +183,12 @@ def _stop_strings(body: Json) -> tuple[str, ...]:
     given = body.get("stop")
     stops = given if isinstance(given, list) else [given]
     return tuple(stop for stop in stops if stop and isinstance(stop, str))
+
+
+def _use_tokenizer_as_processor(tokenizer_config: Path) -> None:
+    """Only text is served. With a multimodal model's own processor, the server would not batch requests."""
+    config = read_json_object(tokenizer_config)
+    tokenizer_config.write_text(json.dumps(config | {"processor_class": config["tokenizer_class"]}), encoding="utf-8")
 
 
 def _add_response_template(tokenizer_config: Path, closing_tokens: list[str]) -> None:
