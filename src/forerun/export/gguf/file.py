@@ -22,12 +22,17 @@ from forerun.export.gguf.vocab import add_vocabulary
 from forerun.inference.adapters.llama_cpp import CHAT_VARIABLE
 from forerun.inference.sampling_defaults import SamplingDefaults
 from forerun.inference.stored_model import StoredModel
+from forerun.job.block_options import BlockOptions, MoeOptions
 from forerun.job.shape import Shape
 from forerun.model.decoder import Decoder
 from forerun.model.tensor_files import Parts
 
 FORMAT_VERSION = 1
 _METADATA_KEY = "forerun.model"  # the shape and the tokenizer files, which Forerun needs to load the file
+_ALWAYS_STORED_OPTIONS = {
+    *("norm_placement", "zero_centered_norms", "qk_norm_across_heads", "activation", "scale_embeddings"),
+    *("query_pre_attn_scalar", "rope_local_theta", "rope_fraction", "nope_layers", "fused_projections"),
+}
 _BLOCK_VALUES = gguf.GGML_QUANT_SIZES[Kind.Q8_0][0]
 _CHUNK_ROWS = 1024
 # llama.cpp would apply the temperature last. transformers and vLLM apply it before top-p and min-p.
@@ -79,6 +84,13 @@ def _add_sampling(writer: gguf.GGUFWriter, tokenizer: Tokenizer, context: int) -
         writer.add_int32("general.sampling.penalty_last_n", context)  # transformers looks back over the whole text
 
 
+def _stored_shape(shape: Shape) -> dict[str, Any]:
+    """Unset options are left out, so that adding an option to Forerun changes no file."""
+    unset = {key for key in BlockOptions.model_fields if getattr(shape, key) is None} - _ALWAYS_STORED_OPTIONS
+    unset_of_experts = {key for key in MoeOptions.model_fields if getattr(shape.moe, key, None) is None}
+    return shape.model_dump(mode="json", exclude={**dict.fromkeys(unset, True), "moe": unset_of_experts})
+
+
 def write_gguf(
     path: Path,
     model: Decoder | StoredModel,
@@ -108,7 +120,7 @@ def write_gguf(
     own_template = tokenizer.chat_template if is_chat else None
     writer.add_chat_template(own_template or _base_model_template(tokenizer))
     _add_sampling(writer, tokenizer, shape.context)
-    metadata = {"format_version": FORMAT_VERSION, "shape": shape.model_dump(mode="json"), "tokenizer": files}
+    metadata = {"format_version": FORMAT_VERSION, "shape": _stored_shape(shape), "tokenizer": files}
     writer.add_string(_METADATA_KEY, json.dumps(metadata, ensure_ascii=False))
     # The header lists every tensor before any data, so a first pass converts tensors that have only a size.
     empty = {name: torch.empty(size, device="meta") for name, size in tensor_sizes(shape).items()}
