@@ -55,6 +55,7 @@ QWEN_3_5 = {"zero_centered_norms": True, "attention_gate": True, "rope_fraction"
 QWEN_3_5 |= {"mixers": ["delta_net", "attention"]}
 QWEN_3_5 |= {"delta_net": {"key_heads": 2, "value_heads": 4, "key_dim": 8, "value_dim": 8}}
 QWEN_3_5_EXPERTS = QWEN_3_5 | {"moe": EXPERTS | {"shared_hidden": 48, "shared_gate": True, "router": "softmax"}}
+LFM2 = {"mixers": ["short_convolution", "attention"], "tied": True}
 PHI = {"qk_norm": False, "fused_projections": True}
 OLMO = {"norm_placement": "post", "qk_norm_across_heads": True}
 LINEAR_ROPE = {"type": "linear", "factor": 8.0}

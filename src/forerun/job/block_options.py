@@ -16,7 +16,14 @@ Activation = Literal["silu", "gelu_tanh", "clamped_silu", "squared_relu"]
 NormPlacement = Literal["pre", "post", "sandwich"]
 FeedForwardName = Literal["dense", "experts", "none"]
 MixerName = Literal[
-    "attention", "latent_attention", "delta_net", "sparse_attention", "compressed_attention", "mamba2", "none"
+    "attention",
+    "latent_attention",
+    "delta_net",
+    "short_convolution",
+    "sparse_attention",
+    "compressed_attention",
+    "mamba2",
+    "none",
 ]
 
 _LLAMA_VALUES = {"norm_placement": "pre", "activation": "silu", "rope_fraction": 1, "mixers": ("attention",)}
@@ -46,6 +53,10 @@ class DeltaNetOptions(Section):
         if self.value_heads % self.key_heads:
             raise ValueError(f"key_heads = {self.key_heads} must divide value_heads = {self.value_heads}")
         return self
+
+
+class ShortConvolutionOptions(Section):
+    width: Annotated[Count, Field(ge=2, le=16)] = 3
 
 
 class IndexerOptions(Section):
@@ -93,6 +104,7 @@ class Mamba2Options(Section):
 class MixerTables(Section):
     latent_attention: LatentAttentionOptions | None = None
     delta_net: DeltaNetOptions | None = None
+    short_convolution: ShortConvolutionOptions | None = None
     sparse_attention: SparseAttentionOptions | None = None
     compressed_attention: CompressedAttentionOptions | None = None
     mamba2: Mamba2Options | None = None

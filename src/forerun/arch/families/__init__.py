@@ -8,6 +8,7 @@ from forerun.arch.families.deepseek import DeepseekV3, Glm4MoeLite, KimiK2
 from forerun.arch.families.gemma import Gemma3
 from forerun.arch.families.gemma4 import Gemma4
 from forerun.arch.families.gpt_oss import GptOss
+from forerun.arch.families.lfm2 import Lfm2
 from forerun.arch.families.llama import Llama, Ministral, Mistral, Mixtral
 from forerun.arch.families.ministral3 import Ministral3
 from forerun.arch.families.olmo import Olmo2, Olmo3
@@ -26,7 +27,7 @@ from forerun.job.shape import Shape, check_shape
 FAMILIES = [
     *(Llama(), Mistral(), Ministral(), Qwen2(), Qwen3(), Mixtral(), Qwen3Moe(), Dots1()),
     *(Gemma3(), Gemma4(), Phi3(), Olmo2(), SmolLM3()),
-    *(Qwen35(), Qwen35Moe()),
+    *(Qwen35(), Qwen35Moe(), Lfm2()),
     *(GptOss(), Olmoe()),
     *(DeepseekV3(), KimiK2(), Glm4MoeLite(), Ministral3(), Olmo3()),
     *PLAN_ONLY,
