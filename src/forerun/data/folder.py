@@ -28,7 +28,7 @@ FORMAT_VERSION = 3
 # Version 3 only adds preference pairs, so other datasets stay readable by a Forerun that knows version 2.
 VERSION_WITHOUT_PAIRS = 2
 # Increase this when the same files and settings would give different tokens, so that old results are not reused.
-RULES_VERSION = 3
+RULES_VERSION = 4
 MARKER = ".forerun-data"
 MANIFEST = "forerun-data.json"
 TOKENS = "tokens"

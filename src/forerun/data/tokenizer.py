@@ -89,7 +89,9 @@ class Tokenizer:
             raise InputError(f"{path} has no end token. Name one as eos_token in a tokenizer_config.json beside it.")
         space_rule = _llama_space_rule(backend, config, model)
         _make_self_contained(backend, config)
-        generation["eos_token_id"] = [*_ids_in(generation, "eos_token_id"), *_ids_in(model, "eos_token_id")]
+        text_model = model["text_config"] if isinstance(model.get("text_config"), dict) else {}
+        sources = (generation, model, text_model)
+        generation["eos_token_id"] = [token for source in sources for token in _ids_in(source, "eos_token_id")]
         carried = {file: beside[file].read_text(encoding="utf-8") for file in _CARRIED_FILES if file in beside}
         as_in_file = cls(backend, config, carried, generation)
         if space_rule is None:
@@ -139,13 +141,16 @@ class Tokenizer:
 
     @cached_property
     def stop_ids(self) -> tuple[int, ...]:
-        """The end token, the template's end-of-turn token, and the stop tokens that the model declares."""
-        turn_ends = []
+        """The end token, the template's ends of a turn and of a tool call, and those that the model declares."""
+        special = self.special_tokens()
+        turn_end = call_end = None
         with suppress(InputError):  # an invalid template must not prevent an export
-            if self.chat_template and (token := self.compiled_template.turn_end(self.special_tokens())):
-                turn_ends.append(self.special_tokens()[token])
+            if self.chat_template:
+                turn_end = self.compiled_template.turn_end(special)
+                call_end = self.compiled_template.call_end(special)
         declared = (token for token in _ids_in(self._generation, "eos_token_id") if token < self.vocab_size)
-        return tuple(dict.fromkeys([self.end_id, *turn_ends, *declared]))
+        ids = [self.end_id, special.get(turn_end or ""), *declared, special.get(call_end or "")]
+        return tuple(dict.fromkeys(token for token in ids if token is not None))
 
     @property
     def generation_config(self) -> dict[str, Any]:
@@ -294,7 +299,9 @@ def _make_self_contained(backend: tokenizers.Tokenizer, config: dict[str, Any]) 
     """Move into tokenizer.json what the tokenizer's class would have done, so that it needs no class."""
     start = _token_text(config.get("bos_token"))
     start_id = backend.token_to_id(start) if start else None
-    if config.pop("add_bos_token", None) and start_id is not None and backend.encode("a").ids[:1] != [start_id]:
+    # Every Gemma needs its start token, though Gemma 4's instruct models leave it to their chat template.
+    wants_start = config.pop("add_bos_token", None) or str(config.get("tokenizer_class")).startswith("Gemma")
+    if wants_start and start_id is not None and backend.encode("a").ids[:1] != [start_id]:
         backend.post_processor = processors.TemplateProcessing(
             single=[start, "$A"], pair=[start, "$A", start, "$B"], special_tokens=[(start, start_id)]
         )

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from forerun.core.errors import InputError
 from forerun.data.chat.messages import Conversation, Message, plain_text
-from forerun.data.chat.template import END_THINK, THINK
+from forerun.data.chat.reasoning import END_THINK, THINK
 from forerun.data.text_encoder import TextEncoder
 from forerun.data.tokenizer import COMMON_END_TOKENS, Tokenizer
 

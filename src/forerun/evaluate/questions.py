@@ -6,9 +6,8 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from forerun.data.chat.template import END_THINK, THINK
+from forerun.data.chat.reasoning import THINK, THINK_TAGS
 from forerun.data.chat.tokenization import ChatTokenizer
-from forerun.data.chat.turns import OPEN_THINK
 from forerun.data.readers.questions import Question
 from forerun.data.typed_tokens import TypedTokens
 from forerun.graders import Grade, Grader
@@ -29,13 +28,15 @@ class _Prompter:
         self._chat = ChatTokenizer(model.tokenizer) if model.tokenizer.chat_template else None
         self._typed_tokens = TypedTokens(model.tokenizer)
         prompt = self._chat.prompt_text([{"role": "user", "content": "Hello"}]) if self._chat else ""
-        self._think_prefix = found[0] if (found := OPEN_THINK.search(prompt)) else ""  # if the template opens <think>
+        self._syntax = self._chat.reasoning_syntax if self._chat else THINK_TAGS
+        self._think_prefix = prompt.removeprefix(self._syntax.without_opening(prompt))  # if the template opens it
 
     def replies(self, stage: str, questions: Sequence[Question], prefill: str, sampling: Sampling) -> list[str]:
         """Generate a reply to each question, prefilled with `prefill`."""
         prompts = [self._prompt(question, prefill) for question in questions]
         texts = self._model.continuations(prompts, sampling, lambda n: self._listener.stage(stage, n, len(prompts)))
-        return [self._think_prefix + prefill + text.partition(_NEXT_QUESTION)[0] for text in texts]
+        replies = (self._think_prefix + prefill + text.partition(_NEXT_QUESTION)[0] for text in texts)
+        return list(map(self._syntax.with_think_tags, replies))
 
     def count_too_long(self, questions: Sequence[Question]) -> int:
         return sum(len(self._prompt(question, "")) > self._model.decoder.shape.context for question in questions)
@@ -50,10 +51,13 @@ class _Prompter:
     def prefills(self, questions: Sequence[Question]) -> dict[str, str]:
         """A reasoning model gets empty reasoning for "direct". Any other gets a cue for "step_by_step"."""
         if self._think_prefix:
-            return {"direct": f"\n{END_THINK}\n\n", "step_by_step": ""}
+            return {"direct": self._syntax.empty_ending, "step_by_step": ""}
+        if self._syntax.answer_start:
+            return {"direct": self._syntax.answer_start, "step_by_step": ""}
         probes = self.replies("Probing reasoning", questions[:_PROBED_QUESTIONS], "", Sampling(_PROBED_TOKENS, 0))
         if 2 * sum(reply.lstrip().startswith(THINK) for reply in probes) > len(probes):
-            return {"direct": f"{THINK}\n\n{END_THINK}\n", "step_by_step": ""}
+            gap = "\n" if self._syntax == THINK_TAGS else ""
+            return {"direct": self._syntax.wrapped("") + gap, "step_by_step": ""}
         return {"direct": "", "step_by_step": _STEP_BY_STEP}
 
 

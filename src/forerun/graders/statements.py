@@ -3,7 +3,7 @@
 import re
 from typing import Literal, NamedTuple
 
-from forerun.data.chat.template import END_THINK, THINK
+from forerun.data.chat.reasoning import END_THINK, THINK
 
 # Only so much of a statement is read, which bounds the time of every pattern that is applied to it.
 MAX_STATEMENT_CHARACTERS = 2000

@@ -45,7 +45,7 @@ class Session:
         (ids,) = generate(self._model.decoder, [prompt_ids], sampling, tokenizer.stop_ids, tokenizer.vocab_size)
         if len(ids) == sampling.max_tokens:
             listener.say(f"The reply was cut off at {len(ids):,} tokens. Raise --max-tokens for a longer one.")
-        text = self._model.text_after(prompt_ids, ids)
+        text = self._chat.reasoning_syntax.with_think_tags(self._model.text_after(prompt_ids, ids))
         # Templates such as Mistral's add the space before a reply themselves.
         self.messages += [asked, {"role": "assistant", "content": text.removeprefix(" ")}]
         return {"prompt": prompt, "text": text, "chat": True}

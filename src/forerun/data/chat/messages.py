@@ -112,8 +112,12 @@ def message_of(spelled: dict[str, Any]) -> Message:
         content, calls = None, parse_nested(content)
     if not (calls or given.keys() & {"content", "value", "parts"}):
         raise ValueError("a message has no content")
+    thoughts = []
+    if role == "assistant" and isinstance(content, list):
+        thoughts = [_text(part.get("thinking")) for part in content if _is_thinking_part(part)]
+        content = [part for part in content if not _is_thinking_part(part)]
     message: Message = {"role": role, "content": _text(content, may_be_data=role == "tool")}
-    if reasoning := next(filter(None, map(given.get, _REASONING_FIELDS)), None):
+    if reasoning := next(filter(None, map(given.get, _REASONING_FIELDS)), "".join(thoughts)):
         message["reasoning_content"] = _text(reasoning)
     if calls:
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
@@ -122,6 +126,10 @@ def message_of(spelled: dict[str, Any]) -> Message:
         if not (weighted and (message["content"].strip() or reasoning or calls)):
             message["weight"] = 0
     return message | {key: str(given[key]) for key in _PASSED_ON if given.get(key)}
+
+
+def _is_thinking_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "thinking" and part.get("thinking") is not None
 
 
 def _text(content: Any, may_be_data: bool = False) -> str:

@@ -2,21 +2,21 @@
 
 import json
 import re
-from collections import deque
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import date
 from functools import cached_property
 from itertools import product
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from forerun.core.errors import InputError
+from forerun.data.chat.call_styles import CallStyle, in_style, one_call_at_a_time
 from forerun.data.chat.messages import ROLES, Conversation, Message
+from forerun.data.chat.reasoning import END_THINK, THINK_TAGS, syntax_in
 
-THINK, END_THINK = "<think>", "</think>"
 _DEFAULT_TURNS = (
     "{% if tools %}{{ '<|tools|>\\n' + tools | tojson + '\\n' }}{% endif %}"
     "{% for message in messages %}"
@@ -34,7 +34,9 @@ _STATED_DATE = date(2026, 1, 1)
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
 _PROBE = "Xq7probe"
 _ASKED = {"role": "user", "content": "Hello"}
-_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+# Gemma 4, the small Qwen3.5 models and DeepSeek-V3.1 reason only if the prompt is rendered with one of these.
+_THINKING_ON = {"enable_thinking": True, "thinking": True}
 
 
 class ChatTemplateError(Exception):
@@ -63,12 +65,8 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-class _CallStyle(NamedTuple):
-    """How a template expects tool calls. DeepSeek's need the first two options, and Mistral's the third."""
-
-    arguments_as_string: bool = False
-    null_content: bool = False
-    ids_of_nine_characters: bool = False
+def _calling(*calls: dict[str, Any]) -> Message:
+    return {"role": "assistant", "content": "", "tool_calls": list(calls)}
 
 
 class ChatTemplate:
@@ -80,6 +78,7 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         self._source = source
         self.uses_date, self._knows_think = "strftime_now" in source, END_THINK in source
+        self.reasoning_syntax = syntax_in(source)
         # transformers' generation tag marks the assistant's text and does not change the output.
         source = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", source)
         functions = {"raise_exception": _raise, "strftime_now": _STATED_DATE.strftime}
@@ -88,9 +87,10 @@ class ChatTemplate:
         except (TemplateError, RecursionError) as error:
             raise InputError(f"The tokenizer's chat template cannot be read: {error}.") from error
 
-    def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+    def render(self, messages: list[Message], tools: Any = None, prompt: bool = False, thinks: bool = False) -> str:
+        switches = _THINKING_ON if thinks else {}
         try:
-            return self._template.render(messages=messages, tools=tools, add_generation_prompt=prompt)
+            return self._template.render(messages=messages, tools=tools, add_generation_prompt=prompt, **switches)
         except Exception as error:  # a template is code, and can fail in any way
             raise ChatTemplateError(f"the chat template rejects it ({error})") from error
 
@@ -99,11 +99,39 @@ class ChatTemplate:
             return self.render(messages, tools)
         return ""
 
+    def _texts_after(self, calls: int = 0, is_answered: bool = False) -> list[str]:
+        """Render a reply, or so many calls, and return the text that follows each of the probed words."""
+        reply = _calling(*[example_call("f", _PROBE)] * calls) if calls else {"role": "assistant", "content": _PROBE}
+        answer = {"role": "tool", "name": "f", "tool_call_id": "call_0"} if calls else {"role": "user"}
+        messages = [_ASKED, reply, answer | {"content": _PROBE}] if is_answered else [_ASKED, reply]
+        return self._try_render(in_style(messages, self._call_style) if calls else messages).split(_PROBE)[1:] or [""]
+
     def turn_end(self, special_tokens: Collection[str]) -> str | None:
         """Return the first special token after a reply."""
-        after = self._try_render([_ASKED, {"role": "assistant", "content": _PROBE}]).partition(_PROBE)[2]
+        after = self._texts_after()[0]
         found = [token for token in special_tokens if token in after]
         return min(found, key=lambda token: (after.index(token), -len(token)), default=None)
+
+    def call_end(self, special_tokens: Collection[str]) -> str | None:
+        """Return the special token that follows the last call in place of a turn's end, as gpt-oss's <|call|> does."""
+        after = self._texts_after(calls=2)[-1].rstrip()
+        turn_end = self.turn_end(special_tokens)
+        if turn_end is None or turn_end in after:
+            return None
+        return max(filter(after.endswith, special_tokens), key=len, default=None)
+
+    def missing_ending(self, stop: re.Pattern[str], is_call: bool) -> str:
+        """What a model writes to stop, for a template that renders no stop token after a reply.
+
+        GLM writes the next message's header. DeepSeek-V3's template closes a list of calls only if it has several.
+        """
+        if is_call:
+            after_one = self._texts_after(calls=1)[0]
+            closing = self._texts_after(calls=2)[-1].removeprefix(after_one)
+            if found := stop.search(closing):
+                return closing[: found.end()]
+        header = stop.search(self._texts_after(int(is_call), is_answered=True)[0])
+        return header[0] if header else ""
 
     @cached_property
     def turn_markup(self) -> str:
@@ -121,9 +149,18 @@ class ChatTemplate:
     def takes_tools(self) -> bool:
         return _PROBE in self._try_render([_ASKED], [example_tool(_PROBE)])
 
+    def _reasoning_field_in(self, reply: Message) -> str | None:
+        probes = {field: self._try_render([_ASKED, reply | {field: _PROBE}]) for field in _REASONING_FIELDS}
+        return next((field for field, text in probes.items() if _PROBE in text), None)
+
     @cached_property
-    def _takes_reasoning(self) -> bool:
-        return _PROBE in self._try_render([_ASKED, {"role": "assistant", "content": "Hi", "reasoning_content": _PROBE}])
+    def _reasoning_field(self) -> str | None:
+        return self._reasoning_field_in({"role": "assistant", "content": "Hi"})
+
+    @cached_property
+    def _reasoning_field_of_calls(self) -> str | None:
+        """Some of Gemma 4's templates render reasoning only before a tool call."""
+        return self._reasoning_field or self._reasoning_field_in(_calling(example_call("f")))
 
     @cached_property
     def _takes_developer(self) -> bool:
@@ -134,49 +171,70 @@ class ChatTemplate:
         return _PROBE in self._try_render([_ASKED], [example_tool(_PROBE)["function"]])
 
     @cached_property
-    def _call_style(self) -> _CallStyle:
-        called: Message = {"role": "assistant", "content": "", "tool_calls": [example_call("f", _PROBE)]}
-        for style in map(_CallStyle._make, product((False, True), repeat=3)):
-            text = self._try_render(_in_style([_ASKED, called], style))
+    def _needs_descriptions(self) -> bool:
+        undescribed = {"type": "function", "function": {"name": _PROBE}}
+        described = {"type": "function", "function": {"name": _PROBE, "description": ""}}
+        return not self._try_render([_ASKED], [undescribed]) and bool(self._try_render([_ASKED], [described]))
+
+    @cached_property
+    def _call_style(self) -> CallStyle:
+        messages = [_ASKED, _calling(example_call("f", _PROBE))]
+        for options in product((False, True), repeat=3):
+            style = CallStyle(*options)
+            text = self._try_render(in_style(messages, style))
             if _PROBE in text and f"'key': '{_PROBE}'" not in text:  # not as Python prints a dict
-                return style
-        return _CallStyle()
+                return style._replace(names_in_ids=self._needs_names_in_ids(style))
+        return CallStyle()
+
+    def _needs_names_in_ids(self, style: CallStyle) -> bool:
+        """Whether the template names a function more often with such ids, and not merely by printing them too."""
+        messages = [_ASKED, _calling(example_call(_PROBE)), {"role": "tool", "content": "Hi"}]
+        plain = self._try_render(in_style(messages, style))
+        named = self._try_render(in_style(messages, style._replace(names_in_ids=True)))
+        prints_ids = f"functions.{_PROBE}:0" in named
+        return named.count(_PROBE) > plain.count(_PROBE) and not (prints_ids and _PROBE in plain)
+
+    @cached_property
+    def _drops_later_calls(self) -> bool:
+        after_calls = self._texts_after(calls=2)
+        return len(after_calls) == 1 and bool(after_calls[0])
+
+    def restructured(self, messages: list[Message]) -> list[Message]:
+        """Return equivalent messages, in which the template has a place for the reasoning and for each call."""
+        messages = list(map(self.reasoning_syntax.with_reasoning_field, messages))
+        has_parallel_calls = any(len(message.get("tool_calls") or ()) > 1 for message in messages)
+        return one_call_at_a_time(messages) if has_parallel_calls and self._drops_later_calls else messages
 
     def adapted(self, conversation: Conversation) -> tuple[list[Message], Any]:
-        """Return the messages and tools to render. Reasoning moves into the content if the template ignores it."""
+        """Return the messages and tools to render, with the fields that the template reads."""
         messages, tools = list(conversation["messages"]), conversation.get("tools")
         for at, message in enumerate(messages):
             if message["role"] == "developer" and not self._takes_developer:
                 messages[at] = message | {"role": "system"}
-            if message.get("reasoning_content") and not self._takes_reasoning:
-                gap = "\n\n" if self._knows_think else "\n"
-                content = f"{THINK}\n{message['reasoning_content']}\n{END_THINK}{gap}{message['content']}"
-                messages[at] = message | {"content": content, "reasoning_content": ""}
+            if message.get("reasoning_content"):
+                messages[at] = self._with_rendered_reasoning(message)
         if any("tool_calls" in message for message in messages):
-            messages = _in_style(messages, self._call_style)
+            messages = in_style(messages, self._call_style)
         if tools and not self._takes_bare_tools:
             tools = [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+        if tools and self._needs_descriptions:
+            tools = list(map(_described, tools))
         return messages, tools
 
+    def _with_rendered_reasoning(self, message: Message) -> Message:
+        """Reasoning moves into the content if the template reads no field for it."""
+        reasoning = message["reasoning_content"]
+        if field := self._reasoning_field_of_calls if "tool_calls" in message else self._reasoning_field:
+            return message | {field: reasoning}
+        gap = ""
+        if self.reasoning_syntax == THINK_TAGS:
+            gap = "\n\n" if self._knows_think else "\n"
+        content = self.reasoning_syntax.wrapped(reasoning) + gap + message["content"]
+        return message | {"content": content, "reasoning_content": ""}
 
-def _in_style(messages: list[Message], style: _CallStyle) -> list[Message]:
-    styled, short_ids, unanswered = [], dict[str, str](), deque[str]()
-    for at, message in enumerate(messages):
-        message = dict(message)
-        if "tool_calls" in message:
-            calls = message["tool_calls"] = [dict(call) for call in message["tool_calls"]]
-            unanswered.clear()
-            for number, call in enumerate(calls):
-                if style.arguments_as_string:
-                    call["function"] = call["function"] | {"arguments": _to_json(call["function"]["arguments"])}
-                if style.ids_of_nine_characters:
-                    given = call.get("id", "")
-                    call["id"] = short_ids[given] = given if _SHORT_ID.fullmatch(given) else f"c{at:05d}{number:03d}"
-                    unanswered.append(call["id"])
-            if style.null_content and not message["content"]:
-                message["content"] = None
-        elif message["role"] == "tool" and unanswered:
-            in_order, given = unanswered.popleft(), message.get("tool_call_id")
-            message["tool_call_id"] = short_ids.get(given, in_order) if given else in_order
-        styled.append(message)
-    return styled
+
+def _described(tool: dict[str, Any]) -> dict[str, Any]:
+    function = tool.get("function")
+    if not isinstance(function, dict) or function.get("description"):
+        return tool
+    return tool | {"function": function | {"description": ""}}

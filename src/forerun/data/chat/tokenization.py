@@ -33,6 +33,7 @@ class ChatTokenizer:
         self._typed = typed or TypedTokens(tokenizer)
         self.tokenizer = tokenizer.with_chat_template()
         self._template = self.tokenizer.compiled_template
+        self.reasoning_syntax = self._template.reasoning_syntax
         self._special = tokenizer.special_tokens()
         self._any_special = pattern_of(self._special)
         self._secret = f"Z{uuid.uuid4().hex[:16]}"
@@ -80,7 +81,7 @@ class ChatTokenizer:
         in_prompts, in_replies = self._typed.text_in_prompts, self._typed.text_in_replies
         messages = [
             self._broken_up(message, in_replies if message["role"] == "assistant" else in_prompts)
-            for message in conversation["messages"]
+            for message in self._template.restructured(conversation["messages"])
         ]
         return conversation | {"messages": messages, "tools": self._broken_up(conversation.get("tools"), in_prompts)}
 

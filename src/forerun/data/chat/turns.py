@@ -8,11 +8,11 @@ import os
 import re
 from collections.abc import Collection
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from typing import Any, NamedTuple
 
 from forerun.data.chat.messages import Conversation, Message, trained_turns
-from forerun.data.chat.template import END_THINK, THINK, ChatTemplate, ChatTemplateError, example_call, example_tool
+from forerun.data.chat.template import ChatTemplate, ChatTemplateError, example_call, example_tool
 
 # Alternating prompts and replies. Each prompt holds only the text after the previous reply.
 Passage = list[str]
@@ -21,7 +21,6 @@ MAX_PASSAGES = 256  # each repeats the conversation so far
 _FEW_TURNS = 6
 _ANCHOR = "Xq7anchor9Zk"
 _MARK = re.compile(r"Xq7([a-z]+)(\d+)x(\d+)Zk")
-OPEN_THINK = re.compile(rf"{THINK}\s*\Z")
 
 
 class _Outline(NamedTuple):
@@ -43,7 +42,10 @@ def _outline(message: Message) -> _Outline:
 class TurnSplitter:
     def __init__(self, template: ChatTemplate, stop_tokens: Collection[str]) -> None:
         self._template = template
+        self._syntax = template.reasoning_syntax
+        self._stop_tokens = stop_tokens
         self._stop = re.compile("|".join(map(re.escape, stop_tokens)))
+        self._missing_ending = lru_cache(2)(template.missing_ending)
         self._check_once = lru_cache(512)(self._check)
 
     def passages(self, conversation: Conversation) -> list[Passage]:
@@ -60,6 +62,10 @@ class TurnSplitter:
         so_far = ""
         for at in turns:
             prompt, reply = self._turn(messages[: at + 1], tools)
+            if passages and (replaced := self._replaced_stop(so_far, prompt)):
+                last_stop, earlier_stop = replaced
+                passages[-1][-1] = passages[-1][-1].removesuffix(last_stop) + earlier_stop
+                so_far = so_far.removesuffix(last_stop) + earlier_stop
             if passages and prompt.startswith(so_far):
                 passages[-1] += [prompt[len(so_far) :], reply]
             elif len(passages) < MAX_PASSAGES:
@@ -70,6 +76,13 @@ class TurnSplitter:
                 )
             so_far = prompt + reply
         return passages
+
+    def _replaced_stop(self, so_far: str, prompt: str) -> tuple[str, str] | None:
+        """OLMo 3 ends the last reply with one stop token, and earlier replies with another. Return the two."""
+        last_stop = next(filter(so_far.endswith, self._stop_tokens), "")
+        before = so_far.removesuffix(last_stop)
+        earlier_stop = self._stop.match(prompt, len(before)) if last_stop and prompt.startswith(before) else None
+        return (last_stop, earlier_stop[0]) if earlier_stop else None
 
     def _appended(self, messages: list[Message], tools: Any, turns: list[int]) -> Passage | None:
         """Build the passage in linear time from pairs of turns. Return None if it differs from a full render."""
@@ -88,29 +101,45 @@ class TurnSplitter:
 
     def _turn(self, messages: list[Message], tools: Any) -> tuple[str, str]:
         """Return the prompt for the last message, and the reply."""
-        prompt, whole = self._template.render(messages[:-1], tools, True), self._template.render(messages, tools)
+        since_question = takewhile(lambda message: message["role"] != "user", reversed(messages))
+        thinks = any(self._syntax.is_in(message) for message in since_question if message["role"] == "assistant")
+        prompt = self._template.render(messages[:-1], tools, prompt=True, thinks=thinks)
+        whole = self._template.render(messages, tools, thinks=thinks)
         continues = whole.startswith(prompt)
-        reply = whole[len(prompt) :] if continues else self._after_last_message(messages, tools)
-        thought, closing, answer = (messages[-1]["content"] or "").rpartition(END_THINK)
-        if closing and END_THINK not in reply:  # the template strips reasoning from finished turns
-            reply = thought + closing + reply
-        if OPEN_THINK.search(prompt[-40:]):
-            if END_THINK in reply:
-                reply = re.sub(rf"\A\s*{THINK}\s*", "", reply)
+        reply = whole[len(prompt) :] if continues else self._after_last_message(messages, tools, thinks)
+        thought, end, answer = (messages[-1]["content"] or "").rpartition(self._syntax.end)
+        if end:
+            reply = self._with_thought(reply, thought)
+        if self._syntax.is_open_in(prompt):
+            if self._syntax.end in reply:
+                reply = re.sub(rf"\A\s*{re.escape(self._syntax.start)}\s*", "", reply)
             elif not continues:
-                reply = f"\n{END_THINK}\n\n{reply}"
-        reply = reply[: stop.end()] if (stop := self._stop.search(reply)) else reply
+                reply = self._syntax.empty_ending + reply
+        if stop := self._stop.search(reply):
+            reply = reply[: stop.end()]
+        else:
+            reply += self._missing_ending(self._stop, "tool_calls" in messages[-1])
         # Llama's and Mistral's templates write a tool call instead of the message's content.
         if "tool_calls" not in messages[-1] and not _holds(reply, answer):
             raise ChatTemplateError("the chat template leaves out or changes the assistant's reply")
         return prompt, reply
 
-    def _after_last_message(self, messages: list[Message], tools: Any) -> str:
+    def _with_thought(self, reply: str, thought: str) -> str:
+        """Restore the reasoning that a template strips from finished turns. DeepSeek-V3.1's leaves an end mark."""
+        end = self._syntax.end
+        if end not in reply:
+            return thought + end + reply
+        if not (thought.strip() and reply.startswith(end)):
+            return reply
+        return reply.removeprefix(end) if reply.startswith(end + thought) else thought + reply
+
+    def _after_last_message(self, messages: list[Message], tools: Any, thinks: bool) -> str:
         """Find the reply when the prompt is not a prefix of the full render, by comparing after the last message."""
         *earlier, last, message = messages
         history = [*earlier, last | {"content": (last["content"] or "") + _ANCHOR}]
-        asked = OPEN_THINK.sub("", self._template.render(history, tools, True).rpartition(_ANCHOR)[2])
-        written = self._template.render([*history, message], tools).rpartition(_ANCHOR)[2]
+        prompt = self._template.render(history, tools, prompt=True, thinks=thinks)
+        asked = self._syntax.without_opening(prompt.rpartition(_ANCHOR)[2])
+        written = self._template.render([*history, message], tools, thinks=thinks).rpartition(_ANCHOR)[2]
         shared = os.path.commonprefix([asked, written])  # noqa: RUF071  (these are not paths)
         return written[len(shared if shared == asked else re.sub(r"<[^>]*\Z", "", shared)) :]
 

@@ -1,0 +1,75 @@
+"""The ways in which models mark the reasoning in a reply. Forerun shows and grades all of them as <think> tags."""
+
+import re
+from typing import NamedTuple
+
+from forerun.data.chat.messages import Message
+
+THINK, END_THINK = "<think>", "</think>"
+_OPEN_CHARACTERS = 40
+
+
+class ReasoningSyntax(NamedTuple):
+    start: str
+    end: str
+    after_start: str = ""
+    before_end: str = ""
+    empty_ending: str = ""  # what closes reasoning that the prompt has opened, in a reply that has none
+    answer_start: str = ""  # in every reply, with or without reasoning
+    has_text_beside_calls: bool = True
+
+    def wrapped(self, reasoning: str) -> str:
+        return self.start + self.after_start + reasoning + self.before_end + self.end
+
+    def is_open_in(self, prompt: str) -> bool:
+        return prompt[-_OPEN_CHARACTERS:].rstrip().endswith(self.start)
+
+    def without_opening(self, prompt: str) -> str:
+        return re.sub(rf"{re.escape(self.start)}\s*\Z", "", prompt)
+
+    def is_in(self, message: Message) -> bool:
+        thought = (message["content"] or "").rpartition(self.end)[0]
+        return bool(message.get("reasoning_content") or thought.strip().removeprefix(self.start))
+
+    def with_think_tags(self, reply: str) -> str:
+        if self == THINK_TAGS or not reply.lstrip().startswith(self.start):
+            return reply.removeprefix(self.answer_start)
+        reasoning, end, answer = reply.lstrip().removeprefix(self.start).partition(self.end)
+        if not end:
+            return f"{THINK}\n{reasoning.lstrip()}"
+        answer = answer.removeprefix(self.answer_start)
+        return f"{THINK_TAGS.wrapped(reasoning.strip())}\n\n{answer}" if reasoning.strip() else answer
+
+    def with_reasoning_field(self, message: Message) -> Message:
+        """Move into `reasoning_content` whatever a model without <think> tags would write as reasoning."""
+        if self == THINK_TAGS or message["role"] != "assistant":
+            return message
+        thoughts = [message.get("reasoning_content", "")]
+        content = self.with_think_tags(message["content"] or "")
+        if content.lstrip().startswith(THINK) and END_THINK in content:
+            thought, _, content = content.lstrip().removeprefix(THINK).partition(END_THINK)
+            thoughts.append(thought.strip())
+            content = content.lstrip()
+        if message.get("tool_calls") and not self.has_text_beside_calls:
+            thoughts.append(content.strip())
+            content = ""
+        reasoning = "\n\n".join(filter(None, thoughts))
+        return message | {"content": content} | ({"reasoning_content": reasoning} if reasoning else {})
+
+
+THINK_TAGS = ReasoningSyntax(THINK, END_THINK, "\n", "\n", empty_ending=f"\n{END_THINK}\n\n")
+_HARMONY = ReasoningSyntax(
+    start="<|channel|>analysis<|message|>",
+    end="<|end|><|start|>assistant",
+    answer_start="<|channel|>final<|message|>",
+    has_text_beside_calls=False,
+)
+_GEMMA = ReasoningSyntax("<|channel>thought", "<channel|>", "\n", "\n", "<channel|>", has_text_beside_calls=False)
+_MISTRAL = ReasoningSyntax("[THINK]", "[/THINK]", empty_ending="[/THINK]")
+
+
+def syntax_in(template_source: str) -> ReasoningSyntax:
+    for syntax in (_HARMONY, _GEMMA, _MISTRAL):
+        if (syntax.answer_start or syntax.end) in template_source:
+            return syntax
+    return THINK_TAGS
