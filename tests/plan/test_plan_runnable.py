@@ -17,7 +17,8 @@ SMALL = {
 }
 LATENT = overlay(SMALL, {"model": {"like": "deepseek-v3", "layers": 4, "moe": {"experts": 16}}})
 DENSE = overlay(SMALL, {"model": {"like": "qwen3-0.6b"}})
-OLMO_3 = overlay(SMALL, {"model": {"like": "olmo-2-1b", "window": 512, "global_every": 4}})
+UNEXPORTABLE = overlay(SMALL, {"model": {"like": "olmo-2-1b", "window": 512, "activation": "gelu_tanh"}})
+MAMBA = overlay(DENSE, {"model": {"mixers": ["mamba2"]}})
 
 
 @pytest.fixture
@@ -50,7 +51,7 @@ def test_a_cheaper_option_that_cannot_be_launched_does_not_win(search, job, trai
     assert "Passed over: cheap." in plan_view.verdict(found)
 
 
-@pytest.mark.parametrize(("job", "trainer"), [(OLMO_3, None), (OLMO_3, "megatron"), (LATENT, "forerun")])
+@pytest.mark.parametrize(("job", "trainer"), [(UNEXPORTABLE, None), (UNEXPORTABLE, "megatron"), (MAMBA, "forerun")])
 def test_a_search_in_which_nothing_can_run_has_no_winner(search, job, trainer):
     found = search(job, [{}], trainer)
     assert (found["winner"], found["job"], found["meets_deadline"]) == (None, None, False)
@@ -68,8 +69,8 @@ def test_among_tpus_one_wins_but_its_job_does_not_advise_forerun_train(search):
     "setting", [{"train": {"optimizer": "muon"}}, {"layout": {"offload": "all"}}, {"diloco": {"workers": 2}}]
 )
 def test_a_setting_never_switches_to_a_trainer_that_lacks_the_model(setting):
-    with pytest.raises(InputError, match=r"cannot train a model with latent attention, and a plan for .* cannot have"):
-        plan_of(LATENT, **setting)
+    with pytest.raises(InputError, match=r"cannot train a model with Mamba-2, and a plan for .* cannot have"):
+        plan_of(MAMBA, **setting)
 
 
 def test_torchtitan_is_the_default_where_only_it_can_run():
@@ -80,7 +81,7 @@ def test_torchtitan_is_the_default_where_only_it_can_run():
 
 @pytest.mark.parametrize("trainer", ["megatron", "torchtitan", None])
 def test_a_shape_that_cannot_be_exported_is_planned_as_it_is(trainer):
-    plan = plan_of(OLMO_3, trainer=trainer)
+    plan = plan_of(UNEXPORTABLE, trainer=trainer)
     without_window = plan_of(SMALL, model={"like": "olmo-2-1b"})
     assert plan.params_total == without_window.params_total
     assert plan.flops_per_token < without_window.flops_per_token

@@ -10,7 +10,7 @@ from forerun.arch.parts import Axis, Mixer
 from forerun.job.layout import Devices, Layout, Problem, device_problems, divisors, refuse_problems
 from forerun.job.shape import Shape
 
-AXIS_NAMES: dict[Axis, str] = {"tp": "tensor parallelism", "cp": "context parallelism"}
+AXIS_NAMES: dict[Axis, str] = {"tp": "tensor", "cp": "context"}
 
 
 class Divisible(NamedTuple):
@@ -112,7 +112,7 @@ def layout_problems(layout: Layout, shape: Shape, global_batch: int | None) -> l
 
 def unbuilt_problems(layout: Layout, shape: Shape) -> list[Problem]:
     return [
-        Problem(axis, f"cannot be used: Forerun has no {AXIS_NAMES[axis]} for a model with {part}", [1])
+        Problem(axis, f"cannot be used: Forerun has no {AXIS_NAMES[axis]} parallelism for a model with {part}", [1])
         for axis, part in unbuilt_axes(shape).items()
         if getattr(layout, axis) > 1
     ]

@@ -204,9 +204,9 @@ def missing_axis_remarks(job: ResolvedJob, hardware: Hardware) -> Iterator[str]:
     """On one node, the other axes seldom gain anything."""
     missing = missing_axes(job, hardware)
     if missing and job.layout.ranks > hardware.gpus_per_node and not hardware.is_cpu:
-        names = " or ".join(AXIS_NAMES[axis] for axis in missing)
+        names = " or ".join(AXIS_NAMES[axis] for axis in sorted(missing, reverse=True))
         parts = " and ".join(dict.fromkeys(missing.values()))
-        yield f"Forerun has no {names} for a model with {parts}. A plan with --trainer megatron may use them."
+        yield f"Forerun has no {names} parallelism for a model with {parts}. --trainer megatron plans with it."
 
 
 def fabric_remarks(hardware: Hardware) -> Iterator[str]:

@@ -118,11 +118,14 @@ def whole_micro_batches(layout: Layout, global_batch: int, micro_batch: int) -> 
 def block_refusal(trainer: str, shape: Shape) -> str | None:
     """An option that is not known to be carried over is refused, so that no launch file describes another model."""
     carried = set(_CARRIED_OPTIONS)
-    if set(shape.mixers or ()) == {"latent_attention"}:
+    if set(shape.mixers or ()) in ({"attention"}, {"latent_attention"}):
         carried.add("mixers")
     if shape.attention_sinks and shape.activation == "clamped_silu":
         carried.add("activation")
     keys = [f"model.{key}" for key in shape.block_options if key not in carried]
+    if "model.mixers" in keys:
+        titles = dict.fromkeys(mixer.title for mixer in mixers_of(shape))
+        return f"Forerun cannot configure {trainer} for a model with {' and '.join(titles) or 'no mixer'}."
     if shape.attention_sinks and "activation" not in carried:
         keys.append("model.attention_sinks without gpt-oss's activation")
     if (scaling := launched_shape(shape).rope_scaling) and scaling.kind != "llama3":
