@@ -12,6 +12,7 @@ from helpers import (
     GEMMA_4_EDGE,
     GEMMA_4_EXPERTS,
     LATENT,
+    LFM2,
     LINEAR_ROPE,
     OLMO,
     QWEN_3_5,
@@ -59,6 +60,7 @@ GRAPHS = {
     "deepseek2 dense": latent(mscale_all_dim=0.7) | {"rope_scaling": YARN | {"attention_factor": 1.3}},
     "mistral3": MINISTRAL | {"rope_scaling": YARN | {"attention_factor": 1.0, "beta_fast": 2, "beta_slow": 0.05}},
     "olmo2 windows": OLMO | WINDOWS | {"rope_local_theta": 1e4, "rope_scaling": YARN},
+    "lfm2": LFM2,
     "olmoe": OLMOE | {"tied": True},
 }
 

@@ -26,17 +26,28 @@ _GPT2_WORDS = "GPT-2's words"
 _GPT4_WORDS = QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _LEADER, _SUFFIX = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_OTHER_PIECES = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT4O_WORDS = (
-    f"{_LEADER}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEADER}{_UPPER}+{_LOWER}*{_SUFFIX}|"
-    r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    rf"{_LEADER}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEADER}{_UPPER}+{_LOWER}*{_SUFFIX}|\p{{N}}{{1,3}}|{_OTHER_PIECES}"
+)
+_TEKKEN_WORDS = rf"{_LEADER}{_UPPER}*{_LOWER}+|{_LEADER}{_UPPER}+{_LOWER}*|\p{{N}}|{_OTHER_PIECES}"
+_QWEN35_WORDS = QWEN2_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+_DEEPSEEK_STEPS = (
+    r"\p{N}{1,3}",
+    "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"""
+    r"\s*[\r\n]+|\s+(?!\S)|\s+",
 )
 # llama.cpp's names, by the pre-tokenizer's steps and the `ignore_merges` setting.
 _KNOWN_RULES: dict[tuple[tuple[str, ...], bool], str] = {
     ((QWEN2_WORDS,), False): "qwen2",
-    ((_GPT4_WORDS,), True): "llama-bpe",  # also SmolLM3
-    ((_GPT4_WORDS,), False): "dbrx",  # Phi-4 and OLMo 2
-    # Phi-4-mini. llama.cpp always merges, which gives a published vocabulary's whole words too.
+    ((_GPT4_WORDS,), True): "llama-bpe",  # also SmolLM3. llama.cpp's lfm2 is another name for it
+    ((_GPT4_WORDS,), False): "dbrx",  # Phi-4, and OLMo 2 and 3
+    # Phi-4-mini and gpt-oss. llama.cpp always merges, which gives a published vocabulary's whole words too.
     **{((_GPT4O_WORDS,), ignore_merges): "gpt-4o" for ignore_merges in (False, True)},
+    ((_QWEN35_WORDS,), False): "qwen35",
+    ((_TEKKEN_WORDS,), True): "tekken",
+    (_DEEPSEEK_STEPS, False): "deepseek-v3",
     ((_GPT2_WORDS,), False): "gpt-2",
     (("single digits", _GPT2_WORDS), False): "smollm",
 }
@@ -66,7 +77,7 @@ def _pre_tokenizer_name(content: dict[str, Any]) -> str:
     # Qwen's NFC normalizer changes almost no text, and llama.cpp runs those models without it.
     if normalizer and normalizer["type"] != "NFC" and normalizer.get("normalizers") != []:
         raise UnsupportedTokenizerError(f"llama.cpp lacks its normalizer, {normalizer['type']}")
-    steps = tuple(_steps(content["pre_tokenizer"]))
+    steps = tuple(step.replace("\r", r"\r").replace("\n", r"\n") for step in _steps(content["pre_tokenizer"]))
     if rule := _KNOWN_RULES.get((steps, bool(model.get("ignore_merges")))):
         return rule
     known = ", ".join(dict.fromkeys(_KNOWN_RULES.values()))
@@ -74,8 +85,8 @@ def _pre_tokenizer_name(content: dict[str, Any]) -> str:
 
 
 def is_exact_only_in_ascii(content: dict[str, Any]) -> bool:
-    """llama.cpp simplifies GPT-4o's pattern: it cuts words at combining marks, and knows only the case of ASCII."""
-    return not is_sentencepiece(content) and _pre_tokenizer_name(content) == "gpt-4o"
+    """llama.cpp simplifies these patterns: it cuts words at combining marks, and knows only the case of ASCII."""
+    return not is_sentencepiece(content) and _pre_tokenizer_name(content) in ("gpt-4o", "tekken")
 
 
 def _strips_as_phi3(content: dict[str, Any]) -> bool:
@@ -101,22 +112,38 @@ def _token_types(content: dict[str, Any], control_tokens: set[str]) -> dict[int,
     return known
 
 
+def _merges(model: dict[str, Any]) -> list[str]:
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
+    # llama.cpp requires at least one merge. No token is a raw NUL, so this one never applies.
+    return merges or ["\0 \0"]
+
+
+def _suits_gemma4_type(tokenizer: Tokenizer, content: dict[str, Any]) -> bool:
+    """That vocabulary type merges pieces by rank, with no space before a text, and always adds a start token."""
+    return is_sentencepiece(content) and tokenizer.adds_start and space_prefix(tokenizer, content) == (False, True)
+
+
 def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, content: dict[str, Any], vocab: int) -> None:
     model = content["model"]
+    typed_tokens = TypedTokens(tokenizer)
+    control_tokens = typed_tokens.text_in_prompts
     if is_sentencepiece(content):
         check_byte_tokens(model["vocab"])
-        writer.add_tokenizer_model("llama")
-        writer.add_tokenizer_pre("default")
+        if writer.arch == "gemma4" and _suits_gemma4_type(tokenizer, content):
+            writer.add_tokenizer_model("gemma4")
+            writer.add_token_merges(_merges(model))
+            control_tokens = typed_tokens.text_in_replies  # the server parses reasoning and calls from the others
+        else:
+            writer.add_tokenizer_model("llama")
+            writer.add_tokenizer_pre("default")
         writer.add_add_space_prefix(space_prefix(tokenizer, content).added)
         if model["unk_token"] in model["vocab"]:
             writer.add_unk_token_id(model["vocab"][model["unk_token"]])
     else:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_pre_tokenizer_name(content))
-        merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
-        # llama.cpp requires at least one merge. No token is a raw NUL, so this one never applies.
-        writer.add_token_merges(merges or ["\0 \0"])
-    known = _token_types(content, TypedTokens(tokenizer).text_in_prompts)
+        writer.add_token_merges(_merges(model))
+    known = _token_types(content, control_tokens)
     tokens = [known.get(token_id, (f"[PAD{token_id}]", TokenType.UNUSED)) for token_id in range(vocab)]
     writer.add_token_list(texts := [text for text, _ in tokens])
     writer.add_token_types([int(kind) for _, kind in tokens])
