@@ -13,6 +13,7 @@ from forerun.data.chat.messages import messages_of
 from forerun.data.chat.template import ChatTemplate, ChatTemplateError
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.scored_tokens import tokenize_for_scoring
+from forerun.data.tokenizer_classes import QWEN2_CLASS, QWEN35_CLASS
 
 TURNS = "{% for m in messages %}{{ m.role }}: BODY{{ eos_token }}{% endfor %}"
 ASK = "{{ 'assistant: ' if add_generation_prompt }}"
@@ -200,14 +201,16 @@ def test_published_templates_ask_as_transformers_does(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["llama", "qwen3", "qwen2"])
+@pytest.mark.parametrize(
+    "model_type", ["llama", "qwen2", "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text", "ministral3"]
+)
 def test_autotokenizer_gives_our_ids_beside_every_class(tmp_path, smollm2, model_type):
     from transformers import AutoTokenizer
 
     tokenizer = Tokenizer.open(smollm2)
-    tokenizer = tokenizer.for_qwen2_class() if model_type == "qwen2" else tokenizer
+    tokenizer = tokenizer.for_class({"qwen2": QWEN2_CLASS, "qwen3_5_moe_text": QWEN35_CLASS}.get(model_type))
     tokenizer.save(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     theirs = AutoTokenizer.from_pretrained(tmp_path)
-    for text in (Path(json.__file__).read_text(), "x =  12345\n\n  1 cafe\u0301"):
+    for text in (Path(json.__file__).read_text(), "x =  12345\n\n  1 cafe\u0301 नमस्ते"):
         assert theirs.encode(text) == tokenizer.encode_documents([text])[0].tolist()

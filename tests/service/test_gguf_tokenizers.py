@@ -5,13 +5,15 @@ import json
 from functools import cache
 from pathlib import Path
 
+import gguf
 import pytest
 import sentencepiece
 import tokenizers
-from helpers import Heard, made_up_documents
+from helpers import GEMMA_4, Heard, made_up_documents
 from service_helpers import llama_cpp, needs_llama_cpp, published_template, save_tiny_model
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN35
 
 from forerun import workflow
 from forerun.data import Tokenizer
@@ -29,6 +31,13 @@ O200K = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|"
     r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+TEKKEN = O200K.replace("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "").replace("{1,3}", "")
+DEEPSEEK = (
+    r"\p{N}{1,3}",
+    "[一-龥぀-ゟ゠-ヿ]+",  # noqa: RUF001
+    "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+|"
+    " ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+",
 )
 
 
@@ -113,6 +122,19 @@ def test_chats_and_text_get_the_ids_that_transformers_gives(style, template):
 
 @pytest.mark.slow
 @needs_llama_cpp
+def test_gemma_4_has_its_own_type_of_vocabulary():
+    tokenizer = piece_tokenizer("gemma", "gemma3")
+    model = save_tiny_model(Path("hf"), tokenizer, vocab=tokenizer.vocab_size, **GEMMA_4)
+    write_gguf(Path("m.gguf"), model.decoder, tokenizer, int8=False)
+    assert gguf.GGUFReader("m.gguf").get_field("tokenizer.ggml.model").contents() == "gemma4"
+    theirs = AutoTokenizer.from_pretrained("hf")
+    with llama_cpp("m.gguf") as client:
+        assert [string for string in STRINGS if ids_of(client, string) != theirs.encode(string)] == []
+        assert client.call("/detokenize", {"tokens": theirs.encode("a  \n\nb 🙂")[1:]})["content"] == "a  \n\nb 🙂"
+
+
+@pytest.mark.slow
+@needs_llama_cpp
 @pytest.mark.parametrize("style", ["llama", "mistral"])
 def test_a_base_model_gets_the_ids_that_sentencepiece_gives(style):
     write_model(piece_tokenizer(style))
@@ -149,22 +171,26 @@ def test_rules_that_llama_cpp_lacks_are_refused(edit, named):
 @pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(
-    ("pattern", "removes_gaps", "ignore_merges"),
-    [(CL100K, True, False), (O200K, True, False), (CL100K, False, True)],
-    ids=["Phi-4 and OLMo 2", "Phi-4-mini", "SmolLM3"],
+    ("patterns", "removes_gaps", "ignore_merges"),
+    [
+        *(([CL100K], True, False), ([O200K], True, False), ([CL100K], False, True)),
+        *(([QWEN35], False, False), ([TEKKEN], False, True), (DEEPSEEK, False, False)),
+    ],
+    ids=["Phi-4 and OLMo", "Phi-4-mini", "SmolLM3", "Qwen3.5", "Ministral 3", "DeepSeek-V3"],
 )
-def test_byte_level_pre_tokenizers(pattern, removes_gaps, ignore_merges):
+def test_byte_level_pre_tokenizers(patterns, removes_gaps, ignore_merges):
     backend = tokenizers.Tokenizer(models.BPE(ignore_merges=ignore_merges))
-    split = pre_tokenizers.Split(Regex(pattern), "removed" if removes_gaps else "isolated", invert=removes_gaps)
+    behavior = "removed" if removes_gaps else "isolated"
+    splits = [pre_tokenizers.Split(Regex(pattern), behavior, invert=removes_gaps) for pattern in patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([split, to_bytes]), decoders.ByteLevel()
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(vocab_size=600, initial_alphabet=sorted(to_bytes.alphabet()), show_progress=False)
     backend.train_from_iterator(CORPUS, trainer)
     backend.add_special_tokens([AddedToken("<|endoftext|>", lstrip=removes_gaps, rstrip=removes_gaps)])
     theirs = write_model(opened(backend, eos_token="<|endoftext|>"))
     with llama_cpp("m.gguf") as client:
         wrong = [string for string in STRINGS if ids_of(client, string) != theirs.encode(string)]
-    if pattern == O200K:  # llama.cpp's own version of this pattern cuts words at combining marks
+    if patterns[0] in (O200K, TEKKEN):  # llama.cpp's own versions cut words at combining marks
         wrong = [string for string in wrong if "नमस्ते" not in string]
         assert workflow.export("hf", "checked.gguf", listener=(heard := Heard()))["after"]["engine"] == "llama.cpp"
         assert "combining marks" in heard.text

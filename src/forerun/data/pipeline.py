@@ -32,6 +32,7 @@ from forerun.data.recipe import check_agrees, data_recipe, has_tokenizer, is_pre
 from forerun.data.shards import write_shards
 from forerun.data.statistics import account, explain_drops, notices, quoted_token_notices
 from forerun.data.tokenizer import END_TOKEN, SMALLEST_VOCAB, Tokenizer
+from forerun.data.tokenizer_classes import ForcedClass
 from forerun.data.typed_tokens import TypedTokens
 from forerun.data.validation_split import hold_out, sample_text
 from forerun.data.workers import Progress, Workers, start_workers
@@ -51,7 +52,7 @@ def prepare(
     out: Path,
     *,
     vocab: int | None = None,
-    for_qwen2_class: bool = False,
+    forced_class: ForcedClass | None = None,
     has_own_validation: bool = False,
     keeps_earlier_rules: bool = False,
     on_progress: Progress = lambda *_: None,
@@ -67,8 +68,8 @@ def prepare(
         return named.checked()
     if keeps_earlier_rules and (earlier := _prepared_under_earlier_rules(out, spec, vocab)):
         return earlier
-    if tokenizer and for_qwen2_class:
-        tokenizer = tokenizer.for_qwen2_class()
+    if tokenizer:
+        tokenizer = tokenizer.for_class(forced_class)
     if tokenizer is None and vocab is not None and vocab < SMALLEST_VOCAB:
         raise InputError(f"model.vocab is {vocab}. A tokenizer needs {SMALLEST_VOCAB}: every byte and the end token.")
     if spec.weights is not None and len(spec.weights) != len(spec.sources):
@@ -79,7 +80,7 @@ def prepare(
     if not folder.is_prepared(out):
         _try_largest_files(spec, sources, tokenizer)
     with folder.claim(out):
-        recipe = data_recipe(spec, sources, on_progress) | ({"qwen2_class": True} if for_qwen2_class else {})
+        recipe = data_recipe(spec, sources, on_progress) | ({forced_class.recipe_key: True} if forced_class else {})
         prepared = _reusable(out, recipe, tokenizer, vocab)
         if prepared is None:
             # File names and sizes decide the tasks, so partial work is reusable only while they are unchanged.
@@ -88,7 +89,7 @@ def prepare(
             try:
                 work = folder.open_work(out, xxhash.xxh3_64_hexdigest(key.encode()))
                 with start_workers(spec, sum(cuts), work, on_progress) as workers:
-                    manifest = _build(spec, sources, tokenizer, vocab, for_qwen2_class, has_own_validation, workers)
+                    manifest = _build(spec, sources, tokenizer, vocab, forced_class, has_own_validation, workers)
                 version = folder.FORMAT_VERSION if "preference" in manifest else folder.VERSION_WITHOUT_PAIRS
                 folder.publish(work, out, {"format_version": version, "recipe": recipe, **manifest})
             except OSError as error:
@@ -144,7 +145,7 @@ def _build(
     sources: list[Source],
     tokenizer: Tokenizer | None,
     vocab: int | None,
-    for_qwen2_class: bool,
+    forced_class: ForcedClass | None,
     has_own_validation: bool,
     workers: Workers,
 ) -> dict[str, Any]:
@@ -182,7 +183,7 @@ def _build(
         if tokenizer is None:
             workers.on_progress("train tokenizer", 0, None)
             tokenizer = Tokenizer.train(_tokenizer_sample(corpus, held, pools, shares or [1.0], asked), asked)
-            tokenizer = tokenizer.for_qwen2_class() if for_qwen2_class else tokenizer
+            tokenizer = tokenizer.for_class(forced_class)
         trained_vocab = {"asked": asked, "reached": tokenizer.vocab_size, "default": default_vocab}
     if corpus.index["is_chat"][corpus.kept()].any():
         tokenizer = tokenizer.with_chat_template()

@@ -12,6 +12,7 @@ from forerun.data.folder import RULES_VERSION, PreparedDataset
 from forerun.data.readers.file_types import format_of, open_bytes, storage_errors
 from forerun.data.readers.sources import Source, SourceFile, list_sources
 from forerun.data.tokenizer import Tokenizer
+from forerun.data.tokenizer_classes import FORCED_CLASSES
 from forerun.data.workers import Progress
 from forerun.job.data_spec import DataSpec
 from forerun.job.traits import DATA_RECIPE, DATA_RECIPE_IF_SET, keys_with
@@ -107,7 +108,9 @@ def is_prepared_from(prepared: PreparedDataset, spec: DataSpec, vocab: int | Non
     if tokenizer is None and prepared.manifest["trained_vocab"] is None:
         tokenizer = prepared.tokenizer  # it came with the run's initial weights
     recipe = data_recipe(spec, list_sources(spec, rules_version=stored["rules_version"]), lambda *_: None)
-    if tokenizer and stored.get("qwen2_class"):
-        tokenizer = tokenizer.for_qwen2_class()
-    how_made = {key: stored[key] for key in ("rules_version", "qwen2_class") if key in stored}
+    how_made = {"rules_version": stored["rules_version"]}
+    for forced in FORCED_CLASSES:
+        if stored.get(forced.recipe_key):
+            how_made[forced.recipe_key] = True
+            tokenizer = tokenizer and tokenizer.for_class(forced)
     return recipe | how_made == stored and has_tokenizer(prepared, tokenizer, vocab)

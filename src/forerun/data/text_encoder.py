@@ -24,6 +24,8 @@ _AFTER_WORD = re.compile(r"(?<=\w)\W|(?<=\n)\S")
 QWEN2_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Qwen3.5 keeps combining marks in a word.
+QWEN35_WORDS = QWEN2_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _LLAMA3_WORDS = QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 
 # Unicode's White_Space, which is what \s means to the library. Python's \s also takes four control characters.
@@ -73,7 +75,7 @@ def word_cache_for(tokenizer_json: str, encode: Encoder) -> WordCache | None:
         return WordCache(_GPT2_PIECE, added_words, encode)
     known_splits = [
         [{"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated", "invert": False}]
-        for words in (QWEN2_WORDS, _LLAMA3_WORDS)
+        for words in (QWEN2_WORDS, QWEN35_WORDS, _LLAMA3_WORDS)
     ]
     return WordCache(_QWEN2_PIECE, added_words, encode) if not last["use_regex"] and steps in known_splits else None
 

@@ -19,6 +19,7 @@ from forerun.core.files import write_atomically
 from forerun.core.hub import model_folder, read_json_object, run_without_export
 from forerun.data.chat.template import ChatTemplate, default_template
 from forerun.data.text_encoder import QWEN2_WORDS, TextEncoder
+from forerun.data.tokenizer_classes import ForcedClass
 
 END_TOKEN = "<|endoftext|>"
 SMALLEST_VOCAB = 257  # every byte, and the end token
@@ -102,7 +103,7 @@ class Tokenizer:
     def train(cls, texts: Iterable[str], vocab: int) -> Self:
         """Train a lossless byte-level BPE. It has fewer than `vocab` tokens if it runs out of pairs to merge."""
         backend = tokenizers.Tokenizer(models.BPE())
-        backend.pre_tokenizer = _qwen2_pre_tokenizer()
+        backend.pre_tokenizer = _pre_tokenizer(QWEN2_WORDS)
         backend.decoder = decoders.ByteLevel()
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
         trainer = trainers.BpeTrainer(
@@ -114,21 +115,24 @@ class Tokenizer:
         _make_self_contained(backend, config)
         return cls(backend, config, {}, {})
 
-    def for_qwen2_class(self) -> Self:
-        """Return a copy with the rules that transformers 5 applies to every Qwen2 model, whatever its files say."""
+    def for_class(self, forced: ForcedClass | None) -> Self:
+        """Return a tokenizer with the rules that transformers 5 will apply."""
+        if forced is None:
+            return self
         backend = tokenizers.Tokenizer.from_str(self.json)
         if not isinstance(backend.model, models.BPE) or not isinstance(backend.decoder, decoders.ByteLevel):
             raise InputError(
-                "model.qkv_bias exports as Qwen2, for which transformers reads only byte-level BPE tokenizers. Set "
-                "model.qkv_bias = false, or choose another data.tokenizer."
+                f"{forced.cause} exports as {forced.title}, for which transformers reads only byte-level BPE "
+                "tokenizers. Change the model, or choose another data.tokenizer."
             )
-        backend.normalizer, backend.pre_tokenizer = normalizers.NFC(), _qwen2_pre_tokenizer()
+        backend.normalizer, backend.pre_tokenizer = normalizers.NFC(), _pre_tokenizer(forced.word_pattern)
         backend.model.ignore_merges = False
         config = self._config | {"add_prefix_space": False, "unk_token": self._config.get("unk_token")}
         return type(self)(backend, config, self._carried_files, self._generation)
 
-    def splits_as_qwen2(self) -> bool:
-        content, wanted = json.loads(self.json), json.loads(_qwen2_pre_tokenizer().__getstate__())["pretokenizers"][0]
+    def has_rules_of(self, forced: ForcedClass) -> bool:
+        content = json.loads(self.json)
+        wanted = json.loads(_pre_tokenizer(forced.word_pattern).__getstate__())["pretokenizers"][0]
         steps = (content["pre_tokenizer"] or {}).get("pretokenizers", ())
         return content["normalizer"] == {"type": "NFC"} and wanted in steps
 
@@ -257,8 +261,8 @@ class Tokenizer:
         return ids
 
 
-def _qwen2_pre_tokenizer() -> pre_tokenizers.PreTokenizer:
-    split = pre_tokenizers.Split(tokenizers.Regex(QWEN2_WORDS), behavior="isolated")
+def _pre_tokenizer(word_pattern: str) -> pre_tokenizers.PreTokenizer:
+    split = pre_tokenizers.Split(tokenizers.Regex(word_pattern), behavior="isolated")
     return pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 

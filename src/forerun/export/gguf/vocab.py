@@ -10,7 +10,7 @@ from typing import Any
 from gguf import GGUFWriter, TokenType
 
 from forerun.data import Tokenizer
-from forerun.data.text_encoder import QWEN2_WORDS
+from forerun.data.text_encoder import QWEN2_WORDS, QWEN35_WORDS
 from forerun.data.typed_tokens import TypedTokens
 from forerun.export.gguf.sentencepiece import (
     BYTE_TOKENS,
@@ -31,7 +31,6 @@ _GPT4O_WORDS = (
     rf"{_LEADER}{_UPPER}*{_LOWER}+{_SUFFIX}|{_LEADER}{_UPPER}+{_LOWER}*{_SUFFIX}|\p{{N}}{{1,3}}|{_OTHER_PIECES}"
 )
 _TEKKEN_WORDS = rf"{_LEADER}{_UPPER}*{_LOWER}+|{_LEADER}{_UPPER}+{_LOWER}*|\p{{N}}|{_OTHER_PIECES}"
-_QWEN35_WORDS = QWEN2_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _DEEPSEEK_STEPS = (
     r"\p{N}{1,3}",
     "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+",
@@ -45,7 +44,7 @@ _KNOWN_RULES: dict[tuple[tuple[str, ...], bool], str] = {
     ((_GPT4_WORDS,), False): "dbrx",  # Phi-4, and OLMo 2 and 3
     # Phi-4-mini and gpt-oss. llama.cpp always merges, which gives a published vocabulary's whole words too.
     **{((_GPT4O_WORDS,), ignore_merges): "gpt-4o" for ignore_merges in (False, True)},
-    ((_QWEN35_WORDS,), False): "qwen35",
+    ((QWEN35_WORDS,), False): "qwen35",
     ((_TEKKEN_WORDS,), True): "tekken",
     (_DEEPSEEK_STEPS, False): "deepseek-v3",
     ((_GPT2_WORDS,), False): "gpt-2",

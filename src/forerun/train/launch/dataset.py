@@ -12,6 +12,7 @@ from typing import Any
 from forerun.core.errors import InputError
 from forerun.core.files import write_atomically
 from forerun.data import PreparedDataset, SourceMissingError, Tokenizer, is_prepared, is_prepared_from, prepare
+from forerun.data.tokenizer_classes import forced_class_of
 from forerun.data.validation_split import MIN_MIXED_BYTES
 from forerun.job.data_spec import EXAMPLE_SOURCE, DataSpec
 from forerun.job.schema import Job, ModelSpec
@@ -89,7 +90,7 @@ def prepare_dataset(
         _with_tokenizer(data, model),
         out,
         vocab=model.vocab,
-        for_qwen2_class=bool(model.qkv_bias) and not (model.weights or tokenizer_is_fixed),
+        forced_class=None if model.weights or tokenizer_is_fixed else forced_class_of(model),
         keeps_earlier_rules=keeps_earlier_rules,
         on_progress=listener.stage,
     )
@@ -115,10 +116,11 @@ def _tokenizer_notices(prepared: PreparedDataset, model: ModelSpec) -> Iterator[
     tokenizer = prepared.tokenizer
     if not prepared.is_chat and prepared.opening_id is None and tokenizer.opening_id != tokenizer.end_id:
         yield f"{prepared.folder} was prepared without the model's start token. Prepare it again to add that."
-    if model.qkv_bias and not tokenizer.splits_as_qwen2():
+    forced = forced_class_of(model)
+    if forced and not tokenizer.has_rules_of(forced):
         yield (
-            "This model exports as Qwen2, and transformers 5 will tokenize for it by Qwen2's rules, not its own. Load "
-            "its tokenizer with PreTrainedTokenizerFast instead of AutoTokenizer."
+            f"This model exports as {forced.title}, and transformers 5 will tokenize for it by {forced.title}'s rules, "
+            "not its own. Load its tokenizer with PreTrainedTokenizerFast instead of AutoTokenizer."
         )
 
 
@@ -158,7 +160,7 @@ def _is_runs_tokenizer(tokenizer: Tokenizer, run: RunFolder) -> bool:
     fingerprint = run.identity().tokenizer_fingerprint
     if tokenizer.matches(fingerprint):
         return True
-    return bool(run.job().model.qkv_bias) and tokenizer.for_qwen2_class().matches(fingerprint)
+    return tokenizer.for_class(forced_class_of(run.job().model)).matches(fingerprint)
 
 
 def find_own_dataset(run: RunFolder, listener: Listener) -> PreparedDataset | None:

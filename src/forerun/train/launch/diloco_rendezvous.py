@@ -12,6 +12,7 @@ from forerun.core.errors import InputError
 from forerun.core.files import folder_written_whole, hash_file
 from forerun.core.weights_checksum import fingerprint_weights
 from forerun.data import PreparedDataset, Tokenizer
+from forerun.data.tokenizer_classes import forced_class_of
 from forerun.diloco.records import SharedConfig
 from forerun.diloco.store_setup import StoreSetup
 from forerun.job.diloco_spec import DilocoSpec
@@ -86,7 +87,7 @@ class Rendezvous:
             if tokenizer.fingerprint == expected:
                 return job
             if not tokenizer.matches(expected):
-                self._check_tokenizer((tokenizer.for_qwen2_class() if job.model.qkv_bias else tokenizer).fingerprint)
+                self._check_tokenizer(tokenizer.for_class(forced_class_of(job.model)).fingerprint)
         with folder_written_whole(self.run.tokenizer) as folder:
             self.store.fetch_tokenizer(self.shared_config, folder)
         data = job.data.model_copy(update={"tokenizer": str(self.run.tokenizer.resolve())})
