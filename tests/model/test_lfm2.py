@@ -7,8 +7,11 @@ from family_checks import assert_family_agrees_with_transformers
 from helpers import LFM2, tiny_shape
 
 from forerun.arch import params_total
-from forerun.arch.families import family_of, shape_of
+from forerun.arch.families import config_of, family_of, shape_of
+from forerun.arch.presets import expand_model
 from forerun.core.errors import InputError
+from forerun.job.schema import ModelSpec
+from forerun.job.shape import complete_shape
 
 SMALL = {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 300}
 SMALL |= {"num_hidden_layers": 4, "block_ff_dim": 50, "block_multiple_of": 8, "pad_token_id": None}
@@ -34,8 +37,11 @@ def test_the_published_config_narrowed_agrees_with_transformers(published, tmp_p
     assert_family_agrees_with_transformers(published | SMALL, tmp_path)
 
 
-def test_the_published_model_has_its_parameters(published):
-    assert params_total(shape_of(published, "LFM2-350M")) == 354_483_968
+def test_the_preset_is_the_published_model(published):
+    shape = shape_of(published, "LFM2-350M")
+    preset = complete_shape(expand_model(ModelSpec(like="lfm2-350m", context=shape.context)))
+    assert config_of(preset) == config_of(shape)
+    assert params_total(shape) == 354_483_968
 
 
 def test_what_the_class_cannot_compute_is_refused():
