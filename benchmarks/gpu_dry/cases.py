@@ -140,6 +140,8 @@ _COMPILED = [
     Case("t4", "gemma-lora", _SHALLOW_GEMMA, _batch(8, 2), lora=_TOKEN_ROWS),
     Case("h100", "token-rows-dpo", _QWEN3_0_6B | {"layers": 4}, _batch(8, 4) | _DPO, lora=_TOKEN_ROWS),
     Case("h100", "qwen3.5-lora", {"like": "qwen3.5-27b", "layers": 8}, _batch(4, 2, seq_len=4096), lora={}),
+    Case("t4", "qwen3.5", {"like": "qwen3.5-0.8b", "layers": 4}, _batch(8, 2), {"recompute": "full"}),
+    Case("h100", "lfm2", {"like": "lfm2-350m", "layers": 6}, _batch(16, 16)),
     Case("h100", "phi-lora", {"like": "phi-4-mini", "layers": 4}, _batch(16, 4), lora={}),
     Case("h100", "olmo-tp", {"like": "olmo-2-1b", "layers": 4}, _batch(16, 8), {"tp": 2}),
     Case("h100", "smollm3", {"like": "smollm3-3b", "layers": 4}, _batch(16, 8), {"recompute": "full"}),
