@@ -1,6 +1,9 @@
 """The convolution and the gated delta rule against loops over tokens in FP64."""
 
+import sys
+from importlib import metadata
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._dynamo.backends.common import aot_autograd
 
+from forerun.core.extras import has_version
 from forerun.model.kernels import chunked_delta_rule, convolution
 from forerun.model.kernels import delta_rule as kernels
 from forerun.model.kernels.chunked_delta_rule import Inputs
@@ -130,13 +134,20 @@ def test_the_call_to_flash_linear_attention(monkeypatch, is_compiled):
         assert g.isfinite().all()
         return recurrence(q, k, v, g, beta), None
 
-    monkeypatch.setattr(kernels, "_fla_kernel", lambda: stand_in)
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=stand_in))
     monkeypatch.setattr(kernels, "_suits_fla", lambda _: True)
     if is_compiled:
         assert_matches_recurrence(random_inputs(length=60, start_share=0.1), compiled_and_graph_sizes()[0])
     else:
         assert_matches_recurrence(random_inputs(length=60, start_share=0.1))
     assert calls == [False, True]
+
+
+@pytest.mark.parametrize(("version", "is_used"), [("0.4.2", False), ("0.6.2", True), ("0.10.0.dev1", True)])
+def test_only_a_recent_release_counts_as_installed(monkeypatch, version, is_used):
+    assert not has_version("no-such-distribution", (0,))
+    monkeypatch.setattr(metadata, "version", lambda _: version)
+    assert has_version("fla-core", (0, 6, 2)) == is_used
 
 
 def convolved_document_by_document(x, weight, lengths, with_silu):

@@ -8,27 +8,28 @@ Queries and keys are first scaled to unit length. A log decay of minus infinity 
 The loops are inside custom operators, so that compiling takes the same time for any length.
 """
 
-from collections.abc import Callable
-from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from forerun.core.extras import has_version
 from forerun.model.kernels.chunked_delta_rule import L2_NORM_EPS, Inputs, run_backward, run_forward, token_spans
 
-# flash-linear-attention subtracts running sums of log decays, so they must be finite. This one leaves 4e-18 of the
+# flash-linear-attention. Some older releases take no grouped heads, or compute wrong gradients on Hopper GPUs.
+_HAS_FLA = has_version("fla-core", (0, 6, 2))
+# It subtracts running sums of log decays, so they must be finite. This one leaves 4e-18 of the
 # state, which rounds away. Its own way to separate documents makes the host wait for their lengths.
 _FLA_RESET_LOG_DECAY = -40.0
 
 
 def delta_rule(inputs: Inputs) -> Tensor:
     """From an empty state."""
-    if not (torch.is_grad_enabled() or torch.compiler.is_compiling() or _suits_fla(inputs.v_bthv)):
+    uses_fla = _suits_fla(inputs.v_bthv)
+    if not (torch.is_grad_enabled() or torch.compiler.is_compiling() or uses_fla):
         return run_forward(inputs, empty_state(inputs))
-    out_bthv: Tensor = _forward(*inputs)[0]
+    out_bthv: Tensor = _forward(*inputs, uses_fla)[0]
     return out_bthv
 
 
@@ -54,27 +55,20 @@ def _unit_vectors(x: Tensor) -> Tensor:
     return x * (x.square().sum(-1, keepdim=True) + L2_NORM_EPS).rsqrt()
 
 
-@cache
-def _fla_kernel() -> Callable[..., tuple[Tensor, Any]] | None:
-    return import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule if find_spec("fla") else None
-
-
 def _suits_fla(v_bthv: Tensor) -> bool:
     """Its kernels round their states to the inputs' type, for which FP16 has too small a range."""
-    return v_bthv.is_cuda and v_bthv.dtype == torch.bfloat16 and _fla_kernel() is not None
+    return _HAS_FLA and v_bthv.is_cuda and v_bthv.dtype == torch.bfloat16
 
 
 def _run_fla(inputs: Inputs) -> Tensor:
-    kernel = _fla_kernel()
-    assert kernel is not None
-    out_bthv, _ = kernel(
+    out_bthv: Tensor = import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule(
         q=inputs.q_bthk,
         k=inputs.k_bthk,
         v=inputs.v_bthv,
         g=inputs.log_decay_bth.clamp(min=_FLA_RESET_LOG_DECAY),
         beta=inputs.beta_bth,
         use_qk_l2norm_in_kernel=True,
-    )
+    )[0]
     return out_bthv
 
 
@@ -86,38 +80,40 @@ def _fla_gradients(inputs: Inputs, grad_bthv: Tensor) -> list[Tensor]:
         return [grad.contiguous() for grad in torch.autograd.grad(_run_fla(leaves), leaves, grad_bthv)]
 
 
-def _empty_span_states(k: Tensor, v: Tensor) -> Tensor:
-    spans = 0 if _suits_fla(v) else len(token_spans(v))
+def _empty_span_states(k: Tensor, v: Tensor, uses_fla: bool) -> Tensor:
+    spans = 0 if uses_fla else len(token_spans(v))
     return v.new_empty(spans, len(v), v.shape[2], k.shape[3], v.shape[3], dtype=torch.float32)
 
 
+# `uses_fla` is an argument, so that a graph cached before the library was installed is not reused.
 @torch.library.custom_op("forerun::delta_rule", mutates_args=())
-def _forward(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+def _forward(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, uses_fla: bool) -> tuple[Tensor, Tensor]:
     inputs = Inputs(q, k, v, log_decay, beta)
-    span_states = _empty_span_states(k, v)
-    if _suits_fla(v):
+    span_states = _empty_span_states(k, v, uses_fla)
+    if uses_fla:
         return _run_fla(inputs).contiguous(), span_states
     return run_forward(inputs, empty_state(inputs), span_states), span_states
 
 
 @torch.library.custom_op("forerun::delta_rule_backward", mutates_args=())
-def _backward(grad: Tensor, span_states: Tensor, tensors: list[Tensor]) -> list[Tensor]:
+def _backward(grad: Tensor, span_states: Tensor, tensors: list[Tensor], uses_fla: bool) -> list[Tensor]:
     inputs = Inputs(*tensors)
-    if _suits_fla(inputs.v_bthv):
-        return _fla_gradients(inputs, grad)
-    return list(run_backward(inputs, span_states, grad))
+    return _fla_gradients(inputs, grad) if uses_fla else list(run_backward(inputs, span_states, grad))
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1], *inputs)
+    ctx.save_for_backward(output[1], *inputs[:-1])
+    ctx.uses_fla = inputs[-1]
 
 
-def _gradients(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor, ...]:
+def _gradients(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Tensor | None, ...]:
     span_states, *inputs = ctx.saved_tensors
-    return tuple(_backward(grad, span_states, inputs))
+    return *_backward(grad, span_states, inputs, ctx.uses_fla), None
 
 
-_forward.register_fake(lambda q, k, v, log_decay, beta: (v.new_empty(v.shape), _empty_span_states(k, v)))
-_backward.register_fake(lambda grad, span_states, tensors: [x.new_empty(x.shape) for x in tensors])
+_forward.register_fake(
+    lambda q, k, v, log_decay, beta, uses_fla: (v.new_empty(v.shape), _empty_span_states(k, v, uses_fla))
+)
+_backward.register_fake(lambda grad, span_states, tensors, uses_fla: [x.new_empty(x.shape) for x in tensors])
 _forward.register_autograd(_gradients, setup_context=_save)
