@@ -4,7 +4,19 @@ import json
 
 import torch
 import transformers
-from helpers import EXPERTS, GEMMA_4_EDGE, GEMMA_4_EXPERTS, OPTION_VARIANTS, VARIANTS, roughen, tiny_shape
+from helpers import (
+    EXPERTS,
+    GEMMA_4_EDGE,
+    GEMMA_4_EXPERTS,
+    LATENT,
+    OPTION_VARIANTS,
+    QWEN_3_5,
+    QWEN_3_5_EXPERTS,
+    VARIANTS,
+    YARN,
+    roughen,
+    tiny_shape,
+)
 from safetensors.torch import load_file, save_file
 
 from forerun.arch.families import config_of
@@ -13,11 +25,27 @@ SHAPES = VARIANTS | OPTION_VARIANTS
 SHAPES |= {"gemma4 edge": GEMMA_4_EDGE, "gemma4 experts": GEMMA_4_EXPERTS}
 SHAPES["gpt_oss"] = {"qk_norm": False, "biases": True, "attention_sinks": True, "activation": "clamped_silu"}
 SHAPES["gpt_oss"] |= {"window": 9, "global_every": 2, "moe": EXPERTS | {"router": "softmax", "expert_hidden": 64}}
+SHAPES["deepseek_v3"] = LATENT | {"qk_norm": False, "layers": 3, "kv_heads": 4}
+SHAPES["deepseek_v3"]["moe"] = EXPERTS | {
+    "experts": 8,
+    "groups": 2,
+    "top_groups": 1,
+    "shared_hidden": 16,
+    "dense_layers": 1,
+}
+SHAPES["ministral3"] = {"qk_norm": False, "rope_scaling": YARN, "query_scale_beta": 0.1}
+SHAPES["qwen3_5"] = QWEN_3_5 | {"layers": 3, "tied": True}
+SHAPES["qwen3_5_moe"] = QWEN_3_5_EXPERTS | {"layers": 3}
 
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+_QWEN_VISION |= {"num_position_embeddings": 4, "patch_size": 2}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _VISION_BY_WRAPPER = {
     "gemma3": {"vision_config": _VISION | {"image_size": 28, "patch_size": 14}, "mm_tokens_per_image": 4},
     "gemma4": {"vision_config": _VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}},
+    "kimi_k25": {"vision_config": _VISION | {"pos_emb_height": 2, "pos_emb_width": 2}, "projection_hidden_size": 16},
+    "qwen3_5": {"vision_config": _QWEN_VISION},
+    "qwen3_5_moe": {"vision_config": _QWEN_VISION},
     "mistral3": {"vision_config": _VISION | {"head_dim": 8, "image_size": 28, "patch_size": 14}},
 }
 # The wrapper and the text model of each multimodal checkpoint.
@@ -25,7 +53,11 @@ WRAPPED = {
     "gemma3": ("gemma3", "gemma3_text"),
     "gemma4 edge": ("gemma4", "gemma4 edge"),
     "gemma4 experts": ("gemma4", "gemma4 experts"),
+    "kimi_k25": ("kimi_k25", "deepseek_v3"),
+    "ministral3": ("mistral3", "ministral3"),
     "mistral3": ("mistral3", "mistral"),
+    "qwen3_5": ("qwen3_5", "qwen3_5"),
+    "qwen3_5_moe": ("qwen3_5_moe", "qwen3_5_moe"),
 }
 PROCESSOR_SETTINGS = '{"size": 28}'
 
@@ -49,6 +81,9 @@ def write_wrapped_model(name, folder, tokenizer=None, dtype=torch.bfloat16):
     config = {"model_type": model_type, "text_config": text_config, "tie_word_embeddings": shape.tied}
     config |= json.loads(json.dumps(_VISION_BY_WRAPPER[model_type]))
     _save(transformers.AutoModelForImageTextToText, config, folder, dtype)
+    if model_type == "kimi_k25":  # transformers saves the text model's layers under the tower's name for them
+        saved = load_file(folder / "model.safetensors")
+        rewrite(folder, {key.replace(".model.blocks.", ".model.layers."): tensor for key, tensor in saved.items()})
     (folder / "preprocessor_config.json").write_text(PROCESSOR_SETTINGS)
     if tokenizer:
         tokenizer.save(folder)

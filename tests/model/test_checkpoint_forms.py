@@ -152,7 +152,7 @@ def test_a_multimodal_model_comes_back_whole(name, tmp_path):
     for key in towers:
         assert after[key].dtype == torch.bfloat16
         assert torch.equal(after[key], before[key])
-    if "experts" not in name:
+    if not ours.shape.moe:  # transformers may save experts in another form than they are published in
         assert after.keys() == before.keys()
     assert (exported / "preprocessor_config.json").read_text() == PROCESSOR_SETTINGS
 

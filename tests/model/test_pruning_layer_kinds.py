@@ -13,7 +13,7 @@ from forerun.model.layers import FeedForward
 from forerun.model.moe import Experts
 
 TOKENS = random_tokens(4, 40)
-FAMILIES = ["gemma4 edge", "gemma4 experts", "gpt_oss"]
+FAMILIES = ["gemma4 edge", "gemma4 experts", "gpt_oss", "deepseek_v3", "qwen3_5", "qwen3_5_moe"]
 
 
 def pruned(model, **amounts):

@@ -94,6 +94,7 @@ def test_the_plan_counts_the_towers(small_tokenizer):
     assert kept_model_bytes(job, Path("run")) == sum(tensor.nbytes for tensor in towers.values())
 
 
+@pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")
 @pytest.mark.parametrize("name", WRAPPED)
 def test_peft_loads_the_adapter_on_a_multimodal_base(name, small_tokenizer):
     towers = towers_in(write_wrapped_model(name, BASE, small_tokenizer))
@@ -101,6 +102,8 @@ def test_peft_loads_the_adapter_on_a_multimodal_base(name, small_tokenizer):
     assert_computes(PeftModel.from_pretrained(open_original_class(BASE), "run/adapter"), "run")
     assert_computes(PeftModel.from_pretrained(load_in_transformers(BASE, dtype=torch.float32)[0], "run/adapter"), "run")
     assert_computes(transformers.AutoModelForImageTextToText.from_pretrained("run/model"), "run@2")
+    if name.startswith(("gemma", "qwen")):
+        assert_computes(transformers.AutoModelForCausalLM.from_pretrained("run/model"), "run@2")
     workflow.export("run", "merged", dtype="fp32")
     assert_has_towers("merged", towers)
     assert_computes(open_original_class(Path("merged")), "run")
@@ -111,6 +114,7 @@ def test_peft_loads_the_adapter_on_a_multimodal_base(name, small_tokenizer):
     [
         ("gpt_oss", None, ["all-linear"]),
         ("gpt_oss", store_in_mxfp4, ["up_proj", "q_proj"]),
+        ("deepseek_v3", lambda folder: store_in_fp8(folder, [2, 4]), ["all-linear"]),
         ("qwen3_moe", lambda folder: store_in_fp8(folder, [8, 16]), ["all-linear"]),
     ],
 )
@@ -130,6 +134,7 @@ def test_int8_exports_compute_what_forerun_reads_from_them(name, small_tokenizer
     write_wrapped_model(name, BASE, small_tokenizer)
     workflow.export(BASE, "int8", quantize="int8", text=["new.jsonl"])
     assert_computes(load_in_transformers(Path("int8"))[0], "int8", atol=2e-3)
+    assert_computes(open_original_class(Path("int8")), "int8", atol=2e-3)
     assert_has_towers("int8", towers_in(BASE))
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from forerun.arch.families import family_of, shape_of
 from forerun.arch.families.checkpoint_layout import loaded_tensors
 from forerun.arch.families.tuned_config import with_dtype
+from forerun.arch.families.wrappers import text_name_of, wrapper_of
 from forerun.arch.parameter_spec import HIDDEN_MATRICES
 from forerun.arch.parameters import parameter_specs
 from forerun.core.errors import InputError
@@ -80,6 +81,11 @@ def write_int8(folder: Path, model: StoredModel) -> None:
             values = Int8Tensor.from_hp(values, PerRow())
         stored[name] = values
     flat, metadata = flatten_tensor_state_dict(stored)
+    wrapper = wrapper_of(read_json_object(folder / "config.json"))
+    if wrapper and wrapper.loads_as_text_class:
+        # transformers looks up how a tensor is quantized by its name in the class that is being loaded.
+        in_text_class = {text_name_of(name, is_wrapped=False): values for name, values in stored.items()}
+        _, metadata = flatten_tensor_state_dict(stored | in_text_class)
     save_file(flat, folder / _WEIGHTS, metadata | {"format": "pt"})
     (folder / _WEIGHTS).chmod((folder / "config.json").stat().st_mode)  # safetensors makes it private
     config = with_dtype(read_json_object(folder / "config.json"), "float32")

@@ -7,7 +7,7 @@ then padded to the highest rank, since vLLM and llama.cpp read neither `rank_pat
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -164,6 +164,15 @@ def _file_sizes(
     return sizes | {_rows_key(module): rows.size for module, rows in tables.items()}
 
 
+def _second_keys(keys: Iterable[str], base: Path) -> dict[str, str]:
+    """Map each key to that for the text class, if transformers also loads the base as one.
+
+    PEFT would only warn of keys for the other class, and then run the base alone. So the file has both.
+    """
+    prefix = _optional_prefix(base)
+    return {key: key.replace(prefix, "model.", 1) for key in keys if prefix and prefix in key}
+
+
 def _base_model_keys(base_name: str) -> dict[str, str | None]:
     """PEFT passes the name to `from_pretrained`, which does not understand HUB_ID@REVISION. A path may hold an @."""
     if is_on_hub(base_name):
@@ -181,13 +190,19 @@ def write_adapter(shape: Shape, read: Read, folder: Path, base: Path, base_name:
     tables = _trained_tables(shape, base, specs)
     rank = max(_joined_rank(target, specs) for target in targets)
 
+    def tensors() -> Iterator[Tensor]:
+        for target in targets:
+            yield from _joined(target, specs, read, lora, rank)
+        for rows in tables.values():
+            yield read(rows.name, rows.size)
+
     sizes = _file_sizes(targets, tables, specs)
-    tensors = chain(
-        (factor for target in targets for factor in _joined(target, specs, read, lora, rank)),
-        (read(rows.name, rows.size) for rows in tables.values()),
-    )
+    second_keys = _second_keys(sizes, base)
+    copies = (tensor for key, tensor in zip(sizes, tensors(), strict=True) if key in second_keys)
+    all_sizes = sizes | {second: sizes[key] for key, second in second_keys.items()}
     path = folder / ADAPTER_WEIGHTS
-    write_checksum(path, write_safetensors(path, sizes, tensors, **BLANK_CHECKSUM))
+    contents = chain(tensors(), copies) if second_keys else tensors()
+    write_checksum(path, write_safetensors(path, all_sizes, contents, **BLANK_CHECKSUM))
 
     config: dict[str, Any] = {
         "peft_type": "LORA",
@@ -219,7 +234,9 @@ def read_adapter(shape: Shape, folder: Path, base: Path) -> Read:
         raise InputError(f"{path} cannot be read: {error}. Copy it again.") from error
     targets = list(_targets(shape, base, specs))
     tables = _trained_tables(shape, base, specs)
-    if {key: tuple(tensor.shape) for key, tensor in stored.items()} != _file_sizes(targets, tables, specs):
+    sizes = _file_sizes(targets, tables, specs)
+    sizes |= {second: sizes[key] for key, second in _second_keys(sizes, base).items()}
+    if {key: tuple(tensor.shape) for key, tensor in stored.items()} != sizes:
         raise InputError(f"{path} is not the adapter that the run wrote. Copy it again.")
 
     tensors = {rows.name: stored[_rows_key(module)].float() for module, rows in tables.items()}

@@ -63,7 +63,8 @@ def with_dtype(config: Config, dtype: str) -> Config:
     """Each part of a multimodal model may state its own."""
     converted = {key: value for key, value in config.items() if key != "dtype"} | {"torch_dtype": dtype}
     for key, part in config.items():
-        if key.endswith("_config") and isinstance(part, dict) and (part.get("dtype") or part.get("torch_dtype")):
+        states_its_own = isinstance(part, dict) and (part.get("dtype") or part.get("torch_dtype"))
+        if key == "text_config" or (key.endswith("_config") and states_its_own):
             converted[key] = with_dtype(part, dtype)
     return converted
 

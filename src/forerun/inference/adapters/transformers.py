@@ -11,6 +11,7 @@ from typing import Any
 
 import httpx
 
+from forerun.arch.families import shape_of
 from forerun.core.errors import InputError
 from forerun.core.extras import require_extra
 from forerun.core.hub import read_json_object
@@ -37,6 +38,8 @@ from forerun.inference.sampling_defaults import SamplingDefaults
 
 _BLOCK_TOKENS = 32
 _BATCH_TOKENS = 512
+_PAGED_MIXERS = ("attention", "latent_attention")
+_EXPECTED_MARKERS = {"qwen": "<|im_start|>", "gemma4": "<|turn>"}  # by the start of a model type
 _DEFAULT_MAX_TOKENS = 1024  # as in transformers
 _ALMOST_ONE = 1 - 1e-9  # exactly 1 in FP32
 _ALL_TOKENS = 2**30  # as a top-k
@@ -81,15 +84,17 @@ class TransformersAdapter(Adapter):
         )
         stage_folder(self.model, tokenizer, adjustable, folder)
         _use_tokenizer_as_processor(folder / "tokenizer_config.json")
-        is_qwen = str(self._config.get("model_type")).startswith("qwen")
-        if is_qwen and "<|im_start|>" not in str(tokenizer.chat_template):
+        model_type = str(self._config.get("model_type"))
+        marker = next((marker for name, marker in _EXPECTED_MARKERS.items() if model_type.startswith(name)), "")
+        if marker not in str(tokenizer.chat_template):
             _add_response_template(folder / "tokenizer_config.json", sorted(TypedTokens(tokenizer).text_in_prompts))
         # Naming the model on the command line stops requests from loading any other.
         arguments = [sys.executable, "-P", str(Path(__file__).with_name("transformers_main.py"))]
-        arguments += [str(unix_socket), self.served_name, "--continuous-batching", "--log-level", "warning"]
-        blocks = -(-self.cache_tokens // _BLOCK_TOKENS)
-        arguments += ["--cb-block-size", str(_BLOCK_TOKENS), "--cb-num-blocks", str(blocks)]
-        arguments += ["--cb-max-batch-tokens", str(_BATCH_TOKENS)]
+        arguments += [str(unix_socket), self.served_name, "--log-level", "warning"]
+        if _has_paged_cache(self._config):
+            blocks = -(-self.cache_tokens // _BLOCK_TOKENS)
+            arguments += ["--continuous-batching", "--cb-block-size", str(_BLOCK_TOKENS)]
+            arguments += ["--cb-num-blocks", str(blocks), "--cb-max-batch-tokens", str(_BATCH_TOKENS)]
         return EngineCommand(arguments, {"HF_HUB_DISABLE_PROGRESS_BARS": "1"})
 
     def read_capacity(self, client: Client) -> Capacity:
@@ -123,6 +128,15 @@ class TransformersAdapter(Adapter):
                 return len(self._chat.tokenizer.encode_prompt(body["prompt"]))
             except (InputError, KeyError, TypeError, ValueError):
                 return 0  # the engine reports what is wrong with the request
+
+
+def _has_paged_cache(config: Json) -> bool:
+    """Continuous batching needs layers that keep only keys and values, each its own. Otherwise requests take turns."""
+    try:
+        shape = shape_of(config, "config.json", to_plan=True)
+    except InputError:  # transformers knows more families
+        return True
+    return not shape.shared_kv_layers and all(shape.mixer_of(layer) in _PAGED_MIXERS for layer in range(shape.layers))
 
 
 def _check_settings(body: Json) -> None:
@@ -192,7 +206,7 @@ def _use_tokenizer_as_processor(tokenizer_config: Path) -> None:
 
 
 def _add_response_template(tokenizer_config: Path, closing_tokens: list[str]) -> None:
-    """transformers expects Qwen's chat markers from every Qwen model, and echoes the prompt without them."""
+    """transformers expects some families' chat markers from all their models, and echoes the prompt without them."""
     fields = {
         "reasoning_content": {"open": "<think>", "close": "</think>", "content": "text"},
         "content": {"close": closing_tokens, "content": "text"},
