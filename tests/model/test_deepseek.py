@@ -4,13 +4,18 @@ import json
 
 import pytest
 import torch
-from family_checks import assert_cache_changes_nothing, assert_family_agrees_with_transformers, saved_by_transformers
-from helpers import EXPERTS, LATENT, YARN, random_tokens, tiny_model, tiny_shape
+from family_checks import (
+    assert_cache_changes_nothing,
+    assert_family_agrees_with_transformers,
+    saved_by_transformers,
+    their_config,
+)
+from helpers import EXPERTS, LATENT, YARN, random_tokens, roughen, tiny_model, tiny_shape
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from test_transformers import assert_same_logits, export, imported
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Glm4MoeLiteConfig
 
 from forerun.arch.families import config_of, family_of, shape_of
 from forerun.arch.layers import cache_bytes
@@ -62,9 +67,16 @@ def test_a_preset_is_the_published_model(preset, shared):
     assert complete_shape(expand_model(ModelSpec(like=preset, context=shape.context))) == shape
 
 
-def test_the_glm_preset_is_the_default_of_its_class():
-    from transformers import Glm4MoeLiteConfig
+def test_kimis_text_model_is_read_from_its_wrapper(tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = {"model_type": "kimi_k25", "text_config": DEEPSEEK | {"model_type": "kimi_k2"}, "vision_config": vision}
+    config |= {"projection_hidden_size": 8, "tie_word_embeddings": False}
+    theirs = AutoModelForImageTextToText.from_config(their_config(config, tmp_path))
+    roughen(theirs).eval().save_pretrained(tmp_path)
+    assert_same_logits(imported(tmp_path), theirs)
 
+
+def test_the_glm_preset_is_the_default_of_its_class():
     shape = shape_of(Glm4MoeLiteConfig(rope_theta=1e6).to_dict(), "the class")
     assert complete_shape(expand_model(ModelSpec(like="glm-4.7-flash", context=shape.context))) == shape
 

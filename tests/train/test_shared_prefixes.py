@@ -6,7 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import OPTION_VARIANTS, VARIANTS, gradients, losses_of, made_up_documents, new_train_state, tiny_job
+from helpers import (
+    LATENT,
+    OPTION_VARIANTS,
+    VARIANTS,
+    YARN,
+    gradients,
+    losses_of,
+    made_up_documents,
+    new_train_state,
+    tiny_job,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -65,12 +75,19 @@ def test_a_group_of_replies_holds_its_prompt_once():
     assert list(group_by_prefix(replies, 60)) == [[0, 1], [2, 3]]
 
 
-@pytest.mark.parametrize(("variant", "lora"), [("llama", None), ("gemma3_text", None), ("dots1", {})])
+MODELS = VARIANTS | OPTION_VARIANTS | {"latent": LATENT}
+MODELS["scaled queries"] = {"qk_norm": False, "query_scale_beta": 0.5, "rope_scaling": YARN}
+
+
+@pytest.mark.parametrize(
+    ("variant", "lora"),
+    [("llama", None), ("gemma3_text", None), ("dots1", {}), ("latent", {}), ("scaled queries", None)],
+)
 def test_the_loss_and_gradients_equal_those_of_each_copy(variant, lora):
     rows, results = packed(conversations(0, 15), 5, 180), []
     for is_shared in (True, False):
         keys = {"seq_len": 180, "global_batch": 5, "micro_batch": 3, "share_prefixes": is_shared}
-        job = tiny_job((VARIANTS | OPTION_VARIANTS)[variant], lora=lora, **keys)
+        job = tiny_job(MODELS[variant], lora=lora, **keys)
         train_state = new_train_state(job)
         batch = train_state.forward_pass.objective.on_host(read_batch(job, lambda *_: rows, None, 0, 0))
         sums = train_state.stepper.forward_backward(batch)

@@ -66,7 +66,8 @@ def text_name_of(key: str, is_wrapped: bool) -> str | None:
     if key.startswith(LOADED_DECODER_PREFIX):
         return "model." + key.removeprefix(LOADED_DECODER_PREFIX)
     if key.startswith(_OLD_PREFIX):
-        return key.removeprefix(_OLD_PREFIX)
+        # It also gives Kimi K2.5's text layers the name that the vision tower's were published under.
+        return re.sub(r"^model\.blocks\.", "model.layers.", key.removeprefix(_OLD_PREFIX))
     return key if not is_wrapped or key.startswith("lm_head.") else None
 
 
