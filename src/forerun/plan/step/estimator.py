@@ -73,10 +73,6 @@ class _ShardingCache(NamedTuple):
     launches: dict[tuple[Recompute, RankBlocks], tuple[Launches, Launches]]  # of a micro-batch and of the update
 
 
-def _summed(kernels: list[tuple[float, ...]], copies: tuple[float, ...]) -> Kernels:
-    return Kernels._make([sum(map(mul, copies, field)) for field in kernels])
-
-
 class Estimator:
     """Estimates layouts of up to `ranks` ranks; on a CPU, where ranks share threads and memory, exactly `ranks`."""
 
@@ -113,7 +109,9 @@ class Estimator:
         self._stack = cache(partial(stack_of, workload, hardware, legacy_launches))
         self.products = cache(self._block_products)
         self._block_values = cache(self._count_block_values)
-        self._kernels, self._activations = cache(self._unit_kernels), cache(self._block_activations)
+        self._kernels = cache(self._unit_kernels)
+        self._stage_kernels = cache(self._sum_kernels)
+        self._activations = cache(self._block_activations)
 
     def _axes_of(self, layout: Layout) -> _AxesCache:
         key = layout.dp, layout.tp, layout.pp, layout.cp, layout.ep, layout.virtual_stages, layout.schedule
@@ -154,6 +152,12 @@ class Estimator:
         ]
         head = head_kernels(workload, self.rates, tp, rows * workload.seq_len / cp * workload.shape.predicted_tokens)
         return list(zip(*blocks, head, strict=True))
+
+    def _sum_kernels(
+        self, copies: tuple[float, ...], axes: tuple[int, int, int], rows: float, recompute: Recompute, share: float
+    ) -> Kernels:
+        """`copies` has those of each kind of block, and then of the head. `share` is that of the tokens computed."""
+        return Kernels._make([sum(map(mul, copies, field)) for field in self._kernels(*axes, rows, recompute, share)])
 
     def _block_products(self, tp: int, ep: int) -> list[list[WeightMatmul]]:
         return [rank_share.block_products(self.workload, kind, tp, ep) for kind in self.workload.kinds]
@@ -227,7 +231,7 @@ class Estimator:
         tp, _, ep = axes
         values = stage.tables(shape) * shape.vocab * shape.hidden / tp + stage.total(self._block_values(tp, ep))
         return MicroBatch(
-            _summed(self._kernels(*axes, rows, recompute, computed_share), (*stage.blocks, stage.last)),
+            self._stage_kernels((*stage.blocks, stage.last), axes, rows, recompute, computed_share),
             self._stack(ranks),
             *redone_passes(workload, recompute),
             in_lockstep=tp > 1,
@@ -332,7 +336,7 @@ class Estimator:
 
     def forward_seconds(self, rows: float, cp: int) -> float:
         """Time the whole model on one rank, with logits for 1/`cp` of the tokens. Backward takes twice as long."""
-        kernels = _summed(self._kernels(1, 1, 1, rows, "none"), (*self._whole.blocks, 1 / cp))
+        kernels = self._stage_kernels((*self._whole.blocks, 1 / cp), (1, 1, 1), rows, "none", 1.0)
         # The mask that keeps documents apart leaves the kernel no half of the square to skip.
         masked = kernels._replace(attention=2 * kernels.attention)
         return float(priced(MicroBatch(masked, self._stack(1), 0, 0, 0, 0, 0, 0), self.constants).busy) / 3
