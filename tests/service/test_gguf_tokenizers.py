@@ -66,11 +66,13 @@ def opened(backend, **config):
     return Tokenizer.open("tokenizer")
 
 
-def piece_tokenizer(style, template=None):
+def piece_tokenizer(style, template=None, joins_lines=True):
     pieces = trained_pieces()
     vocab = {pieces.id_to_piece(number): number for number in range(len(pieces))}
     pairs = ((piece[:cut], piece[cut:]) for piece in vocab for cut in range(1, len(piece)))
     merges = [pair for pair in pairs if set(pair) <= vocab.keys()]
+    if not joins_lines:
+        merges = [pair for pair in merges if "\n" not in "".join(pair)]
     backend = tokenizers.Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
     backend.add_special_tokens(["<unk>", "<s>"])
     backend.add_special_tokens([AddedToken("</s>", rstrip=style == "phi3", normalized=False)])
@@ -122,11 +124,12 @@ def test_chats_and_text_get_the_ids_that_transformers_gives(style, template):
 
 @pytest.mark.slow
 @needs_llama_cpp
-def test_gemma_4_has_its_own_type_of_vocabulary():
-    tokenizer = piece_tokenizer("gemma", "gemma3")
+@pytest.mark.parametrize(("joins_lines", "kind"), [(False, "gemma4"), (True, "llama")])
+def test_gemma_4_gets_its_own_type_of_vocabulary_where_that_is_exact(joins_lines, kind):
+    tokenizer = piece_tokenizer("gemma", "gemma3", joins_lines)
     model = save_tiny_model(Path("hf"), tokenizer, vocab=tokenizer.vocab_size, **GEMMA_4)
     write_gguf(Path("m.gguf"), model.decoder, tokenizer, int8=False)
-    assert gguf.GGUFReader("m.gguf").get_field("tokenizer.ggml.model").contents() == "gemma4"
+    assert gguf.GGUFReader("m.gguf").get_field("tokenizer.ggml.model").contents() == kind
     theirs = AutoTokenizer.from_pretrained("hf")
     with llama_cpp("m.gguf") as client:
         assert [string for string in STRINGS if ids_of(client, string) != theirs.encode(string)] == []

@@ -15,6 +15,7 @@ from forerun.data.typed_tokens import TypedTokens
 from forerun.export.gguf.sentencepiece import (
     BYTE_TOKENS,
     SPACE,
+    SpacePrefix,
     UnsupportedTokenizerError,
     check_byte_tokens,
     is_sentencepiece,
@@ -118,8 +119,10 @@ def _merges(model: dict[str, Any]) -> list[str]:
 
 
 def _suits_gemma4_type(tokenizer: Tokenizer, content: dict[str, Any]) -> bool:
-    """That vocabulary type merges pieces by rank, with no space before a text, and always adds a start token."""
-    return is_sentencepiece(content) and tokenizer.adds_start and space_prefix(tokenizer, content) == (False, True)
+    """That type always adds a start token, adds no space, and merges line breaks only with each other."""
+    if not tokenizer.adds_start or space_prefix(tokenizer, content) != SpacePrefix(added=False, exact=True):
+        return False
+    return not any("\n" in merge and merge.strip("\n ") for merge in _merges(content["model"]))
 
 
 def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, content: dict[str, Any], vocab: int) -> None:
