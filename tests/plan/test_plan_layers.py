@@ -212,6 +212,11 @@ def test_the_planner_never_chooses_an_axis_that_forerun_lacks():
     assert own["tp"] * own["cp"] == 1 < other["tp"] * other["cp"]
 
 
+def test_lora_on_a_layer_that_is_only_planned_is_refused_by_its_name():
+    with pytest.raises(InputError, match="cannot train a model with Mamba-2, and plans LoRA"):
+        plan_of(CUSTOM, model={"mixers": ["mamba2"]}, lora={"rank": 8})
+
+
 def test_tensor_ranks_divide_the_groups_of_every_mixer():
     model = {"mixers": ["mamba2", "attention"], "mamba2": {"groups": 2}}
     with pytest.raises(InputError, match="must divide the 2 groups of heads in Mamba-2"):

@@ -68,6 +68,10 @@ class Shape(BlockOptions):
     moe: MoeShape | None = None
     lora: LoraSpec | None = None  # from the job's own section. It freezes every other parameter
 
+    def __hash__(self) -> int:
+        """A search looks a shape up many thousands of times, and these few keys tell most shapes apart."""
+        return hash((self.layers, self.hidden, self.ffn_hidden, self.vocab, self.context, self.lora is None))
+
     def window_of(self, layer: int) -> int:
         """The layer's sliding window in tokens, including the query itself; 0 for full attention."""
         return 0 if layer in self.global_layers else self.window

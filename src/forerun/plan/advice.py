@@ -206,7 +206,7 @@ def missing_axis_remarks(job: ResolvedJob, hardware: Hardware) -> Iterator[str]:
     if missing and job.layout.ranks > hardware.gpus_per_node and not hardware.is_cpu:
         names = " or ".join(AXIS_NAMES[axis] for axis in sorted(missing, reverse=True))
         parts = " and ".join(dict.fromkeys(missing.values()))
-        yield f"Forerun has no {names} parallelism for a model with {parts}. --trainer megatron plans with it."
+        yield f"Forerun has no {names} parallelism for a model with {parts}. Plans for other trainers may use it."
 
 
 def fabric_remarks(hardware: Hardware) -> Iterator[str]:

@@ -31,6 +31,10 @@ def choose_trainer(job: Job, hardware: Hardware, gpus: int, named: TrainerName |
             raise InputError(f"A plan for {rules_of(named).NAME} cannot have {obstacle}. Change that{alternative}.")
         return TrainerChoice(named, False, [])
     if named is None and untrainable and not (hardware.is_cpu or hardware.compiles_steps):
+        if job.lora or job.train.dpo_beta:
+            raise InputError(
+                f"Forerun cannot train a model with {untrainable}, and plans LoRA and DPO only for itself."
+            )
         if obstacle:
             raise InputError(
                 f"Forerun cannot train a model with {untrainable}, and a plan for Megatron-LM or torchtitan "

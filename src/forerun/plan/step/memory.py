@@ -88,7 +88,7 @@ class TransientMemory(NamedTuple):
 
 
 def _largest_block(stage: RankBlocks, units: Units) -> float:
-    return max(block.common + block.experts for block in stage.present(units.blocks))
+    return max(stage.present([block.common + block.experts for block in units.blocks]))
 
 
 def _other_inputs(stage: RankBlocks, units: Units) -> float:
@@ -233,7 +233,7 @@ def kept_bytes_per_token(stage: RankBlocks, blocks: Sequence[Activations]) -> fl
 
 
 def _fullest_block(stage: RankBlocks, blocks: Sequence[Activations]) -> Activations:
-    return blocks[0] if len(blocks) == 1 else max(stage.present(blocks), key=lambda block: block.whole)
+    return max(stage.present(blocks), key=lambda block: block.whole)
 
 
 def transient_memory(

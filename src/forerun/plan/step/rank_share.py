@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
+from itertools import compress
 from operator import le, mul
 from typing import NamedTuple, TypeVar
 
@@ -38,7 +39,7 @@ class RankBlocks(NamedTuple):
 
     def present(self, per_block: Sequence[T]) -> Sequence[T]:
         """The entries of the kinds that it runs. A stage with only the head is given room for the first."""
-        return [entry for entry, count in zip(per_block, self.blocks, strict=True) if count] or per_block[:1]
+        return per_block if all(self.blocks) else list(compress(per_block, self.blocks)) or per_block[:1]
 
     def tables(self, shape: Shape) -> int:
         """How many of the embedding and the head it holds. Multi-token prediction needs both."""
