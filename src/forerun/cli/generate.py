@@ -33,6 +33,9 @@ def generate(
         typer.Option("--chat/--no-chat", help="Answer the prompt, or continue it. Default: a chat model answers."),
     ] = None,
     system: Annotated[str | None, typer.Option(help="The system message of a chat.")] = None,
+    think: Annotated[
+        bool, typer.Option("--think", help="Turn reasoning on, in a model that has a switch for it.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Chat with a chat model, or continue a prompt with any other."""
@@ -48,6 +51,7 @@ def generate(
             seed=seed,
             chat=chat,
             system=system,
+            think=think,
             listener=listener,
         )
         result = session.send(prompt, listener) if prompt or not session.is_chat else None

@@ -24,8 +24,11 @@ def is_chat_model(tokenizer: Tokenizer, run: RunFolder | None) -> bool:
 class Session:
     """`messages` is the whole conversation, including the turns that no longer fit the model's context."""
 
-    def __init__(self, model: LanguageModel, sampling: Sampling, is_chat: bool, system: str | None = None) -> None:
+    def __init__(
+        self, model: LanguageModel, sampling: Sampling, is_chat: bool, system: str | None = None, thinks: bool = False
+    ) -> None:
         self._model, self._sampling, self.is_chat = model, sampling, is_chat
+        self._thinks = thinks
         self._chat = ChatTokenizer(model.tokenizer) if is_chat else None
         self.messages: list[Message] = [] if system is None else [{"role": "system", "content": system}]
 
@@ -56,7 +59,7 @@ class Session:
         room_tokens = context - min(self._sampling.max_tokens, context // 2)
         start = int(messages[0]["role"] == "system")
         for first in range(start, len(messages), 2):
-            if len(ids := chat.prompt_ids(messages[:start] + messages[first:])) <= room_tokens:
+            if len(ids := chat.prompt_ids(messages[:start] + messages[first:], thinks=self._thinks)) <= room_tokens:
                 break
         if len(ids) >= context:
             raise InputError(f"The prompt has {len(ids):,} tokens, and the model's context is {context:,}. Shorten it.")

@@ -50,6 +50,7 @@ def session(
     seed: int = 0,
     chat: bool | None = None,
     system: str | None = None,
+    think: bool = False,
     listener: Listener = SILENT,
 ) -> "Session":
     """Load the model once. The session's `send(prompt)` returns what `generate` does, and a chat keeps its history."""
@@ -65,7 +66,9 @@ def session(
     is_chat = is_chat_model(opened.tokenizer, find_run(str(model))) if chat is None else chat
     if system is not None and not is_chat:
         raise InputError(f"--system is for chats, and {model} would continue the prompt as plain text. Leave it out.")
-    return Session(opened, sampling, is_chat, system)
+    if think and not is_chat:
+        raise InputError("--think (think=True in Python) applies only to a chat.")
+    return Session(opened, sampling, is_chat, system, think)
 
 
 @explained_failures()
@@ -79,6 +82,7 @@ def generate(
     seed: int = 0,
     chat: bool | None = None,
     system: str | None = None,
+    think: bool = False,
     listener: Listener = SILENT,
 ) -> Json:
     """A chat model answers the prompt and any other continues it, unless `chat` says which."""
@@ -90,6 +94,7 @@ def generate(
         seed=seed,
         chat=chat,
         system=system,
+        think=think,
         listener=listener,
     ).send(prompt, listener)
 

@@ -146,6 +146,21 @@ class ChatTemplate:
         return self._source + "".join(headers)
 
     @cached_property
+    def thinks_only_if_asked(self) -> bool:
+        with suppress(ChatTemplateError):
+            return self.render([_ASKED], prompt=True) != self.render([_ASKED], prompt=True, thinks=True)
+        return False
+
+    @cached_property
+    def needs_tools_defined(self) -> bool:
+        """transformers passes `tools = None` where there are none, and OLMo 3's template fails without that."""
+        try:
+            self._template.render(messages=[_ASKED], add_generation_prompt=True)
+        except Exception:  # a template is code, and can fail in any way
+            return bool(self._try_render([_ASKED]))
+        return False
+
+    @cached_property
     def takes_tools(self) -> bool:
         return _PROBE in self._try_render([_ASKED], [example_tool(_PROBE)])
 

@@ -55,14 +55,16 @@ class ChatTokenizer:
         """Return the prompt for the assistant's next turn."""
         return self._prompt(messages, tools).replace(self._secret, "")
 
-    def prompt_ids(self, messages: list[Message], opening: str = "", tools: Any = None) -> list[int]:
+    def prompt_ids(
+        self, messages: list[Message], opening: str = "", tools: Any = None, thinks: bool = False
+    ) -> list[int]:
         """Return the prompt's ids, followed by `opening` as the start of the reply."""
-        return [int(token) for token in self._encoded([self._prompt(messages, tools), opening]).ids]
+        return [int(token) for token in self._encoded([self._prompt(messages, tools, thinks), opening]).ids]
 
-    def _prompt(self, messages: list[Message], tools: Any) -> str:
+    def _prompt(self, messages: list[Message], tools: Any, thinks: bool = False) -> str:
         conversation = self._as_text({"messages": messages, "tools": tools})
         try:
-            return self._template.render(*self._template.adapted(conversation), prompt=True)
+            return self._template.render(*self._template.adapted(conversation), prompt=True, thinks=thinks)
         except ChatTemplateError as error:
             raise InputError(f"The prompt cannot be used: {error}.") from error
 

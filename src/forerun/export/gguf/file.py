@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -71,6 +71,15 @@ def _base_model_template(tokenizer: Tokenizer) -> str:
     )
 
 
+def _chat_template(tokenizer: Tokenizer, is_chat: bool) -> str:
+    if not (is_chat and tokenizer.chat_template):
+        return _base_model_template(tokenizer)
+    with suppress(InputError):  # an invalid template must not prevent an export
+        if tokenizer.compiled_template.needs_tools_defined:  # llama-server would not start
+            return "{% if not tools %}{% set tools = none %}{% endif %}" + tokenizer.chat_template
+    return tokenizer.chat_template
+
+
 def _add_sampling(writer: gguf.GGUFWriter, tokenizer: Tokenizer, context: int) -> None:
     """Neutral settings are written too, or llama.cpp and Ollama would use their own, such as a top-k of 40."""
     sampling = SamplingDefaults.from_generation_config(tokenizer.generation_config)
@@ -117,8 +126,7 @@ def write_gguf(
         tokenizer.save(Path(folder))
         files = {file.name: file.read_text(encoding="utf-8") for file in sorted(Path(folder).iterdir())}
     add_vocabulary(writer, tokenizer, json.loads(files["tokenizer.json"]), shape.vocab)
-    own_template = tokenizer.chat_template if is_chat else None
-    writer.add_chat_template(own_template or _base_model_template(tokenizer))
+    writer.add_chat_template(_chat_template(tokenizer, is_chat))
     _add_sampling(writer, tokenizer, shape.context)
     metadata = {"format_version": FORMAT_VERSION, "shape": _stored_shape(shape), "tokenizer": files}
     writer.add_string(_METADATA_KEY, json.dumps(metadata, ensure_ascii=False))

@@ -12,7 +12,7 @@ from forerun.core.errors import InputError, RunFailedError
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.scored_tokens import Item, scored_text
 from forerun.export.gguf.sentencepiece import SpacePrefix, is_sentencepiece, space_prefix
-from forerun.inference.adapters.llama_cpp import LlamaCppAdapter
+from forerun.inference.adapters.llama_cpp import LlamaCppAdapter, with_thinking_off_by_default
 from forerun.inference.client import Client, ServerError
 from forerun.inference.engine import run_engine
 from forerun.inference.language_model import LanguageModel
@@ -90,8 +90,15 @@ def _mismatches(client: Client, model: LanguageModel, texts: list[str], prefix: 
 def _check_chat(client: Client, model: LanguageModel, listener: Listener) -> None:
     """Only warn on a difference, because some templates include today's date."""
     messages = [{"role": "user", "content": "Hello"}]
+    request: dict[str, Any] = {"messages": messages}
     try:
-        ids = _ids(client, client.call("/apply-template", {"messages": messages})["prompt"])
+        if model.tokenizer.compiled_template.thinks_only_if_asked:
+            request = with_thinking_off_by_default(request)
+            listener.say(
+                "This chat template has thinking off by default, and so has `forerun serve`. To get the same from "
+                "llama-server, add --reasoning off."
+            )
+        ids = _ids(client, client.call("/apply-template", request)["prompt"])
         if ids != ChatTokenizer(model.tokenizer).prompt_ids(messages):
             listener.say("llama.cpp renders or tokenizes the chat template differently from Forerun.")
     except (ServerError, InputError) as error:

@@ -11,6 +11,7 @@ import httpx
 import psutil
 
 from forerun.core.errors import InputError
+from forerun.data.chat.template import ChatTemplate
 from forerun.inference.adapters.base import (
     COMPLETION_PATHS,
     Adapter,
@@ -30,6 +31,7 @@ _SLOTS = 8
 _PROMPT_PATHS = ("/v1/completions", "/completion", "/completions")
 _CHAT_PATHS = ("/v1/chat/completions", "/chat/completions")
 _OTHER_GENERATION_PATHS = ("/v1/responses", "/v1/messages", "/infill")
+_RENDERING_PATHS = ("/apply-template", "/v1/messages/count_tokens")
 _TOOL_TEMPLATE_TOKENS = (
     512  # an allowance for a template's instructions on tools, where the prompt cannot be rendered in advance
 )
@@ -46,6 +48,14 @@ def llama_cpp_threads() -> str:
     return asked if asked.isdecimal() else str(min(allowed, psutil.cpu_count(logical=False) or allowed))
 
 
+def with_thinking_off_by_default(body: Json) -> Json:
+    """llama.cpp turns thinking on in every template, which is not the prompt that a model was trained with."""
+    variables = body.get("chat_template_kwargs") or {}
+    if not isinstance(variables, dict):
+        return body
+    return body | {"chat_template_kwargs": {"enable_thinking": False} | variables}
+
+
 class LlamaCppAdapter(Adapter):
     name = "llama.cpp"
     routes = re.compile(
@@ -55,6 +65,7 @@ class LlamaCppAdapter(Adapter):
     )
 
     _template_bytes = 0  # what the chat template adds to a message, such as a default system message
+    _thinks_only_if_asked = False
 
     @classmethod
     def check_model(cls, model: Path) -> None:
@@ -76,7 +87,11 @@ class LlamaCppAdapter(Adapter):
         with suppress(ServerError):  # the template refuses, and will tell clients why
             request = {"messages": [{"role": "user", "content": "Hello"}]}
             self._template_bytes = len(client.call("/apply-template", request)["prompt"].encode())
-        context_tokens = client.call("/props")["default_generation_settings"]["n_ctx"]
+        properties = client.call("/props")
+        with suppress(InputError):  # llama.cpp reads some templates that Jinja does not
+            tokens = {name: properties.get(name, "") for name in ("bos_token", "eos_token")}
+            self._thinks_only_if_asked = ChatTemplate(properties.get("chat_template", ""), tokens).thinks_only_if_asked
+        context_tokens = properties["default_generation_settings"]["n_ctx"]
         return Capacity(context_tokens, max(self.cache_tokens, context_tokens), _SLOTS)
 
     async def count_busy_sequences(self, engine: httpx.AsyncClient) -> int:
@@ -84,6 +99,8 @@ class LlamaCppAdapter(Adapter):
         return sum(slot["is_processing"] for slot in slots)
 
     async def prepare(self, path: str, body: Json, capacity: Capacity, engine: httpx.AsyncClient) -> EngineRequest:
+        if self._thinks_only_if_asked and path in (*_CHAT_PATHS, *_OTHER_GENERATION_PATHS, *_RENDERING_PATHS):
+            body = with_thinking_off_by_default(body)
         if path not in (*_PROMPT_PATHS, *_CHAT_PATHS, *_OTHER_GENERATION_PATHS):
             return EngineRequest(path, body)
         max_tokens = requested_tokens(body)
