@@ -9,6 +9,7 @@ from helpers import (
     GEMMA_4_EDGE,
     GEMMA_4_EXPERTS,
     LATENT,
+    LFM2,
     OPTION_VARIANTS,
     QWEN_3_5,
     QWEN_3_5_EXPERTS,
@@ -33,6 +34,7 @@ SHAPES["deepseek_v3"]["moe"] = EXPERTS | {
     "shared_hidden": 16,
     "dense_layers": 1,
 }
+SHAPES["lfm2"] = LFM2
 SHAPES["ministral3"] = {"qk_norm": False, "rope_scaling": YARN, "query_scale_beta": 0.1}
 SHAPES["qwen3_5"] = QWEN_3_5 | {"layers": 3, "tied": True}
 SHAPES["qwen3_5_moe"] = QWEN_3_5_EXPERTS | {"layers": 3}

@@ -8,6 +8,7 @@ import torch
 import transformers
 from checkpoint_forms import (
     PROCESSOR_SETTINGS,
+    SHAPES,
     WRAPPED,
     open_original_class,
     rewrite,
@@ -16,14 +17,17 @@ from checkpoint_forms import (
     write_text_model,
     write_wrapped_model,
 )
+from helpers import CPU, random_tokens, tiny_model
 from safetensors.torch import load_file
 from test_transformers import assert_same_logits, imported
 
-from forerun.arch.families import shape_of
+from forerun.arch.families import config_of, shape_of
+from forerun.arch.families.tuned_config import tuned_config
 from forerun.arch.parameters import tensor_sizes
 from forerun.arch.presets import published_shape
 from forerun.arch.sharding import Box
 from forerun.core.errors import InputError
+from forerun.inference.stored_model import StoredModel
 from forerun.job.schema import RopeScaling
 from forerun.model.decoder import empty_decoder
 from forerun.model.hf import PretrainedWeights, export_weights
@@ -164,8 +168,78 @@ def test_a_multimodal_export_states_what_the_job_changed(name, tmp_path):
     changes = {"context": 256, "rope_theta": 700.0}
     if name.startswith("gemma"):
         changes["rope_scaling"] = RopeScaling.model_validate({"type": "linear", "factor": 2.0})
-    changed = empty_decoder(original.shape.model_copy(update=changes), torch.device("cpu"))
+    changed = empty_decoder(original.shape.model_copy(update=changes), CPU)
     changed.load_state_dict(original.state_dict())
     exported = export_beside_unused_parts(changed, source, tmp_path / "export")
     assert published_shape(str(exported)) == changed.shape
     assert_same_logits(changed, open_original_class(exported))
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("qwen3_5", "mtp.fc.weight"),
+        ("gemma4 edge", "model.language_model.layers.4.self_attn.k_proj.weight"),
+        ("deepseek_v3", "model.layers.3.eh_proj.weight"),
+    ],
+)
+def test_other_unused_tensors_come_back_too(name, key, tmp_path):
+    source = (write_wrapped_model if name in WRAPPED else write_text_model)(name, tmp_path / "source")
+    extra = torch.randn(5, 3).half()
+    rewrite(source, load_file(source / "model.safetensors") | {key: extra})
+    exported = export_beside_unused_parts(imported(source), source, tmp_path / "export")
+    torch.testing.assert_close(load_file(exported / "model.safetensors")[key], extra, atol=0, rtol=0)
+
+
+def test_unused_fp8_tensors_are_dequantized_with_the_rest(tmp_path):
+    source = write_text_model("deepseek_v3", tmp_path / "source")
+    key = "model.layers.3.eh_proj.weight"
+    rewrite(source, load_file(source / "model.safetensors") | {key: torch.rand(4, 8)}, num_nextn_predict_layers=1)
+    store_in_fp8(source)
+    exported = export_beside_unused_parts(imported(source), source, tmp_path / "export")
+    before, after = (load_file(folder / "model.safetensors") for folder in (source, exported))
+    assert torch.equal(after[key], before[key].float() * before[f"{key}_scale_inv"])
+    assert not any("scale" in name for name in after)
+    config = json.loads((exported / "config.json").read_text())
+    assert config["num_nextn_predict_layers"] == 1
+    assert "quantization_config" not in config
+
+
+@pytest.mark.parametrize(("variant", "name"), [("deepseek_v3", "e_score_correction_bias"), ("qwen3_5", "A_log")])
+def test_a_bf16_export_keeps_what_is_published_in_fp32(variant, name, tmp_path):
+    model = tiny_model(**SHAPES[variant])
+    export_weights(model.shape, lambda ours, _: model.state_dict()[ours], tmp_path, dtype=torch.bfloat16)
+    kept = {ours: tensor for ours, tensor in imported(tmp_path).state_dict().items() if ours.endswith(name)}
+    assert kept
+    torch.testing.assert_close(kept, {ours: model.state_dict()[ours] for ours in kept}, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("variant", ["gemma4 edge", "gemma4 experts", "gpt_oss", "deepseek_v3", "qwen3_5_moe", "lfm2"])
+@torch.no_grad()
+def test_a_model_that_is_too_large_for_memory_computes_the_same(variant, tmp_path):
+    model = imported(write_text_model(variant, tmp_path, dtype=torch.bfloat16))
+    stored = StoredModel(model.shape, None, PretrainedWeights(model.shape, tmp_path).load)
+    tokens = random_tokens(2, 20)
+    for decoder in (stored.streaming_decoder(), stored.decoder(CPU, torch.bfloat16)):
+        torch.testing.assert_close(decoder(tokens).value, model(tokens).value, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["Qwen3.5-0.8B", "Qwen3.5-35B-A3B", "gemma-4-E2B-it", "gemma-4-26B-A4B", "Devstral-Small-2-24B", "DeepSeek-V3"],
+)
+def test_a_published_config_changes_only_where_the_job_does(name, shared):
+    published = json.loads((shared / "models/current" / f"{name}.json").read_text())
+    shape = shape_of(published, name)
+    expected = {key: value for key, value in published.items() if key not in ("quantization_config", "auto_map")}
+    assert tuned_config(published, shape) == expected
+
+    changed = shape.model_copy(update={"rope_theta": 123.0})
+    config = tuned_config(published, changed)
+    assert config_of(shape_of(config, name)) == config_of(changed)
+    assert config.get("vision_config") == published.get("vision_config")
+    before, after = (
+        transformers.AutoConfig.for_model(**one).get_text_config().rope_parameters for one in (expected, config)
+    )
+    assert after.get("full_attention", after)["rope_theta"] == 123
+    assert after.get("mrope_section") == before.get("mrope_section")

@@ -13,7 +13,7 @@ from forerun.model.layers import FeedForward
 from forerun.model.moe import Experts
 
 TOKENS = random_tokens(4, 40)
-FAMILIES = ["gemma4 edge", "gemma4 experts", "gpt_oss", "deepseek_v3", "qwen3_5", "qwen3_5_moe"]
+FAMILIES = ["gemma4 edge", "gemma4 experts", "gpt_oss", "deepseek_v3", "qwen3_5", "qwen3_5_moe", "lfm2"]
 
 
 def pruned(model, **amounts):
@@ -58,8 +58,18 @@ def test_a_layer_that_only_scales_the_stream_is_removed_with_its_embeddings():
 
 @pytest.mark.parametrize("variant", FAMILIES)
 def test_transformers_computes_the_pruned_model(variant, tmp_path):
-    model = tiny_model(**SHAPES[variant])
+    model = tiny_model(**{"layers": 3} | SHAPES[variant])
     moe = model.shape.moe
     smaller, _ = pruned(model, layers=1, ffn="25%", experts=moe and (moe.groups or 1))
     export(smaller, tmp_path)
     assert_same_logits(smaller, open_original_class(tmp_path))
+
+
+def test_each_group_of_experts_loses_as_many():
+    model = tiny_model(**SHAPES["deepseek_v3"])
+    importance = measure_importance(model, TOKENS.numpy())
+    importance["layers.1.mlp.experts.whole"] = torch.tensor([9.0, 8, 6, 7, 1, 3, 2, 4])
+    smaller, _ = prune_decoder(model, PruneAmounts(experts=2), importance)
+    assert torch.equal(smaller.blocks[1].mlp.gate.weight, model.blocks[1].mlp.gate.weight[[0, 1, 3, 5, 6, 7]])
+    with pytest.raises(InputError, match="Remove a multiple of 2"):
+        pruned(model, experts=3)

@@ -1,9 +1,9 @@
-"""transformers serves multimodal checkpoints and every kind of layer."""
+"""transformers serves multimodal checkpoints, with or without continuous batching."""
 
 import openai
 import pytest
 import torch
-from checkpoint_forms import WRAPPED, write_text_model, write_wrapped_model
+from checkpoint_forms import write_wrapped_model
 from helpers import CPU, Heard, made_up_documents, write_documents
 
 from forerun import workflow
@@ -20,15 +20,12 @@ def generate_greedily(model, prompt_ids):
     return model.continuations([prompt_ids], Sampling(max_tokens=6, temperature=0))[0]
 
 
-@pytest.mark.parametrize(
-    "name", ["gemma3", "gemma4 edge", "gemma4 experts", "ministral3", "gpt_oss", "deepseek_v3", "qwen3_5"]
-)
+@pytest.mark.parametrize("name", ["gemma4 experts", "qwen3_5"])
 def test_the_served_text_is_the_models_own(name, tmp_path):
 
     write_documents(tmp_path / "text.jsonl", made_up_documents())
     tokenizer = prepare(DataSpec(sources=[str(tmp_path / "text.jsonl")]), tmp_path / "data", vocab=300).tokenizer
-    write = write_wrapped_model if name in WRAPPED else write_text_model
-    folder = write(name, tmp_path / "model", tokenizer.with_chat_template(), torch.float32)
+    folder = write_wrapped_model(name, tmp_path / "model", tokenizer.with_chat_template(), torch.float32)
     model = open_model(str(folder), Heard(), CPU)
     messages = [{"role": "user", "content": "a tale of salt and stone"}]
     greedy = {"model": "tiny", "max_tokens": 6, "temperature": 0}

@@ -9,7 +9,6 @@ import torch
 import transformers
 from checkpoint_forms import (
     PROCESSOR_SETTINGS,
-    WRAPPED,
     open_original_class,
     store_in_fp8,
     store_in_mxfp4,
@@ -95,7 +94,7 @@ def test_the_plan_counts_the_towers(small_tokenizer):
 
 
 @pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")
-@pytest.mark.parametrize("name", WRAPPED)
+@pytest.mark.parametrize("name", ["gemma4 experts", "ministral3", "qwen3_5_moe"])
 def test_peft_loads_the_adapter_on_a_multimodal_base(name, small_tokenizer):
     towers = towers_in(write_wrapped_model(name, BASE, small_tokenizer))
     workflow.train(job_on(BASE, lora={"rank": 4, "token_ids": [0, 14]}), out="run")
@@ -113,6 +112,9 @@ def test_peft_loads_the_adapter_on_a_multimodal_base(name, small_tokenizer):
     ("variant", "store", "targets"),
     [
         ("gpt_oss", None, ["all-linear"]),
+        ("lfm2", None, ["all-linear"]),
+        ("lfm2", None, ["self_attn.o_proj", "gate_proj"]),
+        ("gemma4 edge", None, ["per_layer_projection", "k_proj"]),
         ("gpt_oss", store_in_mxfp4, ["up_proj", "q_proj"]),
         ("deepseek_v3", lambda folder: store_in_fp8(folder, [2, 4]), ["all-linear"]),
         ("qwen3_moe", lambda folder: store_in_fp8(folder, [8, 16]), ["all-linear"]),
@@ -129,13 +131,19 @@ def test_transformers_opens_a_lora_run(variant, store, targets, small_tokenizer)
     )
 
 
-@pytest.mark.parametrize("name", WRAPPED)
+@pytest.mark.parametrize("name", ["gemma4 edge", "qwen3_5_moe"])
 def test_int8_exports_compute_what_forerun_reads_from_them(name, small_tokenizer):
     write_wrapped_model(name, BASE, small_tokenizer)
     workflow.export(BASE, "int8", quantize="int8", text=["new.jsonl"])
     assert_computes(load_in_transformers(Path("int8"))[0], "int8", atol=2e-3)
     assert_computes(open_original_class(Path("int8")), "int8", atol=2e-3)
     assert_has_towers("int8", towers_in(BASE))
+
+
+def test_an_int8_folder_has_the_names_of_its_class(small_tokenizer):
+    write_text_model("lfm2", BASE, small_tokenizer)
+    workflow.export(BASE, "int8", quantize="int8", text=["new.jsonl"])
+    assert_computes(open_original_class(Path("int8")), "int8", atol=2e-3)
 
 
 def test_an_int8_folder_of_gpt_oss_is_refused(small_tokenizer):

@@ -52,9 +52,7 @@ def export_run(run: RunFolder, job: ResolvedJob, tokenizer: Tokenizer, step: int
             read = merged(job.shape, PretrainedWeights(job.shape, base).whole, read)
             export_weights(job.shape, read, folder, tokenizer.token_ids, unused=unused)
         else:
-            write_lora_model(run, job.shape, tokenizer, base, folder)
-            if unused:
-                unused.save_processor(folder)
+            write_lora_model(run, job.shape, tokenizer, base, unused, folder)
         tokenizer.save(folder)
     run.update_identity(exported_step=step)
     if is_lora_model(run.model) and not (run.model / ADAPTER_CONFIG).exists():

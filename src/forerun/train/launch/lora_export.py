@@ -23,7 +23,6 @@ from forerun.core.hub import (
     ADAPTER_WEIGHTS,
     LINKED_BASE_PREFIX,
     LORA_RECORD,
-    PROCESSOR_FILES,
     WEIGHT_INDEX,
     is_on_hub,
     linked_base_of,
@@ -34,6 +33,7 @@ from forerun.core.hub import (
 from forerun.core.weights_checksum import fingerprint_weights
 from forerun.data import Tokenizer
 from forerun.job.shape import Shape
+from forerun.model.unused_parts import UnusedParts
 from forerun.runs.folder import RunFolder, WeightsReference, write_record
 from forerun.runs.listener import Listener
 from forerun.runs.lora_model import LoraModel
@@ -49,7 +49,9 @@ transformers loads this folder if PEFT is installed. After moving the run, `fore
 """
 
 
-def write_lora_model(run: RunFolder, shape: Shape, tokenizer: Tokenizer, base: Path, folder: Path) -> None:
+def write_lora_model(
+    run: RunFolder, shape: Shape, tokenizer: Tokenizer, base: Path, unused: UnusedParts | None, folder: Path
+) -> None:
     """Fill `folder`, which will become RUN/model. RUN/adapter is already written."""
     reference = run.identity().weights
     assert reference is not None
@@ -64,7 +66,7 @@ def write_lora_model(run: RunFolder, shape: Shape, tokenizer: Tokenizer, base: P
     link_or_copy(run.adapter / ADAPTER_WEIGHTS, folder / ADAPTER_WEIGHTS)
 
     # A quantized run's adapter belongs to the rounded weights, which no file holds.
-    config = None if shape.lora.quantize else _find_config(shape, base)
+    config = None if shape.lora.quantize else _find_config(shape, base, keeps_class=unused is not None)
     write_atomically(folder / "README.md", _README + (_LOADS_IN_TRANSFORMERS if config else ""))
     # As a merged model loads. In 16 bits, transformers would round the adapter too.
     in_fp32 = with_dtype(config or read_json_object(base / "config.json"), "float32")
@@ -78,9 +80,9 @@ def write_lora_model(run: RunFolder, shape: Shape, tokenizer: Tokenizer, base: P
     linked_base.mkdir()
     for name, keys in settings.items():
         _write_json(linked_base / name, keys)
-    for name in PROCESSOR_FILES:
-        if (base / name).is_file():
-            shutil.copyfile(base / name, linked_base / name)
+    if unused:
+        unused.save_processor(folder)
+        unused.save_processor(linked_base)
     _link_weights(base, linked_base, is_on_hub(reference.source))
     if config:
         adapter_config = read_json_object(run.adapter / ADAPTER_CONFIG)
@@ -118,12 +120,13 @@ def _has_weights(linked_base: Path, reference: WeightsReference) -> bool:
         return False
 
 
-def _find_config(shape: Shape, base: Path) -> Config | None:
+def _find_config(shape: Shape, base: Path, keeps_class: bool) -> Config | None:
     """A config with which the base's files compute what was trained. The job may have changed RoPE or the window."""
     plain = shape.model_copy(update={"lora": None})
     original = read_json_object(base / "config.json")
     quantization = dequantized_on_loading(original).get("quantization_config")
-    for config in (config_of(plain), tuned_config(original, plain)):
+    candidates = [] if keeps_class else [config_of(plain)]
+    for config in (*candidates, tuned_config(original, plain)):
         if _layout(plain, config) == _layout(plain, original):
             return config | {"quantization_config": quantization} if quantization else config
     return None
