@@ -67,6 +67,7 @@ def test_a_preset_is_the_published_model(preset, shared):
     assert complete_shape(expand_model(ModelSpec(like=preset, context=shape.context))) == shape
 
 
+@pytest.mark.slow
 def test_kimis_text_model_is_read_from_its_wrapper(tmp_path):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = {"model_type": "kimi_k25", "text_config": DEEPSEEK | {"model_type": "kimi_k2"}, "vision_config": vision}

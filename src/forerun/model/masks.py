@@ -137,7 +137,7 @@ def _block_tensors(mask: BlockMask) -> list[Any]:
 
 def _with_length(mask: BlockMask, length: int) -> BlockMask:
     """The compiler would take the mask's own length as a constant, while that of the queries may be symbolic."""
-    parts = [*_block_tensors(mask), mask.BLOCK_SIZE, mask.mask_mod]
+    parts: list[Any] = [*_block_tensors(mask), mask.BLOCK_SIZE, mask.mask_mod]
     return BlockMask((length, length), *parts)
 
 

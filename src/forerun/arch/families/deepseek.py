@@ -176,7 +176,7 @@ class DeepseekV3(Family):
     def write(self, shape: Shape) -> Config:
         latent = shape.latent_attention
         assert latent is not None
-        config = {"first_k_dense_replace": shape.layers} | super().write(shape) | NO_TOKEN_IDS
+        config: Config = {"first_k_dense_replace": shape.layers} | super().write(shape) | NO_TOKEN_IDS
         del config["head_dim"]  # which the class takes for the rotated channels
         config |= {theirs: getattr(latent, ours) for ours, theirs in _LATENT_KEYS.items()}
         if latent.mscale_all_dim:
