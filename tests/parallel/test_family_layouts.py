@@ -12,7 +12,7 @@ GPT_OSS = {"qk_norm": False, "biases": True, "attention_sinks": True, "activatio
 GROUPED = {"experts": 8, "router": "sigmoid", "groups": 4, "top_groups": 2, "routed_scale": 2.5}
 DEEPSEEK_EXPERTS = EXPERTS | GROUPED | {"shared_hidden": 13, "dense_layers": 1}
 MODELS = {
-    "qwen3.5": ODD | QWEN_3_5 | {"head_dim": 8, "tied": True},
+    "qwen3.5": ODD | QWEN_3_5 | {"head_dim": 8},
     "qwen3.5 moe": ODD | QWEN_3_5 | {"head_dim": 8, "moe": EXPERTS | {"shared_hidden": 11, "shared_gate": True}},
     "deepseek": ODD | LATENT | {"qk_norm": False, "head_dim": 10, "kv_heads": 4, "moe": DEEPSEEK_EXPERTS},
     "gpt-oss": ODD | GPT_OSS | {"window": 7, "global_every": 2, "rope_scaling": YARN, "moe": EXPERTS},
