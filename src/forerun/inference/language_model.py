@@ -1,9 +1,10 @@
 """A decoder with its tokenizer: load it, save it and generate text with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +21,12 @@ from forerun.model.unused_parts import UnusedParts
 from forerun.runs.listener import Listener
 
 _WEIGHTS_SHARE = 0.8  # of free memory: activations and the KV cache need the rest
+
+
+class Reply(NamedTuple):
+    text: str
+    ids: list[int]  # without the stop token
+    finish_reason: str  # "stop" or "length"
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,16 @@ class LanguageModel:
         tokenizer = self.tokenizer
         new_ids = generate(self.decoder, prompts, sampling, tokenizer.stop_ids, tokenizer.vocab_size, on_progress)
         return [self.text_after(prompt, ids) for prompt, ids in zip(prompts, new_ids, strict=True)]
+
+    def replies(
+        self, prompts: Iterable[list[int]], sampling: Sampling, samples: int = 1, skip: int = 0
+    ) -> Iterator[list[Reply]]:
+        """Each prompt's samples, in the order of the prompts, but for the first `skip`. Prompts are read as needed."""
+        tokenizer = self.tokenizer
+        for prompt in islice(prompts, skip, None):
+            rows = generate(self.decoder, [prompt] * samples, sampling, tokenizer.stop_ids, tokenizer.vocab_size)
+            reasons = ["length" if len(ids) == sampling.max_tokens else "stop" for ids in rows]
+            yield [Reply(self.text_after(prompt, ids), ids, reason) for ids, reason in zip(rows, reasons, strict=True)]
 
     def text_after(self, prompt_ids: list[int], new_ids: list[int]) -> str:
         """Decode the new ids with their prompt, because some tokenizers drop a leading space."""
