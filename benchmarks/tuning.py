@@ -17,7 +17,9 @@ _TEACHER_STEPS, _STUDENT_STEPS = 800, 150
 def arithmetic() -> list[Result]:
     with tempfile.TemporaryDirectory() as folder, chdir(workflow.init("arithmetic", Path(folder, "recipe"))):
         seconds = sum(workflow.train(f"{name}.toml")["seconds"] for name in ("bare", "steps"))
-        bare, steps = (workflow.ask(f"runs/{name}", "questions.jsonl")["accuracy"] for name in ("bare", "steps"))
+        bare, steps = (
+            workflow.ask(f"runs/{name}", "questions.jsonl", step_by_step=True)["accuracy"] for name in ("bare", "steps")
+        )
     lead = 100 * (max(steps.values()) - max(bare.values()))
     return [Result("Arithmetic: lead of worked steps, in points", lead, 30, detail=f"{steps}; {bare}; {seconds:.0f} s")]
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 from urllib.parse import urlsplit
 
 import pytest
@@ -82,8 +83,8 @@ def test_both_models_are_scored_on_the_evaluation_at_hand(promote, trained):
 def test_questions_can_be_the_evaluation(trained, mlflow, monkeypatch):
     accuracies = iter([0.5, 0.5, 0.25])  # the first model; it again, in production; the second
     monkeypatch.setattr(
-        "forerun.evaluate.promotion_gate.score_questions",
-        lambda *_: {"accuracy": {"direct": 0, "step_by_step": next(accuracies)}},
+        "forerun.evaluate.promotion_gate.answer_questions",
+        lambda *_: Mock(greedy={"direct": Mock(score=0), "step_by_step": Mock(score=next(accuracies))}),
     )
     questions = write_lines(Path("questions.jsonl"), [{"question": "Who sees?", "answer": "cat"}])
     assert workflow.promote(trained / "weak", questions=questions, engine="none")["promoted"]

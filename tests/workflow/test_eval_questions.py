@@ -10,7 +10,7 @@ from helpers import Heard, tiny_model
 from forerun import workflow
 from forerun.cli.results import describe_score
 from forerun.data import Tokenizer
-from forerun.inference.language_model import LanguageModel
+from forerun.inference.language_model import LanguageModel, Reply
 
 
 @pytest.fixture
@@ -18,15 +18,15 @@ def script(tmp_path, monkeypatch):
     """Give the model a function from a prompt's text and the sampling settings to a reply. Returns the prompts."""
 
     def install(reply, is_chat=False):
-        def continuations(self, prompts, sampling, on_progress):
-            texts = list(map(self.tokenizer.decode, prompts))
-            seen.extend(texts)
-            return [reply(text, sampling) for text in texts]
+        def replies(self, prompts, sampling, samples=1):
+            for text in map(self.tokenizer.decode, prompts):
+                seen.append(text)
+                yield [Reply(reply(text, sampling), [], "stop") for _ in range(samples)]
 
         seen = []
         model = LanguageModel(tiny_model(), Tokenizer.train(["text"], 300))
         model = replace(model, tokenizer=model.tokenizer.with_chat_template()) if is_chat else model
-        monkeypatch.setattr(LanguageModel, "continuations", continuations)
+        monkeypatch.setattr(LanguageModel, "replies", replies)
         monkeypatch.setattr("forerun.workflow.models._open", lambda *_: model)
         return seen
 
@@ -56,7 +56,9 @@ def test_the_vote_takes_the_commonest_answer_and_a_thinker_is_asked_both_ways(sc
 def test_the_system_message_context_and_options_reach_the_model(script, is_chat):
     prompts = script(lambda *_: " B. Tin", is_chat)
     record = {"system": "Be brief.", "question": "Which?", "context": "Tin shines.", "choices": ["Oak", "Tin"]}
-    score = workflow.ask("model", write(record | {"answer": 1}, {"question": "1+1?", "answer": 2}), samples=0)
+    score = workflow.ask(
+        "model", write(record | {"answer": 1}, {"question": "1+1?", "answer": 2}), samples=0, step_by_step=True
+    )
     assert "Be brief." in prompts[0]
     assert "Which?\n\nTin shines.\nA. Oak\nB. Tin" in prompts[0]
     assert score["accuracy"] == {"direct": 0.5, "step_by_step": 0.5}
@@ -76,7 +78,7 @@ def test_a_function_gives_a_mean_score_without_its_nones(script):
     file = write(*({"prompt": "Say something.", "points": points} for points in (4, None, -1)))
     score = workflow.ask("model", file, grader="points.py:points", samples=2)
     assert score["accuracy"] == {"direct": 1.5, "step_by_step": 1.5, "majority_vote": 1.5}
-    assert "direct 1.500 1" in " ".join(describe_score(score).split())
+    assert "direct 1.500 -30.266 to 33.266 1" in " ".join(describe_score(score).split())
 
 
 def test_a_key_is_used_or_refused(script):

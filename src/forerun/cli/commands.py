@@ -141,8 +141,16 @@ def evaluate(
         str | None,
         typer.Option(metavar="NAME", help="math, exact, choice or FILE.py:FUNCTION. Default: chosen by the answers."),
     ] = None,
-    samples: Annotated[int, typer.Option(help="Samples per question for majority voting; 0 disables it.")] = 5,
-    max_tokens: Annotated[int, typer.Option(help="The maximum number of tokens per answer.")] = 256,
+    out: Annotated[Path | None, typer.Option(metavar="FILE.jsonl", help="Write every reply with its score.")] = None,
+    step_by_step: Annotated[
+        bool | None, typer.Option(help="Also ask for reasoning. Default: where it suits the task and the model.")
+    ] = None,
+    samples: Annotated[
+        int | None, typer.Option(help="Samples per question for the majority vote. Default: 5 with steps, else none.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="The maximum number of tokens per answer. Default: 256, or fewer for labels.")
+    ] = None,
     temperature: Annotated[float, typer.Option(help="The temperature for the sampled answers.")] = 0.7,
     seed: int = 0,
     overrides: Overrides = None,
@@ -155,12 +163,16 @@ def evaluate(
             raise workflow.InputError("Give the data to evaluate on: --text FILE..., or --questions FILE.")
         if grader and not questions:
             raise workflow.InputError("--grader scores the replies to --questions FILE. Give that, or leave it out.")
+        if out and not questions:
+            raise workflow.InputError("--out takes the replies to --questions FILE. Give that, or leave it out.")
         if questions:
             score = workflow.ask(
                 model,
                 questions,
                 grader=grader,
                 text=files,
+                out=out,
+                step_by_step=step_by_step,
                 samples=samples,
                 max_tokens=max_tokens,
                 temperature=temperature,

@@ -1,6 +1,5 @@
 """Format the results that the commands print."""
 
-import math
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -152,35 +151,33 @@ def describe_prepared(summary: dict[str, Any]) -> str:
     )
 
 
-def _wilson_interval(share: float, count: int) -> tuple[float, float]:
-    prior = 1.96**2 / count
-    middle, half = share + prior / 2, math.sqrt(prior * share * (1 - share) + prior**2 / 4)
-    return max(0.0, middle - half) / (1 + prior), (middle + half) / (1 + prior)
-
-
 def _describe_answers(score: dict[str, Any]) -> list[str]:
     example = score["examples"][0]
-    count = score["questions"]
     graders = score["graders"]
     is_function = any(":" in name for name in graders)  # its scores need not be 0 or 1
-    headings = ["mean score", "no score"] if is_function else ["right", "95% range", "no answer"]
-    rows = [[f"{count:,} questions", *headings]]
+    show = "{:.3f}".format if is_function else "{:.1%}".format
+    headings = ["mean score", "95% range", "no score"] if is_function else ["right", "95% range", "no answer"]
+    rows = [[f"{score['questions']:,} questions", *headings]]
     for method, mean in score["accuracy"].items():
         label = f"majority vote of {score['samples']}" if method == "majority_vote" else method.replace("_", " ")
-        if is_function:
-            cells = ["" if mean is None else f"{mean:.3f}"]
-        else:
-            low, high = _wilson_interval(mean, count)
-            cells = [f"{mean:.1%}", f"{low:.0%} to {high:.0%}"]
-        rows.append([label, *cells, f"{score['unanswered'][method]:,}"])
+        interval = " to ".join(map(show, score["intervals"][method] or ()))
+        rows.append([label, "" if mean is None else show(mean), interval, f"{score['unanswered'][method]:,}"])
     names = [f"{name} ({graded:,})" for name, graded in graders.items()] if len(graders) > 1 else graders
-    return [
+    lines = [
         f"Question: {example['question']}",
-        *(f"  | {line}" for line in example["step_by_step"].splitlines()),
+        *(f"  | {line}" for line in example.get("step_by_step", example["direct"]).splitlines()),
         "",
         *aligned(rows),
         f"Graded by {', '.join(names)}",
     ]
+    if score["cut_off"]:
+        lines.append(f"Replies that were cut off: {score['cut_off']:,}. Raise --max-tokens for longer ones.")
+    if score["confusions"]:
+        lines += ["", "The most frequent confusions:"]
+        for confusion in score["confusions"]:
+            predicted = confusion["predicted"] or "(no label)"
+            lines.append(f"{confusion['count']:7,}  {confusion['expected']} answered as {predicted}")
+    return lines
 
 
 def describe_score(score: dict[str, Any]) -> str:
@@ -190,6 +187,8 @@ def describe_score(score: dict[str, Any]) -> str:
             f"loss {score['loss']:.4f}, {score['bits_per_byte']:.4f} bits per byte, "
             f"on {score['tokens']:,} tokens in {score['documents']:,} document(s)"
         )
+    if "path" in score:
+        lines.append(f"Wrote {score['path']}")
     return "\n".join(lines)
 
 

@@ -11,17 +11,15 @@ from forerun.data.readers.files import read_items
 from forerun.data.readers.questions import Question
 from forerun.data.scored_tokens import Item
 from forerun.evaluate.loss import evaluate_texts
-from forerun.evaluate.questions import score_questions
+from forerun.evaluate.questions import AskOptions, answer_questions
 from forerun.graders import Grader
 from forerun.inference.language_model import LanguageModel
 from forerun.job.data_spec import DataSpec
-from forerun.model.generation import Sampling
 from forerun.runs.listener import Listener
 
 Scores = dict[str, float]
 
 _ROUNDING = 1e-6
-_GREEDY = Sampling(max_tokens=256, temperature=0)
 
 
 @dataclass(frozen=True)
@@ -47,8 +45,8 @@ class Evaluation:
         if self.questions:
             # Use each model's best prompting method, because only one of them may be trained to reason.
             with Grader() as grader:
-                by_method = score_questions(model, self.questions, grader, 0, _GREEDY, listener)["accuracy"]
-            scores["accuracy"] = max(by_method.values())
+                answers = answer_questions(model, self.questions, grader, AskOptions(samples=0), listener)
+            scores["accuracy"] = max(found.score or 0.0 for found in answers.greedy.values())
         return scores
 
 

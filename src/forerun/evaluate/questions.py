@@ -1,123 +1,170 @@
 """Question-answering accuracy: direct, step by step, and by majority vote over samples (arXiv 2203.11171)."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
-from statistics import fmean
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from forerun.data.chat.reasoning import THINK, THINK_TAGS
-from forerun.data.chat.tokenization import ChatTokenizer
+from forerun.core.errors import InputError
+from forerun.data.chat.messages import parse_nested
 from forerun.data.readers.questions import Question
-from forerun.data.typed_tokens import TypedTokens
-from forerun.graders import Grade, Grader
+from forerun.evaluate.labels import count_confusions
+from forerun.evaluate.task_score import DEFAULT_MAX_TOKENS, STEP_BY_STEP_CUE, Examiner, GradedReply, TaskScore
+from forerun.graders import Grader
 from forerun.inference.language_model import LanguageModel
 from forerun.model.generation import Sampling
 from forerun.runs.listener import Listener
 
-_STEP_BY_STEP = "Let's think step by step.\n"  # arXiv 2205.11916
-_NEXT_QUESTION = "\nQuestion:"
-_PLAIN_TURNS = {"user": "Question: {}\n", "assistant": "Answer: {}\n\n"}
-_PROBED_QUESTIONS, _PROBED_TOKENS = 8, 8
+_DEFAULT_SAMPLES = 5
+_MAX_SAMPLES = 1000
 _SHOWN_QUESTIONS = 5
+_MAX_BARE_ANSWER_WORDS = 3
+_MIN_FIXED_FORMAT_SHARE = 0.9
 
 
-class _Prompter:
-    def __init__(self, model: LanguageModel, listener: Listener) -> None:
-        self._model, self._listener = model, listener
-        self._chat = ChatTokenizer(model.tokenizer) if model.tokenizer.chat_template else None
-        self._typed_tokens = TypedTokens(model.tokenizer)
-        prompt = self._chat.prompt_text([{"role": "user", "content": "Hello"}]) if self._chat else ""
-        self._syntax = self._chat.reasoning_syntax if self._chat else THINK_TAGS
-        self._think_prefix = prompt.removeprefix(self._syntax.without_opening(prompt))  # if the template opens it
+@dataclass(frozen=True)
+class AskOptions:
+    """A setting that is None follows from the task and the model."""
 
-    def replies(self, stage: str, questions: Sequence[Question], prefill: str, sampling: Sampling) -> list[str]:
-        """Generate a reply to each question, prefilled with `prefill`."""
-        prompts = [self._prompt(question, prefill) for question in questions]
-        texts = self._model.continuations(prompts, sampling, lambda n: self._listener.stage(stage, n, len(prompts)))
-        replies = (self._think_prefix + prefill + text.partition(_NEXT_QUESTION)[0] for text in texts)
-        return list(map(self._syntax.with_think_tags, replies))
+    step_by_step: bool | None = None
+    samples: int | None = None  # for the majority vote
+    max_tokens: int | None = None
+    temperature: float = 0.7
+    seed: int = 0
 
-    def count_too_long(self, questions: Sequence[Question]) -> int:
-        return sum(len(self._prompt(question, "")) > self._model.decoder.shape.context for question in questions)
+    def __post_init__(self) -> None:
+        if not 0 <= (self.samples or 0) <= _MAX_SAMPLES:
+            raise InputError(f"--samples must be from 0 to {_MAX_SAMPLES:,}.")
+        self.sampling(self.temperature)
 
-    def _prompt(self, question: Question, prefill: str) -> list[int]:
-        if self._chat:
-            return self._chat.prompt_ids(question.messages, prefill, question.tools)
-        turns = "".join(_PLAIN_TURNS.get(one["role"], "{}\n\n").format(one["content"]) for one in question.messages)
-        text = f"{turns}Answer: {prefill}" if prefill else f"{turns}Answer:"
-        return [self._model.tokenizer.opening_id, *self._typed_tokens.encode_documents([text])[0].tolist()]
-
-    def prefills(self, questions: Sequence[Question]) -> dict[str, str]:
-        """A reasoning model gets empty reasoning for "direct". Any other gets a cue for "step_by_step"."""
-        if self._think_prefix:
-            return {"direct": self._syntax.empty_ending, "step_by_step": ""}
-        if self._syntax.answer_start:
-            return {"direct": self._syntax.answer_start, "step_by_step": ""}
-        probes = self.replies("Probing reasoning", questions[:_PROBED_QUESTIONS], "", Sampling(_PROBED_TOKENS, 0))
-        if 2 * sum(reply.lstrip().startswith(THINK) for reply in probes) > len(probes):
-            gap = "\n" if self._syntax == THINK_TAGS else ""
-            return {"direct": self._syntax.wrapped("") + gap, "step_by_step": ""}
-        return {"direct": "", "step_by_step": _STEP_BY_STEP}
+    def sampling(self, temperature: float) -> Sampling:
+        max_tokens = DEFAULT_MAX_TOKENS if self.max_tokens is None else self.max_tokens
+        return Sampling(max_tokens, temperature, seed=self.seed)
 
 
-def _mean_score(grades: list[Grade]) -> float | None:
-    scores = [grade.score for grade in grades if grade.score is not None]
-    return fmean(scores) if scores else None
+@dataclass(frozen=True)
+class Answers:
+    """All that a model replied to a set of questions."""
+
+    questions: Sequence[Question]
+    grader: Grader
+    labels: list[str]
+    default_method: str  # the one without a prefill
+    prefills: dict[str, str]  # by method
+    greedy: dict[str, TaskScore]  # by method
+    sampled: list[list[GradedReply]]  # by question. Empty without a vote
+
+    def summarize(self) -> dict[str, Any]:
+        by_method = self.greedy | ({"majority_vote": self._vote()} if self.sampled else {})
+        default = self.greedy[self.default_method]
+        intervals = {method: found.interval and list(found.interval) for method, found in by_method.items()}
+        return {
+            "questions": len(self.questions),
+            "score": default.score,
+            "interval": intervals[self.default_method],
+            "method": self.default_method,
+            "samples": len(self.sampled[0]) if self.sampled else 0,
+            "graders": dict(Counter(map(self.grader.name_for, self.questions))),
+            "accuracy": {method: found.score for method, found in by_method.items()},
+            "intervals": intervals,
+            "unanswered": {method: self._count_unanswered(found) for method, found in by_method.items()},
+            "cut_off": sum(reply.finish_reason == "length" for reply in default.replies),
+            "confusions": self._count_confusions(default),
+            "openings": self.prefills,
+            "examples": [
+                {"question": question.text, "answer": next(iter(question.answers), None)}
+                | {method: found.replies[index].text for method, found in self.greedy.items()}
+                for index, question in enumerate(self.questions[:_SHOWN_QUESTIONS])
+            ],
+        }
+
+    def all_replies(self) -> Iterator[tuple[Question, str, GradedReply]]:
+        """Each reply with its question and its method, in the order of the questions."""
+        for index, question in enumerate(self.questions):
+            for method, found in self.greedy.items():
+                yield question, method, found.replies[index]
+            for reply in self.sampled[index] if self.sampled else ():
+                yield question, "majority_vote", reply
+
+    def _vote(self) -> TaskScore:
+        winners = []
+        for question, replies in zip(self.questions, self.sampled, strict=True):
+            grades = [reply.grade for reply in replies]
+            winners.append(replies[grades.index(self.grader.vote(question, grades))])
+        return TaskScore(winners)
+
+    def _count_unanswered(self, found: TaskScore) -> int:
+        grades = (reply.grade for reply in found.replies)
+        return sum((grade.answer if self.grader.is_built_in else grade.score) is None for grade in grades)
+
+    def _count_confusions(self, found: TaskScore) -> list[dict[str, Any]] | None:
+        if not self.labels:
+            return None
+        mistakes = [
+            (question.answers[0], reply.text, reply.grade.answer)
+            for question, reply in zip(self.questions, found.replies, strict=True)
+            if reply.grade.score == 0
+        ]
+        return count_confusions(self.labels, mistakes)
 
 
-def score_questions(
+def answer_questions(
     model: LanguageModel,
     questions: Sequence[Question],
     grader: Grader,
-    samples: int,
-    sampling: Sampling,
+    options: AskOptions,
     listener: Listener,
-) -> dict[str, Any]:
-    def grade(asked: Sequence[Question], texts: list[str]) -> list[Grade]:
-        texts = [text.removeprefix(_STEP_BY_STEP) for text in texts]
-        ids = None if grader.is_built_in else [one.tolist() for one in model.tokenizer.encode_documents(texts)]
-        listener.stage("Grading")
-        return grader.grade(asked, texts, ids)
-
-    prompter = _Prompter(model, listener)
-    too_long = prompter.count_too_long(questions)
-    if too_long:
+    thinks: bool = False,
+) -> Answers:
+    """The model first replies unprompted. Those replies show whether it reasons, and whether other methods suit it."""
+    examiner = Examiner(model, questions, grader, listener, thinks)
+    unprompted = examiner.ask_greedily(options.max_tokens)
+    if examiner.too_long_count:
         listener.say(
-            f"{too_long:,} of {len(questions):,} questions are longer than the model's context of "
+            f"{examiner.too_long_count:,} of {len(questions):,} questions are longer than the model's context of "
             f"{model.decoder.shape.context:,} tokens, so it sees only their ends."
         )
-    prefills = prompter.prefills(questions)
-    replies: dict[str, list[str]] = {}
-    grades: dict[str, list[Grade]] = {}
-    for method, prefill in prefills.items():
-        stage = f"Asking: {method.replace('_', ' ')}"
-        replies[method] = prompter.replies(stage, questions, prefill, replace(sampling, temperature=0))
-        grades[method] = grade(questions, replies[method])
+    is_reasoning_model = examiner.shows_reasoning(unprompted.replies)
+    uses_steps = options.step_by_step
+    if uses_steps is None:
+        uses_steps = bool(options.samples) or _suits_steps(examiner, questions, grader, unprompted)
+
+    prefills = {"direct": ""}
+    if is_reasoning_model:
+        prefills = {"direct": examiner.prompter.empty_reasoning, "step_by_step": ""}
+    elif uses_steps:
+        prefills["step_by_step"] = STEP_BY_STEP_CUE
+    default_method = "step_by_step" if is_reasoning_model else "direct"
+    greedy = dict.fromkeys(prefills, unprompted)
+    for method in prefills.keys() - {default_method}:
+        stage = f"Answering: {method.replace('_', ' ')}"
+        greedy[method] = TaskScore(examiner.ask(stage, options.sampling(0), prefills[method]))
+
+    samples = options.samples
+    if samples is None:
+        samples = _DEFAULT_SAMPLES if uses_steps else 0
+    sampled = []
     if samples:
-        repeated = [question for question in questions for _ in range(samples)]
-        sampled = grade(
-            repeated, prompter.replies("Asking: majority vote", repeated, prefills["step_by_step"], sampling)
-        )
-        grades["majority_vote"] = [
-            grader.vote(question, sampled[index * samples : (index + 1) * samples])
-            for index, question in enumerate(questions)
-        ]
+        sampling = options.sampling(options.temperature)
+        replies = examiner.ask("Answering: majority vote", sampling, prefills.get("step_by_step", ""), samples)
+        sampled = [replies[first : first + samples] for first in range(0, len(replies), samples)]
     if grader.abandoned_count:
         listener.say(f"{grader.abandoned_count:,} answer(s) took too long to compare, and count as wrong.")
-    return {
-        "questions": len(questions),
-        "samples": samples,
-        "graders": dict(Counter(map(grader.name_for, questions))),
-        "accuracy": {method: _mean_score(found) for method, found in grades.items()},
-        "unanswered": {
-            method: sum((one.answer if grader.is_built_in else one.score) is None for one in found)
-            for method, found in grades.items()
-        },
-        "openings": prefills,
-        "examples": [
-            {"question": question.text, "answer": next(iter(question.answers), None)}
-            | {method: texts[index] for method, texts in replies.items()}
-            for index, question in enumerate(questions[:_SHOWN_QUESTIONS])
-        ],
-    }
+    return Answers(questions, grader, examiner.labels, default_method, prefills, greedy, sampled)
+
+
+def _suits_steps(examiner: Examiner, questions: Sequence[Question], grader: Grader, unprompted: TaskScore) -> bool:
+    """Steps help with problems. They spoil a label, a format that a function checks, or one that was trained."""
+    problem_count = sum(grader.name_for(question) in ("math", "choice") for question in questions)
+    if examiner.labels or 2 * problem_count < len(questions):
+        return False
+    # A base model answers briefly after "Answer:" whatever it could do with steps.
+    if not examiner.prompter.is_chat or examiner.shows_reasoning(unprompted.replies):
+        return True
+    fixed_count = sum(_has_fixed_format(reply.text) for reply in unprompted.replies)
+    return fixed_count < _MIN_FIXED_FORMAT_SHARE * len(questions)
+
+
+def _has_fixed_format(reply: str) -> bool:
+    """Whether a reply is a bare answer, or JSON."""
+    return len(reply.split()) <= _MAX_BARE_ANSWER_WORDS or not isinstance(parse_nested(reply), str)

@@ -15,7 +15,7 @@ from forerun.runs.folder import RunFolder
 from forerun.runs.listener import SILENT, Listener
 from forerun.serve.registry import DEFAULT_NAME, Reference, checked_name, find_run, open_registry, resolve_model
 from forerun.workflow.commands import AnyPath, Json, Paths
-from forerun.workflow.reading import build_reading_spec
+from forerun.workflow.reading import build_reading_spec, prepare_jsonl_path
 
 if TYPE_CHECKING:
     from forerun.inference.language_model import LanguageModel
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from forerun.serve.server import Server
 
 
-_MIN_DRIFT_TOKENS, _MAX_SAMPLES = 4096, 1000
+_MIN_DRIFT_TOKENS = 4096
 
 
 def _check_tolerance(tolerance: float) -> None:
@@ -122,32 +122,45 @@ def ask(
     *,
     grader: str | None = None,
     text: Paths = (),
-    samples: int = 5,
-    max_tokens: int = 256,
+    out: AnyPath | None = None,
+    step_by_step: bool | None = None,
+    samples: int | None = None,
+    max_tokens: int | None = None,
     temperature: float = 0.7,
     seed: int = 0,
     overrides: Sequence[str] = (),
     listener: Listener = SILENT,
 ) -> Json:
-    """Run `eval --questions`. With `samples=0`, the majority vote is skipped. `text` adds what `evaluate` returns."""
+    """Run `eval --questions`. `out` gets every reply with its score, and `text` adds what `evaluate` returns."""
     from forerun.data.readers.questions import read_questions
     from forerun.graders import Grader
 
-    if not 0 <= samples <= _MAX_SAMPLES:
-        raise InputError(f"--samples must be from 0 to {_MAX_SAMPLES:,}.")
     data = build_reading_spec(text, overrides, has_questions=True)
+    run = find_run(str(model))
     with Grader(grader) as grading:
         asked = read_questions(
-            Path(questions), data, needs_answers=grading.is_built_in, shares_spec=bool(text), notify=listener.say
+            Path(questions),
+            data,
+            needs_answers=grading.is_built_in,
+            shares_spec=bool(text),
+            trained_with=run.job().data if run else None,
+            notify=listener.say,
         )
         grading.check(asked)
-        from forerun.evaluate.questions import score_questions
-        from forerun.model.generation import Sampling
+        from forerun.evaluate.prompts import was_trained_to_reason
+        from forerun.evaluate.questions import AskOptions, answer_questions
+        from forerun.evaluate.reply_file import check_replaceable, write_replies
 
-        sampling = Sampling(max_tokens, temperature, seed=seed)
+        options = AskOptions(step_by_step, samples, max_tokens, temperature, seed)
+        path = None if out is None else prepare_jsonl_path(out, questions)
+        if path:
+            check_replaceable(path)
         opened = _open(model, listener)
         text_score = _score_text(opened, data, listener) if text else {}
-        return score_questions(opened, asked, grading, samples, sampling, listener) | text_score
+        answers = answer_questions(opened, asked, grading, options, listener, was_trained_to_reason(run))
+        if path:
+            write_replies(path, answers)
+        return answers.summarize() | text_score | ({"path": str(path)} if path else {})
 
 
 @explained_failures()

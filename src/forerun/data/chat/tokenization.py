@@ -51,9 +51,9 @@ class ChatTokenizer:
     def texts(self, conversation: Conversation) -> list[str]:
         return ["".join(passage).replace(self._secret, "") for passage in self._passages(conversation)]
 
-    def prompt_text(self, messages: list[Message], tools: Any = None) -> str:
+    def prompt_text(self, messages: list[Message], tools: Any = None, thinks: bool = False) -> str:
         """Return the prompt for the assistant's next turn."""
-        return self._prompt(messages, tools).replace(self._secret, "")
+        return self._prompt(messages, tools, thinks).replace(self._secret, "")
 
     def prompt_ids(
         self, messages: list[Message], opening: str = "", tools: Any = None, thinks: bool = False

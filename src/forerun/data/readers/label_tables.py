@@ -9,6 +9,7 @@ from forerun.data.readers.records import LABEL_NAMES, LABEL_TEXT_NAMES, REPLY_NA
 
 # Corpora use these names for metadata too.
 _TOPIC_NAMES = ("category", "categories", "topic", "tag", "tags", "genre", "stars", "rating")
+CLASS_NAMES = (*LABEL_TEXT_NAMES, *LABEL_NAMES, *_TOPIC_NAMES)
 _METADATA_NAMES = {
     *("url", "source", "title", "author", "date", "timestamp", "license", "meta", "metadata", "dump", "domain"),
     *("path", "file", "file_path", "file_name", "filename", "subset", "dataset", "repo", "repo_name", "lang"),

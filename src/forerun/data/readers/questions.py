@@ -5,65 +5,44 @@ A record's answer and options are set aside, and the record formats of training 
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from forerun.core.errors import InputError
 from forerun.data.chat.messages import Message, is_blank, is_message_list, parse_nested
-from forerun.data.readers.choices import (
-    LETTERS,
-    Choices,
-    find_choice_fields,
-    find_right_options,
-    parse_choices,
-    split_answer,
-)
+from forerun.data.readers.choices import LETTERS, Choices, find_right_options, parse_choices, split_answer
 from forerun.data.readers.file_types import RECORD_KINDS, format_of
 from forerun.data.readers.files import read_rows
-from forerun.data.readers.format_detection import chat_marker, choose_fields
-from forerun.data.readers.message_rows import joined_conversations, message_columns
-from forerun.data.readers.record_formats import FieldUsage, RecordReader
-from forerun.data.readers.records import (
-    CHAT_NAMES,
-    CHOSEN_NAMES,
-    EXTRA_FIELDS,
-    INPUT_NAMES,
-    PROMPT_NAMES,
-    REPLY_NAMES,
-    SAMPLED_RECORDS,
-    BrokenRecord,
-    Row,
-    folded,
+from forerun.data.readers.format_detection import choose_fields
+from forerun.data.readers.message_rows import (
+    is_nested_tree,
+    joined_conversations,
+    message_columns,
+    nested_tree_conversations,
 )
+from forerun.data.readers.question_fields import REPLY_FIELD, FieldChooser
+from forerun.data.readers.record_formats import FieldUsage, RecordReader
+from forerun.data.readers.records import SAMPLED_RECORDS, BrokenRecord, Row, folded
 from forerun.data.readers.sources import SourceFile
 from forerun.job.data_spec import DataSpec
 
 MAX_QUESTIONS = 1_000_000
+NO_QUESTION = "no question"
 
-# In order of preference: a final answer, a whole reply, and a class.
-_ANSWER_NAMES = (
-    *("final_answer", "answer", "answers", "answerkey", "answer_key", "correct_answer", "expected_answer"),
-    *("ground_truth", "reward_model", "gold", "correct", "correct_option", "answer_index", "answer_idx", "expected"),
-    *REPLY_NAMES,
-    *CHOSEN_NAMES,
-    "label",
-)
+# The keys of a job that decide what a record's prompt and answer are.
+_PROMPT_KEYS = ("prompt_field", "completion_field", "ignore_fields")
 # The keys under which SQuAD, TriviaQA and verl nest their answers.
 _NESTED_ANSWER_KEYS = ("text", "value", "aliases", "ground_truth")
 _UNANSWERABLE = ("unanswerable", "no answer")  # SQuAD 2.0 has questions that its passages do not answer
-_SOLUTION_NAMES = (
-    *("explanation", "rationale", "long_answer", "cot_content", "extra_info"),
-    *(name for name, role in EXTRA_FIELDS.items() if role in ("reasoning", "weight", "preference")),
-)
-_OTHER_PROMPT_NAMES = ("question_stem", "question_text", "goal", "ctx", "sentence", "text")
-_PASSAGE_NAMES = ("passage", "article", "story", "paragraph", "body")
-_REPLY_FIELD = "answer"
 _WITH_COMMA = re.compile(r"[-+]?(\d+|\d{1,3}([.\s]\d{3})+),\d+\s?%?")
 _WITH_THOUSANDS_POINTS = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|REF!|VALUE!|NUM!|NAME\?)")
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -75,22 +54,14 @@ class Question:
     decimal_comma: bool = False
     is_conversation: bool = False  # the file has the prompt as messages, and not as a string
     record: Mapping[str, Any] = field(default_factory=dict)
+    has_label: bool = False  # the answer's field has the name of a class, such as `label`
 
     @property
     def text(self) -> str:
         return str(self.messages[-1]["content"])
 
 
-class _Fields(NamedTuple):
-    """The fields with a role of their own in a file of questions, by normalized name."""
-
-    answer: str | None
-    choices: list[str]
-    prompt: list[str]  # empty if the record formats detect it
-    hidden: set[str]  # from the record formats, and so from the model
-
-
-class _Parsed(NamedTuple):
+class ParsedRow(NamedTuple):
     row: Row
     question: Question  # without its options
     choices: Choices | None
@@ -108,6 +79,13 @@ class _BrokenRows:
             raise InputError(f"{self._path}, {problem}. {fix}, or set data.skip_broken = true to skip such records.")
         self.problems.append(problem)
 
+    def without(self, results: Iterable[_Result | BrokenRecord]) -> Iterator[_Result]:
+        for result in results:
+            if isinstance(result, BrokenRecord):
+                self.add(result.problem, result.fix)
+            else:
+                yield result
+
 
 def read_questions(
     path: Path,
@@ -115,9 +93,13 @@ def read_questions(
     *,
     needs_answers: bool = True,
     shares_spec: bool = False,
+    trained_with: DataSpec | None = None,
     notify: Callable[[str], None] = lambda _: None,
 ) -> list[Question]:
-    """With `shares_spec`, the fields that `spec` names may be those of other files."""
+    """With `shares_spec`, the fields that `spec` names may be those of other files.
+
+    `trained_with` is the model's own job, whose choice of fields applies where `spec` makes none.
+    """
     if not path.is_file():
         advice = " Name the file in it that holds the questions." if path.is_dir() else ""
         raise InputError(f"--questions {path} is not a file.{advice}")
@@ -125,17 +107,14 @@ def read_questions(
         if not shares_spec:
             raise InputError(f'data.format = "{spec.format}" is not a format of questions. Leave it out.')
         spec = spec.model_copy(update={"format": None})
+    spec, optional_keys = with_training_keys(spec, trained_with)
     broken = _BrokenRows(path, spec.skip_broken)
-    rows = _join_message_rows(path, list(_read_records(path, spec, broken)), spec, broken)
+    rows = list(broken.without(as_question_rows(_read_records(path, spec), spec, str(path))))
     parsed = []
     if rows:
-        reader = _QuestionReader(path, rows[:SAMPLED_RECORDS], spec, needs_answers, shares_spec)
-        for row in rows:
-            result = reader.read(row)
-            if isinstance(result, BrokenRecord):
-                broken.add(result.problem, result.fix)
-            else:
-                parsed.append(result)
+        optional_keys = _PROMPT_KEYS if shares_spec else optional_keys
+        reader = QuestionReader(str(path), rows[:SAMPLED_RECORDS], spec, needs_answers, optional_keys)
+        parsed = list(broken.without(map(reader.read, rows)))
         if parsed:
             notify(reader.describe_fields())
     questions = list(_add_options(path, parsed, broken))
@@ -146,7 +125,13 @@ def read_questions(
     return _mark_decimal_commas(questions) if format_of(path.name).kind in ("csv", "tsv") else questions
 
 
-def _read_records(path: Path, spec: DataSpec, broken: _BrokenRows) -> Iterator[Row]:
+def with_training_keys(spec: DataSpec, trained_with: DataSpec | None) -> tuple[DataSpec, Collection[str]]:
+    """Return the spec, and the keys that it took from the model's job."""
+    keys = [key for key in _PROMPT_KEYS if trained_with and key not in spec.model_fields_set]
+    return spec.model_copy(update={key: getattr(trained_with, key) for key in keys}), keys
+
+
+def _read_records(path: Path, spec: DataSpec) -> Iterator[Row | BrokenRecord]:
     file = SourceFile(path.name, str(path), path.stat().st_size)
     kind = format_of(path.name).kind
     if kind == "foreign":
@@ -154,95 +139,78 @@ def _read_records(path: Path, spec: DataSpec, broken: _BrokenRows) -> Iterator[R
     for count, row in enumerate(read_rows(file, spec, kind if kind in RECORD_KINDS and kind != "jsonl" else "json")):
         if count == MAX_QUESTIONS:
             raise InputError(f"{path} has over {MAX_QUESTIONS:,} questions. Split it.")
-        if isinstance(row, BrokenRecord):
-            broken.add(row.problem, row.fix)
-        elif is_message_list(row.value):
-            yield row._replace(value={"messages": row.value})
-        elif isinstance(row.value, dict):
-            yield row
-        else:
-            broken.add(f'{row.place}: expected an object with a "question" and an "answer"', "Fix the line")
+        yield row
 
 
-def _join_message_rows(path: Path, rows: list[Row], spec: DataSpec, broken: _BrokenRows) -> list[Row]:
-    """If each row is one message, return a record for each conversation."""
-    sample = [row.value for row in rows[:SAMPLED_RECORDS]]
-    columns = message_columns(sample, spec, str(path)) if sample and not spec.prompt_field else None
-    if columns is None:
-        return rows
-    conversations = []
-    for row in joined_conversations(rows, columns, set(map(folded, spec.ignore_fields))):
-        if isinstance(row, BrokenRecord):
-            broken.add(row.problem, row.fix)
-        else:
-            conversations.append(row)
-    return conversations
+def peek_rows(rows: Iterator[Row | BrokenRecord]) -> tuple[list[Row], Iterator[Row | BrokenRecord]]:
+    """Return the first records that are not broken, and all the rows again."""
+    head = []
+    sample = []
+    for row in rows:
+        head.append(row)
+        if isinstance(row, Row):
+            sample.append(row)
+        if len(sample) == SAMPLED_RECORDS:
+            break
+    return sample, chain(head, rows)
 
 
-class _QuestionReader:
-    def __init__(self, path: Path, sample: list[Row], spec: DataSpec, needs_answers: bool, shares_spec: bool) -> None:
+def as_question_rows(rows: Iterable[Row | BrokenRecord], spec: DataSpec, location: str) -> Iterator[Row | BrokenRecord]:
+    """Make every value an object. If each row is one message, or a tree of them, give one for each conversation."""
+    first_rows, objects = peek_rows(map(_as_object, rows))
+    sample = [row.value for row in first_rows]
+    if not sample or spec.prompt_field:
+        return objects
+    if is_nested_tree(sample[0]):
+        return nested_tree_conversations(objects)
+    columns = message_columns(sample, spec, location)
+    return joined_conversations(objects, columns, set(map(folded, spec.ignore_fields))) if columns else objects
+
+
+def _as_object(row: Row | BrokenRecord) -> Row | BrokenRecord:
+    if isinstance(row, BrokenRecord) or isinstance(row.value, dict):
+        return row
+    if is_message_list(row.value):
+        return row._replace(value={"messages": row.value})
+    return BrokenRecord(
+        f'{row.place}: expected an object with a "question" and an "answer"', "Fix the line", row.number
+    )
+
+
+class QuestionReader:
+    """Reads records that have the fields of `sample`. See `FieldChooser` for `optional_keys`."""
+
+    def __init__(
+        self,
+        location: str,
+        sample: list[Row],
+        spec: DataSpec,
+        needs_answers: bool,
+        optional_keys: Collection[str],
+        template_takes_tools: bool = True,
+    ) -> None:
         self._needs_answers = needs_answers
-        self._path = path
-        self._spelled = {folded(name): name for row in sample for name in row.value}
-        self._place = f"{path}, {sample[0].place}"
-        self._fields = self._choose_fields(sample, spec, shares_spec)
+        self._location = location
+        place = f"{location}, {sample[0].place}"
+        records = [row.value for row in sample]
+        chooser = FieldChooser(records, spec, place, optional_keys)
+        self._spelled = chooser.spelled
+        self._fields = chooser.choose(needs_answers)
         self._usage = FieldUsage()
         unset = dict.fromkeys(("completion_field", "rejected_field", "text_field"))
         prompt_spec = spec.model_copy(update=unset | {"prompt_field": self._fields.prompt})
-        choice = choose_fields([self._prompt_record(row.value) for row in sample], prompt_spec, self._place)
-        if choice.format in ("text", "preference"):
-            raise self._missing("question", "prompt_field")
-        self._reads_replies = _REPLY_FIELD not in choice.names
-        self._reader = RecordReader(choice, prompt_spec, self._usage)
+        choice = self._fields.format
+        if choice is None:
+            choice = choose_fields(list(map(self._fields.as_training_record, records)), prompt_spec, place)
+            if choice.format in ("text", "preference"):
+                raise chooser.missing("question", "prompt_field")
+        self._reads_replies = REPLY_FIELD not in choice.names
+        self._has_conversations = self._reads_replies and not choice.prompt
+        self._reader = RecordReader(choice, prompt_spec, self._usage, template_takes_tools)
+        self._unused_in_prompt = {REPLY_FIELD, choice.rejected, choice.reply if choice.prompt else None}
 
-    def _missing(self, role: str, key: str) -> InputError:
-        listed = ", ".join(repr(name[:40]) for name in list(self._spelled.values())[:12]) or "none"
-        return InputError(f"{self._place}: no {role} among the fields {listed}. Name its field in data.{key}.")
-
-    def _choose_fields(self, sample: list[Row], spec: DataSpec, shares_spec: bool) -> _Fields:
-        ignored = set(map(folded, spec.ignore_fields))
-        cells = [(folded(name), value) for row in sample for name, value in row.value.items()]
-        filled = {name for name, value in cells if not is_blank(value)} - ignored
-        prompt = self._named_fields("prompt_field", spec.prompt_field, shares_spec)
-        named_answer = self._named_fields("completion_field", [spec.completion_field or ""], shares_spec)
-        others = set(self._spelled) - ignored - {*prompt, *named_answer}
-        choices = find_choice_fields(others)
-        others -= set(choices)
-        candidates = [name for name in _ANSWER_NAMES if name in others]
-        conversations = {name for name, value in cells if is_message_list(parse_nested(value)) or chat_marker(value)}
-        conversations = (conversations | set(CHAT_NAMES)) & filled
-        if conversations:  # a conversation's `label` says whether its reply is good
-            candidates = [name for name in candidates if name != "label"]
-        answer = next(iter(named_answer or [name for name in candidates if name in filled] or candidates), None)
-        if not (prompt or conversations or filled.intersection(others, PROMPT_NAMES + INPUT_NAMES)):
-            prompt = [name for name in _OTHER_PROMPT_NAMES if name in others & filled][:1]
-            if not prompt:
-                raise self._missing("question", "prompt_field")
-        if answer is None and self._needs_answers and not conversations:
-            raise self._missing("answer", "completion_field")
-        passages = [name for name in _PASSAGE_NAMES if name in others & filled and name not in INPUT_NAMES]
-        if passages and not (spec.prompt_field or conversations):
-            prompt = [*(prompt or [name for name in PROMPT_NAMES if name in others & filled]), *passages]
-        hidden = {*candidates, *named_answer, *choices, *_SOLUTION_NAMES} - set(prompt)
-        return _Fields(answer, choices, prompt, hidden)
-
-    def _named_fields(self, key: str, names: list[str], shares_spec: bool) -> list[str]:
-        missing = [name for name in names if name and folded(name) not in self._spelled]
-        if missing and not shares_spec:
-            raise self._missing(f"field {missing[0]!r}", key)
-        return [] if missing else [folded(name) for name in names if name]
-
-    def _prompt_record(self, record: dict[str, Any]) -> dict[str, Any]:
-        """The record as one of training data, with a reply that stands in for the answer."""
-        shown = {name: value for name, value in record.items() if folded(name) not in self._fields.hidden}
-        for name, value in shown.items():
-            is_paragraphs = isinstance(value, list) and all(isinstance(one, str) for one in value)
-            if is_paragraphs and folded(name) in (*INPUT_NAMES, *self._fields.prompt):
-                shown[name] = "\n\n".join(value)
-        return shown | {_REPLY_FIELD: "?"}
-
-    def read(self, row: Row) -> _Parsed | BrokenRecord:
-        document = self._reader.read(row._replace(value=self._prompt_record(row.value)))
+    def read(self, row: Row) -> ParsedRow | BrokenRecord:
+        document = self._reader.read(row._replace(value=self._fields.as_training_record(row.value)))
         if isinstance(document, BrokenRecord):
             return document
         try:
@@ -252,32 +220,38 @@ class _QuestionReader:
         except ValueError as error:
             return BrokenRecord(f"{row.place}: {error}", "Fix the record", row.number)
 
-    def _parse(self, row: Row, conversation: dict[str, Any]) -> _Parsed:
+    def _parse(self, row: Row, conversation: dict[str, Any]) -> ParsedRow:
         cells = {folded(name): value for name, value in row.value.items()}
         messages = [{key: one[key] for key in one if key != "weight"} for one in conversation["messages"]]
         reply = messages.pop()["content"] if messages and messages[-1]["role"] == "assistant" else None
         if not messages or messages[-1]["role"] not in ("user", "tool") or is_blank(messages[-1]["content"]):
-            raise ValueError("no question")
+            raise ValueError(NO_QUESTION)
         answer = cells.get(self._fields.answer or "", reply if self._reads_replies else None)
+        if self._fields.has_labels and isinstance(answer, list):
+            answer = ", ".join(map(str, answer))  # as training writes several labels
         answers = _parse_answers(answer)
         if self._needs_answers and not answers:
             raise ValueError("no answer")
-        if any(map(_SPREADSHEET_ERROR.fullmatch, answers)):
+        if self._needs_answers and any(map(_SPREADSHEET_ERROR.fullmatch, answers)):
             raise ValueError(f"the answer is a spreadsheet's error, {answers[0]}")
         choices = parse_choices({name: cells.get(name) for name in self._fields.choices})
         "".join([*answers, *(choices.texts if choices else ())]).encode()  # fails on bytes that were not decoded
-        is_conversation = self._reads_replies or any(map(is_message_list, row.value.values()))
         question = Question(
-            messages, answers, tools=conversation.get("tools"), is_conversation=is_conversation, record=row.value
+            messages,
+            answers,
+            tools=conversation.get("tools"),
+            is_conversation=self._has_conversations or any(map(is_message_list, row.value.values())),
+            record=row.value,
+            has_label=self._fields.has_labels,
         )
-        return _Parsed(row, question, choices, answer)
+        return ParsedRow(row, question, choices, answer)
 
     def describe_fields(self) -> str:
-        used = {*map(folded, self._usage.used), *self._fields.choices} - {_REPLY_FIELD}
+        used = {*map(folded, self._usage.used), *self._fields.choices} - self._unused_in_prompt
         shown = ", ".join(repr(spelled[:40]) for name, spelled in self._spelled.items() if name in used)
         answer = repr(self._spelled[self._fields.answer][:40]) if self._fields.answer else "the last reply"
         unused = [name[:40] for key, name in self._spelled.items() if key not in used and key != self._fields.answer]
-        described = f"{self._path}: the prompt is made of {shown}"
+        described = f"{self._location}: the prompt is made of {shown}"
         if self._fields.answer or self._needs_answers:
             described += f", and the answer is {answer}"
         return (
@@ -305,7 +279,7 @@ def _parse_answers(value: Any) -> tuple[str, ...]:
     return () if is_blank(value) or value != value else (text.strip(),)  # pandas writes NaN for an empty cell
 
 
-def _named_options(parsed: _Parsed) -> list[int | str]:
+def _named_options(parsed: ParsedRow) -> list[int | str]:
     """With options, a list holds all the right ones."""
     if parsed.choices is None:
         return []
@@ -316,7 +290,7 @@ def _named_options(parsed: _Parsed) -> list[int | str]:
     return [part for answer in answers for part in split_answer(parsed.choices, answer)]
 
 
-def _add_options(path: Path, parsed: list[_Parsed], broken: _BrokenRows) -> Iterator[Question]:
+def _add_options(path: Path, parsed: list[ParsedRow], broken: _BrokenRows) -> Iterator[Question]:
     """List the options under each question that has some, and replace its answer by the right one's letter."""
     named = list(map(_named_options, parsed))
     choices_of_answers = [one.choices for one, own in zip(parsed, named, strict=True) for _ in own if one.choices]
@@ -333,10 +307,14 @@ def _add_options(path: Path, parsed: list[_Parsed], broken: _BrokenRows) -> Iter
             problem = f"{row.place}: the answer {str(answers[right.index(None)])!r:.40} is not one of the options"
             broken.add(problem, "Give its letter, as for every other question")
             continue
-        options = "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, choices.texts, strict=False))
-        asked = question.messages[-1] | {"content": f"{question.text}\n{options}"}
         letters = (", ".join(letter for at, letter in enumerate(LETTERS) if at in right),) if right else ()
-        yield replace(question, messages=[*question.messages[:-1], asked], answers=letters, choices=choices.texts)
+        yield replace(with_listed_options(question, choices), answers=letters)
+
+
+def with_listed_options(question: Question, choices: Choices) -> Question:
+    options = "\n".join(f"{letter}. {text}" for letter, text in zip(LETTERS, choices.texts, strict=False))
+    asked = question.messages[-1] | {"content": f"{question.text}\n{options}"}
+    return replace(question, messages=[*question.messages[:-1], asked], choices=choices.texts)
 
 
 def _without_thousands_points(answer: str) -> str:

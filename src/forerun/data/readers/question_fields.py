@@ -1,0 +1,135 @@
+"""Decide which fields of a file's records are the prompt, the options and the answer."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from forerun.core.errors import InputError
+from forerun.data.chat.messages import is_blank, is_message_list, parse_nested
+from forerun.data.readers.choices import find_choice_fields
+from forerun.data.readers.format_detection import chat_marker, choose_fields
+from forerun.data.readers.label_tables import CLASS_NAMES
+from forerun.data.readers.record_sample import RecordFormat, RecordSample
+from forerun.data.readers.records import (
+    CHAT_NAMES,
+    CHOSEN_NAMES,
+    EXTRA_FIELDS,
+    INPUT_NAMES,
+    PROMPT_NAMES,
+    REPLY_NAMES,
+    folded,
+)
+from forerun.job.data_spec import DataSpec
+
+REPLY_FIELD = "answer"
+
+# In order of preference: a final answer, a whole reply, and a class.
+_ANSWER_NAMES = (
+    *("final_answer", "answer", "answers", "answerkey", "answer_key", "correct_answer", "expected_answer"),
+    *("ground_truth", "reward_model", "gold", "correct", "correct_option", "answer_index", "answer_idx", "expected"),
+    *REPLY_NAMES,
+    *CHOSEN_NAMES,
+    "label",
+)
+_SOLUTION_NAMES = (
+    *("explanation", "rationale", "long_answer", "cot_content", "extra_info"),
+    *(name for name, role in EXTRA_FIELDS.items() if role in ("reasoning", "weight", "preference")),
+)
+_OTHER_PROMPT_NAMES = ("question_stem", "question_text", "goal", "ctx", "sentence", "text")
+_PASSAGE_NAMES = ("passage", "article", "story", "paragraph", "body")
+
+
+class QuestionFields(NamedTuple):
+    """The fields with a role of their own in a file of questions, by normalized name."""
+
+    answer: str | None
+    choices: list[str]
+    prompt: list[str]  # empty if the record formats detect it
+    hidden: set[str]  # from the record formats, and so from the model
+    format: RecordFormat | None = None  # of a labelled table or of preference pairs, as training reads them
+
+    @property
+    def has_labels(self) -> bool:
+        return self.answer in CLASS_NAMES and not self.choices
+
+    def as_training_record(self, record: dict[str, Any]) -> dict[str, Any]:
+        """The record with a reply that stands in for its answer."""
+        if self.format and self.format.format == "preference":
+            return record
+        shown = {name: value for name, value in record.items() if folded(name) not in self.hidden}
+        for name, value in shown.items():
+            is_paragraphs = isinstance(value, list) and all(isinstance(one, str) for one in value)
+            if is_paragraphs and folded(name) in (*INPUT_NAMES, *self.prompt):
+                shown[name] = "\n\n".join(value)
+        return shown | {REPLY_FIELD: "?"}
+
+
+class FieldChooser:
+    """The fields that `spec` names must exist, except under `optional_keys`, which may describe other files."""
+
+    def __init__(self, sample: list[dict[str, Any]], spec: DataSpec, place: str, optional_keys: Collection[str]):
+        self._sample = sample
+        self._spec = spec
+        self._place = place
+        self._optional_keys = optional_keys
+        self.spelled = {folded(name): name for record in sample for name in record}
+
+    def missing(self, role: str, key: str) -> InputError:
+        listed = ", ".join(repr(name[:40]) for name in list(self.spelled.values())[:12]) or "none"
+        return InputError(f"{self._place}: no {role} among the fields {listed}. Name its field in data.{key}.")
+
+    def choose(self, needs_answers: bool) -> QuestionFields:
+        ignored = set(map(folded, self._spec.ignore_fields))
+        cells = [(folded(name), value) for record in self._sample for name, value in record.items()]
+        filled = {name for name, value in cells if not is_blank(value)} - ignored
+        prompt = self._named_fields("prompt_field", self._spec.prompt_field)
+        named_answer = self._named_fields("completion_field", [self._spec.completion_field or ""])
+        others = set(self.spelled) - ignored - {*prompt, *named_answer}
+        choices = find_choice_fields(others)
+        others -= set(choices)
+        candidates = [name for name in _ANSWER_NAMES if name in others]
+        conversations = {name for name, value in cells if is_message_list(parse_nested(value)) or chat_marker(value)}
+        conversations = (conversations | set(CHAT_NAMES)) & filled
+        if conversations:  # a conversation's `label` says whether its reply is good
+            candidates = [name for name in candidates if name != "label"]
+        answer = next(iter(named_answer or [name for name in candidates if name in filled] or candidates), None)
+        hidden = {*candidates, *named_answer, *choices, *_SOLUTION_NAMES}
+
+        trained = None if choices else self._format_in_training(prompt, named_answer)
+        if trained and trained.format == "preference":
+            is_reply = answer in trained.names
+            return QuestionFields(None if is_reply else answer, [], [], set(), trained)
+        if trained and trained.reply and trained.is_label and answer in (None, "label", trained.reply):
+            hidden = {*hidden, trained.reply} - set(trained.prompt)
+            return QuestionFields(trained.reply, [], list(trained.prompt), hidden, trained._replace(reply=REPLY_FIELD))
+
+        if not (prompt or conversations or filled.intersection(others, PROMPT_NAMES + INPUT_NAMES)):
+            prompt = [name for name in _OTHER_PROMPT_NAMES if name in others & filled][:1]
+            prompt = prompt or ([] if needs_answers else self._only_text(others & filled - hidden))
+            if not prompt:
+                raise self.missing("question", "prompt_field")
+        if answer is None and needs_answers and not conversations:
+            raise self.missing("answer", "completion_field")
+        passages = [name for name in _PASSAGE_NAMES if name in others & filled and name not in (*INPUT_NAMES, *prompt)]
+        if passages and not (self._spec.prompt_field or conversations):
+            prompt = [*(prompt or [name for name in PROMPT_NAMES if name in others & filled]), *passages]
+        return QuestionFields(answer, choices, prompt, hidden - set(prompt))
+
+    def _named_fields(self, key: str, names: list[str]) -> list[str]:
+        missing = [name for name in names if name and folded(name) not in self.spelled]
+        if missing and key not in self._optional_keys:
+            raise self.missing(f"field {missing[0]!r}", key)
+        return [] if missing else [folded(name) for name in names if name]
+
+    def _format_in_training(self, prompt: list[str], named_answer: list[str]) -> RecordFormat | None:
+        named = {"prompt_field": prompt, "completion_field": next(iter(named_answer), None), "text_field": None}
+        with suppress(InputError):  # many files of questions are no training data
+            return choose_fields(self._sample, self._spec.model_copy(update=named), self._place, is_instruct=True)
+        return None
+
+    def _only_text(self, names: set[str]) -> list[str]:
+        """A test set without its labels may have any name for its one column of text."""
+        texts = list(names & RecordSample(self._sample, self._spec, self._place).prose_sizes().keys())
+        # In a CSV file without a header, the first prompt would be lost as the column's name.
+        may_be_prompt = len(self.spelled) == 1 and any(" " in name.strip() for name in self.spelled.values())
+        return texts if len(texts) == 1 and not may_be_prompt else []

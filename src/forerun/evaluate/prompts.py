@@ -1,0 +1,69 @@
+"""Turn a question into the tokens that the model saw in training, and its reply into text."""
+
+from forerun.data import Tokenizer
+from forerun.data.chat.reasoning import END_THINK, THINK_TAGS
+from forerun.data.chat.tokenization import ChatTokenizer
+from forerun.data.readers.questions import Question
+from forerun.data.typed_tokens import TypedTokens
+from forerun.runs.folder import RunFolder
+
+_PLAIN_TURNS = {"user": "Question: {}\n", "assistant": "Answer: {}\n\n"}
+_NEXT_QUESTION = "\nQuestion:"
+
+
+def was_trained_to_reason(run: RunFolder | None) -> bool:
+    """Whether most of the run's replies have reasoning, for which training turned on a template's switch."""
+    if run is None or not run.validation_file.is_file():
+        return False
+    replies = [record["messages"][-1] for record in run.validation_records() if record.get("messages")]
+    reasoned = [reply for reply in replies if reply.get("reasoning_content") or END_THINK in (reply["content"] or "")]
+    return 2 * len(reasoned) > len(replies)
+
+
+class Prompter:
+    """A chat model gets a question in its template, and any other as "Question: ..." and "Answer:"."""
+
+    def __init__(self, tokenizer: Tokenizer, is_chat: bool, thinks: bool = False) -> None:
+        self._tokenizer = tokenizer
+        self._thinks = thinks
+        self._typed_tokens = TypedTokens(tokenizer)
+        self._chat = ChatTokenizer(tokenizer, self._typed_tokens) if is_chat else None
+        self._syntax = self._chat.reasoning_syntax if self._chat else THINK_TAGS
+        self._reasoning_opening = ""  # if the template writes it
+        if self._chat:
+            prompt = self._chat.prompt_text([{"role": "user", "content": "Hello"}], thinks=thinks)
+            self._reasoning_opening = prompt.removeprefix(self._syntax.without_opening(prompt))
+
+    @property
+    def is_chat(self) -> bool:
+        return self._chat is not None
+
+    @property
+    def template_reasons(self) -> bool:
+        """Whether the template alone shows that this is a reasoning model."""
+        return bool(self._reasoning_opening or self._syntax.answer_start)
+
+    @property
+    def empty_reasoning(self) -> str:
+        """The prefill that makes a reasoning model answer at once."""
+        if self._reasoning_opening:
+            return self._syntax.empty_ending
+        gap = "\n" if self._syntax == THINK_TAGS else ""
+        return self._syntax.answer_start or self._syntax.wrapped("") + gap
+
+    def prompt_ids(self, question: Question, prefill: str = "") -> list[int]:
+        if self._chat:
+            messages = self._typed_tokens.trimmed_conversation({"messages": question.messages})["messages"]
+            return self._chat.prompt_ids(messages, prefill, question.tools, self._thinks)
+        turns = "".join(_PLAIN_TURNS.get(one["role"], "{}\n\n").format(one["content"]) for one in question.messages)
+        return self.document_ids(f"{turns}Answer: {prefill}" if prefill else f"{turns}Answer:")
+
+    def document_ids(self, text: str) -> list[int]:
+        """The start of a document, for the model to continue."""
+        return [self._tokenizer.opening_id, *self._typed_tokens.encode_documents([text])[0].tolist()]
+
+    def whole_reply(self, generated: str, prefill: str = "") -> str:
+        """The reply from its start, with any reasoning in <think> tags."""
+        if not self._chat:
+            generated = generated.partition(_NEXT_QUESTION)[0]
+        return self._syntax.with_think_tags(self._reasoning_opening + prefill + generated)
