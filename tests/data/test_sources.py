@@ -18,7 +18,8 @@ from forerun.core.urls import redact, redact_message
 from forerun.data import SourceMissingError, is_prepared_from, prepare
 from forerun.data.readers.file_types import file_system_of
 from forerun.data.readers.sources import list_sources
-from forerun.job.data_spec import EXAMPLE_SOURCE, DataSpec
+from forerun.job.data_source import EXAMPLE_SOURCE
+from forerun.job.data_spec import DataSpec
 from forerun.job.traits import anchored, without_secrets
 from forerun.report.data_page import write_data_page
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import xxhash
 
+from forerun.core.files import user_cache_folder
+
 CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 _COMPILED_PACKAGES = ("model", "parallel")
 
@@ -22,10 +24,10 @@ def compile_cache_folder() -> Path:
     given = os.environ.get(CACHE_VARIABLE)
     try:
         torchs_default = Path(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
-        user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        user_cache = user_cache_folder()
     except (KeyError, OSError, RuntimeError):  # a container's user may have neither a name nor a home
         return Path(given or Path(tempfile.gettempdir(), f"torchinductor_uid_{os.getuid()}"))
-    return Path(given) if given and Path(given) != torchs_default else user_cache / "forerun" / "compiled"
+    return Path(given) if given and Path(given) != torchs_default else user_cache / "compiled"
 
 
 @cache

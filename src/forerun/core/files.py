@@ -22,6 +22,10 @@ def check_utf8(path: object) -> None:
         raise InputError(f"{printable} is not valid UTF-8. Rename the file or folder.")
 
 
+def user_cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "forerun"
+
+
 def flush_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

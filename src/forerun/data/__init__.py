@@ -2,8 +2,8 @@
 
 from forerun.data.folder import PreparedDataset, is_prepared
 from forerun.data.pipeline import prepare
+from forerun.data.readers.file_types import SourceMissingError
 from forerun.data.readers.files import read_texts
-from forerun.data.readers.sources import SourceMissingError
 from forerun.data.recipe import is_prepared_from
 from forerun.data.sampler import SequenceSampler
 from forerun.data.token_stream import IGNORED_TARGET

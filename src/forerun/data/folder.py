@@ -19,7 +19,6 @@ from numpy.typing import NDArray
 from forerun.core.errors import InputError
 from forerun.core.files import flush_to_disk, hash_file, write_atomically
 from forerun.core.hub import read_json_object
-from forerun.core.urls import is_url
 from forerun.data.token_stream import BLOCK_BYTES, Shard, block_checksums, mapped
 from forerun.data.tokenizer import Tokenizer
 from forerun.job.data_spec import DataSpec
@@ -196,9 +195,9 @@ class PreparedDataset:
     @classmethod
     def named_by(cls, spec: DataSpec) -> Self | None:
         """Open the prepared folder that `spec.sources` names, if it names one."""
-        if len(spec.sources) != 1 or is_url(spec.sources[0]):
+        folder = spec.only_path
+        if folder is None:
             return None
-        folder = Path(spec.sources[0])
         return cls.open(folder) if is_prepared(folder) or (folder / MARKER).exists() else None
 
     @cached_property

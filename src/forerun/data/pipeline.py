@@ -76,7 +76,7 @@ def prepare(
         raise InputError("data.weights needs one number for each entry of data.sources. A folder is one source.")
     check_utf8(out := out.absolute())
     folder.check_usable(out)
-    sources = list_sources(spec, out)
+    sources = list_sources(spec, out, on_progress=on_progress)
     if not folder.is_prepared(out):
         _try_largest_files(spec, sources, tokenizer)
     with folder.claim(out):

@@ -63,6 +63,7 @@ def account(corpus: Corpus, sources: list[Source], fields: list[dict[str, Any]],
             "files": len(source.files),
             "ignored_files": dict(source.ignored_suffixes.most_common()),
             "left_out_files": source.left_out,
+            **({"dataset": source.dataset.model_dump(exclude_none=True)} if source.dataset else {}),
             **fields[number],
             **_funnel(corpus.index[corpus.source_range(number)]),
         }

@@ -1,40 +1,31 @@
 """The job's `[data]` section."""
 
 import codecs
-import glob
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from forerun.core.urls import is_url
+from forerun.job.data_source import SOURCE, DatasetSource, DataSource
 from forerun.job.section import Count, Section
-from forerun.job.traits import DATA_RECIPE, DATA_RECIPE_IF_SET, MODEL_NAME, SECRET, PathTrait
-
-EXAMPLE_SOURCE = "example:stdlib"
-
-Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+from forerun.job.traits import DATA_RECIPE, DATA_RECIPE_IF_SET, MODEL_NAME, SECRET
 
 
-def has_wildcard(name: str) -> bool:
-    return any(character in name for character in "*?[")
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str | dict) else value
 
 
-def _anchor_source(name: str, base: Path) -> str:
-    if name == EXAMPLE_SOURCE or is_url(name) or not name.strip():
-        return name
-    path = Path(name).expanduser()
-    if has_wildcard(name) and not (base / path).exists():
-        return str(glob.escape(str(base)) / path)  # only what the user typed is a pattern
-    return str(base / path)
+Names = Annotated[list[str], BeforeValidator(_as_list)]
+Sources = Annotated[list[DataSource], BeforeValidator(_as_list)]
 
 
 class DataSpec(Section):
     model_config = ConfigDict(hide_input_in_errors=True)  # a source may hold a password
 
-    sources: Annotated[Names, PathTrait(_anchor_source), SECRET] = Field(default=[])
+    sources: Annotated[Sources, SOURCE, SECRET] = Field(default=[])
     weights: list[Annotated[float, Field(gt=0)]] | None = None
-    validation: Annotated[Names, PathTrait(_anchor_source), SECRET] = Field(default=[])
+    validation: Annotated[Sources, SOURCE, SECRET] = Field(default=[])
     exclude: Names = Field(default=[])
     format: Annotated[
         Literal["text", "messages", "sharegpt", "alpaca", "prompt_completion", "preference"] | None, DATA_RECIPE_IF_SET
@@ -59,12 +50,12 @@ class DataSpec(Section):
     def text_fields(self) -> list[str]:
         return [self.text_field] if isinstance(self.text_field, str) else self.text_field or []
 
-    @field_validator("sources", "validation")
-    @classmethod
-    def _no_blank_name(cls, names: list[str]) -> list[str]:
-        if not all(name.strip() for name in names):
-            raise ValueError("an empty string names no file")
-        return names
+    @property
+    def only_path(self) -> Path | None:
+        """The source if there is just one, and it is a path. Only such a source can be a prepared dataset."""
+        if len(self.sources) != 1 or isinstance(self.sources[0], DatasetSource) or is_url(self.sources[0]):
+            return None
+        return Path(self.sources[0])
 
     @field_validator("encoding")
     @classmethod

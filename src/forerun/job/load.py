@@ -1,8 +1,6 @@
 """Read a job file with its `--set` overrides, and write one."""
 
 import difflib
-import json
-import os
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -55,14 +53,6 @@ _NAMES_ELSEWHERE = {
     "train.dpo_beta": "beta pref_beta rl_beta",
     "data.sources": "dataset datasets data_files path train_file",
 }
-
-
-def job_source(job: str | os.PathLike[str] | Table) -> JobSource:
-    """A path, or a copy of a dict in which paths and tuples have become strings and lists."""
-    try:
-        return dict(json.loads(json.dumps(job, default=os.fspath))) if isinstance(job, dict) else Path(job)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"A job is the path of a job file, or a dict of its sections: {error}.") from error
 
 
 def job_name(source: JobSource) -> str:

@@ -42,7 +42,7 @@ PATH = PathTrait(lambda name, base: str(base / Path(name).expanduser()))
 MODEL_NAME = PathTrait(lambda name, base: name and anchor_model_name(name, base))
 
 
-def keys_with(section: type[BaseModel], trait: Trait) -> set[str]:
+def keys_with(section: type[BaseModel], trait: Trait | PathTrait) -> set[str]:
     return {name for name, field in section.model_fields.items() if trait in field.metadata}
 
 
@@ -56,7 +56,7 @@ def section_of(parent: type[BaseModel], key: str) -> type[BaseModel] | None:
     return None
 
 
-def keys_by_section(job: type[BaseModel], trait: Trait) -> dict[str, set[str]]:
+def keys_by_section(job: type[BaseModel], trait: Trait | PathTrait) -> dict[str, set[str]]:
     """A trait of a whole section holds for all its keys."""
     sections = {name: section for name in job.model_fields if (section := section_of(job, name))}
     whole = keys_with(job, trait)
@@ -78,7 +78,8 @@ def anchored(section: type[BaseModel], table: Any, base: Path) -> Any:
             changed[key] = anchored(inner, table[key], base)
         for trait in section.model_fields[key].metadata:
             if isinstance(trait, PathTrait):
-                changed[key] = map_strings(table[key], lambda name: trait.anchor(name, base))  # noqa: B023
+                value = changed.get(key, table[key])
+                changed[key] = map_strings(value, lambda name: trait.anchor(name, base))  # noqa: B023
     return table | changed
 
 

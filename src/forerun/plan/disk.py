@@ -91,9 +91,8 @@ def with_local_files(use: DiskUse, job: ResolvedJob, run_folder: Path) -> DiskUs
     """Look at what the job names on this machine. A dataset that is prepared already is not copied."""
     if job.trainer != "forerun":
         return use
-    is_prepared = False
-    with suppress(OSError):  # a URL may be too long for a path
-        is_prepared = len(job.data.sources) == 1 and Path(job.data.sources[0], _DATASET_MANIFEST).is_file()
+    source = job.data.only_path
+    is_prepared = source is not None and (source / _DATASET_MANIFEST).is_file()
     prepared_data = 0 if is_prepared else use.prepared_data
     # A LoRA run's export links to its base.
     export = use.export + (_unused_bytes(job.weights, job.shape) if job.weights and not job.shape.lora else 0)

@@ -31,7 +31,7 @@ def report_drift(model: str, text: Json | None, server: Json | None, page: Path)
 
 
 def check_text(source: ModelSource, new: DataSpec, reference: DataSpec | None, tokens: int, listener: Listener) -> Json:
-    if reference and len(reference.sources) == 1 and (run := find_run(reference.sources[0])):
+    if reference and reference.only_path and (run := find_run(str(reference.only_path))):
         reference = DataSpec(sources=[str(validation_file(run))])
     if reference is None:
         if (file := source.validation()) is None:

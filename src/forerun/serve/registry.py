@@ -188,7 +188,7 @@ def validation_file(run: RunFolder) -> Path:
     from forerun.data import PreparedDataset, is_prepared
     from forerun.data.folder import VALIDATION
 
-    for folder in (run.data, *map(Path, run.job().data.sources[:1])):
+    for folder in filter(None, (run.data, run.job().data.only_path)):
         with suppress(InputError, OSError):
             if is_prepared(folder) and PreparedDataset.open(folder).fingerprint == run.identity().data_fingerprint:
                 return folder / VALIDATION

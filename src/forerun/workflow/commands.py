@@ -15,12 +15,12 @@ from forerun.core.hub import local_folder, split_run_name
 from forerun.core.os_errors import explained_failures
 from forerun.core.weights_checksum import fingerprint_in_background
 from forerun.job.data_spec import DataSpec
-from forerun.job.load import job_name, job_source, load_job, override_list
+from forerun.job.load import job_name, load_job, override_list
 from forerun.job.schema import Job
 from forerun.runs.folder import RunFolder
 from forerun.runs.forecast import read_forecast
 from forerun.runs.listener import SILENT, Listener
-from forerun.workflow.job_sources import read_job, read_job_and_run
+from forerun.workflow.job_sources import is_source_list, job_source, read_job, read_job_and_run
 
 if TYPE_CHECKING:
     from forerun.plan.calibration.record import Calibration
@@ -176,4 +176,11 @@ def report(runs: Paths, out: AnyPath | None = None) -> Path:
 
 
 def data_of(text: Paths, overrides: Sequence[str]) -> DataSpec:
-    return load_job(None, overrides, {"data": {"sources": [str(name) for name in path_list(text)]}}).data
+    """`text` may also hold any source that a job takes."""
+    from forerun.data.readers.source_files import is_table_text, source_file
+
+    names = []
+    for source in text if is_source_list(text) else [text]:
+        is_name = isinstance(source, str | PathLike) and not is_table_text(source)
+        names.append(str(source if is_name else source_file(source)))
+    return load_job(None, overrides, {"data": {"sources": names}}).data

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 from forerun.core.errors import InputError
 from forerun.core.os_errors import explained_failures
 from forerun.experiments.variants import Vary, read_axes
-from forerun.job.load import JobSource, job_name, job_source
+from forerun.job.load import JobSource, job_name
 from forerun.job.schema import Job
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import SILENT, Listener
 from forerun.workflow.commands import AnyPath, JobLike, Json, Paths, path_list, read_calibration
-from forerun.workflow.job_sources import read_job
+from forerun.workflow.job_sources import job_source, read_job
 
 if TYPE_CHECKING:
     from forerun.experiments.experiment import Experiment

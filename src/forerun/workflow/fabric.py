@@ -16,10 +16,11 @@ from forerun.fabric.design import resolve, spec_of_job
 from forerun.fabric.parts import parts_list, rank_designs
 from forerun.fabric.unused_keys import unused_key_notes
 from forerun.job.fabric_spec import TrafficSpec
-from forerun.job.load import job_name, job_source, load_job
+from forerun.job.load import job_name, load_job
 from forerun.job.schema import Job
 from forerun.runs.listener import SILENT, Listener
 from forerun.workflow.commands import AnyPath, JobLike, Json, Paths, path_list
+from forerun.workflow.job_sources import job_source
 
 if TYPE_CHECKING:
     from forerun.fabric.engines import SimulationSetup

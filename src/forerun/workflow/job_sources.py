@@ -1,17 +1,60 @@
 """Read the job that a command is given: a job file, a dict, a run folder, or a job file that a forecast wrote."""
 
+import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from forerun.core.errors import InputError
 from forerun.core.files import is_as_generated
-from forerun.job.data_spec import EXAMPLE_SOURCE
+from forerun.job.data_source import EXAMPLE_SOURCE, SOURCE, is_dataset_table
+from forerun.job.data_spec import DataSpec
 from forerun.job.load import JobSource, Table, edits, job_name, load_job, with_settings
 from forerun.job.schema import Job
+from forerun.job.traits import keys_by_section
 from forerun.runs.folder import RunFolder
 from forerun.runs.forecast import FILE_NAME as FORECAST_FILE
 from forerun.runs.listener import SILENT
 from forerun.runs.relocation import relocated_paths
 from forerun.runs.weights_reference import get_location
+
+
+def job_source(job: str | os.PathLike[str] | Table) -> JobSource:
+    """A path, or a copy of a dict in which paths and tuples have become strings and lists, and records files."""
+    if isinstance(job, dict):
+        job = _with_records_cached(job)
+    try:
+        return dict(json.loads(json.dumps(job, default=os.fspath))) if isinstance(job, dict) else Path(job)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"A job is the path of a job file, or a dict of its sections: {error}.") from error
+
+
+def _with_records_cached(job: Table) -> Table:
+    for name, keys in keys_by_section(Job, SOURCE).items():
+        section = job.get(name)
+        if isinstance(section, dict):
+            job = job | {name: section | {key: _as_stored(section[key]) for key in keys & section.keys()}}
+    return job
+
+
+def is_source_list(value: Any) -> bool:
+    """Whether this is a list of sources. A list of records is one source."""
+    if not isinstance(value, list | tuple):
+        return False
+    return not value or type(value[0]) is not dict or is_dataset_table(value[0])
+
+
+def _as_stored(sources: Any) -> Any:
+    return list(map(_name_or_table, sources)) if is_source_list(sources) else _name_or_table(sources)
+
+
+def _name_or_table(source: Any) -> Any:
+    if source is None or isinstance(source, str | os.PathLike) or type(source) is dict:
+        return source
+    from forerun.data.readers.record_cache import cache_records
+
+    return cache_records(source)
 
 
 def read_job(source: JobSource | None, overrides: Sequence[str]) -> Job:
@@ -50,13 +93,17 @@ def _keys_of_run(run: RunFolder) -> Table:
     job = load_job(run.job_file)
     identity = run.identity()
     settings = _moved_models(job, run.path, keep_existing=True)
-    sources = [Path(source) for source in job.data.sources]
-    if len(sources) == 1 and sources[0].is_absolute() and not sources[0].exists():
+    lost = [name for name in _paths_in(job.data) if not Path(name).exists()]
+    if lost:
+        from forerun.data.readers.record_cache import is_cached
         from forerun.train.launch.dataset import find_own_dataset
 
         dataset = find_own_dataset(run, SILENT)
-        if dataset and dataset.folder.name == sources[0].name:
+        only_path = job.data.only_path
+        if dataset and only_path and dataset.folder.name == only_path.name:
             settings["data.sources"] = [str(dataset.folder)]
+        elif dataset and any(map(is_cached, lost)):  # records from Python, of which the run has the only copy
+            settings |= {"data.sources": [str(dataset.folder)], "data.validation": []}
     for key, name, reference in (
         ("model.weights", job.model.weights, identity.weights),
         ("train.teacher", job.train.teacher, identity.teacher),
@@ -67,15 +114,19 @@ def _keys_of_run(run: RunFolder) -> Table:
     return with_settings(job.model_dump(mode="json", exclude_unset=True), settings)
 
 
+def _paths_in(data: DataSpec) -> list[str]:
+    return [name for name in (*data.sources, *data.validation) if isinstance(name, str) and Path(name).is_absolute()]
+
+
 def _keys_of_forecast(job_file: Path) -> Table:
     """Unless it was edited, the job's inputs are in the forecast's folder, wherever that is now."""
     job = load_job(job_file)
     folder = job_file.parent.resolve()
     is_edited = not is_as_generated(job_file)
     settings = _moved_models(job, folder, keep_existing=is_edited)
-    sources = [Path(source) for source in job.data.sources]
-    if len(sources) == 1 and not (is_edited and sources[0].exists()):
-        own = folder / "datasets" / sources[0].name if sources[0].match("datasets/*") else folder / sources[0].name
+    source = job.data.only_path
+    if source and not (is_edited and source.exists()):
+        own = folder / "datasets" / source.name if source.match("datasets/*") else folder / source.name
         if own.is_dir():
             settings["data.sources"] = [str(own)]
     return with_settings(job.model_dump(mode="json", exclude_unset=True), settings)

@@ -8,10 +8,10 @@ from pathlib import Path
 from forerun.core.errors import InputError
 from forerun.core.os_errors import explained_failures
 from forerun.job.hardware import cluster_keys
-from forerun.job.load import job_source, load_job, override_list
+from forerun.job.load import load_job, override_list
 from forerun.runs.listener import SILENT, Listener
 from forerun.workflow.commands import AnyPath, JobLike, Json, Paths, read_calibration
-from forerun.workflow.job_sources import read_job
+from forerun.workflow.job_sources import job_source, read_job
 
 
 @explained_failures()

@@ -79,9 +79,9 @@ def _values(column: Any, class_names: dict[int, str] | None) -> list[Any]:
     if class_names is not None:
         return list(map(class_names.get, column.to_pylist()))
     if "arrow.json" in str(column.type):
-        return [_without_nulls(_with_json_parsed(value, column.type)) for value in column.to_pylist()]
+        return [without_nulls(_with_json_parsed(value, column.type)) for value in column.to_pylist()]
     if pyarrow.types.is_nested(column.type):
-        return list(map(_without_nulls, column.to_pylist()))
+        return list(map(without_nulls, column.to_pylist()))
     if "string" in str(column.type) or "binary" in str(column.type):
         return list(map(_decoded, column.cast(pyarrow.large_binary()).to_pylist()))
     values: list[Any] = (column.cast("string") if pyarrow.types.is_temporal(column.type) else column).to_pylist()
@@ -105,10 +105,10 @@ def _decoded(utf8: bytes | None) -> str | bytes | None:
     return utf8
 
 
-def _without_nulls(value: Any) -> Any:
+def without_nulls(value: Any) -> Any:
     """Arrow fills each object with the other objects' keys as nulls, and returns a map as pairs."""
     if isinstance(value, list) and value and isinstance(value[0], tuple):
         value = dict(value)
     if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {key: without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value

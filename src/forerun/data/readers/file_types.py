@@ -36,10 +36,15 @@ _KINDS: dict[str, Kind] = {
 }
 _COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "xz": "xz", "bz2": "bz2", "zst": "zstd", "zstd": "zstd"}
 
+CACHED_SUFFIX = ".utf8.jsonl"  # of the files that Forerun writes records to, whatever data.encoding says
 COLUMNAR_KINDS = ("parquet", "arrow")
 RECORD_KINDS = ("jsonl", "json", "csv", "tsv", *COLUMNAR_KINDS)
 # What the decompressors raise for a damaged or truncated archive.
 ARCHIVE_ERRORS = (EOFError, OSError, lzma.LZMAError, zlib.error)
+
+
+class SourceMissingError(InputError):
+    """A source matches no file, or its server cannot be reached."""
 
 
 class FileType(NamedTuple):

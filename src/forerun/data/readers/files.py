@@ -101,6 +101,8 @@ def read_rows(
 ) -> Iterator[Row | BrokenRecord]:
     """Yield the parsed records of a JSON, CSV, Parquet or Arrow file. `is_needed` selects columns of the last two."""
     compression, line = format_of(file.name).compression, 0
+    if file.name.endswith(file_types.CACHED_SUFFIX):
+        spec = spec.model_copy(update={"encoding": "utf-8"})
     try:
         with _fatal_errors(file), open_bytes(file.location, compression, seekable=kind in COLUMNAR_KINDS) as stream:
             rows: Iterator[Row | BrokenRecord]

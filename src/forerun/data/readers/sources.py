@@ -14,17 +14,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from forerun.core.errors import InputError
+from forerun.core.hub import is_hub_id
 from forerun.core.urls import is_url, redact
 from forerun.data.folder import MANIFEST, MARKER, RULES_VERSION, is_own_output, is_prepared
 from forerun.data.readers.file_types import (
+    CACHED_SUFFIX,
     RECORD_KINDS,
+    SourceMissingError,
     cannot_read,
     file_system_of,
     format_of,
     open_bytes,
     storage_errors,
 )
-from forerun.job.data_spec import EXAMPLE_SOURCE, DataSpec, has_wildcard
+from forerun.data.readers.hub_datasets import TRAINING_SPLITS, VALIDATION_SPLITS, fetch_dataset, label_of, pin_dataset
+from forerun.data.workers import Progress
+from forerun.job.data_source import EXAMPLE_SOURCE, DatasetSource, has_wildcard
+from forerun.job.data_spec import DataSpec
 
 _TOOL_OUTPUT = {"__pycache__", "__MACOSX", "node_modules", "_SUCCESS", "_metadata", "_common_metadata"}
 _STDLIB_LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
@@ -34,10 +40,6 @@ _DESCRIPTION = re.compile(
     r"(readme|licen[cs]e|citation|changelog|notice)(\.(md|txt|rst))?|(dataset_infos?|dataset_dict|state)\.json",
     re.IGNORECASE,
 )
-
-
-class SourceMissingError(InputError):
-    """A source matches no file, or its server cannot be reached."""
 
 
 class SourceFile(NamedTuple):
@@ -56,10 +58,16 @@ class Source:
     files: list[SourceFile] = field(default_factory=list)
     ignored_suffixes: Counter[str] = field(default_factory=Counter)
     left_out: list[str] = field(default_factory=list)  # a dataset's other splits and its description
+    dataset: DatasetSource | None = None  # with its commit
 
 
 def list_sources(
-    spec: DataSpec, out: Path | None = None, *, all_splits: bool = False, rules_version: int = RULES_VERSION
+    spec: DataSpec,
+    out: Path | None = None,
+    *,
+    all_splits: bool = False,
+    rules_version: int = RULES_VERSION,
+    on_progress: Progress = lambda *_: None,
 ) -> list[Source]:
     """Validation sources come first, because deduplication keeps the first copy.
 
@@ -71,6 +79,12 @@ def list_sources(
     names = [*spec.validation, *spec.sources]
     sources = [Source(label, index < len(spec.validation)) for index, label in enumerate(_labels(names))]
     for name, source in zip(names, sources, strict=True):
+        if isinstance(name, DatasetSource):
+            source.dataset = pin_dataset(name)
+            splits = VALIDATION_SPLITS if source.is_validation else TRAINING_SPLITS
+            path = fetch_dataset(source.dataset, splits, on_progress)
+            source.files = [SourceFile(path.name, str(path), path.stat().st_size)]
+            continue
         with storage_errors(name):
             _add_files(source, name, spec.exclude, out, reads_arrow=rules_version > 2)
         if rules_version > 1 and name != EXAMPLE_SOURCE:
@@ -80,8 +94,19 @@ def list_sources(
             key = "data.validation" if source.is_validation else "data.sources"
             others = ", ".join(f"{count} *{suffix}" for suffix, count in source.ignored_suffixes.most_common(5))
             advice = f'It contains {others}. If that is text, use a pattern such as "folder/**/*.log".'
-            raise SourceMissingError(f"{key}: {redact(name)} matches no file of text. {advice * bool(others)}".strip())
+            advice = advice if others else _advise_on_missing(name)
+            raise SourceMissingError(f"{key}: {redact(name)} matches no file of text. {advice}".strip())
     return sources
+
+
+def _advise_on_missing(name: str) -> str:
+    if name.endswith(CACHED_SUFFIX):
+        return "It held records that were given in Python."
+    path = Path(name)
+    hub_id = "/".join(path.parts[-2:])
+    if is_hub_id(hub_id) and not (is_url(name) or path.parent.exists()) and format_of(name).kind == "unnamed":
+        return f'If it is on the hub, write {{ dataset = "{hub_id}" }}.'
+    return ""
 
 
 def _split_words(name: str) -> set[str]:
@@ -104,9 +129,9 @@ def _non_training_files(files: list[SourceFile], all_splits: bool) -> set[str]:
     return descriptions | (set() if all_splits else held_out)
 
 
-def _labels(names: list[str]) -> list[str]:
+def _labels(names: list[str | DatasetSource]) -> list[str]:
     """Return the shortest path suffixes that tell the sources apart."""
-    paths = [_printable(redact(name)).rstrip("/").split("/") for name in names]
+    paths = list(map(_label_parts, names))
     first_plain = [next((i for i, part in enumerate(path) if "*" in part), len(path)) - 1 for path in paths]
     for extra in range(max(map(len, paths))):
         labels = ["/".join(path[max(start - extra, 0) :]) for path, start in zip(paths, first_plain, strict=True)]
@@ -117,6 +142,14 @@ def _labels(names: list[str]) -> list[str]:
         seen[label] += 1
         labels[index] = label if seen[label] == 1 else f"{label} ({seen[label]})"
     return labels
+
+
+def _label_parts(name: str | DatasetSource) -> list[str]:
+    if isinstance(name, DatasetSource):
+        return [label_of(name)]
+    if name.endswith(CACHED_SUFFIX):
+        return [Path(name).name.removesuffix(CACHED_SUFFIX)]
+    return _printable(redact(name)).rstrip("/").split("/")
 
 
 def _printable(name: str) -> str:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from forerun.core.errors import InputError
 from forerun.core.urls import is_url
+from forerun.job.data_source import DatasetSource
 from forerun.job.data_spec import DataSpec
 from forerun.job.schema import Job
 from forerun.plan.resolve.defaults import DatasetSize
@@ -19,6 +20,7 @@ _AMPLE_TOKENS, _USUAL_VOCAB = 2**62, 32_768
 _TRAINED_SHARE = 0.95
 # Assumed text bytes for each stored byte.
 _EXPANSION = {".gz": 3.0, ".zst": 3.0, ".zstd": 3.0, ".bz2": 3.7, ".xz": 3.7, ".zip": 2.7, ".parquet": 1.7}
+_MAX_FETCHED_BYTES = 100_000_000
 _MOST_PREPARED_BYTES = 4_000_000  # of conversations, which takes about a second
 
 
@@ -35,9 +37,8 @@ def sized_by_dataset(job: Job) -> SizedJob:
     if has_length and model.hidden and model.vocab and train.seq_len and train.global_batch and not model.weights:
         return SizedJob(job, ample, [])
     without_text = SizedJob(job, ample, [f"model.vocab is taken as {ample.tokenizer_vocab:,}."] * (not model.vocab))
-    if not data.sources or any(map(is_url, data.sources)):
+    if reason := _why_size_is_unknown(data):
         if not (has_length or ((train.max_hours or train.max_cost) and not train.epochs)):
-            reason = "text at a URL is not fetched for a plan" if data.sources else "the job names no text"
             raise InputError(f"The run has no length: {reason}. Give --tokens 10B, or set train.tokens or train.steps.")
         return without_text
     from forerun.data import PreparedDataset, SourceMissingError
@@ -60,6 +61,22 @@ def sized_by_dataset(job: Job) -> SizedJob:
     # A run may repeat its data, and a sample may stand for data that is yet to come.
     least_tokens = 2 * (job.train.seq_len or 32) * (train.global_batch or 4)
     return SizedJob(job, replace(text, train_tokens=max(text.train_tokens, least_tokens)), notes * bool(sample))
+
+
+def _why_size_is_unknown(data: DataSpec) -> str | None:
+    if not data.sources:
+        return "the job names no text"
+    for source in data.sources:
+        if isinstance(source, str) and is_url(source):
+            return "text at a URL is not fetched for a plan"
+        if isinstance(source, DatasetSource) and source.is_on_hub:
+            from forerun.data.readers.hub_datasets import TRAINING_SPLITS, DatasetTooLargeError, fetch_dataset
+
+            try:
+                fetch_dataset(source, TRAINING_SPLITS, max_bytes=_MAX_FETCHED_BYTES)
+            except DatasetTooLargeError:
+                return f"{source} is too large to fetch for a plan"
+    return None
 
 
 def _of_documents(job: Job, text_bytes: float) -> SizedJob:

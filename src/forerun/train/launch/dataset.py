@@ -14,7 +14,8 @@ from forerun.core.files import write_atomically
 from forerun.data import PreparedDataset, SourceMissingError, Tokenizer, is_prepared, is_prepared_from, prepare
 from forerun.data.tokenizer_classes import forced_class_of
 from forerun.data.validation_split import MIN_MIXED_BYTES
-from forerun.job.data_spec import EXAMPLE_SOURCE, DataSpec
+from forerun.job.data_source import EXAMPLE_SOURCE
+from forerun.job.data_spec import DataSpec
 from forerun.job.schema import Job, ModelSpec
 from forerun.report.data_page import write_data_page
 from forerun.report.wording import describe_fields
@@ -165,8 +166,8 @@ def _is_runs_tokenizer(tokenizer: Tokenizer, run: RunFolder) -> bool:
 
 def find_own_dataset(run: RunFolder, listener: Listener) -> PreparedDataset | None:
     """The prepared dataset in the run's folder, or the one that moved along with it, as a sweep's does."""
-    sources = run.job().data.sources
-    moved = relocated_paths(sources[0], run.path) if len(sources) == 1 else ()
+    source = run.job().data.only_path
+    moved = relocated_paths(str(source), run.path) if source else ()
     for folder in filter(is_prepared, chain([run.data], moved)):
         try:
             prepared = PreparedDataset.open(folder)

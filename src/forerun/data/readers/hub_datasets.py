@@ -1,0 +1,224 @@
+"""Fetch one split of a dataset, on the hub or in a folder, through the datasets library.
+
+The split is streamed, so other splits are never downloaded, and a slice such as train[:1000] stops at its last row.
+"""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import xxhash
+
+from forerun.core.errors import InputError, RunFailedError, missing_extra
+from forerun.core.extras import has_version
+from forerun.core.files import whole_file
+from forerun.core.os_errors import explained_failures
+from forerun.data.readers.file_types import SourceMissingError
+from forerun.data.readers.record_cache import cached_path, json_lines, records_of
+from forerun.data.workers import Progress
+from forerun.job.data_source import DatasetSource
+
+# The splits to read if a source names none, in order of preference.
+TRAINING_SPLITS = ("train",)
+VALIDATION_SPLITS = ("validation", "valid", "val", "dev", "test")
+TEST_SPLITS = ("test", "validation", "valid", "val", "dev")
+
+_FIRST_VERSION_WITHOUT_SCRIPTS = (4,)
+_TEXT_BUILDERS = ("arrow", "csv", "json", "parquet", "text")  # some others read pickles
+_SLICE = re.compile(r"(?P<name>[\w.-]+)(\[(?P<start>-?\d[\d_]*%?)?:(?P<stop>-?\d[\d_]*%?)?\])?")
+_REPORTED_ROWS = 1000
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN to a token with read access"
+
+
+class DatasetTooLargeError(InputError):
+    """A dataset is larger than the caller is willing to fetch."""
+
+
+def pin_dataset(source: DatasetSource) -> DatasetSource:
+    """Return the source with the commit that its revision has now. Offline, that is the last one seen."""
+    if not source.is_on_hub or source.is_pinned:
+        return source
+    if "@" in source.dataset:
+        raise InputError(f'{source.dataset}: give what follows the @ as revision = "...".')
+    from huggingface_hub import dataset_info, hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    with _explained_errors(source):
+        try:
+            card = hf_hub_download(source.dataset, "README.md", repo_type="dataset", revision=source.revision)
+            commit: str | None = Path(card).parent.name
+        except LocalEntryNotFoundError:
+            raise
+        except EntryNotFoundError:
+            commit = dataset_info(source.dataset, revision=source.revision).sha
+    return source.model_copy(update={"revision": commit})
+
+
+def fetch_dataset(
+    source: DatasetSource,
+    default_splits: Sequence[str],
+    on_progress: Progress = lambda *_: None,
+    max_bytes: float = math.inf,
+) -> Path:
+    """Return a file of the records. It is reused for the same commit, or while a folder's files are unchanged."""
+    source = pin_dataset(source)
+    version = source.revision if source.is_on_hub else _describe_files(source)
+    key = json.dumps([source.dataset, version, source.subset, source.split or default_splits])
+    path = cached_path(xxhash.xxh3_128_hexdigest(key.encode()), label_of(source))
+    if path.is_file():
+        return path
+    if not has_version("datasets", _FIRST_VERSION_WITHOUT_SCRIPTS):
+        raise SourceMissingError(str(missing_extra("datasets", f"Reading {source.dataset}")))
+    with _explained_errors(source):
+        records = _select_records(source, _open_splits(source), default_splits)
+        path.parent.mkdir(exist_ok=True)
+        with explained_failures(), whole_file(path) as file:
+            for count, line in enumerate(json_lines(records), 1):
+                file.write(line)
+                if count % _REPORTED_ROWS == 0:
+                    on_progress(f"fetch {label_of(source)}", count, None)
+                if file.tell() > max_bytes:
+                    raise DatasetTooLargeError(f"{source} has over {max_bytes:,} bytes.")
+            if not file.tell():
+                raise InputError(f"{source} has no records.")
+    return path
+
+
+def label_of(source: DatasetSource) -> str:
+    """A name that does not depend on where a folder is."""
+    return str(source if source.is_on_hub else source.model_copy(update={"dataset": Path(source.dataset).name}))
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote the folder."""
+    return (folder / "dataset_dict.json").is_file() or (folder / "state.json").is_file()
+
+
+def _describe_files(source: DatasetSource) -> list[Any]:
+    folder = Path(source.dataset)
+    if folder.is_file():
+        raise InputError(f"{folder} is a file, and `dataset` takes a folder or a hub id. Give it as a plain string.")
+    if not folder.is_dir():
+        raise SourceMissingError(f"{folder} is neither a folder nor a hub id such as openai/gsm8k.")
+    if source.revision:
+        raise InputError(f"{folder} is a folder, so it has no revision. Leave that out.")
+    statuses = {str(path.absolute()): path.stat() for path in sorted(folder.glob("**/*")) if path.is_file()}
+    return [(name, status.st_size, status.st_ctime_ns) for name, status in statuses.items()]
+
+
+def _open_splits(source: DatasetSource) -> Mapping[str, Any]:
+    import datasets
+
+    if not source.is_on_hub and is_saved_dataset(Path(source.dataset)):
+        if source.subset:
+            raise InputError(f"{source.dataset} was written by save_to_disk, so it has no subset. Leave that out.")
+        saved = datasets.load_from_disk(source.dataset)
+        return saved if isinstance(saved, Mapping) else {str(saved.split or "train"): saved}
+    # If the hub fails, the library falls back on whichever commit is in its cache, so it gets an empty one.
+    with TemporaryDirectory() as empty_cache:
+        try:
+            builder = datasets.load_dataset_builder(
+                source.dataset, source.subset, revision=source.revision, cache_dir=empty_cache
+            )
+        except ValueError as error:
+            if not re.match(r"Config name is missing|BuilderConfig .* not found", str(error)):
+                raise
+            subsets = datasets.get_dataset_config_names(source.dataset, revision=source.revision)
+            problem = f"has no subset {source.subset!r}" if source.subset else "has several subsets"
+            raise InputError(f"{source.dataset} {problem}. Set subset to one of: {_listed(subsets)}.") from None
+        if builder.name not in _TEXT_BUILDERS:
+            raise InputError(
+                f"{source.dataset} is in the {builder.name} format. Forerun reads Parquet, Arrow, JSON, CSV and text."
+            )
+        return {str(name): split for name, split in builder.as_streaming_dataset().items()}
+
+
+def _listed(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:30]) + (f", and {len(names) - 30:,} more" if len(names) > 30 else "")
+
+
+def _select_records(source: DatasetSource, splits: Mapping[str, Any], defaults: Sequence[str]) -> Iterator[Any]:
+    """The library slices only a split that it has downloaded whole, so its notation is applied to the stream here."""
+    if source.split is None:
+        usable = list(splits) if len(splits) == 1 else [name for name in defaults if name in splits]
+        if not usable:
+            raise InputError(f"{source} has no {defaults[0]} split. Set split to one of: {_listed(splits)}.")
+        parts = usable[:1]
+    elif source.split == "all":
+        parts = list(splits)
+    else:
+        parts = source.split.replace(" ", "").split("+")
+    slices = []
+    for part in parts:
+        found = _SLICE.fullmatch(part)
+        if found is None:
+            raise InputError(
+                f'{source.dataset}: split = "{source.split}" is not like "train", "train[:1000]", "train[90%:]" or '
+                '"train+test".'
+            )
+        if found["name"] not in splits:
+            raise InputError(f"{source.dataset} has no split {found['name']!r}. It has: {_listed(splits)}.")
+        slices.append(found)
+    for found in slices:
+        split = splits[found["name"]]
+        start, stop = _row_range(split, found["name"], found["start"], found["stop"])
+        yield from islice(records_of(split), start, stop)
+
+
+def _row_range(split: Any, name: str, start: str | None, stop: str | None) -> tuple[int, int | None]:
+    bounds = (start or "") + (stop or "")
+    if "%" not in bounds and "-" not in bounds:
+        return int(start or 0), int(stop) if stop else None
+    # A dataset's card may state a size that is out of date, so the rows are counted.
+    rows = sum(1 for _ in records_of(split))
+
+    def position(bound: str) -> int:
+        number = int(bound.removesuffix("%"))
+        if "%" in bounds and abs(number) > 100:
+            raise InputError(f"The split {name} is sliced by percent, so {bound} is out of range.")
+        row = round(number * rows / 100) if "%" in bounds else number
+        return max(rows + row, 0) if row < 0 else row
+
+    return position(start) if start else 0, position(stop) if stop else None
+
+
+@contextmanager
+def _explained_errors(source: DatasetSource) -> Iterator[None]:
+    try:
+        yield
+    except (InputError, RunFailedError):
+        raise
+    except Exception as error:  # the hub's client, fsspec, Arrow and pandas each have their own
+        raise SourceMissingError(_explain(source, error)) from error
+
+
+def _explain(source: DatasetSource, error: BaseException) -> str:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+
+    causes = [error]
+    while len(causes) < 10 and (cause := causes[-1].__cause__ or causes[-1].__context__):
+        causes.append(cause)
+    name = source.dataset
+    if "Dataset scripts are no longer supported" in str(error):
+        return (
+            f"{name} is loaded by a script, and Forerun never runs a dataset's code. Name its data files, or a copy "
+            'in Parquet. The hub has converted many, as revision = "refs/convert/parquet".'
+        )
+    if any(isinstance(cause, GatedRepoError) for cause in causes):
+        return (
+            f"{name} is a gated dataset. Request access at https://huggingface.co/datasets/{name}. "
+            f"Once it is granted, {_LOG_IN}."
+        )
+    if any(isinstance(cause, RevisionNotFoundError) for cause in causes):
+        return f"{name} has no branch, tag or commit {source.revision} on the hub."
+    if any(isinstance(cause, RepositoryNotFoundError) for cause in causes):
+        return f"{name} is not a folder, and the hub has no public dataset of that name. If it is private, {_LOG_IN}."
+    reason = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"Cannot read the dataset {source}: {reason or type(error).__name__}."
