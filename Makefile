@@ -5,7 +5,7 @@ PROGRAMS := $(CURDIR)/.venv/programs
 # Beside llama.cpp, Ollama would load that one's ggml libraries, and crash.
 OLLAMA := $(CURDIR)/.venv/ollama
 export PATH := $(PATH):$(OLLAMA)/bin:$(PROGRAMS)/bin
-EVERYTHING := '.[dask,gguf,int8,mlflow,s3,serve,tensorboard,torchao,transformers,wandb,dev]'
+EVERYTHING := '.[dask,datasets,gguf,int8,mlflow,s3,serve,tensorboard,torchao,transformers,wandb,dev]'
 DRY_TORCH ?= 2.14.1
 DRY_VENV := build/gpu-dry/venv-$(DRY_TORCH)
 GPU_PYTHON_VERSION ?= 3.12

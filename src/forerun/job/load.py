@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from forerun.core.errors import InputError
 from forerun.core.files import check_utf8
 from forerun.core.urls import redact
+from forerun.job.other_trainers import explain_key, explain_missing_feature
 from forerun.job.schema import LENGTH_KEYS, Job
 from forerun.job.traits import anchored, section_of
 
@@ -21,38 +22,6 @@ JobSource = Path | Table
 
 # Mutually exclusive keys: setting one replaces the others.
 _ALTERNATIVES = [LENGTH_KEYS, ("like", "weights"), ("global_every", "global_layers")]
-# What other trainers call Forerun's keys.
-_NAMES_ELSEWHERE = {
-    "train.lr": "learning_rate peak_lr max_lr",
-    "train.global_batch": "batch_size batch global_batch_size train_batch_size total_batch_size",
-    "train.micro_batch": "micro_batch_size per_device_train_batch_size device_batch_size local_batch_size",
-    "train.global_batch and train.micro_batch, whose ratio is the gradient accumulation": (
-        "grad_accum grad_accum_steps gradient_accumulation gradient_accumulation_steps accumulation_steps"
-    ),
-    "train.steps": "max_steps num_steps train_steps max_iters iterations",
-    "train.epochs": "num_epochs num_train_epochs n_epochs max_epochs",
-    "train.seq_len": "max_length max_seq_length max_seq_len sequence_len sequence_length block_size cutoff_len",
-    "train.lr_schedule": "lr_scheduler lr_scheduler_type scheduler",
-    "train.warmup_steps": "warmup warmup_ratio warmup_iters",
-    "train.clip_norm": "max_grad_norm grad_clip gradient_clipping",
-    "train.precision": "bf16 fp16 dtype torch_dtype mixed_precision",
-    "train.checkpoint_every": "save_steps save_every checkpoint_interval",
-    "train.validate_every": "eval_steps eval_every eval_interval",
-    "train.momentum": "beta1 adam_beta1",
-    "layout.recompute": "gradient_checkpointing activation_checkpointing",
-    "model.weights": "base_model model_name model_name_or_path pretrained name",
-    "model.hidden": "hidden_size d_model n_embd dim",
-    "model.layers": "num_layers n_layer n_layers num_hidden_layers",
-    "model.heads": "num_heads n_head n_heads num_attention_heads",
-    "model.vocab": "vocab_size",
-    "lora.rank": "r lora_r lora_rank",
-    "lora.alpha": "lora_alpha",
-    "lora.targets": "target_modules lora_target_modules lora_target",
-    "lora.token_ids": "trainable_token_indices modules_to_save lora_modules_to_save",
-    "lora.quantize": "load_in_4bit load_in_8bit quantization_bit",
-    "train.dpo_beta": "beta pref_beta rl_beta",
-    "data.sources": "dataset datasets data_files path train_file",
-}
 
 
 def job_name(source: JobSource) -> str:
@@ -167,15 +136,17 @@ def _explain(problem: Any) -> str:
     key = ".".join(str(part) for part in problem["loc"])
     if problem["type"] == "extra_forbidden":
         named = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        section, _, name = named.rpartition(".")
+        if explanation := explain_key(section, name, problem["input"]):
+            return key + explanation
         known = list(_known_keys(Job))
-        misplaced = [other for other in known if other.rpartition(".")[2] == str(problem["loc"][-1]).lower()]
+        misplaced = [other for other in known if other.rpartition(".")[2] == name.lower()]
         alike = [other for other in known if other.count(".") == named.count(".")]
-        typed = str(problem["loc"][-1]).lower().replace("-", "_")
-        ours = [ours for ours, theirs in _NAMES_ELSEWHERE.items() if typed in theirs.split()]
-        is_training_key = problem["loc"][0] in ("train", "model", "data", "lora") or len(problem["loc"]) == 1
-        near = ours * is_training_key or misplaced or difflib.get_close_matches(named.lower(), alike, n=1, cutoff=0.8)
+        near = misplaced or difflib.get_close_matches(named.lower(), alike, n=1, cutoff=0.8)
         return f"{key} is not a key. " + (f"Did you mean {near[0]}?" if near else "docs/job.md lists the keys.")
     message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "literal_error" and (missing := explain_missing_feature(str(problem["input"]))):
+        message = f"{missing} {message}"
     if isinstance(problem["input"], dict | list):
         return f"{key}: {message}." if key else f"{message}."
     return f"{key} = {redact(repr(problem['input'])):.80}: {message}."

@@ -46,7 +46,7 @@ def pin_dataset(source: DatasetSource) -> DatasetSource:
         return source
     if "@" in source.dataset:
         raise InputError(f'{source.dataset}: give what follows the @ as revision = "...".')
-    from huggingface_hub import dataset_info, hf_hub_download
+    from huggingface_hub import HfApi, hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     with _explained_errors(source):
@@ -56,7 +56,7 @@ def pin_dataset(source: DatasetSource) -> DatasetSource:
         except LocalEntryNotFoundError:
             raise
         except EntryNotFoundError:
-            commit = dataset_info(source.dataset, revision=source.revision).sha
+            commit = HfApi().dataset_info(source.dataset, revision=source.revision).sha
     return source.model_copy(update={"revision": commit})
 
 
@@ -211,7 +211,7 @@ def _explain(source: DatasetSource, error: BaseException) -> str:
             f"{name} is loaded by a script, and Forerun never runs a dataset's code. Name its data files, or a copy "
             'in Parquet. The hub has converted many, as revision = "refs/convert/parquet".'
         )
-    if any(isinstance(cause, GatedRepoError) for cause in causes):
+    if "is a gated dataset" in str(error) or any(isinstance(cause, GatedRepoError) for cause in causes):
         return (
             f"{name} is a gated dataset. Request access at https://huggingface.co/datasets/{name}. "
             f"Once it is granted, {_LOG_IN}."

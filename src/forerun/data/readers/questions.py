@@ -26,6 +26,7 @@ from forerun.data.readers.message_rows import (
 from forerun.data.readers.question_fields import REPLY_FIELD, FieldChooser
 from forerun.data.readers.record_formats import FieldUsage, RecordReader
 from forerun.data.readers.records import SAMPLED_RECORDS, BrokenRecord, Row, folded
+from forerun.data.readers.source_files import AnySource, source_file
 from forerun.data.readers.sources import SourceFile
 from forerun.job.data_spec import DataSpec
 
@@ -88,7 +89,7 @@ class _BrokenRows:
 
 
 def read_questions(
-    path: Path,
+    source: AnySource,
     spec: DataSpec,
     *,
     needs_answers: bool = True,
@@ -100,6 +101,7 @@ def read_questions(
 
     `trained_with` is the model's own job, whose choice of fields applies where `spec` makes none.
     """
+    path = source_file(source)
     if not path.is_file():
         advice = " Name the file in it that holds the questions." if path.is_dir() else ""
         raise InputError(f"--questions {path} is not a file.{advice}")

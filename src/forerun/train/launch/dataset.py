@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,10 @@ from typing import Any
 from forerun.core.errors import InputError
 from forerun.core.files import write_atomically
 from forerun.data import PreparedDataset, SourceMissingError, Tokenizer, is_prepared, is_prepared_from, prepare
+from forerun.data.readers.hub_datasets import pin_dataset
 from forerun.data.tokenizer_classes import forced_class_of
 from forerun.data.validation_split import MIN_MIXED_BYTES
-from forerun.job.data_source import EXAMPLE_SOURCE
+from forerun.job.data_source import EXAMPLE_SOURCE, DatasetSource
 from forerun.job.data_spec import DataSpec
 from forerun.job.schema import Job, ModelSpec
 from forerun.report.data_page import write_data_page
@@ -103,6 +104,20 @@ def prepare_dataset(
     return prepared
 
 
+def with_pinned_datasets(data: DataSpec, recorded: Sequence[str | DatasetSource] = ()) -> DataSpec:
+    """Give each dataset on the hub its commit. One that is in `recorded` keeps that, although its branch has moved."""
+    earlier = [source for source in recorded if isinstance(source, DatasetSource)]
+
+    def pinned(source: str | DatasetSource) -> str | DatasetSource:
+        if isinstance(source, str) or source.is_pinned:
+            return source
+        same = (other for other in earlier if other.model_copy(update={"revision": source.revision}) == source)
+        return next(same, None) or pin_dataset(source)
+
+    lists = {key: list(map(pinned, getattr(data, key))) for key in ("sources", "validation")}
+    return data.model_copy(update={key: sources for key, sources in lists.items() if sources != getattr(data, key)})
+
+
 def would_keep(folder: Path, data: DataSpec, model: ModelSpec) -> bool:
     """Whether preparing the dataset in this folder would leave what it holds as it is."""
     spec = _with_tokenizer(data, model)
@@ -139,8 +154,8 @@ def dataset_of_run(run: RunFolder, data: DataSpec, vocab: int, listener: Listene
     elif data.tokenizer and not _is_runs_tokenizer(Tokenizer.open(data.tokenizer), run):
         raise InputError(f"data.tokenizer is not the tokenizer of {run.path}. Restore it, or choose another --out.")
     own = find_own_dataset(run, listener)
-    # The example dataset differs between Python versions, which the user cannot control.
-    current = own if own and data.sources == [EXAMPLE_SOURCE] and data == run.job().data else None
+    is_unchanged = data == run.job().data and all(map(_needs_no_check, [*data.sources, *data.validation]))
+    current = own if is_unchanged else None
     try:
         current = current or _current_dataset(run, data, vocab, own, listener)
     except SourceMissingError as error:
@@ -155,6 +170,11 @@ def dataset_of_run(run: RunFolder, data: DataSpec, vocab: int, listener: Listene
             f"Choose another --out{way_out}"
         )
     return own or current
+
+
+def _needs_no_check(source: str | DatasetSource) -> bool:
+    """A commit cannot change. The example dataset differs between Python versions, which the user cannot control."""
+    return source.is_pinned if isinstance(source, DatasetSource) else source == EXAMPLE_SOURCE
 
 
 def _is_runs_tokenizer(tokenizer: Tokenizer, run: RunFolder) -> bool:

@@ -22,7 +22,12 @@ from forerun.report.data_page import REPORTED_EXAMPLES
 from forerun.runs.folder import write_record
 from forerun.train.compile_ahead import compile_ahead
 from forerun.train.failure_advice import explained_training_failures
-from forerun.train.launch.dataset import prepare_dataset, with_teachers_tokenizer, write_validation
+from forerun.train.launch.dataset import (
+    prepare_dataset,
+    with_pinned_datasets,
+    with_teachers_tokenizer,
+    write_validation,
+)
 from forerun.train.launch.diloco_rendezvous import Rendezvous
 from forerun.train.launch.disk_check import check_run_fits_disk
 from forerun.train.launch.frozen_forecast import freeze_forecast, with_chosen_values
@@ -60,6 +65,7 @@ def describe_new_start(request: TrainRequest) -> Start:
         job = rendezvous.complete_job(job)
     machine = find_checked_machine(request, job)
     mlflow_store = connect_trackers(request, job)
+    job = job.model_copy(update={"data": with_pinned_datasets(job.data)})
 
     preparing_at = time.perf_counter()
     has_shared_config = bool(rendezvous and rendezvous.shared_config)
