@@ -1,16 +1,27 @@
 """`forerun eval --questions`, with a model whose replies are scripted."""
 
 import json
+import re
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import pytest
+import scipy.stats
 from helpers import Heard, tiny_model
+from hypothesis import given
+from hypothesis import strategies as st
 
 from forerun import workflow
 from forerun.cli.results import describe_score
 from forerun.data import Tokenizer
+from forerun.data.readers.questions import read_questions
+from forerun.evaluate.intervals import confidence_interval
+from forerun.evaluate.task_score import score_greedily
+from forerun.graders import Grader
 from forerun.inference.language_model import LanguageModel, Reply
+from forerun.job.data_spec import DataSpec
+from forerun.workflow import models
 
 
 @pytest.fixture
@@ -101,3 +112,139 @@ def test_with_text_as_well_a_key_may_be_for_either_file(script):
     file = write({"question": "What is one?", "answer": 1})
     score = workflow.ask("model", file, text="text.jsonl", samples=0, overrides=["data.text_field=body"])
     assert (score["accuracy"]["direct"], score["bytes"]) == (1, len("Some text."))
+
+
+REVIEWS = [("A fine film.", "good"), ("A dull film.", "bad"), ("A long film.", "so_so"), ("A weak film.", "bad")]
+
+
+def lines_of(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def test_labels_take_one_greedy_pass_and_their_confusions_are_counted(script):
+    answers = {"fine": "Good.", "dull": "good", "long": "I cannot say.", "weak": "**Good**"}
+    limits = []
+
+    def reply(prompt, sampling):
+        limits.append((sampling.temperature, sampling.max_tokens < 64))
+        return next(answer for word, answer in answers.items() if word in prompt)
+
+    script(reply, is_chat=True)
+    score = workflow.ask("model", write(*({"review": text, "sentiment": label} for text, label in REVIEWS)))
+    assert limits == [(0, True)] * 4
+    assert (score["score"], score["accuracy"], score["samples"]) == (0.25, {"direct": 0.25}, 0)
+    assert score["confusions"] == [
+        {"expected": "bad", "predicted": "good", "count": 2},
+        {"expected": "so_so", "predicted": None, "count": 1},
+    ]
+    assert "2  bad answered as good" in describe_score(score)
+
+
+def test_a_model_that_reasons_gets_the_tokens_to_reach_its_label(script):
+    def reply(prompt, sampling):
+        if "</think>" in prompt:
+            return "bad"
+        return "<think>\nhm\n</think>\ngood" if sampling.max_tokens == 256 else "<think>\nhm"
+
+    script(reply, is_chat=True)
+    score = workflow.ask("model", write(*({"text": text, "label": label} for text, label in REVIEWS)))
+    assert score["accuracy"] == {"direct": 0.5, "step_by_step": 0.25}
+    assert (score["method"], score["score"]) == ("step_by_step", 0.25)
+
+
+LABEL_SETS = [
+    ["card_arrival", "card_linking", "top_up_by_card"],
+    ["LABEL_0", "LABEL_1"],
+    ["1 star", "2 star", "3 stars"],
+    ["World", "Sci/Tech", "B-PER", "C", "C++", "C#"],
+    ["yes", "no", "maybe"],
+    ["hate", "not hate"],
+    ["-1", "0", "1"],
+    ["a", "b", "x"],
+    ["1-2", "3-4", "1.1", "1.10"],
+    ["joy", "joy, love", "anger"],
+]
+
+
+@pytest.mark.parametrize("labels", LABEL_SETS, ids=str)
+def test_a_label_is_right_only_for_itself(script, labels):
+    script(lambda prompt, _: re.search(r"Say \[(.*)\]", prompt)[1], is_chat=True)
+    pairs = list(product(labels, labels))
+    file = write(*({"text": f"Say [{said}]", "label": right} for said, right in pairs))
+    score = workflow.ask("model", file, out="replies.jsonl")
+    assert [line["score"] for line in lines_of("replies.jsonl")] == [said == right for said, right in pairs]
+    assert all(confusion["predicted"] in labels for confusion in score["confusions"])
+
+
+SUMS = [{"question": f"{number}+1?", "answer": number + 1} for number in range(12)]
+ALL_METHODS = ["direct", "step_by_step", "majority_vote"]
+
+
+@pytest.mark.parametrize(
+    ("records", "reply", "is_chat", "options", "methods"),
+    [
+        (SUMS, "The sum of these is 3.", True, {}, ALL_METHODS),
+        (SUMS, " 3", False, {}, ALL_METHODS),
+        (SUMS, "3", True, {}, ["direct"]),
+        (SUMS, '{"answer": 3, "unit": "none at all"}', True, {}, ["direct"]),
+        (SUMS, "3", True, {"step_by_step": True}, ALL_METHODS),
+        (SUMS, "3", True, {"samples": 2}, ALL_METHODS),
+        (SUMS, "The sum of these is 3.", True, {"step_by_step": False}, ["direct"]),
+        (SUMS, "3", True, {"step_by_step": False, "samples": 2}, ["direct", "majority_vote"]),
+        ([{"question": "Who wrote it?", "answer": "Austen"}], "It was written by Austen.", True, {}, ["direct"]),
+        ([{"prompt": f"Text {n}", "completion": n % 2} for n in range(8)], "I would say 1.", True, {}, ["direct"]),
+    ],
+)
+def test_steps_and_the_vote_are_tried_where_they_suit(script, records, reply, is_chat, options, methods):
+    script(lambda *_: reply, is_chat)
+    assert list(workflow.ask("model", write(*records), **options)["accuracy"]) == methods
+
+
+def test_every_reply_is_written_with_its_score_and_no_other_file_is_replaced(script):
+    script(lambda prompt, _: "It is 2." if "step by step" in prompt else "It is 1.")
+    file = write({"prompt": "0+1?", "completion": "1", "score": "easy"}, {"prompt": "1+1?", "completion": "2"})
+    for _ in range(2):
+        score = workflow.ask("model", file, out="new/replies.jsonl", samples=2)
+    lines = lines_of(score["path"])
+    assert lines[0] == {
+        "prompt": "0+1?",
+        "input_completion": "1",
+        "input_score": "easy",
+        "method": "direct",
+        "completion": "It is 1.",
+        "finish_reason": "stop",
+        "expected_answers": ["1"],
+        "extracted_answer": "1",
+        "score": 1,
+    }
+    assert [line["method"] for line in lines] == [*ALL_METHODS, "majority_vote"] * 2
+    assert [line["score"] for line in lines] == [1, 0, 0, 0, 0, 1, 1, 1]
+    Path("mine.jsonl").write_text('{"score": 1}\n')
+    for out, message in [("mine.jsonl", "did not write it"), (file, "is the input"), ("a.csv", "a .jsonl file")]:
+        with pytest.raises(workflow.InputError, match=message):
+            workflow.ask("model", file, out=out)
+    assert Path("mine.jsonl").read_text() == '{"score": 1}\n'
+
+
+def test_the_score_of_one_greedy_pass_is_that_of_eval(script):
+    script(lambda prompt, _: "It is 2." if "step by step" in prompt else "It is 1.")
+    file = write(*SUMS)
+    with Grader() as grader:
+        found = score_greedily(models._open(), read_questions(Path(file), DataSpec()), grader)
+    score = workflow.ask("model", file)
+    assert (found.score, list(found.interval)) == (score["score"], score["interval"])
+    assert found.score == 1 / 12
+
+
+@given(st.integers(0, 300), st.integers(1, 300))
+def test_the_interval_of_right_and_wrong_is_wilsons(right, wrong):
+    reference = scipy.stats.binomtest(right, right + wrong).proportion_ci(method="wilson")
+    assert confidence_interval([1.0] * right + [0.0] * wrong) == pytest.approx(tuple(reference))
+
+
+def test_the_interval_of_rewards_is_students():
+    rewards = [0.5, 2.0, -1.0, 0.25, 3.0]
+    assert confidence_interval(rewards) == pytest.approx(
+        tuple(scipy.stats.ttest_1samp(rewards, 0).confidence_interval())
+    )
+    assert confidence_interval([0.5]) is None

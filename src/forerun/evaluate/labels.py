@@ -6,7 +6,7 @@ from typing import Any
 
 from forerun.data.readers.questions import Question
 from forerun.graders.exact import normalize_text
-from forerun.graders.grader import choose_default_grader
+from forerun.graders.grader import Grade, choose_default_grader
 from forerun.graders.statements import find_statements
 
 _MAX_LABEL_CHARACTERS = 80
@@ -32,6 +32,19 @@ def find_labels(questions: Sequence[Question]) -> list[str]:
     if graders == {"choice"} or (graders == {"math"} and len(examples) > _MAX_NUMERIC_LABELS):
         return []
     return sorted(examples)
+
+
+def reject_other_labels(
+    labels: Sequence[str], questions: Sequence[Question], replies: Sequence[str], grades: Sequence[Grade]
+) -> list[Grade]:
+    """A reply that is another label is wrong, although "1-2" and "3-4" have one value as formulas."""
+    normalized_labels = set(map(normalize_text, labels))
+    checked = []
+    for question, reply, grade in zip(questions, replies, grades, strict=True):
+        said = normalize_text(reply)
+        is_other_label = said in normalized_labels and said != normalize_text(question.answers[0])
+        checked.append(Grade(0.0, said) if is_other_label else grade)
+    return checked
 
 
 def count_confusions(labels: Sequence[str], mistakes: Sequence[tuple[str, str, str | None]]) -> list[dict[str, Any]]:

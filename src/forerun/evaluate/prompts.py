@@ -8,6 +8,7 @@ from forerun.data.typed_tokens import TypedTokens
 from forerun.runs.folder import RunFolder
 
 _PLAIN_TURNS = {"user": "Question: {}\n", "assistant": "Answer: {}\n\n"}
+_GREETING = {"role": "user", "content": "Hello"}
 _NEXT_QUESTION = "\nQuestion:"
 
 
@@ -30,9 +31,12 @@ class Prompter:
         self._chat = ChatTokenizer(tokenizer, self._typed_tokens) if is_chat else None
         self._syntax = self._chat.reasoning_syntax if self._chat else THINK_TAGS
         self._reasoning_opening = ""  # if the template writes it
+        self._padding = ""  # Mistral's template puts a space before each reply
         if self._chat:
-            prompt = self._chat.prompt_text([{"role": "user", "content": "Hello"}], thinks=thinks)
+            prompt = self._chat.prompt_text([_GREETING], thinks=thinks)
             self._reasoning_opening = prompt.removeprefix(self._syntax.without_opening(prompt))
+            later_prompt = self._chat.prompt_text([_GREETING, {"role": "assistant", "content": "Hi"}, _GREETING])
+            self._padding = " " if later_prompt.startswith(f"{prompt} Hi") else ""
 
     @property
     def is_chat(self) -> bool:
@@ -56,14 +60,12 @@ class Prompter:
             messages = self._typed_tokens.trimmed_conversation({"messages": question.messages})["messages"]
             return self._chat.prompt_ids(messages, prefill, question.tools, self._thinks)
         turns = "".join(_PLAIN_TURNS.get(one["role"], "{}\n\n").format(one["content"]) for one in question.messages)
-        return self.document_ids(f"{turns}Answer: {prefill}" if prefill else f"{turns}Answer:")
-
-    def document_ids(self, text: str) -> list[int]:
-        """The start of a document, for the model to continue."""
+        text = f"{turns}Answer: {prefill}" if prefill else f"{turns}Answer:"
         return [self._tokenizer.opening_id, *self._typed_tokens.encode_documents([text])[0].tolist()]
 
     def whole_reply(self, generated: str, prefill: str = "") -> str:
         """The reply from its start, with any reasoning in <think> tags."""
         if not self._chat:
             generated = generated.partition(_NEXT_QUESTION)[0]
-        return self._syntax.with_think_tags(self._reasoning_opening + prefill + generated)
+        reply = self._reasoning_opening + prefill + generated
+        return self._syntax.with_think_tags(reply.removeprefix(self._padding))

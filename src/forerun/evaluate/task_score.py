@@ -8,7 +8,7 @@ from typing import NamedTuple
 from forerun.data.chat.reasoning import THINK
 from forerun.data.readers.questions import Question
 from forerun.evaluate.intervals import confidence_interval
-from forerun.evaluate.labels import find_labels
+from forerun.evaluate.labels import find_labels, reject_other_labels
 from forerun.evaluate.prompts import Prompter
 from forerun.graders import Grade, Grader
 from forerun.inference.language_model import LanguageModel
@@ -100,7 +100,8 @@ class Examiner:
         self._listener.stage("Grading")
         texts = [text.removeprefix(STEP_BY_STEP_CUE) for text in texts]
         if self._grader.is_built_in:
-            return self._grader.grade(questions, texts)
+            grades = self._grader.grade(questions, texts)
+            return reject_other_labels(self.labels, questions, texts, grades) if self.labels else grades
         reply_ids = [ids.tolist() for ids in self._model.tokenizer.encode_documents(texts)]
         return self._grader.grade(questions, texts, reply_ids)
 
