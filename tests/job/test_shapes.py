@@ -60,6 +60,10 @@ def test_each_variant_becomes_its_class_and_reads_back(variant):
         ({"heads": 6}, "head_dim"),
         ({"global_every": 2}, "window"),
         ({"activation": "gelu_tanh"}, "exactly these options: model.activation"),
+        (
+            {"mixers": ["delta_net", "attention"]},
+            "For Qwen3_5ForCausalLM, also set model.zero_centered_norms = true, model.attention_gate = true",
+        ),
         (GEMMA | {"moe": EXPERTS}, "Gemma3ForCausalLM.*no experts"),
         (GEMMA | {"window": 9, "rope_scaling": YARN}, "rope_local_theta"),
         (PHI | {"rope_scaling": YARN}, "no rope_scaling but longrope"),

@@ -8,6 +8,7 @@ from forerun.arch.parameter_spec import BufferSpec, NormSpec, ParameterSpec
 from forerun.job.shape import Shape
 
 Axis = Literal["tp", "cp"]
+STATE_VALUE_BYTES = 4  # a recurrence's state is always in FP32
 
 
 def norm_spec(shape: Shape) -> NormSpec:

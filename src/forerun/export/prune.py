@@ -214,10 +214,10 @@ def _outer_tensors(decoder: Decoder, kept: list[int]) -> dict[str, Tensor]:
     tensors = {name: tensor for name, tensor in decoder.state_dict().items() if not name.startswith("layers.")}
     if embeddings := decoder.layer_embeddings:
         by_layer = (decoder.shape.layers, embeddings.dim)
-        tensors["layer_embeddings.table.weight"] = embeddings.table.weight.unflatten(1, by_layer)[:, kept].flatten(1)
-        tensors["layer_embeddings.projection.weight"] = embeddings.projection.weight.unflatten(0, by_layer)[
-            kept
-        ].flatten(0, 1)
+        kept_table = embeddings.table.weight.unflatten(1, by_layer)[:, kept]
+        kept_projection = embeddings.projection.weight.unflatten(0, by_layer)[kept]
+        tensors["layer_embeddings.table.weight"] = kept_table.flatten(1)
+        tensors["layer_embeddings.projection.weight"] = kept_projection.flatten(0, 1)
     return tensors
 
 

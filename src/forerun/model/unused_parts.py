@@ -15,13 +15,12 @@ import torch
 from forerun.arch.families import family_in
 from forerun.arch.families.base import Config
 from forerun.arch.families.config_keys import readable_quantization, without_quantization
+from forerun.arch.families.left_out import MTP_KEYS
 from forerun.arch.families.wrappers import is_unused_tensor, text_name_of, wrapped_name_of, wrapper_of
 from forerun.core.hub import PROCESSOR_FILES, fetch_processor_files, read_json_object, weights_folder
 from forerun.job.shape import Shape
 from forerun.model.tensor_files import SAFETENSORS_DTYPES, write_safetensors
 from forerun.model.weight_files import WeightFiles
-
-_PREDICTION_LAYER_KEYS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ class UnusedParts:
         family = family_in(self.config)
         keys = tuple(key for key in self.keys if not (text_name_of(key, True) or family.ignores_tensor(key, shape)))
         text = self.config["text_config"]
-        text = text | {key: 0 for key in _PREDICTION_LAYER_KEYS if key in text}
+        text = text | {key: 0 for key in MTP_KEYS if key in text}
         return replace(self, config=self.config | {"text_config": text}, keys=keys)
 
     def save(self, folder: Path) -> None:

@@ -10,11 +10,11 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from forerun.arch.families.checkpoint_layout import Size
 from forerun.arch.families.config_keys import Quantization
 from forerun.core.errors import InputError
 from forerun.core.hub import weight_files
 
-Size = tuple[int, ...]
 Slices = tuple[slice, ...]
 
 FLOAT_DTYPES = ("F64", "F32", "F16", "BF16")

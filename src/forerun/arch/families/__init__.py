@@ -17,6 +17,7 @@ from forerun.arch.families.phi import Phi3
 from forerun.arch.families.plan_only import PLAN_ONLY
 from forerun.arch.families.qwen import Dots1, Qwen2, Qwen3, Qwen3Moe
 from forerun.arch.families.qwen3_5 import Qwen35, Qwen35Moe
+from forerun.arch.families.refusals import why_not_exportable, why_only_planned
 from forerun.arch.families.smollm import SmolLM3
 from forerun.arch.families.wrappers import WRAPPERS, refuse_unknown_wrapper_keys, text_config_of
 from forerun.arch.layers import untrainable_features
@@ -55,42 +56,7 @@ def family_of(shape: Shape) -> Family:
         raise InputError(f"The model can be planned but not trained: it has {', '.join(features)}.")
     if family := next((family for family in FAMILIES if family.has_options_of(shape) and family.computes(shape)), None):
         return family
-    if shape.block_options:
-        raise InputError(f"The model could not be exported. {_why_not_these_options(shape)}")
-    what, fix = _why_no_family(shape)
-    raise InputError(f"No stock transformers class has {what}, so the model could not be exported. Set model.{fix}.")
-
-
-def _why_not_these_options(shape: Shape) -> str:
-    keys = ", ".join(f"model.{key}" for key in shape.block_options)
-    if near := next((family for family in FAMILIES if family.has_options_of(shape)), None):
-        return f"{near.class_name} is the transformers class with {keys}, and it needs {near.needs}."
-    return f"No class that Forerun exports has exactly these options: {keys}. docs/models.md lists those of each class."
-
-
-def _why_no_family(shape: Shape) -> tuple[str, str]:
-    if shape.qkv_bias or (moe := shape.moe) is None:
-        return "model.qkv_bias with QK norm or experts", "qkv_bias = false"
-    if moe.router == "sigmoid" and not shape.qk_norm:
-        needs = "which a shared expert, bias balancing and global layers need"
-        return f"a sigmoid router ({needs}) without QK norm", "qk_norm = true"
-    if moe.router == "sigmoid":
-        nearest = max(1, round(moe.shared_hidden / moe.expert_hidden)) * moe.expert_hidden
-        return "a shared width that is no multiple of expert_hidden", f"moe.shared_hidden = {nearest}"
-    features = {
-        "model.moe.shared_hidden": moe.shared_hidden,
-        'model.moe.balance = "bias"': moe.balance == "bias",
-        "global layers among windowed ones": shape.global_layers,
-    }
-    if feature := next((name for name, used in features.items() if used), None):
-        return f"a softmax router with {feature}", 'moe.router = "sigmoid"'
-    return "model.moe.dense_layers or normalize_top_k = false without QK norm", "qk_norm = true"
-
-
-def _why_only_planned(family: Family, shape: Shape) -> str:
-    features = untrainable_features(shape)
-    reason = f"it has {', '.join(features)}" if features else "Forerun cannot read or write its checkpoints"
-    return f"model_type = {family.model_type!r} can be planned but not trained: {reason}."
+    raise InputError(why_not_exportable(shape, FAMILIES))
 
 
 def config_of(shape: Shape) -> Config:
@@ -105,7 +71,7 @@ def shape_of(config: Config, origin: str, to_plan: bool = False) -> Shape:
         is_plan_only = any(family.model_type == text["model_type"] for family in PLAN_ONLY)
         family = family_named(text["model_type"], to_plan or is_plan_only)
         if is_plan_only and not to_plan:
-            raise InputError(_why_only_planned(family, family.read(text)))
+            raise InputError(why_only_planned(family, text))
         if not to_plan:
             readable_quantization(config)
         if family.trainable:

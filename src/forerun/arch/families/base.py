@@ -62,10 +62,14 @@ class Family:
     windows_every_layer = False  # whatever `layer_types` says
     always_has_shared_experts = False  # of width 0 if need be
 
+    @property
+    def fixed_options(self) -> Config:
+        return {key: value for key, value in self.block_options.items() if key in BlockOptions.model_fields}
+
     def has_options_of(self, shape: Shape) -> bool:
         """Whether the class has exactly the shape's block options, apart from those that its config can set."""
-        fixed = {key: value for key, value in self.block_options.items() if key in BlockOptions.model_fields}
-        return fixed == {key: value for key, value in shape.block_options.items() if key not in self.free_options}
+        others = {key: value for key, value in shape.block_options.items() if key not in self.free_options}
+        return others == self.fixed_options
 
     def computes(self, shape: Shape) -> bool:
         """Whether a shape with this class's block options can be exported as it. A family that only imports says no."""

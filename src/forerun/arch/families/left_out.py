@@ -4,11 +4,12 @@ from forerun.arch.families.base import Config
 from forerun.arch.families.config_keys import without_quantization
 from forerun.arch.families.wrappers import text_config_of, wrapper_of
 
-_MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+# Each states the number of layers for multi-token prediction.
+MTP_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 
 def mtp_layers_in(config: Config) -> int:
-    counts = map(text_config_of(config).get, _MTP_KEYS)
+    counts = map(text_config_of(config).get, MTP_KEYS)
     return next((count for count in counts if isinstance(count, int) and count > 0), 0)
 
 

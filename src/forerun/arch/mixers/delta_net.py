@@ -14,10 +14,8 @@ from forerun.arch.parameter_spec import (
     linear,
     replicated,
 )
-from forerun.arch.parts import Axis, Mixer
+from forerun.arch.parts import STATE_VALUE_BYTES, Axis, Mixer
 from forerun.job.shape import Shape
-
-_STATE_VALUE_BYTES = 4  # the recurrence's state is always in FP32
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,7 @@ class DeltaNetSpec(Mixer):
         return 2 * self.conv_channels + 3 * self.value_channels
 
     def cache_bytes(self, tokens: int, value_bytes: int) -> int:
-        return self.state_values * _STATE_VALUE_BYTES + (self.conv_width - 1) * self.conv_channels * value_bytes
+        return self.state_values * STATE_VALUE_BYTES + (self.conv_width - 1) * self.conv_channels * value_bytes
 
     @property
     def tp_groups(self) -> int:

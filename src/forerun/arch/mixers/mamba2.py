@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from forerun.arch.parameter_spec import INPUTS, OUTPUTS, NormSpec, ParameterSpec, linear, replicated
-from forerun.arch.parts import Mixer
+from forerun.arch.parts import STATE_VALUE_BYTES, Mixer
 from forerun.job.shape import Shape
 
-_STATE_VALUE_BYTES = 4
 _DEFAULT_EXPANSION = 2  # of the model's width, by all heads together
 
 
@@ -64,7 +63,7 @@ class Mamba2Spec(Mixer):
         return 3 * self.channels + self.conv_channels + self.heads
 
     def cache_bytes(self, tokens: int, value_bytes: int) -> int:
-        state_bytes = self.channels * self.state_dim * _STATE_VALUE_BYTES
+        state_bytes = self.channels * self.state_dim * STATE_VALUE_BYTES
         return state_bytes + (self.conv_width - 1) * self.conv_channels * value_bytes
 
     @property

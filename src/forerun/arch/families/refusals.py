@@ -1,0 +1,63 @@
+"""Why a model cannot be trained or exported, and which keys would change that."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+
+from forerun.arch.families.base import Config, Family
+from forerun.arch.layers import untrainable_features
+from forerun.job.shape import Shape
+
+
+def why_only_planned(family: Family, config: Config) -> str:
+    reason = "Forerun cannot read or write its checkpoints"
+    with suppress(KeyError):  # adding the missing key would not make it trainable
+        if features := untrainable_features(family.read(config)):
+            reason = f"it has {', '.join(features)}"
+    return f"model_type = {family.model_type!r} can be planned but not trained: {reason}."
+
+
+def why_not_exportable(shape: Shape, families: Sequence[Family]) -> str:
+    if shape.block_options:
+        return f"The model could not be exported. {_why_not_these_options(shape, families)}"
+    what, fix = _why_no_family(shape)
+    return f"No stock transformers class has {what}, so the model could not be exported. Set model.{fix}."
+
+
+def _why_not_these_options(shape: Shape, families: Sequence[Family]) -> str:
+    keys = ", ".join(f"model.{key}" for key in shape.block_options)
+    if near := next((family for family in families if family.has_options_of(shape)), None):
+        return f"{near.class_name} is the transformers class with {keys}, and it needs {near.needs}."
+    problem = f"No class that Forerun exports has exactly these options: {keys}."
+    additions = {family.class_name: added for family in families if (added := _options_to_add(shape, family))}
+    if not additions:
+        return f"{problem} docs/models.md lists those of each class."
+    nearest = min(additions, key=lambda name: len(additions[name]))
+    settings = ", ".join(f"model.{key} = {json.dumps(value)}" for key, value in additions[nearest].items())
+    return f"{problem} For {nearest}, also set {settings}."
+
+
+def _options_to_add(shape: Shape, family: Family) -> Config:
+    """Those with which the family would compute the shape, if it lacks nothing else."""
+    missing = {key: value for key, value in family.fixed_options.items() if key not in shape.block_options}
+    completed = shape.model_copy(update=missing)
+    return missing if family.has_options_of(completed) and family.computes(completed) else {}
+
+
+def _why_no_family(shape: Shape) -> tuple[str, str]:
+    if shape.qkv_bias or (moe := shape.moe) is None:
+        return "model.qkv_bias with QK norm or experts", "qkv_bias = false"
+    if moe.router == "sigmoid" and not shape.qk_norm:
+        needs = "which a shared expert, bias balancing and global layers need"
+        return f"a sigmoid router ({needs}) without QK norm", "qk_norm = true"
+    if moe.router == "sigmoid":
+        nearest = max(1, round(moe.shared_hidden / moe.expert_hidden)) * moe.expert_hidden
+        return "a shared width that is no multiple of expert_hidden", f"moe.shared_hidden = {nearest}"
+    features = {
+        "model.moe.shared_hidden": moe.shared_hidden,
+        'model.moe.balance = "bias"': moe.balance == "bias",
+        "global layers among windowed ones": shape.global_layers,
+    }
+    if feature := next((name for name, used in features.items() if used), None):
+        return f"a softmax router with {feature}", 'moe.router = "sigmoid"'
+    return "model.moe.dense_layers or normalize_top_k = false without QK norm", "qk_norm = true"
