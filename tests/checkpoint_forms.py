@@ -8,8 +8,10 @@ from helpers import (
     EXPERTS,
     GEMMA_4_EDGE,
     GEMMA_4_EXPERTS,
+    GPT_OSS,
     LATENT,
     LFM2,
+    OLMO,
     OPTION_VARIANTS,
     QWEN_3_5,
     QWEN_3_5_EXPERTS,
@@ -24,8 +26,7 @@ from forerun.arch.families import config_of
 
 SHAPES = VARIANTS | OPTION_VARIANTS
 SHAPES |= {"gemma4 edge": GEMMA_4_EDGE, "gemma4 experts": GEMMA_4_EXPERTS}
-SHAPES["gpt_oss"] = {"qk_norm": False, "biases": True, "attention_sinks": True, "activation": "clamped_silu"}
-SHAPES["gpt_oss"] |= {"window": 9, "global_every": 2, "moe": EXPERTS | {"router": "softmax", "expert_hidden": 64}}
+SHAPES["gpt_oss"] = GPT_OSS | {"window": 9, "global_every": 2, "moe": GPT_OSS["moe"] | {"expert_hidden": 64}}
 SHAPES["deepseek_v3"] = LATENT | {"qk_norm": False, "layers": 3, "kv_heads": 4}
 SHAPES["deepseek_v3"]["moe"] = EXPERTS | {
     "experts": 8,
@@ -36,6 +37,7 @@ SHAPES["deepseek_v3"]["moe"] = EXPERTS | {
 }
 SHAPES["lfm2"] = LFM2
 SHAPES["ministral3"] = {"qk_norm": False, "rope_scaling": YARN, "query_scale_beta": 0.1}
+SHAPES["olmo3"] = OLMO | {"window": 9, "global_every": 2}
 SHAPES["qwen3_5"] = QWEN_3_5 | {"layers": 3, "tied": True}
 SHAPES["qwen3_5_moe"] = QWEN_3_5_EXPERTS | {"layers": 3}
 

@@ -3,6 +3,8 @@
 import json
 import multiprocessing
 import random
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -55,6 +57,8 @@ QWEN_3_5 = {"zero_centered_norms": True, "attention_gate": True, "rope_fraction"
 QWEN_3_5 |= {"mixers": ["delta_net", "attention"]}
 QWEN_3_5 |= {"delta_net": {"key_heads": 2, "value_heads": 4, "key_dim": 8, "value_dim": 8}}
 QWEN_3_5_EXPERTS = QWEN_3_5 | {"moe": EXPERTS | {"shared_hidden": 48, "shared_gate": True, "router": "softmax"}}
+GPT_OSS = {"qk_norm": False, "biases": True, "attention_sinks": True, "activation": "clamped_silu"}
+GPT_OSS |= {"moe": EXPERTS | {"router": "softmax"}}
 LFM2 = {"mixers": ["short_convolution", "attention"], "tied": True}
 PHI = {"qk_norm": False, "fused_projections": True}
 OLMO = {"norm_placement": "post", "qk_norm_across_heads": True}
@@ -157,6 +161,11 @@ def made_up_documents(count=120, seed=0):
 
 def write_documents(path, documents):
     path.write_text("".join(json.dumps({"text": document}) + "\n" for document in documents), encoding="utf-8")
+
+
+def published_template(name):
+    """TRL ships them. Importing it would take seconds."""
+    return (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 def metrics_of(run):

@@ -1,12 +1,12 @@
 """What is learnt under each kind of chat template, and the special tokens, against transformers."""
 
 import json
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 import tokenizers
 from data.texts import documents, write
+from helpers import published_template
 
 from forerun.data import SequenceSampler, Tokenizer
 from forerun.data.chat.messages import messages_of
@@ -164,9 +164,8 @@ PUBLISHED = {
 def test_published_templates_ask_as_transformers_does(tmp_path, name):
     from transformers import AutoTokenizer
 
-    path = Path(find_spec("trl").origin).with_name("chat_templates") / f"{name}.jinja"
     end, special, takes_system, takes_tools = PUBLISHED[name]
-    chat = ChatTokenizer(saved_tokenizer(tmp_path, path.read_text(encoding="utf-8"), special, end))
+    chat = ChatTokenizer(saved_tokenizer(tmp_path, published_template(name), special, end))
     chat.tokenizer.save(tmp_path)
     theirs, stop = AutoTokenizer.from_pretrained(tmp_path), chat.tokenizer.decode(chat.tokenizer.stop_ids[-1:])
     system = [said("system", "Be brief.")] * takes_system

@@ -1,9 +1,18 @@
 """gpt-oss and OLMoE against transformers, from configs as their makers write them."""
 
+import json
+
 import pytest
 import torch
-from family_checks import assert_cache_changes_nothing, assert_documents_stay_apart, saved_by_transformers, their_config
+from family_checks import (
+    assert_cache_changes_nothing,
+    assert_documents_stay_apart,
+    assert_family_agrees_with_transformers,
+    saved_by_transformers,
+    their_config,
+)
 from helpers import EXPERTS, tiny_model, tiny_shape
+from helpers import GPT_OSS as OUR_GPT_OSS
 from test_families import sizes
 from test_transformers import TOKENS, assert_same_logits, export, imported
 from transformers import AutoModelForCausalLM
@@ -38,8 +47,6 @@ NARROW = {
     "gpt-oss by its class's defaults": {key: value for key, value in NARROW_GPT_OSS.items() if "rope" not in key},
     "olmoe": OLMOE | sizes(2, 32, 4, 4, 24, vocab_size=300, num_experts=12, eos_token_id=2, pad_token_id=None),
 }
-OUR_GPT_OSS = {"qk_norm": False, "biases": True, "attention_sinks": True, "activation": "clamped_silu"}
-OUR_GPT_OSS["moe"] = EXPERTS | {"router": "softmax"}
 OUR_OLMOE = {"qk_norm_across_heads": True, "moe": EXPERTS}
 
 
@@ -88,6 +95,13 @@ def test_logits_in_both_directions_every_gradient_packing_and_the_cache(name, tm
     assert imported(out).shape == ours.shape
     assert_documents_stay_apart(ours)
     assert_cache_changes_nothing(ours)
+
+
+def test_the_published_config_narrowed_agrees_with_transformers(shared, tmp_path):
+    config = json.loads((shared / "models/current/gpt-oss-20b.json").read_text())
+    del config["quantization_config"]
+    config |= sizes(2, 32, 4, 2, 24, vocab_size=300, sliding_window=20, layer_types=ALTERNATING, pad_token_id=None)
+    assert_family_agrees_with_transformers(config, tmp_path)
 
 
 @pytest.mark.parametrize("keys", [OUR_GPT_OSS, OUR_GPT_OSS | {"window": 9, "tied": True}, OUR_OLMOE])

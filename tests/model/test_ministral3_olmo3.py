@@ -63,6 +63,12 @@ def test_devstral_narrowed_agrees_with_transformers_in_its_wrapper(devstral, tmp
     assert_same_logits(imported(tmp_path), theirs, TOKENS)
 
 
+def test_devstrals_text_model_narrowed_agrees_with_transformers(devstral, tmp_path):
+    text = devstral["text_config"] | SMALL
+    text["rope_parameters"]["original_max_position_embeddings"] = 16
+    assert_family_agrees_with_transformers(text, tmp_path)
+
+
 def test_the_devstral_preset_is_the_published_model(devstral):
     shape = shape_of(devstral, "config.json")
     assert preset("devstral-small-2-24b", shape) == shape

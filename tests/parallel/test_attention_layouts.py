@@ -2,22 +2,16 @@
 
 import pytest
 import worlds
-from helpers import LATENT, YARN
+from helpers import GPT_OSS, LATENT, YARN
 from worlds import ODD, assert_equals_one_process
 
 from forerun.job.lora_spec import LoraSpec
 
 EXPERTS = {"experts": 4, "top_k": 2, "expert_hidden": 12}
 SHALLOW = ODD | {"layers": 2, "qk_norm": False}
-GPT_OSS = {
-    "biases": True,
-    "attention_sinks": True,
-    "activation": "clamped_silu",
-    "moe": EXPERTS | {"router": "softmax"},
-}
 MODELS = {
     "latent": SHALLOW | LATENT | {"head_dim": 10, "moe": EXPERTS | {"dense_layers": 1}},
-    "sinks": SHALLOW | GPT_OSS | {"window": 7, "global_every": 2},
+    "sinks": SHALLOW | GPT_OSS | {"window": 7, "global_every": 2, "moe": EXPERTS | {"router": "softmax"}},
     "scaled queries": SHALLOW | {"query_scale_beta": 0.5, "rope_scaling": YARN | {"original_context": 4}},
 }
 CASES = [

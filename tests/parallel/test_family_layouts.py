@@ -2,13 +2,12 @@
 
 import pytest
 import worlds
-from helpers import GEMMA, GEMMA_LOCAL, LATENT, LINEAR_ROPE, LONGROPE, OLMO, PHI_MINI, QWEN_3_5, YARN
+from helpers import GEMMA, GEMMA_LOCAL, GPT_OSS, LATENT, LFM2, LINEAR_ROPE, LONGROPE, OLMO, PHI_MINI, QWEN_3_5, YARN
 from worlds import ODD, assert_equals_one_process
 
 from forerun.job.lora_spec import LoraSpec
 
 EXPERTS = {"experts": 4, "top_k": 2, "expert_hidden": 13, "router": "softmax"}
-GPT_OSS = {"qk_norm": False, "biases": True, "attention_sinks": True, "activation": "clamped_silu"}
 GROUPED = {"experts": 8, "router": "sigmoid", "groups": 4, "top_groups": 2, "routed_scale": 2.5}
 DEEPSEEK_EXPERTS = EXPERTS | GROUPED | {"shared_hidden": 13, "dense_layers": 1}
 MODELS = {
@@ -18,6 +17,7 @@ MODELS = {
     "gpt-oss": ODD | GPT_OSS | {"window": 7, "global_every": 2, "rope_scaling": YARN, "moe": EXPERTS},
     "ministral3": ODD | {"qk_norm": False, "query_scale_beta": 0.5, "rope_scaling": YARN | {"original_context": 4}},
     "olmo3": ODD | OLMO | {"window": 7, "global_every": 3, "rope_local_theta": 1e4, "rope_scaling": YARN},
+    "lfm2": ODD | LFM2 | {"tied": False},
     "gemma": ODD | GEMMA | GEMMA_LOCAL | {"tied": True, "query_pre_attn_scalar": 9, "rope_scaling": LINEAR_ROPE},
     "phi": ODD | PHI_MINI | {"hidden": 32, "head_dim": 8, "rope_scaling": LONGROPE | {"original_context": 16}},
     "olmo": ODD | OLMO,
@@ -31,6 +31,7 @@ CASES = [
     ("smollm", {"cp": 2, "pp": 2}),
     ("qwen3.5", {"dp": 2, "pp": 2, "sharding": "full", "recompute": "full"}),
     ("qwen3.5 moe", {"dp": 2, "ep": 2, "sharding": "zero1", "offload": "all"}),
+    ("lfm2", {"dp": 2, "pp": 2, "sharding": "full", "recompute": "full"}),
     ("deepseek", {"dp": 2, "ep": 2, "pp": 2, "sharding": "zero2"}),
     ("gpt-oss", {"dp": 4, "ep": 2, "sharding": "full", "recompute": "full"}),
     ("ministral3", {"tp": 2, "offload": "optimizer"}),

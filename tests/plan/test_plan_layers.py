@@ -212,6 +212,35 @@ def test_the_planner_never_chooses_an_axis_that_forerun_lacks():
     assert own["tp"] * own["cp"] == 1 < other["tp"] * other["cp"]
 
 
+# Each with what is in the way of tensor parallelism, and of context parallelism.
+UNBUILT_AXES = {
+    "qwen3.5-35b-a3b": ("Gated DeltaNet", "Gated DeltaNet"),
+    "lfm2-350m": ("convolution", "convolution"),
+    "gemma-4-e2b": ("shared keys and values", "shared keys and values"),
+    "gemma-4-26b-a4b": ("norms on the experts' outputs", None),
+    "gpt-oss-20b": ("attention sinks", None),
+    "glm-4.7-flash": (None, None),
+    "ministral-3-8b": (None, None),
+    "olmo-3-7b": (None, None),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("like", UNBUILT_AXES)
+def test_each_family_is_planned_only_with_the_axes_that_it_has(like):
+    one_sequence = {"model": {"like": like, "layers": 12}, "train": {"global_batch": 1, "seq_len": 16_384}}
+    job = overlay(HYBRID, one_sequence | {"cluster": {"gpus": 2}})
+    chosen = plan_of(job, trainer="forerun").layout
+    for axis, part in zip(("tp", "cp"), UNBUILT_AXES[like], strict=True):
+        layout = FIXED_LAYOUT | {axis: 2}
+        if part is None:
+            assert plan_of(job, trainer="forerun", layout=layout).layout[axis] == 2
+            continue
+        assert chosen[axis] == 1
+        with pytest.raises(InputError, match=f"layout.{axis} = 2 .* parallelism for a model with .*{part}"):
+            plan_of(job, trainer="forerun", layout=layout)
+
+
 def test_lora_on_a_layer_that_is_only_planned_is_refused_by_its_name():
     with pytest.raises(InputError, match="cannot train a model with Mamba-2, and plans LoRA"):
         plan_of(CUSTOM, model={"mixers": ["mamba2"]}, lora={"rank": 8})

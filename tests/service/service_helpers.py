@@ -5,8 +5,6 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 import torch
@@ -74,11 +72,6 @@ def assert_begin_alike(texts, expected):
 def write_lines(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
     return path
-
-
-def published_template(name):
-    """TRL ships them. Importing it would take seconds."""
-    return (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 def forerun(*arguments, stdin=None):

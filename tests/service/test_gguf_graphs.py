@@ -11,6 +11,7 @@ from helpers import (
     GEMMA_4,
     GEMMA_4_EDGE,
     GEMMA_4_EXPERTS,
+    GPT_OSS,
     LATENT,
     LFM2,
     LINEAR_ROPE,
@@ -34,8 +35,6 @@ from forerun.export.gguf.settings import graph_of
 from forerun.inference.adapters.llama_cpp import LlamaCppAdapter
 from forerun.inference.engine import run_engine
 
-GPT_OSS = {"qk_norm": False, "biases": True, "attention_sinks": True, "activation": "clamped_silu"}
-GPT_OSS |= {"moe": EXPERTS | {"router": "softmax"}}
 GROUPED = EXPERTS | {"experts": 8, "groups": 4, "top_groups": 2, "routed_scale": 2.5}
 GROUPED |= {"shared_hidden": 32, "dense_layers": 1}
 MINISTRAL = {"qk_norm": False, "query_scale_beta": 0.5}

@@ -9,8 +9,8 @@ import gguf
 import pytest
 import sentencepiece
 import tokenizers
-from helpers import GEMMA_4, Heard, made_up_documents
-from service_helpers import llama_cpp, needs_llama_cpp, published_template, save_tiny_model
+from helpers import GEMMA_4, Heard, made_up_documents, published_template
+from service_helpers import llama_cpp, needs_llama_cpp, save_tiny_model
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN35

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import gguf
 import pytest
-from helpers import Heard
-from service_helpers import forerun, own_tokenizer, published_template, save_tiny_model
+from helpers import Heard, published_template
+from service_helpers import forerun, own_tokenizer, save_tiny_model
 from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
 
