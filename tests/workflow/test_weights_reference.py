@@ -224,17 +224,6 @@ def test_a_refused_download_says_what_to_do(job, monkeypatch, kind, message):
 
 
 @pytest.mark.slow
-def test_an_adapter_given_as_weights_is_named(base):
-    workflow.train(job_on("base"), out="run")
-    shutil.copytree("run/adapter", "adapter")
-    for command in (workflow.plan, workflow.train):
-        with pytest.raises(workflow.InputError, match=r"is a LoRA adapter.*run's model: .*run/model$"):
-            command(job_on("run/adapter"))
-        with pytest.raises(workflow.InputError, match=r"is a LoRA adapter.*merge_and_unload"):
-            command(job_on("adapter"))
-
-
-@pytest.mark.slow
 def test_a_sweep_runs_a_variant_again_when_its_weights_change_but_not_when_they_move(base, monkeypatch):
     def sweep():
         rows = workflow.sweep(job_on("a"), ["model.weights=a,b"], "sweep", seeds=1)["runs"]

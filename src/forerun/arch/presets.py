@@ -8,9 +8,11 @@ from itertools import accumulate
 from pathlib import Path
 
 from forerun.arch.families import shape_of
+from forerun.arch.peft_layout import read_peft_layout
 from forerun.arch.resizing import set_layers
 from forerun.core.errors import InputError
-from forerun.core.hub import LORA_RECORD, config_file, is_lora_model, is_run, read_json_object, run_without_export
+from forerun.core.hub import LORA_RECORD, is_lora_model, is_run, read_json_object, run_without_export
+from forerun.core.peft_folder import config_file, find_peft_folder
 from forerun.job.load import Table, differences, overlay, validate_job
 from forerun.job.schema import ModelSpec
 from forerun.job.shape import Shape, complete_shape
@@ -50,7 +52,7 @@ def _key(name: str) -> str:
 
 
 def published_shape(name: str, to_plan: bool = False) -> Shape:
-    """The shape in a config.json, a model's folder, a hub id, a run or RUN@STEP."""
+    """The shape in a config.json, a model's folder, a hub id, an adapter, a run or RUN@STEP."""
     if run := run_without_export(name):
         identity = run / "run.json"
         model = read_json_object(identity).get("job", {}).get("model")
@@ -62,6 +64,8 @@ def published_shape(name: str, to_plan: bool = False) -> Shape:
         stored = read_json_object(folder / LORA_RECORD).get("shape", {})
         model = {key: value for key, value in stored.items() if key != "lora" and value is not None}
         return complete_shape(validate_job({"model": model}, str(folder / LORA_RECORD)).model)
+    if adapter := find_peft_folder(name):
+        return read_peft_layout(adapter, to_plan).shape
     path = Path(name) if Path(name).is_file() else config_file(name)
     config = read_json_object(path)
     return shape_of(config, str(path), to_plan)

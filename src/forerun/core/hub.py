@@ -137,25 +137,6 @@ def linked_base_of(folder: Path) -> Path | None:
     return next(folder.glob(pattern), None) if is_lora_model(folder) else None
 
 
-def config_file(name: str) -> Path:
-    """The config.json of a whole model."""
-    folder = model_folder(name, ["config.json", ADAPTER_CONFIG])
-    refuse_adapter(folder, name)
-    return folder / "config.json"
-
-
-def refuse_adapter(folder: Path, name: str) -> None:
-    if not (folder / ADAPTER_CONFIG).is_file() or (folder / "config.json").is_file() or is_lora_model(folder):
-        return
-    run = folder.absolute().parent
-    if is_run(run):
-        raise InputError(f"{name} is a LoRA adapter, not a whole model. Give the run's model: {run / 'model'}")
-    raise InputError(
-        f"{name} is a LoRA adapter, not a whole model. Merge it into its base with PEFT's merge_and_unload, save the "
-        "result and its tokenizer with save_pretrained, and give that folder."
-    )
-
-
 def weights_folder(name: str) -> Path:
     return model_folder(name, ["config.json", "model*.safetensors", WEIGHT_INDEX])
 

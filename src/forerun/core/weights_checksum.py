@@ -12,7 +12,7 @@ import xxhash
 
 from forerun.core.errors import InputError
 from forerun.core.files import hash_file
-from forerun.core.hub import ADAPTER_WEIGHTS, is_lora_model, weight_files, weights_folder
+from forerun.core.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_lora_model, weight_files, weights_folder
 
 BLANK_CHECKSUM = {"forerun_xxh3_128": "0" * 32}
 _CHECKSUM = re.compile(rb'"forerun_xxh3_128": "([0-9a-f]{32})"')
@@ -41,7 +41,8 @@ def has_checksum(path: Path) -> bool:
 
 def exported_weights_file(folder: Path) -> Path:
     """The file in which Forerun writes a model's trained weights."""
-    return folder / (ADAPTER_WEIGHTS if is_lora_model(folder) else "model.safetensors")
+    is_adapter = is_lora_model(folder) or ((folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists())
+    return folder / (ADAPTER_WEIGHTS if is_adapter else "model.safetensors")
 
 
 def is_damaged(folder: Path) -> bool:

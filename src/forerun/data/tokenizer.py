@@ -16,7 +16,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from forerun.core.errors import InputError
 from forerun.core.files import write_atomically
-from forerun.core.hub import model_folder, read_json_object, run_without_export
+from forerun.core.hub import read_json_object, run_without_export
+from forerun.core.peft_folder import find_tokenizer_files
 from forerun.data.chat.template import ChatTemplate, default_template
 from forerun.data.text_encoder import QWEN2_WORDS, TextEncoder
 from forerun.data.tokenizer_classes import ForcedClass
@@ -61,20 +62,23 @@ class Tokenizer:
 
     @classmethod
     def open(cls, name: str) -> Self:
-        """Load from a Hugging Face folder, a tokenizer.json, a hub id, a run or RUN@STEP."""
+        """Load from a Hugging Face folder, a tokenizer.json, a hub id, an adapter, a run or RUN@STEP."""
         if run := run_without_export(name):
             name = str(run / "tokenizer")
         path = Path(name)
         if not path.is_file():
-            path = model_folder(name, ["tokenizer.json", *_SETTINGS_FILES, *_CARRIED_FILES]) / "tokenizer.json"
-        if not path.is_file():
-            raise InputError(f"{name} has no tokenizer.json. Set data.tokenizer to a folder or hub id that has one.")
+            beside = find_tokenizer_files(name, ["tokenizer.json", *_SETTINGS_FILES, *_CARRIED_FILES])
+            if "tokenizer.json" not in beside:
+                raise InputError(
+                    f"{name} has no tokenizer.json. Set data.tokenizer to a folder or hub id that has one."
+                )
+            path = beside["tokenizer.json"]
+        else:  # neighbouring config files apply only to the folder's own tokenizer.json
+            beside = {file.name: file for file in path.parent.iterdir()} if path.name == "tokenizer.json" else {}
         try:
             backend = tokenizers.Tokenizer.from_buffer(path.read_bytes())
         except Exception as error:  # the library raises nothing narrower
             raise InputError(f"{path} is not a tokenizer that the tokenizers library reads: {error}.") from error
-        # Neighbouring config files apply only to the folder's own tokenizer.json.
-        beside = {file.name: file for file in path.parent.iterdir()} if path.name == "tokenizer.json" else {}
         config, special, model, generation = (
             read_json_object(beside[file]) if file in beside else {} for file in _SETTINGS_FILES
         )

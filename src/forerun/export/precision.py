@@ -16,6 +16,7 @@ from forerun.core.hub import is_run, local_folder, split_run_name
 from forerun.core.weights_checksum import fingerprint_weights
 from forerun.inference.stored_model import StoredModel
 from forerun.model.hf import PretrainedWeights
+from forerun.model.lora import Read
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
 from forerun.runs.weights_reference import find_location
@@ -36,12 +37,12 @@ def choose_precision(
 ) -> Precision:
     """`loss_rise` measures what rounding costs, in nats, and is needed only if the starting weights are gone."""
     dtype = asked or ("bf16" if model.source_dtype == "BF16" else "fp32")
-    if dtype == "fp32" or run is None or not run.identity().weights:
+    if dtype == "fp32" or not (model.read_base or (run and run.identity().weights)):
         return Precision(dtype)
     listener.stage("Measuring what BF16 keeps of the fine-tune")
-    if start := _starting_weights(run, model):
+    if start := model.read_base or (run and _starting_weights(run, model)):
         kept = _share_of_update_kept(model, start)
-    elif (gain_nats := _validation_gain(run)) > 0:
+    elif run and (gain_nats := _validation_gain(run)) > 0:
         kept = 1 - loss_rise() / gain_nats
     else:
         listener.say(
@@ -58,7 +59,7 @@ def choose_precision(
     return Precision(dtype, kept)
 
 
-def _starting_weights(run: RunFolder, model: StoredModel) -> PretrainedWeights | None:
+def _starting_weights(run: RunFolder, model: StoredModel) -> Read | None:
     """The weights at the start of a chain of runs, if they are on this machine and have not changed."""
     with suppress(InputError, OSError):
         for _ in range(_MAX_CHAIN_LENGTH):
@@ -71,15 +72,15 @@ def _starting_weights(run: RunFolder, model: StoredModel) -> PretrainedWeights |
                 continue
             folder = local_folder(find_location(run, reference))
             is_unchanged = folder and fingerprint_weights(str(folder)) == reference.fingerprint
-            return PretrainedWeights(model.shape, folder) if folder and is_unchanged else None
+            return PretrainedWeights(model.shape, folder).whole if folder and is_unchanged else None
     return None
 
 
-def _share_of_update_kept(model: StoredModel, start: PretrainedWeights) -> float:
+def _share_of_update_kept(model: StoredModel, read_start: Read) -> float:
     """Project the change in the weights after rounding on the change before it."""
     kept, whole = 0.0, 0.0
     for name, size in tensor_sizes(model.shape).items():
-        chunks = (tensor.flatten().split(_CHUNK_VALUES) for tensor in (model.read(name, size), start.whole(name, size)))
+        chunks = (tensor.flatten().split(_CHUNK_VALUES) for tensor in (model.read(name, size), read_start(name, size)))
         for trained, initial in zip(*chunks, strict=True):
             update = trained - initial
             kept += float((trained.bfloat16() - initial) @ update)

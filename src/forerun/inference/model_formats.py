@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from forerun.core.errors import InputError
 from forerun.core.files import check_utf8
-from forerun.core.hub import read_json_object, refuse_adapter, run_and_step
+from forerun.core.hub import ADAPTER_CONFIG, is_lora_model, read_json_object, run_and_step
+from forerun.core.peft_folder import find_peft_folder
 from forerun.core.weights_checksum import checked_weights
 from forerun.runs.checkpoints import check_checkpoint, last_whole_checkpoint, newest_checkpoint_step
 from forerun.runs.folder import RunFolder
@@ -23,7 +24,7 @@ class Checkpoint(NamedTuple):
 
 
 def newest_weights(name: str, listener: Listener) -> Checkpoint | str:
-    """Return a verified checkpoint, or else the name of a Hugging Face folder or hub model."""
+    """Return a verified checkpoint, or else the name of a Hugging Face folder, an adapter or a hub model."""
     check_utf8(name)
     if named := run_and_step(name):
         check_checkpoint(run := RunFolder(named[0]), named[1])
@@ -31,7 +32,7 @@ def newest_weights(name: str, listener: Listener) -> Checkpoint | str:
     if Path(name).is_file():
         raise InputError(f"{name} is not a model. Give a run folder, a Hugging Face folder, a GGUF file or a hub id.")
     if not (run := RunFolder(Path(name))).exists():
-        refuse_adapter(Path(name), name)
+        _report_adapter(name, listener)
         checked_weights(Path(name))
         return name
     exported_step = run.identity().exported_step if run.model.exists() else None
@@ -42,6 +43,22 @@ def newest_weights(name: str, listener: Listener) -> Checkpoint | str:
     if not run.model.exists():
         raise InputError(f"{name} has no checkpoint yet. Run `forerun train {name}` to resume it.")
     return str(checked_weights(run.model))
+
+
+def _report_adapter(name: str, listener: Listener) -> None:
+    adapter = find_peft_folder(name)
+    if adapter and adapter.has_4_bit_base:
+        listener.say(f"{name} was trained on {adapter.named_base}. Its 16-bit original is used: {adapter.find_base()}.")
+    elif not adapter and Path(name, ADAPTER_CONFIG).is_file() and not is_lora_model(Path(name)):
+        listener.say(
+            f"{name} holds a whole model and an adapter. The model is taken to be merged already: to apply the "
+            "adapter, give it a folder of its own."
+        )
+
+
+def is_adapter(name: str) -> bool:
+    """Whether a folder or hub model is an adapter, which must be merged into its base as it is read."""
+    return is_lora_model(Path(name)) or find_peft_folder(name) is not None
 
 
 def is_gguf(name: str | Path) -> bool:

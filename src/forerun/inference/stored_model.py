@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from forerun.arch.parameters import parameter_specs, tensor_sizes
+from forerun.arch.peft_layout import read_peft_layout
 from forerun.arch.presets import published_shape
 from forerun.arch.sharding import Box
 from forerun.core.errors import InputError
 from forerun.core.hub import is_lora_model, weights_folder
+from forerun.core.peft_folder import PeftFolder, find_peft_folder
 from forerun.data import Tokenizer
 from forerun.inference.model_formats import Checkpoint, newest_weights
 from forerun.job.shape import Shape, complete_shape
@@ -21,6 +23,7 @@ from forerun.model.decoder import Decoder, empty_decoder
 from forerun.model.hf import PretrainedWeights, export_weights
 from forerun.model.lora import Read, merged
 from forerun.model.peft_adapter import read_adapter
+from forerun.model.peft_merge import AdaptedWeights
 from forerun.model.tensor_files import Part, Parts, StoredParts, whole_parts
 from forerun.model.unused_parts import UnusedParts
 from forerun.runs.checkpoints import checkpoint_folder
@@ -40,6 +43,7 @@ class StoredModel:
     load: Callable[[Parts], None]  # fills in whole tensors, converting them to the type of each destination
     source_dtype: str | None = None  # as safetensors names it
     unused: UnusedParts | None = None
+    read_base: Read | None = None  # of a PEFT adapter: the weights without it
 
     @property
     def params(self) -> int:
@@ -123,7 +127,7 @@ class _LazyTensors(Mapping[str, Tensor]):
 
 
 def find_unquantized(name: str, listener: Listener) -> StoredModel:
-    """A run folder's newest weights, RUN@STEP, a Hugging Face folder or a hub model."""
+    """A run folder's newest weights, RUN@STEP, a Hugging Face folder, an adapter or a hub model."""
     return open_found(newest_weights(name, listener))
 
 
@@ -131,6 +135,8 @@ def open_found(found: Checkpoint | str) -> StoredModel:
     """`found` is what `newest_weights` returned."""
     if isinstance(found, Checkpoint):
         return find_checkpoint(found)
+    if adapter := find_peft_folder(found):
+        return _open_peft_adapter(adapter)
     shape = published_shape(found)
     folder = weights_folder(found)
     if is_lora_model(folder):
@@ -143,12 +149,27 @@ def open_found(found: Checkpoint | str) -> StoredModel:
         load = PretrainedWeights(shape, folder).load
         dtype = source_dtype(folder)
         unused = UnusedParts.find(found, shape)
-    tokenizer = Tokenizer.open(found)
+    tokenizer = _open_tokenizer(found, shape)
     if (run := run_of_model(folder)) and tokenizer.fingerprint != run.identity().tokenizer_fingerprint:
         raise InputError(f"{found}/tokenizer.json is not the run's tokenizer. Copy it again from {run.tokenizer}.")
-    if tokenizer.vocab_size > shape.vocab:
-        raise InputError(f"{found}: the tokenizer has {tokenizer.vocab_size} tokens, the model {shape.vocab}.")
     return StoredModel(shape, tokenizer, load, dtype, unused)
+
+
+def _open_tokenizer(name: str, shape: Shape) -> Tokenizer:
+    tokenizer = Tokenizer.open(name)
+    if tokenizer.vocab_size > shape.vocab:
+        raise InputError(f"{name}: the tokenizer has {tokenizer.vocab_size} tokens, the model {shape.vocab}.")
+    return tokenizer
+
+
+def _open_peft_adapter(adapter: PeftFolder) -> StoredModel:
+    layout = read_peft_layout(adapter)
+    tokenizer = _open_tokenizer(adapter.name, layout.shape)
+    weights = AdaptedWeights(layout)
+    dtype = source_dtype(weights.base_folder)
+    return StoredModel(
+        layout.shape, tokenizer, _loading(weights.whole), dtype, weights.unused_parts(), weights.unadapted
+    )
 
 
 def find_checkpoint(checkpoint: Checkpoint) -> StoredModel:
@@ -171,8 +192,10 @@ def find_unused_parts(run: RunFolder, shape: Shape) -> UnusedParts | None:
 
 def _merging(shape: Shape, base: Path, read_adapters: Read) -> Callable[[Parts], None]:
     """A LoRA run stores only the adapters, which are added to the weights that it started from."""
-    read = merged(shape, PretrainedWeights(shape, base).whole, read_adapters)
+    return _loading(merged(shape, PretrainedWeights(shape, base).whole, read_adapters))
 
+
+def _loading(read: Read) -> Callable[[Parts], None]:
     @torch.no_grad()
     def load(parts: Parts) -> None:
         for name, (tensor, box) in parts.items():

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from forerun.arch.families.left_out import is_quantized, mtp_layers_in, towers_in
-from forerun.core.hub import config_file, is_lora_model, is_run, read_json_object, run_without_export
+from forerun.core.hub import is_lora_model, is_run, read_json_object, run_without_export
+from forerun.core.peft_folder import config_file
 from forerun.job.schema import ModelSpec
 
 

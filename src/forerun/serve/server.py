@@ -17,7 +17,6 @@ from forerun.core.hub import (
     PROCESSOR_FILES,
     WEIGHT_INDEX,
     fetch_processor_files,
-    is_lora_model,
     model_folder,
     read_json_object,
     weight_files,
@@ -25,7 +24,7 @@ from forerun.core.hub import (
 from forerun.inference.client import KEY_VARIABLE, Client, ServerError
 from forerun.inference.engine import ADAPTERS, LOOPBACK, ServerOptions, choose_engine, run_engine
 from forerun.inference.engine_process import EngineProcess
-from forerun.inference.model_formats import Checkpoint, is_gguf, newest_weights
+from forerun.inference.model_formats import Checkpoint, is_adapter, is_gguf, newest_weights
 from forerun.runs.listener import Listener
 from forerun.serve.gateway import run_gateway
 from forerun.serve.registry import PRODUCTION, Reference, find_run, open_registry
@@ -101,7 +100,7 @@ def model_files(name: str, scratch: Path, listener: Listener) -> Path:
         return scratch / "model.gguf"
     folder = scratch / "model"
     found = newest_weights(name, listener)
-    if isinstance(found, Checkpoint) or is_lora_model(Path(found)):
+    if isinstance(found, Checkpoint) or is_adapter(found):
         from forerun.inference.stored_model import open_found
 
         listener.stage("Writing the model for the engine")

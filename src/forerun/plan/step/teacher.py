@@ -6,7 +6,8 @@ from typing import Any
 
 from forerun.arch.presets import published_shape
 from forerun.core.errors import InputError
-from forerun.core.hub import config_file, read_json_object, run_without_export
+from forerun.core.hub import is_lora_model, is_run, read_json_object, run_without_export
+from forerun.core.peft_folder import config_file
 from forerun.job.shape import MoeShape, Shape
 
 _SIZE_KEYS = {
@@ -28,7 +29,7 @@ _config_file = cache(config_file)  # a search asks for the teacher's shape many 
 
 def teacher_shape(name: str) -> Shape:
     """Any model family can be a teacher. An unknown one is treated as a gated decoder of the same sizes."""
-    if run_without_export(name):
+    if run_without_export(name) or is_run(name) or is_lora_model(Path(name)):
         return published_shape(name)
     try:
         path = _config_file(name)

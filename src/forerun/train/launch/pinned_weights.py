@@ -14,6 +14,7 @@ import xxhash
 from forerun.core.errors import InputError
 from forerun.core.files import folder_written_whole, hash_file, link_or_copy
 from forerun.core.hub import LORA_RECORD, is_lora_model, is_on_hub, pin_commit, weight_files, weights_folder
+from forerun.core.peft_folder import PeftFolder, find_peft_folder
 from forerun.core.weights_checksum import checked_weights, exported_weights_file, fingerprint_weights, has_checksum
 from forerun.inference.model_formats import Checkpoint, newest_weights
 from forerun.inference.stored_model import find_checkpoint, open_found
@@ -92,7 +93,7 @@ def pin_model(name: str, store: Path, listener: Listener) -> str:
     models are left to `make_reference`, so that a job's mistakes are found first.
     """
     if is_on_hub(name):
-        return pin_commit(name)
+        name = pin_commit(name)
     found = newest_weights(name, listener)
     if isinstance(found, Checkpoint) and _is_exported(found):
         found = str(found.run.model)
@@ -100,6 +101,8 @@ def pin_model(name: str, store: Path, listener: Listener) -> str:
         return str(_keep_checkpoint(found, store, listener))
     if is_lora_model(Path(found)):
         return str(_keep_merged(Path(found), store, listener))
+    if adapter := find_peft_folder(found):
+        return str(_keep_merged_adapter(adapter, store, listener))
     if run_of_model(Path(found)) or read_kept_reference(Path(found)):
         return str(_keep_folder(Path(found), store, listener))
     return found
@@ -208,6 +211,21 @@ def _keep_merged(folder: Path, store: Path, listener: Listener) -> Path:
     with folder_written_whole(kept) as new:
         model.save(new)
         reference = _describe_export(folder, str(folder), fingerprint_weights(str(new)), model.source_dtype)
+        write_record(reference, new / REFERENCE_FILE)
+    return kept
+
+
+def _keep_merged_adapter(adapter: PeftFolder, store: Path, listener: Listener) -> Path:
+    content = [fingerprint_weights(adapter.find_base()), hash_file(adapter.weights_file())]
+    model = open_found(adapter.name)
+    settings = sorted({path for pattern in _SETTINGS_FILES for path in adapter.folder.glob(pattern)})
+    kept = _kept_folder(store, adapter.name, [*content, model.tokenizer.fingerprint, *map(hash_file, settings)])
+    if is_intact(kept):
+        return kept
+    listener.stage(f"Merging {Path(adapter.name).name}")
+    with folder_written_whole(kept) as new:
+        model.save(new)
+        reference = _describe_export(new, adapter.name, fingerprint_weights(str(new)), model.source_dtype)
         write_record(reference, new / REFERENCE_FILE)
     return kept
 

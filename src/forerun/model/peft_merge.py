@@ -1,0 +1,135 @@
+"""Merge any LoRA adapter of PEFT into its base, one tensor at a time, so that the weights compute what PEFT does."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from forerun.arch.families.checkpoint_layout import Size
+from forerun.arch.families.config_keys import readable_quantization
+from forerun.arch.families.wrappers import wrapper_of
+from forerun.arch.peft_layout import EMBEDDING, HEAD, Changes, LowRank, PeftLayout, Place
+from forerun.core.errors import InputError
+from forerun.core.hub import read_json_object, weights_folder
+from forerun.model.hf import PretrainedWeights, part_of
+from forerun.model.unused_parts import UnusedParts
+from forerun.model.weight_files import Slices, WeightFiles
+
+# Parts of a tower's names that transformers adds or drops as it loads a checkpoint.
+_OPTIONAL_PARTS = re.compile(r"(?<![^.])(model|vision_model)\.")
+
+
+class AdaptedWeights:
+    """The tensors of an adapter's base with the adapter merged, in FP32 and under Forerun's names."""
+
+    def __init__(self, layout: PeftLayout) -> None:
+        self.layout = layout
+        self.base_folder = weights_folder(layout.base)
+        self._base = PretrainedWeights(layout.base_shape, self.base_folder)
+        self._file = safe_open(layout.weights_file, framework="pt")
+
+    def stored(self, key: str) -> Tensor:
+        tensor: Tensor = self._file.get_tensor(key)
+        if not tensor.is_floating_point():
+            raise InputError(f"{self.layout.weights_file} is quantized: {key} is stored as {tensor.dtype}.")
+        return tensor.to(torch.float32, copy=True)
+
+    def unadapted(self, name: str, size: Size) -> Tensor:
+        """The base's tensor. The rows of added tokens are zero."""
+        base_shape = self.layout.base_shape
+        if name not in (EMBEDDING, HEAD):
+            return self._base.whole(name, size)
+        table = self._base.whole(EMBEDDING if base_shape.tied else name, (base_shape.vocab, size[1]))
+        return table if len(table) == size[0] else torch.nn.functional.pad(table, (0, 0, 0, size[0] - len(table)))
+
+    def whole(self, name: str, size: Size) -> Tensor:
+        return self.changed(self.unadapted(name, size), name, self.layout.changes.get(name, Changes()))
+
+    def changed(self, weight: Tensor, name: str, changes: Changes) -> Tensor:
+        """Changes `weight` in place."""
+        for place, key in changes.replacements:
+            _view_of(weight, place).copy_(_own_part(self.stored(key), name, place))
+        for place, update in changes.low_rank:
+            a, b = self.factors(name, place, update)
+            matrix = _view_of(weight, place).add_(b @ a, alpha=update.scale)
+            if update.magnitude_key:
+                magnitudes = self.stored(update.magnitude_key)[_rows_of(name, place)]
+                matrix.mul_((magnitudes / matrix.norm(dim=1))[:, None])
+        if changes.token_rows:
+            weight[list(changes.token_rows.token_ids)] = self.stored(changes.token_rows.key)
+        for place, update in changes.added_biases:
+            assert update.bias_key is not None
+            _view_of(weight, place).add_(self.stored(update.bias_key)[_rows_of(name, place)], alpha=update.scale)
+        return weight
+
+    def factors(self, name: str, place: Place | None, update: LowRank) -> tuple[Tensor, Tensor]:
+        """A and B, whose product B @ A has the size of our tensor `name`, or of the place's one expert in it."""
+        a = self.stored(update.key_a)
+        b = self.stored(update.key_b)
+        if update.form in ("experts", "swapped_experts"):
+            a = a.unflatten(0, (-1, update.rank))
+            b = b.unflatten(1, (update.rank, -1)).permute(2, 0, 1)
+        if update.form in ("embedding", "swapped_experts"):
+            return b.mT, a.mT[..., _rows_of(name, place), :]
+        return a, b[..., _rows_of(name, place), :]
+
+    def unused_parts(self) -> UnusedParts | None:
+        """The base's towers, with the adapter's changes to them."""
+        layout = self.layout
+        unused = UnusedParts.find(layout.base, layout.base_shape)
+        keys = {_OPTIONAL_PARTS.sub("", key): key for key in (unused.keys if unused else ())}
+        changes = {}
+        for name, change in layout.other_changes.items():
+            key = keys.get(_OPTIONAL_PARTS.sub("", name))
+            if not (unused and key and self._fits(change, unused.files.sizes[key])):
+                raise InputError(f"The adapter {layout.adapter.name} changes {name}, which {layout.base} lacks.")
+            changes[key] = change
+        if unused and changes:
+            unused = replace(unused, files=_AdaptedFiles(self, self.base_folder, changes))
+        if unused and wrapper_of(unused.config) and layout.shape.tied != layout.base_shape.tied:
+            untied = {"tie_word_embeddings": False}
+            config = unused.config | untied | {"text_config": unused.config["text_config"] | untied}
+            unused = replace(unused, config=config)
+        return unused
+
+    def _fits(self, changes: Changes, size: Size) -> bool:
+        def size_of(key: str) -> Size:
+            return tuple(self._file.get_slice(key).get_shape())
+
+        factors = [(size_of(update.key_b), size_of(update.key_a), update.rank) for _, update in changes.low_rank]
+        has_fitting_factors = all((b, a) == ((size[0], rank), (rank, *size[1:])) for b, a, rank in factors)
+        is_matrix = len(size) == 2 or not factors
+        return is_matrix and has_fitting_factors and all(size_of(key) == size for _, key in changes.replacements)
+
+
+class _AdaptedFiles(WeightFiles):
+    def __init__(self, weights: AdaptedWeights, folder: Path, changes: dict[str, Changes]) -> None:
+        super().__init__(folder, readable_quantization(read_json_object(folder / "config.json")))
+        self._weights = weights
+        self._changes = changes
+
+    def read(self, key: str, slices: Slices | None = None) -> Tensor:
+        if key not in self._changes:
+            return super().read(key, slices)
+        stored = super().read(key)
+        changed = self._weights.changed(stored.to(torch.float32, copy=True), key, self._changes[key])
+        return changed.to(stored.dtype)[slices or ...]
+
+
+def _view_of(weight: Tensor, place: Place | None) -> Tensor:
+    return weight if place is None or place.expert is None else weight[place.expert]
+
+
+def _rows_of(name: str, place: Place | None) -> slice:
+    if place is None:
+        return slice(None)
+    return place.tensor.rows_of(name, slice(0, place.tensor.sizes[name][place.tensor.row_dim]))
+
+
+def _own_part(stored: Tensor, name: str, place: Place | None) -> Tensor:
+    if place is None or name in (EMBEDDING, HEAD):
+        return stored
+    return part_of(place.tensor, name, stored) if place.expert is None else stored[_rows_of(name, place)]
