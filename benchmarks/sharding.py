@@ -13,7 +13,7 @@ from benchmarks.throughput import DENSE, TRAIN
 from forerun.arch import params_total
 from forerun.job.lr_schedule import learning_rate
 from forerun.job.resolved import ResolvedJob
-from forerun.runs.checkpoints import TrainProgress
+from forerun.runs.checkpoints import PendingCheckpoint, TrainProgress
 from forerun.runs.folder import RunFolder
 from forerun.train.checkpointer import Checkpointer
 
@@ -100,8 +100,7 @@ def _save_and_step(contender: Forerun, folder: Path, wait: bool | None) -> tuple
     start = time.perf_counter()
     if wait is not None:
         contender.checkpointer.save(
-            len(contender.losses),
-            TrainProgress(next_row=0, tokens=0),
+            PendingCheckpoint(len(contender.losses), TrainProgress(next_row=0, tokens=0)),
             contender.train_state.parts(primary_only=True),
             wait,
         )

@@ -6,8 +6,10 @@ The trainer and the planner both read these. Each name has a module in `train/ob
 from collections.abc import Callable
 from typing import NamedTuple
 
+from forerun.arch.ranking_metric import VAL_LOSS, RankingMetric
 from forerun.core.errors import InputError
-from forerun.job.schema import TrainSpec
+from forerun.job.resolved import ResolvedJob
+from forerun.job.schema import Job, TrainSpec
 
 # Per-token log-probabilities compute the logits again in the backward pass: four products in place of three.
 LOG_PROBS_HEAD_COST = 4 / 3
@@ -23,6 +25,7 @@ class ObjectiveSpec(NamedTuple):
     scores_reference: bool = False  # in a forward pass over the dataset, before training
     is_capturable: bool = False  # in a CUDA graph: `prepare` and `loss` only launch kernels, the same ones in each step
     shares_prefixes: bool = False  # its `on_host` ends with `with_shared_prefixes`
+    ranked_by: RankingMetric = VAL_LOSS
 
 
 # Used when no other applies.
@@ -50,3 +53,7 @@ def objective_of(train: TrainSpec) -> ObjectiveSpec:
         names = " and ".join(spec.name for spec in selected)
         raise InputError(f"The job selects the objectives {names}, but a run has only one. Remove the keys of one.")
     return selected[0] if selected else NEXT_TOKEN
+
+
+def ranking_metric_of(job: Job | ResolvedJob) -> RankingMetric:
+    return objective_of(job.train).ranked_by

@@ -9,7 +9,15 @@ from forerun.arch.fp8 import name_of
 from forerun.cli.shell import aligned
 from forerun.report import units
 from forerun.report.ranking_view import ranking_notes, ranking_rows
-from forerun.report.run_results import describe_rises, describe_xz_baseline, loss_change, metric_changes, source_changes
+from forerun.report.run_results import (
+    best_result,
+    describe_rises,
+    describe_xz_baseline,
+    loss_change,
+    metric_changes,
+    score_change,
+    source_changes,
+)
 from forerun.report.wording import (
     describe_diloco,
     describe_forecast,
@@ -31,6 +39,14 @@ def _describe_validation(summary: dict[str, Any]) -> list[str]:
         line = f"{change.name.lower()} {change.describe()}"
         lines.append(f"{line} {change.unit}" if change.is_share else line)
     return lines
+
+
+def _describe_best(summary: dict[str, Any]) -> dict[str, str]:
+    best = best_result(summary)
+    if best is None or best.step == summary["steps"]:
+        return {}
+    worse = f"; the end is worse, at {best.shown_at_end}" if best.shown_at_end else ""
+    return {"Best": f"{summary['run']}@best: {best.label} {best.shown} at step {best.step:,}{worse}"}
 
 
 def _describe_sample(summary: dict[str, Any]) -> list[str]:
@@ -55,8 +71,11 @@ def describe_run(summary: dict[str, Any]) -> str:
     total, next_line = summary["params_total"], f"\n{'':12}"
     trainable = summary.get("params_trainable", total)
     matrix_flops = "6 x matrix parameters" if trainable == total else "4 x frozen and 6 x adapter parameters"
+    score = score_change(summary)
     rows = {
+        **({score.name: f"{score.describe()} {score.unit}"} if score else {}),
         "Validation": next_line.join(_describe_validation(summary)),
+        **_describe_best(summary),
         **({"By source": next_line.join(sources)} if sources else {}),
         **({"Warning": rises} if (rises := describe_rises(summary)) else {}),
         **(

@@ -31,7 +31,7 @@ from forerun.runs.folder import RunFolder
 from forerun.train.worker_config import Outputs
 
 # They belong to the real run, or follow from its size.
-_NOT_IN_TRIALS = ("micro_batch", "checkpoint_every", "keep_every", "max_hours", "max_cost")
+_NOT_IN_TRIALS = ("micro_batch", "checkpoint_every", "keep_every", "patience", "max_hours", "max_cost")
 _TRACKERS = ("tensorboard", "mlflow", "wandb")
 _REPEATING_EPOCHS = 1.2
 _TRIAL_OUTPUTS = Outputs(weights=False, report=False, trackers=False, copying_score=True)

@@ -185,6 +185,7 @@ class TrainSpec(Section):
     document_mask: Annotated[bool, FIXED_ON_RESUME, SHARED_BY_WORKERS] = True
     validate_every: Annotated[CountFromZero | None, NO_EFFECT_ON_RESULT] = None
     validation_bytes: Annotated[Annotated[Count, Field(ge=16)] | None, INHERITED_BY_WORKERS] = None
+    patience: CountFromZero | None = None
     checkpoint_every: Annotated[StepsOrTime | None, NO_EFFECT_ON_RESULT] = None
     keep_checkpoints: Annotated[Annotated[Count, Field(ge=2)], NO_EFFECT_ON_RESULT] = 2
     keep_every: Annotated[CountFromZero | None, NO_EFFECT_ON_RESULT] = None

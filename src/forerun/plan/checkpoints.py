@@ -16,6 +16,8 @@ from forerun.job.section import parse_seconds
 # Megatron-LM deletes a checkpoint once the next is complete.
 _MEGATRON_NEWEST_CHECKPOINTS = 2
 _MAX_INTERVAL_CHANGE = 2  # the factor by which an interval may shrink or grow to divide train.keep_every
+# Past this share of the time so far, the trainer starts no write that only keeps the best checkpoint.
+MAX_BEST_SAVING_SHARE = 0.03
 
 
 def checkpoint_size_bytes(job: ResolvedJob) -> int:
@@ -49,6 +51,12 @@ def keep_interval_steps(job: ResolvedJob, save_steps: int) -> int:
     return save_steps * max(1, round(job.train.keep_every / save_steps))
 
 
+def count_best_candidates(job: ResolvedJob) -> int:
+    """The validations before the last, each of which may be the best so far."""
+    train = job.train
+    return (train.steps - 1) // train.validate_every if job.trainer == "forerun" and train.validate_every else 0
+
+
 class CheckpointCounts(NamedTuple):
     peak: int  # while the last one is being written
     final: int
@@ -70,7 +78,17 @@ def count_own_checkpoints(
     permanent = train.steps // train.keep_every - first_step // train.keep_every if train.keep_every else 0
     peak = permanent + sum(is_prunable[-train.keep_checkpoints - 1 :]) - sum(earlier)
     final = permanent + sum(is_prunable[-train.keep_checkpoints :]) - sum(earlier)
-    return CheckpointCounts(max(peak, 1), final)
+    best = int(_may_keep_another_as_best(train, first_step, sorted(last_saves)))
+    return CheckpointCounts(max(peak + best, 1), final + best)
+
+
+def _may_keep_another_as_best(train: ResolvedTrain, first_step: int, last_saves: list[int]) -> bool:
+    """Whether a step is validated whose checkpoint would not be kept anyway."""
+    if not train.validate_every or train.keeps(train.validate_every):
+        return False
+    first_validated = (first_step // train.validate_every + 1) * train.validate_every
+    newest = last_saves[-train.keep_checkpoints :]
+    return any(step not in newest for step in range(first_validated, train.steps, train.validate_every))
 
 
 def max_checkpoints_on_disk(job: ResolvedJob, save_steps: int) -> int:

@@ -8,7 +8,7 @@ from forerun.arch.layers import untrainable_features
 from forerun.arch.memory import outer_state_bytes
 from forerun.arch.parameters import counted_specs
 from forerun.job.resolved import ResolvedJob
-from forerun.plan.checkpoints import checkpoint_size_bytes
+from forerun.plan.checkpoints import checkpoint_size_bytes, count_best_candidates
 from forerun.plan.disk import disk_use, with_local_files
 from forerun.plan.hardware import GIB
 from forerun.plan.phases import CheckpointTiming
@@ -58,7 +58,8 @@ def memory_fields(
     ranks_here = min(layout.ranks, hardware.gpus_per_node)
     outer = outer_state_bytes(shape, job.diloco) if job.diloco else 0
     outer_on_disk = sum(host) + outer > _OUTER_STATE_SHARE * limit
-    copy = _copy_bytes(job, estimator) * (saves.midway > 0 and memory.copies_checkpoints)
+    saves_midway = saves.midway > 0 or count_best_candidates(job) > 0
+    copy = _copy_bytes(job, estimator) if saves_midway and memory.copies_checkpoints else 0
     items = host._asdict() | {"outer_state": outer * (not outer_on_disk), "checkpoint_copy": copy}
     # Weights are made, imported and exported a tensor at a time.
     tensor = 4.0 * max(spec.count for _, spec in counted_specs(shape))

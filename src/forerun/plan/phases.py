@@ -9,7 +9,12 @@ from forerun.arch.objectives import objective_of
 from forerun.core.compile_cache import compiles_on
 from forerun.job.resolved import ResolvedJob
 from forerun.plan.calibration.record import RunCalibration
-from forerun.plan.checkpoints import checkpoint_size_bytes, save_interval_steps
+from forerun.plan.checkpoints import (
+    MAX_BEST_SAVING_SHARE,
+    checkpoint_size_bytes,
+    count_best_candidates,
+    save_interval_steps,
+)
 from forerun.plan.compiled_jobs import can_compile_ahead
 from forerun.plan.failures import FailureModel
 from forerun.plan.hardware import Hardware
@@ -215,4 +220,6 @@ def outside_steps(
         if has_cached_kernels:  # the calibration's own run may have been the one that compiled them
             seconds["warm_up"] = min(seconds["warm_up"], compile_seconds(job, hardware, has_cached_kernels))
     stall = max(saves.stall_seconds, saves.write_seconds - saves.every_seconds)
-    return seconds | {"checkpoint": saves.midway * stall + saves.write_seconds}
+    allowed_seconds = saves.write_seconds + MAX_BEST_SAVING_SHARE * train.steps * step_seconds
+    keeping_best = min(count_best_candidates(job) * saves.stall_seconds, allowed_seconds)
+    return seconds | {"checkpoint": saves.midway * stall + keeping_best + saves.write_seconds}

@@ -8,6 +8,8 @@ MIN_VALIDATION_BYTES = 2**14  # about 4,000 tokens, or twenty short chats
 _MAX_SHARE = 0.05  # of the time in steps
 _MIN_VALIDATIONS = 2  # before the first step, and after the last
 _MAX_INTERVALS = 20
+_MIN_PATIENT_INTERVALS = 10
+_INTERVALS_PER_PATIENCE = 3
 # Validation pads its batches and uses plain kernels. It is never compiled, since its batches vary in size.
 _SLOWDOWN = 1.3  # measured on a CPU
 _SLOWDOWN_AGAINST_COMPILED = 1.4  # assumed
@@ -17,6 +19,11 @@ def forward_pass_share(has_lora: bool, is_compiled: bool) -> float:
     """A validated token's time, over a trained token's. Frozen weights halve the backward pass."""
     passes = 2 if has_lora else 3
     return (_SLOWDOWN_AGAINST_COMPILED if is_compiled else _SLOWDOWN) / passes
+
+
+def patient_interval_steps(steps: int, patience: int) -> int:
+    """The longest interval at which `train.patience` can save a good part of the run."""
+    return max(1, steps // max(_MIN_PATIENT_INTERVALS, _INTERVALS_PER_PATIENCE * patience))
 
 
 class ValidationBudget(NamedTuple):

@@ -5,14 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from forerun.arch.ranking_metric import RANKING_METRICS
 from forerun.report.run_results import is_share
 from forerun.report.units import compact
 
-_METRICS = {
-    "val_loss": "Validation loss",
-    "val_bits_per_byte": "Bits per byte",
-    "val_reward_accuracy": "Reward accuracy",
-}
 _MOST_SETTINGS, _WIDEST_CELL = 5, 40
 
 
@@ -24,16 +20,31 @@ def setting_text(value: Any) -> str:
     return "unset" if value is None else f"{value:g}" if isinstance(value, float) else json.dumps(value)
 
 
-def _score_text(metric: str, score: float | None) -> str:
+def _is_accuracy(ranking: dict[str, Any]) -> bool:
+    return bool(ranking.get("eval") and ranking["eval"]["is_accuracy"])
+
+
+def _score_text(ranking: dict[str, Any], score: float | None) -> str:
     if score is None:
         return ""
-    return f"{score:.1%}" if is_share(metric) else f"{score:.4f}"
+    return f"{score:.1%}" if is_share(ranking["ranked_by"]) or _is_accuracy(ranking) else f"{score:.4f}"
 
 
-def _verdict(row: dict[str, Any], is_first: bool) -> str:
+def _gap_text(ranking: dict[str, Any], gap: float) -> str:
+    if not ranking.get("eval"):
+        return f"{gap:.2%}"
+    return f"{100 * gap:.1f} points" if _is_accuracy(ranking) else f"{gap:.4f}"
+
+
+def _verdict(ranking: dict[str, Any], row: dict[str, Any]) -> str:
     if row["status"] != "finished" or row["gap"] is None:
         return "" if row["status"] == "finished" else str(row["status"])
-    return "best" if is_first else f"{row['gap']:+.2%}" + ", within noise" * bool(row["within_noise"])
+    if row is ranking["runs"][0]:
+        return "best"
+    gap = ("-" if ranking.get("eval") else "+") + _gap_text(ranking, row["gap"])
+    if ranking.get("eval") and not row["gap"]:
+        return "tied, with a higher loss"
+    return f"{gap}, within noise" if row["within_noise"] else gap
 
 
 def ranking_rows(ranking: dict[str, Any]) -> list[list[str]]:
@@ -41,15 +52,16 @@ def ranking_rows(ranking: dict[str, Any]) -> list[list[str]]:
     runs, metric = ranking["runs"], ranking["ranked_by"]
     keys = list(runs[0]["settings"]) if len(runs[0]["settings"]) <= _MOST_SETTINGS or "edges" in ranking else []
     named = ["Run"] * ("edges" not in ranking)
+    label = "Accuracy" if _is_accuracy(ranking) else RANKING_METRICS[metric].label.capitalize()
     return [
-        [*named, *keys, _METRICS[metric], "Tokens", "Against the best"],
+        [*named, *keys, label, "Tokens", "Against the best"],
         *(
             [
                 *(row["run"] for _ in named),
                 *(setting_text(row["settings"][key])[:_WIDEST_CELL] for key in keys),
-                _score_text(metric, row.get(metric)),
+                _score_text(ranking, row.get(metric)),
                 compact(row["tokens"]) if row["tokens"] else "",
-                _verdict(row, row is runs[0]),
+                _verdict(ranking, row),
             ]
             for row in runs
         ),
@@ -64,7 +76,12 @@ def ranking_notes(ranking: dict[str, Any]) -> Iterator[str]:
         yield f"Reward accuracy is measured on {ranking['val_pairs']:,} validation pair(s)."
     count = ranking["seed_noise_runs"]
     basis = f"estimated from {count} runs that differ only in seed" if count else "assumed, since no run was repeated"
-    yield f"Differences under {ranking['noise_margin']:.2%} are within the noise between seeds ({basis})."
+    noise = f"between seeds ({basis})"
+    if ranking.get("eval"):
+        noise = f"of a score on {ranking['eval']['questions']:,} question(s)"
+    yield f"Differences under {_gap_text(ranking, ranking['noise_margin'])} are within the noise {noise}."
+    if ranking.get("has_patience"):
+        yield "A run with train.patience is ranked by its best checkpoint, RUN@best."
     for edge in ranking.get("edges", ()):
         further = "lower" if edge["side"] == "lowest" else "higher"
         yield (

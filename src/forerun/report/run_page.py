@@ -13,11 +13,16 @@ from forerun.report.ranking_view import ranking_notes, ranking_rows
 from forerun.report.run_plots import LEADING_PLOTS, run_plots
 from forerun.report.run_results import (
     Figures,
+    ValidationChange,
+    best_result,
     describe_pair_count,
     describe_rises,
+    describe_unsaved_best,
+    describe_worse_end,
     describe_xz_baseline,
     loss_change,
     metric_changes,
+    score_change,
     source_changes,
 )
 from forerun.report.run_view import RunView, view_of
@@ -31,6 +36,7 @@ from forerun.report.wording import (
     describe_worse,
     prediction_rows,
 )
+from forerun.runs.events import PATIENCE
 from forerun.runs.folder import RunFolder
 from forerun.runs.ranking import rank_runs
 from forerun.runs.statistics import MFU_CONVENTIONS
@@ -44,7 +50,13 @@ def _scored(key: str) -> Callable[[Figures], str]:
     return lambda figures: f"{figures[key]:.3f}" if figures.get(key) is not None else "not yet"
 
 
+def _describe_best(figures: Figures) -> str:
+    best = best_result(figures)
+    return f"step {best.step:,}, {best.label} {best.shown}" if best else ""
+
+
 _FIGURES: dict[str, Callable[[Figures], str]] = {
+    "Best checkpoint": _describe_best,
     "Validation loss before training": lambda f: _scored("initial_val_loss")(f) if f.get("initial_val_loss") else "",
     "Validation loss": _scored("val_loss"),
     "Validation loss, forecast": lambda f: describe_forecast(f["forecast"]) if f.get("forecast") else "",
@@ -103,6 +115,7 @@ def write_run_page(
         leading_plots=plots[:LEADING_PLOTS],
         other_plots=plots[LEADING_PLOTS:],
         figures=_rows({label: show for label, show in _FIGURES.items() if not label.startswith(unlike)}, runs),
+        score_change=score_change,
         loss_change=loss_change,
         source_changes=source_changes,
         metric_changes=metric_changes,
@@ -133,6 +146,14 @@ def _rows(shows: dict[str, Callable[[Figures], str]], runs: list[RunView]) -> di
     return {label: values for label, values in rows.items() if any(values)}
 
 
+def _change_tile(label: str, change: ValidationChange, figures: Figures, metric: str) -> tuple[str, str, str]:
+    best = best_result(figures)
+    remark = change.unit
+    if best and best.shown_at_end and figures["ranked_by"] == metric:
+        remark = f"best: {best.shown} at step {best.step:,}; {remark}"
+    return label, "not yet" if change.after is None else change.describe("→"), remark
+
+
 def _tiles(figures: Figures) -> list[tuple[str, str, str]]:
     basis, mixed = figures["mfu_basis"], figures["mfu"].get("mixed_peak")
     loss = loss_change(figures)
@@ -147,9 +168,11 @@ def _tiles(figures: Figures) -> list[tuple[str, str, str]]:
             f"{projected[0]:.3f}",
             f"80% interval: {projected[1]:.3f} to {projected[2]:.3f}",
         )
+    leading = [_change_tile("Validation loss", loss, figures, "val_loss"), second]
+    if score := score_change(figures):
+        leading = [_change_tile(score.name, score, figures, "eval_score"), leading[0]]
     return [
-        ("Validation loss", "not yet" if loss.after is None else loss.describe("→"), loss.unit),
-        second,
+        *leading,
         ("Tokens/s", f"{figures['tokens_per_s']:,.0f}", "steps only"),
         (
             "MFU, steps only",
@@ -175,7 +198,10 @@ def _departure(run: RunView) -> str | None:
 def _warnings(runs: list[RunView], differing: dict[str, list[Any]]) -> Iterator[str]:
     for run in runs:
         unit = "steps" if "train.steps" in run.settings else "tokens"
-        if run.figures[unit] < (length := run.settings[f"train.{unit}"]):
+        length = run.settings[f"train.{unit}"]
+        if run.figures.get("stopped_by") == PATIENCE:
+            yield f"{run.name} was stopped by train.patience, at step {run.figures['steps']:,} of {length:,}."
+        elif run.figures[unit] < length:
             progress = f"{run.figures[unit]:,} of {length:,}"
             at = f"step {progress}" if unit == "steps" else f"{progress} tokens"
             yield f"{run.name} is unfinished: at {at}."
@@ -187,8 +213,13 @@ def _warnings(runs: list[RunView], differing: dict[str, list[Any]]) -> Iterator[
             yield f"{run.name} skipped {len(skipped)} non-finite step(s), the first at step {skipped[0]:,}."
         if worse := describe_worse(run.figures):
             yield worse
-        if rises := describe_rises(run.figures):
-            yield f"{run.name}: {rises}" if len(runs) > 1 else rises
+        remarks = [
+            describe_worse_end(run.figures, str(run.path)),
+            describe_unsaved_best(run.figures),
+            describe_rises(run.figures),
+        ]
+        for remark in filter(None, remarks):
+            yield f"{run.name}: {remark}" if len(runs) > 1 else remark
     if _OTHER_LOSS in differing:
         yield f"The runs differ in {_OTHER_LOSS}, so their losses are not comparable."
     elif _OTHER_TEXT in differing:

@@ -7,21 +7,25 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 from numpy.typing import NDArray
 
 from forerun.report.page import COLOURS, inline_image, new_plot, plot_text
-from forerun.report.run_results import is_share, loss_unit, metric_label, metric_unit
+from forerun.report.run_results import best_result, is_share, loss_unit, metric_label, metric_unit, score_change
 from forerun.report.run_view import RunView
 from forerun.report.units import compact, duration
 from forerun.runs.rounds import RoundRecord
 
 _MOST_POINTS = 200
-LEADING_PLOTS = 2  # the loss and the learning rate, which come before the samples
+LEADING_PLOTS = 2  # which come before the samples
+_MAX_LINEAR_RATIO = 4  # of the highest loss to the lowest. Beyond it, a linear axis flattens the end of a run
+_MAX_RATIO_BELOW_VALIDATION = 5  # a memorized training set's loss would take over a logarithmic axis
 
 
 def run_plots(runs: list[RunView]) -> Iterator[tuple[str, str]]:
     units = dict.fromkeys(loss_unit(run.figures) for run in runs)
+    if score := next(filter(None, (score_change(run.figures) for run in runs if "eval_score" in run.curves)), None):
+        yield score.name, inline_image(_scores(runs, score.is_share))
     yield "Loss", inline_image(_with_validation(runs, "loss", " or ".join(units)))
     yield "Learning rate", inline_image(_learning_rate(runs))
     for metric, run in {name: one for one in runs for name in one.metric_names}.items():
@@ -48,10 +52,15 @@ def _thinned(points: NDArray[np.float64]) -> NDArray[np.float64]:
     return np.array([part.mean(0) for part in np.array_split(points, min(len(points), _MOST_POINTS))])
 
 
-def _curves(runs: list[RunView], curve: str, y_label: str, from_zero: bool = True) -> Axes:
+def _plot_by_tokens(y_label: str) -> Axes:
     axes = new_plot("tokens", y_label)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda tokens, _: compact(tokens)))
     axes.xaxis.set_major_locator(MaxNLocator(6))
+    return axes
+
+
+def _curves(runs: list[RunView], curve: str, y_label: str, from_zero: bool = True) -> Axes:
+    axes = _plot_by_tokens(y_label)
     for run in runs:
         if curve in run.curves:
             points = _thinned(run.curves[curve])
@@ -68,9 +77,12 @@ def _with_validation(runs: list[RunView], curve: str, y_label: str) -> Axes:
     for run in (validated := [run for run in runs if f"val_{curve}" in run.curves]):
         label = "validation" if run is validated[-1] else None
         points = run.curves[f"val_{curve}"]
-        axes.plot(*points.T, "o", color=run.colour, markerfacecolor="white", label=label, clip_on=False, zorder=3)
+        _draw_validations(axes, points, run.colour, label)
     for run in runs if curve == "loss" else ():
         _draw_expected_losses(axes, run, is_labelled=len(runs) == 1)
+        _mark_best(axes, run, "val_loss", is_labelled=len(runs) == 1)
+    if curve == "loss":
+        _scale_losses(axes, runs)
     # The training curve has set the limits, and may be absent or end before the last validation.
     axes.autoscale(axis="x")
     axes.set_xlim(left=0)
@@ -79,6 +91,53 @@ def _with_validation(runs: list[RunView], curve: str, y_label: str) -> Axes:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
     if axes.lines:
         axes.legend(frameon=False)
+    return axes
+
+
+def _draw_validations(axes: Axes, points: NDArray[np.float64], colour: str, label: str | None) -> None:
+    axes.plot(*points.T, "o:", color=colour, linewidth=1, markerfacecolor="white", label=label, clip_on=False, zorder=3)
+
+
+def _mark_best(axes: Axes, run: RunView, curve: str, is_labelled: bool) -> None:
+    best = best_result(run.figures)
+    if best is None or run.figures["ranked_by"] != curve or curve not in run.curves:
+        return
+    label = f"best: {best.shown} at step {best.step:,}" if is_labelled else None
+    colour = COLOURS[1] if is_labelled else run.colour
+    value = run.figures[f"best_{curve}"]
+    axes.plot(run.best_tokens or 0, value, "*", color=colour, markersize=12, label=label, clip_on=False, zorder=4)
+    if best.shown_at_end and is_labelled:
+        axes.axhline(value, color=colour, linewidth=0.8, linestyle="--")
+
+
+def _scale_losses(axes: Axes, runs: list[RunView]) -> None:
+    """Equal ratios get equal heights, so that a small loss that doubles shows after a large one at the start."""
+    validated = [loss for run in runs if "val_loss" in run.curves for loss in run.curves["val_loss"][:, 1] if loss > 0]
+    low, high = axes.dataLim.intervaly
+    if not validated or high < _MAX_LINEAR_RATIO * min(validated):
+        return
+    low = max(low, min(validated) / _MAX_RATIO_BELOW_VALIDATION)
+    axes.set_yscale("log")
+    axes.set_ylim(low / 1.15, high * 1.15)
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 3000 * low else (1,)))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda loss, _: f"{loss:g}"))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.set_ylabel(f"{axes.get_ylabel()}\n(logarithmic)")
+
+
+def _scores(runs: list[RunView], is_accuracy: bool) -> Axes:
+    axes = _plot_by_tokens("questions answered correctly" if is_accuracy else "mean score")
+    for run in runs:
+        if "eval_score" in run.curves:
+            label = " " + plot_text(run.name) if len(runs) > 1 else "validation"
+            _draw_validations(axes, run.curves["eval_score"], run.colour, label)
+            _mark_best(axes, run, "eval_score", is_labelled=len(runs) == 1)
+    axes.set_xlim(left=0)
+    if is_accuracy:
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(low, -0.03), min(high, 1.03))
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=False)
     return axes
 
 

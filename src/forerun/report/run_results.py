@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from forerun.arch.ranking_metric import EVAL_SCORE, RANKING_METRICS
 from forerun.runs.metrics import without_tied_accuracy
 
 _FORGETTING_RATIO = 1.02
@@ -61,6 +62,61 @@ def loss_unit(figures: Figures, source: str | None = None) -> str:
 
 def loss_change(figures: Figures) -> ValidationChange:
     return ValidationChange("Loss", loss_unit(figures), figures.get("initial_val_loss"), figures.get("val_loss"))
+
+
+def score_change(figures: Figures) -> ValidationChange | None:
+    """The score on the questions of [eval], if the run has any."""
+    task = figures.get("eval")
+    if not task:
+        return None
+    unit = f"on {task['questions']:,} question(s)"
+    is_accuracy = task["is_accuracy"]
+    before = figures.get("initial_eval_score")
+    change = ValidationChange(
+        "Accuracy" if is_accuracy else "Score", unit, before, figures.get("eval_score"), is_accuracy
+    )
+    if interval := figures.get("eval_interval"):
+        return change._replace(unit=f"{unit}; 95% interval: {' to '.join(map(change.show, interval))}")
+    return change
+
+
+class BestResult(NamedTuple):
+    label: str  # of the metric
+    step: int
+    shown: str
+    shown_at_end: str | None  # if the end is worse
+
+
+def best_result(figures: Figures) -> BestResult | None:
+    if not figures.get("best_step"):
+        return None
+    metric = RANKING_METRICS[figures["ranked_by"]]
+    best = figures[f"best_{metric.name}"]
+    last = figures.get(metric.name)
+    score = score_change(figures) if metric == EVAL_SCORE else None
+    label = score.name.lower() if score else metric.label
+    show = (score or loss_change(figures)).show
+    # A difference that the shown digits hide is not worth a warning.
+    is_worse = last is not None and metric.as_cost(last) > metric.as_cost(best) and show(last) != show(best)
+    return BestResult(label, figures["best_step"], show(best), show(last) if is_worse else None)
+
+
+def describe_worse_end(figures: Figures, run: str) -> str | None:
+    best = best_result(figures)
+    if best is None or best.shown_at_end is None:
+        return None
+    return (
+        f"The end of the run is worse than its best: the {best.label} is {best.shown_at_end}, and was {best.shown} "
+        f"at step {best.step:,}. Those weights are kept as {run}@best."
+    )
+
+
+def describe_unsaved_best(figures: Figures) -> str | None:
+    unsaved = figures.get("unsaved_best")
+    if not unsaved:
+        return None
+    metric = RANKING_METRICS[figures["ranked_by"]]
+    return f"The best {metric.label}, {unsaved[metric.name]:.3f}, was at step {unsaved['step']:,}, which has no checkpoint."
 
 
 def _pairs(figures: Figures, key: str) -> Iterator[tuple[str, float | None, float | None]]:

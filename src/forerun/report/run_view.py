@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from forerun.job.resolved import ResolvedTrain
 from forerun.job.schema import Job
 from forerun.job.shape import complete_shape
 from forerun.report.units import compact
+from forerun.runs.best import best_figures
+from forerun.runs.events import PATIENCE
 from forerun.runs.folder import RunFolder
 from forerun.runs.metrics import flat_metrics, read_steps, without_tied_accuracy
 from forerun.runs.rounds import RoundRecord, read_rounds
@@ -35,6 +38,8 @@ class RunView:
     expert_load: list[list[int]] | None
     rounds: list[RoundRecord]
     examples: list[dict[str, Any]]
+    path: Path
+    best_tokens: int | None  # trained on by the best step
 
 
 def view_of(run: RunFolder, name: str, colour: str) -> RunView:
@@ -42,17 +47,24 @@ def view_of(run: RunFolder, name: str, colour: str) -> RunView:
     if run.has_started():
         run.check_records()
     figures = run.summary() or run_statistics(run)
+    if "best_step" not in figures:  # an older summary
+        figures |= best_figures(run)
     if not figures["steps"]:
         raise InputError(f"{run.path} has taken no step yet, so there is nothing to report.")
     points: dict[str, list[tuple[int, float]]] = defaultdict(list)
     tokens, expert_load, metrics = 0, None, dict[str, float | None]()
     validations: list[tuple[int, float]] = []
+    best_tokens = None
     initial_metrics = without_tied_accuracy(figures.get("initial_val_metrics"))
-    initial = flat_metrics({"val_loss": figures.get("initial_val_loss")}, initial_metrics)
+    initial = flat_metrics(
+        {name: figures.get(f"initial_{name}") for name in ("val_loss", "eval_score")}, initial_metrics
+    )
     for curve, value in initial.items():
         points[curve].append((0, value))
     for record in read_steps(run.metrics_file):
         tokens += record.tokens
+        if record.step == figures["best_step"]:
+            best_tokens = tokens
         expert_load = record.expert_load or expert_load
         validations += [] if record.val_loss is None else [(record.step, record.val_loss)]
         metrics |= record.metrics or {}
@@ -64,7 +76,8 @@ def view_of(run: RunFolder, name: str, colour: str) -> RunView:
     figures |= {"params_total": params_total(shape), "params_trainable": params_trainable(shape)}
     figures |= {"dpo_beta": job.train.dpo_beta, "val_sources_with_pairs": sources_with_pairs(run)}
     figures["val_pairs"] = run.count_validation_pairs()
-    figures["projected"] = _projected(job, validations) if figures["steps"] < (job.train.steps or 0) else None
+    has_steps_left = figures["steps"] < (job.train.steps or 0) and figures.get("stopped_by") != PATIENCE
+    figures["projected"] = _projected(job, validations) if has_steps_left else None
     adapters = f"{compact(params_trainable(shape))} in LoRA adapters of rank {job.lora.rank}, " if job.lora else ""
     experts = f", {shape.moe.experts} experts" if shape.moe else ""
     return RunView(
@@ -83,6 +96,8 @@ def view_of(run: RunFolder, name: str, colour: str) -> RunView:
         expert_load=expert_load,
         rounds=read_rounds(run.rounds_file),
         examples=json.loads(run.examples_file.read_bytes()) if run.examples_file.exists() else [],
+        path=run.path,
+        best_tokens=best_tokens,
     )
 
 

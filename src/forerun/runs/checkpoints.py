@@ -9,7 +9,7 @@ import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
@@ -40,6 +40,14 @@ class CheckpointManifest(BaseModel):
     course: TrainProgress | None = None  # the stored key for the progress
     files: dict[str, StoredFile]
     is_permanent: bool = False  # by train.keep_every, as it was when this step was saved
+    is_extra: bool = False  # saved only because it was the best, so it does not count in train.keep_checkpoints
+
+
+class PendingCheckpoint(NamedTuple):
+    step: int
+    progress: TrainProgress
+    best_step: int | None = None  # of this one and those on disk
+    is_extra: bool = False
 
 
 def checkpoint_folder(run: RunFolder, step: int) -> Path:
@@ -68,13 +76,19 @@ def progress_at(run: RunFolder, step: int, settings: ResolvedTrain) -> TrainProg
 
 
 def commit_checkpoint(
-    run: RunFolder, step: int, progress: TrainProgress, files: dict[str, StoredFile], settings: ResolvedTrain
+    run: RunFolder, pending: PendingCheckpoint, files: dict[str, StoredFile], settings: ResolvedTrain
 ) -> None:
     """Call this once every rank's file is on disk. Older checkpoints are deleted only after this one is complete."""
+    step = pending.step
     partial = partial_folder(run, step)
     flush_to_disk(run.metrics_file)
     manifest = CheckpointManifest(
-        format_version=FORMAT_VERSION, step=step, course=progress, files=files, is_permanent=settings.keeps(step)
+        format_version=FORMAT_VERSION,
+        step=step,
+        course=pending.progress,
+        files=files,
+        is_permanent=settings.keeps(step),
+        is_extra=pending.is_extra,
     )
     write_record(manifest, partial / MANIFEST)
     flush_to_disk(partial)
@@ -88,8 +102,9 @@ def commit_checkpoint(
     # A later step is superseded: its DiLoCo worker has taken shared weights that are a little behind it.
     steps = checkpoint_steps(run)
     finished = {finish.step for finish in run.identity().finishes}
-    newest = [other for other in steps if other <= step][-settings.keep_checkpoints :]
-    for old_step in set(steps) - finished - set(newest):
+    newest = [other for other in steps if other <= step and not _is_extra(run, other)][-settings.keep_checkpoints :]
+    best = [other for other in steps if other <= step and other == pending.best_step]
+    for old_step in set(steps) - finished - {step, *newest, *best}:
         if old_step > step or not _is_permanent(run, old_step, settings):
             # Renamed first, so that a kill cannot leave what looks like a damaged checkpoint.
             shutil.rmtree(checkpoint_folder(run, old_step).rename(partial_folder(run, old_step)))
@@ -102,12 +117,20 @@ def prunable_steps(run: RunFolder, settings: ResolvedTrain) -> list[int]:
 
 
 def _is_permanent(run: RunFolder, step: int, settings: ResolvedTrain) -> bool:
-    if settings.keeps(step):
-        return True
+    manifest = _manifest_if_intact(run, step)
+    return settings.keeps(step) or bool(manifest and manifest.is_permanent)
+
+
+def _is_extra(run: RunFolder, step: int) -> bool:
+    manifest = _manifest_if_intact(run, step)
+    return bool(manifest and manifest.is_extra)
+
+
+def _manifest_if_intact(run: RunFolder, step: int) -> CheckpointManifest | None:
     try:
-        return read_record(CheckpointManifest, checkpoint_folder(run, step) / MANIFEST).is_permanent
+        return read_record(CheckpointManifest, checkpoint_folder(run, step) / MANIFEST)
     except InputError:
-        return False
+        return None
 
 
 def last_whole_checkpoint(run: RunFolder, on_damage: Callable[[str], None]) -> int | None:

@@ -8,15 +8,21 @@ from forerun.runs.ledger import InitialValidation, LedgerEvent, RankStats
 from forerun.runs.metrics import StepRecord
 from forerun.runs.rounds import RoundRecord
 
+PATIENCE = "patience"
+# A run that stopped for one of these reasons is finished. After any other, the same command resumes it.
+FINISHING_REASONS = ("steps", PATIENCE)
+
 
 class RunResult(BaseModel):
     step: int
-    stopped_by: str  # "steps", a limit's key, or a signal's name
+    stopped_by: str  # "steps", "patience", a limit's key, or a signal's name
     val_loss: float | None = None
     val_bits_per_byte: float | None = None
     val_tokens: int = 0
     val_loss_by_source: dict[str, float | None] = {}
     val_metrics: dict[str, float | None] = {}
+    eval_score: float | None = None
+    eval_interval: tuple[float, float] | None = None
     copying_score: float | None = None  # only of a pretraining trial
 
 

@@ -52,6 +52,15 @@ class WeightsReference(BaseModel, frozen=True):
     kept_as: str | None = None  # the folder under RUN/initial that keeps its files
 
 
+class EvalTask(BaseModel):
+    """What a run's [eval] section measures. Its questions are in RUN/questions.jsonl."""
+
+    fingerprint: str  # of the questions and the grader. Scores are comparable only if it is the same
+    questions: int
+    is_accuracy: bool  # each reply is right or wrong
+    seen_in_training: int = 0  # questions that were left out, since the training data has them too
+
+
 class Identity(BaseModel):
     """run.json: marks the folder as a run, and holds the fingerprints of its inputs and the job as last run."""
 
@@ -60,9 +69,11 @@ class Identity(BaseModel):
     tokenizer_fingerprint: str | None = None
     weights: WeightsReference | None = None
     teacher: WeightsReference | None = None
+    eval: EvalTask | None = None
     exported_step: int | None = None
     finishes: list[Finish] = []
     branch: Branch | None = None
+    ranked_from_step: int = 0  # earlier validations scored something else, or belong to a branch's origin
     rehearsal: bool = False
     has_chosen_length: bool = False  # a budget set the steps, and no one has changed them since
     dataset_profile: DatasetProfile = PLAIN_TEXT  # a calibration needs it
@@ -110,6 +121,7 @@ class RunFolder:
         self.rounds_file = path / "rounds.jsonl"
         self.summary_file = path / "summary.json"
         self.validation_file = path / "validation.jsonl"
+        self.questions_file = path / "questions.jsonl"
         self.examples_file = path / "examples.json"
         self.report_file = path / "report.html"
         self.data = path / "data"

@@ -3,18 +3,20 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from forerun.core.errors import InputError
+from forerun.core.files import whole_file
 
 MIN_LOSS_SCALE = 1.0
 _MAX_TIED_REWARD = 1e-4  # rounding errors stay below this
 _TAIL_BYTES = 2**17
 _SCALAR_FIELDS = (
     *("loss", "lr", "grad_norm", "tokens_per_s", "loss_scale", "balance_loss", "expert_imbalance"),
-    *("val_loss", "val_bits_per_byte"),
+    *("val_loss", "val_bits_per_byte", "eval_score"),
 )
 
 
@@ -59,6 +61,8 @@ class StepRecord(BaseModel):
     val_loss: float | None = None
     val_bits_per_byte: float | None = None
     val_metrics: dict[str, float | None] | None = None  # the objective's own
+    eval_score: float | None = None
+    eval_interval: tuple[float, float] | None = None  # at 95% confidence
     loss_scale: float | None = None  # in FP16
 
     @property
@@ -73,10 +77,14 @@ class StepRecord(BaseModel):
 
 def append_step(path: Path, record: StepRecord) -> None:
     with path.open("a", encoding="utf-8") as file:
-        file.write(record.model_dump_json(exclude_defaults=True) + "\n")
+        file.write(_line_of(record))
 
 
-def _whole_lines(path: Path, last_step: int | None = None) -> Iterator[tuple[StepRecord, int]]:
+def _line_of(record: StepRecord) -> str:
+    return record.model_dump_json(exclude_defaults=True) + "\n"
+
+
+def _whole_lines(path: Path, last_step: int | None = None, containing: bytes = b"") -> Iterator[tuple[StepRecord, int]]:
     """Yield each record with its end offset. A last line truncated by a crash is skipped."""
     if not path.exists():
         return
@@ -84,6 +92,8 @@ def _whole_lines(path: Path, last_step: int | None = None) -> Iterator[tuple[Ste
         for number, line in enumerate(file, 1):
             if not line.endswith(b"\n") or last_step == 0:
                 return
+            if containing not in line:
+                continue
             try:
                 record = StepRecord.model_validate_json(line)
             except ValidationError as error:
@@ -99,6 +109,17 @@ def read_steps(path: Path) -> Iterator[StepRecord]:
     return (record for record, _ in _whole_lines(path))
 
 
+def read_validated_steps(path: Path) -> Iterator[StepRecord]:
+    """Most steps have no validation, and their lines are not parsed."""
+    return (record for record, _ in _whole_lines(path, containing=b'"val_loss"') if record.val_loss is not None)
+
+
+def replace_last_step(path: Path, record: StepRecord) -> None:
+    with whole_file(path) as new, path.open("rb") as old:
+        new.writelines(line for line, _ in pairwise(old))
+        new.write(_line_of(record).encode())
+
+
 def identify_step(path: Path, step: int) -> str | None:
     """A step's loss and duration, which only its own run shares, along with that run's copies and later branches."""
     record = next((record for record in read_steps(path) if record.step == step), None)
@@ -110,9 +131,14 @@ def drop_steps_after(path: Path, step: int) -> None:
     os.truncate(path, max((end for _, end in _whole_lines(path, step)), default=0))
 
 
-def latest_step(path: Path) -> int:
-    """Read only the end of the file, which may be growing. 0 if it has no whole line there."""
+def latest_record(path: Path) -> StepRecord | None:
+    """Read only the end of the file, which may be growing. None if it has no whole line there."""
     with suppress(OSError, IndexError, ValidationError), path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
-        return StepRecord.model_validate_json(file.read().split(b"\n")[-2]).step
-    return 0
+        return StepRecord.model_validate_json(file.read().split(b"\n")[-2])
+    return None
+
+
+def latest_step(path: Path) -> int:
+    record = latest_record(path)
+    return record.step if record else 0

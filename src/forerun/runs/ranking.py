@@ -1,4 +1,7 @@
-"""Rank runs by their latest validation, and tell which differences are within the noise between seeds."""
+"""Rank runs by their latest validation, and tell which differences are within the noise.
+
+A run with `train.patience` ends past its best by design, so it is ranked by its best checkpoint.
+"""
 
 import json
 import math
@@ -8,9 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from forerun.arch.objectives import ranking_metric_of
+from forerun.arch.ranking_metric import BITS_PER_BYTE, EVAL_SCORE, REWARD_ACCURACY, VAL_LOSS, RankingMetric
 from forerun.job.load import dotted
 from forerun.job.schema import LENGTH_KEYS, Job
 from forerun.job.traits import NO_EFFECT_ON_RESULT, keys_by_section
+from forerun.runs.best import best_with_checkpoint, read_validations
+from forerun.runs.events import FINISHING_REASONS
 from forerun.runs.folder import RunFolder
 from forerun.runs.metrics import StepRecord, read_steps
 
@@ -55,8 +62,10 @@ class _Scored:
         identity = run.identity()
         validated = None
         tokens = step = 0
+        validations = read_validations(run, ranking_metric_of(job)) if job.train.patience else []
+        best = best_with_checkpoint(run, (one for one in validations if one.step <= (last_step or one.step)))
         for record in read_steps(run.metrics_file):
-            if record.val_loss is not None:
+            if record.val_loss is not None and (best is None or record.step == best.step):
                 validated = record
             tokens += record.tokens
             step = record.step
@@ -67,25 +76,55 @@ class _Scored:
             "tokenizer": identity.tokenizer_fingerprint,
         }
         summary = run.summary()
-        is_finished = summary["stopped_by"] == "steps" if summary else step == job.train.steps
+        is_finished = summary["stopped_by"] in FINISHING_REASONS if summary else step == job.train.steps
         is_finished = is_finished or step == last_step
         return cls(run, settings, validated, tokens, is_finished)
 
-    def score(self, metric: str | None) -> float | None:
-        """Lower is better."""
-        value = self.validated.scalars().get(metric or "") if self.validated else None
-        return value and (1 / value if metric == "val_reward_accuracy" else value)
+    def value(self, metric: RankingMetric | None) -> float | None:
+        return self.validated.scalars().get(metric.name) if self.validated and metric else None
+
+    def cost(self, metric: RankingMetric | None) -> tuple[float, float]:
+        """Lower is better. The loss breaks a tie."""
+        value = self.value(metric)
+        if metric is None or value is None:
+            return math.inf, math.inf
+        return metric.as_cost(value), self.value(VAL_LOSS) or 0.0
+
+    def loss_like(self, metric: RankingMetric | None) -> float | None:
+        """A positive number whose ratios are the gaps between runs. An eval score has none: it may be zero or less."""
+        value = self.value(metric)
+        if not (metric and value) or metric == EVAL_SCORE:
+            return None
+        return 1 / value if metric.higher_is_better else value
 
 
-def _comparable_metric(runs: list[_Scored]) -> str | None:
+def _comparable_metric(runs: list[_Scored]) -> RankingMetric | None:
     def differs(key: str) -> bool:
         return len({run.settings.get(key) for run in runs}) > 1
 
+    tasks = [run.run.identity().eval for run in runs]
+    if all(tasks) and len({task.fingerprint for task in tasks if task}) == 1:
+        return EVAL_SCORE
     if len({run.run.validation_fingerprint() for run in runs}) > 1:
         return None
     if any(is_dpo := [bool(run.settings.get("train.dpo_beta")) for run in runs]):
-        return None if not all(is_dpo) else "val_reward_accuracy" if differs("train.dpo_beta") else "val_loss"
-    return "val_bits_per_byte" if differs("tokenizer") else "val_loss"
+        return None if not all(is_dpo) else REWARD_ACCURACY if differs("train.dpo_beta") else VAL_LOSS
+    return BITS_PER_BYTE if differs("tokenizer") else VAL_LOSS
+
+
+def _sampling_margin(best: _Scored) -> float:
+    """Two scores on this many questions differ by more than this in 5% of cases, if their errors are independent."""
+    interval = best.validated.eval_interval if best.validated else None
+    return math.sqrt(2) * (interval[1] - interval[0]) / 2 if interval else 0.0
+
+
+def _gap(run: _Scored, best: _Scored, metric: RankingMetric | None) -> float | None:
+    """How far a run is behind: in points of an eval score, and otherwise as a share."""
+    if metric == EVAL_SCORE:
+        score, best_score = (one.value(metric) for one in (run, best))
+        return None if score is None or best_score is None else best_score - score
+    loss, best_loss = (one.loss_like(metric) for one in (run, best))
+    return loss / best_loss - 1 if loss and best_loss else None
 
 
 def rank_runs(
@@ -99,35 +138,39 @@ def rank_runs(
     runs = [_Scored.of(run, last_steps.get(run.path)) for run in folders]
     repeated = [_Scored.of(run, last_steps.get(run.path)) for run in repeats]
     metric = _comparable_metric(runs)
-    runs.sort(key=lambda run: run.score(metric) or math.inf)
+    runs.sort(key=lambda run: run.cost(metric))
     by_setting: dict[str, dict[int, float]] = defaultdict(dict)
     for run in runs + repeated:
-        if run.is_finished and (score := run.score(metric)):
+        if run.is_finished and (score := run.loss_like(metric)):
             by_setting[json.dumps(run.settings | {SEED: None}, sort_keys=True)][run.settings[SEED]] = score
     scores = [list(by_seed.values()) for by_seed in by_setting.values() if len(by_seed) > 1]
-    noise, best = seed_noise(scores, runs[0].tokens), runs[0].score(metric)
+    noise = seed_noise(scores, runs[0].tokens)
+    margin = _sampling_margin(runs[0]) if metric == EVAL_SCORE else _SIGNIFICANT * noise
+    task = runs[0].run.identity().eval
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     differing = [key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)]
     rows = []
     for run in runs:
-        gap = score / best - 1 if best and (score := run.score(metric)) else None
-        values = run.validated.scalars() if run.validated else {}
+        gap = _gap(run, runs[0], metric)
         rows.append(
             {
                 "run": str(run.run.path),
                 "settings": {key: run.settings.get(key) for key in differing},
-                **{name: values.get(name) for name in ("val_loss", metric or "val_loss")},
+                **{shown.name: run.value(shown) for shown in (VAL_LOSS, metric or VAL_LOSS)},
+                "step": run.validated.step if run.validated else None,
                 "tokens": run.tokens,
                 "status": "finished" if run.is_finished else "unfinished",
                 "gap": gap,
-                "within_noise": gap is not None and run.is_finished and gap < _SIGNIFICANT * noise,
+                "within_noise": gap is not None and run.is_finished and gap <= margin,
             }
         )
     return {
         "runs": rows,
-        "ranked_by": metric,
+        "ranked_by": metric.name if metric else None,
+        "eval": task.model_dump() if task and metric == EVAL_SCORE else None,
+        "has_patience": any(run.settings.get("train.patience") for run in runs),
         "val_pairs": runs[0].run.count_validation_pairs(),
         "seed_noise": noise,
         "seed_noise_runs": sum(map(len, scores)),
-        "noise_margin": _SIGNIFICANT * noise,
+        "noise_margin": margin,
     }

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 from forerun.arch import FLOP_FORMULA
+from forerun.runs.best import best_figures
 from forerun.runs.folder import RunFolder
 from forerun.runs.forecast import scored_forecast
 from forerun.runs.ledger import Ledger, RankStats
@@ -75,7 +76,7 @@ def run_statistics(run: RunFolder) -> dict[str, Any]:
     step_phases = {phase: seconds / warm["steps"] for phase, seconds in warm_phases.items()}
     figures["forecast"] = scored_forecast(run, figures["steps"], last.val_loss if last else None)
     prediction = scored_prediction(run, figures, every["steps"], step_phases, _filled_share(run, step_tokens))
-    return figures | {"prediction": prediction}
+    return figures | best_figures(run) | {"prediction": prediction}
 
 
 def _filled_share(run: RunFolder, step_tokens: dict[int, int]) -> float:

@@ -2,9 +2,13 @@
 
 The copy needs host memory for the rank's weights and moments. If that is not available, or the run is ending, the rank
 writes synchronously from the live tensors.
+
+A copy can also be held back, and dropped when a better one comes. It is written before any later checkpoint, so a run
+never resumes from a step whose best checkpoint is missing.
 """
 
 import shutil
+import time
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -14,7 +18,7 @@ from forerun.core.host_memory import free_host_bytes
 from forerun.job.resolved import ResolvedTrain
 from forerun.model.tensor_files import Part, write_parts
 from forerun.parallel.mesh import Mesh
-from forerun.runs.checkpoints import StoredFile, TrainProgress, commit_checkpoint, partial_folder
+from forerun.runs.checkpoints import PendingCheckpoint, StoredFile, commit_checkpoint, partial_folder
 from forerun.runs.folder import RunFolder
 
 
@@ -24,13 +28,31 @@ class Checkpointer:
         self._copies: dict[str, Part] = {}
         self._writer = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
+        self._held: PendingCheckpoint | None = None
+        self.extra_write_seconds = 0.0
 
-    def save(self, step: int, progress: TrainProgress, parts: Mapping[str, Part], wait: bool) -> None:
+    def save(self, pending: PendingCheckpoint, parts: Mapping[str, Part], wait: bool) -> None:
+        self.write_held()
         self.wait()
         copied = not wait and self._copy(parts)
-        self._writing = self._writer.submit(self._write, step, progress, self._copies if copied else parts)
+        self._writing = self._writer.submit(self._write, pending, self._copies if copied else parts)
         if not copied:
             self.wait()
+
+    def hold(self, pending: PendingCheckpoint, parts: Mapping[str, Part]) -> bool:
+        """Replace the checkpoint that is held back. Return False if any rank lacks the memory."""
+        self.wait()
+        is_copied = bool(self._mesh.hosts.gather(torch.tensor([int(self._copy(parts))])).all())
+        self._held = pending if is_copied else None
+        return is_copied
+
+    def drop_held(self) -> None:
+        self._held = None
+
+    def write_held(self) -> None:
+        if self._held:
+            self._writing = self._writer.submit(self._write, self._held, self._copies)
+            self._held = None
 
     def wait(self) -> None:
         if self._writing:
@@ -58,8 +80,9 @@ class Checkpointer:
             torch.cuda.synchronize()
         return True
 
-    def _write(self, step: int, progress: TrainProgress, parts: Mapping[str, Part]) -> None:
-        folder, writers = partial_folder(self._run, step), self._mesh.checkpoint_writers
+    def _write(self, pending: PendingCheckpoint, parts: Mapping[str, Part]) -> None:
+        started = time.monotonic()
+        folder, writers = partial_folder(self._run, pending.step), self._mesh.checkpoint_writers
         names = [f"rank-{rank:05d}.safetensors" for rank in writers.ranks]
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -71,7 +94,9 @@ class Checkpointer:
                 for name, receipt in zip(names, receipts, strict=True)
             }
             if writers.index == 0:
-                commit_checkpoint(self._run, step, progress, files, self._settings)
+                commit_checkpoint(self._run, pending, files, self._settings)
         except OSError:
             shutil.rmtree(folder, ignore_errors=True)  # free the space, in case the disk is full
             raise
+        if pending.is_extra:
+            self.extra_write_seconds += time.monotonic() - started

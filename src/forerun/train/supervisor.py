@@ -13,10 +13,13 @@ import torch
 
 from forerun.core.errors import RunFailedError
 from forerun.job.section import parse_seconds
-from forerun.runs.events import Emit, RunResult, TrainEvent
+from forerun.model.tensor_files import Part
+from forerun.plan.checkpoints import MAX_BEST_SAVING_SHARE
+from forerun.runs.checkpoints import PendingCheckpoint
+from forerun.runs.events import PATIENCE, Emit, RunResult, TrainEvent
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import InitialValidation, LedgerEvent
-from forerun.runs.metrics import StepRecord
+from forerun.runs.metrics import StepRecord, latest_record, replace_last_step
 from forerun.train.checkpointer import Checkpointer
 from forerun.train.metrics.energy import find_energy_meter
 from forerun.train.metrics.rank_stats import RankStatsCollector
@@ -24,6 +27,7 @@ from forerun.train.metrics.step_metrics import finite_or_none
 from forerun.train.step_schedule import StepSchedule
 from forerun.train.train_state import TrainState
 from forerun.train.validation import Validation
+from forerun.train.validation_history import ValidationHistory
 from forerun.train.worker_config import WorkerConfig
 
 MAX_SKIPPED_IN_A_ROW = 5
@@ -50,6 +54,12 @@ class TimeBudget:
         return min(self._planned_steps, step + max(steps_left, 1))
 
 
+def _add_scores(record: StepRecord, validated: RunResult) -> None:
+    record.val_loss = validated.val_loss
+    record.val_bits_per_byte = validated.val_bits_per_byte
+    record.val_metrics = validated.val_metrics or None
+
+
 class RunSupervisor:
     def __init__(
         self,
@@ -66,11 +76,12 @@ class RunSupervisor:
         self._time_budget = None
         if limit and limit.may_shorten:
             self._time_budget = TimeBudget(limit.last_step or self._settings.steps, limit.reached_at)
-        self._saves_last_step = worker_config.outputs.weights
-        run = RunFolder(worker_config.run)
-        self._checkpointer = Checkpointer(run, self._mesh, self._settings, worker_config.ranks_on_host)
+        self._keeps_weights = worker_config.outputs.weights
+        self._run = RunFolder(worker_config.run)
+        self._history = ValidationHistory(worker_config.job)  # only rank 0's counts
+        self._checkpointer = Checkpointer(self._run, self._mesh, self._settings, worker_config.ranks_on_host)
         self._rank_stats = RankStatsCollector(train_state, find_energy_meter(self._mesh.device))
-        self._saved_at = self._counted_at = time.monotonic()
+        self._started_at = self._saved_at = self._validated_at = self._counted_at = time.monotonic()
         self._own_signal = self._skipped_in_a_row = 0
         self._stop_reason: str | None = None
         self._checkpoint_due = self._sync_due = False
@@ -145,16 +156,24 @@ class RunSupervisor:
             self._sync.synchronize(partial(self._waits_on, record.step))
             self._gather(record.step)
         validated = self._validate(record.step) if self._stop_reason or self._validation_due(record.step) else None
+        is_best = False
         if validated:
-            record.val_loss, record.val_bits_per_byte = validated.val_loss, validated.val_bits_per_byte
-            record.val_metrics = validated.val_metrics or None
+            _add_scores(record, validated)
+            is_best = self._as_on_first_rank(self._history.add(record) and not record.diverged)
+            self._check_patience()
         self._report(record)
         if self._stop_reason:
             self._end(validated)
         # Weights that just gave a non-finite step must not push good checkpoints out.
-        is_needed = self._saves_last_step or self._stop_reason != "steps"
+        is_needed = self._keeps_weights or self._stop_reason != "steps"
         if is_needed and (self._stop_reason or (self._checkpoint_due and not record.diverged)):
-            self._save()
+            self._save(is_best)
+        elif is_best and self._keeps_weights:
+            self._keep_best(record.step)
+        elif validated and self._can_afford_extra_write():
+            self._checkpointer.write_held()
+        if validated:
+            self._validated_at = time.monotonic()
         if self._stop_reason:
             self._emit(self._rank_stats.take())
         return bool(self._stop_reason)
@@ -162,18 +181,76 @@ class RunSupervisor:
     def ends_at_once(self) -> bool:
         """A resumed run, or a worker that joins, may already be finished and need only its export."""
         changed = self._sync.start(partial(self._waits_on, self._sync.step))
-        self._gather(self._sync.step)
+        step = self._sync.step
+        self._gather(step)
+        unvalidated = None
+        if self._mesh.rank == 0:
+            self._history.restore(self._run)
+            last = latest_record(self._run.metrics_file)
+            unvalidated = last if last and last.step == step and last.val_loss is None else None
+        self._check_patience()
+        # A signal may have cut this step's validation short, and it could be the best.
+        is_missing = self._as_on_first_rank(bool(unvalidated) and self._validation_due(step) and not changed)
+        validated = self._validate(step) if step and (self._stop_reason or is_missing) else None
+        if validated and unvalidated:
+            _add_scores(unvalidated, validated)
+            replace_last_step(self._run.metrics_file, unvalidated)
+            if self._history.add(unvalidated):
+                self._history.keep_latest()
+        if validated:
+            self._check_patience()
         if self._stop_reason:
-            self._end(self._validate(self._sync.step) if self._sync.step else None)
-            if changed and self._sync.step:
+            self._end(validated)
+            if changed and step:
                 self._save()
         return bool(self._stop_reason)
 
-    def _save(self) -> None:
+    def _as_on_first_rank(self, decision: bool) -> bool:
+        return bool(self._mesh.hosts.from_first_(torch.tensor([int(decision)])))
+
+    def _check_patience(self) -> None:
+        is_out_of_patience = self._as_on_first_rank(self._history.is_out_of_patience)
+        if is_out_of_patience and self._stop_reason != "steps" and not self._must_hurry():
+            self._stop_reason = PATIENCE
+
+    def _parts(self) -> dict[str, Part]:
+        return self._train_state.parts(primary_only=True) | self._sync.parts()
+
+    def _save(self, is_best: bool = False, is_extra: bool = False) -> None:
+        if is_best:
+            self._checkpointer.drop_held()
+            self._history.keep_latest()
         with self._phase("checkpoint"):
-            parts = self._train_state.parts(primary_only=True) | self._sync.parts()
-            self._checkpointer.save(self._sync.step, self._sync.progress(), parts, wait=bool(self._stop_reason))
-        self._saved_at = time.monotonic()
+            pending = PendingCheckpoint(self._sync.step, self._sync.progress(), self._history.best_step, is_extra)
+            self._checkpointer.save(pending, self._parts(), wait=bool(self._stop_reason))
+        if not is_extra:
+            self._saved_at = time.monotonic()
+
+    def _keep_best(self, step: int) -> None:
+        """Hold the state in memory, where the next validation is likely to replace it before it is ever written."""
+        if self._as_on_first_rank(self._saves_before_next_validation(step)):
+            # That checkpoint would have to wait for this one. If it is due by the clock, this one takes its place.
+            self._save(is_best=True, is_extra=isinstance(self._settings.checkpoint_every, int))
+            return
+        with self._phase("checkpoint"):
+            pending = PendingCheckpoint(self._sync.step, self._sync.progress(), self._sync.step, is_extra=True)
+            is_held = self._checkpointer.hold(pending, self._parts())
+        if is_held:
+            self._history.keep_latest()
+        elif self._can_afford_extra_write():
+            self._save(is_best=True, is_extra=True)
+
+    def _saves_before_next_validation(self, step: int) -> bool:
+        every = self._settings.checkpoint_every
+        if isinstance(every, int):
+            return (step // every + 1) * every < min(step + self._settings.validate_every, self._settings.steps)
+        now = time.monotonic()
+        next_validation_at = now + (now - self._validated_at)
+        return next_validation_at - self._saved_at > parse_seconds(every)
+
+    def _can_afford_extra_write(self) -> bool:
+        allowed_seconds = MAX_BEST_SAVING_SHARE * (time.monotonic() - self._started_at)
+        return self._as_on_first_rank(self._checkpointer.extra_write_seconds <= allowed_seconds)
 
     def _validate(self, step: int) -> RunResult | None:
         def keep_waiting(done: int, total: int) -> bool:
@@ -210,6 +287,7 @@ class RunSupervisor:
         self.result = validated or RunResult(step=step, stopped_by=str(self._stop_reason))
 
     def _diverge(self, what: str) -> None:
+        self._checkpointer.write_held()
         self._checkpointer.wait()
         # No rank exits before rank 0 has logged this step and finished the checkpoint.
         self._emit(self._rank_stats.take())

@@ -27,7 +27,7 @@ from forerun.job.shape import Shape
 from forerun.plan.resolve.fine_tuning import check_fine_tuning
 from forerun.plan.resolve.hyperparameters import MOST_BATCH_TOKENS, Hyperparameters, efficient_batch_tokens
 from forerun.plan.resolve.model_shapes import layout_for, workable_shapes
-from forerun.plan.validation_cost import BYTES_PER_TOKEN, ValidationBudget, forward_pass_share
+from forerun.plan.validation_cost import BYTES_PER_TOKEN, ValidationBudget, forward_pass_share, patient_interval_steps
 
 if TYPE_CHECKING:
     from forerun.data import PreparedDataset
@@ -93,6 +93,7 @@ def resolve(
     train, precision = job.train, precision_on(machine, job)
     check_fine_tuning(job)
     _check_state_dtype(job)
+    _check_patience(job)
     text = replace(text, train_tokens=math.ceil(text.train_tokens * (train.dataset_fraction or 1)))
     seq_len = train.seq_len or _choose_seq_len(job, text, machine)
     lora = job.lora and job.lora.for_precision(precision)
@@ -118,6 +119,9 @@ def resolve(
     validation_tokens = validation_bytes / BYTES_PER_TOKEN
     if text.held_out_bytes is None:
         validation_tokens = min(validation_tokens, text.train_tokens / 20)
+    validate_every = budget.interval_steps(validation_tokens)
+    if train.patience:
+        validate_every = min(validate_every, patient_interval_steps(steps, train.patience))
     epochs = steps * global_batch * seq_len * (job.diloco.workers if shared else 1) / text.train_tokens
     chosen = {
         "seq_len": seq_len,
@@ -125,7 +129,7 @@ def resolve(
         **recipe.settings(optimizer, steps, global_batch * seq_len, epochs),
         "float_precision": recipe.precision if precision == "int8" else None,
         "balance_loss_weight": _balance_loss_weight(job, shape),
-        "validate_every": budget.interval_steps(validation_tokens),
+        "validate_every": validate_every,
     }
     if text.profile.computed_share(global_batch) <= _MAX_COMPUTED_SHARE[machine.kind]:
         chosen["share_prefixes"] = True
@@ -292,6 +296,13 @@ def _check_text_fills_a_batch(text: DatasetSize, seq_len: int, global_batch: int
             f"The training text has {text.train_tokens:,} tokens, too few for one batch of {global_batch:,} x "
             f"{seq_len:,}. {fix}."
         )
+
+
+def _check_patience(job: Job) -> None:
+    if job.train.patience and job.train.validate_every == 0:
+        raise InputError("train.patience counts validations, and train.validate_every = 0 has none. Remove one.")
+    if job.train.patience and job.diloco.store:
+        raise InputError("train.patience cannot stop a DiLoCo run, whose workers share one length. Remove it.")
 
 
 def _validation_budget(job: Job, machine: Machine, steps: int, step_tokens: int) -> ValidationBudget:

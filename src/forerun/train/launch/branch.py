@@ -116,6 +116,8 @@ def _write_branch(origin: Checkpoint, run: RunFolder, place: Path, given: Job, d
         if dataset.folder.stat().st_dev == run.path.stat().st_dev:  # on another file system, it would be copied
             copy_immutable(dataset.folder, run.data)
     changes |= {"job": table, "branch": branch, "exported_step": None, "finishes": [], "has_chosen_length": False}
+    # The origin's earlier checkpoints are not copied, and a branch is meant to get a fresh chance.
+    changes["ranked_from_step"] = step if identity.ranked_from_step <= step else step + 1
     write_record(identity.model_copy(update=changes), run.identity_file)
     write_atomically(run.job_file, tomli_w.dumps(table))
 

@@ -11,8 +11,9 @@ from forerun.core.errors import InputError, RunFailedError
 from forerun.core.files import write_atomically
 from forerun.inference.model_formats import Checkpoint
 from forerun.report.run_page import write_run_page
+from forerun.report.run_results import describe_unsaved_best, describe_worse_end
 from forerun.report.wording import describe_worse
-from forerun.runs.events import RunResult
+from forerun.runs.events import PATIENCE, RunResult
 from forerun.runs.forecast import frozen_forecast
 from forerun.train.device import reset_gpu_memory
 from forerun.train.launch.branch import start_branch
@@ -91,6 +92,8 @@ def _start_or_resume(request: TrainRequest) -> Summary:
         if summary is None:
             return run_launch(record_resumed_start(start))
         key = "tokens" if start.resolved.shared_tokens else "steps"
+        if summary["stopped_by"] == PATIENCE:
+            key = "patience, or set it to 0"
         request.listener.say(f"{run.path} is finished. To train further, raise train.{key}.")
         return summary
 
@@ -124,7 +127,8 @@ def run_launch(launch: Launch) -> Summary:
 def _write_summary_and_report(launch: Launch, result: RunResult) -> Summary:
     run = launch.run
     summary = summarize(launch, result)
-    for warning in filter(None, (describe_worse(summary), summary["samples_note"])):
+    warnings = [describe_worse(summary), describe_worse_end(summary, str(run.path)), describe_unsaved_best(summary)]
+    for warning in filter(None, (*warnings, summary["samples_note"])):
         launch.listener.say(warning)
     launch.listener.stage("Writing the report")
     write_atomically(run.summary_file, json.dumps(summary, indent=2) + "\n")

@@ -14,6 +14,7 @@ from functools import partial
 
 import torch
 
+from forerun.arch.objectives import ranking_metric_of
 from forerun.core.compile_cache import compiles_on
 from forerun.core.errors import InputError, RunFailedError, StoppedBySignalError
 from forerun.core.files import write_atomically
@@ -31,7 +32,7 @@ from forerun.runs.checkpoints import (
     newest_checkpoint_step,
     progress_at,
 )
-from forerun.runs.events import Emit, RunResult
+from forerun.runs.events import PATIENCE, Emit, RunResult
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import Attempt, Ledger
 from forerun.runs.ledger_writer import LedgerWriter
@@ -172,7 +173,13 @@ def _attempt(launch: Launch, ledger_writer: LedgerWriter) -> RunResult:
             f"train.{result.stopped_by} was reached while waiting for other workers or scoring the reference model, "
             "before any step."
         )
-    if result.stopped_by != "steps":
+    if result.stopped_by == PATIENCE:
+        ledger_writer.note(
+            "stopped",
+            f"Stopped at step {result.step:,} of {job.train.steps:,}: the {ranking_metric_of(job).label} did not "
+            f"improve in train.patience = {job.train.patience:,} validation(s).",
+        )
+    elif result.stopped_by != "steps":
         reached = f"train.{result.stopped_by} was reached at step {result.step:,}. To resume, raise it or set it to 0."
         reached += f" It counts all of the run's {duration(ledger_writer.ledger.seconds())} so far."
         ledger_writer.note("stopped", reached + _cool_down_advice(launch, result))

@@ -15,6 +15,7 @@ from forerun.job.schema import Job, ModelSpec
 from forerun.job.shape import complete_shape
 from forerun.job.traits import FIXED_ON_RESUME, NO_EFFECT_ON_RESULT, keys_by_section
 from forerun.runs.checkpoints import last_whole_checkpoint, newest_checkpoint_step, progress_at
+from forerun.runs.events import PATIENCE
 from forerun.runs.folder import Finish, RunFolder
 from forerun.runs.listener import Listener
 from forerun.runs.metrics import read_steps
@@ -122,7 +123,9 @@ def finishes_so_far(run: RunFolder) -> list[Finish]:
     """The steps at which the run finished, including the exported step if it ended the job as last run."""
     identity = run.identity()
     step, known = identity.exported_step or 0, [finish.step for finish in identity.finishes]
-    if step < (run.job().train.steps or 1) or step in known or not run.validation_file.exists():
+    summary = run.summary() or {}
+    has_ended = step >= (run.job().train.steps or 1) or summary.get("stopped_by") == PATIENCE
+    if not has_ended or step in known or not run.validation_file.exists():
         return identity.finishes
     losses = [record.val_loss for record in read_steps(run.metrics_file) if record.step == step]
     finish = Finish(step=step, val_loss=(losses or [None])[-1], validation_fingerprint=run.validation_fingerprint())
@@ -141,7 +144,12 @@ def summary_if_finished(run: RunFolder, resolved: ResolvedJob, models: InitialMo
     summary = run.summary()
     if not (summary and run.report_file.exists() and _has_intact_export(run)):
         return None
-    if resolved.shared_tokens:
+    advice = "raise train.steps"
+    if summary["stopped_by"] == PATIENCE:
+        advice = "raise train.patience"
+        if not 0 < (resolved.train.patience or 0) <= (run.job().train.patience or 0):
+            return None
+    elif resolved.shared_tokens:
         if summary["stopped_by"] != "steps" or summary["tokens"] < resolved.shared_tokens:
             return None
     elif (summary["steps"], summary["stopped_by"]) != (resolved.train.steps, "steps"):
@@ -150,7 +158,5 @@ def summary_if_finished(run: RunFolder, resolved: ResolvedJob, models: InitialMo
     harmless = {f"{name}.{key}" for name, keys in keys_by_section(Job, NO_EFFECT_ON_RESULT).items() for key in keys}
     # Do not present the old result as that of the new settings.
     if unapplied := [text for key, text in changes.items() if key not in harmless]:
-        raise InputError(
-            f"{run.path} is finished, but {' '.join(unapplied)} Choose another --out, or raise train.steps."
-        )
+        raise InputError(f"{run.path} is finished, but {' '.join(unapplied)} Choose another --out, or {advice}.")
     return summary | {"run": str(run.path)}

@@ -37,6 +37,9 @@ from forerun.train.launch.start import (
 )
 from forerun.train.launch.startup_messages import startup_messages
 
+# After a change to one of these, earlier validations cannot be compared with later ones.
+_VALIDATION_KEYS = {"train.validation_bytes", "train.dpo_beta"}
+
 
 def describe_resumed_start(request: TrainRequest) -> Start:
     run = request.run
@@ -99,7 +102,10 @@ def record_resumed_start(start: Start) -> Launch:
     if is_new_branch:
         write_record(plan, run.plan_file)
     has_chosen_length = start.has_chosen_length and "train.steps" not in changes
-    record_job(run, resolved, start.models, finishes=finishes_so_far(run), has_chosen_length=has_chosen_length)
+    finishes = finishes_so_far(run)
+    if _VALIDATION_KEYS & changes.keys():
+        run.update_identity(ranked_from_step=newest_checkpoint_step(run) + 1)
+    record_job(run, resolved, start.models, finishes=finishes, has_chosen_length=has_chosen_length)
     if not run.validation_file.exists() or "train.validation_bytes" in changes:
         write_validation(run, start.prepared, resolved.train.validation_bytes)
     if request.forecast and not run.forecast_file.exists():

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from forerun.core.errors import InputError
-from forerun.core.hub import is_lora_model, is_on_hub, is_run, split_run_name
+from forerun.core.hub import BEST, is_lora_model, is_on_hub, is_run, split_run_name
 from forerun.core.weights_checksum import fingerprint_weights
 from forerun.runs.checkpoints import newest_checkpoint_step
 from forerun.runs.folder import RunFolder, WeightsReference
@@ -73,6 +73,8 @@ def _stands_for(name: str, recorded: WeightsReference, run: RunFolder, listener:
     _, recorded_step = split_run_name(recorded.source)
     if not (is_run(source) and _is_trained_further(RunFolder(source), recorded, run)):
         return False
+    if step == BEST:
+        return split_run_name(recorded.name)[1] == BEST
     if step is not None:
         return step == recorded_step and is_intact(Path(get_location(run, recorded)))
     if recorded_step is not None or not _has_export(RunFolder(source), recorded):
@@ -82,7 +84,7 @@ def _stands_for(name: str, recorded: WeightsReference, run: RunFolder, listener:
 
 def _is_trained_further(source: RunFolder, recorded: WeightsReference, run: RunFolder) -> bool:
     recorded_source, recorded_step = split_run_name(recorded.source)
-    if recorded_step is None:  # earlier formats recorded only RUN/model
+    if not isinstance(recorded_step, int):  # earlier formats recorded only RUN/model
         return is_same_name(str(source.path), str(recorded_source), run.path)
     if source.path.name != recorded_source.name or newest_checkpoint_step(source) <= recorded_step:
         return False

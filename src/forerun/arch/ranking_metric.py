@@ -1,0 +1,22 @@
+"""The metric that ranks a job's validations. It picks the best checkpoint, runs out patience and orders a sweep."""
+
+from typing import NamedTuple
+
+
+class RankingMetric(NamedTuple):
+    name: str  # in a step's scalars, and in the summary
+    label: str
+    higher_is_better: bool = False
+
+    def as_cost(self, value: float) -> float:
+        """Lower is better."""
+        return -value if self.higher_is_better else value
+
+
+VAL_LOSS = RankingMetric("val_loss", "validation loss")
+EVAL_SCORE = RankingMetric("eval_score", "eval score", higher_is_better=True)
+# For runs whose losses cannot be compared.
+BITS_PER_BYTE = RankingMetric("val_bits_per_byte", "bits per byte")
+REWARD_ACCURACY = RankingMetric("val_reward_accuracy", "reward accuracy", higher_is_better=True)
+
+RANKING_METRICS = {metric.name: metric for metric in (VAL_LOSS, EVAL_SCORE, BITS_PER_BYTE, REWARD_ACCURACY)}

@@ -1,0 +1,73 @@
+"""A run's best validation, and its best checkpoint. Both follow from the metrics and the checkpoints on disk."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from forerun.arch.objectives import ranking_metric_of
+from forerun.arch.ranking_metric import RankingMetric
+from forerun.core.errors import InputError
+from forerun.runs.checkpoints import checkpoint_steps
+from forerun.runs.folder import RunFolder
+from forerun.runs.listener import Listener
+from forerun.runs.metrics import StepRecord, read_validated_steps
+
+
+class Validated(NamedTuple):
+    """The best sorts first. Scores such as accuracy often tie, and then the loss decides."""
+
+    cost: float
+    loss: float
+    step: int
+    value: float  # of the metric
+
+    @classmethod
+    def of(cls, record: StepRecord, metric: RankingMetric) -> "Validated | None":
+        value = record.scalars().get(metric.name)
+        if value is None or record.val_loss is None:
+            return None
+        return cls(metric.as_cost(value), record.val_loss, record.step, value)
+
+
+def read_validations(run: RunFolder, metric: RankingMetric) -> list[Validated]:
+    """Those that can be compared with the latest, in order."""
+    first_step = run.identity().ranked_from_step
+    found = (Validated.of(record, metric) for record in read_validated_steps(run.metrics_file))
+    return [validated for validated in found if validated and validated.step >= first_step]
+
+
+def best_with_checkpoint(run: RunFolder, validations: Iterable[Validated]) -> Validated | None:
+    steps = set(checkpoint_steps(run))
+    return min((validated for validated in validations if validated.step in steps), default=None)
+
+
+def find_best_step(run: RunFolder, listener: Listener) -> int:
+    """The step that RUN@best stands for."""
+    metric = ranking_metric_of(run.job())
+    validations = read_validations(run, metric)
+    kept = best_with_checkpoint(run, validations)
+    if kept is None:
+        steps = ", ".join(map(str, checkpoint_steps(run))) or "none"
+        raise InputError(f"{run.path} has no best checkpoint, since none that it has was validated. It has: {steps}.")
+    best = min(validations)
+    if best.cost < kept.cost:
+        listener.say(
+            f"{run.path} has no checkpoint of step {best.step:,}, where its {metric.label} was {best.value:.4f}. "
+            f"Using the best that it has: step {kept.step:,}, with {kept.value:.4f}."
+        )
+    return kept.step
+
+
+def best_figures(run: RunFolder) -> dict[str, Any]:
+    """`best_step` opens as RUN@best. `unsaved_best` is a better validation, if one has no checkpoint."""
+    metric = ranking_metric_of(run.job())
+    validations = read_validations(run, metric)
+    kept = best_with_checkpoint(run, validations)
+    best = min(validations, default=None)
+    is_unsaved = best is not None and (kept is None or best.cost < kept.cost)
+    return {
+        "ranked_by": metric.name,
+        "best_step": kept.step if kept else None,
+        "best_val_loss": kept.loss if kept else None,
+        f"best_{metric.name}": kept.value if kept else None,
+        "unsaved_best": {"step": best.step, metric.name: best.value} if best and is_unsaved else None,
+    }

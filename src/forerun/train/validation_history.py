@@ -1,0 +1,50 @@
+"""What a run's validations so far mean for it: which checkpoint is the best, and whether its patience has run out."""
+
+import math
+
+from forerun.arch.objectives import ranking_metric_of
+from forerun.job.resolved import ResolvedJob
+from forerun.runs.best import Validated, best_with_checkpoint, read_validations
+from forerun.runs.folder import RunFolder
+from forerun.runs.metrics import StepRecord
+
+
+class ValidationHistory:
+    def __init__(self, job: ResolvedJob) -> None:
+        self._metric = ranking_metric_of(job)
+        self._patience = job.train.patience
+        self._lowest_cost = math.inf
+        self._count_without_gain = 0
+        self._latest: Validated | None = None
+        self._kept: Validated | None = None
+
+    def restore(self, run: RunFolder) -> None:
+        validations = read_validations(run, self._metric)
+        for validated in validations:
+            self._count(validated)
+        self._kept = best_with_checkpoint(run, validations)
+
+    def add(self, record: StepRecord) -> bool:
+        """Return whether the step's weights are better than those of the best checkpoint."""
+        validated = Validated.of(record, self._metric)
+        if validated is None:
+            return False
+        self._count(validated)
+        return self._kept is None or validated < self._kept
+
+    def _count(self, validated: Validated) -> None:
+        self._latest = validated
+        self._count_without_gain = 0 if validated.cost < self._lowest_cost else self._count_without_gain + 1
+        self._lowest_cost = min(self._lowest_cost, validated.cost)
+
+    def keep_latest(self) -> None:
+        """The latest validation's checkpoint is now the best."""
+        self._kept = self._latest
+
+    @property
+    def best_step(self) -> int | None:
+        return self._kept.step if self._kept else None
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        return bool(self._patience and self._count_without_gain >= self._patience)
