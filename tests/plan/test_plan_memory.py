@@ -44,7 +44,7 @@ def test_offload_of_a_7b_model_names_the_host_memory_that_it_needs():
     assert plan.peak_mem_gib < plan.usable_mem_gib
     assert plan.pinned_gib * GIB == pytest.approx(16 * 8_030_261_248)
     assert plan.host_peak_gib.keys() == {"load", "train", "save"}
-    assert plan.disk_gib["checkpoints"] * GIB == pytest.approx(3 * 12 * 8_030_261_248)
+    assert plan.disk_gib["checkpoints"] * GIB == pytest.approx((3 + 1) * 12 * 8_030_261_248)  # with the best
     assert plan.smallest_change.settings["train.state_dtype"] == "bf16"
     small = {"cluster": {"accelerator": "L40S", "host_memory": "32 GB"}, "train": {"state_dtype": "bf16"}}
     job = overlay(job, small)

@@ -4,7 +4,7 @@ import json
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Final, Literal
 
 from forerun.core.errors import InputError
 
@@ -14,31 +14,35 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 LORA_RECORD = "forerun_lora.json"
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 LINKED_BASE_PREFIX = "base-"
+BEST: Final = "best"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?")  # with a branch, tag or commit after the @
-_RUN_NAME = re.compile(r"(?P<run>.+)(/model|@(?P<step>\d{1,19}))")
+_RUN_NAME = re.compile(r"(?P<run>.+)(/model|@(?P<step>\d{1,19}|best))")
 _QUIET_SECONDS = 3
+
+NamedStep = int | Literal["best"]
 
 
 def is_hub_id(name: str) -> bool:
     return _HUB_ID.fullmatch(name) is not None and not name.endswith(".json")
 
 
-def run_and_step(name: str) -> tuple[Path, int] | None:
-    """Split RUN@STEP."""
-    run, _, step = name.rpartition("@")
-    is_checkpoint = step.isdecimal() and len(step) < 20 and is_run(run) and not Path(name).exists()
-    return (Path(run), int(step)) if is_checkpoint else None
+def run_and_step(name: str) -> tuple[Path, NamedStep] | None:
+    """Split RUN@STEP or RUN@best."""
+    run, step = split_run_name(name)
+    return (run, step) if step is not None and is_run(run) and not Path(name).exists() else None
 
 
 def is_run(name: str | Path) -> bool:
     return Path(name, "run.json").is_file()
 
 
-def split_run_name(name: str) -> tuple[Path, int | None]:
-    """Split RUN, RUN/model or RUN@STEP into a folder and a step, whether the run still exists or not."""
+def split_run_name(name: str) -> tuple[Path, NamedStep | None]:
+    """Split RUN, RUN/model, RUN@STEP or RUN@best into a folder and a step, even if the run is gone."""
     found = _RUN_NAME.fullmatch(name)
     if found is None or is_run(name):
         return Path(name), None
+    if found["step"] == BEST:
+        return Path(found["run"]), BEST
     return Path(found["run"]), int(found["step"]) if found["step"] else None
 
 

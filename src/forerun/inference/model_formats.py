@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from forerun.core.errors import InputError
 from forerun.core.files import check_utf8
-from forerun.core.hub import ADAPTER_CONFIG, is_lora_model, read_json_object, run_and_step
+from forerun.core.hub import ADAPTER_CONFIG, BEST, NamedStep, is_lora_model, read_json_object, run_and_step
 from forerun.core.peft_folder import find_peft_folder
 from forerun.core.weights_checksum import checked_weights
+from forerun.runs.best import find_best_step
 from forerun.runs.checkpoints import check_checkpoint, last_whole_checkpoint, newest_checkpoint_step
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
@@ -23,12 +24,19 @@ class Checkpoint(NamedTuple):
     step: int
 
 
+def named_checkpoint(path: Path, step: NamedStep, listener: Listener) -> Checkpoint:
+    """RUN@STEP or RUN@best. Its files are not checked."""
+    run = RunFolder(path)
+    return Checkpoint(run, find_best_step(run, listener) if step == BEST else step)
+
+
 def newest_weights(name: str, listener: Listener) -> Checkpoint | str:
     """Return a verified checkpoint, or else the name of a Hugging Face folder, an adapter or a hub model."""
     check_utf8(name)
     if named := run_and_step(name):
-        check_checkpoint(run := RunFolder(named[0]), named[1])
-        return Checkpoint(run, named[1])
+        checkpoint = named_checkpoint(*named, listener)
+        check_checkpoint(*checkpoint)
+        return checkpoint
     if Path(name).is_file():
         raise InputError(f"{name} is not a model. Give a run folder, a Hugging Face folder, a GGUF file or a hub id.")
     if not (run := RunFolder(Path(name))).exists():

@@ -116,7 +116,7 @@ def describe_unsaved_best(figures: Figures) -> str | None:
     if not unsaved:
         return None
     metric = RANKING_METRICS[figures["ranked_by"]]
-    return f"The best {metric.label}, {unsaved[metric.name]:.3f}, was at step {unsaved['step']:,}, which has no checkpoint."
+    return f"Step {unsaved['step']:,} had the best {metric.label}, {unsaved[metric.name]:.3f}, but has no checkpoint."
 
 
 def _pairs(figures: Figures, key: str) -> Iterator[tuple[str, float | None, float | None]]:

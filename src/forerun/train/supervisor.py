@@ -265,7 +265,7 @@ class RunSupervisor:
             return None
         return RunResult(
             step=self._sync.step,
-            stopped_by=self._stop_reason or "",
+            stopped_by="",
             val_loss=finite_or_none(score.loss),
             val_bits_per_byte=finite_or_none(score.bits_per_byte),
             val_tokens=score.tokens,
@@ -284,7 +284,8 @@ class RunSupervisor:
         step = self._sync.step
         if validated and validated.val_loss is None:
             self._diverge(f"The validation loss after step {step:,} is not finite")
-        self.result = validated or RunResult(step=step, stopped_by=str(self._stop_reason))
+        self.result = validated or RunResult(step=step, stopped_by="")
+        self.result.stopped_by = str(self._stop_reason)
 
     def _diverge(self, what: str) -> None:
         self._checkpointer.write_held()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.core.errors import InputError
 from forerun.core.files import folder_written_whole
-from forerun.core.hub import local_folder, split_run_name
+from forerun.core.hub import BEST, local_folder, split_run_name
 from forerun.core.os_errors import explained_failures
 from forerun.core.weights_checksum import fingerprint_in_background
 from forerun.job.data_spec import DataSpec
@@ -72,8 +72,6 @@ def train(
 ) -> Json:
     """Prepare, train and report, or resume the run in `out`. A job given as RUN@STEP branches from that checkpoint."""
     started, source = time.perf_counter(), None if job in (None, "") else job_source(job)
-    from forerun.inference.model_formats import Checkpoint
-
     origin, expected = None, read_forecast(Path(forecast)) if forecast else None
     origin_run, origin_step = Path(), None
     if isinstance(source, Path) and not source.exists():
@@ -81,8 +79,13 @@ def train(
     if origin_step is not None:
         if not out:
             raise InputError(f"{source} is a checkpoint. Give --out a new folder for the branch.")
-        origin = Checkpoint(RunFolder(origin_run), origin_step)
+        from forerun.inference.model_formats import named_checkpoint
+
         given, run = load_job(None, overrides), RunFolder(Path(out))
+        branch = run.identity().branch if run.exists() else None
+        if branch and origin_step == BEST:  # the origin may have found a better one since
+            origin_step = branch.step
+        origin = named_checkpoint(origin_run, origin_step, listener)
     else:
         given, run = read_job_and_run(source, Path(out) if out else None, overrides)
     _start_reading_weights(given, run)
