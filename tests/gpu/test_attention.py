@@ -25,7 +25,7 @@ def attended(device, dtype, build_mask, head_dim, window, value_dim=None, has_si
     v, grad = (torch.randn(2, 1000, heads, value_dim or head_dim, generator=generator) for heads in (2, 4))
     inputs = [x.to(device, dtype).requires_grad_() for x in (q, k, v)]
     sinks = [torch.arange(4.0, device=device, requires_grad=True)] if has_sinks else []
-    mask = build_mask(visibility_of(positions, window, 0, None, positions >= 0), dtype)
+    mask = build_mask(visibility_of(positions, window, None, positions >= 0), dtype)
     out = attend(*inputs, mask, *sinks)
     return [x.float().cpu() for x in (out, *torch.autograd.grad(out, inputs + sinks, grad.to(device, dtype)))]
 

@@ -4,9 +4,12 @@ import json
 
 import torch
 from helpers import random_tokens, roughen
-from test_transformers import assert_same_logits, export, imported
+from test_transformers import assert_same_greedy_replies, assert_same_logits, export, imported
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from forerun.model.cache import Segment
+from forerun.model.generation import Sampling
+from forerun.model.generation.passes import Decoding, prefill
 from forerun.model.hf import tensor_contents
 from forerun.model.kernels.cross_entropy import head_loss
 
@@ -63,13 +66,21 @@ def assert_documents_stay_apart(model):
 
 @torch.no_grad()
 def assert_cache_changes_nothing(model):
-    cache = model.new_cache(TOKENS.shape[1])
-    pieces = [model(piece, cache=cache).value for piece in TOKENS.split([12, 1, 1, 65, 1], dim=1)]
-    torch.testing.assert_close(torch.cat(pieces, 1), model(TOKENS).value, atol=1e-5, rtol=1e-5)
+    """Prefills and decoding steps take turns, in two slots."""
+    rows, length = TOKENS.shape
+    expected = model(TOKENS).value
+    cache = model.new_cache(rows, length)
+    decoding = Decoding(model, cache, Sampling(), model.shape.vocab, cuda_graphs=False)
+    cached = 0
+    for position in (0, 12, 13, 15, 78, 79):
+        prefill(model, cache, [Segment(row, cached, TOKENS[row, cached:position].tolist()) for row in range(rows)])
+        logits = decoding.logits(TOKENS[:, position], torch.full((rows,), position))
+        torch.testing.assert_close(logits, expected[:, position], atol=1e-5, rtol=1e-5)
+        cached = position + 1
 
 
 def assert_family_agrees_with_transformers(config, folder):
-    """Import, export, gradients, packing and the cache. Returns our model."""
+    """Import, export, gradients, packing and generation. Returns our model."""
     theirs = saved_by_transformers(config, folder / "theirs")
     ours = imported(folder / "theirs")
     assert_same_logits(ours, theirs, TOKENS)
@@ -82,4 +93,5 @@ def assert_family_agrees_with_transformers(config, folder):
     assert imported(folder / "ours").shape == ours.shape
     assert_documents_stay_apart(ours)
     assert_cache_changes_nothing(ours)
+    assert_same_greedy_replies(ours, theirs)
     return ours

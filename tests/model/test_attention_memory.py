@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from forerun.model import masks
+from forerun.model.generation import Sampling, generate
 
 NARROW = {"layers": 1, "hidden": 8, "heads": 2, "kv_heads": 1, "ffn_hidden": 8, "vocab": 8}
 MODELS = {"sinks": {"attention_sinks": True}, "narrower values": LATENT, "wide heads": {"head_dim": 512}}
@@ -36,9 +37,7 @@ def peak_bytes(model, length, path):
     tokens = random_tokens(1, length, vocab=8)
     with PeakMemory() as memory, torch.set_grad_enabled("training" in path):
         if path == "generation":
-            cache = model.new_cache(length)
-            for piece in tokens.split([length // 2, length // 2 - 1, 1], dim=1):
-                model(piece, cache=cache)
+            list(generate(model, tokens[:, :-1].tolist(), Sampling(2, 0), (), 8))
         else:
             logits = model(tokens, None if "plain" in path else torch.arange(length)[None]).value
         if "training" in path:

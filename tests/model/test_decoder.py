@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from family_checks import assert_cache_changes_nothing
 from helpers import CPU, OPTION_VARIANTS, VARIANTS, random_tokens, tiny_model, tiny_shape
 from hypothesis import given
 from hypothesis import strategies as st
@@ -27,10 +28,7 @@ def test_a_packed_document_is_computed_as_if_alone(variant):
 @pytest.mark.parametrize("variant", ["qwen2", "dots1", "gemma3_text", "phi3 long factors", "olmo2", "smollm3"])
 @torch.no_grad()
 def test_the_kv_cache_changes_nothing(variant):
-    model, tokens = tiny_model(**(VARIANTS | OPTION_VARIANTS)[variant]), random_tokens(2, 30)
-    cache = model.new_cache(30)
-    pieces = [model(piece, cache=cache).value for piece in tokens.split([12, 1, 1, 15, 1], dim=1)]
-    torch.testing.assert_close(torch.cat(pieces, 1), model(tokens).value)
+    assert_cache_changes_nothing(tiny_model(**(VARIANTS | OPTION_VARIANTS)[variant]))
 
 
 def test_balance_loss_is_one_a_token_when_even_and_higher_when_collapsed():

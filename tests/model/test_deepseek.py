@@ -10,7 +10,7 @@ from family_checks import (
     saved_by_transformers,
     their_config,
 )
-from helpers import EXPERTS, LATENT, YARN, random_tokens, roughen, tiny_model, tiny_shape
+from helpers import EXPERTS, LATENT, YARN, roughen, tiny_model, tiny_shape
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
@@ -23,6 +23,8 @@ from forerun.arch.presets import expand_model
 from forerun.core.errors import InputError
 from forerun.job.schema import ModelSpec
 from forerun.job.shape import complete_shape
+from forerun.model.cache import Segment
+from forerun.model.generation.passes import prefill
 from forerun.model.kernels import pointwise
 
 SMALL = {"num_hidden_layers": 3, "hidden_size": 32, "intermediate_size": 48, "vocab_size": 300}
@@ -101,9 +103,9 @@ def test_the_layer_that_predicts_a_second_token_is_passed_over(tmp_path):
 @torch.no_grad()
 def test_the_cache_holds_only_the_latent_and_the_rotary_key():
     model = tiny_model(**LATENT)
-    cache = model.new_cache(20)
-    model(random_tokens(1, 5), cache=cache)
-    held_bytes = sum(part.nbytes for layer in cache.by_layer.values() for part in layer._stored)
+    cache = model.new_cache(1, 20)
+    prefill(model, cache, [Segment(0, 0, [1, 2, 3])])
+    held_bytes = sum(tensor.nbytes for store in cache.stores for tensor in store.tensors)
     assert held_bytes == cache_bytes(model.shape, 20, 4) == 2 * 20 * (12 + 4) * 4
 
 
@@ -111,9 +113,10 @@ def test_the_cache_holds_only_the_latent_and_the_rotary_key():
 def test_decoding_does_not_expand_the_cache():
     model = tiny_model(**LATENT | {"window": 9})
     expanded_tokens = []
-    model.blocks[0].mixer.kv_b_proj.register_forward_pre_hook(lambda _, x: expanded_tokens.append(x[0].shape[1]))
+    model.blocks[0].mixer.kv_b_proj.register_forward_pre_hook(lambda _, x: expanded_tokens.append(x[0].shape[-2]))
     assert_cache_changes_nothing(model)
-    assert expanded_tokens == [12, 79, 80]  # the two long pieces, and the full pass
+    # The full pass, the layer's own matrix, and then only the prefills, with up to 8 earlier tokens.
+    assert expanded_tokens == [80, 12, 12, 12, 9, 9, 70, 70]
 
 
 @given(unrotated=st.sampled_from([0, 2, 8]), pairs=st.integers(1, 4), is_hand_tuned=st.booleans())

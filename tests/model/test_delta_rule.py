@@ -17,7 +17,7 @@ from forerun.core.extras import has_version
 from forerun.model.kernels import chunked_delta_rule, convolution
 from forerun.model.kernels import delta_rule as kernels
 from forerun.model.kernels.chunked_delta_rule import Inputs
-from forerun.model.kernels.convolution import ConvolutionCache, causal_convolution
+from forerun.model.kernels.convolution import causal_convolution
 from forerun.model.kernels.delta_rule import continue_delta_rule, delta_rule, empty_state
 
 
@@ -96,7 +96,7 @@ def test_a_state_is_continued_by_chunks_and_by_single_tokens():
     inputs = random_inputs(start_share=0.05)
     state = empty_state(inputs)
     ends = [0, 70, *range(71, 100), 150]
-    parts = [continue_delta_rule(inputs.part(slice(None), slice(*pair)), state) for pair in pairwise(ends)]
+    parts = [continue_delta_rule(state, *inputs.part(slice(None), slice(*pair))) for pair in pairwise(ends)]
     torch.testing.assert_close(torch.cat(parts, 1), recurrence(*inputs))
 
 
@@ -175,7 +175,7 @@ def test_convolution(lengths, width, with_silu, is_hand_tuned):
         found = output_and_gradients(lambda *both: causal_convolution(*both, positions, None, with_silu), [x, weight])
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
 
-    cache = ConvolutionCache()
+    history = torch.zeros(len(x), width - 1, 3)
     steps = zip(x.split(2, 1), positions.split(2, 1), strict=True)
-    continued = torch.cat([causal_convolution(part, weight, own, cache, with_silu) for part, own in steps], 1)
+    continued = torch.cat([causal_convolution(part, weight, own, history, with_silu) for part, own in steps], 1)
     torch.testing.assert_close(continued.double(), expected[0], atol=1e-5, rtol=1e-5)

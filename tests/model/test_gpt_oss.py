@@ -14,7 +14,7 @@ from family_checks import (
 from helpers import EXPERTS, tiny_model, tiny_shape
 from helpers import GPT_OSS as OUR_GPT_OSS
 from test_families import sizes
-from test_transformers import TOKENS, assert_same_logits, export, imported
+from test_transformers import TOKENS, assert_same_greedy_replies, assert_same_logits, export, imported
 from transformers import AutoModelForCausalLM
 
 from forerun.arch import params_total
@@ -95,6 +95,7 @@ def test_logits_in_both_directions_every_gradient_packing_and_the_cache(name, tm
     assert imported(out).shape == ours.shape
     assert_documents_stay_apart(ours)
     assert_cache_changes_nothing(ours)
+    assert_same_greedy_replies(ours, theirs)
 
 
 def test_the_published_config_narrowed_agrees_with_transformers(shared, tmp_path):

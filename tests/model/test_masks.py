@@ -36,9 +36,7 @@ def masked_rows(seed, length, has_branches, window):
         for query, path in enumerate(paths[row]):
             seen[row, 0, query, path[-window:]] = True
     counted = torch.ones(2, length, dtype=torch.bool)
-    return visibility_of(
-        torch.tensor(positions), window, 0, torch.tensor(ends) if has_branches else None, counted
-    ), seen
+    return visibility_of(torch.tensor(positions), window, torch.tensor(ends) if has_branches else None, counted), seen
 
 
 def attention_formula(q, k, v, seen, sinks=None):
@@ -97,7 +95,7 @@ def test_plain_causal_attention(heads):
 def test_a_strip_leaves_out_the_other_branches():
     positions = torch.cat([torch.arange(64), *[torch.arange(64, 128)] * 5])[None]
     ends = torch.tensor([384, 128, 192, 256, 320, 384]).repeat_interleave(64)[None]
-    strips = strip_mask(visibility_of(positions, 0, 0, ends, None), torch.float32)
+    strips = strip_mask(visibility_of(positions, 0, ends, None), torch.float32)
     assert [bias_of(strip).shape[3] for strip in strips] == [64, 128, 128, 128, 128, 128]
 
 
@@ -177,7 +175,7 @@ def test_attention_by_document_equals_a_boolean_mask_in_bounded_workspace(kernel
     seen = (documents[:, None, :, None] == documents[:, None, None]).tril()
     counted = torch.ones_like(positions, dtype=torch.bool)
     counted[0, 580:] = False
-    mask = document_mask(visibility_of(positions, 0, 0, None, counted), torch.float32)
+    mask = document_mask(visibility_of(positions, 0, None, counted), torch.float32)
     assert_attends_as(mask, seen, counted[:, :, None, None], **heads)
     assert 1 < len(kernel_calls) <= 4
     assert max(kernel_calls) <= 4 * positions.numel()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from family_checks import assert_family_agrees_with_transformers, saved_by_transformers, their_config
+from family_checks import assert_family_agrees_with_transformers, their_config
 from helpers import CPU, QWEN_3_5, QWEN_3_5_EXPERTS, random_tokens, roughen, tiny_model, tiny_shape
 from safetensors.torch import load_file, save_file
 from test_transformers import assert_same_logits, imported
@@ -19,8 +19,9 @@ from forerun.job.load import validate_job
 from forerun.job.lora_spec import LoraSpec
 from forerun.job.schema import ModelSpec
 from forerun.job.shape import complete_shape
+from forerun.model.cache import Segment
 from forerun.model.decoder import empty_decoder
-from forerun.model.greedy import generate_greedily
+from forerun.model.generation.passes import prefill
 from forerun.model.initialization import initial_value
 
 SMALL = {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "vocab_size": 300}
@@ -82,13 +83,6 @@ def test_the_text_model_of_a_multimodal_checkpoint(text, tmp_path):
     assert_same_logits(imported(tmp_path), theirs)
 
 
-def test_left_padding_changes_no_reply(tmp_path):
-    theirs = saved_by_transformers(DENSE, tmp_path)
-    prompts = [random_tokens(1, length, seed=length) for length in (1, 2, 70)]
-    expected = [theirs.generate(ids, max_new_tokens=6, do_sample=False)[0, -6:].tolist() for ids in prompts]
-    assert generate_greedily(imported(tmp_path), [ids[0].tolist() for ids in prompts], 6, (), 300) == expected
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_gradients_in_16_bits_follow_those_in_fp32(dtype):
     exact = tiny_model(**QWEN_3_5)
@@ -102,11 +96,9 @@ def test_gradients_in_16_bits_follow_those_in_fp32(dtype):
 
 def test_the_cache_is_as_large_as_its_spec_says():
     model = tiny_model(**QWEN_3_5)
-    cache = model.new_cache(80)
-    with torch.no_grad():
-        model(random_tokens(1, 80), cache=cache)
-    held = (cache.by_layer[0].state_bhkv, cache.by_layer[0].convolution.inputs_btc)
-    held_bytes = sum(tensor.untyped_storage().nbytes() for tensor in held)
+    cache = model.new_cache(1, 80)
+    prefill(model, cache, [Segment(0, 0, [1, 2, 3])])
+    held_bytes = sum(store.tensors[0].nbytes for store in cache.by_layer[0])
     assert held_bytes == layer_specs(model.shape)[0].mixer.cache_bytes(80, value_bytes=4)
 
 

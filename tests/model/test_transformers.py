@@ -1,5 +1,6 @@
 """Logits and gradients against transformers, over 80 positions, in both directions."""
 
+import copy
 import json
 
 import pytest
@@ -12,8 +13,10 @@ from forerun.arch.presets import published_shape
 from forerun.core.errors import InputError
 from forerun.core.hub import weights_folder
 from forerun.model.decoder import empty_decoder
+from forerun.model.generation import Sampling, generate
 from forerun.model.hf import PretrainedWeights, export_weights, tensor_contents
 from forerun.model.kernels.cross_entropy import head_loss
+from forerun.model.packed_weights import pack_weights
 from forerun.model.tensor_files import whole_parts
 
 TOKENS = random_tokens(2, 80)
@@ -48,6 +51,20 @@ def assert_same_logits(ours, theirs, tokens=TOKENS):
         torch.testing.assert_close(ours(tokens).value, theirs(tokens).logits, atol=1e-4, rtol=0)
 
 
+@torch.no_grad()
+def assert_same_greedy_replies(ours, theirs):
+    """As the commands generate: in one batch, with a shared prefix and packed weights."""
+    packed = copy.deepcopy(ours)
+    pack_weights(packed)
+    shared = TOKENS[0, :30].tolist()
+    prompts = [shared + TOKENS[1, :length].tolist() for length in (1, 35)] + [[7]]
+    for (found,) in generate(packed, prompts, Sampling(6, 0), (), ours.shape.vocab):
+        logits = theirs(torch.tensor([found.prompt + found.ids[:-1]]), use_cache=False).logits[0, -6:]
+        logprobs, ids = logits.log_softmax(1).max(1)
+        assert found.ids == ids.tolist()
+        torch.testing.assert_close(torch.tensor(found.logprobs), logprobs, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("variant", VARIANTS | OPTION_VARIANTS)
 def test_export(variant, tmp_path):
     ours = tiny_model(**(VARIANTS | OPTION_VARIANTS)[variant])
@@ -56,6 +73,7 @@ def test_export(variant, tmp_path):
     assert not any(loading.values())
     assert_same_logits(ours, theirs)
     assert_same_logits(imported(tmp_path), theirs)
+    assert_same_greedy_replies(ours, theirs)
 
     ours(TOKENS[:, :-1], readout=lambda *parts: head_loss(*parts, TOKENS[:, 1:])).value.div(2 * 79).backward()
     theirs(TOKENS, labels=TOKENS).loss.backward()

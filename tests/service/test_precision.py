@@ -147,7 +147,7 @@ def test_a_model_that_does_not_fit_in_fp32_computes_the_same(variant, monkeypatc
     tokens = random_tokens(2, 20)
     expected = AutoModelForCausalLM.from_pretrained("hf", dtype=torch.float32)(tokens).logits
     streaming = find_model("hf", Heard()).streaming_decoder()
-    monkeypatch.setattr("forerun.inference.language_model.free_host_bytes", lambda: 0)
+    monkeypatch.setattr("forerun.inference.language_model.free_bytes", lambda _: 0)
     compact = open_unquantized("hf", heard := Heard(), CPU).decoder
     for decoder in (streaming, streaming, compact):
         torch.testing.assert_close(decoder(tokens).value, expected, atol=2e-4, rtol=0)

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated")]
 
 
 def generate_greedily(model, prompt_ids):
-    return model.continuations([prompt_ids], Sampling(max_tokens=6, temperature=0))[0]
+    return model.reply(prompt_ids, Sampling(max_tokens=6, temperature=0)).text
 
 
 @pytest.mark.parametrize("name", ["gemma4 experts", "qwen3_5"])

@@ -5,12 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import VARIANTS, Heard, losses_of, made_up_documents, random_tokens, tiny_model, write_documents
+from helpers import Heard, losses_of, made_up_documents, write_documents
 
 from forerun import workflow
 from forerun.core.errors import StoppedBySignalError
 from forerun.data import Tokenizer
-from forerun.model.greedy import generate_greedily
 from forerun.runs.folder import RunFolder
 from forerun.runs.samples import Samples
 from forerun.train.launch.sample_prompts import record_prompts
@@ -44,15 +43,6 @@ def replies_by_transformers(folder, samples):
         inputs = tokenizer(text, return_tensors="pt")
         ids = model.generate(**inputs, max_new_tokens=48, do_sample=False)[0, inputs["input_ids"].shape[1] :]
         yield tokenizer.decode(ids, skip_special_tokens=True)
-
-
-@pytest.mark.parametrize("variant", ["llama", "qwen3", "mixtral"])
-def test_padding_changes_no_reply(variant):
-    model, prompts = tiny_model(**VARIANTS[variant]), [random_tokens(1, n, seed=n)[0].tolist() for n in (1, 7, 20)]
-    for ids, reply in zip(prompts, generate_greedily(model, prompts, 12, (), 300), strict=True):
-        with torch.no_grad():
-            assert model(torch.tensor([ids + reply])).value[0, len(ids) - 1 : -1].argmax(1).tolist() == reply
-        assert len(reply) == 12
 
 
 @pytest.mark.slow

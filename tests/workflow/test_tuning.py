@@ -25,7 +25,6 @@ from forerun.data import Tokenizer
 from forerun.export.importance import measure_importance
 from forerun.export.prune import PruneAmounts, prune_decoder
 from forerun.inference.language_model import LanguageModel
-from forerun.model.generation import Sampling
 from forerun.train.batches import read_batch
 
 pytestmark = pytest.mark.usefixtures("no_plots")
@@ -101,14 +100,6 @@ def test_packed_conversations_give_the_gradient_of_each_alone():
         found.append({name: grad * own_job.train.global_batch for name, grad in gradients(train_state).items()})
         assert ((batch.fields["targets"] >= 0).sum().item(), batch.tokens) == (16, 28)
     torch.testing.assert_close(*found, atol=1e-5, rtol=0)
-
-
-@pytest.mark.slow
-def test_prompts_in_a_batch_get_what_they_get_alone():
-    model = LanguageModel(tiny_model(**VARIANTS["dots1"]), Tokenizer.train(["some text"] * 9, 300))
-    prompts = [*random_tokens(3, 5, 257).tolist(), [4, 5]]
-    alone = [model.continuations([prompt], Sampling(12, 0))[0] for prompt in prompts]
-    assert model.continuations(prompts, Sampling(12, 0)) == alone
 
 
 TEACHERS = {

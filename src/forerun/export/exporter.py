@@ -5,6 +5,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from forerun.inference.session import is_chat_model
 from forerun.inference.stored_model import StoredModel
 from forerun.job.data_spec import DataSpec
 from forerun.model.decoder import Decoder
+from forerun.model.generation import Sampling, generate
 from forerun.model.scoring import window_batches
 from forerun.report import units
 from forerun.runs.folder import RunFolder
@@ -255,16 +257,17 @@ def _loss_from_logits(logits_of: Callable[[Tensor], Tensor], model: StoredModel,
     return nats / tokens
 
 
-@torch.no_grad()
 def _decoder_speed(decoder: Decoder, first_id: int) -> float:
     """Tokens per second for one greedy sequence, from the median step because the first steps allocate."""
-    count, token_11, seconds = timed_tokens(decoder.shape.context), torch.tensor([[first_id]]), []
-    cache = decoder.new_cache(count)
-    for _ in range(count):
-        started = time.perf_counter()
-        token_11 = decoder(token_11, cache=cache).value.argmax(-1)
-        seconds.append(time.perf_counter() - started)
-    return 1 / statistics.median(seconds)
+    times: list[float] = []
+
+    def note_time(_: int) -> bool:
+        times.append(time.perf_counter())
+        return True
+
+    greedy = Sampling(timed_tokens(decoder.shape.context), temperature=0)
+    list(generate(decoder, [[first_id]], greedy, (), decoder.shape.vocab, should_continue=note_time))
+    return 1 / statistics.median(end - start for start, end in pairwise([*times, time.perf_counter()]))
 
 
 def transformers_speed(model: Any, first_id: int, count: int) -> float:

@@ -2,21 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from forerun.core.files import folder_written_whole
-from forerun.core.host_memory import free_host_bytes
 from forerun.data import Tokenizer
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.inference.model_formats import check_new_folder
 from forerun.inference.stored_model import StoredModel, find_unquantized
 from forerun.model.decoder import Decoder
-from forerun.model.generation import Sampling, generate
+from forerun.model.device_memory import free_bytes
+from forerun.model.generation import FinishReason, Sampling, generate
 from forerun.model.hf import export_weights
+from forerun.model.packed_weights import pack_weights
 from forerun.model.unused_parts import UnusedParts
 from forerun.runs.listener import Listener
 
@@ -26,13 +26,14 @@ _WEIGHTS_SHARE = 0.8  # of free memory: activations and the KV cache need the re
 class Reply(NamedTuple):
     text: str
     ids: list[int]  # without the stop token
-    finish_reason: str  # "stop" or "length"
+    finish_reason: FinishReason
 
 
 @dataclass(frozen=True)
 class LanguageModel:
     decoder: Decoder
     tokenizer: Tokenizer
+    cache_bytes: int | None = None  # by default, a share of the free memory
 
     def export(self, out: Path, unused: UnusedParts | None = None) -> None:
         check_new_folder(out)
@@ -44,27 +45,40 @@ class LanguageModel:
 
     def generate_text(self, prompt: str, sampling: Sampling) -> str:
         """Return the continuation, without the prompt."""
-        return self.continuations([self.tokenizer.encode_prompt(prompt) or [self.tokenizer.opening_id]], sampling)[0]
+        return self.reply(self.tokenizer.encode_prompt(prompt) or [self.tokenizer.opening_id], sampling).text
 
     def generate_reply(self, messages: list[dict[str, Any]], sampling: Sampling, tools: Any = None) -> str:
-        return self.continuations([ChatTokenizer(self.tokenizer).prompt_ids(messages, tools=tools)], sampling)[0]
+        return self.reply(ChatTokenizer(self.tokenizer).prompt_ids(messages, tools=tools), sampling).text
 
-    def continuations(
-        self, prompts: list[list[int]], sampling: Sampling, on_progress: Callable[[int], None] = lambda _: None
-    ) -> list[str]:
-        tokenizer = self.tokenizer
-        new_ids = generate(self.decoder, prompts, sampling, tokenizer.stop_ids, tokenizer.vocab_size, on_progress)
-        return [self.text_after(prompt, ids) for prompt, ids in zip(prompts, new_ids, strict=True)]
+    def reply(self, prompt: list[int], sampling: Sampling) -> Reply:
+        ((reply,),) = self.replies([prompt], sampling)
+        return reply
 
     def replies(
-        self, prompts: Iterable[list[int]], sampling: Sampling, samples: int = 1, skip: int = 0
+        self,
+        prompts: Iterable[list[int]],
+        sampling: Sampling,
+        samples: int = 1,
+        skip: int = 0,
+        should_continue: Callable[[int], bool] = lambda _: True,
     ) -> Iterator[list[Reply]]:
         """Each prompt's samples, in the order of the prompts, but for the first `skip`. Prompts are read as needed."""
-        tokenizer = self.tokenizer
-        for prompt in islice(prompts, skip, None):
-            rows = generate(self.decoder, [prompt] * samples, sampling, tokenizer.stop_ids, tokenizer.vocab_size)
-            reasons = ["length" if len(ids) == sampling.max_tokens else "stop" for ids in rows]
-            yield [Reply(self.text_after(prompt, ids), ids, reason) for ids, reason in zip(rows, reasons, strict=True)]
+        by_prompt = generate(
+            self.decoder,
+            prompts,
+            sampling,
+            self.tokenizer.stop_ids,
+            self.tokenizer.vocab_size,
+            samples=samples,
+            skip=skip,
+            cache_bytes=self.cache_bytes,
+            should_continue=should_continue,
+        )
+        for completions in by_prompt:
+            yield [
+                Reply(self.text_after(found.prompt, found.text_ids), found.text_ids, found.finish_reason)
+                for found in completions
+            ]
 
     def text_after(self, prompt_ids: list[int], new_ids: list[int]) -> str:
         """Decode the new ids with their prompt, because some tokenizers drop a leading space."""
@@ -75,16 +89,28 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _free_bytes(device: torch.device) -> int:
+def _fits_in_fp32(stored: StoredModel, device: torch.device) -> bool:
+    return torch.float32.itemsize * stored.params <= _WEIGHTS_SHARE * free_bytes(device)
+
+
+def load_for_generation(
+    stored: StoredModel, listener: Listener, device: torch.device, survives_rounding: Callable[[], bool] = lambda: True
+) -> LanguageModel:
+    """A CPU computes in FP32. A GPU computes in 16 bits, unless they would erase a small fine-tune and FP32 fits."""
     if device.type != "cuda":
-        return free_host_bytes()
-    cached_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached_bytes
+        model = load_to_fit(stored, listener, device)
+        pack_weights(model.decoder)
+        return model
+    if _fits_in_fp32(stored, device) and not survives_rounding():
+        listener.say("16-bit weights would lose part of the fine-tune, so the model computes in FP32, which is slower.")
+        return load_to_fit(stored, listener, device)
+    dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    return LanguageModel(stored.decoder(device, dtype, dtype), stored.tokenizer)
 
 
 def load_to_fit(stored: StoredModel, listener: Listener, device: torch.device) -> LanguageModel:
     """The model computes in FP32. Its matrices are held in BF16 if FP32 ones would not fit the device."""
-    fits = torch.float32.itemsize * stored.params <= _WEIGHTS_SHARE * _free_bytes(device)
+    fits = _fits_in_fp32(stored, device)
     if not fits:
         listener.say("The weights do not fit in memory in FP32, so they are held in BF16, which rounds FP32 weights.")
     return LanguageModel(stored.decoder(device, torch.float32 if fits else torch.bfloat16), stored.tokenizer)

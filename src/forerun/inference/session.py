@@ -1,6 +1,5 @@
 """A loaded model that answers one prompt after another: as turns of a conversation, or as texts to continue."""
 
-from dataclasses import replace
 from typing import Any
 
 from forerun.core.errors import InputError
@@ -8,7 +7,7 @@ from forerun.data import Tokenizer
 from forerun.data.chat.messages import Message
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.inference.language_model import LanguageModel
-from forerun.model.generation import Sampling, generate
+from forerun.model.generation import Sampling
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import SILENT, Listener
 
@@ -41,14 +40,11 @@ class Session:
             return {"prompt": prompt, "text": self._model.generate_text(prompt, self._sampling), "chat": False}
         if not prompt:
             raise InputError("Give a message to answer. To start a new document, add --no-chat (chat=False in Python).")
-        asked, tokenizer = {"role": "user", "content": prompt}, self._model.tokenizer
-        prompt_ids = self._fitted(self._chat, [*self.messages, asked], listener)
-        # Each turn has its own seed, or it would reuse the random numbers of the turn before.
-        sampling = replace(self._sampling, seed=self._sampling.seed + len(self.messages) // 2)
-        (ids,) = generate(self._model.decoder, [prompt_ids], sampling, tokenizer.stop_ids, tokenizer.vocab_size)
-        if len(ids) == sampling.max_tokens:
-            listener.say(f"The reply was cut off at {len(ids):,} tokens. Raise --max-tokens for a longer one.")
-        text = self._chat.reasoning_syntax.with_think_tags(self._model.text_after(prompt_ids, ids))
+        asked = {"role": "user", "content": prompt}
+        reply = self._model.reply(self._fitted(self._chat, [*self.messages, asked], listener), self._sampling)
+        if reply.finish_reason == "length":
+            listener.say(f"The reply was cut off at {len(reply.ids):,} tokens. Raise --max-tokens for a longer one.")
+        text = self._chat.reasoning_syntax.with_think_tags(reply.text)
         # Templates such as Mistral's add the space before a reply themselves.
         self.messages += [asked, {"role": "assistant", "content": text.removeprefix(" ")}]
         return {"prompt": prompt, "text": text, "chat": True}

@@ -81,9 +81,13 @@ class StoredModel:
         export_weights(self.shape, self.read, folder, self.tokenizer.token_ids, dtype, unused=self.unused)
         self.tokenizer.save(folder)
 
-    def decoder(self, device: torch.device, matrix_dtype: torch.dtype = torch.float32) -> Decoder:
-        """It computes in FP32, whatever type its matrices are held in."""
-        decoder = empty_decoder(self.shape, _META)
+    def decoder(
+        self,
+        device: torch.device,
+        matrix_dtype: torch.dtype = torch.float32,
+        compute_dtype: torch.dtype = torch.float32,
+    ) -> Decoder:
+        decoder = empty_decoder(self.shape, _META, compute_dtype)
         large = {spec.name for spec in parameter_specs(self.shape) if spec.sharded}  # the others must stay in FP32
         for name, parameter in decoder.named_parameters():
             if name in large:

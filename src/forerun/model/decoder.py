@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -13,6 +12,7 @@ from forerun.arch.layers import Carried, layer_specs
 from forerun.arch.parts import norm_spec
 from forerun.job.shape import Shape
 from forerun.model.block import Block
+from forerun.model.cache import Cache, Prefill
 from forerun.model.kernels.matmul import linear
 from forerun.model.layer_embeddings import LayerEmbeddings
 from forerun.model.layers import Embedding, Linear, stream_dtype
@@ -29,14 +29,6 @@ class Output(NamedTuple):
     loads: dict[int, ExpertLoad]  # by layer
 
 
-@dataclass
-class Cache:
-    """What each layer's mixer keeps of the tokens so far."""
-
-    by_layer: dict[int, Any]
-    length: int = 0
-
-
 class Decoder(nn.Module):
     def __init__(self, shape: Shape, compute_dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
@@ -49,6 +41,9 @@ class Decoder(nn.Module):
         self.norm = norm_of(norm_spec(shape), shape.hidden)
         # A tied head has no module, so no way of building the model can untie it.
         self.lm_head = None if shape.tied else Linear(shape.hidden, shape.vocab, bias=False)
+        self.packed_head: Callable[[Tensor], Tensor] | None = None  # a faster form of the head, for generation
+        self.is_compiled = False
+        self.is_self_contained = True  # a forward pass needs neither other ranks nor offloaded tensors
 
     def forward(
         self, tokens_bt: Tensor, positions_bt: Tensor | None = None, *, readout: Readout | None = None, **options: Any
@@ -62,8 +57,18 @@ class Decoder(nn.Module):
     def blocks(self) -> dict[int, Block]:
         return {int(layer): cast(Block, block) for layer, block in self.layers.items()}
 
-    def new_cache(self, capacity_tokens: int) -> Cache:
-        return Cache({layer: block.mixer.new_cache(capacity_tokens) for layer, block in self.blocks.items()})
+    @property
+    def device(self) -> torch.device:
+        return self.norm.weight.device
+
+    def new_cache(self, slots: int, capacity_tokens: int) -> Cache:
+        cache = Cache(slots, capacity_tokens)
+        for layer, block in self.blocks.items():
+            stores_before = len(cache.stores)
+            cache.by_layer[layer] = block.mixer.new_cache(cache)
+            if len(cache.stores) > stores_before:
+                cache.prefilled_layers = layer + 1
+        return cache
 
     def embed(self, tokens_bt: Tensor, carried: dict[Carried, Tensor]) -> Tensor:
         """The start of the residual stream. Any per-layer embeddings are added to `carried`."""
@@ -84,7 +89,9 @@ class Decoder(nn.Module):
         return (readout or self.logits)(self.norm(x).to(self.compute_dtype), self.head_weight)
 
     def logits(self, hidden: Tensor, weight_vd: Tensor) -> Tensor:
-        logits = linear(hidden, weight_vd)
+        return self.softcapped(linear(hidden, weight_vd))
+
+    def softcapped(self, logits: Tensor) -> Tensor:
         softcap = self.shape.logit_softcap
         return logits if softcap is None else softcap * (logits.float() / softcap).tanh()
 
@@ -100,17 +107,15 @@ class Decoder(nn.Module):
         subtree_ends_bt: Tensor | None = None,
     ) -> Output:
         """Without positions, each sequence is one document. See `TokenLayout` for the other arguments."""
-        length = tokens_bt.shape[1]
-        cached = cache.length if cache else 0
-        is_plain_causal = positions_bt is None and not cached
+        is_plain_causal = positions_bt is None
         if positions_bt is None:
-            positions_bt = torch.arange(cached, cached + length, device=tokens_bt.device)[None]
+            positions_bt = torch.arange(tokens_bt.shape[1], device=tokens_bt.device)[None]
         if counted_bt is None:
             counted_bt = torch.ones_like(tokens_bt, dtype=torch.bool)
         tokens = TokenLayout(
             positions_bt,
             is_plain_causal,
-            cached,
+            cache is not None,
             counted_bt,
             subtree_ends_bt,
             self.compute_dtype,
@@ -119,6 +124,8 @@ class Decoder(nn.Module):
         )
         loads = {}
         for layer, block in self.blocks.items():
+            if cache and isinstance(cache.step, Prefill) and layer == cache.prefilled_layers:
+                break
             own_cache = cache.by_layer[layer] if cache else None
             embedding = carried.pop(Carried("embedding", layer), None)
             x, load, lent, _ = block(x, block.mixer.inputs(tokens), counted_bt, own_cache, embedding)
@@ -126,8 +133,6 @@ class Decoder(nn.Module):
                 loads[layer] = load
             if lent is not None:
                 carried[Carried("keys", layer)], carried[Carried("values", layer)] = lent
-        if cache:
-            cache.length += length
         return Output(x, loads)
 
 

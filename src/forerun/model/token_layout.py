@@ -23,8 +23,8 @@ class TokenLayout:
     """A token follows as many earlier tokens as its position, so position 0 starts a new document."""
 
     positions_bt: Tensor  # one row stands for all, if each sequence is one document
-    is_plain_causal: bool  # each sequence is one document, and nothing is cached
-    cached_tokens: int
+    is_plain_causal: bool  # each sequence is one document
+    is_cached: bool  # in generation, the cache knows which keys a token sees
     counted_bt: Tensor  # all but padding
     subtree_ends_bt: Tensor | None  # for rows in which sequences share a prefix: see `visibility`
     compute_dtype: torch.dtype
@@ -47,11 +47,11 @@ class TokenLayout:
         has_window = 0 < window < self.counted_bt.shape[1]
         # Sinks rule out CUDA's flash kernel, and flex attention is the next fastest.
         prefers_flex = has_sinks and kernel == "flex"
-        if self.is_plain_causal and not has_window and not prefers_flex:
+        if self.is_cached or (self.is_plain_causal and not has_window and not prefers_flex):
             return None
         return self.once(("mask", window, kernel), lambda: self._new_mask(window, mask_builder(kernel)))
 
     def _new_mask(self, window: int, build_mask: MaskBuilder) -> Mask:
         positions_bt = self.positions_bt.expand_as(self.counted_bt)
-        visibility = visibility_of(positions_bt, window, self.cached_tokens, self.subtree_ends_bt, self.counted_bt)
+        visibility = visibility_of(positions_bt, window, self.subtree_ends_bt, self.counted_bt)
         return build_mask(visibility, self.compute_dtype)

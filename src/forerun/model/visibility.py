@@ -37,11 +37,9 @@ def first_visible_ancestors(positions_bt: Tensor, window: int) -> Tensor:
     return by_depth.gather(1, found) % length
 
 
-def visibility_of(
-    positions_bt: Tensor, window: int, cached_keys: int, subtree_ends_bt: Tensor | None, counted_bt: Tensor
-) -> Visibility:
+def visibility_of(positions_bt: Tensor, window: int, subtree_ends_bt: Tensor | None, counted_bt: Tensor) -> Visibility:
     if subtree_ends_bt is None:
-        first_keys_bt = first_visible_keys(positions_bt, window, cached_keys)
+        first_keys_bt = first_visible_keys(positions_bt, window, 0)
     else:
         first_keys_bt = first_visible_ancestors(positions_bt, window)
-    return Visibility(first_keys_bt, window, cached_keys, subtree_ends_bt, counted_bt)
+    return Visibility(first_keys_bt, window, 0, subtree_ends_bt, counted_bt)

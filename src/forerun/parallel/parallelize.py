@@ -161,6 +161,8 @@ class ParallelModel:
             apply_activation_offload(stage, self.link)
         if mesh.shards.size > 1:
             apply_sharding(stage, mesh)
+        stage.is_compiled = self.compiled
+        stage.is_self_contained = not (self.link or mesh.layout.splits_weights or mesh.cp.size > 1)
         stage.to_empty(device=mesh.device)
 
     def _compile(self, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,15 +1,15 @@
 """Replay a step's kernels as CUDA graphs. A small model's kernels take the host longer to launch than a GPU to run."""
 
 import gc
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 
 from forerun.arch.cuda_graphs import MAX_CAPTURED_MEMORY_SHARE, suits_cuda_graphs
 from forerun.arch.objectives import objective_of
 from forerun.job.resolved import ResolvedJob
+from forerun.model.kernels.captured_call import CapturedCall
 from forerun.model.kernels.grouped_matmul import has_grouped_kernel
 from forerun.train.accumulation import Stepper
 from forerun.train.batches import Batch
@@ -17,8 +17,6 @@ from forerun.train.forward_pass import StepSums
 from forerun.train.loop import StepUpdater
 from forerun.train.optim.updater import StepTotals
 from forerun.train.train_state import TrainState
-
-Outputs = TypeVar("Outputs")
 
 
 def stepper_and_updater(job: ResolvedJob, train_state: TrainState) -> tuple[Stepper, StepUpdater]:
@@ -44,26 +42,12 @@ def _can_capture(job: ResolvedJob, train_state: TrainState) -> bool:
     return suits_cuda_graphs(layout, shape.layers, layout.micro_batches(train.global_batch, train.micro_batch))
 
 
-class _CapturedCall(Generic[Outputs]):
-    """Capturing runs no kernel. Each replay writes to the same `outputs`."""
-
-    def __init__(self, function: Callable[[], Outputs], pool: torch.cuda._POOL_HANDLE) -> None:
-        self._graph = torch.cuda.CUDAGraph()
-        # Another thread pins the next batch meanwhile.
-        with torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"):
-            self.outputs = function()
-
-    def replay(self) -> Outputs:
-        self._graph.replay()
-        return self.outputs
-
-
 class _CapturedStep(NamedTuple):
     """Two graphs, so that the update is timed apart. The gradients pass between them in their common memory pool."""
 
     batch: Batch
-    forward_backward: _CapturedCall[StepSums]
-    update: _CapturedCall[StepTotals]
+    forward_backward: CapturedCall[StepSums]
+    update: CapturedCall[StepTotals]
 
 
 class _Size(NamedTuple):
@@ -136,7 +120,7 @@ class GraphedStep:
         return lasting_bytes + max(step_bytes, self._full_step_bytes) <= MAX_CAPTURED_MEMORY_SHARE * usable_bytes
 
     def _capture(self, batch: Batch) -> _CapturedStep:
-        forward_backward = _CapturedCall(lambda: self._stepper.forward_backward(batch), self._pool)
-        update = _CapturedCall(lambda: self._updater.update(self._lr, batch, forward_backward.outputs), self._pool)
+        forward_backward = CapturedCall(lambda: self._stepper.forward_backward(batch), self._pool)
+        update = CapturedCall(lambda: self._updater.update(self._lr, batch, forward_backward.outputs), self._pool)
         gc.collect()  # as in `_leaves_room`, since the next step may run on the default stream
         return _CapturedStep(batch, forward_backward, update)

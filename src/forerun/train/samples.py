@@ -2,14 +2,12 @@
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
-
-import torch
 
 from forerun.data import Tokenizer
+from forerun.inference.language_model import LanguageModel
 from forerun.job.section import parse_seconds
 from forerun.model.decoder import Decoder
-from forerun.model.greedy import generate_greedily
+from forerun.model.generation import Sampling
 from forerun.parallel.parallelize import ParallelModel
 from forerun.runs.events import Emit, TrainEvent
 from forerun.runs.folder import RunFolder
@@ -22,12 +20,10 @@ MAX_SECONDS = 60.0  # replies that take longer are cut short
 def generate_replies(
     decoder: Decoder, tokenizer: Tokenizer, samples: Samples, should_continue: Callable[[int], bool]
 ) -> list[str]:
-    prompts, decode = [prompt.ids for prompt in samples.prompts], tokenizer.decode
-    rows = generate_greedily(
-        decoder, prompts, samples.max_tokens, tokenizer.stop_ids, tokenizer.vocab_size, should_continue
-    )
-    # Decode each with its prompt, because some tokenizers drop a leading space.
-    return [decode(prompt + ids).removeprefix(decode(prompt)) for prompt, ids in zip(prompts, rows, strict=True)]
+    prompts = [prompt.ids for prompt in samples.prompts]
+    greedy = Sampling(samples.max_tokens, temperature=0)
+    replies = LanguageModel(decoder, tokenizer).replies(prompts, greedy, should_continue=should_continue)
+    return [reply.text for (reply,) in replies]
 
 
 def record_samples(
@@ -44,14 +40,12 @@ def record_samples(
     max_seconds = min(MAX_SECONDS, parse_seconds(layout.hang_timeout) / 2)
 
     def should_continue(done: int) -> bool:
-        emit(TrainEvent(stage=(STAGE, done, samples.max_tokens)))
+        emit(TrainEvent(stage=(STAGE, min(done, samples.max_tokens), samples.max_tokens)))
         return not is_stopped() and time.perf_counter() - started < max_seconds
 
     samples.replies_by_step.pop(step, None)
     try:
-        # Each new token has another number of keys, and would recompile.
-        with torch.compiler.set_stance("force_eager") if model.compiled else nullcontext():
-            replies = generate_replies(model.stages[0], tokenizer, samples, should_continue)
+        replies = generate_replies(model.stages[0], tokenizer, samples, should_continue)
         if not is_stopped():
             samples.replies_by_step[step] = replies
     except Exception as error:  # no sample is worth a run

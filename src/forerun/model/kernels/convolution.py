@@ -10,31 +10,26 @@ from torch import Tensor
 from forerun.model.kernels import hand_tuned, values_in_cache
 
 
-class ConvolutionCache:
-    """The last inputs, for generation."""
-
-    def __init__(self) -> None:
-        self.inputs_btc: Tensor | None = None
-
-
 def causal_convolution(
-    x_btc: Tensor, weight_c1w: Tensor, positions_bt: Tensor, cache: ConvolutionCache | None, with_silu: bool
+    x_btc: Tensor, weight_c1w: Tensor, positions_bt: Tensor, history_btc: Tensor | None, with_silu: bool
 ) -> Tensor:
-    """The weight is laid out as `Conv1d`'s, whose last tap is that of the token itself. Sums are made in FP32."""
+    """The weight is laid out as `Conv1d`'s, whose last tap is that of the token itself. Sums are made in FP32.
+
+    In generation, `history_btc` has the last inputs, and is updated in place.
+    """
     taps_wc = weight_c1w[:, 0].T.float()
-    if cache is None and hand_tuned(x_btc):
+    if history_btc is None and hand_tuned(x_btc):
         # No row reaches into the one before it, so all of them can be convolved as one.
         reach_n = positions_bt.minimum(torch.arange(x_btc.shape[1])).expand(x_btc.shape[:2]).flatten()
         y_nc: Tensor = _Convolution.apply(x_btc.flatten(0, 1), taps_wc.flip(0).contiguous(), reach_n, with_silu)
         return y_nc.view(x_btc.shape)
     history = len(taps_wc) - 1
     length = x_btc.shape[1]
-    if cache is None or cache.inputs_btc is None:
+    if history_btc is None:
         extended_btc = F.pad(x_btc, (0, 0, history, 0))
     else:
-        extended_btc = torch.cat((cache.inputs_btc, x_btc), dim=1)
-    if cache is not None:
-        cache.inputs_btc = extended_btc[:, length:].clone()
+        extended_btc = torch.cat((history_btc, x_btc), dim=1)
+        history_btc.copy_(extended_btc[:, length:])
     y_btc = x_btc * taps_wc[-1]
     for tap in range(history):
         is_in_document = positions_bt[..., None] >= history - tap

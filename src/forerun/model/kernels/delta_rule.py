@@ -38,8 +38,9 @@ def empty_state(inputs: Inputs) -> Tensor:
     return inputs.v_bthv.new_zeros(rows, heads, inputs.k_bthk.shape[3], value_dim, dtype=torch.float32)
 
 
-def continue_delta_rule(inputs: Inputs, state_bhkv: Tensor) -> Tensor:
-    """Advance the state in place, without gradients."""
+def continue_delta_rule(state_bhkv: Tensor, *tensors: Tensor) -> Tensor:
+    """Advance the state in place by the tensors of `Inputs`, without gradients."""
+    inputs = Inputs(*tensors)
     if inputs.v_bthv.shape[1] > 1:
         return run_forward(inputs, state_bhkv)
     q, k, v, log_decay, beta = (x[:, 0, :, None].float() for x in inputs)

@@ -29,7 +29,7 @@ def suited_to_kernel(q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, is_plain: b
     if not q_bthd.is_cuda:
         width = max(head_dim, value_dim)
         return _widened(q_bthd, width), _widened(k_bthd, width), _widened(v_bthd, width)
-    if is_plain and head_dim == value_dim and _has_flash_kernel(q_bthd):
+    if is_plain and head_dim == value_dim and has_flash_kernel(q_bthd):
         return q_bthd, k_bthd, v_bthd
     # CUDA's memory-efficient kernel takes no grouped heads.
     if (repeats := q_bthd.shape[2] // k_bthd.shape[2]) > 1:
@@ -38,7 +38,7 @@ def suited_to_kernel(q_bthd: Tensor, k_bthd: Tensor, v_bthd: Tensor, is_plain: b
     return _aligned(q_bthd), _aligned(k_bthd), _aligned(v_bthd)
 
 
-def _has_flash_kernel(q: Tensor) -> bool:
+def has_flash_kernel(q: Tensor) -> bool:
     is_ampere_or_later = torch.cuda.get_device_properties(q.device).major >= AMPERE
     return is_ampere_or_later and q.dtype != torch.float32 and q.shape[3] in _FLASH_HEAD_DIMS
 

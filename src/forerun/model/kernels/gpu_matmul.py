@@ -18,13 +18,13 @@ def sum_of_products(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
 
 
 @torch.library.custom_op("forerun::product_in_fp32", mutates_args=())
-def _product_in_fp32(left: Tensor, right: Tensor) -> Tensor:
+def product_in_fp32(left: Tensor, right: Tensor) -> Tensor:
     """Multiply two 16-bit matrices without rounding the result."""
     return torch.mm(left, right, out_dtype=torch.float32) if left.is_cuda else left.float() @ right.float()
 
 
 sum_of_products.register_fake(lambda lefts, rights: lefts[0].new_empty(lefts[0].shape[0], rights[0].shape[1]))
-_product_in_fp32.register_fake(lambda left, right: left.new_empty(left.shape[0], right.shape[1], dtype=torch.float32))
+product_in_fp32.register_fake(lambda left, right: left.new_empty(left.shape[0], right.shape[1], dtype=torch.float32))
 
 
 def _as_two_bf16_terms(x: Tensor, dim: int) -> Tensor:
@@ -38,13 +38,13 @@ class _PreciseLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x_ni: Tensor, weight_oi: Tensor) -> Tensor:
         ctx.save_for_backward(x_ni, weight_oi)
-        terms: Tensor = _product_in_fp32(x_ni, _as_two_bf16_terms(weight_oi, 0).T)
+        terms: Tensor = product_in_fp32(x_ni, _as_two_bf16_terms(weight_oi, 0).T)
         return torch.add(*terms.chunk(2, 1))
 
     @staticmethod
     def backward(ctx: Any, grad_no: Tensor) -> tuple[Tensor, Tensor]:
         x_ni, weight_oi = ctx.saved_tensors
-        terms = _product_in_fp32(_as_two_bf16_terms(grad_no.contiguous(), 1).T, x_ni)
+        terms = product_in_fp32(_as_two_bf16_terms(grad_no.contiguous(), 1).T, x_ni)
         return grad_no.bfloat16() @ weight_oi.bfloat16(), torch.add(*terms.chunk(2, 0))
 
 

@@ -1,13 +1,14 @@
 """Grouped-query attention with rotary positions."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from forerun.arch.layers import Carried
 from forerun.arch.mixers.attention import AttentionSpec
+from forerun.model.cache import Cache, KVCache
 from forerun.model.kernels.pointwise import rotate
 from forerun.model.layers import Linear, project
 from forerun.model.masks import Mask, attend
@@ -22,23 +23,6 @@ class AttentionInputs(NamedTuple):
     mask: Mask
     query_scales_bt11: Tensor | None = None
     borrowed_btc: tuple[Tensor, Tensor] | None = None  # an earlier layer's keys and values
-
-
-class KVCache:
-    def __init__(self, capacity_tokens: int) -> None:
-        self.capacity_tokens = capacity_tokens
-        self.length = 0
-        self._stored: list[Tensor] = []
-
-    def extend(self, *parts_bt: Tensor) -> list[Tensor]:
-        """Append each part, such as the keys and the values, and return all its tokens so far."""
-        if not self._stored:
-            self._stored = [part.new_empty(len(part), self.capacity_tokens, *part.shape[2:]) for part in parts_bt]
-        start = self.length
-        self.length += parts_bt[0].shape[1]
-        for stored, part in zip(self._stored, parts_bt, strict=True):
-            stored[:, start : self.length] = part
-        return [stored[:, : self.length] for stored in self._stored]
 
 
 class Attend(nn.Module):
@@ -84,14 +68,15 @@ class Attention(MixerModule):
         inputs = AttentionInputs(spec.rope and tokens.rotation(spec.rope), mask)
         if spec.query_scale_beta:
             inputs = inputs._replace(query_scales_bt11=tokens.once("query scales", lambda: _query_scales(spec, tokens)))
-        if spec.kv_source is not None:
+        if spec.kv_source is not None and not tokens.is_cached:
             keys = tokens.carried[Carried("keys", spec.kv_source)]
             values = tokens.carried[Carried("values", spec.kv_source)]
             inputs = inputs._replace(borrowed_btc=(keys, values))
         return inputs
 
-    def new_cache(self, capacity_tokens: int) -> KVCache:
-        return KVCache(capacity_tokens)
+    def new_cache(self, cache: Cache) -> KVCache:
+        source = self.spec.kv_source
+        return KVCache(cache, self.spec.window) if source is None else cast(KVCache, cache.by_layer[source])
 
     def forward(
         self, x_btd: Tensor, inputs: AttentionInputs, cache: KVCache | None = None
@@ -110,21 +95,31 @@ class Attention(MixerModule):
         if self.has_gate:
             q, gate = q.unflatten(2, (-1, 2)).unbind(3)
         q = self._normed_and_rotated(self.q_norm, q, inputs.rotation)
-        if inputs.borrowed_btc is None:
+        if inputs.borrowed_btc is not None:
+            kv = [self._by_head(x) for x in inputs.borrowed_btc]
+        elif kv:
             v = kv[-1] if self.v_norm is None else self.v_norm(kv[-1])
-            k = self._normed_and_rotated(self.k_norm, kv.pop(0), inputs.rotation)
-            if cache is not None:
-                k, v = cache.extend(k, v)
-        else:
-            k, v = (self._by_head(x) for x in inputs.borrowed_btc)
+            kv = [self._normed_and_rotated(self.k_norm, kv.pop(0), inputs.rotation), v]
         if self.query_scale != 1:
             q = q * self.query_scale
         if inputs.query_scales_bt11 is not None:
             q = q * inputs.query_scales_bt11.to(q.dtype)
-        attended_bthd: Tensor = self.attend(q, k, v, inputs.mask, self.sinks)
+        if cache is None:
+            attended_bthd: Tensor = self.attend(q, *kv, inputs.mask, self.sinks)
+        else:
+            attended_bthd = self._attended_with_cache(q, kv, cache)
         if gate is not None:
             attended_bthd = attended_bthd * gate.sigmoid()
-        return attended_bthd, (k.flatten(2), v.flatten(2)) if self.lends_kv else None
+        return attended_bthd, (kv[0].flatten(2), kv[1].flatten(2)) if self.lends_kv and cache is None else None
+
+    def _attended_with_cache(self, q_bthd: Tensor, kv: list[Tensor], cache: KVCache) -> Tensor:
+        """A layer that borrows its keys and values has none to add, and takes no part in a prefill."""
+        if not cache.is_decoding:
+            parts = [attend(q_bthd[:, tokens], k, v, mask, self.sinks) for tokens, (k, v), mask in cache.prefill(*kv)]
+            return torch.cat(parts, dim=1)
+        if kv:
+            cache.append(*kv)
+        return cache.attend(q_bthd, self.sinks, self.head_dim**-0.5)
 
     def _by_head(self, x_btc: Tensor) -> Tensor:
         return torch.unflatten(x_btc, -1, (-1, self.head_dim))

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from forerun.model.cache import Cache
 from forerun.model.token_layout import TokenLayout
 
 
@@ -17,6 +18,6 @@ class MixerModule(nn.Module):
         """A named tuple of all that follows from the tokens' positions. It is made outside the compiled block."""
         raise NotImplementedError
 
-    def new_cache(self, capacity_tokens: int) -> Any:
-        """The state that generation keeps between calls, which `forward` updates in place."""
+    def new_cache(self, cache: Cache) -> Any:
+        """The stores that it adds to generation's cache, which `forward` then receives and updates."""
         raise NotImplementedError

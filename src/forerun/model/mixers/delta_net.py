@@ -1,16 +1,16 @@
 """Gated DeltaNet. Neither its convolution nor its recurrence carries anything past the start of a document."""
 
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from forerun.arch.mixers.delta_net import DeltaNetSpec
+from forerun.model.cache import Cache, StateCache
 from forerun.model.convolution import CausalConvolution, Positions
 from forerun.model.kernels.chunked_delta_rule import Inputs
-from forerun.model.kernels.convolution import ConvolutionCache
-from forerun.model.kernels.delta_rule import continue_delta_rule, delta_rule, empty_state
+from forerun.model.kernels.delta_rule import continue_delta_rule, delta_rule
 from forerun.model.kernels.matmul import linear_in_fp32
 from forerun.model.layers import Linear, project
 from forerun.model.mixers.base import MixerModule
@@ -18,10 +18,9 @@ from forerun.model.norms import norm_of
 from forerun.model.token_layout import TokenLayout
 
 
-@dataclass
-class DeltaNetCache:
-    convolution: ConvolutionCache = field(default_factory=ConvolutionCache)
-    state_bhkv: Tensor | None = None
+class DeltaNetCache(NamedTuple):
+    convolution: StateCache
+    recurrence: StateCache
 
 
 class DeltaNet(MixerModule):
@@ -41,8 +40,8 @@ class DeltaNet(MixerModule):
     def inputs(self, tokens: TokenLayout) -> Positions:
         return Positions(tokens.positions_bt)
 
-    def new_cache(self, capacity_tokens: int) -> DeltaNetCache:
-        return DeltaNetCache()
+    def new_cache(self, cache: Cache) -> DeltaNetCache:
+        return DeltaNetCache(StateCache(cache), StateCache(cache))
 
     def forward(self, x_btd: Tensor, inputs: Positions, cache: DeltaNetCache | None = None) -> Tensor:
         qkv_btc, gate_btc = project(x_btd, self.in_proj_qkv, self.in_proj_z)
@@ -51,9 +50,8 @@ class DeltaNet(MixerModule):
         if cache is None:
             out_bthv = delta_rule(rule_inputs)
         else:
-            if cache.state_bhkv is None:
-                cache.state_bhkv = empty_state(rule_inputs)
-            out_bthv = continue_delta_rule(rule_inputs, cache.state_bhkv)
+            state_size = (self.spec.value_heads, self.spec.key_dim, self.spec.value_dim)
+            out_bthv = cache.recurrence.advance(continue_delta_rule, state_size, torch.float32, *rule_inputs)
         y: Tensor = self.out_proj(self.norm(out_bthv).flatten(2) * F.silu(gate_btc))
         return y
 

@@ -1,19 +1,25 @@
 """Multi-head latent attention. Keys and values are expanded from one narrow latent, which is all that is cached."""
 
-import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from forerun.arch.mixers.latent_attention import LatentAttentionSpec
+from forerun.model.cache import Cache, KVCache
 from forerun.model.kernels.pointwise import rotate_interleaved
 from forerun.model.layers import Linear, project
-from forerun.model.mixers.attention import Attend, AttentionInputs, KVCache
+from forerun.model.mixers.attention import Attend, AttentionInputs
 from forerun.model.mixers.base import MixerModule
 from forerun.model.norms import norm_of
 from forerun.model.rope import Rotation
-from forerun.model.strips import Strip, bias_of
 from forerun.model.token_layout import TokenLayout
+
+
+@dataclass
+class LatentCache:
+    latents: KVCache  # one head: the latent, followed by the rotated key
+    expansion_hdr: Tensor | None = None  # the matrix of `kv_b_proj`, by head
 
 
 class LatentAttention(MixerModule):
@@ -43,15 +49,15 @@ class LatentAttention(MixerModule):
         spec = self.spec
         return AttentionInputs(tokens.rotation(spec.rope), tokens.mask(spec.window, spec.attention_heads))
 
-    def new_cache(self, capacity_tokens: int) -> KVCache:
-        return KVCache(capacity_tokens)
+    def new_cache(self, cache: Cache) -> LatentCache:
+        return LatentCache(KVCache(cache, self.spec.window))
 
-    def forward(self, x_btd: Tensor, inputs: AttentionInputs, cache: KVCache | None = None) -> Tensor:
+    def forward(self, x_btd: Tensor, inputs: AttentionInputs, cache: LatentCache | None = None) -> Tensor:
         # In two steps, so that without gradients the queries, keys and values are freed before the last product.
         y: Tensor = self.o_proj(self._attended(x_btd, inputs, cache).flatten(2))
         return y
 
-    def _attended(self, x_btd: Tensor, inputs: AttentionInputs, cache: KVCache | None) -> Tensor:
+    def _attended(self, x_btd: Tensor, inputs: AttentionInputs, cache: LatentCache | None) -> Tensor:
         assert inputs.rotation is not None
         q, compressed = project(x_btd, self.q_a_proj if self.query_rank else self.q_proj, self.kv_a_proj_with_mqa)
         q_bthd = self._queries(q, inputs.rotation)
@@ -59,10 +65,8 @@ class LatentAttention(MixerModule):
         latent_btr = self.kv_a_layernorm(latent_btr)
         rotary_key_bt1d = rotate_interleaved(rotary_key[:, :, None], *inputs.rotation)
         if cache is not None:
-            latent_btr, rotary_key_bt1d = cache.extend(latent_btr, rotary_key_bt1d)
-            # A layer with an adapter or quantized weights has no plain matrix to multiply the queries by.
-            if x_btd.shape[1] == 1 and isinstance(inputs.mask, list) and type(self.kv_b_proj) is Linear:
-                return self._decoded(q_bthd[:, 0], latent_btr, rotary_key_bt1d[:, :, 0], inputs.mask[0])[:, None]
+            stored_bt1c = torch.cat((latent_btr[:, :, None], rotary_key_bt1d), dim=3)
+            return (self._decoded if cache.latents.is_decoding else self._prefilled)(q_bthd, stored_bt1c, cache)
         k_bthd, v_bthd = self._keys_and_values(latent_btr, rotary_key_bt1d)
         attended_bthd: Tensor = self.attend(q_bthd, k_bthd, v_bthd, inputs.mask, None)
         return attended_bthd
@@ -82,16 +86,25 @@ class LatentAttention(MixerModule):
         # A view of the values would keep the unrotated keys in memory twice.
         return k_bthd, v_bthd.contiguous()
 
-    def _decoded(self, q_bhd: Tensor, latent_btr: Tensor, rotary_key_btd: Tensor, strip: Strip) -> Tensor:
-        """For one new token. `kv_b_proj` is applied to its queries and its output instead of to the whole cache."""
-        by_head = self.kv_b_proj.weight.to(q_bhd.dtype).unflatten(0, (q_bhd.shape[1], -1))
-        to_keys_hdr, to_values_hdr = by_head.split([self.unrotated_dim, self.value_dim], dim=1)
-        unrotated, rotated = q_bhd.split([self.unrotated_dim, self.rope_dim], dim=2)
-        seen_btr = latent_btr[:, strip.keys].float()
-        scores_bht = torch.einsum("bhd,hdr->bhr", unrotated, to_keys_hdr).float() @ seen_btr.mT
-        scores_bht += rotated.float() @ rotary_key_btd[:, strip.keys].float().mT
-        probabilities_bht = (scores_bht / math.sqrt(self.head_dim) + bias_of(strip)[:, 0]).softmax(2)
-        return torch.einsum("bhr,hdr->bhd", (probabilities_bht @ seen_btr).to(q_bhd.dtype), to_values_hdr)
+    def _prefilled(self, q_1thd: Tensor, stored_1t1c: Tensor, cache: LatentCache) -> Tensor:
+        parts = []
+        for tokens, (seen_1t1c,), mask in cache.latents.prefill(stored_1t1c):
+            latent_1t1r, rotary_key_1t1d = seen_1t1c.split([self.kv_rank, self.rope_dim], dim=3)
+            k_1thd, v_1thd = self._keys_and_values(latent_1t1r[:, :, 0], rotary_key_1t1d)
+            parts.append(self.attend(q_1thd[:, tokens], k_1thd, v_1thd, mask, None))
+        return torch.cat(parts, dim=1)
+
+    def _decoded(self, q_b1hd: Tensor, stored_b11c: Tensor, cache: LatentCache) -> Tensor:
+        """`kv_b_proj` is applied to the new token's queries and its output, instead of to the whole cache."""
+        if cache.expansion_hdr is None:  # a layer with an adapter or packed weights has no plain matrix to read
+            identity = torch.eye(self.kv_rank, dtype=q_b1hd.dtype, device=q_b1hd.device)
+            cache.expansion_hdr = self.kv_b_proj(identity).T.unflatten(0, (q_b1hd.shape[2], -1)).contiguous()
+        to_keys_hdr, to_values_hdr = cache.expansion_hdr.split([self.unrotated_dim, self.value_dim], dim=1)
+        unrotated, rotated = q_b1hd.split([self.unrotated_dim, self.rope_dim], dim=3)
+        q_b1hc = torch.cat((torch.einsum("bthd,hdr->bthr", unrotated, to_keys_hdr), rotated), dim=3)
+        cache.latents.append(stored_b11c)
+        attended_b1hc = cache.latents.attend(q_b1hc, None, self.head_dim**-0.5)
+        return torch.einsum("bthr,hdr->bthd", attended_b1hc[..., : self.kv_rank], to_values_hdr)
 
 
 MODULE = LatentAttention

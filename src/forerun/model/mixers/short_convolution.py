@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from forerun.arch.mixers.short_convolution import ShortConvolutionSpec
+from forerun.model.cache import Cache, StateCache
 from forerun.model.convolution import CausalConvolution, Positions
-from forerun.model.kernels.convolution import ConvolutionCache
 from forerun.model.layers import Linear
 from forerun.model.mixers.base import MixerModule
 from forerun.model.token_layout import TokenLayout
@@ -20,10 +20,10 @@ class ShortConvolution(MixerModule):
     def inputs(self, tokens: TokenLayout) -> Positions:
         return Positions(tokens.positions_bt)
 
-    def new_cache(self, capacity_tokens: int) -> ConvolutionCache:
-        return ConvolutionCache()
+    def new_cache(self, cache: Cache) -> StateCache:
+        return StateCache(cache)
 
-    def forward(self, x_btd: Tensor, inputs: Positions, cache: ConvolutionCache | None = None) -> Tensor:
+    def forward(self, x_btd: Tensor, inputs: Positions, cache: StateCache | None = None) -> Tensor:
         input_gate, output_gate, values = self.in_proj(x_btd).chunk(3, dim=-1)
         y: Tensor = self.out_proj(output_gate * self.conv(input_gate * values, inputs.positions_bt, cache))
         return y

@@ -1,0 +1,171 @@
+"""Continuous batching: a sequence leaves the batch when it ends, and waiting ones take its place.
+
+The cache grows with the sequences. When it can no longer hold them all, the last ones wait again, and are prefilled
+with their tokens so far. So is a sequence that has filled the context, from the most recent half of it.
+"""
+
+from collections import deque
+from collections.abc import Collection, Iterator
+from contextlib import nullcontext
+
+import torch
+
+from forerun.arch.layers import cache_bytes
+from forerun.model.cache import Segment
+from forerun.model.decoder import Decoder
+from forerun.model.generation.passes import Decoding, prefill
+from forerun.model.generation.sampling import Sampling
+from forerun.model.generation.sequences import Sequence
+
+# More rows would hardly multiply faster.
+MAX_ROWS = {"cpu": 64, "cuda": 256}
+# The steps that a device takes before the host reads their tokens.
+STEPS_AHEAD = {"cpu": 1, "cuda": 8}
+_MIN_HEADROOM_TOKENS = 128
+_CAPACITY_ALIGNMENT = 16
+_SAMPLING_BYTES_PER_LOGIT = 32  # the logits, their probabilities, and sorting those
+
+
+class Batch:
+    """`running[i]` has slot i of the cache. One further slot holds the prefix that the next prompts share."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        sampling: Sampling,
+        stop_ids: Collection[int],
+        vocab_size: int,
+        max_bytes: int,
+        cuda_graphs: bool,
+    ) -> None:
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self.steps = 0
+        self.max_rows = MAX_ROWS[decoder.device.type]
+        self._steps_ahead = STEPS_AHEAD[decoder.device.type]
+        self._decoder = decoder
+        self._context = decoder.shape.context
+        self._max_tokens = sampling.max_tokens
+        self._stop_ids = stop_ids
+        self._max_bytes = max_bytes
+        self._cache = decoder.new_cache(0, 0)
+        self._decoding = Decoding(decoder, self._cache, sampling, vocab_size, cuda_graphs)
+        self._rows = 0  # that the cache has for sequences
+        self._cached_prefix: list[int] = []
+
+    def advance(self) -> None:
+        # The compiled blocks of a model in training would be compiled again for each size of batch.
+        with torch.compiler.set_stance("force_eager") if self._decoder.is_compiled else nullcontext():
+            self._advance()
+
+    def _advance(self) -> None:
+        self._make_room()
+        self._admit()
+        longest = max(sequence.length for sequence in self.running)
+        fewest_ids = min(len(sequence.ids) for sequence in self.running)
+        steps = min(self._steps_ahead, self._max_tokens - fewest_ids, self._cache.capacity_tokens + 1 - longest)
+        for sequence, tokens in zip(self.running, self._decoding.run(self.running, steps, self._rows), strict=True):
+            for token, logprob in tokens:
+                sequence.append(token, logprob, self._stop_ids, self._max_tokens)
+        self.steps += steps
+        self._retire()
+
+    def close(self) -> None:
+        self._decoding.forget_graphs()
+        self._cache.release()
+
+    def _capacity_for(self, sequence: Sequence) -> int:
+        """Its length with room to grow, from a ladder of sizes, so that the cache is seldom resized."""
+        headroom = min(self._max_tokens - len(sequence.ids), max(_MIN_HEADROOM_TOKENS, sequence.length // 4))
+        tokens = sequence.length + headroom
+        rung_tokens = max(_CAPACITY_ALIGNMENT, 2 ** (tokens.bit_length() - 3))
+        return min(self._context, int(tokens + -tokens % rung_tokens))
+
+    def _slots_within_memory(self, capacity_tokens: int) -> int:
+        shape = self._decoder.shape
+        slot_bytes = cache_bytes(shape, capacity_tokens, self._decoder.compute_dtype.itemsize)
+        return self._max_bytes // (slot_bytes + _SAMPLING_BYTES_PER_LOGIT * shape.vocab)
+
+    def _row_limit(self, capacity_tokens: int) -> int:
+        return max(1, min(self.max_rows, self._slots_within_memory(capacity_tokens) - 1))
+
+    def _resize(self, capacity_tokens: int, sequences: int) -> None:
+        self._rows = min(sequences, self._row_limit(capacity_tokens))
+        has_prefix_slot = sequences > 1 and self._slots_within_memory(capacity_tokens) > self._rows
+        self._cached_prefix = []
+        self._decoding.forget_graphs()
+        self._cache.resize(self._rows + has_prefix_slot, capacity_tokens)
+
+    def _make_room(self) -> None:
+        if all(sequence.length <= self._cache.capacity_tokens for sequence in self.running):
+            return
+        capacity_tokens = max(map(self._capacity_for, self.running))
+        self._resize(capacity_tokens, len(self.running) + len(self.waiting))
+        while len(self.running) > self._rows:
+            self.waiting.appendleft(self.running.pop())
+
+    def _admit(self) -> None:
+        if not self.waiting:
+            return
+        capacity_tokens = max(map(self._capacity_for, self.running), default=0)
+        admitted: list[Sequence] = []
+        while self.waiting:
+            wider_tokens = max(capacity_tokens, self._capacity_for(self.waiting[0]))
+            limit = self._row_limit(wider_tokens)
+            free_rows = limit - len(self.running) - len(admitted)
+            samples = self._next_samples(max(1, limit // 4))
+            # Each prefill reads all the weights, so it waits until several rows are free.
+            if free_rows < samples or (not admitted and free_rows < limit // 8):
+                break
+            admitted += [self.waiting.popleft() for _ in range(samples)]
+            capacity_tokens = wider_tokens
+        if not admitted:
+            return
+        first_slot = len(self.running)
+        # Attention on a CPU reads neighboring slots as far as the longest of them.
+        self.running += sorted(admitted, key=lambda sequence: sequence.length)
+        if len(self.running) > self._rows or self.running[-1].length > self._cache.capacity_tokens:
+            self._resize(capacity_tokens, len(self.running) + len(self.waiting))
+        slots = {sequence: slot for slot, sequence in enumerate(self.running[first_slot:], first_slot)}
+        prefill(self._decoder, self._cache, self._segments(admitted, slots))
+
+    def _next_samples(self, max_count: int) -> int:
+        """How many of the first waiting sequences are new samples of one prompt. They are admitted together."""
+        count = 1
+        while count < min(max_count, len(self.waiting)) and _start_alike(self.waiting[0], self.waiting[count]):
+            count += 1
+        return count
+
+    def _segments(self, admitted: list[Sequence], slots: dict[Sequence, int]) -> Iterator[Segment]:
+        prefix_slot = self._rows if self._cache.slots > self._rows else None
+        previous = None
+        for sequence in admitted:
+            ids = sequence.cached_ids
+            shared_tokens = 0 if sequence.dropped_tokens else sequence.shared_tokens
+            if previous is not None and _start_alike(previous, sequence):
+                yield Segment(slots[sequence], len(ids), [], slots[previous])
+            elif shared_tokens and prefix_slot is not None:
+                if ids[:shared_tokens] != self._cached_prefix:
+                    self._cached_prefix = ids[:shared_tokens]
+                    yield Segment(prefix_slot, 0, self._cached_prefix)
+                yield Segment(slots[sequence], shared_tokens, ids[shared_tokens:], prefix_slot)
+            else:
+                yield Segment(slots[sequence], 0, ids)
+            previous = sequence
+
+    def _retire(self) -> None:
+        for slot in reversed(range(len(self.running))):
+            sequence = self.running[slot]
+            if not sequence.finish_reason:
+                if sequence.length <= self._context:
+                    continue
+                sequence.dropped_tokens += sequence.length - max(1, self._context // 2)
+                self.waiting.appendleft(sequence)
+            last = self.running.pop()
+            if last is not sequence:
+                self._cache.copy(len(self.running), slot, last.length - 1)
+                self.running[slot] = last
+
+
+def _start_alike(one: Sequence, other: Sequence) -> bool:
+    return one.prompt is other.prompt and not one.ids and not other.ids

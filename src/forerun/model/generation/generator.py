@@ -1,0 +1,65 @@
+"""Complete any number of prompts, reading them as they are needed and returning the results in their order."""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import closing
+from itertools import islice
+
+from forerun.model.decoder import Decoder
+from forerun.model.device_memory import free_bytes
+from forerun.model.generation.batch import Batch
+from forerun.model.generation.prefixes import grouped_by_prefix
+from forerun.model.generation.sampling import Sampling
+from forerun.model.generation.sequences import Completion, Sequence, samples_of
+from forerun.model.kernels.grouped_matmul import has_grouped_kernel
+
+# Of the free memory. The rest is for the activations of a prefill, and on a CPU for other programs.
+_CACHE_SHARE = {"cpu": 0.5, "cuda": 0.8}
+# Shared prefixes are looked for among this many batches of prompts.
+_BATCHES_READ_AHEAD = 2
+
+
+def generate(
+    decoder: Decoder,
+    prompts: Iterable[list[int]],
+    sampling: Sampling,
+    stop_ids: Collection[int],
+    vocab_size: int,
+    *,
+    samples: int = 1,
+    skip: int = 0,
+    cache_bytes: int | None = None,
+    should_continue: Callable[[int], bool] = lambda _: True,
+) -> Iterator[list[Completion]]:
+    """Yield each prompt's samples, but for the first `skip` prompts. Every id is below `vocab_size`.
+
+    `should_continue` receives the decoding steps so far. Once it says no, the prompts that were read are yielded as
+    far as they got. Ranks that shard one model must take the same steps, so give them the same `cache_bytes`.
+    """
+    if cache_bytes is None:
+        cache_bytes = int(_CACHE_SHARE[decoder.device.type] * free_bytes(decoder.device))
+    unread = islice(samples_of(prompts, sampling, samples, decoder.shape.context), skip, None)
+    unreturned: deque[list[Sequence]] = deque()
+    with closing(Batch(decoder, sampling, stop_ids, vocab_size, cache_bytes, _can_capture(decoder))) as batch:
+        prompts_read_ahead = _BATCHES_READ_AHEAD * max(1, batch.max_rows // samples)
+        while True:
+            if len(batch.waiting) < batch.max_rows and (read := list(islice(unread, prompts_read_ahead))):
+                unreturned += read
+                batch.waiting += grouped_by_prefix(read)
+            if not unreturned or not should_continue(batch.steps):
+                break
+            batch.advance()
+            while unreturned and all(sequence.finish_reason for sequence in unreturned[0]):
+                yield [sequence.completion() for sequence in unreturned.popleft()]
+    for sequences in unreturned:
+        yield [sequence.completion() for sequence in sequences]
+
+
+def _can_capture(decoder: Decoder) -> bool:
+    """The host must have no part in a step but to launch the same kernels each time."""
+    shape = decoder.shape
+    if decoder.device.type != "cuda" or not decoder.is_self_contained:
+        return False
+    return not shape.moe or has_grouped_kernel(
+        decoder.device, decoder.compute_dtype, (shape.moe.expert_hidden, shape.hidden)
+    )

@@ -1,0 +1,91 @@
+"""Choose each sequence's next token on the device.
+
+Tokens race: the winner has the highest probability divided by an exponential random number (the Gumbel-max trick).
+Rounding, which varies with the batch, seldom changes that winner, where it would shift every interval of a cumulative
+sum. Blocks of tokens race first and then the winner's tokens, which takes far fewer random numbers.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from forerun.core.errors import InputError
+
+_BLOCK_TOKENS = 256
+# How far a sequence's counter advances for each token: more than the random numbers that a token takes.
+COUNTER_STRIDE = 2**16
+_MIN_TEMPERATURE = 1e-30  # FP32 cannot divide by much less
+# SplitMix64's constants (Steele, Lea and Flood, 2014), as signed integers.
+_INCREMENT = 0x9E3779B97F4A7C15 - 2**64
+_MIXING_ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+_UNIFORM_BITS = 52
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int = 200
+    temperature: float = 0.8  # 0 is greedy decoding
+    top_p: float = 0.95
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.max_tokens < 1 or not self.temperature >= 0 or not 0 < self.top_p <= 1:
+            raise InputError("--max-tokens must be at least 1, --temperature at least 0, and --top-p in (0, 1].")
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < _MIN_TEMPERATURE
+
+
+def next_tokens(logits_bv: Tensor, sampling: Sampling, counters_b: Tensor) -> tuple[Tensor, Tensor]:
+    """The tokens and their log-probabilities: at the temperature, or at 1 if greedy, and before top-p."""
+    if sampling.is_greedy:
+        logprobs_b, tokens_b = logits_bv.log_softmax(1).max(1)
+        return tokens_b, logprobs_b
+    if sampling.temperature != 1:
+        logits_bv = (logits_bv - logits_bv.amax(1, keepdim=True)).div_(sampling.temperature)
+    probabilities_bv = logits_bv.softmax(1)
+    if sampling.top_p < 1:
+        probabilities_bv *= probabilities_bv >= _min_in_nucleus(probabilities_bv, sampling.top_p)
+    tokens_b1 = _winners(probabilities_bv, counters_b)
+    return tokens_b1[:, 0], probabilities_bv.gather(1, tokens_b1)[:, 0].log()
+
+
+def _min_in_nucleus(probabilities_bv: Tensor, top_p: float) -> Tensor:
+    """The lowest probability among the fewest tokens that together have `top_p`."""
+    if probabilities_bv.is_cuda:
+        ascending_bv = probabilities_bv.sort().values
+    else:  # NumPy sorts with vector instructions
+        ascending_bv = torch.from_numpy(np.sort(probabilities_bv.numpy()))
+    tails_bv = ascending_bv.cumsum(1)
+    dropped_b1 = torch.searchsorted(tails_bv, tails_bv[:, -1:] * (1 - top_p), right=True)
+    return ascending_bv.gather(1, dropped_b1.clamp(max=ascending_bv.shape[1] - 1))
+
+
+def _winners(weights_bv: Tensor, counters_b: Tensor) -> Tensor:
+    """One index for each row, drawn in proportion to the weights."""
+    rows, vocab = weights_bv.shape
+    if missing := -vocab % _BLOCK_TOKENS:
+        weights_bv = F.pad(weights_bv, (0, missing))
+    weights_bkt = weights_bv.view(rows, -1, _BLOCK_TOKENS)
+    blocks = weights_bkt.shape[1]
+    times_bk, times_bt = _exponentials(counters_b, blocks + _BLOCK_TOKENS).split([blocks, _BLOCK_TOKENS], dim=1)
+    block_b1 = (weights_bkt.sum(2) / times_bk).argmax(1, keepdim=True)
+    weights_bt = weights_bkt.take_along_dim(block_b1[..., None], dim=1)[:, 0]
+    return block_b1 * _BLOCK_TOKENS + (weights_bt / times_bt).argmax(1, keepdim=True)
+
+
+def _exponentials(counters_b: Tensor, count: int) -> Tensor:
+    """Random numbers that are a hash of each row's counter, so they need no state and are the same on any device."""
+    bits = (counters_b[:, None] + torch.arange(count, device=counters_b.device)) * _INCREMENT
+    for shift, multiplier in _MIXING_ROUNDS:
+        bits = (bits ^ _high_bits(bits, 64 - shift)) * multiplier
+    uniform = (_high_bits(bits, _UNIFORM_BITS).double() + 0.5) * 2.0**-_UNIFORM_BITS
+    return -uniform.log()
+
+
+def _high_bits(bits: Tensor, count: int) -> Tensor:
+    return (bits >> (64 - count)) & (2**count - 1)

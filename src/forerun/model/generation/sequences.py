@@ -1,0 +1,84 @@
+"""The sequences to generate: one for each sample of each prompt."""
+
+from array import array
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import xxhash
+
+from forerun.model.generation.sampling import COUNTER_STRIDE, Sampling
+
+FinishReason = Literal["stop", "length"]
+
+
+class Completion(NamedTuple):
+    prompt: list[int]  # as much of its end as fits the context
+    ids: list[int]  # with the stop token, if one ended it
+    logprobs: list[float]  # of each id: at the temperature, or at 1 if greedy, and before top-p
+    finish_reason: FinishReason
+
+    @property
+    def text_ids(self) -> list[int]:
+        return self.ids[:-1] if self.finish_reason == "stop" else self.ids
+
+
+@dataclass(eq=False)
+class Sequence:
+    prompt: list[int]  # a prompt's samples have one list in common
+    random_key: int
+    shared_tokens: int = 0  # other prompts begin with so many of its tokens
+    dropped_tokens: int = 0  # so many first tokens no longer fit the context
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+    @property
+    def length(self) -> int:
+        """The tokens that the model sees in the next step. The cache holds all but the last."""
+        return len(self.prompt) + len(self.ids) - self.dropped_tokens
+
+    @property
+    def last_id(self) -> int:
+        return (self.ids or self.prompt)[-1]
+
+    @property
+    def cached_ids(self) -> list[int]:
+        return (self.prompt + self.ids)[self.dropped_tokens : -1]
+
+    @property
+    def random_counter(self) -> int:
+        return self.random_key + COUNTER_STRIDE * len(self.ids)
+
+    def append(self, token: int, logprob: float, stop_ids: Collection[int], max_tokens: int) -> None:
+        """Tokens after its end are ignored."""
+        if self.finish_reason:
+            return
+        self.ids.append(token)
+        self.logprobs.append(logprob)
+        if token in stop_ids:
+            self.finish_reason = "stop"
+        elif len(self.ids) == max_tokens:
+            self.finish_reason = "length"
+
+    def completion(self) -> Completion:
+        return Completion(self.prompt, self.ids, self.logprobs, self.finish_reason or "length")
+
+
+def samples_of(
+    prompts: Iterable[list[int]], sampling: Sampling, samples: int, context: int
+) -> Iterator[list[Sequence]]:
+    """A sample's random numbers follow from the seed, its prompt, and how many samples that prompt has had before."""
+    earlier_samples: Counter[int] = Counter()
+    for prompt in prompts:
+        if not prompt:
+            raise ValueError("A prompt needs at least one token.")
+        prompt_key = xxhash.xxh64_intdigest(array("q", prompt).tobytes(), sampling.seed % 2**64)
+        first = earlier_samples[prompt_key]
+        if not sampling.is_greedy:
+            earlier_samples[prompt_key] += samples
+        seen = prompt[-context:]
+        # Two bits are left for the counter to grow.
+        keys = (xxhash.xxh64_intdigest(b"%d" % number, prompt_key) >> 2 for number in range(first, first + samples))
+        yield [Sequence(seen, key) for key in keys]
