@@ -120,7 +120,8 @@ def _drop_other_scaling(base: Table, given: Table) -> None:
 
 def _refuse_reshaping(base: Table, given: Table, weights: str) -> None:
     for key, (theirs, ours) in differences(base, overlay(base, given)).items():
-        if key != "weights" and not key.startswith(_FREE_WITH_WEIGHTS):
+        adds_rows = key == "vocab" and ours > theirs
+        if key != "weights" and not key.startswith(_FREE_WITH_WEIGHTS) and not adds_rows:
             raise InputError(
                 f"model.{key} = {ours}, but {weights} has {theirs}. Remove the key, or use model.like for new weights."
             )

@@ -21,6 +21,7 @@ from forerun.core.files import flush_to_disk, hash_file, write_atomically
 from forerun.core.hub import read_json_object
 from forerun.data.token_stream import BLOCK_BYTES, Shard, block_checksums, mapped
 from forerun.data.tokenizer import Tokenizer
+from forerun.job.data_source import DatasetSource
 from forerun.job.data_spec import DataSpec
 
 FORMAT_VERSION = 3
@@ -120,6 +121,7 @@ class PreparedDataset:
         ]
         self.is_chat: bool = any(shard["chat"] for shard in manifest["shards"])  # whether it has conversations
         self.is_preference: bool = manifest.get("preference", False)  # whether they all form preference pairs
+        self.may_add_tokens: bool = not manifest["recipe"].keys().isdisjoint(("add_tokens", "chat_template"))
         self.opening_id: int | None = manifest["opening_id"]  # set if each document has its own start token
         self.shares: list[float] | None = manifest["recipe"]["shares"]
         self.validation_shares: list[float] | None = manifest.get("validation_shares", self.shares)
@@ -211,6 +213,12 @@ class PreparedDataset:
         """Yield the validation documents in hash order, so any prefix is a fair sample."""
         with (self.folder / VALIDATION).open("rb") as file:
             yield from map(json.loads, file)
+
+    @property
+    def datasets(self) -> list[DatasetSource]:
+        """The sources that the datasets library read, each with its commit."""
+        sources = self.manifest["accounting"]["sources"]
+        return [DatasetSource.model_validate(source["dataset"]) for source in sources if "dataset" in source]
 
     def notices(self) -> list[str]:
         return list(self.manifest["notices"])

@@ -23,12 +23,21 @@ from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.chunks import Array, Chunk, Corpus, Status
 from forerun.data.cleaning.dedup import deduplicate, drop_validation_prompts
 from forerun.data.folder import NewerFormatError, PreparedDataset
+from forerun.data.job_tokenizer import adapt_tokenizer, open_job_tokenizer
 from forerun.data.readers.file_types import format_of
 from forerun.data.readers.files import input_error, read_file
 from forerun.data.readers.preference_detection import CHOSEN_ONLY_ADVICE
 from forerun.data.readers.records import BrokenRecord
 from forerun.data.readers.sources import Source, SourceFile, list_sources
-from forerun.data.recipe import check_agrees, data_recipe, has_tokenizer, is_prepared_from, shares_of, vocab_for
+from forerun.data.recipe import (
+    check_agrees,
+    data_recipe,
+    has_tokenizer,
+    has_tokenizer_settings,
+    is_prepared_from,
+    shares_of,
+    vocab_for,
+)
 from forerun.data.shards import write_shards
 from forerun.data.statistics import account, explain_drops, notices, quoted_token_notices
 from forerun.data.tokenizer import END_TOKEN, SMALLEST_VOCAB, Tokenizer
@@ -62,12 +71,12 @@ def prepare(
     With `has_own_validation`, the validation files hold Forerun's own records, to which no field or encoding applies.
     With `keeps_earlier_rules`, what an earlier release prepared in `out` from the same files stays, as runs need it.
     """
-    tokenizer = None if spec.tokenizer is None else Tokenizer.open(spec.tokenizer)
     if (named := PreparedDataset.named_by(spec)) is not None:
-        check_agrees(named, spec, tokenizer)
+        check_agrees(named, spec)
         return named.checked()
     if keeps_earlier_rules and (earlier := _prepared_under_earlier_rules(out, spec, vocab)):
         return earlier
+    tokenizer = open_job_tokenizer(spec)
     if tokenizer:
         tokenizer = tokenizer.for_class(forced_class)
     if tokenizer is None and vocab is not None and vocab < SMALLEST_VOCAB:
@@ -81,11 +90,12 @@ def prepare(
         _try_largest_files(spec, sources, tokenizer)
     with folder.claim(out):
         recipe = data_recipe(spec, sources, on_progress) | ({forced_class.recipe_key: True} if forced_class else {})
-        prepared = _reusable(out, recipe, tokenizer, vocab)
+        prepared = _reusable(out, recipe, spec, tokenizer, vocab)
         if prepared is None:
             # File names and sizes decide the tasks, so partial work is reusable only while they are unchanged.
             cuts = [_estimated_bytes(file) for source in sources for file in source.files]
-            key = json.dumps([folder.FORMAT_VERSION, recipe, cuts, _description(tokenizer) if tokenizer else vocab])
+            described = _description(tokenizer) if tokenizer else [vocab, *_description(_untrained_tokenizer(spec))]
+            key = json.dumps([folder.FORMAT_VERSION, recipe, cuts, described])
             try:
                 work = folder.open_work(out, xxhash.xxh3_64_hexdigest(key.encode()))
                 with start_workers(spec, sum(cuts), work, on_progress) as workers:
@@ -119,6 +129,11 @@ def _description(tokenizer: Tokenizer) -> list[Any]:
     return [tokenizer.fingerprint, tokenizer.opening_id, template, tokenizer.generation_config]
 
 
+def _untrained_tokenizer(spec: DataSpec) -> Tokenizer:
+    """It has the chat template and the special tokens that a trained one will have."""
+    return adapt_tokenizer(Tokenizer.train([], SMALLEST_VOCAB), spec)
+
+
 def _try_largest_files(spec: DataSpec, sources: list[Source], tokenizer: Tokenizer | None) -> None:
     """Reject a huge file in the wrong format before all of it is hashed."""
     for source in sources:
@@ -127,13 +142,13 @@ def _try_largest_files(spec: DataSpec, sources: list[Source], tokenizer: Tokeniz
 
 
 def _reusable(
-    out: Path, recipe: dict[str, Any], tokenizer: Tokenizer | None, vocab: int | None
+    out: Path, recipe: dict[str, Any], spec: DataSpec, tokenizer: Tokenizer | None, vocab: int | None
 ) -> PreparedDataset | None:
     try:
         prepared = PreparedDataset.open(out)
         is_same = prepared.manifest["recipe"] == recipe and has_tokenizer(prepared, tokenizer, vocab)
         is_same = is_same and _description(prepared.tokenizer) == _description(tokenizer or prepared.tokenizer)
-        return prepared.checked() if is_same else None
+        return prepared.checked() if is_same and has_tokenizer_settings(prepared, spec) else None
     except NewerFormatError:
         raise
     except InputError:
@@ -182,8 +197,10 @@ def _build(
             tokenizer = Tokenizer.open(str(tokenizer_folder))
         if tokenizer is None:
             workers.on_progress("train tokenizer", 0, None)
-            tokenizer = Tokenizer.train(_tokenizer_sample(corpus, held, pools, shares or [1.0], asked), asked)
-            tokenizer = tokenizer.for_class(forced_class)
+            added_tokens = _untrained_tokenizer(spec).vocab_size - SMALLEST_VOCAB
+            sample = _tokenizer_sample(corpus, held, pools, shares or [1.0], asked)
+            tokenizer = Tokenizer.train(sample, max(asked - added_tokens, SMALLEST_VOCAB))
+            tokenizer = adapt_tokenizer(tokenizer, spec).for_class(forced_class)
         trained_vocab = {"asked": asked, "reached": tokenizer.vocab_size, "default": default_vocab}
     if corpus.index["is_chat"][corpus.kept()].any():
         tokenizer = tokenizer.with_chat_template()
@@ -226,6 +243,10 @@ def _read_and_clean(
     read = workers.map("read", tasks.read_files, arguments)
     by_source = [read[start:end] for start, end in pairwise([*first_tasks, len(arguments)])]
     is_preference = _trains_on_pairs(sources, by_source)
+    if tokenizer is None and spec.chat_template:  # it may reject a conversation
+        untrained = _untrained_tokenizer(spec)
+        saved = (workers.work / "untrained-tokenizer", untrained.fingerprint)
+        untrained.save(saved[0])
     to_clean = [
         (Chunk(workers.work, name), task[3], saved, is_preference)
         for task, one in zip(arguments, read, strict=True)

@@ -9,12 +9,13 @@ import xxhash
 from forerun.core.errors import InputError
 from forerun.core.urls import is_url
 from forerun.data.folder import RULES_VERSION, PreparedDataset
+from forerun.data.job_tokenizer import adapt_tokenizer, open_job_tokenizer
 from forerun.data.readers.file_types import format_of, open_bytes, storage_errors
 from forerun.data.readers.sources import Source, SourceFile, list_sources
 from forerun.data.tokenizer import Tokenizer
 from forerun.data.tokenizer_classes import FORCED_CLASSES
 from forerun.data.workers import Progress
-from forerun.job.data_spec import DataSpec
+from forerun.job.data_spec import TOKENIZER_SETTINGS, DataSpec
 from forerun.job.traits import DATA_RECIPE, DATA_RECIPE_IF_SET, keys_with
 
 _RECIPE_KEYS, _RECIPE_KEYS_IF_SET = keys_with(DataSpec, DATA_RECIPE), keys_with(DataSpec, DATA_RECIPE_IF_SET)
@@ -44,6 +45,8 @@ def data_recipe(spec: DataSpec, sources: list[Source], on_progress: Progress) ->
         contents.append({"validation": source.is_validation, "content": digest.hexdigest()})
     settings = spec.model_dump(include=_RECIPE_KEYS)
     settings |= spec.model_dump(include=_RECIPE_KEYS_IF_SET, exclude_defaults=True)
+    if spec.chat_template:  # its text is compared with that in the prepared tokenizer
+        settings["chat_template"] = True
     return {"rules_version": RULES_VERSION, "sources": contents, "shares": shares_of(spec), **settings}
 
 
@@ -73,9 +76,22 @@ def has_tokenizer(prepared: PreparedDataset, tokenizer: Tokenizer | None, vocab:
     return trained is not None and trained["reached"] <= (vocab or trained["default"]) <= trained["asked"]
 
 
-def check_agrees(named: PreparedDataset, spec: DataSpec, tokenizer: Tokenizer | None) -> None:
+def has_tokenizer_settings(prepared: PreparedDataset, spec: DataSpec) -> bool:
+    """Whether the dataset's tokenizer has the job's system message, chat template and new tokens."""
+    own = prepared.tokenizer
+    adapted = adapt_tokenizer(own, spec)
+    return (adapted.vocab_size, adapted.chat_template) == (own.vocab_size, own.chat_template)
+
+
+def is_made_with(prepared: PreparedDataset, tokenizer: Tokenizer) -> bool:
+    """Whether the dataset has this tokenizer, apart from tokens that its job added."""
+    own = prepared.tokenizer
+    return tokenizer.matches(own.fingerprint) or (prepared.may_add_tokens and own.extends(tokenizer))
+
+
+def check_agrees(named: PreparedDataset, spec: DataSpec) -> None:
     """A prepared dataset is used unchanged, so reject any setting that it was not prepared with."""
-    if tokenizer is not None and not tokenizer.matches(named.tokenizer.fingerprint):
+    if spec.tokenizer is not None and not is_made_with(named, Tokenizer.open(spec.tokenizer)):
         raise InputError(
             f"{named.folder} was prepared with another tokenizer than {spec.tokenizer}, so its token ids differ. "
             "Prepare the dataset again with that data.tokenizer."
@@ -85,6 +101,9 @@ def check_agrees(named: PreparedDataset, spec: DataSpec, tokenizer: Tokenizer | 
     differing = [key for key in keys if getattr(spec, key) not in (getattr(defaults, key), recipe[key])]
     if shares_of(spec) not in (None, named.shares):
         differing.append("weights")
+    for key in TOKENIZER_SETTINGS:
+        if not has_tokenizer_settings(named, DataSpec.model_validate(spec.model_dump(include={key}))):
+            differing.append(key)
     if spec.validation:
         own = [source["content"] for source in recipe["sources"] if source["validation"]]
         held_out = DataSpec(sources=spec.validation, exclude=spec.exclude)
@@ -99,9 +118,12 @@ def check_agrees(named: PreparedDataset, spec: DataSpec, tokenizer: Tokenizer | 
 
 def is_prepared_from(prepared: PreparedDataset, spec: DataSpec, vocab: int | None) -> bool:
     """Whether `prepare` would produce `prepared` from `spec`. This hashes the files without parsing them."""
-    tokenizer = None if spec.tokenizer is None else Tokenizer.open(spec.tokenizer)
+    if not has_tokenizer_settings(prepared, spec):
+        return False
+    tokenizer = open_job_tokenizer(spec)
     if (named := PreparedDataset.named_by(spec)) is not None:
-        tokenizer = tokenizer or named.tokenizer
+        if tokenizer is None or (named.may_add_tokens and is_made_with(named, tokenizer)):
+            tokenizer = named.tokenizer
         return named.fingerprint == prepared.fingerprint and has_tokenizer(prepared, tokenizer, vocab)
     # A run resumes with its original dataset, even if newer rules would read or clean the files differently.
     stored = prepared.manifest["recipe"]

@@ -175,10 +175,7 @@ class Tokenizer:
     def chat_template(self) -> str | None:
         files = self._carried_files
         stored = json.loads(files["chat_template.json"]) if "chat_template.json" in files else self._config
-        template = files.get("chat_template.jinja") or stored.get("chat_template")
-        if isinstance(template, list):
-            template = next((one["template"] for one in template if one["name"] == "default"), None)
-        return template or None
+        return files.get("chat_template.jinja") or stored_template(stored)
 
     @cached_property
     def compiled_template(self) -> ChatTemplate:
@@ -196,8 +193,26 @@ class Tokenizer:
         template = template or self.chat_template or default_template(self.adds_start)
         if template == self.chat_template:
             return self
-        files = self._carried_files | {"chat_template.jinja": template}
-        return type(self)(self._backend, self._config, files, self._generation)
+        # Programs differ in which of these places they prefer, so the old template stays in none.
+        files = {name: text for name, text in self._carried_files.items() if name != "chat_template.json"}
+        config = {key: value for key, value in self._config.items() if key != "chat_template" or not value}
+        return type(self)(self._backend, config, files | {"chat_template.jinja": template}, self._generation)
+
+    def with_added_tokens(self, tokens: Iterable[tokenizers.AddedToken], stop_tokens: Iterable[str] = ()) -> Self:
+        """Return a tokenizer in which the tokens that this one lacks have the next ids."""
+        missing = [token for token in tokens if self.id_of(token.content) is None]
+        if not missing:
+            return self
+        backend = tokenizers.Tokenizer.from_str(self.json)
+        backend.add_tokens(missing)
+        if backend.token_to_id(missing[0].content) != self.vocab_size:
+            raise InputError("The tokenizer's ids have gaps, so a new token would take the id of an old one.")
+        stop_ids = [*_ids_in(self._generation, "eos_token_id"), *map(backend.token_to_id, stop_tokens)]
+        return type(self)(backend, self._config, self._carried_files, self._generation | {"eos_token_id": stop_ids})
+
+    def id_of(self, token: str) -> int | None:
+        token_id: int | None = self._backend.token_to_id(token)
+        return token_id
 
     def named_tokens(self) -> dict[str, str]:
         """Return the special tokens by their names in a chat template, such as `eos_token`."""
@@ -205,14 +220,14 @@ class Tokenizer:
         return {key: text for key, text in named.items() if text and not key.startswith("add_")}
 
     def special_tokens(self) -> dict[str, int]:
-        added = self._added_tokens.items()
+        added = self.added_tokens.items()
         return {token.content: number for number, token in added if token.special} | {self._end_token: self.end_id}
 
     def added_token(self, token_id: int) -> tokenizers.AddedToken | None:
-        return self._added_tokens.get(token_id)
+        return self.added_tokens.get(token_id)
 
     @cached_property
-    def _added_tokens(self) -> dict[int, tokenizers.AddedToken]:
+    def added_tokens(self) -> dict[int, tokenizers.AddedToken]:
         return dict(self._backend.get_added_tokens_decoder())
 
     @cached_property
@@ -225,12 +240,18 @@ class Tokenizer:
         """Whether any text gets the same ids. An instruct model's end token often differs from its base model's."""
         return self._describe_encoding() == other._describe_encoding()
 
-    def _describe_encoding(self) -> list[Any]:
+    def extends(self, other: "Tokenizer") -> bool:
+        """Whether this is `other`, perhaps with more tokens after its last."""
+        return self.end_id == other.end_id and self._describe_encoding(other.vocab_size) == other._describe_encoding()
+
+    def _describe_encoding(self, vocab_size: int | None = None) -> list[Any]:
+        """With `vocab_size`, later added tokens are left out."""
         content = json.loads(self.json)
         model = content["model"]
         merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", [])]
         options = [model.get(key) or None for key in ("type", "unk_token", "byte_fallback", "ignore_merges")]
         added = sorted((token["id"], token["content"]) for token in content["added_tokens"])
+        added = [token for token in added if vocab_size is None or token[0] < vocab_size]
         return [model["vocab"], merges, options, added, content["normalizer"], content["pre_tokenizer"]]
 
     def matches(self, fingerprint: str | None) -> bool:
@@ -263,6 +284,14 @@ class Tokenizer:
                 "separated. Choose another data.tokenizer, or leave it unset to train one."
             )
         return ids
+
+
+def stored_template(settings: dict[str, Any]) -> str | None:
+    """The chat template in a tokenizer_config.json or a chat_template.json."""
+    template = settings.get("chat_template")
+    if isinstance(template, list):
+        template = next((one["template"] for one in template if one["name"] == "default"), None)
+    return template or None
 
 
 def _pre_tokenizer(word_pattern: str) -> pre_tokenizers.PreTokenizer:

@@ -13,11 +13,12 @@ from forerun.core.errors import InputError
 from forerun.core.files import acquire_lock, check_utf8
 from forerun.core.hub import is_run
 from forerun.core.weights_checksum import fingerprint_weights
-from forerun.data import PreparedDataset
+from forerun.data import PreparedDataset, is_prepared
 from forerun.data.variants import prepare_variant
 from forerun.experiments.kept_models import KeptModels
 from forerun.experiments.record import FILE_NAME, FORMAT_VERSION, ExperimentRecord, Kind, read_experiment
 from forerun.experiments.variants import Settings, folder_name, shown
+from forerun.job.data_spec import TOKENIZER_SETTINGS
 from forerun.job.load import Table, validate_job, with_settings
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
@@ -30,13 +31,16 @@ from forerun.runs.folder import RunFolder, write_record
 from forerun.runs.listener import SILENT, Listener
 from forerun.runs.ranking import result_settings
 from forerun.train.device import find_machine
-from forerun.train.launch.dataset import prepare_dataset, with_teachers_tokenizer, would_keep
+from forerun.train.launch.added_tokens import find_added_tokens, with_room_for_tokens
+from forerun.train.launch.dataset import prepare_dataset, with_pinned_datasets, with_teachers_tokenizer, would_keep
 from forerun.train.launch.preflight import Preflight, check_before_preparing, check_vocab
 from forerun.train.launch.torchrun import Torchrun
 
 _LOCK = ".lock"
 _VALIDATION_ADVICE = "Set data.validation to text that is in none of the sources."
-TOKENIZER_KEYS = {"model.vocab", "model.like", "model.weights", "data.tokenizer"}
+TOKENIZER_KEYS = {"model.vocab", "model.like", "model.weights", "data.tokenizer"} | {
+    f"data.{key}" for key in TOKENIZER_SETTINGS
+}
 
 
 @dataclass(frozen=True)
@@ -73,11 +77,13 @@ class Experiment:
         self, path: Path, record: ExperimentRecord, given: Job, calibration: Calibration, listener: Listener
     ) -> None:
         self.path = path
+        has_runs = any(path.glob("runs/*/metrics.jsonl"))
+        recorded = PreparedDataset.open(path / "data").datasets if has_runs and is_prepared(path / "data") else []
+        given = given.model_copy(update={"data": with_pinned_datasets(given.data, recorded)})
         self.given = given
         self.calibration = calibration
         self.listener = listener
         self.machine = find_machine().with_gpus(given.cluster.gpus)
-        has_runs = any(path.glob("runs/*/metrics.jsonl"))
         self.record = record if has_runs else ExperimentRecord(kind=record.kind)
         self._datasets: dict[str, PreparedDataset] = {}
         self._models = KeptModels(path, self.record.models, listener)
@@ -145,6 +151,7 @@ class Experiment:
         job = self._models.pinned(validate_job(with_settings(given, settings), "--vary"))
         expanded = self._expanded(job)
         prepared = self._dataset(expanded, settings)
+        expanded = with_room_for_tokens(expanded, find_added_tokens(expanded, prepared), SILENT)
         check_vocab(expanded, prepared, explicit=bool(job.model.vocab or job.model.weights))
         # A DiLoCo store belongs to the real run.
         table = job.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude={"diloco"})

@@ -9,7 +9,10 @@ from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_
 from forerun.core.urls import is_url
 from forerun.job.data_source import SOURCE, DatasetSource, DataSource
 from forerun.job.section import Count, Section
-from forerun.job.traits import DATA_RECIPE, DATA_RECIPE_IF_SET, MODEL_NAME, SECRET
+from forerun.job.traits import DATA_RECIPE, DATA_RECIPE_IF_SET, MODEL_NAME, SECRET, PathTrait
+
+CHATML_NAME = "chatml"
+TOKENIZER_SETTINGS = ("system", "chat_template", "add_tokens")  # they are stored in the tokenizer
 
 
 def _as_list(value: Any) -> Any:
@@ -18,6 +21,14 @@ def _as_list(value: Any) -> Any:
 
 Names = Annotated[list[str], BeforeValidator(_as_list)]
 Sources = Annotated[list[DataSource], BeforeValidator(_as_list)]
+
+
+def is_template_text(text: str) -> bool:
+    return "{%" in text or "{{" in text
+
+
+def _anchor_template(name: str, base: Path) -> str:
+    return name if is_template_text(name) or name == CHATML_NAME else MODEL_NAME.anchor(name, base)
 
 
 class DataSpec(Section):
@@ -43,6 +54,9 @@ class DataSpec(Section):
     dedup: Annotated[Literal["near", "exact", "none"], DATA_RECIPE] = "near"
     mask_contacts: Annotated[bool, DATA_RECIPE] = False
     tokenizer: Annotated[str | None, MODEL_NAME] = None
+    system: Annotated[str | None, DATA_RECIPE_IF_SET] = None
+    chat_template: Annotated[str | None, PathTrait(_anchor_template), Field(min_length=1)] = None
+    add_tokens: Annotated[Names, DATA_RECIPE_IF_SET] = Field(default=[])
     workers: Annotated[Count, Field(le=1024)] | None = None
     scheduler: Annotated[str | None, SECRET] = None
 
@@ -51,11 +65,24 @@ class DataSpec(Section):
         return [self.text_field] if isinstance(self.text_field, str) else self.text_field or []
 
     @property
+    def template_file(self) -> Path | None:
+        """The file or folder that `chat_template` names, if it names one."""
+        name = self.chat_template
+        return Path(name) if name and not is_template_text(name) and Path(name).is_absolute() else None
+
+    @property
     def only_path(self) -> Path | None:
         """The source if there is just one, and it is a path. Only such a source can be a prepared dataset."""
         if len(self.sources) != 1 or isinstance(self.sources[0], DatasetSource) or is_url(self.sources[0]):
             return None
         return Path(self.sources[0])
+
+    @field_validator("add_tokens")
+    @classmethod
+    def _distinct_tokens(cls, tokens: list[str]) -> list[str]:
+        if not all(token and token == token.strip() for token in tokens):
+            raise ValueError("a token cannot be empty, or start or end with a space")
+        return list(dict.fromkeys(tokens))
 
     @field_validator("encoding")
     @classmethod

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from forerun.arch.families import config_of, family_in
+from forerun.arch.families import config_of, family_in, shape_of
 from forerun.arch.families.base import Family
 from forerun.arch.families.checkpoint_layout import (
     ClassTensor,
@@ -19,7 +19,8 @@ from forerun.arch.families.checkpoint_layout import (
 )
 from forerun.arch.families.config_keys import readable_quantization
 from forerun.arch.families.tuned_config import tuned_config, with_dtype, with_token_ids
-from forerun.arch.families.wrappers import text_name_of, wrapped_name_of, wrapper_of
+from forerun.arch.families.wrappers import text_config_of, text_name_of, wrapped_name_of, wrapper_of
+from forerun.arch.parameters import tensor_sizes
 from forerun.arch.sharding import Box
 from forerun.core.errors import InputError
 from forerun.core.hub import read_json_object
@@ -29,11 +30,15 @@ from forerun.model.tensor_files import Part, Parts, write_safetensors
 from forerun.model.unused_parts import UnusedParts
 from forerun.model.weight_files import WeightFiles
 
+_SUMMED_ROWS = 2048
+
 
 class PretrainedWeights:
     """The tensors of a model folder, under Forerun's names. Only the requested parts are read.
 
     Raises unless the folder holds exactly this shape's tensors, apart from those that the text model does not use.
+    A shape may have a larger vocabulary. Each new row is then the mean of its table, so a new token gets the
+    mean of the logits, and the model's predictions hardly change.
     """
 
     def __init__(self, shape: Shape, folder: Path) -> None:
@@ -48,9 +53,21 @@ class PretrainedWeights:
             if name and not self.family.ignores_tensor(name, shape):
                 self.files.refuse_unreadable(key)
                 self._keys[name] = key
-        tensors = self._find_layout(shape)
+        stored_shape = self._with_stored_vocab(shape)
+        tensors = self._find_layout(stored_shape)
+        stored_sizes = tensor_sizes(stored_shape)
+        self._grown_tables = {
+            name: stored_sizes[name] for name, size in tensor_sizes(shape).items() if size != stored_sizes[name]
+        }
+        self._mean_rows: dict[str, Tensor] = {}
         self._tensors = {ours: tensor for tensor in tensors for ours in tensor.sizes}
         self._check_sizes(tensors)
+
+    def _with_stored_vocab(self, shape: Shape) -> Shape:
+        stored_vocab = text_config_of(self.config).get("vocab_size")
+        if stored_vocab is None:  # the class's default
+            stored_vocab = shape_of(self.config, str(self.folder / "config.json")).vocab
+        return shape.model_copy(update={"vocab": min(shape.vocab, stored_vocab)})
 
     def _find_layout(self, shape: Shape) -> tuple[ClassTensor, ...]:
         """Copies of a model store its experts in either form, whichever it was published in."""
@@ -91,7 +108,8 @@ class PretrainedWeights:
 
     @torch.no_grad()
     def load(self, parts: Parts) -> None:
-        for name, (destination, box) in parts.items():
+        for name, part in parts.items():
+            destination, box = self._fill_new_rows(name, part) if name in self._grown_tables else part
             if not destination.numel():
                 continue
             tensor = self._tensors[name]
@@ -103,6 +121,26 @@ class PretrainedWeights:
                         _copy_to(matrix, self._read_expert(tensor, expert, slices[1:]))
                 else:
                     _copy_to(destination, self._read(tensor, slices))
+
+    def _fill_new_rows(self, name: str, part: Part) -> Part:
+        """Return what is left to read."""
+        destination, box = part
+        stored_rows = max(0, min(box.size[0], self._grown_tables[name][0] - box.start[0]))
+        if stored_rows < box.size[0]:
+            destination[stored_rows:] = self._mean_row(name)[box.slices[1:]]
+        return Part(destination[:stored_rows], Box(box.start, (stored_rows, *box.size[1:])))
+
+    def _mean_row(self, name: str) -> Tensor:
+        if name not in self._mean_rows:
+            rows, columns = self._grown_tables[name]
+            total = torch.zeros(columns, dtype=torch.float64)
+            for first in range(0, rows, _SUMMED_ROWS):
+                block = self._read(
+                    self._tensors[name], [slice(first, min(first + _SUMMED_ROWS, rows)), slice(0, columns)]
+                )
+                total += block.sum(0, dtype=torch.float64)
+            self._mean_rows[name] = (total / rows).float()
+        return self._mean_rows[name]
 
     def _read(self, tensor: ClassTensor, slices: list[slice]) -> Tensor:
         key = self._keys[tensor.names[0]]

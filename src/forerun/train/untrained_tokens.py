@@ -1,5 +1,6 @@
 """Choose the tokens whose embedding and output rows LoRA must train, because the model has never learnt them."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,11 +24,13 @@ class _UsedTokens(NamedTuple):
     as_targets: set[int]
 
 
-def with_untrained_tokens(job: Job, prepared: PreparedDataset, listener: Listener) -> Job:
+def with_untrained_tokens(
+    job: Job, prepared: PreparedDataset, listener: Listener, added_tokens: Iterable[int] = ()
+) -> Job:
     """Fill in `lora.token_ids` for a new run, whose `job.model` is expanded. It stays unset if there are none."""
     if not (job.lora and job.model.weights) or job.lora.token_ids is not None:
         return job
-    token_ids = _find_untrained_tokens(job, job.model.weights, prepared)
+    token_ids = tuple(sorted({*_find_untrained_tokens(job, job.model.weights, prepared), *added_tokens}))
     if not token_ids:
         return job
     names = ", ".join(prepared.tokenizer.decode([token]) for token in token_ids[:_MAX_TOKENS_NAMED])

@@ -178,7 +178,7 @@ def report(runs: Paths, out: AnyPath | None = None) -> Path:
     return page
 
 
-def data_of(text: Paths, overrides: Sequence[str]) -> DataSpec:
+def data_of(text: Any, overrides: Sequence[str]) -> DataSpec:
     """`text` may also hold any source that a job takes."""
     from forerun.data.readers.source_files import is_table_text, source_file
 

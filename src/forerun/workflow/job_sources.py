@@ -104,6 +104,8 @@ def _keys_of_run(run: RunFolder) -> Table:
             settings["data.sources"] = [str(dataset.folder)]
         elif dataset and any(map(is_cached, lost)):  # records from Python, of which the run has the only copy
             settings |= {"data.sources": [str(dataset.folder)], "data.validation": []}
+    if job.data.template_file and not job.data.template_file.exists():
+        settings["data.chat_template"] = str(run.tokenizer.resolve())
     for key, name, reference in (
         ("model.weights", job.model.weights, identity.weights),
         ("train.teacher", job.train.teacher, identity.teacher),

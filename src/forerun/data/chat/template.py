@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from forerun.core.errors import InputError
 from forerun.data.chat.call_styles import CallStyle, in_style, one_call_at_a_time
+from forerun.data.chat.default_system import SYSTEM_ROLES, split_default_system
 from forerun.data.chat.messages import ROLES, Conversation, Message
 from forerun.data.chat.reasoning import END_THINK, THINK_TAGS, syntax_in
 
@@ -76,6 +77,8 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
+        # What a template can do is judged without the default system message, which is only text.
+        self._default_system, source = split_default_system(source)
         self._source = source
         self.uses_date, self._knows_think = "strftime_now" in source, END_THINK in source
         self.reasoning_syntax = syntax_in(source)
@@ -88,6 +91,11 @@ class ChatTemplate:
             raise InputError(f"The tokenizer's chat template cannot be read: {error}.") from error
 
     def render(self, messages: list[Message], tools: Any = None, prompt: bool = False, thinks: bool = False) -> str:
+        if self._default_system and messages and messages[0]["role"] not in SYSTEM_ROLES:
+            messages = [{"role": "system", "content": self._default_system}, *messages]
+        return self._render(messages, tools, prompt, thinks)
+
+    def _render(self, messages: list[Message], tools: Any, prompt: bool = False, thinks: bool = False) -> str:
         switches = _THINKING_ON if thinks else {}
         try:
             return self._template.render(messages=messages, tools=tools, add_generation_prompt=prompt, **switches)
@@ -96,7 +104,7 @@ class ChatTemplate:
 
     def _try_render(self, messages: list[Message], tools: Any = None) -> str:
         with suppress(ChatTemplateError):
-            return self.render(messages, tools)
+            return self._render(messages, tools)
         return ""
 
     def _texts_after(self, calls: int = 0, is_answered: bool = False) -> list[str]:
@@ -159,6 +167,10 @@ class ChatTemplate:
         except Exception:  # a template is code, and can fail in any way
             return bool(self._try_render([_ASKED]))
         return False
+
+    @cached_property
+    def takes_system(self) -> bool:
+        return _PROBE in self._try_render([{"role": "system", "content": _PROBE}, _ASKED])
 
     @cached_property
     def takes_tools(self) -> bool:

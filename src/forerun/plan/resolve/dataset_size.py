@@ -11,7 +11,7 @@ from typing import NamedTuple
 from forerun.core.errors import InputError
 from forerun.core.urls import is_url
 from forerun.job.data_source import DatasetSource
-from forerun.job.data_spec import DataSpec
+from forerun.job.data_spec import TOKENIZER_SETTINGS, DataSpec
 from forerun.job.schema import Job
 from forerun.plan.resolve.defaults import DatasetSize
 from forerun.plan.validation_cost import BYTES_PER_TOKEN
@@ -95,13 +95,13 @@ def _of_documents(job: Job, text_bytes: float) -> SizedJob:
 
 def _first_conversations(data: DataSpec, tokenizer: str | None) -> list[bytes]:
     """Return JSON lines up to just over the limit; none if the data starts with a document or is unreadable."""
-    from forerun.data import Tokenizer
+    from forerun.data.job_tokenizer import open_job_tokenizer
     from forerun.data.readers.files import read_items
 
     lines: list[bytes] = []
     size_bytes = 0
     with suppress(InputError):
-        for item in read_items(data, Tokenizer.open(tokenizer) if tokenizer else None):
+        for item in read_items(data, open_job_tokenizer(data.model_copy(update={"tokenizer": tokenizer}))):
             if (isinstance(item, str) and not lines) or size_bytes > _MOST_PREPARED_BYTES:
                 break
             lines.append(
@@ -121,7 +121,9 @@ def _of_conversations(job: Job, sample: list[bytes], text_bytes: float) -> Sized
     with TemporaryDirectory() as folder:
         if not is_whole:
             Path(folder, "sample.jsonl").write_bytes(b"".join(sample))
-            data = DataSpec(sources=[str(Path(folder, "sample.jsonl"))])
+            data = DataSpec(
+                sources=[str(Path(folder, "sample.jsonl"))], **data.model_dump(include=set(TOKENIZER_SETTINGS))
+            )
         prepared = prepare(
             data.model_copy(update={"tokenizer": tokenizer}), Path(folder, "data"), vocab=job.model.vocab
         )

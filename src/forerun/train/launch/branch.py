@@ -12,7 +12,7 @@ from forerun.core.files import copy_immutable, flush_to_disk, staging_folder, wr
 from forerun.data import PreparedDataset
 from forerun.data.variants import prepare_variant
 from forerun.inference.model_formats import Checkpoint, check_new_folder
-from forerun.job.data_spec import DataSpec
+from forerun.job.data_spec import TOKENIZER_SETTINGS, DataSpec
 from forerun.job.load import Table, differences, overlay, validate_job
 from forerun.job.lr_schedule import continue_from, learning_rate
 from forerun.job.resolved import ResolvedTrain
@@ -197,8 +197,10 @@ def _keep_first_samples(parent: RunFolder, run: RunFolder) -> None:
 
 
 def _prepare(origin: Checkpoint, spec: DataSpec, changed: Table, run: RunFolder, listener: Listener) -> PreparedDataset:
-    if {"tokenizer", "validation"} & changed.keys():
-        raise InputError(f"A branch keeps its run's tokenizer and validation set. {_new_run_advice(origin)}")
+    if {"tokenizer", "validation", *TOKENIZER_SETTINGS} & changed.keys():
+        raise InputError(
+            f"A branch keeps its run's tokenizer, chat template and validation set. {_new_run_advice(origin)}"
+        )
     base = find_own_dataset(origin.run, listener) or PreparedDataset.open(origin.run.data)
     prepared = prepare_variant(base, spec, changed, run.data, listener.stage, _new_run_advice(origin))
     if prepared.is_preference != base.is_preference:

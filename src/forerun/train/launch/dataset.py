@@ -99,7 +99,7 @@ def prepare_dataset(
     if prepared.folder == out.absolute():
         listener.stage("Writing the dataset's report")
         write_data_page(prepared, out / DATA_PAGE)
-    for notice in (*source_lines(prepared), *prepared.notices(), *_tokenizer_notices(prepared, model)):
+    for notice in (*source_lines(prepared), *prepared.notices(), *_tokenizer_notices(prepared, data, model)):
         listener.say(notice)
     return prepared
 
@@ -128,8 +128,11 @@ def source_lines(prepared: PreparedDataset) -> Iterator[str]:
     return (f"{source['name']}: {describe_fields(source)}." for source in prepared.manifest["accounting"]["sources"])
 
 
-def _tokenizer_notices(prepared: PreparedDataset, model: ModelSpec) -> Iterator[str]:
+def _tokenizer_notices(prepared: PreparedDataset, data: DataSpec, model: ModelSpec) -> Iterator[str]:
     tokenizer = prepared.tokenizer
+    if not prepared.is_chat and (data.system or data.chat_template):
+        key = "system" if data.system else "chat_template"
+        yield f"The training data has no conversations, so the model is not trained with data.{key}."
     if not prepared.is_chat and prepared.opening_id is None and tokenizer.opening_id != tokenizer.end_id:
         yield f"{prepared.folder} was prepared without the model's start token. Prepare it again to add that."
     forced = forced_class_of(model)
@@ -149,12 +152,15 @@ def _check_tokenizer_fits_weights(tokenizer: str, weights: str) -> None:
 
 def dataset_of_run(run: RunFolder, data: DataSpec, vocab: int, listener: Listener) -> PreparedDataset:
     """Return the run's prepared dataset, after checking that the job's sources have the same content, even if moved."""
+    is_unchanged = data == run.job().data and all(map(_needs_no_check, [*data.sources, *data.validation]))
+    has_template_file = data.template_file is not None and data.template_file.exists()
+    if data.chat_template and not has_template_file and data.chat_template == run.job().data.chat_template:
+        data = data.model_copy(update={"chat_template": str(run.tokenizer)})  # the hub's may have changed
     if data.tokenizer and not _available(data.tokenizer):
         data = data.model_copy(update={"tokenizer": str(run.tokenizer)})
     elif data.tokenizer and not _is_runs_tokenizer(Tokenizer.open(data.tokenizer), run):
         raise InputError(f"data.tokenizer is not the tokenizer of {run.path}. Restore it, or choose another --out.")
     own = find_own_dataset(run, listener)
-    is_unchanged = data == run.job().data and all(map(_needs_no_check, [*data.sources, *data.validation]))
     current = own if is_unchanged else None
     try:
         current = current or _current_dataset(run, data, vocab, own, listener)
@@ -181,7 +187,9 @@ def _is_runs_tokenizer(tokenizer: Tokenizer, run: RunFolder) -> bool:
     fingerprint = run.identity().tokenizer_fingerprint
     if tokenizer.matches(fingerprint):
         return True
-    return tokenizer.for_class(forced_class_of(run.job().model)).matches(fingerprint)
+    own = Tokenizer.open(str(run.tokenizer))
+    forced = tokenizer.for_class(forced_class_of(run.job().model))
+    return forced.matches(fingerprint) or own.extends(forced) or own.extends(tokenizer)
 
 
 def find_own_dataset(run: RunFolder, listener: Listener) -> PreparedDataset | None:

@@ -12,6 +12,7 @@ from forerun.core.errors import InputError
 from forerun.core.files import folder_written_whole, hash_file
 from forerun.core.weights_checksum import fingerprint_weights
 from forerun.data import PreparedDataset, Tokenizer
+from forerun.data.job_tokenizer import adapt_tokenizer
 from forerun.data.tokenizer_classes import forced_class_of
 from forerun.diloco.records import SharedConfig
 from forerun.diloco.store_setup import StoreSetup
@@ -82,7 +83,7 @@ class Rendezvous:
         )
         self._check_equal({"model": theirs}, {"model": own})
         if named := job.data.tokenizer or job.model.weights:
-            tokenizer = Tokenizer.open(named)
+            tokenizer = adapt_tokenizer(Tokenizer.open(named), job.data)
             expected = self.shared_config.tokenizer_fingerprint
             if tokenizer.fingerprint == expected:
                 return job

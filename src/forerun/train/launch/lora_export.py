@@ -10,7 +10,7 @@ from pathlib import Path
 
 import xxhash
 
-from forerun.arch.families import config_of, family_in
+from forerun.arch.families import config_of, family_in, shape_of
 from forerun.arch.families.base import Config
 from forerun.arch.families.checkpoint_layout import class_tensors
 from forerun.arch.families.config_keys import dequantized_on_loading
@@ -124,6 +124,8 @@ def _find_config(shape: Shape, base: Path, keeps_class: bool) -> Config | None:
     """A config with which the base's files compute what was trained. The job may have changed RoPE or the window."""
     plain = shape.model_copy(update={"lora": None})
     original = read_json_object(base / "config.json")
+    if shape_of(original, str(base / "config.json")).vocab != shape.vocab:
+        return None
     quantization = dequantized_on_loading(original).get("quantization_config")
     candidates = [] if keeps_class else [config_of(plain)]
     for config in (*candidates, tuned_config(original, plain)):

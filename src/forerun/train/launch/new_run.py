@@ -22,6 +22,7 @@ from forerun.report.data_page import REPORTED_EXAMPLES
 from forerun.runs.folder import write_record
 from forerun.train.compile_ahead import compile_ahead
 from forerun.train.failure_advice import explained_training_failures
+from forerun.train.launch.added_tokens import find_added_tokens, with_room_for_tokens
 from forerun.train.launch.dataset import (
     prepare_dataset,
     with_pinned_datasets,
@@ -70,10 +71,12 @@ def describe_new_start(request: TrainRequest) -> Start:
     preparing_at = time.perf_counter()
     has_shared_config = bool(rendezvous and rendezvous.shared_config)
     prepared = prepare_dataset(job.data, job.model, request.run.data, request.listener, has_shared_config)
+    added_tokens = find_added_tokens(job, prepared)
+    job = with_room_for_tokens(job, added_tokens, request.listener)
     check_vocab(job, prepared, explicit=bool(request.job.model.vocab or request.job.model.weights))
     prepare_seconds = time.perf_counter() - preparing_at
     if not has_shared_config:
-        job = with_untrained_tokens(job, prepared, request.listener)
+        job = with_untrained_tokens(job, prepared, request.listener, added_tokens)
 
     start = resolve_start(request, job, machine, prepared, prepare_seconds)
     return replace(

@@ -10,7 +10,7 @@ from forerun.runs.folder import write_record
 from forerun.runs.samples import Samples
 from forerun.runs.weights_reference import find_location, validate_location
 from forerun.train.launch.branch import steps_of_branch
-from forerun.train.launch.dataset import dataset_of_run, source_lines, write_validation
+from forerun.train.launch.dataset import dataset_of_run, source_lines, with_pinned_datasets, write_validation
 from forerun.train.launch.disk_check import check_run_fits_disk
 from forerun.train.launch.pinned_weights import InitialModels, replace_models
 from forerun.train.launch.preflight import plan_lines
@@ -56,6 +56,8 @@ def describe_resumed_start(request: TrainRequest) -> Start:
     job = validate_and_name_worker(request, job)
     machine = find_checked_machine(request, job)
     mlflow_store = connect_trackers(request, job)
+    recorded = run.job().data
+    job = job.model_copy(update={"data": with_pinned_datasets(job.data, [*recorded.sources, *recorded.validation])})
 
     preparing_at = time.perf_counter()
     prepared = dataset_of_run(run, job.data, job.model.vocab or 0, listener)

@@ -1,0 +1,25 @@
+"""A default system message, kept as a first line of the chat template so that every engine applies it."""
+
+import json
+import re
+
+SYSTEM_ROLES = ("system", "developer")
+
+_BEFORE = (
+    "{% if messages[0]['role'] != 'system' and messages[0]['role'] != 'developer' %}"
+    "{% set messages = [{'role': 'system', 'content': "
+)
+_AFTER = "}] + messages %}{% endif %}\n"  # Jinja drops the line break after a block
+_FIRST_LINE = re.compile(re.escape(_BEFORE) + r'("(?:[^"\\]|\\.)*")' + re.escape(_AFTER))
+
+
+def split_default_system(template: str) -> tuple[str | None, str]:
+    """Return the default system message, and the rest of the template."""
+    found = _FIRST_LINE.match(template)
+    return (json.loads(found[1]), template[found.end() :]) if found else (None, template)
+
+
+def with_default_system(template: str, system: str | None) -> str:
+    """Replace the template's default system message. Jinja reads a JSON string as the same text."""
+    rest = split_default_system(template)[1]
+    return _BEFORE + json.dumps(system, ensure_ascii=False) + _AFTER + rest if system else rest

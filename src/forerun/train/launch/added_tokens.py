@@ -1,0 +1,30 @@
+"""Make room in a pretrained model for the tokens that the job adds to its tokenizer."""
+
+import math
+
+from forerun.core.errors import InputError
+from forerun.data import PreparedDataset, Tokenizer
+from forerun.job.schema import Job
+from forerun.runs.listener import Listener
+
+_VOCAB_MULTIPLE = 8  # a GPU's fastest matrix products need aligned rows
+
+
+def find_added_tokens(job: Job, prepared: PreparedDataset) -> range:
+    """The ids that the dataset's tokenizer has beyond that of the job's weights."""
+    if not (job.model.weights and prepared.may_add_tokens):
+        return range(0)
+    return range(Tokenizer.open(job.data.tokenizer or job.model.weights).vocab_size, prepared.tokenizer.vocab_size)
+
+
+def with_room_for_tokens(job: Job, added: range, listener: Listener) -> Job:
+    """`job.model` is expanded. Many models have spare rows, and then nothing grows."""
+    if not added:
+        return job
+    if job.lora and job.lora.token_ids is not None and not set(added) <= set(job.lora.token_ids):
+        raise InputError("lora.token_ids leaves out the tokens that the job adds. Remove it, and they are trained.")
+    if added.stop <= (job.model.vocab or 0):
+        return job
+    vocab = math.ceil(added.stop / _VOCAB_MULTIPLE) * _VOCAB_MULTIPLE
+    listener.say(f"The embedding grows from {job.model.vocab:,} to {vocab:,} rows, for {len(added):,} new token(s).")
+    return job.model_copy(update={"model": job.model.model_copy(update={"vocab": vocab})})
