@@ -1,16 +1,17 @@
-"""`forerun generate`: answer or continue one prompt, or hold a conversation on standard input."""
+"""`forerun generate`: answer one prompt or a file of them, or hold a conversation on standard input."""
 
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from forerun import workflow
 from forerun.cli.progress import printable
-from forerun.cli.shell import AsJson, Model, command_group, print_result, working
+from forerun.cli.shell import AsJson, Model, Overrides, command_group, print_result, working
 
 if TYPE_CHECKING:
     from forerun.inference.session import Session
@@ -24,9 +25,22 @@ def generate(
     prompt: Annotated[
         str, typer.Argument(help="- reads it from standard input. Default: a conversation, or a new document.")
     ] = "",
-    max_tokens: Annotated[int, typer.Option(help="The maximum number of new tokens.")] = 200,
-    temperature: Annotated[float, typer.Option(help="0 always takes the likeliest token.")] = 0.8,
-    top_p: Annotated[float, typer.Option(help="The cumulative probability for nucleus sampling.")] = 0.95,
+    prompts: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Records, or a text file with a prompt on each line.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.jsonl", help="The predictions for --prompts. Run again to resume.")
+    ] = None,
+    samples: Annotated[int, typer.Option(help="Completions for each of --prompts.")] = 1,
+    max_tokens: Annotated[
+        int | None, typer.Option(help="The maximum number of new tokens. Default: 200, or 1024 for --prompts.")
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="0 takes the likeliest token. Default: 0.8, or 0 for one sample of --prompts.")
+    ] = None,
+    top_p: Annotated[
+        float | None, typer.Option(help="The cumulative probability for nucleus sampling. Default: 0.95.")
+    ] = None,
     seed: int = 0,
     chat: Annotated[
         bool | None,
@@ -36,29 +50,35 @@ def generate(
     think: Annotated[
         bool, typer.Option("--think", help="Turn reasoning on, in a model that has a switch for it.")
     ] = False,
+    overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Chat with a chat model, or continue a prompt with any other."""
+    """Chat with a chat model, continue a prompt with any other, or write predictions for a file of prompts."""
+    given = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
+    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    options |= {"seed": seed, "chat": chat, "system": system, "think": think}
+    if prompts is not None or out is not None or samples != 1 or overrides:
+        with working() as listener:
+            if prompts is not None and out is None:
+                raise workflow.InputError("--prompts needs --out FILE.jsonl, to write the predictions to.")
+            options |= {"prompts": prompts, "out": out, "samples": samples, "overrides": overrides or ()}
+            written = workflow.generate(model, prompt, **options, listener=listener)
+        print_result(written, as_json, _describe_predictions)
+        return
     with working() as listener:
         if prompt == "-" and not (prompt := _decoded(sys.stdin.buffer.read()).removesuffix("\n")):
             raise workflow.InputError("Standard input is empty, so there is no prompt.")
         _decoded(prompt.encode(errors="surrogatepass"))  # before the model takes its time to load
-        session = workflow.session(
-            model,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_p=top_p,
-            seed=seed,
-            chat=chat,
-            system=system,
-            think=think,
-            listener=listener,
-        )
+        session = workflow.session(model, **options, listener=listener)
         result = session.send(prompt, listener) if prompt or not session.is_chat else None
     if result is None:
         _converse(session, as_json)
     else:
         print_result(result, as_json, lambda _: ("" if session.is_chat else prompt) + result["text"])
+
+
+def _describe_predictions(written: dict[str, Any]) -> str:
+    return f"Wrote {written['path']}: {written['samples']:,} line(s) for each of {written['prompts']:,} prompts"
 
 
 def _decoded(data: bytes) -> str:

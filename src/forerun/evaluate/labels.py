@@ -58,7 +58,9 @@ def count_confusions(labels: Sequence[str], mistakes: Sequence[tuple[str, str, s
         texts = [answer or "", *(statement.text for statement in find_statements(reply))]
         return next(filter(None, (by_normalized.get(normalize_text(text)) for text in texts)), None)
 
-    counts = Counter((expected, label_in(reply, answer)) for expected, reply, answer in mistakes)
+    counts = Counter(
+        (by_normalized[normalize_text(expected)], label_in(reply, answer)) for expected, reply, answer in mistakes
+    )
     return [
         {"expected": expected, "predicted": predicted, "count": count}
         for (expected, predicted), count in counts.most_common(_MAX_CONFUSIONS)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from forerun.core.errors import InputError
 from forerun.core.extras import require_extra
@@ -18,8 +19,11 @@ from forerun.workflow.commands import AnyPath, Json, Paths
 from forerun.workflow.reading import build_reading_spec, prepare_jsonl_path
 
 if TYPE_CHECKING:
+    from forerun.data import Tokenizer
+    from forerun.evaluate.predictions import PredictionOptions
     from forerun.inference.language_model import LanguageModel
     from forerun.inference.session import Session
+    from forerun.inference.stored_model import StoredModel
     from forerun.job.data_spec import DataSpec
     from forerun.serve.server import Server
 
@@ -32,12 +36,23 @@ def _check_tolerance(tolerance: float) -> None:
         raise InputError("--tolerance must be a fraction from 0 to 1, such as 0.01 for 1%.")
 
 
-def _open(model: AnyPath, listener: Listener) -> "LanguageModel":
+@contextmanager
+def _found(model: AnyPath, listener: Listener) -> Iterator["StoredModel"]:
     from forerun.export.loading import find_model
-    from forerun.inference.language_model import default_device, load_to_fit
 
     with resolve_model(str(model), None) as source:
-        return load_to_fit(find_model(source.files(), listener), listener, default_device())
+        yield find_model(source.files(), listener)
+
+
+def _load(stored: "StoredModel", listener: Listener) -> "LanguageModel":
+    from forerun.inference.language_model import default_device, load_to_fit
+
+    return load_to_fit(stored, listener, default_device())
+
+
+def _open(model: AnyPath, listener: Listener) -> "LanguageModel":
+    with _found(model, listener) as stored:
+        return _load(stored, listener)
 
 
 @explained_failures()
@@ -54,21 +69,28 @@ def session(
     listener: Listener = SILENT,
 ) -> "Session":
     """Load the model once. The session's `send(prompt)` returns what `generate` does, and a chat keeps its history."""
-    from forerun.inference.session import Session, is_chat_model
+    from forerun.inference.session import Session
     from forerun.model.generation import Sampling
 
     sampling = Sampling(max_tokens, temperature, top_p, seed)
+    opened = _open(model, listener)
+    return Session(opened, sampling, _decide_chat(model, opened.tokenizer, chat, system, think), system, think)
+
+
+def _decide_chat(model: AnyPath, tokenizer: "Tokenizer", chat: bool | None, system: str | None, think: bool) -> bool:
+    """Whether prompts are answered rather than continued. The options of a chat are refused otherwise."""
+    from forerun.inference.session import is_chat_model
+
     if system is not None and system != system.encode(errors="replace").decode():
         raise InputError("The system message is not valid UTF-8.")
-    opened = _open(model, listener)
-    if chat and not opened.tokenizer.chat_template:
+    if chat and not tokenizer.chat_template:
         raise InputError(f"{model} has no chat template, so it was not trained to chat. Leave out --chat.")
-    is_chat = is_chat_model(opened.tokenizer, find_run(str(model))) if chat is None else chat
+    is_chat = is_chat_model(tokenizer, find_run(str(model))) if chat is None else chat
     if system is not None and not is_chat:
         raise InputError(f"--system is for chats, and {model} would continue the prompt as plain text. Leave it out.")
     if think and not is_chat:
         raise InputError("--think (think=True in Python) applies only to a chat.")
-    return Session(opened, sampling, is_chat, system, think)
+    return is_chat
 
 
 @explained_failures()
@@ -76,27 +98,73 @@ def generate(
     model: AnyPath,
     prompt: str = "",
     *,
-    max_tokens: int = 200,
-    temperature: float = 0.8,
-    top_p: float = 0.95,
+    prompts: Any = None,
+    out: AnyPath | None = None,
+    samples: int = 1,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
     seed: int = 0,
     chat: bool | None = None,
     system: str | None = None,
     think: bool = False,
+    overrides: Sequence[str] = (),
     listener: Listener = SILENT,
-) -> Json:
-    """A chat model answers the prompt and any other continues it, unless `chat` says which."""
-    return session(
-        model,
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        seed=seed,
-        chat=chat,
-        system=system,
-        think=think,
-        listener=listener,
-    ).send(prompt, listener)
+) -> Any:
+    """A chat model answers the prompt and any other continues it, unless `chat` says which.
+
+    `prompts` is a file, a Dataset, or a list of dicts or strings. Their predictions are written to `out`, which
+    resumes, or are returned as a list of records.
+    """
+    from forerun.evaluate.predictions import PredictionOptions, default_unless_given
+    from forerun.inference.session import Session
+    from forerun.model.generation import Sampling
+
+    sampling = default_unless_given(Sampling(seed=seed), max_tokens, temperature, top_p)
+    if prompts is not None:
+        if prompt:
+            raise InputError("Give one PROMPT or --prompts FILE, not both.")
+        options = PredictionOptions(samples, max_tokens, temperature, top_p, seed, system=system, thinks=think)
+        return _predict(model, prompts, out, options, chat, overrides, listener)
+    if not isinstance(prompt, str):
+        raise InputError("`prompt` is one string. Give a file, a Dataset or a list as prompts=.")
+    if out is not None or samples != 1 or overrides:
+        raise InputError("--out, --samples and --set apply only to --prompts FILE.")
+    opened = _open(model, listener)
+    is_chat = _decide_chat(model, opened.tokenizer, chat, system, think)
+    return Session(opened, sampling, is_chat, system, think).send(prompt, listener)
+
+
+def _predict(
+    model: AnyPath,
+    source: Any,
+    out: AnyPath | None,
+    options: "PredictionOptions",
+    chat: bool | None,
+    overrides: Sequence[str],
+    listener: Listener,
+) -> Json | list[Json]:
+    from forerun.data.readers.prompts import PromptFile, find_prompts
+    from forerun.evaluate.predictions import Predictor
+    from forerun.evaluate.prompts import was_trained_to_reason
+    from forerun.inference.model_fingerprint import ModelFingerprint
+    from forerun.workflow.predictions import collect_predictions, count_prompts, write_predictions
+
+    data = build_reading_spec((), overrides, has_questions=True)
+    prompts_path = find_prompts(source)
+    path = None if out is None else prepare_jsonl_path(out, prompts_path)
+    run = find_run(str(model))
+    with _found(model, listener) as stored:
+        is_chat = _decide_chat(model, stored.tokenizer, chat, options.system, options.thinks)
+        options = replace(options, is_chat=is_chat, thinks=options.thinks or was_trained_to_reason(run))
+        prompts = PromptFile(prompts_path, data, stored.tokenizer, run.job().data if run else None)
+        count = count_prompts(prompts, listener)
+        fingerprint = ModelFingerprint(stored)
+        opened = _load(fingerprint.watched, listener)
+    predictor = Predictor(opened, fingerprint.hexdigest(), options)
+    if path is None:
+        return collect_predictions(predictor, prompts, count, listener)
+    return write_predictions(predictor, prompts, count, path, listener)
 
 
 @explained_failures()
@@ -118,7 +186,7 @@ def _score_text(model: "LanguageModel", data: "DataSpec", listener: Listener) ->
 @explained_failures()
 def ask(
     model: AnyPath,
-    questions: AnyPath,
+    questions: Any,
     *,
     grader: str | None = None,
     text: Paths = (),
@@ -139,7 +207,7 @@ def ask(
     run = find_run(str(model))
     with Grader(grader) as grading:
         asked = read_questions(
-            Path(questions),
+            questions,
             data,
             needs_answers=grading.is_built_in,
             shares_spec=bool(text),
@@ -273,7 +341,7 @@ def promote(
     train = load_job(None, overrides).train
     log_samples = train.log_samples if "log_samples" in train.model_fields_set else None
     origin = RunFolder(Path(run)) if run else find_run(str(model))
-    asked = read_questions(Path(questions), data, shares_spec=bool(text), notify=listener.say) if questions else []
+    asked = read_questions(questions, data, shares_spec=bool(text), notify=listener.say) if questions else []
     evaluation = Evaluation(data, asked)
     return Promotion(evaluation, tolerance, engine, listener, log_samples).promote(str(model), origin, registry, name)
 

@@ -99,7 +99,7 @@ def read_file(
 def read_rows(
     file: SourceFile, spec: DataSpec, kind: Kind, is_needed: Callable[[str], bool] | None = None
 ) -> Iterator[Row | BrokenRecord]:
-    """Yield the parsed records of a JSON, CSV, Parquet or Arrow file. `is_needed` selects columns of the last two."""
+    """Yield the parsed records of a file, or the lines of text. `is_needed` selects Parquet's and Arrow's columns."""
     compression, line = format_of(file.name).compression, 0
     if file.name.endswith(file_types.CACHED_SUFFIX):
         spec = spec.model_copy(update={"encoding": "utf-8"})
@@ -111,6 +111,8 @@ def read_rows(
             elif kind in ("csv", "tsv"):
                 delimiters = ",;\t|" if kind == "csv" else "\t,;"
                 rows = csv_rows(_decoded(stream, spec), redact(file.location), spec, delimiters=delimiters)
+            elif kind == "text":
+                rows = _line_rows(_decoded(stream, spec), spec)
             else:
                 rows = json_rows(_decoded(stream, spec), spec, may_be_array=kind == "json")
             for row in rows:
@@ -118,6 +120,12 @@ def read_rows(
                 yield row
     except _READ_ERRORS as error:
         yield _broken_file(error, line, compression, spec)
+
+
+def _line_rows(file: IO[str], spec: DataSpec) -> Iterator[Row | BrokenRecord]:
+    for number, line in enumerate(records.bounded_lines(file), 1):
+        if line.strip():
+            yield undecodable(line, number, spec.encoding) or Row("line", number, len(line), line.rstrip())
 
 
 def _decoded(stream: IO[bytes], spec: DataSpec) -> IO[str]:
@@ -156,7 +164,7 @@ def _records(file: SourceFile, spec: DataSpec, usage: FieldUsage, tokenizer: Tok
             yield from _records_of_rows(file, spec, kind, usage, tokenizer)
             return
         with _fatal_errors(file):
-            if kind != "text" and _starts_with_record(file, compression, spec):
+            if kind != "text" and starts_with_record(file, compression, spec):
                 yield from _records_of_rows(file, spec, "jsonl", usage, tokenizer)
                 return
             usage.formats.add("text")
@@ -232,7 +240,7 @@ def _reader_for(
     return reader, all_rows(reader.needs)
 
 
-def _starts_with_record(file: SourceFile, compression: str | None, spec: DataSpec) -> bool:
+def starts_with_record(file: SourceFile, compression: str | None, spec: DataSpec) -> bool:
     """Shards are often named like part-0001.gz. Read as plain text, they would train the model on JSON."""
     with open_bytes(file.location, compression) as stream:
         start = io.TextIOWrapper(stream, spec.encoding, errors="replace").read(1 << 16)

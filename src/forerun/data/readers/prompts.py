@@ -1,0 +1,109 @@
+"""Stream the prompts of a file: records that training or `eval` reads, or text with a prompt on each line."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from forerun.core.errors import InputError
+from forerun.data.chat.messages import is_message_list
+from forerun.data.readers.file_types import RECORD_KINDS, Kind, format_of
+from forerun.data.readers.files import input_error, read_rows, starts_with_record
+from forerun.data.readers.questions import (
+    NO_QUESTION,
+    Question,
+    QuestionReader,
+    as_question_rows,
+    peek_rows,
+    with_listed_options,
+    with_training_keys,
+)
+from forerun.data.readers.records import BrokenRecord, Row
+from forerun.data.readers.source_files import AnySource, source_file
+from forerun.data.readers.sources import SourceFile
+from forerun.data.readers.token_ids import token_id_reader
+from forerun.data.tokenizer import Tokenizer
+from forerun.job.data_spec import DataSpec
+
+
+class PromptRecord(NamedTuple):
+    fields: Mapping[str, Any]  # as the file has them
+    question: Question | None
+    problem: str | None = None  # why there is no question
+
+
+def find_prompts(source: AnySource) -> Path:
+    """Besides what `source_file` takes, `source` may be a list of strings or of conversations."""
+    if isinstance(source, list | tuple):
+        source = [_as_record(item) for item in source]
+    path = source_file(source)
+    if not path.exists():
+        raise InputError(f"--prompts {path} does not exist.")
+    if not path.is_file():
+        raise InputError(f"--prompts {path} is a folder or a pipe. Name a file, since it is read more than once.")
+    return path
+
+
+def _as_record(item: Any) -> Any:
+    if isinstance(item, str):
+        return {"prompt": item}
+    return {"messages": item} if is_message_list(item) else item
+
+
+class PromptFile:
+    """Each iteration reads the file again, and gives one item for every record, whether or not it has a prompt.
+
+    A broken record raises InputError, unless `data.skip_broken` is set.
+    """
+
+    def __init__(self, path: Path, spec: DataSpec, tokenizer: Tokenizer, trained_with: DataSpec | None) -> None:
+        if spec.format == "text":
+            raise InputError('data.format = "text" is not a format of prompts. To continue texts, add --no-chat.')
+        self.location = str(path)
+        self._file = SourceFile(path.name, self.location, path.stat().st_size)
+        self._spec, self._optional_keys = with_training_keys(spec, trained_with)
+        self._tokenizer = tokenizer
+        self._reader: QuestionReader | None = None
+
+    def __iter__(self) -> Iterator[PromptRecord]:
+        sample, rows = peek_rows(self._read_rows())
+        if sample:
+            takes_tools = self._tokenizer.takes_tools
+            self._reader = QuestionReader(self.location, sample, self._spec, False, self._optional_keys, takes_tools)
+        for row in rows:
+            yield self._without_prompt({}, row) if isinstance(row, BrokenRecord) else self._read(row)
+
+    def describe_fields(self) -> str:
+        """Call it after an iteration that found a prompt."""
+        assert self._reader
+        return self._reader.describe_fields()
+
+    def _read(self, row: Row) -> PromptRecord:
+        assert self._reader
+        parsed = self._reader.read(row)
+        if isinstance(parsed, BrokenRecord):
+            return self._without_prompt(row.value, parsed)
+        question = with_listed_options(parsed.question, parsed.choices) if parsed.choices else parsed.question
+        return PromptRecord(row.value, question)
+
+    def _without_prompt(self, fields: Mapping[str, Any], broken: BrokenRecord) -> PromptRecord:
+        if broken.problem.endswith(NO_QUESTION):  # test sets have empty texts, and their rows must stay in place
+            return PromptRecord(fields, None, "the prompt is empty")
+        if not self._spec.skip_broken:
+            raise input_error(self.location, broken)
+        return PromptRecord(fields, None, broken.problem)
+
+    def _read_rows(self) -> Iterator[Row | BrokenRecord]:
+        stored = read_rows(self._file, self._spec, self._find_kind())
+        records = (row._replace(value=_as_record(row.value)) if isinstance(row, Row) else row for row in stored)
+        sample, rows = peek_rows(records)
+        objects = [row.value for row in sample if isinstance(row.value, dict)]
+        ids_reader = objects and token_id_reader(objects, self._spec, self.location, self._tokenizer)
+        return as_question_rows(ids_reader.texts(rows) if ids_reader else rows, self._spec, self.location)
+
+    def _find_kind(self) -> Kind:
+        kind, compression = format_of(self._file.name)
+        if kind == "foreign":
+            raise InputError(f"{self.location} is not text. Save it as .txt, .jsonl, .csv or .parquet.")
+        if kind in RECORD_KINDS:
+            return kind
+        return "jsonl" if kind != "text" and starts_with_record(self._file, compression, self._spec) else "text"
