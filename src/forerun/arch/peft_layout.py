@@ -17,7 +17,6 @@ from forerun.arch.families import family_in, shape_of
 from forerun.arch.families.base import Config
 from forerun.arch.families.checkpoint_layout import ClassTensor, Size, class_tensors, loaded_tensors
 from forerun.arch.families.wrappers import text_name_of, wrapper_of
-from forerun.arch.parameters import tensor_sizes
 from forerun.arch.peft_config import PeftConfig
 from forerun.core.errors import InputError
 from forerun.core.hub import ADAPTER_CONFIG, read_json_object
@@ -177,9 +176,11 @@ class _Reader:
         return shape
 
     def _find_vocab(self) -> int:
-        """PEFT saves the whole tables of a model that was resized."""
+        """PEFT saves the whole tables of a model that was resized, and Forerun only the new tokens' rows."""
+        token_ids = self._config.token_ids_of("model.embed_tokens")
+        vocab = max(self._base_shape.vocab, max(token_ids, default=0) + 1)
         tables = (size for key, size in self._sizes.items() if _text_name(key) in (f"model.{EMBEDDING}", HEAD))
-        return next((size[0] for size in tables if size), self._base_shape.vocab)
+        return next((size[0] for size in tables if size), vocab)
 
     def _add_fused_experts(self, stems: list[str]) -> None:
         """PEFT wraps a module once for each of its parameters, so only the depth and the sizes tell which is meant."""
@@ -268,7 +269,7 @@ class _Reader:
         if not all(0 <= token < self._shape.vocab for token in token_ids):
             raise InputError(
                 f"The adapter {self._name} has trainable_token_indices outside the {self._shape.vocab:,} tokens of "
-                f"{self._base}. Save it with save_embedding_layers=True, so that it holds the resized embedding."
+                f"{self._base}."
             )
         self.changes[ours].token_rows = TokenRows(key, token_ids)
 
@@ -303,12 +304,15 @@ class _Reader:
         return self._config.ensure_weight_tying or not is_parted
 
     def _check_resized(self, shape: Shape) -> None:
-        base_sizes = tensor_sizes(self._base_shape.model_copy(update={"tied": False}))
-        for ours, size in tensor_sizes(shape).items():
-            if size != base_sizes[ours] and not self.changes[ours].replacements:
+        added = range(self._base_shape.vocab, shape.vocab)
+        for ours in (EMBEDDING,) if shape.tied else (EMBEDDING, HEAD):
+            changes = self.changes.get(ours, Changes())
+            token_ids = set(changes.token_rows.token_ids if changes.token_rows else ())
+            if not (changes.replacements or all(token in token_ids for token in added)):
                 raise InputError(
                     f"The adapter {self._name} has {shape.vocab:,} tokens and {self._base} has "
-                    f"{self._base_shape.vocab:,}, but the adapter lacks the resized {ours}."
+                    f"{self._base_shape.vocab:,}, but the adapter lacks the new rows of {ours}. Save it with "
+                    "save_embedding_layers=True."
                 )
 
     def _is_outside_text_model(self, name: str) -> bool:

@@ -48,7 +48,13 @@ def _exit_on_signals() -> None:
 def export(
     model: ModelOrAlias,
     out: Annotated[Path, typer.Option(help="A new folder, or a .gguf file.")],
-    format: Annotated[str | None, typer.Option(metavar="hf|gguf", help="Default: by the suffix of --out.")] = None,
+    format: Annotated[
+        str | None, typer.Option(metavar="hf|gguf|adapter", help="Default: hf, or gguf by the suffix of --out.")
+    ] = None,
+    base: Annotated[
+        str | None,
+        typer.Option(metavar="HUB_ID", help="For an adapter that was trained on a local copy of this model."),
+    ] = None,
     dtype: Annotated[
         str | None, typer.Option(metavar="bf16|fp32", help="Default: BF16 if the model started from BF16 weights.")
     ] = None,
@@ -68,13 +74,14 @@ def export(
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a Hugging Face folder or a GGUF file, load it back, and compare size, speed and loss."""
+    """Write a Hugging Face folder, a GGUF file or a LoRA adapter with its model card, load it back, and compare."""
     _exit_on_signals()
     with working() as listener:
         result = workflow.export(
             model,
             out,
             format=format,
+            base=base,
             dtype=dtype,
             quantize=quantize,
             text=_files(text, more_text),
@@ -110,6 +117,11 @@ def _describe_export(result: Json) -> str:
         lines.append(f"Rounding to BF16 keeps {result['fine_tune_kept']:.0%} of the fine-tune.")
     if modelfile := result["modelfile"]:
         lines.append(f"For Ollama, run: ollama create NAME -f {shlex.quote(modelfile)}")
+    card = Path(result["card"])
+    if card.name == "README.md":
+        lines.append(f"To publish it, run: hf upload USER/NAME {shlex.quote(str(card.parent))}")
+    else:
+        lines.append(f"The model card is {card}. In a folder of its own, the file would be ready to upload.")
     return "\n".join([*lines, f"Wrote {result['path']}"])
 
 

@@ -127,9 +127,9 @@ def hash_file(path: Path) -> str:
 
 
 def is_as_generated(path: Path) -> bool:
-    """Whether `write_generated` wrote the file, and no one has edited it since."""
+    """Whether Forerun generated the file, and no one has edited it since."""
     text, _, last_line = path.read_bytes().rstrip(b"\n").rpartition(b"\n")
-    return last_line.decode(errors="replace").endswith(_checksum_words(text + b"\n"))
+    return last_line.decode(errors="replace").removesuffix(" -->").endswith(checksum_words(text + b"\n"))
 
 
 def write_generated(path: Path, text: str, command: str = "plan") -> None:
@@ -138,8 +138,9 @@ def write_generated(path: Path, text: str, command: str = "plan") -> None:
         raise InputError(f"{path} was edited, or no {command} wrote it. Move it, or choose another --out.")
     path.parent.mkdir(parents=True, exist_ok=True)
     text = text.rstrip("\n") + "\n\n"
-    write_atomically(path, f"{text}# forerun {command} {_checksum_words(text.encode())}\n")
+    write_atomically(path, f"{text}# forerun {command} {checksum_words(text.encode())}\n")
 
 
-def _checksum_words(content: bytes) -> str:
+def checksum_words(content: bytes) -> str:
+    """The end of the comment that follows `content` on a generated file's last line."""
     return f"replaces this file unless it is edited: {xxhash.xxh3_64_hexdigest(content)}"

@@ -12,7 +12,15 @@ import xxhash
 
 from forerun.core.errors import InputError
 from forerun.core.files import hash_file
-from forerun.core.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_lora_model, weight_files, weights_folder
+from forerun.core.hub import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    LORA_RECORD,
+    is_lora_model,
+    read_json_object,
+    weight_files,
+    weights_folder,
+)
 
 BLANK_CHECKSUM = {"forerun_xxh3_128": "0" * 32}
 _CHECKSUM = re.compile(rb'"forerun_xxh3_128": "([0-9a-f]{32})"')
@@ -68,8 +76,17 @@ def checked_weights(folder: Path) -> Path:
 
 def fingerprint_weights(name: str) -> str:
     """A hash of the weights' content. A process reads an unchanged file once, under whichever of its links."""
+    if is_lora_model(Path(name)):
+        return _fingerprint_adapter(Path(name))
     hashes = [_remembered_hash(path) for path in weight_files(weights_folder(name))]
     return xxhash.xxh3_128_hexdigest("".join(hashes).encode())
+
+
+def _fingerprint_adapter(folder: Path) -> str:
+    record = read_json_object(folder / LORA_RECORD)
+    lora = record.get("shape", {}).get("lora") or {}
+    settings = [record.get("base_fingerprint"), *map(lora.get, ("rank", "alpha", "quantize", "token_ids"))]
+    return xxhash.xxh3_128_hexdigest(f"{_remembered_hash(folder / ADAPTER_WEIGHTS)} {settings}".encode())
 
 
 def fingerprint_in_background(name: str) -> threading.Thread:

@@ -26,6 +26,7 @@ from forerun.job.traits import map_strings
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.predict import predict
 from forerun.plan.records import Plan
+from forerun.plan.resolve.continued_adapter import find_continuation, with_adapter_settings
 from forerun.plan.resolve.sft import sized_for
 from forerun.runs.folder import RunFolder, write_record
 from forerun.runs.listener import SILENT, Listener
@@ -143,7 +144,8 @@ class Experiment:
         return self.path / "runs" / name
 
     def _expanded(self, job: Job) -> Job:
-        return with_teachers_tokenizer(job.model_copy(update={"model": expand_model(job.model)}))
+        job = with_teachers_tokenizer(job.model_copy(update={"model": expand_model(job.model)}))
+        return with_adapter_settings(job, find_continuation(job))
 
     def variant(self, settings: Settings) -> PreparedJob:
         """Each distinct dataset is prepared once, with the job's own validation set."""

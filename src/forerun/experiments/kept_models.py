@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from forerun.core.errors import InputError
-from forerun.core.hub import is_on_hub
+from forerun.core.hub import is_lora_model, is_on_hub
 from forerun.job.schema import Job
 from forerun.runs.listener import Listener
 from forerun.runs.relocation import is_same_name
+from forerun.runs.weights_reference import read_kept_reference
+from forerun.train.launch.pinned_adapter import pin_adapter
 from forerun.train.launch.pinned_weights import make_reference, pin_model, replace_models
 
 
@@ -19,7 +21,7 @@ class KeptModels:
         self.locations: dict[str, str] = {}
 
     def pinned(self, job: Job) -> Job:
-        weights = job.model.weights and self._location(job.model.weights)
+        weights = job.model.weights and self._location(job.model.weights, may_continue=job.lora is not None)
         teacher = job.train.teacher and self._location(job.train.teacher)
         return replace_models(job, weights, teacher)
 
@@ -37,16 +39,21 @@ class KeptModels:
         for name, location in self.locations.items():
             self._recorded[name] = location if is_on_hub(location) else Path(location).name
 
-    def _location(self, name: str) -> str:
+    def _location(self, name: str, may_continue: bool = False) -> str:
         if name not in self.locations:
-            self.locations[name] = self._pin(name)
+            self.locations[name] = self._pin(name, may_continue)
         return self.locations[name]
 
-    def _pin(self, name: str) -> str:
+    def _pin(self, name: str, may_continue: bool) -> str:
         earlier = self.earlier_location(name)
-        if earlier and is_on_hub(earlier):
+        kept = read_kept_reference(Path(earlier)) if earlier else None
+        if earlier and is_on_hub(kept.source if kept and is_on_hub(name) else earlier):  # a hub adapter is kept here
             return earlier
         try:
+            # An experiment that began with the adapter merged goes on so.
+            may_continue = may_continue and (earlier is None or is_lora_model(Path(earlier)))
+            if may_continue and (adapter := pin_adapter(name, self._store, self._listener)):
+                return str(self._store / str(adapter.kept_as))
             location = pin_model(name, self._store, self._listener)
             if is_on_hub(location):
                 return location

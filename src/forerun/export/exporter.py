@@ -14,27 +14,32 @@ from torch import Tensor
 
 from forerun.core.errors import InputError, RunFailedError
 from forerun.core.host_memory import free_host_bytes
+from forerun.core.hub import is_on_hub
 from forerun.data.readers.files import read_items
 from forerun.data.scored_tokens import Item, scored_text, tokenize_for_scoring
 from forerun.evaluate.loss import evaluate_texts
+from forerun.export.adapter import choose_base_name, find_exportable_adapter, name_base
+from forerun.export.cards import describe_export, history_of, write_card_beside
 from forerun.export.gguf.modelfile import write_modelfile
 from forerun.export.gguf.quantizer import quantize_q4_k_m
 from forerun.export.gguf.settings import graph_of
 from forerun.export.gguf.verification import check_in_llama_cpp, timed_tokens
 from forerun.export.int8 import check_int8_suits, open_in_transformers, quiet_transformers, write_int8
 from forerun.export.loading import find_model
-from forerun.export.precision import DTYPES, choose_precision
+from forerun.export.precision import DTYPES, Precision, choose_precision
 from forerun.export.staging import files_of, staged_export
 from forerun.inference.adapters.llama_cpp import LLAMA_INSTALL_HINT
 from forerun.inference.engine_process import find_program
 from forerun.inference.language_model import LanguageModel
 from forerun.inference.session import is_chat_model
-from forerun.inference.stored_model import StoredModel
+from forerun.inference.stored_model import StoredModel, open_found
 from forerun.job.data_spec import DataSpec
 from forerun.model.decoder import Decoder
 from forerun.model.generation import Sampling, generate
 from forerun.model.scoring import window_batches
 from forerun.report import units
+from forerun.report.lineage import CARD_FILE, lineage_of
+from forerun.report.model_card import CardFormat, model_card, write_card
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import SILENT, Listener
 
@@ -57,13 +62,18 @@ class ExportOptions:
     tolerance: float | None
     context: int | None
     text_only: bool
+    adapter: bool = False
+    base: str | None = None  # the hub id of an adapter's base
 
 
 def export_model(
     name: str, run: RunFolder | None, text: DataSpec | None, options: ExportOptions, listener: Listener
 ) -> Json:
     """Return the size, speed and loss on the start of `text`, before and after the export."""
+    if options.adapter:
+        return _export_adapter(name, text, options, listener)
     model = find_model(name, listener)
+    history = history_of(model, name)
     if options.quantize and not options.gguf:
         check_int8_suits(model.shape)
     if options.text_only or options.gguf:
@@ -93,13 +103,61 @@ def export_model(
         else:
             after = _check_folder(path, model, dtype, sample, before)
         _check_loss(before["loss"], after["loss"], options)
-        after["bytes"] = sum(file.stat().st_size for file in files_of(path))
+        after["bytes"] = _size_bytes(path)
+        format: CardFormat = "gguf" if options.gguf else "int8" if options.quantize else "hf"
+        card = model_card(
+            history, model.shape, format, describe_export(options.quantize or precision.dtype, before, after)
+        )
+        if not options.gguf:
+            write_card(path / CARD_FILE, card)
     modelfile = None
+    card_file = options.out / CARD_FILE
     if options.gguf:
         modelfile = write_modelfile(options.out, model.tokenizer, is_chat, model.shape.context, listener)
+        card_file = write_card_beside(options.out, {options.out.name, modelfile.name if modelfile else ""}, card)
         for notice in graph_of(model.shape).notices:
             listener.say(notice)
-    return precision._asdict() | {"modelfile": modelfile and str(modelfile), "before": before, "after": after}
+    return _result(precision, card_file, modelfile, before, after)
+
+
+def _export_adapter(name: str, text: DataSpec | None, options: ExportOptions, listener: Listener) -> Json:
+    """It is read back as any PEFT adapter is, on the base's own weights."""
+    listener.stage("Loading the adapter")
+    adapter = find_exportable_adapter(name, listener)
+    base_name = choose_base_name(adapter, options.base, listener)
+    model = _checked(open_found(adapter.found), context=None)
+    history = history_of(model, name)
+    if is_on_hub(base_name):
+        history = replace(history, lineage=replace(lineage_of(base_name), datasets=history.lineage.datasets))
+    sample = _short_sample(read_items(text, model.tokenizer) if text else _builtin_text())
+    with staged_export(options.out) as path:
+        path.mkdir()
+        adapter.save(path, adapter.base)
+        listener.stage("Measuring the original")
+        before = _measure(model, sample)
+        listener.stage("Loading the export back")
+        after = _measure(find_model(str(path), SILENT), sample)
+        _check_loss(before["loss"], after["loss"], options)
+        name_base(path, base_name)
+        after["bytes"] = _size_bytes(path)
+        write_card(
+            path / CARD_FILE, model_card(history, model.shape, "adapter", describe_export("fp32", before, after))
+        )
+    if adapter.shape.lora and adapter.shape.lora.quantize:
+        listener.say(
+            f"The adapter was trained on weights in {adapter.shape.lora.quantize}, and PEFT loads it on the unrounded "
+            "ones. The merged model is exactly what was trained."
+        )
+    return _result(Precision("fp32"), options.out / CARD_FILE, None, before, after)
+
+
+def _size_bytes(path: Path) -> int:
+    return sum(file.stat().st_size for file in files_of(path))
+
+
+def _result(precision: Precision, card: Path, modelfile: Path | None, before: Json, after: Json) -> Json:
+    files = {"card": str(card), "modelfile": modelfile and str(modelfile)}
+    return precision._asdict() | files | {"before": before, "after": after}
 
 
 def _checked(model: StoredModel, context: int | None) -> StoredModel:
@@ -132,9 +190,10 @@ def _check_loss(before: float, after: float, options: ExportOptions) -> None:
         fraction, nats = options.tolerance, _TOLERANCE[1]
     if not after <= before + max(fraction * before, nats):
         fix = {None: "Use --dtype fp32", "int8": "Leave out --quantize", "q4_k_m": "Use --quantize int8"}
+        advice = "Export the merged model" if options.adapter else fix[options.quantize]
         raise RunFailedError(
             f"The export's loss is {after:.4f}, against {before:.4f}, so nothing was written. "
-            f"{fix[options.quantize]}, or raise --tolerance from {fraction:g}."
+            f"{advice}, or raise --tolerance from {fraction:g}."
         )
 
 

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from forerun.data.readers.files import read_items
 from forerun.data.scored_tokens import Item, scored_text, tokenize_for_scoring
 from forerun.evaluate.loss import evaluate_texts
 from forerun.evaluate.reservoir import reservoir
+from forerun.export.cards import history_of
 from forerun.export.importance import measure_importance
 from forerun.export.loading import find_model, open_model
 from forerun.inference.language_model import LanguageModel, default_device
@@ -27,6 +29,8 @@ from forerun.job.shape import MoeShape, Shape, check_shape
 from forerun.model.block import Block
 from forerun.model.decoder import Decoder, empty_decoder
 from forerun.model.layers import FeedForward
+from forerun.report.lineage import CARD_FILE
+from forerun.report.model_card import ModelHistory, model_card, write_card
 from forerun.runs.listener import Listener
 
 _CHANNEL_MULTIPLES = (32, 8, 1)  # quantization blocks and grouped GPU matmuls prefer the larger ones
@@ -272,6 +276,7 @@ def prune_model(
     check_new_folder(out)
     stored = find_model(name, listener)
     shape = stored.shape
+    lineage = replace(history_of(stored, name).lineage, is_direct=False)
     _pruned_widths(shape, amounts)
     model = LanguageModel(stored.decoder(default_device()), stored.tokenizer)
     passages = _sample(read_items(text, model.tokenizer), tokens)
@@ -293,12 +298,20 @@ def prune_model(
     LanguageModel(decoder, model.tokenizer).export(out, stored.unused and stored.unused.towers_only(shape))
     del model, decoder
     written = open_model(str(out), listener)
+    after = evaluate_texts(written, scored, listener)
+    note = (
+        f"It was pruned from {params_total(shape):,} parameters, and has had no training since. On held-out text, its "
+        f"loss went from {before.loss:.4f} to {after.loss:.4f}."
+    )
+    write_card(
+        out / CARD_FILE, model_card(ModelHistory(lineage, [], change="pruned"), written.decoder.shape, "hf", note)
+    )
     return {
         "path": str(out),
         "removed_layers": sorted(set(range(shape.layers)) - set(kept)),
         "measured_tokens": sum(map(len, rows)),
         "before": _summary(shape, before.loss),
-        "after": _summary(written.decoder.shape, evaluate_texts(written, scored, listener).loss),
+        "after": _summary(written.decoder.shape, after.loss),
     }
 
 

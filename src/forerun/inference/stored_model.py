@@ -44,6 +44,7 @@ class StoredModel:
     source_dtype: str | None = None  # as safetensors names it
     unused: UnusedParts | None = None
     read_base: Read | None = None  # of a PEFT adapter: the weights without it
+    checkpoint: Checkpoint | None = None  # the run and step that it comes from
 
     @property
     def params(self) -> int:
@@ -156,7 +157,9 @@ def open_found(found: Checkpoint | str) -> StoredModel:
     tokenizer = _open_tokenizer(found, shape)
     if (run := run_of_model(folder)) and tokenizer.fingerprint != run.identity().tokenizer_fingerprint:
         raise InputError(f"{found}/tokenizer.json is not the run's tokenizer. Copy it again from {run.tokenizer}.")
-    return StoredModel(shape, tokenizer, load, dtype, unused)
+    step = run.identity().exported_step if run else None
+    checkpoint = Checkpoint(run, step) if run and step else None
+    return StoredModel(shape, tokenizer, load, dtype, unused, checkpoint=checkpoint)
 
 
 def _open_tokenizer(name: str, shape: Shape) -> Tokenizer:
@@ -184,7 +187,7 @@ def find_checkpoint(checkpoint: Checkpoint) -> StoredModel:
     if lora := run.job().lora:
         base = weights_folder(find_initial_weights(run))
         load = _merging(shape.model_copy(update={"lora": lora}), base, stored.whole)
-    return StoredModel(shape, tokenizer, load, dtype_of_run(run), find_unused_parts(run, shape))
+    return StoredModel(shape, tokenizer, load, dtype_of_run(run), find_unused_parts(run, shape), checkpoint=checkpoint)
 
 
 def find_unused_parts(run: RunFolder, shape: Shape) -> UnusedParts | None:

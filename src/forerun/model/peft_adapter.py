@@ -19,6 +19,7 @@ from torch import Tensor
 
 from forerun.arch.families.checkpoint_layout import ClassTensor
 from forerun.arch.families.wrappers import LOADED_DECODER_PREFIX, wrapper_of
+from forerun.arch.lora_continuation import SPEC_METADATA_KEY
 from forerun.arch.parameter_spec import ParameterSpec
 from forerun.arch.parameters import parameter_specs
 from forerun.core.errors import InputError
@@ -173,7 +174,7 @@ def _second_keys(keys: Iterable[str], base: Path) -> dict[str, str]:
     return {key: key.replace(prefix, "model.", 1) for key in keys if prefix and prefix in key}
 
 
-def _base_model_keys(base_name: str) -> dict[str, str | None]:
+def base_model_keys(base_name: str) -> dict[str, str | None]:
     """PEFT passes the name to `from_pretrained`, which does not understand HUB_ID@REVISION. A path may hold an @."""
     if is_on_hub(base_name):
         hub_id, _, revision = base_name.partition("@")
@@ -202,12 +203,13 @@ def write_adapter(shape: Shape, read: Read, folder: Path, base: Path, base_name:
     all_sizes = sizes | {second: sizes[key] for key, second in second_keys.items()}
     path = folder / ADAPTER_WEIGHTS
     contents = chain(tensors(), copies) if second_keys else tensors()
-    write_checksum(path, write_safetensors(path, all_sizes, contents, **BLANK_CHECKSUM))
+    metadata = BLANK_CHECKSUM | {SPEC_METADATA_KEY: lora.model_dump_json(exclude={"quantize"})}
+    write_checksum(path, write_safetensors(path, all_sizes, contents, **metadata))
 
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        **_base_model_keys(base_name),
+        **base_model_keys(base_name),
         "r": rank,
         "lora_alpha": lora.alpha * rank / lora.rank,
         "lora_dropout": 0.0,

@@ -28,7 +28,9 @@ class AdaptedWeights:
     def __init__(self, layout: PeftLayout) -> None:
         self.layout = layout
         self.base_folder = weights_folder(layout.base)
-        self._base = PretrainedWeights(layout.base_shape, self.base_folder)
+        vocab = max(layout.shape.vocab, layout.base_shape.vocab)
+        self._base_shape = layout.base_shape.model_copy(update={"vocab": vocab})
+        self._base = PretrainedWeights(self._base_shape, self.base_folder)
         self._file = safe_open(layout.weights_file, framework="pt")
 
     def stored(self, key: str) -> Tensor:
@@ -38,12 +40,7 @@ class AdaptedWeights:
         return tensor.to(torch.float32, copy=True)
 
     def unadapted(self, name: str, size: Size) -> Tensor:
-        """The base's tensor. The rows of added tokens are zero."""
-        base_shape = self.layout.base_shape
-        if name not in (EMBEDDING, HEAD):
-            return self._base.whole(name, size)
-        table = self._base.whole(EMBEDDING if base_shape.tied else name, (base_shape.vocab, size[1]))
-        return table if len(table) == size[0] else torch.nn.functional.pad(table, (0, 0, 0, size[0] - len(table)))
+        return self._base.whole(EMBEDDING if name == HEAD and self._base_shape.tied else name, size)
 
     def whole(self, name: str, size: Size) -> Tensor:
         return self.changed(self.unadapted(name, size), name, self.layout.changes.get(name, Changes()))

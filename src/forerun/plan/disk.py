@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from forerun.arch import params_total
 from forerun.arch.families import family_in
 from forerun.arch.families.wrappers import is_unused_tensor
+from forerun.arch.lora_continuation import continue_with
 from forerun.arch.memory import master_bytes
 from forerun.arch.presets import published_shape
 from forerun.core.errors import InputError
@@ -24,9 +25,11 @@ from forerun.core.hub import (
     run_without_export,
     weight_files,
 )
+from forerun.core.peft_folder import find_peft_folder
 from forerun.job.resolved import ResolvedJob
 from forerun.job.shape import Shape
 from forerun.plan.checkpoints import checkpoint_size_bytes, count_own_checkpoints, max_checkpoints_on_disk
+from forerun.plan.resolve.continued_adapter import find_adapter_settings
 from forerun.runs.folder import RunFolder
 
 EXPORT_VALUE_BYTES = 4
@@ -102,7 +105,7 @@ def with_local_files(use: DiskUse, job: ResolvedJob, run_folder: Path) -> DiskUs
 def kept_model_bytes(job: ResolvedJob, run_folder: Path) -> float:
     """What a new run in `run_folder` writes to keep `model.weights` and `train.teacher`. Links take no space."""
     size_bytes = 0.0
-    if job.weights:
+    if job.weights and not _continues_adapter(job.weights, job):
         size_bytes += _kept_bytes(job.weights, run_folder, is_needed_later=bool(job.shape.lora or job.train.dpo_beta))
         size_bytes += 0 if job.shape.lora else _unused_bytes(job.weights, job.shape)
     if job.train.teacher:
@@ -110,11 +113,21 @@ def kept_model_bytes(job: ResolvedJob, run_folder: Path) -> float:
     return size_bytes
 
 
+def _continues_adapter(name: str, job: ResolvedJob) -> bool:
+    """Its base is then pinned already, and nothing is merged."""
+    with suppress(InputError, OSError):
+        own = find_adapter_settings(name) if job.shape.lora else None
+        if own and own.lora and job.shape.lora:
+            return continue_with(job.shape.lora, own.lora, job.shape, job.train.precision).lora is not None
+    return False
+
+
 def _kept_bytes(name: str, run_folder: Path, is_needed_later: bool) -> float:
-    if is_on_hub(name):
-        return 0
     with suppress(InputError, OSError):  # a run reports what is wrong with the model
-        if run_without_export(name) or is_lora_model(model_folder(name, [])):
+        is_adapter = find_peft_folder(name) is not None
+        if is_on_hub(name) and not is_adapter:
+            return 0
+        if is_adapter or run_without_export(name) or is_lora_model(model_folder(name, [])):
             shape = published_shape(name)
             return EXPORT_VALUE_BYTES * params_total(shape) + _unused_bytes(name, shape)
         if is_needed_later:

@@ -69,6 +69,7 @@ class Identity(BaseModel):
     tokenizer_fingerprint: str | None = None
     weights: WeightsReference | None = None
     teacher: WeightsReference | None = None
+    adapter: WeightsReference | None = None  # one that the run continues. `weights` is then its base
     eval: EvalTask | None = None
     exported_step: int | None = None
     finishes: list[Finish] = []

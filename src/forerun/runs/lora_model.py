@@ -11,9 +11,9 @@ from forerun.core.errors import InputError
 from forerun.core.hub import LORA_RECORD, is_on_hub, linked_base_of, weights_folder
 from forerun.core.weights_checksum import fingerprint_weights
 from forerun.job.shape import Shape
-from forerun.runs.folder import read_record
+from forerun.runs.folder import WeightsReference, read_record
 from forerun.runs.origin import run_of_model
-from forerun.runs.weights_reference import find_initial_weights
+from forerun.runs.weights_reference import REFERENCE_FILE, find_initial_weights, read_kept_reference
 
 
 class LoraModel(BaseModel):
@@ -30,14 +30,27 @@ class LoraModel(BaseModel):
 
 
 def find_base(folder: Path) -> Path:
-    """The folder of the weights that the adapter in `folder` was trained on, checked by their content."""
+    return weights_folder(find_base_location(folder))
+
+
+def find_base_location(folder: Path) -> str:
+    """The folder or hub commit of the weights that the adapter in `folder` was trained on, checked by content."""
     record = LoraModel.read(folder)
     run = run_of_model(folder)
     if run and run.identity().weights_fingerprint == record.base_fingerprint:
-        return weights_folder(find_initial_weights(run))
-    base = weights_folder(record.base_source) if is_on_hub(record.base_source) else linked_base_of(folder)
+        return find_initial_weights(run)
+    base = record.base_source if is_on_hub(record.base_source) else linked_base_of(folder) or _kept_base(folder, record)
     if base is None:
         raise InputError(f"{folder} lacks the subfolder with its base, {record.base_source}. Copy the whole folder.")
     if fingerprint_weights(str(base)) != record.base_fingerprint:
         raise InputError(f"{base} no longer holds the weights of {record.base_source}, on which {folder} was trained.")
-    return base
+    return base if isinstance(base, str) else str(base.absolute())
+
+
+def _kept_base(folder: Path, record: LoraModel) -> Path | None:
+    """An adapter that a run continues is kept beside its base."""
+    neighbours = sorted(folder.absolute().parent.glob(f"*/{REFERENCE_FILE}")) if read_kept_reference(folder) else ()
+    for reference_file in neighbours:
+        if read_record(WeightsReference, reference_file).fingerprint == record.base_fingerprint:
+            return reference_file.parent
+    return None

@@ -58,6 +58,11 @@ def validate_location(run: RunFolder, reference: WeightsReference, location: str
         )
 
 
+def initial_fingerprint(weights_fingerprint: str | None, adapter: WeightsReference | None) -> str | None:
+    """Of the model that a run starts as, with the adapter that it continues."""
+    return f"{weights_fingerprint}+{adapter.fingerprint}" if adapter else weights_fingerprint
+
+
 def find_initial_weights(run: RunFolder) -> str:
     """The checked location of the weights that the run started from."""
     reference = run.identity().weights

@@ -25,19 +25,26 @@ class _UsedTokens(NamedTuple):
 
 
 def with_untrained_tokens(
-    job: Job, prepared: PreparedDataset, listener: Listener, added_tokens: Iterable[int] = ()
+    job: Job,
+    prepared: PreparedDataset,
+    listener: Listener,
+    added_tokens: Iterable[int] = (),
+    earlier: tuple[int, ...] = (),
 ) -> Job:
-    """Fill in `lora.token_ids` for a new run, whose `job.model` is expanded. It stays unset if there are none."""
+    """Fill in `lora.token_ids` for a new run, whose `job.model` is expanded. It stays unset if there are none.
+
+    `earlier` are those of an adapter that the run continues.
+    """
     if not (job.lora and job.model.weights) or job.lora.token_ids is not None:
         return job
-    token_ids = tuple(sorted({*_find_untrained_tokens(job, job.model.weights, prepared), *added_tokens}))
-    if not token_ids:
-        return job
-    names = ", ".join(prepared.tokenizer.decode([token]) for token in token_ids[:_MAX_TOKENS_NAMED])
-    if len(token_ids) > _MAX_TOKENS_NAMED:
-        names += f" and {len(token_ids) - _MAX_TOKENS_NAMED:,} more tokens"
-    listener.say(f"The model was never trained on {names}, so LoRA also trains their embedding and output rows.")
-    return job.model_copy(update={"lora": job.lora.model_copy(update={"token_ids": token_ids})})
+    untrained = sorted({*_find_untrained_tokens(job, job.model.weights, prepared), *added_tokens} - set(earlier))
+    if untrained:
+        names = ", ".join(prepared.tokenizer.decode([token]) for token in untrained[:_MAX_TOKENS_NAMED])
+        if len(untrained) > _MAX_TOKENS_NAMED:
+            names += f" and {len(untrained) - _MAX_TOKENS_NAMED:,} more tokens"
+        listener.say(f"The model was never trained on {names}, so LoRA also trains their embedding and output rows.")
+    token_ids = tuple(sorted((*untrained, *earlier)))
+    return job.model_copy(update={"lora": job.lora.model_copy(update={"token_ids": token_ids})}) if token_ids else job
 
 
 def _find_untrained_tokens(job: Job, model_name: str, prepared: PreparedDataset) -> tuple[int, ...]:

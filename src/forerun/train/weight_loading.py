@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,12 +11,15 @@ from numpy.typing import NDArray
 from forerun.core.hub import weights_folder
 from forerun.data import SequenceSampler
 from forerun.model.hf import PretrainedWeights
+from forerun.model.lora_continuation import load_earlier_adapter
+from forerun.model.peft_adapter import read_adapter
 from forerun.model.tensor_files import Part, StoredParts
 from forerun.parallel.parallelize import ParallelModel
 from forerun.runs.checkpoints import checkpoint_folder
 from forerun.runs.events import Emit
-from forerun.runs.folder import RunFolder
-from forerun.runs.weights_reference import validate_location
+from forerun.runs.folder import RunFolder, WeightsReference
+from forerun.runs.lora_model import LoraModel
+from forerun.runs.weights_reference import find_location, initial_fingerprint, validate_location
 from forerun.train.objectives.base import TrainingStart
 from forerun.train.optim.updater import LOSS_SCALE_PART
 from forerun.train.scoring import TokenSequence
@@ -39,6 +43,8 @@ def load_weights(
             validate_location(run, reference, job.weights)
         pretrained = PretrainedWeights(job.shape, weights_folder(job.weights)) if job.weights else None
         model.load_weights(job.train.seed, pretrained.load if pretrained else None)
+        if adapter := run.identity().adapter:
+            _load_initial_adapter(model, run, adapter, weights_folder(job.weights or ""))
 
     def initial_log_probs(sequences: Sequence[TokenSequence]) -> NDArray[np.float64]:
         load_initial()
@@ -47,7 +53,9 @@ def load_weights(
         return log_probs
 
     rows = UpcomingRows(worker_config, sampler, model.mesh)
-    fingerprint = f"{run.identity().weights_fingerprint} {job.shape.model_dump_json(exclude_none=True)}"
+    identity = run.identity()
+    model_fingerprint = initial_fingerprint(identity.weights_fingerprint, identity.adapter)
+    fingerprint = f"{model_fingerprint} {job.shape.model_dump_json(exclude_none=True)}"
     train_state.forward_pass.objective.before_training(
         TrainingStart(run, fingerprint, rows, rows.count, validation.paired_sequences(), initial_log_probs, emit)
     )
@@ -64,6 +72,15 @@ def load_weights(
         _round_wider_weights(model, stored)
         model.weights_changed()
     return rows.last_step
+
+
+def _load_initial_adapter(model: ParallelModel, run: RunFolder, reference: WeightsReference, base: Path) -> None:
+    """It is part of the initial model, and so of DPO's reference."""
+    location = find_location(run, reference)
+    validate_location(run, reference, location)
+    earlier = LoraModel.read(Path(location)).shape
+    load_earlier_adapter(model.parts(), model.shape, earlier, read_adapter(earlier, Path(location), base))
+    model.weights_changed()
 
 
 def _round_wider_weights(model: ParallelModel, stored: StoredParts) -> None:

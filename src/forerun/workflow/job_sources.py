@@ -107,7 +107,7 @@ def _keys_of_run(run: RunFolder) -> Table:
     if job.data.template_file and not job.data.template_file.exists():
         settings["data.chat_template"] = str(run.tokenizer.resolve())
     for key, name, reference in (
-        ("model.weights", job.model.weights, identity.weights),
+        ("model.weights", job.model.weights, identity.adapter or identity.weights),
         ("train.teacher", job.train.teacher, identity.teacher),
     ):
         is_kept = reference and reference.kept_as and Path(get_location(run, reference)).is_dir()

@@ -15,6 +15,7 @@ from forerun.plan.advice import has_fp8, refusal
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.grid import GridSeries, read_grid
 from forerun.plan.hardware import Hardware, cpu_threads, device_hardware, hardware_of
+from forerun.plan.resolve.continued_adapter import describe_continuation, find_continuation, with_adapter_settings
 from forerun.plan.resolve.dataset_size import sized_by_dataset
 from forerun.plan.resolve.hyperparameters import MOST_BATCH_TOKENS, efficient_batch_tokens
 from forerun.plan.resolve.resolver import Resolver, check_context
@@ -73,7 +74,11 @@ def _planned_for(given: Job, calibration: Calibration, trainer: TrainerName | No
     model = expand_model(given.model, to_plan=True)
     if given.train.teacher and not (model.vocab or given.data.tokenizer):  # the student takes its tokenizer
         model = model.model_copy(update={"vocab": teacher_shape(given.train.teacher).vocab})
-    job, text, notes = sized_by_dataset(given.model_copy(update={"model": model}))
+    job = given.model_copy(update={"model": model})
+    continuation = find_continuation(job)
+    job, text, notes = sized_by_dataset(with_adapter_settings(job, continuation))
+    if continuation:
+        notes = [describe_continuation(continuation, job, str(given.model.weights)), *notes]
 
     choice = choose_trainer(job, hardware, gpus, trainer)
     trainer = choice.trainer

@@ -23,8 +23,9 @@ from forerun.job.schema import Job
 from forerun.job.section import parse_seconds
 from forerun.job.traits import INHERITED_BY_WORKERS, SHARED_BY_WORKERS, Trait, keys_by_section
 from forerun.runs.checkpoints import MANIFEST, checkpoint_folder, last_whole_checkpoint, progress_at
-from forerun.runs.folder import RunFolder
+from forerun.runs.folder import RunFolder, WeightsReference
 from forerun.runs.listener import Listener
+from forerun.runs.weights_reference import initial_fingerprint
 from forerun.train.worker_config import DilocoConfig
 
 # A mistyped address should fail sooner than an outage does.
@@ -100,10 +101,15 @@ class Rendezvous:
         return validate_job(overlay(overlay(config.defaults, config.job), own), self.location)
 
     def join(
-        self, job: Job, resolved: ResolvedJob, resolve: Callable[[Job], ResolvedJob], prepared: PreparedDataset
+        self,
+        job: Job,
+        resolved: ResolvedJob,
+        resolve: Callable[[Job], ResolvedJob],
+        prepared: PreparedDataset,
+        adapter: WeightsReference | None = None,
     ) -> tuple[ResolvedJob, DilocoConfig]:
         """Join the store, creating its shared config unless another worker already has."""
-        own = self._own_config(resolved, prepared)
+        own = self._own_config(resolved, prepared, adapter)
         if self.shared_config is None:
             tokens = resolved.shared_tokens
             if own.start_tokens >= tokens if tokens else own.start_step >= resolved.train.steps:
@@ -148,7 +154,9 @@ class Rendezvous:
         first = is_origin and own.weights_fingerprint == config.weights_fingerprint
         return resolved, DilocoConfig(shared_config=config, home=self._folder_id(), has_first_weights=first)
 
-    def _own_config(self, job: ResolvedJob, prepared: PreparedDataset) -> SharedConfig:
+    def _own_config(
+        self, job: ResolvedJob, prepared: PreparedDataset, adapter: WeightsReference | None
+    ) -> SharedConfig:
         assert job.diloco is not None
         begun = self.run.has_started()
         step = last_whole_checkpoint(self.run, lambda _: None) or 0
@@ -160,7 +168,9 @@ class Rendezvous:
             defaults=_keys_with(job.table(), INHERITED_BY_WORKERS),
             data_fingerprint=prepared.fingerprint,
             tokenizer_fingerprint=prepared.tokenizer.fingerprint,
-            weights_fingerprint=self.run.identity().weights_fingerprint if begun else weights,
+            weights_fingerprint=initial_fingerprint(
+                self.run.identity().weights_fingerprint if begun else weights, adapter
+            ),
             teacher_fingerprint=fingerprint_weights(job.train.teacher) if job.train.teacher else None,
             tokens_per_step=job.diloco.workers * job.train.global_batch * job.train.seq_len,
             origin=hash_file(checkpoint_folder(self.run, step) / MANIFEST) if step else None,

@@ -17,7 +17,7 @@ from forerun.runs.events import PATIENCE, RunResult
 from forerun.runs.forecast import frozen_forecast
 from forerun.train.device import reset_gpu_memory
 from forerun.train.launch.branch import start_branch
-from forerun.train.launch.final_export import update_adapter_base
+from forerun.train.launch.final_export import update_adapter_base, write_run_cards
 from forerun.train.launch.frozen_forecast import ForecastWatcher
 from forerun.train.launch.lora_export import update_linked_base
 from forerun.train.launch.new_run import describe_new_start, record_new_start
@@ -116,7 +116,9 @@ def run_launch(launch: Launch) -> Summary:
             with suppress(OSError, InputError):  # the disk may be full, or no step taken
                 write_run_page([run], run.report_file)
             raise
-        if not launch.outputs.weights:
+        if launch.outputs.weights:
+            write_run_cards(run, launch.job, result.step, listener)
+        else:
             shutil.rmtree(run.checkpoints, ignore_errors=True)
         if not launch.outputs.report:
             return result.model_dump()

@@ -27,6 +27,8 @@ from forerun.model.hf import PretrainedWeights, export_weights
 from forerun.model.lora import Read, merged
 from forerun.model.peft_adapter import write_adapter
 from forerun.model.tensor_files import StoredParts
+from forerun.report.lineage import CARD_FILE
+from forerun.report.model_card import CardFormat, ModelHistory, model_card, write_card
 from forerun.runs.checkpoints import checkpoint_folder
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
@@ -60,6 +62,17 @@ def export_run(run: RunFolder, job: ResolvedJob, tokenizer: Tokenizer, step: int
             f"The base's files are not the model that was adapted, so only Forerun opens {run.model}. For other "
             f"programs, merge it with `forerun export {run.path} --out FOLDER`."
         )
+
+
+def write_run_cards(run: RunFolder, job: ResolvedJob, step: int, listener: Listener) -> None:
+    """Call this once the ledger is closed, since a card states the run's cost."""
+    history = ModelHistory.of_step(run, step)
+    formats: dict[Path, CardFormat] = {run.model: "linked" if is_lora_model(run.model) else "hf"}
+    if job.shape.lora:
+        formats[run.adapter] = "adapter"
+    for folder, format in formats.items():
+        if not write_card(folder / CARD_FILE, model_card(history, job.shape, format)):
+            listener.say(f"{folder / CARD_FILE} has your own text, so it was not updated for step {step:,}.")
 
 
 def update_adapter_base(run: RunFolder) -> None:

@@ -39,15 +39,6 @@ from forerun.runs.listener import Listener
 from forerun.runs.lora_model import LoraModel
 from forerun.runs.weights_reference import find_initial_weights
 
-_README = """\
-This folder holds a LoRA adapter and links to its base model. Every `forerun` command opens it as a model.
-
-`forerun export THIS_FOLDER --out MERGED` writes the merged model, which any program loads and which can be moved.
-"""
-_LOADS_IN_TRANSFORMERS = """
-transformers loads this folder if PEFT is installed. After moving the run, `forerun train RUN` updates the base's path.
-"""
-
 
 def write_lora_model(
     run: RunFolder, shape: Shape, tokenizer: Tokenizer, base: Path, unused: UnusedParts | None, folder: Path
@@ -67,7 +58,6 @@ def write_lora_model(
 
     # A quantized run's adapter belongs to the rounded weights, which no file holds.
     config = None if shape.lora.quantize else _find_config(shape, base, keeps_class=unused is not None)
-    write_atomically(folder / "README.md", _README + (_LOADS_IN_TRANSFORMERS if config else ""))
     # As a merged model loads. In 16 bits, transformers would round the adapter too.
     in_fp32 = with_dtype(config or read_json_object(base / "config.json"), "float32")
     settings = {

@@ -4,9 +4,11 @@ import json
 import shutil
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
+from forerun.arch.lora_continuation import Continuation
 from forerun.arch.presets import expand_model
 from forerun.core.compile_cache import compiles_on
 from forerun.core.files import folder_written_whole, write_atomically
@@ -17,9 +19,12 @@ from forerun.job.schema import Job
 from forerun.model.hf import PretrainedWeights
 from forerun.model.unused_parts import UnusedParts
 from forerun.plan.compiled_jobs import can_compile_ahead
+from forerun.plan.resolve.continued_adapter import describe_continuation, find_continuation
 from forerun.plan.resolve.defaults import has_chosen_length
 from forerun.report.data_page import REPORTED_EXAMPLES
-from forerun.runs.folder import write_record
+from forerun.runs.folder import WeightsReference, write_record
+from forerun.runs.lora_model import LoraModel, find_base_location
+from forerun.runs.weights_reference import get_location
 from forerun.train.compile_ahead import compile_ahead
 from forerun.train.failure_advice import explained_training_failures
 from forerun.train.launch.added_tokens import find_added_tokens, with_room_for_tokens
@@ -32,6 +37,7 @@ from forerun.train.launch.dataset import (
 from forerun.train.launch.diloco_rendezvous import Rendezvous
 from forerun.train.launch.disk_check import check_run_fits_disk
 from forerun.train.launch.frozen_forecast import freeze_forecast, with_chosen_values
+from forerun.train.launch.pinned_adapter import pin_adapter
 from forerun.train.launch.pinned_weights import InitialModels, make_reference, pin_model, replace_models
 from forerun.train.launch.preflight import check_vocab, plan_lines
 from forerun.train.launch.restarts import Launch, record_job
@@ -57,13 +63,14 @@ _QUICK_READ_SECONDS = 0.5  # too little to hide anything behind
 def describe_new_start(request: TrainRequest) -> Start:
     if request.forecast:
         request = replace(request, job=with_chosen_values(request.job, request.forecast))
-    job = _pin_models(request)
+    job, adapter = _pin_models(request)
     job = with_teachers_tokenizer(job.model_copy(update={"model": expand_model(job.model)}))
     job = validate_and_name_worker(request, job)
     rendezvous = None
     if job.diloco.store:
         rendezvous = Rendezvous.begin(request.run, job.diloco, request.listener)
         job = rendezvous.complete_job(job)
+    job, adapter = _continue_or_merge(request, job, adapter)
     machine = find_checked_machine(request, job)
     mlflow_store = connect_trackers(request, job)
     job = job.model_copy(update={"data": with_pinned_datasets(job.data)})
@@ -75,12 +82,22 @@ def describe_new_start(request: TrainRequest) -> Start:
     job = with_room_for_tokens(job, added_tokens, request.listener)
     check_vocab(job, prepared, explicit=bool(request.job.model.vocab or request.job.model.weights))
     prepare_seconds = time.perf_counter() - preparing_at
+    earlier_tokens: tuple[int, ...] = ()
+    if adapter:  # it has given the run its shape and its tokenizer, and its base is what the ranks freeze
+        kept = Path(get_location(request.run, adapter))
+        earlier_lora = LoraModel.read(kept).shape.lora
+        earlier_tokens = (earlier_lora and earlier_lora.token_ids) or ()
+        job = replace_models(job, find_base_location(kept), job.train.teacher)
     if not has_shared_config:
-        job = with_untrained_tokens(job, prepared, request.listener, added_tokens)
+        job = with_untrained_tokens(job, prepared, request.listener, added_tokens, earlier_tokens)
 
     start = resolve_start(request, job, machine, prepared, prepare_seconds)
     return replace(
-        start, rendezvous=rendezvous, mlflow_store=mlflow_store, has_chosen_length=has_chosen_length(start.job)
+        start,
+        models=InitialModels(adapter=adapter),
+        rendezvous=rendezvous,
+        mlflow_store=mlflow_store,
+        has_chosen_length=has_chosen_length(start.job),
     )
 
 
@@ -122,12 +139,34 @@ def record_new_start(start: Start) -> Launch:
     return launch
 
 
-def _pin_models(request: TrainRequest) -> Job:
+def _pin_models(request: TrainRequest) -> tuple[Job, WeightsReference | None]:
+    """An adapter stays apart from its base if the run may continue it. A DiLoCo store may yet supply [lora]."""
     job = request.job
     store = request.run.initial_models
-    weights = job.model.weights and pin_model(job.model.weights, store, request.listener)
+    name = job.model.weights
+    adapter = pin_adapter(name, store, request.listener) if name and (job.lora or job.diloco.store) else None
+    weights = get_location(request.run, adapter) if adapter else name and pin_model(name, store, request.listener)
     teacher = job.train.teacher and pin_model(job.train.teacher, store, request.listener)
-    return replace_models(job, weights, teacher)
+    return replace_models(job, weights, teacher), adapter
+
+
+def _continue_or_merge(
+    request: TrainRequest, job: Job, adapter: WeightsReference | None
+) -> tuple[Job, WeightsReference | None]:
+    name = request.job.model.weights
+    continuation = find_continuation(job if adapter else replace_models(job, name, job.train.teacher))
+    if not (name and continuation):
+        return job, None
+    if continuation.lora and adapter and job.lora:
+        request.listener.say(describe_continuation(continuation, job, name))
+        # The dataset may add to the adapter's tokens, so they are filled in later.
+        lora = continuation.lora.model_copy(update={"token_ids": job.lora.token_ids})
+        return job.model_copy(update={"lora": lora}), adapter
+    merging = Continuation(obstacle=continuation.obstacle or "its base model is gone")
+    request.listener.say(describe_continuation(merging, job, name))
+    if adapter:
+        job = replace_models(job, pin_model(name, request.run.initial_models, request.listener), job.train.teacher)
+    return job, None
 
 
 def _compile_while_reading_weights(start: Start) -> None:
@@ -166,7 +205,8 @@ def _make_references(start: Start) -> InitialModels:
     if given.model.weights and job.weights:
         PretrainedWeights(job.shape, weights_folder(job.weights))
         is_needed_later = bool(job.shape.lora or job.train.dpo_beta)
-        weights = make_reference(given.model.weights, job.weights, store, listener, keep=is_needed_later)
+        name = job.weights if start.models.adapter else given.model.weights
+        weights = make_reference(name, job.weights, store, listener, keep=is_needed_later)
     if given.train.teacher and job.train.teacher:
         teacher = make_reference(given.train.teacher, job.train.teacher, store, listener, keep=True)
-    return InitialModels(weights, teacher)
+    return InitialModels(weights, teacher, start.models.adapter)

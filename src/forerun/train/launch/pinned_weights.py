@@ -46,11 +46,12 @@ class InitialModels:
 
     weights: WeightsReference | None = None
     teacher: WeightsReference | None = None
+    adapter: WeightsReference | None = None  # one that the run continues. `weights` is then its base
 
     @classmethod
     def of(cls, run: RunFolder) -> "InitialModels":
         identity = run.identity()
-        return cls(identity.weights, identity.teacher)
+        return cls(identity.weights, identity.teacher, identity.adapter)
 
     def with_locations(self, job: ResolvedJob, run: RunFolder) -> ResolvedJob:
         """The job as the ranks need it, with the places where the files are read."""
@@ -60,13 +61,15 @@ class InitialModels:
 
     def with_sources(self, job: ResolvedJob) -> ResolvedJob:
         """The job as it is recorded."""
-        weights = self.weights.source if self.weights else None
+        named = self.adapter or self.weights
+        weights = named.source if named else None
         teacher = self.teacher.source if self.teacher else None
         return _with_names(job, weights, teacher)
 
     @property
     def kept_names(self) -> set[str]:
-        return {reference.kept_as for reference in (self.weights, self.teacher) if reference and reference.kept_as}
+        references = (self.weights, self.teacher, self.adapter)
+        return {reference.kept_as for reference in references if reference and reference.kept_as}
 
 
 def _with_names(job: ResolvedJob, weights: str | None, teacher: str | None) -> ResolvedJob:
@@ -150,18 +153,18 @@ def _describe(folder: Path, location: str) -> WeightsReference:
     kept = read_kept_reference(folder)
     if kept and kept.fingerprint == fingerprint:
         return kept.model_copy(update={"kept_as": folder.name})
-    return _describe_export(folder, location, fingerprint, source_dtype(folder))
+    return describe_export(folder, location, fingerprint, source_dtype(folder))
 
 
-def _describe_export(folder: Path, location: str, fingerprint: str, dtype: str | None) -> WeightsReference:
+def describe_export(folder: Path, location: str, fingerprint: str, dtype: str | None) -> WeightsReference:
     run = run_of_model(folder)
     checkpoint = Checkpoint(run, run.identity().exported_step or 0) if run else None
     if checkpoint and _is_exported(checkpoint):
-        return _describe_checkpoint(checkpoint, fingerprint)
+        return describe_checkpoint(checkpoint, fingerprint)
     return WeightsReference(name=location, source=location, fingerprint=fingerprint, source_dtype=dtype)
 
 
-def _describe_checkpoint(checkpoint: Checkpoint, fingerprint: str) -> WeightsReference:
+def describe_checkpoint(checkpoint: Checkpoint, fingerprint: str) -> WeightsReference:
     run, step = checkpoint
     source = f"{run.path.resolve()}@{step}"
     return WeightsReference(
@@ -173,7 +176,7 @@ def _describe_checkpoint(checkpoint: Checkpoint, fingerprint: str) -> WeightsRef
     )
 
 
-def _kept_folder(store: Path, source: str, content: list[str]) -> Path:
+def kept_folder(store: Path, source: str, content: list[str]) -> Path:
     """Other content gets another name, so that nothing which names the folder can read the wrong weights."""
     label = Path(source).name[:_MAX_LABEL_CHARACTERS]
     return store.absolute() / f"{label}-{xxhash.xxh3_64_hexdigest(' '.join(content).encode())}"
@@ -185,7 +188,7 @@ def _keep_folder(folder: Path, store: Path, listener: Listener) -> Path:
     listener.stage("Checking the weights")
     reference = _describe(folder, str(folder))
     settings = sorted({path for pattern in _SETTINGS_FILES for path in folder.glob(pattern)})
-    kept = _kept_folder(store, reference.source, [reference.fingerprint, *map(hash_file, settings)])
+    kept = kept_folder(store, reference.source, [reference.fingerprint, *map(hash_file, settings)])
     if is_intact(kept):
         return kept
     listener.stage(f"Keeping {Path(reference.source).name}")
@@ -202,16 +205,17 @@ def _keep_folder(folder: Path, store: Path, listener: Listener) -> Path:
 
 def _keep_merged(folder: Path, store: Path, listener: Listener) -> Path:
     """Keep the merged weights of a LoRA run's RUN/model."""
-    source = _describe_export(folder, str(folder), "", None).source
-    kept = _kept_folder(store, source, [hash_file(exported_weights_file(folder)), hash_file(folder / LORA_RECORD)])
+    origin = read_kept_reference(folder) or describe_export(folder, str(folder), "", None)
+    source = origin.source
+    kept = kept_folder(store, source, [hash_file(exported_weights_file(folder)), hash_file(folder / LORA_RECORD)])
     if is_intact(kept):
         return kept
     listener.stage(f"Merging {Path(source).name}")
     model = open_found(str(folder))
     with folder_written_whole(kept) as new:
         model.save(new)
-        reference = _describe_export(folder, str(folder), fingerprint_weights(str(new)), model.source_dtype)
-        write_record(reference, new / REFERENCE_FILE)
+        content = {"fingerprint": fingerprint_weights(str(new)), "source_dtype": model.source_dtype}
+        write_record(origin.model_copy(update=content), new / REFERENCE_FILE)
     return kept
 
 
@@ -219,13 +223,13 @@ def _keep_merged_adapter(adapter: PeftFolder, store: Path, listener: Listener) -
     content = [fingerprint_weights(adapter.find_base()), hash_file(adapter.weights_file())]
     model = open_found(adapter.name)
     settings = sorted({path for pattern in _SETTINGS_FILES for path in adapter.folder.glob(pattern)})
-    kept = _kept_folder(store, adapter.name, [*content, model.tokenizer.fingerprint, *map(hash_file, settings)])
+    kept = kept_folder(store, adapter.name, [*content, model.tokenizer.fingerprint, *map(hash_file, settings)])
     if is_intact(kept):
         return kept
     listener.stage(f"Merging {Path(adapter.name).name}")
     with folder_written_whole(kept) as new:
         model.save(new)
-        reference = _describe_export(new, adapter.name, fingerprint_weights(str(new)), model.source_dtype)
+        reference = describe_export(new, adapter.name, fingerprint_weights(str(new)), model.source_dtype)
         write_record(reference, new / REFERENCE_FILE)
     return kept
 
@@ -234,11 +238,11 @@ def _keep_checkpoint(checkpoint: Checkpoint, store: Path, listener: Listener) ->
     run, step = checkpoint
     label = f"{run.path.resolve().name}@{step}"
     manifest_hash = hash_file(checkpoint_folder(run, step) / MANIFEST)
-    kept = _kept_folder(store, label, [manifest_hash, run.identity().weights_fingerprint or ""])
+    kept = kept_folder(store, label, [manifest_hash, run.identity().weights_fingerprint or ""])
     if is_intact(kept):
         return kept
     listener.stage(f"Exporting {label}")
     with folder_written_whole(kept) as new:
         find_checkpoint(checkpoint).save(new)
-        write_record(_describe_checkpoint(checkpoint, fingerprint_weights(str(new))), new / REFERENCE_FILE)
+        write_record(describe_checkpoint(checkpoint, fingerprint_weights(str(new))), new / REFERENCE_FILE)
     return kept

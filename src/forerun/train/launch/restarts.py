@@ -204,6 +204,7 @@ def record_job(run: RunFolder, job: ResolvedJob, models: InitialModels, **identi
         job=recorded.table(),
         weights=models.weights,
         teacher=models.teacher,
+        adapter=models.adapter,
         dataset_profile=job.dataset_profile,
         **identity,
     )

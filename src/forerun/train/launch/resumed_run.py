@@ -49,6 +49,7 @@ def describe_resumed_start(request: TrainRequest) -> Start:
     models = InitialModels(
         weights=resumed_weights(run, request.job.model.weights, listener),
         teacher=resumed_teacher(run, request.job.train.teacher, listener),
+        adapter=run.identity().adapter,
     )
     job = resumed_job(run, request.job, listener)
     if models.teacher:

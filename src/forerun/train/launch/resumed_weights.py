@@ -12,6 +12,7 @@ from forerun.runs.listener import Listener
 from forerun.runs.metrics import identify_step
 from forerun.runs.relocation import is_same_name, relocated_paths
 from forerun.runs.weights_reference import find_location, get_location
+from forerun.train.launch.pinned_adapter import pin_adapter
 from forerun.train.launch.pinned_weights import is_intact, make_reference, pin_model
 
 
@@ -36,16 +37,43 @@ def keep_models_of_older_run(run: RunFolder, listener: Listener) -> None:
 def resumed_weights(run: RunFolder, name: str | None, listener: Listener) -> WeightsReference | None:
     """`name` is the job's `model.weights`. It may give another copy of the run's weights, but not other weights."""
     recorded = run.identity().weights
-    if not name or (recorded and _stands_for(name, recorded, run, listener)):
+    adapter = run.identity().adapter
+    if name and adapter and recorded:
+        if _is_runs_adapter(name, adapter, run, listener):
+            return recorded
+        if _has_base(run, recorded):  # otherwise the name may give a copy of it
+            raise _other_weights(run)
+    elif not name or (recorded and _stands_for(name, recorded, run, listener)):
         return recorded
     job = run.job()
     given = _pin_if_reachable(name, recorded, run, listener, keep=bool(job.lora or job.train.dpo_beta))
     if not (recorded and given.fingerprint == recorded.fingerprint):
-        raise InputError(
-            f"model.weights is not what {run.path} was started from. Choose another --out, or resume the run as it "
-            f"was with `forerun train {run.path}`."
-        )
+        raise _other_weights(run)
     return given.model_copy(update={"source_dtype": recorded.source_dtype})
+
+
+def _other_weights(run: RunFolder) -> InputError:
+    return InputError(
+        f"model.weights is not what {run.path} was started from. Choose another --out, or resume the run as it "
+        f"was with `forerun train {run.path}`."
+    )
+
+
+def _is_runs_adapter(name: str, recorded: WeightsReference, run: RunFolder, listener: Listener) -> bool:
+    if _stands_for(name, recorded, run, listener):
+        return True
+    try:
+        given = pin_adapter(name, run.initial_models, listener)
+    except InputError as error:
+        _resume_without_source(name, recorded, error, listener)
+        return True
+    return given is not None and given.fingerprint == recorded.fingerprint
+
+
+def _has_base(run: RunFolder, base: WeightsReference) -> bool:
+    with suppress(InputError):
+        return fingerprint_weights(find_location(run, base)) == base.fingerprint
+    return False
 
 
 def resumed_teacher(run: RunFolder, name: str | None, listener: Listener) -> WeightsReference | None:
@@ -108,10 +136,17 @@ def _pin_if_reachable(
     try:
         return _pin(name, run, listener, keep)
     except InputError as error:
-        # Earlier formats recorded RUN/model for RUN, and initial/HASH-RUN@STEP for RUN@STEP.
-        own_names = [] if recorded is None else [recorded.name, recorded.source]
-        last_part = Path(name.removesuffix("/model")).name
-        if recorded is None or not any(own.removesuffix("/model").endswith(last_part) for own in own_names):
-            raise
-        listener.say(f"{error} Resuming with the run's own model.")
-        return recorded
+        return _resume_without_source(name, recorded, error, listener)
+
+
+def _resume_without_source(
+    name: str, recorded: WeightsReference | None, error: InputError, listener: Listener
+) -> WeightsReference:
+    """Raises `error` unless `name` is what the run recorded."""
+    # Earlier formats recorded RUN/model for RUN, and initial/HASH-RUN@STEP for RUN@STEP.
+    own_names = [] if recorded is None else [recorded.name, recorded.source]
+    last_part = Path(name.removesuffix("/model")).name
+    if recorded is None or not any(own.removesuffix("/model").endswith(last_part) for own in own_names):
+        raise error
+    listener.say(f"{error} Resuming with the run's own model.")
+    return recorded

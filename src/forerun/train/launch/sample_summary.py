@@ -12,6 +12,7 @@ from forerun.inference.language_model import open_unquantized
 from forerun.report.units import size
 from forerun.runs.listener import SILENT
 from forerun.runs.samples import Samples
+from forerun.runs.weights_reference import get_location
 from forerun.train.launch.restarts import Launch
 from forerun.train.samples import MAX_SECONDS, STAGE, generate_replies
 
@@ -50,12 +51,14 @@ def _safe_bytes(device: torch.device, peak_memory_bytes: int) -> float:
 def _add_from_files(launch: Launch, samples: Samples, step: int, peak_memory_bytes: int) -> str | None:
     """Return the reason if it cannot be done."""
     run, device, weight_bytes = launch.run, torch.device(launch.machine.kind), 4 * params_total(launch.job.shape)
-    name = str(run.model if step else launch.job.weights)
+    adapter = run.identity().adapter
+    name = str(run.model if step else get_location(run, adapter) if adapter else launch.job.weights)
+    initial_fingerprint = adapter.fingerprint if adapter else run.identity().weights_fingerprint
     try:
         if weight_bytes > _safe_bytes(device, peak_memory_bytes):
             too_large = f"the whole model takes {size(weight_bytes)}, too much to load safely here"
             return f"{samples.failure}, and {too_large}" if samples.failure else too_large
-        if not step and fingerprint_weights(name) != run.identity().weights_fingerprint:
+        if not step and fingerprint_weights(name) != initial_fingerprint:
             return f"{name} has changed since the run began"
         launch.listener.stage(STAGE)
         decoder, deadline = open_unquantized(name, SILENT, device).decoder, time.monotonic() + MAX_SECONDS

@@ -106,7 +106,9 @@ def join_diloco(start: Start) -> tuple[Start, Plan]:
     request = start.request
     assert start.resolved.diloco is not None
     rendezvous = start.rendezvous or Rendezvous.begin(request.run, start.resolved.diloco, request.listener)
-    resolved, diloco = rendezvous.join(start.job, start.resolved, start.preflight.resolved, start.prepared)
+    resolved, diloco = rendezvous.join(
+        start.job, start.resolved, start.preflight.resolved, start.prepared, start.models.adapter
+    )
     plan = start.preflight.checked_plan(resolved, request.run.path)
     diloco.state_on_disk = plan.disk_gib["outer_state"] > 0
     return replace(start, resolved=resolved, diloco=diloco, has_chosen_length=False), plan

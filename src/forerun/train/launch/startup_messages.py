@@ -79,7 +79,8 @@ def startup_messages(launch: Launch, given: Job, resuming: bool) -> Iterator[str
         yield _fp8_layers(job)
     identity = launch.run.identity()
     if identity.weights and not resuming:
-        yield f"Weights: {identity.weights.source}."
+        adapter = f", with the adapter {identity.adapter.source}" if identity.adapter else ""
+        yield f"Weights: {identity.weights.source}{adapter}."
     if identity.teacher:
         yield f"Teacher: {identity.teacher.source}, for {train.teacher_weight:.0%} of each target."
     if layout.ranks > 1:

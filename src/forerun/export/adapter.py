@@ -1,0 +1,64 @@
+"""Write a LoRA adapter alone, as a PEFT folder whose config names its base as the hub does."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from forerun.arch.presets import published_shape
+from forerun.core.errors import InputError
+from forerun.core.hub import ADAPTER_CONFIG, is_on_hub, pin_commit, read_json_object
+from forerun.core.peft_folder import find_peft_folder, hub_name_of
+from forerun.core.weights_checksum import fingerprint_weights
+from forerun.inference.stored_adapter import StoredAdapter, find_adapter
+from forerun.job.load import differences
+from forerun.model.peft_adapter import base_model_keys
+from forerun.runs.listener import Listener
+from forerun.runs.weights_reference import read_kept_reference
+
+_MERGE_ADVICE = "Leave out --format adapter to export the merged model."
+
+
+def find_exportable_adapter(name: str, listener: Listener) -> StoredAdapter:
+    adapter = find_adapter(name, listener)
+    if adapter is None and find_peft_folder(name):
+        raise InputError(f"{name} is a PEFT folder already, with more than a LoRA run trains. {_MERGE_ADVICE}")
+    if adapter is None:
+        raise InputError(f"{name} is a whole model, and only a run with [lora] has an adapter. Leave out --format.")
+    ignored = {"lora", "context", "vocab"}
+    shapes = (shape.model_dump(exclude=ignored) for shape in (published_shape(adapter.base), adapter.shape))
+    if changed := differences(*shapes):
+        raise InputError(
+            f"{name} was trained with another model.{next(iter(changed))} than its base has, which an adapter cannot "
+            f"record. {_MERGE_ADVICE}"
+        )
+    return adapter
+
+
+def choose_base_name(adapter: StoredAdapter, asked: str | None, listener: Listener) -> str:
+    """HUB_ID@COMMIT if the base is on the hub, and otherwise its folder."""
+    if asked:
+        if not is_on_hub(asked):
+            raise InputError(f"--base {asked} should be a hub id, such as Qwen/Qwen3-0.6B.")
+        listener.stage(f"Comparing the base with {asked}")
+        pinned = pin_commit(asked)
+        if fingerprint_weights(pinned) != fingerprint_weights(adapter.base):
+            raise InputError(f"--base {asked} does not have the weight files that the adapter was trained on.")
+        return pinned
+    if is_on_hub(adapter.base):
+        return pin_commit(adapter.base)
+    kept = read_kept_reference(Path(adapter.base))
+    if hub_name := hub_name_of(kept.source if kept else adapter.base):
+        return hub_name
+    listener.say(
+        "The adapter's base is a local folder, so the export works only on this machine. To publish it, give the "
+        "hub id of the same weights as --base, or export the merged model."
+    )
+    with suppress(InputError):  # the original may outlive the run
+        if kept and fingerprint_weights(kept.source) == kept.fingerprint:
+            return kept.source
+    return adapter.base
+
+
+def name_base(folder: Path, base_name: str) -> None:
+    config = read_json_object(folder / ADAPTER_CONFIG) | base_model_keys(base_name)
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")

@@ -1,0 +1,31 @@
+"""The model card of an export."""
+
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from forerun.inference.stored_model import StoredModel
+from forerun.report.lineage import CARD_FILE
+from forerun.report.model_card import ModelHistory, write_card
+
+
+def history_of(model: StoredModel, name: str) -> ModelHistory:
+    return ModelHistory.of_step(*model.checkpoint) if model.checkpoint else ModelHistory.of_model(name)
+
+
+def describe_export(weights: str, before: dict[str, Any], after: dict[str, Any]) -> str:
+    """`weights` names their type, such as bf16 or q4_k_m."""
+    return (
+        f"The weights are stored as `{weights}`. On the text that checked the export, the loss is "
+        f"{after['loss']:.4f}, against {before['loss']:.4f} for the model before it was exported."
+    )
+
+
+def write_card_beside(gguf: Path, own_files: set[str], card: str) -> Path:
+    """A folder that holds anything else may be a project or another model's, so its README.md is left alone."""
+    has_other_files = any(path.name not in own_files for path in gguf.parent.glob("[!.]*"))
+    numbered = (f"{gguf.stem}.{number}.{CARD_FILE}" for number in count(2))
+    path = gguf.with_name(f"{gguf.stem}.{CARD_FILE}" if has_other_files else CARD_FILE)
+    while not write_card(path, card):
+        path = gguf.with_name(next(numbered))
+    return path

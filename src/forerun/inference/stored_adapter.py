@@ -1,0 +1,78 @@
+"""A LoRA adapter on disk, apart from its base: in a checkpoint, in a run's RUN/model, or in a PEFT folder."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from forerun.arch.lora_continuation import settings_of
+from forerun.arch.peft_layout import read_peft_layout
+from forerun.core.errors import InputError
+from forerun.core.hub import is_lora_model, is_run, weights_folder
+from forerun.core.peft_folder import find_peft_folder
+from forerun.data import Tokenizer
+from forerun.inference.model_formats import Checkpoint, newest_weights
+from forerun.job.shape import Shape, complete_shape
+from forerun.model.lora import Read
+from forerun.model.lora_continuation import as_trained_tensors
+from forerun.model.peft_adapter import read_adapter, write_adapter
+from forerun.model.peft_merge import AdaptedWeights
+from forerun.model.tensor_files import StoredParts
+from forerun.runs.checkpoints import checkpoint_folder, last_whole_checkpoint
+from forerun.runs.folder import RunFolder
+from forerun.runs.listener import Listener
+from forerun.runs.lora_model import LoraModel, find_base_location
+from forerun.runs.weights_reference import find_initial_weights
+
+
+@dataclass(frozen=True)
+class StoredAdapter:
+    found: Checkpoint | str  # as `newest_weights` returns it
+    shape: Shape  # with its [lora] keys
+    tokenizer: Tokenizer
+    base: str  # a folder, or a hub model
+    read: Read  # the tensors that a run trains
+
+    def save(self, folder: Path, base_name: str) -> None:
+        """Write a PEFT folder, whose config names `base_name`."""
+        write_adapter(self.shape, self.read, folder, weights_folder(self.base), base_name)
+        self.tokenizer.save(folder)
+
+
+def find_adapter(name: str, listener: Listener) -> StoredAdapter | None:
+    """None for a whole model, and for a PEFT adapter that has more than a run could train."""
+    found = newest_weights(name, listener)
+    if isinstance(found, Checkpoint):
+        return _of_checkpoint(found)
+    if is_lora_model(Path(found)):
+        return open_lora_model(Path(found))
+    if is_run(name):
+        run = RunFolder(Path(name))
+        with suppress(InputError):  # an earlier release merged its RUN/model, which outlives the base
+            step = last_whole_checkpoint(run, listener.say) if run.job().lora else None
+            return _of_checkpoint(Checkpoint(run, step)) if step else None
+    adapter = find_peft_folder(found)
+    layout = read_peft_layout(adapter) if adapter else None
+    lora = settings_of(layout).lora if layout else None
+    if not (layout and lora):
+        return None
+    read = as_trained_tensors(AdaptedWeights(layout), lora)
+    return StoredAdapter(
+        found, layout.shape.model_copy(update={"lora": lora}), Tokenizer.open(found), layout.base, read
+    )
+
+
+def open_lora_model(folder: Path) -> StoredAdapter:
+    shape = LoraModel.read(folder).shape
+    base = find_base_location(folder)
+    read = read_adapter(shape, folder, weights_folder(base))
+    return StoredAdapter(str(folder), shape, Tokenizer.open(str(folder)), base, read)
+
+
+def _of_checkpoint(checkpoint: Checkpoint) -> StoredAdapter | None:
+    run, step = checkpoint
+    job = run.job()
+    if not job.lora:
+        return None
+    shape = complete_shape(job.model).model_copy(update={"lora": job.lora})
+    read = StoredParts(checkpoint_folder(run, step)).whole
+    return StoredAdapter(checkpoint, shape, Tokenizer.open(str(run.tokenizer)), find_initial_weights(run), read)

@@ -1,0 +1,52 @@
+"""Whether a job goes on training the adapter that `model.weights` names. `plan` and `train` both decide it here."""
+
+from pathlib import Path
+
+from forerun.arch.lora_continuation import Continuation, continue_with, settings_of
+from forerun.arch.peft_layout import read_peft_layout
+from forerun.core.hub import is_lora_model, is_run, run_without_export
+from forerun.core.peft_folder import find_peft_folder
+from forerun.job.schema import Job
+from forerun.job.shape import complete_shape
+from forerun.runs.checkpoints import newest_checkpoint_step
+from forerun.runs.folder import RunFolder
+from forerun.runs.lora_model import LoraModel
+
+
+def find_adapter_settings(name: str) -> Continuation | None:
+    """Those of the adapter itself, or None if the model is not an adapter."""
+    folder = Path(name, "model") if is_run(name) else Path(name)
+    if is_lora_model(folder):
+        return Continuation(LoraModel.read(folder).shape.lora)
+    if path := run_without_export(name) or (is_run(name) and Path(name)):
+        run = RunFolder(path)
+        lora = run.job().lora
+        return Continuation(lora) if lora and newest_checkpoint_step(run) else None
+    adapter = find_peft_folder(name)
+    return settings_of(read_peft_layout(adapter, to_plan=True)) if adapter else None
+
+
+def find_continuation(job: Job) -> Continuation | None:
+    """`job.model` is expanded. None if the job's weights are not an adapter."""
+    own = find_adapter_settings(job.model.weights) if job.model.weights else None
+    if own and not job.lora:
+        return Continuation(obstacle="the job has no [lora] section")
+    if own and own.lora and job.lora:
+        return continue_with(job.lora, own.lora, complete_shape(job.model), job.train.precision)
+    return own
+
+
+def with_adapter_settings(job: Job, continuation: Continuation | None) -> Job:
+    return job.model_copy(update={"lora": continuation.lora}) if continuation and continuation.lora else job
+
+
+def describe_continuation(continuation: Continuation, job: Job, name: str) -> str:
+    """`name` is the job's `model.weights`, as it was given."""
+    if continuation.lora:
+        return f"Training continues the adapter {name}, on the same base model."
+    if not job.lora:
+        return f"The adapter {name} is merged into its base, and all weights are trained. [lora] would continue it."
+    return (
+        f"The adapter {name} cannot be continued, since {continuation.obstacle}. It is merged into its base, and a new "
+        "adapter is trained on the result, which is a local model."
+    )

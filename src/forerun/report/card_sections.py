@@ -1,0 +1,136 @@
+"""A model card's sections on a run: its scores, settings and cost.
+
+A card is published, so every value is named here one by one. None is a path, a file's name, a message or a sample.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from forerun.arch.lora_targets import adapted_modules
+from forerun.arch.optimizers import OPTIMIZERS
+from forerun.core.peft_folder import hub_name_of
+from forerun.job.data_source import DatasetSource
+from forerun.job.resolved import ResolvedTrain
+from forerun.job.schema import Job
+from forerun.job.shape import complete_shape
+from forerun.report import units
+from forerun.report.lineage import hub_datasets_of
+from forerun.runs.folder import RunFolder
+from forerun.runs.ledger import Ledger
+from forerun.runs.metrics import StepRecord, read_steps, without_tied_accuracy
+from forerun.runs.rounds import read_rounds
+
+Row = tuple[str, ...]
+SCORES_HEADING = "## Scores"
+
+_MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)")
+_METRIC_LABELS = {
+    "val_loss": "Validation loss",
+    "val_bits_per_byte": "Validation bits per byte",
+    "val_reward_accuracy": "Validation reward accuracy",
+    "val_reward_margin": "Validation reward margin",
+    "val_reward": "Validation reward",
+}
+
+
+def escaped(text: str) -> str:
+    """Markdown shows the result as it is, on one line."""
+    return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
+
+
+def table(header: Row, rows: Iterable[Row]) -> str:
+    lines = [header, ("---",) * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(escaped, line))} |" for line in lines)
+
+
+def run_sections(run: RunFolder, step: int) -> list[str]:
+    job = run.job()
+    ledger = Ledger.of(run)
+    exported = None
+    tokens = last_step = 0
+    for record in read_steps(run.metrics_file):
+        last_step = record.step
+        tokens += record.tokens if record.step <= step else 0
+        exported = record if record.step == step else exported
+    # Under DiLoCo, a run's metrics count one worker's tokens.
+    tokens = max([tokens, *(finished.tokens for finished in read_rounds(run.rounds_file) if finished.step <= step)])
+    settings = table(("Setting", "Value"), _settings(run, job, step, tokens))
+    return [*_scores(run, job, ledger, exported, step), "## Training", settings, *_cost(run, ledger, step, last_step)]
+
+
+def _scores(run: RunFolder, job: Job, ledger: Ledger, record: StepRecord | None, step: int) -> Iterator[str]:
+    yield SCORES_HEADING
+    if record is None or record.val_loss is None:
+        yield f"The run did not validate at step {step:,}, so these weights have no scores from it."
+        return
+    initial = ledger.initial_validation()
+    before = initial.model_copy(update={"metrics": without_tied_accuracy(initial.metrics)}).scalars() if initial else {}
+    after = record.scalars()
+    labels = _METRIC_LABELS | ({"val_loss": "Validation DPO loss"} if job.train.dpo_beta else {})
+    rows = [
+        (label, f"{before[name]:.4f}" if name in before else "", f"{after[name]:.4f}")
+        for name, label in labels.items()
+        if name in after
+    ]
+    task = run.identity().eval
+    if task and record.eval_score is not None:
+        show = "{:.1%}".format if task.is_accuracy else "{:.4f}".format
+        score = show(record.eval_score)
+        if record.eval_interval:
+            score += f" (95% confidence: {' to '.join(map(show, record.eval_interval))})"
+        label = f"{'Accuracy' if task.is_accuracy else 'Mean score'} on {task.questions:,} questions"
+        rows.insert(0, (label, show(before["eval_score"]) if "eval_score" in before else "", score))
+    yield table(("Metric", "Before training", f"At step {step:,}"), rows)
+    yield "The run measured these on data that it did not train on. A checkpoint that was chosen by them flatters them."
+
+
+def _settings(run: RunFolder, job: Job, step: int, tokens: int) -> Iterator[Row]:
+    identity = run.identity()
+    train = ResolvedTrain.model_validate(identity.job["train"])
+    yield "Objective", f"DPO, with beta {train.dpo_beta:g}" if train.dpo_beta else "Next-token prediction"
+    if identity.teacher:
+        teacher = hub_name_of(identity.teacher.source) or "a local model"
+        yield "Teacher", f"{teacher}, for {train.teacher_weight:.0%} of each target"
+    if lora := job.lora:
+        modules = adapted_modules(complete_shape(job.model).model_copy(update={"lora": lora}))
+        yield "LoRA", f"Rank {lora.rank} and alpha {lora.alpha:g}, on {', '.join(modules)}"
+        if identity.adapter:
+            yield "Continues", hub_name_of(identity.adapter.source) or "An adapter from earlier training"
+        if lora.token_ids:
+            yield "Trained token rows", f"{len(lora.token_ids):,}"
+        if lora.quantize:
+            yield "Frozen weights in training", lora.quantize
+    datasets = list(map(_describe_dataset, hub_datasets_of(run)))
+    has_others = len(job.data.sources) > len(datasets)
+    yield "Data", "; ".join([*datasets, *(["a dataset that is not on the hub"] if has_others else [])])
+    task = identity.job.get("eval", {})
+    if isinstance(task.get("questions"), dict) and (questions := DatasetSource(**task["questions"])).is_on_hub:
+        yield "Questions", _describe_dataset(questions)
+    if grader := task.get("grader"):
+        yield "Grader", grader if grader.isalpha() else "The author's own"
+    yield "Length", f"Step {step:,} of {train.steps:,}, after {tokens:,} tokens"
+    yield "Batch", f"{train.global_batch:,} x {train.seq_len:,} tokens"
+    yield "Optimizer", f"{OPTIMIZERS[train.optimizer].title}, with weight decay {train.weight_decay:g}"
+    yield (
+        "Learning rate",
+        f"{train.lr:g} at its peak; {train.lr_schedule} schedule; {train.warmup_steps:,}-step warm-up",
+    )
+    yield "Precision", train.precision
+    yield "Seed", str(train.seed)
+
+
+def _describe_dataset(source: DatasetSource) -> str:
+    return f"{source} at {source.revision}" if source.revision else str(source)
+
+
+def _cost(run: RunFolder, ledger: Ledger, step: int, last_step: int) -> Iterator[str]:
+    hardware = "; ".join(dict.fromkeys(attempt.hardware for attempt in ledger.attempts))
+    is_partly_metered = len({attempt.energy_joules is None for attempt in ledger.attempts}) > 1
+    energy = units.energy(ledger.energy_joules()) + (", for part of the run" if is_partly_metered else "")
+    cost = units.money(ledger.cost())
+    yield "## Cost and energy"
+    yield table(("Hardware", "Time", "Cost", "Energy"), [(hardware, units.duration(ledger.seconds()), cost, energy)])
+    scope = "one of the run's DiLoCo workers" if run.rounds_file.exists() else "the whole run"
+    further = f", which went on to step {last_step:,}" if last_step > step else ""
+    earlier = " They leave out the training of the model that it started from." if run.identity().weights else ""
+    yield f"These are the figures of {scope}{further}.{earlier}"

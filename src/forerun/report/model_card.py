@@ -1,0 +1,140 @@
+"""The README.md of an exported model, with the metadata that the Hugging Face hub reads."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from forerun.arch.parameters import params_total
+from forerun.core.files import checksum_words, is_as_generated, write_atomically
+from forerun.job.shape import Shape
+from forerun.report import units
+from forerun.report.card_sections import SCORES_HEADING, escaped, run_sections
+from forerun.report.lineage import CARD_FILE, HUB_URL, Lineage, lineage_of, lineage_of_run
+from forerun.runs.folder import RunFolder
+
+# A LoRA run's RUN/model is "linked": an adapter beside links to its base.
+CardFormat = Literal["hf", "int8", "gguf", "adapter", "linked"]
+
+_EXPORT_HEADING = "## Export"
+_LIBRARIES = {"hf": "transformers", "int8": "transformers", "gguf": "gguf", "adapter": "peft", "linked": "peft"}
+_IN_TRANSFORMERS = """\
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+name = "USER/MODEL"  # this repository, or its folder
+model = AutoModelForCausalLM.from_pretrained(name)
+tokenizer = AutoTokenizer.from_pretrained(name)
+```"""
+_IN_PEFT = """\
+```python
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoTokenizer
+
+name = "USER/MODEL"  # this repository, or its folder
+model = AutoPeftModelForCausalLM.from_pretrained(name)
+tokenizer = AutoTokenizer.from_pretrained(name)
+```"""
+_USAGE = {
+    "hf": _IN_TRANSFORMERS,
+    "int8": f"The weights are in int8, for which transformers needs torchao.\n\n{_IN_TRANSFORMERS}",
+    "gguf": "```sh\nllama-server -m MODEL.gguf\nollama create my-model -f MODEL.Modelfile\n```",
+    "adapter": _IN_PEFT,
+    "linked": "This folder holds the adapter and links to its base model, and every `forerun` command opens it. To "
+    "publish, upload the run's `adapter` folder, or the merged model that `forerun export RUN --out FOLDER` writes.",
+}
+
+
+@dataclass(frozen=True)
+class ModelHistory:
+    """What a card says of a model, in whichever format it is exported."""
+
+    lineage: Lineage
+    sections: list[str]
+    is_pretraining: bool = False
+    change: str = "fine-tuned"  # from the hub model
+
+    @classmethod
+    def of_step(cls, run: RunFolder, step: int) -> "ModelHistory":
+        return cls(lineage_of_run(run), run_sections(run, step), is_pretraining=run.identity().weights is None)
+
+    @classmethod
+    def of_model(cls, name: str) -> "ModelHistory":
+        """A model that has no run. An earlier export passes on what its own card says."""
+        card = Path(name, CARD_FILE)
+        sections = []
+        with suppress(OSError, UnicodeDecodeError):
+            text = card.read_text(encoding="utf-8")
+            if is_as_generated(card) and SCORES_HEADING in text:
+                own_part = text[text.index(SCORES_HEADING) : text.rindex("<!--")]
+                sections = [own_part.partition(_EXPORT_HEADING)[0].strip()]
+        return cls(lineage_of(name), sections)
+
+
+def model_card(history: ModelHistory, shape: Shape, format: CardFormat, export_note: str | None = None) -> str:
+    """`export_note` is Markdown on how these files were made and checked."""
+    from huggingface_hub import ModelCardData
+
+    metadata = ModelCardData(**_metadata(history, format)).to_yaml()
+    parts = [f"---\n{metadata}\n---", *_introduction(history, shape, format), "## Use", _USAGE[format]]
+    parts += history.sections
+    if export_note:
+        parts += [_EXPORT_HEADING, export_note]
+    text = "\n\n".join(parts) + "\n\n"
+    return f"{text}<!-- forerun {checksum_words(text.encode())} -->\n"
+
+
+def write_card(path: Path, card: str) -> bool:
+    """Returns False, and writes nothing, if someone has written or edited the file."""
+    if path.exists() and not is_as_generated(path):
+        return False
+    write_atomically(path, card)
+    return True
+
+
+def _metadata(history: ModelHistory, format: CardFormat) -> dict[str, Any]:
+    lineage = history.lineage
+    is_adapter = format in ("adapter", "linked")
+    metadata: dict[str, Any] = {"library_name": _LIBRARIES[format], "pipeline_tag": "text-generation"}
+    # The hub takes an adapter's base_model for the weights to load it on.
+    if lineage.hub_id and (lineage.is_direct or not is_adapter):
+        metadata["base_model"] = lineage.hub_id
+        if is_adapter:
+            metadata["base_model_relation"] = "adapter"
+        elif _is_tuned(history):
+            metadata["base_model_relation"] = "finetune"
+        elif format != "hf":
+            metadata["base_model_relation"] = "quantized"
+    metadata["datasets"] = list(lineage.datasets) or None
+    metadata["tags"] = ["forerun", *(["lora"] if is_adapter else [])]
+    return metadata | lineage.licence
+
+
+def _is_tuned(history: ModelHistory) -> bool:
+    return bool(history.sections) or not history.lineage.is_direct
+
+
+def _introduction(history: ModelHistory, shape: Shape, format: CardFormat) -> Iterator[str]:
+    lineage = history.lineage
+    size = units.compact(params_total(shape))
+    base_name = escaped(lineage.hub_id.rpartition("/")[2]) if lineage.hub_id else f"a {size} language model"
+    is_adapter = format in ("adapter", "linked")
+    if is_adapter:
+        yield f"# LoRA adapter for {base_name}"
+    elif history.is_pretraining or not lineage.hub_id:
+        yield f"# A {size} language model"
+    else:
+        yield f"# {base_name}" + (f", {history.change}" if _is_tuned(history) else "")
+
+    if history.is_pretraining:
+        origin = "It was trained from scratch with Forerun."
+    elif lineage.hub_model:
+        hub_id, _, revision = lineage.hub_model.partition("@")
+        link = f"[{escaped(hub_id)}]({HUB_URL}/{hub_id})" + (f", at revision {escaped(revision)}" if revision else "")
+        is_on_local_model = is_adapter and not lineage.is_direct
+        origin = f"Its base is {'a local model that derives from ' if is_on_local_model else ''}{link}."
+    else:
+        origin = "No base model on the hub is known for it."
+    licence = " The licence is the base model's." if lineage.licence else ""
+    yield f"The model has {size} parameters and a context of {shape.context:,} tokens. {origin}{licence}"
