@@ -158,13 +158,14 @@ def test_sft_then_dpo_gives_one_adapter_on_the_hub_model(pretrained, tmp_path, m
 
     # The reference is the SFT model, and it is scored again from the run's own copy.
     shutil.rmtree("merged")
-    workflow.train(dpo_on(merge("sft"), steps=1), out="on-merged")
+    workflow.train(dpo_on(merge("sft"), steps=4), out="on-merged")
     shutil.rmtree("sft")
     shutil.move("dpo", "moved")
     Path("moved/reference.safetensors").unlink()
     workflow.train(dpo_on("sft", steps=4), out="moved")
     ours, expected = (scores_of(run) for run in ("moved", "on-merged"))
-    assert {key: ours[key] for key in expected} == pytest.approx(expected, abs=1e-3)
+    assert len(ours) > 8
+    assert ours == pytest.approx({key: expected[key] for key in ours}, abs=1e-3)
 
 
 def scores_of(run):

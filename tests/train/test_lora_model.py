@@ -97,7 +97,7 @@ def test_the_folder_outlives_the_checkpoints_the_run_and_the_base(pretrained, tm
     tune(base)
     expected = weights_of("run@3")
     tune("run", out="next")
-    assert RunFolder(Path("next")).identity().weights.source == f"{tmp_path / 'run'}@3"
+    assert RunFolder(Path("next")).identity().adapter.source == f"{tmp_path / 'run'}@3"
     shutil.rmtree("run/checkpoints")
     torch.testing.assert_close(weights_of("run"), expected, atol=0, rtol=0)
 

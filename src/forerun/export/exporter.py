@@ -103,13 +103,13 @@ def export_model(
         else:
             after = _check_folder(path, model, dtype, sample, before)
         _check_loss(before["loss"], after["loss"], options)
-        after["bytes"] = _size_bytes(path)
         format: CardFormat = "gguf" if options.gguf else "int8" if options.quantize else "hf"
         card = model_card(
             history, model.shape, format, describe_export(options.quantize or precision.dtype, before, after)
         )
         if not options.gguf:
             write_card(path / CARD_FILE, card)
+        after["bytes"] = _size_bytes(path)
     modelfile = None
     card_file = options.out / CARD_FILE
     if options.gguf:
@@ -139,10 +139,10 @@ def _export_adapter(name: str, text: DataSpec | None, options: ExportOptions, li
         after = _measure(find_model(str(path), SILENT), sample)
         _check_loss(before["loss"], after["loss"], options)
         name_base(path, base_name)
-        after["bytes"] = _size_bytes(path)
         write_card(
             path / CARD_FILE, model_card(history, model.shape, "adapter", describe_export("fp32", before, after))
         )
+        after["bytes"] = _size_bytes(path)
     if adapter.shape.lora and adapter.shape.lora.quantize:
         listener.say(
             f"The adapter was trained on weights in {adapter.shape.lora.quantize}, and PEFT loads it on the unrounded "

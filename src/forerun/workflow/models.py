@@ -259,6 +259,7 @@ def export(
     out: AnyPath,
     *,
     format: str | None = None,
+    base: str | None = None,
     dtype: str | None = None,
     quantize: str | None = None,
     text: Paths = (),
@@ -269,12 +270,22 @@ def export(
     overrides: Sequence[str] = (),
     listener: Listener = SILENT,
 ) -> Json:
-    """The format follows `out`'s suffix unless it is given. Q4_K_M is always a GGUF file, and adds the suffix."""
+    """The format follows `out`'s suffix unless it is given. Q4_K_M is always a GGUF file, and adds the suffix.
+
+    `format="adapter"` writes a LoRA adapter alone. `base` is the hub id of a base that was trained from a local copy.
+    """
     dtype, quantize = dtype and dtype.lower(), quantize and quantize.lower()
-    if format not in (None, "hf", "gguf") or quantize not in (None, "int8", "q4_k_m"):
-        raise InputError("--format takes hf or gguf, and --quantize takes int8 or q4_k_m.")
+    if format not in (None, "hf", "gguf", "adapter") or quantize not in (None, "int8", "q4_k_m"):
+        raise InputError("--format takes hf, gguf or adapter, and --quantize takes int8 or q4_k_m.")
     if dtype not in (None, "bf16", "fp32"):
         raise InputError("--dtype takes bf16 or fp32.")
+    is_adapter = format == "adapter"
+    if is_adapter and (dtype == "bf16" or quantize or context is not None or text_only):
+        raise InputError(
+            "An adapter is written as it is, in FP32. Leave out --dtype, --quantize, --context and --text-only."
+        )
+    if base and not is_adapter:
+        raise InputError("--base names the base model of an adapter, so it needs --format adapter.")
     out, has_suffix = Path(out), Path(out).suffix.lower() == ".gguf"
     if quantize == "q4_k_m":
         if format == "hf":
@@ -304,7 +315,7 @@ def export(
     with resolve_model(str(model), registry) as source:
         files = text or source.validation()
         data = given_data if text else build_reading_spec(files, ()) if files else None
-        options = ExportOptions(out, has_suffix, dtype, quantize, tolerance, context, text_only)
+        options = ExportOptions(out, has_suffix, dtype, quantize, tolerance, context, text_only, is_adapter, base)
         run = None if source.registered else find_run(str(model))
         measured = export_model(source.files(), run, data, options, listener)
     checked_on = "the given text" if text else "the validation text" if files else "Python's documentation"
