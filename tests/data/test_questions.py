@@ -237,3 +237,28 @@ def test_a_decimal_comma_in_an_answer_is_a_number(tmp_path, other, scores):
     (tmp_path / "asked.csv").write_text(f"question;answer\nHow many?;1,250\nHow many?;{other}\n")
     asked = read(tmp_path / "asked.csv")[:1] * 3
     assert [grade.score for grade in Grader().grade(asked, ["It is 1.25", "It is 1,25", "It is 1250"])] == scores
+
+
+@pytest.mark.parametrize(
+    ("record", "answer"),
+    [
+        ({"text": FACT, "label": 1, "label_text": "science"}, "science"),
+        ({"id": 7, "review": FACT, "sentiment": "good"}, "good"),
+        ({"text": FACT, "labels": ["science", "metals"]}, "science, metals"),
+        ({"text": FACT, "stars": 4}, "4"),
+    ],
+)
+def test_a_labelled_table_has_the_answers_that_training_teaches(tmp_path, record, answer):
+    (question,) = read(write(tmp_path, [record]))
+    assert (question.text, question.answers, question.has_label) == (FACT, (answer,), True)
+
+
+def test_the_fields_of_the_models_job_apply_where_the_file_has_them_and_no_others_are_named(tmp_path):
+    job = DataSpec(prompt_field=["title", "words"], completion_field="verdict")
+    path = write(tmp_path, [{"title": "Tin", "words": FACT, "verdict": "true"}])
+    assert read_questions(path, DataSpec(), trained_with=job)[0].text == f"Tin\n\n{FACT}"
+    assert read_questions(path, DataSpec(prompt_field="words"), trained_with=job)[0].text == FACT
+    with pytest.raises(InputError, match="no field 'word'"):
+        read_questions(path, DataSpec(prompt_field="word"), trained_with=job)
+    path = write(tmp_path, [{"question": ASKED, "answer": "Tin"}])
+    assert read_questions(path, DataSpec(), trained_with=job)[0].answers == ("Tin",)

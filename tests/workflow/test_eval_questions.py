@@ -6,17 +6,21 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
+import datasets
 import pytest
 import scipy.stats
-from helpers import Heard, tiny_model
+from data.test_templates import saved_tokenizer
+from helpers import Heard, published_template, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun import workflow
 from forerun.cli.results import describe_score
 from forerun.data import Tokenizer
-from forerun.data.readers.questions import read_questions
+from forerun.data.chat.tokenization import ChatTokenizer
+from forerun.data.readers.questions import Question, read_questions
 from forerun.evaluate.intervals import confidence_interval
+from forerun.evaluate.prompts import Prompter
 from forerun.evaluate.task_score import score_greedily
 from forerun.graders import Grader
 from forerun.inference.language_model import LanguageModel, Reply
@@ -42,6 +46,7 @@ def script(tmp_path, monkeypatch):
         return seen
 
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     return install
 
 
@@ -248,3 +253,35 @@ def test_the_interval_of_rewards_is_students():
         tuple(scipy.stats.ttest_1samp(rewards, 0).confidence_interval())
     )
     assert confidence_interval([0.5]) is None
+
+
+def test_a_dataset_is_scored_by_the_names_of_its_classes(script):
+    prompts = script(lambda *_: "<think>\n\n</think>\n\ngood", is_chat=True)
+    features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["bad", "good"]))
+    dataset = datasets.Dataset.from_dict({"text": ["A fine film.", "A dull film."], "label": [1, 0]}, features)
+    score = workflow.ask("model", dataset)
+    assert (score["accuracy"], len(prompts)) == ({"direct": 0.5}, 2)
+    assert score["confusions"] == [{"expected": "bad", "predicted": "good", "count": 1}]
+
+
+TEMPLATES = {
+    "qwen3": ("<|im_end|>", ["<|im_start|>"]),
+    "qwen3_5_nothink": ("<|im_end|>", ["<|im_start|>"]),
+    "qwen3_thinking_2507": ("<|im_end|>", ["<|im_start|>"]),
+    "mistral_7b_v0_3": ("</s>", ["[INST]", "[/INST]"]),
+    "gptoss": ("<|return|>", ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"]),
+}
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_model_that_writes_its_training_tokens_gives_the_plain_reply(tmp_path, name, thinks):
+    end, special = TEMPLATES[name]
+    tokenizer = saved_tokenizer(tmp_path, published_template(name), special, end)
+    asked = {"role": "user", "content": "A fine film."}
+    reply = {"role": "assistant", "content": "good"} | ({"reasoning_content": "Hm."} if thinks else {})
+    ((ids, is_target),) = ChatTokenizer(tokenizer).sequences({"messages": [asked, reply]})
+    prompter = Prompter(tokenizer, is_chat=True, thinks=thinks)
+    assert prompter.prompt_ids(Question([asked], ())) == ids[~is_target].tolist()
+    whole = prompter.whole_reply(tokenizer.decode(ids[is_target][:-1]))
+    assert re.fullmatch(r"<think>\s*Hm\.\s*</think>\s*good" if thinks else "good", whole)

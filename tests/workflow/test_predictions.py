@@ -140,6 +140,12 @@ def test_the_prompt_is_what_precedes_the_last_reply_in_training(model, echo, lay
     assert json.loads(line["completion"]) == ids[:reply_start].tolist()
 
 
+def test_token_ids_are_read_as_the_text_that_they_spell(models, model, echo):
+    ids = Tokenizer.open(str(models / "base")).encode_prompt("A fine film.")
+    (line,) = workflow.generate(models / "base", prompts=[{"input_ids": ids}])
+    assert json.loads(line["completion"]) == ids
+
+
 def test_every_kind_of_source_gives_the_same_prompts(model, echo):
     with Path("in.csv").open("w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file, delimiter=";").writerows([("id", "review"), *enumerate(TEXTS)])

@@ -1,7 +1,9 @@
 """Turn a question into the tokens that the model saw in training, and its reply into text."""
 
+import re
+
 from forerun.data import Tokenizer
-from forerun.data.chat.reasoning import END_THINK, THINK_TAGS
+from forerun.data.chat.reasoning import END_THINK, THINK, THINK_TAGS
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.readers.questions import Question
 from forerun.data.typed_tokens import TypedTokens
@@ -9,6 +11,7 @@ from forerun.runs.folder import RunFolder
 
 _PLAIN_TURNS = {"user": "Question: {}\n", "assistant": "Answer: {}\n\n"}
 _GREETING = {"role": "user", "content": "Hello"}
+_EMPTY_REASONING = re.compile(rf"\A\s*{THINK}\s*{END_THINK}\s*")
 _NEXT_QUESTION = "\nQuestion:"
 
 
@@ -44,7 +47,7 @@ class Prompter:
 
     @property
     def template_reasons(self) -> bool:
-        """Whether the template alone shows that this is a reasoning model."""
+        """Whether the template is that of a reasoning model. The model may have been tuned to skip the reasoning."""
         return bool(self._reasoning_opening or self._syntax.answer_start)
 
     @property
@@ -55,6 +58,11 @@ class Prompter:
         gap = "\n" if self._syntax == THINK_TAGS else ""
         return self._syntax.answer_start or self._syntax.wrapped("") + gap
 
+    @property
+    def answer_start(self) -> str:
+        """What must precede the text of a reply, as gpt-oss's channel does."""
+        return self._syntax.answer_start
+
     def prompt_ids(self, question: Question, prefill: str = "") -> list[int]:
         if self._chat:
             messages = self._typed_tokens.trimmed_conversation({"messages": question.messages})["messages"]
@@ -64,8 +72,8 @@ class Prompter:
         return [self._tokenizer.opening_id, *self._typed_tokens.encode_documents([text])[0].tolist()]
 
     def whole_reply(self, generated: str, prefill: str = "") -> str:
-        """The reply from its start, with any reasoning in <think> tags."""
+        """The reply from its start, with any reasoning in <think> tags. Empty tags, as Qwen3 is tuned to write, go."""
         if not self._chat:
             generated = generated.partition(_NEXT_QUESTION)[0]
         reply = self._reasoning_opening + prefill + generated
-        return self._syntax.with_think_tags(reply.removeprefix(self._padding))
+        return _EMPTY_REASONING.sub("", self._syntax.with_think_tags(reply.removeprefix(self._padding)))

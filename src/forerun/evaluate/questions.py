@@ -133,7 +133,7 @@ def answer_questions(
     if is_reasoning_model:
         prefills = {"direct": examiner.prompter.empty_reasoning, "step_by_step": ""}
     elif uses_steps:
-        prefills["step_by_step"] = STEP_BY_STEP_CUE
+        prefills["step_by_step"] = examiner.prompter.answer_start + STEP_BY_STEP_CUE
     default_method = "step_by_step" if is_reasoning_model else "direct"
     greedy = dict.fromkeys(prefills, unprompted)
     for method in prefills.keys() - {default_method}:

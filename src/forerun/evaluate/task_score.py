@@ -71,7 +71,7 @@ class Examiner:
 
     def shows_reasoning(self, replies: Sequence[GradedReply]) -> bool:
         reasoned_count = sum(reply.text.lstrip().startswith(THINK) for reply in replies)
-        return self.prompter.template_reasons or 2 * reasoned_count > len(replies)
+        return 2 * reasoned_count > len(replies)
 
     def ask(self, stage: str, sampling: Sampling, prefill: str = "", samples: int = 1) -> list[GradedReply]:
         """Return the replies in the order of the questions, with a question's samples together."""

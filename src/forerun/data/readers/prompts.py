@@ -87,7 +87,7 @@ class PromptFile:
 
     def _without_prompt(self, fields: Mapping[str, Any], broken: BrokenRecord) -> PromptRecord:
         if broken.problem.endswith(NO_QUESTION):  # test sets have empty texts, and their rows must stay in place
-            return PromptRecord(fields, None, "the prompt is empty")
+            return PromptRecord(fields, None, "the record has no prompt, or an empty one")
         if not self._spec.skip_broken:
             raise input_error(self.location, broken)
         return PromptRecord(fields, None, broken.problem)
