@@ -16,6 +16,7 @@ from pathlib import Path
 from benchmarks.gpu_dry import null_cuda
 from benchmarks.gpu_dry.cases import CASES, Case
 from benchmarks.gpu_dry.checks import Trace, faults
+from benchmarks.gpu_dry.generation import GENERATION_CASES, GenerationCase, Outcome, trace_generation
 from benchmarks.gpu_dry.step_estimate import HOST_TIME
 from benchmarks.gpu_dry.trace import trace_case
 
@@ -37,11 +38,13 @@ def _environment() -> dict[str, str]:
     }
 
 
-def _trace_in_new_process(case: Case) -> Trace:
+def _trace_in_new_process(case: Case | GenerationCase) -> Trace | Outcome:
     """A process can pose as only one GPU. It is forked from a server that has imported torch."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([trace_case.__module__])
     with ProcessPoolExecutor(1, context) as process:
+        if isinstance(case, GenerationCase):
+            return process.submit(trace_generation, case).result()
         return process.submit(trace_case, case).result()
 
 
@@ -82,7 +85,7 @@ def _print_estimate(case: Case, trace: Trace, kernels: int) -> None:
         print(f"{1e3 * seconds * train.micro_batch / train.global_batch:9.2f} ms per micro-batch: {name}")
 
 
-def run(cases: list[Case], kernels: int) -> int:
+def run(cases: list[Case | GenerationCase], kernels: int) -> int:
     start, traces, failures = time.perf_counter(), {}, {}
     os.environ |= _environment()
     print(_HEADER, flush=True)
@@ -94,7 +97,13 @@ def run(cases: list[Case], kernels: int) -> int:
                 failures[case.name] = "".join(traceback.format_exception(error.__cause__ or error))
                 print(f"| {case.name} | {type(error).__name__} | | | | | | | FAILED |", flush=True)
                 continue
-            trace = traces[case.name] = future.result()
+            if isinstance(outcome := future.result(), Outcome):
+                if outcome.faults:
+                    failures[case.name] = "\n".join(outcome.faults)
+                result = "FAILED" if outcome.faults else "ok"
+                print(f"| {case.name} | {outcome.description} | | | | | | | {result} |", flush=True)
+                continue
+            trace = traces[case.name] = outcome
             if found := "\n".join(faults(case, trace)):
                 failures[case.name] = found
             print(_row(case, trace, passed=not found), flush=True)
@@ -115,12 +124,13 @@ if __name__ == "__main__":
         "--kernels", type=int, default=0, help="estimate each case, and list this many costliest kernels"
     )
     options = parser.parse_args()
+    known = [*CASES, *GENERATION_CASES]
     for pattern in options.patterns:
-        if not any(fnmatch(case.name, pattern) for case in CASES):
+        if not any(fnmatch(case.name, pattern) for case in known):
             parser.error(f"no case matches {pattern!r}; --list prints their names")
-    chosen = [case for case in CASES if any(fnmatch(case.name, pattern) for pattern in options.patterns)]
+    chosen = [case for case in known if any(fnmatch(case.name, pattern) for pattern in options.patterns)]
     if options.kernels:
-        chosen = [replace(case, is_estimated=True) for case in chosen]
+        chosen = [replace(case, is_estimated=True) if isinstance(case, Case) else case for case in chosen]
     if options.list:
         print(*(case.name for case in chosen), sep="\n")
     else:

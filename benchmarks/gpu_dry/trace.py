@@ -28,6 +28,7 @@ from forerun.job.layout import Devices
 from forerun.job.load import validate_job
 from forerun.job.resolved import ResolvedJob
 from forerun.model.decoder import Block
+from forerun.model.generation import Sampling, generate
 from forerun.parallel.mesh import Mesh
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.resolve.defaults import DatasetSize
@@ -203,3 +204,6 @@ def _validate(job: ResolvedJob, train_state: TrainState) -> None:
     stand_ins.route_evenly(job, len(text))
     scored = tokenize_for_scoring(Tokenizer.train([], SMALLEST_VOCAB), [text])
     Validation(train_state, {"text": scored}, None, job.train).score(lambda *_: True)
+    if job.layout.ranks == 1:  # the model in training generates the samples of its report
+        stand_ins.route_evenly(job, 1)
+        list(generate(train_state.model.stages[0], [[1, 2, 3], [4]], Sampling(3, 0), (), job.shape.vocab))

@@ -1,0 +1,140 @@
+"""Generation with SmolLM2-135M-Instruct on a CPU, beside each of transformers' ways, in FP32 and in BF16."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.targets import Result
+from forerun.data.chat.tokenization import ChatTokenizer
+from forerun.export.loading import find_model
+from forerun.inference.language_model import LanguageModel, load_for_generation
+from forerun.job.machine import cpu_has_fast_bf16
+from forerun.model.generation import Sampling
+from forerun.runs.listener import SILENT
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TASKS = ("Summarize this text.", "Explain this to a child.", "What is this text about?", "Write a question about it.")
+_MIN_WORDS = 5
+_MAX_WORDS = 160
+_ROUNDS = 3
+_SORTED_BATCH_ROWS = 16
+
+
+class Work(NamedTuple):
+    name: str
+    prompts: int
+    samples: int
+    sampling: Sampling
+    target: float
+
+
+WORKS = (
+    Work("8 samples of each of 6 prompts", 6, 8, Sampling(64), 2.5),
+    Work("A greedy reply to each of 64 prompts", 64, 1, Sampling(64, 0), 1.5),
+    Work("One chat reply", 1, 1, Sampling(128), 1.0),
+)
+# Generates for some prompts, and returns the number of tokens in their replies, with the stop tokens.
+Way = Callable[[list[list[int]], Work], int]
+
+
+def questions(count: int, seed: int) -> list[str]:
+    """A task and a passage of Python's reference. The logarithms of the lengths are uniform."""
+    choose = random.Random(seed)
+    texts = [text.split() for _, text in sorted(topics.items()) if len(text.split()) > 2 * _MAX_WORDS]
+    found = []
+    for _ in range(count):
+        words = choose.choice(texts)
+        length = round(_MIN_WORDS * (_MAX_WORDS / _MIN_WORDS) ** choose.random())
+        start = choose.randrange(len(words) - length)
+        found.append(" ".join(words[start : start + length]) + "\n\n" + choose.choice(_TASKS))
+    return found
+
+
+def _forerun(model: LanguageModel, prompts: list[list[int]], work: Work) -> int:
+    replies = model.replies(prompts, work.sampling, work.samples)
+    return sum(len(reply.ids) + (reply.finish_reason == "stop") for samples in replies for reply in samples)
+
+
+def _generation_config(model: Any, work: Work) -> Any:
+    from transformers import GenerationConfig
+
+    sampling = work.sampling
+    options: dict[str, Any] = {"eos_token_id": model.config.eos_token_id, "pad_token_id": model.config.eos_token_id}
+    if not sampling.is_greedy:
+        options |= {"do_sample": True, "temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": 0}
+    return GenerationConfig(max_new_tokens=sampling.max_tokens, **options)
+
+
+def _padded(model: Any, prompts: list[list[int]], work: Work) -> int:
+    rows = [prompt for prompt in prompts for _ in range(work.samples)]
+    width = max(map(len, rows))
+    ids = torch.tensor([[0] * (width - len(row)) + row for row in rows])
+    mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
+    replies = model.generate(ids, attention_mask=mask, generation_config=_generation_config(model, work))[:, width:]
+    is_stop = replies == model.config.eos_token_id
+    return int((is_stop.cumsum(1) - is_stop.int() == 0).sum())
+
+
+def _sorted_batches(model: Any, prompts: list[list[int]], work: Work) -> int:
+    ordered = sorted(prompts, key=len)
+    size = _SORTED_BATCH_ROWS // work.samples
+    return sum(_padded(model, ordered[first : first + size], work) for first in range(0, len(ordered), size))
+
+
+def _continuous(model: Any, prompts: list[list[int]], work: Work) -> int:
+    from transformers import ContinuousBatchingConfig
+
+    rows = [prompt for prompt in prompts for _ in range(work.samples)]
+    batching = ContinuousBatchingConfig(num_blocks=1024, block_size=32, max_batch_tokens=512)
+    replies = model.generate_batch(rows, _generation_config(model, work), batching)
+    return sum(len(reply.generated_tokens) for reply in replies.values())
+
+
+def _their_ways() -> dict[str, Way]:
+    from transformers import AutoModelForCausalLM
+
+    ways: dict[str, Way] = {}
+    for dtype in ["float32", "bfloat16"] if cpu_has_fast_bf16() else ["float32"]:
+        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+        ways[f"one padded batch in {dtype}"] = partial(_padded, model)
+        ways[f"sorted batches in {dtype}"] = partial(_sorted_batches, model)
+        ways[f"generate_batch in {dtype}"] = partial(_continuous, model)
+    return ways
+
+
+def _tokens_per_s(way: Way, prompts: list[list[int]], work: Work) -> float:
+    started = time.perf_counter()
+    return way(prompts, work) / (time.perf_counter() - started)
+
+
+def generation() -> list[Result]:
+    """A first round finds transformers' fastest way. Each further round has new prompts."""
+    torch.manual_seed(0)
+    model = load_for_generation(find_model(MODEL, SILENT), SILENT, torch.device("cpu"))
+    chat = ChatTokenizer(model.tokenizer)
+    ours = partial(_forerun, model)
+    ways = _their_ways()
+
+    def prompts_of(work: Work, seed: int) -> list[list[int]]:
+        return [chat.prompt_ids([{"role": "user", "content": text}]) for text in questions(work.prompts, seed)]
+
+    results = []
+    for work in WORKS:
+        rates = {name: _tokens_per_s(way, prompts_of(work, 0), work) for name, way in ways.items()}
+        print(work.name, *(f"{name}: {rate:,.0f} tokens/s" for name, rate in rates.items()), sep="\n  ", flush=True)
+        fastest = max(rates, key=rates.__getitem__)
+        rounds = [
+            [_tokens_per_s(way, prompts_of(work, seed), work) for way in (ours, ways[fastest])]
+            for seed in range(1, 1 + _ROUNDS)
+        ]
+        ratios = sorted(our_rate / their_rate for our_rate, their_rate in rounds)
+        our_rate = statistics.median(rate for rate, _ in rounds)
+        detail = f"{our_rate:,.0f} tokens/s, against {fastest}; rounds from {ratios[0]:.2f} to {ratios[-1]:.2f}"
+        results.append(Result(f"CPU, {work.name}: tokens/s", statistics.median(ratios), work.target, detail=detail))
+    return results
