@@ -7,21 +7,26 @@ import torch
 
 from benchmarks.gpu import LLAMA_8B
 from benchmarks.gpu_dry import stand_ins
-from benchmarks.gpu_dry.null_cuda import GPUS, NullCuda
+from benchmarks.gpu_dry.null_cuda import NullCuda
 from benchmarks.gpu_dry.roofline import Roofline
 from forerun.arch.layers import cache_bytes
 from forerun.arch.presets import expand_model
+from forerun.data.tokenizer import SMALLEST_VOCAB, Tokenizer
+from forerun.inference.language_model import load_for_generation
+from forerun.inference.stored_model import StoredModel
 from forerun.job.load import validate_job
 from forerun.job.shape import complete_shape
-from forerun.model.decoder import Decoder, empty_decoder
+from forerun.model.decoder import Decoder
 from forerun.model.generation import Sampling, generate
 from forerun.model.generation.batch import STEPS_AHEAD
 from forerun.model.generation.passes import Decoding
 from forerun.model.kernels import grouped_matmul
+from forerun.runs.listener import SILENT
 
 _DATA_SHEET_BYTES_PER_S = 3.35e12  # of an H100 SXM
 _ROWS = 64
 _BURSTS = 4
+_SORT_PASSES = 5  # a radix sort has one for each byte of a value, and one more sorts by row
 
 
 @dataclass(frozen=True)
@@ -60,11 +65,8 @@ def trace_generation(case: GenerationCase) -> Outcome:
     stand_ins.replace_measurements()
     grouped_matmul.row_ranges = lambda ends_e: [slice(0, 1)] * len(ends_e)  # no kernel writes the row counts
     shape = complete_shape(expand_model(validate_job({"model": case.model | {"context": 8192}}, case.name).model))
-    dtype = torch.bfloat16 if GPUS[case.gpu].major >= 8 else torch.float16
-    decoder = empty_decoder(shape, torch.device("meta"), dtype)
-    for parameter in decoder.parameters():
-        parameter.data = parameter.data.to(dtype if parameter.ndim > 1 else torch.float32)
-    decoder.to_empty(device="cuda")
+    unwritten = StoredModel(shape, Tokenizer.train([], SMALLEST_VOCAB), load=lambda _: None)
+    decoder = load_for_generation(unwritten, SILENT, torch.device("cuda")).decoder
 
     syncs = []
 
@@ -77,7 +79,7 @@ def trace_generation(case: GenerationCase) -> Outcome:
     list(generate(decoder, prompts, sampling, (), shape.vocab, samples=8, should_continue=count_syncs))
     burst_syncs = syncs[-1] - syncs[-2]
     description = f"The host waits {burst_syncs} time(s) in {STEPS_AHEAD['cuda']} decoding steps."
-    reads_row_counts = shape.moe and not grouped_matmul.has_grouped_kernel(decoder.device, dtype, ())
+    reads_row_counts = shape.moe and not grouped_matmul.has_grouped_kernel(decoder.device, decoder.compute_dtype, ())
     faults = [description] if burst_syncs > 1 and not reads_row_counts else []
     if not case.context_tokens:
         return Outcome(description, faults)
@@ -97,6 +99,8 @@ class _DecodingRoofline(Roofline):
         if name in ("scatter_", "embedding", "gather"):
             moved = arguments[3] if name == "scatter_" else result
             self._add("pointwise", name, 2 * moved.nbytes, launches)
+        elif name == "sort":
+            self._add("pointwise", name, _SORT_PASSES * 2 * sum(tensor.nbytes for tensor in result), launches)
         else:
             super()._price_operator(operator, arguments, options, result, launches)
 

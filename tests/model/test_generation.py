@@ -200,8 +200,8 @@ def test_packed_weights_compute_in_fp32(stored):
     model.blocks[0].mlp.down_proj.weight *= 2**-20  # and beneath it
     expected = model(random_tokens(2, 20)).value
     pack_weights(model)
-    products = Counter(layer.forward.func.__name__ for layer in model.modules() if isinstance(layer, PackedLinear))
+    products = Counter(layer.product.func.__name__ for layer in model.modules() if isinstance(layer, PackedLinear))
     assert products == (
-        {"_fbgemm_product": 12, "_onednn_product": 2} if stored == torch.bfloat16 else {"_onednn_product": 14}
+        {"_fbgemm_product": 6, "_onednn_product": 2} if stored == torch.bfloat16 else {"_onednn_product": 8}
     )
     torch.testing.assert_close(model(random_tokens(2, 20)).value, expected, atol=1e-5, rtol=1e-5)

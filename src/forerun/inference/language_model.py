@@ -99,13 +99,14 @@ def load_for_generation(
     """A CPU computes in FP32. A GPU computes in 16 bits, unless they would erase a small fine-tune and FP32 fits."""
     if device.type != "cuda":
         model = load_to_fit(stored, listener, device)
-        pack_weights(model.decoder)
-        return model
-    if _fits_in_fp32(stored, device) and not survives_rounding():
+    elif _fits_in_fp32(stored, device) and not survives_rounding():
         listener.say("16-bit weights would lose part of the fine-tune, so the model computes in FP32, which is slower.")
-        return load_to_fit(stored, listener, device)
-    dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    return LanguageModel(stored.decoder(device, dtype, dtype), stored.tokenizer)
+        model = load_to_fit(stored, listener, device)
+    else:
+        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+        model = LanguageModel(stored.decoder(device, dtype, dtype), stored.tokenizer)
+    pack_weights(model.decoder)
+    return model
 
 
 def load_to_fit(stored: StoredModel, listener: Listener, device: torch.device) -> LanguageModel:

@@ -1,8 +1,8 @@
-"""Lay out a model's matrices for a CPU's libraries once, which they would otherwise do in every product.
+"""Put a loaded model's weights in the form that generates fastest.
 
-Decoding is bound by reading the weights, so a matrix that FP16 holds, as it does most published ones, is kept in 16
-bits. FBGEMM widens it as it reads, and sums in FP32. BF16 arithmetic would change greedy replies, and would make a
-reply depend on the batch.
+A CPU's libraries lay out a matrix anew in every product, unless it is packed. Decoding is bound by reading the weights,
+so a matrix that FP16 holds, as it does most published ones, is packed in 16 bits. FBGEMM widens it as it reads, and
+sums in FP32. BF16 arithmetic would change greedy replies, and would make a reply depend on the batch.
 """
 
 from collections.abc import Callable
@@ -13,40 +13,71 @@ from torch import Tensor, nn
 
 from forerun.arch.parameters import parameter_specs
 from forerun.model.decoder import Decoder
-from forerun.model.layers import Linear
+from forerun.model.kernels.matmul import linear
+from forerun.model.layers import FeedForward, Linear, RMSNorm, stream_dtype
+from forerun.model.mixers.attention import Attention
 
 # About FP32's own rounding. FP16 rounds only those BF16 values that are below 2^-17, and then by 2^-25 at most.
 _MAX_FP16_ERROR = 1e-7
 _TYPICAL_ROWS = 64  # oneDNN chooses its layout for so many, and takes any number
 _PROBED_ROWS = 8
+# The layers that a module always applies together, in that order.
+_JOINED = {Attention: ("q_proj", "k_proj", "v_proj"), FeedForward: ("gate_proj", "up_proj")}
 
 
-class PackedLinear(nn.Module):
-    """For generation only: it has no parameters and no gradient."""
+Product = Callable[[Tensor], Tensor]
 
-    def __init__(self, product: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.forward = product  # type: ignore[method-assign,assignment]
+
+class PackedLinear(Linear):
+    """One or several layers with a common input, as one product. It has no parameters and no gradient."""
+
+    def __init__(self, product: Product, widths: list[int]) -> None:
+        nn.Module.__init__(self)
+        self.product = product
+        self.widths = widths
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.product(input)
+
+    def together(self, x: Tensor, *layers: nn.Linear) -> tuple[Tensor, ...]:  # type: ignore[override]
+        if layers[-1] is self:
+            return tuple(self.product(x).split_with_sizes(self.widths, -1))
+        return tuple(layer(x) for layer in layers)
 
 
 @torch.no_grad()
 def pack_weights(decoder: Decoder) -> None:
-    """The decoder must compute in FP32. Routed experts stay as they are."""
-    for spec in parameter_specs(decoder.shape):
-        name = spec.name.removesuffix(".weight")
-        layer = decoder.get_submodule(name) if spec.role == "matrix" else None
-        if isinstance(layer, Linear) and (product := _packed_product(layer.weight, layer.bias)):
-            decoder.set_submodule(name, PackedLinear(product))
-    decoder.packed_head = _packed_product(decoder.head_weight, None)
+    """Routed experts stay as they are."""
+    names = {spec.name.removesuffix(".weight") for spec in parameter_specs(decoder.shape) if spec.role == "matrix"}
+    for prefix, module in list(decoder.named_modules()):
+        own = [name for name, _ in module.named_children() if f"{prefix}.{name}" in names]
+        joined = [name for name in own if name in _JOINED.get(type(module), ())]
+        for group in filter(None, [joined, *([name] for name in own if name not in joined)]):
+            _pack_layers(module, group)
+        # A norm whose gains have the type of its input is one kernel instead of three.
+        if type(module) is RMSNorm:
+            module.to(stream_dtype(decoder.compute_dtype))
+    if decoder.device.type == "cpu":
+        decoder.packed_head = _cpu_product(decoder.head_weight, None)
 
 
-def _packed_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor] | None:
-    bias = None if bias is None else bias.detach().float()
-    has_fbgemm = torch.backends.quantized.engine in ("x86", "fbgemm")
-    if has_fbgemm and _fits_fp16(weight[:_PROBED_ROWS]) and _fits_fp16(weight):
-        packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), bias)
-        return partial(_fbgemm_product, packed)
-    if has_fbgemm and torch.backends.mkldnn.is_available() and weight.dtype == torch.float32:  # both are fast on x86
+def _pack_layers(owner: nn.Module, names: list[str]) -> None:
+    layers = [getattr(owner, name) for name in names]
+    weight = layers[0].weight if len(layers) == 1 else torch.cat([layer.weight for layer in layers])
+    bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers]).float()
+    product = None if weight.is_cuda else _cpu_product(weight, bias)
+    packed = PackedLinear(product or partial(linear, weight=weight, bias=bias), [len(layer.weight) for layer in layers])
+    for name in names:
+        setattr(owner, name, packed)
+
+
+def _cpu_product(weight: Tensor, bias: Tensor | None) -> Product | None:
+    """For inputs in FP32. Both libraries are tuned for x86, and None leaves any other processor to its own."""
+    if torch.backends.quantized.engine not in ("x86", "fbgemm"):
+        return None
+    if _fits_fp16(weight[:_PROBED_ROWS]) and _fits_fp16(weight):
+        return partial(_fbgemm_product, torch.ops.quantized.linear_prepack_fp16(weight.float(), bias))
+    if weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
         return partial(_onednn_product, torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS), bias)
     return None
 

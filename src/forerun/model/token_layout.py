@@ -40,7 +40,13 @@ class TokenLayout:
         return derived
 
     def rotation(self, rope: Rope) -> Rotation:
-        return self.once(rope, lambda: rotation_at(rope, self.positions_bt))
+        return self.once(rope, lambda: self._new_rotation(rope))
+
+    def _new_rotation(self, rope: Rope) -> Rotation:
+        rotation = rotation_at(rope, self.positions_bt)
+        if self.is_cached and self.positions_bt.is_cuda:  # uncompiled, each layer would convert its result
+            return Rotation(*(table.to(self.compute_dtype) for table in rotation))
+        return rotation
 
     def mask(self, window: int, heads: AttentionHeads, has_sinks: bool = False) -> Mask:
         kernel = self.gpu_kernels.get(heads)

@@ -17,6 +17,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     if hand_tuned(x) and torch.is_grad_enabled():
         normed: Tensor = _RMSNorm.apply(x, weight.float(), eps)
         return normed
+    if _is_decoding(x) and weight.dtype == x.dtype:  # it sums in FP32 all the same
+        return torch.rms_norm(x, weight.shape, weight, eps)
     if _needs_slices(x):
         return _in_slices(lambda part: rms_norm(part, weight, eps), x)
     return F.rms_norm(x.float(), weight.shape, weight.float(), eps).to(x.dtype)
@@ -33,6 +35,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if hand_tuned(x) and torch.is_grad_enabled():
         rotated: Tensor = _Rotate.apply(x, cos.to(x.dtype), sin.to(x.dtype))
         return rotated
+    if _is_decoding(x) and cos.dtype == x.dtype:
+        return _turn(x, cos, sin, 1)
     if _needs_slices(x):
         return _in_slices(rotate, x, cos, sin)
     # A flip, unlike a concatenation, compiles into the kernel of the norm before it, in backward too.
@@ -52,6 +56,11 @@ def rotate_interleaved(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     signs = torch.arange(-1, 2, 2, device=x.device)
     turned = by_pair * cos[..., :pairs, None] + by_pair.flip(-1) * (sin[..., None] * signs)
     return torch.cat((rest, turned.flatten(-2).to(x.dtype)), dim=-1)
+
+
+def _is_decoding(x: Tensor) -> bool:
+    """With one token in each sequence, the number of kernels matters more than their work."""
+    return not (torch.is_grad_enabled() or torch.compiler.is_compiling()) and x.dim() > 2 and x.shape[1] == 1
 
 
 def _needs_slices(x: Tensor) -> bool:
