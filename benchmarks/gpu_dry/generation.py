@@ -9,6 +9,7 @@ from benchmarks.gpu import LLAMA_8B
 from benchmarks.gpu_dry import stand_ins
 from benchmarks.gpu_dry.null_cuda import NullCuda
 from benchmarks.gpu_dry.roofline import Roofline
+from forerun.arch import params_total
 from forerun.arch.layers import cache_bytes
 from forerun.arch.presets import expand_model
 from forerun.data.tokenizer import SMALLEST_VOCAB, Tokenizer
@@ -116,7 +117,7 @@ def _estimate(decoder: Decoder, context_tokens: int, null: NullCuda) -> tuple[fl
     launches_before = null.launches()
     with roofline.tracing(updating=False):
         decoding.step(inputs_3b)
-    weight_bytes = sum(weight.nbytes for weight in decoder.parameters()) - decoder.embed_tokens.weight.nbytes
+    weight_bytes = 2 * (params_total(shape) - shape.vocab * shape.hidden)
     limit_seconds = (weight_bytes + _ROWS * cache_bytes(shape, context_tokens, 2)) / _DATA_SHEET_BYTES_PER_S
     seconds = roofline.seconds.total()
     costliest = ", ".join(f"{name} {1e3 * own:.2f}" for (_, name), own in roofline.seconds.most_common(12))

@@ -20,7 +20,7 @@ from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
 from forerun.arch.layers import cache_bytes
-from forerun.model.generation import Sampling, batch, generate, passes
+from forerun.model.generation import Sampling, batch, generate, generator, passes
 from forerun.model.generation.sampling import COUNTER_STRIDE, next_tokens
 from forerun.model.kernels import decode_attention
 from forerun.model.packed_weights import PackedLinear, pack_weights
@@ -183,9 +183,9 @@ def test_tokens_are_drawn_with_the_probabilities_of_transformers(temperature, to
 
 
 def test_rounding_seldom_changes_a_sample():
-    generator = torch.Generator().manual_seed(0)
-    logits = torch.randn(300, 20_000, generator=generator)
-    rounded = logits + 1e-4 * torch.randn(logits.shape, generator=generator) + 1e-4 * torch.linspace(-1, 1, 20_000)
+    torch.manual_seed(0)
+    logits = torch.randn(300, 20_000)
+    rounded = logits + 1e-4 * torch.randn(logits.shape) + 1e-4 * torch.linspace(-1, 1, 20_000)
     counters = COUNTER_STRIDE * torch.arange(300)
     one, other = (next_tokens(x, Sampling(1, 1, 1), counters)[0] for x in (logits, rounded))
     assert (one != other).sum() <= 1
@@ -205,3 +205,44 @@ def test_packed_weights_compute_in_fp32(stored):
         {"_fbgemm_product": 6, "_onednn_product": 2} if stored == torch.bfloat16 else {"_onednn_product": 8}
     )
     torch.testing.assert_close(model(random_tokens(2, 20)).value, expected, atol=1e-5, rtol=1e-5)
+
+
+def test_the_graphs_of_a_gpu_change_no_sample(monkeypatch):
+    """A stand-in runs the captured function again, on the tensors that it was given, and reuses its output."""
+
+    class Replayed:
+        def __init__(self, function, pool):
+            self.function = function
+            self.output = torch.empty(0, dtype=torch.float64)
+
+        def replay(self):
+            result = self.function()
+            return self.output.resize_as_(result).copy_(result)
+
+    model = tiny_model(**QWEN_3_5)
+    arguments = (model, mixed_prompts(0, 30), Sampling(20), STOPS, 300)
+    expected = [one.ids for (one,) in generate(*arguments)]
+    monkeypatch.setattr(passes, "CapturedCall", Replayed)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: 1)
+    monkeypatch.setattr(generator, "_can_capture", lambda _: True)
+    monkeypatch.setitem(batch.STEPS_AHEAD, "cpu", 8)
+    monkeypatch.setitem(batch.MAX_ROWS, "cpu", 11)
+    assert [one.ids for (one,) in generate(*arguments)] == expected
+
+
+def test_flash_attention_is_given_each_heads_own_keys(monkeypatch):
+    def flash(q, k, v, query_starts, key_starts, max_queries, max_keys, *, scale, seqused_k, **_):
+        outputs = []
+        for row, count in enumerate(seqused_k):
+            queries = q[query_starts[row] : query_starts[row + 1], 0]
+            keys = slice(key_starts[row], key_starts[row] + count)
+            assert (len(queries), count <= max_keys) == (max_queries, True)
+            outputs.append((scale * queries @ k[keys, 0].T).softmax(1) @ v[keys, 0])
+        return (torch.cat(outputs)[:, None],)
+
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash)
+    q = torch.randn(3, 1, 6, 8)
+    k, v = torch.randn(2, 4, 2, 10, 8)
+    seen = decode_attention.SeenKeys(torch.tensor([0, 6, 25]), None, 10)
+    expected = decode_attention.decode_attention(q, k, v, seen, None, 0.3)
+    torch.testing.assert_close(decode_attention.ragged_flash_attention(q, k, v, seen, 0.3), expected)

@@ -41,7 +41,7 @@ def choose_precision(
         return Precision(dtype)
     listener.stage("Measuring what BF16 keeps of the fine-tune")
     if start := model.read_base or (run and _starting_weights(run, model)):
-        kept = _share_of_update_kept(model, start)
+        kept = _share_of_update_kept(model, start, tensor_sizes(model.shape))
     elif run and (gain_nats := _validation_gain(run)) > 0:
         kept = 1 - loss_rise() / gain_nats
     else:
@@ -57,6 +57,16 @@ def choose_precision(
     if kept < _MIN_KEPT_SHARE:
         listener.say(f"Rounding to BF16 keeps only {kept:.0%} of the fine-tune. Use --dtype fp32 to keep all of it.")
     return Precision(dtype, kept)
+
+
+def survives_bf16(model: StoredModel, run: RunFolder | None) -> bool:
+    """Whether BF16 keeps enough of a fine-tune, judged quickly by the middle layer."""
+    start = model.read_base or (run and _starting_weights(run, model))
+    if not start:
+        return True
+    prefix = f"layers.{model.shape.layers // 2}."
+    sizes = {name: size for name, size in tensor_sizes(model.shape).items() if name.startswith(prefix)}
+    return _share_of_update_kept(model, start, sizes) >= _MIN_KEPT_SHARE
 
 
 def _starting_weights(run: RunFolder, model: StoredModel) -> Read | None:
@@ -76,10 +86,10 @@ def _starting_weights(run: RunFolder, model: StoredModel) -> Read | None:
     return None
 
 
-def _share_of_update_kept(model: StoredModel, read_start: Read) -> float:
+def _share_of_update_kept(model: StoredModel, read_start: Read, sizes: dict[str, tuple[int, ...]]) -> float:
     """Project the change in the weights after rounding on the change before it."""
     kept, whole = 0.0, 0.0
-    for name, size in tensor_sizes(model.shape).items():
+    for name, size in sizes.items():
         chunks = (tensor.flatten().split(_CHUNK_VALUES) for tensor in (model.read(name, size), read_start(name, size)))
         for trained, initial in zip(*chunks, strict=True):
             update = trained - initial
