@@ -58,9 +58,9 @@ class LayerSpec:
             yield linear("per_layer_projection", self.hidden, self.embedding_dim, None)
             yield from self.norm.parameters("post_per_layer_input_norm", self.hidden)
         if self.streams > 1:  # each part weighs the streams for its input and its output, and mixes them
-            for part in self.parts:
-                weights = (2 + self.streams) * self.streams
-                yield from hyper_connection(f"{part.module_name}_hc", self.streams, self.hidden, weights, scales=3)
+            weights = (2 + self.streams) * self.streams
+            for owner in self.parts:
+                yield from hyper_connection(f"{owner.module_name}_hc", self.streams, self.hidden, weights, scales=3)
         if self.predicts_ahead:  # it joins the hidden state with the next token's embedding
             yield linear("eh_proj", self.hidden, 2 * self.hidden, OUTPUTS)
             for name in ("enorm", "hnorm", "head_norm"):

@@ -16,7 +16,7 @@ AXIS_NAMES: dict[Axis, str] = {"tp": "tensor", "cp": "context"}
 class Divisible(NamedTuple):
     """A number of heads that ranks share out."""
 
-    count: int
+    heads: int
     name: str  # as a message shows it, with its value
 
 
@@ -51,7 +51,7 @@ def shared_heads(shape: Shape) -> SharedHeads:
 
 def common_divisor(heads: tuple[Divisible, ...]) -> int:
     """0 for a model without mixers, since any number divides that."""
-    return math.gcd(*[each.count for each in heads])
+    return math.gcd(*[each.heads for each in heads])
 
 
 def _tensor(layout: Layout, shape: Shape) -> Iterator[Problem]:
@@ -59,7 +59,7 @@ def _tensor(layout: Layout, shape: Shape) -> Iterator[Problem]:
         return
     groups = shared_heads(shape).tp
     max_tp = min(shape.ffn_hidden, shape.vocab, shape.moe.expert_hidden if shape.moe else shape.vocab)
-    uneven = next((each for each in groups if each.count % layout.tp), None)
+    uneven = next((each for each in groups if each.heads % layout.tp), None)
     if uneven or layout.tp > max_tp:
         reason = f"must divide {uneven.name}" if uneven else f"is more than the model's narrowest layer, of {max_tp}"
         yield Problem("tp", reason, [tp for tp in divisors(common_divisor(groups)) if tp <= max_tp])

@@ -14,7 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from forerun.model.decoder import Block, Decoder
+from forerun.model.block import Block
+from forerun.model.decoder import Decoder
 from forerun.model.layers import FeedForward
 from forerun.model.moe import Experts, Weights
 from forerun.model.scoring import Tokens

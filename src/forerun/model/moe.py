@@ -78,7 +78,7 @@ class Router(Weights):
         """Rank the experts of all other groups last."""
         if self.top_groups == self.groups:
             return ranking_bte
-        ranking_btgm = ranking_bte.unflatten(-1, (self.groups, -1))
+        ranking_btgm = torch.unflatten(ranking_bte, -1, (self.groups, -1))
         scores_btg = ranking_btgm.topk(self.experts_scored_per_group).values.sum(-1)
         chosen = scores_btg.topk(self.top_groups, sorted=False).indices
         is_dropped_btg = torch.ones_like(scores_btg, dtype=torch.bool).scatter_(-1, chosen, False)

@@ -34,9 +34,9 @@ def apply_tensor_parallel(stage: Stage, tp: ParallelGroup) -> None:
         for module in (block.mixer, block.mlp):
             module.register_forward_pre_hook(gather_input)
             module.register_forward_hook(scatter_output)
-        for module in block.mixer.children():
-            if stage.shape.qk_norm_across_heads and isinstance(module, RMSNorm):
-                module.forward = partial(_norm_across_ranks, module, tp)  # type: ignore[method-assign]
+        for norm in block.mixer.children():
+            if stage.shape.qk_norm_across_heads and isinstance(norm, RMSNorm):
+                norm.forward = partial(_norm_across_ranks, norm, tp)  # type: ignore[method-assign]
     if stage.first:
         _split_lookup(stage.embed_tokens, _first_token(stage.shape.vocab, tp))
         stage.embed_tokens.register_forward_hook(scatter_output)

@@ -8,7 +8,7 @@ from forerun.arch.families.config_keys import refuse_unread
 from forerun.arch.families.gguf_graph import GgufGraph
 from forerun.arch.families.rope_config import read_rope, rope_table_name, write_rope
 from forerun.core.errors import InputError
-from forerun.job.schema import BlockOptions
+from forerun.job.block_options import BlockOptions
 from forerun.job.shape import MoeShape, Shape
 
 Config = dict[str, Any]

@@ -73,9 +73,9 @@ def _winners(weights_bv: Tensor, counters_b: Tensor) -> Tensor:
     weights_bkt = weights_bv.view(rows, -1, _BLOCK_TOKENS)
     blocks = weights_bkt.shape[1]
     times_bk, times_bt = _exponentials(counters_b, blocks + _BLOCK_TOKENS).split([blocks, _BLOCK_TOKENS], dim=1)
-    block_b1 = (weights_bkt.sum(2) / times_bk).argmax(1, keepdim=True)
+    block_b1 = torch.argmax(weights_bkt.sum(2) / times_bk, 1, keepdim=True)
     weights_bt = weights_bkt.take_along_dim(block_b1[..., None], dim=1)[:, 0]
-    return block_b1 * _BLOCK_TOKENS + (weights_bt / times_bt).argmax(1, keepdim=True)
+    return block_b1 * _BLOCK_TOKENS + torch.argmax(weights_bt / times_bt, 1, keepdim=True)
 
 
 def _exponentials(counters_b: Tensor, count: int) -> Tensor:
@@ -88,4 +88,4 @@ def _exponentials(counters_b: Tensor, count: int) -> Tensor:
 
 
 def _high_bits(bits: Tensor, count: int) -> Tensor:
-    return (bits >> (64 - count)) & (2**count - 1)
+    return (bits >> (64 - count)) & ((1 << count) - 1)

@@ -53,7 +53,7 @@ def _by_chunk(x_bthd: Tensor) -> Tensor:
     """A new tensor. The zeros that fill the last chunk leave the state as it is."""
     if missing := -x_bthd.shape[1] % _CHUNK_TOKENS:
         x_bthd = F.pad(x_bthd, (0, 0, 0, 0, 0, missing))
-    x_nbhcd = x_bthd.unflatten(1, (-1, _CHUNK_TOKENS)).permute(1, 0, 3, 2, 4)
+    x_nbhcd = torch.unflatten(x_bthd, 1, (-1, _CHUNK_TOKENS)).permute(1, 0, 3, 2, 4)
     return x_nbhcd.to(torch.float32, memory_format=torch.contiguous_format, copy=True).flatten(1, 2)
 
 
@@ -72,7 +72,7 @@ def _row_dots(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _decay_(log_decay: Tensor) -> Tensor:
-    return F.threshold_(log_decay.exp_(), _MIN_DECAY, 0.0)
+    return torch.threshold_(log_decay.exp_(), _MIN_DECAY, 0.0)
 
 
 class _UnitVectors:

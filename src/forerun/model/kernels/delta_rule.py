@@ -48,7 +48,7 @@ def continue_delta_rule(state_bhkv: Tensor, *tensors: Tensor) -> Tensor:
     q, k = (_unit_vectors(x).repeat_interleave(copies, dim=1) for x in (q, k))
     state_bhkv *= log_decay.exp()[..., None]
     state_bhkv.addcmul_(k.mT, beta[..., None] * (v - k @ state_bhkv))
-    out_bh1v = q @ state_bhkv * q.shape[-1] ** -0.5
+    out_bh1v: Tensor = q @ state_bhkv * q.shape[-1] ** -0.5
     return out_bh1v.transpose(1, 2).to(inputs.v_bthv.dtype)
 
 

@@ -35,7 +35,8 @@ class RankBlocks(NamedTuple):
 
     def total(self, per_block: Iterable[float]) -> float:
         """Sum a figure that is given for each kind of block."""
-        return sum(map(mul, self.blocks, per_block))
+        total: float = sum(map(mul, self.blocks, per_block))
+        return total
 
     def present(self, per_block: Sequence[T]) -> Sequence[T]:
         """The entries of the kinds that it runs. A stage with only the head is given room for the first."""
