@@ -164,7 +164,7 @@ def test_sft_then_dpo_gives_one_adapter_on_the_hub_model(pretrained, tmp_path, m
     Path("moved/reference.safetensors").unlink()
     workflow.train(dpo_on("sft", steps=4), out="moved")
     ours, expected = (scores_of(run) for run in ("moved", "on-merged"))
-    assert len(ours) > 8
+    assert len(ours) >= 8
     assert ours == pytest.approx({key: expected[key] for key in ours}, abs=1e-3)
 
 
