@@ -10,7 +10,8 @@ from pathlib import Path
 
 import gguf
 import pytest
-from helpers import Heard, published_template
+import torch
+from helpers import YARN, Heard, published_template
 from service_helpers import forerun, own_tokenizer, save_tiny_model
 from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
@@ -206,3 +207,18 @@ def test_the_file_and_the_modelfile_have_the_models_own_sampling():
     lines = write_modelfile(Path("m.gguf"), model.tokenizer, False, 128, Heard()).read_text().splitlines()
     expected = ("temperature 1", "top_k 0", "top_p 0.5", "min_p 0", "repeat_penalty 1.25", "repeat_last_n 128")
     assert lines[-6:] == [f"PARAMETER {setting}" for setting in expected]
+
+
+@pytest.mark.slow
+def test_ollamas_own_code_for_ministral_3_scales_as_the_model_does(ollama, tmp_path):
+    scaling = YARN | {"attention_factor": 1.0, "beta_fast": 2, "beta_slow": 0.05}
+    model = save_tiny_model(tmp_path / "hf", qk_norm=False, query_scale_beta=0.5, rope_scaling=scaling, context=2048)
+    write_gguf(tmp_path / "m.gguf", model.decoder, model.tokenizer, int8=False)
+    ollama.create(write_modelfile(tmp_path / "m.gguf", model.tokenizer, False, 2048, Heard()))
+    # Ollama reports no token that is part of a character, and this prompt's next one is a letter.
+    prompt = "What is the sum of the first object and the second, when it is written in words"
+    found = ollama.call("generate", prompt=prompt, raw=True, logprobs=True, top_logprobs=5)["logprobs"][0]
+    with torch.no_grad():
+        logits_v = model.decoder(torch.tensor([model.tokenizer.encode_prompt(prompt)])).value[0, -1]
+    expected = logits_v.log_softmax(-1).topk(5).values.tolist()
+    assert [top["logprob"] for top in found["top_logprobs"]] == pytest.approx(expected, abs=0.01)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from forerun.arch.families.base import NO_TOKEN_IDS, Config, Family
 from forerun.arch.families.gguf_graph import GgufGraph, Setting, llama_graph
 from forerun.arch.families.rope_config import rope_table_name
+from forerun.job.schema import RopeScaling
 from forerun.job.shape import Shape
 
 _BETA = "llama_4_scaling_beta"
@@ -12,6 +13,16 @@ _BETA = "llama_4_scaling_beta"
 _NO_MAGNITUDE = {"mscale": 1.0, "mscale_all_dim": 1.0}
 _DEFAULT_ROPE = {"type": "yarn", "rope_theta": 1e6, "factor": 16.0, "original_max_position_embeddings": 16384}
 _DEFAULT_ROPE |= {"beta_fast": 32.0, "beta_slow": 1.0, _BETA: 0.1, **_NO_MAGNITUDE}
+
+
+def _ollama_settings(shape: Shape, scaling: RopeScaling) -> dict[str, Setting]:
+    """Ollama 0.24 has its own code for this graph, with other keys. It knows only YaRN's usual magnitude, and 1."""
+    settings: dict[str, Setting] = {"rope.scaling_beta": float(shape.query_scale_beta or 0)}
+    if scaling.kind != "yarn":
+        return settings
+    beta_fast, beta_slow = scaling.betas
+    yarn = {"beta_fast": beta_fast, "beta_slow": beta_slow} | (_NO_MAGNITUDE if scaling.magnitude == 1 else {})
+    return settings | {f"rope.scaling.{key}": float(value) for key, value in yarn.items()}
 
 
 class Ministral3(Family):
@@ -58,6 +69,7 @@ class Ministral3(Family):
         settings: dict[str, Setting] = {
             "attention.temperature_scale": float(shape.query_scale_beta or 0),
             "rope.scaling.original_context_length": scaling.original_context,
+            **_ollama_settings(shape, scaling),
         }
         if scaling.kind == "yarn":
             beta_fast, beta_slow = scaling.betas

@@ -100,7 +100,9 @@ def _check_chat(client: Client, model: LanguageModel, listener: Listener) -> Non
             )
         ids = _ids(client, client.call("/apply-template", request)["prompt"])
         if ids != ChatTokenizer(model.tokenizer).prompt_ids(messages):
-            listener.say("llama.cpp renders or tokenizes the chat template differently from Forerun.")
+            uses_date = model.tokenizer.compiled_template.uses_date
+            cause = " The template states today's date, and Forerun trains with a fixed one." if uses_date else ""
+            listener.say(f"llama.cpp renders or tokenizes the chat template differently from Forerun.{cause}")
     except (ServerError, InputError) as error:
         listener.say(f"The chat template could not be compared. {error}")
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 from forerun.arch.feed_forward import MlpSpec
 from forerun.arch.layers import expert_layers, layer_kinds
 from forerun.arch.layout_rules import divisible_heads, mixers_of
+from forerun.arch.mixers.attention import AttentionSpec
 from forerun.job.hardware import Accelerator, catalogue, find_accelerator
 from forerun.job.layout import Layout, Problem, divisors
 from forerun.job.resolved import ResolvedJob
@@ -124,8 +125,10 @@ def block_refusal(trainer: str, shape: Shape) -> str | None:
         carried.add("activation")
     keys = [f"model.{key}" for key in shape.block_options if key not in carried]
     if "model.mixers" in keys:
-        titles = dict.fromkeys(mixer.title for mixer in mixers_of(shape))
-        return f"Forerun cannot configure {trainer} for a model with {' and '.join(titles) or 'no mixer'}."
+        titles = dict.fromkeys(mixer.title for mixer in mixers_of(shape) if not isinstance(mixer, AttentionSpec))
+        return (
+            f"Forerun cannot configure {trainer} for a model with {' and '.join(titles) or 'layers without a mixer'}."
+        )
     if shape.attention_sinks and "activation" not in carried:
         keys.append("model.attention_sinks without gpt-oss's activation")
     if (scaling := launched_shape(shape).rope_scaling) and scaling.kind != "llama3":
