@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from forerun import workflow
 from forerun.core.errors import InputError
+from forerun.data.chat.default_system import split_default_system
 from forerun.data.readers.record_cache import json_lines
 from forerun.data.readers.source_files import source_file
 from forerun.job.load import load_job
@@ -40,9 +41,9 @@ def lines(records):
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
-def parquet(records):
+def parquet(records, **options):
     file = io.BytesIO()
-    datasets.Dataset.from_list(records).to_parquet(file)
+    datasets.Dataset.from_list(records).to_parquet(file, **options)
     return file.getvalue()
 
 
@@ -255,6 +256,55 @@ def test_a_run_on_records_outlives_the_process_and_the_cache(job, no_plots):
 def test_a_wrong_object_is_explained(source, message):
     with pytest.raises(InputError, match=message):
         workflow.prepare({"data": {"sources": [source()]}})
+
+
+def test_a_parquet_file_is_not_held_in_memory(tmp_path, monkeypatch):
+    import pyarrow
+
+    write(tmp_path / "big/train.parquet", parquet([{"text": f"{n} " * 2500} for n in range(4000)], batch_size=100))
+    held_bytes = []
+
+    def watched_lines(records):
+        for line in json_lines(records):
+            held_bytes.append(pyarrow.total_allocated_bytes())
+            yield line
+
+    monkeypatch.setattr("forerun.data.readers.hub_datasets.json_lines", watched_lines)
+    path = source_file({"dataset": str(tmp_path / "big")})
+    assert max(held_bytes) - min(held_bytes) < path.stat().st_size / 5
+
+
+def test_class_names_come_from_the_card(tmp_path):
+    features = "[{name: text, dtype: string}, {name: label, dtype: {class_label: {names: {'0': bad, '1': good}}}}]"
+    for name, content in (("a/train.parquet", parquet), ("b/train.jsonl", lines)):
+        folder = (tmp_path / name).parent
+        write(tmp_path / name, content([{"text": "Fine", "label": 1}]))
+        write(folder / "README.md", f"---\ndataset_info:\n  features: {features}\n---\n")
+        assert records_in({"dataset": str(folder)}) == [{"text": "Fine", "label": "good"}]
+
+
+def test_a_sweep_keeps_its_commit_and_varies_the_system_message(hub, job, no_plots):
+    hub.push("me/sums", {"train.jsonl": lines(SUMS)})
+    keys = tomllib.loads(job.read_text())
+    keys["data"] = {"sources": [{"dataset": "me/sums"}]}
+    keys["train"] |= {"steps": 2, "seq_len": 128, "warmup_steps": 0}
+    first = workflow.sweep(keys, {"data.system": ["Add", "Sum up"]}, "sweep", seeds=1)
+    hub.push("me/sums", {"train.jsonl": lines(SUMS[5:])})
+    again = workflow.sweep(keys, {"data.system": ["Add", "Sum up"]}, "sweep", seeds=1)
+    assert again["variants"] == first["variants"]
+    templates = [path.read_text() for path in sorted(Path("sweep/runs").glob("*/tokenizer/chat_template.jinja"))]
+    assert [split_default_system(template)[0] for template in templates] == ["Add", "Sum up"]
+
+
+def test_a_plan_fetches_only_a_small_dataset(hub, monkeypatch):
+    hub.push("me/sums", two_subsets())
+    keys = {"data": {"sources": [{"dataset": "me/sums", "subset": "main"}]}, "train": {"epochs": 1}}
+    with monkeypatch.context() as patch:
+        patch.setattr("forerun.plan.resolve.dataset_size._MAX_FETCHED_BYTES", 100)
+        with pytest.raises(InputError, match="too large to fetch for a plan"):
+            workflow.plan(keys, gpus="H100")
+    from_file = keys | {"data": {"sources": SUMS[:30]}}
+    assert workflow.plan(keys, gpus="H100")["days"] == workflow.plan(from_file, gpus="H100")["days"]
 
 
 def test_a_stream_is_not_held_in_memory():

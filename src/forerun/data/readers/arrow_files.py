@@ -13,13 +13,18 @@ _FILE_MAGIC = b"ARROW1"  # `save_to_disk` writes the stream format, which lacks 
 ColumnFilter = Callable[[str], bool] | None
 
 
-def columnar_rows(file: IO[bytes], kind: str, is_needed: ColumnFilter = None) -> Iterator[Row]:
+def columnar_rows(
+    file: IO[bytes], kind: str, is_needed: ColumnFilter = None, buffer_bytes: int = 2**20
+) -> Iterator[Row]:
     """With `is_needed`, only those columns are read."""
     import pyarrow
 
     number = 0
     try:
-        schema, batches = (_parquet_batches if kind == "parquet" else _arrow_batches)(file, is_needed)
+        if kind == "parquet":
+            schema, batches = _parquet_batches(file, is_needed, buffer_bytes)
+        else:
+            schema, batches = _arrow_batches(file, is_needed)
         class_names = _class_names(schema)
         for batch in batches:
             names = batch.schema.names
@@ -34,11 +39,11 @@ def columnar_rows(file: IO[bytes], kind: str, is_needed: ColumnFilter = None) ->
         raise BadFileError(problem, "Copy the file again") from None
 
 
-def _parquet_batches(file: IO[bytes], is_needed: ColumnFilter) -> tuple[Any, Iterator[Any]]:
+def _parquet_batches(file: IO[bytes], is_needed: ColumnFilter, buffer_bytes: int) -> tuple[Any, Iterator[Any]]:
     import pyarrow.parquet
 
     # Without a buffer, a whole column of a row group is read at once, and that can be gigabytes.
-    table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    table = pyarrow.parquet.ParquetFile(file, buffer_size=buffer_bytes, pre_buffer=False)
     names = list(filter(is_needed, table.schema_arrow.names))
     return table.schema_arrow, table.iter_batches(_BATCH_ROWS, columns=names, use_threads=False)
 

@@ -6,9 +6,8 @@ The split is streamed, so other splits are never downloaded, and a slice such as
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,8 +18,9 @@ from forerun.core.errors import InputError, RunFailedError, missing_extra
 from forerun.core.extras import has_version
 from forerun.core.files import whole_file
 from forerun.core.os_errors import explained_failures
+from forerun.data.readers.dataset_splits import Split, list_names, select_records, splits_of
 from forerun.data.readers.file_types import SourceMissingError
-from forerun.data.readers.record_cache import cached_path, json_lines, records_of
+from forerun.data.readers.record_cache import cached_path, json_lines
 from forerun.data.workers import Progress
 from forerun.job.data_source import DatasetSource
 
@@ -31,7 +31,6 @@ TEST_SPLITS = ("test", "validation", "valid", "val", "dev")
 
 _FIRST_VERSION_WITHOUT_SCRIPTS = (4,)
 _TEXT_BUILDERS = ("arrow", "csv", "json", "parquet", "text")  # some others read pickles
-_SLICE = re.compile(r"(?P<name>[\w.-]+)(\[(?P<start>-?\d[\d_]*%?)?:(?P<stop>-?\d[\d_]*%?)?\])?")
 _REPORTED_ROWS = 1000
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN to a token with read access"
 
@@ -76,7 +75,7 @@ def fetch_dataset(
     if not has_version("datasets", _FIRST_VERSION_WITHOUT_SCRIPTS):
         raise SourceMissingError(str(missing_extra("datasets", f"Reading {source.dataset}")))
     with _explained_errors(source):
-        records = _select_records(source, _open_splits(source), default_splits)
+        records = select_records(source, _open_splits(source), default_splits)
         path.parent.mkdir(exist_ok=True)
         with explained_failures(), whole_file(path) as file:
             for count, line in enumerate(json_lines(records), 1):
@@ -112,14 +111,15 @@ def _describe_files(source: DatasetSource) -> list[Any]:
     return [(name, status.st_size, status.st_ctime_ns) for name, status in statuses.items()]
 
 
-def _open_splits(source: DatasetSource) -> Mapping[str, Any]:
+def _open_splits(source: DatasetSource) -> Mapping[str, Split]:
     import datasets
 
     if not source.is_on_hub and is_saved_dataset(Path(source.dataset)):
         if source.subset:
             raise InputError(f"{source.dataset} was written by save_to_disk, so it has no subset. Leave that out.")
         saved = datasets.load_from_disk(source.dataset)
-        return saved if isinstance(saved, Mapping) else {str(saved.split or "train"): saved}
+        by_name = saved if isinstance(saved, Mapping) else {saved.split or "train": saved}
+        return {str(name): Split(dataset) for name, dataset in by_name.items()}
     # If the hub fails, the library falls back on whichever commit is in its cache, so it gets an empty one.
     with TemporaryDirectory() as empty_cache:
         try:
@@ -131,62 +131,12 @@ def _open_splits(source: DatasetSource) -> Mapping[str, Any]:
                 raise
             subsets = datasets.get_dataset_config_names(source.dataset, revision=source.revision)
             problem = f"has no subset {source.subset!r}" if source.subset else "has several subsets"
-            raise InputError(f"{source.dataset} {problem}. Set subset to one of: {_listed(subsets)}.") from None
+            raise InputError(f"{source.dataset} {problem}. Set subset to one of: {list_names(subsets)}.") from None
         if builder.name not in _TEXT_BUILDERS:
             raise InputError(
                 f"{source.dataset} is in the {builder.name} format. Forerun reads Parquet, Arrow, JSON, CSV and text."
             )
-        return {str(name): split for name, split in builder.as_streaming_dataset().items()}
-
-
-def _listed(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:30]) + (f", and {len(names) - 30:,} more" if len(names) > 30 else "")
-
-
-def _select_records(source: DatasetSource, splits: Mapping[str, Any], defaults: Sequence[str]) -> Iterator[Any]:
-    """The library slices only a split that it has downloaded whole, so its notation is applied to the stream here."""
-    if source.split is None:
-        usable = list(splits) if len(splits) == 1 else [name for name in defaults if name in splits]
-        if not usable:
-            raise InputError(f"{source} has no {defaults[0]} split. Set split to one of: {_listed(splits)}.")
-        parts = usable[:1]
-    elif source.split == "all":
-        parts = list(splits)
-    else:
-        parts = source.split.replace(" ", "").split("+")
-    slices = []
-    for part in parts:
-        found = _SLICE.fullmatch(part)
-        if found is None:
-            raise InputError(
-                f'{source.dataset}: split = "{source.split}" is not like "train", "train[:1000]", "train[90%:]" or '
-                '"train+test".'
-            )
-        if found["name"] not in splits:
-            raise InputError(f"{source.dataset} has no split {found['name']!r}. It has: {_listed(splits)}.")
-        slices.append(found)
-    for found in slices:
-        split = splits[found["name"]]
-        start, stop = _row_range(split, found["name"], found["start"], found["stop"])
-        yield from islice(records_of(split), start, stop)
-
-
-def _row_range(split: Any, name: str, start: str | None, stop: str | None) -> tuple[int, int | None]:
-    bounds = (start or "") + (stop or "")
-    if "%" not in bounds and "-" not in bounds:
-        return int(start or 0), int(stop) if stop else None
-    # A dataset's card may state a size that is out of date, so the rows are counted.
-    rows = sum(1 for _ in records_of(split))
-
-    def position(bound: str) -> int:
-        number = int(bound.removesuffix("%"))
-        if "%" in bounds and abs(number) > 100:
-            raise InputError(f"The split {name} is sliced by percent, so {bound} is out of range.")
-        row = round(number * rows / 100) if "%" in bounds else number
-        return max(rows + row, 0) if row < 0 else row
-
-    return position(start) if start else 0, position(stop) if stop else None
+        return splits_of(builder)
 
 
 @contextmanager

@@ -65,7 +65,7 @@ def records_of(source: Any) -> Iterable[Any]:
         splits = ", ".join(map(str, source))
         raise InputError(f'A source is one split, as in dataset["train"], but this has the splits: {splits}.')
     if _is_instance(source, "datasets", "Dataset", "IterableDataset"):
-        return _dataset_records(source)
+        return with_class_names(_dataset_rows(source), source.features)
     if _is_instance(source, "pandas", "DataFrame"):
         return _frame_records(source)
     if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable):
@@ -82,21 +82,21 @@ def _frame_records(frame: Any) -> Iterator[dict[str, Any]]:
         yield from batch.astype(object).where(batch.notna(), None).to_dict("records")
 
 
-def _dataset_records(dataset: Any) -> Iterator[dict[str, Any]]:
+def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
     """The rows as iterating shows them, so after `select`, `shuffle`, `filter`, `map` and `with_transform`."""
-    features = dataset.features or {}
-    class_names = {column: names for column, feature in features.items() if (names := _class_names(feature))}
     if _is_instance(dataset, "datasets", "IterableDataset"):
         rows = dataset.with_format(None)
-        if features:
+        if dataset.features:
             rows = rows.decode(False)  # images and audio
     else:
         rows = _unbatched(dataset if dataset.format["type"] == "custom" else dataset.with_format(None))
+    return ({column: without_nulls(value) for column, value in row.items()} for row in rows)
+
+
+def with_class_names(rows: Iterable[dict[str, Any]], features: Mapping[str, Any] | None) -> Iterator[dict[str, Any]]:
+    class_names = {column: names for column, feature in (features or {}).items() if (names := _class_names(feature))}
     for row in rows:
-        record = {column: without_nulls(value) for column, value in row.items()}
-        for column in class_names.keys() & record.keys():
-            record[column] = _named(record[column], class_names[column])
-        yield record
+        yield row | {column: _named(row[column], names) for column, names in class_names.items() if column in row}
 
 
 def _unbatched(dataset: Any) -> Iterator[dict[str, Any]]:
