@@ -156,7 +156,7 @@ def test_every_kind_of_source_gives_the_same_prompts(model, echo):
     conversations = [[{"role": "user", "content": text}] for text in TEXTS]
     expected = completions(workflow.generate(model, prompts=TEXTS))
     assert len(set(expected)) == len(TEXTS)
-    for source in ("in.csv", "in.json", Path("in.parquet"), dataset, RECORDS, conversations):
+    for source in ("in.csv", "in.json", Path("in.parquet"), dataset, RECORDS, conversations, iter(TEXTS)):
         assert completions(workflow.generate(model, prompts=source)) == expected
     labels = [line["label"] for line in workflow.generate(model, prompts=dataset)]
     assert labels == ["good", "bad", None, "good", "bad"]
@@ -174,7 +174,9 @@ def test_a_reference_completion_is_kept_and_a_system_message_is_a_default(model,
 def test_a_run_is_prompted_with_the_fields_that_it_was_trained_on(model, echo, no_plots):
     records = [{"title": f"Film {n}", "words": f"It runs {n} hours.", "verdict": str(n % 2)} for n in range(40)]
     data = {"sources": [write(records)], "prompt_field": ["title", "words"], "completion_field": "verdict"}
-    workflow.train({"data": data, "model": {"weights": str(model)}, "train": {"steps": 1}}, "run")
+    job = {"data": data, "model": {"weights": str(model)}, "train": {"steps": 1}}
+    workflow.prepare(job, "prepared")
+    workflow.train(job | {"data": {"sources": ["prepared"]}}, "run")
     expected = completions(workflow.generate("run", prompts=["Film 3\n\nIt runs 3 hours."]))
     assert completions(workflow.generate("run", prompts=[{"title": "Film 3", "words": "It runs 3 hours."}])) == expected
     assert workflow.ask("run", "in.jsonl")["examples"][3]["direct"] == expected[0]

@@ -144,27 +144,27 @@ def _predict(
     overrides: Sequence[str],
     listener: Listener,
 ) -> Json | list[Json]:
-    from forerun.data.readers.prompts import PromptFile, find_prompts
+    from forerun.data.readers.prompts import PromptFile, prompts_as_file
     from forerun.evaluate.predictions import Predictor
     from forerun.evaluate.prompts import was_trained_to_reason
     from forerun.inference.model_fingerprint import ModelFingerprint
     from forerun.workflow.predictions import collect_predictions, count_prompts, write_predictions
 
     data = build_reading_spec((), overrides, has_questions=True)
-    prompts_path = find_prompts(source)
-    path = None if out is None else prepare_jsonl_path(out, prompts_path)
     run = find_run(str(model))
-    with _found(model, listener) as stored:
-        is_chat = _decide_chat(model, stored.tokenizer, chat, options.system, options.thinks)
-        options = replace(options, is_chat=is_chat, thinks=options.thinks or was_trained_to_reason(run))
-        prompts = PromptFile(prompts_path, data, stored.tokenizer, run.job().data if run else None)
-        count = count_prompts(prompts, listener)
-        fingerprint = ModelFingerprint(stored)
-        opened = _load(fingerprint.watched, listener)
-    predictor = Predictor(opened, fingerprint.hexdigest(), options)
-    if path is None:
-        return collect_predictions(predictor, prompts, count, listener)
-    return write_predictions(predictor, prompts, count, path, listener)
+    with prompts_as_file(source) as prompts_path:
+        path = None if out is None else prepare_jsonl_path(out, prompts_path)
+        with _found(model, listener) as stored:
+            is_chat = _decide_chat(model, stored.tokenizer, chat, options.system, options.thinks)
+            options = replace(options, is_chat=is_chat, thinks=options.thinks or was_trained_to_reason(run))
+            prompts = PromptFile(prompts_path, data, stored.tokenizer, run.job().data if run else None)
+            count = count_prompts(prompts, listener)
+            fingerprint = ModelFingerprint(stored)
+            opened = _load(fingerprint.watched, listener)
+        predictor = Predictor(opened, fingerprint.hexdigest(), options)
+        if path is None:
+            return collect_predictions(predictor, prompts, count, listener)
+        return write_predictions(predictor, prompts, count, path, listener)
 
 
 @explained_failures()

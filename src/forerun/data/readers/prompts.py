@@ -1,12 +1,15 @@
 """Stream the prompts of a file: records that training or `eval` reads, or text with a prompt on each line."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from forerun.core.errors import InputError
 from forerun.data.chat.messages import is_message_list
-from forerun.data.readers.file_types import RECORD_KINDS, Kind, format_of
+from forerun.data.readers.file_types import CACHED_SUFFIX, RECORD_KINDS, Kind, format_of
 from forerun.data.readers.files import input_error, read_rows, starts_with_record
 from forerun.data.readers.questions import (
     NO_QUESTION,
@@ -17,11 +20,13 @@ from forerun.data.readers.questions import (
     with_listed_options,
     with_training_keys,
 )
+from forerun.data.readers.record_cache import is_cached, json_lines, records_of
 from forerun.data.readers.records import BrokenRecord, Row
 from forerun.data.readers.source_files import AnySource, source_file
 from forerun.data.readers.sources import SourceFile
 from forerun.data.readers.token_ids import token_id_reader
 from forerun.data.tokenizer import Tokenizer
+from forerun.job.data_source import DatasetSource, is_dataset_table
 from forerun.job.data_spec import DataSpec
 
 
@@ -31,16 +36,26 @@ class PromptRecord(NamedTuple):
     problem: str | None = None  # why there is no question
 
 
-def find_prompts(source: AnySource) -> Path:
-    """Besides what `source_file` takes, `source` may be a list of strings or of conversations."""
-    if isinstance(source, list | tuple):
-        source = [_as_record(item) for item in source]
-    path = source_file(source)
-    if not path.exists():
-        raise InputError(f"--prompts {path} does not exist.")
-    if not path.is_file():
-        raise InputError(f"--prompts {path} is a folder or a pipe. Name a file, since it is read more than once.")
-    return path
+@contextmanager
+def prompts_as_file(source: AnySource) -> Iterator[Path]:
+    """Besides what `source_file` takes, `source` may be a list of strings or of conversations.
+
+    Records from Python go through a temporary file. In the cache, every call would leave a copy of its prompts.
+    """
+    if isinstance(source, str | PathLike | DatasetSource) or is_dataset_table(source):
+        path = source_file(source)
+        if not path.exists():
+            raise InputError(f"--prompts {path} does not exist.")
+        if not path.is_file():
+            raise InputError(f"--prompts {path} is a folder or a pipe. Name a file, since it is read more than once.")
+        yield path
+        return
+    records = map(_as_record, source) if isinstance(source, list | tuple | Iterator) else records_of(source)
+    with TemporaryDirectory(prefix="forerun-") as folder:
+        path = Path(folder, f"prompts{CACHED_SUFFIX}")
+        with path.open("wb") as file:
+            file.writelines(json_lines(records))
+        yield path
 
 
 def _as_record(item: Any) -> Any:
@@ -58,8 +73,8 @@ class PromptFile:
     def __init__(self, path: Path, spec: DataSpec, tokenizer: Tokenizer, trained_with: DataSpec | None) -> None:
         if spec.format == "text":
             raise InputError('data.format = "text" is not a format of prompts. To continue texts, add --no-chat.')
-        self.location = str(path)
-        self._file = SourceFile(path.name, self.location, path.stat().st_size)
+        self.location = path.name.removesuffix(CACHED_SUFFIX) if is_cached(path.name) else str(path)  # for messages
+        self._file = SourceFile(path.name, str(path), path.stat().st_size)
         self._spec, self._optional_keys = with_training_keys(spec, trained_with)
         self._tokenizer = tokenizer
         self._reader: QuestionReader | None = None

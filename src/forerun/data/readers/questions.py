@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from forerun.core.errors import InputError
 from forerun.data.chat.messages import Message, is_blank, is_message_list, parse_nested
+from forerun.data.folder import MANIFEST, is_prepared, read_json_object
 from forerun.data.readers.choices import LETTERS, Choices, find_right_options, parse_choices, split_answer
 from forerun.data.readers.file_types import RECORD_KINDS, format_of
 from forerun.data.readers.files import read_rows
@@ -129,8 +130,20 @@ def read_questions(
 
 def with_training_keys(spec: DataSpec, trained_with: DataSpec | None) -> tuple[DataSpec, Collection[str]]:
     """Return the spec, and the keys that it took from the model's job."""
-    keys = [key for key in _PROMPT_KEYS if trained_with and key not in spec.model_fields_set]
+    if trained_with is None:
+        return _with_prepared_keys(spec), []
+    trained_with = _with_prepared_keys(trained_with)
+    keys = [key for key in _PROMPT_KEYS if key not in spec.model_fields_set]
     return spec.model_copy(update={key: getattr(trained_with, key) for key in keys}), keys
+
+
+def _with_prepared_keys(spec: DataSpec) -> DataSpec:
+    """If a job's source is a prepared folder, the fields were chosen when that was made."""
+    source = next(iter(spec.sources), None)
+    if not (isinstance(source, str) and is_prepared(Path(source))):
+        return spec
+    recipe = read_json_object(Path(source, MANIFEST)).get("recipe", {})  # its tokens may have been deleted
+    return spec.model_copy(update={key: recipe[key] for key in _PROMPT_KEYS if key in recipe})
 
 
 def _read_records(path: Path, spec: DataSpec) -> Iterator[Row | BrokenRecord]:
