@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from forerun.core.errors import InputError
+from forerun.core.hub import read_json_object
 from forerun.data.chat.messages import Message, is_blank, is_message_list, parse_nested
-from forerun.data.folder import MANIFEST, is_prepared, read_json_object
+from forerun.data.folder import MANIFEST, is_prepared
 from forerun.data.readers.choices import LETTERS, Choices, find_right_options, parse_choices, split_answer
 from forerun.data.readers.file_types import RECORD_KINDS, format_of
 from forerun.data.readers.files import read_rows
