@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 from forerun import workflow
 from forerun.core.errors import InputError
+from forerun.data import PreparedDataset
 from forerun.data.chat.default_system import split_default_system
 from forerun.data.readers.record_cache import json_lines
 from forerun.data.readers.source_files import source_file
@@ -284,14 +285,14 @@ def test_class_names_come_from_the_card(tmp_path):
 
 
 def test_a_sweep_keeps_its_commit_and_varies_the_system_message(hub, job, no_plots):
-    hub.push("me/sums", {"train.jsonl": lines(SUMS)})
+    commit = hub.push("me/sums", {"train.jsonl": lines(SUMS)})
     keys = tomllib.loads(job.read_text())
     keys["data"] = {"sources": [{"dataset": "me/sums"}]}
     keys["train"] |= {"steps": 2, "seq_len": 128, "warmup_steps": 0}
-    first = workflow.sweep(keys, {"data.system": ["Add", "Sum up"]}, "sweep", seeds=1)
+    workflow.sweep(keys, {"data.system": ["Add", "Sum up"]}, "sweep", seeds=1)
     hub.push("me/sums", {"train.jsonl": lines(SUMS[5:])})
-    again = workflow.sweep(keys, {"data.system": ["Add", "Sum up"]}, "sweep", seeds=1)
-    assert again["variants"] == first["variants"]
+    workflow.sweep(keys, {"data.system": ["Add", "Sum up"]}, "sweep", seeds=1)
+    assert PreparedDataset.open(Path("sweep/data")).datasets[0].revision == commit
     templates = [path.read_text() for path in sorted(Path("sweep/runs").glob("*/tokenizer/chat_template.jinja"))]
     assert [split_default_system(template)[0] for template in templates] == ["Add", "Sum up"]
 
