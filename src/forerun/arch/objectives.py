@@ -6,7 +6,7 @@ The trainer and the planner both read these. Each name has a module in `train/ob
 from collections.abc import Callable
 from typing import NamedTuple
 
-from forerun.arch.ranking_metric import VAL_LOSS, RankingMetric
+from forerun.arch.ranking_metric import EVAL_SCORE, VAL_LOSS, RankingMetric
 from forerun.core.errors import InputError
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job, TrainSpec
@@ -56,4 +56,4 @@ def objective_of(train: TrainSpec) -> ObjectiveSpec:
 
 
 def ranking_metric_of(job: Job | ResolvedJob) -> RankingMetric:
-    return objective_of(job.train).ranked_by
+    return EVAL_SCORE if job.eval else objective_of(job.train).ranked_by

@@ -51,9 +51,10 @@ class TerminalListener(Listener):
         detail = detail if self._warmed_up else f"loss {loss}"
         self._show(f"Step {record.step:,}/{last_step:,}", record.step, last_step, detail, record.step in (1, last_step))
         if record.val_loss is not None and record.step < last_step:
+            scored = "" if record.eval_score is None else f", eval score {record.eval_score:.3f}"
             self.say(
                 f"Step {record.step:,}: validation loss {record.val_loss:.3f}, "
-                f"{record.val_bits_per_byte:.3f} bits per byte"
+                f"{record.val_bits_per_byte:.3f} bits per byte{scored}"
             )
 
     def _show(self, name: str, done: int, total: int | None, detail: str, must_log: bool = False) -> None:

@@ -11,10 +11,10 @@ from forerun.report import units
 from forerun.report.ranking_view import ranking_notes, ranking_rows
 from forerun.report.run_results import (
     best_result,
-    describe_rises,
     describe_xz_baseline,
     loss_change,
     metric_changes,
+    result_warnings,
     score_change,
     source_changes,
 )
@@ -72,12 +72,13 @@ def describe_run(summary: dict[str, Any]) -> str:
     trainable = summary.get("params_trainable", total)
     matrix_flops = "6 x matrix parameters" if trainable == total else "4 x frozen and 6 x adapter parameters"
     score = score_change(summary)
+    warnings = result_warnings(summary)
     rows = {
         **({score.name: f"{score.describe()} {score.unit}"} if score else {}),
         "Validation": next_line.join(_describe_validation(summary)),
         **_describe_best(summary),
         **({"By source": next_line.join(sources)} if sources else {}),
-        **({"Warning": rises} if (rises := describe_rises(summary)) else {}),
+        **({"Warning": next_line.join(warnings)} if warnings else {}),
         **(
             {"Trainable": f"{trainable:,} parameters, {trainable / total:.2%} of the model"}
             if trainable != total

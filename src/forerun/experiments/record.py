@@ -17,6 +17,7 @@ Kind = Literal["sweep", "forecast"]
 class Outcome(BaseModel):
     status: Literal["finished", "stopped early", "failed", "interrupted"]
     val_loss: float | None = None
+    eval_score: float | None = None
     copying_score: float | None = None
     error: str | None = None
 
@@ -25,6 +26,7 @@ class ExperimentRecord(BaseModel):
     format_version: int = FORMAT_VERSION
     kind: Kind
     job_fingerprint: str | None = None
+    eval_fingerprint: str | None = None
     datasets: dict[str, str] = {}  # the fingerprint of the job's dataset, and those of its variants by name
     models: dict[str, str] = {}  # for each model that a job named, HUB_ID@COMMIT or its folder under initial/
     variant_names: dict[str, str] = {}  # by a hash of their content, for the variants whose settings name files

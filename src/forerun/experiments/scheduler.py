@@ -168,5 +168,6 @@ def _assign(experiment: Experiment, task: Task) -> Assignment:
 
 def _describe(name: str, outcome: Outcome) -> str:
     if outcome.status == "finished":
-        return f"{name}: validation loss {outcome.val_loss:.4f}"
+        scored = "" if outcome.eval_score is None else f", eval score {outcome.eval_score:.3f}"
+        return f"{name}: validation loss {outcome.val_loss:.4f}{scored}"
     return f"{name}: {outcome.status}." + f" {outcome.error}" * bool(outcome.error)

@@ -33,7 +33,10 @@ def sweep_in(
     variants = [experiment.variant(settings) for settings in all_settings]
     chosen = _chosen(experiment, variants)
     names = [variant.name for variant in variants]
-    may_stop = stops_early and not _NO_EARLY_STOPPING & axes.keys()
+    if varied := [key for key in axes if key.startswith("eval.")]:
+        raise InputError(f"A sweep ranks its runs by one score, so it cannot vary {varied[0]}.")
+    # Early stopping goes by the loss, and the run with the best score need not have the lowest.
+    may_stop = stops_early and not _NO_EARLY_STOPPING & axes.keys() and not experiment.given.eval
     paths = [experiment.run_path(name).absolute() for name in names] if may_stop else []
     tasks = [_task(experiment, variant, chosen, paths) for variant in variants]
     length = "" if _LENGTHS & axes.keys() else f" of {compact(chosen['train.tokens'])} tokens each"

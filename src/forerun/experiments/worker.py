@@ -73,4 +73,9 @@ def _train(_parent: Parent, assignment: Assignment) -> Outcome:
         summary = train_run(request)
     except StoppedBySignalError:
         return Outcome(status="stopped early" if stopping.has_stopped else "interrupted")
-    return Outcome(status="finished", val_loss=summary["val_loss"], copying_score=summary.get("copying_score"))
+    return Outcome(
+        status="finished",
+        val_loss=summary["val_loss"],
+        eval_score=summary.get("eval_score"),
+        copying_score=summary.get("copying_score"),
+    )

@@ -9,6 +9,7 @@ from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.data_spec import DataSpec
 from forerun.job.dataset_profile import PLAIN_TEXT, DatasetProfile
 from forerun.job.diloco_spec import Diloco
+from forerun.job.eval_spec import EvalSize, EvalSpec
 from forerun.job.layout import Layout
 from forerun.job.load import Table
 from forerun.job.schema import Optimizer, StateDtype, TrainSpec
@@ -78,12 +79,14 @@ class ResolvedJob(Section):
     weights: str | None = None
     data: DataSpec = DataSpec()
     train: ResolvedTrain
+    eval: EvalSpec | None = None
     layout: Layout = Layout()
     diloco: Diloco | None = None
     shared_tokens: int | None = None  # under DiLoCo, a length in tokens; `train.steps` is then an estimate
     cluster: ClusterSpec = ClusterSpec()
     epoch_tokens: int | None = Field(None, exclude=True)
     dataset_profile: DatasetProfile = Field(PLAIN_TEXT, exclude=True)
+    eval_size: EvalSize = Field(EvalSize(), exclude=True)
     trainer: TrainerName = Field("forerun", exclude=True)  # another one is only planned for
 
     @property

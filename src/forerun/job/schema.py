@@ -9,6 +9,7 @@ from forerun.job.block_options import BlockOptions, MoeOptions, Width
 from forerun.job.cluster_spec import ClusterSpec
 from forerun.job.data_spec import DataSpec
 from forerun.job.diloco_spec import DilocoSpec
+from forerun.job.eval_spec import EvalSpec
 from forerun.job.fabric_spec import FabricSpec, TrafficSpec
 from forerun.job.lora_spec import LoraSpec
 from forerun.job.search_spec import SearchSpec
@@ -235,6 +236,7 @@ class Job(Section):
     data: DataSpec = DataSpec()
     train: TrainSpec = TrainSpec()
     lora: Annotated[LoraSpec | None, FIXED_ON_RESUME, SHARED_BY_WORKERS] = None
+    eval: Annotated[EvalSpec | None, NO_EFFECT_ON_RESULT] = None  # a run knows it by its fingerprint
     layout: Annotated[LayoutSpec, NO_EFFECT_ON_RESULT] = LayoutSpec()
     diloco: Annotated[DilocoSpec, NO_EFFECT_ON_RESULT] = DilocoSpec()
     cluster: Annotated[ClusterSpec, NO_EFFECT_ON_RESULT] = ClusterSpec()

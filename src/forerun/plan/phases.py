@@ -16,6 +16,7 @@ from forerun.plan.checkpoints import (
     save_interval_steps,
 )
 from forerun.plan.compiled_jobs import can_compile_ahead
+from forerun.plan.eval_cost import describe_eval_cost, eval_cost_tokens
 from forerun.plan.failures import FailureModel
 from forerun.plan.hardware import Hardware
 from forerun.plan.step.timing import StepSeconds
@@ -80,6 +81,12 @@ def validation_share(job: ResolvedJob) -> float:
     train = job.train
     validated_tokens = _validations(job) * train.validation_bytes / BYTES_PER_TOKEN
     return validated_tokens / 3 / (train.steps * train.global_batch * train.seq_len)
+
+
+def eval_remarks(job: ResolvedJob, phase_seconds: dict[str, float]) -> list[str]:
+    if "eval" not in phase_seconds:
+        return []
+    return [describe_eval_cost(job.eval_size, _validations(job), phase_seconds["eval"] / sum(phase_seconds.values()))]
 
 
 def phase_of(item: str, job: ResolvedJob, hardware: Hardware) -> str:
@@ -206,6 +213,10 @@ def outside_steps(
         seconds["sync"] = math.ceil(train.steps / diloco.inner_steps) * (host + max(0.0, link - hidden))
     if job.trainer == "forerun":  # launch files neither validate nor export
         seconds["validation"] = _validations(job) * row_seconds * max(1.0, validated_rows / layout.dp)
+        if job.eval:
+            eval_rows = eval_cost_tokens(job.eval_size, hardware.is_cpu) / train.seq_len
+            # Each rank answers its share with the whole model, where a row of a step may have several.
+            seconds["eval"] = _validations(job) * row_seconds / layout.pp * eval_rows / layout.dp
         read_and_written_bytes = 2 * master_bytes(job.shape, job.train.state_dtype)
         seconds["export"] = _FILE_SECONDS + read_and_written_bytes / _node_bytes_per_s(job, hardware)
         if not layout.splits_weights and layout.cp == 1:

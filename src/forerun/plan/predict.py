@@ -22,6 +22,7 @@ from forerun.plan.phases import (
     CheckpointTiming,
     checkpoint_seconds,
     compile_seconds,
+    eval_remarks,
     outside_steps,
     phase_of,
     sample_tokens,
@@ -104,6 +105,7 @@ def predict(
             else ()
         ),
         *advice.host_advice(job, estimator, step),
+        *eval_remarks(job, phase_seconds),
         *advice.checkpoint_advice(reliability, best_every),
         *advice.limit_remarks(job, wall_seconds, (spent.price_per_gpu_hour or 0) * devices),
     ]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.arch.ranking_metric import RANKING_METRICS
-from forerun.report.run_results import is_share
+from forerun.report.run_results import describe_leak, is_share
 from forerun.report.units import compact
 
 _MOST_SETTINGS, _WIDEST_CELL = 5, 40
@@ -80,6 +80,8 @@ def ranking_notes(ranking: dict[str, Any]) -> Iterator[str]:
     if ranking.get("eval"):
         noise = f"of a score on {ranking['eval']['questions']:,} question(s)"
     yield f"Differences under {_gap_text(ranking, ranking['noise_margin'])} are within the noise {noise}."
+    if leak := describe_leak(ranking.get("eval")):
+        yield leak
     if ranking.get("has_patience"):
         yield "A run with train.patience is ranked by its best checkpoint, RUN@best."
     for edge in ranking.get("edges", ()):

@@ -16,12 +16,12 @@ from forerun.report.run_results import (
     ValidationChange,
     best_result,
     describe_pair_count,
-    describe_rises,
     describe_unsaved_best,
     describe_worse_end,
     describe_xz_baseline,
     loss_change,
     metric_changes,
+    result_warnings,
     score_change,
     source_changes,
 )
@@ -216,7 +216,7 @@ def _warnings(runs: list[RunView], differing: dict[str, list[Any]]) -> Iterator[
         remarks = [
             describe_worse_end(run.figures, str(run.path)),
             describe_unsaved_best(run.figures),
-            describe_rises(run.figures),
+            *result_warnings(run.figures),
         ]
         for remark in filter(None, remarks):
             yield f"{run.name}: {remark}" if len(runs) > 1 else remark

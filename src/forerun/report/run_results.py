@@ -80,6 +80,31 @@ def score_change(figures: Figures) -> ValidationChange | None:
     return change
 
 
+def describe_leak(task: Figures | None) -> str | None:
+    """`task` is a summary's `eval`."""
+    if not (task and task["leaked_questions"]):
+        return None
+    return (
+        f"{task['leaked_questions']:,} of the {task['questions']:,} questions of [eval] are also in the training data. "
+        "This leak makes the score too high: remove them from one of the two."
+    )
+
+
+def describe_score_fall(figures: Figures) -> str | None:
+    """Return a warning if even the best score is lower than before training."""
+    score = score_change(figures)
+    best = figures.get("best_eval_score")
+    if score is None or score.before is None or best is None or best >= score.before:
+        return None
+    return f"Training lowered the {score.name.lower()}, from {score.show(score.before)} to {score.show(best)} at best."
+
+
+def result_warnings(figures: Figures) -> list[str]:
+    return list(
+        filter(None, (describe_leak(figures.get("eval")), describe_score_fall(figures), describe_rises(figures)))
+    )
+
+
 class BestResult(NamedTuple):
     label: str  # of the metric
     step: int

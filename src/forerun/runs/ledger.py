@@ -31,9 +31,11 @@ class InitialValidation(BaseModel):
     loss: float | None
     loss_by_source: dict[str, float | None]
     metrics: dict[str, float | None] = {}
+    eval_score: float | None = None
+    eval_fingerprint: str | None = None  # the run may have been given other questions since
 
     def scalars(self) -> dict[str, float]:
-        return flat_metrics({"val_loss": self.loss}, self.metrics)
+        return flat_metrics({"val_loss": self.loss, "eval_score": self.eval_score}, self.metrics)
 
 
 class Attempt(BaseModel):

@@ -54,7 +54,9 @@ class LedgerWriter:
         if event_.stage:
             self._listener.stage(*event_.stage)
         if event_.initial_validation and event_.initial_validation.loss is not None:
-            self._listener.say(f"Before training: validation loss {event_.initial_validation.loss:.3f}")
+            score = event_.initial_validation.eval_score
+            scored = "" if score is None else f", eval score {score:.3f}"
+            self._listener.say(f"Before training: validation loss {event_.initial_validation.loss:.3f}{scored}")
         if event_.initial_validation:
             self._listener.initial_validation(event_.initial_validation)
         if event_.step:

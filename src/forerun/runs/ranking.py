@@ -167,7 +167,7 @@ def rank_runs(
     return {
         "runs": rows,
         "ranked_by": metric.name if metric else None,
-        "eval": task.model_dump() if task and metric == EVAL_SCORE else None,
+        "eval": task.model_dump(exclude={"size"}) if task and metric == EVAL_SCORE else None,
         "has_patience": any(run.settings.get("train.patience") for run in runs),
         "val_pairs": runs[0].run.count_validation_pairs(),
         "seed_noise": noise,

@@ -63,6 +63,10 @@ def run_statistics(run: RunFolder) -> dict[str, Any]:
     figures["initial_val_loss"] = initial and initial.loss
     figures["initial_val_loss_by_source"] = initial.loss_by_source if initial else {}
     figures["initial_val_metrics"] = initial.metrics if initial else {}
+    task = run.identity().eval
+    is_same_task = initial and task and initial.eval_fingerprint == task.fingerprint
+    figures["initial_eval_score"] = initial.eval_score if initial and is_same_task else None
+    figures["eval"] = task.model_dump(exclude={"size"}) if task else None
     figures |= (_speed(every, warm or every, ledger) if ledger.attempts else {}) | _spending(ledger) | _ranks(ledger)
     figures |= _offload(ledger, figures["phase_seconds"])
     if rounds:

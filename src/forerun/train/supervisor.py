@@ -3,6 +3,7 @@
 Clocks and signals differ between ranks, so ranks exchange them once per step and reach the same decision.
 """
 
+import math
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from functools import partial
 
 import torch
 
-from forerun.core.errors import RunFailedError
+from forerun.core.errors import InputError, RunFailedError
 from forerun.job.section import parse_seconds
 from forerun.model.tensor_files import Part
 from forerun.plan.checkpoints import MAX_BEST_SAVING_SHARE
@@ -25,6 +26,7 @@ from forerun.train.metrics.energy import find_energy_meter
 from forerun.train.metrics.rank_stats import RankStatsCollector
 from forerun.train.metrics.step_metrics import finite_or_none
 from forerun.train.step_schedule import StepSchedule
+from forerun.train.task_validation import EvalScore, TaskValidation
 from forerun.train.train_state import TrainState
 from forerun.train.validation import Validation
 from forerun.train.validation_history import ValidationHistory
@@ -33,6 +35,7 @@ from forerun.train.worker_config import WorkerConfig
 MAX_SKIPPED_IN_A_ROW = 5
 _STATS_EVERY_SECONDS = 2.0
 _FAILED = "failure"
+_NO_SCORE = EvalScore(None, None)
 # Speed is judged once this share of the time has passed, and the last share is kept for a slow final step.
 _OBSERVED_SHARE, _SPARE_SHARE = 0.05, 0.03
 
@@ -58,6 +61,8 @@ def _add_scores(record: StepRecord, validated: RunResult) -> None:
     record.val_loss = validated.val_loss
     record.val_bits_per_byte = validated.val_bits_per_byte
     record.val_metrics = validated.val_metrics or None
+    record.eval_score = validated.eval_score
+    record.eval_interval = validated.eval_interval
 
 
 class RunSupervisor:
@@ -67,11 +72,13 @@ class RunSupervisor:
         train_state: TrainState,
         sync: StepSchedule,
         validation: Validation,
+        task: TaskValidation | None,
         emit: Emit,
         log: Callable[[StepRecord], None],
     ) -> None:
         self._settings, self._limit, self._mesh = worker_config.job.train, worker_config.limit, train_state.model.mesh
         self._train_state, self._validation, self._emit, self._log = train_state, validation, emit, log
+        self._task = task
         self._sync, limit = sync, worker_config.limit
         self._time_budget = None
         if limit and limit.may_shorten:
@@ -86,6 +93,7 @@ class RunSupervisor:
         self._stop_reason: str | None = None
         self._checkpoint_due = self._sync_due = False
         self.result: RunResult | None = None
+        self.failure: InputError | None = None  # of the user's grader, to be raised once the step is saved
 
     def note_signal(self, number: int) -> None:
         self._own_signal = number
@@ -95,7 +103,8 @@ class RunSupervisor:
         due = step % every == 0 if isinstance(every, int) else now - self._saved_at >= parse_seconds(every)
         due = due or self._settings.keeps(step)
         over_limit = self._is_over_limit(step)
-        stats_due, failed = now - self._counted_at >= _STATS_EVERY_SECONDS, self._sync.failure is not None
+        stats_due = now - self._counted_at >= _STATS_EVERY_SECONDS
+        failed = bool(self._sync.failure or self.failure)
         everyones = self._mesh.hosts.gather(
             torch.tensor([[self._own_signal, over_limit, due, stats_due, sync_due, failed, last_step]])
         )
@@ -261,7 +270,8 @@ class RunSupervisor:
 
         with self._phase("validation"):
             score = self._validation.score(keep_waiting)
-        if score is None:
+        task_score = self._score_task(step) if score and math.isfinite(score.loss) else _NO_SCORE
+        if score is None or task_score is None:
             return None
         return RunResult(
             step=self._sync.step,
@@ -271,12 +281,34 @@ class RunSupervisor:
             val_tokens=score.tokens,
             val_loss_by_source={source: finite_or_none(loss) for source, loss in score.loss_by_source.items()},
             val_metrics={name: finite_or_none(value) for name, value in score.metrics.items()},
+            eval_score=task_score.mean,
+            eval_interval=task_score.interval,
         )
+
+    def _score_task(self, step: int) -> EvalScore | None:
+        """None if a signal or the grader's failure cut it short, and the run is to stop."""
+        if self._task is None:
+            return _NO_SCORE
+        score = None
+        try:
+            with self._phase("eval"):
+                score = self._task.score(lambda: bool(self._own_signal))
+        except InputError as error:
+            if not step:
+                raise
+            self.failure = InputError(f"{error} Step {step:,} is saved. Fix the grader, and run the same command.")
+        self._gather(step)
+        return score
 
     def validate_initial_weights(self) -> None:
         if validated := self._validate(0):
+            task = self._run.identity().eval
             initial = InitialValidation(
-                loss=validated.val_loss, loss_by_source=validated.val_loss_by_source, metrics=validated.val_metrics
+                loss=validated.val_loss,
+                loss_by_source=validated.val_loss_by_source,
+                metrics=validated.val_metrics,
+                eval_score=validated.eval_score,
+                eval_fingerprint=task.fingerprint if task else None,
             )
             self._emit(TrainEvent(initial_validation=initial))
 

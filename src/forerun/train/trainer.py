@@ -25,6 +25,7 @@ from forerun.train.metrics.tensorboard import logged_to_tensorboard
 from forerun.train.samples import record_samples
 from forerun.train.step_schedule import SingleWorkerSchedule, StepSchedule
 from forerun.train.supervisor import RunSupervisor
+from forerun.train.task_validation import TaskValidation
 from forerun.train.train_state import TrainState, build_train_state
 from forerun.train.validation import Validation
 from forerun.train.weight_loading import load_weights
@@ -51,6 +52,7 @@ def _train(worker_config: WorkerConfig, device: torch.device, rank: int, emit: E
         limit = worker_config.limit.model_copy(update={"last_step": last_step})
         worker_config = worker_config.model_copy(update={"limit": limit})
     log = partial(append_step, run.metrics_file) if rank == 0 else lambda _: None
+    task = TaskValidation(worker_config, train_state.model, prepared.tokenizer, emit) if job.eval else None
     signals: list[int] = []
 
     def note_signal(number: int) -> None:
@@ -62,7 +64,8 @@ def _train(worker_config: WorkerConfig, device: torch.device, rank: int, emit: E
 
     with (
         closing(_schedule(worker_config, train_state, emit)) as schedule,
-        closing(RunSupervisor(worker_config, train_state, schedule, validation, emit, log)) as supervisor,
+        closing(task) if task else nullcontext(),
+        closing(RunSupervisor(worker_config, train_state, schedule, validation, task, emit, log)) as supervisor,
         catching_stop_signals(note_signal),
     ):
         emit(TrainEvent(phase_seconds={"start_up": time.time() - worker_config.given_at}))
@@ -88,8 +91,8 @@ def _train(worker_config: WorkerConfig, device: torch.device, rank: int, emit: E
                 supervisor,
                 steps_ahead,
             )
-    if schedule.failure:
-        raise schedule.failure
+    if failure := schedule.failure or supervisor.failure:
+        raise failure
     result = supervisor.result
     # The last checkpoint is complete by now, so a stop during the samples loses nothing.
     if result and result.step and result.stopped_by not in signal.Signals.__members__:

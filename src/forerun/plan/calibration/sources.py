@@ -11,6 +11,7 @@ from forerun.core.errors import InputError
 from forerun.core.host_memory import host_limit_bytes
 from forerun.fabric.nccl import LARGE_BYTES, NcclFit, fit_nccl_test, read_nccl_tests, size_text
 from forerun.job.diloco_spec import Diloco
+from forerun.job.eval_spec import EvalSize
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob, ResolvedTrain
 from forerun.job.shape import complete_shape
@@ -117,6 +118,7 @@ def calibration_of_table(path: Path, additions: str | None = None, links: Calibr
 def job_of_run(run: RunFolder, steps: int) -> ResolvedJob:
     job = run.job()
     train = job.train.model_dump(exclude_none=True, exclude={"tokens"}) | {"steps": steps}
+    task = run.identity().eval
     return ResolvedJob(
         shape=complete_shape(job.model).model_copy(update={"lora": job.lora}),
         train=ResolvedTrain.model_validate(train),
@@ -124,6 +126,8 @@ def job_of_run(run: RunFolder, steps: int) -> ResolvedJob:
         diloco=Diloco.model_validate(job.diloco.model_dump()) if job.diloco.store else None,
         cluster=job.cluster,
         dataset_profile=run.identity().dataset_profile,
+        eval=job.eval,
+        eval_size=task.size if task else EvalSize(),
     )
 
 
@@ -186,7 +190,7 @@ def calibration_of_run(
 
     # What lies outside steps is predicted from the corrected steps, so it is compared after them.
     plan = predict(job, hardware, links.model_copy(update={"run": calibration}), advise=False)
-    for phase in ("start_up", "reference", "validation", "checkpoint", "sync", "export"):
+    for phase in ("start_up", "reference", "validation", "eval", "checkpoint", "sync", "export"):
         if plan.phase_seconds.get(phase) and phase in attempt.phase_seconds:
             factors[phase] = attempt.phase_seconds[phase] / plan.phase_seconds[phase]
     peak_bytes = max((rank.peak_memory_bytes for rank in attempt.ranks), default=0) or plan.peak_mem_gib * GIB

@@ -13,6 +13,7 @@ from forerun.core.compile_cache import compiles_on
 from forerun.core.errors import InputError
 from forerun.job.dataset_profile import PLAIN_TEXT, DatasetProfile
 from forerun.job.diloco_spec import Diloco, DilocoSpec
+from forerun.job.eval_spec import EvalSize
 from forerun.job.layout import Layout, complete_layout
 from forerun.job.machine import Machine
 from forerun.job.resolved import (
@@ -24,6 +25,7 @@ from forerun.job.resolved import (
 )
 from forerun.job.schema import Job, Optimizer, TrainSpec
 from forerun.job.shape import Shape
+from forerun.plan.eval_cost import eval_cost_tokens, eval_interval_steps, limit_eval_size
 from forerun.plan.resolve.fine_tuning import check_fine_tuning
 from forerun.plan.resolve.hyperparameters import MOST_BATCH_TOKENS, Hyperparameters, efficient_batch_tokens
 from forerun.plan.resolve.model_shapes import layout_for, workable_shapes
@@ -54,6 +56,7 @@ class DatasetSize:
     tokenizer_vocab: int
     held_out_bytes: int | None = None
     profile: DatasetProfile = PLAIN_TEXT
+    eval_size: EvalSize = EvalSize()  # noqa: RUF009 (a tuple)
 
     @classmethod
     def of(cls, prepared: "PreparedDataset") -> "DatasetSize":
@@ -120,6 +123,10 @@ def resolve(
     if text.held_out_bytes is None:
         validation_tokens = min(validation_tokens, text.train_tokens / 20)
     validate_every = budget.interval_steps(validation_tokens)
+    eval_size = limit_eval_size(text.eval_size, job.eval) if job.eval else text.eval_size
+    if job.eval:
+        cost_tokens = eval_cost_tokens(eval_size, machine.kind == "cpu") * budget.token_cost / _validated_replies(job)
+        validate_every = max(validate_every, eval_interval_steps(cost_tokens / budget.step_tokens, steps))
     if train.patience:
         validate_every = min(validate_every, patient_interval_steps(steps, train.patience))
     epochs = steps * global_batch * seq_len * (job.diloco.workers if shared else 1) / text.train_tokens
@@ -145,6 +152,8 @@ def resolve(
         weights=job.model.weights,
         data=job.data,
         train=settled,
+        eval=job.eval,
+        eval_size=eval_size,
         layout=layout,
         cluster=job.cluster,
         diloco=_settled_diloco(job.diloco, steps) if shared else None,

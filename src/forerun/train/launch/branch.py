@@ -96,7 +96,10 @@ def _write_branch(origin: Checkpoint, run: RunFolder, place: Path, given: Job, d
     shutil.copytree(parent.tokenizer, run.tokenizer)
     if parent.initial_models.exists():
         copy_immutable(parent.initial_models, run.initial_models)
-    for path in (parent.validation_file, parent.examples_file, parent.reference_file, parent.metrics_file):
+    if parent.graders.exists():
+        shutil.copytree(parent.graders, run.graders)
+    records = (parent.validation_file, parent.questions_file, parent.examples_file, parent.reference_file)
+    for path in (*records, parent.metrics_file):
         if path.exists():
             shutil.copyfile(path, run.path / path.name)
     drop_steps_after(run.metrics_file, step)

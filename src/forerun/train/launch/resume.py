@@ -19,6 +19,7 @@ from forerun.runs.events import PATIENCE
 from forerun.runs.folder import Finish, RunFolder
 from forerun.runs.listener import Listener
 from forerun.runs.metrics import read_steps
+from forerun.train.launch.eval_task import CheckedTask
 from forerun.train.launch.pinned_weights import InitialModels
 
 
@@ -102,8 +103,10 @@ def check_can_resume(run: RunFolder, resolved: ResolvedJob) -> None:
         )
 
 
-def changes_since_last_start(run: RunFolder, resolved: ResolvedJob, models: InitialModels) -> dict[str, str]:
-    """A sentence for each key that has changed. A teacher is known by its content."""
+def changes_since_last_start(
+    run: RunFolder, resolved: ResolvedJob, models: InitialModels, task: CheckedTask | None
+) -> dict[str, str]:
+    """A sentence for each key that has changed. A teacher, questions and a grader are known by their content."""
     sections = {"train", "layout", "diloco", "cluster"}
     before = run.job().model_dump(include=sections)
     after = validate_job(models.with_sources(resolved).table(), "the job").model_dump(include=sections)
@@ -116,6 +119,9 @@ def changes_since_last_start(run: RunFolder, resolved: ResolvedJob, models: Init
         changes.setdefault("train.teacher", f"The weights of train.teacher, {models.teacher.source}, changed.")
         if recorded_teacher.fingerprint == models.teacher.fingerprint:
             del changes["train.teacher"]
+    recorded_task = run.identity().eval
+    if task and (recorded_task is None or recorded_task.fingerprint != task.fingerprint):
+        changes["eval"] = "[eval] has other questions or another grader, so earlier scores no longer count."
     return changes
 
 
@@ -140,7 +146,9 @@ def _has_intact_export(run: RunFolder) -> bool:
     return is_whole and not is_damaged(run.model)
 
 
-def summary_if_finished(run: RunFolder, resolved: ResolvedJob, models: InitialModels) -> dict[str, Any] | None:
+def summary_if_finished(
+    run: RunFolder, resolved: ResolvedJob, models: InitialModels, task: CheckedTask | None
+) -> dict[str, Any] | None:
     summary = run.summary()
     if not (summary and run.report_file.exists() and _has_intact_export(run)):
         return None
@@ -154,7 +162,7 @@ def summary_if_finished(run: RunFolder, resolved: ResolvedJob, models: InitialMo
             return None
     elif (summary["steps"], summary["stopped_by"]) != (resolved.train.steps, "steps"):
         return None
-    changes = changes_since_last_start(run, resolved, models)
+    changes = changes_since_last_start(run, resolved, models, task)
     harmless = {f"{name}.{key}" for name, keys in keys_by_section(Job, NO_EFFECT_ON_RESULT).items() for key in keys}
     # Do not present the old result as that of the new settings.
     if unapplied := [text for key, text in changes.items() if key not in harmless]:

@@ -1,0 +1,46 @@
+"""The copies of its questions and its grader that a run keeps, so that it resumes without their files."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from forerun.core.errors import InputError
+from forerun.core.files import write_atomically
+from forerun.data.readers.questions import Question
+from forerun.job.eval_spec import grader_file
+from forerun.runs.folder import RunFolder
+
+_HEADER = '{"forerun_questions": 1}\n'  # the version of the format
+
+
+def questions_text(questions: Sequence[Question]) -> str:
+    """A record's values that JSON lacks, such as dates, become strings."""
+    return _HEADER + "".join(json.dumps(asdict(question), default=str) + "\n" for question in questions)
+
+
+def write_kept_questions(path: Path, questions: Sequence[Question]) -> None:
+    write_atomically(path, questions_text(questions))
+
+
+def is_kept_questions(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_HEADER)) == _HEADER.encode()
+
+
+def read_kept_questions(path: Path) -> list[Question]:
+    try:
+        records = map(json.loads, path.read_bytes().splitlines()[1:])
+        return [Question(**record | {"answers": tuple(record["answers"])}) for record in records]
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{path} is damaged. Delete it, and it is made again from eval.questions.") from error
+
+
+def locate_grader(run: RunFolder, name: str | None) -> str | None:
+    """The user's own file comes first, since it may import its neighbors, or have been fixed."""
+    file = grader_file(name)
+    if name is None or file is None or file.exists() or not (run.graders / file.name).is_file():
+        return name
+    return f"{run.graders.absolute() / file.name}:{name.rpartition(':')[2]}"

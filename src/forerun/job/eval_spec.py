@@ -1,0 +1,34 @@
+"""The job's `[eval]` section: a task metric, measured at each validation."""
+
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+from forerun.job.data_source import SOURCE, DataSource
+from forerun.job.section import Count, Section
+from forerun.job.traits import PATH, SECRET, PathTrait
+
+
+def grader_file(name: str | None) -> Path | None:
+    """The file of FILE.py:FUNCTION. A built-in grader has none."""
+    file = (name or "").rpartition(":")[0]
+    return Path(file) if file.endswith(".py") else None
+
+
+def _anchor_grader(name: str, base: Path) -> str:
+    return PATH.anchor(name, base) if grader_file(name) else name
+
+
+class EvalSpec(Section):
+    questions: Annotated[DataSource | None, SOURCE, SECRET] = None  # by default, the held-out conversations
+    grader: Annotated[str | None, PathTrait(_anchor_grader)] = None
+    max_questions: Count = 1000
+    max_tokens: Count | None = None
+
+
+class EvalSize(NamedTuple):
+    """What the planner knows of the questions. The defaults are assumed, until a run has read them."""
+
+    questions: int = 500
+    prompt_tokens: float = 128
+    reply_tokens: float = 32
+    is_assumed: bool = True

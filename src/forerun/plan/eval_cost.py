@@ -1,0 +1,35 @@
+"""What a job's [eval] costs, and how often a run can afford it."""
+
+import math
+
+from forerun.job.eval_spec import EvalSize, EvalSpec
+
+_MAX_SHARE = 0.1  # of the time in steps, for the scores after the first
+_HIGH_SHARE = 0.25  # of the whole run, from which the plan says how to lower it
+# A generated token's time over a prompt token's. Decoding reads all the weights for few tokens. A GPU's is assumed.
+_DECODING_SLOWDOWN = {"cpu": 3.0, "cuda": 10.0}
+
+
+def limit_eval_size(size: EvalSize, spec: EvalSpec) -> EvalSize:
+    reply_tokens = min(size.reply_tokens, spec.max_tokens or math.inf)
+    return size._replace(questions=min(size.questions, spec.max_questions), reply_tokens=reply_tokens)
+
+
+def eval_cost_tokens(size: EvalSize, is_cpu: bool) -> float:
+    """One score takes as long as validating this many tokens."""
+    slowdown = _DECODING_SLOWDOWN["cpu" if is_cpu else "cuda"]
+    return size.questions * (size.prompt_tokens + slowdown * size.reply_tokens)
+
+
+def eval_interval_steps(cost_steps: float, steps: int) -> int:
+    """The shortest interval that keeps to the share, where one score takes as long as `cost_steps` steps."""
+    return min(steps, math.ceil(cost_steps / _MAX_SHARE))
+
+
+def describe_eval_cost(size: EvalSize, scores: int, share: float) -> str:
+    assumed = ", if there are that many and they are short" if size.is_assumed else ""
+    text = f"[eval] asks {size.questions:,} question(s) {scores:,} times{assumed}, in about {share:.0%} of the time."
+    if share < _HIGH_SHARE:
+        return text
+    fewer_scores = ", or raise train.validate_every" if scores > 2 else ""
+    return f"{text} To spend less, lower eval.max_questions or eval.max_tokens{fewer_scores}."
