@@ -15,6 +15,7 @@ from forerun.core.hub import is_run
 from forerun.core.weights_checksum import fingerprint_weights
 from forerun.data import PreparedDataset, is_prepared
 from forerun.data.variants import prepare_variant
+from forerun.evaluate.kept_task import write_kept_questions
 from forerun.experiments.kept_models import KeptModels
 from forerun.experiments.record import FILE_NAME, FORMAT_VERSION, ExperimentRecord, Kind, read_experiment
 from forerun.experiments.variants import Settings, folder_name, shown
@@ -34,10 +35,12 @@ from forerun.runs.ranking import result_settings
 from forerun.train.device import find_machine
 from forerun.train.launch.added_tokens import find_added_tokens, with_room_for_tokens
 from forerun.train.launch.dataset import prepare_dataset, with_pinned_datasets, with_teachers_tokenizer, would_keep
+from forerun.train.launch.eval_task import read_held_out_task, read_named_task
 from forerun.train.launch.preflight import Preflight, check_before_preparing, check_vocab
 from forerun.train.launch.torchrun import Torchrun
 
 _LOCK = ".lock"
+_QUESTIONS_FILE = "questions.jsonl"
 _VALIDATION_ADVICE = "Set data.validation to text that is in none of the sources."
 TOKENIZER_KEYS = {"model.vocab", "model.like", "model.weights", "data.tokenizer"} | {
     f"data.{key}" for key in TOKENIZER_SETTINGS
@@ -91,11 +94,20 @@ class Experiment:
         pinned = self._models.pinned(given)
         job = self._expanded(pinned)
         check_before_preparing(job.model_copy(update={"layout": Job().layout}), self.machine)
+        is_ranked_by_task = record.kind == "sweep"  # a forecast's trials measure only the loss
+        task = read_named_task(job, listener) if is_ranked_by_task else None
         if has_runs:
             self._check_same_job(pinned, job)
         self.record.job_fingerprint = self._fingerprint(pinned, self._like_as_content(job))
         self.record.format_version = FORMAT_VERSION
         prepared = prepare_dataset(job.data, job.model, path / "data", listener, keeps_earlier_rules=has_runs)
+        self._task = (task or read_held_out_task(job, prepared)) if is_ranked_by_task else None
+        fingerprint = self._task.fingerprint if self._task else None
+        if has_runs and self.record.eval_fingerprint != fingerprint:
+            raise InputError(f"{path} holds a sweep with another [eval] section. Choose another --out.")
+        self.record.eval_fingerprint = fingerprint
+        if self._task:
+            write_kept_questions(path / _QUESTIONS_FILE, self._task.questions)
         self.prepared = self._recorded("", prepared)
 
     def _check_same_job(self, pinned: Job, expanded: Job) -> None:
@@ -158,6 +170,8 @@ class Experiment:
         # A DiLoCo store belongs to the real run.
         table = job.model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude={"diloco"})
         table["data"] = {"sources": [str(prepared.folder)]}
+        if self._task:  # read once, with the job's own [data] keys
+            table["eval"]["questions"] = str(self.path.absolute() / _QUESTIONS_FILE)
         return PreparedJob(self._variant_name(settings, job, prepared), settings, table, prepared)
 
     def _dataset(self, job: Job, settings: Settings) -> PreparedDataset:
@@ -214,6 +228,8 @@ class Experiment:
 
     def preflight(self, variant: PreparedJob) -> tuple[Job, Preflight]:
         job, text = sized_for(self._expanded(variant.job), variant.prepared)
+        if self._task:
+            text = replace(text, eval_size=self._task.size(variant.prepared.tokenizer))
         return job, Preflight(self.machine, text, self.calibration)
 
     def resolved(self, variant: PreparedJob) -> ResolvedJob:

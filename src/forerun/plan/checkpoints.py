@@ -16,8 +16,6 @@ from forerun.job.section import parse_seconds
 # Megatron-LM deletes a checkpoint once the next is complete.
 _MEGATRON_NEWEST_CHECKPOINTS = 2
 _MAX_INTERVAL_CHANGE = 2  # the factor by which an interval may shrink or grow to divide train.keep_every
-# Past this share of the time so far, the trainer starts no write that only keeps the best checkpoint.
-MAX_BEST_SAVING_SHARE = 0.03
 
 
 def checkpoint_size_bytes(job: ResolvedJob) -> int:

@@ -10,7 +10,6 @@ from forerun.core.compile_cache import compiles_on
 from forerun.job.resolved import ResolvedJob
 from forerun.plan.calibration.record import RunCalibration
 from forerun.plan.checkpoints import (
-    MAX_BEST_SAVING_SHARE,
     checkpoint_size_bytes,
     count_best_candidates,
     save_interval_steps,
@@ -21,6 +20,7 @@ from forerun.plan.failures import FailureModel
 from forerun.plan.hardware import Hardware
 from forerun.plan.step.timing import StepSeconds
 from forerun.plan.validation_cost import BYTES_PER_TOKEN, forward_pass_share
+from forerun.runs.checkpoints import MAX_BEST_SAVING_SHARE
 
 STEP_PHASES = ("data", "forward_backward", "communication", "offload", "optimizer")
 DELTA_BYTES = {"none": 4.0, "int8": 1.016, "int4": 0.516}  # per parameter, including scales

@@ -21,6 +21,8 @@ from forerun.runs.folder import RunFolder, read_record, write_record
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+# Past this share of the time so far, the trainer starts no write that only keeps the best checkpoint.
+MAX_BEST_SAVING_SHARE = 0.03
 
 
 class StoredFile(BaseModel):

@@ -13,6 +13,7 @@ from forerun.core.errors import InputError
 from forerun.core.files import acquire_lock, check_utf8, write_atomically
 from forerun.core.hub import is_lora_model, read_json_object
 from forerun.job.dataset_profile import PLAIN_TEXT, DatasetProfile
+from forerun.job.eval_spec import EvalSize
 from forerun.job.load import Table, validate_job
 from forerun.job.migration import migrated_run_job
 from forerun.job.schema import Job
@@ -57,8 +58,9 @@ class EvalTask(BaseModel):
 
     fingerprint: str  # of the questions and the grader. Scores are comparable only if it is the same
     questions: int
+    size: EvalSize  # a calibration needs it
     is_accuracy: bool  # each reply is right or wrong
-    seen_in_training: int = 0  # questions that were left out, since the training data has them too
+    leaked_questions: int = 0  # those that the training data has too
 
 
 class Identity(BaseModel):
@@ -123,6 +125,7 @@ class RunFolder:
         self.summary_file = path / "summary.json"
         self.validation_file = path / "validation.jsonl"
         self.questions_file = path / "questions.jsonl"
+        self.graders = path / "graders"
         self.examples_file = path / "examples.json"
         self.report_file = path / "report.html"
         self.data = path / "data"

@@ -15,8 +15,7 @@ import torch
 from forerun.core.errors import InputError, RunFailedError
 from forerun.job.section import parse_seconds
 from forerun.model.tensor_files import Part
-from forerun.plan.checkpoints import MAX_BEST_SAVING_SHARE
-from forerun.runs.checkpoints import PendingCheckpoint
+from forerun.runs.checkpoints import MAX_BEST_SAVING_SHARE, PendingCheckpoint
 from forerun.runs.events import PATIENCE, Emit, RunResult, TrainEvent
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import InitialValidation, LedgerEvent

@@ -22,7 +22,6 @@ from forerun.graders import Grader
 from forerun.inference.language_model import LanguageModel
 from forerun.model.device_memory import free_bytes
 from forerun.parallel.parallelize import ParallelModel
-from forerun.report.units import size
 from forerun.runs.events import Emit, TrainEvent
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
@@ -85,7 +84,7 @@ class TaskValidation:
         if axes:
             raise InputError(
                 f"[eval] with {' and '.join(axes)} needs a whole copy of the model on each rank, and its "
-                f"{size(whole_model_bytes(self._job))} do not fit. Split the model with layout.sharding alone, or "
+                f"{whole_model_bytes(self._job) / 2**30:.3g} GiB do not fit. Split it with layout.sharding alone, or "
                 "remove [eval] and score the checkpoints with `forerun eval RUN@STEP --questions FILE`."
             )
 

@@ -88,7 +88,7 @@ def _start_or_resume(request: TrainRequest) -> Summary:
         run.update_identity(weights=start.models.weights)
         update_adapter_base(run)
         update_linked_base(run, request.listener)
-        summary = summary_if_finished(run, start.resolved, start.models)
+        summary = summary_if_finished(run, start.resolved, start.models, start.task)
         if summary is None:
             return run_launch(record_resumed_start(start))
         key = "tokens" if start.resolved.shared_tokens else "steps"

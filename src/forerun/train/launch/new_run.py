@@ -36,6 +36,7 @@ from forerun.train.launch.dataset import (
 )
 from forerun.train.launch.diloco_rendezvous import Rendezvous
 from forerun.train.launch.disk_check import check_run_fits_disk
+from forerun.train.launch.eval_task import read_named_task, record_task
 from forerun.train.launch.frozen_forecast import freeze_forecast, with_chosen_values
 from forerun.train.launch.pinned_adapter import pin_adapter
 from forerun.train.launch.pinned_weights import InitialModels, make_reference, pin_model, replace_models
@@ -73,6 +74,7 @@ def describe_new_start(request: TrainRequest) -> Start:
     job, adapter = _continue_or_merge(request, job, adapter)
     machine = find_checked_machine(request, job)
     mlflow_store = connect_trackers(request, job)
+    task = read_named_task(job, request.listener)
     job = job.model_copy(update={"data": with_pinned_datasets(job.data)})
 
     preparing_at = time.perf_counter()
@@ -91,7 +93,7 @@ def describe_new_start(request: TrainRequest) -> Start:
     if not has_shared_config:
         job = with_untrained_tokens(job, prepared, request.listener, added_tokens, earlier_tokens)
 
-    start = resolve_start(request, job, machine, prepared, prepare_seconds)
+    start = resolve_start(request, job, machine, prepared, prepare_seconds, task)
     return replace(
         start,
         models=InitialModels(adapter=adapter),
@@ -129,6 +131,7 @@ def record_new_start(start: Start) -> Launch:
         has_chosen_length=start.has_chosen_length,
     )
     write_validation(run, prepared, start.resolved.train.validation_bytes)
+    record_task(run, start.task, prepared, request.listener)
     freeze_forecast(run, request.forecast, request.listener)
     if request.outputs.report:
         record_prompts(run, prepared.tokenizer, start.resolved.shape.context, plan.sample_tokens)

@@ -12,6 +12,7 @@ from forerun.runs.weights_reference import find_location, validate_location
 from forerun.train.launch.branch import steps_of_branch
 from forerun.train.launch.dataset import dataset_of_run, source_lines, with_pinned_datasets, write_validation
 from forerun.train.launch.disk_check import check_run_fits_disk
+from forerun.train.launch.eval_task import read_resumed_task, record_task
 from forerun.train.launch.pinned_weights import InitialModels, replace_models
 from forerun.train.launch.preflight import plan_lines
 from forerun.train.launch.restarts import Launch, record_job
@@ -38,7 +39,7 @@ from forerun.train.launch.start import (
 from forerun.train.launch.startup_messages import startup_messages
 
 # After a change to one of these, earlier validations cannot be compared with later ones.
-_VALIDATION_KEYS = {"train.validation_bytes", "train.dpo_beta"}
+_VALIDATION_KEYS = {"train.validation_bytes", "train.dpo_beta"}  # of the loss
 
 
 def describe_resumed_start(request: TrainRequest) -> Start:
@@ -57,6 +58,7 @@ def describe_resumed_start(request: TrainRequest) -> Start:
     job = validate_and_name_worker(request, job)
     machine = find_checked_machine(request, job)
     mlflow_store = connect_trackers(request, job)
+    task = read_resumed_task(run, job, listener)
     recorded = run.job().data
     job = job.model_copy(update={"data": with_pinned_datasets(job.data, [*recorded.sources, *recorded.validation])})
 
@@ -66,7 +68,7 @@ def describe_resumed_start(request: TrainRequest) -> Start:
         listener.say(line)
     prepare_seconds = time.perf_counter() - preparing_at
 
-    start = resolve_start(request, job, machine, prepared, prepare_seconds)
+    start = resolve_start(request, job, machine, prepared, prepare_seconds, task)
     has_chosen_length = run.identity().has_chosen_length
     resolved = _with_steps_left(start)
     return replace(
@@ -99,15 +101,17 @@ def record_resumed_start(start: Start) -> Launch:
         start, plan = join_diloco(start)
     start = _locate_models(start)
     resolved = start.resolved
-    changes = changes_since_last_start(run, resolved, start.models)
+    changes = changes_since_last_start(run, resolved, start.models, start.task)
 
     is_new_branch = run.identity().branch is not None and not run.plan_file.exists()
     if is_new_branch:
         write_record(plan, run.plan_file)
     has_chosen_length = start.has_chosen_length and "train.steps" not in changes
     finishes = finishes_so_far(run)
-    if _VALIDATION_KEYS & changes.keys():
+    if ({"eval"} if start.task else _VALIDATION_KEYS) & changes.keys():
         run.update_identity(ranked_from_step=newest_checkpoint_step(run) + 1)
+    if "eval" in changes or is_new_branch or not run.questions_file.exists():
+        record_task(run, start.task, start.prepared, request.listener)
     record_job(run, resolved, start.models, finishes=finishes, has_chosen_length=has_chosen_length)
     if not run.validation_file.exists() or "train.validation_bytes" in changes:
         write_validation(run, start.prepared, resolved.train.validation_bytes)

@@ -19,6 +19,7 @@ from forerun.runs.listener import Listener
 from forerun.runs.mlflow_store import MlflowStore
 from forerun.train.device import find_machine, peak_of_job
 from forerun.train.launch.diloco_rendezvous import Rendezvous, with_worker_name
+from forerun.train.launch.eval_task import CheckedTask, read_held_out_task
 from forerun.train.launch.pinned_weights import InitialModels
 from forerun.train.launch.preflight import Preflight, check_before_preparing, check_teacher_suits
 from forerun.train.launch.restarts import Launch
@@ -50,6 +51,7 @@ class Start:
     prepared: PreparedDataset
     prepare_seconds: float
     preflight: Preflight
+    task: CheckedTask | None = None
     has_chosen_length: bool = False
     models: InitialModels = field(default_factory=InitialModels)
     rendezvous: Rendezvous | None = None
@@ -83,13 +85,22 @@ def connect_trackers(request: TrainRequest, job: Job) -> MlflowStore | None:
 
 
 def resolve_start(
-    request: TrainRequest, job: Job, machine: Machine, prepared: PreparedDataset, prepare_seconds: float
+    request: TrainRequest,
+    job: Job,
+    machine: Machine,
+    prepared: PreparedDataset,
+    prepare_seconds: float,
+    task: CheckedTask | None,
 ) -> Start:
+    """`task` is None if the questions of [eval], if any, are the dataset's held-out conversations."""
     request.listener.stage("Measuring the machine")
     job, dataset_size = sized_for(job, prepared)
     check_has_weights(job)
+    task = task or read_held_out_task(job, prepared, request.run)
+    if task:
+        dataset_size = replace(dataset_size, eval_size=task.size(prepared.tokenizer))
     preflight = Preflight(machine, dataset_size, request.calibration, request.job.fabric)
-    return Start(request, job, preflight.resolved(job), prepared, prepare_seconds, preflight)
+    return Start(request, job, preflight.resolved(job), prepared, prepare_seconds, preflight, task)
 
 
 def validate_start(start: Start) -> Plan:

@@ -99,7 +99,7 @@ class Updater:
     def share_updated_on_host(self) -> float:
         on_host = (params for group, params in self._groups.items() if isinstance(self._placements[group], OnHost))
         values = sum(param.box.values for param in self._model.params)
-        return sum(param.box.values for params in on_host for param in params) / values
+        return sum(param.box.values for params in on_host for param in params) / max(values, 1)
 
     def _group_of(self, param: ParameterShard) -> ParamGroup:
         weight = param.weight
