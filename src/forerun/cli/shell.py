@@ -23,7 +23,7 @@ Calibrations = Annotated[
     typer.Option(help="A run folder, calibration.json, nccl-tests output or a CSV file of runs. Repeatable."),
 ]
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A run folder, RUN@STEP, a Hugging Face folder or a hub id.")
+    str, typer.Argument(metavar="MODEL", help="A run folder, RUN@STEP, RUN@best, a Hugging Face folder or a hub id.")
 ]
 
 
