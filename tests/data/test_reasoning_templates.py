@@ -1,6 +1,7 @@
 """Reasoning and tool calls under the published templates of recent families, against transformers."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 from data.test_templates import CALL, TOOL, said, saved_tokenizer, turns_of
@@ -10,6 +11,9 @@ from hypothesis import strategies as st
 
 from forerun.data.chat.reasoning import syntax_in
 from forerun.data.chat.tokenization import ChatTokenizer
+from forerun.inference.language_model import Reply
+from forerun.inference.session import Session
+from forerun.model.generation import Sampling
 
 DEEPSEEK_END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 # The end token, and the others at which the published model stops.
@@ -102,6 +106,20 @@ def test_think_tags_are_converted_to_the_models_syntax_and_back(name, tmp_path):
     ((_, reply),) = turns_of(chat, [ASKED, said("assistant", tagged)])
     assert reply == REPLIES[name][1]
     assert chat.reasoning_syntax.with_think_tags(reply.partition("Noon.")[0] + "Noon.") == tagged
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4", "qwen3_5_nothink", "qwen3_5_think"])
+def test_a_chat_that_asks_for_reasoning_shows_it_in_think_tags(name, tmp_path):
+    tokenizer = chat_for(name, tmp_path).tokenizer
+
+    def reply(prompt_ids, _):
+        assert prompt_ids == their_prompt(tmp_path, [ASKED], enable_thinking=True)
+        return Reply(REPLIES[name][1].partition("Noon.")[0] + "Noon.", [], "stop")
+
+    decoder = SimpleNamespace(shape=SimpleNamespace(context=1000))
+    model = SimpleNamespace(tokenizer=tokenizer, decoder=decoder, reply=reply)
+    session = Session(model, Sampling(max_tokens=20), is_chat=True, thinks=True)
+    assert session.send(ASKED["content"])["text"] == "<think>\nHmm.\n</think>\n\nNoon."
 
 
 @pytest.mark.parametrize("name", [name for name, replies in REPLIES.items() if replies[2]])

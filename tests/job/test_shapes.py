@@ -92,6 +92,8 @@ def test_a_shape_that_cannot_work_or_export_is_refused(changes, fix):
         ("mlp_only_layers", [1]),
         ("logit_softcap", 30),
         ("vocab_size", -1),
+        ("num_hidden_layers", 2.5),
+        ("num_attention_heads", 0),
     ],
 )
 def test_an_unsupported_config_key_is_refused_by_name(key, value):

@@ -37,7 +37,7 @@ class Prompter:
         self._padding = ""  # Mistral's template puts a space before each reply
         if self._chat:
             prompt = self._chat.prompt_text([_GREETING], thinks=thinks)
-            self._reasoning_opening = prompt.removeprefix(self._syntax.without_opening(prompt))
+            self._reasoning_opening = self._chat.reasoning_opening(thinks)
             later_prompt = self._chat.prompt_text([_GREETING, {"role": "assistant", "content": "Hi"}, _GREETING])
             self._padding = " " if later_prompt.startswith(f"{prompt} Hi") else ""
 

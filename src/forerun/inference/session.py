@@ -44,7 +44,7 @@ class Session:
         reply = self._model.reply(self._fitted(self._chat, [*self.messages, asked], listener), self._sampling)
         if reply.finish_reason == "length":
             listener.say(f"The reply was cut off at {len(reply.ids):,} tokens. Raise --max-tokens for a longer one.")
-        text = self._chat.reasoning_syntax.with_think_tags(reply.text)
+        text = self._chat.reasoning_syntax.with_think_tags(self._chat.reasoning_opening(self._thinks) + reply.text)
         # Templates such as Mistral's add the space before a reply themselves.
         self.messages += [asked, {"role": "assistant", "content": text.removeprefix(" ")}]
         return {"prompt": prompt, "text": text, "chat": True}

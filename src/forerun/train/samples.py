@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 
 from forerun.data import Tokenizer
+from forerun.data.chat.reasoning import syntax_in
 from forerun.inference.language_model import LanguageModel
 from forerun.job.section import parse_seconds
 from forerun.model.decoder import Decoder
@@ -23,7 +24,8 @@ def generate_replies(
     prompts = [prompt.ids for prompt in samples.prompts]
     greedy = Sampling(samples.max_tokens, temperature=0)
     replies = LanguageModel(decoder, tokenizer).replies(prompts, greedy, should_continue=should_continue)
-    return [reply.text for (reply,) in replies]
+    syntax = syntax_in(tokenizer.chat_template or "")
+    return [syntax.with_think_tags(reply.text) for (reply,) in replies]
 
 
 def record_samples(

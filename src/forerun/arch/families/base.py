@@ -4,11 +4,14 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Literal
 
+from pydantic import BaseModel
+
 from forerun.arch.families.config_keys import refuse_unread
 from forerun.arch.families.gguf_graph import GgufGraph
 from forerun.arch.families.rope_config import read_rope, rope_table_name, write_rope
 from forerun.core.errors import InputError
 from forerun.job.block_options import BlockOptions
+from forerun.job.section import Count
 from forerun.job.shape import MoeShape, Shape
 
 Config = dict[str, Any]
@@ -34,6 +37,14 @@ CONFIG_KEYS = {
 _COMMON_DEFAULTS: Config = {"max_position_embeddings": 32768, "tie_word_embeddings": False, "rms_norm_eps": 1e-6}
 # For classes whose default ids may lie outside a model's vocabulary. An export then writes its tokenizer's own.
 NO_TOKEN_IDS: Config = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+
+
+class _MainSizes(BaseModel):
+    """They are checked first, since other keys are computed from them."""
+
+    layers: Count
+    hidden: Count
+    heads: Count
 
 
 class Family:
@@ -132,6 +143,7 @@ class Family:
             for ours, theirs in self.config_keys.items()
             if ours not in ("kv_heads", "head_dim")
         }
+        keys |= _MainSizes.model_validate(keys).model_dump()
         keys["kv_heads"] = unread.pop(self.config_keys["kv_heads"], None) or keys["heads"]
         keys["head_dim"] = unread.pop(self.config_keys["head_dim"], None) or keys["hidden"] // keys["heads"]
         keys |= {**self.block_options, **self.read_options(unread, keys)}

@@ -55,6 +55,11 @@ class ChatTokenizer:
         """Return the prompt for the assistant's next turn."""
         return self._prompt(messages, tools, thinks).replace(self._secret, "")
 
+    def reasoning_opening(self, thinks: bool) -> str:
+        """The start of a reply's reasoning, if the template writes it at the end of a prompt."""
+        prompt = self.prompt_text([{"role": "user", "content": "Hello"}], thinks=thinks)
+        return prompt.removeprefix(self.reasoning_syntax.without_opening(prompt))
+
     def prompt_ids(
         self, messages: list[Message], opening: str = "", tools: Any = None, thinks: bool = False
     ) -> list[int]:

@@ -32,7 +32,8 @@ def startup_messages(launch: Launch, given: Job, resuming: bool) -> Iterator[str
             f"LoRA: {params_trainable(shape):,} trainable parameters, with rank {lora.rank} and alpha {lora.alpha:g} "
             f"on {', '.join(adapted_modules(shape))}. The model's own weights are {stored}."
         )
-    if len({shape.window_of(layer) for layer in range(shape.layers)}) > 1:
+    # Classes with block options, such as Gemma's, have had both kinds of layer from the start.
+    if shape.window and shape.global_layers and not shape.block_options:
         yield (
             "The export will need transformers 4.57 or later, since only some layers have a sliding window. "
             "Older versions may load it and apply the window to every layer."
