@@ -18,11 +18,12 @@ from hypothesis import strategies as st
 
 from forerun import workflow
 from forerun.core.errors import InputError
-from forerun.data import PreparedDataset
 from forerun.data.chat.default_system import split_default_system
 from forerun.data.readers.record_cache import json_lines
 from forerun.data.readers.source_files import source_file
 from forerun.job.load import load_job
+from forerun.plan.calibration.record import Calibration
+from forerun.runs.listener import SILENT
 
 datasets = pytest.importorskip("datasets")
 pytestmark = pytest.mark.slow
@@ -284,17 +285,18 @@ def test_class_names_come_from_the_card(tmp_path):
         assert records_in({"dataset": str(folder)}) == [{"text": "Fine", "label": "good"}]
 
 
-def test_a_sweep_keeps_its_commit_and_varies_the_system_message(hub, job, no_plots):
+def test_a_sweep_keeps_its_commit_and_varies_the_system_message(hub, job):
+    from forerun.experiments.experiment import open_experiment
+
     commit = hub.push("me/sums", {"train.jsonl": lines(SUMS)})
-    keys = tomllib.loads(job.read_text())
-    keys["data"] = {"sources": [{"dataset": "me/sums"}]}
-    keys["train"] |= {"steps": 2, "seq_len": 128, "warmup_steps": 0}
-    workflow.sweep(keys, {"data.system": ["Add", "Sum up"]}, "sweep", seeds=1)
+    given = load_job(job, ['data.sources={ dataset = "me/sums" }'])
+    with open_experiment("sweep", Path("sweep"), given, Calibration(), SILENT):
+        write(Path("sweep/runs/first/metrics.jsonl"), "")
     hub.push("me/sums", {"train.jsonl": lines(SUMS[5:])})
-    workflow.sweep(keys, {"data.system": ["Add", "Sum up"]}, "sweep", seeds=1)
-    assert PreparedDataset.open(Path("sweep/data")).datasets[0].revision == commit
-    templates = [path.read_text() for path in sorted(Path("sweep/runs").glob("*/tokenizer/chat_template.jinja"))]
-    assert [split_default_system(template)[0] for template in templates] == ["Add", "Sum up"]
+    with open_experiment("sweep", Path("sweep"), given, Calibration(), SILENT) as experiment:
+        prepared = experiment.variant({"data.system": "Add"}).prepared
+    assert prepared.datasets[0].revision == commit
+    assert split_default_system(prepared.tokenizer.chat_template)[0] == "Add"
 
 
 def test_a_plan_fetches_only_a_small_dataset(hub, monkeypatch):

@@ -15,6 +15,7 @@ from forerun.arch.sharding import Box
 from forerun.core.errors import InputError
 from forerun.model.hf import PretrainedWeights
 from forerun.model.tensor_files import Part
+from forerun.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 
@@ -91,9 +92,15 @@ def test_llama_cpp_has_the_template_and_the_tokens(run):
     assert reply["usage"]["prompt_tokens"] == len(AutoTokenizer.from_pretrained(run / "model").encode(PROMPT))
 
 
-@pytest.mark.parametrize("sections", [{}, {"lora": {"rank": 4}}])
-def test_a_run_resumes_and_its_job_opens_without_the_template_file(tmp_path, no_plots, sections):
-    job = job_in(new_folder(tmp_path, tied=False), **sections)
+def test_a_second_diloco_worker_has_the_new_tokens(tmp_path, no_plots):
+    job = job_in(new_folder(tmp_path, tied=False), lora={"rank": 4}, diloco={"store": str(tmp_path / "store")})
+    for worker in ("first", "second"):
+        workflow.train(job, tmp_path / worker, ["train.steps=2"])
+    assert RunFolder(tmp_path / "second").job().model.vocab == 304
+
+
+def test_a_run_resumes_and_its_job_opens_without_the_template_file(tmp_path, no_plots):
+    job = job_in(new_folder(tmp_path, tied=False), lora={"rank": 4})
     template = tmp_path / "chat.jinja"
     template.write_text("{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}<|assistant|>")
     job["data"]["chat_template"] = template

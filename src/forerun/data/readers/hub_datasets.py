@@ -17,7 +17,7 @@ import xxhash
 from forerun.core.errors import InputError, RunFailedError, missing_extra
 from forerun.core.extras import has_version
 from forerun.core.files import whole_file
-from forerun.core.os_errors import explained_failures
+from forerun.core.os_errors import explained_failures, quiet_libraries
 from forerun.data.readers.dataset_splits import Split, list_names, select_records, splits_of
 from forerun.data.readers.file_types import SourceMissingError
 from forerun.data.readers.record_cache import cached_path, json_lines
@@ -74,7 +74,7 @@ def fetch_dataset(
         return path
     if not has_version("datasets", _FIRST_VERSION_WITHOUT_SCRIPTS):
         raise SourceMissingError(str(missing_extra("datasets", f"Reading {source.dataset}")))
-    with _explained_errors(source):
+    with _explained_errors(source), quiet_libraries():
         records = select_records(source, _open_splits(source), default_splits)
         path.parent.mkdir(exist_ok=True)
         with explained_failures(), whole_file(path) as file:

@@ -77,6 +77,9 @@ class Rendezvous:
         if self.shared_config is None:
             return job
         job = self._completed(job, self.shared_config)
+        shared_vocab = self.shared_config.job["model"]["vocab"]
+        if job.model.weights and shared_vocab > (job.model.vocab or 0):  # the first worker added tokens
+            job = job.model_copy(update={"model": job.model.model_copy(update={"vocab": shared_vocab})})
         table = job.model_dump(mode="json", exclude_none=True)
         loose = ("like", "weights", "vocab", "context", "window", "global_every", "global_layers")
         theirs, own = (
