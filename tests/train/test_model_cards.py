@@ -182,3 +182,19 @@ def test_added_tokens_survive_export_and_further_training(snapshot):
     assert set(RunFolder(Path("second")).job().lora.token_ids) >= {300, 301}
     tune("adapter", lora={}, out="third")
     assert RunFolder(Path("third")).identity().weights.source == f"org/model@{COMMIT}"
+
+
+@pytest.mark.slow
+def test_the_best_checkpoints_card_has_its_own_task_score(snapshot):
+    questions = [{"question": f"private {number}?", "answer": "a"} for number in range(4)]
+    Path("private-questions.jsonl").write_text("".join(json.dumps(question) + "\n" for question in questions))
+    Path("private.py").write_text(
+        "import itertools\ncalls = itertools.count()\n"
+        "def private_reward(completions, **_):\n    return [9.0 - next(calls) for _ in completions]\n"
+    )
+    task = {"questions": "private-questions.jsonl", "grader": "private.py:private_reward", "max_tokens": 2}
+    summary = tune("org/model", lora={}, eval=task)
+    workflow.export("private-run@best", "best", format="adapter")
+    assert (summary["best_step"], summary["steps"]) == (2, 4)
+    for folder, score in (("best", summary["best_eval_score"]), ("private-run/adapter", summary["eval_score"])):
+        assert f"on 4 questions | {summary['initial_eval_score']:.4f} | {score:.4f}" in card_of(folder).text

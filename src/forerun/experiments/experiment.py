@@ -90,7 +90,7 @@ class Experiment:
         self.machine = find_machine().with_gpus(given.cluster.gpus)
         self.record = record if has_runs else ExperimentRecord(kind=record.kind)
         self._datasets: dict[str, PreparedDataset] = {}
-        self._models = KeptModels(path, self.record.models, listener)
+        self._models = KeptModels(path, self.record.models, self.record.format_version == 1, listener)
         pinned = self._models.pinned(given)
         job = self._expanded(pinned)
         check_before_preparing(job.model_copy(update={"layout": Job().layout}), self.machine)

@@ -13,15 +13,17 @@ from forerun.train.launch.pinned_weights import make_reference, pin_model, repla
 
 
 class KeptModels:
-    def __init__(self, experiment: Path, recorded: dict[str, str], listener: Listener) -> None:
-        """`recorded` is the experiment's `models`, which this updates."""
+    def __init__(self, experiment: Path, recorded: dict[str, str], merges_adapters: bool, listener: Listener) -> None:
+        """`recorded` is the experiment's `models`, which this updates. Earlier releases merged every adapter."""
         self._store = experiment.absolute() / "initial"
         self._recorded = recorded
+        self._merges_adapters = merges_adapters
         self._listener = listener
         self.locations: dict[str, str] = {}
 
     def pinned(self, job: Job) -> Job:
-        weights = job.model.weights and self._location(job.model.weights, may_continue=job.lora is not None)
+        may_continue = job.lora is not None and not self._merges_adapters
+        weights = job.model.weights and self._location(job.model.weights, may_continue)
         teacher = job.train.teacher and self._location(job.train.teacher)
         return replace_models(job, weights, teacher)
 

@@ -23,7 +23,7 @@ def describe_export(weights: str, before: dict[str, Any], after: dict[str, Any])
 
 def write_card_beside(gguf: Path, own_files: set[str], card: str) -> Path:
     """A folder that holds anything else may be a project or another model's, so its README.md is left alone."""
-    has_other_files = any(path.name not in own_files for path in gguf.parent.glob("[!.]*"))
+    has_other_files = any(path.name not in own_files for path in gguf.parent.iterdir())
     numbered = (f"{gguf.stem}.{number}.{CARD_FILE}" for number in count(2))
     path = gguf.with_name(f"{gguf.stem}.{CARD_FILE}" if has_other_files else CARD_FILE)
     while not write_card(path, card):

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from forerun.arch.lora_targets import adapted_modules
+from forerun.arch.objectives import objective_of
 from forerun.arch.optimizers import OPTIMIZERS
 from forerun.core.peft_folder import hub_name_of
 from forerun.job.data_source import DatasetSource
@@ -24,6 +25,7 @@ Row = tuple[str, ...]
 SCORES_HEADING = "## Scores"
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)")
+_OBJECTIVE_LABELS = {"next_token": "Next-token prediction", "distillation": "Distillation", "dpo": "DPO"}
 _METRIC_LABELS = {
     "val_loss": "Validation loss",
     "val_bits_per_byte": "Validation bits per byte",
@@ -72,22 +74,27 @@ def _scores(run: RunFolder, job: Job, ledger: Ledger, record: StepRecord | None,
         for name, label in labels.items()
         if name in after
     ]
-    task = run.identity().eval
-    if task and record.eval_score is not None:
+    identity = run.identity()
+    task = identity.eval
+    if task and record.eval_score is not None and step >= identity.ranked_from_step:  # or the questions were others
         show = "{:.1%}".format if task.is_accuracy else "{:.4f}".format
         score = show(record.eval_score)
         if record.eval_interval:
             score += f" (95% confidence: {' to '.join(map(show, record.eval_interval))})"
         label = f"{'Accuracy' if task.is_accuracy else 'Mean score'} on {task.questions:,} questions"
-        rows.insert(0, (label, show(before["eval_score"]) if "eval_score" in before else "", score))
+        is_comparable = "eval_score" in before and initial and initial.eval_fingerprint == task.fingerprint
+        rows.insert(0, (label, show(before["eval_score"]) if is_comparable else "", score))
     yield table(("Metric", "Before training", f"At step {step:,}"), rows)
-    yield "The run measured these on data that it did not train on. A checkpoint that was chosen by them flatters them."
+    yield "The run measured these on held-out data. If they chose this step, they are slightly optimistic."
 
 
 def _settings(run: RunFolder, job: Job, step: int, tokens: int) -> Iterator[Row]:
     identity = run.identity()
     train = ResolvedTrain.model_validate(identity.job["train"])
-    yield "Objective", f"DPO, with beta {train.dpo_beta:g}" if train.dpo_beta else "Next-token prediction"
+    objective = objective_of(train).name
+    yield "Objective", _OBJECTIVE_LABELS.get(objective, objective)
+    if train.dpo_beta:
+        yield "DPO beta", f"{train.dpo_beta:g}"
     if identity.teacher:
         teacher = hub_name_of(identity.teacher.source) or "a local model"
         yield "Teacher", f"{teacher}, for {train.teacher_weight:.0%} of each target"
@@ -102,12 +109,11 @@ def _settings(run: RunFolder, job: Job, step: int, tokens: int) -> Iterator[Row]
             yield "Frozen weights in training", lora.quantize
     datasets = list(map(_describe_dataset, hub_datasets_of(run)))
     has_others = len(job.data.sources) > len(datasets)
-    yield "Data", "; ".join([*datasets, *(["a dataset that is not on the hub"] if has_others else [])])
-    task = identity.job.get("eval", {})
-    if isinstance(task.get("questions"), dict) and (questions := DatasetSource(**task["questions"])).is_on_hub:
-        yield "Questions", _describe_dataset(questions)
-    if grader := task.get("grader"):
-        yield "Grader", grader if grader.isalpha() else "The author's own"
+    yield "Data", "; ".join([*datasets, *(["data that is not on the hub"] if has_others else [])])
+    if job.eval and isinstance(job.eval.questions, DatasetSource) and job.eval.questions.is_on_hub:
+        yield "Questions", _describe_dataset(job.eval.questions)
+    if job.eval and job.eval.grader:
+        yield "Grader", job.eval.grader if job.eval.grader.isalpha() else "The author's own"
     yield "Length", f"Step {step:,} of {train.steps:,}, after {tokens:,} tokens"
     yield "Batch", f"{train.global_batch:,} x {train.seq_len:,} tokens"
     yield "Optimizer", f"{OPTIMIZERS[train.optimizer].title}, with weight decay {train.weight_decay:g}"
