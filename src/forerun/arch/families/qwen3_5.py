@@ -1,5 +1,7 @@
 """Qwen3.5 and Qwen3.6: Gated DeltaNet in most layers, and attention with an output gate in the others."""
 
+from typing import ClassVar
+
 from forerun.arch.families.base import CONFIG_KEYS, Config, read_expert_counts
 from forerun.arch.families.gguf_graph import (
     Conversion,
@@ -87,7 +89,7 @@ class Qwen35(HybridFamily):
     config_defaults = {"num_key_value_heads": 4, "head_dim": 256}
     fixed_config = {"attn_output_gate": True, "output_gate_type": "swish", "mlp_only_layers": []}
     block_options = {"qk_norm": True, "zero_centered_norms": True, "attention_gate": True}
-    free_options: tuple[str, ...] = ("mixers", "delta_net", "rope_fraction")
+    free_options: ClassVar[tuple[str, ...]] = ("mixers", "delta_net", "rope_fraction")
     fp32_tensors = ("linear_attn.A_log", "linear_attn.dt_bias", "linear_attn.norm.weight")
     layer_types = {"delta_net": "linear_attention", "attention": "full_attention"}
     mixer_config_keys = {
