@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 from forerun import workflow
 from forerun.cli.results import describe_ranking, describe_run
-from forerun.core.errors import InputError
+from forerun.core.errors import InputError, StoppedBySignalError
 from forerun.data.passage_search import find_in_chunks
 from forerun.runs.folder import RunFolder
 from forerun.train import task_validation
@@ -103,14 +104,21 @@ def test_the_score_decides_the_best_and_the_patience(task):
 
 
 @pytest.mark.slow
-def test_a_run_survives_its_graders_failure_and_the_loss_of_its_files(task):
+def test_a_run_survives_a_signal_its_graders_failure_and_the_loss_of_its_files(task):
     class Breaking(Heard):
         def step(self, record, last_step, mfu):
             if record.step == 3:
                 Path("broken").touch()
 
+    class Stopping(Heard):
+        def stage(self, name, done=0, total=None):
+            if (name, done) == ("Answering", 2) and RunFolder(Path("run")).has_started():
+                signal.raise_signal(signal.SIGTERM)
+
     job = task(CHECKSUM)
     unbroken = workflow.train(job, "unbroken")
+    with pytest.raises(StoppedBySignalError, match="Saved step 2"):
+        workflow.train(job, "run", listener=Stopping())
     with pytest.raises(InputError, match=r"line 6: ValueError: no luck. Step 4 is saved"):
         workflow.train(job, "run", listener=Breaking())
     for name in ("broken", "questions.jsonl", "grader.py"):
@@ -181,12 +189,13 @@ def test_a_failing_grader_and_a_dataset_without_conversations_are_refused_before
     assert not any(RunFolder(Path(name)).has_started() for name in ("run", "text"))
 
 
-def test_the_plan_counts_the_scores_and_spaces_them_out():
+def test_the_plan_counts_the_scores_and_spaces_them_out(task):
     job = {"model": {"like": "llama3-8b"}, "train": {"steps": 2000}, "cluster": {"accelerator": "H100", "gpus": 8}}
     plan = workflow.plan(job | {"eval": {}})
     in_steps = plan["steps"] * plan["step_seconds"]
     assert 0 < plan["phase_seconds"]["eval"] < 0.12 * in_steps
-    assert any("[eval] asks 500 question(s)" in note for note in plan["notes"])
+    assert any("[eval] asks an assumed 500 question(s)" in note for note in plan["notes"])
+    assert any("[eval] asks 9 question(s)" in note for note in workflow.plan(job | {"eval": CHECKSUM})["notes"])
     assert "eval" not in workflow.plan(job)["phase_seconds"]
 
 

@@ -1,7 +1,9 @@
 """The best checkpoint is kept and opens as RUN@best, and train.patience ends a run that has stopped improving."""
 
 import json
+import shutil
 import signal
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from safetensors.numpy import load_file
 from forerun import workflow
 from forerun.cli.results import describe_run
 from forerun.core.errors import InputError, StoppedBySignalError
+from forerun.inference.model_formats import newest_weights
 from forerun.report import run_plots
 from forerun.report.run_view import view_of
 from forerun.runs.checkpoints import checkpoint_steps, commit_checkpoint
@@ -162,6 +165,18 @@ def test_without_memory_for_a_copy_the_time_spent_on_the_best_is_limited(job, lo
     heard = Heard()
     workflow.evaluate("run@best", text="text.jsonl", listener=heard)
     assert "no checkpoint of step 4, where its validation loss was 0.0680" in heard.text
+
+
+def test_a_run_of_the_release_has_the_best_of_the_checkpoints_that_it_kept(tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "stored/version-2.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    run = tmp_path / "base"
+    validated = [(line["val_loss"], line["step"]) for line in metrics_of(run) if "val_loss" in line]
+    _, step = min(pair for pair in validated if pair[1] in kept(run))
+    assert newest_weights(f"{run}@best", Heard()).step == step
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(InputError, match="has no best checkpoint"):
+        newest_weights(f"{run}@best", Heard())
 
 
 def test_patience_finishes_a_run_which_goes_on_only_with_more_patience(job, losses):

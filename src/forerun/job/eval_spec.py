@@ -26,7 +26,7 @@ class EvalSpec(Section):
 
 
 class EvalSize(NamedTuple):
-    """What the planner knows of the questions. The defaults are assumed, until a run has read them."""
+    """What the planner knows of the questions. The defaults stand for questions that it has not read."""
 
     questions: int = 500
     prompt_tokens: float = 128

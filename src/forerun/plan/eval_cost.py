@@ -5,6 +5,8 @@ import math
 from forerun.job.eval_spec import EvalSize, EvalSpec
 
 _MAX_SHARE = 0.1  # of the time in steps, for the scores after the first
+_MAX_SHORT_RUN_SHARE = 0.25  # for a run that would otherwise have too few scores to choose its best from
+_MIN_SCORES = 5
 _HIGH_SHARE = 0.25  # of the whole run, from which the plan says how to lower it
 # A generated token's time over a prompt token's. Decoding reads all the weights for few tokens. A GPU's is assumed.
 _DECODING_SLOWDOWN = {"cpu": 3.0, "cuda": 10.0}
@@ -23,12 +25,13 @@ def eval_cost_tokens(size: EvalSize, is_cpu: bool) -> float:
 
 def eval_interval_steps(cost_steps: float, steps: int) -> int:
     """The shortest interval that keeps to the share, where one score takes as long as `cost_steps` steps."""
-    return min(steps, math.ceil(cost_steps / _MAX_SHARE))
+    wanted_steps = min(cost_steps / _MAX_SHARE, steps / _MIN_SCORES)
+    return min(steps, math.ceil(max(wanted_steps, cost_steps / _MAX_SHORT_RUN_SHARE)))
 
 
 def describe_eval_cost(size: EvalSize, scores: int, share: float) -> str:
-    assumed = ", if there are that many and they are short" if size.is_assumed else ""
-    text = f"[eval] asks {size.questions:,} question(s) {scores:,} times{assumed}, in about {share:.0%} of the time."
+    count = f"an assumed {size.questions:,}" if size.is_assumed else f"{size.questions:,}"
+    text = f"[eval] asks {count} question(s) {scores:,} times, in about {share:.0%} of the time."
     if share < _HIGH_SHARE:
         return text
     fewer_scores = ", or raise train.validate_every" if scores > 2 else ""

@@ -150,7 +150,7 @@ def _change_tile(label: str, change: ValidationChange, figures: Figures, metric:
     best = best_result(figures)
     remark = change.unit
     if best and best.shown_at_end and figures["ranked_by"] == metric:
-        remark = f"best: {best.shown} at step {best.step:,}; {remark}"
+        remark = f"{remark}. Best: {best.shown} at step {best.step:,}"
     return label, "not yet" if change.after is None else change.describe("→"), remark
 
 

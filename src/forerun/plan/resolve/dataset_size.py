@@ -5,6 +5,7 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from forerun.core.errors import InputError
 from forerun.core.urls import is_url
 from forerun.job.data_source import DatasetSource
 from forerun.job.data_spec import TOKENIZER_SETTINGS, DataSpec
+from forerun.job.eval_spec import EvalSize, EvalSpec
 from forerun.job.schema import Job
 from forerun.plan.resolve.defaults import DatasetSize
 from forerun.plan.validation_cost import BYTES_PER_TOKEN
@@ -20,6 +22,7 @@ _AMPLE_TOKENS, _USUAL_VOCAB = 2**62, 32_768
 _TRAINED_SHARE = 0.95
 # Assumed text bytes for each stored byte.
 _EXPANSION = {".gz": 3.0, ".zst": 3.0, ".zstd": 3.0, ".bz2": 3.7, ".xz": 3.7, ".zip": 2.7, ".parquet": 1.7}
+_TEMPLATE_TOKENS = 24  # that a chat template adds to a question
 _MAX_FETCHED_BYTES = 100_000_000
 _MOST_PREPARED_BYTES = 4_000_000  # of conversations, which takes about a second
 
@@ -32,6 +35,37 @@ class SizedJob(NamedTuple):
 
 def sized_by_dataset(job: Job) -> SizedJob:
     """Read a prepared dataset's size, or estimate it from file sizes. `job.model` must already be expanded."""
+    sized = _sized_by_training_data(job)
+    if job.eval is None:
+        return sized
+    return sized._replace(text=replace(sized.text, eval_size=_estimate_eval_size(job.eval, job.data, sized.text)))
+
+
+def _estimate_eval_size(spec: EvalSpec, data: DataSpec, text: DatasetSize) -> EvalSize:
+    """From the length of a local file's questions, or from the size of the held-out data."""
+    assumed = EvalSize()
+    if spec.questions is None and text.held_out_bytes:
+        tokens_each = text.profile.conversation_tokens or assumed.prompt_tokens + assumed.reply_tokens
+        reply_tokens = max(1.0, tokens_each * text.profile.target_share)
+        text_tokens_each = max(reply_tokens, tokens_each - _TEMPLATE_TOKENS)
+        count = math.ceil(text.held_out_bytes / BYTES_PER_TOKEN / text_tokens_each)
+        return EvalSize(count, tokens_each - reply_tokens, reply_tokens)
+    if not (isinstance(spec.questions, str) and Path(spec.questions).is_file()):
+        return assumed
+    from forerun.data.chat.messages import plain_text
+    from forerun.data.readers.questions import read_questions
+
+    try:
+        questions = read_questions(spec.questions, data, needs_answers=False, shares_spec=True)
+    except InputError:  # a run reports what is wrong with them
+        return assumed
+    prompt_bytes = fmean(len(plain_text(question.messages).encode()) for question in questions)
+    answer_bytes = [len(question.answers[0].encode()) for question in questions if question.answers]
+    reply_tokens = 1 + fmean(answer_bytes) / BYTES_PER_TOKEN if answer_bytes else assumed.reply_tokens
+    return EvalSize(len(questions), _TEMPLATE_TOKENS + prompt_bytes / BYTES_PER_TOKEN, reply_tokens, is_assumed=False)
+
+
+def _sized_by_training_data(job: Job) -> SizedJob:
     model, train, data = job.model, job.train, job.data
     has_length, ample = bool(train.steps or train.tokens), DatasetSize(_AMPLE_TOKENS, model.vocab or _USUAL_VOCAB)
     if has_length and model.hidden and model.vocab and train.seq_len and train.global_batch and not model.weights:
