@@ -17,8 +17,9 @@ from helpers import metrics_of, new_train_state, take_step, tiny_job
 from safetensors.torch import load_file, save_file
 
 from forerun import workflow
-from forerun.arch import objectives, parameters
+from forerun.arch import objectives
 from forerun.arch.optimizers import OPTIMIZERS
+from forerun.arch.parameter_spec import NormSpec
 from forerun.core.errors import InputError
 from forerun.job.schema import Optimizer, TrainSpec
 
@@ -132,11 +133,11 @@ def test_a_job_that_selects_two_objectives_is_refused(monkeypatch):
 
 
 def test_a_frozen_parameter_has_no_state_and_does_not_move(monkeypatch):
-    def frozen_norm(name, width):
-        return replace(trained_norm(name, width), trainable=False)
+    def frozen_norm(*arguments):
+        return (replace(spec, trainable=False) for spec in trained_norm(*arguments))
 
-    trained_norm = parameters._norm
-    monkeypatch.setattr(parameters, "_norm", frozen_norm)
+    trained_norm = NormSpec.parameters
+    monkeypatch.setattr(NormSpec, "parameters", frozen_norm)
     job = tiny_job({"hidden": 56, "vocab": 307, "qk_norm": False}, optimizer="adamw")  # a shape that no cache has
     train_state = new_train_state(job)
     (model,) = train_state.model.stages

@@ -15,7 +15,7 @@ from forerun.arch.parameter_spec import (
     replicated,
     stacked,
 )
-from forerun.arch.parts import Axis, Part, norm_spec
+from forerun.arch.parts import Axis, LayerPart, norm_spec
 from forerun.job.block_options import Activation
 from forerun.job.shape import MoeShape, Shape
 
@@ -25,7 +25,7 @@ CLAMPED_SILU_SLOPE = 1.702
 
 
 @dataclass(frozen=True)
-class MlpSpec(Part):
+class MlpSpec(LayerPart):
     title = "a dense feed-forward layer"
     module_name = "mlp"
 
@@ -61,7 +61,7 @@ class MlpSpec(Part):
 
 
 @dataclass(frozen=True)
-class ExpertsSpec(Part):
+class ExpertsSpec(LayerPart):
     title = "a mixture of experts"
     module_name = "mlp"
 

@@ -10,7 +10,7 @@ from forerun.arch.feed_forward import ExpertsSpec, FeedForwardSpec, feed_forward
 from forerun.arch.mixers import mixer_class
 from forerun.arch.mixers.attention import AttentionSpec
 from forerun.arch.parameter_spec import OUTPUTS, BufferSpec, NormSpec, ParameterSpec, linear, prefixed, replicated
-from forerun.arch.parts import Axis, Mixer, Part, norm_spec
+from forerun.arch.parts import Axis, LayerPart, Mixer, norm_spec
 from forerun.job.shape import Shape
 
 
@@ -28,7 +28,7 @@ class LayerSpec:
     predicts_ahead: bool = False  # a layer of multi-token prediction, which follows the model's last
 
     @property
-    def parts(self) -> tuple[Part, ...]:
+    def parts(self) -> tuple[LayerPart, ...]:
         return tuple(part for part in (self.mixer, self.feed_forward) if part)
 
     @property

@@ -15,7 +15,7 @@ def norm_spec(shape: Shape) -> NormSpec:
     return NormSpec(shape.norm_eps, bool(shape.zero_centered_norms), bool(shape.layer_norm))
 
 
-class Part(ABC):
+class LayerPart(ABC):
     """A subclass is a frozen dataclass, so that layers of one kind compare equal."""
 
     title: ClassVar[str]  # as a sentence names it
@@ -54,7 +54,7 @@ class AttentionHeads(NamedTuple):
     value_dim: int
 
 
-class Mixer(Part):
+class Mixer(LayerPart):
     """The part that moves information between tokens."""
 
     # Whether it follows the branches of a row in which sequences share a prefix.

@@ -199,7 +199,7 @@ def _pieces(tensor: ClassTensor, read: Callable[[str, Size], Tensor], dtype: tor
         yield joined(tensor, [stack[expert : expert + 1] for stack in ours])
 
 
-class _Entry(NamedTuple):
+class _ExportEntry(NamedTuple):
     """Tensors of one size that follow each other in a file."""
 
     keys: tuple[str, ...]
@@ -227,7 +227,7 @@ def export_weights(
     if unused:
         entries = [entry._replace(keys=tuple(map(unused.key_of, entry.keys))) for entry in entries]
         for key, stored_dtype in unused.dtypes.items():
-            entries.append(_Entry((key,), unused.files.sizes[key], stored_dtype, map(unused.files.read, [key])))
+            entries.append(_ExportEntry((key,), unused.files.sizes[key], stored_dtype, map(unused.files.read, [key])))
         unused.save_processor(folder)
     entries.sort(key=lambda entry: -entry.dtype.itemsize)  # the widest come first, so that all are aligned
     sizes = {key: entry.size for entry in entries for key in entry.keys}
@@ -245,13 +245,13 @@ def _entries(
     read: Callable[[str, Size], Tensor],
     dtype: torch.dtype,
     stored_dtypes: Mapping[str, torch.dtype],
-) -> Iterator[_Entry]:
+) -> Iterator[_ExportEntry]:
     for tensor in class_tensors(shape, family, family.expert_storage):
         ours = next(iter(tensor.sizes))
         own_dtype = torch.float32 if ours.endswith(family.fp32_tensors) else stored_dtypes.get(ours, dtype)
-        yield _Entry(tensor.names, tensor.size, own_dtype, _pieces(tensor, read, own_dtype))
+        yield _ExportEntry(tensor.names, tensor.size, own_dtype, _pieces(tensor, read, own_dtype))
     for name, size in absent_shared_experts(shape, family):
-        yield _Entry((name,), size, dtype, ())
+        yield _ExportEntry((name,), size, dtype, ())
 
 
 def loaded_tensors_in(shape: Shape, folder: Path) -> dict[str, ClassTensor]:

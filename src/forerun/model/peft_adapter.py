@@ -47,7 +47,7 @@ class _Target(NamedTuple):
         return [f"base_model.model.{self.key}.lora_{letter}.weight" for letter in "AB"]
 
 
-class _Block(NamedTuple):
+class _DiagonalBlock(NamedTuple):
     """The place of one projection's adapter in a joined one."""
 
     a: ParameterSpec
@@ -90,7 +90,7 @@ def _joined_sizes(target: _Target, rank: int) -> tuple[tuple[int, int], tuple[in
     return (math.prod(experts) * rank, inputs), (outputs, math.prod(experts) * rank)
 
 
-def _blocks(target: _Target, specs: dict[str, ParameterSpec], lora: LoraSpec) -> Iterator[_Block]:
+def _blocks(target: _Target, specs: dict[str, ParameterSpec], lora: LoraSpec) -> Iterator[_DiagonalBlock]:
     first_rank = 0
     for part in target.parts:
         name_a, name_b = _adapter_names(part)
@@ -98,7 +98,7 @@ def _blocks(target: _Target, specs: dict[str, ParameterSpec], lora: LoraSpec) ->
         if name_a in specs:
             own_rank = specs[name_a].size[-2]
             ranks = slice(first_rank, first_rank + own_rank)
-            yield _Block(specs[name_a], specs[name_b], ranks, rows, lora.rank / own_rank)
+            yield _DiagonalBlock(specs[name_a], specs[name_b], ranks, rows, lora.rank / own_rank)
             first_rank = ranks.stop
 
 

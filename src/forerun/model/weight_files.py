@@ -25,7 +25,7 @@ _E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _E8M0_BIAS = 127
 
 
-class _Entry(NamedTuple):
+class _StoredTensor(NamedTuple):
     path: Path
     dtype: str  # as safetensors names it
     size: Size
@@ -143,13 +143,13 @@ class WeightFiles:
         return values[..., inputs.start - first : inputs.stop - first].mT
 
 
-def _entries(folder: Path) -> Iterator[tuple[str, _Entry]]:
+def _entries(folder: Path) -> Iterator[tuple[str, _StoredTensor]]:
     for path in weight_files(folder):
         try:
             with safe_open(path, framework="pt") as file:
                 for key in file.keys():  # noqa: SIM118 (not a dict)
                     stored = file.get_slice(key)
-                    yield key, _Entry(path, stored.get_dtype(), tuple(stored.get_shape()))
+                    yield key, _StoredTensor(path, stored.get_dtype(), tuple(stored.get_shape()))
         except (OSError, SafetensorError) as error:
             raise InputError(f"{path} cannot be read: {error}. Download or copy it again.") from error
 

@@ -46,7 +46,7 @@ class GgufTensor(NamedTuple):
     may_be_rounded: bool
 
 
-class _Source(NamedTuple):
+class _SourceTensor(NamedTuple):
     """One of our tensors."""
 
     name: str
@@ -87,20 +87,20 @@ def _their_names(name: str, graph: GgufGraph) -> list[str]:
     raise NoGraphError(graph.architecture, f"has no place for the tensor {name}")
 
 
-def _source(prefix: str, spec: ParameterSpec | BufferSpec, graph: GgufGraph) -> _Source:
+def _source(prefix: str, spec: ParameterSpec | BufferSpec, graph: GgufGraph) -> _SourceTensor:
     role = spec.role if isinstance(spec, ParameterSpec) else None
     gain_offset = None
     if role == "norm":
         gain_offset = 1.0 if spec.initializer == "zeros" else 0.0
     conversion = graph.conversions.get(spec.name) or graph.conversions.get(spec.name.rpartition(".")[0])
-    return _Source(prefix + spec.name, spec.size, role in _ROUNDED_ROLES, gain_offset, conversion)
+    return _SourceTensor(prefix + spec.name, spec.size, role in _ROUNDED_ROLES, gain_offset, conversion)
 
 
 @lru_cache(maxsize=4)
-def _contents(shape: Shape) -> dict[tuple[str, ...], list[_Source]]:
+def _contents(shape: Shape) -> dict[tuple[str, ...], list[_SourceTensor]]:
     """From the names of some tensors of the file to those of ours that are concatenated in them, along dimension 0."""
     graph = graph_of(shape)
-    contents: dict[tuple[str, ...], list[_Source]] = defaultdict(list)
+    contents: dict[tuple[str, ...], list[_SourceTensor]] = defaultdict(list)
     for layer, spec in _specs(shape):
         our_prefix = "" if layer is None else f"layers.{layer}."
         their_prefix = "" if layer is None else f"blk.{layer}."
