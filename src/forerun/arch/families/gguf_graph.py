@@ -74,6 +74,8 @@ def periodic_window_settings(shape: Shape, architecture: str) -> dict[str, Setti
     """For graphs in which every n-th layer is global."""
     if not shape.window:
         return {}
+    if not shape.global_layers:
+        raise NoGraphError(architecture, "needs a global layer among those with a window, as model.global_every gives")
     if not (period := window_period(shape)):
         layers = list(shape.global_layers)
         raise NoGraphError(

@@ -74,8 +74,8 @@ class GptOss(Family):
 
     def gguf_graph(self, shape: Shape) -> GgufGraph:
         assert shape.moe is not None
-        # The graph needs a window even if no layer uses one.
-        no_window = {"attention.sliding_window": shape.context, "attention.sliding_window_pattern": 1}
+        # The graph needs layers with and without a window. One as long as the context changes nothing.
+        no_window = {"attention.sliding_window": shape.context, "attention.sliding_window_pattern": 2}
         is_untruncated = shape.rope_scaling is not None and shape.rope_scaling.truncate is False
         return GgufGraph(
             "gpt-oss",

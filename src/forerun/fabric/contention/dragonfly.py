@@ -15,7 +15,7 @@ from forerun.fabric.shapes import Dragonfly
 _SWITCHES_EXAMINED, _SWITCHES_PER_BLOCK = 96, 32
 
 
-class _Group(NamedTuple):
+class _SampledGroup(NamedTuple):
     """A dragonfly group that represents `copies` of them. `near` has the in-group flows of sampled switches."""
 
     first: int
@@ -53,7 +53,7 @@ def dragonfly_tiers(design: Design, shape: Dragonfly, groups: Groups, damages: t
     return Tiers((shape.hosts_per_switch, shape.hosts_per_group), 1, links, (1, near, far), worst)
 
 
-def _blocks(shape: Dragonfly, groups: Groups) -> Iterator[_Group]:
+def _blocks(shape: Dragonfly, groups: Groups) -> Iterator[_SampledGroup]:
     size, per_switch = shape.hosts_per_group, shape.hosts_per_switch
     last, most = shape.switches_per_group - 1, _SWITCHES_PER_BLOCK
     switches = {index * last // (most - 1) for index in range(most)}
@@ -62,11 +62,11 @@ def _blocks(shape: Dragonfly, groups: Groups) -> Iterator[_Group]:
         near = {
             switch: groups.targets(hosts[switch * per_switch], per_switch, per_switch, hosts) for switch in switches
         }
-        yield _Group(first, count, groups.targets(first, size, size), near)
+        yield _SampledGroup(first, count, groups.targets(first, size, size), near)
 
 
 def _spread(
-    design: Design, shape: Dragonfly, groups: Groups, blocks: list[_Group], damages: tuple[TierDamage, ...]
+    design: Design, shape: Dragonfly, groups: Groups, blocks: list[_SampledGroup], damages: tuple[TierDamage, ...]
 ) -> _Loads:
     local, between = damages or (TierDamage(), TierDamage())
     switches, each, per_switch = shape.switches_per_group, shape.links_per_group_pair, shape.hosts_per_switch
@@ -118,7 +118,7 @@ def _balanced_load(flows: Counter[int], nodes: int, each: float, least: float) -
 
 
 def _hashed(
-    design: Design, shape: Dragonfly, groups: Groups, blocks: list[_Group], damages: tuple[TierDamage, ...]
+    design: Design, shape: Dragonfly, groups: Groups, blocks: list[_SampledGroup], damages: tuple[TierDamage, ...]
 ) -> _Loads:
     each = max(1, shape.links_per_group_pair)
     local, between = defaultdict[Load, float](float), defaultdict[Load, float](float)
@@ -136,7 +136,7 @@ def _hashed(
     return _Loads(near * damages[0].typical, far * damages[1].typical, worst.at_least(slowest_link(damaged)))
 
 
-def _local_loads(shape: Dragonfly, groups: Groups, block: _Group) -> Iterator[Load]:
+def _local_loads(shape: Dragonfly, groups: Groups, block: _SampledGroup) -> Iterator[Load]:
     """A flow between groups takes a local link to the switch with its global link, and another at the far end."""
     out, back = ({switch: _by_gateway(shape, groups, block, switch, way) for switch in block.near} for way in (1, -1))
     first_switch, each = block.first // shape.hosts_per_switch, max(1, shape.links_per_group_pair)
@@ -150,7 +150,7 @@ def _local_loads(shape: Dragonfly, groups: Groups, block: _Group) -> Iterator[Lo
 
 
 def _by_gateway(
-    shape: Dragonfly, groups: Groups, block: _Group, switch: int, way: int
+    shape: Dragonfly, groups: Groups, block: _SampledGroup, switch: int, way: int
 ) -> dict[int, list[tuple[int, int]]]:
     """For each other group: the switch's flows to or from it, and how many of the links there the gateway holds."""
     own, first = block.first // shape.hosts_per_group, block.first + switch * shape.hosts_per_switch
