@@ -48,7 +48,7 @@ def summarize(launch: Launch, result: RunResult) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
         "run": str(run.path),
-        **result.model_dump(exclude={"step", "copying_score"}),
+        **result.model_dump(mode="json", exclude={"step", "copying_score"}),
         "val_xz_bits_per_byte": xz_bits_per_byte(items),
         "val_documents": len(items),
         "earlier_finishes": [
