@@ -8,7 +8,7 @@ from typing import Any
 
 from forerun.core.errors import InputError
 from forerun.data.readers.hub_datasets import TEST_SPLITS, fetch_dataset, is_saved_dataset
-from forerun.data.readers.record_cache import cache_records
+from forerun.data.readers.record_cache import cache_records, is_cached
 from forerun.data.workers import Progress
 from forerun.job.data_source import DatasetSource, is_dataset_table
 from forerun.job.load import load_job
@@ -27,6 +27,8 @@ def source_file(
             source = _parse_table(fspath(source))
         elif is_saved_dataset(path):
             source = DatasetSource(dataset=str(path.absolute()))
+        elif is_cached(path.name) and not path.exists():
+            raise InputError(f"{path} is gone. If it held records that were given in Python, give them again.")
         else:
             return path
     if is_dataset_table(source):
