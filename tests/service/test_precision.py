@@ -14,7 +14,9 @@ from transformers import AutoModelForCausalLM
 
 from forerun import workflow
 from forerun.export.loading import find_model, open_model
+from forerun.export.precision import survives_bf16
 from forerun.inference.language_model import open_unquantized
+from forerun.runs.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 
@@ -194,3 +196,12 @@ def test_a_run_with_bf16_state_is_exported_as_it_was_trained(job):
         assert workflow.export(name, out)["dtype"] == "bf16"
     trained, exported = (load_file(f"{name}/model.safetensors") for name in ("run/model", "last"))
     assert all(exported[name].equal(tensor) for name, tensor in trained.items() if tensor.ndim == 2)
+
+
+@pytest.mark.slow
+def test_generation_on_a_gpu_can_tell_when_bf16_would_erase_a_fine_tune(trained):
+    workflow.export(trained / "weak", "base", dtype="bf16")
+    assert survives_bf16(find_model("base", Heard()), None)
+    for name, lr, survives in (("large", 0.01, True), ("small", 1e-6, False)):
+        fine_tune(trained, "base", name, lr)
+        assert survives_bf16(find_model(name, Heard()), RunFolder(Path(name))) == survives

@@ -42,7 +42,7 @@ def script(tmp_path, monkeypatch):
         model = LanguageModel(tiny_model(), Tokenizer.train(["text"], 300))
         model = replace(model, tokenizer=model.tokenizer.with_chat_template()) if is_chat else model
         monkeypatch.setattr(LanguageModel, "replies", replies)
-        monkeypatch.setattr("forerun.workflow.models._open", lambda *_: model)
+        monkeypatch.setattr("forerun.workflow.models._open_to_generate", lambda *_: model)
         return seen
 
     monkeypatch.chdir(tmp_path)
@@ -235,7 +235,7 @@ def test_the_score_of_one_greedy_pass_is_that_of_eval(script):
     script(lambda prompt, _: "It is 2." if "step by step" in prompt else "It is 1.")
     file = write(*SUMS)
     with Grader() as grader:
-        found = score_greedily(models._open(), read_questions(Path(file), DataSpec()), grader)
+        found = score_greedily(models._open_to_generate(), read_questions(Path(file), DataSpec()), grader)
     score = workflow.ask("model", file)
     assert (found.score, list(found.interval)) == (score["score"], score["interval"])
     assert found.score == 1 / 12

@@ -4,11 +4,13 @@ Each sequence has a slot, and the running sequences fill the first slots, so a d
 gathers nothing. The price is that every slot has room for the longest sequence, and that a shared prefix is copied.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,7 +64,7 @@ class Cache:
         self.capacity_tokens = capacity_tokens
         for store in self.stores:
             for index, old in enumerate(store.tensors):
-                new = old.new_zeros(store.resized(old.shape))
+                new = _zeros(store.resized(old.shape), old.dtype, old.device)
                 kept = tuple(slice(min(sides)) for sides in zip(old.shape, new.shape, strict=True))
                 new[kept] = old[kept]
                 store.tensors[index] = new
@@ -113,7 +115,7 @@ class StateCache(Store):
     ) -> Tensor:
         """Call `function(state_b, *inputs_bt)`, which updates the states in place, and return its output."""
         if not self.tensors:
-            self.tensors = [inputs_bt[0].new_zeros(self.cache.slots, *size, dtype=dtype)]
+            self.tensors = [_zeros((self.cache.slots, *size), dtype, inputs_bt[0].device)]
         (states,) = self.tensors
         step = self.cache.step
         if isinstance(step, Decode):
@@ -149,7 +151,7 @@ class KVCache(Store):
 
     def _allocate(self, parts_bthd: tuple[Tensor, ...]) -> None:
         if not self.tensors:  # with zeros, since a NaN would pass through a mask
-            self.tensors = [part.new_zeros(self.resized(part.transpose(1, 2).shape)) for part in parts_bthd]
+            self.tensors = [_zeros(self.resized(x.transpose(1, 2).shape), x.dtype, x.device) for x in parts_bthd]
 
     def prefill(self, *parts_1thd: Tensor) -> Iterator[tuple[slice, list[Tensor], Mask]]:
         """Store each part, such as the keys and the values. Yield each segment's place, what it sees, and its mask."""
@@ -186,6 +188,13 @@ class KVCache(Store):
         if room_tokens not in step.seen_keys:
             step.seen_keys[room_tokens] = SeenKeys(step.positions_b, step.host_positions, room_tokens)
         return step.seen_keys[room_tokens]
+
+
+def _zeros(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if device.type != "cpu" or 0 in size:
+        return torch.zeros(size, dtype=dtype, device=device)
+    # NumPy takes pages that are zero already, and asks for huge ones, which are far faster to touch first.
+    return torch.from_numpy(np.zeros(math.prod(size) * dtype.itemsize, np.uint8)).view(dtype).view(size)
 
 
 def _extended(stored_thd: Tensor, new_thd: Tensor, start: int, past_tokens: int) -> Tensor:

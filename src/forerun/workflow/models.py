@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -44,15 +45,20 @@ def _found(model: AnyPath, listener: Listener) -> Iterator["StoredModel"]:
         yield find_model(source.files(), listener)
 
 
-def _load(stored: "StoredModel", listener: Listener) -> "LanguageModel":
+def _open_to_score(model: AnyPath, listener: Listener) -> "LanguageModel":
     from forerun.inference.language_model import default_device, load_to_fit
 
-    return load_to_fit(stored, listener, default_device())
-
-
-def _open(model: AnyPath, listener: Listener) -> "LanguageModel":
     with _found(model, listener) as stored:
-        return _load(stored, listener)
+        return load_to_fit(stored, listener, default_device())
+
+
+def _open_to_generate(model: AnyPath, listener: Listener) -> "LanguageModel":
+    from forerun.export.precision import survives_bf16
+    from forerun.inference.language_model import default_device, load_for_generation
+
+    with _found(model, listener) as stored:
+        survives_rounding = partial(survives_bf16, stored, find_run(str(model)))
+        return load_for_generation(stored, listener, default_device(), survives_rounding)
 
 
 @explained_failures()
@@ -73,7 +79,7 @@ def session(
     from forerun.model.generation import Sampling
 
     sampling = Sampling(max_tokens, temperature, top_p, seed)
-    opened = _open(model, listener)
+    opened = _open_to_generate(model, listener)
     return Session(opened, sampling, _decide_chat(model, opened.tokenizer, chat, system, think), system, think)
 
 
@@ -130,7 +136,7 @@ def generate(
         raise InputError("`prompt` is one string. Give a file, a Dataset or a list as prompts=.")
     if out is not None or samples != 1 or overrides:
         raise InputError("--out, --samples and --set apply only to --prompts FILE.")
-    opened = _open(model, listener)
+    opened = _open_to_generate(model, listener)
     is_chat = _decide_chat(model, opened.tokenizer, chat, system, think)
     return Session(opened, sampling, is_chat, system, think).send(prompt, listener)
 
@@ -147,6 +153,8 @@ def _predict(
     from forerun.data.readers.prompts import PromptFile, prompts_as_file
     from forerun.evaluate.predictions import Predictor
     from forerun.evaluate.prompts import was_trained_to_reason
+    from forerun.export.precision import survives_bf16
+    from forerun.inference.language_model import default_device, load_for_generation
     from forerun.inference.model_fingerprint import ModelFingerprint
     from forerun.workflow.predictions import collect_predictions, count_prompts, write_predictions
 
@@ -160,7 +168,8 @@ def _predict(
             prompts = PromptFile(prompts_path, data, stored.tokenizer, run.job().data if run else None)
             count = count_prompts(prompts, listener)
             fingerprint = ModelFingerprint(stored)
-            opened = _load(fingerprint.watched, listener)
+            survives_rounding = partial(survives_bf16, stored, run)
+            opened = load_for_generation(fingerprint.watched, listener, default_device(), survives_rounding)
         predictor = Predictor(opened, fingerprint.hexdigest(), options)
         if path is None:
             return collect_predictions(predictor, prompts, count, listener)
@@ -171,7 +180,7 @@ def _predict(
 def evaluate(model: AnyPath, text: Paths, overrides: Sequence[str] = (), listener: Listener = SILENT) -> Json:
     """`overrides` may set the `data` keys that say how files are read."""
     data = build_reading_spec(text, overrides)
-    return _score_text(_open(model, listener), data, listener)
+    return _score_text(_open_to_score(model, listener), data, listener)
 
 
 def _score_text(model: "LanguageModel", data: "DataSpec", listener: Listener) -> Json:
@@ -223,8 +232,8 @@ def ask(
         path = None if out is None else prepare_jsonl_path(out, questions)
         if path:
             check_replaceable(path)
-        opened = _open(model, listener)
-        text_score = _score_text(opened, data, listener) if text else {}
+        text_score = _score_text(_open_to_score(model, listener), data, listener) if text else {}
+        opened = _open_to_generate(model, listener)
         answers = answer_questions(opened, asked, grading, options, listener, was_trained_to_reason(run))
         if path:
             write_replies(path, answers)
