@@ -16,7 +16,7 @@ from pathlib import Path
 from benchmarks.gpu_dry import null_cuda
 from benchmarks.gpu_dry.cases import CASES, Case
 from benchmarks.gpu_dry.checks import Trace, faults
-from benchmarks.gpu_dry.generation import GENERATION_CASES, GenerationCase, Outcome, trace_generation
+from benchmarks.gpu_dry.generation import GENERATION_CASES, GenerationCase, GenerationTrace, trace_generation
 from benchmarks.gpu_dry.step_estimate import HOST_TIME
 from benchmarks.gpu_dry.trace import trace_case
 
@@ -38,7 +38,7 @@ def _environment() -> dict[str, str]:
     }
 
 
-def _trace_in_new_process(case: Case | GenerationCase) -> Trace | Outcome:
+def _trace_in_new_process(case: Case | GenerationCase) -> Trace | GenerationTrace:
     """A process can pose as only one GPU. It is forked from a server that has imported torch."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([trace_case.__module__])
@@ -97,7 +97,7 @@ def run(cases: list[Case | GenerationCase], kernels: int) -> int:
                 failures[case.name] = "".join(traceback.format_exception(error.__cause__ or error))
                 print(f"| {case.name} | {type(error).__name__} | | | | | | | FAILED |", flush=True)
                 continue
-            if isinstance(outcome := future.result(), Outcome):
+            if isinstance(outcome := future.result(), GenerationTrace):
                 if outcome.faults:
                     failures[case.name] = "\n".join(outcome.faults)
                 result = "FAILED" if outcome.faults else "ok"

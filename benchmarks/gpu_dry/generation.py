@@ -43,7 +43,7 @@ class GenerationCase:
         return f"{self.gpu}-generate-{self.label}"
 
 
-class Outcome(NamedTuple):
+class GenerationTrace(NamedTuple):
     description: str
     faults: list[str]
 
@@ -61,7 +61,7 @@ GENERATION_CASES = [
 ]
 
 
-def trace_generation(case: GenerationCase) -> Outcome:
+def trace_generation(case: GenerationCase) -> GenerationTrace:
     null = NullCuda(case.gpu)
     stand_ins.replace_measurements()
     grouped_matmul.row_ranges = lambda ends_e: [slice(0, 1)] * len(ends_e)  # no kernel writes the row counts
@@ -83,11 +83,11 @@ def trace_generation(case: GenerationCase) -> Outcome:
     reads_row_counts = shape.moe and not grouped_matmul.has_grouped_kernel(decoder.device, decoder.compute_dtype, ())
     faults = [description] if burst_syncs > 1 and not reads_row_counts else []
     if not case.context_tokens:
-        return Outcome(description, faults)
+        return GenerationTrace(description, faults)
     share, estimate = _estimate(decoder, case.context_tokens, null)
     if share < case.target_share:
         faults.append(f"The estimate is {share:.0%} of the bandwidth limit, and the target is {case.target_share:.0%}.")
-    return Outcome(f"{description} {estimate}", faults)
+    return GenerationTrace(f"{description} {estimate}", faults)
 
 
 class _DecodingRoofline(Roofline):

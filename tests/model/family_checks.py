@@ -7,7 +7,7 @@ from helpers import random_tokens, roughen
 from test_transformers import assert_same_greedy_replies, assert_same_logits, export, imported
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from forerun.model.cache import Segment
+from forerun.model.cache import PrefillSegment
 from forerun.model.generation import Sampling
 from forerun.model.generation.passes import Decoding, prefill
 from forerun.model.hf import tensor_contents
@@ -73,7 +73,9 @@ def assert_cache_changes_nothing(model):
     decoding = Decoding(model, cache, Sampling(), model.shape.vocab, cuda_graphs=False)
     cached = 0
     for position in (0, 12, 13, 15, 78, 79):
-        prefill(model, cache, [Segment(row, cached, TOKENS[row, cached:position].tolist()) for row in range(rows)])
+        prefill(
+            model, cache, [PrefillSegment(row, cached, TOKENS[row, cached:position].tolist()) for row in range(rows)]
+        )
         logits = decoding.logits(TOKENS[:, position], torch.full((rows,), position))
         torch.testing.assert_close(logits, expected[:, position], atol=1e-5, rtol=1e-5)
         cached = position + 1

@@ -23,7 +23,7 @@ from forerun.arch.presets import expand_model
 from forerun.core.errors import InputError
 from forerun.job.schema import ModelSpec
 from forerun.job.shape import complete_shape
-from forerun.model.cache import Segment
+from forerun.model.cache import PrefillSegment
 from forerun.model.generation.passes import prefill
 from forerun.model.kernels import pointwise
 
@@ -104,7 +104,7 @@ def test_the_layer_that_predicts_a_second_token_is_passed_over(tmp_path):
 def test_the_cache_holds_only_the_latent_and_the_rotary_key():
     model = tiny_model(**LATENT)
     cache = model.new_cache(1, 20)
-    prefill(model, cache, [Segment(0, 0, [1, 2, 3])])
+    prefill(model, cache, [PrefillSegment(0, 0, [1, 2, 3])])
     held_bytes = sum(tensor.nbytes for store in cache.stores for tensor in store.tensors)
     assert held_bytes == cache_bytes(model.shape, 20, 4) == 2 * 20 * (12 + 4) * 4
 

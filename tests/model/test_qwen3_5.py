@@ -19,7 +19,7 @@ from forerun.job.load import validate_job
 from forerun.job.lora_spec import LoraSpec
 from forerun.job.schema import ModelSpec
 from forerun.job.shape import complete_shape
-from forerun.model.cache import Segment
+from forerun.model.cache import PrefillSegment
 from forerun.model.decoder import empty_decoder
 from forerun.model.generation.passes import prefill
 from forerun.model.initialization import initial_value
@@ -97,7 +97,7 @@ def test_gradients_in_16_bits_follow_those_in_fp32(dtype):
 def test_the_cache_is_as_large_as_its_spec_says():
     model = tiny_model(**QWEN_3_5)
     cache = model.new_cache(1, 80)
-    prefill(model, cache, [Segment(0, 0, [1, 2, 3])])
+    prefill(model, cache, [PrefillSegment(0, 0, [1, 2, 3])])
     held_bytes = sum(store.tensors[0].nbytes for store in cache.by_layer[0])
     assert held_bytes == layer_specs(model.shape)[0].mixer.cache_bytes(80, value_bytes=4)
 

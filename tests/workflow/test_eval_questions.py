@@ -43,6 +43,7 @@ def script(tmp_path, monkeypatch):
         model = replace(model, tokenizer=model.tokenizer.with_chat_template()) if is_chat else model
         monkeypatch.setattr(LanguageModel, "replies", replies)
         monkeypatch.setattr("forerun.workflow.models._open_to_generate", lambda *_: model)
+        monkeypatch.setattr("forerun.workflow.models._open_to_score", lambda *_: model)
         return seen
 
     monkeypatch.chdir(tmp_path)

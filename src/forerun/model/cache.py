@@ -19,7 +19,7 @@ from forerun.model.masks import Mask, strip_mask
 from forerun.model.visibility import Visibility, first_visible_keys
 
 
-class Segment(NamedTuple):
+class PrefillSegment(NamedTuple):
     """Consecutive tokens of one sequence. It may be empty, and then only copies a slot."""
 
     slot: int
@@ -32,7 +32,7 @@ class Segment(NamedTuple):
 class Prefill:
     """A forward pass over one row of segments, which extend their slots in this order."""
 
-    segments: list[Segment]
+    segments: list[PrefillSegment]
     masks: dict[tuple[int, int, int], Mask] = field(default_factory=dict)
 
 
@@ -50,7 +50,7 @@ class Cache:
         self.slots = slots
         self.capacity_tokens = capacity_tokens
         self.by_layer: dict[int, Any] = {}
-        self.stores: list[Store] = []
+        self.stores: list[SlotTensors] = []
         self.prefilled_layers = 0  # any later ones keep nothing of their own
         self.step: Prefill | Decode = Prefill([])
 
@@ -75,7 +75,7 @@ class Cache:
         self.by_layer.clear()
 
 
-class Store(ABC):
+class SlotTensors(ABC):
     """Tensors whose first dimension is the slot. They are allocated on first use, in the type of what they store."""
 
     def __init__(self, cache: Cache) -> None:
@@ -89,7 +89,7 @@ class Store(ABC):
     @abstractmethod
     def copy(self, source: int, target: int, tokens: int) -> None: ...
 
-    def _segments(self, step: Prefill) -> Iterator[tuple[Segment, slice]]:
+    def _segments(self, step: Prefill) -> Iterator[tuple[PrefillSegment, slice]]:
         """Each segment that has tokens, with its place in the row, once its slot holds what comes before it."""
         offset = 0
         for segment in step.segments:
@@ -100,7 +100,7 @@ class Store(ABC):
                 offset += len(segment.ids)
 
 
-class StateCache(Store):
+class StateCache(SlotTensors):
     """A state of fixed size. A slot is not cleared for a new sequence, since position 0 resets every mixer."""
 
     def resized(self, size: torch.Size) -> tuple[int, ...]:
@@ -127,7 +127,7 @@ class StateCache(Store):
         return torch.cat(outputs, dim=1)
 
 
-class KVCache(Store):
+class KVCache(SlotTensors):
     """Tensors by slot, head, token and channel. Under a window, a new token overwrites the one that has left it."""
 
     def __init__(self, cache: Cache, window: int) -> None:

@@ -11,7 +11,7 @@ from contextlib import nullcontext
 import torch
 
 from forerun.arch.layers import cache_bytes
-from forerun.model.cache import Segment
+from forerun.model.cache import PrefillSegment
 from forerun.model.decoder import Decoder
 from forerun.model.generation.passes import Decoding, prefill
 from forerun.model.generation.sampling import Sampling
@@ -26,7 +26,7 @@ _CAPACITY_ALIGNMENT = 16
 _SAMPLING_BYTES_PER_LOGIT = 32  # the logits, their probabilities, and sorting those
 
 
-class Batch:
+class RunningBatch:
     """`running[i]` has slot i of the cache. One further slot holds the prefix that the next prompts share."""
 
     def __init__(
@@ -136,21 +136,21 @@ class Batch:
             count += 1
         return count
 
-    def _segments(self, admitted: list[Sequence], slots: dict[Sequence, int]) -> Iterator[Segment]:
+    def _segments(self, admitted: list[Sequence], slots: dict[Sequence, int]) -> Iterator[PrefillSegment]:
         prefix_slot = self._rows if self._cache.slots > self._rows else None
         previous = None
         for sequence in admitted:
             ids = sequence.cached_ids
             shared_tokens = 0 if sequence.dropped_tokens else sequence.shared_tokens
             if previous is not None and _start_alike(previous, sequence):
-                yield Segment(slots[sequence], len(ids), [], slots[previous])
+                yield PrefillSegment(slots[sequence], len(ids), [], slots[previous])
             elif shared_tokens and prefix_slot is not None:
                 if ids[:shared_tokens] != self._cached_prefix:
                     self._cached_prefix = ids[:shared_tokens]
-                    yield Segment(prefix_slot, 0, self._cached_prefix)
-                yield Segment(slots[sequence], shared_tokens, ids[shared_tokens:], prefix_slot)
+                    yield PrefillSegment(prefix_slot, 0, self._cached_prefix)
+                yield PrefillSegment(slots[sequence], shared_tokens, ids[shared_tokens:], prefix_slot)
             else:
-                yield Segment(slots[sequence], 0, ids)
+                yield PrefillSegment(slots[sequence], 0, ids)
             previous = sequence
 
     def _retire(self) -> None:

@@ -7,7 +7,7 @@ from itertools import islice
 
 from forerun.model.decoder import Decoder
 from forerun.model.device_memory import free_bytes
-from forerun.model.generation.batch import Batch
+from forerun.model.generation.batch import RunningBatch
 from forerun.model.generation.prefixes import grouped_by_prefix
 from forerun.model.generation.sampling import Sampling
 from forerun.model.generation.sequences import Completion, Sequence, samples_of
@@ -40,7 +40,7 @@ def generate(
         cache_bytes = int(_CACHE_SHARE[decoder.device.type] * free_bytes(decoder.device))
     unread = islice(samples_of(prompts, sampling, samples, decoder.shape.context), skip, None)
     unreturned: deque[list[Sequence]] = deque()
-    with closing(Batch(decoder, sampling, stop_ids, vocab_size, cache_bytes, _can_capture(decoder))) as batch:
+    with closing(RunningBatch(decoder, sampling, stop_ids, vocab_size, cache_bytes, _can_capture(decoder))) as batch:
         prompts_read_ahead = _BATCHES_READ_AHEAD * max(1, batch.max_rows // samples)
         while True:
             if len(batch.waiting) < batch.max_rows and (read := list(islice(unread, prompts_read_ahead))):

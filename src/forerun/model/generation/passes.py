@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from forerun.model.cache import Cache, Decode, Prefill, Segment
+from forerun.model.cache import Cache, Decode, Prefill, PrefillSegment
 from forerun.model.decoder import Decoder
 from forerun.model.generation.sampling import COUNTER_STRIDE, Sampling, next_tokens
 from forerun.model.generation.sequences import Sequence
@@ -21,7 +21,7 @@ _GRAPH_ROWS_STEP = 16
 
 
 @torch.no_grad()
-def prefill(decoder: Decoder, cache: Cache, segments: Iterable[Segment]) -> None:
+def prefill(decoder: Decoder, cache: Cache, segments: Iterable[PrefillSegment]) -> None:
     """Segments are packed without padding."""
     for packed in _packed(segments, _PREFILL_TOKENS[decoder.device.type]):
         ids = [token for segment in packed for token in segment.ids]
@@ -36,13 +36,13 @@ def prefill(decoder: Decoder, cache: Cache, segments: Iterable[Segment]) -> None
                 cache.copy(segment.source, segment.slot, segment.start)
 
 
-def _packed(segments: Iterable[Segment], max_tokens: int) -> Iterator[list[Segment]]:
-    packed: list[Segment] = []
+def _packed(segments: Iterable[PrefillSegment], max_tokens: int) -> Iterator[list[PrefillSegment]]:
+    packed: list[PrefillSegment] = []
     room_tokens = max_tokens
     for segment in segments:
         while len(segment.ids) > room_tokens:
             yield [*packed, segment._replace(ids=segment.ids[:room_tokens])]
-            segment = Segment(segment.slot, segment.start + room_tokens, segment.ids[room_tokens:])
+            segment = PrefillSegment(segment.slot, segment.start + room_tokens, segment.ids[room_tokens:])
             packed = []
             room_tokens = max_tokens
         packed.append(segment)
@@ -50,7 +50,7 @@ def _packed(segments: Iterable[Segment], max_tokens: int) -> Iterator[list[Segme
     yield packed
 
 
-class _Graph(NamedTuple):
+class _DecodingGraph(NamedTuple):
     inputs_3b: Tensor
     step: CapturedCall[Tensor]
 
@@ -64,7 +64,7 @@ class Decoding:
         self._sampling = sampling
         self._vocab_size = vocab_size
         self._cuda_graphs = cuda_graphs
-        self._graphs: dict[int, _Graph] = {}  # by their rows
+        self._graphs: dict[int, _DecodingGraph] = {}  # by their rows
         self._pool: torch.cuda._POOL_HANDLE | None = None
         self._head_vd: Tensor | None = None
 
@@ -95,7 +95,7 @@ class Decoding:
         else:
             outputs.append(self.step(inputs_3b))  # whatever is set up on first use cannot be captured
             self._pool = self._pool or torch.cuda.graph_pool_handle()
-            self._graphs[rows] = _Graph(inputs_3b, CapturedCall(partial(self.step, inputs_3b), self._pool))
+            self._graphs[rows] = _DecodingGraph(inputs_3b, CapturedCall(partial(self.step, inputs_3b), self._pool))
         while len(outputs) < steps:
             outputs.append(self._graphs[rows].step.replay().clone())
         return outputs
