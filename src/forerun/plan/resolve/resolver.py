@@ -4,6 +4,7 @@ import math
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from forerun.arch.lora_targets import check_lora_targets
 from forerun.core.errors import InputError
 from forerun.job.layout import Devices, complete_layout
 from forerun.job.machine import Machine
@@ -66,6 +67,7 @@ class Resolver:
         sized = job if self.trainer == "forerun" else job.model_copy(update={"layout": LayoutSpec()})
         speed = flops_per_s or NOMINAL_MFU * machine.gpu_peak_flops_per_s
         resolved = resolve(sized, self.text, machine, speed, widest, self.to_train)
+        check_lora_targets(resolved.shape)
         if self.trainer != "forerun":
             layout = complete_layout(job.layout, machine.devices, "none", resolved.train.global_batch)
             train = resolved.train.model_copy(update={"micro_batch": job.train.micro_batch or 1})
