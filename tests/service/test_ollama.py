@@ -149,6 +149,7 @@ def test_a_modelfile_is_never_overwritten(trained):
         "Modelfile": "mine",
         "m.Modelfile": "mine",
         "m.2.Modelfile": "FROM ./m.gguf",
+        "m.README.md": "---\nlibrary_n",
     }
 
 

@@ -102,7 +102,7 @@ def test_a_fine_tune_that_bf16_would_partly_erase_stays_in_fp32(trained):
 def test_q4_k_m_is_quantized_and_run_by_llama_cpp(changes, text, tmp_path):
     save_tiny_model(Path("hf"), hidden=256, ffn_hidden=256, **changes)
     result = json.loads(forerun("export", "hf", "--out", "m", "--quantize", "Q4_K_M", "--text", text, "--json").stdout)
-    assert {path.name for path in tmp_path.iterdir()} == {"hf", "text.jsonl", "m.gguf", "m.Modelfile"}
+    assert {path.name for path in tmp_path.iterdir()} == {"hf", "text.jsonl", "m.gguf", "m.Modelfile", "m.README.md"}
     reader = gguf.GGUFReader(result["path"])
     assert reader.get_field("general.file_type").contents() == gguf.LlamaFileType.MOSTLY_Q4_K_M
     assert {"Q4_K", "Q6_K"} <= {tensor.tensor_type.name for tensor in reader.tensors}
@@ -174,19 +174,18 @@ def test_little_memory_changes_no_measured_loss(out, trained, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("quantize", [{}, {"quantize": "nf4"}])
-def test_a_lora_checkpoint_is_merged_and_its_adapter_points_to_the_runs_model(quantize, trained):
+def test_a_lora_checkpoint_is_merged_and_its_adapter_is_a_model(quantize, trained):
     workflow.export(trained / "weak", "base", dtype="bf16")
     fine_tune(trained, "base", "run", 0.01, lora={"rank": 2} | quantize)
     assert workflow.export("run@4", "step-4")["dtype"] == "bf16"
     workflow.export("run/model", "whole", dtype="fp32")
     expected = AutoModelForCausalLM.from_pretrained("whole", dtype=torch.bfloat16).state_dict()
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("step-4").state_dict(), expected, atol=0, rtol=0)
+    result = forerun("export", "run/adapter", "--out", "from-adapter", "--dtype", "fp32")
+    assert (result.exit_code, "unrounded base" in result.stderr) == (0, bool(quantize))
     shutil.copy("step-4/model.safetensors", "base")
     with pytest.raises(workflow.InputError, match="has changed since"):
         workflow.generate("run@4")
-    for command in (["export", "run/adapter", "--out", "out"], ["generate", "run/adapter", "a"]):
-        result = forerun(*command)
-        assert (result.exit_code, "LoRA adapter" in result.stderr, "run/model" in result.stderr) == (2, True, True)
 
 
 @pytest.mark.slow

@@ -59,6 +59,13 @@ def test_a_resumed_run_takes_the_steps_that_the_release_took(named, folder):
     assert found[-1]["val_loss"] == pytest.approx(expected[-1]["val_loss"], rel=1e-5)
 
 
+@pytest.mark.slow
+def test_a_new_run_continues_the_adapter_of_a_lora_run_whose_model_is_merged():
+    summary = workflow.train("lora.toml", "next", ["model.weights=lora", "train.steps=1"])
+    assert summary["initial_val_loss"] == pytest.approx(read_json("lora/summary.json")["val_loss"], rel=1e-5)
+    assert read_json("next/run.json")["weights"]["fingerprint"] == read_json("lora/run.json")["weights_fingerprint"]
+
+
 @pytest.mark.parametrize("name", ["lora@12", "chat-lora@12", "lora", "branch"])
 def test_a_model_scores_as_it_did(name):
     run = name.partition("@")[0]

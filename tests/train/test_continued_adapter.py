@@ -226,3 +226,18 @@ def test_a_sweep_continues_the_adapter_in_every_run(pretrained):
     assert [run.identity().weights.source for run in runs] == [str(base)] * 2
     assert {run.job().lora.alpha for run in runs} == {6}
     assert workflow.sweep(job, ["lora.rank=4,8"], "sweep", seeds=1)["runs"] == first["runs"]
+
+
+@pytest.mark.slow
+def test_a_hub_adapter_is_pinned_with_its_base(pretrained, tmp_path, monkeypatch):
+    base = pretrained().rename(tmp_path / ("b" * 40))
+    save_peft_adapter(base)
+    config = Path("adapter/adapter_config.json")
+    config.write_text(config.read_text().replace(str(base), "org/base"))
+    hub = {"org/base": base, "me/tuned": Path("adapter").rename(tmp_path / ("a" * 40))}
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: str(hub[name]))
+    workflow.train(job_on("me/tuned", {}, steps=1), out="run")
+    identity = RunFolder(Path("run")).identity()
+    assert (identity.adapter.source, identity.weights.source) == (f"me/tuned@{'a' * 40}", f"org/base@{'b' * 40}")
+    del hub["me/tuned"]
+    assert workflow.train(job_on("me/tuned", {}, steps=2), out="run")["starts"] == 2

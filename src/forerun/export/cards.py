@@ -1,6 +1,6 @@
 """The model card of an export."""
 
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,10 @@ def describe_export(weights: str, before: dict[str, Any], after: dict[str, Any])
 
 def write_card_beside(gguf: Path, own_files: set[str], card: str) -> Path:
     """A folder that holds anything else may be a project or another model's, so its README.md is left alone."""
-    has_other_files = any(path.name not in own_files for path in gguf.parent.iterdir())
+    is_alone = all(path.name in (*own_files, CARD_FILE) for path in gguf.parent.iterdir())
     numbered = (f"{gguf.stem}.{number}.{CARD_FILE}" for number in count(2))
-    path = gguf.with_name(f"{gguf.stem}.{CARD_FILE}" if has_other_files else CARD_FILE)
+    names = chain([CARD_FILE] if is_alone else [], [f"{gguf.stem}.{CARD_FILE}"], numbered)
+    path = gguf.with_name(next(names))
     while not write_card(path, card):
-        path = gguf.with_name(next(numbered))
+        path = gguf.with_name(next(names))
     return path

@@ -57,6 +57,13 @@ def _report_adapter(name: str, listener: Listener) -> None:
     adapter = find_peft_folder(name)
     if adapter and adapter.has_4_bit_base:
         listener.say(f"{name} was trained on {adapter.named_base}. Its 16-bit original is used: {adapter.find_base()}.")
+    elif adapter and (run := RunFolder(adapter.folder.absolute().parent)).exists():
+        lora = run.job().lora
+        if lora and lora.quantize:
+            listener.say(
+                f"{name} is applied to the unrounded base, as in PEFT. For the model that was trained in "
+                f"{lora.quantize}, give the run: {run.path}"
+            )
     elif not adapter and Path(name, ADAPTER_CONFIG).is_file() and not is_lora_model(Path(name)):
         listener.say(
             f"{name} holds a whole model and an adapter. The model is taken to be merged already: to apply the "
