@@ -1,9 +1,12 @@
 """Follows each guide as written, on stand-ins for the reader's text and for the pretrained model."""
 
 import json
+import os
+import random
 import re
 import shlex
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 from helpers import made_up_documents, write_documents
@@ -105,6 +108,36 @@ def test_fine_tune(job):
 
 
 @pytest.mark.slow
+def test_a_classifier_in_python(job):
+    """The stand-in for the pretrained model knows the two labels, but not what they mean."""
+    choose = random.Random(0)
+
+    def write_records(path, count, signs):
+        labels = choose.choices(["up", "down"], k=count)
+        rows = [{"text": f"{choose.getrandbits(32):x} {choose.choice(signs[x]) * 9}", "label": x} for x in labels]
+        Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return rows
+
+    guesses = write_records("guesses.jsonl", 500, {"up": "+-", "down": "+-"})
+    pairs = [{"prompt": row["text"], "completion": row["label"]} for row in guesses]
+    model = {"layers": 2, "hidden": 32, "vocab": 300, "context": 256}
+    workflow.train({"data": {"sources": [pairs]}, "model": model, "train": {"epochs": 6}}, out="runs/base")
+    Path("news").mkdir()
+    write_records("news/train.jsonl", 2200, {"up": "+", "down": "-"})
+    rows = write_records("news/test.jsonl", 500, {"up": "+", "down": "-"})
+    (script,) = blocks((GUIDES / "fine-tune.md").read_text(), "python")
+    variables = {}
+
+    exec(script.replace(HUB_MODEL, "runs/base/model").replace("fancyzhx/ag_news", "news"), variables)
+
+    assert variables["summary"]["initial_eval_score"] < 0.8
+    predictions = [json.loads(line) for line in Path("predictions.jsonl").read_text().splitlines()]
+    assert [line["text"] for line in predictions] == [row["text"] for row in rows]
+    assert fmean(line["completion"] == line["label"] for line in predictions) == variables["tested"]["score"] > 0.9
+    assert {"README.md", "adapter_config.json", "adapter_model.safetensors"} < set(os.listdir("news-adapter"))
+
+
+@pytest.mark.slow
 def test_size_a_cluster(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     guide = (GUIDES / "size-a-cluster.md").read_text()
@@ -125,7 +158,7 @@ def test_size_a_cluster(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", sorted(path.name for path in GUIDES.glob("*.md")))
 def test_links_lead_to_pages_and_headings(name):
-    for page, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", (GUIDES / name).read_text()):
-        headings = re.findall(r"^#+ (.*)", (GUIDES / page).read_text(), re.MULTILINE)
+    for page, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", (GUIDES / name).read_text()):
+        headings = re.findall(r"^#+ (.*)", (GUIDES / (page or name)).read_text(), re.MULTILINE)
         anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
         assert anchor in ["", *anchors], page
