@@ -45,7 +45,7 @@ def test_a_better_model_is_promoted_with_its_job_data_and_scores(promote, traine
     assert version.tags["forerun.data_fingerprint"] == summary["data_fingerprint"]
     assert run.data.metrics == pytest.approx({"bits_per_byte": score["bits_per_byte"], "loss": score["loss"]})
     stored = {file.path for file in mlflow.list_artifacts(version.run_id)}
-    assert stored == {"model", "job.toml", "summary.json", "validation.jsonl", "replay.json"}
+    assert stored == {"model", "README.md", "job.toml", "summary.json", "validation.jsonl", "replay.json"}
     weights = Path(urlsplit(version.source).path, "model.safetensors")
     assert not weights.is_symlink()
     assert weights.read_bytes() == (trained / "good/model/model.safetensors").read_bytes()

@@ -198,3 +198,14 @@ def test_the_best_checkpoints_card_has_its_own_task_score(snapshot):
     assert (summary["best_step"], summary["steps"]) == (2, 4)
     for folder, score in (("best", summary["best_eval_score"]), ("private-run/adapter", summary["eval_score"])):
         assert f"on 4 questions | {summary['initial_eval_score']:.4f} | {score:.4f}" in card_of(folder).text
+
+
+@pytest.mark.slow
+def test_a_registered_version_keeps_its_card_when_the_run_is_gone(snapshot):
+    tune("org/model", lora={})
+    expected = val_loss_at(2)
+    workflow.promote("private-run@2", "private-notes.jsonl", engine="none", registry="sqlite:///registry.db")
+    shutil.rmtree("private-run")
+    workflow.export("production", "out", registry="sqlite:///registry.db")
+    assert card_of("out").data.base_model == "org/model"
+    assert expected in card_of("out").text

@@ -88,7 +88,12 @@ def test_the_plan_has_the_bytes_of_a_full_run_and_of_a_lora_run_on_it(job, peaks
     lora["model"]["weights"] = "lora"
     plan = workflow.plan(lora)
     workflow.train(lora, out="next")
-    assert plan["disk_gib"]["kept_models"] * GIB == pytest.approx(bytes_in("next/initial"), rel=0.03)
+    assert plan["disk_gib"]["kept_models"] * GIB == pytest.approx(bytes_in("next/initial", without="base"), rel=0.03)
+
+    lora["lora"]["rank"] = 8  # too low to continue the adapter, which is merged
+    plan = workflow.plan(lora)
+    workflow.train(lora, out="merged")
+    assert plan["disk_gib"]["kept_models"] * GIB == pytest.approx(bytes_in("merged/initial"), rel=0.03)
 
 
 @pytest.mark.slow

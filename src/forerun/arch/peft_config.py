@@ -47,7 +47,9 @@ class PeftConfig(BaseModel):
 
     @classmethod
     def of(cls, adapter: PeftFolder) -> Self:
-        stated = {key: value for key, value in adapter.config.items() if value is not None}
+        stated = {
+            key: value for key, value in adapter.config.items() if value is not None or key in ("r", "lora_alpha")
+        }
         _refuse_other_methods(adapter.name, stated)
         try:
             return cls.model_validate(stated)

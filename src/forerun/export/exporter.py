@@ -67,13 +67,18 @@ class ExportOptions:
 
 
 def export_model(
-    name: str, run: RunFolder | None, text: DataSpec | None, options: ExportOptions, listener: Listener
+    name: str,
+    run: RunFolder | None,
+    text: DataSpec | None,
+    options: ExportOptions,
+    listener: Listener,
+    own_card: Path | None = None,
 ) -> Json:
-    """Return the size, speed and loss on the start of `text`, before and after the export."""
+    """Return the size, speed and loss on the start of `text`, before and after. `own_card` is from a registry."""
     if options.adapter:
         return _export_adapter(name, text, options, listener)
     model = find_model(name, listener)
-    history = history_of(model, name)
+    history = history_of(model, str(own_card.parent) if own_card else name)
     if options.quantize and not options.gguf:
         check_int8_suits(model.shape)
     if options.text_only or options.gguf:

@@ -105,7 +105,9 @@ def with_local_files(use: DiskUse, job: ResolvedJob, run_folder: Path) -> DiskUs
 def kept_model_bytes(job: ResolvedJob, run_folder: Path) -> float:
     """What a new run in `run_folder` writes to keep `model.weights` and `train.teacher`. Links take no space."""
     size_bytes = 0.0
-    if job.weights and not _continues_adapter(job.weights, job):
+    if job.weights and _continues_adapter(job.weights, job):
+        size_bytes += master_bytes(job.shape, job.train.state_dtype)
+    elif job.weights:
         size_bytes += _kept_bytes(job.weights, run_folder, is_needed_later=bool(job.shape.lora or job.train.dpo_beta))
         size_bytes += 0 if job.shape.lora else _unused_bytes(job.weights, job.shape)
     if job.train.teacher:
@@ -114,7 +116,7 @@ def kept_model_bytes(job: ResolvedJob, run_folder: Path) -> float:
 
 
 def _continues_adapter(name: str, job: ResolvedJob) -> bool:
-    """Its base is then pinned already, and nothing is merged."""
+    """The run then keeps a copy of the adapter, and merges nothing."""
     with suppress(InputError, OSError):
         own = find_adapter_settings(name) if job.shape.lora else None
         if own and own.lora and job.shape.lora:

@@ -118,12 +118,14 @@ def _is_tuned(history: ModelHistory) -> bool:
 def _introduction(history: ModelHistory, shape: Shape, format: CardFormat) -> Iterator[str]:
     lineage = history.lineage
     size = units.compact(params_total(shape))
-    base_name = escaped(lineage.hub_id.rpartition("/")[2]) if lineage.hub_id else f"a {size} language model"
+    base_name = (
+        escaped(lineage.hub_id.rpartition("/")[2]) if lineage.hub_id else f"a language model of {size} parameters"
+    )
     is_adapter = format in ("adapter", "linked")
     if is_adapter:
         yield f"# LoRA adapter for {base_name}"
     elif history.is_pretraining or not lineage.hub_id:
-        yield f"# A {size} language model"
+        yield f"# A language model of {size} parameters"
     else:
         yield f"# {base_name}" + (f", {history.change}" if _is_tuned(history) else "")
 

@@ -15,12 +15,15 @@ from forerun.core.errors import InputError, RunFailedError
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.scored_tokens import Item, scored_text
 from forerun.evaluate.promotion_gate import Evaluation, Scores, rejection_reasons
-from forerun.export.loading import open_model
+from forerun.export.cards import history_of
+from forerun.export.loading import find_model, open_model
 from forerun.inference.engine import ServerOptions, choose_engine
 from forerun.inference.language_model import LanguageModel
 from forerun.model.generation import Sampling
+from forerun.report.lineage import CARD_FILE
+from forerun.report.model_card import model_card, write_card
 from forerun.runs.folder import RunFolder, write_record
-from forerun.runs.listener import Listener
+from forerun.runs.listener import SILENT, Listener
 from forerun.runs.private_summary import without_dataset_text
 from forerun.serve.registry import PRODUCTION, Registry, Version, fingerprint_of, open_registry, validation_file
 from forerun.serve.replay import REPLAY_FILE, RecordedReply, Replay, replay_on_server
@@ -53,10 +56,14 @@ class Promotion:
             files = model_files(model, Path(scratch), self.listener)
             if self.engine not in (None, "none"):
                 choose_engine(files, self.engine)
+            stored = find_model(model, SILENT)
+            card = Path(scratch, CARD_FILE)  # for exports of this version, which may outlive the run
+            write_card(card, model_card(history_of(stored, model), stored.shape, "hf"))
+            del stored  # an int8 folder is held in memory
             with open_registry(uri, name, create=True) as registry:
-                return self._register(registry, files, run)
+                return self._register(registry, files, card, run)
 
-    def _register(self, registry: Registry, files: Path, run: RunFolder | None) -> Json:
+    def _register(self, registry: Registry, files: Path, card: Path, run: RunFolder | None) -> Json:
         listener = self.listener
         tags = {"evaluation_fingerprint": self.evaluation.fingerprint(), "model_fingerprint": fingerprint_of(files)}
         current = registry.find(PRODUCTION)
@@ -69,7 +76,7 @@ class Promotion:
             raise InputError(f"The model does not come from {run.path}: their tokenizers differ. Correct --run.")
         scores = self.evaluation.score(model, listener)
         shares_text = registry.is_local() or self._logs_samples(run)
-        artifacts = []
+        artifacts = [card]
         if not (reasons := rejection_reasons(scores, current_scores, self.tolerance)):
             try:
                 replay = self._record(model, files, shares_text)

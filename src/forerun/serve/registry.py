@@ -205,6 +205,10 @@ class ModelSource:
     def files(self) -> str:
         return str(self.registered[0].model(self.registered[1])) if self.registered else self.name
 
+    def card(self) -> Path | None:
+        """A registered version's model card, which is kept apart from its files."""
+        return self.registered[0].file(self.registered[1], "README.md") if self.registered else None
+
     def validation(self) -> Path | None:
         if self.registered:
             return self.registered[0].file(self.registered[1], "validation.jsonl")

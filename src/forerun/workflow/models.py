@@ -326,7 +326,7 @@ def export(
         data = given_data if text else build_reading_spec(files, ()) if files else None
         options = ExportOptions(out, has_suffix, dtype, quantize, tolerance, context, text_only, is_adapter, base)
         run = None if source.registered else find_run(str(model))
-        measured = export_model(source.files(), run, data, options, listener)
+        measured = export_model(source.files(), run, data, options, listener, source.card())
     checked_on = "the given text" if text else "the validation text" if files else "Python's documentation"
     return {"path": str(out), "format": format, "quantize": quantize, "checked_on": checked_on} | measured
 
