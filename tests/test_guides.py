@@ -1,7 +1,6 @@
 """Follows each guide as written, on stand-ins for the reader's text and for the pretrained model."""
 
 import json
-import os
 import random
 import re
 import shlex
@@ -134,7 +133,9 @@ def test_a_classifier_in_python(job):
     predictions = [json.loads(line) for line in Path("predictions.jsonl").read_text().splitlines()]
     assert [line["text"] for line in predictions] == [row["text"] for row in rows]
     assert fmean(line["completion"] == line["label"] for line in predictions) == variables["tested"]["score"] > 0.9
-    assert {"README.md", "adapter_config.json", "adapter_model.safetensors"} < set(os.listdir("news-adapter"))
+    assert {"README.md", "adapter_config.json", "adapter_model.safetensors"} < {
+        path.name for path in Path("news-adapter").iterdir()
+    }
 
 
 @pytest.mark.slow

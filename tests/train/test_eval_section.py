@@ -91,14 +91,14 @@ def test_an_empty_section_asks_the_held_out_conversations(task):
 @pytest.mark.slow
 def test_the_score_decides_the_best_and_the_patience(task):
     Path("scripted.py").write_text(
-        "scores = iter([0.1, 0.5, 0.9, 0.9, 0.3, 1.0])\n"
+        "scores = iter([0.1, 0.5, 0.9, 0.9, 0.3, 0.3, 1.0])\n"
         "def scripted(completions, **kwargs):\n"
         "    return [next(scores)] * len(completions)\n"
     )
     heard = Heard()
     section = CHECKSUM | {"grader": "scripted.py:scripted"}
     summary = workflow.train(task(section, steps=20, patience=2), "run", listener=heard)
-    assert scores_of("run") == pytest.approx({2: 0.5, 4: 0.9, 6: 0.9, 8: 0.3})
+    assert scores_of("run") == pytest.approx({2: 0.5, 4: 0.9, 6: 0.9, 8: 0.3, 10: 0.3})
     assert (summary["stopped_by"], summary["best_step"]) == ("patience", 6)  # the loss broke the tie
     assert "the score is 0.300, and was 0.900 at step 6" in heard.text
 

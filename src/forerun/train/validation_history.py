@@ -1,7 +1,5 @@
 """What a run's validations so far mean for it: which checkpoint is the best, and whether its patience has run out."""
 
-import math
-
 from forerun.arch.objectives import ranking_metric_of
 from forerun.job.resolved import ResolvedJob
 from forerun.runs.best import Validated, best_with_checkpoint, read_validations
@@ -13,7 +11,7 @@ class ValidationHistory:
     def __init__(self, job: ResolvedJob) -> None:
         self._metric = ranking_metric_of(job)
         self._patience = job.train.patience
-        self._lowest_cost = math.inf
+        self._best: Validated | None = None
         self._count_without_gain = 0
         self._latest: Validated | None = None
         self._kept: Validated | None = None
@@ -34,8 +32,11 @@ class ValidationHistory:
 
     def _count(self, validated: Validated) -> None:
         self._latest = validated
-        self._count_without_gain = 0 if validated.cost < self._lowest_cost else self._count_without_gain + 1
-        self._lowest_cost = min(self._lowest_cost, validated.cost)
+        self._count_without_gain += 1
+        # A score can stay at 0 for long while the loss falls, so a tie with a lower loss is a gain too.
+        if self._best is None or validated < self._best:
+            self._best = validated
+            self._count_without_gain = 0
 
     def keep_latest(self) -> None:
         """The latest validation's checkpoint is now the best."""
