@@ -95,7 +95,8 @@ def test_a_run_continues_as_one_whose_source_never_changed(base, kind):
     Path("run").rename("moved")
     workflow.train("moved", overrides=["train.steps=4"])
     workflow.train(job_on(str(base.resolve()), kind), out="moved", overrides=["train.steps=5"])
-    assert losses_of(Path("moved")) == losses_of(Path("plain"))
+    # An extended DPO run scores its reference model in other batches, which round differently.
+    np.testing.assert_allclose(losses_of(Path("moved")), losses_of(Path("plain")), rtol=1e-5 if kind == "dpo" else 0)
     assert [path.name for path in Path("moved/initial").iterdir()] == [kept.name]
 
     workflow.train("moved", out="again")
