@@ -90,7 +90,8 @@ def _scores(run: RunFolder, job: Job, ledger: Ledger, record: StepRecord | None,
 
 def _settings(run: RunFolder, job: Job, step: int, tokens: int) -> Iterator[Row]:
     identity = run.identity()
-    train = ResolvedTrain.model_validate(identity.job["train"])
+    # A DiLoCo run may record its length in tokens, and no steps.
+    train = ResolvedTrain.model_validate({"steps": step} | identity.job["train"] | {"tokens": None})
     objective = objective_of(train).name
     yield "Objective", _OBJECTIVE_LABELS.get(objective, objective)
     if train.dpo_beta:
@@ -114,7 +115,8 @@ def _settings(run: RunFolder, job: Job, step: int, tokens: int) -> Iterator[Row]
         yield "Questions", _describe_dataset(job.eval.questions)
     if job.eval and job.eval.grader:
         yield "Grader", job.eval.grader if job.eval.grader.isalpha() else "The author's own"
-    yield "Length", f"Step {step:,} of {train.steps:,}, after {tokens:,} tokens"
+    length = f" of {job.train.steps:,}" if job.train.steps else ""
+    yield "Length", f"Step {step:,}{length}, after {tokens:,} tokens"
     yield "Batch", f"{train.global_batch:,} x {train.seq_len:,} tokens"
     yield "Optimizer", f"{OPTIMIZERS[train.optimizer].title}, with weight decay {train.weight_decay:g}"
     yield (
