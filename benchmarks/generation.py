@@ -4,6 +4,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
@@ -14,8 +15,10 @@ from benchmarks.targets import Result
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.export.loading import find_model
 from forerun.inference.language_model import LanguageModel, load_for_generation
+from forerun.inference.stored_model import StoredModel
 from forerun.job.machine import cpu_has_fast_bf16
 from forerun.model.generation import Sampling
+from forerun.model.tensor_files import Parts
 from forerun.runs.listener import SILENT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,6 +59,17 @@ def questions(count: int, seed: int) -> list[str]:
     return found
 
 
+def _as_if_tuned(stored: StoredModel) -> StoredModel:
+    """Almost the same model, with weights that 16 bits do not hold, as after a fine-tune."""
+
+    def load(parts: Parts) -> None:
+        stored.load(parts)
+        for tensor, _ in parts.values():
+            tensor.detach().mul_(1 + 1e-5)
+
+    return replace(stored, load=load)
+
+
 def _forerun(model: LanguageModel, prompts: list[list[int]], work: Work) -> int:
     replies = model.replies(prompts, work.sampling, work.samples)
     return sum(len(reply.ids) + (reply.finish_reason == "stop") for samples in replies for reply in samples)
@@ -91,7 +105,7 @@ def _continuous(model: Any, prompts: list[list[int]], work: Work) -> int:
     from transformers import ContinuousBatchingConfig
 
     rows = [prompt for prompt in prompts for _ in range(work.samples)]
-    batching = ContinuousBatchingConfig(num_blocks=1024, block_size=32, max_batch_tokens=512)
+    batching = ContinuousBatchingConfig(num_blocks=1024, page_size=32, max_batch_tokens=512)
     replies = model.generate_batch(rows, _generation_config(model, work), batching)
     return sum(len(reply.generated_tokens) for reply in replies.values())
 
@@ -116,9 +130,10 @@ def _tokens_per_s(way: Way, prompts: list[list[int]], work: Work) -> float:
 def generation() -> list[Result]:
     """A first round finds transformers' fastest way. Each further round has new prompts."""
     torch.manual_seed(0)
-    model = load_for_generation(find_model(MODEL, SILENT), SILENT, torch.device("cpu"))
+    stored = find_model(MODEL, SILENT)
+    model, tuned = (load_for_generation(one, SILENT, torch.device("cpu")) for one in (stored, _as_if_tuned(stored)))
     chat = ChatTokenizer(model.tokenizer)
-    ours = partial(_forerun, model)
+    ours = {"published weights": partial(_forerun, model), "FP32 weights": partial(_forerun, tuned)}
     ways = _their_ways()
 
     def prompts_of(work: Work, seed: int) -> list[list[int]]:
@@ -129,12 +144,14 @@ def generation() -> list[Result]:
         rates = {name: _tokens_per_s(way, prompts_of(work, 0), work) for name, way in ways.items()}
         print(work.name, *(f"{name}: {rate:,.0f} tokens/s" for name, rate in rates.items()), sep="\n  ", flush=True)
         fastest = max(rates, key=rates.__getitem__)
+        contenders = ours | {fastest: ways[fastest]}
         rounds = [
-            [_tokens_per_s(way, prompts_of(work, seed), work) for way in (ours, ways[fastest])]
+            {name: _tokens_per_s(way, prompts_of(work, seed), work) for name, way in contenders.items()}
             for seed in range(1, 1 + _ROUNDS)
         ]
-        ratios = sorted(our_rate / their_rate for our_rate, their_rate in rounds)
-        our_rate = statistics.median(rate for rate, _ in rounds)
-        detail = f"{our_rate:,.0f} tokens/s, against {fastest}; rounds from {ratios[0]:.2f} to {ratios[-1]:.2f}"
-        results.append(Result(f"CPU, {work.name}: tokens/s", statistics.median(ratios), work.target, detail=detail))
+        for name in ours:
+            ratios = sorted(rates[name] / rates[fastest] for rates in rounds)
+            rate = statistics.median(rates[name] for rates in rounds)
+            detail = f"{rate:,.0f} tokens/s, against {fastest}; rounds from {ratios[0]:.2f} to {ratios[-1]:.2f}"
+            results.append(Result(f"CPU, {work.name}, {name}", statistics.median(ratios), work.target, detail=detail))
     return results

@@ -89,7 +89,7 @@ def test_no_schedule_changes_a_sample(name, seed, samples, max_rows, steps_ahead
         patch.setattr(batch, "_MIN_HEADROOM_TOKENS", 1)
         patch.setattr(batch, "_CAPACITY_ALIGNMENT", 1)
         patch.setattr(batch, "_SAMPLING_BYTES_PER_LOGIT", 0)
-        patch.setattr(decode_attention, "_KEYS_PER_CALL", 8)
+        patch.setattr(decode_attention, "_MAX_SPARSE_GROUP", 8 * (seed % 2))
         memory = memory_slots * cache_bytes(model.shape, 28, 4)
         found = list(generate(model, prompts, sampling, STOPS, 300, samples=samples, cache_bytes=memory))
     assert [[one.ids for one in group] for group in found] == [[one.ids for one in group] for group in expected]
@@ -243,6 +243,6 @@ def test_flash_attention_is_given_each_heads_own_keys(monkeypatch):
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash)
     q = torch.randn(3, 1, 6, 8)
     k, v = torch.randn(2, 4, 2, 10, 8)
-    seen = decode_attention.SeenKeys(torch.tensor([0, 6, 25]), None, 10)
+    seen = decode_attention.SeenKeys(torch.tensor([0, 6, 25]), 10)
     expected = decode_attention.decode_attention(q, k, v, seen, None, 0.3)
     torch.testing.assert_close(decode_attention.ragged_flash_attention(q, k, v, seen, 0.3), expected)

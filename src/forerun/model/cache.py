@@ -5,12 +5,12 @@ gathers nothing. The price is that every slot has room for the longest sequence,
 """
 
 import math
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,7 +41,6 @@ class Decode:
     """A forward pass over one token for each of the first slots."""
 
     positions_b: Tensor
-    host_positions: list[int] | None  # unknown to a CUDA graph
     seen_keys: dict[int, SeenKeys] = field(default_factory=dict)  # by the tokens that a layer has room for
 
 
@@ -186,15 +185,16 @@ class KVCache(SlotTensors):
         assert isinstance(step, Decode)
         room_tokens = self._room_tokens
         if room_tokens not in step.seen_keys:
-            step.seen_keys[room_tokens] = SeenKeys(step.positions_b, step.host_positions, room_tokens)
+            step.seen_keys[room_tokens] = SeenKeys(step.positions_b, room_tokens)
         return step.seen_keys[room_tokens]
 
 
 def _zeros(size: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     if device.type != "cpu" or 0 in size:
         return torch.zeros(size, dtype=dtype, device=device)
-    # NumPy takes pages that are zero already, and asks for huge ones, which are far faster to touch first.
-    return torch.from_numpy(np.zeros(math.prod(size) * dtype.itemsize, np.uint8)).view(dtype).view(size)
+    # Mapped pages are zero, and take neither time nor memory until a token is written to them.
+    pages = mmap.mmap(-1, math.prod(size) * dtype.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=dtype).view(size)
 
 
 def _extended(stored_thd: Tensor, new_thd: Tensor, start: int, past_tokens: int) -> Tensor:

@@ -122,12 +122,11 @@ class RunningBatch:
         if not admitted:
             return
         first_slot = len(self.running)
-        # Attention on a CPU reads neighboring slots as far as the longest of them.
-        self.running += sorted(admitted, key=lambda sequence: sequence.length)
-        if len(self.running) > self._rows or self.running[-1].length > self._cache.capacity_tokens:
+        self.running += admitted
+        longest = max(sequence.length for sequence in admitted)
+        if len(self.running) > self._rows or longest > self._cache.capacity_tokens:
             self._resize(capacity_tokens, len(self.running) + len(self.waiting))
-        slots = {sequence: slot for slot, sequence in enumerate(self.running[first_slot:], first_slot)}
-        prefill(self._decoder, self._cache, self._segments(admitted, slots))
+        prefill(self._decoder, self._cache, self._segments(admitted, first_slot))
 
     def _next_samples(self, max_count: int) -> int:
         """How many of the first waiting sequences are new samples of one prompt. They are admitted together."""
@@ -136,21 +135,21 @@ class RunningBatch:
             count += 1
         return count
 
-    def _segments(self, admitted: list[Sequence], slots: dict[Sequence, int]) -> Iterator[PrefillSegment]:
+    def _segments(self, admitted: list[Sequence], first_slot: int) -> Iterator[PrefillSegment]:
         prefix_slot = self._rows if self._cache.slots > self._rows else None
         previous = None
-        for sequence in admitted:
+        for slot, sequence in enumerate(admitted, first_slot):
             ids = sequence.cached_ids
             shared_tokens = 0 if sequence.dropped_tokens else sequence.shared_tokens
             if previous is not None and _start_alike(previous, sequence):
-                yield PrefillSegment(slots[sequence], len(ids), [], slots[previous])
+                yield PrefillSegment(slot, len(ids), [], slot - 1)
             elif shared_tokens and prefix_slot is not None:
                 if ids[:shared_tokens] != self._cached_prefix:
                     self._cached_prefix = ids[:shared_tokens]
                     yield PrefillSegment(prefix_slot, 0, self._cached_prefix)
-                yield PrefillSegment(slots[sequence], shared_tokens, ids[shared_tokens:], prefix_slot)
+                yield PrefillSegment(slot, shared_tokens, ids[shared_tokens:], prefix_slot)
             else:
-                yield PrefillSegment(slots[sequence], 0, ids)
+                yield PrefillSegment(slot, 0, ids)
             previous = sequence
 
     def _retire(self) -> None:

@@ -112,7 +112,7 @@ class Decoding:
 
     def logits(self, tokens_b: Tensor, positions_b: Tensor) -> Tensor:
         """In FP32. The tokens are added to the cache."""
-        self._cache.step = Decode(positions_b, None if positions_b.is_cuda else positions_b.tolist())
+        self._cache.step = Decode(positions_b)
         output = self._decoder(tokens_b[:, None], positions_b[:, None], cache=self._cache, readout=self._read_out)
         logits_bv: Tensor = output.value
         return logits_bv[:, : self._vocab_size]

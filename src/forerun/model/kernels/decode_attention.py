@@ -1,122 +1,140 @@
 """Attention of one new token for each sequence, over a cache whose rows are filled to different lengths.
 
-The heads that share a key head are given to the kernel as that head's queries, so that each key is read once.
+The heads that share a key head are given to a kernel as that head's queries, so that each key is read once.
 """
 
-from functools import cached_property
-from typing import NamedTuple
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from forerun.arch.attention import CHANNEL_ALIGNMENT
 from forerun.model.kernels.fused_attention import fused_attention, has_flash_kernel, suited_to_kernel
 
-# On a CPU, one more call of the kernel costs about as much as reading this many keys.
-_KEYS_PER_CALL = 512
+Derived = TypeVar("Derived")
 
-
-class _Band(NamedTuple):
-    """Consecutive sequences of similar length."""
-
-    rows: slice
-    keys: int
-
-
-class _RaggedRows(NamedTuple):
-    """For flash attention, to which each head of each sequence is a sequence of its own."""
-
-    query_starts: Tensor
-    key_starts: Tensor
-    key_counts: Tensor
+# With more queries for each key head, dense products are faster on a CPU, although they include the padding.
+_MAX_SPARSE_GROUP = 8
 
 
 class SeenKeys:
     """What follows from the positions of a step's tokens, for all layers with room for `room_tokens` keys."""
 
-    def __init__(self, positions_b: Tensor, host_positions: list[int] | None, room_tokens: int) -> None:
+    def __init__(self, positions_b: Tensor, room_tokens: int) -> None:
+        self.room_tokens = room_tokens
         self.columns_b111 = (positions_b % room_tokens).view(-1, 1, 1, 1)
-        self._counts_b = (positions_b + 1).clamp(max=room_tokens)
-        self._host_positions = host_positions
-        self._room_tokens = room_tokens
-        self._biases: dict[torch.dtype, list[Tensor]] = {}
-        self._ragged_rows: dict[tuple[int, int], _RaggedRows] = {}
+        self.counts_b = (positions_b + 1).clamp(max=room_tokens)
+        self.max_count = room_tokens if positions_b.is_cuda else int(self.counts_b.max())  # a GPU is not asked
+        self._derived: dict[Hashable, Any] = {}
 
-    @cached_property
-    def bands(self) -> list[_Band]:
-        if self._host_positions is None:
-            return [_Band(slice(len(self._counts_b)), self._room_tokens)]
-        counts = [min(position + 1, self._room_tokens) for position in self._host_positions]
-        bands = []
-        first = 0
-        longest = 0
-        needed = 0
-        for row, count in enumerate(counts):
-            wasted = max(longest, count) * (row + 1 - first) - (needed + count)
-            if wasted > _KEYS_PER_CALL:
-                bands.append(_Band(slice(first, row), longest))
-                first = row
-                longest = needed = 0
-            longest = max(longest, count)
-            needed += count
-        return [*bands, _Band(slice(first, len(counts)), longest)]
-
-    def biases(self, dtype: torch.dtype) -> list[Tensor]:
-        """One for each band."""
-        if dtype not in self._biases:
-            columns = torch.arange(max(band.keys for band in self.bands), device=self._counts_b.device)
-            bias_b11k = torch.where(columns < self._counts_b.view(-1, 1, 1, 1), 0, -torch.inf).to(dtype)
-            self._biases[dtype] = [bias_b11k[band.rows, ..., : band.keys].contiguous() for band in self.bands]
-        return self._biases[dtype]
-
-    def ragged_rows(self, kv_heads: int, group: int) -> _RaggedRows:
-        if (kv_heads, group) not in self._ragged_rows:
-            counts = self._counts_b.int()[:, None].repeat(1, kv_heads).flatten()
-            rows = torch.arange(len(counts) + 1, dtype=torch.int32, device=counts.device)
-            self._ragged_rows[kv_heads, group] = _RaggedRows(rows * group, rows * self._room_tokens, counts)
-        return self._ragged_rows[kv_heads, group]
+    def once(self, derive: Callable[..., Derived], *arguments: Hashable) -> Derived:
+        """Call `derive(self, *arguments)` for the first layer that asks for it."""
+        if (derive, arguments) not in self._derived:
+            self._derived[derive, arguments] = derive(self, *arguments)
+        derived: Derived = self._derived[derive, arguments]
+        return derived
 
 
 def decode_attention(
     q_b1hd: Tensor, k_bhtd: Tensor, v_bhtd: Tensor, seen: SeenKeys, sinks_h: Tensor | None, scale: float
 ) -> Tensor:
     """The cache may have more rows than there are queries."""
+    _, _, heads, head_dim = q_b1hd.shape
+    if q_b1hd.is_cuda:
+        if sinks_h is None and has_flash_kernel(q_b1hd) and head_dim % CHANNEL_ALIGNMENT == 0:
+            return ragged_flash_attention(q_b1hd, k_bhtd, v_bhtd, seen, scale)
+    elif q_b1hd.dtype == torch.float32 and len(q_b1hd) > 1 and heads <= _MAX_SPARSE_GROUP * k_bhtd.shape[1]:
+        return sparse_attention(q_b1hd, k_bhtd, v_bhtd, seen, sinks_h, scale)
+    return padded_attention(q_b1hd, k_bhtd, v_bhtd, seen, sinks_h, scale)
+
+
+def padded_attention(
+    q_b1hd: Tensor, k_bhtd: Tensor, v_bhtd: Tensor, seen: SeenKeys, sinks_h: Tensor | None, scale: float
+) -> Tensor:
+    """For any device and precision."""
     rows, _, heads, head_dim = q_b1hd.shape
     kv_heads = k_bhtd.shape[1]
-    if q_b1hd.is_cuda and sinks_h is None and has_flash_kernel(q_b1hd) and head_dim % CHANNEL_ALIGNMENT == 0:
-        return ragged_flash_attention(q_b1hd, k_bhtd, v_bhtd, seen, scale)
     q_bghd = q_b1hd.reshape(rows, kv_heads, -1, head_dim).transpose(1, 2)
+    k_bthd = k_bhtd[:rows, :, : seen.max_count].transpose(1, 2)
+    v_bthd = v_bhtd[:rows, :, : seen.max_count].transpose(1, 2)
+    bias_b1gk = seen.once(_bias, q_b1hd.dtype).expand(-1, -1, heads // kv_heads, -1)
     sinks_gh = None if sinks_h is None else sinks_h.float().view(kv_heads, -1).T
-    outputs = []
-    for band, bias_b11k in zip(seen.bands, seen.biases(q_b1hd.dtype), strict=True):
-        k_bthd = k_bhtd[band.rows, :, : band.keys].transpose(1, 2)
-        v_bthd = v_bhtd[band.rows, :, : band.keys].transpose(1, 2)
-        inputs = suited_to_kernel(q_bghd[band.rows], k_bthd, v_bthd, is_plain=False)
-        bias_b1gk = bias_b11k.expand(-1, -1, heads // kv_heads, -1)
-        outputs.append(fused_attention(*inputs, bias_b1gk, sinks_gh, scale).transpose(1, 2))
-    out_bhgd = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
-    return out_bhgd[..., :head_dim].reshape(q_b1hd.shape)
+    out_bghd = fused_attention(*suited_to_kernel(q_bghd, k_bthd, v_bthd, is_plain=False), bias_b1gk, sinks_gh, scale)
+    return out_bghd.transpose(1, 2)[..., :head_dim].reshape(q_b1hd.shape)
+
+
+def _bias(seen: SeenKeys, dtype: torch.dtype) -> Tensor:
+    columns = torch.arange(seen.max_count, device=seen.counts_b.device)
+    return torch.where(columns < seen.counts_b.view(-1, 1, 1, 1), 0, -torch.inf).to(dtype)
+
+
+class _Pairs(NamedTuple):
+    """Each pair of a query head and a key that it sees."""
+
+    pattern: Tensor  # a sparse matrix, from query heads to the rows of the flattened cache
+    padded_scores: Tensor  # for each query head: its keys, minus infinity for the rest, and a column for a sink
+    places: Tensor  # of the pairs in those scores
+
+
+def sparse_attention(
+    q_b1hd: Tensor, k_bhtd: Tensor, v_bhtd: Tensor, seen: SeenKeys, sinks_h: Tensor | None, scale: float
+) -> Tensor:
+    """For FP32 on a CPU. It reads no padding, and sparse products suit so few queries better than dense ones."""
+    rows, _, heads, head_dim = q_b1hd.shape
+    pattern, padded_scores, places = seen.once(_pairs, heads, k_bhtd.shape[1])
+    q_nd, k_md, v_md = (x.reshape(-1, head_dim) for x in (q_b1hd, k_bhtd[:rows], v_bhtd[:rows]))
+    scores = torch.sparse.sampled_addmm(pattern, q_nd, k_md.T, beta=0, alpha=scale).values()
+    padded_scores.view(-1).index_copy_(0, places, scores)
+    padded_scores.view(rows, heads, -1)[:, :, -1] = -torch.inf if sinks_h is None else sinks_h
+    weights = padded_scores.softmax(1).view(-1).index_select(0, places)
+    starts = pattern.crow_indices()[:-1]
+    return F.embedding_bag(pattern.col_indices(), v_md, starts, mode="sum", per_sample_weights=weights).view_as(q_b1hd)
+
+
+def _pairs(seen: SeenKeys, heads: int, kv_heads: int) -> _Pairs:
+    counts_n = seen.counts_b.repeat_interleave(heads)
+    starts = F.pad(counts_n.cumsum(0), (1, 0))
+    queries = torch.repeat_interleave(counts_n)
+    columns = torch.arange(len(queries)) - starts[queries]
+    keys = queries // (heads // kv_heads) * seen.room_tokens + columns
+    size = (len(counts_n), len(seen.counts_b) * kv_heads * seen.room_tokens)
+    with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
+        pattern = torch.sparse_csr_tensor(
+            starts.int(), keys.int(), torch.zeros(len(keys)), size, check_invariants=False
+        )
+    width = seen.max_count + 1
+    return _Pairs(pattern, torch.full((len(counts_n), width), -torch.inf), queries * width + columns)
 
 
 def ragged_flash_attention(q_b1hd: Tensor, k_bhtd: Tensor, v_bhtd: Tensor, seen: SeenKeys, scale: float) -> Tensor:
-    """It reads only the keys that are there, although the host does not know how many that is."""
+    """For 16 bits on a GPU. It reads only the keys that are there, although the host does not know how many."""
     rows, _, heads, head_dim = q_b1hd.shape
-    _, kv_heads, room_tokens, _ = k_bhtd.shape
+    kv_heads = k_bhtd.shape[1]
     group = heads // kv_heads
-    ragged = seen.ragged_rows(kv_heads, group)
+    query_starts, key_starts, key_counts = seen.once(_flash_rows, kv_heads, group)
     q, k, v = (x.reshape(-1, 1, head_dim) for x in (q_b1hd, k_bhtd[:rows], v_bhtd[:rows]))
     out: Tensor = torch.ops.aten._flash_attention_forward(
         q,
         k,
         v,
-        ragged.query_starts,
-        ragged.key_starts,
+        query_starts,
+        key_starts,
         group,
-        room_tokens,
+        seen.room_tokens,
         dropout_p=0.0,
         is_causal=False,
         return_debug_mask=False,
         scale=scale,
-        seqused_k=ragged.key_counts,
+        seqused_k=key_counts,
     )[0]
     return out.view(q_b1hd.shape)
+
+
+def _flash_rows(seen: SeenKeys, kv_heads: int, group: int) -> tuple[Tensor, Tensor, Tensor]:
+    """To the kernel, each key head of each sequence is a sequence of its own."""
+    key_counts = seen.counts_b.int()[:, None].repeat(1, kv_heads).flatten()
+    rows = torch.arange(len(key_counts) + 1, dtype=torch.int32, device=key_counts.device)
+    return rows * group, rows * seen.room_tokens, key_counts
