@@ -248,6 +248,23 @@ def test_without_room_for_a_copy_fsdp_answers_in_lockstep_and_other_layouts_are_
 
 
 @pytest.mark.slow
+def test_a_score_that_varies_between_seeds_widens_the_noise(task):
+    Path("fixed.py").write_text(
+        "import os\ndef fixed(completions, **kwargs):\n    return [float(os.environ['SCORE'])] * len(completions)\n"
+    )
+    job = task({"questions": "questions.jsonl", "grader": "fixed.py:fixed", "max_tokens": 1}, steps=2)
+    with pytest.MonkeyPatch.context() as patch:
+        for name, score, override in (("a", 1.0, "seed=0"), ("b", 0.0, "seed=1"), ("c", 0.5, "lr=0.02")):
+            patch.setenv("SCORE", str(score))
+            workflow.train(job, out=name, overrides=[f"train.{override}"])
+    assert not workflow.rank(["a", "c"])["runs"][1]["within_noise"]
+    result = workflow.rank(["a", "b", "c"])
+    assert (result["seed_noise"], result["noise_margin"]) == pytest.approx((0.5**0.5, 1.96))
+    assert result["runs"][1]["within_noise"]
+    assert "or between seeds (estimated from 2 runs" in describe_ranking(result)
+
+
+@pytest.mark.slow
 def test_a_sweep_and_a_comparison_rank_by_the_score(task):
     Path("contrary.py").write_text(
         "def contrary(completions, answer, **kwargs):\n"

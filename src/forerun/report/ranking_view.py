@@ -78,7 +78,7 @@ def ranking_notes(ranking: dict[str, Any]) -> Iterator[str]:
     basis = f"estimated from {count} runs that differ only in seed" if count else "assumed, since no run was repeated"
     noise = f"between seeds ({basis})"
     if ranking.get("eval"):
-        noise = f"of a score on {ranking['eval']['questions']:,} question(s)"
+        noise = f"of a score on {ranking['eval']['questions']:,} question(s)" + (f", or {noise}" if count else "")
     yield f"Differences under {_gap_text(ranking, ranking['noise_margin'])} are within the noise {noise}."
     if leak := describe_leak(ranking.get("eval")):
         yield leak

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import variance
 from typing import Any
 
 from forerun.arch.objectives import ranking_metric_of
@@ -118,6 +119,13 @@ def _sampling_margin(best: _Scored) -> float:
     return math.sqrt(2) * (interval[1] - interval[0]) / 2 if interval else 0.0
 
 
+def _score_noise(scores_by_setting: Sequence[Sequence[float]]) -> float:
+    """The pooled standard deviation of an eval score between seeds. Tasks differ too much to have a typical one."""
+    degrees = sum(len(scores) - 1 for scores in scores_by_setting)
+    squares = sum((len(scores) - 1) * variance(scores) for scores in scores_by_setting)
+    return math.sqrt(squares / degrees) if degrees else 0.0
+
+
 def _gap(run: _Scored, best: _Scored, metric: RankingMetric | None) -> float | None:
     """How far a run is behind: in points of an eval score, and otherwise as a share."""
     if metric == EVAL_SCORE:
@@ -141,11 +149,16 @@ def rank_runs(
     runs.sort(key=lambda run: run.cost(metric))
     by_setting: dict[str, dict[int, float]] = defaultdict(dict)
     for run in runs + repeated:
-        if run.is_finished and (score := run.loss_like(metric)):
+        score = run.value(metric) if metric == EVAL_SCORE else run.loss_like(metric)
+        if run.is_finished and score is not None:
             by_setting[json.dumps(run.settings | {SEED: None}, sort_keys=True)][run.settings[SEED]] = score
     scores = [list(by_seed.values()) for by_seed in by_setting.values() if len(by_seed) > 1]
-    noise = seed_noise(scores, runs[0].tokens)
-    margin = _sampling_margin(runs[0]) if metric == EVAL_SCORE else _SIGNIFICANT * noise
+    if metric == EVAL_SCORE:
+        noise = _score_noise(scores)
+        margin = max(_SIGNIFICANT * noise, _sampling_margin(runs[0]))
+    else:
+        noise = seed_noise(scores, runs[0].tokens)
+        margin = _SIGNIFICANT * noise
     task = runs[0].run.identity().eval
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     differing = [key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)]
