@@ -15,6 +15,7 @@ from markdown_it import MarkdownIt
 from peft import PeftModel
 
 from forerun import workflow
+from forerun.cli.deployment import _describe_export
 from forerun.core.errors import InputError
 from forerun.inference.stored_model import find_unquantized
 from forerun.report.card_sections import table
@@ -131,9 +132,10 @@ def test_an_adapter_on_a_local_copy_names_the_hub_model_only_if_the_weights_are_
     tune(shutil.copytree(snapshot, "private-copy"), lora={})
     assert card_of("private-run/adapter").data.to_dict().keys() & {"base_model", "license"} == {"license"}
     heard = Heard()
-    workflow.export("private-run", "local", format="adapter", listener=heard)
+    local = workflow.export("private-run", "local", format="adapter", listener=heard)
     assert "--base" in heard.text
-    workflow.export("private-run", "public", format="adapter", base="org/model")
+    assert "hf upload" not in _describe_export(local)
+    assert "hf upload" in _describe_export(workflow.export("private-run", "public", format="adapter", base="org/model"))
     assert card_of("public").data.base_model == "org/model"
     assert json.loads(Path("public/adapter_config.json").read_text())["base_model_name_or_path"] == "org/model"
     expected = dict(find_unquantized("private-run", SILENT).state_dict())
@@ -209,3 +211,14 @@ def test_a_registered_version_keeps_its_card_when_the_run_is_gone(snapshot):
     workflow.export("production", "out", registry="sqlite:///registry.db")
     assert card_of("out").data.base_model == "org/model"
     assert expected in card_of("out").text
+    assert "also in the training data" not in card_of("best").text
+
+
+@pytest.mark.slow
+def test_a_card_says_if_the_run_trained_on_its_questions(snapshot):
+    questions = [{"question": text, "answer": "a"} for text in (DOCUMENTS[0], DOCUMENTS[1], "private?")]
+    Path("private-questions.jsonl").write_text("".join(json.dumps(question) + "\n" for question in questions))
+    summary = tune("org/model", eval={"questions": "private-questions.jsonl", "max_tokens": 2})
+    leaked = summary["eval"]["leaked_questions"]
+    assert leaked > 0
+    assert f"{leaked} of the 3 questions are also in the training data" in card_of("private-run/model").text

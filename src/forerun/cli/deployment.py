@@ -118,10 +118,10 @@ def _describe_export(result: Json) -> str:
     if modelfile := result["modelfile"]:
         lines.append(f"For Ollama, run: ollama create NAME -f {shlex.quote(modelfile)}")
     card = Path(result["card"])
-    if card.name == "README.md":
-        lines.append(f"To publish it, run: hf upload USER/NAME {shlex.quote(str(card.parent))}")
-    else:
+    if card.name != "README.md":
         lines.append(f"The model card is {card}. In a folder of its own, the file would be ready to upload.")
+    elif not result.get("has_local_base"):
+        lines.append(f"To publish it, run: hf upload USER/NAME {shlex.quote(str(card.parent))}")
     return "\n".join([*lines, f"Wrote {result['path']}"])
 
 

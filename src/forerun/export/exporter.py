@@ -153,7 +153,8 @@ def _export_adapter(name: str, text: DataSpec | None, options: ExportOptions, li
             f"The adapter was trained on weights in {adapter.shape.lora.quantize}, and PEFT loads it on the unrounded "
             "ones. The merged model is exactly what was trained."
         )
-    return _result(Precision("fp32"), options.out / CARD_FILE, None, before, after)
+    result = _result(Precision("fp32"), options.out / CARD_FILE, None, before, after)
+    return result | {"has_local_base": not is_on_hub(base_name)}
 
 
 def _size_bytes(path: Path) -> int:

@@ -86,6 +86,11 @@ def _scores(run: RunFolder, job: Job, ledger: Ledger, record: StepRecord | None,
         rows.insert(0, (label, show(before["eval_score"]) if is_comparable else "", score))
     yield table(("Metric", "Before training", f"At step {step:,}"), rows)
     yield "The run measured these on held-out data. If they chose this step, they are slightly optimistic."
+    if task and task.leaked_questions:
+        yield (
+            f"However, {task.leaked_questions:,} of the {task.questions:,} questions are also in the training data, "
+            "so the score on them is too high."
+        )
 
 
 def _settings(run: RunFolder, job: Job, step: int, tokens: int) -> Iterator[Row]:
