@@ -17,6 +17,7 @@ from service_helpers import forerun, write_lines
 
 from forerun import workflow
 from forerun.evaluate.promotion_gate import rejection_reasons
+from forerun.runs.folder import RunFolder
 from forerun.serve.promotion import Promotion
 from forerun.serve.registry import Reference
 
@@ -90,6 +91,20 @@ def test_questions_can_be_the_evaluation(trained, mlflow, monkeypatch):
     assert workflow.promote(trained / "weak", questions=questions, engine="none")["promoted"]
     result = workflow.promote(trained / "good", questions=questions, engine="none")
     assert result["reasons"] == ["its accuracy is 0.25, against 0.5"]
+
+
+@pytest.mark.slow
+def test_questions_are_read_with_the_fields_that_the_run_trained_on(trained, mlflow, monkeypatch):
+    run = RunFolder(shutil.copytree(trained / "good", Path("run"), symlinks=True))
+    job = run.identity().job
+    job["data"] |= {"prompt_field": ["body"], "completion_field": "kind"}
+    run.update_identity(job=job)
+    monkeypatch.setattr(Promotion, "promote", lambda self, *_: self.evaluation.questions)
+    questions = write_lines(
+        Path("questions.jsonl"), [{"question": "No", "answer": "no", "body": "Who?", "kind": "cat"}]
+    )
+    (asked,) = workflow.promote("run", questions=questions)
+    assert (asked.text, asked.answers) == ("Who?", ("cat",))
 
 
 @pytest.mark.slow

@@ -5,8 +5,9 @@ from forerun.runs.listener import Listener
 from forerun.workflow.commands import init, prepare, rehearse, report, train
 from forerun.workflow.experiments import forecast, forecast_table, rank, sweep
 from forerun.workflow.fabric import fabric_fit, fabric_simulate, fabric_size
-from forerun.workflow.models import ask, drift, evaluate, export, generate, promote, prune, rollback, serve, session
+from forerun.workflow.models import ask, evaluate, generate, session
 from forerun.workflow.planning import plan, plan_table
+from forerun.workflow.release import drift, export, promote, prune, rollback, serve
 
 __all__ = [
     "InputError",

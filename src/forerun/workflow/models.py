@@ -1,21 +1,15 @@
-"""The Python API for trained models. Each function returns what its command prints with `--json`."""
+"""The Python API for running a model: replies, predictions and scores."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forerun.core.errors import InputError
-from forerun.core.extras import require_extra
-from forerun.core.files import check_utf8
 from forerun.core.os_errors import explained_failures
-from forerun.inference.model_formats import check_new_folder
-from forerun.job.load import load_job
-from forerun.runs.folder import RunFolder
 from forerun.runs.listener import SILENT, Listener
-from forerun.serve.registry import DEFAULT_NAME, Reference, checked_name, find_run, open_registry, resolve_model
+from forerun.serve.registry import find_run, resolve_model
 from forerun.workflow.commands import AnyPath, Json, Paths
 from forerun.workflow.reading import build_reading_spec, prepare_jsonl_path
 
@@ -26,15 +20,6 @@ if TYPE_CHECKING:
     from forerun.inference.session import Session
     from forerun.inference.stored_model import StoredModel
     from forerun.job.data_spec import DataSpec
-    from forerun.serve.server import Server
-
-
-_MIN_DRIFT_TOKENS = 4096
-
-
-def _check_tolerance(tolerance: float) -> None:
-    if not 0 <= tolerance <= 1:
-        raise InputError("--tolerance must be a fraction from 0 to 1, such as 0.01 for 1%.")
 
 
 @contextmanager
@@ -238,202 +223,3 @@ def ask(
         if path:
             write_replies(path, answers)
         return answers.summarize() | text_score | ({"path": str(path)} if path else {})
-
-
-@explained_failures()
-def prune(
-    model: AnyPath,
-    text: Paths,
-    out: AnyPath,
-    *,
-    layers: str | float | None = None,
-    ffn: str | float | None = None,
-    experts: str | float | None = None,
-    tokens: int = 32_768,
-    overrides: Sequence[str] = (),
-    listener: Listener = SILENT,
-) -> Json:
-    """Each amount to remove is a count, a fraction below 1, or a percentage such as "25%"."""
-    from forerun.export.prune import PruneAmounts, prune_model
-
-    if tokens < 1:
-        raise InputError("--tokens must be 1 or more.")
-    data = build_reading_spec(text, overrides)
-    return prune_model(str(model), data, PruneAmounts(layers, ffn, experts), tokens, Path(out), listener)
-
-
-@explained_failures()
-def export(
-    model: AnyPath,
-    out: AnyPath,
-    *,
-    format: str | None = None,
-    base: str | None = None,
-    dtype: str | None = None,
-    quantize: str | None = None,
-    text: Paths = (),
-    context: int | None = None,
-    text_only: bool = False,
-    tolerance: float | None = None,
-    registry: str | None = None,
-    overrides: Sequence[str] = (),
-    listener: Listener = SILENT,
-) -> Json:
-    """The format follows `out`'s suffix unless it is given. Q4_K_M is always a GGUF file, and adds the suffix.
-
-    `format="adapter"` writes a LoRA adapter alone. `base` is the hub id of a base that was trained from a local copy.
-    """
-    dtype, quantize = dtype and dtype.lower(), quantize and quantize.lower()
-    if format not in (None, "hf", "gguf", "adapter") or quantize not in (None, "int8", "q4_k_m"):
-        raise InputError("--format takes hf, gguf or adapter, and --quantize takes int8 or q4_k_m.")
-    if dtype not in (None, "bf16", "fp32"):
-        raise InputError("--dtype takes bf16 or fp32.")
-    is_adapter = format == "adapter"
-    if is_adapter and (dtype == "bf16" or quantize or context is not None or text_only):
-        raise InputError(
-            "An adapter is written as it is, in FP32. Leave out --dtype, --quantize, --context and --text-only."
-        )
-    if base and not is_adapter:
-        raise InputError("--base names the base model of an adapter, so it needs --format adapter.")
-    out, has_suffix = Path(out), Path(out).suffix.lower() == ".gguf"
-    if quantize == "q4_k_m":
-        if format == "hf":
-            raise InputError("--quantize q4_k_m writes a GGUF file. Leave out --format.")
-        if not has_suffix and not out.is_dir():
-            out, has_suffix = Path(f"{out}.gguf"), True
-        format = "gguf"
-    format = format or ("gguf" if has_suffix else "hf")
-    if has_suffix != (format == "gguf"):
-        raise InputError(f"--out {out} must end in .gguf if and only if the export is a GGUF file.")
-    if has_suffix and out.exists():
-        raise InputError(f"{out} exists. Choose another --out.")
-    check_new_folder(out)
-    check_utf8(out.absolute())
-    _check_tolerance(tolerance or 0)
-    given_data = build_reading_spec(text, overrides)
-    if quantize == "q4_k_m":
-        from forerun.export.gguf.quantizer import find_quantizer
-
-        find_quantizer()
-    if has_suffix:
-        require_extra("gguf", "--format gguf")
-    elif quantize:
-        require_extra("int8", "--quantize int8")
-    from forerun.export.exporter import ExportOptions, export_model
-
-    with resolve_model(str(model), registry) as source:
-        files = text or source.validation()
-        data = given_data if text else build_reading_spec(files, ()) if files else None
-        options = ExportOptions(out, has_suffix, dtype, quantize, tolerance, context, text_only, is_adapter, base)
-        run = None if source.registered else find_run(str(model))
-        measured = export_model(source.files(), run, data, options, listener, source.card())
-    checked_on = "the given text" if text else "the validation text" if files else "Python's documentation"
-    return {"path": str(out), "format": format, "quantize": quantize, "checked_on": checked_on} | measured
-
-
-@explained_failures()
-def promote(
-    model: AnyPath,
-    text: Paths = (),
-    *,
-    questions: AnyPath | None = None,
-    name: str = DEFAULT_NAME,
-    run: AnyPath | None = None,
-    tolerance: float = 0.0,
-    engine: str | None = None,
-    registry: str | None = None,
-    overrides: Sequence[str] = (),
-    listener: Listener = SILENT,
-) -> Json:
-    """A model that is rejected raises no error: `promoted` is false and `reasons` says why."""
-    if not text and not questions:
-        raise InputError("Give the data to evaluate on: --text FILE, --questions FILE, or both.")
-    _check_tolerance(tolerance)
-    checked_name(name)
-    if Reference.parse(str(model)):
-        raise InputError(f"{model} is already registered. To return to a version, run `forerun rollback --to VERSION`.")
-    require_extra("mlflow", "`forerun promote`")
-    from forerun.data.readers.questions import read_questions
-    from forerun.evaluate.promotion_gate import Evaluation
-    from forerun.serve.promotion import Promotion
-
-    data = build_reading_spec(text, overrides, has_questions=bool(questions), other_keys=["train.log_samples"])
-    train = load_job(None, overrides).train
-    log_samples = train.log_samples if "log_samples" in train.model_fields_set else None
-    origin = RunFolder(Path(run)) if run else find_run(str(model))
-    asked = read_questions(questions, data, shares_spec=bool(text), notify=listener.say) if questions else []
-    evaluation = Evaluation(data, asked)
-    return Promotion(evaluation, tolerance, engine, listener, log_samples).promote(str(model), origin, registry, name)
-
-
-@explained_failures()
-def rollback(
-    name: str = DEFAULT_NAME, *, to: int | None = None, registry: str | None = None, listener: Listener = SILENT
-) -> Json:
-    with open_registry(registry, name) as opened:
-        return opened.roll_back(to, listener)
-
-
-@contextmanager
-def serve(
-    model: AnyPath,
-    *,
-    host: str = "127.0.0.1",
-    port: int = 8000,
-    name: str | None = None,
-    engine: str | None = None,
-    api_key_file: AnyPath | None = None,
-    cache_tokens: int = 16_384,
-    registry: str | None = None,
-    listener: Listener = SILENT,
-) -> Iterator["Server"]:
-    """Serve the model inside the `with` block. The server's `details` are what `--json` prints."""
-    from forerun.inference.client import api_key
-    from forerun.inference.engine import ServerOptions
-    from forerun.serve.server import default_name, serve_model
-
-    if not 0 <= port < 2**16 or cache_tokens < 256:
-        raise InputError("--port must be from 0 to 65535, and --cache-tokens 256 or more.")
-    with ExitStack() as stack:
-        with explained_failures():
-            name = checked_name(name or default_name(str(model)))
-            options = ServerOptions(name, engine, api_key(api_key_file), cache_tokens, host, port)
-            server = stack.enter_context(serve_model(str(model), registry, options, listener))
-        yield server
-
-
-@explained_failures()
-def drift(
-    model: AnyPath,
-    text: Paths = (),
-    *,
-    server: str | None = None,
-    reference: Paths = (),
-    out: AnyPath = "drift.html",
-    tokens: int = 32_768,
-    latency_factor: float = 2.0,
-    api_key_file: AnyPath | None = None,
-    registry: str | None = None,
-    overrides: Sequence[str] = (),
-    listener: Listener = SILENT,
-) -> Json:
-    """Drift raises no error: the result's `drift` is true."""
-    from forerun.inference.client import Client, api_key
-    from forerun.serve.drift_check import check_server, check_text, report_drift
-
-    if not text and not server:
-        raise InputError("Give something to check: --text FILE, --server ADDRESS, or both.")
-    if server and not Reference.parse(str(model)):
-        raise InputError("--server compares with answers recorded at promotion. Give MODEL as NAME@production.")
-    if Path(out).suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--out {out} should name an .html file.")
-    if tokens < _MIN_DRIFT_TOKENS or not 1 <= latency_factor <= 1e6:
-        raise InputError(f"--tokens must be {_MIN_DRIFT_TOKENS} or more, and --latency-factor from 1 to a million.")
-    data = build_reading_spec(text, overrides)
-    client = Client(server, api_key(api_key_file)) if server else None
-    with resolve_model(str(model), registry) as source:
-        # Measure the server's latency first, while this process is still idle.
-        server_result = check_server(source, client, latency_factor, listener) if client else None
-        reference_data = build_reading_spec(reference, overrides) if reference else None
-        text_result = check_text(source, data, reference_data, tokens, listener) if text else None
-    return report_drift(str(model), text_result, server_result, Path(out))
