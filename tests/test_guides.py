@@ -107,7 +107,7 @@ def test_fine_tune(job):
 
 
 @pytest.mark.slow
-def test_a_classifier_in_python(job):
+def test_a_classifier_in_python(job, capsys):
     """The stand-in for the pretrained model knows the two labels, but not what they mean."""
     choose = random.Random(0)
 
@@ -130,6 +130,7 @@ def test_a_classifier_in_python(job):
     exec(script.replace(HUB_MODEL, "runs/base/model").replace("fancyzhx/ag_news", "news"), variables)
 
     assert variables["summary"]["initial_eval_score"] < 0.8
+    assert "eval score" in capsys.readouterr().err
     predictions = [json.loads(line) for line in Path("predictions.jsonl").read_text().splitlines()]
     assert [line["text"] for line in predictions] == [row["text"] for row in rows]
     assert fmean(line["completion"] == line["label"] for line in predictions) == variables["tested"]["score"] > 0.9
