@@ -15,7 +15,7 @@ from benchmarks.gpu.benchmark import run_benchmark
 from benchmarks.gpu.jobs import MEASURED_BEFORE, NOT_YET_MEASURED, tiny
 from benchmarks.gpu.timed_runs import Workspace
 
-_NEW_TESTS = ("tests/gpu/test_unmeasured_paths.py", "tests/gpu/test_attention.py")
+_NEW_TESTS = ("tests/gpu/test_unmeasured_paths.py", "tests/gpu/test_attention.py", "tests/gpu/test_generator.py")
 _TEST_COMMANDS = {
     "new-tests": ["benchmarks.gpu.parallel_tests", *_NEW_TESTS],
     "tests": ["pytest", "-v", "--tb=short", "tests/gpu", *(f"--ignore={path}" for path in _NEW_TESTS)],
@@ -23,6 +23,7 @@ _TEST_COMMANDS = {
 _BENCHMARKS = {benchmark.name: benchmark for benchmark in (*NOT_YET_MEASURED, *MEASURED_BEFORE)}
 _PARTS = (
     "new-tests",
+    "decoding",
     *(benchmark.name for benchmark in NOT_YET_MEASURED),
     "tests",
     *(benchmark.name for benchmark in MEASURED_BEFORE),
@@ -37,6 +38,8 @@ def _run_part(name: str, options: argparse.Namespace, workspace: str, seconds: f
         command = _TEST_COMMANDS[name]
     else:
         command = ["benchmarks.gpu", name, "--in-workspace", workspace, "--out", options.out]
+        if name == "decoding":
+            command = ["benchmarks.gpu.decoding"]
         command += ["--tiny"] if options.tiny else []
     with subprocess.Popen([sys.executable, "-m", *command], start_new_session=True) as process:
         try:

@@ -6,26 +6,16 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.gpu import LLAMA_8B
+from benchmarks.gpu.decoding import CONTEXT_TOKENS, ROWS, bandwidth_limit_seconds, random_decoder
 from benchmarks.gpu_dry import stand_ins
 from benchmarks.gpu_dry.null_cuda import NullCuda
 from benchmarks.gpu_dry.roofline import Roofline
-from forerun.arch import params_total
-from forerun.arch.layers import cache_bytes
-from forerun.arch.presets import expand_model
-from forerun.data.tokenizer import SMALLEST_VOCAB, Tokenizer
-from forerun.inference.language_model import load_for_generation
-from forerun.inference.stored_model import StoredModel
-from forerun.job.load import validate_job
-from forerun.job.shape import complete_shape
 from forerun.model.decoder import Decoder
 from forerun.model.generation import Sampling, generate
 from forerun.model.generation.batch import STEPS_AHEAD
 from forerun.model.generation.passes import Decoding
 from forerun.model.kernels import grouped_matmul
-from forerun.runs.listener import SILENT
 
-_DATA_SHEET_BYTES_PER_S = 3.35e12  # of an H100 SXM
-_ROWS = 64
 _BURSTS = 4
 _SORT_PASSES = 5  # a radix sort has one for each byte of a value, and one more sorts by row
 
@@ -56,7 +46,7 @@ _SHALLOW = {
     "latent": {"like": "deepseek-v3", "layers": 2, "moe": {"dense_layers": 1, "experts": 16, "groups": 4}},
 }
 GENERATION_CASES = [
-    *(GenerationCase("h100", f"8b-{tokens}", LLAMA_8B, tokens, target_share=0.6) for tokens in (256, 2048)),
+    *(GenerationCase("h100", f"8b-{tokens}", LLAMA_8B, tokens, target_share=0.6) for tokens in CONTEXT_TOKENS),
     *(GenerationCase(gpu, label, model) for gpu in ("h100", "t4") for label, model in _SHALLOW.items()),
 ]
 
@@ -65,9 +55,8 @@ def trace_generation(case: GenerationCase) -> GenerationTrace:
     null = NullCuda(case.gpu)
     stand_ins.replace_measurements()
     grouped_matmul.row_ranges = lambda ends_e: [slice(0, 1)] * len(ends_e)  # no kernel writes the row counts
-    shape = complete_shape(expand_model(validate_job({"model": case.model | {"context": 8192}}, case.name).model))
-    unwritten = StoredModel(shape, Tokenizer.train([], SMALLEST_VOCAB), load=lambda _: None)
-    decoder = load_for_generation(unwritten, SILENT, torch.device("cuda")).decoder
+    decoder = random_decoder(case.model, torch.device("cuda"))
+    shape = decoder.shape
 
     syncs = []
 
@@ -75,7 +64,7 @@ def trace_generation(case: GenerationCase) -> GenerationTrace:
         syncs.append(null.host_syncs())
         return True
 
-    prompts = [[1] * 200 + [2 + index] * (1 + 9 * index) for index in range(_ROWS // 8)]
+    prompts = [[1] * 200 + [2 + index] * (1 + 9 * index) for index in range(ROWS // 8)]
     sampling = Sampling(_BURSTS * STEPS_AHEAD["cuda"])
     list(generate(decoder, prompts, sampling, (), shape.vocab, samples=8, should_continue=count_syncs))
     burst_syncs = syncs[-1] - syncs[-2]
@@ -108,21 +97,19 @@ class _DecodingRoofline(Roofline):
 
 @torch.no_grad()
 def _estimate(decoder: Decoder, context_tokens: int, null: NullCuda) -> tuple[float, str]:
-    """The limit is the time to read the weights, but for the embedding, and each sequence's keys and values."""
     shape = decoder.shape
-    decoding = Decoding(decoder, decoder.new_cache(_ROWS, context_tokens), Sampling(), shape.vocab, cuda_graphs=False)
-    inputs_3b = torch.zeros(3, _ROWS, dtype=torch.int64, device="cuda")
+    decoding = Decoding(decoder, decoder.new_cache(ROWS, context_tokens), Sampling(), shape.vocab, cuda_graphs=False)
+    inputs_3b = torch.zeros(3, ROWS, dtype=torch.int64, device="cuda")
     decoding.step(inputs_3b)
     roofline = _DecodingRoofline(1, context_tokens, null.launches)
     launches_before = null.launches()
     with roofline.tracing(updating=False):
         decoding.step(inputs_3b)
-    weight_bytes = 2 * (params_total(shape) - shape.vocab * shape.hidden)
-    limit_seconds = (weight_bytes + _ROWS * cache_bytes(shape, context_tokens, 2)) / _DATA_SHEET_BYTES_PER_S
+    limit_seconds = bandwidth_limit_seconds(shape, context_tokens)
     seconds = roofline.seconds.total()
     costliest = ", ".join(f"{name} {1e3 * own:.2f}" for (_, name), own in roofline.seconds.most_common(12))
     return limit_seconds / seconds, (
-        f"Roofline estimate for {_ROWS} sequences of {context_tokens:,} tokens, not a measurement: "
+        f"Roofline estimate for {ROWS} sequences of {context_tokens:,} tokens, not a measurement: "
         f"{1e3 * seconds:.1f} ms and {null.launches() - launches_before:,} kernels per step, "
-        f"{_ROWS / seconds:,.0f} tokens/s, {limit_seconds / seconds:.0%} of the bandwidth limit. In ms: {costliest}."
+        f"{ROWS / seconds:,.0f} tokens/s, {limit_seconds / seconds:.0%} of the bandwidth limit. In ms: {costliest}."
     )
