@@ -263,6 +263,8 @@ def test_a_dataset_is_scored_by_the_names_of_its_classes(script):
     score = workflow.ask("model", dataset)
     assert (score["accuracy"], len(prompts)) == ({"direct": 0.5}, 2)
     assert score["confusions"] == [{"expected": "bad", "predicted": "good", "count": 1}]
+    with pytest.raises(workflow.InputError, match=r"^Dataset, line 2: no answer"):  # -1 is a hidden label
+        workflow.ask("model", datasets.Dataset.from_dict({"text": dataset["text"][:], "label": [1, -1]}, features))
 
 
 TEMPLATES = {

@@ -20,7 +20,7 @@ from forerun.data.readers.questions import (
     with_listed_options,
     with_training_keys,
 )
-from forerun.data.readers.record_cache import is_cached, json_lines, records_of
+from forerun.data.readers.record_cache import display_name, json_lines, records_of
 from forerun.data.readers.records import BrokenRecord, Row
 from forerun.data.readers.source_files import AnySource, source_file
 from forerun.data.readers.sources import SourceFile
@@ -73,7 +73,7 @@ class PromptFile:
     def __init__(self, path: Path, spec: DataSpec, tokenizer: Tokenizer, trained_with: DataSpec | None) -> None:
         if spec.format == "text":
             raise InputError('data.format = "text" is not a format of prompts. To continue texts, add --no-chat.')
-        self.location = path.name.removesuffix(CACHED_SUFFIX) if is_cached(path.name) else str(path)  # for messages
+        self.location = display_name(path)
         self._file = SourceFile(path.name, str(path), path.stat().st_size)
         self._spec, self._optional_keys = with_training_keys(spec, trained_with)
         self._tokenizer = tokenizer

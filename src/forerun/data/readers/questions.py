@@ -26,6 +26,7 @@ from forerun.data.readers.message_rows import (
     nested_tree_conversations,
 )
 from forerun.data.readers.question_fields import REPLY_FIELD, FieldChooser
+from forerun.data.readers.record_cache import display_name
 from forerun.data.readers.record_formats import FieldUsage, RecordReader
 from forerun.data.readers.records import SAMPLED_RECORDS, BrokenRecord, Row, folded
 from forerun.data.readers.source_files import AnySource, source_file
@@ -72,14 +73,16 @@ class ParsedRow(NamedTuple):
 
 
 class _BrokenRows:
-    def __init__(self, path: Path, skips: bool) -> None:
+    def __init__(self, location: str, skips: bool) -> None:
         self.problems: list[str] = []
-        self._path = path
+        self._location = location
         self._skips = skips
 
     def add(self, problem: str, fix: str) -> None:
         if not self._skips:
-            raise InputError(f"{self._path}, {problem}. {fix}, or set data.skip_broken = true to skip such records.")
+            raise InputError(
+                f"{self._location}, {problem}. {fix}, or set data.skip_broken = true to skip such records."
+            )
         self.problems.append(problem)
 
     def without(self, results: Iterable[_Result | BrokenRecord]) -> Iterator[_Result]:
@@ -112,20 +115,21 @@ def read_questions(
             raise InputError(f'data.format = "{spec.format}" is not a format of questions. Leave it out.')
         spec = spec.model_copy(update={"format": None})
     spec, optional_keys = with_training_keys(spec, trained_with)
-    broken = _BrokenRows(path, spec.skip_broken)
-    rows = list(broken.without(as_question_rows(_read_records(path, spec), spec, str(path))))
+    location = display_name(path)
+    broken = _BrokenRows(location, spec.skip_broken)
+    rows = list(broken.without(as_question_rows(_read_records(path, spec), spec, location)))
     parsed = []
     if rows:
         optional_keys = _PROMPT_KEYS if shares_spec else optional_keys
-        reader = QuestionReader(str(path), rows[:SAMPLED_RECORDS], spec, needs_answers, optional_keys)
+        reader = QuestionReader(location, rows[:SAMPLED_RECORDS], spec, needs_answers, optional_keys)
         parsed = list(broken.without(map(reader.read, rows)))
         if parsed:
             notify(reader.describe_fields())
-    questions = list(_add_options(path, parsed, broken))
+    questions = list(_add_options(location, parsed, broken))
     if broken.problems:
-        notify(f"Skipped {len(broken.problems):,} broken record(s) of {path}. The first is {broken.problems[0]}.")
+        notify(f"Skipped {len(broken.problems):,} broken record(s) of {location}. The first is {broken.problems[0]}.")
     if not questions:
-        raise InputError(f"{path} contains no questions.")
+        raise InputError(f"{location} contains no questions.")
     return _mark_decimal_commas(questions) if format_of(path.name).kind in ("csv", "tsv") else questions
 
 
@@ -154,7 +158,7 @@ def _read_records(path: Path, spec: DataSpec) -> Iterator[Row | BrokenRecord]:
         raise InputError(f"{path} is not JSON, CSV or Parquet. Save the questions in one of those formats.")
     for count, row in enumerate(read_rows(file, spec, kind if kind in RECORD_KINDS and kind != "jsonl" else "json")):
         if count == MAX_QUESTIONS:
-            raise InputError(f"{path} has over {MAX_QUESTIONS:,} questions. Split it.")
+            raise InputError(f"{display_name(path)} has over {MAX_QUESTIONS:,} questions. Split it.")
         yield row
 
 
@@ -306,14 +310,14 @@ def _named_options(parsed: ParsedRow) -> list[int | str]:
     return [part for answer in answers for part in split_answer(parsed.choices, answer)]
 
 
-def _add_options(path: Path, parsed: list[ParsedRow], broken: _BrokenRows) -> Iterator[Question]:
+def _add_options(location: str, parsed: list[ParsedRow], broken: _BrokenRows) -> Iterator[Question]:
     """List the options under each question that has some, and replace its answer by the right one's letter."""
     named = list(map(_named_options, parsed))
     choices_of_answers = [one.choices for one, own in zip(parsed, named, strict=True) for _ in own if one.choices]
     try:
         positions = iter(find_right_options(choices_of_answers, [answer for own in named for answer in own]))
     except ValueError as error:
-        raise InputError(f"{path}: {error}. Give the answers as letters, with A for the first option.") from None
+        raise InputError(f"{location}: {error}. Give the answers as letters, with A for the first option.") from None
     for (row, question, choices, _), answers in zip(parsed, named, strict=True):
         if choices is None:
             yield question

@@ -38,6 +38,11 @@ def is_cached(name: str) -> bool:
     return name.endswith(CACHED_SUFFIX)
 
 
+def display_name(path: Path) -> str:
+    """For messages. The path of a cached file would mean nothing to the user."""
+    return path.name.removesuffix(CACHED_SUFFIX) if is_cached(path.name) else str(path)
+
+
 def cache_records(records: Any) -> Path:
     """Store a Dataset, an IterableDataset, a DataFrame or any iterable of dicts. Equal records give the same path."""
     label = "Dataset" if _is_instance(records, "datasets", "Dataset", "IterableDataset") else "records"
