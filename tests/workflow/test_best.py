@@ -112,6 +112,14 @@ def test_what_was_started_from_the_best_resumes_after_the_best_has_moved(job, lo
     assert workflow.train("run@best", "branch", ["train.steps=8"])["resumed_from_step"] == 6
 
 
+def test_commands_that_take_a_whole_run_say_so_of_a_checkpoint(job):
+    workflow.train(job, "run", ["train.steps=2"])
+    for command in (workflow.plan, workflow.report, workflow.rehearse):
+        for name in ("run@best", "run@2"):
+            with pytest.raises(InputError, match=f"{name} is a checkpoint, .* Give run instead"):
+                command(name)
+
+
 def test_a_run_that_keeps_improving_writes_no_extra_checkpoint(job, losses, written):
     losses |= FALLING
     heard = Heard()

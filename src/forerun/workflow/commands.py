@@ -20,7 +20,7 @@ from forerun.job.schema import Job
 from forerun.runs.folder import RunFolder
 from forerun.runs.forecast import read_forecast
 from forerun.runs.listener import SILENT, Listener
-from forerun.workflow.job_sources import is_source_list, job_source, read_job, read_job_and_run
+from forerun.workflow.job_sources import is_source_list, job_source, read_job, read_job_and_run, refuse_checkpoint
 
 if TYPE_CHECKING:
     from forerun.plan.calibration.record import Calibration
@@ -171,6 +171,8 @@ def report(runs: Paths, out: AnyPath | None = None) -> Path:
     from forerun.report.run_page import write_run_page
 
     folders = [RunFolder(Path(run)) for run in path_list(runs)]
+    for folder in folders:
+        refuse_checkpoint(folder.path)
     page = Path(out) if out else folders[0].report_file if len(folders) == 1 else Path("comparison.html")
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {page} should name an .html file.")

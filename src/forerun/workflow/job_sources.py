@@ -8,6 +8,7 @@ from typing import Any
 
 from forerun.core.errors import InputError
 from forerun.core.files import is_as_generated
+from forerun.core.hub import run_and_step
 from forerun.job.data_source import EXAMPLE_SOURCE, SOURCE, is_dataset_table
 from forerun.job.data_spec import DataSpec
 from forerun.job.load import JobSource, Table, edits, job_name, load_job, with_settings
@@ -57,7 +58,15 @@ def _name_or_table(source: Any) -> Any:
     return cache_records(source)
 
 
+def refuse_checkpoint(path: Path) -> None:
+    """For commands that take a whole run."""
+    if checkpoint := run_and_step(str(path)):
+        raise InputError(f"{path} is a checkpoint, and this command takes a whole run. Give {checkpoint[0]} instead.")
+
+
 def read_job(source: JobSource | None, overrides: Sequence[str]) -> Job:
+    if isinstance(source, Path):
+        refuse_checkpoint(source)
     if run := _run_of(source):
         return load_job(None, overrides, _keys_of_run(run))
     if isinstance(source, Path) and source.is_file() and source.with_name(FORECAST_FILE).is_file():
