@@ -49,7 +49,8 @@ def _locked_folder(parent: Path) -> Iterator[Path]:
     while True:
         folder = Path(mkdtemp(_SUFFIX, _PREFIX, parent))
         lock = FileLock(folder / _LOCK_FILE)
-        with suppress(FileNotFoundError):
+        # filelock calls mkdir, which raises FileExistsError if the folder is removed during the call.
+        with suppress(FileNotFoundError, FileExistsError):
             lock.acquire()
         if lock.is_locked and (folder / _LOCK_FILE).exists():
             break
