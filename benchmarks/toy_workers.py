@@ -34,7 +34,7 @@ def create_store(store: str, scratch: Path, train: dict[str, int], **diloco: Any
     config = SharedConfig(
         id="toy", job=job, data_fingerprint="", tokenizer_fingerprint="none", tokens_per_step=20 * settings.workers
     )
-    (scratch / "no tokenizer", scratch / "no unused parts").mkdir(parents=True, exist_ok=True)
+    (scratch / "no tokenizer").mkdir(parents=True, exist_ok=True)
     store = StoreSetup(store, 10, print)
     store.check()
     return store.create_config(config, scratch / "no tokenizer", scratch / "no unused parts"), settings

@@ -199,6 +199,7 @@ def test_a_name_with_a_slash_is_never_a_preset(monkeypatch):
         raise LookupError(name)
 
     monkeypatch.setattr("forerun.core.hub.model_folder", asked)
+    monkeypatch.setattr("forerun.core.peft_folder.model_folder", asked)
     for name in ("meta-llama/Llama-3.1-8B", "./qwen3-8b"):
         with pytest.raises(LookupError, match=name):
             expand_model(ModelSpec(like=name))

@@ -3,7 +3,7 @@ import torch
 
 from forerun.job.machine import Peak
 from forerun.runs.events import TrainEvent
-from forerun.runs.folder import RunFolder
+from forerun.runs.folder import Identity, RunFolder
 from forerun.runs.ledger import Attempt
 from forerun.runs.ledger_writer import LedgerWriter
 from forerun.runs.listener import Listener
@@ -17,6 +17,9 @@ PEAK = Peak(flops_per_s=1e6, source="catalogue", description="a made-up peak")
 
 def start(run, steps, watts=100, price=36.0):
     """Two seconds of start-up, then one second for each step of 500 tokens at 1,000 FLOPs."""
+    job = {"train": {"global_batch": 5, "seq_len": 100}}
+    run.identity_file.write_text(Identity(job=job).model_dump_json())
+    run.job_file.write_text("")
     seconds = 0
     attempt = Attempt(started="", hardware="fake", peak=PEAK, price_per_gpu_hour=price)
     ledger_writer = LedgerWriter(run, attempt, Listener(), steps[-1], lambda: seconds)

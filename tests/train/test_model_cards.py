@@ -48,7 +48,7 @@ def tune(weights, out="private-run", listener=SILENT, **sections):
 
 
 def card_of(path):
-    card = ModelCard.load(Path(path, "README.md") if Path(path).is_dir() else path)
+    card = ModelCard(Path(path, "README.md").read_text())
     for private in ("private", str(Path.cwd()), Path.cwd().name, *(document[:12] for document in DOCUMENTS)):
         assert private not in card.content
     return card
@@ -200,6 +200,7 @@ def test_the_best_checkpoints_card_has_its_own_task_score(snapshot):
     assert (summary["best_step"], summary["steps"]) == (2, 4)
     for folder, score in (("best", summary["best_eval_score"]), ("private-run/adapter", summary["eval_score"])):
         assert f"on 4 questions | {summary['initial_eval_score']:.4f} | {score:.4f}" in card_of(folder).text
+    assert "also in the training data" not in card_of("best").text
 
 
 @pytest.mark.slow
@@ -211,7 +212,6 @@ def test_a_registered_version_keeps_its_card_when_the_run_is_gone(snapshot):
     workflow.export("production", "out", registry="sqlite:///registry.db")
     assert card_of("out").data.base_model == "org/model"
     assert expected in card_of("out").text
-    assert "also in the training data" not in card_of("best").text
 
 
 @pytest.mark.slow
