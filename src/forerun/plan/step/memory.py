@@ -217,8 +217,9 @@ def _head_gradient_bytes(
     if has_bf16_head and tokens <= logits_chunk_rows(vocab, for_gpu_backward=True):
         # The gradient of a single chunk needs no sum, and takes the place of the logits.
         return size * max(0.0, table - tokens * vocab / layout.tp)
-    if not (on_cpu or workload.compiled):
-        # The gradient is made last, when the uncompiled loss has freed its far larger temporaries.
+    is_eager_on_gpu = not on_cpu and not workload.compiled
+    if is_eager_on_gpu:
+        # Only the FP32 sum counts: the gradient is made after the loss has freed its far larger temporaries.
         return 4 * table
     return (4 + size) * table
 
