@@ -96,7 +96,7 @@ class Forerun:
         )
         step_metrics, ahead = StepMetrics(self.job, self.device, 0), int(self.device.type == "cuda")
         self.train_state.model.mesh.traffic.within = step_metrics.within
-        run_steps(self._sync.next_step, batches, *self._step_parts, step_metrics, self, ahead)
+        run_steps(self._sync, batches, *self._step_parts, step_metrics, self, ahead)
 
     def wants_pause(self, step: int) -> bool:
         return step == self._last_step

@@ -21,7 +21,7 @@ from forerun.arch import objectives
 from forerun.arch.optimizers import OPTIMIZERS
 from forerun.arch.parameter_spec import NormSpec
 from forerun.core.errors import InputError
-from forerun.job.schema import Optimizer, TrainSpec
+from forerun.job.schema import Job, Optimizer, TrainSpec
 
 SOURCE = Path(workflow.__file__).parents[1]
 GUIDE = (Path(__file__).parents[1] / "docs/extending.md").read_text()
@@ -127,9 +127,9 @@ print(json.dumps(workflow.plan(job)["params_total"]))
 
 def test_a_job_that_selects_two_objectives_is_refused(monkeypatch):
     monkeypatch.setattr(objectives, "OBJECTIVES", (objectives.ObjectiveSpec("toy", bool), *objectives.OBJECTIVES))
-    assert objectives.objective_of(TrainSpec()).name == "toy"
+    assert objectives.objective_of(Job()).name == "toy"
     with pytest.raises(InputError, match="toy and distillation"):
-        objectives.objective_of(TrainSpec(teacher="teacher"))
+        objectives.objective_of(Job(train=TrainSpec(teacher="teacher")))
 
 
 def test_a_frozen_parameter_has_no_state_and_does_not_move(monkeypatch):

@@ -39,8 +39,9 @@ from forerun.train.cuda_graphs import GraphedStep, stepper_and_updater
 from forerun.train.device import find_machine, peak_of_job
 from forerun.train.launch.preflight import Preflight
 from forerun.train.launch.process_group import joined
+from forerun.train.scoring import Scorer
 from forerun.train.train_state import TrainState, build_train_state
-from forerun.train.validation import Validation
+from forerun.train.validation import LossValidation
 
 _AMPLE_TEXT = DatasetSize(train_tokens=10**11, tokenizer_vocab=32_768)
 _GPUS_PER_NODE = 8
@@ -203,7 +204,9 @@ def _validate(job: ResolvedJob, train_state: TrainState) -> None:
     text = "x" * (job.train.seq_len if job.train.seq_len >= _MIN_LONG_SEQUENCE else 320)
     stand_ins.route_evenly(job, len(text))
     scored = tokenize_for_scoring(Tokenizer.train([], SMALLEST_VOCAB), [text])
-    Validation(train_state, {"text": scored}, None, job.train).score(lambda *_: True)
+    LossValidation(Scorer(train_state.model, train_state.forward_pass.head, job.train), {"text": scored}, None).score(
+        lambda *_: True
+    )
     if job.layout.ranks == 1:  # the model in training generates the samples of its report
         stand_ins.route_evenly(job, 1)
         list(generate(train_state.model.stages[0], [[1, 2, 3], [4]], Sampling(3, 0), (), job.shape.vocab))

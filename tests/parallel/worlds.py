@@ -14,7 +14,8 @@ from forerun.arch.memory import UPDATE_CHUNK_VALUES
 from forerun.data.scored_tokens import ScoredTokens
 from forerun.job.lr_schedule import learning_rate
 from forerun.train.launch.process_group import joined, keep_to_loopback
-from forerun.train.validation import Validation
+from forerun.train.scoring import Scorer
+from forerun.train.validation import LossValidation
 
 # Nothing here divides evenly: vocabulary, widths, layers, rows or tokens.
 ODD = {"layers": 5, "hidden": 36, "heads": 4, "kv_heads": 2, "head_dim": 6, "ffn_hidden": 47, "vocab": 131}
@@ -90,9 +91,11 @@ def trace(job, rank=0):
             )
             if step == 5:
                 texts = ["a held-out document, of three windows or so, in all", "tiny", "one more, not so long"] * 2
-                score = Validation(train_state, {"text": scored_by_bytes(texts)}, None, job.train).score(
-                    lambda *_: True
-                )
+                score = LossValidation(
+                    Scorer(train_state.model, train_state.forward_pass.head, job.train),
+                    {"text": scored_by_bytes(texts)},
+                    None,
+                ).score(lambda *_: True)
     assert train_state.updater.state_bytes() == state_bytes(job.shape, job.train.optimizer, job.layout, 23, rank)
     return {
         "steps": np.array(steps),

@@ -169,7 +169,7 @@ def test_text_among_the_validation_sources_keeps_its_cross_entropy(pretrained):
     ("sections", "message"),
     [
         ({"model": {"hidden": 32}}, "tunes a pretrained model"),
-        ({"train": {"document_mask": False}}, "would see the chosen one"),
+        ({"train": {"document_mask": False}}, "one reply would see another"),
         ({"train": {"dpo_beta": 0.1}, "data": {"sources": ["text.jsonl"]}}, "needs preference pairs"),
     ],
 )

@@ -1,6 +1,7 @@
 """Which layers compute in 8 bits, and the peak that a mix of precisions can reach."""
 
 from forerun.arch.flops import flops_per_token
+from forerun.arch.objectives import objective_of
 from forerun.arch.parameter_spec import ParameterSpec
 from forerun.arch.parameters import parameter_specs
 from forerun.arch.sharding import computed_box
@@ -41,7 +42,7 @@ def share_in_8_bits(job: ResolvedJob) -> float:
     """Of a token's FLOPs."""
     products = 3
     if job.shape.lora:
-        products = 2 if job.train.rounds_forward_pass else 1
+        products = 2 if objective_of(job).rounds_forward_pass else 1
     weights = sum(weight.count for weight in converted_weights(job))
     return 2 * products * weights / flops_per_token(job.shape, job.train.seq_len)
 

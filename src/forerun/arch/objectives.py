@@ -1,12 +1,12 @@
-"""Objective specs: which one a job trains with, and what it costs beside plain next-token prediction.
+"""Objective specs: which one a job trains with, and all that the rest of Forerun needs to know of it.
 
-The trainer and the planner both read these. Each name has a module in `train/objectives` with its `OBJECTIVE`.
+The planner, the launcher and the reports read these. Each name has a module in `train/objectives` with its `OBJECTIVE`.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
 
-from forerun.arch.ranking_metric import EVAL_SCORE, VAL_LOSS, RankingMetric
+from forerun.arch.ranking_metric import EVAL_SCORE, REWARD_ACCURACY, VAL_LOSS, RankingMetric
 from forerun.core.errors import InputError
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job, TrainSpec
@@ -15,45 +15,126 @@ from forerun.job.schema import Job, TrainSpec
 LOG_PROBS_HEAD_COST = 4 / 3
 # The tokens that get logits on a GPU are rounded up to one of this many sizes, each with its own CUDA graph.
 TARGET_BOUNDS = 8
+CROSS_ENTROPY_UNIT = "nats per token"
+
+AnyJob = Job | ResolvedJob
+Records = Literal["text", "preference pairs"]  # text is documents and conversations
 
 
 class ObjectiveSpec(NamedTuple):
     name: str
     applies: Callable[[TrainSpec], bool]
     head_cost: float = 1.0  # the output layer's time, over that of the fused cross-entropy
-    frozen_model: Callable[[TrainSpec], str | None] = lambda _: None  # which the last stage holds and runs forward
+    title: str = ""
+
+    # Its job keys.
+    train_keys: Mapping[str, str] = {}  # those that select it, each with its label
+    defaults: Mapping[str, Any] = {}  # of those keys, when its records select it
+
+    # Its dataset and its models.
+    records: Records = "text"
+    # Its loss compares whole replies of a pretrained model. So it needs document masks, and takes no balance loss.
+    compares_replies: bool = False
+    has_reference: Callable[[AnyJob], bool] = lambda _: False  # it reads the initial weights at every start
     scores_reference: bool = False  # in a forward pass over the dataset, before training
+    frozen_model: Callable[[TrainSpec], str | None] = lambda _: None  # which the last stage holds and runs forward
+    lr_share: float = 1.0  # of the default learning rate for fine-tuning
+
+    # Its steps.
     is_capturable: bool = False  # in a CUDA graph: `prepare` and `loss` only launch kernels, the same ones in each step
     shares_prefixes: bool = False  # its `on_host` ends with `with_shared_prefixes`
+
+    # Its validation.
+    validation_keys: tuple[str, ...] = ()  # dotted. With another value, validation measures something else
     ranked_by: RankingMetric = VAL_LOSS
+    ranked_across_keys: RankingMetric | None = None  # for runs that differ in `validation_keys`
+    loss_name: str = "loss"
+    loss_unit: str = f"cross-entropy, {CROSS_ENTROPY_UNIT}"
+    metric_units: Mapping[str, str] = {}
+
+    @property
+    def label(self) -> str:
+        return self.title or self.name
+
+    @property
+    def sequences_per_record(self) -> int:
+        return 2 if self.records == "preference pairs" else 1
+
+    @property
+    def rounds_forward_pass(self) -> bool:
+        """With frozen 8-bit weights. Replies differ by a small part of long sums, which rounding would blur."""
+        return not self.compares_replies
 
 
 # Used when no other applies.
-NEXT_TOKEN = ObjectiveSpec("next_token", lambda _: False, is_capturable=True, shares_prefixes=True)
+NEXT_TOKEN = ObjectiveSpec(
+    "next_token", lambda _: False, title="Next-token prediction", is_capturable=True, shares_prefixes=True
+)
 OBJECTIVES = (
     ObjectiveSpec(
         "distillation",
         lambda train: bool(train.teacher and train.teacher_weight),
+        title="Distillation",
         frozen_model=lambda train: train.teacher,
     ),
     ObjectiveSpec(
         "dpo",
         lambda train: train.dpo_beta is not None,
         LOG_PROBS_HEAD_COST,
+        title="DPO",
+        train_keys={"dpo_beta": "beta"},
+        defaults={"dpo_beta": 0.1},
+        records="preference pairs",
+        compares_replies=True,
+        has_reference=lambda _: True,
         scores_reference=True,
+        lr_share=0.1,
         is_capturable=True,
         shares_prefixes=True,
+        validation_keys=("train.dpo_beta",),
+        ranked_across_keys=REWARD_ACCURACY,
+        loss_name="DPO loss",
+        loss_unit="DPO loss per pair",
+        metric_units={
+            "cross_entropy": f"{CROSS_ENTROPY_UNIT} of the chosen replies",
+            "reward_accuracy": "pairs whose chosen reply has the higher reward",
+            "reward_margin": "chosen reward minus rejected reward",
+            **dict.fromkeys(("chosen_reward", "rejected_reward"), "beta x log-probability ratio to the reference"),
+        },
     ),
 )
+VALIDATION_KEYS = frozenset(key for spec in OBJECTIVES for key in spec.validation_keys)
 
 
-def objective_of(train: TrainSpec) -> ObjectiveSpec:
-    selected = [spec for spec in OBJECTIVES if spec.applies(train)]
+def objective_of(job: AnyJob) -> ObjectiveSpec:
+    selected = [spec for spec in OBJECTIVES if spec.applies(job.train)]
     if len(selected) > 1:
         names = " and ".join(spec.name for spec in selected)
         raise InputError(f"The job selects the objectives {names}, but a run has only one. Remove the keys of one.")
     return selected[0] if selected else NEXT_TOKEN
 
 
-def ranking_metric_of(job: Job | ResolvedJob) -> RankingMetric:
-    return EVAL_SCORE if job.eval else objective_of(job.train).ranked_by
+def find_objective(name: str | None) -> ObjectiveSpec:
+    return next((spec for spec in OBJECTIVES if spec.name == name), NEXT_TOKEN)
+
+
+def ranking_metric_of(job: AnyJob) -> RankingMetric:
+    return EVAL_SCORE if job.eval else objective_of(job).ranked_by
+
+
+def needs_initial_weights(job: AnyJob) -> bool:
+    """Whether a run needs them after its first checkpoint."""
+    lora = job.lora if isinstance(job, Job) else job.shape.lora
+    return bool(lora) or objective_of(job).has_reference(job)
+
+
+def with_next_token_objective(job: ResolvedJob) -> ResolvedJob:
+    """For a stand-in that only times or compiles the model, and so needs no reference and no teacher."""
+    unset = dict.fromkeys([*objective_of(job).train_keys, "teacher"])
+    return job.model_copy(update={"train": job.train.model_copy(update=unset)})
+
+
+def objective_settings(job: AnyJob) -> dict[str, Any]:
+    """For a summary: the objective's name, and every objective's keys."""
+    keys = {key: getattr(job.train, key) for spec in OBJECTIVES for key in spec.train_keys}
+    return {"objective": objective_of(job).name, **keys}

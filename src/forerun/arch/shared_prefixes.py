@@ -13,7 +13,7 @@ def job_suits_shared_prefixes(job: ResolvedJob) -> bool:
     has_balance_loss = bool(job.shape.moe and train.balance_loss_weight)
     is_wanted = bool(train.share_prefixes) and train.document_mask
     mixers_suit = all(layer.mixer and layer.mixer.shares_prefixes for layer, _ in layer_kinds(job.shape))
-    return is_wanted and mixers_suit and objective_of(train).shares_prefixes and not has_balance_loss
+    return is_wanted and mixers_suit and objective_of(job).shares_prefixes and not has_balance_loss
 
 
 def layout_suits_shared_prefixes(layout: Layout, gpu_kernels: GpuKernels) -> bool:

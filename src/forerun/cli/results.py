@@ -12,8 +12,10 @@ from forerun.report.ranking_view import ranking_notes, ranking_rows
 from forerun.report.run_results import (
     best_result,
     describe_xz_baseline,
+    has_pairs,
     loss_change,
     metric_changes,
+    objective_in,
     result_warnings,
     score_change,
     source_changes,
@@ -29,9 +31,10 @@ from forerun.report.wording import (
 
 def _describe_validation(summary: dict[str, Any]) -> list[str]:
     loss = loss_change(summary)
-    scored = f"loss {loss.show(loss.after)}" + ("" if loss.before is None else f" ({loss.before:.3f} before training)")
-    if summary.get("dpo_beta"):
-        lines = [f"DPO {scored}"]
+    before = "" if loss.before is None else f" ({loss.before:.3f} before training)"
+    scored = f"{objective_in(summary).loss_name} {loss.show(loss.after)}{before}"
+    if has_pairs(summary):
+        lines = [scored]
     else:
         xz = describe_xz_baseline(summary)
         lines = [f"{scored}, {summary['val_bits_per_byte']:.3f} bits per byte" + (f" (xz: {xz})" if xz else "")]
@@ -65,7 +68,7 @@ def describe_run(summary: dict[str, Any]) -> str:
     mfu, basis, run = summary["mfu"], summary["mfu_basis"], Path(summary["run"])
     skipped = f", {len(summary['skipped_steps'])} skipped as not finite" if summary["skipped_steps"] else ""
     sources = [
-        f"{change.name}: {change.describe()}" + f" ({change.unit})" * bool(summary.get("dpo_beta"))
+        f"{change.name}: {change.describe()}" + f" ({change.unit})" * has_pairs(summary)
         for change in source_changes(summary)
     ]
     total, next_line = summary["params_total"], f"\n{'':12}"

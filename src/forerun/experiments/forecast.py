@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tomli_w
 
+from forerun.arch.objectives import VALIDATION_KEYS
 from forerun.core.errors import InputError, RunFailedError
 from forerun.core.files import write_atomically, write_generated
 from forerun.core.weights_checksum import fingerprint_weights
@@ -36,7 +37,7 @@ from forerun.runs.ledger import Ledger
 from forerun.runs.ranking import typical_seed_noise
 
 _OTHER_SIZES = (0.25, 0.5, 2, 4)
-_INCOMPARABLE = {*TOKENIZER_KEYS, "train.dpo_beta", "train.seq_len"}
+_INCOMPARABLE = {*TOKENIZER_KEYS, *VALIDATION_KEYS, "train.seq_len"}
 _GAP_ERROR_SHARE = 0.4  # of a gap between two trials, by which the gap at full size may differ
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from forerun.arch.objectives import VALIDATION_KEYS
 from forerun.core.errors import InputError, RunFailedError
 from forerun.core.files import write_atomically
 from forerun.experiments.experiment import TOKENIZER_KEYS, Experiment, PreparedJob
@@ -22,7 +23,7 @@ from forerun.runs.ranking import SEED, rank_runs
 FORMAT_VERSION = 1
 _LENGTHS = {f"train.{key}" for key in LENGTH_KEYS}
 # With one of these varied, the losses halfway say little of which run will win.
-_NO_EARLY_STOPPING = {*_LENGTHS, *TOKENIZER_KEYS, "train.dpo_beta"}
+_NO_EARLY_STOPPING = {*_LENGTHS, *TOKENIZER_KEYS, *VALIDATION_KEYS}
 _FEWEST_VALIDATIONS, _MOST_ROUNDING_SHARE, _MOST_PLOTTED = 8, 0.1, 8
 
 

@@ -61,11 +61,6 @@ class ResolvedTrain(TrainSpec):
         return self.precision == "fp8" and self.fp8_emulate
 
     @property
-    def rounds_forward_pass(self) -> bool:
-        """With frozen 8-bit weights. DPO's loss is a small difference of long sums, which rounding would blur."""
-        return not self.dpo_beta
-
-    @property
     def value_bytes(self) -> int:
         return 4 if self.plain_precision == "fp32" else 2
 

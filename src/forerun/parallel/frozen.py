@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from forerun.arch import ParameterSpec
+from forerun.arch.objectives import objective_of
 from forerun.arch.quantization import BLOCK_VALUES, Packing, packing_of
 from forerun.arch.sharding import Box
 from forerun.job.resolved import ResolvedJob
@@ -26,7 +27,7 @@ def rounding_of(job: ResolvedJob) -> Rounding | None:
     train = job.train
     if train.precision == train.plain_precision:
         return None
-    return Rounding(in_forward=train.rounds_forward_pass, emulated=train.emulates_fp8)
+    return Rounding(in_forward=objective_of(job).rounds_forward_pass, emulated=train.emulates_fp8)
 
 
 def frozen_parameter(shape: Shape, weight: ParameterSpec, box: Box, compute_dtype: torch.dtype) -> nn.Parameter:

@@ -8,13 +8,14 @@ from typing import Any
 
 import xxhash
 
+from forerun.arch.objectives import objective_of
 from forerun.core.compile_cache import compile_cache_folder, compiled_code_fingerprint
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob
 
 # All blocks share one compilation, and only a run can find its untrained tokens.
 _UNUSED_SHAPE_KEYS: dict[str, Any] = {"layers": True, "lora": {"token_ids": True}}
-_TRAIN_KEYS = {"seq_len", "micro_batch", "precision", "state_dtype", "document_mask", "optimizer", "dpo_beta"}
+_TRAIN_KEYS = {"seq_len", "micro_batch", "precision", "state_dtype", "document_mask", "optimizer"}
 
 
 def can_compile_ahead(layout: Layout) -> bool:
@@ -45,6 +46,7 @@ def _marker(job: ResolvedJob, accelerator: str) -> Path:
         compiled_code_fingerprint(),
         job.shape.model_dump(mode="json", exclude=_UNUSED_SHAPE_KEYS),
         job.train.model_dump(mode="json", include=_TRAIN_KEYS),
+        objective_of(job).name,
         job.layout.model_dump(mode="json"),
     ]
     return _markers() / xxhash.xxh3_64_hexdigest(json.dumps(keys).encode())

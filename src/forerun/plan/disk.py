@@ -12,6 +12,7 @@ from forerun.arch.families import family_in
 from forerun.arch.families.wrappers import is_unused_tensor
 from forerun.arch.lora_continuation import continue_with
 from forerun.arch.memory import master_bytes
+from forerun.arch.objectives import needs_initial_weights
 from forerun.arch.presets import published_shape
 from forerun.core.errors import InputError
 from forerun.core.files import can_link
@@ -108,7 +109,7 @@ def kept_model_bytes(job: ResolvedJob, run_folder: Path) -> float:
     if job.weights and _continues_adapter(job.weights, job):
         size_bytes += master_bytes(job.shape, job.train.state_dtype)
     elif job.weights:
-        size_bytes += _kept_bytes(job.weights, run_folder, is_needed_later=bool(job.shape.lora or job.train.dpo_beta))
+        size_bytes += _kept_bytes(job.weights, run_folder, is_needed_later=needs_initial_weights(job))
         size_bytes += 0 if job.shape.lora else _unused_bytes(job.weights, job.shape)
     if job.train.teacher:
         size_bytes += _kept_bytes(job.train.teacher, run_folder, is_needed_later=True)

@@ -200,8 +200,7 @@ def outside_steps(
 
     validated_bytes = min(train.validation_bytes, (run and run.held_out_bytes) or math.inf)
     validated_rows = validated_bytes / (run.bytes_per_token if run else BYTES_PER_TOKEN) / train.seq_len
-    if objective_of(train).scores_reference:  # which scores both replies of a pair
-        validated_rows *= 2
+    validated_rows *= objective_of(job).sequences_per_record
     forward_share = forward_pass_share(bool(job.shape.lora), compiles_on(train.compile, not hardware.is_cpu))
     row_seconds = phases["forward_backward"] * forward_share / layout.rows_per_rank(train.global_batch)
     row_seconds *= layout.pp  # validation sequences go through a pipeline one stage at a time
@@ -221,7 +220,7 @@ def outside_steps(
         seconds["export"] = _FILE_SECONDS + read_and_written_bytes / _node_bytes_per_s(job, hardware)
         if not layout.splits_weights and layout.cp == 1:
             seconds["samples"] = _sample_seconds(job, hardware, sample_tokens(job, hardware, step_seconds))
-    if objective_of(train).scores_reference:
+    if objective_of(job).scores_reference:
         rows = min(train.steps * train.global_batch, (job.epoch_tokens or math.inf) / train.seq_len)
         # A DiLoCo worker may be given any part of the dataset.
         rows = job.epoch_tokens / train.seq_len if job.diloco and job.epoch_tokens else rows

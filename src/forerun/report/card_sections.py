@@ -25,7 +25,6 @@ Row = tuple[str, ...]
 SCORES_HEADING = "## Scores"
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<!\w)_|_(?!\w)")
-_OBJECTIVE_LABELS = {"next_token": "Next-token prediction", "distillation": "Distillation", "dpo": "DPO"}
 _METRIC_LABELS = {
     "val_loss": "Validation loss",
     "val_bits_per_byte": "Validation bits per byte",
@@ -68,7 +67,7 @@ def _scores(run: RunFolder, job: Job, ledger: Ledger, record: StepRecord | None,
     initial = ledger.initial_validation()
     before = initial.model_copy(update={"metrics": without_tied_accuracy(initial.metrics)}).scalars() if initial else {}
     after = record.scalars()
-    labels = _METRIC_LABELS | ({"val_loss": "Validation DPO loss"} if job.train.dpo_beta else {})
+    labels = _METRIC_LABELS | {"val_loss": f"Validation {objective_of(job).loss_name}"}
     rows = [
         (label, f"{before[name]:.4f}" if name in before else "", f"{after[name]:.4f}")
         for name, label in labels.items()
@@ -97,10 +96,10 @@ def _settings(run: RunFolder, job: Job, step: int, tokens: int) -> Iterator[Row]
     identity = run.identity()
     # A DiLoCo run may record its length in tokens, and no steps.
     train = ResolvedTrain.model_validate({"steps": step} | identity.job["train"] | {"tokens": None})
-    objective = objective_of(train).name
-    yield "Objective", _OBJECTIVE_LABELS.get(objective, objective)
-    if train.dpo_beta:
-        yield "DPO beta", f"{train.dpo_beta:g}"
+    objective = objective_of(job)
+    yield "Objective", objective.label
+    for key, label in objective.train_keys.items():
+        yield f"{objective.label} {label}", f"{getattr(train, key):g}"
     if identity.teacher:
         teacher = hub_name_of(identity.teacher.source) or "a local model"
         yield "Teacher", f"{teacher}, for {train.teacher_weight:.0%} of each target"

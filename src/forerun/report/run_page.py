@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.arch import FLOP_FORMULA
+from forerun.arch.objectives import VALIDATION_KEYS
 from forerun.report import units
 from forerun.report.page import COLOURS, write_page
 from forerun.report.ranking_view import ranking_notes, ranking_rows
@@ -19,6 +20,7 @@ from forerun.report.run_results import (
     describe_unsaved_best,
     describe_worse_end,
     describe_xz_baseline,
+    has_pairs,
     loss_change,
     metric_changes,
     result_warnings,
@@ -43,7 +45,6 @@ from forerun.runs.statistics import MFU_CONVENTIONS
 
 _MOST_LISTED_ROUNDS = 200
 _OTHER_TEXT, _OTHER_TOKENS = "validation fingerprint", "tokenizer fingerprint"
-_OTHER_LOSS = "train.dpo_beta"
 
 
 def _scored(key: str) -> Callable[[Figures], str]:
@@ -99,7 +100,7 @@ def write_run_page(
     settings = {key: [run.settings.get(key, "unset") for run in runs] for run in runs for key in run.settings}
     differing = {key: values for key, values in settings.items() if any(value != values[0] for value in values)}
     # Figures that cannot be compared are not put side by side. Each run's section shows its own.
-    other_loss = _OTHER_TOKENS in differing or _OTHER_LOSS in differing
+    other_loss = _OTHER_TOKENS in differing or bool(VALIDATION_KEYS & differing.keys())
     unlike = ("Validation", "xz") if _OTHER_TEXT in differing else ("Validation loss",) * other_loss
     plots = list(run_plots([_without_loss(run) for run in runs] if unlike else runs))
     ranking = ranking or (rank_runs(folders) if len(folders) > 1 else None)
@@ -159,7 +160,7 @@ def _tiles(figures: Figures) -> list[tuple[str, str, str]]:
     loss = loss_change(figures)
     xz = describe_xz_baseline(figures)
     second = ("Bits per byte", _scored("val_bits_per_byte")(figures), f"xz: {xz}" if xz else "on the validation text")
-    if figures["dpo_beta"]:
+    if has_pairs(figures):
         accuracy = next((change.describe("→") for change in metric_changes(figures) if change.is_share), "not yet")
         second = ("Reward accuracy", accuracy, describe_pair_count(figures))
     if projected := figures["projected"]:
@@ -220,8 +221,8 @@ def _warnings(runs: list[RunView], differing: dict[str, list[Any]]) -> Iterator[
         ]
         for remark in filter(None, remarks):
             yield f"{run.name}: {remark}" if len(runs) > 1 else remark
-    if _OTHER_LOSS in differing:
-        yield f"The runs differ in {_OTHER_LOSS}, so their losses are not comparable."
+    if keys := sorted(VALIDATION_KEYS & differing.keys()):
+        yield f"The runs differ in {keys[0]}, so their losses are not comparable."
     elif _OTHER_TEXT in differing:
         yield (
             "The runs were scored on different text, so their validation figures are not comparable. To compare them, "

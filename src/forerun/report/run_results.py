@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from forerun.arch.objectives import NEXT_TOKEN, ObjectiveSpec, find_objective
 from forerun.arch.ranking_metric import EVAL_SCORE, RANKING_METRICS
 from forerun.runs.metrics import without_tied_accuracy
 
 _FORGETTING_RATIO = 1.02
 _UNCOMPRESSED_BITS_PER_BYTE = 8
-_CROSS_ENTROPY_UNIT = "nats per token"
 
 Figures = dict[str, Any]
 
@@ -43,21 +43,22 @@ def metric_label(metric: str) -> str:
     return metric.replace("cross_entropy", "cross-entropy").replace("_", " ").capitalize()
 
 
+def objective_in(figures: Figures) -> ObjectiveSpec:
+    return find_objective(figures.get("objective"))
+
+
 def metric_unit(metric: str, figures: Figures) -> str:
-    if metric == "cross_entropy":
-        return _CROSS_ENTROPY_UNIT + " of the chosen replies" * bool(figures.get("dpo_beta"))
-    if not figures.get("dpo_beta"):
-        return ""
-    return {
-        "reward_accuracy": "pairs whose chosen reply has the higher reward",
-        "reward_margin": "chosen reward minus rejected reward",
-        **dict.fromkeys(("chosen_reward", "rejected_reward"), "beta x log-probability ratio to the reference"),
-    }.get(metric, "")
+    return objective_in(figures).metric_units.get(metric, "")
 
 
 def loss_unit(figures: Figures, source: str | None = None) -> str:
-    is_dpo = figures.get("dpo_beta") and (source is None or source in figures["val_sources_with_pairs"])
-    return "DPO loss per pair" if is_dpo else f"cross-entropy, {_CROSS_ENTROPY_UNIT}"
+    """A source without pairs is scored by its cross-entropy."""
+    has_own_loss = source is None or source in figures.get("val_sources_with_pairs", ())
+    return (objective_in(figures) if has_own_loss else NEXT_TOKEN).loss_unit
+
+
+def has_pairs(figures: Figures) -> bool:
+    return objective_in(figures).records == "preference pairs"
 
 
 def loss_change(figures: Figures) -> ValidationChange:

@@ -11,6 +11,7 @@ import tomli_w
 from numpy.typing import NDArray
 
 from forerun.arch import params_total, params_trainable
+from forerun.arch.objectives import objective_settings
 from forerun.core.errors import InputError
 from forerun.job.load import dotted
 from forerun.job.resolved import ResolvedTrain
@@ -74,7 +75,7 @@ def view_of(run: RunFolder, name: str, colour: str) -> RunView:
     shape = complete_shape(job.model).model_copy(update={"lora": job.lora})
     # An unfinished run has no summary to take these from.
     figures |= {"params_total": params_total(shape), "params_trainable": params_trainable(shape)}
-    figures |= {"dpo_beta": job.train.dpo_beta, "val_sources_with_pairs": sources_with_pairs(run)}
+    figures |= objective_settings(job) | {"val_sources_with_pairs": sources_with_pairs(run)}
     figures["val_pairs"] = run.count_validation_pairs()
     has_steps_left = figures["steps"] < (job.train.steps or 0) and figures.get("stopped_by") != PATIENCE
     figures["projected"] = _projected(job, validations) if has_steps_left else None

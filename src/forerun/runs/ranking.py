@@ -12,8 +12,8 @@ from pathlib import Path
 from statistics import variance
 from typing import Any
 
-from forerun.arch.objectives import ranking_metric_of
-from forerun.arch.ranking_metric import BITS_PER_BYTE, EVAL_SCORE, REWARD_ACCURACY, VAL_LOSS, RankingMetric
+from forerun.arch.objectives import objective_of, ranking_metric_of
+from forerun.arch.ranking_metric import BITS_PER_BYTE, EVAL_SCORE, VAL_LOSS, RankingMetric
 from forerun.job.load import dotted
 from forerun.job.schema import LENGTH_KEYS, Job
 from forerun.job.traits import NO_EFFECT_ON_RESULT, keys_by_section
@@ -108,8 +108,12 @@ def _comparable_metric(runs: list[_Scored]) -> RankingMetric | None:
         return EVAL_SCORE
     if len({run.run.validation_fingerprint() for run in runs}) > 1:
         return None
-    if any(is_dpo := [bool(run.settings.get("train.dpo_beta")) for run in runs]):
-        return None if not all(is_dpo) else REWARD_ACCURACY if differs("train.dpo_beta") else VAL_LOSS
+    objectives = [objective_of(run.run.job()) for run in runs]
+    if len({objective.records for objective in objectives}) > 1:
+        return None
+    objective = objectives[0]
+    if objective.validation_keys:
+        return objective.ranked_across_keys if any(map(differs, objective.validation_keys)) else objective.ranked_by
     return BITS_PER_BYTE if differs("tokenizer") else VAL_LOSS
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from forerun.arch import training_flops
 from forerun.arch.objectives import TARGET_BOUNDS
-from forerun.data import IGNORED_TARGET
+from forerun.data import IGNORED_TARGET, PreparedDataset, SequenceSampler
 from forerun.data.chat.prefix_tree import conversation_starts
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob
@@ -91,6 +91,11 @@ def padded(rows: Rows, count: int, length: int) -> Rows:
     inputs, targets = rows
     widths = ((0, count - inputs.shape[0]), (0, length - inputs.shape[1]))
     return np.pad(inputs, widths), np.pad(targets, widths, constant_values=IGNORED_TARGET)
+
+
+def sampler_of(job: ResolvedJob, prepared: PreparedDataset) -> SequenceSampler:
+    train = job.train
+    return SequenceSampler(prepared, train.seq_len, train.seed, train.dataset_fraction or 1.0, job.shape.context)
 
 
 def read_batch(job: ResolvedJob, source: RowSource, end_id: int | None, dp_index: int, first_row: int) -> Batch:

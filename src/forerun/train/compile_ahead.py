@@ -8,6 +8,7 @@ from collections.abc import Container
 import torch
 
 from forerun.arch.layers import layer_specs
+from forerun.arch.objectives import with_next_token_objective
 from forerun.job.resolved import ResolvedJob
 from forerun.job.shape import Shape
 from forerun.model.tensor_files import Parts
@@ -27,8 +28,8 @@ def compile_ahead(job: ResolvedJob, device: torch.device, rows: RowSource, separ
 
 
 def _stand_in_job(job: ResolvedJob) -> ResolvedJob:
-    """Its objective needs no reference model and no teacher."""
-    train = job.train.model_copy(update={"global_batch": job.train.micro_batch, "dpo_beta": None, "teacher": None})
+    job = with_next_token_objective(job)
+    train = job.train.model_copy(update={"global_batch": job.train.micro_batch})
     return job.model_copy(update={"shape": stand_in_shape(job.shape), "train": train})
 
 

@@ -30,7 +30,7 @@ def _can_capture(job: ResolvedJob, train_state: TrainState) -> bool:
     """The host must have no part in a step but to launch the same kernels each time."""
     model, shape, layout, train = train_state.model, job.shape, job.layout, job.train
     device = model.mesh.device
-    if device.type != "cuda" or not (train.cuda_graphs and objective_of(train).is_capturable):
+    if device.type != "cuda" or not (train.cuda_graphs and objective_of(job).is_capturable):
         return False
     if train_state.forward_pass.reads_document_lengths:
         return False

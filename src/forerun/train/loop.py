@@ -1,7 +1,6 @@
 """The training loop. Everything that differs between runs is passed in."""
 
 from collections import deque
-from collections.abc import Callable
 from typing import Protocol
 
 from forerun.runs.metrics import StepRecord
@@ -10,7 +9,7 @@ from forerun.train.batches import Batch, BatchSource
 from forerun.train.forward_pass import StepSums
 from forerun.train.metrics.step_metrics import StepInFlight, StepMetrics
 from forerun.train.optim.updater import StepTotals
-from forerun.train.step_schedule import Step
+from forerun.train.step_schedule import StepSchedule
 
 
 class StepUpdater(Protocol):
@@ -30,7 +29,7 @@ class Supervisor(Protocol):
 
 
 def run_steps(
-    next_step: Callable[[], Step],
+    schedule: StepSchedule,
     batch_from: BatchSource,
     stepper: Stepper,
     updater: StepUpdater,
@@ -42,7 +41,7 @@ def run_steps(
     in_flight: deque[StepInFlight] = deque()
     step_metrics.restart()
     while True:
-        step = next_step()
+        step = schedule.next_step()
         batch = batch_from(step.first_row)
         step_metrics.enter("forward_backward")
         sums = stepper.forward_backward(batch)

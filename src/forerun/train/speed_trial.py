@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from forerun.arch import flops_per_token
+from forerun.arch.objectives import with_next_token_objective
 from forerun.job.resolved import ResolvedJob
 from forerun.parallel.mesh import Mesh
 from forerun.train.batches import read_batch
@@ -18,7 +19,8 @@ _TRIAL_SECONDS = 2.0
 def sustained_flops_per_s(job: ResolvedJob) -> float:
     """`job` has the layout of one process."""
     rows, length = job.train.micro_batch, job.train.seq_len
-    job = job.model_copy(update={"train": job.train.model_copy(update={"global_batch": rows, "dpo_beta": None})})
+    job = with_next_token_objective(job)
+    job = job.model_copy(update={"train": job.train.model_copy(update={"global_batch": rows})})
     train_state = build_train_state(job, Mesh(job.layout, torch.device("cpu")))
     train_state.initialize(job.train.seed)
     tokens = np.random.default_rng(0).integers(job.shape.vocab, size=(rows, length + 1))

@@ -27,7 +27,6 @@ from forerun.train.metrics.step_metrics import finite_or_none
 from forerun.train.step_schedule import StepSchedule
 from forerun.train.task_validation import EvalScore, TaskValidation
 from forerun.train.train_state import TrainState
-from forerun.train.validation import Validation
 from forerun.train.validation_history import ValidationHistory
 from forerun.train.worker_config import WorkerConfig
 
@@ -70,13 +69,13 @@ class RunSupervisor:
         worker_config: WorkerConfig,
         train_state: TrainState,
         sync: StepSchedule,
-        validation: Validation,
         task: TaskValidation | None,
         emit: Emit,
         log: Callable[[StepRecord], None],
     ) -> None:
         self._settings, self._limit, self._mesh = worker_config.job.train, worker_config.limit, train_state.model.mesh
-        self._train_state, self._validation, self._emit, self._log = train_state, validation, emit, log
+        self._train_state, self._emit, self._log = train_state, emit, log
+        self._validation = train_state.objective.validation
         self._task = task
         self._sync, limit = sync, worker_config.limit
         self._time_budget = None

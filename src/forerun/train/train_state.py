@@ -13,6 +13,7 @@ from forerun.train.accumulation import AccumulatingStepper, Stepper
 from forerun.train.device import keep_freed_memory
 from forerun.train.forward_pass import ForwardPass
 from forerun.train.kernel_cache import keep_compiled_kernels
+from forerun.train.objectives.base import Objective
 from forerun.train.optim.loss_scale import LossScale
 from forerun.train.optim.updater import Updater
 
@@ -24,9 +25,16 @@ class TrainState:
     stepper: Stepper
     updater: Updater
 
+    @property
+    def objective(self) -> Objective:
+        return self.forward_pass.objective
+
     def parts(self, primary_only: bool = False) -> dict[str, Part]:
         """Everything that a checkpoint holds."""
-        return self.model.parts(primary_only) | self.updater.parts(primary_only)
+        parts = self.model.parts(primary_only) | self.updater.parts(primary_only)
+        if self.model.mesh.rank == 0 or not primary_only:
+            parts |= self.objective.parts()
+        return parts
 
     def initialize(self, seed: int) -> None:
         self.model.load_weights(seed)
@@ -42,8 +50,8 @@ def build_train_state(job: ResolvedJob, mesh: Mesh) -> TrainState:
         keep_compiled_kernels()
     model = ParallelModel(job, mesh, compiled)
     loss_scale = LossScale(job.train, mesh.device)
-    kind = import_module(f"forerun.train.objectives.{objective_of(job.train).name}").OBJECTIVE
-    forward_pass = ForwardPass(kind(model, job.train), loss_scale)
+    kind = import_module(f"forerun.train.objectives.{objective_of(job).name}").OBJECTIVE
+    forward_pass = ForwardPass(kind(model, job), loss_scale)
     stepper: Stepper = AccumulatingStepper(model, forward_pass, job.train.micro_batch)
     if job.layout.pp > 1:
         from forerun.train.pipeline import PipelinedStepper

@@ -3,18 +3,15 @@
 import signal
 import time
 from contextlib import closing, nullcontext
-from functools import partial
+from functools import cache, partial
 
 import torch
 
-from forerun.data import PreparedDataset, SequenceSampler
-from forerun.data.scored_tokens import scored_by_source
-from forerun.job.resolved import ResolvedJob
+from forerun.data import PreparedDataset
 from forerun.parallel.mesh import Mesh
-from forerun.runs.events import Emit, TrainEvent
+from forerun.runs.events import Emit, RunResult, TrainEvent
 from forerun.runs.folder import RunFolder
 from forerun.runs.metrics import append_step
-from forerun.train.batches import batches_on, read_batch
 from forerun.train.copying import copying_score
 from forerun.train.cuda_graphs import stepper_and_updater
 from forerun.train.diloco_sync import DilocoSchedule
@@ -22,13 +19,13 @@ from forerun.train.launch.signals import catching_stop_signals
 from forerun.train.loop import run_steps
 from forerun.train.metrics.step_metrics import StepMetrics
 from forerun.train.metrics.tensorboard import logged_to_tensorboard
-from forerun.train.samples import record_samples
+from forerun.train.objectives.base import Objective, TrainingStart
 from forerun.train.step_schedule import SingleWorkerSchedule, StepSchedule
 from forerun.train.supervisor import RunSupervisor
 from forerun.train.task_validation import TaskValidation
 from forerun.train.train_state import TrainState, build_train_state
-from forerun.train.validation import Validation
-from forerun.train.weight_loading import load_weights
+from forerun.train.validation import LossValidation
+from forerun.train.weight_loading import load_initial_weights, restore_state
 from forerun.train.worker_config import WorkerConfig
 
 
@@ -40,32 +37,46 @@ def train_rank(worker_config: WorkerConfig, device: torch.device, rank: int, emi
 
 
 def _train(worker_config: WorkerConfig, device: torch.device, rank: int, emit: Emit) -> None:
-    job, run = worker_config.job, RunFolder(worker_config.run)
     emit(TrainEvent(stage=("Building the model", 0, None)))
-    mesh, prepared = Mesh(job.layout, device, rank), PreparedDataset.open(worker_config.prepared)
-    train_state = build_train_state(job, mesh)
-    sampler = sampler_of(job, prepared)
-    held_out = scored_by_source(run.validation_records(), prepared)
-    validation = Validation(train_state, held_out, run.validation_weights(), job.train)
-    last_step = load_weights(train_state, worker_config, sampler, validation, emit)
-    if worker_config.limit:
-        limit = worker_config.limit.model_copy(update={"last_step": last_step})
-        worker_config = worker_config.model_copy(update={"limit": limit})
-    log = partial(append_step, run.metrics_file) if rank == 0 else lambda _: None
-    task = TaskValidation(worker_config, train_state.model, prepared.tokenizer, emit) if job.eval else None
+    train_state = build_train_state(worker_config.job, Mesh(worker_config.job.layout, device, rank))
+    objective = train_state.objective
     signals: list[int] = []
+    load_initial = cache(partial(load_initial_weights, train_state.model, worker_config))
+    dataset = PreparedDataset.open(worker_config.prepared)
+    head = train_state.forward_pass.head
+    with closing(objective):
+        objective.before_training(
+            TrainingStart(worker_config, dataset, head, load_initial, emit, lambda: bool(signals))
+        )
+        restore_state(train_state, worker_config, load_initial)
+        if worker_config.limit:
+            limit = worker_config.limit.model_copy(update={"last_step": objective.last_step})
+            worker_config = worker_config.model_copy(update={"limit": limit})
+        result = _supervise(worker_config, train_state, signals, emit)
+        if result and result.step:
+            _finish(result, worker_config, objective, signals)
+    emit(TrainEvent(result=result))
+
+
+def _supervise(
+    worker_config: WorkerConfig, train_state: TrainState, signals: list[int], emit: Emit
+) -> RunResult | None:
+    """Train until the run stops. Stop signals are added to `signals`."""
+    job = worker_config.job
+    model = train_state.model
+    objective = train_state.objective
+    run = RunFolder(worker_config.run)
+    log = partial(append_step, run.metrics_file) if model.mesh.rank == 0 else lambda _: None
+    task = TaskValidation(worker_config, model, objective.start.dataset.tokenizer, emit) if job.eval else None
 
     def note_signal(number: int) -> None:
         signals.append(number)
         supervisor.note_signal(number)
 
-    def sample(step: int) -> None:
-        record_samples(run, train_state.model, prepared.tokenizer, step, lambda: bool(signals), emit)
-
     with (
         closing(_schedule(worker_config, train_state, emit)) as schedule,
         closing(task) if task else nullcontext(),
-        closing(RunSupervisor(worker_config, train_state, schedule, validation, task, emit, log)) as supervisor,
+        closing(RunSupervisor(worker_config, train_state, schedule, task, emit, log)) as supervisor,
         catching_stop_signals(note_signal),
     ):
         emit(TrainEvent(phase_seconds={"start_up": time.time() - worker_config.given_at}))
@@ -74,40 +85,32 @@ def _train(worker_config: WorkerConfig, device: torch.device, rank: int, emit: E
             if worker_config.outputs.report and not schedule.step:
                 supervisor.validate_initial_weights()
                 if job.weights:
-                    sample(0)
-            stage = "Compiling and taking the first step" if train_state.model.compiled else "Taking the first step"
+                    objective.record_samples(0)
+            stage = "Compiling and taking the first step" if model.compiled else "Taking the first step"
             emit(TrainEvent(stage=(stage, 0, None)))
-            read = partial(read_batch, job, sampler.rows, prepared.separator_id, mesh.place.dp)
-            step_metrics = StepMetrics(job, device, worker_config.attempt)
-            mesh.traffic.within = step_metrics.within
-            objective = train_state.forward_pass.objective
-            on_device = batches_on(device, lambda first_row: objective.on_host(read(first_row)), job.train.global_batch)
-            steps_ahead = int(device.type == "cuda")
-            run_steps(
-                schedule.next_step,
-                objective.batches(on_device),
-                *stepper_and_updater(job, train_state),
-                step_metrics,
-                supervisor,
-                steps_ahead,
-            )
+            step_metrics = StepMetrics(job, model.mesh.device, worker_config.attempt)
+            model.mesh.traffic.within = step_metrics.within
+            stepper, updater = stepper_and_updater(job, train_state)
+            steps_ahead = int(model.mesh.device.type == "cuda")
+            run_steps(schedule, objective.batches(), stepper, updater, step_metrics, supervisor, steps_ahead)
     if failure := schedule.failure or supervisor.failure:
         raise failure
-    result = supervisor.result
-    # The last checkpoint is complete by now, so a stop during the samples loses nothing.
-    if result and result.step and result.stopped_by not in signal.Signals.__members__:
-        with catching_stop_signals(signals.append):
-            sample(result.step)
-        if signals:
-            result.stopped_by = signal.Signals(signals[0]).name
-    if result and result.stopped_by == "steps" and worker_config.outputs.copying_score and not job.weights:
+    return supervisor.result
+
+
+def _finish(result: RunResult, worker_config: WorkerConfig, objective: Objective, signals: list[int]) -> None:
+    """The last checkpoint is complete by now, so a stop during the samples loses nothing."""
+    if result.stopped_by in signal.Signals.__members__:
+        return
+    with catching_stop_signals(signals.append):
+        objective.record_samples(result.step)
+    job = worker_config.job
+    validation = objective.validation
+    if signals:
+        result.stopped_by = signal.Signals(signals[0]).name
+    elif result.stopped_by == "steps" and worker_config.outputs.copying_score and not job.weights:
+        assert isinstance(validation, LossValidation)
         result.copying_score = copying_score(validation.scorer, validation.sequences, job.train.seq_len)
-    emit(TrainEvent(result=result))
-
-
-def sampler_of(job: ResolvedJob, prepared: PreparedDataset) -> SequenceSampler:
-    train = job.train
-    return SequenceSampler(prepared, train.seq_len, train.seed, train.dataset_fraction or 1.0, job.shape.context)
 
 
 def _schedule(worker_config: WorkerConfig, train_state: TrainState, emit: Emit) -> StepSchedule:

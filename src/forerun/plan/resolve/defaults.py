@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from forerun.arch import flops_per_token, params_active, state_bytes
+from forerun.arch.objectives import objective_of
 from forerun.core.compile_cache import compiles_on
 from forerun.core.errors import InputError
 from forerun.job.dataset_profile import PLAIN_TEXT, DatasetProfile
@@ -107,7 +108,9 @@ def resolve(
         wanted_tokens = (
             _most_tokens(job, text) if makes_one_pass(job) else min(_coarse(affordable), _most_tokens(job, text))
         )
-    recipe = Hyperparameters(train, shape, seq_len, _is_fine_tune(job), machine, plain_precision_on(machine, job))
+    recipe = Hyperparameters(
+        train, shape, seq_len, _is_fine_tune(job), machine, plain_precision_on(machine, job), objective_of(job).lr_share
+    )
     optimizer, global_batch = _choose_optimizer_and_batch(job, text, recipe, wanted_tokens)
     _check_text_fills_a_batch(text, seq_len, global_batch, chosen=not (train.seq_len or train.global_batch))
     shared = bool(job.diloco.store)
@@ -125,7 +128,11 @@ def resolve(
     validate_every = budget.interval_steps(validation_tokens)
     eval_size = limit_eval_size(text.eval_size, job.eval) if job.eval else text.eval_size
     if job.eval:
-        cost_tokens = eval_cost_tokens(eval_size, machine.kind == "cpu") * budget.token_cost / _validated_replies(job)
+        cost_tokens = (
+            eval_cost_tokens(eval_size, machine.kind == "cpu")
+            * budget.token_cost
+            / objective_of(job).sequences_per_record
+        )
         validate_every = max(validate_every, eval_interval_steps(cost_tokens / budget.step_tokens, steps))
     if train.patience:
         validate_every = min(validate_every, patient_interval_steps(steps, train.patience))
@@ -172,12 +179,12 @@ def _check_state_dtype(job: Job) -> None:
 
 
 def _is_fine_tune(job: Job) -> bool:
-    return bool(job.model.weights or job.lora or job.train.dpo_beta)
+    return bool(job.model.weights or job.lora or objective_of(job).compares_replies)
 
 
 def _balance_loss_weight(job: Job, shape: Shape) -> float:
-    """LoRA leaves the router frozen, and DPO's loss is not per token."""
-    if job.lora or job.train.dpo_beta:
+    """LoRA leaves the router frozen."""
+    if job.lora or objective_of(job).compares_replies:
         return 0.0
     return 1e-4 if shape.moe and shape.moe.balance == "bias" else 0.01
 
@@ -316,11 +323,7 @@ def _check_patience(job: Job) -> None:
 
 def _validation_budget(job: Job, machine: Machine, steps: int, step_tokens: int) -> ValidationBudget:
     token_cost = forward_pass_share(bool(job.lora), compiles_on(job.train.compile, machine.kind == "cuda"))
-    return ValidationBudget(steps, step_tokens, _validated_replies(job) * token_cost)
-
-
-def _validated_replies(job: Job) -> int:
-    return 2 if job.train.dpo_beta else 1
+    return ValidationBudget(steps, step_tokens, objective_of(job).sequences_per_record * token_cost)
 
 
 def _choose_validation_bytes(
@@ -330,6 +333,6 @@ def _choose_validation_bytes(
     tokens = 15 * _nominal_flops_per_s(machine) / (2 * params_active(shape))
     wanted_bytes = min(max(_power_of_two(tokens * BYTES_PER_TOKEN), 2**15), 2**23, text.held_out_bytes or 2**23)
     # Runs are comparable only on the same text, so neither further epochs, LoRA nor train.compile changes it.
-    token_cost = _validated_replies(job) * forward_pass_share(_is_fine_tune(job), machine.kind == "cuda")
+    token_cost = objective_of(job).sequences_per_record * forward_pass_share(_is_fine_tune(job), machine.kind == "cuda")
     first_epoch = ValidationBudget(1, min(budget.steps * budget.step_tokens, text.train_tokens), token_cost)
     return wanted_bytes if wanted_bytes <= first_epoch.max_bytes else _power_of_two(first_epoch.max_bytes)

@@ -1,10 +1,17 @@
-"""What LoRA and DPO require of a job."""
+"""What LoRA and the objectives require of a job."""
 
+from forerun.arch.objectives import OBJECTIVES, Records, objective_of
 from forerun.core.errors import InputError
 from forerun.job.lora_spec import ROWWISE_KINDS
 from forerun.job.schema import Job
 
-DEFAULT_DPO_BETA = 0.1
+
+def tuning_method(job: Job) -> str | None:
+    """The name of the job's method, if that needs a pretrained model and Forerun's own trainer."""
+    objective = objective_of(job)
+    if objective.compares_replies:
+        return objective.label
+    return "LoRA" if job.lora else None
 
 
 def check_fine_tuning(job: Job) -> None:
@@ -16,11 +23,14 @@ def check_fine_tuning(job: Job) -> None:
         raise InputError(
             f"lora.token_ids has {max(job.lora.token_ids)}, but the model's tokens are 0 to {job.model.vocab - 1}."
         )
-    if train.dpo_beta and not train.document_mask:
-        raise InputError("DPO needs train.document_mask, or a rejected reply would see the chosen one. Remove the key.")
-    if train.dpo_beta and train.balance_loss_weight:
+    objective = objective_of(job)
+    if objective.compares_replies and not train.document_mask:
         raise InputError(
-            "DPO's loss is per pair, so it takes no balance loss per token. Remove train.balance_loss_weight."
+            f"{objective.label} needs train.document_mask, or one reply would see another. Remove the key."
+        )
+    if objective.compares_replies and train.balance_loss_weight:
+        raise InputError(
+            f"{objective.label} compares whole replies, so it takes no balance loss. Remove train.balance_loss_weight."
         )
 
 
@@ -41,17 +51,20 @@ def _check_8_bit_products(job: Job) -> None:
 
 def check_has_weights(job: Job) -> None:
     """A plan needs only the shape, but a run needs the model."""
-    if not job.model.weights and (job.lora or job.train.dpo_beta):
-        what = "[lora] adapts" if job.lora else "DPO on preference pairs tunes"
-        raise InputError(f"{what} a pretrained model. Set model.weights to its folder or hub id.")
+    if job.model.weights or not tuning_method(job):
+        return
+    objective = objective_of(job)
+    what = "[lora] adapts" if job.lora else f"{objective.label} on {objective.records} tunes"
+    raise InputError(f"{what} a pretrained model. Set model.weights to its folder or hub id.")
 
 
-def with_objective_for(job: Job, has_pairs: bool) -> Job:
-    """Preference pairs select DPO."""
-    if job.train.dpo_beta and not has_pairs:
-        raise InputError(
-            "train.dpo_beta needs preference pairs, with chosen and rejected replies. The dataset has none."
-        )
-    if not has_pairs or job.train.dpo_beta:
+def with_objective_for(job: Job, records: Records) -> Job:
+    """Check that the objective reads the dataset's records. Preference pairs select their own."""
+    objective = objective_of(job)
+    if objective.records == records:
         return job
-    return job.model_copy(update={"train": job.train.model_copy(update={"dpo_beta": DEFAULT_DPO_BETA})})
+    if objective.records != "text":
+        keys = " and ".join(f"train.{key}" for key in objective.train_keys)
+        raise InputError(f"{keys} needs {objective.records}, with chosen and rejected replies. The dataset has none.")
+    defaults = next(spec.defaults for spec in OBJECTIVES if spec.records == records)
+    return job.model_copy(update={"train": job.train.model_copy(update=defaults)})

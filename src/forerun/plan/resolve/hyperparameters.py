@@ -25,7 +25,6 @@ _CPU_FLOPS_PER_TENSOR = 10e6  # the calls that update a tensor, whatever its siz
 # Muon loses to AdamW if it needs a batch this many times as large, or if it adds this share to a step of a given size.
 _MOST_BATCH_GROWTH, _MOST_ADDED_SHARE = 4, 0.5
 _MOST_EMBEDDING_LR_FACTOR = 150
-_DPO_LR_SHARE = 0.1
 # An untrained token starts far less likely than any other, and a short run must still learn to write it.
 _TOKEN_ROWS_LR_FACTOR = 3.0
 
@@ -45,6 +44,7 @@ class Hyperparameters:
     pretrained: bool
     machine: Machine
     precision: PlainPrecision
+    lr_share: float = 1.0  # the objective's, of the learning rate for fine-tuning
 
     @property
     def newton_schulz_steps(self) -> int:
@@ -112,7 +112,7 @@ class Hyperparameters:
             if lora := self.shape.lora:
                 # Both of an adapter's factors move, so its effect grows more slowly than the learning rate.
                 lr = 1e-3 * (576 / width) ** 1.2 * (32 / lora.alpha) ** 0.5
-            return float(lr * (batch_tokens / 512) ** 0.25 * (_DPO_LR_SHARE if self.train.dpo_beta else 1))
+            return float(lr * (batch_tokens / 512) ** 0.25 * self.lr_share)
         if optimizer == "muon":
             return float(0.02 * (128 / width) ** 0.5 * (300 / max(steps, 150)) ** 0.25)
         # The Step Law. It holds at its own batch size, and is too high for tiny models and too low for very short runs.

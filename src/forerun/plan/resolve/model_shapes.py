@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from forerun.arch.families import family_of
 from forerun.arch.layout_rules import check_layout
+from forerun.arch.objectives import objective_of
 from forerun.core.errors import InputError
 from forerun.job.layout import Layout, complete_layout
 from forerun.job.machine import Machine
@@ -19,8 +20,8 @@ Candidate = TypeVar("Candidate")
 
 
 def needed_context(job: Job, seq_len: int) -> int:
-    """DPO packs two conversations side by side, and the positions of each start at 0."""
-    return math.ceil(seq_len / 2) if job.train.dpo_beta else seq_len
+    """A preference pair packs two conversations side by side, and the positions of each start at 0."""
+    return math.ceil(seq_len / objective_of(job).sequences_per_record)
 
 
 def workable_shapes(job: Job, machine: Machine, vocab: int, seq_len: int, to_train: bool = True) -> list[Shape]:

@@ -23,6 +23,7 @@ from forerun.plan.resolve.defaults import (
     plain_precision_on,
     resolve,
 )
+from forerun.plan.resolve.fine_tuning import tuning_method
 from forerun.plan.resolve.model_shapes import needed_context
 from forerun.plan.search.best import with_best_layout
 from forerun.plan.search.settings import unset_keys
@@ -59,8 +60,8 @@ class Resolver:
     def _planned(self, job: Job, flops_per_s: float | None, widest: float = math.inf) -> tuple[ResolvedJob, Plan]:
         machine = self._machine(job)
         hardware = self.hardware
-        if self.trainer != "forerun" and (job.lora or job.train.dpo_beta):
-            raise InputError(f"LoRA and DPO are planned for Forerun's trainer only, not for {self.trainer}.")
+        if self.trainer != "forerun" and (method := tuning_method(job)):
+            raise InputError(f"{method} is planned for Forerun's trainer only, not for {self.trainer}.")
         if self.trainer != "forerun" and job.train.state_dtype == "bf16":
             raise InputError(f"""train.state_dtype = "bf16" is for Forerun's trainer only, not for {self.trainer}.""")
         # Sizing knows only Forerun's rules for layouts.

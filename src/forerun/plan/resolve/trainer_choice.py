@@ -9,6 +9,7 @@ from forerun.job.resolved import TrainerName
 from forerun.job.schema import Job, ModelSpec
 from forerun.job.shape import Shape, complete_shape
 from forerun.plan.hardware import Hardware
+from forerun.plan.resolve.fine_tuning import tuning_method
 from forerun.plan.trainers import megatron, rules_of
 
 _TRIAL_HEAD_DIM = 128
@@ -31,10 +32,8 @@ def choose_trainer(job: Job, hardware: Hardware, gpus: int, named: TrainerName |
             raise InputError(f"A plan for {rules_of(named).NAME} cannot have {obstacle}. Change that{alternative}.")
         return TrainerChoice(named, False, [])
     if named is None and untrainable and not (hardware.is_cpu or hardware.compiles_steps):
-        if job.lora or job.train.dpo_beta:
-            raise InputError(
-                f"Forerun cannot train a model with {untrainable}, and plans LoRA and DPO only for itself."
-            )
+        if method := tuning_method(job):
+            raise InputError(f"Forerun cannot train a model with {untrainable}, and plans {method} only for itself.")
         if obstacle:
             raise InputError(
                 f"Forerun cannot train a model with {untrainable}, and a plan for Megatron-LM or torchtitan "
@@ -73,7 +72,7 @@ def _is_exportable(shape: Shape) -> bool:
 def _is_cluster_pretraining(job: Job, hardware: Hardware, gpus: int) -> bool:
     """On one node, a job that names its data is about to be trained, and one that does not is only a question."""
     train = job.train
-    needs_forerun = job.model.weights or job.lora or train.dpo_beta or train.state_dtype == "bf16"
+    needs_forerun = job.model.weights or tuning_method(job) or train.state_dtype == "bf16"
     max_own_gpus = hardware.gpus_per_node if job.data.sources else 1
     return not needs_forerun and gpus > max_own_gpus
 

@@ -49,7 +49,8 @@ class Workload:
 
     @classmethod
     def of(cls, job: ResolvedJob) -> "Workload":
-        train, objective = job.train, objective_of(job.train)
+        train = job.train
+        objective = objective_of(job)
         precision = train.plain_precision if train.emulates_fp8 else train.precision
         compiled = train.compile is not False
         kernels = gpu_kernels(job.shape, train.plain_precision != "fp16", compiled, train.value_bytes, train.seq_len)
@@ -69,7 +70,7 @@ class Workload:
             shares_prefixes=job_suits_shared_prefixes(job),
             newton_schulz_steps=train.newton_schulz_steps,
             fp16=train.plain_precision == "fp16",
-            rounds_forward_pass=train.rounds_forward_pass,
+            rounds_forward_pass=objective.rounds_forward_pass,
             compiled=compiled,
             cuda_graphs=train.cuda_graphs and objective.is_capturable and not reads_document_lengths,
             document_mask=train.document_mask,

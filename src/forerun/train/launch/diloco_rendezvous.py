@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import psutil
 import xxhash
 
+from forerun.arch.objectives import needs_initial_weights
 from forerun.core.errors import InputError
 from forerun.core.files import folder_written_whole, hash_file
 from forerun.core.weights_checksum import fingerprint_weights
@@ -135,7 +136,7 @@ class Rendezvous:
                 "different diloco.store."
             )
         if own.weights_fingerprint and own.weights_fingerprint != config.weights_fingerprint:
-            fix = "Give this worker a copy of it." if job.lora or job.train.dpo_beta else "Remove it to join."
+            fix = "Give this worker a copy of it." if needs_initial_weights(resolved) else "Remove it to join."
             raise InputError(f"model.weights is not the model that {self.location} started from. {fix}")
         if own.teacher_fingerprint != config.teacher_fingerprint:
             theirs = "a copy of their teacher" if config.teacher_fingerprint else 'no teacher: train.teacher = ""'

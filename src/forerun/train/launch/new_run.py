@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from forerun.arch.lora_continuation import Continuation
+from forerun.arch.objectives import needs_initial_weights
 from forerun.arch.presets import expand_model
 from forerun.core.compile_cache import compiles_on
 from forerun.core.files import folder_written_whole, write_atomically
@@ -25,6 +26,7 @@ from forerun.report.data_page import REPORTED_EXAMPLES
 from forerun.runs.folder import WeightsReference, write_record
 from forerun.runs.lora_model import LoraModel, find_base_location
 from forerun.runs.weights_reference import get_location
+from forerun.train.batches import sampler_of
 from forerun.train.compile_ahead import compile_ahead
 from forerun.train.failure_advice import explained_training_failures
 from forerun.train.launch.added_tokens import find_added_tokens, with_room_for_tokens
@@ -55,7 +57,6 @@ from forerun.train.launch.start import (
     validate_start,
 )
 from forerun.train.launch.startup_messages import startup_messages
-from forerun.train.trainer import sampler_of
 from forerun.train.untrained_tokens import with_untrained_tokens
 
 _QUICK_READ_SECONDS = 0.5  # too little to hide anything behind
@@ -199,7 +200,7 @@ def _keep_unused_parts(start: Start) -> None:
 
 
 def _make_references(start: Start) -> InitialModels:
-    """A full fine-tune's checkpoints replace its initial weights. LoRA, DPO and a student need them throughout."""
+    """A full fine-tune's checkpoints replace its initial weights. LoRA and a reference model need them throughout."""
     given = start.request.job
     job = start.resolved
     store = start.request.run.initial_models
@@ -207,9 +208,8 @@ def _make_references(start: Start) -> InitialModels:
     weights = teacher = None
     if given.model.weights and job.weights:
         PretrainedWeights(job.shape, weights_folder(job.weights))
-        is_needed_later = bool(job.shape.lora or job.train.dpo_beta)
         name = job.weights if start.models.adapter else given.model.weights
-        weights = make_reference(name, job.weights, store, listener, keep=is_needed_later)
+        weights = make_reference(name, job.weights, store, listener, keep=needs_initial_weights(job))
     if given.train.teacher and job.train.teacher:
         teacher = make_reference(given.train.teacher, job.train.teacher, store, listener, keep=True)
     return InitialModels(weights, teacher, start.models.adapter)

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from forerun.arch.objectives import objective_of, objective_settings
 from forerun.arch.presets import expand_model
 from forerun.core.errors import InputError
 from forerun.core.hub import is_lora_model, linked_base_of
@@ -33,8 +34,8 @@ def resumed_job(run: RunFolder, given: Job, listener: Listener) -> Job:
     changes = given.model_dump(exclude_unset=True, exclude={"model": True})
     job = validate_job(overlay(base, changes), str(run.job_file))
     fixed = keys_by_section(Job, FIXED_ON_RESUME)
-    if bool(stored.train.dpo_beta) != bool(job.train.dpo_beta):
-        fixed["train"].add("dpo_beta")
+    if objective_of(stored).records != objective_of(job).records:
+        fixed["train"] |= {*objective_of(stored).train_keys, *objective_of(job).train_keys}
     _refuse(run, stored.model_dump(include=fixed), job.model_dump(include=fixed))
     if job.lora and not job.lora.quantize and job.train.precision in ROWWISE_KINDS:
         raise InputError(
@@ -167,4 +168,4 @@ def summary_if_finished(
     # Do not present the old result as that of the new settings.
     if unapplied := [text for key, text in changes.items() if key not in harmless]:
         raise InputError(f"{run.path} is finished, but {' '.join(unapplied)} Choose another --out, or {advice}.")
-    return summary | {"run": str(run.path)}
+    return summary | objective_settings(resolved) | {"run": str(run.path)}

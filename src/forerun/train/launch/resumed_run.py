@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 
+from forerun.arch.objectives import VALIDATION_KEYS, needs_initial_weights
 from forerun.job.resolved import ResolvedJob
 from forerun.plan.resolve.defaults import length_tokens
 from forerun.runs.checkpoints import newest_checkpoint_step
@@ -39,7 +40,7 @@ from forerun.train.launch.start import (
 from forerun.train.launch.startup_messages import startup_messages
 
 # After a change to one of these, earlier validations cannot be compared with later ones.
-_VALIDATION_KEYS = {"train.validation_bytes", "train.dpo_beta"}  # of the loss
+_VALIDATION_KEYS = {"train.validation_bytes", *VALIDATION_KEYS}
 
 
 def describe_resumed_start(request: TrainRequest) -> Start:
@@ -136,7 +137,7 @@ def _locate_models(start: Start) -> Start:
     models = start.models
     if models.teacher and resolved.train.teacher:
         validate_location(run, models.teacher, resolved.train.teacher, "train.teacher")
-    may_need_weights = resolved.shape.lora or resolved.train.dpo_beta or not newest_checkpoint_step(run)
+    may_need_weights = needs_initial_weights(resolved) or not newest_checkpoint_step(run)
     if models.weights and may_need_weights:
         resolved = resolved.model_copy(update={"weights": find_location(run, models.weights)})
     return replace(start, resolved=resolved)

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from pathlib import Path
 
+from forerun.arch.objectives import needs_initial_weights
 from forerun.core.errors import InputError
 from forerun.core.hub import BEST, is_lora_model, is_on_hub, is_run, split_run_name
 from forerun.core.weights_checksum import fingerprint_weights
@@ -21,7 +22,7 @@ def keep_models_of_older_run(run: RunFolder, listener: Listener) -> None:
     identity = run.identity()
     job = run.job()
     weights = identity.weights
-    if weights and not weights.kept_as and (job.lora or job.train.dpo_beta) and not is_on_hub(weights.source):
+    if weights and not weights.kept_as and needs_initial_weights(job) and not is_on_hub(weights.source):
         with suppress(InputError):
             kept = make_reference(weights.name, find_location(run, weights), run.initial_models, listener, keep=True)
             if kept.fingerprint == weights.fingerprint:
@@ -46,7 +47,7 @@ def resumed_weights(run: RunFolder, name: str | None, listener: Listener) -> Wei
     elif not name or (recorded and _stands_for(name, recorded, run, listener)):
         return recorded
     job = run.job()
-    given = _pin_if_reachable(name, recorded, run, listener, keep=bool(job.lora or job.train.dpo_beta))
+    given = _pin_if_reachable(name, recorded, run, listener, keep=needs_initial_weights(job))
     if not (recorded and given.fingerprint == recorded.fingerprint):
         raise _other_weights(run)
     return given.model_copy(update={"source_dtype": recorded.source_dtype})

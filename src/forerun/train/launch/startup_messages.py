@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from forerun.arch import params_active, params_total, params_trainable
 from forerun.arch.fp8 import converted_weights, name_of
 from forerun.arch.lora_targets import adapted_modules
+from forerun.arch.objectives import objective_of
 from forerun.arch.optimizers import OPTIMIZERS
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
@@ -60,8 +61,11 @@ def startup_messages(launch: Launch, given: Job, resuming: bool) -> Iterator[str
     if prepared.is_chat:
         chat = chat_figures(prepared, train.seq_len, shape.context)
         share = f"{chat['assistant_share']:.0%} of their tokens"
-        if train.dpo_beta:
-            yield f"DPO: {chat['conversations']:,} preference pairs, with beta {train.dpo_beta:g}; replies are {share}."
+        if prepared.is_preference:
+            objective = objective_of(job)
+            settings = ", ".join(f"{label} {getattr(train, key):g}" for key, label in objective.train_keys.items())
+            pairs = f"{chat['conversations']:,} preference pairs"
+            yield f"{objective.label}: {pairs}, with {settings}; replies are {share}."
         else:
             yield f"Chat: {chat['conversations']:,} conversations; the loss is on the assistant's {share}."
         yield from describe_too_long(prepared, train.seq_len, shape.context)
@@ -116,7 +120,10 @@ def startup_messages(launch: Launch, given: Job, resuming: bool) -> Iterator[str
 def _frozen_products(job: ResolvedJob) -> str:
     train = job.train
     emulated = ", emulated" if train.emulates_fp8 else ""
-    passes = "both passes" if train.rounds_forward_pass else "the backward pass (DPO's forward pass is not rounded)"
+    objective = objective_of(job)
+    passes = "both passes"
+    if not objective.rounds_forward_pass:
+        passes = f"the backward pass ({objective.label}'s forward pass is not rounded)"
     rest = "The rest, with the routed experts," if job.shape.moe else "The rest"
     return (
         f"{name_of(train.precision)}{emulated}: {len(converted_weights(job))} frozen projections multiply in 8 bits, "

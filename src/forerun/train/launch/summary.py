@@ -7,6 +7,7 @@ from typing import Any
 
 from forerun.arch import params_active, params_total, params_trainable
 from forerun.arch.fp8 import converted_weights
+from forerun.arch.objectives import objective_settings
 from forerun.data.scored_tokens import Item, item_of
 from forerun.plan.resolve.sft import chat_figures
 from forerun.runs.events import RunResult
@@ -57,7 +58,7 @@ def summarize(launch: Launch, result: RunResult) -> dict[str, Any]:
             if finish.step < result.step and finish.validation_fingerprint == run.validation_fingerprint()
         ],
         **statistics,
-        "dpo_beta": job.train.dpo_beta,
+        **objective_settings(job),
         "val_sources_with_pairs": sources_with_pairs(run),
         "val_pairs": run.count_validation_pairs(),
         "params_total": params_total(job.shape),

@@ -1,24 +1,29 @@
-"""The interface of an objective, and the logits that it computes its loss from."""
+"""The interface of an objective: its batches, its loss and its validation, and the logits that it is given."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from forerun.arch.sharding import Box
-from forerun.job.resolved import ResolvedTrain
+from forerun.data import PreparedDataset
+from forerun.data.scored_tokens import scored_by_source
+from forerun.job.resolved import ResolvedJob
 from forerun.model.kernels.cross_entropy import Head, Tokens
+from forerun.model.tensor_files import Part
 from forerun.parallel.parallelize import ParallelModel
 from forerun.parallel.process_group import ParallelGroup
 from forerun.runs.events import Emit
 from forerun.runs.folder import RunFolder
-from forerun.train.batches import Batch, BatchSource, Fields, Rows, target_bound
-from forerun.train.scoring import TokenSequence
+from forerun.train.batches import Batch, BatchSource, Fields, batches_on, read_batch, sampler_of, target_bound
+from forerun.train.samples import record_samples
+from forerun.train.scoring import Scorer
 from forerun.train.shared_prefixes import share_prefixes
+from forerun.train.validation import LossValidation, Validation
+from forerun.train.worker_config import WorkerConfig
 
 
 class Loss(NamedTuple):
@@ -66,26 +71,51 @@ class Logits(NamedTuple):
 
 
 class TrainingStart(NamedTuple):
-    """What an objective may use before the first step of an attempt."""
+    """What an objective may use in an attempt."""
 
-    run: RunFolder
-    model_fingerprint: str  # of the initial model
-    rows: Iterable[Rows]  # in groups, covering all that the attempt may train on
-    row_count: int
-    validation_pairs: list[TokenSequence]
-    initial_log_probs: Callable[[Sequence[TokenSequence]], NDArray[np.float64]]  # all ranks must call it together
+    config: WorkerConfig
+    dataset: PreparedDataset
+    head: Head
+    load_initial_weights: Callable[[], None]  # until `before_training` returns. All ranks must call it together
     emit: Emit
+    is_signalled: Callable[[], bool]  # whether this rank has been asked to stop
+
+    @property
+    def run(self) -> RunFolder:
+        return RunFolder(self.config.run)
 
 
 class Objective:
-    metric_names: tuple[str, ...] = ()  # of `Loss.metrics`, which every pipeline stage must know
-    reads_pairs = False  # whether validation asks it for `pair_metrics`
+    """By default, it trains on the dataset's sequences and validates by their cross-entropy."""
 
-    def __init__(self, model: ParallelModel, settings: ResolvedTrain) -> None:
-        self.model, self.settings = model, settings
+    metric_names: tuple[str, ...] = ()  # of `Loss.metrics`, which every pipeline stage must know
+    start: TrainingStart
+    validation: Validation
+    last_step: int | None = None  # that it is prepared for, if the time limit cut `before_training` short
+
+    def __init__(self, model: ParallelModel, job: ResolvedJob) -> None:
+        self.model = model
+        self.job = job
+        self.settings = job.train
 
     def before_training(self, start: TrainingStart) -> None:
-        """Runs on every rank, before a checkpoint is restored."""
+        """Runs on every rank, before a checkpoint is restored. It sets `start` and `validation`."""
+        self.start = start
+        held_out = scored_by_source(start.run.validation_records(), start.dataset)
+        scorer = Scorer(self.model, start.head, self.settings)
+        self.validation = LossValidation(scorer, held_out, start.run.validation_weights())
+
+    def parts(self) -> dict[str, Part]:
+        """State of its own, which is the same on every rank. A checkpoint that has a part restores it."""
+        return {}
+
+    def record_samples(self, step: int) -> None:
+        """Keep the model's replies to the report's prompts. Every rank calls it."""
+        start = self.start
+        record_samples(start.run, self.model, start.dataset.tokenizer, step, start.is_signalled, start.emit)
+
+    def close(self) -> None:
+        """Release what `before_training` has started."""
 
     def on_host(self, batch: Batch) -> Batch:
         """Runs before the batch goes to the device, possibly in another thread. It may add fields."""
@@ -102,9 +132,12 @@ class Objective:
             return batch
         return share_prefixes(batch, self.settings.micro_batch, self.model.shape, self.model.mesh.device.type == "cuda")
 
-    def batches(self, dataset: BatchSource) -> BatchSource:
+    def batches(self) -> BatchSource:
         """A step's batch is requested after the previous update, so a source may sample from the current weights."""
-        return dataset
+        dataset = self.start.dataset
+        mesh = self.model.mesh
+        read = partial(read_batch, self.job, sampler_of(self.job, dataset).rows, dataset.separator_id, mesh.place.dp)
+        return batches_on(mesh.device, lambda first_row: self.on_host(read(first_row)), self.settings.global_batch)
 
     @torch.no_grad()
     def prepare(self, fields: Fields) -> Fields:
@@ -113,8 +146,4 @@ class Objective:
 
     def loss(self, logits: Logits, fields: Fields) -> Loss:
         """Under context parallelism, both cover this rank's slice of each sequence."""
-        raise NotImplementedError
-
-    def pair_metrics(self, sequences: Sequence[TokenSequence], log_probs_n2: NDArray[np.float64]) -> dict[str, float]:
-        """`loss` and the other metrics, as means over pairs. `sequences` alternates between chosen and rejected."""
         raise NotImplementedError

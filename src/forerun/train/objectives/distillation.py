@@ -13,7 +13,7 @@ from forerun.core.errors import InputError
 from forerun.core.hub import weights_folder
 from forerun.core.os_errors import quiet_libraries
 from forerun.inference.transformers_model import load_in_transformers
-from forerun.job.resolved import ResolvedTrain
+from forerun.job.resolved import ResolvedJob
 from forerun.parallel.parallelize import ParallelModel
 from forerun.train.batches import Batch, Fields
 from forerun.train.objectives.base import Logits, Loss, Objective
@@ -135,10 +135,10 @@ class Distillation(Objective):
 
     metric_names = ("distillation_loss",)
 
-    def __init__(self, model: ParallelModel, settings: ResolvedTrain) -> None:
-        super().__init__(model, settings)
-        if settings.teacher and model.stages[-1].last:
-            self._teacher = Teacher(settings.teacher, model.shape.vocab, model.mesh.device, model.compute_dtype)
+    def __init__(self, model: ParallelModel, job: ResolvedJob) -> None:
+        super().__init__(model, job)
+        if job.train.teacher and model.stages[-1].last:
+            self._teacher = Teacher(job.train.teacher, model.shape.vocab, model.mesh.device, model.compute_dtype)
 
     def on_host(self, batch: Batch) -> Batch:
         return self.with_target_bound(batch)

@@ -13,10 +13,13 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from forerun.train.batches import Batch, Fields
+from forerun.data.scored_tokens import scored_by_source
+from forerun.train.batches import Batch, Fields, sampler_of
 from forerun.train.objectives.base import Logits, Loss, Objective, TrainingStart
+from forerun.train.objectives.pair_validation import PairValidation
 from forerun.train.objectives.reference import ReferenceScores, split_rows
-from forerun.train.scoring import TokenSequence
+from forerun.train.scoring import Scorer, TokenSequence
+from forerun.train.upcoming_rows import UpcomingRows
 
 
 def _pair_metrics(rewards_n2: Tensor) -> dict[str, Tensor]:
@@ -32,7 +35,6 @@ def _pair_metrics(rewards_n2: Tensor) -> dict[str, Tensor]:
 
 class Dpo(Objective):
     metric_names = ("reward_margin", "reward_accuracy", "chosen_reward", "rejected_reward")
-    reads_pairs = True
     reference: ReferenceScores
 
     @property
@@ -46,7 +48,15 @@ class Dpo(Objective):
         return 2 * (self.settings.seq_len // 4 + 1)
 
     def before_training(self, start: TrainingStart) -> None:
-        self.reference = ReferenceScores.of_run(start, writes=self.model.mesh.rank == 0)
+        self.start = start
+        scorer = Scorer(self.model, start.head, self.settings)
+        held_out = scored_by_source(start.run.validation_records(), start.dataset)
+        validation = PairValidation(scorer, held_out, start.run.validation_weights(), self._mean_metrics)
+        self.validation = validation
+        rows = UpcomingRows(start.config, sampler_of(self.job, start.dataset), self.model.mesh)
+        self.reference = ReferenceScores(start, scorer)
+        self.reference.score(validation.paired_sequences(), rows, writes=self.model.mesh.rank == 0)
+        self.last_step = rows.last_step
 
     def on_host(self, batch: Batch) -> Batch:
         """Number each micro-batch's sequences, and put a sequence's reference log-probability on its last target."""
@@ -77,7 +87,7 @@ class Dpo(Objective):
         reports = cp.index == 0
         return Loss(sums["loss"], is_pair.sum() * reports, {name: one.detach() * reports for name, one in sums.items()})
 
-    def pair_metrics(self, sequences: Sequence[TokenSequence], log_probs_n2: NDArray[np.float64]) -> dict[str, float]:
+    def _mean_metrics(self, sequences: Sequence[TokenSequence], log_probs_n2: NDArray[np.float64]) -> dict[str, float]:
         reference_n2 = np.array([self.reference.of(sequence) for sequence in sequences]).reshape(-1, 2)
         rewards = torch.from_numpy(self._beta * (log_probs_n2 - reference_n2))
         return {name: float(values.mean()) for name, values in _pair_metrics(rewards).items()}

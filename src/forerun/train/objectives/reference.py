@@ -7,7 +7,6 @@ whatever it lacks is scored from the initial weights before training starts or r
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import xxhash
@@ -18,8 +17,10 @@ from forerun.core.files import whole_file
 from forerun.data import IGNORED_TARGET
 from forerun.model.scoring import Tokens
 from forerun.runs.events import TrainEvent
+from forerun.runs.weights_reference import initial_fingerprint
 from forerun.train.objectives.base import TrainingStart
-from forerun.train.scoring import TokenSequence
+from forerun.train.scoring import Scorer, TokenSequence
+from forerun.train.upcoming_rows import UpcomingRows
 
 FORMAT_VERSION = 1
 _SAVE_EVERY_SECONDS = 60
@@ -45,10 +46,16 @@ def _checksum(tensors: Iterable[Tokens]) -> str:
 
 
 class ReferenceScores:
-    def __init__(self, path: Path, model_fingerprint: str) -> None:
-        self._path, self._metadata = path, {"format_version": str(FORMAT_VERSION), "model": model_fingerprint}
+    def __init__(self, start: TrainingStart, scorer: Scorer) -> None:
+        self._start = start
+        self._scorer = scorer
+        self._path = start.run.reference_file
+        identity = start.run.identity()
+        weights = initial_fingerprint(identity.weights_fingerprint, identity.adapter)
+        shape = start.config.job.shape.model_dump_json(exclude_none=True)
+        self._metadata = {"format_version": str(FORMAT_VERSION), "model": f"{weights} {shape}"}
         self._scores: dict[int, float] = {}
-        with suppress(OSError, SafetensorError), safe_open(path, framework="np") as file:
+        with suppress(OSError, SafetensorError), safe_open(self._path, framework="np") as file:
             keys, scores = file.get_tensor("keys"), file.get_tensor("log_probs")
             if file.metadata() == self._metadata | {"xxh3_128": _checksum((keys, scores))}:
                 self._scores = dict(zip(keys.tolist(), scores.tolist(), strict=True))
@@ -56,32 +63,36 @@ class ReferenceScores:
     def of(self, sequence: TokenSequence) -> float:
         return self._scores[_key(sequence)]
 
-    @classmethod
-    def of_run(cls, start: TrainingStart, writes: bool) -> "ReferenceScores":
+    def score(self, validation_pairs: Iterable[TokenSequence], rows: UpcomingRows, writes: bool) -> None:
         """Score whatever the run will read and has not been scored."""
-        reference, rows_done = cls(start.run.reference_file, start.model_fingerprint), 0
-        unsaved = reference._add(start.validation_pairs, start)
+        emit = self._start.emit
+        rows_done = 0
+        unsaved = self._add(validation_pairs)
         began = saved_at = time.monotonic()
-        for inputs, targets in start.rows:
-            start.emit(TrainEvent(stage=("Scoring the reference model", rows_done, start.row_count)))
-            rows = zip(inputs, targets, strict=True)
-            unsaved |= reference._add([sequence for row in rows for _, sequence in split_rows(*row)], start)
+        for inputs, targets in rows:
+            emit(TrainEvent(stage=("Scoring the reference model", rows_done, rows.count)))
+            packed = zip(inputs, targets, strict=True)
+            unsaved |= self._add([sequence for row in packed for _, sequence in split_rows(*row)])
             rows_done += len(inputs)
             if writes and unsaved and time.monotonic() - saved_at > _SAVE_EVERY_SECONDS:
-                reference._save()
-                saved_at, unsaved = time.monotonic(), False
+                self._save()
+                saved_at = time.monotonic()
+                unsaved = False
         if writes and unsaved:
-            reference._save()
+            self._save()
         seconds = time.monotonic() - began
-        start.emit(TrainEvent(phase_seconds={"reference": seconds, "start_up": -seconds}))  # which it falls within
-        return reference
+        emit(TrainEvent(phase_seconds={"reference": seconds, "start_up": -seconds}))  # which it falls within
 
-    def _add(self, sequences: Iterable[TokenSequence], start: TrainingStart) -> bool:
+    def _add(self, sequences: Iterable[TokenSequence]) -> bool:
         """Returns whether any was new."""
         new = {key: sequence for sequence in sequences if (key := _key(sequence)) not in self._scores}
-        if new:
-            self._scores |= zip(new, start.initial_log_probs(list(new.values())).tolist(), strict=True)
-        return bool(new)
+        if not new:
+            return False
+        self._start.load_initial_weights()
+        log_probs = self._scorer.log_probs(list(new.values()), lambda *_: True)
+        assert log_probs is not None
+        self._scores |= zip(new, log_probs.tolist(), strict=True)
+        return True
 
     def _save(self) -> None:
         tensors = {"keys": np.fromiter(self._scores, np.uint64), "log_probs": np.fromiter(self._scores.values(), float)}
