@@ -364,7 +364,7 @@ def test_a_tower_of_powers_is_abandoned_off_the_main_thread(monkeypatch):
     with Grader() as grader, ThreadPoolExecutor(1) as pool:
         grades = pool.submit(grader.grade, [question("1/2")] * 2, [r"\boxed{9^{9^{9^9}}}", "0.5"]).result()
         assert [grade.score for grade in grades] == [0, 1]
-        assert grader.abandoned_count == 1
+        assert len(grader.abandoned) == 1
 
 
 @pytest.mark.slow

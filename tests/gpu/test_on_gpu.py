@@ -52,7 +52,7 @@ def test_gradients_agree_with_the_cpu_and_a_step_never_waits_for_the_device(mode
     try:
         for batch in map(batches_on(GPU, lambda step: uneven_batch(job, step), 1), (2, 3)):
             outcome = on_gpu.stepper.forward_backward(batch)
-            sent = step_metrics.send(Step(2, 0, 1e-3), on_gpu.updater.update(1e-3, batch, outcome))
+            sent = step_metrics.send(Step(2, 1e-3), on_gpu.updater.update(1e-3, batch, outcome))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert step_metrics.receive(sent).loss == pytest.approx((outcome.metrics["loss"] / outcome.denominator).item())

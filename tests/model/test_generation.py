@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 from transformers import TemperatureLogitsWarper, TopPLogitsWarper
 
+from forerun.arch import generation as generation_sizes
 from forerun.arch.layers import cache_bytes
 from forerun.model.generation import Sampling, batch, generate, generator, passes
 from forerun.model.generation.sampling import COUNTER_STRIDE, next_tokens
@@ -85,10 +86,10 @@ def test_no_schedule_changes_a_sample(name, seed, samples, max_rows, steps_ahead
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(batch.MAX_ROWS, "cpu", max_rows)
         patch.setitem(batch.STEPS_AHEAD, "cpu", steps_ahead)
-        patch.setitem(passes._PREFILL_TOKENS, "cpu", prefill_tokens)
+        patch.setitem(passes.PREFILL_TOKENS, "cpu", prefill_tokens)
         patch.setattr(batch, "_MIN_HEADROOM_TOKENS", 1)
-        patch.setattr(batch, "_CAPACITY_ALIGNMENT", 1)
-        patch.setattr(batch, "_SAMPLING_BYTES_PER_LOGIT", 0)
+        patch.setattr(generation_sizes, "_CAPACITY_ALIGNMENT", 1)
+        patch.setattr(generation_sizes, "_SAMPLING_BYTES_PER_LOGIT", 0)
         patch.setattr(decode_attention, "_MAX_SPARSE_GROUP", 8 * (seed % 2))
         memory = memory_slots * cache_bytes(model.shape, 28, 4)
         found = list(generate(model, prompts, sampling, STOPS, 300, samples=samples, cache_bytes=memory))

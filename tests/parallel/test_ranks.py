@@ -42,7 +42,7 @@ def census_with_a_slow_rank(job, rank):
     train_state.model.stages[0].layers["0"].register_forward_pre_hook(lambda *_: time.sleep(0.7 * (rank == 1)))
     for step in (1, 2, 3):
         step_metrics.enter("forward_backward")
-        census.count(step_metrics.receive(step_metrics.send(Step(step, 0, 0.1), take_step(train_state, job, step))))
+        census.count(step_metrics.receive(step_metrics.send(Step(step, 0.1), take_step(train_state, job, step))))
     return census.take().ranks
 
 

@@ -20,7 +20,7 @@ from forerun.report.run_view import view_of
 from forerun.runs.checkpoints import checkpoint_steps, commit_checkpoint
 from forerun.runs.folder import RunFolder
 from forerun.train.supervisor import RunSupervisor
-from forerun.train.validation import Validation
+from forerun.train.validation import LossValidation
 
 pytestmark = [pytest.mark.usefixtures("no_plots"), pytest.mark.slow]
 
@@ -35,7 +35,7 @@ def losses(monkeypatch):
     by_step = {}
     current = {}
     validate = RunSupervisor._validate
-    score = Validation.score
+    score = LossValidation.score
 
     def validate_and_note_step(supervisor, step):
         current["step"] = step
@@ -48,7 +48,7 @@ def losses(monkeypatch):
         return found and found._replace(loss=loss)
 
     monkeypatch.setattr(RunSupervisor, "_validate", validate_and_note_step)
-    monkeypatch.setattr(Validation, "score", scripted)
+    monkeypatch.setattr(LossValidation, "score", scripted)
     return by_step
 
 

@@ -18,9 +18,9 @@ from forerun import workflow
 from forerun.cli.results import describe_score
 from forerun.data import Tokenizer
 from forerun.data.chat.tokenization import ChatTokenizer
+from forerun.data.prompter import Prompter
 from forerun.data.readers.questions import Question, read_questions
 from forerun.evaluate.intervals import confidence_interval
-from forerun.evaluate.prompts import Prompter
 from forerun.evaluate.task_score import score_greedily
 from forerun.graders import Grader
 from forerun.inference.language_model import LanguageModel, Reply

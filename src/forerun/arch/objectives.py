@@ -4,10 +4,11 @@ The planner, the launcher and the reports read these. Each name has a module in 
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from forerun.arch.ranking_metric import EVAL_SCORE, REWARD_ACCURACY, VAL_LOSS, RankingMetric
+from forerun.arch.ranking_metric import EVAL_SCORE, REWARD_ACCURACY, VAL_LOSS, VAL_REWARD, RankingMetric
 from forerun.core.errors import InputError
+from forerun.job.data_spec import QUESTION_FORMATS, Records
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job, TrainSpec
 
@@ -18,7 +19,6 @@ TARGET_BOUNDS = 8
 CROSS_ENTROPY_UNIT = "nats per token"
 
 AnyJob = Job | ResolvedJob
-Records = Literal["text", "preference pairs"]  # text is documents and conversations
 
 
 class ObjectiveSpec(NamedTuple):
@@ -28,6 +28,7 @@ class ObjectiveSpec(NamedTuple):
     title: str = ""
 
     # Its job keys.
+    section: str | None = None  # one whose presence selects it
     train_keys: Mapping[str, str] = {}  # those that select it, each with its label
     defaults: Mapping[str, Any] = {}  # of those keys, when its records select it
 
@@ -43,6 +44,7 @@ class ObjectiveSpec(NamedTuple):
     # Its steps.
     is_capturable: bool = False  # in a CUDA graph: `prepare` and `loss` only launch kernels, the same ones in each step
     shares_prefixes: bool = False  # its `on_host` ends with `with_shared_prefixes`
+    samples_replies: bool = False  # its batches come from the model itself, so each rank needs all of the layers
 
     # Its validation.
     validation_keys: tuple[str, ...] = ()  # dotted. With another value, validation measures something else
@@ -102,12 +104,42 @@ OBJECTIVES = (
             **dict.fromkeys(("chosen_reward", "rejected_reward"), "beta x log-probability ratio to the reference"),
         },
     ),
+    ObjectiveSpec(
+        "rl",
+        lambda _: False,
+        LOG_PROBS_HEAD_COST,
+        title="Reinforcement learning",
+        section="rl",
+        records="questions",
+        compares_replies=True,
+        has_reference=lambda job: bool(job.rl and job.rl.kl_weight),
+        shares_prefixes=True,
+        samples_replies=True,
+        validation_keys=tuple(
+            f"rl.{key}" for key in ("rewards", "reward_weights", "validation_prompts", "validation_samples")
+        ),
+        ranked_by=VAL_REWARD,
+        loss_unit="policy-gradient loss per token",
+        metric_units={
+            "reward": "mean of the replies",
+            "pass_at_1": "replies that are right",
+            "reply_tokens": "mean length",
+            "max_reply_tokens": "the longest of a step",
+            "truncated_share": "replies that reached rl.max_tokens",
+            "entropy": CROSS_ENTROPY_UNIT,
+            "zero_variance_share": "groups with equal rewards, which teach nothing",
+            "trained_share": "of the sampled tokens",
+            "solved_share": "prompts that are no longer sampled",
+            "sampler_mismatch": "mean gap between the sampler's and the trainer's log-probabilities",
+            "kl": f"{CROSS_ENTROPY_UNIT}, from the initial model",
+        },
+    ),
 )
 VALIDATION_KEYS = frozenset(key for spec in OBJECTIVES for key in spec.validation_keys)
 
 
 def objective_of(job: AnyJob) -> ObjectiveSpec:
-    selected = [spec for spec in OBJECTIVES if spec.applies(job.train)]
+    selected = [spec for spec in OBJECTIVES if spec.applies(job.train) or (spec.section and getattr(job, spec.section))]
     if len(selected) > 1:
         names = " and ".join(spec.name for spec in selected)
         raise InputError(f"The job selects the objectives {names}, but a run has only one. Remove the keys of one.")
@@ -131,10 +163,25 @@ def needs_initial_weights(job: AnyJob) -> bool:
 def with_next_token_objective(job: ResolvedJob) -> ResolvedJob:
     """For a stand-in that only times or compiles the model, and so needs no reference and no teacher."""
     unset = dict.fromkeys([*objective_of(job).train_keys, "teacher"])
-    return job.model_copy(update={"train": job.train.model_copy(update=unset)})
+    return job.model_copy(update={"train": job.train.model_copy(update=unset), "rl": None})
 
 
 def objective_settings(job: AnyJob) -> dict[str, Any]:
     """For a summary: the objective's name, and every objective's keys."""
     keys = {key: getattr(job.train, key) for spec in OBJECTIVES for key in spec.train_keys}
     return {"objective": objective_of(job).name, **keys}
+
+
+def with_objective_data(job: Job) -> Job:
+    """Fill in the [data] keys that the objective decides. A new student uses its teacher's tokenizer."""
+    keys = {}
+    if job.train.teacher and not (job.data.tokenizer or job.model.weights):
+        keys["tokenizer"] = job.train.teacher
+    if job.rl and job.data.format not in QUESTION_FORMATS:
+        if job.data.format:
+            raise InputError(
+                "[rl] reads questions, so remove data.format. data.prompt_field and data.completion_field name the "
+                "fields of a question and its answer."
+            )
+        keys["format"] = "questions" if job.rl.needs_answers else "prompts"
+    return job.model_copy(update={"data": job.data.model_copy(update=keys)}) if keys else job

@@ -7,6 +7,7 @@ class RankingMetric(NamedTuple):
     name: str  # in a step's scalars, and in the summary
     label: str
     higher_is_better: bool = False
+    is_score: bool = False  # it may be zero or less, so runs differ by points, and not by a ratio
 
     def as_cost(self, value: float) -> float:
         """Lower is better."""
@@ -14,9 +15,10 @@ class RankingMetric(NamedTuple):
 
 
 VAL_LOSS = RankingMetric("val_loss", "validation loss")
-EVAL_SCORE = RankingMetric("eval_score", "eval score", higher_is_better=True)
+EVAL_SCORE = RankingMetric("eval_score", "eval score", higher_is_better=True, is_score=True)
+VAL_REWARD = RankingMetric("val_reward", "validation reward", higher_is_better=True, is_score=True)
 # For runs whose losses cannot be compared.
 BITS_PER_BYTE = RankingMetric("val_bits_per_byte", "bits per byte")
 REWARD_ACCURACY = RankingMetric("val_reward_accuracy", "reward accuracy", higher_is_better=True)
 
-RANKING_METRICS = {metric.name: metric for metric in (VAL_LOSS, EVAL_SCORE, BITS_PER_BYTE, REWARD_ACCURACY)}
+RANKING_METRICS = {metric.name: metric for metric in (VAL_LOSS, EVAL_SCORE, VAL_REWARD, BITS_PER_BYTE, REWARD_ACCURACY)}

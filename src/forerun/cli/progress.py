@@ -12,7 +12,7 @@ from rich.text import Text
 
 from forerun.report.units import duration
 from forerun.runs.listener import Listener
-from forerun.runs.metrics import StepRecord
+from forerun.runs.metrics import StepRecord, describe_validation
 
 _LOG_EVERY_SECONDS = 10
 _SMOOTHED_STEPS = 30
@@ -22,6 +22,16 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 def printable(text: str) -> str:
     """Replace control characters, so that a sample or a file name cannot send escape codes to the terminal."""
     return _CONTROL_CHARACTERS.sub("\ufffd", text)
+
+
+def _describe_step(record: StepRecord) -> str:
+    """A policy-gradient loss says nothing of progress, so the reward stands in its place."""
+    scalars = record.scalars()
+    if record.loss is None:
+        return "loss not finite"
+    if "reward" in scalars:
+        return f"reward {scalars['reward']:.3f}  {scalars['reply_tokens']:,.0f} tokens per reply"
+    return f"loss {record.loss:.3f}"
 
 
 class TerminalListener(Listener):
@@ -46,16 +56,12 @@ class TerminalListener(Listener):
         tokens_per_s = sum(recent.tokens for recent, _ in self._recent) / seconds
         mean_mfu = sum(recent.step_seconds * share for recent, share in self._recent) / seconds
         seconds_left = (last_step - record.step) * seconds / len(self._recent)
-        loss = "not finite" if record.loss is None else f"{record.loss:.3f}"
-        detail = f"loss {loss}  {tokens_per_s:,.0f} tokens/s  MFU {mean_mfu:.0%}  {duration(seconds_left)} left"
-        detail = detail if self._warmed_up else f"loss {loss}"
+        result = _describe_step(record)
+        detail = f"{result}  {tokens_per_s:,.0f} tokens/s  MFU {mean_mfu:.0%}  {duration(seconds_left)} left"
+        detail = detail if self._warmed_up else result
         self._show(f"Step {record.step:,}/{last_step:,}", record.step, last_step, detail, record.step in (1, last_step))
-        if record.val_loss is not None and record.step < last_step:
-            scored = "" if record.eval_score is None else f", eval score {record.eval_score:.3f}"
-            self.say(
-                f"Step {record.step:,}: validation loss {record.val_loss:.3f}, "
-                f"{record.val_bits_per_byte:.3f} bits per byte{scored}"
-            )
+        if record.is_validated and record.step < last_step:
+            self.say(f"Step {record.step:,}: {describe_validation(record.scalars())}")
 
     def _show(self, name: str, done: int, total: int | None, detail: str, must_log: bool = False) -> None:
         self._progress.tasks[0].total = total  # update() cannot go back to an unknown total

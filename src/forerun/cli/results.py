@@ -33,14 +33,16 @@ def _describe_validation(summary: dict[str, Any]) -> list[str]:
     loss = loss_change(summary)
     before = "" if loss.before is None else f" ({loss.before:.3f} before training)"
     scored = f"{objective_in(summary).loss_name} {loss.show(loss.after)}{before}"
-    if has_pairs(summary):
+    if loss.after is None:
+        lines = []
+    elif has_pairs(summary):
         lines = [scored]
     else:
         xz = describe_xz_baseline(summary)
         lines = [f"{scored}, {summary['val_bits_per_byte']:.3f} bits per byte" + (f" (xz: {xz})" if xz else "")]
     for change in metric_changes(summary):
         line = f"{change.name.lower()} {change.describe()}"
-        lines.append(f"{line} {change.unit}" if change.is_share else line)
+        lines.append(f"{line} {change.unit}" if change.is_share or change.name == "Reward" else line)
     return lines
 
 
@@ -124,7 +126,9 @@ _REHEARSED: dict[str, Callable[[dict[str, Any]], str]] = {
     "Peak memory": lambda r: units.size(r["peak_memory_bytes"]),
     "Checkpoint time": lambda r: units.duration(r["checkpoint_seconds"]),
     "DiLoCo sync time": lambda r: units.duration(r["sync_seconds"]) if r["sync_seconds"] else "",
-    "Validation loss": lambda r: f"{r['val_loss']:.4f}",
+    "Validation loss": lambda r: "" if r["val_loss"] is None else f"{r['val_loss']:.4f}",
+    "Reply length": lambda r: f"{r['reply_tokens']:,.1f} tokens" if "reply_tokens" in r else "",
+    "Success rate": lambda r: "" if r.get("pass_rate") is None else f"{r['pass_rate']:.0%}",
     "Whole job": lambda r: f"{r['predicted_steps']:,} steps",
     "  time": lambda r: units.duration(r["predicted_seconds"]),
     "  likely range": lambda r: " to ".join(map(units.duration, r["predicted_seconds_range"])),

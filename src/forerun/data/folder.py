@@ -22,17 +22,18 @@ from forerun.core.hub import read_json_object
 from forerun.data.token_stream import BLOCK_BYTES, Shard, block_checksums, mapped
 from forerun.data.tokenizer import Tokenizer
 from forerun.job.data_source import DatasetSource
-from forerun.job.data_spec import DataSpec
+from forerun.job.data_spec import DataSpec, Records
 
-FORMAT_VERSION = 3
-# Version 3 only adds preference pairs, so other datasets stay readable by a Forerun that knows version 2.
-VERSION_WITHOUT_PAIRS = 2
+FORMAT_VERSION = 4
+# Later versions only add kinds of records, so a dataset gets the earliest version that can hold it.
+VERSION_BY_RECORDS = {"text": 2, "preference pairs": 3, "questions": 4}
 # Increase this when the same files and settings would give different tokens, so that old results are not reused.
 RULES_VERSION = 4
 MARKER = ".forerun-data"
 MANIFEST = "forerun-data.json"
 TOKENS = "tokens"
 LENGTHS, CHECKSUMS = "lengths.bin", "checksums.bin"  # beside the shards
+QUESTIONS = "questions.jsonl"  # there too, with a line for each prompt
 TOKENIZER = "tokenizer"
 VALIDATION = "validation.jsonl"
 _WORK = "work"
@@ -110,6 +111,12 @@ def publish(work: Path, out: Path, manifest: dict[str, Any]) -> None:
     flush_to_disk(out)
 
 
+def records_in(manifest: dict[str, Any]) -> Records:
+    if "prompt_sizes" in manifest:
+        return "questions"
+    return "preference pairs" if manifest.get("preference") else "text"
+
+
 class PreparedDataset:
     def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
         self.folder = folder
@@ -121,6 +128,8 @@ class PreparedDataset:
         ]
         self.is_chat: bool = any(shard["chat"] for shard in manifest["shards"])  # whether it has conversations
         self.is_preference: bool = manifest.get("preference", False)  # whether they all form preference pairs
+        self.records = records_in(manifest)
+        self.has_conversations = self.is_chat and self.records != "questions"  # whole ones, with their replies
         self.may_add_tokens: bool = not manifest["recipe"].keys().isdisjoint(("add_tokens", "chat_template"))
         self.opening_id: int | None = manifest["opening_id"]  # set if each document has its own start token
         self.shares: list[float] | None = manifest["recipe"]["shares"]

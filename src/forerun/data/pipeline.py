@@ -24,6 +24,7 @@ from forerun.data.chunks import Array, Chunk, Corpus, Status
 from forerun.data.cleaning.dedup import deduplicate, drop_validation_prompts
 from forerun.data.folder import NewerFormatError, PreparedDataset
 from forerun.data.job_tokenizer import adapt_tokenizer, open_job_tokenizer
+from forerun.data.question_dataset import build_questions
 from forerun.data.readers.file_types import format_of
 from forerun.data.readers.files import input_error, read_file
 from forerun.data.readers.preference_detection import CHOSEN_ONLY_ADVICE
@@ -45,7 +46,7 @@ from forerun.data.tokenizer_classes import ForcedClass
 from forerun.data.typed_tokens import TypedTokens
 from forerun.data.validation_split import hold_out, sample_text
 from forerun.data.workers import Progress, Workers, start_workers
-from forerun.job.data_spec import DataSpec
+from forerun.job.data_spec import QUESTION_FORMATS, DataSpec
 
 _CHUNK_BYTES_RANGE = (1_000_000, 16_000_000)
 _CHUNKS_WANTED = 128
@@ -86,7 +87,9 @@ def prepare(
     check_utf8(out := out.absolute())
     folder.check_usable(out)
     sources = list_sources(spec, out, on_progress=on_progress)
-    if not folder.is_prepared(out):
+    if spec.think and spec.format not in QUESTION_FORMATS:
+        raise InputError("data.think is for [rl]. In conversations, each reply's own reasoning decides. Remove it.")
+    if not folder.is_prepared(out) and spec.format not in QUESTION_FORMATS:
         _try_largest_files(spec, sources, tokenizer)
     with folder.claim(out):
         recipe = data_recipe(spec, sources, on_progress) | ({forced_class.recipe_key: True} if forced_class else {})
@@ -98,9 +101,12 @@ def prepare(
             key = json.dumps([folder.FORMAT_VERSION, recipe, cuts, described])
             try:
                 work = folder.open_work(out, xxhash.xxh3_64_hexdigest(key.encode()))
-                with start_workers(spec, sum(cuts), work, on_progress) as workers:
-                    manifest = _build(spec, sources, tokenizer, vocab, forced_class, has_own_validation, workers)
-                version = folder.FORMAT_VERSION if "preference" in manifest else folder.VERSION_WITHOUT_PAIRS
+                if spec.format in QUESTION_FORMATS:
+                    manifest = build_questions(spec, sources, tokenizer, has_own_validation, work, on_progress)
+                else:
+                    with start_workers(spec, sum(cuts), work, on_progress) as workers:
+                        manifest = _build(spec, sources, tokenizer, vocab, forced_class, has_own_validation, workers)
+                version = folder.VERSION_BY_RECORDS[folder.records_in(manifest)]
                 folder.publish(work, out, {"format_version": version, "recipe": recipe, **manifest})
             except OSError as error:
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):

@@ -33,6 +33,43 @@ def permuted(position: int, count: int, key: int) -> int:
             return position
 
 
+class DataOrder:
+    """Which item of which pool comes at each index. Each pool has its share of the indices, and its own epochs.
+
+    With a `fraction`, epochs cover only that share of a pool: the items that a full epoch begins with.
+    """
+
+    def __init__(self, counts: list[int], shares: list[float], seeds: list[str], fraction: float) -> None:
+        self._counts = counts
+        self._used_counts = [math.ceil(fraction * count) for count in counts]
+        self._seeds = seeds
+        self._units = [max(round(share * _SHARE_UNITS), 1) for share in shares]
+
+    def __getitem__(self, index: int) -> tuple[int, int]:
+        pool, turn = self._locate(index)
+        return pool, self._shuffled(pool, turn)
+
+    def _shuffled(self, pool: int, turn: int) -> int:
+        def key(epoch: int) -> int:
+            return xxhash.xxh3_64_intdigest(f"{self._seeds[pool]} {epoch}".encode())
+
+        count, used = self._counts[pool], self._used_counts[pool]
+        epoch, position = divmod(turn, used)
+        if used < count and epoch:
+            epoch, position = 0, permuted(position, used, key(epoch))
+        return permuted(position, count, key(epoch))
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        """Return the pool, and how many turns it has had. Each pool takes its share of what remains."""
+        remaining_units = sum(self._units)
+        for number, units in enumerate(self._units[:-1]):
+            taken = index * units // remaining_units
+            if (index + 1) * units // remaining_units > taken:
+                return number, taken
+            index, remaining_units = index - taken, remaining_units - units
+        return len(self._units) - 1, index
+
+
 class _TextSequences:
     """Shards hold `doc END`, with the END before the first implied, or else `START doc END`."""
 
@@ -54,10 +91,7 @@ class SequenceSampler:
     def __init__(
         self, prepared: PreparedDataset, seq_len: int, seed: int, fraction: float = 1.0, context: int | None = None
     ) -> None:
-        """With a `fraction`, epochs cover only that share of the sequences: those that a full epoch begins with.
-
-        The model's `context` length limits each conversation of a preference pair, whose sequence may be longer.
-        """
+        """The model's `context` length limits each conversation of a preference pair, whose sequence may be longer."""
         self._seq_len, mapper, shares = seq_len, new_mapper(), prepared.shares or [1.0]
         # Each pool has its own epochs. A pool is one source if sources are weighted, and otherwise all of them.
         self._pools: list[list[_TextSequences | ChatSequences]] = []
@@ -81,34 +115,22 @@ class SequenceSampler:
                         f"Every {kind}{of_source} is too long for train.seq_len = {seq_len:,}: the shortest has "
                         f"{lengths.sum(axis=1).min():,} tokens{counted}, and {kind}s are not truncated. Increase it."
                     )
-        self._counts = [sum(sequences.count for sequences in pool) for pool in self._pools]
-        self._used_counts = [math.ceil(fraction * count) for count in self._counts]
+        counts = [sum(sequences.count for sequences in pool) for pool in self._pools]
         is_unweighted_chat = prepared.is_chat and not prepared.shares
-        self._seeds = [f"{seed}" if is_unweighted_chat else f"{seed} {number}" for number in range(len(shares))]
-        self._units = [max(round(share * _SHARE_UNITS), 1) for share in shares]
-        self._total_units = sum(self._units)
-        self.sequences_per_epoch: int = sum(self._counts)
+        seeds = [f"{seed}" if is_unweighted_chat else f"{seed} {number}" for number in range(len(shares))]
+        self._order = DataOrder(counts, shares, seeds, fraction)
+        self.sequences_per_epoch: int = sum(counts)
 
     def rows(self, first: int, count: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Return inputs and targets, each [count, seq_len], for the sequences starting at index `first`."""
         inputs = np.zeros((count, self._seq_len), np.int64)
         targets = np.full((count, self._seq_len), IGNORED_TARGET, np.int64)
         for slot in range(count):
-            number, turn = self._locate(int(first) + slot)
-            index, (text, *chat) = self._shuffled(number, turn), self._pools[number]
+            pool, index = self._order[int(first) + slot]
+            text, *chat = self._pools[pool]
             sequences, index = (text, index) if index < text.count else (chat[0], index - text.count)
             sequences.fill(index, inputs[slot], targets[slot])
         return inputs, targets
-
-    def _shuffled(self, pool: int, turn: int) -> int:
-        def key(epoch: int) -> int:
-            return xxhash.xxh3_64_intdigest(f"{self._seeds[pool]} {epoch}".encode())
-
-        count, used = self._counts[pool], self._used_counts[pool]
-        epoch, position = divmod(turn, used)
-        if used < count and epoch:
-            epoch, position = 0, permuted(position, used, key(epoch))
-        return permuted(position, count, key(epoch))
 
     def unshuffled_rows(self, first: int, count: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Like `rows`, in an order in which the first `sequences_per_epoch` cover every source once."""
@@ -119,13 +141,3 @@ class SequenceSampler:
                 sequences.fill(index, inputs[index - first], targets[index - first])
             first -= sequences.count
         return inputs, targets
-
-    def _locate(self, index: int) -> tuple[int, int]:
-        """Return the sequence's pool and its index in that pool. Each pool takes its share of what remains."""
-        remaining_units = self._total_units
-        for number, units in enumerate(self._units[:-1]):
-            taken = index * units // remaining_units
-            if (index + 1) * units // remaining_units > taken:
-                return number, taken
-            index, remaining_units = index - taken, remaining_units - units
-        return len(self._units) - 1, index

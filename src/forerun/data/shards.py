@@ -13,7 +13,7 @@ from forerun.data.chat.messages import plain_text
 from forerun.data.chat.packing import TARGET_BIT
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.chunks import Array, Corpus, Status
-from forerun.data.folder import CHAT_DTYPE, CHECKSUMS, LENGTHS, TOKENIZER, TOKENS, VALIDATION
+from forerun.data.folder import CHAT_DTYPE, CHECKSUMS, LENGTHS, QUESTIONS, TOKENIZER, TOKENS, VALIDATION
 from forerun.data.token_stream import block_checksums
 from forerun.data.tokenizer import Tokenizer
 from forerun.data.typed_tokens import TypedTokens
@@ -61,7 +61,7 @@ def write_shards(
         if arguments:
             workers.map("tokenize", function, arguments)
 
-    train_digests, assistant_tokens = _count_and_hash(shards, dtype, work)
+    train_digests, assistant_tokens = count_and_hash(shards, dtype, work)
     for number, source in enumerate(training):
         source["train_tokens"] = sum(shard["tokens"] for shard in shards if shard["source"] == number)
     accounting |= {
@@ -75,7 +75,6 @@ def write_shards(
     mixture = [shares, [source["train_tokens"] for source in training]] if shares else None
     identity = [train_digests[0], validation_digest, dtype, mixture, *train_digests[1:]]
     identity += ["preference"] * is_preference
-    small_files = [work / VALIDATION, *sorted((work / TOKENIZER).iterdir()), *(work / TOKENS).glob(LENGTHS)]
     return {
         "fingerprint": xxhash.xxh3_128_hexdigest(json.dumps(identity).encode()),
         "tokenizer_fingerprint": tokenizer.fingerprint,
@@ -84,14 +83,23 @@ def write_shards(
         "opening_id": opening_id,
         **({"preference": True} if is_preference else {}),
         "shards": shards,
-        "file_bytes": {
-            path.relative_to(work).as_posix(): path.stat().st_size for path in [*small_files, work / TOKENS / CHECKSUMS]
-        },
-        "file_hashes": {path.relative_to(work).as_posix(): hash_file(path) for path in small_files},
+        **describe_files(work),
     }
 
 
-def _count_and_hash(shards: list[dict[str, Any]], dtype: str, work: Path) -> tuple[list[str], int]:
+def describe_files(work: Path) -> dict[str, Any]:
+    """Return the manifest's entries for the files other than shards."""
+    beside_shards = [path for name in (LENGTHS, QUESTIONS) if (path := work / TOKENS / name).exists()]
+    hashed = [work / VALIDATION, *sorted((work / TOKENIZER).iterdir()), *beside_shards]
+    return {
+        "file_bytes": {
+            path.relative_to(work).as_posix(): path.stat().st_size for path in [*hashed, work / TOKENS / CHECKSUMS]
+        },
+        "file_hashes": {path.relative_to(work).as_posix(): hash_file(path) for path in hashed},
+    }
+
+
+def count_and_hash(shards: list[dict[str, Any]], dtype: str, work: Path) -> tuple[list[str], int]:
     """The digests cover whole streams, so shard boundaries do not affect them."""
     text_digest, chat_digest, assistant_tokens, lengths = xxhash.xxh3_128(), xxhash.xxh3_128(), 0, []
     with whole_file(work / TOKENS / CHECKSUMS) as checksums:

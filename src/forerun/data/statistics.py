@@ -55,7 +55,14 @@ def _funnel(index: Array) -> dict[str, Any]:
 
 
 def account(corpus: Corpus, sources: list[Source], fields: list[dict[str, Any]], original_of: Array) -> dict[str, Any]:
-    """Bytes are counted in UTF-8, before masking."""
+    ranges = list(map(corpus.source_range, range(len(sources))))
+    return count_documents(corpus.index, ranges, sources, fields) | {"samples": _samples(corpus, sources, original_of)}
+
+
+def count_documents(
+    index: Array, ranges: list[slice], sources: list[Source], fields: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """`ranges` has each source's rows of the index. Bytes are counted in UTF-8, before masking."""
     by_source = [
         {
             "name": source.label,
@@ -65,18 +72,17 @@ def account(corpus: Corpus, sources: list[Source], fields: list[dict[str, Any]],
             "left_out_files": source.left_out,
             **({"dataset": source.dataset.model_dump(exclude_none=True)} if source.dataset else {}),
             **fields[number],
-            **_funnel(corpus.index[corpus.source_range(number)]),
+            **_funnel(index[ranges[number]]),
         }
         for number, source in enumerate(sources)
     ]
     # Bin k holds the documents of 2^(k-1) to 2^k - 1 bytes.
-    bins, is_kept = np.frexp(corpus.index["bytes_in"])[1], corpus.index["status"] == Status.KEPT
+    bins, is_kept = np.frexp(index["bytes_in"])[1], index["status"] == Status.KEPT
     lengths = {
         name: np.bincount(bins[chosen], minlength=int(bins.max(initial=0)) + 1).tolist()
         for name, chosen in (("kept", is_kept), ("dropped", ~is_kept))
     }
-    samples = _samples(corpus, sources, original_of)
-    return {**_funnel(corpus.index), "sources": by_source, "length_histogram": lengths, "samples": samples}
+    return {**_funnel(index), "sources": by_source, "length_histogram": lengths}
 
 
 def _samples(corpus: Corpus, sources: list[Source], original_of: Array) -> dict[str, list[dict[str, Any]]]:

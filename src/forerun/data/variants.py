@@ -24,6 +24,8 @@ def prepare_variant(
     if set(changed_keys) == {"weights"}:
         return _reweighted(base, spec, out)
     same: dict[str, object] = {"tokenizer": str(base.folder / TOKENIZER)}
+    if base.records == "questions":
+        same |= {key: base.manifest["recipe"][key] for key in ("format", "think") if key in base.manifest["recipe"]}
     if spec.chat_template:  # its file may be gone
         same["chat_template"] = same["tokenizer"]
     if is_split_off := not (spec.validation or PreparedDataset.named_by(spec)):

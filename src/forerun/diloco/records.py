@@ -50,6 +50,7 @@ class SharedConfig(BaseModel):
     tokenizer_fingerprint: str
     weights_fingerprint: str | None = None
     teacher_fingerprint: str | None = None
+    rewards: list[str] = []  # of [rl], without their files' folders
     tokens_per_step: int  # of all workers, as expected at the start
     # The state of the run when it created this store.
     origin: str | None = None  # the hash of its checkpoint

@@ -1,12 +1,10 @@
 """The copies of its questions and its grader that a run keeps, so that it resumes without their files."""
 
-import json
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from forerun.core.errors import InputError
-from forerun.core.files import write_atomically
+from forerun.core.files import whole_file, write_atomically
 from forerun.data.readers.questions import Question
 from forerun.job.eval_spec import grader_file
 from forerun.runs.folder import RunFolder
@@ -15,8 +13,7 @@ _HEADER = '{"forerun_questions": 1}\n'  # the version of the format
 
 
 def questions_text(questions: Sequence[Question]) -> str:
-    """A record's values that JSON lacks, such as dates, become strings."""
-    return _HEADER + "".join(json.dumps(asdict(question), default=str) + "\n" for question in questions)
+    return _HEADER + "".join(question.to_json() + "\n" for question in questions)
 
 
 def write_kept_questions(path: Path, questions: Sequence[Question]) -> None:
@@ -32,8 +29,7 @@ def is_kept_questions(path: Path) -> bool:
 
 def read_kept_questions(path: Path) -> list[Question]:
     try:
-        records = map(json.loads, path.read_bytes().splitlines()[1:])
-        return [Question(**record | {"answers": tuple(record["answers"])}) for record in records]
+        return list(map(Question.from_json, path.read_bytes().splitlines()[1:]))
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(f"{path} is damaged. Delete it, and it is made again from eval.questions.") from error
 
@@ -44,3 +40,11 @@ def locate_grader(run: RunFolder, name: str | None) -> str | None:
     if name is None or file is None or file.exists() or not (run.graders / file.name).is_file():
         return name
     return f"{run.graders.absolute() / file.name}:{name.rpartition(':')[2]}"
+
+
+def keep_grader(run: RunFolder, name: str | None) -> None:
+    if file := grader_file(name):
+        content = file.read_bytes()
+        run.graders.mkdir(exist_ok=True)
+        with whole_file(run.graders / file.name) as copy:
+            copy.write(content)

@@ -7,8 +7,8 @@ import numpy as np
 
 from forerun.data import PreparedDataset
 from forerun.data.passage_search import find_passages
+from forerun.data.prompter import Prompter
 from forerun.data.readers.questions import Question
-from forerun.evaluate.prompts import Prompter
 from forerun.runs.listener import Listener
 
 _MIN_QUOTED_CHARACTERS = 40  # shorter texts turn up inside others by chance

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import xxhash
 
 from forerun.core.errors import InputError
+from forerun.data.prompter import Prompter
 from forerun.data.readers.prompts import PromptRecord
 from forerun.data.readers.questions import Question
 from forerun.data.typed_tokens import TypedTokens
-from forerun.evaluate.prompts import Prompter
 from forerun.evaluate.record_lines import input_fields
 from forerun.inference.language_model import LanguageModel, Reply
 from forerun.model.generation import Sampling

@@ -148,8 +148,8 @@ def answer_questions(
         sampling = options.sampling(options.temperature)
         replies = examiner.ask("Answering: majority vote", sampling, prefills.get("step_by_step", ""), samples)
         sampled = [replies[first : first + samples] for first in range(0, len(replies), samples)]
-    if grader.abandoned_count:
-        listener.say(f"{grader.abandoned_count:,} answer(s) took too long to compare, and count as wrong.")
+    if grader.abandoned:
+        listener.say(f"{len(grader.abandoned):,} answer(s) took too long to compare, and count as wrong.")
     return Answers(questions, grader, examiner.labels, default_method, prefills, greedy, sampled)
 
 

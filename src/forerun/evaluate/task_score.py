@@ -6,10 +6,10 @@ from statistics import fmean
 from typing import NamedTuple
 
 from forerun.data.chat.reasoning import THINK
+from forerun.data.prompter import Prompter
 from forerun.data.readers.questions import Question
 from forerun.evaluate.intervals import confidence_interval
 from forerun.evaluate.labels import find_labels, reject_other_labels
-from forerun.evaluate.prompts import Prompter
 from forerun.graders import Grade, Grader
 from forerun.inference.language_model import LanguageModel
 from forerun.model.generation import Sampling
@@ -55,7 +55,7 @@ class Examiner:
         self._questions = questions
         self._grader = grader
         self._listener = listener
-        self.prompter = Prompter(model.tokenizer, bool(model.tokenizer.chat_template), thinks)
+        self.prompter = Prompter.for_tokenizer(model.tokenizer, thinks)
         self.labels = find_labels(questions)
         self.too_long_count = 0  # of the last pass
 

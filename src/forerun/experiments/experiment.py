@@ -8,6 +8,7 @@ from pathlib import Path
 
 import xxhash
 
+from forerun.arch.objectives import with_objective_data
 from forerun.arch.presets import expand_model
 from forerun.core.errors import InputError
 from forerun.core.files import acquire_lock, check_utf8
@@ -34,7 +35,7 @@ from forerun.runs.listener import SILENT, Listener
 from forerun.runs.ranking import result_settings
 from forerun.train.device import find_machine
 from forerun.train.launch.added_tokens import find_added_tokens, with_room_for_tokens
-from forerun.train.launch.dataset import prepare_dataset, with_pinned_datasets, with_teachers_tokenizer, would_keep
+from forerun.train.launch.dataset import prepare_dataset, with_pinned_datasets, would_keep
 from forerun.train.launch.eval_task import read_held_out_task, read_named_task
 from forerun.train.launch.preflight import Preflight, check_before_preparing, check_vocab
 from forerun.train.launch.torchrun import Torchrun
@@ -156,7 +157,7 @@ class Experiment:
         return self.path / "runs" / name
 
     def _expanded(self, job: Job) -> Job:
-        job = with_teachers_tokenizer(job.model_copy(update={"model": expand_model(job.model)}))
+        job = with_objective_data(job.model_copy(update={"model": expand_model(job.model)}))
         return with_adapter_settings(job, find_continuation(job))
 
     def variant(self, settings: Settings) -> PreparedJob:
@@ -245,6 +246,8 @@ class Experiment:
 def open_experiment(
     kind: Kind, path: Path, given: Job, calibration: Calibration, listener: Listener
 ) -> Iterator[Experiment]:
+    if kind == "forecast" and given.rl:
+        raise InputError("A forecast predicts a loss, and [rl] has none. Use `rehearse` for its time, or `sweep`.")
     if Torchrun.find():
         raise InputError(f"A {kind} starts its own processes, on one machine. Run it without torchrun.")
     check_utf8(path.absolute())

@@ -17,6 +17,7 @@ Kind = Literal["sweep", "forecast"]
 class Outcome(BaseModel):
     status: Literal["finished", "stopped early", "failed", "interrupted"]
     val_loss: float | None = None
+    val_reward: float | None = None
     eval_score: float | None = None
     copying_score: float | None = None
     error: str | None = None

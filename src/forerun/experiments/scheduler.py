@@ -169,5 +169,7 @@ def _assign(experiment: Experiment, task: Task) -> Assignment:
 def _describe(name: str, outcome: Outcome) -> str:
     if outcome.status == "finished":
         scored = "" if outcome.eval_score is None else f", eval score {outcome.eval_score:.3f}"
+        if outcome.val_loss is None:
+            return f"{name}: validation reward {outcome.val_reward or 0:.3f}{scored}"
         return f"{name}: validation loss {outcome.val_loss:.4f}{scored}"
     return f"{name}: {outcome.status}." + f" {outcome.error}" * bool(outcome.error)

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from forerun.arch.objectives import VALIDATION_KEYS
+from forerun.arch.objectives import VALIDATION_KEYS, ranking_metric_of
+from forerun.arch.ranking_metric import VAL_LOSS
 from forerun.core.errors import InputError, RunFailedError
 from forerun.core.files import write_atomically
 from forerun.experiments.experiment import TOKENIZER_KEYS, Experiment, PreparedJob
@@ -15,6 +16,7 @@ from forerun.experiments.sweep_disk import check_sweep_fits_disk
 from forerun.experiments.variants import Settings, is_numeric, shown, variants_of
 from forerun.job.schema import LENGTH_KEYS
 from forerun.plan.forecast.job_size import tokens_of
+from forerun.plan.resolve.rl import length_in_epochs
 from forerun.report.run_page import write_run_page
 from forerun.report.units import compact, size
 from forerun.runs.folder import RunFolder
@@ -34,13 +36,15 @@ def sweep_in(
     variants = [experiment.variant(settings) for settings in all_settings]
     chosen = _chosen(experiment, variants)
     names = [variant.name for variant in variants]
-    if varied := [key for key in axes if key.startswith("eval.")]:
+    # Runs with other rewards can be ranked only by the score of [eval].
+    unrankable = set() if experiment.given.eval else {key for key in VALIDATION_KEYS if key.startswith("rl.")}
+    if varied := [key for key in axes if key.startswith("eval.") or key in unrankable]:
         raise InputError(f"A sweep ranks its runs by one score, so it cannot vary {varied[0]}.")
     # Early stopping goes by the loss, and the run with the best score need not have the lowest.
-    may_stop = stops_early and not _NO_EARLY_STOPPING & axes.keys() and not experiment.given.eval
+    may_stop = stops_early and not _NO_EARLY_STOPPING & axes.keys() and ranking_metric_of(experiment.given) == VAL_LOSS
     paths = [experiment.run_path(name).absolute() for name in names] if may_stop else []
     tasks = [_task(experiment, variant, chosen, paths) for variant in variants]
-    length = "" if _LENGTHS & axes.keys() else f" of {compact(chosen['train.tokens'])} tokens each"
+    length = "" if _LENGTHS & axes.keys() else f" of {_describe_length(chosen)} each"
     outcomes = experiment.record.outcomes
     if not may_stop:
         experiment.record.outcomes = outcomes = {k: one for k, one in outcomes.items() if one.status != "stopped early"}
@@ -75,6 +79,12 @@ def sweep_in(
     return result
 
 
+def _describe_length(chosen: Settings) -> str:
+    if "train.epochs" in chosen:
+        return f"{chosen['train.epochs']:.3g} epoch(s)"
+    return f"{compact(chosen['train.tokens'])} tokens"
+
+
 def _last_steps(experiment: Experiment, tasks: Sequence[Task]) -> dict[Path, int]:
     return {experiment.run_path(task.name): task.resolved.train.steps for task in tasks}
 
@@ -100,11 +110,15 @@ def _chosen(experiment: Experiment, variants: list[PreparedJob]) -> Settings:
     }
     if not (experiment.given.model.like or experiment.given.model.weights):
         chosen["model.hidden"] = base.shape.hidden
-    own = [chosen | variant.settings for variant in variants]
-    unit = math.lcm(*(one["train.global_batch"] * one["train.seq_len"] for one in own))
-    tokens = tokens_of(base)
-    rounded = unit * max(1, round(tokens / unit))
-    chosen["train.tokens"] = rounded if abs(rounded - tokens) <= _MOST_ROUNDING_SHARE * tokens else tokens
+    if base.rl:
+        del chosen["train.seq_len"]  # which follows from rl.max_tokens
+        chosen |= {"train.epochs": length_in_epochs(base), "rl.validation_prompts": base.rl.validation_prompts}
+    else:
+        own = [chosen | variant.settings for variant in variants]
+        unit = math.lcm(*(one["train.global_batch"] * one["train.seq_len"] for one in own))
+        tokens = tokens_of(base)
+        rounded = unit * max(1, round(tokens / unit))
+        chosen["train.tokens"] = rounded if abs(rounded - tokens) <= _MOST_ROUNDING_SHARE * tokens else tokens
     experiment.record.chosen = chosen
     experiment.save()
     return chosen
@@ -115,7 +129,7 @@ def _task(experiment: Experiment, variant: PreparedJob, chosen: Settings, rivals
     name = variant.name
     fixed = {key: value for key, value in chosen.items() if key not in settings}
     if _LENGTHS & settings.keys():
-        del fixed["train.tokens"]
+        fixed = {key: value for key, value in fixed.items() if key not in _LENGTHS}
     if {"model.like", "model.weights"} & settings.keys():
         fixed.pop("model.hidden", None)
     variant = variant.changed(fixed)

@@ -76,6 +76,7 @@ def _train(_parent: Parent, assignment: Assignment) -> Outcome:
     return Outcome(
         status="finished",
         val_loss=summary["val_loss"],
+        val_reward=summary.get("val_reward"),
         eval_score=summary.get("eval_score"),
         copying_score=summary.get("copying_score"),
     )

@@ -66,9 +66,9 @@ class Grader:
         return self._function is None
 
     @property
-    def abandoned_count(self) -> int:
-        """The number of answers that counted as wrong because their comparison ran out of time."""
-        return self._comparer.abandoned_count
+    def abandoned(self) -> list[tuple[str, str]]:
+        """Each answer that counted as wrong because its comparison ran out of time, after the expected one."""
+        return self._comparer.abandoned
 
     def name_for(self, question: Question) -> str:
         return self._name or choose_default_grader(question)

@@ -9,12 +9,19 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from forerun.core.errors import InputError
 from forerun.data.readers.questions import Question
 
 _SIGNATURE = "It should take (prompts, completions, **kwargs), and return a number or None for each completion."
+
+
+class TrainerState(NamedTuple):
+    """The part of transformers' class that a reward may shape itself by."""
+
+    global_step: int = 0
+    max_steps: int = 1
 
 
 class RewardFunction:
@@ -30,7 +37,11 @@ class RewardFunction:
         self._function: Callable[..., Any] = function
 
     def __call__(
-        self, questions: Sequence[Question], replies: Sequence[str], reply_ids: Sequence[Sequence[int]] | None
+        self,
+        questions: Sequence[Question],
+        replies: Sequence[str],
+        reply_ids: Sequence[Sequence[int]] | None,
+        trainer_state: TrainerState | None = None,
     ) -> list[float | None]:
         arguments = _build_columns(questions)
         arguments["prompts"] = [one.messages if one.is_conversation else one.text for one in questions]
@@ -39,6 +50,8 @@ class RewardFunction:
             for question, reply in zip(questions, replies, strict=True)
         ]
         arguments["completion_ids"] = reply_ids
+        optional = {"trainer_state": trainer_state or TrainerState(), "log_metric": _ignore, "log_extra": _ignore}
+        arguments |= {name: value for name, value in optional.items() if _takes(self._function, name)}
         with self._running():
             result = self._function(**arguments)
             if inspect.iscoroutine(result):
@@ -69,6 +82,15 @@ class RewardFunction:
         if any(score is not None and not math.isfinite(score) for score in scores):
             raise InputError(f"The grader {self._name} returned a score that is not finite. Return None for no score.")
         return scores
+
+
+def _ignore(*_arguments: object, **_keywords: object) -> None:
+    """Stands in for TRL's logging callbacks."""
+
+
+def _takes(function: Callable[..., Any], name: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return name in parameters or any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
 def _import_file(path: Path) -> Any:

@@ -20,7 +20,7 @@ class SymbolicComparer:
     """Starts its process at the first comparison. Any thread may use it."""
 
     def __init__(self) -> None:
-        self.abandoned_count = 0  # comparisons that ran out of time or memory
+        self.abandoned: list[tuple[str, str]] = []  # the pairs whose comparison ran out of time or memory
         self._child: ChildProcess | None = None
         self._lock = threading.Lock()
         self.is_equal = lru_cache(_MAX_CACHED)(self._is_equal)
@@ -35,7 +35,7 @@ class SymbolicComparer:
             try:
                 return bool(self._child.result(timeout_seconds=MAX_COMPARISON_SECONDS))
             except (TimeoutError, ChildDiedError):
-                self.abandoned_count += 1
+                self.abandoned.append((expected, answer))
                 self.close()
                 return False
 

@@ -13,6 +13,10 @@ from forerun.job.traits import DATA_RECIPE, DATA_RECIPE_IF_SET, MODEL_NAME, SECR
 
 CHATML_NAME = "chatml"
 TOKENIZER_SETTINGS = ("system", "chat_template", "add_tokens")  # they are stored in the tokenizer
+QUESTION_FORMATS = ("questions", "prompts")  # of [rl]. Prompts need no answers
+
+Records = Literal["text", "preference pairs", "questions"]  # text is documents and conversations
+Format = Literal["text", "messages", "sharegpt", "alpaca", "prompt_completion", "preference", "questions", "prompts"]
 
 
 def _as_list(value: Any) -> Any:
@@ -38,9 +42,7 @@ class DataSpec(Section):
     weights: list[Annotated[float, Field(gt=0)]] | None = None
     validation: Annotated[Sources, SOURCE, SECRET] = Field(default=[])
     exclude: Names = Field(default=[])
-    format: Annotated[
-        Literal["text", "messages", "sharegpt", "alpaca", "prompt_completion", "preference"] | None, DATA_RECIPE_IF_SET
-    ] = None
+    format: Annotated[Format | None, DATA_RECIPE_IF_SET] = None
     text_field: Annotated[str | list[str] | None, DATA_RECIPE] = None
     prompt_field: Annotated[Names, DATA_RECIPE_IF_SET] = Field(default=[])
     completion_field: Annotated[str | None, DATA_RECIPE_IF_SET] = None
@@ -57,6 +59,7 @@ class DataSpec(Section):
     system: Annotated[str | None, DATA_RECIPE_IF_SET] = None
     chat_template: Annotated[str | None, PathTrait(_anchor_template), Field(min_length=1)] = None
     add_tokens: Annotated[Names, DATA_RECIPE_IF_SET] = Field(default=[])
+    think: Annotated[bool, DATA_RECIPE_IF_SET] = False
     workers: Annotated[Count, Field(le=1024)] | None = None
     scheduler: Annotated[str | None, SECRET] = None
 

@@ -18,9 +18,12 @@ def _anchor_grader(name: str, base: Path) -> str:
     return PATH.anchor(name, base) if grader_file(name) else name
 
 
+GRADER = PathTrait(_anchor_grader)
+
+
 class EvalSpec(Section):
     questions: Annotated[DataSource | None, SOURCE, SECRET] = None  # by default, the held-out conversations
-    grader: Annotated[str | None, PathTrait(_anchor_grader)] = None
+    grader: Annotated[str | None, GRADER] = None
     max_questions: Count = 1000
     max_tokens: Count | None = None
 

@@ -144,6 +144,9 @@ def _explain(problem: Any) -> str:
         alike = [other for other in known if other.count(".") == named.count(".")]
         near = misplaced or difflib.get_close_matches(named.lower(), alike, n=1, cutoff=0.8)
         return f"{key} is not a key. " + (f"Did you mean {near[0]}?" if near else "docs/job.md lists the keys.")
+    is_method_name = key == "rl" and isinstance(problem["input"], str)  # as in Axolotl
+    if is_method_name and (explanation := explain_key("", key, problem["input"])):
+        return key + explanation
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "literal_error" and (missing := explain_missing_feature(str(problem["input"]))):
         message = f"{missing} {message}"

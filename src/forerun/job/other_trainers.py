@@ -38,6 +38,12 @@ _KEYS_BY_OWN_NAME = {
     "train.mlflow": "use_mlflow mlflow_tracking_uri",
     "train.tensorboard": "use_tensorboard logging_dir",
     "train.dpo_beta": "beta pref_beta rl_beta",
+    "an [rl] section": "grpo grpo_* dapo",
+    "rl.rewards": "reward_funcs reward_functions reward_fn reward custom_reward_function",
+    "rl.samples": "num_generations group_size num_samples n",
+    "rl.max_tokens": "max_completion_length max_new_tokens max_response_length",
+    "rl.mask_truncated": "mask_truncated_completions",
+    "rl.kl_weight": "kl_coef kl_loss_coef kl_beta",
     "train.teacher": "teacher_model teacher_model_name_or_path kd_trainer",
     "train.teacher_weight": "kd_alpha",
     "layout.recompute": "gradient_checkpointing activation_checkpointing use_gradient_checkpointing",
@@ -121,10 +127,14 @@ _MISSING_FEATURES = {
     ("ORPO", _ONLY_DPO): "orpo orpo_*",
     ("SimPO, CPO or IPO", _ONLY_DPO): "simpo simpo_* cpo cpo_* ipo",
     ("other loss types", _ONLY_DPO): "loss_type dpo_loss_type pref_loss rpo_alpha dpo_use_weighting sync_ref_model",
-    ("PPO", _ONLY_DPO): "ppo ppo_* num_ppo_epochs vf_coef cliprange*",
-    ("GRPO or other online reinforcement learning", _ONLY_DPO): (
-        "rl grpo grpo_* rloo num_generations reward_funcs use_vllm vllm*"
+    ("PPO", "An [rl] section trains on rewards without a value model"): "ppo ppo_* num_ppo_epochs vf_coef cliprange*",
+    ("a separate inference server", "[rl] samples with the weights that it trains"): "use_vllm vllm*",
+    ("several updates on one batch of samples", "[rl] makes one, so it needs no clipping"): (
+        "num_iterations steps_per_generation epsilon epsilon_high clip_ratio*"
     ),
+    ("other advantages", "[rl] subtracts the mean reward of a prompt's samples"): "scale_rewards rloo adv_estimator",
+    ("top-k or min-p sampling in training", "Use rl.temperature or rl.top_p"): "top_k min_p",
+    ("tools or several turns in [rl]", ""): "environment_factory max_tool_calling_iterations multi_turn",
     ("reward models or classification heads", "A table of texts and labels trains the model to write the label"): (
         "reward_model process_reward_model num_labels center_rewards_coefficient"
     ),
@@ -164,13 +174,17 @@ def explain_key(section: str, name: str, value: object) -> str | None:
         if own_name := _find(name, _DATASET_KEYS_BY_OWN_NAME):
             return f" is not a key. Did you mean {own_name}?"
         name = "data_dir" if name == "data_files" else name
-    elif section not in ("", "train", "model", "data", "lora"):
+    elif section not in ("", "train", "model", "data", "lora", "rl"):
         return None
+    if (section, name) == ("rl", "beta"):
+        name = "kl_beta"
     if (section, name) == ("lora", "bias"):
         name = "lora_bias"
     if name in ("rl", "stage", "trainer", "method") and isinstance(value, str):
         if _normalized(value) in ("sft", "dpo"):
             return " is not needed. Preference pairs train with DPO, and other data with SFT. Remove the key."
+        if _normalized(value) == "grpo":
+            return " is not needed. Replace it with an [rl] section."
         name = value
     if missing := explain_missing_feature(name):
         return f": {missing} Remove the key."

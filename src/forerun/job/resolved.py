@@ -12,6 +12,7 @@ from forerun.job.diloco_spec import Diloco
 from forerun.job.eval_spec import EvalSize, EvalSpec
 from forerun.job.layout import Layout
 from forerun.job.load import Table
+from forerun.job.rl_spec import PromptSizes, ReplySizes, Rl
 from forerun.job.schema import Optimizer, StateDtype, TrainSpec
 from forerun.job.section import Section, StepsOrTime
 from forerun.job.shape import Shape
@@ -74,6 +75,7 @@ class ResolvedJob(Section):
     weights: str | None = None
     data: DataSpec = DataSpec()
     train: ResolvedTrain
+    rl: Rl | None = None
     eval: EvalSpec | None = None
     layout: Layout = Layout()
     diloco: Diloco | None = None
@@ -82,12 +84,19 @@ class ResolvedJob(Section):
     epoch_tokens: int | None = Field(None, exclude=True)
     dataset_profile: DatasetProfile = Field(PLAIN_TEXT, exclude=True)
     eval_size: EvalSize = Field(EvalSize(), exclude=True)
+    prompt_sizes: PromptSizes = Field(PromptSizes(), exclude=True)
+    reply_sizes: ReplySizes | None = Field(None, exclude=True)  # if they have been measured
     trainer: TrainerName = Field("forerun", exclude=True)  # another one is only planned for
 
     @property
     def may_use_bf16_state(self) -> bool:
         """Whether it would run, and save memory."""
         return self.trainer == "forerun" and not self.shape.lora and self.layout.offload_update != "host"
+
+    @property
+    def sequences_per_step(self) -> int:
+        """Under [rl], the batch size counts prompts, and each sample is a sequence."""
+        return self.train.global_batch * (self.rl.samples if self.rl else 1)
 
     def with_state_dtype(self, state_dtype: StateDtype) -> Self:
         return self.model_copy(update={"train": self.train.model_copy(update={"state_dtype": state_dtype})})

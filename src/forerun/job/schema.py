@@ -12,6 +12,7 @@ from forerun.job.diloco_spec import DilocoSpec
 from forerun.job.eval_spec import EvalSpec
 from forerun.job.fabric_spec import FabricSpec, TrafficSpec
 from forerun.job.lora_spec import LoraSpec
+from forerun.job.rl_spec import RlSpec
 from forerun.job.search_spec import SearchSpec
 from forerun.job.section import Count, CountFromZero, Hours, Section, StepsOrTime, Time
 from forerun.job.traits import (
@@ -236,6 +237,7 @@ class Job(Section):
     data: DataSpec = DataSpec()
     train: TrainSpec = TrainSpec()
     lora: Annotated[LoraSpec | None, FIXED_ON_RESUME, SHARED_BY_WORKERS] = None
+    rl: RlSpec | None = None
     eval: Annotated[EvalSpec | None, NO_EFFECT_ON_RESULT] = None  # a run knows it by its fingerprint
     layout: Annotated[LayoutSpec, NO_EFFECT_ON_RESULT] = LayoutSpec()
     diloco: Annotated[DilocoSpec, NO_EFFECT_ON_RESULT] = DilocoSpec()

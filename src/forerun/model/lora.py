@@ -1,6 +1,7 @@
 """LoRA layers, which take the place of a block's projections, and merging them back into plain weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 
 import torch
@@ -56,6 +57,7 @@ class LoraLinear(Linear):
         self._row_scales: Tensor | None = None
         self._outliers: OutlierColumns | None = None
         self._is_coded: Tensor | None = None
+        self.fixed: Projection | None = None  # see `fixed_adapters`
         if packing is not None and packing.is_rowwise:
             self._allocate_scales(packing.outlier_columns, device)
 
@@ -97,6 +99,8 @@ class LoraLinear(Linear):
         return a, b
 
     def projection(self, dtype: torch.dtype) -> Projection:
+        if self.fixed is not None:
+            return self.fixed
         has_low_rank_term = self.lora_A is not None or self._outliers is not None
         a, b = self.low_rank_term(dtype) if has_low_rank_term else (None, None)
         # Only training rounds activations. Validation scores the model as it is exported.
@@ -161,6 +165,20 @@ def apply_lora(
     for module in model.modules():
         if type(module) in (FeedForward, Experts):
             module.__class__ = LoraExperts if isinstance(module, Experts) else LoraFeedForward
+
+
+@contextmanager
+def fixed_adapters(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Without gradients: scale and convert each adapter once, instead of for every token. Nothing is merged."""
+    layers = [module for module in model.modules() if isinstance(module, LoraLinear)]
+    with torch.no_grad():
+        try:
+            for layer in layers:
+                layer.fixed = layer.projection(dtype)
+            yield
+        finally:
+            for layer in layers:
+                layer.fixed = None
 
 
 def _as_stored(weight: Tensor, packing: Packing) -> Tensor:

@@ -1,7 +1,7 @@
 """ZeRO stages 1 to 3 through FSDP2. They differ in how long gathered weights and unsharded gradients are kept."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -47,6 +47,10 @@ class _ReduceScatter(_Counted):
             return dist.reduce_scatter_tensor(output_tensor, input_tensor, op, group, async_op)
 
 
+def _reshards_after_forward(sharding: Sharding) -> bool:
+    return sharding in ("full", "hybrid")
+
+
 def apply_sharding(stage: Stage, mesh: Mesh) -> None:
     layout, present = mesh.layout, dict(stage.named_parameters())
     weights = {present[weight.name]: weight for weight in parameter_specs(stage.shape) if weight.name in present}
@@ -58,7 +62,7 @@ def apply_sharding(stage: Stage, mesh: Mesh) -> None:
         sharded: Any = fully_shard(
             module,
             mesh=DeviceMesh.from_group(axis.group, mesh.device.type),
-            reshard_after_forward=layout.sharding in ("full", "hybrid") and not outermost,
+            reshard_after_forward=_reshards_after_forward(layout.sharding) and not outermost,
             shard_placement_fn=lambda parameter: Shard(shard_dim(weights[parameter], layout)),
             mp_policy=precision,
             ignored_params=unsharded,
@@ -91,4 +95,20 @@ def plan_backward(stage: nn.Module, sharding: Sharding, last_micro_batch: bool) 
 def release_gathered(stage: nn.Module) -> None:
     for module in stage.modules():
         if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+@contextmanager
+def gathered(stage: nn.Module, sharding: Sharding) -> Iterator[None]:
+    """Keep all the weights gathered, so that forward passes need no other rank. All ranks enter it together."""
+    modules = [module for module in stage.modules() if isinstance(module, FSDPModule)]
+    for module in modules:
+        module.set_reshard_after_forward(False, recurse=False)
+        module.unshard()
+    try:
+        yield
+    finally:
+        for module in modules:
+            is_outermost = module is modules[0]
+            module.set_reshard_after_forward(_reshards_after_forward(sharding) and not is_outermost, recurse=False)
             module.reshard()

@@ -1,5 +1,6 @@
 """A group of ranks and its collectives, each counted and timed. An axis of one rank does nothing."""
 
+import json
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -66,6 +67,15 @@ class ParallelGroup:
         with self.traffic.exchange(x.nbytes * (self.size - 1)):
             dist.all_gather_into_tensor(whole.view(-1), x.contiguous().view(-1), group=self.group)
         return whole.movedim(0, dim).flatten(dim, dim + 1)
+
+    def gather_json(self, value: Any) -> list[Any]:
+        """Each rank's value, for a group on the CPU. `all_gather_object` would send pickles."""
+        encoded = json.dumps(value).encode()
+        if self.size == 1:
+            return [json.loads(encoded)]
+        longest = int(self.gather(torch.tensor([len(encoded)])).max())
+        padded = torch.frombuffer(bytearray(encoded.ljust(longest)), dtype=torch.uint8)
+        return [json.loads(row.numpy().tobytes()) for row in self.gather(padded[None])]
 
     def sum_and_scatter(self, x: Tensor, dim: int) -> Tensor:
         stacked = x.unflatten(dim, (self.size, -1)).movedim(dim, 0).contiguous()

@@ -146,7 +146,7 @@ def host_advice(job: ResolvedJob, estimator: Estimator, step: StepSeconds) -> It
         return
     layout = job.layout
     remedies = []
-    if job.train.micro_batch < layout.rows_per_rank(job.train.global_batch):
+    if job.train.micro_batch < layout.rows_per_rank(job.sequences_per_step):
         remedies.append("a larger train.micro_batch")
     else:
         remedies.append("a larger train.global_batch")

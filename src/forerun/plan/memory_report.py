@@ -12,6 +12,7 @@ from forerun.plan.checkpoints import checkpoint_size_bytes, count_best_candidate
 from forerun.plan.disk import disk_use, with_local_files
 from forerun.plan.hardware import GIB
 from forerun.plan.phases import CheckpointTiming
+from forerun.plan.sampling import SamplingModel
 from forerun.plan.step.estimator import Estimator
 from forerun.plan.step.host_memory import host_memory, overflow, usable_bytes
 from forerun.plan.step.memory import Footprint
@@ -23,16 +24,25 @@ class MemoryReport(NamedTuple):
     footprint: Footprint
     fits: bool
     copies_checkpoints: bool  # whether the host has room to write them from a copy
+    sampling_bytes: float = 0.0  # that sampling needs beyond the peak of training
+    reference_bytes: float = 0.0  # of a rank, on the host
 
 
-def memory_report(job: ResolvedJob, estimator: Estimator) -> MemoryReport:
+def memory_report(job: ResolvedJob, estimator: Estimator, sampling: SamplingModel | None) -> MemoryReport:
     footprint, limit = (
         estimator.footprint(job.layout, job.train.micro_batch),
         estimator.hardware.node_memory_bytes(job.layout.ranks),
     )
     host = sum(host_memory(estimator, job.layout, footprint))
-    fits = overflow(estimator, job.layout, footprint) <= 1 and host <= limit
-    return MemoryReport(footprint, fits, _copy_bytes(job, estimator) <= (limit - host) / 2)
+    fits = overflow(estimator, job.layout, footprint) <= 1
+    sampling_bytes = reference_bytes = 0.0
+    if sampling:
+        fits = fits and sampling.memory.fits
+        sampling_bytes = max(0.0, sampling.memory.peak_bytes - footprint.total)
+        reference_bytes = sampling.reference_bytes()
+        host += reference_bytes * min(job.layout.ranks, estimator.hardware.gpus_per_node)
+    copies_checkpoints = _copy_bytes(job, estimator) <= (limit - host) / 2
+    return MemoryReport(footprint, fits and host <= limit, copies_checkpoints, sampling_bytes, reference_bytes)
 
 
 def _copy_bytes(job: ResolvedJob, estimator: Estimator) -> float:
@@ -61,6 +71,10 @@ def memory_fields(
     saves_midway = saves.midway > 0 or count_best_candidates(job) > 0
     copy = _copy_bytes(job, estimator) if saves_midway and memory.copies_checkpoints else 0
     items = host._asdict() | {"outer_state": outer * (not outer_on_disk), "checkpoint_copy": copy}
+    if memory.reference_bytes:
+        items["reference_model"] = ranks_here * memory.reference_bytes
+    if hardware.is_cpu:
+        items["processes"] += ranks_here * memory.sampling_bytes
     # Weights are made, imported and exported a tensor at a time.
     tensor = 4.0 * max(spec.count for _, spec in counted_specs(shape))
     tensor += ranks_here * footprint.device.teacher * (not hardware.is_cpu)  # which comes through the host whole
@@ -73,6 +87,8 @@ def memory_fields(
     peaks["save"] = training + copy
 
     device = footprint.device._asdict()
+    if memory.sampling_bytes:
+        device["sampling"] = memory.sampling_bytes
     if hardware.is_cpu:  # one process holds both
         device |= {name: size / ranks_here for name, size in items.items() if name != "processes" and size}
     values, last_tp = footprint.values, footprint.stage.rank * layout.ranks // layout.pp + layout.tp - 1

@@ -18,6 +18,7 @@ from forerun.plan.compiled_jobs import can_compile_ahead
 from forerun.plan.eval_cost import describe_eval_cost, eval_cost_tokens
 from forerun.plan.failures import FailureModel
 from forerun.plan.hardware import Hardware
+from forerun.plan.sampling import SamplingModel
 from forerun.plan.step.timing import StepSeconds
 from forerun.plan.validation_cost import BYTES_PER_TOKEN, forward_pass_share
 from forerun.runs.checkpoints import MAX_BEST_SAVING_SHARE
@@ -97,7 +98,7 @@ def phase_of(item: str, job: ResolvedJob, hardware: Hardware) -> str:
         return "communication"
     if item == "optimizer_launch":
         return "optimizer"
-    return item if item in STEP_PHASES else "forward_backward"
+    return item if item in (*STEP_PHASES, "sampling", "rewards") else "forward_backward"
 
 
 def checkpoint_seconds(
@@ -190,6 +191,7 @@ def outside_steps(
     saves: CheckpointTiming,
     run: RunCalibration | None,
     has_cached_kernels: bool = False,
+    sampling: SamplingModel | None = None,
 ) -> dict[str, float]:
     """Return the whole run's seconds outside steps, by phase. `phases` holds the seconds of one step."""
     train = job.train
@@ -202,7 +204,8 @@ def outside_steps(
     validated_rows = validated_bytes / (run.bytes_per_token if run else BYTES_PER_TOKEN) / train.seq_len
     validated_rows *= objective_of(job).sequences_per_record
     forward_share = forward_pass_share(bool(job.shape.lora), compiles_on(train.compile, not hardware.is_cpu))
-    row_seconds = phases["forward_backward"] * forward_share / layout.rows_per_rank(train.global_batch)
+    row_seconds = phases["forward_backward"] * forward_share / layout.rows_per_rank(job.sequences_per_step)
+    row_seconds /= sampling.training_scale if sampling else 1
     row_seconds *= layout.pp  # validation sequences go through a pipeline one stage at a time
 
     seconds = {"start_up": start_up, "warm_up": warm_up, "validation": 0.0, "sync": 0.0, "export": 0.0}
@@ -218,7 +221,9 @@ def outside_steps(
             seconds["eval"] = _validations(job) * row_seconds / layout.pp * eval_rows / layout.dp
         read_and_written_bytes = 2 * master_bytes(job.shape, job.train.state_dtype)
         seconds["export"] = _FILE_SECONDS + read_and_written_bytes / _node_bytes_per_s(job, hardware)
-        if not layout.splits_weights and layout.cp == 1:
+        if sampling:  # whose validation gives the samples too
+            seconds["validation"] = _validations(job) * sampling.validation_seconds()
+        elif not layout.splits_weights and layout.cp == 1:
             seconds["samples"] = _sample_seconds(job, hardware, sample_tokens(job, hardware, step_seconds))
     if objective_of(job).scores_reference:
         rows = min(train.steps * train.global_batch, (job.epoch_tokens or math.inf) / train.seq_len)

@@ -31,6 +31,7 @@ from forerun.plan.phases import (
     sync_seconds,
 )
 from forerun.plan.records import Matmul, Plan, Range, Reliability
+from forerun.plan.sampling import SamplingModel
 from forerun.plan.search.settings import NO_CALIBRATION, estimator_of
 from forerun.plan.search.smallest_change import smallest_change
 from forerun.plan.step.estimator import Estimator
@@ -38,6 +39,7 @@ from forerun.plan.step.rank_share import RankBlocks, WeightMatmul, whole_model
 from forerun.plan.step.workload import Precision
 
 _OPERAND_BYTES = 2  # of each value, that a product's arithmetic does not hide
+_ASSUMED_REPLIES_SPREAD = math.log(2)
 
 
 def predict(
@@ -61,22 +63,29 @@ def predict(
     sites = job.diloco.workers if job.diloco else 1
     devices = math.ceil(layout.ranks / hardware.gpus_per_node) if hardware.is_cpu else layout.ranks
 
+    job = calibration.with_reply_sizes(job)
+    sampling = SamplingModel(job, estimator) if job.rl else None
     step = estimator.step(layout, train.micro_batch)
     items, phases = step_items(job, hardware, step), dict.fromkeys(STEP_PHASES, 0.0)
+    if sampling:
+        for item in items:
+            items[item] *= sampling.training_scale if phase_of(item, job, hardware) == "forward_backward" else 1.0
+        items = sampling.step_items() | items
     for item in items:
         phase = phase_of(item, job, hardware)
         items[item] *= run.factors.get(phase, run.step_factor) if run else 1.0
-        phases[phase] += items[item]
-    step_seconds, step_tokens = sum(items.values()), train.global_batch * train.seq_len
+        phases[phase] = phases.get(phase, 0.0) + items[item]
+    step_seconds = sum(items.values())
+    step_tokens = round(sampling.step_tokens) if sampling else train.global_batch * train.seq_len
 
-    memory = memory_report(job, estimator)
+    memory = memory_report(job, estimator, sampling)
     hazard = _hazard(job, devices, *checkpoint_seconds(job, hardware, memory.copies_checkpoints, run))
     best_every = hazard.best_interval(step_seconds)
     every = best_every if best_interval else train.checkpoint_every
     saves, best_saves = (saving(job, hazard, interval, step_seconds) for interval in (every, best_every))
     phase_seconds = {phase: seconds * train.steps for phase, seconds in phases.items()}
     has_cached_kernels = run_folder is not None and is_compiled_already(job, hardware.accelerator.name)
-    phase_seconds |= outside_steps(job, hardware, phases, saves, run, has_cached_kernels)
+    phase_seconds |= outside_steps(job, hardware, phases, saves, run, has_cached_kernels, sampling)
     phase_seconds["forward_backward"] += phase_seconds.pop("warm_up")
     seconds = sum(phase_seconds.values())
     reliability, wall_seconds = _reliability(hazard, train.steps * step_seconds, saves, best_saves, seconds)
@@ -88,6 +97,12 @@ def predict(
     basis, reasons, spread = basis_of(
         estimator.workload, hardware, layout, train.micro_batch, calibration, is_host_bound, estimator.state_dtype
     )
+    if sampling and not sampling.replies.is_measured:
+        basis, reasons, spread = (
+            "extrapolated",
+            ["the replies' length is assumed"],
+            max(spread, _ASSUMED_REPLIES_SPREAD),
+        )
     untrainable, flops = advice.why_untrainable(job, hardware), flops_per_token(job.shape, train.seq_len)
     cannot_run = advice.refusal(job, hardware)
     measured = is_measured(job.trainer, hardware, calibration)
@@ -110,6 +125,7 @@ def predict(
         *advice.limit_remarks(job, wall_seconds, (spent.price_per_gpu_hour or 0) * devices),
     ]
     tokens, rate = sites * train.steps * step_tokens, step_tokens / step_seconds / devices
+    full_tokens = sampling.model_flops(flops) / flops if sampling else step_tokens  # that would take the step's FLOPs
     return Plan(
         trainer="xla" if hardware.compiles_steps else job.trainer,
         trainer_measured=measured or benchmarked,
@@ -135,7 +151,7 @@ def predict(
         **memory_fields(job, estimator, memory, saves, tokens, run_folder),
         tokens_per_s=rate * sites * devices,
         tokens_per_s_per_gpu=rate,
-        mfu=_mfu(estimator, job, flops, rate),
+        mfu=_mfu(estimator, job, flops, rate * full_tokens / step_tokens),
         step_seconds=step_seconds,
         step_items=items,
         step_phase_seconds=phases,
@@ -146,6 +162,7 @@ def predict(
         compile_seconds=compile_seconds(job, hardware, has_cached_kernels),
         has_cached_kernels=has_cached_kernels,
         sample_tokens=sample_tokens(job, hardware, step_seconds),
+        rl=sampling and sampling.summarize(items, memory.footprint.total),
         reliability=reliability,
         days=wall_seconds / 86400,
         days_range=_range(wall_seconds / 86400, spread),

@@ -56,6 +56,24 @@ class Reliability(Record):
     saves_async: bool = False  # whether training goes on while a checkpoint is written
 
 
+class SamplingPlan(Record):
+    """A step of reinforcement learning."""
+
+    samples: int  # for each prompt
+    max_tokens: int
+    prompt_tokens: float  # this and the next are means
+    reply_tokens: float
+    trained_share: float  # of the sampled tokens
+    pass_rate: float | None
+    is_measured: bool  # the last three come from a rehearsal or a run, and are otherwise assumed
+    sampling_seconds: float  # with the rewards
+    training_seconds: float
+    decoded_at_once: int  # sequences, on each rank
+    cache_bytes: int
+    sampling_gib: float  # the peak of each part of the step
+    training_gib: float
+
+
 class NetworkBill(Record):
     """The price and power of a `[fabric]`, and the run's share of the price."""
 
@@ -143,6 +161,7 @@ class Plan(Record):
     compile_seconds: float = 0.0  # within start_up and forward_backward
     has_cached_kernels: bool = False  # whether this machine has compiled the job before
     sample_tokens: int = 64  # of each reply in the report
+    rl: SamplingPlan | None = None
 
     reliability: Reliability
     days: float  # with failures

@@ -31,6 +31,7 @@ _METRIC_LABELS = {
     "val_reward_accuracy": "Validation reward accuracy",
     "val_reward_margin": "Validation reward margin",
     "val_reward": "Validation reward",
+    "val_pass_at_1": "Validation pass@1",
 }
 
 
@@ -61,7 +62,7 @@ def run_sections(run: RunFolder, step: int) -> list[str]:
 
 def _scores(run: RunFolder, job: Job, ledger: Ledger, record: StepRecord | None, step: int) -> Iterator[str]:
     yield SCORES_HEADING
-    if record is None or record.val_loss is None:
+    if record is None or not record.is_validated:
         yield f"The run did not validate at step {step:,}, so these weights have no scores from it."
         return
     initial = ledger.initial_validation()
@@ -121,7 +122,12 @@ def _settings(run: RunFolder, job: Job, step: int, tokens: int) -> Iterator[Row]
         yield "Grader", job.eval.grader if job.eval.grader.isalpha() else "The author's own"
     length = f" of {job.train.steps:,}" if job.train.steps else ""
     yield "Length", f"Step {step:,}{length}, after {tokens:,} tokens"
-    yield "Batch", f"{train.global_batch:,} x {train.seq_len:,} tokens"
+    if rl := job.rl:
+        rewards = (name if name.isalpha() else "the author's own" for name in rl.rewards)
+        yield "Rewards", ", ".join(rewards) or "The right answer"
+        yield "Batch", f"{train.global_batch:,} prompts x {rl.samples:,} samples of up to {rl.max_tokens:,} tokens"
+    else:
+        yield "Batch", f"{train.global_batch:,} x {train.seq_len:,} tokens"
     yield "Optimizer", f"{OPTIMIZERS[train.optimizer].title}, with weight decay {train.weight_decay:g}"
     yield (
         "Learning rate",

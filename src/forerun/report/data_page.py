@@ -21,7 +21,7 @@ def write_data_page(prepared: PreparedDataset, path: Path) -> None:
         path,
         summary=summary,
         recipe=prepared.manifest["recipe"],
-        is_preference=prepared.is_preference,
+        records=prepared.records,
         funnel=funnel,
         rules={status.name.lower(): status.description for status in Status},
         examples=examples_of(prepared, *REPORTED_EXAMPLES),

@@ -190,7 +190,9 @@ def trainer_text(plan: Json) -> str:
 
 
 def setup(plan: Json) -> Rows:
-    batch = f"{plan['global_batch']:,} x {plan['seq_len']:,}, {plan['precision']}, {plan['optimizer']}"
+    rl = plan.get("rl")
+    size = f"prompts x {rl['samples']:,} samples" if rl else f"x {plan['seq_len']:,}"
+    batch = f"{plan['global_batch']:,} {size}, {plan['precision']}, {plan['optimizer']}"
     if plan.get("state_dtype") == "bf16":
         batch += " with BF16 state"
     mixed = (
@@ -202,11 +204,28 @@ def setup(plan: Json) -> Rows:
         ("Job", f"{model_text(plan)}, {units.compact(plan['tokens'])} tokens in {plan['steps']:,} steps of {batch}"),
         *([("Left out", "; ".join(plan["left_out"]))] if plan.get("left_out") else []),
         ("Layout", f"{hardware_text(plan)}: {layout_text(plan)}"),
+        *(sampling_rows(rl) if rl else []),
         *[("Speed", speed)] * plan["fits"],
         *([("Network", _network_text(plan["network"]))] if plan["network"] else []),
         *_starts(plan["starts"]),
         ("Trainer", trainer_text(plan)),
         *([("Basis", basis)] if plan["fits"] else []),
+    ]
+
+
+def sampling_rows(rl: Json) -> Rows:
+    replies = f"{figure(rl['reply_tokens'])} tokens on average, of {rl['max_tokens']:,} at most"
+    trained = f"{rl['trained_share']:.0%} of the tokens are trained on"
+    if rl["is_measured"]:
+        right = "" if rl["pass_rate"] is None else f", {rl['pass_rate']:.0%} are right"
+        replies = f"measured: {replies}{right}, and {trained}"
+    else:
+        replies = f"assumed: {replies}, and {trained}. `forerun rehearse` measures them"
+    cache = f"a cache of {gib(rl['cache_bytes'] / 2**30)} for {rl['decoded_at_once']:,} replies at once"
+    return [
+        ("Replies", replies),
+        ("Sampling", f"{seconds(rl['sampling_seconds'])} per step, in {gib(rl['sampling_gib'])} with {cache}"),
+        ("Training", f"{seconds(rl['training_seconds'])} per step, in {gib(rl['training_gib'])} at most"),
     ]
 
 

@@ -24,6 +24,10 @@ def _is_accuracy(ranking: dict[str, Any]) -> bool:
     return bool(ranking.get("eval") and ranking["eval"]["is_accuracy"])
 
 
+def _is_score(ranking: dict[str, Any]) -> bool:
+    return RANKING_METRICS[ranking["ranked_by"]].is_score
+
+
 def _score_text(ranking: dict[str, Any], score: float | None) -> str:
     if score is None:
         return ""
@@ -31,7 +35,7 @@ def _score_text(ranking: dict[str, Any], score: float | None) -> str:
 
 
 def _gap_text(ranking: dict[str, Any], gap: float) -> str:
-    if not ranking.get("eval"):
+    if not _is_score(ranking):
         return f"{gap:.2%}"
     return f"{100 * gap:.1f} points" if _is_accuracy(ranking) else f"{gap:.4f}"
 
@@ -41,9 +45,9 @@ def _verdict(ranking: dict[str, Any], row: dict[str, Any]) -> str:
         return "" if row["status"] == "finished" else str(row["status"])
     if row is ranking["runs"][0]:
         return "best"
-    gap = ("-" if ranking.get("eval") else "+") + _gap_text(ranking, row["gap"])
-    if ranking.get("eval") and not row["gap"]:
-        return "tied, with a higher loss"
+    gap = ("-" if _is_score(ranking) else "+") + _gap_text(ranking, row["gap"])
+    if _is_score(ranking) and not row["gap"]:
+        return "tied" if row["val_loss"] is None else "tied, with a higher loss"
     return f"{gap}, within noise" if row["within_noise"] else gap
 
 
@@ -77,8 +81,9 @@ def ranking_notes(ranking: dict[str, Any]) -> Iterator[str]:
     count = ranking["seed_noise_runs"]
     basis = f"estimated from {count} runs that differ only in seed" if count else "assumed, since no run was repeated"
     noise = f"between seeds ({basis})"
-    if ranking.get("eval"):
-        noise = f"of a score on {ranking['eval']['questions']:,} question(s)" + (f", or {noise}" if count else "")
+    if _is_score(ranking):
+        questions = f"{ranking['eval']['questions']:,} question(s)" if ranking.get("eval") else "the held-out prompts"
+        noise = f"of a score on {questions}" + (f", or {noise}" if count else "")
     yield f"Differences under {_gap_text(ranking, ranking['noise_margin'])} are within the noise {noise}."
     if leak := describe_leak(ranking.get("eval")):
         yield leak

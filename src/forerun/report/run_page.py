@@ -59,10 +59,10 @@ def _describe_best(figures: Figures) -> str:
 _FIGURES: dict[str, Callable[[Figures], str]] = {
     "Best checkpoint": _describe_best,
     "Validation loss before training": lambda f: _scored("initial_val_loss")(f) if f.get("initial_val_loss") else "",
-    "Validation loss": _scored("val_loss"),
+    "Validation loss": lambda f: "" if f.get("rl") else _scored("val_loss")(f),
     "Validation loss, forecast": lambda f: describe_forecast(f["forecast"]) if f.get("forecast") else "",
     "Validation loss, projected": lambda f: describe_interval(p[0], p[1:]) if (p := f["projected"]) else "",
-    "Validation bits per byte": _scored("val_bits_per_byte"),
+    "Validation bits per byte": lambda f: "" if f.get("rl") else _scored("val_bits_per_byte")(f),
     "xz baseline, each document compressed alone": describe_xz_baseline,
     "Parameters": lambda f: f"{f['params_total']:,}",
     "Trainable parameters": lambda f: f"{f['params_trainable']:,}" * (f["params_trainable"] != f["params_total"]),
@@ -155,6 +155,13 @@ def _change_tile(label: str, change: ValidationChange, figures: Figures, metric:
     return label, "not yet" if change.after is None else change.describe("→"), remark
 
 
+def _reward_tiles(figures: Figures) -> list[tuple[str, str, str]]:
+    changes = metric_changes(figures)
+    passes = [change for change in changes if change.name.startswith("Pass@")]
+    tiles = [_change_tile("Validation reward", change, figures, "val_reward") for change in changes[:1]]
+    return tiles + [(change.name, change.describe("→"), change.unit) for change in passes[:1]]
+
+
 def _tiles(figures: Figures) -> list[tuple[str, str, str]]:
     basis, mixed = figures["mfu_basis"], figures["mfu"].get("mixed_peak")
     loss = loss_change(figures)
@@ -170,8 +177,10 @@ def _tiles(figures: Figures) -> list[tuple[str, str, str]]:
             f"80% interval: {projected[1]:.3f} to {projected[2]:.3f}",
         )
     leading = [_change_tile("Validation loss", loss, figures, "val_loss"), second]
+    if figures.get("rl"):
+        leading = _reward_tiles(figures)
     if score := score_change(figures):
-        leading = [_change_tile(score.name, score, figures, "eval_score"), leading[0]]
+        leading = [_change_tile(score.name, score, figures, "eval_score"), *leading[:1]]
     return [
         *leading,
         ("Tokens/s", f"{figures['tokens_per_s']:,.0f}", "steps only"),
@@ -222,7 +231,8 @@ def _warnings(runs: list[RunView], differing: dict[str, list[Any]]) -> Iterator[
         for remark in filter(None, remarks):
             yield f"{run.name}: {remark}" if len(runs) > 1 else remark
     if keys := sorted(VALIDATION_KEYS & differing.keys()):
-        yield f"The runs differ in {keys[0]}, so their losses are not comparable."
+        results = "rewards" if runs[0].figures.get("rl") else "losses"
+        yield f"The runs differ in {keys[0]}, so their {results} are not comparable."
     elif _OTHER_TEXT in differing:
         yield (
             "The runs were scored on different text, so their validation figures are not comparable. To compare them, "

@@ -10,8 +10,17 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 from numpy.typing import NDArray
 
+from forerun.arch.ranking_metric import VAL_LOSS
 from forerun.report.page import COLOURS, inline_image, new_plot, plot_text
-from forerun.report.run_results import best_result, is_share, loss_unit, metric_label, metric_unit, score_change
+from forerun.report.run_results import (
+    best_result,
+    is_share,
+    loss_unit,
+    metric_label,
+    metric_unit,
+    objective_in,
+    score_change,
+)
 from forerun.report.run_view import RunView
 from forerun.report.units import compact, duration
 from forerun.runs.rounds import RoundRecord
@@ -26,10 +35,17 @@ def run_plots(runs: list[RunView]) -> Iterator[tuple[str, str]]:
     units = dict.fromkeys(loss_unit(run.figures) for run in runs)
     if score := next(filter(None, (score_change(run.figures) for run in runs if "eval_score" in run.curves)), None):
         yield score.name, inline_image(_scores(runs, score.is_share))
-    yield "Loss", inline_image(_with_validation(runs, "loss", " or ".join(units)))
-    yield "Learning rate", inline_image(_learning_rate(runs))
-    for metric, run in {name: one for one in runs for name in one.metric_names}.items():
-        yield metric_label(metric), inline_image(_with_validation(runs, metric, metric_unit(metric, run.figures)))
+    loss_plots = [
+        ("Loss", _with_validation(runs, "loss", " or ".join(units))),
+        ("Learning rate", _learning_rate(runs)),
+    ]
+    metric_plots = [
+        (metric_label(metric), _with_validation(runs, metric, metric_unit(metric, run.figures)))
+        for metric, run in {name: one for one in runs for name in one.metric_names}.items()
+    ]
+    is_ranked_by_loss = objective_in(runs[0].figures).ranked_by == VAL_LOSS
+    for title, axes in loss_plots + metric_plots if is_ranked_by_loss else metric_plots + loss_plots:
+        yield title, inline_image(axes)
     yield "Throughput", inline_image(_curves(runs, "tokens_per_s", "tokens / s"))
     yield "Time by phase", inline_image(_phases(runs))
     yield "Gradient norm", inline_image(_curves(runs, "grad_norm", "before clipping"))
@@ -80,7 +96,8 @@ def _with_validation(runs: list[RunView], curve: str, y_label: str) -> Axes:
         _draw_validations(axes, points, run.colour, label)
     for run in runs if curve == "loss" else ():
         _draw_expected_losses(axes, run, is_labelled=len(runs) == 1)
-        _mark_best(axes, run, "val_loss", is_labelled=len(runs) == 1)
+    for run in runs:
+        _mark_best(axes, run, f"val_{curve}", is_labelled=len(runs) == 1)
     if curve == "loss":
         _scale_losses(axes, runs)
     # The training curve has set the limits, and may be absent or end before the last validation.

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 from forerun.arch.objectives import NEXT_TOKEN, ObjectiveSpec, find_objective
 from forerun.arch.ranking_metric import EVAL_SCORE, RANKING_METRICS
+from forerun.report.reward_warnings import reward_warnings
 from forerun.runs.metrics import without_tied_accuracy
 
 _FORGETTING_RATIO = 1.02
 _UNCOMPRESSED_BITS_PER_BYTE = 8
+_METRIC_LABELS = {"kl": "KL divergence", "zero_variance_share": "Zero-variance groups"}
 
 Figures = dict[str, Any]
 
@@ -36,11 +38,16 @@ class ValidationChange(NamedTuple):
 
 
 def is_share(metric: str) -> bool:
-    return metric.endswith("accuracy")
+    return "/" not in metric and (metric.endswith(("accuracy", "_share")) or metric.startswith("pass_at_"))
 
 
 def metric_label(metric: str) -> str:
-    return metric.replace("cross_entropy", "cross-entropy").replace("_", " ").capitalize()
+    if metric.startswith("reward/"):
+        return f"Reward from {metric.removeprefix('reward/')}"
+    return (
+        _METRIC_LABELS.get(metric)
+        or metric.replace("pass_at_", "pass@").replace("cross_entropy", "cross-entropy").replace("_", " ").capitalize()
+    )
 
 
 def objective_in(figures: Figures) -> ObjectiveSpec:
@@ -48,6 +55,8 @@ def objective_in(figures: Figures) -> ObjectiveSpec:
 
 
 def metric_unit(metric: str, figures: Figures) -> str:
+    if metric.startswith("pass_at_") and metric != "pass_at_1":
+        return "prompts with a right reply"
     return objective_in(figures).metric_units.get(metric, "")
 
 
@@ -101,9 +110,8 @@ def describe_score_fall(figures: Figures) -> str | None:
 
 
 def result_warnings(figures: Figures) -> list[str]:
-    return list(
-        filter(None, (describe_leak(figures.get("eval")), describe_score_fall(figures), describe_rises(figures)))
-    )
+    warnings = (describe_leak(figures.get("eval")), describe_score_fall(figures), describe_rises(figures))
+    return [*filter(None, warnings), *reward_warnings(figures)]
 
 
 class BestResult(NamedTuple):
@@ -164,8 +172,18 @@ def metric_changes(figures: Figures) -> list[ValidationChange]:
     initial = without_tied_accuracy(figures.get("initial_val_metrics"))  # an older summary counts ties as wrong
     for name, before, after in _pairs(figures | {"initial_val_metrics": initial}, "val_metrics"):
         unit = describe_pair_count(figures) if name == "reward_accuracy" else metric_unit(name, figures)
-        changes.append(ValidationChange(metric_label(name), unit, before, after, is_share(name)))
+        if name == "reward":
+            unit = describe_reward_basis(figures)
+        if name != "reward_standard_error":
+            changes.append(ValidationChange(metric_label(name), unit, before, after, is_share(name)))
     return changes
+
+
+def describe_reward_basis(figures: Figures) -> str:
+    rl = figures["rl"]
+    error = figures["val_metrics"].get("reward_standard_error")
+    basis = f"on {rl['validation_prompts']:,} held-out prompt(s) x {rl['validation_samples']:,} sample(s)"
+    return basis if error is None else f"{basis}; standard error {error:.3f}"
 
 
 def describe_pair_count(figures: Figures) -> str:

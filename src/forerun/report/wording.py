@@ -84,7 +84,7 @@ def describe_worse(summary: dict[str, Any]) -> str | None:
     """Return a warning if the run had a lower validation loss before it was extended."""
     scored = [finish for finish in summary.get("earlier_finishes", ()) if finish["val_loss"] is not None]
     best = min(scored, key=lambda finish: finish["val_loss"], default=None)
-    if best is None or best["val_loss"] >= summary["val_loss"]:
+    if best is None or summary["val_loss"] is None or best["val_loss"] >= summary["val_loss"]:
         return None
     return (
         f"The extended run is worse: its validation loss is {summary['val_loss']:.4f}, and was {best['val_loss']:.4f} "

@@ -1,5 +1,6 @@
 """A run's best validation, and its best checkpoint. Both follow from the metrics and the checkpoints on disk."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -16,16 +17,16 @@ class Validated(NamedTuple):
     """The best sorts first. Scores such as accuracy often tie, and then the loss decides."""
 
     cost: float
-    loss: float
+    loss: float  # infinite if the objective has none
     step: int
     value: float  # of the metric
 
     @classmethod
     def of(cls, record: StepRecord, metric: RankingMetric) -> "Validated | None":
         value = record.scalars().get(metric.name)
-        if value is None or record.val_loss is None:
+        if value is None or not record.is_validated:
             return None
-        return cls(metric.as_cost(value), record.val_loss, record.step, value)
+        return cls(metric.as_cost(value), math.inf if record.val_loss is None else record.val_loss, record.step, value)
 
 
 def read_validations(run: RunFolder, metric: RankingMetric) -> list[Validated]:
@@ -67,7 +68,7 @@ def best_figures(run: RunFolder) -> dict[str, Any]:
     return {
         "ranked_by": metric.name,
         "best_step": kept.step if kept else None,
-        "best_val_loss": kept.loss if kept else None,
+        "best_val_loss": kept.loss if kept and kept.loss < math.inf else None,
         f"best_{metric.name}": kept.value if kept else None,
         "unsaved_best": {"step": best.step, metric.name: best.value} if best and is_unsaved else None,
     }

@@ -16,6 +16,7 @@ from forerun.job.dataset_profile import PLAIN_TEXT, DatasetProfile
 from forerun.job.eval_spec import EvalSize
 from forerun.job.load import Table, validate_job
 from forerun.job.migration import migrated_run_job
+from forerun.job.rl_spec import PromptSizes
 from forerun.job.schema import Job
 
 FORMAT_VERSION = 4
@@ -80,6 +81,7 @@ class Identity(BaseModel):
     rehearsal: bool = False
     has_chosen_length: bool = False  # a budget set the steps, and no one has changed them since
     dataset_profile: DatasetProfile = PLAIN_TEXT  # a calibration needs it
+    prompt_sizes: PromptSizes | None = None  # likewise, under [rl]
     job: Table = {}  # job.toml may have been edited since
 
     @property

@@ -8,7 +8,7 @@ from forerun.job.machine import Peak
 from forerun.runs.folder import RunFolder, read_record
 from forerun.runs.metrics import flat_metrics
 
-EventKind = Literal["resumed", "changed", "damaged_checkpoint", "skipped_step", "diloco", "stopped", "failed"]
+EventKind = Literal["resumed", "changed", "damaged_checkpoint", "skipped_step", "diloco", "stopped", "failed", "reward"]
 
 
 class LedgerEvent(BaseModel):

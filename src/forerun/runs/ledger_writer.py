@@ -9,6 +9,7 @@ from forerun.runs.events import RunResult, TrainEvent
 from forerun.runs.folder import RunFolder, write_record
 from forerun.runs.ledger import Attempt, EventKind, Ledger, LedgerEvent
 from forerun.runs.listener import Listener
+from forerun.runs.metrics import describe_validation
 from forerun.runs.rounds import append_round
 
 _WRITE_EVERY_SECONDS = 2.0
@@ -53,10 +54,8 @@ class LedgerWriter:
             append_round(self._run.rounds_file, event_.round)
         if event_.stage:
             self._listener.stage(*event_.stage)
-        if event_.initial_validation and event_.initial_validation.loss is not None:
-            score = event_.initial_validation.eval_score
-            scored = "" if score is None else f", eval score {score:.3f}"
-            self._listener.say(f"Before training: validation loss {event_.initial_validation.loss:.3f}{scored}")
+        if event_.initial_validation and (scores := describe_validation(event_.initial_validation.scalars())):
+            self._listener.say(f"Before training: {scores}")
         if event_.initial_validation:
             self._listener.initial_validation(event_.initial_validation)
         if event_.step:

@@ -18,6 +18,13 @@ _SCALAR_FIELDS = (
     *("loss", "lr", "grad_norm", "tokens_per_s", "loss_scale", "balance_loss", "expert_imbalance"),
     *("val_loss", "val_bits_per_byte", "eval_score"),
 )
+_VALIDATION_TEXTS = {
+    "val_loss": "validation loss {:.3f}",
+    "val_bits_per_byte": "{:.3f} bits per byte",
+    "val_reward": "validation reward {:.3f}",
+    "val_pass_at_1": "pass@1 {:.1%}",
+    "eval_score": "eval score {:.3f}",
+}
 
 
 def flat_metrics(
@@ -70,6 +77,10 @@ class StepRecord(BaseModel):
         """Skipped, and not merely because the loss scale was too high."""
         return self.skipped and (self.loss is None or (self.loss_scale or 0) <= MIN_LOSS_SCALE)
 
+    @property
+    def is_validated(self) -> bool:
+        return self.val_loss is not None or bool(flat_metrics({}, self.val_metrics))
+
     def scalars(self) -> dict[str, float]:
         fields = {name: getattr(self, name) for name in _SCALAR_FIELDS}
         return flat_metrics(fields | without_tied_accuracy(self.metrics), self.val_metrics)
@@ -111,7 +122,7 @@ def read_steps(path: Path) -> Iterator[StepRecord]:
 
 def read_validated_steps(path: Path) -> Iterator[StepRecord]:
     """Most steps have no validation, and their lines are not parsed."""
-    return (record for record, _ in _whole_lines(path, containing=b'"val_loss"') if record.val_loss is not None)
+    return (record for record, _ in _whole_lines(path, containing=b'"val_') if record.is_validated)
 
 
 def replace_last_step(path: Path, record: StepRecord) -> None:
@@ -142,3 +153,8 @@ def latest_record(path: Path) -> StepRecord | None:
 def latest_step(path: Path) -> int:
     record = latest_record(path)
     return record.step if record else 0
+
+
+def describe_validation(scalars: Mapping[str, float]) -> str:
+    """The leading figures of a validation, for a line of progress."""
+    return ", ".join(text.format(scalars[name]) for name, text in _VALIDATION_TEXTS.items() if name in scalars)

@@ -45,7 +45,8 @@ def result_settings(job: Job) -> dict[str, Any]:
     """The keys that affect a run's result, apart from [data], which is known by its fingerprint."""
     ignored = keys_by_section(Job, NO_EFFECT_ON_RESULT)
     ignored["train"] -= set(LENGTH_KEYS)
-    return dict(dotted(job.model_dump(mode="json", exclude_none=True, exclude={**ignored, "data": True})))
+    settings = dict(dotted(job.model_dump(mode="json", exclude_none=True, exclude={**ignored, "data": True})))
+    return settings | ({"rl.rewards": job.rl.portable_rewards} if job.rl else {})
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class _Scored:
         validations = read_validations(run, ranking_metric_of(job)) if job.train.patience else []
         best = best_with_checkpoint(run, (one for one in validations if one.step <= (last_step or one.step)))
         for record in read_steps(run.metrics_file):
-            if record.val_loss is not None and (best is None or record.step == best.step):
+            if record.is_validated and (best is None or record.step == best.step):
                 validated = record
             tokens += record.tokens
             step = record.step
@@ -92,16 +93,16 @@ class _Scored:
         return metric.as_cost(value), self.value(VAL_LOSS) or 0.0
 
     def loss_like(self, metric: RankingMetric | None) -> float | None:
-        """A positive number whose ratios are the gaps between runs. An eval score has none: it may be zero or less."""
+        """A positive number whose ratios are the gaps between runs. A score has none."""
         value = self.value(metric)
-        if not (metric and value) or metric == EVAL_SCORE:
+        if not (metric and value) or metric.is_score:
             return None
         return 1 / value if metric.higher_is_better else value
 
 
 def _comparable_metric(runs: list[_Scored]) -> RankingMetric | None:
     def differs(key: str) -> bool:
-        return len({run.settings.get(key) for run in runs}) > 1
+        return len({json.dumps(run.settings.get(key)) for run in runs}) > 1
 
     tasks = [run.run.identity().eval for run in runs]
     if all(tasks) and len({task.fingerprint for task in tasks if task}) == 1:
@@ -117,8 +118,11 @@ def _comparable_metric(runs: list[_Scored]) -> RankingMetric | None:
     return BITS_PER_BYTE if differs("tokenizer") else VAL_LOSS
 
 
-def _sampling_margin(best: _Scored) -> float:
+def _sampling_margin(best: _Scored, metric: RankingMetric | None) -> float:
     """Two scores on this many questions differ by more than this in 5% of cases, if their errors are independent."""
+    if metric != EVAL_SCORE:
+        scalars = best.validated.scalars() if best.validated else {}
+        return _SIGNIFICANT * scalars.get("val_reward_standard_error", 0.0)
     interval = best.validated.eval_interval if best.validated else None
     return math.sqrt(2) * (interval[1] - interval[0]) / 2 if interval else 0.0
 
@@ -131,8 +135,8 @@ def _score_noise(scores_by_setting: Sequence[Sequence[float]]) -> float:
 
 
 def _gap(run: _Scored, best: _Scored, metric: RankingMetric | None) -> float | None:
-    """How far a run is behind: in points of an eval score, and otherwise as a share."""
-    if metric == EVAL_SCORE:
+    """How far a run is behind: in points of a score, and otherwise as a share."""
+    if metric and metric.is_score:
         score, best_score = (one.value(metric) for one in (run, best))
         return None if score is None or best_score is None else best_score - score
     loss, best_loss = (one.loss_like(metric) for one in (run, best))
@@ -151,15 +155,16 @@ def rank_runs(
     repeated = [_Scored.of(run, last_steps.get(run.path)) for run in repeats]
     metric = _comparable_metric(runs)
     runs.sort(key=lambda run: run.cost(metric))
+    is_score = bool(metric and metric.is_score)
     by_setting: dict[str, dict[int, float]] = defaultdict(dict)
     for run in runs + repeated:
-        score = run.value(metric) if metric == EVAL_SCORE else run.loss_like(metric)
+        score = run.value(metric) if is_score else run.loss_like(metric)
         if run.is_finished and score is not None:
             by_setting[json.dumps(run.settings | {SEED: None}, sort_keys=True)][run.settings[SEED]] = score
     scores = [list(by_seed.values()) for by_seed in by_setting.values() if len(by_seed) > 1]
-    if metric == EVAL_SCORE:
+    if is_score:
         noise = _score_noise(scores)
-        margin = max(_SIGNIFICANT * noise, _sampling_margin(runs[0]))
+        margin = max(_SIGNIFICANT * noise, _sampling_margin(runs[0], metric))
     else:
         noise = seed_noise(scores, runs[0].tokens)
         margin = _SIGNIFICANT * noise

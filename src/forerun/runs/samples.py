@@ -3,6 +3,7 @@
 The prompts are fixed when the run begins, so a resumed or extended run answers the same ones.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -12,14 +13,26 @@ from pydantic import BaseModel
 from forerun.core.errors import InputError
 from forerun.runs.folder import RunFolder, read_record, write_record
 
+SHOWN_CHARACTERS = 1000
+
 
 class Prompt(BaseModel):
     source: str
     is_chat: bool
     prompt: str  # the start of a document, or the last message before the reply
-    reference: str  # the dataset's own continuation or reply
+    reference: str | None  # the dataset's own continuation or reply
     rejected: str | None = None  # of a preference pair
     ids: list[int]  # all that the model reads, with the chat template and any earlier messages
+
+    @classmethod
+    def of_question(cls, source: str, text: str, answers: Sequence[str], ids: list[int]) -> "Prompt":
+        return cls(
+            source=source, is_chat=True, prompt=shown_end(text), reference=answers[0] if answers else None, ids=ids
+        )
+
+
+def shown_end(message: str) -> str:
+    return message if len(message) <= SHOWN_CHARACTERS else f"[...] {message[-SHOWN_CHARACTERS:]}"
 
 
 class Samples(BaseModel):
@@ -27,6 +40,7 @@ class Samples(BaseModel):
     max_tokens: int = 0
     prompts: list[Prompt] = []
     replies_by_step: dict[int, list[str]] = {}  # step 0 is the starting model
+    rewards_by_step: dict[int, list[float | None]] = {}  # of those replies, under [rl]
     failure: str | None = None  # of the latest attempt to choose or answer the prompts
 
     @classmethod

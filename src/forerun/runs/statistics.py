@@ -11,6 +11,7 @@ from forerun.runs.forecast import scored_forecast
 from forerun.runs.ledger import Ledger, RankStats
 from forerun.runs.metrics import read_steps
 from forerun.runs.plan_score import scored_prediction
+from forerun.runs.reward_trends import reward_figures
 from forerun.runs.rounds import read_rounds, round_stats
 
 _STRAGGLER_RATIO, _STRAGGLER_MIN_SECONDS = 1.2, 0.5
@@ -80,14 +81,14 @@ def run_statistics(run: RunFolder) -> dict[str, Any]:
     step_phases = {phase: seconds / warm["steps"] for phase, seconds in warm_phases.items()}
     figures["forecast"] = scored_forecast(run, figures["steps"], last.val_loss if last else None)
     prediction = scored_prediction(run, figures, every["steps"], step_phases, _filled_share(run, step_tokens))
-    return figures | best_figures(run) | {"prediction": prediction}
+    return figures | best_figures(run) | reward_figures(run, initial) | {"prediction": prediction}
 
 
 def _filled_share(run: RunFolder, step_tokens: dict[int, int]) -> float:
     """The share of the sequences that is not padding. Steps that a branch inherits may have another batch size."""
     branch = run.identity().branch
     own_tokens = [tokens for step, tokens in step_tokens.items() if branch is None or step > branch.step]
-    if not own_tokens:
+    if not own_tokens or run.job().rl:  # whose plan counts no padding
         return 1.0
     train = run.job().train
     assert train.global_batch is not None

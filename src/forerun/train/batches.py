@@ -1,5 +1,6 @@
 """A rank's batch for each step. A sequence depends only on the seed and its index."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from forerun.arch import training_flops
 from forerun.arch.objectives import TARGET_BOUNDS
+from forerun.core.errors import InputError
 from forerun.data import IGNORED_TARGET, PreparedDataset, SequenceSampler
 from forerun.data.chat.prefix_tree import conversation_starts
 from forerun.job.layout import Layout
@@ -34,11 +36,13 @@ class Batch:
     # With shared prefixes, each micro-batch is the start of one row.
     row_lengths: tuple[int, ...] | None = None
     skipped_tokens: int = 0  # of `tokens`, those that are not computed
+    sampling_flops: int = 0  # that it took to make the batch
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)  # of the whole step, and known on the host
 
     @property
     def counts(self) -> dict[str, int]:
         """What the host counts for the log."""
-        return {"tokens": self.tokens, "skipped_tokens": self.skipped_tokens, "masked_flops": self.masked_flops}
+        return {name: getattr(self, name) for name in ("tokens", "skipped_tokens", "masked_flops", "sampling_flops")}
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         return replace(self, fields={name: function(field) for name, field in self.fields.items()})
@@ -55,6 +59,14 @@ class Batch:
 
 # Maps the index of a step's first sequence in the run's data order to this rank's batch.
 BatchSource = Callable[[int], Batch]
+
+
+class NoBatchError(Exception):
+    """A source raises it on all ranks, for a signal or a failure. The run saves its last step and stops."""
+
+    def __init__(self, failure: InputError | None = None) -> None:
+        super().__init__()
+        self.failure = failure
 
 
 def document_positions(starts_bt: NDArray[np.bool_]) -> NDArray[np.int64]:

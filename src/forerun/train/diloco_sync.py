@@ -146,6 +146,11 @@ class DilocoSchedule:
         return self._state.step if self._state else self._worker_config.resume_step
 
     @property
+    def next_row(self) -> int:
+        assert self._state is not None
+        return self._state.rows[0][0]
+
+    @property
     def finished(self) -> bool:
         return bool(self._state and self._state.finished)
 
@@ -166,9 +171,9 @@ class DilocoSchedule:
         state, settings = self._state, self._worker_config.job.train
         assert state is not None
         assert state.interval is not None
-        first_row = state.take_rows(settings.global_batch)
+        state.take_rows(settings.global_batch)
         position = state.interval.done_steps + state.step - state.interval.first_step + 1
-        return Step(state.step, first_row, learning_rate(settings, state.step, position, state.interval.length_steps))
+        return Step(state.step, learning_rate(settings, state.step, position, state.interval.length_steps))
 
     def end_at(self, step: int) -> None:
         """Do nothing: all workers share one length, and no single worker may shorten it."""

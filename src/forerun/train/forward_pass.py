@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from forerun.arch.layers import expert_layers
+from forerun.arch.objectives import objective_of
 from forerun.model.kernels.cross_entropy import Head, SoftmaxLoss, plain_loss, with_softcap
 from forerun.model.moe import ExpertLoad, balance_loss
 from forerun.parallel.stage import Stage
@@ -64,7 +65,7 @@ class ForwardPass:
         self.objective, self._loss_scale = objective, loss_scale
         self._shape, self._mesh, self._settings = model.shape, model.mesh, settings
         self._expert_layers = expert_layers(model.shape)
-        softcap = model.shape.logit_softcap
+        softcap = model.shape.logit_softcap and model.shape.logit_softcap / objective.temperature
         loss_of = plain_loss(softcap)
         if model.mesh.tp.size > 1:
             loss_of = with_softcap(split_softmax_loss(model.shape.vocab, model.mesh.tp), softcap)
@@ -72,7 +73,14 @@ class ForwardPass:
             loss_of = torch.compile(loss_of, dynamic=False)
         if model.compiled and model.shares_prefixes:
             loss_of = _for_any_rows(loss_of)
-        self.head = Head(loss_of, model.shape.vocab, model.head_copy, softcap=softcap)
+        self.head = Head(
+            loss_of,
+            model.shape.vocab,
+            model.head_copy,
+            softcap=softcap,
+            temperature=objective.temperature,
+            has_fp32_logits=objective_of(objective.job).samples_replies,
+        )
         self._gpu_kernels = model.gpu_kernels
         # On a CPU, strips beat the causal kernel even where no document masks anything.
         self._plain_causal = model.mesh.device.type == "cuda" and not settings.document_mask

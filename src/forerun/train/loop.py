@@ -3,9 +3,10 @@
 from collections import deque
 from typing import Protocol
 
+from forerun.core.errors import InputError
 from forerun.runs.metrics import StepRecord
 from forerun.train.accumulation import Stepper
-from forerun.train.batches import Batch, BatchSource
+from forerun.train.batches import Batch, BatchSource, NoBatchError
 from forerun.train.forward_pass import StepSums
 from forerun.train.metrics.step_metrics import StepInFlight, StepMetrics
 from forerun.train.optim.updater import StepTotals
@@ -27,6 +28,9 @@ class Supervisor(Protocol):
     def pause(self, record: StepRecord) -> bool:
         """Receive a step's record with the device idle, and do what is due. Return True to stop the run."""
 
+    def stop_between_steps(self, failure: InputError | None) -> None:
+        """The next step has no batch, because of this failure or else a signal."""
+
 
 def run_steps(
     schedule: StepSchedule,
@@ -41,12 +45,18 @@ def run_steps(
     in_flight: deque[StepInFlight] = deque()
     step_metrics.restart()
     while True:
+        try:
+            batch = batch_from(schedule.next_row)
+        except NoBatchError as error:
+            for sent in in_flight:
+                supervisor.observe(step_metrics.receive(sent))
+            supervisor.stop_between_steps(error.failure)
+            return
         step = schedule.next_step()
-        batch = batch_from(step.first_row)
         step_metrics.enter("forward_backward")
         sums = stepper.forward_backward(batch)
         step_metrics.enter("optimizer")
-        in_flight.append(step_metrics.send(step, updater.update(step.lr, batch, sums)))
+        in_flight.append(step_metrics.send(step, updater.update(step.lr, batch, sums), batch.metrics))
 
         pausing = supervisor.wants_pause(step.number)
         while len(in_flight) > (1 if pausing else steps_ahead):

@@ -125,10 +125,12 @@ def _correct_plan(whole: Start, summary: dict[str, Any], earlier_prepare_seconds
     plan = predict(job, hardware, calibration)
     plan_before = predict(job, hardware, started_from)
     rounds = read_rounds(run.rounds_file)
+    replies = measured.run.replies
     return {
         "run": str(run.path),
         "calibration": str(run.path / FILE_NAME),
         **{key: summary[key] for key in ("steps", "tokens", "tokens_per_s", "mfu", "val_loss", "peak_memory_bytes")},
+        **({"reply_tokens": replies.whole.mean_tokens, "pass_rate": replies.whole.pass_rate} if replies else {}),
         "checkpoint_seconds": plan.reliability.checkpoint_write_seconds,
         "sync_seconds": sum(record.seconds for record in rounds) / rounds[-1].round if rounds else 0.0,
         "offloaded_bytes": summary["offloaded_bytes"],

@@ -44,8 +44,12 @@ def _rearranged(fields: Fields, tree: PrefixTree) -> Fields:
 def share_prefixes(batch: Batch, micro_batch: int, shape: Shape, on_gpu: bool) -> Batch:
     """Every field moves with its token. Where a prefix is shared, one of its copies gives the fields' values."""
     micro_batches = batch.micro_batches(micro_batch)
+    return with_tree_rows(batch, micro_batches, micro_batches[0]["inputs"].numel(), shape, on_gpu)
+
+
+def with_tree_rows(batch: Batch, micro_batches: list[Fields], full_length: int, shape: Shape, on_gpu: bool) -> Batch:
+    """Give the batch a row for each of these micro-batches, none of which needs more than `full_length` tokens."""
     trees = [_tree_of(fields) for fields in micro_batches]
-    full_length = micro_batches[0]["inputs"].numel()
     lengths = tuple(_padded_length(len(tree.sources_n), full_length, on_gpu) for tree in trees)
     rows = [_rearranged(fields, tree.padded(max(lengths))) for fields, tree in zip(micro_batches, trees, strict=True)]
     positions_n = np.concatenate([tree.positions_n for tree in trees])

@@ -15,7 +15,6 @@ KeepWaiting = Callable[[], bool]
 
 class Step(NamedTuple):
     number: int
-    first_row: int
     lr: float
 
 
@@ -27,6 +26,10 @@ class StepSchedule(Protocol):
     @property
     def step(self) -> int:
         """The last step applied to the weights."""
+
+    @property
+    def next_row(self) -> int:
+        """The index of the next step's first sequence in the run's data order."""
 
     @property
     def finished(self) -> bool: ...
@@ -56,7 +59,7 @@ class SingleWorkerSchedule:
     failure: Exception | None = None
 
     def __init__(self, job: ResolvedJob, step: int, progress: TrainProgress) -> None:
-        self._settings, self.step, self._row, self._tokens = job.train, step, progress.next_row, progress.tokens
+        self._settings, self.step, self.next_row, self._tokens = job.train, step, progress.next_row, progress.tokens
         # Longer than its own steps where DiLoCo workers have done a part.
         self._length_steps = (job.shared_tokens or 0) / (job.train.global_batch * job.train.seq_len) or job.train.steps
 
@@ -72,10 +75,10 @@ class SingleWorkerSchedule:
             self._settings, self._length_steps = self._settings.model_copy(update={"steps": step}), step
 
     def next_step(self) -> Step:
-        self.step, self._row = self.step + 1, self._row + self._settings.global_batch
+        self.step, self.next_row = self.step + 1, self.next_row + self._settings.global_batch
         position = self._length_steps - (self._settings.steps - self.step)
         lr = learning_rate(self._settings, self.step, position, self._length_steps)
-        return Step(self.step, self._row - self._settings.global_batch, lr)
+        return Step(self.step, lr)
 
     def count(self, record: StepRecord) -> None:
         self._tokens += record.tokens
@@ -87,7 +90,7 @@ class SingleWorkerSchedule:
         """A single worker has nothing to synchronize."""
 
     def progress(self) -> TrainProgress:
-        return TrainProgress(next_row=self._row, tokens=self._tokens)
+        return TrainProgress(next_row=self.next_row, tokens=self._tokens)
 
     def parts(self) -> dict[str, Part]:
         return {}

@@ -3,12 +3,12 @@
 Clocks and signals differ between ranks, so ranks exchange them once per step and reach the same decision.
 """
 
-import math
 import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TypeVar
 
 import torch
 
@@ -36,6 +36,8 @@ _FAILED = "failure"
 _NO_SCORE = EvalScore(None, None)
 # Speed is judged once this share of the time has passed, and the last share is kept for a slow final step.
 _OBSERVED_SHARE, _SPARE_SHARE = 0.05, 0.03
+
+_Score = TypeVar("_Score")
 
 
 class TimeBudget:
@@ -91,7 +93,7 @@ class RunSupervisor:
         self._stop_reason: str | None = None
         self._checkpoint_due = self._sync_due = False
         self.result: RunResult | None = None
-        self.failure: InputError | None = None  # of the user's grader, to be raised once the step is saved
+        self.failure: InputError | None = None  # of the user's grader or reward, to be raised once the step is saved
 
     def note_signal(self, number: int) -> None:
         self._own_signal = number
@@ -185,6 +187,21 @@ class RunSupervisor:
             self._emit(self._rank_stats.take())
         return bool(self._stop_reason)
 
+    def stop_between_steps(self, failure: InputError | None) -> None:
+        step = self._sync.step
+        if failure:
+            self._fail(failure, step)
+        self._gather(step)
+        self._end(None)
+        if step:
+            self._save()
+        self._emit(self._rank_stats.take())
+
+    def _fail(self, error: InputError, step: int) -> None:
+        if not step:
+            raise error
+        self.failure = InputError(f"{error} Step {step:,} is saved. Fix that, and run the same command.")
+
     def ends_at_once(self) -> bool:
         """A resumed run, or a worker that joins, may already be finished and need only its export."""
         changed = self._sync.start(partial(self._waits_on, self._sync.step))
@@ -194,7 +211,7 @@ class RunSupervisor:
         if self._mesh.rank == 0:
             self._history.restore(self._run)
             last = latest_record(self._run.metrics_file)
-            unvalidated = last if last and last.step == step and last.val_loss is None else None
+            unvalidated = last if last and last.step == step and not last.is_validated else None
         self._check_patience()
         # A signal may have cut this step's validation short, and it could be the best.
         is_missing = self._as_on_first_rank(bool(unvalidated) and self._validation_due(step) and not changed)
@@ -266,11 +283,14 @@ class RunSupervisor:
             # After a signal the checkpoint comes first: a scheduler's kill follows within seconds.
             return not self._must_hurry()
 
-        with self._phase("validation"):
-            score = self._validation.score(keep_waiting)
-        task_score = self._score_task(step) if score and math.isfinite(score.loss) else _NO_SCORE
+        score = self._score(step, "validation", lambda: self._validation.score(keep_waiting))
+        task = self._task
+        task_score: EvalScore | None = _NO_SCORE
+        if task and score and not score.has_diverged:
+            task_score = self._score(step, "eval", lambda: task.score(lambda: bool(self._own_signal)))
         if score is None or task_score is None:
             return None
+        metrics = {} if score.has_diverged else score.metrics
         return RunResult(
             step=self._sync.step,
             stopped_by="",
@@ -278,24 +298,21 @@ class RunSupervisor:
             val_bits_per_byte=finite_or_none(score.bits_per_byte),
             val_tokens=score.tokens,
             val_loss_by_source={source: finite_or_none(loss) for source, loss in score.loss_by_source.items()},
-            val_metrics={name: finite_or_none(value) for name, value in score.metrics.items()},
+            val_metrics={name: finite_or_none(value) for name, value in metrics.items()},
             eval_score=task_score.mean,
             eval_interval=task_score.interval,
         )
 
-    def _score_task(self, step: int) -> EvalScore | None:
-        """None if a signal or the grader's failure cut it short, and the run is to stop."""
-        if self._task is None:
-            return _NO_SCORE
+    def _score(self, step: int, phase: str, measure: Callable[[], _Score | None]) -> _Score | None:
+        """None if a signal or a failure of the user's code cut it short, and the run is to stop."""
         score = None
         try:
-            with self._phase("eval"):
-                score = self._task.score(lambda: bool(self._own_signal))
+            with self._phase(phase):
+                score = measure()
         except InputError as error:
-            if not step:
-                raise
-            self.failure = InputError(f"{error} Step {step:,} is saved. Fix the grader, and run the same command.")
-        self._gather(step)
+            self._fail(error, step)
+        if score is None or phase == "eval":
+            self._gather(step)
         return score
 
     def validate_initial_weights(self) -> None:
@@ -312,7 +329,7 @@ class RunSupervisor:
 
     def _end(self, validated: RunResult | None) -> None:
         step = self._sync.step
-        if validated and validated.val_loss is None:
+        if validated and validated.val_loss is None and not validated.val_metrics:
             self._diverge(f"The validation loss after step {step:,} is not finite")
         self.result = validated or RunResult(step=step, stopped_by="")
         self.result.stopped_by = str(self._stop_reason)

@@ -16,7 +16,7 @@ from forerun.data.readers.questions import Question
 from forerun.evaluate.intervals import confidence_interval
 from forerun.evaluate.kept_task import locate_grader, read_kept_questions
 from forerun.evaluate.labels import find_labels
-from forerun.evaluate.prompts import was_trained_to_reason
+from forerun.evaluate.reasoning import was_trained_to_reason
 from forerun.evaluate.task_score import Examiner
 from forerun.graders import Grader
 from forerun.inference.language_model import LanguageModel
@@ -30,7 +30,6 @@ from forerun.train.worker_config import WorkerConfig
 
 _COPY_SHARE = 0.6  # of a rank's free memory
 _CACHE_SHARE = 0.25
-_MAX_ERROR_BYTES = 1024
 
 
 class EvalScore(NamedTuple):
@@ -130,9 +129,8 @@ class TaskValidation:
         return bool(self._hosts.gather(torch.tensor([int(flag)])).any())
 
     def _raise_on_all_ranks(self, own_error: str) -> None:
-        padded = own_error.encode(errors="replace")[:_MAX_ERROR_BYTES].ljust(_MAX_ERROR_BYTES)
-        for row in self._hosts.gather(torch.tensor([list(padded)], dtype=torch.uint8)).tolist():
-            if error := bytes(row).decode(errors="ignore").strip():
+        for error in self._hosts.gather_json(own_error):
+            if error:
                 raise InputError(f"[eval]: {error}")
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ from functools import cache, partial
 
 import torch
 
+from forerun.arch.objectives import objective_of
 from forerun.data import PreparedDataset
 from forerun.parallel.mesh import Mesh
 from forerun.runs.events import Emit, RunResult, TrainEvent
@@ -91,7 +92,7 @@ def _supervise(
             step_metrics = StepMetrics(job, model.mesh.device, worker_config.attempt)
             model.mesh.traffic.within = step_metrics.within
             stepper, updater = stepper_and_updater(job, train_state)
-            steps_ahead = int(model.mesh.device.type == "cuda")
+            steps_ahead = int(model.mesh.device.type == "cuda" and not objective_of(job).samples_replies)
             run_steps(schedule, objective.batches(), stepper, updater, step_metrics, supervisor, steps_ahead)
     if failure := schedule.failure or supervisor.failure:
         raise failure

@@ -1,5 +1,6 @@
 """What an objective's validation gives, and the usual one: the cross-entropy of each source's held-out data."""
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
@@ -12,16 +13,20 @@ from forerun.train.scoring import KeepScoring, Scorer, TokenSequence
 
 
 class ValidationScore(NamedTuple):
-    loss: float
-    bits_per_byte: float
+    loss: float | None  # None if the objective is validated by its metrics alone
+    bits_per_byte: float | None
     tokens: int
     loss_by_source: dict[str, float]
     metrics: dict[str, float]  # NaN if it has no value
 
+    @property
+    def has_diverged(self) -> bool:
+        return self.loss is not None and not math.isfinite(self.loss)
+
 
 class Validation(Protocol):
     def score(self, keep_scoring: KeepScoring) -> ValidationScore | None:
-        """None if it was stopped. All ranks call it together."""
+        """None if it was stopped. All ranks call it together, and all get any InputError."""
 
 
 class LossValidation:

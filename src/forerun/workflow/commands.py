@@ -148,12 +148,13 @@ def prepare(
     job: JobLike, out: AnyPath | None = None, overrides: Sequence[str] = (), listener: Listener = SILENT, show: int = 0
 ) -> Json:
     """With `show`, the result has that many `examples`, as the model sees them."""
+    from forerun.arch.objectives import with_objective_data
     from forerun.arch.presets import expand_model
     from forerun.data.examples import examples_of
-    from forerun.train.launch.dataset import DATA_PAGE, prepare_dataset, with_teachers_tokenizer
+    from forerun.train.launch.dataset import DATA_PAGE, prepare_dataset
 
     source = job_source(job)
-    given = with_teachers_tokenizer(read_job(source, overrides))
+    given = with_objective_data(read_job(source, overrides))
     folder = Path(out or Path("runs", f"{job_name(source)}-data"))
     if (run := RunFolder(folder.resolve().parent)).exists() and run.has_started() and folder.resolve() == run.data:
         raise InputError(f"{folder} is the dataset of a run. Choose another --out.")

@@ -137,7 +137,7 @@ def _predict(
 ) -> Json | list[Json]:
     from forerun.data.readers.prompts import PromptFile, prompts_as_file
     from forerun.evaluate.predictions import Predictor
-    from forerun.evaluate.prompts import was_trained_to_reason
+    from forerun.evaluate.reasoning import was_trained_to_reason
     from forerun.export.precision import survives_bf16
     from forerun.inference.language_model import default_device, load_for_generation
     from forerun.inference.model_fingerprint import ModelFingerprint
@@ -209,8 +209,8 @@ def ask(
             notify=listener.say,
         )
         grading.check(asked)
-        from forerun.evaluate.prompts import was_trained_to_reason
         from forerun.evaluate.questions import AskOptions, answer_questions
+        from forerun.evaluate.reasoning import was_trained_to_reason
         from forerun.evaluate.reply_file import check_replaceable, write_replies
 
         options = AskOptions(step_by_step, samples, max_tokens, temperature, seed)

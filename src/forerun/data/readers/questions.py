@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from forerun.core.errors import InputError
 from forerun.core.hub import read_json_object
+from forerun.core.urls import is_url, redact
 from forerun.data.chat.messages import Message, is_blank, is_message_list, parse_nested
 from forerun.data.folder import MANIFEST, is_prepared
 from forerun.data.readers.choices import LETTERS, Choices, find_right_options, parse_choices, split_answer
@@ -31,7 +32,7 @@ from forerun.data.readers.record_formats import FieldUsage, RecordReader
 from forerun.data.readers.records import SAMPLED_RECORDS, BrokenRecord, Row, folded
 from forerun.data.readers.source_files import AnySource, source_file
 from forerun.data.readers.sources import SourceFile
-from forerun.job.data_spec import DataSpec
+from forerun.job.data_spec import QUESTION_FORMATS, DataSpec
 
 MAX_QUESTIONS = 1_000_000
 NO_QUESTION = "no question"
@@ -63,6 +64,15 @@ class Question:
     @property
     def text(self) -> str:
         return str(self.messages[-1]["content"])
+
+    def to_json(self) -> str:
+        """A record's values that JSON lacks, such as dates, become strings."""
+        return json.dumps(vars(self), default=str)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Question":
+        fields = json.loads(text)
+        return cls(**fields | {"answers": tuple(fields["answers"])})
 
 
 class ParsedRow(NamedTuple):
@@ -115,12 +125,21 @@ def read_questions(
             raise InputError(f'data.format = "{spec.format}" is not a format of questions. Leave it out.')
         spec = spec.model_copy(update={"format": None})
     spec, optional_keys = with_training_keys(spec, trained_with)
-    location = display_name(path)
+    file = SourceFile(path.name, str(path), path.stat().st_size)
+    return read_question_file(file, spec, needs_answers, _PROMPT_KEYS if shares_spec else optional_keys, notify)
+
+
+def read_question_file(
+    file: SourceFile, spec: DataSpec, needs_answers: bool, optional_keys: Collection[str], notify: Callable[[str], None]
+) -> list[Question]:
+    """See `FieldChooser` for `optional_keys`."""
+    if spec.format in QUESTION_FORMATS:
+        spec = spec.model_copy(update={"format": None})
+    location = redact(file.location) if is_url(file.location) else display_name(Path(file.location))
     broken = _BrokenRows(location, spec.skip_broken)
-    rows = list(broken.without(as_question_rows(_read_records(path, spec), spec, location)))
+    rows = list(broken.without(as_question_rows(_read_records(file, spec, location), spec, location)))
     parsed = []
     if rows:
-        optional_keys = _PROMPT_KEYS if shares_spec else optional_keys
         reader = QuestionReader(location, rows[:SAMPLED_RECORDS], spec, needs_answers, optional_keys)
         parsed = list(broken.without(map(reader.read, rows)))
         if parsed:
@@ -130,7 +149,7 @@ def read_questions(
         notify(f"Skipped {len(broken.problems):,} broken record(s) of {location}. The first is {broken.problems[0]}.")
     if not questions:
         raise InputError(f"{location} contains no questions.")
-    return _mark_decimal_commas(questions) if format_of(path.name).kind in ("csv", "tsv") else questions
+    return _mark_decimal_commas(questions) if format_of(file.name).kind in ("csv", "tsv") else questions
 
 
 def with_training_keys(spec: DataSpec, trained_with: DataSpec | None) -> tuple[DataSpec, Collection[str]]:
@@ -151,14 +170,13 @@ def _with_prepared_keys(spec: DataSpec) -> DataSpec:
     return spec.model_copy(update={key: recipe[key] for key in _PROMPT_KEYS if key in recipe})
 
 
-def _read_records(path: Path, spec: DataSpec) -> Iterator[Row | BrokenRecord]:
-    file = SourceFile(path.name, str(path), path.stat().st_size)
-    kind = format_of(path.name).kind
+def _read_records(file: SourceFile, spec: DataSpec, location: str) -> Iterator[Row | BrokenRecord]:
+    kind = format_of(file.name).kind
     if kind == "foreign":
-        raise InputError(f"{path} is not JSON, CSV or Parquet. Save the questions in one of those formats.")
+        raise InputError(f"{location} is not JSON, CSV or Parquet. Save the questions in one of those formats.")
     for count, row in enumerate(read_rows(file, spec, kind if kind in RECORD_KINDS and kind != "jsonl" else "json")):
         if count == MAX_QUESTIONS:
-            raise InputError(f"{display_name(path)} has over {MAX_QUESTIONS:,} questions. Split it.")
+            raise InputError(f"{location} has over {MAX_QUESTIONS:,} questions. Split it.")
         yield row
 
 

@@ -10,20 +10,16 @@ from contextlib import nullcontext
 
 import torch
 
-from forerun.arch.layers import cache_bytes
+from forerun.arch.generation import MAX_ROWS, cache_capacity, slot_bytes
 from forerun.model.cache import PrefillSegment
 from forerun.model.decoder import Decoder
 from forerun.model.generation.passes import Decoding, prefill
 from forerun.model.generation.sampling import Sampling
 from forerun.model.generation.sequences import Sequence
 
-# More rows would hardly multiply faster.
-MAX_ROWS = {"cpu": 64, "cuda": 256}
 # The steps that a device takes before the host reads their tokens.
 STEPS_AHEAD = {"cpu": 1, "cuda": 8}
 _MIN_HEADROOM_TOKENS = 128
-_CAPACITY_ALIGNMENT = 16
-_SAMPLING_BYTES_PER_LOGIT = 32  # the logits, their probabilities, and sorting those
 
 
 class RunningBatch:
@@ -75,16 +71,13 @@ class RunningBatch:
         self._cache.release()
 
     def _capacity_for(self, sequence: Sequence) -> int:
-        """Its length with room to grow, from a ladder of sizes, so that the cache is seldom resized."""
+        """Its length with room to grow."""
         headroom = min(self._max_tokens - len(sequence.ids), max(_MIN_HEADROOM_TOKENS, sequence.length // 4))
-        tokens = sequence.length + headroom
-        rung_tokens = max(_CAPACITY_ALIGNMENT, 2 ** (tokens.bit_length() - 3))
-        return min(self._context, int(tokens + -tokens % rung_tokens))
+        return cache_capacity(sequence.length + headroom, self._context)
 
     def _slots_within_memory(self, capacity_tokens: int) -> int:
-        shape = self._decoder.shape
-        slot_bytes = cache_bytes(shape, capacity_tokens, self._decoder.compute_dtype.itemsize)
-        return self._max_bytes // (slot_bytes + _SAMPLING_BYTES_PER_LOGIT * shape.vocab)
+        decoder = self._decoder
+        return self._max_bytes // slot_bytes(decoder.shape, capacity_tokens, decoder.compute_dtype.itemsize)
 
     def _row_limit(self, capacity_tokens: int) -> int:
         return max(1, min(self.max_rows, self._slots_within_memory(capacity_tokens) - 1))

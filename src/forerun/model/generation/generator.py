@@ -3,8 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing
-from itertools import islice
+from itertools import islice, repeat
 
+from forerun.arch.generation import CACHE_SHARE
 from forerun.model.decoder import Decoder
 from forerun.model.device_memory import free_bytes
 from forerun.model.generation.batch import RunningBatch
@@ -13,8 +14,6 @@ from forerun.model.generation.sampling import Sampling
 from forerun.model.generation.sequences import Completion, Sequence, samples_of
 from forerun.model.kernels.grouped_matmul import has_grouped_kernel
 
-# Of the free memory. The rest is for the activations of a prefill, and on a CPU for other programs.
-_CACHE_SHARE = {"cpu": 0.5, "cuda": 0.8}
 # Shared prefixes are looked for among this many batches of prompts.
 _BATCHES_READ_AHEAD = 2
 
@@ -27,18 +26,22 @@ def generate(
     vocab_size: int,
     *,
     samples: int = 1,
+    seeds: Iterable[int] | None = None,
     skip: int = 0,
     cache_bytes: int | None = None,
     should_continue: Callable[[int], bool] = lambda _: True,
 ) -> Iterator[list[Completion]]:
     """Yield each prompt's samples, but for the first `skip` prompts. Every id is below `vocab_size`.
 
+    `seeds` has one for each prompt, in place of the seed of `sampling`.
+
     `should_continue` receives the decoding steps so far. Once it says no, the prompts that were read are yielded as
     far as they got. Ranks that shard one model must take the same steps, so give them the same `cache_bytes`.
     """
     if cache_bytes is None:
-        cache_bytes = int(_CACHE_SHARE[decoder.device.type] * free_bytes(decoder.device))
-    unread = islice(samples_of(prompts, sampling, samples, decoder.shape.context), skip, None)
+        cache_bytes = int(CACHE_SHARE[decoder.device.type] * free_bytes(decoder.device))
+    seeded = zip(prompts, repeat(sampling.seed) if seeds is None else seeds, strict=False)
+    unread = islice(samples_of(seeded, sampling, samples, decoder.shape.context), skip, None)
     unreturned: deque[list[Sequence]] = deque()
     with closing(RunningBatch(decoder, sampling, stop_ids, vocab_size, cache_bytes, _can_capture(decoder))) as batch:
         prompts_read_ahead = _BATCHES_READ_AHEAD * max(1, batch.max_rows // samples)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from forerun.arch.generation import PREFILL_TOKENS
 from forerun.model.cache import Cache, Decode, Prefill, PrefillSegment
 from forerun.model.decoder import Decoder
 from forerun.model.generation.sampling import COUNTER_STRIDE, Sampling, next_tokens
@@ -14,8 +15,6 @@ from forerun.model.generation.sequences import Sequence
 from forerun.model.kernels.captured_call import CapturedCall
 from forerun.model.kernels.gpu_matmul import product_in_fp32
 
-# Tokens in one pass. It bounds the activations, and keeps those of a CPU near its caches.
-_PREFILL_TOKENS = {"cpu": 512, "cuda": 4096}
 # A CUDA graph has a power of two of rows up to this many, and a multiple of it beyond.
 _GRAPH_ROWS_STEP = 16
 
@@ -23,7 +22,7 @@ _GRAPH_ROWS_STEP = 16
 @torch.no_grad()
 def prefill(decoder: Decoder, cache: Cache, segments: Iterable[PrefillSegment]) -> None:
     """Segments are packed without padding."""
-    for packed in _packed(segments, _PREFILL_TOKENS[decoder.device.type]):
+    for packed in _packed(segments, PREFILL_TOKENS[decoder.device.type]):
         ids = [token for segment in packed for token in segment.ids]
         positions = [segment.start + offset for segment in packed for offset in range(len(segment.ids))]
         if ids:

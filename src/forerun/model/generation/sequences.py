@@ -67,14 +67,14 @@ class Sequence:
 
 
 def samples_of(
-    prompts: Iterable[list[int]], sampling: Sampling, samples: int, context: int
+    seeded_prompts: Iterable[tuple[list[int], int]], sampling: Sampling, samples: int, context: int
 ) -> Iterator[list[Sequence]]:
     """A sample's random numbers follow from the seed, its prompt, and how many samples that prompt has had before."""
     earlier_samples: Counter[int] = Counter()
-    for prompt in prompts:
+    for prompt, seed in seeded_prompts:
         if not prompt:
             raise ValueError("A prompt needs at least one token.")
-        prompt_key = xxhash.xxh64_intdigest(array("q", prompt).tobytes(), sampling.seed % 2**64)
+        prompt_key = xxhash.xxh64_intdigest(array("q", prompt).tobytes(), seed % 2**64)
         first = earlier_samples[prompt_key]
         if not sampling.is_greedy:
             earlier_samples[prompt_key] += samples

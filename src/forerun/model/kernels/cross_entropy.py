@@ -14,6 +14,7 @@ from torch import Tensor
 
 from forerun.arch.memory import logits_chunk_rows
 from forerun.model.kernels import hand_tuned, values_in_cache
+from forerun.model.kernels.gpu_matmul import product_in_fp32
 from forerun.model.kernels.matmul import add_product_, times_transposed, weight_gradient
 
 # From logits and targets: each token's loss, and its gradient with respect to the logits.
@@ -252,9 +253,7 @@ class _LogProbs(torch.autograd.Function):
         weight_vd, scale_n1 = ctx.head.copy_of(master_vd, hidden_nd), (-grad_n * (targets_n >= 0))[:, None]
         grad_hidden, grad_weight = torch.empty_like(hidden_nd), torch.zeros(weight_vd.shape, device=weight_vd.device)
         for rows in ctx.chunks:
-            _, grad_logits = ctx.head.loss_of(
-                times_transposed(hidden_nd[rows], weight_vd), targets_n[rows].clamp(min=0)
-            )
+            _, grad_logits = ctx.head.losses_and_gradient(hidden_nd[rows], weight_vd, targets_n[rows])
             grad_hidden[rows] = times_transposed(grad_logits, weight_vd.T) * scale_n1[rows]
             _add_weight_gradient(grad_weight, grad_logits, (hidden_nd[rows] * scale_n1[rows]).to(hidden_nd.dtype))
             del grad_logits
@@ -279,9 +278,7 @@ class _FrozenLogProbs(torch.autograd.Function):
         grad_trained_logits = []
         grad_hidden, losses_n = torch.empty_like(hidden_nd), hidden_nd.new_empty(len(hidden_nd), dtype=torch.float32)
         for rows in chunks:
-            losses_n[rows], grad_logits = head.loss_of(
-                times_transposed(hidden_nd[rows], weight_vd), targets_n[rows].clamp(min=0)
-            )
+            losses_n[rows], grad_logits = head.losses_and_gradient(hidden_nd[rows], weight_vd, targets_n[rows])
             grad_hidden[rows] = times_transposed(grad_logits, weight_vd.T)
             if trained:
                 grad_trained_logits.append(grad_logits[:, trained.indices_k])
@@ -310,6 +307,9 @@ class Head(NamedTuple):
     trained_rows: TrainedRows | None = None
     max_targets: int | None = None  # of any call, if the host knows
     softcap: float | None = None  # which `loss_of` already applies
+    # These two apply only to `log_probs`.
+    temperature: float = 1.0  # `softcap` is already divided by it
+    has_fp32_logits: bool = False  # on a GPU
 
     @classmethod
     def capped_at(cls, softcap: float | None) -> "Head":
@@ -318,13 +318,25 @@ class Head(NamedTuple):
     def copy_of(self, weight_vd: Tensor, hidden: Tensor) -> Tensor:
         return weight_vd.detach().to(hidden.dtype) if self.copy_vd is None else self.copy_vd
 
+    def _logits(self, hidden_nd: Tensor, copy_vd: Tensor) -> Tensor:
+        if self.has_fp32_logits and hidden_nd.is_cuda and hidden_nd.dtype != torch.float32:
+            logits_nv: Tensor = product_in_fp32(hidden_nd, copy_vd.T)
+            return logits_nv
+        return times_transposed(hidden_nd, copy_vd)
+
+    def losses_and_gradient(self, hidden_nd: Tensor, copy_vd: Tensor, targets_n: Tensor) -> tuple[Tensor, Tensor]:
+        losses_n, grad_logits = self.loss_of(self._logits(hidden_nd, copy_vd), targets_n.clamp(min=0))
+        return losses_n, grad_logits.to(hidden_nd.dtype)
+
     def token_losses(self, hidden_nd: Tensor, copy_vd: Tensor, targets_n: Tensor, chunks: list[slice]) -> Tensor:
-        logits = (times_transposed(hidden_nd[rows], copy_vd) for rows in chunks)
+        logits = (self._logits(hidden_nd[rows], copy_vd) for rows in chunks)
         losses = [self.loss_of(next(logits), targets_n[rows].clamp(min=0))[0] for rows in chunks]
         return torch.cat(losses) * (targets_n >= 0)
 
     def log_probs(self, hidden: Tensor, weight_vd: Tensor, targets: Tensor) -> Tensor:
         hidden_nd, targets_n, kept = self._with_targets(hidden, weight_vd, targets)
+        if self.temperature != 1:
+            hidden_nd = hidden_nd / self.temperature
         chunks = self._chunks(hidden_nd, weight_vd)
         is_frozen = torch.is_grad_enabled() and not weight_vd.requires_grad
         if is_frozen:

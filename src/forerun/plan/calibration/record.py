@@ -9,10 +9,13 @@ from typing import Annotated, Literal, cast
 
 from pydantic import Field, NonNegativeFloat, field_validator
 
+from forerun.arch import params_total
 from forerun.core.errors import InputError
 from forerun.core.hub import read_json_object
 from forerun.fabric.collectives import ALGORITHMS, Collective
 from forerun.job.hardware import has_links_of
+from forerun.job.resolved import ResolvedJob
+from forerun.job.rl_spec import ReplySizes
 from forerun.plan.hardware import Hardware, cpu_hardware
 from forerun.plan.records import Record
 from forerun.plan.step.constants import CPU, Constants, fitted
@@ -24,6 +27,30 @@ FILE_NAME = "calibration.json"
 TIME_MODEL_VERSION = 2
 
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class MeasuredReplies(Record):
+    """The replies of a run with [rl]. They hold on any hardware."""
+
+    task: str  # see `sampling_task`
+    steps: int
+    whole: ReplySizes
+    late: ReplySizes  # in its last steps, which the steps after them are taken to be like
+
+    def over(self, steps: int) -> ReplySizes:
+        measured_share = min(1.0, self.steps / steps)
+        means = {
+            name: measured_share * getattr(self.whole, name) + (1 - measured_share) * getattr(self.late, name)
+            for name in ("mean_tokens", "max_tokens", "trained_share")
+        }
+        return self.whole.model_copy(update=means)
+
+
+def sampling_task(job: ResolvedJob) -> str:
+    """What the replies' lengths depend on, as far as a plan can tell."""
+    assert job.rl is not None
+    model = params_total(job.shape.model_copy(update={"lora": None}))
+    return f"{model} parameters, {job.rl.max_tokens} tokens at temperature {job.rl.temperature:g}"
 
 
 class RunCalibration(Record):
@@ -41,6 +68,7 @@ class RunCalibration(Record):
     bytes_per_token: Positive
     held_out_bytes: Positive | None  # where the text had less than train.validation_bytes
     time_model_version: int = 1  # of the prediction that the factors were measured against
+    replies: MeasuredReplies | None = None
 
 
 class TableCalibration(Record):
@@ -105,6 +133,12 @@ class Calibration(Record):
             table=next((part.table for part in reversed(parts) if part.table), None),
             collectives=tuple(measured for part in parts for measured in part.collectives),
         )
+
+    def with_reply_sizes(self, job: ResolvedJob) -> ResolvedJob:
+        replies = self.run and self.run.replies
+        if not (replies and job.rl and replies.task == sampling_task(job)):
+            return job
+        return job.model_copy(update={"reply_sizes": replies.over(job.train.steps)})
 
     def run_on(self, hardware: Hardware) -> RunCalibration | None:
         """Return the calibration run only if it used this accelerator."""

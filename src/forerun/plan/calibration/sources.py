@@ -14,6 +14,7 @@ from forerun.job.diloco_spec import Diloco
 from forerun.job.eval_spec import EvalSize
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob, ResolvedTrain
+from forerun.job.rl_spec import PromptSizes, ReplySizes, Rl
 from forerun.job.shape import complete_shape
 from forerun.plan.basis import work_fingerprint
 from forerun.plan.calibration.fit import calibrate_constants, stacked
@@ -22,20 +23,21 @@ from forerun.plan.calibration.record import (
     TIME_MODEL_VERSION,
     Calibration,
     MeasuredCollective,
+    MeasuredReplies,
     RunCalibration,
     TableCalibration,
+    sampling_task,
 )
 from forerun.plan.calibration.run_table import read_runs
 from forerun.plan.calibration.table_predictions import choose_layout
 from forerun.plan.hardware import GIB, Hardware, cpu_hardware, device_hardware
-from forerun.plan.phases import STEP_PHASES
 from forerun.plan.predict import predict
 from forerun.plan.search.settings import NO_CALIBRATION, estimator_of
 from forerun.plan.step.constants import FITTED_TO_FORERUN, fitted
 from forerun.plan.validation_cost import BYTES_PER_TOKEN
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import Attempt, Ledger
-from forerun.runs.metrics import read_steps
+from forerun.runs.metrics import StepRecord, read_steps
 
 _SMALL_BYTES = 16 * LARGE_BYTES
 _MOST_OVER_MEASURED = 1.1  # the rate leaves out latency, so it may lie a little above every measurement
@@ -126,6 +128,8 @@ def job_of_run(run: RunFolder, steps: int) -> ResolvedJob:
         diloco=Diloco.model_validate(job.diloco.model_dump()) if job.diloco.store else None,
         cluster=job.cluster,
         dataset_profile=run.identity().dataset_profile,
+        rl=job.rl and Rl.model_validate(job.rl.model_dump()),
+        prompt_sizes=run.identity().prompt_sizes or PromptSizes(),
         eval=job.eval,
         eval_size=task.size if task else EvalSize(),
     )
@@ -142,6 +146,20 @@ def _hardware_of_run(job: ResolvedJob, attempt: Attempt) -> Hardware:
     )
 
 
+def _reply_sizes(records: Sequence[StepRecord]) -> ReplySizes:
+    def mean(name: str) -> float | None:
+        values = [scalars[name] for record in records if name in (scalars := record.scalars())]
+        return statistics.fmean(values) if values else None
+
+    return ReplySizes(
+        mean_tokens=mean("reply_tokens"),
+        max_tokens=mean("max_reply_tokens"),
+        trained_share=mean("trained_share"),
+        pass_rate=mean("pass_at_1"),
+        is_measured=True,
+    )
+
+
 def calibration_of_run(
     run: RunFolder, hardware: Hardware | None = None, links: Calibration = NO_CALIBRATION
 ) -> Calibration:
@@ -154,6 +172,8 @@ def calibration_of_run(
         raise InputError(f"{run.path} cannot calibrate a plan: that needs a finished run with two steps or more.")
     attempt = Ledger.of(run).attempts[records[0].attempt]
     job = job_of_run(run, len(records))
+    if job.rl:
+        job = job.model_copy(update={"reply_sizes": _reply_sizes(records[1:])})
     hardware = hardware or _hardware_of_run(job, attempt)
     warm: Counter[str] = Counter()
     for record in records[1:]:
@@ -163,7 +183,7 @@ def calibration_of_run(
 
     links = Calibration(collectives=links.collectives)
     step = predict(job, hardware, links, advise=False).step_phase_seconds
-    factors = {phase: measured.get(phase, 0.0) / step[phase] for phase in STEP_PHASES if step[phase] > 0}
+    factors = {phase: measured.get(phase, 0.0) / step[phase] for phase in step if step[phase] > 0}
     unforeseen = sum(seconds for phase, seconds in measured.items() if phase not in factors)
     factors["forward_backward"] += unforeseen / step["forward_backward"]
     held_out_bytes = sum(len(text.encode()) for text in run.validation_texts())
@@ -196,5 +216,12 @@ def calibration_of_run(
     peak_bytes = max((rank.peak_memory_bytes for rank in attempt.ranks), default=0) or plan.peak_mem_gib * GIB
     uncertain = estimator.footprint(job.layout, job.train.micro_batch).device.uncertain
     memory_factor = max(0.1, 1 + (peak_bytes - plan.peak_mem_gib * GIB) / uncertain)
-    calibration = calibration.model_copy(update={"factors": factors, "memory_factor": memory_factor})
+    replies = None
+    if job.rl:
+        late = _reply_sizes(records[len(records) // 2 :])
+        replies = MeasuredReplies(task=sampling_task(job), steps=len(records), whole=_reply_sizes(records), late=late)
+        memory_factor = max(1.0, memory_factor)  # later replies may be longer than any of these
+    calibration = calibration.model_copy(
+        update={"factors": factors, "memory_factor": memory_factor, "replies": replies}
+    )
     return Calibration(sources=(run.path.resolve().name,), run=calibration)

@@ -9,6 +9,7 @@ from statistics import fmean
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from forerun.arch.objectives import with_objective_data
 from forerun.core.errors import InputError
 from forerun.core.urls import is_url
 from forerun.job.data_source import DatasetSource
@@ -35,7 +36,7 @@ class SizedJob(NamedTuple):
 
 def sized_by_dataset(job: Job) -> SizedJob:
     """Read a prepared dataset's size, or estimate it from file sizes. `job.model` must already be expanded."""
-    sized = _sized_by_training_data(job)
+    sized = _sized_by_questions(job) if job.rl else _sized_by_training_data(job)
     if job.eval is None:
         return sized
     return sized._replace(text=replace(sized.text, eval_size=_estimate_eval_size(job.eval, job.data, sized.text)))
@@ -63,6 +64,27 @@ def _estimate_eval_size(spec: EvalSpec, data: DataSpec, text: DatasetSize) -> Ev
     answer_bytes = [len(question.answers[0].encode()) for question in questions if question.answers]
     reply_tokens = 1 + fmean(answer_bytes) / BYTES_PER_TOKEN if answer_bytes else assumed.reply_tokens
     return EvalSize(len(questions), _TEMPLATE_TOKENS + prompt_bytes / BYTES_PER_TOKEN, reply_tokens, is_assumed=False)
+
+
+def _sized_by_questions(job: Job) -> SizedJob:
+    """Questions are prepared as `train` would, since the longest sets the sequence length."""
+    from forerun.data import prepare
+    from forerun.plan.resolve.sft import sized_for
+
+    data = with_objective_data(job).data
+    tokenizer = data.tokenizer or job.model.weights
+    reason = _why_size_is_unknown(data) or (None if tokenizer else "the job names no tokenizer")
+    if reason:
+        assumed = DatasetSize(_AMPLE_TOKENS, job.model.vocab or _USUAL_VOCAB)
+        prompts = assumed.prompt_sizes
+        note = (
+            f"The dataset is taken as {prompts.count:,} questions of {prompts.mean_tokens:,.0f} tokens, and of "
+            f"{prompts.max_tokens:,} at most, since {reason}."
+        )
+        return SizedJob(job, assumed, [note])
+    with TemporaryDirectory() as folder:
+        prepared = prepare(data.model_copy(update={"tokenizer": tokenizer}), Path(folder, "data"))
+        return SizedJob(*sized_for(job, prepared), [])
 
 
 def _sized_by_training_data(job: Job) -> SizedJob:

@@ -24,12 +24,14 @@ from forerun.job.resolved import (
     ResolvedTrain,
     plain_precision,
 )
+from forerun.job.rl_spec import PromptSizes, Rl
 from forerun.job.schema import Job, Optimizer, TrainSpec
 from forerun.job.shape import Shape
 from forerun.plan.eval_cost import eval_cost_tokens, eval_interval_steps, limit_eval_size
 from forerun.plan.resolve.fine_tuning import check_fine_tuning
 from forerun.plan.resolve.hyperparameters import MOST_BATCH_TOKENS, Hyperparameters, efficient_batch_tokens
 from forerun.plan.resolve.model_shapes import layout_for, workable_shapes
+from forerun.plan.resolve.rl import MIN_DEFAULT_STEPS, rl_settings, with_rl_defaults
 from forerun.plan.validation_cost import BYTES_PER_TOKEN, ValidationBudget, forward_pass_share, patient_interval_steps
 
 if TYPE_CHECKING:
@@ -58,12 +60,14 @@ class DatasetSize:
     held_out_bytes: int | None = None
     profile: DatasetProfile = PLAIN_TEXT
     eval_size: EvalSize = EvalSize()  # noqa: RUF009 (a tuple)
+    prompt_sizes: PromptSizes = PromptSizes()  # noqa: RUF009 (frozen)
 
     @classmethod
     def of(cls, prepared: "PreparedDataset") -> "DatasetSize":
         manifest = prepared.manifest
         held_out_bytes = manifest["accounting"]["validation_bytes"]
-        return cls(prepared.train_tokens, manifest["vocab_size"], held_out_bytes)
+        prompt_sizes = PromptSizes(**manifest.get("prompt_sizes", {}))
+        return cls(prepared.train_tokens, manifest["vocab_size"], held_out_bytes, prompt_sizes=prompt_sizes)
 
 
 def precision_on(machine: Machine, job: Job) -> Precision:
@@ -94,11 +98,15 @@ def resolve(
 
     Without `to_train`, the job is only planned, and may have a model or a layout that Forerun's trainer lacks.
     """
-    train, precision = job.train, precision_on(machine, job)
     check_fine_tuning(job)
     _check_state_dtype(job)
     _check_patience(job)
-    text = replace(text, train_tokens=math.ceil(text.train_tokens * (train.dataset_fraction or 1)))
+    text = replace(text, train_tokens=math.ceil(text.train_tokens * (job.train.dataset_fraction or 1)))
+    if job.rl:
+        job = with_rl_defaults(job, text.prompt_sizes, machine, _layout_alone(job, machine).dp)
+        text = replace(text, train_tokens=_nominal_rl_tokens(job, text.prompt_sizes))
+    train = job.train
+    precision = precision_on(machine, job)
     seq_len = train.seq_len or _choose_seq_len(job, text, machine)
     lora = job.lora and job.lora.for_precision(precision)
     shape = _choose_shape(job, text, machine, seq_len, widest, to_train).model_copy(update={"lora": lora})
@@ -148,8 +156,12 @@ def resolve(
     if text.profile.computed_share(global_batch) <= _MAX_COMPUTED_SHARE[machine.kind]:
         chosen["share_prefixes"] = True
     layout = layout_for(job, shape, machine, global_batch, to_train)
-    settings = chosen | train.model_dump(exclude_none=True, exclude={"tokens", "epochs"})
-    micro_batch = min(train.micro_batch or global_batch, layout.rows_per_rank(global_batch))
+    if job.rl:
+        chosen |= rl_settings(job, steps)
+    left_to_chosen = chosen.keys() - train.model_fields_set
+    settings = chosen | train.model_dump(exclude_none=True, exclude={"tokens", "epochs", *left_to_chosen})
+    rank_sequences = layout.rows_per_rank(global_batch) * (job.rl.samples if job.rl else 1)
+    micro_batch = min(train.micro_batch or rank_sequences, rank_sequences)
     settled = ResolvedTrain.model_validate(
         settings
         | {"steps": steps, "validation_bytes": validation_bytes, "precision": precision, "micro_batch": micro_batch}
@@ -159,6 +171,8 @@ def resolve(
         weights=job.model.weights,
         data=job.data,
         train=settled,
+        rl=job.rl and Rl.model_validate(job.rl.model_dump()),
+        prompt_sizes=text.prompt_sizes,
         eval=job.eval,
         eval_size=eval_size,
         layout=layout,
@@ -168,6 +182,13 @@ def resolve(
         epoch_tokens=text.train_tokens,
         dataset_profile=text.profile,
     )
+
+
+def _nominal_rl_tokens(job: Job, prompts: PromptSizes) -> int:
+    """The most that a limit may fill, in prompts that each count as one sequence."""
+    assert job.train.global_batch is not None
+    assert job.train.seq_len is not None
+    return max(_MOST_EPOCHS * prompts.count, MIN_DEFAULT_STEPS * job.train.global_batch) * job.train.seq_len
 
 
 def _check_state_dtype(job: Job) -> None:

@@ -1,9 +1,11 @@
 """What LoRA and the objectives require of a job."""
 
-from forerun.arch.objectives import OBJECTIVES, Records, objective_of
+from forerun.arch.objectives import OBJECTIVES, objective_of
 from forerun.core.errors import InputError
+from forerun.job.data_spec import Records
 from forerun.job.lora_spec import ROWWISE_KINDS
 from forerun.job.schema import Job
+from forerun.plan.resolve.rl import check_rl
 
 
 def tuning_method(job: Job) -> str | None:
@@ -19,6 +21,7 @@ def check_fine_tuning(job: Job) -> None:
     if job.lora and train.optimizer not in (None, "adamw"):
         raise InputError("LoRA adapters are trained with AdamW. Remove train.optimizer, or [lora].")
     _check_8_bit_products(job)
+    check_rl(job)
     if job.lora and job.lora.token_ids and job.model.vocab and max(job.lora.token_ids) >= job.model.vocab:
         raise InputError(
             f"lora.token_ids has {max(job.lora.token_ids)}, but the model's tokens are 0 to {job.model.vocab - 1}."
@@ -63,6 +66,9 @@ def with_objective_for(job: Job, records: Records) -> Job:
     objective = objective_of(job)
     if objective.records == records:
         return job
+    if "questions" in (records, objective.records):
+        fix = "Add an [rl] section" if records == "questions" else "Name the questions' own files in data.sources"
+        raise InputError(f"The dataset was prepared as {records}, and the job trains on {objective.records}. {fix}.")
     if objective.records != "text":
         keys = " and ".join(f"train.{key}" for key in objective.train_keys)
         raise InputError(f"{keys} needs {objective.records}, with chosen and rejected replies. The dataset has none.")

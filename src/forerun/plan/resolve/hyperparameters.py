@@ -10,6 +10,7 @@ from forerun.arch import flops_per_token, parameter_specs, params_trainable, sta
 from forerun.arch.optimizers import update_flops
 from forerun.arch.parameter_spec import HIDDEN_MATRICES
 from forerun.core.errors import InputError
+from forerun.job.lora_spec import LoraSpec
 from forerun.job.machine import Machine
 from forerun.job.resolved import PlainPrecision
 from forerun.job.schema import Optimizer, TrainSpec
@@ -32,6 +33,15 @@ _TOKEN_ROWS_LR_FACTOR = 3.0
 def efficient_batch_tokens(run_tokens: float) -> float:
     """The batch size that reaches the lowest loss, by the Step Law (arXiv 2503.04715)."""
     return float(0.58 * run_tokens**0.571)
+
+
+def fine_tuning_lr(width: int, lora: LoraSpec | None) -> float:
+    """For a batch of 512 tokens."""
+    relative_width = max(width, 64) / 576
+    if lora is None:
+        return float(7e-5 * relative_width**-1.4)
+    # Both of an adapter's factors move, so its effect grows more slowly than the learning rate.
+    return float(1e-3 * relative_width**-1.2 * (32 / lora.alpha) ** 0.5)
 
 
 @dataclass(frozen=True)
@@ -108,11 +118,7 @@ class Hyperparameters:
     def _lr(self, optimizer: Optimizer, steps: int, batch_tokens: int) -> float:
         width = max(self.shape.hidden, 64)
         if self.pretrained:
-            lr = 7e-5 * (576 / width) ** 1.4
-            if lora := self.shape.lora:
-                # Both of an adapter's factors move, so its effect grows more slowly than the learning rate.
-                lr = 1e-3 * (576 / width) ** 1.2 * (32 / lora.alpha) ** 0.5
-            return float(lr * (batch_tokens / 512) ** 0.25 * self.lr_share)
+            return float(fine_tuning_lr(width, self.shape.lora) * (batch_tokens / 512) ** 0.25 * self.lr_share)
         if optimizer == "muon":
             return float(0.02 * (128 / width) ** 0.5 * (300 / max(steps, 150)) ** 0.25)
         # The Step Law. It holds at its own batch size, and is too high for tiny models and too low for very short runs.

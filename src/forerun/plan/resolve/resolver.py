@@ -50,7 +50,9 @@ class Resolver:
                     break
                 resolved, plan = narrower
         elif flops_per_s is None:
-            resolved, plan = self._planned(job, speed := plan.tokens_per_s_per_gpu * plan.flops_per_token)
+            # The length is chosen in whole sequences, which under [rl] are not the plan's tokens.
+            speed = plan.flops_per_token * plan.global_batch * plan.seq_len / plan.step_seconds * plan.sites / plan.gpus
+            resolved, plan = self._planned(job, speed)
             if _overruns(job, plan):  # start-up, validation and checkpoints take much of a short limit
                 steps_seconds = plan.steps * plan.step_seconds
                 room_seconds = LIMIT_SHARE * _allowed_seconds(job, plan) - (86400 * plan.days - steps_seconds)
@@ -78,7 +80,8 @@ class Resolver:
             devices = replace(devices, count=resolved.layout.ranks)
         resolved, plan = self._with_layout_and_state_dtype(job, resolved, devices)
         train = resolved.train.model_copy(update={"checkpoint_every": plan.checkpoint_every})
-        planned = resolved.model_copy(update={"train": train}), plan
+        rl = resolved.rl and plan.rl and resolved.rl.model_copy(update={"cache_memory": plan.rl.cache_bytes})
+        planned = resolved.model_copy(update={"train": train, "rl": rl}), plan
         # A batch that was sized for an awkward number of GPUs may suit no layout, not even on fewer of them.
         fewer = 1 << devices.count.bit_length() - 1
         is_sized_for_them = not (job.train.global_batch or job.layout.dp or resolved.train.global_batch % devices.count)

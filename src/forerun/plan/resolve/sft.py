@@ -24,7 +24,7 @@ _MAX_SAMPLED_TOKENS = 2**18
 
 def sized_for_chat(job: Job, prepared: PreparedDataset) -> tuple[Job, DatasetSize]:
     """A sequence holds the longest conversation if possible. An epoch is all sequences, including padding."""
-    job = with_objective_for(job, "preference pairs" if prepared.is_preference else "text")
+    job = with_objective_for(job, prepared.records)
     seq_len = job.train.seq_len or _default_seq_len(prepared, job.model.context or _LONGEST_CHOSEN_ROW)
     job = job.model_copy(update={"train": job.train.model_copy(update={"seq_len": seq_len})})
     context = max(job.model.context or 0, needed_context(job, seq_len))
@@ -60,11 +60,8 @@ def _default_seq_len(prepared: PreparedDataset, context: int) -> int:
 
 
 def sized_for(job: Job, prepared: PreparedDataset) -> tuple[Job, DatasetSize]:
-    return (
-        sized_for_chat(job, prepared)
-        if prepared.is_chat
-        else (with_objective_for(job, "text"), DatasetSize.of(prepared))
-    )
+    job = with_objective_for(job, prepared.records)
+    return sized_for_chat(job, prepared) if prepared.has_conversations else (job, DatasetSize.of(prepared))
 
 
 def chat_figures(prepared: PreparedDataset, seq_len: int, context: int) -> dict[str, Any]:

@@ -194,7 +194,7 @@ class LayoutSearch:
     def _least_seconds(self, axes: _Axes) -> float:
         """Lower bound: even stages, no data-parallel traffic, the largest micro-batch and the smallest bubble."""
         tp, cp, pp, ep, virtual_stages = axes
-        rows = math.ceil(self._job.train.global_batch * tp * cp * pp / self._ranks)
+        rows = math.ceil(self._job.sequences_per_step * tp * cp * pp / self._ranks)
         largest = 1 << (min(rows, self._chooser.most_rows(tp, cp)) - 1).bit_length()
         working = rows * self._pass_seconds((tp, cp, ep), largest) / largest / pp
         bubble = pp > 1 and self._pass_seconds((tp, cp, ep), 1) * (1 - 1 / pp) / virtual_stages

@@ -90,9 +90,9 @@ def _scaling_exponent(searcher: SettingsSearch, on_most_devices: Candidate) -> f
 
 def _matmul_seconds(searcher: SettingsSearch, ranks: int) -> float:
     """Return a step's matmul and attention time under perfect scaling."""
-    train, rows = searcher.job.train, 2**20
+    rows = 2**20
     seconds = float(sum(searcher.estimator.model_pass((1, 1, 1), rows, ranks).computing[:3]))
-    return seconds / rows * train.global_batch / ranks
+    return seconds / rows * searcher.job.sequences_per_step / ranks
 
 
 def _refuse(searcher: SettingsSearch, devices: Devices) -> NoReturn:

@@ -21,6 +21,7 @@ from forerun.plan.advice import has_fp8
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.job_plan import finished_plan
 from forerun.plan.records import Plan
+from forerun.plan.resolve.rl import length_in_epochs
 from forerun.plan.resolve.target_cluster import PlannedJob, hardware_for, planned_job
 from forerun.plan.search.best import ranked_layouts
 from forerun.plan.search.settings import AXES, SETTINGS, unset_keys
@@ -150,8 +151,11 @@ def _same_work(given: Job, options: list[OptionSpec], calibration: Calibration) 
     largest = max(options, key=lambda option: option.gpus or given.cluster.gpus or 1)
     job = _with_option(given, largest.model_copy(update={"sites": None, "fabric": None}), calibration, compared=True)
     resolved = planned_job(job.model_copy(update={"layout": LayoutSpec()}), calibration).job
-    train = {"seq_len": resolved.train.seq_len, "global_batch": resolved.train.global_batch}
-    if any(option.sites for option in options) or not any(getattr(given.train, key) for key in LENGTH_KEYS):
+    train: Table = {"seq_len": resolved.train.seq_len, "global_batch": resolved.train.global_batch}
+    needs_length = any(option.sites for option in options) or not any(getattr(given.train, key) for key in LENGTH_KEYS)
+    if needs_length and given.rl:
+        train["epochs"] = length_in_epochs(resolved, given.diloco.workers)
+    elif needs_length:
         train["tokens"] = given.train.tokens or resolved.train.steps * math.prod(train.values()) * given.diloco.workers
     return _changed(given, {"train": train} | _pinned_shape(given, resolved))
 
@@ -270,4 +274,6 @@ def _job_text(winner: OptionPlan) -> str:
         name: {key: value for key, value in keys.items() if value != []}
         for name, keys in overlay(table, changes).items()
     }
-    return "\n".join([*remarks, "", tomli_w.dumps({name: keys for name, keys in sections.items() if keys})])
+    # An empty [lora], [rl] or [eval] still has a meaning.
+    kept = {name: keys for name, keys in sections.items() if keys or Job.model_fields[name].default is None}
+    return "\n".join([*remarks, "", tomli_w.dumps(kept)])

@@ -11,6 +11,7 @@ from forerun.job.schema import Job, Offload, Recompute
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.hardware import Hardware
 from forerun.plan.phases import validation_share
+from forerun.plan.resolve.rl import UNSUPPORTED_AXES
 from forerun.plan.step.estimator import Estimator
 from forerun.plan.step.host_memory import overflow
 from forerun.plan.step.workload import Workload
@@ -52,6 +53,7 @@ def unset_keys(job: Job) -> frozenset[str]:
     """Return the keys that the planner may choose and that the job leaves unset."""
     given = {key for key in job.layout.model_fields_set if getattr(job.layout, key) is not None}
     given |= {"sharding"} if job.layout.shard_group else set()
+    given |= set(UNSUPPORTED_AXES) if job.rl else set()
     return (SETTINGS | AXES) - given - ({"micro_batch"} if job.train.micro_batch else set())
 
 
@@ -141,7 +143,7 @@ class SettingsSearch:
 
     def micro_batches(self, layout: Layout) -> list[int]:
         """Return the sizes that split a rank's sequences most evenly, smallest first."""
-        batch, most = self.job.train.global_batch, self.most_rows(layout.tp, layout.cp)
+        batch, most = self.job.sequences_per_step, self.most_rows(layout.tp, layout.cp)
         rows = layout.rows_per_rank(batch)
         if "micro_batch" in self.unset:
             most = min(most, math.ceil(rows / layout.pp))

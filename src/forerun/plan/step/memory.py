@@ -227,6 +227,8 @@ def _head_gradient_bytes(
 def _logit_bytes(workload: Workload, on_cpu: bool, layout: Layout) -> int:
     if on_cpu:
         return 12 if layout.tp > 1 else workload.value_bytes
+    if workload.has_fp32_logits:  # with their gradient, and its 16-bit copy
+        return 8 + workload.value_bytes if workload.compiled else _EAGER_LOSS_BYTES
     if workload.compiled:
         return 2 * workload.value_bytes + 4 * (layout.tp > 1)
     return workload.value_bytes + (8 if layout.tp > 1 else _EAGER_LOSS_BYTES)

@@ -34,6 +34,7 @@ class Workload:
     teacher: Shape | None = None
     head_cost: float = 1.0
     dataset: DatasetProfile = PLAIN_TEXT
+    has_fp32_logits: bool = False  # on a GPU
     shares_prefixes: bool = False  # where its layout allows
     newton_schulz_steps: int = 5
     fp16: bool = False  # priced as "bf16": a GPU with units for both runs them at one rate
@@ -58,7 +59,7 @@ class Workload:
         return cls(
             job.shape,
             train.seq_len,
-            train.global_batch,
+            job.sequences_per_step,
             "bf16" if precision == "fp16" else precision,
             train.value_bytes,
             train.optimizer,
@@ -67,6 +68,7 @@ class Workload:
             teacher=teacher_shape(name) if (name := objective.frozen_model(train)) else None,
             head_cost=objective.head_cost,
             dataset=job.dataset_profile if job.trainer == "forerun" else PLAIN_TEXT,
+            has_fp32_logits=objective.samples_replies,
             shares_prefixes=job_suits_shared_prefixes(job),
             newton_schulz_steps=train.newton_schulz_steps,
             fp16=train.plain_precision == "fp16",
@@ -147,11 +149,12 @@ class Workload:
     def _has_window(self) -> bool:
         return 0 < self.shape.window < self.seq_len
 
+    def shares_prefixes_on(self, layout: Layout, on_cpu: bool) -> bool:
+        return self.shares_prefixes and layout_suits_shared_prefixes(layout, {} if on_cpu else self.mask_kernels)
+
     def computed_share_on(self, layout: Layout, rows: float, on_cpu: bool) -> float:
         """Of the tokens of a micro-batch of `rows` sequences, those that pass through the blocks."""
-        if self.shares_prefixes and layout_suits_shared_prefixes(layout, {} if on_cpu else self.mask_kernels):
-            return self.dataset.computed_share(rows)
-        return 1.0
+        return self.dataset.computed_share(rows) if self.shares_prefixes_on(layout, on_cpu) else 1.0
 
     def loops_over_experts(self, has_grouped_matmul: bool) -> bool:
         """Whether the host waits for the experts' row counts, to launch a product for each."""

@@ -196,6 +196,7 @@ def _inherited_ledger(origin: Checkpoint, run: RunFolder) -> Ledger:
 def _keep_first_samples(parent: RunFolder, run: RunFolder) -> None:
     samples = Samples.of(parent)
     samples.replies_by_step = {step: replies for step, replies in samples.replies_by_step.items() if not step}
+    samples.rewards_by_step = {step: rewards for step, rewards in samples.rewards_by_step.items() if not step}
     samples.save(run)
 
 
@@ -206,8 +207,9 @@ def _prepare(origin: Checkpoint, spec: DataSpec, changed: Table, run: RunFolder,
         )
     base = find_own_dataset(origin.run, listener) or PreparedDataset.open(origin.run.data)
     prepared = prepare_variant(base, spec, changed, run.data, listener.stage, _new_run_advice(origin))
-    if prepared.is_preference != base.is_preference:
-        raise InputError("A branch cannot change between preference pairs and other data. Start a new run for that.")
+    if prepared.records != base.records:
+        special = prepared.records if base.records == "text" else base.records
+        raise InputError(f"A branch cannot change between {special} and other data. Start a new run for that.")
     if prepared.folder != run.data.absolute():
         copy_immutable(prepared.folder, run.data)
     shutil.rmtree(run.data.with_name(f"{run.data.name}-validation"), ignore_errors=True)

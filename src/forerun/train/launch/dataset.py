@@ -12,12 +12,13 @@ from typing import Any
 from forerun.core.errors import InputError
 from forerun.core.files import write_atomically
 from forerun.data import PreparedDataset, SourceMissingError, Tokenizer, is_prepared, is_prepared_from, prepare
+from forerun.data.folder import VALIDATION
 from forerun.data.readers.hub_datasets import pin_dataset
 from forerun.data.tokenizer_classes import forced_class_of
 from forerun.data.validation_split import MIN_MIXED_BYTES
 from forerun.job.data_source import EXAMPLE_SOURCE, DatasetSource
 from forerun.job.data_spec import DataSpec
-from forerun.job.schema import Job, ModelSpec
+from forerun.job.schema import ModelSpec
 from forerun.report.data_page import write_data_page
 from forerun.report.wording import describe_fields
 from forerun.runs.folder import RunFolder
@@ -31,6 +32,9 @@ _FEWEST_DOCUMENTS, _SHORTEST_EXCERPT_BYTES = 16, 256
 
 
 def write_validation(run: RunFolder, prepared: PreparedDataset, most_bytes: int) -> None:
+    if prepared.records == "questions":  # rl.validation_prompts says how many are asked
+        write_atomically(run.validation_file, (prepared.folder / VALIDATION).read_text(encoding="utf-8"))
+        return
     by_source: dict[str, list[Record]] = defaultdict(list)
     for record in prepared.validation_records():
         by_source[record.get("source", "")].append(record)
@@ -125,7 +129,9 @@ def would_keep(folder: Path, data: DataSpec, model: ModelSpec) -> bool:
 
 
 def source_lines(prepared: PreparedDataset) -> Iterator[str]:
-    return (f"{source['name']}: {describe_fields(source)}." for source in prepared.manifest["accounting"]["sources"])
+    """The fields of questions are among the dataset's notices."""
+    for source in prepared.manifest["accounting"]["sources"] if prepared.records != "questions" else ():
+        yield f"{source['name']}: {describe_fields(source)}."
 
 
 def _tokenizer_notices(prepared: PreparedDataset, data: DataSpec, model: ModelSpec) -> Iterator[str]:
@@ -232,10 +238,3 @@ def _current_dataset(
         return current
     finally:
         shutil.rmtree(again, ignore_errors=True)
-
-
-def with_teachers_tokenizer(job: Job) -> Job:
-    """A new student uses its teacher's tokenizer, unless the job names another."""
-    if not job.train.teacher or job.data.tokenizer or job.model.weights:
-        return job
-    return job.model_copy(update={"data": job.data.model_copy(update={"tokenizer": job.train.teacher})})

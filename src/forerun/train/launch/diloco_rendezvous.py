@@ -141,6 +141,9 @@ class Rendezvous:
         if own.teacher_fingerprint != config.teacher_fingerprint:
             theirs = "a copy of their teacher" if config.teacher_fingerprint else 'no teacher: train.teacher = ""'
             raise InputError(f"train.teacher is not that of the workers of {self.location}. Give this one {theirs}.")
+        if own.rewards != config.rewards:
+            theirs = ", ".join(config.rewards) or "none"
+            raise InputError(f"rl.rewards is not that of the workers of {self.location}, who name {theirs}.")
         is_origin = own.origin == config.origin
         # Workers that move to a new store together may differ by the steps of one open round, but not a committed one.
         from_same_store = own.previous_id and own.previous_id == config.previous_id
@@ -176,6 +179,7 @@ class Rendezvous:
                 self.run.identity().weights_fingerprint if begun else weights, adapter
             ),
             teacher_fingerprint=fingerprint_weights(job.train.teacher) if job.train.teacher else None,
+            rewards=job.rl.portable_rewards if job.rl else [],
             tokens_per_step=job.diloco.workers * job.train.global_batch * job.train.seq_len,
             origin=hash_file(checkpoint_folder(self.run, step) / MANIFEST) if step else None,
             previous_id=progress.diloco["store_id"] if progress.diloco else None,

@@ -13,19 +13,20 @@ from tempfile import TemporaryDirectory
 import xxhash
 
 from forerun.core.errors import InputError
-from forerun.core.files import hash_file, whole_file
+from forerun.core.files import hash_file
 from forerun.data import PreparedDataset, Tokenizer
 from forerun.data.passage_search import MAX_SEARCHED_TOKENS
+from forerun.data.prompter import Prompter
 from forerun.data.readers.questions import Question, read_questions
 from forerun.evaluate.kept_task import (
     is_kept_questions,
+    keep_grader,
     locate_grader,
     questions_text,
     read_kept_questions,
     write_kept_questions,
 )
 from forerun.evaluate.leaks import find_leaked_questions
-from forerun.evaluate.prompts import Prompter
 from forerun.evaluate.task_score import DEFAULT_MAX_TOKENS
 from forerun.graders import Grader
 from forerun.job.data_spec import DataSpec
@@ -52,7 +53,7 @@ class CheckedTask:
 
     def size(self, tokenizer: Tokenizer) -> EvalSize:
         """A trained model's replies are taken to be as long as the expected answers."""
-        prompter = Prompter(tokenizer, bool(tokenizer.chat_template))
+        prompter = Prompter.for_tokenizer(tokenizer)
         prompt_tokens = fmean(len(prompter.prompt_ids(question)) for question in self.questions)
         max_tokens = self.max_tokens or DEFAULT_MAX_TOKENS
         answers = tokenizer.encode_documents([next(iter(question.answers), "") for question in self.questions])
@@ -152,10 +153,7 @@ def record_task(run: RunFolder, task: CheckedTask | None, prepared: PreparedData
         run.update_identity(eval=None)
         return
     write_kept_questions(run.questions_file, task.questions)
-    if file := grader_file(task.grader):
-        run.graders.mkdir(exist_ok=True)
-        with whole_file(run.graders / file.name) as copy:
-            copy.write(file.read_bytes())
+    keep_grader(run, task.grader)
     leaked = find_leaked_questions(task.questions, prepared, listener)
     record = EvalTask(
         fingerprint=task.fingerprint,

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from forerun.arch.lora_continuation import Continuation
-from forerun.arch.objectives import needs_initial_weights
+from forerun.arch.objectives import needs_initial_weights, objective_of, with_objective_data
 from forerun.arch.presets import expand_model
 from forerun.core.compile_cache import compiles_on
 from forerun.core.files import folder_written_whole, write_atomically
@@ -33,7 +33,6 @@ from forerun.train.launch.added_tokens import find_added_tokens, with_room_for_t
 from forerun.train.launch.dataset import (
     prepare_dataset,
     with_pinned_datasets,
-    with_teachers_tokenizer,
     write_validation,
 )
 from forerun.train.launch.diloco_rendezvous import Rendezvous
@@ -66,7 +65,7 @@ def describe_new_start(request: TrainRequest) -> Start:
     if request.forecast:
         request = replace(request, job=with_chosen_values(request.job, request.forecast))
     job, adapter = _pin_models(request)
-    job = with_teachers_tokenizer(job.model_copy(update={"model": expand_model(job.model)}))
+    job = with_objective_data(job.model_copy(update={"model": expand_model(job.model)}))
     job = validate_and_name_worker(request, job)
     rendezvous = None
     if job.diloco.store:
@@ -134,7 +133,7 @@ def record_new_start(start: Start) -> Launch:
     write_validation(run, prepared, start.resolved.train.validation_bytes)
     record_task(run, start.task, prepared, request.listener)
     freeze_forecast(run, request.forecast, request.listener)
-    if request.outputs.report:
+    if request.outputs.report and prepared.records != "questions":  # whose validation gives the samples
         record_prompts(run, prepared.tokenizer, start.resolved.shape.context, plan.sample_tokens)
 
     launch = make_launch(start)
@@ -177,6 +176,8 @@ def _compile_while_reading_weights(start: Start) -> None:
     job = start.resolved
     device = torch.device(start.preflight.machine.kind)
     if not (job.weights and compiles_on(job.train.compile, device.type == "cuda") and can_compile_ahead(job.layout)):
+        return
+    if objective_of(job).samples_replies:  # it has no batch before the model has its weights
         return
     reading = fingerprint_in_background(job.weights)
     reading.join(_QUICK_READ_SECONDS)

@@ -206,6 +206,7 @@ def record_job(run: RunFolder, job: ResolvedJob, models: InitialModels, **identi
         teacher=models.teacher,
         adapter=models.adapter,
         dataset_profile=job.dataset_profile,
+        prompt_sizes=job.prompt_sizes if job.rl else None,
         **identity,
     )
     write_atomically(run.job_file, recorded.toml())

@@ -28,12 +28,21 @@ def resumed_job(run: RunFolder, given: Job, listener: Listener) -> Job:
     """`model.weights` is left as it was recorded, since the run's reference decides what it stands for."""
     stored = run.job()
     _check_same_model(run, stored.model, _expand_if_reachable(given.model, listener))
-    base = stored.model_dump(exclude_none=True, exclude={"layout": True, "train": {"micro_batch"}})
+    base = stored.model_dump(
+        exclude_none=True, exclude={"layout": True, "train": {"micro_batch"}, "rl": {"cache_memory"}}
+    )
     if not stored.diloco.store:
         del base["diloco"]
     changes = given.model_dump(exclude_unset=True, exclude={"model": True})
-    job = validate_job(overlay(base, changes), str(run.job_file))
     fixed = keys_by_section(Job, FIXED_ON_RESUME)
+    if given.rl and not stored.rl:
+        raise InputError(f"{run.path} was trained without [rl]. Start a new run with it as model.weights.")
+    if given.rl and stored.rl and given.rl.max_tokens and stored.rl.max_tokens:
+        # The room for a prompt stays, and with it the order of the prompts.
+        base["train"]["seq_len"] += given.rl.max_tokens - stored.rl.max_tokens
+        if not given.train.seq_len:
+            fixed["train"].remove("seq_len")
+    job = validate_job(overlay(base, changes), str(run.job_file))
     if objective_of(stored).records != objective_of(job).records:
         fixed["train"] |= {*objective_of(stored).train_keys, *objective_of(job).train_keys}
     _refuse(run, stored.model_dump(include=fixed), job.model_dump(include=fixed))
@@ -104,13 +113,19 @@ def check_can_resume(run: RunFolder, resolved: ResolvedJob) -> None:
         )
 
 
+def _compared_keys(job: Job) -> Table:
+    keys = job.model_dump(include={"train", "rl", "layout", "diloco", "cluster"})
+    if job.rl:
+        keys["rl"]["rewards"] = job.rl.portable_rewards
+    return keys
+
+
 def changes_since_last_start(
     run: RunFolder, resolved: ResolvedJob, models: InitialModels, task: CheckedTask | None
 ) -> dict[str, str]:
     """A sentence for each key that has changed. A teacher, questions and a grader are known by their content."""
-    sections = {"train", "layout", "diloco", "cluster"}
-    before = run.job().model_dump(include=sections)
-    after = validate_job(models.with_sources(resolved).table(), "the job").model_dump(include=sections)
+    before = _compared_keys(run.job())
+    after = _compared_keys(validate_job(models.with_sources(resolved).table(), "the job"))
     changes = {}
     for key, values in differences(before, after).items():
         old, new = ("unset" if value is None else value for value in values)

@@ -81,7 +81,7 @@ def _with_steps_left(start: Start) -> ResolvedJob:
     """A length in tokens includes those of steps with another batch size, and those of other DiLoCo workers."""
     run = start.request.run
     resolved = start.resolved
-    tokens = length_tokens(start.job.train, start.preflight.text)
+    tokens = None if resolved.rl else length_tokens(start.job.train, start.preflight.text)
     if run.rounds_file.exists() and not resolved.diloco:
         resolved = alone_after_diloco(run, resolved, tokens)
     branch = run.identity().branch
@@ -118,7 +118,7 @@ def record_resumed_start(start: Start) -> Launch:
         write_validation(run, start.prepared, resolved.train.validation_bytes)
     if request.forecast and not run.forecast_file.exists():
         request.listener.say("The forecast is not used, since the run has started without one.")
-    if request.outputs.report and not Samples.of(run).prompts:
+    if request.outputs.report and start.prepared.records != "questions" and not Samples.of(run).prompts:
         record_prompts(run, start.prepared.tokenizer, resolved.shape.context, plan.sample_tokens)
 
     launch = make_launch(start, tuple(changes.values()))

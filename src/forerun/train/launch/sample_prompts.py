@@ -9,12 +9,12 @@ from forerun.data.chat.messages import Conversation, Message, plain_text, traine
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.scored_tokens import item_of
 from forerun.runs.folder import RunFolder
-from forerun.runs.samples import Prompt, Samples
+from forerun.runs.samples import SHOWN_CHARACTERS, Prompt, Samples, shown_end
 
 _USUAL_PROMPTS, _MAX_PROMPTS = 4, 8  # more than usual only to give each source one
 _CANDIDATES_PER_SOURCE = 16
 _MAX_PROMPT_TOKENS = 512
-_DOCUMENT_PROMPT_CHARACTERS, _SHOWN_CHARACTERS = 60, 1000
+_DOCUMENT_PROMPT_CHARACTERS = 60
 
 
 def record_prompts(run: RunFolder, tokenizer: Tokenizer, context: int, reply_tokens: int) -> None:
@@ -65,7 +65,7 @@ class _PromptChooser:
         return Prompt(
             source=source,
             is_chat=True,
-            prompt="[...] " * (len(question) > _SHOWN_CHARACTERS) + question[-_SHOWN_CHARACTERS:],
+            prompt=shown_end(question),
             reference=self._cut(plain_text([messages[turn]])),
             rejected=self._cut(plain_text([rejected[turn]])) if rejected else None,
             ids=self._chat.prompt_ids(messages[:turn], tools=conversation.get("tools")),
@@ -77,7 +77,7 @@ class _PromptChooser:
 
     def _cut(self, text: str) -> str:
         """Keep as many tokens as the model may write."""
-        ids = self._tokenizer.encode_prompt(text := text[:_SHOWN_CHARACTERS])
+        ids = self._tokenizer.encode_prompt(text := text[:SHOWN_CHARACTERS])
         return (
             text if len(ids) <= self._reply_tokens else text[: len(self._tokenizer.decode(ids[: self._reply_tokens]))]
         )

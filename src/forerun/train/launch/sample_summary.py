@@ -25,13 +25,18 @@ def summarize_samples(launch: Launch, step: int, peak_memory_bytes: int) -> dict
     if not samples.prompts:
         wanted, problems = {}, [f"There are no samples: {samples.failure or 'the prompts could not be saved'}."]
     for at, when in wanted.items():
-        if at not in samples.replies_by_step and (problem := _add_from_files(launch, samples, at, peak_memory_bytes)):
+        if at not in samples.replies_by_step and launch.job.rl:  # greedy replies would not compare with sampled ones
+            problems.append(f"There are no samples from {when} training, since that step was not validated.")
+        elif at not in samples.replies_by_step and (problem := _add_from_files(launch, samples, at, peak_memory_bytes)):
             problems.append(f"There are no samples from {when} training: {problem}.")
     before, after = (samples.replies_by_step.get(at) for at in (0, step))
     rows: list[dict[str, Any]] = [
         prompt.model_dump(exclude={"ids"}) | {"before": before and before[index], "after": after and after[index]}
         for index, prompt in enumerate(samples.prompts if before or after else ())
     ]
+    for at, key in ((0, "reward_before"), (step, "reward_after")):
+        for row, reward in zip(rows, samples.rewards_by_step.get(at, ()), strict=False):
+            row[key] = reward
     return {
         "sample": after and {"prompt": rows[0]["prompt"] + "\n" * rows[0]["is_chat"], "text": after[0]},
         "samples": rows,

@@ -23,6 +23,7 @@ from forerun.train.launch.eval_task import CheckedTask, read_held_out_task
 from forerun.train.launch.pinned_weights import InitialModels
 from forerun.train.launch.preflight import Preflight, check_before_preparing, check_teacher_suits
 from forerun.train.launch.restarts import Launch
+from forerun.train.launch.reward_check import check_rewards
 from forerun.train.launch.torchrun import Torchrun
 from forerun.train.metrics.mlflow import tracking_store
 from forerun.train.metrics.wandb import report_missing_login
@@ -109,6 +110,7 @@ def validate_start(start: Start) -> Plan:
     train = start.resolved.train
     if train.teacher:
         check_teacher_suits(train.teacher, start.prepared.tokenizer, train.seq_len)
+    check_rewards(start.resolved, start.prepared, start.request.run, start.request.listener)
     return plan
 
 

@@ -8,8 +8,10 @@ from forerun.arch.fp8 import converted_weights, name_of
 from forerun.arch.lora_targets import adapted_modules
 from forerun.arch.objectives import objective_of
 from forerun.arch.optimizers import OPTIMIZERS
+from forerun.data import PreparedDataset
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
+from forerun.plan.resolve.rl import length_in_epochs
 from forerun.plan.resolve.sft import chat_figures, describe_too_long
 from forerun.plan.step.workload import Workload
 from forerun.train.launch.restarts import Launch
@@ -18,8 +20,7 @@ from forerun.train.launch.restarts import Launch
 def startup_messages(launch: Launch, given: Job, resuming: bool) -> Iterator[str]:
     job, prepared, peak = launch.job, launch.prepared, launch.peak
     shape, train, layout = job.shape, job.train, job.layout
-    epoch_tokens = job.epoch_tokens or 1
-    chosen = "" if resuming or job.diloco else ", chosen to suit the dataset and the machine"
+    chosen = _how_chosen(job, resuming)
     experts = f", {shape.moe.experts} experts ({params_active(shape):,} active parameters)" if shape.moe else ""
     shape_given = given.model.hidden or given.model.like or given.model.weights
     yield (
@@ -39,26 +40,12 @@ def startup_messages(launch: Launch, given: Job, resuming: bool) -> Iterator[str
             "The export will need transformers 4.57 or later, since only some layers have a sliding window. "
             "Older versions may load it and apply the window to every layer."
         )
-    workers = job.diloco.workers if job.diloco else 1
-    tokens = job.shared_tokens or train.steps * train.global_batch * train.seq_len * workers
-    length_given = given.train.steps or given.train.tokens or given.train.epochs
-    why = chosen
-    if job.weights and chosen:
-        why = ": one pass over the dataset" if tokens >= epoch_tokens else ", chosen to fit the job's limit"
-    length = f"{tokens:,} tokens of all workers, in steps" if job.shared_tokens else f"{train.steps:,} steps"
-    each = f" on each of {workers} workers" if workers > 1 and not job.shared_tokens else ""
-    passes = f"{tokens / epoch_tokens:.3g}"
-    yield (
-        f"Length: {length} of {train.global_batch} x {train.seq_len} tokens{each}, "
-        f"{passes} epoch{'s' * (passes != '1')} ({epoch_tokens:,} tokens per epoch){'' if length_given else why}."
-    )
-    if job.weights and not (length_given or resuming) and tokens < epoch_tokens:
-        yield "The limit leaves no time for one pass over the dataset. Raise it to train on all the data."
+    yield from _describe_sampling(job, prepared) if job.rl else _describe_length(job, given, resuming)
     yield (
         f"Optimizer: {OPTIMIZERS[train.optimizer].title}, peak learning rate {train.lr:g}, "
         f"{train.lr_schedule} schedule with a {train.warmup_steps:,}-step warm-up, weight decay {train.weight_decay:g}."
     )
-    if prepared.is_chat:
+    if prepared.has_conversations:
         chat = chat_figures(prepared, train.seq_len, shape.context)
         share = f"{chat['assistant_share']:.0%} of their tokens"
         if prepared.is_preference:
@@ -72,7 +59,7 @@ def startup_messages(launch: Launch, given: Job, resuming: bool) -> Iterator[str
         computed_share = Workload.of(job).computed_share_on(layout, train.micro_batch, launch.machine.kind == "cpu")
         if computed_share < 1:
             yield f"Sharing prefixes and skipping padding leaves {computed_share:.0%} of the tokens to compute."
-    if len(epochs := prepared.epochs_by_source(tokens)) > 1:
+    if not job.rl and len(epochs := prepared.epochs_by_source(_total_tokens(job))) > 1:
         yield "Epochs by source: " + "; ".join(f"{name} {count:.3g}" for name, count in epochs.items()) + "."
     yield f"Device: {launch.machine.name}, in {train.precision}, with a micro-batch size of {train.micro_batch}."
     slow_fp16 = train.precision == "fp16" and launch.machine.kind == "cpu"
@@ -115,6 +102,59 @@ def startup_messages(launch: Launch, given: Job, resuming: bool) -> Iterator[str
         )
     else:
         yield f"MFU is against {against}."
+
+
+def _how_chosen(job: ResolvedJob, resuming: bool) -> str:
+    return "" if resuming or job.diloco else ", chosen to suit the dataset and the machine"
+
+
+def _total_tokens(job: ResolvedJob) -> int:
+    workers = job.diloco.workers if job.diloco else 1
+    return job.shared_tokens or job.train.steps * job.train.global_batch * job.train.seq_len * workers
+
+
+def _describe_length(job: ResolvedJob, given: Job, resuming: bool) -> Iterator[str]:
+    train = job.train
+    epoch_tokens = job.epoch_tokens or 1
+    chosen = _how_chosen(job, resuming)
+    workers = job.diloco.workers if job.diloco else 1
+    tokens = _total_tokens(job)
+    length_given = given.train.steps or given.train.tokens or given.train.epochs
+    why = chosen
+    if job.weights and chosen:
+        why = ": one pass over the dataset" if tokens >= epoch_tokens else ", chosen to fit the job's limit"
+    length = f"{tokens:,} tokens of all workers, in steps" if job.shared_tokens else f"{train.steps:,} steps"
+    each = f" on each of {workers} workers" if workers > 1 and not job.shared_tokens else ""
+    passes = f"{tokens / epoch_tokens:.3g}"
+    yield (
+        f"Length: {length} of {train.global_batch} x {train.seq_len} tokens{each}, "
+        f"{passes} epoch{'s' * (passes != '1')} ({epoch_tokens:,} tokens per epoch){'' if length_given else why}."
+    )
+    if job.weights and not (length_given or resuming) and tokens < epoch_tokens:
+        yield "The limit leaves no time for one pass over the dataset. Raise it to train on all the data."
+
+
+def _describe_sampling(job: ResolvedJob, prepared: PreparedDataset) -> Iterator[str]:
+    rl = job.rl
+    assert rl is not None
+    train = job.train
+    prompts = job.prompt_sizes
+    epochs = f"{length_in_epochs(job, job.diloco.workers if job.diloco else 1):.3g}"
+    yield (
+        f"Length: {train.steps:,} steps of {train.global_batch:,} prompts x {rl.samples:,} samples, "
+        f"{epochs} epoch{'s' * (epochs != '1')} over {prompts.count:,} questions."
+    )
+    yield (
+        f"Reinforcement learning: replies of up to {rl.max_tokens:,} tokens, at temperature {rl.temperature:g}. "
+        f"Validation samples {min(rl.validation_prompts, prompts.validation_count):,} held-out prompts "
+        f"{rl.validation_samples:,} time(s) each."
+    )
+    room_tokens = train.seq_len - rl.max_tokens
+    if too_long := int((prepared.sequence_lengths() > room_tokens).sum()):
+        yield (
+            f"{too_long:,} prompt(s) are left out, since they have more than the {room_tokens:,} tokens that "
+            "train.seq_len leaves beside rl.max_tokens. None is cut."
+        )
 
 
 def _frozen_products(job: ResolvedJob) -> str:

@@ -50,7 +50,7 @@ def summarize(launch: Launch, result: RunResult) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "run": str(run.path),
         **result.model_dump(mode="json", exclude={"step", "copying_score"}),
-        "val_xz_bits_per_byte": xz_bits_per_byte(items),
+        "val_xz_bits_per_byte": None if result.val_loss is None else xz_bits_per_byte(items),
         "val_documents": len(items),
         "earlier_finishes": [
             {"step": finish.step, "val_loss": finish.val_loss}
@@ -70,7 +70,7 @@ def summarize(launch: Launch, result: RunResult) -> dict[str, Any]:
         "document_mask": job.train.document_mask,
         "layout": job.layout.model_dump(),
         "fp8_layers": [weight.name.removesuffix(".weight") for weight in converted_weights(job)],
-        "chat": chat_figures(prepared, job.train.seq_len, job.shape.context) if prepared.is_chat else None,
+        "chat": chat_figures(prepared, job.train.seq_len, job.shape.context) if prepared.has_conversations else None,
         **summarize_samples(launch, result.step, statistics["peak_memory_bytes"]),
         "data_fingerprint": prepared.fingerprint,
         "tokenizer_fingerprint": prepared.tokenizer.fingerprint,

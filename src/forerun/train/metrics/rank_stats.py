@@ -16,7 +16,7 @@ class RankStatsCollector:
         self._mesh, self._meter = train_state.model.mesh, meter
         self._link, self._host_share = train_state.model.link, train_state.updater.share_updated_on_host()
         self._state_bytes = train_state.updater.state_bytes()
-        self._seconds = dict.fromkeys(STEP_PHASES, 0.0)
+        self._seconds = dict.fromkeys((*STEP_PHASES, *train_state.objective.step_phases), 0.0)
         self._warmed_up = False
 
     def count(self, record: StepRecord) -> None:
@@ -41,7 +41,7 @@ class RankStatsCollector:
                 offloaded_bytes=round(moved),
                 offload_seconds=moving,
                 share_updated_on_host=host_share,
-                phase_seconds=dict(zip(STEP_PHASES, seconds, strict=True)),
+                phase_seconds=dict(zip(self._seconds, seconds, strict=True)),
             )
             for rank, (_, _, state, sent, memory, moved, moving, host_share, *seconds) in enumerate(table)
         ]

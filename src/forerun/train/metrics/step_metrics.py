@@ -1,7 +1,7 @@
 """Time a step by phase and read its metrics, without a host sync."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -26,6 +26,7 @@ class StepInFlight:
     metric_names: list[str]
     values: Tensor  # on the host, and valid once the last mark is reached
     spans: list[tuple[str, TimingEvent, TimingEvent]]
+    host_metrics: Mapping[str, float]
 
 
 class StepMetrics:
@@ -51,13 +52,13 @@ class StepMetrics:
         yield
         self.enter(outer)
 
-    def send(self, step: Step, totals: StepTotals) -> StepInFlight:
+    def send(self, step: Step, totals: StepTotals, host_metrics: Mapping[str, float] | None = None) -> StepInFlight:
         named = {"finite": totals.finite} | totals.scalars | totals.metrics
         values = torch.cat([total.double().flatten() for total in (*named.values(), totals.counts_le)])
         values = values.to("cpu", non_blocking=True)
         self.enter("logging")
         spans, self._spans = self._spans, []
-        return StepInFlight(step, list(named), list(totals.metrics), values, spans)
+        return StepInFlight(step, list(named), list(totals.metrics), values, spans, host_metrics or {})
 
     def receive(self, sent: StepInFlight) -> StepRecord:
         phase_seconds: dict[str, float] = {}
@@ -65,7 +66,9 @@ class StepMetrics:
             phase_seconds[phase] = phase_seconds.get(phase, 0.0) + end.seconds_since(start)
         step_seconds = sum(phase_seconds.values())
         values = dict(zip(sent.names, sent.values[: len(sent.names)].tolist(), strict=True))
-        tokens, metrics = values["tokens"], {name: finite_or_none(values[name]) for name in sent.metric_names}
+        tokens = values["tokens"]
+        named = {**sent.host_metrics, **{name: values[name] for name in sent.metric_names}}
+        metrics = {name: finite_or_none(value) for name, value in named.items()}
         record = StepRecord(
             step=sent.step.number,
             loss=metrics.pop("loss"),
@@ -78,12 +81,13 @@ class StepMetrics:
             tokens_per_s=round(tokens / step_seconds, 1),
             step_seconds=round(step_seconds, 6),
             phase_seconds={phase: round(seconds, 6) for phase, seconds in phase_seconds.items()},
-            flops=self._flops_per_token * (tokens - values["skipped_tokens"]),
-            masked_flops=values["masked_flops"],
+            flops=self._flops_per_token * (tokens - values["skipped_tokens"]) + values["sampling_flops"],
+            masked_flops=values["masked_flops"] + values["sampling_flops"],
             attempt=self._attempt,
             loss_scale=values["loss_scale"] if self._job.train.precision == "fp16" else None,
         )
-        if moe := self._job.shape.moe:
+        moe = self._job.shape.moe
+        if moe and sent.values[len(sent.names) :].any():  # a step may have nothing to train on
             counts_le, steps = sent.values[len(sent.names) :].view(-1, moe.experts), self._job.train.steps
             record.expert_imbalance = float((counts_le.amax(1) / counts_le.mean(1)).max())
             if record.step in (1, steps) or record.step % math.ceil(steps / _EXPERT_LOAD_RECORDS) == 0:
@@ -91,6 +95,6 @@ class StepMetrics:
         return record
 
 
-def finite_or_none(value: float) -> float | None:
+def finite_or_none(value: float | None) -> float | None:
     """JSON has no NaN."""
-    return value if math.isfinite(value) else None
+    return value if value is not None and math.isfinite(value) else None

@@ -89,6 +89,8 @@ class Objective:
     """By default, it trains on the dataset's sequences and validates by their cross-entropy."""
 
     metric_names: tuple[str, ...] = ()  # of `Loss.metrics`, which every pipeline stage must know
+    step_phases: tuple[str, ...] = ()  # of its own, which its batches time with `mesh.traffic.within`
+    temperature = 1.0  # of `Logits.log_probs`
     start: TrainingStart
     validation: Validation
     last_step: int | None = None  # that it is prepared for, if the time limit cut `before_training` short

@@ -170,6 +170,7 @@ class Updater:
         own = torch.stack((squares, denominator, *counts, *(total.double() for total in sums.metrics.values())))
         totals = mesh.world.sum_(torch.cat((own, sums.counts_le.double().flatten())))
         squares, denominator, *other_totals = totals[: len(own)]
+        denominator = torch.where(denominator > 0, denominator, 1)  # a step may have nothing to train on
         count_totals = dict(zip(batch.counts, other_totals, strict=False))
         metric_totals = other_totals[len(counts) :]
         metrics = {name: total / denominator for name, total in zip(sums.metrics, metric_totals, strict=True)}

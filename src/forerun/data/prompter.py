@@ -2,26 +2,16 @@
 
 import re
 
-from forerun.data import Tokenizer
 from forerun.data.chat.reasoning import END_THINK, THINK, THINK_TAGS
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.readers.questions import Question
+from forerun.data.tokenizer import Tokenizer
 from forerun.data.typed_tokens import TypedTokens
-from forerun.runs.folder import RunFolder
 
 _PLAIN_TURNS = {"user": "Question: {}\n", "assistant": "Answer: {}\n\n"}
 _GREETING = {"role": "user", "content": "Hello"}
 _EMPTY_REASONING = re.compile(rf"\A\s*{THINK}\s*{END_THINK}\s*")
 _NEXT_QUESTION = "\nQuestion:"
-
-
-def was_trained_to_reason(run: RunFolder | None) -> bool:
-    """Whether most of the run's replies have reasoning, for which training turned on a template's switch."""
-    if run is None or not run.validation_file.is_file():
-        return False
-    replies = [record["messages"][-1] for record in run.validation_records() if record.get("messages")]
-    reasoned = [reply for reply in replies if reply.get("reasoning_content") or END_THINK in (reply["content"] or "")]
-    return 2 * len(reasoned) > len(replies)
 
 
 class Prompter:
@@ -40,6 +30,10 @@ class Prompter:
             self._reasoning_opening = self._chat.reasoning_opening(thinks)
             later_prompt = self._chat.prompt_text([_GREETING, {"role": "assistant", "content": "Hi"}, _GREETING])
             self._padding = " " if later_prompt.startswith(f"{prompt} Hi") else ""
+
+    @classmethod
+    def for_tokenizer(cls, tokenizer: Tokenizer, thinks: bool = False) -> "Prompter":
+        return cls(tokenizer, bool(tokenizer.chat_template), thinks)
 
     @property
     def is_chat(self) -> bool:

@@ -1,0 +1,215 @@
+"""Prepare a dataset of questions, for reinforcement learning.
+
+The prompts are stored as conversations without targets. Beside them, each question has a line with its answers and its
+whole record, which a reward may read.
+"""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from forerun.core.errors import InputError
+from forerun.core.files import whole_file
+from forerun.data import tasks
+from forerun.data.chat.messages import plain_text
+from forerun.data.chat.reasoning import THINK
+from forerun.data.chunks import INDEX_ROW, Status
+from forerun.data.folder import CHAT_DTYPE, QUESTIONS, TOKENIZER, TOKENS, VALIDATION
+from forerun.data.prompter import Prompter
+from forerun.data.question_store import Prompt, read_held_out_prompts, validation_record
+from forerun.data.readers.questions import Question, read_question_file
+from forerun.data.readers.sources import Source
+from forerun.data.recipe import shares_of
+from forerun.data.shards import count_and_hash, describe_files
+from forerun.data.statistics import count_documents
+from forerun.data.tokenizer import Tokenizer
+from forerun.data.workers import Progress
+from forerun.job.data_spec import DataSpec
+from forerun.job.rl_spec import PromptSizes
+
+_HELD_OUT_SHARE = 0.1
+_MAX_HELD_OUT = 256
+_PROGRESS_EVERY = 256
+
+
+@dataclass
+class _Entry:
+    question: Question
+    source: int  # among all sources, of which the validation ones come first
+    is_held_out: bool
+    status: Status = Status.KEPT
+
+    def __post_init__(self) -> None:
+        prompt = json.dumps([self.question.messages, self.question.tools], default=str)
+        self.prompt_hash = xxhash.xxh3_128_digest(prompt.encode())
+        self.text_bytes = len(plain_text(self.question.messages).encode())
+
+
+def build_questions(
+    spec: DataSpec,
+    sources: list[Source],
+    tokenizer: Tokenizer | None,
+    has_own_validation: bool,
+    work: Path,
+    on_progress: Progress,
+) -> dict[str, Any]:
+    """Write the dataset into `work`, and return its manifest."""
+    if tokenizer is None:
+        raise InputError("Questions are prepared for a pretrained model. Set model.weights to its folder or hub id.")
+    if spec.mask_contacts or spec.filter == "web":
+        raise InputError("Questions are neither masked nor filtered. Remove data.mask_contacts and data.filter.")
+    notices: list[str] = []
+    entries = list(_read_entries(spec, sources, has_own_validation, notices, on_progress))
+    if spec.dedup != "none":
+        _drop_duplicates(entries)
+    if spec.validation:
+        notices += _drop_validation_prompts(entries)
+    else:
+        _hold_out(entries)
+    kept = [entry for entry in entries if entry.status == Status.KEPT]
+    training = [entry for entry in kept if not entry.is_held_out]
+    held_out = sorted((entry for entry in kept if entry.is_held_out), key=lambda entry: entry.prompt_hash)
+
+    tokenizer.save(work / TOKENIZER)
+    prompter = Prompter.for_tokenizer(tokenizer, spec.think)
+    shards, lengths = _write_training(training, len(spec.validation), prompter, work, on_progress)
+    digests, _ = count_and_hash(shards, CHAT_DTYPE, work)
+    validation_tokens = _write_validation(held_out, sources, prompter, spec.think, work)
+    accounting: dict[str, Any] = _account(entries, sources, shards, str(spec.format)) | {
+        "train_documents": len(training),
+        "train_conversations": len(training),
+        "train_bytes": sum(entry.text_bytes for entry in training),
+        "validation_documents": len(held_out),
+        "validation_bytes": sum(entry.text_bytes for entry in held_out),
+        "validation_tokens": validation_tokens,
+        "questions_without_answer": sum(not entry.question.answers for entry in kept),
+    }
+    for source in accounting["sources"] if spec.weights else ():
+        if source.get("train_tokens") == 0:
+            raise InputError(f"data.weights cannot apply to {source['name']}, since no question is left of it.")
+    prompt_sizes = PromptSizes(
+        count=len(training),
+        mean_tokens=fmean(lengths),
+        max_tokens=max(lengths),
+        validation_count=len(held_out),
+        template_reasons=spec.think or prompter.template_reasons or THINK in (tokenizer.chat_template or ""),
+        is_assumed=False,
+    )
+    files = describe_files(work)
+    held_out_digest = xxhash.xxh3_128_hexdigest("".join(entry.question.to_json() for entry in held_out).encode())
+    mixture = [shares_of(spec), [shard["sequences"] for shard in shards]] if shares_of(spec) else None
+    identity = [digests, files["file_hashes"][f"{TOKENS}/{QUESTIONS}"], held_out_digest, mixture]
+    return {
+        "trained_vocab": None,
+        "notices": notices,
+        "fingerprint": xxhash.xxh3_128_hexdigest(json.dumps(identity).encode()),
+        "tokenizer_fingerprint": tokenizer.fingerprint,
+        "vocab_size": tokenizer.vocab_size,
+        "token_dtype": CHAT_DTYPE,
+        "opening_id": tokenizer.opening_id,
+        "prompt_sizes": prompt_sizes.model_dump(),
+        "shards": shards,
+        **files,
+        "accounting": accounting,
+    }
+
+
+def _read_entries(
+    spec: DataSpec, sources: list[Source], has_own_validation: bool, notices: list[str], on_progress: Progress
+) -> Iterator[_Entry]:
+    for number, source in enumerate(sources):
+        on_progress("read", number, len(sources))
+        for file in source.files:
+            if source.is_validation and has_own_validation:
+                questions = [prompt.question for prompt in read_held_out_prompts(file.location)]
+            else:
+                questions = read_question_file(file, spec, spec.format == "questions", (), notices.append)
+            yield from (_Entry(question, number, source.is_validation) for question in questions)
+
+
+def _drop_duplicates(entries: list[_Entry]) -> None:
+    """Without an answer, any other field may be what a reward compares with."""
+    seen = set()
+    for entry in entries:
+        question = entry.question
+        key = entry.is_held_out, entry.prompt_hash, question.answers or question.to_json()
+        if key in seen:
+            entry.status = Status.EXACT_DUPLICATE
+        seen.add(key)
+
+
+def _drop_validation_prompts(entries: list[_Entry]) -> list[str]:
+    held_out = {entry.prompt_hash for entry in entries if entry.is_held_out}
+    training = [entry for entry in entries if not entry.is_held_out and entry.status == Status.KEPT]
+    leaked = [entry for entry in training if entry.prompt_hash in held_out]
+    if len(leaked) == len(training):
+        return ["Every training prompt is also in data.validation, so the validation reward shows no generalization."]
+    for entry in leaked:
+        entry.status = Status.IN_VALIDATION
+    return [f"{len(leaked):,} question(s) are also in data.validation, and are not trained on."] if leaked else []
+
+
+def _hold_out(entries: list[_Entry]) -> None:
+    prompts = sorted({entry.prompt_hash for entry in entries})
+    if len(prompts) < 2:
+        raise InputError("The dataset has one prompt, so none can be held out. Add more, or set data.validation.")
+    held_out = set(prompts[: min(_MAX_HELD_OUT, max(1, round(_HELD_OUT_SHARE * len(prompts))))])
+    for entry in entries:
+        entry.is_held_out = entry.prompt_hash in held_out
+
+
+def _write_training(
+    entries: list[_Entry], first_source: int, prompter: Prompter, work: Path, on_progress: Progress
+) -> tuple[list[dict[str, Any]], list[int]]:
+    """Write a shard for each source. Return the shards, and each prompt's length."""
+    shards = []
+    lengths: list[int] = []
+    with whole_file(work / TOKENS / QUESTIONS) as questions:
+        for source in sorted({entry.source for entry in entries}):
+            path = work / TOKENS / f"{work.name[:8]}-{source:06d}.bin"
+            first = len(lengths)
+            with whole_file(path) as shard:
+                for question in (entry.question for entry in entries if entry.source == source):
+                    if len(lengths) % _PROGRESS_EVERY == 0:
+                        on_progress("tokenize", len(lengths), len(entries))
+                    ids = prompter.prompt_ids(question)
+                    shard.write(np.array(ids, CHAT_DTYPE).tobytes())
+                    questions.write(question.to_json().encode() + b"\n")
+                    lengths.append(len(ids))
+            np.save(tasks.lengths_beside(path), np.array(lengths[first:], "<u4"))
+            shards.append({"file": path.name, "source": source - first_source, "chat": True})
+    return shards, lengths
+
+
+def _write_validation(
+    entries: list[_Entry], sources: list[Source], prompter: Prompter, thinks: bool, work: Path
+) -> int:
+    """Return the number of tokens."""
+    tokens = 0
+    with whole_file(work / VALIDATION) as file:
+        for entry in entries:
+            prompt = Prompt(entry.question, prompter.prompt_ids(entry.question))
+            file.write(json.dumps(validation_record(prompt, sources[entry.source].label, thinks)).encode() + b"\n")
+            tokens += len(prompt.ids)
+    return tokens
+
+
+def _account(
+    entries: list[_Entry], sources: list[Source], shards: list[dict[str, Any]], format_name: str
+) -> dict[str, Any]:
+    index = np.zeros(len(entries), INDEX_ROW)
+    index["status"] = [entry.status for entry in entries]
+    index["bytes_in"] = [entry.text_bytes for entry in entries]
+    firsts = np.searchsorted([entry.source for entry in entries], np.arange(len(sources) + 1))
+    fields = [{"format": format_name, "fields_used": [], "fields_ignored": []}] * len(sources)
+    accounting = count_documents(index, list(map(slice, firsts, firsts[1:])), sources, fields)
+    training = [source for source in accounting["sources"] if source["role"] == "training"]
+    for number, source in enumerate(training):
+        source["train_tokens"] = sum(shard["tokens"] for shard in shards if shard["source"] == number)
+    return accounting | {"samples": {}, "assistant_tokens": 0, "validation_tails": 0}

@@ -1,0 +1,76 @@
+"""The job's `[rl]` section: reinforcement learning on rewards that can be checked."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeFloat, model_validator
+
+from forerun.job.data_spec import Names
+from forerun.job.eval_spec import GRADER, grader_file
+from forerun.job.section import Bytes, Count, Section, Time
+from forerun.job.traits import NO_EFFECT_ON_RESULT, SHARED_BY_WORKERS
+
+MAX_SAMPLES = 1024
+
+
+class RlSpec(Section):
+    rewards: Annotated[Names, GRADER] = Field(default=[])  # by default, each question's answer chooses its grader
+    reward_weights: Annotated[list[float] | None, SHARED_BY_WORKERS] = None
+    samples: Annotated[Count, Field(ge=2, le=MAX_SAMPLES), SHARED_BY_WORKERS] = 8
+    max_tokens: Annotated[Count | None, SHARED_BY_WORKERS] = None
+    temperature: Annotated[float, Field(ge=0.01, le=100), SHARED_BY_WORKERS] = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1), SHARED_BY_WORKERS] = 1.0
+    kl_weight: Annotated[NonNegativeFloat, SHARED_BY_WORKERS] = 0.0
+    mask_truncated: Annotated[bool, SHARED_BY_WORKERS] = False
+    skip_solved: Annotated[bool, SHARED_BY_WORKERS] = True
+    validation_prompts: Count | None = None
+    validation_samples: Annotated[Count, Field(le=MAX_SAMPLES)] = 4
+    reward_timeout: Annotated[Time | None, NO_EFFECT_ON_RESULT] = None
+    cache_memory: Annotated[Bytes | None, NO_EFFECT_ON_RESULT] = None
+
+    @property
+    def portable_rewards(self) -> list[str]:
+        """The rewards without their files' folders, which differ between machines."""
+        return [name.rpartition("/")[2] for name in self.rewards]
+
+    @property
+    def needs_answers(self) -> bool:
+        return not self.rewards or not all(map(grader_file, self.rewards))
+
+    @model_validator(mode="after")
+    def _one_weight_for_each_reward(self) -> Self:
+        weights = self.reward_weights
+        if weights is not None and self.rewards and len(weights) != len(self.rewards):
+            raise ValueError(f"rl.reward_weights needs one number for each of the {len(self.rewards)} rl.rewards")
+        if weights is not None and not any(weights):
+            raise ValueError("rl.reward_weights needs a weight other than 0")
+        if len(set(self.rewards)) < len(self.rewards):
+            raise ValueError("rl.rewards names a reward twice. Give it a larger weight in rl.reward_weights instead")
+        return self
+
+
+class Rl(RlSpec):
+    """With every value chosen, except that only a plan can size the cache."""
+
+    max_tokens: int
+    validation_prompts: int
+
+
+class PromptSizes(Section):
+    """What the planner knows of a dataset of questions. The defaults stand for one that it has not read."""
+
+    count: int = 7_000
+    mean_tokens: float = 128
+    max_tokens: int = 512
+    validation_count: int = 256
+    template_reasons: bool = False  # so replies are long
+    is_assumed: bool = True
+
+
+class ReplySizes(Section):
+    """What a step's time depends on in the model's replies. Each is a mean over steps."""
+
+    mean_tokens: float
+    max_tokens: float  # of a step's longest reply
+    trained_share: float  # of the tokens: those outside groups with equal rewards, and outside repeated replies
+    pass_rate: float | None = None
+    is_measured: bool = False

@@ -1,0 +1,201 @@
+"""The time and memory of sampling under [rl], and how much of a step's full size is left to train on.
+
+The step model prices every reply at `rl.max_tokens`, which is right for memory. Its time is scaled by the tokens that
+are expected.
+"""
+
+import math
+from typing import NamedTuple
+
+from forerun.arch import flops_per_token, params_active, params_total
+from forerun.arch.generation import CACHE_SHARE, MAX_ROWS, PREFILL_TOKENS, cache_capacity, slot_bytes
+from forerun.arch.layers import cache_bytes
+from forerun.arch.memory import master_bytes
+from forerun.job.resolved import ResolvedJob
+from forerun.job.rl_spec import ReplySizes
+from forerun.plan.hardware import GIB
+from forerun.plan.records import SamplingPlan
+from forerun.plan.step.estimator import Estimator
+from forerun.plan.step.host_memory import usable_bytes
+from forerun.plan.validation_cost import forward_pass_share
+
+# Assumed until a rehearsal has measured them.
+_REPLY_SHARE = 0.5  # of rl.max_tokens
+_TRAINED_SHARE = 0.7
+_REWARD_SECONDS = 2e-4  # for each reply
+_KERNELS_PER_LAYER = 25
+_ADAPTER_KERNELS_PER_LAYER = 21
+_GPU_BANDWIDTH_SHARE = 0.75
+# Timed on a Zen 5.
+_CPU_KERNEL_SECONDS = 2e-5
+_CPU_DECODING_EFFICIENCY = 0.45  # of the best matmul's rate, with so few rows
+_RESTORED_READS = 6  # of a quantized weight's size in 16 bits, for each token
+_PREFILL_VALUES_PER_TOKEN = 4  # times the widths of the residual stream and the feed-forward part
+
+
+class SamplingMemory(NamedTuple):
+    cache_bytes: int  # the generator's budget
+    peak_bytes: float
+    fits: bool
+
+
+def assumed_replies(max_tokens: int) -> ReplySizes:
+    return ReplySizes(
+        mean_tokens=math.ceil(_REPLY_SHARE * max_tokens), max_tokens=max_tokens, trained_share=_TRAINED_SHARE
+    )
+
+
+class SamplingModel:
+    def __init__(self, job: ResolvedJob, estimator: Estimator) -> None:
+        assert job.rl is not None
+        self._job = job
+        self._rl = job.rl
+        self._estimator = estimator
+        self._device = "cpu" if estimator.hardware.is_cpu else "cuda"
+        self._prompt_tokens = min(job.prompt_sizes.mean_tokens, job.train.seq_len)
+        self._forward_flops = flops_per_token(job.shape.model_copy(update={"lora": None}), job.train.seq_len) / 3
+        self.replies = job.reply_sizes or assumed_replies(job.rl.max_tokens)
+        self.memory = self._plan_memory()
+
+    @property
+    def step_tokens(self) -> float:
+        """With each prompt once."""
+        return self._job.train.global_batch * (self._prompt_tokens + self._rl.samples * self.replies.mean_tokens)
+
+    @property
+    def trained_tokens(self) -> float:
+        return self.step_tokens * (
+            1.0 if self._rl.kl_weight and not self.replies.is_measured else self.replies.trained_share
+        )
+
+    @property
+    def training_scale(self) -> float:
+        """The time of the forward and backward passes, over that with every sequence at its full length."""
+        job = self._job
+        tokens = self.trained_tokens
+        if not self._estimator.workload.shares_prefixes_on(job.layout, self._device == "cpu"):
+            tokens += self.replies.trained_share * job.train.global_batch * (self._rl.samples - 1) * self._prompt_tokens
+        if self._rl.kl_weight:
+            tokens *= 1 + forward_pass_share(bool(job.shape.lora), self._device == "cuda")
+        return max(tokens, 1.0) / (job.sequences_per_step * job.train.seq_len)
+
+    def model_flops(self, flops_per_trained_token: float) -> float:
+        return self.trained_tokens * flops_per_trained_token + self.step_tokens * self._forward_flops
+
+    def step_items(self) -> dict[str, float]:
+        prompts = self._job.layout.rows_per_rank(self._job.train.global_batch)
+        return {
+            "sampling": self._seconds(prompts, self._rl.samples),
+            "rewards": prompts * self._rl.samples * _REWARD_SECONDS,
+        }
+
+    def validation_seconds(self) -> float:
+        prompts = self._job.layout.rows_per_rank(
+            min(self._rl.validation_prompts, self._job.prompt_sizes.validation_count)
+        )
+        samples = self._rl.validation_samples
+        return self._seconds(prompts, samples) + prompts * samples * _REWARD_SECONDS
+
+    def _slot_bytes(self, tokens: float) -> int:
+        shape = self._job.shape
+        return slot_bytes(shape, cache_capacity(math.ceil(tokens), shape.context), self._job.train.value_bytes)
+
+    def _rows(self, sequences: int) -> int:
+        """The sequences that are decoded at once, when the longest is near its end. One slot holds a shared prefix."""
+        slots = self.memory.cache_bytes // self._slot_bytes(self._prompt_tokens + self.replies.max_tokens)
+        return max(1, min(sequences, MAX_ROWS[self._device], slots - 1))
+
+    def _plan_memory(self) -> SamplingMemory:
+        """The gradients and the activations are gone by then, and sharded weights are gathered."""
+        job = self._job
+        shape = job.shape
+        value_bytes = job.train.value_bytes
+        footprint = self._estimator.footprint(job.layout, job.train.micro_batch)
+        device = footprint.device
+        held_bytes = device.weights + device.optimizer + device.working_copies + device.buffers
+        if job.layout.shards > 1:
+            held_bytes += footprint.values.frozen_bytes * job.layout.shards or value_bytes * params_total(shape)
+        held_bytes += (
+            PREFILL_TOKENS[self._device] * _PREFILL_VALUES_PER_TOKEN * (shape.hidden + shape.ffn_hidden) * value_bytes
+        )
+        free_bytes = usable_bytes(self._estimator, footprint) - held_bytes
+        sequences = max(
+            job.layout.rows_per_rank(job.train.global_batch) * self._rl.samples,
+            job.layout.rows_per_rank(self._rl.validation_prompts) * self._rl.validation_samples,
+        )
+        one_bytes = self._slot_bytes(job.train.seq_len)
+        wanted_slots = min(sequences, MAX_ROWS[self._device]) + 1
+        # In whole slots, so that the budget, and with it the bits of a sample, seldom depend on what else is running.
+        slots = max(1, min(wanted_slots, int(CACHE_SHARE[self._device] * free_bytes // one_bytes)))
+        budget_bytes = self._rl.cache_memory or slots * one_bytes
+        used_bytes = min(max(budget_bytes, one_bytes), wanted_slots * one_bytes)
+        return SamplingMemory(budget_bytes, held_bytes + used_bytes, used_bytes <= free_bytes)
+
+    def _seconds(self, prompts: int, samples: int) -> float:
+        """The batch is refilled until the prompts run out, and then waits for its longest reply."""
+        job = self._job
+        replies = self.replies
+        rates = self._estimator.rates
+        constants = self._estimator.constants
+        is_cpu = self._device == "cpu"
+        sequences = prompts * samples
+        rows = self._rows(sequences)
+        passes = replies.max_tokens + (sequences - rows) * replies.mean_tokens / rows
+        flops_per_s = rates.flops_per_s[self._estimator.workload.plain_precision]
+        bytes_per_s = rates.bytes_per_s * (constants.memory_efficiency if is_cpu else _GPU_BANDWIDTH_SHARE)
+
+        reply_tokens = sequences * replies.mean_tokens
+        seen_tokens = math.ceil(self._prompt_tokens + replies.mean_tokens / 2)
+        cache_seconds = reply_tokens * cache_bytes(job.shape, seen_tokens, job.train.value_bytes) / bytes_per_s
+        weight_seconds = passes * self._weight_bytes(reply_tokens / passes) / bytes_per_s
+        product_seconds = reply_tokens * self._forward_flops / flops_per_s
+        prefill_seconds = (
+            prompts * self._prompt_tokens * self._forward_flops / (flops_per_s * constants.matmul_efficiency)
+        )
+        kernels = passes * job.shape.layers * (_KERNELS_PER_LAYER + _ADAPTER_KERNELS_PER_LAYER * bool(job.shape.lora))
+        if is_cpu:
+            product_seconds /= _CPU_DECODING_EFFICIENCY
+            return float(
+                prefill_seconds + cache_seconds + weight_seconds + product_seconds + kernels * _CPU_KERNEL_SECONDS
+            )
+        decoding_seconds = (
+            cache_seconds + max(weight_seconds, product_seconds) + 1e-6 * kernels * constants.kernel_gap_us
+        )
+        has_cuda_graphs = job.layout.shards == 1 and job.layout.offload == "none"
+        host_seconds = 0.0 if has_cuda_graphs else 1e-6 * kernels * constants.host_launch_us
+        return float(prefill_seconds + max(decoding_seconds, host_seconds))
+
+    def _weight_bytes(self, rows: float) -> float:
+        """That one pass reads. More rows reach more experts."""
+        shape = self._job.shape
+        values = float(params_active(shape))
+        if moe := shape.moe:
+            reached_share = 1 - (1 - moe.top_k / moe.experts) ** max(0.0, rows - 1)
+            values += reached_share * (params_total(shape) - values)
+        reads = _RESTORED_READS if shape.lora and shape.lora.quantize else 1
+        return reads * values * self._job.train.value_bytes
+
+    def reference_bytes(self) -> float:
+        """A rank's copy of the initial trained weights, on the host."""
+        job = self._job
+        shards = 1 if job.shape.lora else job.layout.shards
+        return master_bytes(job.shape, job.train.state_dtype) / shards if self._rl.kl_weight else 0.0
+
+    def summarize(self, items: dict[str, float], training_bytes: float) -> SamplingPlan:
+        sampling_seconds = items["sampling"] + items["rewards"]
+        sequences = self._job.layout.rows_per_rank(self._job.train.global_batch) * self._rl.samples
+        return SamplingPlan(
+            samples=self._rl.samples,
+            max_tokens=self._rl.max_tokens,
+            prompt_tokens=self._prompt_tokens,
+            reply_tokens=self.replies.mean_tokens,
+            trained_share=self.trained_tokens / self.step_tokens,
+            pass_rate=self.replies.pass_rate,
+            is_measured=self.replies.is_measured,
+            sampling_seconds=sampling_seconds,
+            training_seconds=sum(items.values()) - sampling_seconds,
+            decoded_at_once=self._rows(sequences),
+            cache_bytes=self.memory.cache_bytes,
+            sampling_gib=self.memory.peak_bytes / GIB,
+            training_gib=training_bytes / GIB,
+        )

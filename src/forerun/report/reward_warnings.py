@@ -1,0 +1,56 @@
+"""The usual ways in which reinforcement learning fails, found in a run's figures."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+_COLLAPSED_ENTROPY_SHARE = 0.2  # of the first steps'
+_SOLVED_PASS_RATE = 0.9  # a model that is right needs no variety
+_MIN_TRUNCATED_SHARE = 0.25
+_MIN_TRUNCATED_RISE = 0.1
+_MIN_STANDARD_ERRORS = 2.0
+_MIN_TRANSFERRED_SHARE = 0.25  # of the training reward's rise
+
+Figures = dict[str, Any]
+
+
+def reward_warnings(figures: Figures) -> Iterator[str]:
+    rl = figures.get("rl")
+    if not (rl and rl["late"]):
+        return
+    if not rl["has_taught"]:
+        yield "No prompt had two different rewards, so the model has learnt nothing. Check the reward and the samples."
+        return
+    early = rl["early"]
+    late = rl["late"]
+    is_solved = late.get("pass_at_1", 0) >= _SOLVED_PASS_RATE
+    if late["entropy"] < _COLLAPSED_ENTROPY_SHARE * early["entropy"] and not is_solved:
+        yield (
+            f"The entropy has collapsed, from {early['entropy']:.2f} to {late['entropy']:.2f} nats per token, so the "
+            "model hardly explores any more. Try a lower train.lr, more prompts per step, or rl.kl_weight."
+        )
+    truncated_share = late["truncated_share"]
+    if truncated_share >= max(_MIN_TRUNCATED_SHARE, early["truncated_share"] + _MIN_TRUNCATED_RISE):
+        yield (
+            f"The replies are growing to the limit: {truncated_share:.0%} now reach rl.max_tokens = "
+            f"{rl['max_tokens']:,}, against {early['truncated_share']:.0%} at first. Raise it, or reward shorter "
+            "replies."
+        )
+    if _gains_only_in_training(figures):
+        yield (
+            f"The training reward rose from {early['reward']:.3f} to {late['reward']:.3f}, but the validation reward "
+            f"went from {figures['initial_val_reward']:.3f} to {figures['val_reward']:.3f}. The model may be "
+            "memorizing the questions or exploiting the reward: read the samples, and add questions."
+        )
+
+
+def _gains_only_in_training(figures: Figures) -> bool:
+    rl = figures["rl"]
+    before = figures["initial_val_reward"]
+    after = figures["val_reward"]
+    if before is None or after is None or rl["step_reward_deviation"] is None:
+        return False
+    rise = rl["late"]["reward"] - rl["early"]["reward"]
+    standard_error = rl["step_reward_deviation"] / math.sqrt(rl["early_steps"])
+    is_real_rise = rise > _MIN_STANDARD_ERRORS * standard_error
+    return bool(is_real_rise and after - before < _MIN_TRANSFERRED_SHARE * rise)

@@ -1,0 +1,44 @@
+"""How the replies of a run with [rl] changed between its first steps and its last."""
+
+from collections import defaultdict
+from statistics import fmean, stdev
+from typing import Any
+
+from forerun.runs.folder import RunFolder
+from forerun.runs.ledger import InitialValidation
+from forerun.runs.metrics import read_steps
+
+_TRENDS = ("reward", "pass_at_1", "entropy", "reply_tokens", "truncated_share", "zero_variance_share")
+_EARLY_SHARE = 0.1  # of the steps. A small model changes within a few
+_LATE_SHARE = 0.25
+
+
+def reward_figures(run: RunFolder, initial: InitialValidation | None) -> dict[str, Any]:
+    """Empty for any other run."""
+    rl = run.job().rl
+    if rl is None:
+        return {}
+    series: dict[str, list[float]] = defaultdict(list)
+    val_metrics: dict[str, float | None] = {}
+    for record in read_steps(run.metrics_file):
+        val_metrics = record.val_metrics or val_metrics
+        for name, value in record.scalars().items():
+            if name in _TRENDS:
+                series[name].append(value)
+    early = {name: values[: max(1, round(_EARLY_SHARE * len(values)))] for name, values in series.items()}
+    late = {name: values[-max(1, round(_LATE_SHARE * len(values))) :] for name, values in series.items()}
+    late_rewards = late.get("reward", [])
+    return {
+        "initial_val_reward": initial.metrics.get("reward") if initial else None,
+        "val_reward": val_metrics.get("reward"),
+        "val_metrics": val_metrics,
+        "rl": {
+            **rl.model_dump(include={"samples", "max_tokens", "temperature", "validation_samples"}),
+            "validation_prompts": min(rl.validation_prompts or 0, len(run.validation_records())),
+            "early": {name: fmean(values) for name, values in early.items()},
+            "late": {name: fmean(values) for name, values in late.items()},
+            "step_reward_deviation": stdev(late_rewards) if len(late_rewards) > 1 else None,
+            "early_steps": len(early.get("reward", [])),
+            "has_taught": any(share < 1 for share in series["zero_variance_share"]),
+        },
+    }

@@ -1,0 +1,229 @@
+"""Reinforcement learning on rewards that can be checked: GRPO (arXiv 2402.03300) with centred advantages.
+
+Each step samples groups of replies from the current weights and makes one update, so nothing needs clipping. The loss
+is divided by all the step's reply tokens (arXiv 2503.14476). Truncated importance weights correct for the different
+rounding of the sampler and the trainer.
+"""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import xxhash
+
+from forerun.arch import training_flops
+from forerun.arch.sharding import Box
+from forerun.core.errors import InputError
+from forerun.data.question_store import QuestionStore
+from forerun.job.resolved import ResolvedJob
+from forerun.model.tensor_files import Part
+from forerun.parallel.parallelize import ParallelModel
+from forerun.runs.events import TrainEvent
+from forerun.runs.ledger import LedgerEvent
+from forerun.runs.samples import Prompt as SamplePrompt
+from forerun.runs.samples import Samples
+from forerun.train.batches import Batch, BatchSource, Fields, NoBatchError, target_bound
+from forerun.train.objectives.base import Logits, Loss, Objective, TrainingStart
+from forerun.train.rl.advantages import counted_samples, trained_replies
+from forerun.train.rl.packing import pack, sequence_fields
+from forerun.train.rl.prompt_order import PromptOrder, SolvedPrompts
+from forerun.train.rl.reference import ReferenceModel
+from forerun.train.rl.rewards import Rewards
+from forerun.train.rl.sampler import Group, GroupSampler, Rollouts
+from forerun.train.rl.statistics import reply_metrics
+from forerun.train.rl.validation import RewardValidation
+
+MAX_IMPORTANCE_WEIGHT = 2.0
+# If this many samples from the start have taught nothing, the run stops. At one success in 1,000, that is a 2% chance.
+MAX_UNTAUGHT_SAMPLES = 4096
+_MAX_LOG_RATIO = 20.0  # keeps the exponential of the KL estimate finite
+_SHOWN_PROMPTS = 4
+
+
+class ReinforcementLearning(Objective):
+    step_phases = ("sampling", "rewards")
+    validation: RewardValidation
+
+    def __init__(self, model: ParallelModel, job: ResolvedJob) -> None:
+        super().__init__(model, job)
+        assert job.rl is not None
+        self.spec = job.rl
+        self.temperature = job.rl.temperature
+        self.metric_names = ("sampler_mismatch", "kl") if job.rl.kl_weight else ("sampler_mismatch",)
+        self._rewards: Rewards | None = None
+        self._reference: ReferenceModel | None = None
+        self._state: dict[str, Part] = {}
+        self._has_warned = False
+
+    def before_training(self, start: TrainingStart) -> None:
+        self.start = start
+        self._questions = QuestionStore(start.dataset)
+        self._order = PromptOrder(self.job, self._questions, start.dataset.shares)
+        self._solved = SolvedPrompts(len(self._questions))
+        # A branch may have other questions or rewards, and then finds no state under this name.
+        task = json.dumps([start.dataset.fingerprint, self.spec.portable_rewards, self.spec.reward_weights])
+        prefix = f"rl.{xxhash.xxh3_64_hexdigest(task.encode())}"
+        self._state = {f"{prefix}.{name}": Part(x, Box.whole(x.shape)) for name, x in self._solved.tensors().items()}
+        self._rewards = Rewards(self.spec, start.run, self._questions)
+        self._sampler = GroupSampler(self.model, start, self._rewards)
+        self.validation = RewardValidation(start.run, self.job, self._sampler, self._rewards, start.emit)
+        if self.spec.kl_weight:
+            start.load_initial_weights()
+            self._reference = ReferenceModel(self.model, start.head)
+
+    def parts(self) -> dict[str, Part]:
+        return self._state
+
+    def close(self) -> None:
+        if self._rewards:
+            self._rewards.close()
+
+    def batches(self) -> BatchSource:
+        return self._next_batch
+
+    def _next_batch(self, first_row: int) -> Batch:
+        is_solved = self._solved.mask() & self.spec.skip_solved
+        chosen = self._order.choose(first_row, is_solved)
+        rollouts = self._roll_out(chosen, first_row)
+        for prompt, group in zip(chosen, rollouts.groups, strict=True):
+            self._solved.observe(prompt, [reward for reward in group.rewards if reward is not None])
+        if self._solved.untaught_samples is not None:
+            self._warn_of_equal_rewards(rollouts.groups)
+        batch = self.batch_of(rollouts)
+        assert self._rewards is not None
+        metrics = reply_metrics(rollouts.groups, self._rewards) | batch.metrics
+        if self.spec.skip_solved:
+            metrics["solved_share"] = float(is_solved[self._order.prompts].mean())
+        batch = replace(batch, metrics=metrics).map(lambda field: field.to(self.model.mesh.device))
+        if self._reference is None:
+            return batch
+        with self.model.mesh.traffic.within("forward_backward"):
+            return self._reference.with_log_probs(batch, self.settings.micro_batch)
+
+    def _roll_out(self, chosen: list[int], first_row: int) -> Rollouts:
+        untaught_samples = self._solved.untaught_samples or 0
+        if untaught_samples >= MAX_UNTAUGHT_SAMPLES:
+            self._solved.forget()  # so that the run can resume with a reward that has been mended
+            failure = f"No prompt has had two different rewards in {untaught_samples:,} samples, so nothing is learnt."
+            raise NoBatchError(InputError(f"{failure} {_ADVICE}"))
+        rows = range(first_row, first_row + len(chosen))
+        seeds = [xxhash.xxh3_64_intdigest(b"%d" % row, self.settings.seed) for row in rows]
+        prompts = [self._questions[index] for index in chosen]
+        try:
+            rollouts = self._sampler.roll_out(prompts, seeds, self.spec.samples, is_timed=True)
+        except InputError as error:
+            raise NoBatchError(error) from error
+        if rollouts is None:
+            raise NoBatchError
+        return rollouts
+
+    def batch_of(self, rollouts: Rollouts) -> Batch:
+        """This rank's batch, on the host.
+
+        The step divides by the tokens that it trains on. The advantages are scaled so that the others count too.
+        """
+        groups = rollouts.groups
+        trained = [trained_replies(group, self.spec) for group in groups]
+        counted_tokens = trained_tokens = distinct_tokens = 0
+        for group, replies in zip(groups, trained, strict=True):
+            counted_tokens += sum(group.reply_tokens[sample] for sample in counted_samples(group, self.spec))
+            trained_tokens += sum(reply.copies * group.reply_tokens[reply.sample] for reply in replies)
+            if replies:
+                distinct_tokens += group.prompt_tokens + sum(group.reply_tokens[reply.sample] for reply in replies)
+        scale = trained_tokens / max(1, counted_tokens)
+        sequences = [
+            sequence_fields(completions[reply.sample], scale * reply.advantage, reply.copies)
+            for index, completions in rollouts.own.items()
+            for reply in trained[index]
+        ]
+        batch = pack(sequences, self.model, self.settings)
+        own_groups = [groups[index] for index in rollouts.own]
+        tokens = sum(map(_sampled_tokens, own_groups))
+        rows_per_micro_batch = 1 if batch.row_lengths else self.settings.micro_batch
+        return replace(
+            batch,
+            tokens=tokens,
+            skipped_tokens=tokens - batch.tokens,
+            max_targets=target_bound(batch.fields["targets"], rows_per_micro_batch, 1),
+            sampling_flops=sum(map(self._sampling_flops, own_groups)),
+            metrics={
+                "max_reply_tokens": max(max(group.reply_tokens) for group in groups),
+                "trained_share": distinct_tokens / sum(map(_sampled_tokens, groups)),
+            },
+        )
+
+    def _sampling_flops(self, group: Group) -> int:
+        """A forward pass is a third of training."""
+        replies = (np.arange(length) + group.prompt_tokens - 1 for length in group.reply_tokens)
+        positions = np.concatenate([np.arange(group.prompt_tokens - 1), *replies])
+        return training_flops(self.model.shape.model_copy(update={"lora": None}), positions) // 3
+
+    def loss(self, logits: Logits, fields: Fields) -> Loss:
+        log_probs = logits.log_probs(fields["targets"])
+        copies = fields["copies"]
+        mismatch = log_probs.detach() - fields["sampler_log_probs"]
+        importance = mismatch.exp().clamp(max=MAX_IMPORTANCE_WEIGHT)
+        total = -(fields["advantages"] * importance * log_probs).sum()
+        metrics = {"sampler_mismatch": (copies * mismatch.abs()).sum()}
+        if self.spec.kl_weight:
+            log_ratios = (fields["reference_log_probs"] - log_probs).clamp(max=_MAX_LOG_RATIO)
+            kl = (copies * (log_ratios.expm1() - log_ratios)).sum()
+            total = total + self.spec.kl_weight * kl
+            metrics["kl"] = kl.detach()
+        return Loss(total, copies.sum(), metrics)
+
+    def record_samples(self, step: int) -> None:
+        """The replies are those of the latest validation."""
+        groups = self.validation.latest
+        if groups and not step:
+            self._warn_of_equal_rewards(groups, is_validation=True)
+        if not groups or self.model.mesh.rank > 0:
+            return
+        prompts = [
+            SamplePrompt.of_question(source, prompt.question.text, prompt.question.answers, prompt.ids)
+            for source, prompt in self.validation.prompts[:_SHOWN_PROMPTS]
+        ]
+        samples = Samples.of(self.start.run)
+        if samples.prompts != prompts:
+            samples = Samples(prompts=prompts)
+        samples.max_tokens = self.spec.max_tokens
+        samples.replies_by_step[step] = [group.first_text for group in groups[: len(prompts)]]
+        samples.rewards_by_step[step] = [group.rewards[0] for group in groups[: len(prompts)]]
+        samples.save(self.start.run)
+
+    def _warn_of_equal_rewards(self, groups: list[Group], is_validation: bool = False) -> None:
+        """Once in an attempt. If validation has found different rewards, one step without any is only chance."""
+        rewards = {reward for group in groups for reward in group.rewards}
+        if self._has_warned or len(rewards) > 1:
+            self._has_warned |= is_validation
+            return
+        self._has_warned = True
+        replies = sum(len(group.rewards) for group in groups)
+        reward = rewards.pop()
+        outcome = "got no reward" if reward is None else f"got the reward {reward:g}"
+        verdict = (
+            "always succeeds, so it has nothing to learn"
+            if (reward or 0) >= 1
+            else "never succeeds, so it cannot learn"
+        )
+        truncated = sum(sum(group.is_truncated) for group in groups)
+        cut = (
+            f" {truncated / replies:.0%} were cut off at rl.max_tokens = {self.spec.max_tokens:,}." if truncated else ""
+        )
+        text = (
+            f"All {replies:,} replies {outcome}: the model {verdict}.{cut} One reply was "
+            f"{groups[0].first_text!r:.200}. {_ADVICE}"
+        )
+        self.start.emit(TrainEvent(event=LedgerEvent(kind="reward", text=text)))
+
+
+_ADVICE = (
+    "Check the reward, raise rl.max_tokens, change the questions' difficulty, or fine-tune on worked examples first."
+)
+
+
+def _sampled_tokens(group: Group) -> int:
+    return group.prompt_tokens + sum(group.reply_tokens)
+
+
+OBJECTIVE = ReinforcementLearning

@@ -1,0 +1,1 @@
+"""The parts of reinforcement learning. `train/objectives/rl.py` puts them together."""

@@ -1,0 +1,43 @@
+"""What a step trains on: each reply's reward minus the mean of its group."""
+
+from statistics import fmean
+from typing import NamedTuple
+
+from forerun.job.rl_spec import RlSpec
+from forerun.train.rl.sampler import Group
+from forerun.train.rl.statistics import is_tied
+
+
+class TrainedReply(NamedTuple):
+    """It stands for all the replies of its group that have the same tokens."""
+
+    sample: int
+    copies: int
+    advantage: float  # summed over the copies
+
+
+def counted_samples(group: Group, spec: RlSpec) -> list[int]:
+    """The replies whose tokens are in the loss's denominator."""
+    return [
+        sample
+        for sample, reward in enumerate(group.rewards)
+        if reward is not None and not (spec.mask_truncated and group.is_truncated[sample])
+    ]
+
+
+def trained_replies(group: Group, spec: RlSpec) -> list[TrainedReply]:
+    """Equal rewards teach nothing, so their group is left out, unless the KL term needs it.
+
+    Nothing is divided by the standard deviation, which would turn a rounding error into a full advantage.
+    """
+    is_group_tied = is_tied(group.rewards)
+    counted = counted_samples(group, spec)
+    if not counted or (is_group_tied and not spec.kl_weight):
+        return []
+    baseline = fmean(reward for reward in group.rewards if reward is not None)
+    advantages: dict[int, list[float]] = {}
+    for sample in counted:
+        reward = group.rewards[sample]
+        assert reward is not None
+        advantages.setdefault(group.first_copies[sample], []).append(0.0 if is_group_tied else reward - baseline)
+    return [TrainedReply(sample, len(own), sum(own)) for sample, own in advantages.items()]

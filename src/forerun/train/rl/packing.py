@@ -1,0 +1,99 @@
+"""Lay a rank's sampled tokens out as micro-batches. No reply is decoded and tokenized again on the way."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from forerun.arch import training_flops
+from forerun.data import IGNORED_TARGET
+from forerun.data.chat.prefix_tree import group_by_prefix
+from forerun.job.resolved import ResolvedTrain
+from forerun.model.generation import Completion
+from forerun.parallel.parallelize import ParallelModel
+from forerun.train.batches import Batch, Fields
+from forerun.train.shared_prefixes import with_tree_rows
+
+TokenFields = dict[str, NDArray[Any]]  # of one sequence
+
+
+def sequence_fields(completion: Completion, advantage: float, copies: int) -> TokenFields:
+    ids = np.array(completion.prompt + completion.ids, np.int64)
+    unscored = len(completion.prompt) - 1
+
+    def on_reply(values: list[float]) -> NDArray[np.float32]:
+        return np.pad(np.array(values, np.float32), (unscored, 0))
+
+    return {
+        "inputs": ids[:-1],
+        "targets": np.pad(np.array(completion.ids, np.int64), (unscored, 0), constant_values=IGNORED_TARGET),
+        "positions": np.arange(len(ids) - 1),
+        "advantages": on_reply([advantage] * len(completion.ids)),
+        "copies": on_reply([copies] * len(completion.ids)),
+        "sampler_log_probs": on_reply(completion.logprobs),
+    }
+
+
+_NO_TOKENS = {name: field[:0] for name, field in sequence_fields(Completion([0], [0], [0.0], "stop"), 0, 0).items()}
+
+
+def _joined(sequences: list[TokenFields], length: int | None = None) -> Fields:
+    """One row. Each token of padding is a sequence of its own, without a target."""
+    length = length or max(1, sum(len(sequence["inputs"]) for sequence in sequences))
+    fields = {}
+    for name, empty in _NO_TOKENS.items():
+        values = np.concatenate([empty, *(sequence[name] for sequence in sequences)])
+        padding = IGNORED_TARGET if name == "targets" else 0
+        fields[name] = torch.from_numpy(np.pad(values, (0, length - len(values)), constant_values=padding))[None]
+    return fields
+
+
+def _count_on_all_ranks(count: int, model: ParallelModel) -> int:
+    """Sharded ranks must make the same number of passes, and every rank needs one for its gradients to exist."""
+    if model.mesh.shards.size > 1:
+        count = int(model.mesh.hosts.gather(torch.tensor([count])).max())
+    return max(1, count)
+
+
+def pack(sequences: list[TokenFields], model: ParallelModel, train: ResolvedTrain) -> Batch:
+    """All ranks call it together. The batch's `tokens` are those that it computes."""
+    return (_as_trees if model.shares_prefixes else _as_rows)(sequences, model, train)
+
+
+def _as_trees(sequences: list[TokenFields], model: ParallelModel, train: ResolvedTrain) -> Batch:
+    """A prompt stands once before all its replies, unless they overflow a micro-batch."""
+    full_length = train.micro_batch * train.seq_len
+    trees = list(group_by_prefix([(sequence["inputs"], sequence["targets"]) for sequence in sequences], full_length))
+    trees += [[]] * (_count_on_all_ranks(len(trees), model) - len(trees))
+    micro_batches = [_joined([sequences[index] for index in tree]) for tree in trees]
+    tokens = sum(len(sequence["inputs"]) for sequence in sequences)
+    batch = with_tree_rows(
+        Batch({}, tokens, 0), micro_batches, full_length, model.shape, model.mesh.device.type == "cuda"
+    )
+    return replace(batch, tokens=tokens - batch.skipped_tokens, skipped_tokens=0)
+
+
+def _as_rows(sequences: list[TokenFields], model: ParallelModel, train: ResolvedTrain) -> Batch:
+    """For models and kernels that cannot share a prefix. Every micro-batch has one size, and so one compilation."""
+    rows: list[list[TokenFields]] = []
+    room_tokens: list[int] = []
+    for sequence in sorted(sequences, key=lambda sequence: -len(sequence["inputs"])):
+        length = len(sequence["inputs"])
+        row = next((row for row, room in enumerate(room_tokens) if room >= length), len(rows))
+        if row == len(rows):
+            rows.append([])
+            room_tokens.append(train.seq_len)
+        rows[row].append(sequence)
+        room_tokens[row] -= length
+    micro_batches = _count_on_all_ranks(math.ceil(len(rows) / train.micro_batch), model)
+    row_count = micro_batches * train.micro_batch
+    if not model.compiled:  # the last micro-batch may then be short
+        row_count = max(len(rows), row_count - train.micro_batch + 1)
+    rows += [[]] * (row_count - len(rows))
+    joined = [_joined(row, train.seq_len) for row in rows]
+    positions = np.concatenate([fields["positions"] for fields in (_NO_TOKENS, *sequences)])
+    fields = {name: torch.cat([row[name] for row in joined]) for name in _NO_TOKENS}
+    return Batch(fields, len(positions), training_flops(model.shape, positions))

@@ -1,0 +1,99 @@
+"""Which prompts a step samples: those of the run's data order, with others in place of the ones that are solved."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from forerun.data.question_store import QuestionStore
+from forerun.data.sampler import DataOrder
+from forerun.job.resolved import ResolvedJob
+
+# A prompt is solved once this many samples in a row have had the best reward. One that passes 70% of the time gets
+# there in 6% of its groups of 8.
+_MIN_SOLVED_SAMPLES = 8
+
+
+class SolvedPrompts:
+    """A function's highest reward is unknown, so it is the highest so far. If that rises, solved prompts return."""
+
+    def __init__(self, count: int) -> None:
+        self._tied_rewards = torch.zeros(count, dtype=torch.float64)
+        self._tied_samples = torch.zeros(count, dtype=torch.int64)  # in a row, with that reward
+        self._reward_range = torch.tensor([math.inf, -math.inf], dtype=torch.float64)
+        self._untaught_samples = torch.zeros(1, dtype=torch.int64)  # since the start, or -1 once a group has taught
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {
+            "tied_rewards": self._tied_rewards,
+            "tied_samples": self._tied_samples,
+            "reward_range": self._reward_range,
+            "untaught_samples": self._untaught_samples,
+        }
+
+    def observe(self, prompt: int, rewards: list[float]) -> None:
+        """Count the rewards of one group. Replies without a reward are left out."""
+        is_tied = len(set(rewards)) <= 1
+        if not is_tied:
+            self._untaught_samples[0] = -1
+        elif self.untaught_samples is not None:
+            self._untaught_samples += max(1, len(rewards))
+        if not rewards:
+            return
+        lowest, highest = self._reward_range.tolist()
+        self._reward_range[0] = min(lowest, *rewards)
+        self._reward_range[1] = max(highest, *rewards)
+        earlier_samples = int(self._tied_samples[prompt]) if self._tied_rewards[prompt] == rewards[0] else 0
+        self._tied_samples[prompt] = earlier_samples + len(rewards) if is_tied else 0
+        self._tied_rewards[prompt] = rewards[0]
+
+    def forget(self) -> None:
+        self._tied_samples.zero_()
+        self._untaught_samples.zero_()
+
+    @property
+    def untaught_samples(self) -> int | None:
+        """The samples so far, if no group among them has had two different rewards."""
+        count = int(self._untaught_samples)
+        return None if count < 0 else count
+
+    def mask(self) -> NDArray[np.bool_]:
+        lowest, highest = self._reward_range
+        has_best_reward = (self._tied_rewards == highest) & (highest > lowest)
+        return np.asarray(has_best_reward & (self._tied_samples >= _MIN_SOLVED_SAMPLES))
+
+
+class PromptOrder:
+    def __init__(self, job: ResolvedJob, questions: QuestionStore, shares: list[float] | None) -> None:
+        assert job.rl is not None
+        self._seed = job.train.seed
+        self._count = job.train.global_batch
+        fitting = np.flatnonzero(questions.lengths <= job.train.seq_len - job.rl.max_tokens)
+        if shares:
+            pools = [fitting[questions.sources[fitting] == source] for source in range(len(shares))]
+            shares = [share for share, pool in zip(shares, pools, strict=True) if len(pool)]
+        self._pools = [pool for pool in pools if len(pool)] if shares else [fitting]
+        if fraction := job.train.dataset_fraction:
+            random = np.random.default_rng(self._seed)
+            self._pools = [random.permutation(pool)[: math.ceil(fraction * len(pool))] for pool in self._pools]
+        seeds = [f"{self._seed} {number}" for number in range(len(self._pools))]
+        self._order = DataOrder(list(map(len, self._pools)), shares or [1.0], seeds, 1.0)
+
+    @property
+    def prompts(self) -> NDArray[np.int64]:
+        return np.concatenate(self._pools)
+
+    def choose(self, first_row: int, is_solved: NDArray[np.bool_]) -> list[int]:
+        """A solved prompt keeps its place only if its source has no unsolved one left for the step."""
+        places = [self._order[row] for row in range(first_row, first_row + self._count)]
+        chosen = np.array([self._pools[pool][index] for pool, index in places])
+        random = np.random.default_rng([self._seed, first_row])
+        for number, pool in enumerate(self._pools):
+            slots = [slot for slot, place in enumerate(places) if place[0] == number and is_solved[chosen[slot]]]
+            if slots:
+                others = pool[~is_solved[pool] & ~np.isin(pool, chosen)]
+                drawn = random.choice(others, min(len(slots), len(others)), replace=False)
+                chosen[slots[: len(drawn)]] = drawn
+        return [int(prompt) for prompt in chosen]

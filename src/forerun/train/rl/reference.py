@@ -1,0 +1,48 @@
+"""The initial model's log-probabilities, for the KL term.
+
+The host keeps a copy of the tensors that training changes, which under LoRA are only the adapters. They trade places
+with the current ones for a forward pass, so the device holds no second model, and frozen weights are never written to.
+"""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from forerun.model.kernels.cross_entropy import Head
+from forerun.parallel.parallelize import ParallelModel
+from forerun.train.batches import Batch
+
+
+class ReferenceModel:
+    def __init__(self, model: ParallelModel, head: Head) -> None:
+        """The model has its initial weights now."""
+        self._model = model
+        self._head = head
+        self._other = {name: part.tensor.detach().to("cpu", copy=True) for name, part in model.parts().items()}
+
+    @torch.no_grad()
+    def with_log_probs(self, batch: Batch, micro_batch: int) -> Batch:
+        """Add the field `reference_log_probs` to a batch that is on the device. All ranks call it together."""
+        model = self._model
+        (stage,) = model.stages
+        batch = replace(batch, fields=batch.fields | {"reference_log_probs": torch.zeros_like(batch.fields["copies"])})
+        head = self._head._replace(max_targets=batch.max_targets)
+        self._swap()
+        with torch.compiler.set_stance("force_eager") if model.compiled else nullcontext():
+            for fields in batch.micro_batches(micro_batch):
+                readout = partial(head.log_probs, targets=fields["targets"])
+                ends = fields.get("subtree_ends")
+                output = stage(fields["inputs"], fields["positions"], readout=readout, subtree_ends_bt=ends)
+                fields["reference_log_probs"].copy_(output.value)
+        model.release_gathered()
+        self._swap()
+        return batch
+
+    def _swap(self) -> None:
+        for name, part in self._model.parts().items():
+            current = part.tensor.to("cpu", copy=True)
+            part.tensor.copy_(self._other[name])
+            self._other[name] = current
+        self._model.weights_changed()

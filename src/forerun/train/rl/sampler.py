@@ -1,0 +1,142 @@
+"""Sample groups of replies from the weights in training, and score them.
+
+Each rank takes a share of the prompts. A reply's random numbers follow from its prompt's seed, so it is the same under
+any layout. Ranks then exchange what the replies scored, and keep the tokens to themselves.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from forerun.core.errors import InputError
+from forerun.data.prompter import Prompter
+from forerun.data.question_store import Prompt
+from forerun.graders.isolated_function import Reply
+from forerun.graders.reward_function import TrainerState
+from forerun.inference.language_model import LanguageModel
+from forerun.model.generation import Completion, Sampling, generate
+from forerun.model.lora import fixed_adapters
+from forerun.parallel.fsdp import gathered
+from forerun.parallel.parallelize import ParallelModel
+from forerun.parallel.process_group import Traffic
+from forerun.runs.events import TrainEvent
+from forerun.runs.ledger import LedgerEvent
+from forerun.train.objectives.base import TrainingStart
+from forerun.train.rl.rewards import Rewards, Scores
+
+
+class Group(NamedTuple):
+    """What every rank knows of one prompt's replies."""
+
+    prompt_tokens: int
+    reply_tokens: list[int]  # with the stop token
+    is_truncated: list[bool]
+    first_copies: list[int]  # of each reply: the first in the group that has the same tokens
+    log_prob_sum: float
+    scores: dict[str, Scores]
+    rewards: Scores
+    first_text: str
+
+
+class Rollouts(NamedTuple):
+    groups: list[Group]  # of all ranks, in the order of the prompts
+    own: dict[int, list[Completion]]  # by the index of the group
+
+
+class GroupSampler:
+    def __init__(self, model: ParallelModel, start: TrainingStart, rewards: Rewards) -> None:
+        job = start.config.job
+        assert job.rl is not None
+        self._model = model
+        self._start = start
+        self._rewards = rewards
+        self._sampling = Sampling(job.rl.max_tokens, job.rl.temperature, job.rl.top_p)
+        self._cache_bytes = job.rl.cache_memory
+        self._tokenizer = start.dataset.tokenizer
+        self._prompter = Prompter.for_tokenizer(self._tokenizer, start.dataset.manifest["recipe"].get("think", False))
+
+    def roll_out(
+        self,
+        prompts: Sequence[Prompt],
+        seeds: Sequence[int],
+        samples: int,
+        is_timed: bool = False,
+        on_progress: Callable[[int, int], None] = lambda *_: None,
+    ) -> Rollouts | None:
+        """All ranks call it together. All get None if any was signalled, and an InputError if a reward failed."""
+        mesh = self._model.mesh
+        within = mesh.traffic.within if is_timed else Traffic().within
+        indices = range(mesh.hosts.index, len(prompts), mesh.hosts.size)
+        own_prompts = [prompts[index] for index in indices]
+        with within("sampling"):
+            completions = self._sample(own_prompts, [seeds[index] for index in indices], samples, on_progress)
+        is_stopped = self._start.is_signalled()
+        own_groups: list[Group] = []
+        error = None
+        with within("rewards"):
+            try:
+                own_groups = [] if is_stopped else self._score(own_prompts, completions)
+            except InputError as failure:
+                error = str(failure)
+        with within("sampling"):  # the ranks that finish first wait here
+            by_rank = mesh.hosts.gather_json([is_stopped, error, self._rewards.take_notes(), own_groups])
+        stops, errors, notes, groups_by_rank = zip(*by_rank, strict=True)
+        if any(errors):
+            raise InputError(next(filter(None, errors)))
+        if any(stops):
+            return None
+        for text in (text for own_notes in notes for text in own_notes):
+            self._start.emit(TrainEvent(event=LedgerEvent(kind="reward", text=text)))
+        places = (divmod(index, mesh.hosts.size) for index in range(len(prompts)))
+        groups = [Group(*groups_by_rank[rank][turn]) for turn, rank in places]
+        return Rollouts(groups, dict(zip(indices, completions, strict=True)))
+
+    def _sample(
+        self, prompts: list[Prompt], seeds: list[int], samples: int, on_progress: Callable[[int, int], None]
+    ) -> list[list[Completion]]:
+        model = self._model
+        (stage,) = model.stages
+        completions = []
+        with gathered(stage, model.mesh.layout.sharding), fixed_adapters(stage, model.compute_dtype):
+            # The trainer's softmax covers any spare rows of the head, so the sampler's does too.
+            by_prompt = generate(
+                stage,
+                [prompt.ids for prompt in prompts],
+                self._sampling,
+                self._tokenizer.stop_ids,
+                model.shape.vocab,
+                samples=samples,
+                seeds=seeds,
+                cache_bytes=self._cache_bytes,
+                should_continue=lambda _: not self._start.is_signalled(),
+            )
+            for group in by_prompt:
+                completions.append(group)
+                on_progress(len(completions), len(prompts))
+        return completions
+
+    def _score(self, prompts: list[Prompt], completions: list[list[Completion]]) -> list[Group]:
+        model = LanguageModel(self._model.stages[0], self._tokenizer)
+        replies = [
+            Reply(prompt.question, self._prompter.whole_reply(model.text_after(prompt.ids, reply.text_ids)), reply.ids)
+            for prompt, group in zip(prompts, completions, strict=True)
+            for reply in group
+        ]
+        state = TrainerState(int(self._model.updates), self._start.config.job.train.steps)
+        scores = self._rewards.score(replies, state)
+        totals = self._rewards.total(scores)
+        groups = []
+        for number, group in enumerate(completions):
+            own = slice(number * len(group), (number + 1) * len(group))
+            all_ids = [reply.ids for reply in group]
+            summary = Group(
+                prompt_tokens=len(group[0].prompt),
+                reply_tokens=list(map(len, all_ids)),
+                is_truncated=[reply.finish_reason == "length" for reply in group],
+                first_copies=list(map(all_ids.index, all_ids)),
+                log_prob_sum=sum(sum(reply.logprobs) for reply in group),
+                scores={label: values[own] for label, values in scores.items()},
+                rewards=totals[own],
+                first_text=replies[own.start].text,
+            )
+            groups.append(summary)
+        return groups

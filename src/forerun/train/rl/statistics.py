@@ -1,0 +1,56 @@
+"""The figures that are logged of a step's or a validation's replies."""
+
+import math
+from collections.abc import Iterable, Sequence
+from statistics import fmean, stdev
+
+from forerun.train.rl.rewards import Rewards
+from forerun.train.rl.sampler import Group
+
+PASSING_SCORE = 1.0
+
+
+def _mean(scores: Iterable[float | None]) -> float:
+    given = [score for score in scores if score is not None]
+    return fmean(given) if given else math.nan
+
+
+def is_tied(rewards: Iterable[float | None]) -> bool:
+    return len(set(rewards) - {None}) <= 1
+
+
+def reply_metrics(groups: Sequence[Group], rewards: Rewards) -> dict[str, float]:
+    """The entropy is estimated from the sampled tokens, as the mean of their negative log-probabilities."""
+    lengths = [length for group in groups for length in group.reply_tokens]
+    metrics = {"reward": _mean(reward for group in groups for reward in group.rewards)}
+    if len(rewards.each) > 1:
+        for label in groups[0].scores:
+            metrics[f"reward/{label}"] = _mean(score for group in groups for score in group.scores[label])
+    if passes := passes_of(groups, rewards):
+        metrics["pass_at_1"] = fmean(map(fmean, passes))
+    return metrics | {
+        "reply_tokens": fmean(lengths),
+        "truncated_share": fmean(is_cut for group in groups for is_cut in group.is_truncated),
+        "entropy": -sum(group.log_prob_sum for group in groups) / sum(lengths),
+        "zero_variance_share": fmean(is_tied(group.rewards) for group in groups),
+    }
+
+
+def passes_of(groups: Sequence[Group], rewards: Rewards) -> list[list[bool]]:
+    """Whether each reply is right, by prompt. Empty if the main reward's scores do not say that."""
+    by_prompt = [[score for score in group.scores[rewards.main.label] if score is not None] for group in groups]
+    scores = {score for own in by_prompt for score in own}
+    if scores - {0.0} and max(scores) < PASSING_SCORE:
+        return []
+    return [[score >= PASSING_SCORE for score in own] for own in by_prompt if own]
+
+
+def validation_metrics(groups: Sequence[Group], rewards: Rewards) -> dict[str, float]:
+    metrics = reply_metrics(groups, rewards)
+    del metrics["zero_variance_share"]  # validation has groups of another size
+    leading = {name: value for name, value in metrics.items() if name.startswith(("reward", "pass_at"))}
+    if passes := passes_of(groups, rewards):
+        leading[f"pass_at_{len(groups[0].rewards)}"] = fmean(map(any, passes))
+    means = [mean for group in groups if not math.isnan(mean := _mean(group.rewards))]
+    standard_error = stdev(means) / math.sqrt(len(means)) if len(means) > 1 else math.nan
+    return leading | metrics | {"reward_standard_error": standard_error}
