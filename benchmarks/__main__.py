@@ -18,6 +18,7 @@ from benchmarks import (
     forecast_tables,
     generation,
     rehearsal,
+    reinforcement,
     sharding,
     shared_prefixes,
     state_dtype,
@@ -53,6 +54,7 @@ if __name__ == "__main__":
         "generation": generation.generation,
         "lora": adapters.lora,
         "dpo": adapters.dpo,
+        "rl-counting": reinforcement.counting,
         "shared-prefixes": shared_prefixes.shared_prefixes,
         "fixed-costs": fixed_costs.fixed_costs,
         "int8": adapters.int8_products,
@@ -67,7 +69,7 @@ if __name__ == "__main__":
     }
     on_both = {"forecast": forecast_jobs.final_losses, "forecast-mixes": forecast_jobs.data_mixes}
     on_scaling = {"forecast-ladders": forecast_tables.ladders, "forecast-curves": forecast_tables.curves}
-    known = [*suites, *on_c4, *on_text, *on_both, *on_scaling]
+    known = [*suites, *on_c4, *on_text, *on_both, *on_scaling, "rl-sums"]
     parser.add_argument(
         "names",
         nargs="*",
@@ -78,6 +80,7 @@ if __name__ == "__main__":
     parser.add_argument("--text", type=Path, default=texts / "sotu.jsonl.xz")
     parser.add_argument("--c4", type=Path, nargs="+", default=[texts / "c4_train.jsonl", texts / "c4_sample.json.gz"])
     parser.add_argument("--scaling", type=Path, default=texts.with_name("scaling"))
+    parser.add_argument("--rl-task", type=Path, default=texts.with_name("rl") / "task.py")
     arguments = parser.parse_args()
     names = [
         name for given in arguments.names for name in (families.SUITES if given == "families" else [given])
@@ -92,7 +95,9 @@ if __name__ == "__main__":
         suites |= {name: partial(suite, arguments.text, arguments.c4) for name, suite in on_both.items()}
     if arguments.scaling.exists():
         suites |= {name: partial(suite, arguments.scaling) for name, suite in on_scaling.items()}
+    if arguments.rl_task.exists():
+        suites["rl-sums"] = partial(reinforcement.sums, arguments.rl_task.resolve())
     if left_out := [name for name in names if name not in suites]:
-        print(f"Left out, since their files are absent: {', '.join(left_out)}. See --text, --c4 and --scaling.")
+        print(f"Left out, since their files are absent: {', '.join(left_out)}. See --help.")
     print(f"Processor: {find_machine().name}, with {torch.backends.cpu.get_cpu_capability()}", flush=True)
     raise SystemExit(report([result for name in names if name in suites for result in suites[name]()]))

@@ -164,3 +164,32 @@ def test_links_lead_to_pages_and_headings(name):
         headings = re.findall(r"^#+ (.*)", (GUIDES / (page or name)).read_text(), re.MULTILINE)
         anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
         assert anchor in ["", *anchors], page
+
+
+@pytest.mark.slow
+def test_teach_a_model_to_reason(job):
+    """The stand-in for the pretrained model answers a sum with a guess, which is sometimes right."""
+    choose = random.Random(0)
+    guesses = [
+        {"prompt": f"What is {choose.randrange(2, 32)} + {choose.randrange(2, 10)}?", "completion": completion}
+        for completion in choose.choices(["20", "The answer is 21", "I think that the answer is 22"], k=600)
+    ]
+    data = {"sources": [guesses], "system": "Answer briefly.", "dedup": "none"}
+    model = {"layers": 2, "hidden": 32, "vocab": 300, "context": 256}
+    workflow.train({"data": data, "model": model, "train": {"epochs": 6}}, out="runs/base")
+    guide = (GUIDES / "reason.md").read_text().replace(HUB_MODEL, "runs/base/model")
+    dataset_script, rewards = blocks(guide, "python")
+    exec(dataset_script, {})
+    Path("rewards.py").write_text(rewards)
+
+    planned, rehearsed, trained, brief, _reply, _exported = follow(guide)
+
+    assert_shown(guide, planned, "Replies", "Sampling", "Training")
+    assert_shown(guide, rehearsed, "Reply length", "Success rate", "Whole job")
+    assert_shown(guide, trained, "Validation", "pass@1", "pass@4", "runs/reason/report.html")
+    assert "accepts all 64 reference answers" in trained
+    assert "Plan (calibrated)" in trained
+    assert "reward from brevity" in brief
+    summary = summary_of("runs/brief")
+    assert summary["val_metrics"]["reply_tokens"] < summary["initial_val_metrics"]["reply_tokens"]
+    assert Path("reason-model/model.safetensors").exists()

@@ -17,6 +17,7 @@ from benchmarks.gpu_dry import null_cuda
 from benchmarks.gpu_dry.cases import CASES, Case
 from benchmarks.gpu_dry.checks import Trace, faults
 from benchmarks.gpu_dry.generation import GENERATION_CASES, GenerationCase, GenerationTrace, trace_generation
+from benchmarks.gpu_dry.reinforcement import RL_CASES, RlCase, trace_rl
 from benchmarks.gpu_dry.step_estimate import HOST_TIME
 from benchmarks.gpu_dry.trace import trace_case
 
@@ -38,13 +39,15 @@ def _environment() -> dict[str, str]:
     }
 
 
-def _trace_in_new_process(case: Case | GenerationCase) -> Trace | GenerationTrace:
+def _trace_in_new_process(case: Case | GenerationCase | RlCase) -> Trace | GenerationTrace:
     """A process can pose as only one GPU. It is forked from a server that has imported torch."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([trace_case.__module__])
     with ProcessPoolExecutor(1, context) as process:
         if isinstance(case, GenerationCase):
             return process.submit(trace_generation, case).result()
+        if isinstance(case, RlCase):
+            return process.submit(trace_rl, case).result()
         return process.submit(trace_case, case).result()
 
 
@@ -85,7 +88,7 @@ def _print_estimate(case: Case, trace: Trace, kernels: int) -> None:
         print(f"{1e3 * seconds * train.micro_batch / train.global_batch:9.2f} ms per micro-batch: {name}")
 
 
-def run(cases: list[Case | GenerationCase], kernels: int) -> int:
+def run(cases: list[Case | GenerationCase | RlCase], kernels: int) -> int:
     start, traces, failures = time.perf_counter(), {}, {}
     os.environ |= _environment()
     print(_HEADER, flush=True)
@@ -124,7 +127,7 @@ if __name__ == "__main__":
         "--kernels", type=int, default=0, help="estimate each case, and list this many costliest kernels"
     )
     options = parser.parse_args()
-    known = [*CASES, *GENERATION_CASES]
+    known = [*RL_CASES, *CASES, *GENERATION_CASES]
     for pattern in options.patterns:
         if not any(fnmatch(case.name, pattern) for case in known):
             parser.error(f"no case matches {pattern!r}; --list prints their names")

@@ -101,9 +101,9 @@ def trace_case(case: Case) -> Trace:
             short = objective.on_host(read_batch(job, partial(_rows_with_one_prefix, job), None, 0, 0))
             short = _shortened(job, short.map(lambda field: field.to(device)))
             updater.update(LEARNING_RATE, short, stepper.forward_backward(short))
-            graphs_for_any_length = _block_graphs()
+            graphs_for_any_length = block_graphs()
         step()
-        if graphs_for_any_length and _block_graphs() > graphs_for_any_length:
+        if graphs_for_any_length and block_graphs() > graphs_for_any_length:
             raise RuntimeError("Blocks were compiled again for another length. TORCH_LOGS=recompiles says why.")
         # A replay allocates nothing, so the peak is then that of the capture.
         if not (is_captured := isinstance(stepper, GraphedStep) and bool(stepper.captured)):
@@ -124,7 +124,7 @@ def trace_case(case: Case) -> Trace:
             is_captured=is_captured,
             reads_document_lengths=train_state.forward_pass.reads_document_lengths,
             recompiled_graphs=counters["stats"]["unique_graphs"] - graphs,
-            graph_breaks=_graph_breaks(),
+            graph_breaks=graph_breaks(),
             communicator_splits=null.communicator_splits(),
             pinned_gib=link.pinned_bytes / 2**30 if link else 0.0,
             planned_pinned_gib=sum(plan.host_memory_gib.get(item, 0.0) for item in _PINNED_FOR_OFFLOAD),
@@ -144,7 +144,7 @@ def trace_case(case: Case) -> Trace:
     return trace
 
 
-def _block_graphs() -> int:
+def block_graphs() -> int:
     return len(torch._dynamo.eval_frame._debug_get_cache_entry_list(Block.forward.__code__))
 
 
@@ -191,7 +191,7 @@ def _shortened(job: ResolvedJob, batch: Batch) -> Batch:
     return batch.map(lambda field: field[: _MICRO_BATCHES * job.train.micro_batch])
 
 
-def _graph_breaks() -> list[str]:
+def graph_breaks() -> list[str]:
     reasons = [reason for reason in counters["graph_break"] if not _BREAK_AT_COLLECTIVE.search(reason)]
     if skipped := counters["frames"]["total"] - counters["frames"]["ok"]:
         reasons.append(f"{skipped} functions were left uncompiled. TORCH_LOGS=graph_breaks names them.")

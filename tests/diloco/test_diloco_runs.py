@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from forerun import workflow
 from forerun.diloco.backends import Folder
 from forerun.runs.rounds import read_rounds
-from forerun.train import trainer
+from forerun.train.objectives import base as objectives
 
 pytestmark = pytest.mark.usefixtures("no_plots")
 DILOCO = ["diloco.store=store", "diloco.inner_steps=4"]
@@ -26,7 +26,7 @@ def _work(folder, name, overrides, step_seconds, environment):
     os.chdir(folder)
     os.environ |= environment
     torch.set_num_threads(1)
-    read_batch = trainer.read_batch
+    read_batch = objectives.read_batch
 
     def logging(*arguments):
         with Path(f"{name}.rows").open("a") as log:
@@ -35,7 +35,7 @@ def _work(folder, name, overrides, step_seconds, environment):
         return read_batch(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(trainer, "read_batch", logging)
+        patch.setattr(objectives, "read_batch", logging)
         patch.setattr("forerun.report.run_page.run_plots", lambda runs: [])
         patch.setattr("forerun.train.launch.dataset.write_data_page", lambda *_: None)
         workflow.train("tiny.toml", name, [*overrides, f"diloco.worker={name}"])

@@ -89,6 +89,7 @@ def rewrite_as_dpo_with_lora(run):
         identity["job"]["lora"] = {"rank": 2}
 
     results = {
+        "objective": "dpo",
         "initial_val_loss": 0.693,
         "val_loss": 0.412,
         "initial_val_loss_by_source": {"pairs": 0.693, "accuracy": 3.0},

@@ -28,6 +28,8 @@ from forerun.report.wording import (
     describe_prediction,
 )
 
+_CHANGES_WITH_UNIT = ("Reward", "Reward accuracy")
+
 
 def _describe_validation(summary: dict[str, Any]) -> list[str]:
     loss = loss_change(summary)
@@ -42,7 +44,7 @@ def _describe_validation(summary: dict[str, Any]) -> list[str]:
         lines = [f"{scored}, {summary['val_bits_per_byte']:.3f} bits per byte" + (f" (xz: {xz})" if xz else "")]
     for change in metric_changes(summary):
         line = f"{change.name.lower()} {change.describe()}"
-        lines.append(f"{line} {change.unit}" if change.is_share or change.name == "Reward" else line)
+        lines.append(f"{line} {change.unit}" if change.name in _CHANGES_WITH_UNIT else line)
     return lines
 
 

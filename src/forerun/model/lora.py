@@ -135,7 +135,7 @@ class LoraFeedForward(FeedForward):
     def forward(self, x: Tensor) -> Tensor:
         projections = _projections(self, x.dtype)
         is_fused = hand_tuned(x) or projections[0].rounding is not None
-        if is_fused and self.down_proj.bias is None:
+        if is_fused and self.down_proj.bias is None and torch.is_grad_enabled():
             return adapted_feed_forward(x, self.gating, *projections)
         return super().forward(x)
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from forerun.arch.lora_targets import adapted_modules
-from forerun.arch.objectives import objective_of
+from forerun.arch.objectives import objective_of, validation_settings
 from forerun.arch.optimizers import OPTIMIZERS
 from forerun.core.peft_folder import hub_name_of
 from forerun.job.data_source import DatasetSource
@@ -67,6 +67,8 @@ def _scores(run: RunFolder, job: Job, ledger: Ledger, record: StepRecord | None,
         return
     initial = ledger.initial_validation()
     before = initial.model_copy(update={"metrics": without_tied_accuracy(initial.metrics)}).scalars() if initial else {}
+    if job.rl and initial and initial.settings != validation_settings(job):
+        before = {}
     after = record.scalars()
     labels = _METRIC_LABELS | {"val_loss": f"Validation {objective_of(job).loss_name}"}
     rows = [

@@ -23,7 +23,9 @@ def reward_warnings(figures: Figures) -> Iterator[str]:
         return
     early = rl["early"]
     late = rl["late"]
-    is_solved = late.get("pass_at_1", 0) >= _SOLVED_PASS_RATE
+    # Training skips solved prompts, so its own pass rate is too low.
+    pass_rate = max(late.get("pass_at_1", 0), figures["val_metrics"].get("pass_at_1") or 0)
+    is_solved = pass_rate >= _SOLVED_PASS_RATE
     if late["entropy"] < _COLLAPSED_ENTROPY_SHARE * early["entropy"] and not is_solved:
         yield (
             f"The entropy has collapsed, from {early['entropy']:.2f} to {late['entropy']:.2f} nats per token, so the "

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from forerun.arch.objectives import NEXT_TOKEN, ObjectiveSpec, find_objective
-from forerun.arch.ranking_metric import EVAL_SCORE, RANKING_METRICS
+from forerun.arch.ranking_metric import EVAL_SCORE, RANKING_METRICS, VAL_REWARD
 from forerun.report.reward_warnings import reward_warnings
 from forerun.runs.metrics import without_tied_accuracy
 
@@ -132,6 +132,8 @@ def best_result(figures: Figures) -> BestResult | None:
     show = (score or loss_change(figures)).show
     # A difference that the shown digits hide is not worth a warning.
     is_worse = last is not None and metric.as_cost(last) > metric.as_cost(best) and show(last) != show(best)
+    if metric == VAL_REWARD and last is not None:  # nor is one within the noise of sampling
+        is_worse = is_worse and best - last > (figures["val_metrics"].get("reward_standard_error") or 0)
     return BestResult(label, figures["best_step"], show(best), show(last) if is_worse else None)
 
 

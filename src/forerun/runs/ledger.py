@@ -1,6 +1,6 @@
 """ledger.json: the time, cost and events of each attempt at a run, including work that was lost in a crash."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -33,6 +33,7 @@ class InitialValidation(BaseModel):
     metrics: dict[str, float | None] = {}
     eval_score: float | None = None
     eval_fingerprint: str | None = None  # the run may have been given other questions since
+    settings: dict[str, Any] = {}  # the objective's that decide what is measured, which may have changed too
 
     def scalars(self) -> dict[str, float]:
         return flat_metrics({"val_loss": self.loss, "eval_score": self.eval_score}, self.metrics)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from statistics import fmean, stdev
 from typing import Any
 
+from forerun.arch.objectives import validation_settings
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import InitialValidation
 from forerun.runs.metrics import read_steps
@@ -18,6 +19,7 @@ def reward_figures(run: RunFolder, initial: InitialValidation | None) -> dict[st
     rl = run.job().rl
     if rl is None:
         return {}
+    is_comparable = initial is not None and initial.settings == validation_settings(run.job())
     series: dict[str, list[float]] = defaultdict(list)
     val_metrics: dict[str, float | None] = {}
     for record in read_steps(run.metrics_file):
@@ -29,7 +31,8 @@ def reward_figures(run: RunFolder, initial: InitialValidation | None) -> dict[st
     late = {name: values[-max(1, round(_LATE_SHARE * len(values))) :] for name, values in series.items()}
     late_rewards = late.get("reward", [])
     return {
-        "initial_val_reward": initial.metrics.get("reward") if initial else None,
+        "initial_val_reward": initial.metrics.get("reward") if initial and is_comparable else None,
+        "initial_val_metrics": initial.metrics if initial and is_comparable else {},
         "val_reward": val_metrics.get("reward"),
         "val_metrics": val_metrics,
         "rl": {

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 import torch
 
+from forerun.arch.objectives import validation_settings
 from forerun.core.errors import InputError, RunFailedError
 from forerun.job.section import parse_seconds
 from forerun.model.tensor_files import Part
@@ -75,6 +76,7 @@ class RunSupervisor:
         emit: Emit,
         log: Callable[[StepRecord], None],
     ) -> None:
+        self._job = worker_config.job
         self._settings, self._limit, self._mesh = worker_config.job.train, worker_config.limit, train_state.model.mesh
         self._train_state, self._emit, self._log = train_state, emit, log
         self._validation = train_state.objective.validation
@@ -324,6 +326,7 @@ class RunSupervisor:
                 metrics=validated.val_metrics,
                 eval_score=validated.eval_score,
                 eval_fingerprint=task.fingerprint if task else None,
+                settings=validation_settings(self._job),
             )
             self._emit(TrainEvent(initial_validation=initial))
 

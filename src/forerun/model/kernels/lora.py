@@ -68,7 +68,10 @@ def project_plainly(x: Tensor, one: Projection, product: Product = F.linear) -> 
 def project_adapted(x: Tensor, projections: Sequence[Projection]) -> tuple[Tensor, ...]:
     if not (hand_tuned(x) or torch.is_grad_enabled() or projections[0].is_rowwise):
         return tuple(project_plainly(x, one) for one in projections)
-    outputs = _AdaptedProjections.apply(x.flatten(0, -2), *(item for one in projections for item in one))
+    if torch.is_grad_enabled():
+        outputs = _AdaptedProjections.apply(x.flatten(0, -2), *(item for one in projections for item in one))
+    else:  # in decoding, a custom function costs as much as a product
+        outputs, _ = _forward(x.flatten(0, -2), list(projections))
     return tuple(y.view(*x.shape[:-1], y.shape[1]) for y in outputs)
 
 

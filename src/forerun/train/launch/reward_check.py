@@ -59,7 +59,7 @@ def _check_reward(reward: Reward, rewards: Rewards, prompts: list[Prompt], prepa
         best = [max((one for one in pair if one is not None), default=None) for pair in zip(best, scores, strict=True)]
         if all(score is not None and score >= 1 for score in best):
             break
-    name = f"The reward {reward.label}" if reward.name else "The grader"
+    name = f"The {'grader' if reward.grader else 'function'} `{reward.label}`" if reward.name else "The grader"
     if not answered:
         return f"{name} runs. The dataset has no reference answers to check it on."
     given = [score for score in best if score is not None]

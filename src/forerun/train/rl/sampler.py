@@ -4,7 +4,8 @@ Each rank takes a share of the prompts. A reply's random numbers follow from its
 any layout. Ranks then exchange what the replies scored, and keep the tokens to themselves.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from forerun.core.errors import InputError
@@ -13,6 +14,7 @@ from forerun.data.question_store import Prompt
 from forerun.graders.isolated_function import Reply
 from forerun.graders.reward_function import TrainerState
 from forerun.inference.language_model import LanguageModel
+from forerun.model.decoder import Decoder
 from forerun.model.generation import Completion, Sampling, generate
 from forerun.model.lora import fixed_adapters
 from forerun.parallel.fsdp import gathered
@@ -40,6 +42,14 @@ class Group(NamedTuple):
 class Rollouts(NamedTuple):
     groups: list[Group]  # of all ranks, in the order of the prompts
     own: dict[int, list[Completion]]  # by the index of the group
+
+
+@contextmanager
+def ready_to_sample(model: ParallelModel) -> Iterator[Decoder]:
+    """The model in training itself, as a decoder that needs no other rank. All ranks enter it together."""
+    (stage,) = model.stages
+    with gathered(stage, model.mesh.layout.sharding), fixed_adapters(stage, model.compute_dtype):
+        yield stage
 
 
 class GroupSampler:
@@ -93,17 +103,15 @@ class GroupSampler:
     def _sample(
         self, prompts: list[Prompt], seeds: list[int], samples: int, on_progress: Callable[[int, int], None]
     ) -> list[list[Completion]]:
-        model = self._model
-        (stage,) = model.stages
         completions = []
-        with gathered(stage, model.mesh.layout.sharding), fixed_adapters(stage, model.compute_dtype):
+        with ready_to_sample(self._model) as decoder:
             # The trainer's softmax covers any spare rows of the head, so the sampler's does too.
             by_prompt = generate(
-                stage,
+                decoder,
                 [prompt.ids for prompt in prompts],
                 self._sampling,
                 self._tokenizer.stop_ids,
-                model.shape.vocab,
+                decoder.shape.vocab,
                 samples=samples,
                 seeds=seeds,
                 cache_bytes=self._cache_bytes,
