@@ -1,5 +1,6 @@
 """Sample and train under [rl] on the null library, with every reply at its longest, and compare the plan's memory."""
 
+import math
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -50,7 +51,9 @@ _SMALL = {"like": "qwen3-0.6b"}
 _EAGER = {"compile": False}
 RL_CASES = [
     RlCase("4090", "qwen3-4b", {"like": "qwen3-4b"}, {"samples": 8, "max_tokens": 2048}, lora={}),
-    RlCase("h100", "full", _SMALL, {"max_tokens": 512, "temperature": 0.8, "kl_weight": 0.01}),
+    RlCase(
+        "h100", "full", _SMALL, {"max_tokens": 512, "temperature": 0.8, "kl_weight": 0.01}, None, {"micro_batch": 17}
+    ),
     RlCase("t4", "fp16-eager", _SMALL, {"max_tokens": 256}, {}, _EAGER),
     RlCase("a100", "fsdp-eager", _SMALL, {"max_tokens": 256}, None, _EAGER, {"dp": 2, "sharding": "full"}),
 ]
@@ -61,7 +64,7 @@ def _rollouts(job, shorter_by):
     samples = job.rl.samples
     length = job.rl.max_tokens - shorter_by
     own = {}
-    for index in range(_TRAINED_GROUPS * max(1, job.train.micro_batch // samples)):
+    for index in range(_TRAINED_GROUPS * math.ceil(job.train.micro_batch / samples)):
         prompt = random.integers(job.shape.vocab, size=_PROMPTS.max_tokens).tolist()
         replies = random.integers(job.shape.vocab, size=(samples, length)).tolist()
         own[index] = [Completion(prompt, ids, [0.0] * length, "length") for ids in replies]
@@ -73,6 +76,7 @@ def _rollouts(job, shorter_by):
 def trace_rl(case: RlCase) -> GenerationTrace:
     null = NullCuda(case.gpu)
     stand_ins.replace_measurements()
+    stand_ins.draw_document_lengths()
     stand_ins.keep_every_branch()
     torch._dynamo.config.fail_on_recompile_limit_hit = True
     machine = replace(find_machine(Devices(8, 8, "GPUs")), free_host_bytes=256 * 2**30)
@@ -118,7 +122,7 @@ def trace_rl(case: RlCase) -> GenerationTrace:
     faults = [f"The graph breaks: {reason}" for reason in graph_breaks()]
     if block_graphs() > compiled_blocks:
         faults.append("Blocks were compiled again for another length. TORCH_LOGS=recompiles says why.")
-    if host_syncs:
+    if host_syncs and not train_state.forward_pass.reads_document_lengths:
         faults.append(f"The host waited for the GPU {host_syncs} times in training.")
     peaks = {"sampling": (sampling_gib, plan.sampling_gib), "training": (training_gib, plan.training_gib)}
     texts = [

@@ -32,13 +32,15 @@ def test_sampling_and_training_are_priced_apart():
     assert rl["sampling_gib"] * GIB > WEIGHT_BYTES + rl["cache_bytes"]
     assert rl["cache_bytes"] > rl["decoded_at_once"] * CACHE_BYTES_PER_TOKEN * (128 + 2048)
     # The longest reply alone reads the weights 2,048 times, at 1,008 GB/s at most.
-    assert 1 < rl["sampling_seconds"] / (2048 * WEIGHT_BYTES / 1008e9) < 4
+    # Each reply token also reads the keys and values before it.
+    read_bytes = 2048 * WEIGHT_BYTES + 64 * 1024 * (128 + 512) * CACHE_BYTES_PER_TOKEN
+    assert 1 < rl["sampling_seconds"] / (read_bytes / 1008e9) < 3.5
 
 
 def test_a_smaller_cache_makes_sampling_slower_and_a_larger_card_faster():
     seconds = plan_of()["rl"]["sampling_seconds"]
-    small = plan_of({"cache_memory": "1 GiB"})["rl"]
-    assert small["decoded_at_once"] == 2
+    small = plan_of({"cache_memory": "1.5 GiB"})["rl"]
+    assert small["decoded_at_once"] == 3  # in slots of 2,560 tokens, one of which holds the prompt
     assert small["sampling_seconds"] > 5 * seconds
     assert plan_of(cluster={"accelerator": "H100-SXM"})["rl"]["sampling_seconds"] < seconds / 2
 

@@ -80,7 +80,8 @@ def test_a_run_resumes_bit_for_bit_with_its_solved_prompts(policy, sections):
     shutil.move("run", "moved")
     for file in ("rewards.py", "questions.jsonl"):
         Path(file).unlink()
-    workflow.train("moved", overrides=["train.steps=14"])
+    layout = [f"layout.{key}={value}" for key, value in sections.get("layout", {}).items()]
+    workflow.train("moved", overrides=["train.steps=14", *layout])
     assert_same_run("moved", "whole")
 
 

@@ -34,6 +34,7 @@ MANIFEST = "forerun-data.json"
 TOKENS = "tokens"
 LENGTHS, CHECKSUMS = "lengths.bin", "checksums.bin"  # beside the shards
 QUESTIONS = "questions.jsonl"  # there too, with a line for each prompt
+HELD_OUT_QUESTIONS = "held-out.jsonl"
 TOKENIZER = "tokenizer"
 VALIDATION = "validation.jsonl"
 _WORK = "work"

@@ -20,9 +20,9 @@ from forerun.data import tasks
 from forerun.data.chat.messages import plain_text
 from forerun.data.chat.reasoning import THINK
 from forerun.data.chunks import INDEX_ROW, Status
-from forerun.data.folder import CHAT_DTYPE, QUESTIONS, TOKENIZER, TOKENS, VALIDATION
+from forerun.data.folder import CHAT_DTYPE, HELD_OUT_QUESTIONS, QUESTIONS, TOKENIZER, TOKENS, VALIDATION
 from forerun.data.prompter import Prompter
-from forerun.data.question_store import Prompt, read_held_out_prompts, validation_record
+from forerun.data.question_store import HeldOutPrompt, Prompt, read_held_out_prompts
 from forerun.data.readers.questions import Question, read_question_file
 from forerun.data.readers.sources import Source
 from forerun.data.recipe import shares_of
@@ -127,7 +127,7 @@ def _read_entries(
         on_progress("read", number, len(sources))
         for file in source.files:
             if source.is_validation and has_own_validation:
-                questions = [prompt.question for prompt in read_held_out_prompts(file.location)]
+                questions = [held.prompt.question for held in read_held_out_prompts(Path(file.location))]
             else:
                 questions = read_question_file(file, spec, spec.format == "questions", (), notices.append)
             yield from (_Entry(question, number, source.is_validation) for question in questions)
@@ -192,11 +192,14 @@ def _write_validation(
 ) -> int:
     """Return the number of tokens."""
     tokens = 0
-    with whole_file(work / VALIDATION) as file:
+    with whole_file(work / VALIDATION) as records, whole_file(work / TOKENS / HELD_OUT_QUESTIONS) as prompts:
         for entry in entries:
-            prompt = Prompt(entry.question, prompter.prompt_ids(entry.question))
-            file.write(json.dumps(validation_record(prompt, sources[entry.source].label, thinks)).encode() + b"\n")
-            tokens += len(prompt.ids)
+            held = HeldOutPrompt(
+                Prompt(entry.question, prompter.prompt_ids(entry.question)), sources[entry.source].label
+            )
+            records.write(json.dumps(held.validation_record(thinks)).encode() + b"\n")
+            prompts.write(held.to_json().encode() + b"\n")
+            tokens += len(held.prompt.ids)
     return tokens
 
 

@@ -1,17 +1,18 @@
 """Read a prepared dataset of questions: the training prompts by their index, and the held-out ones."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from forerun.data.chat.messages import plain_text
-from forerun.data.folder import QUESTIONS, TOKENS, PreparedDataset
+from forerun.data.folder import HELD_OUT_QUESTIONS, QUESTIONS, TOKENS, PreparedDataset
 from forerun.data.readers.questions import Question
 from forerun.data.token_stream import TokenStream, new_mapper
 
-ASKED_KEY = "forerun_prompt"  # in a validation record
+THINK_KEY = "think"  # in a validation record, if its prompt has the template's switch for reasoning on
 
 
 class Prompt(NamedTuple):
@@ -19,16 +20,31 @@ class Prompt(NamedTuple):
     ids: list[int]  # all that the model reads before its reply
 
 
-def validation_record(prompt: Prompt, source: str, thinks: bool) -> dict[str, Any]:
-    """Other commands read it as a conversation, whose reply is the answer."""
-    question = prompt.question
-    messages = [*question.messages, *({"role": "assistant", "content": answer} for answer in question.answers[:1])]
-    asked = {"question": question.to_json(), "ids": prompt.ids, "thinks": thinks}
-    return {"text": plain_text(messages), "messages": messages, "source": source, ASKED_KEY: asked}
+class HeldOutPrompt(NamedTuple):
+    prompt: Prompt
+    source: str
+
+    def to_json(self) -> str:
+        return json.dumps({"question": self.prompt.question.to_json(), "ids": self.prompt.ids, "source": self.source})
+
+    def validation_record(self, thinks: bool) -> dict[str, Any]:
+        """For the commands that read a validation file: a conversation whose reply is the answer, or else a text."""
+        question = self.prompt.question
+        record: dict[str, Any] = {"text": plain_text(question.messages), "source": self.source}
+        if question.answers:
+            messages = [*question.messages, {"role": "assistant", "content": question.answers[0]}]
+            record |= {"text": plain_text(messages), "messages": messages}
+        return record | ({THINK_KEY: True} if thinks else {})
 
 
-def held_out_prompt(record: dict[str, Any]) -> Prompt:
-    return Prompt(Question.from_json(record[ASKED_KEY]["question"]), record[ASKED_KEY]["ids"])
+def read_held_out_prompts(path: Path) -> Iterator[HeldOutPrompt]:
+    with path.open("rb") as file:
+        for record in map(json.loads, file):
+            yield HeldOutPrompt(Prompt(Question.from_json(record["question"]), record["ids"]), record["source"])
+
+
+def held_out_file(prepared: PreparedDataset) -> Path:
+    return prepared.folder / TOKENS / HELD_OUT_QUESTIONS
 
 
 class QuestionStore:
@@ -56,9 +72,3 @@ class QuestionStore:
         """Evenly spaced prompts, so that every source has its part."""
         indices = np.linspace(0, len(self) - 1, min(count, len(self)), dtype=int)
         return [self[index] for index in indices]
-
-
-def read_held_out_prompts(path: str) -> list[Prompt]:
-    """From a file that holds validation records and nothing else."""
-    with Path(path).open("rb") as file:
-        return [held_out_prompt(json.loads(line)) for line in file]

@@ -13,7 +13,16 @@ from forerun.data.chat.messages import plain_text
 from forerun.data.chat.packing import TARGET_BIT
 from forerun.data.chat.tokenization import ChatTokenizer
 from forerun.data.chunks import Array, Corpus, Status
-from forerun.data.folder import CHAT_DTYPE, CHECKSUMS, LENGTHS, QUESTIONS, TOKENIZER, TOKENS, VALIDATION
+from forerun.data.folder import (
+    CHAT_DTYPE,
+    CHECKSUMS,
+    HELD_OUT_QUESTIONS,
+    LENGTHS,
+    QUESTIONS,
+    TOKENIZER,
+    TOKENS,
+    VALIDATION,
+)
 from forerun.data.token_stream import block_checksums
 from forerun.data.tokenizer import Tokenizer
 from forerun.data.typed_tokens import TypedTokens
@@ -89,7 +98,9 @@ def write_shards(
 
 def describe_files(work: Path) -> dict[str, Any]:
     """Return the manifest's entries for the files other than shards."""
-    beside_shards = [path for name in (LENGTHS, QUESTIONS) if (path := work / TOKENS / name).exists()]
+    beside_shards = [
+        path for name in (LENGTHS, QUESTIONS, HELD_OUT_QUESTIONS) if (path := work / TOKENS / name).exists()
+    ]
     hashed = [work / VALIDATION, *sorted((work / TOKENIZER).iterdir()), *beside_shards]
     return {
         "file_bytes": {

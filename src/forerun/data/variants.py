@@ -12,6 +12,7 @@ from forerun.core.errors import InputError
 from forerun.core.files import copy_immutable, write_atomically
 from forerun.data.folder import MANIFEST, TOKENIZER, PreparedDataset
 from forerun.data.pipeline import prepare
+from forerun.data.question_store import held_out_file
 from forerun.data.recipe import shares_of
 from forerun.data.workers import Progress
 from forerun.job.data_spec import DataSpec
@@ -72,8 +73,12 @@ def _reweighted(base: PreparedDataset, spec: DataSpec, out: Path) -> PreparedDat
 def _write_held_out(base: PreparedDataset, folder: Path) -> list[str]:
     """Write a file for each source. Preparing drops their records from the training data."""
     lines: dict[str, list[str]] = defaultdict(list)
-    for record in base.validation_records():
-        lines[record.pop("source", "validation")].append(json.dumps(record) + "\n")
+    records = base.validation_records()
+    if base.records == "questions":
+        records = map(json.loads, held_out_file(base).read_bytes().splitlines())
+    for record in records:
+        source = record["source"] if base.records == "questions" else record.pop("source", "validation")
+        lines[source].append(json.dumps(record) + "\n")
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / f"{number}-{Path(source).stem[:60]}.jsonl" for number, source in enumerate(lines, 1)]
     for path, own in zip(paths, lines.values(), strict=True):

@@ -1,7 +1,7 @@
 """Whether a run's model should be prompted with its template's switch for reasoning turned on."""
 
 from forerun.data.chat.reasoning import END_THINK
-from forerun.data.question_store import ASKED_KEY
+from forerun.data.question_store import THINK_KEY
 from forerun.runs.folder import RunFolder
 
 
@@ -10,8 +10,8 @@ def was_trained_to_reason(run: RunFolder | None) -> bool:
     if run is None or not run.validation_file.is_file():
         return False
     records = run.validation_records()
-    if records and ASKED_KEY in records[0]:
-        return bool(records[0][ASKED_KEY]["thinks"])
+    if run.job().rl:
+        return THINK_KEY in records[0]
     replies = [record["messages"][-1] for record in records if record.get("messages")]
     reasoned = [reply for reply in replies if reply.get("reasoning_content") or END_THINK in (reply["content"] or "")]
     return 2 * len(reasoned) > len(replies)

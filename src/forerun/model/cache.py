@@ -67,11 +67,20 @@ class Cache:
                 kept = tuple(slice(min(sides)) for sides in zip(old.shape, new.shape, strict=True))
                 new[kept] = old[kept]
                 store.tensors[index] = new
+                del old
+            _return_freed_memory()
 
     def release(self) -> None:
         """Free the memory now. The stores refer back to the cache, so it would wait for the garbage collector."""
         self.stores.clear()
         self.by_layer.clear()
+        _return_freed_memory()
+
+
+def _return_freed_memory() -> None:
+    """A GPU's allocator keeps freed blocks, which suit no other size, and cannot give them up during a capture."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 class SlotTensors(ABC):

@@ -73,8 +73,11 @@ class SamplingModel:
         """The time of the forward and backward passes, over that with every sequence at its full length."""
         job = self._job
         tokens = self.trained_tokens
-        if not self._estimator.workload.shares_prefixes_on(job.layout, self._device == "cpu"):
-            tokens += self.replies.trained_share * job.train.global_batch * (self._rl.samples - 1) * self._prompt_tokens
+        prompt_copies = self._rl.samples
+        if self._estimator.workload.shares_prefixes_on(job.layout, self._device == "cpu"):
+            room_tokens = job.train.micro_batch * job.train.seq_len - self._prompt_tokens
+            prompt_copies = math.ceil(self._rl.samples / max(1, room_tokens // self.replies.mean_tokens))
+        tokens += self.replies.trained_share * job.train.global_batch * (prompt_copies - 1) * self._prompt_tokens
         if self._rl.kl_weight:
             tokens *= 1 + forward_pass_share(bool(job.shape.lora), self._device == "cuda")
         return max(tokens, 1.0) / (job.sequences_per_step * job.train.seq_len)

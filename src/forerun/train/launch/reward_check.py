@@ -4,7 +4,7 @@ from contextlib import closing
 
 from forerun.core.errors import InputError
 from forerun.data import PreparedDataset
-from forerun.data.question_store import Prompt, QuestionStore, held_out_prompt
+from forerun.data.question_store import Prompt, QuestionStore
 from forerun.evaluate.kept_task import keep_grader
 from forerun.graders.isolated_function import Reply
 from forerun.graders.reward_function import TrainerState
@@ -12,6 +12,7 @@ from forerun.job.resolved import ResolvedJob
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
 from forerun.train.rl.rewards import Reward, Rewards
+from forerun.train.rl.validation import read_validation_prompts
 
 _CHECKED_QUESTIONS = 64
 # A function may look for the answer in any of these forms, so a reference answer gets the best of their scores.
@@ -30,8 +31,7 @@ def check_rewards(job: ResolvedJob, prepared: PreparedDataset, run: RunFolder, l
     unanswered = prepared.manifest["accounting"]["questions_without_answer"]
     if unanswered and job.rl.needs_answers:
         raise InputError(f"{unanswered:,} question(s) have no answer, which only a reward of your own can do without.")
-    room_tokens = job.shape.context - job.rl.max_tokens
-    if all(len(held_out_prompt(record).ids) > room_tokens for record in prepared.validation_records()):
+    if not read_validation_prompts(prepared, job):
         raise InputError("No validation prompt leaves room for a reply in the model's context. Lower rl.max_tokens.")
     questions = QuestionStore(prepared)
     prompts = questions.spread_sample(_CHECKED_QUESTIONS)

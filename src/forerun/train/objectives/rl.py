@@ -66,7 +66,7 @@ class ReinforcementLearning(Objective):
         self._state = {f"{prefix}.{name}": Part(x, Box.whole(x.shape)) for name, x in self._solved.tensors().items()}
         self._rewards = Rewards(self.spec, start.run, self._questions)
         self._sampler = GroupSampler(self.model, start, self._rewards)
-        self.validation = RewardValidation(start.run, self.job, self._sampler, self._rewards, start.emit)
+        self.validation = RewardValidation(start.dataset, self.job, self._sampler, self._rewards, start.emit)
         if self.spec.kl_weight:
             start.load_initial_weights()
             self._reference = ReferenceModel(self.model, start.head)
@@ -181,7 +181,7 @@ class ReinforcementLearning(Objective):
             return
         prompts = [
             SamplePrompt.of_question(source, prompt.question.text, prompt.question.answers, prompt.ids)
-            for source, prompt in self.validation.prompts[:_SHOWN_PROMPTS]
+            for prompt, source in self.validation.prompts[:_SHOWN_PROMPTS]
         ]
         samples = Samples.of(self.start.run)
         if samples.prompts != prompts:

@@ -41,13 +41,14 @@ _NO_TOKENS = {name: field[:0] for name, field in sequence_fields(Completion([0],
 
 
 def _joined(sequences: list[TokenFields], length: int | None = None) -> Fields:
-    """One row. Each token of padding is a sequence of its own, without a target."""
+    """One row. Its padding is one more sequence, without a target."""
     length = length or max(1, sum(len(sequence["inputs"]) for sequence in sequences))
     fields = {}
     for name, empty in _NO_TOKENS.items():
         values = np.concatenate([empty, *(sequence[name] for sequence in sequences)])
-        padding = IGNORED_TARGET if name == "targets" else 0
-        fields[name] = torch.from_numpy(np.pad(values, (0, length - len(values)), constant_values=padding))[None]
+        padding = np.full(length - len(values), IGNORED_TARGET if name == "targets" else 0, values.dtype)
+        padding = np.arange(len(padding)) if name == "positions" else padding
+        fields[name] = torch.from_numpy(np.concatenate((values, padding)))[None]
     return fields
 
 

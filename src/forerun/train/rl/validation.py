@@ -1,11 +1,12 @@
 """Validation by reward: sample the held-out prompts, with the same random numbers in every run and at every step."""
 
 import math
+from itertools import islice
 
-from forerun.data.question_store import Prompt, held_out_prompt
+from forerun.data import PreparedDataset
+from forerun.data.question_store import HeldOutPrompt, held_out_file, read_held_out_prompts
 from forerun.job.resolved import ResolvedJob
 from forerun.runs.events import Emit, TrainEvent
-from forerun.runs.folder import RunFolder
 from forerun.train.rl.rewards import Rewards
 from forerun.train.rl.sampler import Group, GroupSampler
 from forerun.train.rl.statistics import validation_metrics
@@ -13,20 +14,20 @@ from forerun.train.scoring import KeepScoring
 from forerun.train.validation import ValidationScore
 
 
-def read_validation_prompts(run: RunFolder, job: ResolvedJob) -> list[tuple[str, Prompt]]:
-    """The first that leave room for a reply, each after the name of its source."""
+def read_validation_prompts(dataset: PreparedDataset, job: ResolvedJob) -> list[HeldOutPrompt]:
+    """The first that leave room for a reply."""
     assert job.rl is not None
-    prompts = [(record["source"], held_out_prompt(record)) for record in run.validation_records()]
     room_tokens = job.shape.context - job.rl.max_tokens
-    return [(source, prompt) for source, prompt in prompts if len(prompt.ids) <= room_tokens][
-        : job.rl.validation_prompts
-    ]
+    fitting = (held for held in read_held_out_prompts(held_out_file(dataset)) if len(held.prompt.ids) <= room_tokens)
+    return list(islice(fitting, job.rl.validation_prompts))
 
 
 class RewardValidation:
-    def __init__(self, run: RunFolder, job: ResolvedJob, sampler: GroupSampler, rewards: Rewards, emit: Emit) -> None:
+    def __init__(
+        self, dataset: PreparedDataset, job: ResolvedJob, sampler: GroupSampler, rewards: Rewards, emit: Emit
+    ) -> None:
         assert job.rl is not None
-        self.prompts = read_validation_prompts(run, job)
+        self.prompts = read_validation_prompts(dataset, job)
         self.latest: list[Group] = []
         self._samples = job.rl.validation_samples
         self._sampler = sampler
@@ -35,7 +36,7 @@ class RewardValidation:
 
     def score(self, keep_scoring: KeepScoring) -> ValidationScore | None:
         self.latest = []
-        prompts = [prompt for _, prompt in self.prompts]
+        prompts = [prompt for prompt, _ in self.prompts]
         if not keep_scoring(0, len(prompts)):
             return None
         rollouts = self._sampler.roll_out(prompts, range(len(prompts)), self._samples, on_progress=self._show)
