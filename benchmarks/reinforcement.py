@@ -167,6 +167,7 @@ def _against_trl(name, ours, task_file, steps, dtype_names, speed_target):
         Result(f"{name}: a step against TRL's", step_seconds[fastest] / own_seconds, speed_target, detail=speed),
         Result(f"{name}: memory against TRL's", ours.peak_bytes / their_bytes, 0.6, at_most=True, detail=memory),
     ]
+    print(*results, sep="\n", flush=True)
     return results, fastest
 
 
@@ -205,22 +206,30 @@ def sums(task_file: Path) -> list[Result]:
             theirs = _their_seconds_to_target(task_file, seed, dtype_name)
             detail = f"{ours:.1f} s against {theirs:.1f} s"
             results.append(Result(f"Sums, seed {seed}: sooner to 90% than TRL", theirs / ours, 3, detail=detail))
-    return results
+    return [*results, _rehearse_and_train("Sums", task_file)[0]]
 
 
-def counting() -> list[Result]:
-    """Under default settings, with a rehearsal first."""
-    task_file = Path(counting_task.__file__)
+def _rehearse_and_train(name, task_file):
+    """Under default settings."""
     with tempfile.TemporaryDirectory() as folder:
         rehearsed = _in_new_process(workflow.rehearse, _job(task_file), Path(folder, "rehearsal"))
         run, _, summary = _in_new_process(_train_forerun, _job(task_file), Path(folder, "run"))
+    error = rehearsed["predicted_seconds"] / summary["seconds"] - 1
+    times = f"{rehearsed['predicted_seconds']:.0f} s against {summary['seconds']:.0f} s"
+    result = Result(f"{name}: percent error of the rehearsed time", 100 * abs(error), 20, at_most=True, detail=times)
+    print(result, flush=True)
+    return result, run, summary
+
+
+def counting() -> list[Result]:
+    task_file = Path(counting_task.__file__)
+    rehearsal, run, summary = _rehearse_and_train("Counting", task_file)
     rewards = f"{summary['initial_val_reward']:.2f} to {summary['val_reward']:.2f}"
     lengths = f"{summary['initial_val_metrics']['reply_tokens']:.0f} to {summary['val_metrics']['reply_tokens']:.0f}"
     rise = summary["val_reward"] - summary["initial_val_reward"]
-    error = rehearsed["predicted_seconds"] / summary["seconds"] - 1
-    times = f"{rehearsed['predicted_seconds']:.0f} s against {summary['seconds']:.0f} s"
+    dtype_name = "bfloat16" if cpu_has_fast_bf16() else "float32"
     return [
         Result("Counting: rise of the validation reward", rise, 0.2, detail=f"{rewards}; replies of {lengths} tokens"),
-        Result("Counting: percent error of the rehearsed time", 100 * abs(error), 20, at_most=True, detail=times),
-        *_against_trl("Counting", run, task_file, 3, ("bfloat16",) if cpu_has_fast_bf16() else ("float32",), 2)[0],
+        rehearsal,
+        *_against_trl("Counting", run, task_file, 3, (dtype_name,), 2)[0],
     ]

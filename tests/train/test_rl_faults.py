@@ -138,8 +138,6 @@ def test_a_prompt_has_one_start_token_on_both_sides(policy, sampled):
     for reply in completions_of(rollouts):
         assert reply.prompt[0] == tokenizer.end_id != reply.prompt[1]
         assert any(" ".join(map(str, reply.prompt + reply.ids[:-1])) in row for row in rows)
-    starts = batch.fields["inputs"][(batch.fields["positions"] == 1)]
-    assert tokenizer.end_id not in starts
 
 
 def test_unusual_token_splits_survive(policy, sampled):

@@ -141,7 +141,7 @@ def test_a_model_that_never_succeeds_is_named_at_once_and_then_stopped(policy, m
     job = rl_job(policy(), "zero", train={"steps": 3})
     with pytest.raises(InputError, match=r"two different rewards in 32 samples.*Step 2 is saved"):
         workflow.train(job, out="run", listener=heard)
-    assert heard.text.count("never succeeds, so it cannot learn") == 1
+    assert heard.text.count("never succeeds cannot learn") == 1
     assert "has learnt nothing" in describe_run(workflow.train(job, out="run"))
 
 
@@ -311,3 +311,64 @@ def test_held_out_prompts_and_copies_are_not_trained_on_and_long_ones_are_not_cu
     trained = [group[0].prompt for rollouts, _ in sampled for group in rollouts.own.values()]
     assert sorted(trained) == sorted(store[index].ids for index in range(20))
     assert [store[index].question.answers for index in range(20)] == [(str(number),) for number in range(20)]
+
+
+def test_an_edited_reward_starts_the_scores_afresh(policy):
+    job = rl_job(policy(), train={"steps": 2, "validate_every": 1})
+    workflow.train(job, out="run")
+    Path("rewards.py").write_text(REWARDS.replace("len(ids) / 10", "len(ids) / 1000"))
+    heard = Heard()
+    summary = workflow.train(job, out="run", overrides=["train.steps=4"], listener=heard)
+    assert "The rewards have changed" in heard.text
+    assert (summary["initial_val_reward"], summary["best_step"] > 2) == (None, True)
+    assert summary["best_val_reward"] <= 0.01
+
+
+@pytest.mark.parametrize("other", ["length", "low_first"])
+def test_another_reward_does_not_hide_that_no_reply_is_right(policy, other):
+    heard = Heard()
+    job = rl_job(policy(), rl={"rewards": ["exact", f"rewards.py:{other}"]})
+    write_lines("questions.jsonl", [row | {"answer": f"unlikely words {row['number']}"} for row in questions()])
+    summary = workflow.train(job, out="run", listener=heard)
+    assert "got the score 0 from `exact`. A model that never succeeds cannot learn" in heard.text
+    assert "No reply in training was right" in describe_run(summary)
+
+
+def test_the_validation_reward_breaks_a_tie_of_the_eval_score(policy):
+    job = rl_job(policy(), "low_first", rl=LEARNING["rl"] | {"validation_samples": 32})
+    job |= {"eval": {"questions": "questions.jsonl", "grader": "rewards.py:zero", "max_tokens": 1}}
+    summary = workflow.train(job, out="run", overrides=["train.steps=4", "train.validate_every=1"])
+    rewards = [step["val_metrics"]["reward"] for step in metrics_of(Path("run"))]
+    assert summary["best_step"] == 1 + rewards.index(max(rewards)) > 1
+
+
+def test_a_base_models_reply_ends_where_it_begins_another_question(smollm2, tmp_path, monkeypatch, sampled):
+    monkeypatch.chdir(tmp_path)
+    write_lines("sums.jsonl", [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(10)])
+    rl = {"max_tokens": 24, "temperature": 0.5, "validation_samples": 1, "samples": 4}
+    job = {"model": {"weights": smollm2}, "data": {"sources": ["sums.jsonl"]}, "lora": {}, "rl": rl}
+    workflow.train(job | {"train": {"steps": 1}}, out="run")
+    tokenizer = PreparedDataset.open(Path("run/data")).tokenizer
+    replies = [reply for group in sampled[0][0].own.values() for reply in group]
+    ended = [reply for reply in replies if "\nQuestion:" in tokenizer.decode(reply.ids)]
+    assert ended
+    assert all(reply.finish_reason == "stop" and tokenizer.decode(reply.ids).endswith("Question:") for reply in ended)
+    assert all("\nQuestion" not in group.first_text[:-1] for group in sampled[0][0].groups if not group.is_truncated[0])
+
+
+def test_a_function_that_compares_with_a_worked_solution_is_called_broken(policy):
+    job = rl_job(policy(), rl={"rewards": ["gist.py:correct"]})
+    rows = [{"question": f"What is {n} + 1?", "answer": f"Add one.\n#### {n + 1}"} for n in range(10)]
+    write_lines("questions.jsonl", [row | {"prompt": [{"role": "user", "content": row["question"]}]} for row in rows])
+    Path("gist.py").write_text(
+        "def correct(completions, answer, **_):\n"
+        "    found = [one[0]['content'].split('<answer>')[-1].split('</answer>')[0].strip() for one in completions]\n"
+        "    return [2.0 * (one == right) for one, right in zip(found, answer)]\n"
+    )
+    heard = Heard()
+    workflow.train(job, out="run", listener=heard)
+    assert "the prompt is made of 'prompt'," in heard.text
+    assert "gives 0 to all 9 reference answers" in heard.text
+    write_lines("questions.jsonl", rows)
+    with pytest.raises(InputError, match="completions are strings if the dataset's prompts are"):
+        workflow.train(job, out="strings")

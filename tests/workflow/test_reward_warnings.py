@@ -8,7 +8,7 @@ HEALTHY = {"reward": 0.6, "pass_at_1": 0.6, "entropy": 0.6, "truncated_share": 0
 
 def warnings_of(val_reward=0.55, deviation=0.1, **late):
     rl = {"early": EARLY, "late": HEALTHY | late, "max_tokens": 256, "has_taught": True}
-    rl |= {"step_reward_deviation": deviation, "early_steps": 4}
+    rl |= {"step_reward_deviation": deviation, "early_steps": 4, "steps": 40, "has_succeeded": True}
     return list(
         reward_warnings(
             {"rl": rl, "initial_val_reward": 0.2, "val_reward": val_reward, "val_metrics": {"pass_at_1": val_reward}}

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from forerun.arch.ranking_metric import EVAL_SCORE, REWARD_ACCURACY, VAL_LOSS, VAL_REWARD, RankingMetric
 from forerun.core.errors import InputError
 from forerun.job.data_spec import QUESTION_FORMATS, Records
-from forerun.job.load import dotted
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job, TrainSpec
 
@@ -171,14 +170,6 @@ def objective_settings(job: AnyJob) -> dict[str, Any]:
     """For a summary: the objective's name, and every objective's keys."""
     keys = {key: getattr(job.train, key) for spec in OBJECTIVES for key in spec.train_keys}
     return {"objective": objective_of(job).name, **keys}
-
-
-def validation_settings(job: AnyJob) -> dict[str, Any]:
-    """The values of the objective's `validation_keys`, which are the same on any machine."""
-    values = dict(dotted(job.model_dump(mode="json", include={"train", "rl"})))
-    if job.rl:
-        values["rl.rewards"] = job.rl.portable_rewards
-    return {key: values[key] for key in objective_of(job).validation_keys}
 
 
 def with_objective_data(job: Job) -> Job:

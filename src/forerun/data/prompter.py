@@ -65,6 +65,10 @@ class Prompter:
         text = f"{turns}Answer: {prefill}" if prefill else f"{turns}Answer:"
         return [self._tokenizer.opening_id, *self._typed_tokens.encode_documents([text])[0].tolist()]
 
+    def begins_next_question(self, reply_ids: list[int]) -> bool:
+        """A model without a chat template has no stop token. This is how its reply ends."""
+        return _NEXT_QUESTION in self._tokenizer.decode(reply_ids[-len(_NEXT_QUESTION) :])
+
     def whole_reply(self, generated: str, prefill: str = "") -> str:
         """The reply from its start, with any reasoning in <think> tags. Empty tags, as Qwen3 is tuned to write, go."""
         if not self._chat:

@@ -24,7 +24,7 @@ from forerun.data.folder import CHAT_DTYPE, HELD_OUT_QUESTIONS, QUESTIONS, TOKEN
 from forerun.data.prompter import Prompter
 from forerun.data.question_store import HeldOutPrompt, Prompt, read_held_out_prompts
 from forerun.data.readers.questions import Question, read_question_file
-from forerun.data.readers.sources import Source
+from forerun.data.readers.sources import Source, SourceFile
 from forerun.data.recipe import shares_of
 from forerun.data.shards import count_and_hash, describe_files
 from forerun.data.statistics import count_documents
@@ -129,8 +129,17 @@ def _read_entries(
             if source.is_validation and has_own_validation:
                 questions = [held.prompt.question for held in read_held_out_prompts(Path(file.location))]
             else:
-                questions = read_question_file(file, spec, spec.format == "questions", (), notices.append)
+                questions = _read_file(file, spec, notices)
             yield from (_Entry(question, number, source.is_validation) for question in questions)
+
+
+def _read_file(file: SourceFile, spec: DataSpec, notices: list[str]) -> list[Question]:
+    try:
+        return read_question_file(file, spec, spec.format == "questions", (), notices.append)
+    except InputError as error:
+        if ": no answer" not in str(error):
+            raise
+        raise InputError(f"{error} With only functions of your own in rl.rewards, no answers are needed.") from error
 
 
 def _drop_duplicates(entries: list[_Entry]) -> None:

@@ -1,12 +1,16 @@
 """The copies of its questions and its grader that a run keeps, so that it resumes without their files."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
+import xxhash
+
 from forerun.core.errors import InputError
-from forerun.core.files import whole_file, write_atomically
+from forerun.core.files import hash_file, whole_file, write_atomically
 from forerun.data.readers.questions import Question
 from forerun.job.eval_spec import grader_file
+from forerun.job.rl_spec import RlSpec
 from forerun.runs.folder import RunFolder
 
 _HEADER = '{"forerun_questions": 1}\n'  # the version of the format
@@ -48,3 +52,12 @@ def keep_grader(run: RunFolder, name: str | None) -> None:
         run.graders.mkdir(exist_ok=True)
         with whole_file(run.graders / file.name) as copy:
             copy.write(content)
+
+
+def fingerprint_rewards(run: RunFolder, spec: RlSpec | None) -> str | None:
+    """Functions are known by their files' content. A missing file is reported when the rewards are checked."""
+    if spec is None:
+        return None
+    files = (grader_file(locate_grader(run, name)) for name in spec.rewards)
+    contents = [hash_file(file) for file in files if file and file.is_file()]
+    return xxhash.xxh3_64_hexdigest(json.dumps([spec.portable_rewards, spec.reward_weights, contents]).encode())

@@ -15,6 +15,10 @@ from forerun.core.errors import InputError
 from forerun.data.readers.questions import Question
 
 _SIGNATURE = "It should take (prompts, completions, **kwargs), and return a number or None for each completion."
+_STRINGS = (
+    "As in TRL, prompts and completions are strings if the dataset's prompts are. Use `completion` in place of "
+    '`completion[0]["content"]`, or save each prompt as a list of messages.'
+)
 
 
 class TrainerState(NamedTuple):
@@ -68,6 +72,8 @@ class RewardFunction:
             frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self._path)]
             place = f" at line {frames[-1].lineno}" if frames else ""
             advice = f" {_SIGNATURE}" if isinstance(error, TypeError) and not frames else ""
+            if isinstance(error, TypeError) and "string indices" in str(error):
+                advice = f" {_STRINGS}"
             raise InputError(
                 f"The grader {self._name} failed{place}: {type(error).__name__}: {error}.{advice}"
             ) from error

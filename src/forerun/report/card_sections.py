@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from forerun.arch.lora_targets import adapted_modules
-from forerun.arch.objectives import objective_of, validation_settings
+from forerun.arch.objectives import objective_of
 from forerun.arch.optimizers import OPTIMIZERS
 from forerun.core.peft_folder import hub_name_of
 from forerun.job.data_source import DatasetSource
@@ -19,6 +19,7 @@ from forerun.report.lineage import hub_datasets_of
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import Ledger
 from forerun.runs.metrics import StepRecord, read_steps, without_tied_accuracy
+from forerun.runs.reward_trends import validation_settings
 from forerun.runs.rounds import read_rounds
 
 Row = tuple[str, ...]
@@ -67,7 +68,7 @@ def _scores(run: RunFolder, job: Job, ledger: Ledger, record: StepRecord | None,
         return
     initial = ledger.initial_validation()
     before = initial.model_copy(update={"metrics": without_tied_accuracy(initial.metrics)}).scalars() if initial else {}
-    if job.rl and initial and initial.settings != validation_settings(job):
+    if job.rl and initial and initial.settings != validation_settings(run):
         before = {}
     after = record.scalars()
     labels = _METRIC_LABELS | {"val_loss": f"Validation {objective_of(job).loss_name}"}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+_MIN_STEPS = 10  # for a trend
 _COLLAPSED_ENTROPY_SHARE = 0.2  # of the first steps'
 _SOLVED_PASS_RATE = 0.9  # a model that is right needs no variety
 _MIN_TRUNCATED_SHARE = 0.25
@@ -20,6 +21,10 @@ def reward_warnings(figures: Figures) -> Iterator[str]:
         return
     if not rl["has_taught"]:
         yield "No prompt had two different rewards, so the model has learnt nothing. Check the reward and the samples."
+        return
+    if rl["has_succeeded"] is False:
+        yield "No reply in training was right, so the model has learnt only from the other rewards."
+    if rl["steps"] < _MIN_STEPS:
         return
     early = rl["early"]
     late = rl["late"]

@@ -1,11 +1,10 @@
 """A run's best validation, and its best checkpoint. Both follow from the metrics and the checkpoints on disk."""
 
-import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from forerun.arch.objectives import ranking_metric_of
-from forerun.arch.ranking_metric import RankingMetric
+from forerun.arch.ranking_metric import VAL_REWARD, RankingMetric
 from forerun.core.errors import InputError
 from forerun.runs.checkpoints import checkpoint_steps
 from forerun.runs.folder import RunFolder
@@ -13,20 +12,26 @@ from forerun.runs.listener import Listener
 from forerun.runs.metrics import StepRecord, read_validated_steps
 
 
+def tie_breaker(record: StepRecord) -> float:
+    """Lower is better."""
+    return -record.scalars().get(VAL_REWARD.name, 0.0) if record.val_loss is None else record.val_loss
+
+
 class Validated(NamedTuple):
-    """The best sorts first. Scores such as accuracy often tie, and then the loss decides."""
+    """The best sorts first. Scores such as accuracy often tie, and then the objective's own measure decides."""
 
     cost: float
-    loss: float  # infinite if the objective has none
+    tie_breaker: float
     step: int
     value: float  # of the metric
+    loss: float | None
 
     @classmethod
     def of(cls, record: StepRecord, metric: RankingMetric) -> "Validated | None":
         value = record.scalars().get(metric.name)
         if value is None or not record.is_validated:
             return None
-        return cls(metric.as_cost(value), math.inf if record.val_loss is None else record.val_loss, record.step, value)
+        return cls(metric.as_cost(value), tie_breaker(record), record.step, value, record.val_loss)
 
 
 def read_validations(run: RunFolder, metric: RankingMetric) -> list[Validated]:
@@ -68,7 +73,7 @@ def best_figures(run: RunFolder) -> dict[str, Any]:
     return {
         "ranked_by": metric.name,
         "best_step": kept.step if kept else None,
-        "best_val_loss": kept.loss if kept and kept.loss < math.inf else None,
+        "best_val_loss": kept.loss if kept else None,
         f"best_{metric.name}": kept.value if kept else None,
         "unsaved_best": {"step": best.step, metric.name: best.value} if best and is_unsaved else None,
     }

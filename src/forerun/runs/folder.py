@@ -74,6 +74,7 @@ class Identity(BaseModel):
     teacher: WeightsReference | None = None
     adapter: WeightsReference | None = None  # one that the run continues. `weights` is then its base
     eval: EvalTask | None = None
+    reward_fingerprint: str | None = None  # under [rl]. Rewards are comparable only if it is the same
     exported_step: int | None = None
     finishes: list[Finish] = []
     branch: Branch | None = None

@@ -33,7 +33,7 @@ class InitialValidation(BaseModel):
     metrics: dict[str, float | None] = {}
     eval_score: float | None = None
     eval_fingerprint: str | None = None  # the run may have been given other questions since
-    settings: dict[str, Any] = {}  # the objective's that decide what is measured, which may have changed too
+    settings: dict[str, Any] = {}  # of a validation by reward, which may have changed too
 
     def scalars(self) -> dict[str, float]:
         return flat_metrics({"val_loss": self.loss, "eval_score": self.eval_score}, self.metrics)

@@ -17,7 +17,7 @@ from forerun.arch.ranking_metric import BITS_PER_BYTE, EVAL_SCORE, VAL_LOSS, Ran
 from forerun.job.load import dotted
 from forerun.job.schema import LENGTH_KEYS, Job
 from forerun.job.traits import NO_EFFECT_ON_RESULT, keys_by_section
-from forerun.runs.best import best_with_checkpoint, read_validations
+from forerun.runs.best import best_with_checkpoint, read_validations, tie_breaker
 from forerun.runs.events import FINISHING_REASONS
 from forerun.runs.folder import RunFolder
 from forerun.runs.metrics import StepRecord, read_steps
@@ -86,11 +86,12 @@ class _Scored:
         return self.validated.scalars().get(metric.name) if self.validated and metric else None
 
     def cost(self, metric: RankingMetric | None) -> tuple[float, float]:
-        """Lower is better. The loss breaks a tie."""
+        """Lower is better. The objective's own measure breaks a tie."""
         value = self.value(metric)
         if metric is None or value is None:
             return math.inf, math.inf
-        return metric.as_cost(value), self.value(VAL_LOSS) or 0.0
+        assert self.validated is not None
+        return metric.as_cost(value), tie_breaker(self.validated)
 
     def loss_like(self, metric: RankingMetric | None) -> float | None:
         """A positive number whose ratios are the gaps between runs. A score has none."""
@@ -111,6 +112,8 @@ def _comparable_metric(runs: list[_Scored]) -> RankingMetric | None:
         return None
     objectives = [objective_of(run.run.job()) for run in runs]
     if len({objective.records for objective in objectives}) > 1:
+        return None
+    if len({run.run.identity().reward_fingerprint for run in runs}) > 1:
         return None
     objective = objectives[0]
     if objective.validation_keys:

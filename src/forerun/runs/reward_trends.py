@@ -4,7 +4,6 @@ from collections import defaultdict
 from statistics import fmean, stdev
 from typing import Any
 
-from forerun.arch.objectives import validation_settings
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import InitialValidation
 from forerun.runs.metrics import read_steps
@@ -14,12 +13,21 @@ _EARLY_SHARE = 0.1  # of the steps. A small model changes within a few
 _LATE_SHARE = 0.25
 
 
+def validation_settings(run: RunFolder) -> dict[str, Any]:
+    """What decides the meaning of a validation reward. Empty without [rl]."""
+    rl = run.job().rl
+    if rl is None:
+        return {}
+    sizes = rl.model_dump(include={"validation_prompts", "validation_samples"})
+    return sizes | {"rewards": run.identity().reward_fingerprint}
+
+
 def reward_figures(run: RunFolder, initial: InitialValidation | None) -> dict[str, Any]:
     """Empty for any other run."""
     rl = run.job().rl
     if rl is None:
         return {}
-    is_comparable = initial is not None and initial.settings == validation_settings(run.job())
+    is_comparable = initial is not None and initial.settings == validation_settings(run)
     series: dict[str, list[float]] = defaultdict(list)
     val_metrics: dict[str, float | None] = {}
     for record in read_steps(run.metrics_file):
@@ -41,6 +49,8 @@ def reward_figures(run: RunFolder, initial: InitialValidation | None) -> dict[st
             "early": {name: fmean(values) for name, values in early.items()},
             "late": {name: fmean(values) for name, values in late.items()},
             "step_reward_deviation": stdev(late_rewards) if len(late_rewards) > 1 else None,
+            "steps": len(series["entropy"]),
+            "has_succeeded": any(series["pass_at_1"]) if len(series["pass_at_1"]) == len(series["entropy"]) else None,
             "early_steps": len(early.get("reward", [])),
             "has_taught": any(share < 1 for share in series["zero_variance_share"]),
         },

@@ -12,7 +12,6 @@ from typing import TypeVar
 
 import torch
 
-from forerun.arch.objectives import validation_settings
 from forerun.core.errors import InputError, RunFailedError
 from forerun.job.section import parse_seconds
 from forerun.model.tensor_files import Part
@@ -21,6 +20,7 @@ from forerun.runs.events import PATIENCE, Emit, RunResult, TrainEvent
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import InitialValidation, LedgerEvent
 from forerun.runs.metrics import StepRecord, latest_record, replace_last_step
+from forerun.runs.reward_trends import validation_settings
 from forerun.train.checkpointer import Checkpointer
 from forerun.train.metrics.energy import find_energy_meter
 from forerun.train.metrics.rank_stats import RankStatsCollector
@@ -76,7 +76,6 @@ class RunSupervisor:
         emit: Emit,
         log: Callable[[StepRecord], None],
     ) -> None:
-        self._job = worker_config.job
         self._settings, self._limit, self._mesh = worker_config.job.train, worker_config.limit, train_state.model.mesh
         self._train_state, self._emit, self._log = train_state, emit, log
         self._validation = train_state.objective.validation
@@ -326,7 +325,7 @@ class RunSupervisor:
                 metrics=validated.val_metrics,
                 eval_score=validated.eval_score,
                 eval_fingerprint=task.fingerprint if task else None,
-                settings=validation_settings(self._job),
+                settings=validation_settings(self._run),
             )
             self._emit(TrainEvent(initial_validation=initial))
 

@@ -90,6 +90,8 @@ class FieldChooser:
         candidates = [name for name in _ANSWER_NAMES if name in others]
         conversations = {name for name, value in cells if is_message_list(parse_nested(value)) or chat_marker(value)}
         conversations = (conversations | set(CHAT_NAMES)) & filled
+        if not prompt and "prompt" in conversations and len(filled.intersection(PROMPT_NAMES)) > 1:
+            prompt = ["prompt"]  # TRL's messages, beside the question that they were made from
         if conversations:  # a conversation's `label` says whether its reply is good
             candidates = [name for name in candidates if name != "label"]
         answer = next(iter(named_answer or [name for name in candidates if name in filled] or candidates), None)

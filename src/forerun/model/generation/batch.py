@@ -5,7 +5,7 @@ with their tokens so far. So is a sequence that has filled the context, from the
 """
 
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 
 import torch
@@ -15,7 +15,7 @@ from forerun.model.cache import PrefillSegment
 from forerun.model.decoder import Decoder
 from forerun.model.generation.passes import Decoding, prefill
 from forerun.model.generation.sampling import Sampling
-from forerun.model.generation.sequences import Sequence
+from forerun.model.generation.sequences import IsFinished, Sequence
 
 # The steps that a device takes before the host reads their tokens.
 STEPS_AHEAD = {"cpu": 1, "cuda": 8}
@@ -29,7 +29,7 @@ class RunningBatch:
         self,
         decoder: Decoder,
         sampling: Sampling,
-        stop_ids: Collection[int],
+        is_finished: IsFinished,
         vocab_size: int,
         max_bytes: int,
         cuda_graphs: bool,
@@ -42,7 +42,7 @@ class RunningBatch:
         self._decoder = decoder
         self._context = decoder.shape.context
         self._max_tokens = sampling.max_tokens
-        self._stop_ids = stop_ids
+        self._is_finished = is_finished
         self._max_bytes = max_bytes
         self._cache = decoder.new_cache(0, 0)
         self._decoding = Decoding(decoder, self._cache, sampling, vocab_size, cuda_graphs)
@@ -62,7 +62,7 @@ class RunningBatch:
         steps = min(self._steps_ahead, self._max_tokens - fewest_ids, self._cache.capacity_tokens + 1 - longest)
         for sequence, tokens in zip(self.running, self._decoding.run(self.running, steps, self._rows), strict=True):
             for token, logprob in tokens:
-                sequence.append(token, logprob, self._stop_ids, self._max_tokens)
+                sequence.append(token, logprob, self._is_finished, self._max_tokens)
         self.steps += steps
         self._retire()
 

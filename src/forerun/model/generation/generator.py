@@ -11,7 +11,7 @@ from forerun.model.device_memory import free_bytes
 from forerun.model.generation.batch import RunningBatch
 from forerun.model.generation.prefixes import grouped_by_prefix
 from forerun.model.generation.sampling import Sampling
-from forerun.model.generation.sequences import Completion, Sequence, samples_of
+from forerun.model.generation.sequences import Completion, IsFinished, Sequence, samples_of
 from forerun.model.kernels.grouped_matmul import has_grouped_kernel
 
 # Shared prefixes are looked for among this many batches of prompts.
@@ -27,13 +27,14 @@ def generate(
     *,
     samples: int = 1,
     seeds: Iterable[int] | None = None,
+    ends_reply: IsFinished | None = None,
     skip: int = 0,
     cache_bytes: int | None = None,
     should_continue: Callable[[int], bool] = lambda _: True,
 ) -> Iterator[list[Completion]]:
     """Yield each prompt's samples, but for the first `skip` prompts. Every id is below `vocab_size`.
 
-    `seeds` has one for each prompt, in place of the seed of `sampling`.
+    `seeds` has one for each prompt, in place of the seed of `sampling`. `ends_reply` may make any token a stop token.
 
     `should_continue` receives the decoding steps so far. Once it says no, the prompts that were read are yielded as
     far as they got. Ranks that shard one model must take the same steps, so give them the same `cache_bytes`.
@@ -42,8 +43,12 @@ def generate(
         cache_bytes = int(CACHE_SHARE[decoder.device.type] * free_bytes(decoder.device))
     seeded = zip(prompts, repeat(sampling.seed) if seeds is None else seeds, strict=False)
     unread = islice(samples_of(seeded, sampling, samples, decoder.shape.context), skip, None)
+
+    def is_finished(ids: list[int]) -> bool:
+        return ids[-1] in stop_ids or (ends_reply is not None and ends_reply(ids))
+
     unreturned: deque[list[Sequence]] = deque()
-    with closing(RunningBatch(decoder, sampling, stop_ids, vocab_size, cache_bytes, _can_capture(decoder))) as batch:
+    with closing(RunningBatch(decoder, sampling, is_finished, vocab_size, cache_bytes, _can_capture(decoder))) as batch:
         prompts_read_ahead = _BATCHES_READ_AHEAD * max(1, batch.max_rows // samples)
         while True:
             if len(batch.waiting) < batch.max_rows and (read := list(islice(unread, prompts_read_ahead))):

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -11,6 +11,7 @@ import xxhash
 from forerun.model.generation.sampling import COUNTER_STRIDE, Sampling
 
 FinishReason = Literal["stop", "length"]
+IsFinished = Callable[[list[int]], bool]  # from a reply's ids so far
 
 
 class Completion(NamedTuple):
@@ -51,13 +52,13 @@ class Sequence:
     def random_counter(self) -> int:
         return self.random_key + COUNTER_STRIDE * len(self.ids)
 
-    def append(self, token: int, logprob: float, stop_ids: Collection[int], max_tokens: int) -> None:
+    def append(self, token: int, logprob: float, is_finished: IsFinished, max_tokens: int) -> None:
         """Tokens after its end are ignored."""
         if self.finish_reason:
             return
         self.ids.append(token)
         self.logprobs.append(logprob)
-        if token in stop_ids:
+        if is_finished(self.ids):
             self.finish_reason = "stop"
         elif len(self.ids) == max_tokens:
             self.finish_reason = "length"

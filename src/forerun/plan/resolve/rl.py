@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from forerun.core.errors import InputError
+from forerun.job.eval_spec import grader_file
 from forerun.job.machine import Machine
 from forerun.job.resolved import ResolvedJob
 from forerun.job.rl_spec import PromptSizes, RlSpec
@@ -37,6 +38,9 @@ def check_rl(job: Job) -> None:
         raise InputError("Under [rl] the model decides the number of tokens. Set train.steps or train.epochs instead.")
     if job.rl.reward_weights and not job.rl.rewards:
         raise InputError("rl.reward_weights needs rl.rewards.")
+    files = set(filter(None, map(grader_file, [*job.rl.rewards, job.eval.grader if job.eval else None])))
+    if len({file.name for file in files}) < len(files):
+        raise InputError("A run keeps its graders' files in one folder, and two of them have one name. Rename one.")
 
 
 def with_rl_defaults(job: Job, prompts: PromptSizes, machine: Machine, dp: int) -> Job:

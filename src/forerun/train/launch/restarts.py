@@ -19,6 +19,7 @@ from forerun.core.compile_cache import compiles_on
 from forerun.core.errors import InputError, RunFailedError, StoppedBySignalError
 from forerun.core.files import write_atomically
 from forerun.data import PreparedDataset
+from forerun.evaluate.kept_task import fingerprint_rewards
 from forerun.job.data_spec import DataSpec
 from forerun.job.lr_schedule import continue_from
 from forerun.job.machine import Machine, Peak
@@ -206,6 +207,7 @@ def record_job(run: RunFolder, job: ResolvedJob, models: InitialModels, **identi
         teacher=models.teacher,
         adapter=models.adapter,
         dataset_profile=job.dataset_profile,
+        reward_fingerprint=fingerprint_rewards(run, job.rl),
         prompt_sizes=job.prompt_sizes if job.rl else None,
         **identity,
     )

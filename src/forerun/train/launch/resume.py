@@ -9,6 +9,7 @@ from forerun.arch.presets import expand_model
 from forerun.core.errors import InputError
 from forerun.core.hub import is_lora_model, linked_base_of
 from forerun.core.weights_checksum import exported_weights_file, is_damaged
+from forerun.evaluate.kept_task import fingerprint_rewards
 from forerun.job.load import Table, differences, overlay, validate_job
 from forerun.job.lora_spec import ROWWISE_KINDS
 from forerun.job.resolved import ResolvedJob
@@ -135,6 +136,8 @@ def changes_since_last_start(
         changes.setdefault("train.teacher", f"The weights of train.teacher, {models.teacher.source}, changed.")
         if recorded_teacher.fingerprint == models.teacher.fingerprint:
             del changes["train.teacher"]
+    if fingerprint_rewards(run, resolved.rl) != run.identity().reward_fingerprint:
+        changes.setdefault("rl.rewards", "The rewards have changed, so earlier validations no longer count.")
     recorded_task = run.identity().eval
     if task and (recorded_task is None or recorded_task.fingerprint != task.fingerprint):
         changes["eval"] = "[eval] has other questions or another grader, so earlier scores no longer count."

@@ -5,9 +5,11 @@ from contextlib import closing
 from forerun.core.errors import InputError
 from forerun.data import PreparedDataset
 from forerun.data.question_store import Prompt, QuestionStore
+from forerun.data.readers.questions import Question
 from forerun.evaluate.kept_task import keep_grader
 from forerun.graders.isolated_function import Reply
 from forerun.graders.reward_function import TrainerState
+from forerun.graders.statements import find_statements
 from forerun.job.resolved import ResolvedJob
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
@@ -45,6 +47,13 @@ def check_rewards(job: ResolvedJob, prepared: PreparedDataset, run: RunFolder, l
         raise InputError(f"[rl]: {message}") from error
 
 
+def _final_answer(question: Question) -> str:
+    """Of a worked solution, only its result: no model would write the rest word for word."""
+    answer = next(iter(question.answers), "")
+    is_worked = "####" in answer or "\\boxed" in answer
+    return statements[0].text if is_worked and (statements := find_statements(answer)) else answer
+
+
 def _check_reward(reward: Reward, rewards: Rewards, prompts: list[Prompt], prepared: PreparedDataset) -> str:
     """Return what was found. Questions without answers only show that a function runs."""
     if reward.grader:
@@ -53,7 +62,7 @@ def _check_reward(reward: Reward, rewards: Rewards, prompts: list[Prompt], prepa
     questions = answered or [prompt.question for prompt in prompts]
     best: list[float | None] = [None] * len(questions)
     for form in _ANSWER_FORMS if answered else ("I do not know.",):
-        texts = [form.format(*question.answers[:1]) for question in questions]
+        texts = [form.format(_final_answer(question)) for question in questions]
         ids = [encoded.tolist() for encoded in prepared.tokenizer.encode_documents(texts)]
         scores = rewards.score_with(reward, list(map(Reply, questions, texts, ids)), TrainerState())
         best = [max((one for one in pair if one is not None), default=None) for pair in zip(best, scores, strict=True)]

@@ -5,7 +5,6 @@ is divided by all the step's reply tokens (arXiv 2503.14476). Truncated importan
 rounding of the sampler and the trainer.
 """
 
-import json
 from dataclasses import replace
 
 import numpy as np
@@ -30,7 +29,7 @@ from forerun.train.rl.prompt_order import PromptOrder, SolvedPrompts
 from forerun.train.rl.reference import ReferenceModel
 from forerun.train.rl.rewards import Rewards
 from forerun.train.rl.sampler import Group, GroupSampler, Rollouts
-from forerun.train.rl.statistics import reply_metrics
+from forerun.train.rl.statistics import NO_SIGNAL_ADVICE, describe_equal_rewards, reply_metrics
 from forerun.train.rl.validation import RewardValidation
 
 MAX_IMPORTANCE_WEIGHT = 2.0
@@ -53,7 +52,7 @@ class ReinforcementLearning(Objective):
         self._rewards: Rewards | None = None
         self._reference: ReferenceModel | None = None
         self._state: dict[str, Part] = {}
-        self._has_warned = False
+        self._has_checked_first_replies = False
 
     def before_training(self, start: TrainingStart) -> None:
         self.start = start
@@ -61,7 +60,7 @@ class ReinforcementLearning(Objective):
         self._order = PromptOrder(self.job, self._questions, start.dataset.shares)
         self._solved = SolvedPrompts(len(self._questions))
         # A branch may have other questions or rewards, and then finds no state under this name.
-        task = json.dumps([start.dataset.fingerprint, self.spec.portable_rewards, self.spec.reward_weights])
+        task = f"{start.dataset.fingerprint} {start.run.identity().reward_fingerprint}"
         prefix = f"rl.{xxhash.xxh3_64_hexdigest(task.encode())}"
         self._state = {f"{prefix}.{name}": Part(x, Box.whole(x.shape)) for name, x in self._solved.tensors().items()}
         self._rewards = Rewards(self.spec, start.run, self._questions)
@@ -87,7 +86,7 @@ class ReinforcementLearning(Objective):
         rollouts = self._roll_out(chosen, first_row)
         for prompt, group in zip(chosen, rollouts.groups, strict=True):
             self._solved.observe(prompt, [reward for reward in group.rewards if reward is not None])
-        if self._solved.untaught_samples is not None:
+        if not first_row:
             self._warn_of_equal_rewards(rollouts.groups)
         batch = self.batch_of(rollouts)
         assert self._rewards is not None
@@ -105,7 +104,7 @@ class ReinforcementLearning(Objective):
         if untaught_samples >= MAX_UNTAUGHT_SAMPLES:
             self._solved.forget()  # so that the run can resume with a reward that has been mended
             failure = f"No prompt has had two different rewards in {untaught_samples:,} samples, so nothing is learnt."
-            raise NoBatchError(InputError(f"{failure} {_ADVICE}"))
+            raise NoBatchError(InputError(f"{failure} {NO_SIGNAL_ADVICE}"))
         rows = range(first_row, first_row + len(chosen))
         seeds = [xxhash.xxh3_64_intdigest(b"%d" % row, self.settings.seed) for row in rows]
         prompts = [self._questions[index] for index in chosen]
@@ -176,7 +175,7 @@ class ReinforcementLearning(Objective):
         """The replies are those of the latest validation."""
         groups = self.validation.latest
         if groups and not step:
-            self._warn_of_equal_rewards(groups, is_validation=True)
+            self._warn_of_equal_rewards(groups)
         if not groups or self.model.mesh.rank > 0:
             return
         prompts = [
@@ -191,35 +190,14 @@ class ReinforcementLearning(Objective):
         samples.rewards_by_step[step] = [group.rewards[0] for group in groups[: len(prompts)]]
         samples.save(self.start.run)
 
-    def _warn_of_equal_rewards(self, groups: list[Group], is_validation: bool = False) -> None:
-        """Once in an attempt. If validation has found different rewards, one step without any is only chance."""
-        rewards = {reward for group in groups for reward in group.rewards}
-        if self._has_warned or len(rewards) > 1:
-            self._has_warned |= is_validation
+    def _warn_of_equal_rewards(self, groups: list[Group]) -> None:
+        """For the run's first replies: those of its first validation, or else of its first step."""
+        if self._has_checked_first_replies:
             return
-        self._has_warned = True
-        replies = sum(len(group.rewards) for group in groups)
-        reward = rewards.pop()
-        outcome = "got no reward" if reward is None else f"got the reward {reward:g}"
-        verdict = (
-            "always succeeds, so it has nothing to learn"
-            if (reward or 0) >= 1
-            else "never succeeds, so it cannot learn"
-        )
-        truncated = sum(sum(group.is_truncated) for group in groups)
-        cut = (
-            f" {truncated / replies:.0%} were cut off at rl.max_tokens = {self.spec.max_tokens:,}." if truncated else ""
-        )
-        text = (
-            f"All {replies:,} replies {outcome}: the model {verdict}.{cut} One reply was "
-            f"{groups[0].first_text!r:.200}. {_ADVICE}"
-        )
-        self.start.emit(TrainEvent(event=LedgerEvent(kind="reward", text=text)))
-
-
-_ADVICE = (
-    "Check the reward, raise rl.max_tokens, change the questions' difficulty, or fine-tune on worked examples first."
-)
+        self._has_checked_first_replies = True
+        assert self._rewards is not None
+        if text := describe_equal_rewards(groups, self._rewards.main.label, self.spec.max_tokens):
+            self.start.emit(TrainEvent(event=LedgerEvent(kind="reward", text=text)))
 
 
 def _sampled_tokens(group: Group) -> int:

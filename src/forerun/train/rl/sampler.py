@@ -114,6 +114,7 @@ class GroupSampler:
                 decoder.shape.vocab,
                 samples=samples,
                 seeds=seeds,
+                ends_reply=None if self._prompter.is_chat else self._prompter.begins_next_question,
                 cache_bytes=self._cache_bytes,
                 should_continue=lambda _: not self._start.is_signalled(),
             )
@@ -122,10 +123,14 @@ class GroupSampler:
                 on_progress(len(completions), len(prompts))
         return completions
 
+    def _text_of(self, reply: Completion) -> str:
+        ids = reply.text_ids if reply.ids[-1] in self._tokenizer.stop_ids else reply.ids
+        text = LanguageModel(self._model.stages[0], self._tokenizer).text_after(reply.prompt, ids)
+        return self._prompter.whole_reply(text)
+
     def _score(self, prompts: list[Prompt], completions: list[list[Completion]]) -> list[Group]:
-        model = LanguageModel(self._model.stages[0], self._tokenizer)
         replies = [
-            Reply(prompt.question, self._prompter.whole_reply(model.text_after(prompt.ids, reply.text_ids)), reply.ids)
+            Reply(prompt.question, self._text_of(reply), reply.ids)
             for prompt, group in zip(prompts, completions, strict=True)
             for reply in group
         ]

@@ -8,6 +8,9 @@ from forerun.train.rl.rewards import Rewards
 from forerun.train.rl.sampler import Group
 
 PASSING_SCORE = 1.0
+NO_SIGNAL_ADVICE = (
+    "Check the reward, raise rl.max_tokens, change the questions' difficulty, or fine-tune on worked examples first."
+)
 
 
 def _mean(scores: Iterable[float | None]) -> float:
@@ -37,10 +40,10 @@ def reply_metrics(groups: Sequence[Group], rewards: Rewards) -> dict[str, float]
 
 
 def passes_of(groups: Sequence[Group], rewards: Rewards) -> list[list[bool]]:
-    """Whether each reply is right, by prompt. Empty if the main reward's scores do not say that."""
+    """Whether each reply is right, by prompt. Empty unless the main reward gives only 0 and one passing score."""
     by_prompt = [[score for score in group.scores[rewards.main.label] if score is not None] for group in groups]
-    scores = {score for own in by_prompt for score in own}
-    if scores - {0.0} and max(scores) < PASSING_SCORE:
+    nonzero = {score for own in by_prompt for score in own} - {0.0}
+    if len(nonzero) > 1 or any(score < PASSING_SCORE for score in nonzero):
         return []
     return [[score >= PASSING_SCORE for score in own] for own in by_prompt if own]
 
@@ -54,3 +57,23 @@ def validation_metrics(groups: Sequence[Group], rewards: Rewards) -> dict[str, f
     means = [mean for group in groups if not math.isnan(mean := _mean(group.rewards))]
     standard_error = stdev(means) / math.sqrt(len(means)) if len(means) > 1 else math.nan
     return leading | metrics | {"reward_standard_error": standard_error}
+
+
+def describe_equal_rewards(groups: Sequence[Group], label: str, max_tokens: int) -> str | None:
+    """Return a warning if one reward gives all these replies the same score."""
+    scores = {score for group in groups for score in group.scores[label]}
+    if len(scores) > 1:
+        return None
+    replies = sum(len(group.rewards) for group in groups)
+    score = scores.pop()
+    outcome = "no score" if score is None else f"the score {score:g}"
+    if score is not None and score >= PASSING_SCORE:
+        verdict = "A model that always succeeds has nothing to learn."
+    else:
+        verdict = "A model that never succeeds cannot learn."
+    if truncated := sum(sum(group.is_truncated) for group in groups):
+        verdict += f" {truncated / replies:.0%} of the replies were cut off at rl.max_tokens = {max_tokens:,}."
+    return (
+        f"All of the first {replies:,} replies got {outcome} from `{label}`. {verdict} One reply was "
+        f"{groups[0].first_text!r:.200}. {NO_SIGNAL_ADVICE}"
+    )
