@@ -15,7 +15,7 @@ from helpers import Heard, forking, losses_of, made_up_documents, metrics_of, wr
 from forerun import workflow
 from forerun.data import PreparedDataset, SequenceSampler
 from forerun.runs.folder import RunFolder
-from forerun.train import trainer
+from forerun.train.objectives import base
 from forerun.train.objectives.base import Logits
 from forerun.workflow import InputError, Listener, RunFailedError, StoppedBySignalError
 
@@ -91,14 +91,14 @@ def test_kill_9_at_any_write_changes_no_bit(job, tmp_path):
 
 @pytest.mark.slow
 def test_three_and_a_half_epochs_with_two_restarts_see_each_token_as_often_as_an_unbroken_run(job, monkeypatch):
-    seen, read_batch = Counter(), trainer.read_batch
+    seen, read_batch = Counter(), base.read_batch
 
     def counting(*arguments):
         batch = read_batch(*arguments)
         seen.update(batch.fields["targets"][batch.fields["targets"] >= 0].tolist())
         return batch
 
-    monkeypatch.setattr(trainer, "read_batch", counting)
+    monkeypatch.setattr(base, "read_batch", counting)
     overrides = ["train.epochs=3.5", "train.global_batch=48", "train.checkpoint_every=1000"]
     stop_after(job, 4, overrides)
     stop_after(job, 11, overrides)

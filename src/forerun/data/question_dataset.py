@@ -22,7 +22,7 @@ from forerun.data.chat.reasoning import THINK
 from forerun.data.chunks import INDEX_ROW, Status
 from forerun.data.folder import CHAT_DTYPE, HELD_OUT_QUESTIONS, QUESTIONS, TOKENIZER, TOKENS, VALIDATION
 from forerun.data.prompter import Prompter
-from forerun.data.question_store import HeldOutPrompt, Prompt, read_held_out_prompts
+from forerun.data.question_store import HeldOutPrompt, TokenizedQuestion, read_held_out_prompts
 from forerun.data.readers.questions import Question, read_question_file
 from forerun.data.readers.sources import Source, SourceFile
 from forerun.data.recipe import shares_of
@@ -204,7 +204,7 @@ def _write_validation(
     with whole_file(work / VALIDATION) as records, whole_file(work / TOKENS / HELD_OUT_QUESTIONS) as prompts:
         for entry in entries:
             held = HeldOutPrompt(
-                Prompt(entry.question, prompter.prompt_ids(entry.question)), sources[entry.source].label
+                TokenizedQuestion(entry.question, prompter.prompt_ids(entry.question)), sources[entry.source].label
             )
             records.write(json.dumps(held.validation_record(thinks)).encode() + b"\n")
             prompts.write(held.to_json().encode() + b"\n")

@@ -15,13 +15,13 @@ from forerun.data.token_stream import TokenStream, new_mapper
 THINK_KEY = "think"  # in a validation record, if its prompt has the template's switch for reasoning on
 
 
-class Prompt(NamedTuple):
+class TokenizedQuestion(NamedTuple):
     question: Question
     ids: list[int]  # all that the model reads before its reply
 
 
 class HeldOutPrompt(NamedTuple):
-    prompt: Prompt
+    prompt: TokenizedQuestion
     source: str
 
     def to_json(self) -> str:
@@ -40,7 +40,9 @@ class HeldOutPrompt(NamedTuple):
 def read_held_out_prompts(path: Path) -> Iterator[HeldOutPrompt]:
     with path.open("rb") as file:
         for record in map(json.loads, file):
-            yield HeldOutPrompt(Prompt(Question.from_json(record["question"]), record["ids"]), record["source"])
+            yield HeldOutPrompt(
+                TokenizedQuestion(Question.from_json(record["question"]), record["ids"]), record["source"]
+            )
 
 
 def held_out_file(prepared: PreparedDataset) -> Path:
@@ -62,13 +64,15 @@ class QuestionStore:
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def __getitem__(self, index: int) -> Prompt:
+    def __getitem__(self, index: int) -> TokenizedQuestion:
         with self._path.open("rb") as file:
             file.seek(self._line_starts[index])
             question = Question.from_json(file.readline())
-        return Prompt(question, self._stream.read(int(self._token_starts[index]), int(self.lengths[index])).tolist())
+        return TokenizedQuestion(
+            question, self._stream.read(int(self._token_starts[index]), int(self.lengths[index])).tolist()
+        )
 
-    def spread_sample(self, count: int) -> list[Prompt]:
+    def spread_sample(self, count: int) -> list[TokenizedQuestion]:
         """Evenly spaced prompts, so that every source has its part."""
         indices = np.linspace(0, len(self) - 1, min(count, len(self)), dtype=int)
         return [self[index] for index in indices]

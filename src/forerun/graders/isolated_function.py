@@ -17,7 +17,7 @@ _MAX_SECONDS_ALONE = 10.0
 _QUOTED_CHARACTERS = 300
 
 
-class Reply(NamedTuple):
+class ReplyToScore(NamedTuple):
     question: Question
     text: str
     ids: list[int]
@@ -40,7 +40,7 @@ class FunctionProcess:
         self._child: ChildProcess | None = None
         self._loaded: set[str] = set()
 
-    def score(self, name: str, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
+    def score(self, name: str, replies: Sequence[ReplyToScore], state: TrainerState) -> list[float | None]:
         """Raises InputError, with the input at fault, if the function raises, hangs or crashes."""
         limit_seconds = self._timeout_seconds or _BASE_SECONDS + _SECONDS_PER_REPLY * len(replies)
         self._load(name)
@@ -62,7 +62,9 @@ class FunctionProcess:
             self._loaded.add(name)
         return child
 
-    def _call(self, name: str, replies: Sequence[Reply], state: TrainerState, seconds: float) -> list[float | None]:
+    def _call(
+        self, name: str, replies: Sequence[ReplyToScore], state: TrainerState, seconds: float
+    ) -> list[float | None]:
         self._load(name).submit(_score, name, replies, state)
         return self._result(name, seconds)
 
@@ -80,7 +82,9 @@ class FunctionProcess:
             raise InputError(f"The process of the grader {name} {describe_exit(error.exit_code)}") from None
         return scores
 
-    def _find_culprit(self, name: str, replies: Sequence[Reply], state: TrainerState, seconds: float) -> Reply | None:
+    def _find_culprit(
+        self, name: str, replies: Sequence[ReplyToScore], state: TrainerState, seconds: float
+    ) -> ReplyToScore | None:
         for reply in replies:
             try:
                 self._call(name, [reply], state, seconds)
@@ -105,6 +109,6 @@ def _import(_parent: Parent, name: str) -> None:
     _function_named(name)
 
 
-def _score(_parent: Parent, name: str, replies: Sequence[Reply], state: TrainerState) -> list[float | None]:
+def _score(_parent: Parent, name: str, replies: Sequence[ReplyToScore], state: TrainerState) -> list[float | None]:
     questions, texts, ids = map(list, zip(*replies, strict=True))
     return _function_named(name)(questions, texts, ids, state)

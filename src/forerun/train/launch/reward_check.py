@@ -4,10 +4,10 @@ from contextlib import closing
 
 from forerun.core.errors import InputError
 from forerun.data import PreparedDataset
-from forerun.data.question_store import Prompt, QuestionStore
+from forerun.data.question_store import QuestionStore, TokenizedQuestion
 from forerun.data.readers.questions import Question
 from forerun.evaluate.kept_task import keep_grader
-from forerun.graders.isolated_function import Reply
+from forerun.graders.isolated_function import ReplyToScore
 from forerun.graders.reward_function import TrainerState
 from forerun.graders.statements import find_statements
 from forerun.job.resolved import ResolvedJob
@@ -54,7 +54,7 @@ def _final_answer(question: Question) -> str:
     return statements[0].text if is_worked and (statements := find_statements(answer)) else answer
 
 
-def _check_reward(reward: Reward, rewards: Rewards, prompts: list[Prompt], prepared: PreparedDataset) -> str:
+def _check_reward(reward: Reward, rewards: Rewards, prompts: list[TokenizedQuestion], prepared: PreparedDataset) -> str:
     """Return what was found. Questions without answers only show that a function runs."""
     if reward.grader:
         reward.grader.check([prompt.question for prompt in prompts])
@@ -64,7 +64,7 @@ def _check_reward(reward: Reward, rewards: Rewards, prompts: list[Prompt], prepa
     for form in _ANSWER_FORMS if answered else ("I do not know.",):
         texts = [form.format(_final_answer(question)) for question in questions]
         ids = [encoded.tolist() for encoded in prepared.tokenizer.encode_documents(texts)]
-        scores = rewards.score_with(reward, list(map(Reply, questions, texts, ids)), TrainerState())
+        scores = rewards.score_with(reward, list(map(ReplyToScore, questions, texts, ids)), TrainerState())
         best = [max((one for one in pair if one is not None), default=None) for pair in zip(best, scores, strict=True)]
         if all(score is not None and score >= 1 for score in best):
             break

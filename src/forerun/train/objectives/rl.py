@@ -19,8 +19,7 @@ from forerun.model.tensor_files import Part
 from forerun.parallel.parallelize import ParallelModel
 from forerun.runs.events import TrainEvent
 from forerun.runs.ledger import LedgerEvent
-from forerun.runs.samples import Prompt as SamplePrompt
-from forerun.runs.samples import Samples
+from forerun.runs.samples import Prompt, Samples
 from forerun.train.batches import Batch, BatchSource, Fields, NoBatchError, target_bound
 from forerun.train.objectives.base import Logits, Loss, Objective, TrainingStart
 from forerun.train.rl.advantages import counted_samples, trained_replies
@@ -179,7 +178,7 @@ class ReinforcementLearning(Objective):
         if not groups or self.model.mesh.rank > 0:
             return
         prompts = [
-            SamplePrompt.of_question(source, prompt.question.text, prompt.question.answers, prompt.ids)
+            Prompt.of_question(source, prompt.question.text, prompt.question.answers, prompt.ids)
             for prompt, source in self.validation.prompts[:_SHOWN_PROMPTS]
         ]
         samples = Samples.of(self.start.run)

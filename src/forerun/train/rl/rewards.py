@@ -7,7 +7,7 @@ from forerun.data.question_store import QuestionStore
 from forerun.evaluate.kept_task import locate_grader
 from forerun.evaluate.labels import find_labels, reject_other_labels
 from forerun.graders import Grader
-from forerun.graders.isolated_function import FunctionProcess, Reply
+from forerun.graders.isolated_function import FunctionProcess, ReplyToScore
 from forerun.graders.reward_function import TrainerState
 from forerun.graders.symbolic import MAX_COMPARISON_SECONDS
 from forerun.job.eval_spec import grader_file
@@ -48,11 +48,11 @@ class Rewards:
         """The one that decides whether a reply is right: a built-in grader, or else the one with the most weight."""
         return max(self.each, key=lambda reward: (reward.grader is not None, reward.weight))
 
-    def score(self, replies: Sequence[Reply], state: TrainerState) -> dict[str, Scores]:
+    def score(self, replies: Sequence[ReplyToScore], state: TrainerState) -> dict[str, Scores]:
         """By the rewards' labels."""
         return {reward.label: self.score_with(reward, replies, state) if replies else [] for reward in self.each}
 
-    def score_with(self, reward: Reward, replies: Sequence[Reply], state: TrainerState) -> Scores:
+    def score_with(self, reward: Reward, replies: Sequence[ReplyToScore], state: TrainerState) -> Scores:
         if reward.grader is None:
             return self._process.score(str(reward.name), replies, state)
         questions = [reply.question for reply in replies]

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from forerun.core.errors import InputError
 from forerun.data.prompter import Prompter
-from forerun.data.question_store import Prompt
-from forerun.graders.isolated_function import Reply
+from forerun.data.question_store import TokenizedQuestion
+from forerun.graders.isolated_function import ReplyToScore
 from forerun.graders.reward_function import TrainerState
 from forerun.inference.language_model import LanguageModel
 from forerun.model.decoder import Decoder
@@ -66,7 +66,7 @@ class GroupSampler:
 
     def roll_out(
         self,
-        prompts: Sequence[Prompt],
+        prompts: Sequence[TokenizedQuestion],
         seeds: Sequence[int],
         samples: int,
         is_timed: bool = False,
@@ -101,7 +101,7 @@ class GroupSampler:
         return Rollouts(groups, dict(zip(indices, completions, strict=True)))
 
     def _sample(
-        self, prompts: list[Prompt], seeds: list[int], samples: int, on_progress: Callable[[int, int], None]
+        self, prompts: list[TokenizedQuestion], seeds: list[int], samples: int, on_progress: Callable[[int, int], None]
     ) -> list[list[Completion]]:
         completions = []
         with ready_to_sample(self._model) as decoder:
@@ -128,9 +128,9 @@ class GroupSampler:
         text = LanguageModel(self._model.stages[0], self._tokenizer).text_after(reply.prompt, ids)
         return self._prompter.whole_reply(text)
 
-    def _score(self, prompts: list[Prompt], completions: list[list[Completion]]) -> list[Group]:
+    def _score(self, prompts: list[TokenizedQuestion], completions: list[list[Completion]]) -> list[Group]:
         replies = [
-            Reply(prompt.question, self._text_of(reply), reply.ids)
+            ReplyToScore(prompt.question, self._text_of(reply), reply.ids)
             for prompt, group in zip(prompts, completions, strict=True)
             for reply in group
         ]
