@@ -14,6 +14,7 @@ from forerun.job.resolved import ResolvedJob
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
 from forerun.train.rl.rewards import Reward, Rewards
+from forerun.train.rl.statistics import PASSING_SCORE
 from forerun.train.rl.validation import read_validation_prompts
 
 _CHECKED_QUESTIONS = 64
@@ -66,7 +67,7 @@ def _check_reward(reward: Reward, rewards: Rewards, prompts: list[TokenizedQuest
         ids = [encoded.tolist() for encoded in prepared.tokenizer.encode_documents(texts)]
         scores = rewards.score_with(reward, list(map(ReplyToScore, questions, texts, ids)), TrainerState())
         best = [max((one for one in pair if one is not None), default=None) for pair in zip(best, scores, strict=True)]
-        if all(score is not None and score >= 1 for score in best):
+        if all(score is not None and score >= PASSING_SCORE for score in best):
             break
     name = f"The {'grader' if reward.grader else 'function'} `{reward.label}`" if reward.name else "The grader"
     if not answered:

@@ -10,6 +10,7 @@ from torch import Tensor
 from forerun.data.question_store import QuestionStore
 from forerun.data.sampler import DataOrder
 from forerun.job.resolved import ResolvedJob
+from forerun.train.rl.statistics import is_tied
 
 # A prompt is solved once this many samples in a row have had the best reward. One that passes 70% of the time gets
 # there in 6% of its groups of 8.
@@ -35,8 +36,8 @@ class SolvedPrompts:
 
     def observe(self, prompt: int, rewards: list[float]) -> None:
         """Count the rewards of one group. Replies without a reward are left out."""
-        is_tied = len(set(rewards)) <= 1
-        if not is_tied:
+        is_group_tied = is_tied(rewards)
+        if not is_group_tied:
             self._untaught_samples[0] = -1
         elif self.untaught_samples is not None:
             self._untaught_samples += max(1, len(rewards))
@@ -46,7 +47,7 @@ class SolvedPrompts:
         self._reward_range[0] = min(lowest, *rewards)
         self._reward_range[1] = max(highest, *rewards)
         earlier_samples = int(self._tied_samples[prompt]) if self._tied_rewards[prompt] == rewards[0] else 0
-        self._tied_samples[prompt] = earlier_samples + len(rewards) if is_tied else 0
+        self._tied_samples[prompt] = earlier_samples + len(rewards) if is_group_tied else 0
         self._tied_rewards[prompt] = rewards[0]
 
     def forget(self) -> None:
