@@ -208,7 +208,8 @@ def _work(folder, job, name):
 
 def test_two_diloco_workers_learn_together(policy):
     diloco = {"store": "store", "workers": 2, "inner_steps": 3}
-    job = rl_job(policy(), "low_first", rl=LEARNING["rl"], train={"steps": 12}, lora={}, diloco=diloco)
+    rl = LEARNING["rl"] | {"validation_samples": 128}  # the order of joining varies, and a few samples could tie
+    job = rl_job(policy(), "low_first", rl=rl, train={"steps": 12}, lora={}, diloco=diloco)
     workers = [forking().Process(target=_work, args=(Path.cwd(), job, name)) for name in ("a", "b")]
     for worker in workers:
         worker.start()
