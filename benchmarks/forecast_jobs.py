@@ -23,6 +23,37 @@ def _job(sources: list[Any], model: Table, tokens: str, **train: Any) -> Table:
     return {"data": {"sources": sources}, "model": model, "train": {"tokens": tokens} | train}
 
 
+def _model(layers: int, hidden: int, vocab: int, **keys: Any) -> Table:
+    return {"layers": layers, "hidden": hidden, "vocab": vocab} | keys
+
+
+def held_out_jobs(texts: Path, corpora: Path) -> dict[str, Table]:
+    """No constant is fitted on these jobs or their text. `corpora` is that folder of NLTK's data."""
+    speeches = [f"{corpora}/europarl_raw/{language}/ep-*" for language in ("french", "german", "spanish")]
+    reviews = f"{corpora}/movie_reviews/*/*.txt"
+    long_context = {
+        "name": "long",
+        "data": {"sources": [reviews, f"{corpora}/abc/*.txt"]},
+        "train": {"tokens": "400k", "seq_len": 512},
+    }
+    return {
+        "torch": _job(_code("torch"), _model(2, 32, 512), "20M", seq_len=128),
+        "sympy": _job(_code("sympy"), _model(3, 64, 1024), "4M", seq_len=256),
+        "llvm": _job(["/usr/include/llvm-14/**/*.h"], _model(2, 96, 2048), "3M", seq_len=128),
+        "pandas": _job(_code("pandas"), _model(4, 128, 2048), "1.2M", seq_len=256),
+        "sklearn": _job(_code("sklearn"), _model(6, 48, 1024), "2.5M", seq_len=512),
+        "books": _job([f"{corpora}/gutenberg/*.txt"], _model(2, 48, 1024), "12M", seq_len=128),
+        "news": _job([f"{corpora}/reuters/t*/*"], _model(2, 64, 2048, moe={"experts": 8}), "2.5M", seq_len=128),
+        "web": _job([f"{texts}/dclm_*.jsonl"], _model(3, 96, 4096), "1.5M", seq_len=256),
+        "speeches": _job(speeches, _model(4, 64, 2048), "3M", seq_len=64),
+        "reviews": {
+            "data": {"sources": [reviews]},
+            "model": _model(3, 80, 2048),
+            "stages": [{"name": "main", "train": {"tokens": "2M", "seq_len": 128}}, long_context],
+        },
+    }
+
+
 def _jobs(prose: Path, web: list[Path]) -> dict[str, Table]:
     return {
         "prose": _job([prose], {"hidden": 80, "vocab": 2048}, "600k"),
