@@ -54,8 +54,10 @@ def weight_gradient(grad_nm: Tensor, x_nk: Tensor) -> Tensor:
     # PyTorch reaches oneDNN's kernel for a transposed left side only as the gradient of a 1 x 1 convolution.
     grad_image, x_image = (t.contiguous().view(1, rows, 1, -1).permute(0, 3, 1, 2) for t in (grad_nm, x_nk))
     kernel = x_nk.new_empty(outputs, inputs, 1, 1)
+    # Dilation changes no 1 x 1 convolution. Without it, PyTorch keeps a single thread's away from oneDNN.
+    dilation = [2, 2]
     gradient: Tensor = torch.ops.aten.convolution_backward(
-        grad_image, x_image, kernel, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [False, True, False]
+        grad_image, x_image, kernel, None, [1, 1], [0, 0], dilation, False, [0, 0], 1, [False, True, False]
     )[1]
     return gradient.view(outputs, inputs)
 
