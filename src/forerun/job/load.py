@@ -2,7 +2,7 @@
 
 import difflib
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from forerun.core.files import check_utf8
 from forerun.core.urls import redact
 from forerun.job.other_trainers import explain_key, explain_missing_feature
 from forerun.job.schema import LENGTH_KEYS, Job
+from forerun.job.stage_spec import stage_folder_name
 from forerun.job.traits import anchored, section_of
 
 MAX_JOB_BYTES = 16 * 2**20
@@ -33,13 +34,54 @@ def load_job(source: JobSource | None, overrides: Sequence[str] = (), defaults: 
     """Relative paths start at the job file's folder. In a dict or an override, they start at the working directory."""
     table, path = defaults or {}, source if isinstance(source, Path) else None
     own, base = (_read_toml(path), path.resolve().parent) if path else (source or {}, Path.cwd())
-    table = overlay(table, anchored(Job, own, base))
+    table = overlay(table, map_job_and_stages(own, lambda keys: anchored(Job, keys, base)))
     for override in override_list(overrides):
-        table = overlay(table, anchored(Job, _parse_override(override), Path.cwd()))
+        table = _with_override(table, override)
+    map_job_and_stages(table, _check_texts)
+    return validate_job(table, " with ".join(filter(None, [str(path or "the job"), "--set" if overrides else ""])))
+
+
+def map_job_and_stages(table: Table, function: Callable[[Table], Table]) -> Table:
+    """Apply `function` to the job's own sections, and to those of each stage. The table is not validated yet."""
+    mapped = function(table)
+    if not isinstance(table.get("stages"), list | tuple):
+        return mapped
+    return mapped | {"stages": [function(stage) if isinstance(stage, dict) else stage for stage in table["stages"]]}
+
+
+def _check_texts(table: Table) -> Table:
     for _, value in dotted(table):
         for text in value if isinstance(value, list) else [value]:
             check_utf8(text if isinstance(text, str) else "")
-    return validate_job(table, " with ".join(filter(None, [str(path or "the job"), "--set" if overrides else ""])))
+    return table
+
+
+def _with_override(table: Table, override: str) -> Table:
+    changes = _parse_override(override)
+    stages = table.get("stages")
+    stages = stages if isinstance(stages, list) and all(isinstance(stage, dict) for stage in stages) else []
+    names = [stage_folder_name(str(stage.get("name", ""))) for stage in stages]
+    if "stages" not in changes:
+        key = override.partition("=")[0].strip()
+        if stages and all(_is_replaced(changes, stage) for stage in stages):
+            raise InputError(
+                f"--set {key} would have no effect, since every stage sets its own. Name a stage, as in "
+                f"--set stages.{names[-1]}.{key}=VALUE."
+            )
+        return overlay(table, anchored(Job, changes, Path.cwd()))
+    name, own = changes["stages"].popitem()
+    if stage_folder_name(name) not in names or not isinstance(own, dict):
+        known = f"The job's stages are {', '.join(names)}." if names else "The job has no stages."
+        raise InputError(f"--set {redact(override)}: expected stages.NAME.section.key=value. {known}")
+    index = names.index(stage_folder_name(name))
+    changed = overlay(stages[index], anchored(Job, own, Path.cwd()))
+    return table | {"stages": [*stages[:index], changed, *stages[index + 1 :]]}
+
+
+def _is_replaced(changes: Table, stage: Table) -> bool:
+    """Whether nothing is left of `changes` under the stage's keys. A limit of the job is that of the whole run."""
+    is_limit = any(key.startswith("train.max_") for key, _ in dotted(changes))
+    return not is_limit and overlay(changes, stage) == stage
 
 
 def override_list(overrides: Sequence[str]) -> list[str]:

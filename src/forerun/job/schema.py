@@ -15,6 +15,7 @@ from forerun.job.lora_spec import LoraSpec
 from forerun.job.rl_spec import RlSpec
 from forerun.job.search_spec import SearchSpec
 from forerun.job.section import Count, CountFromZero, Hours, Section, StepsOrTime, Time
+from forerun.job.stage_spec import StageSpec
 from forerun.job.traits import (
     FIXED_ON_RESUME,
     INHERITED_BY_WORKERS,
@@ -25,6 +26,7 @@ from forerun.job.traits import (
 )
 
 LENGTH_KEYS = ("steps", "tokens", "epochs")
+MAX_STAGES = 100
 
 Router = Literal["softmax", "sigmoid"]
 Balance = Literal["loss", "bias"]
@@ -245,3 +247,4 @@ class Job(Section):
     fabric: FabricSpec | None = None
     traffic: TrafficSpec | None = None
     search: SearchSpec | None = None
+    stages: Annotated[list[StageSpec], Field(min_length=1, max_length=MAX_STAGES)] | None = None

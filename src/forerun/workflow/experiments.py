@@ -10,6 +10,7 @@ from forerun.core.os_errors import explained_failures
 from forerun.experiments.variants import Vary, read_axes
 from forerun.job.load import JobSource, job_name
 from forerun.job.schema import Job
+from forerun.job.stages import refuse_stages
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import SILENT, Listener
 from forerun.workflow.commands import AnyPath, JobLike, Json, Paths, path_list, read_calibration
@@ -35,6 +36,7 @@ def sweep(
 ) -> Json:
     """`vary` lists options such as "train.lr=1e-3,3e-3", or maps keys to values. The best variant gets `seeds` runs."""
     given, axes = read_job(source := job_source(job), overrides), read_axes(vary)
+    refuse_stages(given, "`forerun sweep`")
     if not axes:
         raise InputError("Name a key and its values, as in --vary train.lr=1e-3,3e-3,1e-2.")
     from forerun.experiments.sweep import sweep_in

@@ -11,7 +11,7 @@ from forerun.core.files import is_as_generated
 from forerun.core.hub import run_and_step
 from forerun.job.data_source import EXAMPLE_SOURCE, SOURCE, is_dataset_table
 from forerun.job.data_spec import DataSpec
-from forerun.job.load import JobSource, Table, edits, job_name, load_job, with_settings
+from forerun.job.load import JobSource, Table, edits, job_name, load_job, map_job_and_stages, with_settings
 from forerun.job.schema import Job
 from forerun.job.traits import keys_by_section
 from forerun.runs.folder import RunFolder
@@ -24,7 +24,7 @@ from forerun.runs.weights_reference import get_location
 def job_source(job: str | os.PathLike[str] | Table) -> JobSource:
     """A path, or a copy of a dict in which paths and tuples have become strings and lists, and records files."""
     if isinstance(job, dict):
-        job = _with_records_cached(job)
+        job = map_job_and_stages(job, _with_records_cached)
     try:
         return dict(json.loads(json.dumps(job, default=os.fspath))) if isinstance(job, dict) else Path(job)
     except (TypeError, ValueError) as error:

@@ -10,6 +10,7 @@ from forerun.job.layout import Devices, complete_layout
 from forerun.job.machine import Machine
 from forerun.job.resolved import ResolvedJob, TrainerName
 from forerun.job.schema import Job, LayoutSpec
+from forerun.job.stages import refuse_stages
 from forerun.plan.advice import limit_seconds
 from forerun.plan.calibration.record import Calibration
 from forerun.plan.hardware import Hardware
@@ -42,6 +43,7 @@ class Resolver:
 
     def resolved(self, job: Job, flops_per_s: float | None = None) -> ResolvedJob:
         """An unset length fills the budget at `flops_per_s`, or else at the predicted speed."""
+        refuse_stages(job, "This command")
         resolved, plan = self._planned(job, flops_per_s)
         if not has_chosen_length(job):
             while not job.model.hidden and _overruns(job, plan):

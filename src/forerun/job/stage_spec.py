@@ -1,0 +1,32 @@
+"""One of a job's `[[stages]]`, as it was written. Its keys are checked once they are laid over the job's."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, field_validator
+
+from forerun.job.section import Section
+
+MAX_NAME_CHARACTERS = 48
+
+
+def stage_folder_name(name: str) -> str:
+    """The name with only letters, digits, `_` and `-`, which is safe in a path, a shell and a dotted key."""
+    return re.sub(r"[^\w-]+", "-", name).strip("-") or "stage"
+
+
+class StageSpec(Section):
+    model_config = ConfigDict(extra="allow", hide_input_in_errors=True)  # a source may hold a password
+
+    name: Annotated[str, Field(min_length=1, max_length=MAX_NAME_CHARACTERS)]
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+    @field_validator("name")
+    @classmethod
+    def _one_line(cls, name: str) -> str:
+        if not (name.isprintable() and name.strip()):
+            raise ValueError("expected one line of text")
+        return name

@@ -1,0 +1,71 @@
+import pytest
+
+from forerun.core.errors import InputError
+from forerun.job.load import load_job
+from forerun.job.stages import split_stages
+
+JOB = """
+[data]
+sources = ["a.txt", "b.txt"]
+weights = [3, 1]
+[model]
+hidden = 64
+layers = 2
+[train]
+seq_len = 32
+tokens = 1000
+max_hours = 2
+
+[[stages]]
+name = "main"
+
+[[stages]]
+name = "long context"
+train.seq_len = 128
+train.steps = 5
+model.layers = 4
+
+[[stages]]
+name = "chat"
+data.sources = ["chats.jsonl"]
+lora = {}
+"""
+
+
+@pytest.fixture
+def job_file(tmp_path):
+    (tmp_path / "job.toml").write_text(JOB)
+    return tmp_path / "job.toml"
+
+
+def test_only_the_model_carries_to_later_stages(job_file):
+    main, long, chat = (stage.job for stage in split_stages(load_job(job_file)))
+    assert [job.train.seq_len for job in (main, long, chat)] == [32, 128, 32]
+    assert [job.model.layers for job in (main, long, chat)] == [2, 4, 4]
+    assert (long.train.steps, long.train.tokens) == (5, None)
+    assert (chat.data.sources, chat.data.weights) == ([str(job_file.with_name("chats.jsonl"))], None)
+    assert chat.lora
+    assert not long.lora
+    assert main.train.max_hours is None
+
+
+def test_set_reaches_one_stage(job_file):
+    job = load_job(job_file, ["stages.long-context.train.tokens=2k", "train.lr=0.1"])
+    trains = [stage.job.train for stage in split_stages(job)]
+    assert [(train.steps, train.tokens, train.lr) for train in trains[:2]] == [(None, 1000, 0.1), (None, 2000, 0.1)]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["stages.chat.train.stepz=3"], 'Stage "chat": train.stepz is not a key. Did you mean train.steps'),
+        (["stages.chats.train.steps=3"], "stages are main, long-context, chat"),
+        (["stages.chat.model.weights=other"], "only the job or its first stage"),
+        (["stages.chat.name=Long/Context"], "too like"),
+        (["stages.chat.train=3"], 'Stage "chat": train'),
+        (["stages.main.train.steps=1", "stages.chat.train.epochs=1", "train.tokens=9"], "would have no effect"),
+    ],
+)
+def test_mistakes_name_the_stage(job_file, overrides, message):
+    with pytest.raises(InputError, match=message):
+        split_stages(load_job(job_file, overrides))
