@@ -40,6 +40,11 @@ class LayerSpec:
         """The norm before it then has no weight."""
         return bool(self.experts and self.experts.moe.separate_norms)
 
+    @property
+    def output_norms(self) -> tuple[str, ...]:
+        parts = {"attention_output_norm": self.mixer, "mlp_output_norm": self.feed_forward}
+        return tuple(name for name, part in parts.items() if part and self.has_post_norms)
+
     def parameters(self) -> Iterator[ParameterSpec]:
         """As in Llama, `post_attention_layernorm` is the norm on the input of the feed-forward part."""
         if self.mixer:
@@ -48,9 +53,8 @@ class LayerSpec:
             yield from prefixed(self.mixer.module_name, self.mixer.parameters())
         if self.feed_forward and self.has_pre_norms and not self.feed_forward_has_own_gains:
             yield from self.norm.parameters("post_attention_layernorm", self.hidden)
-        for name, part in (("attention", self.mixer), ("mlp", self.feed_forward)):
-            if part and self.has_post_norms:
-                yield from self.norm.parameters(f"{name}_output_norm", self.hidden)
+        for name in self.output_norms:
+            yield from self.norm.parameters(name, self.hidden)
         if self.feed_forward:
             yield from prefixed(self.feed_forward.module_name, self.feed_forward.parameters())
         if self.embedding_dim:

@@ -19,6 +19,7 @@ class OptimizerSpec(NamedTuple):
     roles: tuple[Role, ...] = get_args(Role)  # AdamW updates the others
     # For an update that needs whole matrices: its FLOPs, from the short and long sides, steps and bytes per value.
     matrix_flops: Callable[[int, int, int, int], int] | None = None
+    second_moments: tuple[str, ...] = ()  # those of `state` that average squared gradients
 
     def traffic_bytes(self, value_bytes: int) -> int:
         """`update_bytes` for state of this width. AdamW has a kernel for BF16, and others work on FP32 copies."""
@@ -39,7 +40,7 @@ def newton_schulz_flops(short: int, long: int, steps: int, value_bytes: int) -> 
     return steps * short * short * (4 * long + 2 * short)
 
 
-ADAMW = OptimizerSpec("adamw", "AdamW", ("exp_avg", "exp_avg_sq"), 16)
+ADAMW = OptimizerSpec("adamw", "AdamW", ("exp_avg", "exp_avg_sq"), 16, second_moments=("exp_avg_sq",))
 MUON = OptimizerSpec("muon", "Muon", ("momentum",), 28, HIDDEN_MATRICES, newton_schulz_flops)
 OPTIMIZERS = {spec.name: spec for spec in (ADAMW, MUON)}
 FROZEN = OptimizerSpec("frozen", "none", (), 0)

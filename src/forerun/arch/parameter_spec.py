@@ -55,6 +55,11 @@ class ParameterSpec:
         return self.role in ("matrix", "experts", "router", "head")
 
     @property
+    def is_output_projection(self) -> bool:
+        """Whether it is its part's last matrix, whose output joins the residual stream."""
+        return self.role in HIDDEN_MATRICES and self.tp_dim == INPUTS
+
+    @property
     def module(self) -> str:
         return self.name.rpartition(".")[0]
 

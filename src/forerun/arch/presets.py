@@ -8,6 +8,9 @@ from itertools import accumulate
 from pathlib import Path
 
 from forerun.arch.families import shape_of
+from forerun.arch.growth import growth_steps
+from forerun.arch.growth.depth import continued_patterns
+from forerun.arch.growth.upcycling import upcycling_keys
 from forerun.arch.peft_layout import read_peft_layout
 from forerun.arch.resizing import set_layers
 from forerun.core.errors import InputError
@@ -19,6 +22,7 @@ from forerun.job.shape import Shape, complete_shape
 
 # These change no weight's size, so a run that continues from weights may set them.
 _FREE_WITH_WEIGHTS = ("context", "rope_", "window", "global_every", "global_layers", "moe.balance")
+_FREE_WITH_ADDED_LAYERS = ("layers", "mixers", "nope_layers")
 _MAX_FAMILIES_NAMED = 12
 
 
@@ -71,19 +75,43 @@ def published_shape(name: str, to_plan: bool = False) -> Shape:
     return shape_of(config, str(path), to_plan)
 
 
-def expand_model(spec: ModelSpec, to_plan: bool = False) -> ModelSpec:
+def expand_model(spec: ModelSpec, to_plan: bool = False, has_lora: bool = False) -> ModelSpec:
     """With `to_plan`, the configs of families that cannot be trained are read too."""
-    given = spec.model_dump(exclude_none=True)
     if spec.weights:
-        base = published_shape(spec.weights, to_plan).model_dump(exclude_none=True)
-        _refuse_reshaping(base, given, spec.weights)
-    elif spec.like:
-        base = _like(spec.like, to_plan)
-        _adapt(base, given)
-    else:
+        return continue_model(published_shape(spec.weights, to_plan), spec, spec.weights, has_lora)
+    if not spec.like:
         return spec
+    given = spec.model_dump(exclude_none=True)
+    base = _like(spec.like, to_plan)
+    _adapt(base, given)
     _drop_other_scaling(base, given)
     return ModelSpec.model_validate(overlay(base, given))
+
+
+def continue_model(shape: Shape, spec: ModelSpec, name: str, has_lora: bool = False) -> ModelSpec:
+    """The keys of a model that goes on from a trained one of `shape`, which `name` stands for in messages."""
+    given = spec.model_dump(exclude_none=True)
+    base = shape.model_dump(exclude_none=True, exclude={"lora"})
+    free_keys: tuple[str, ...] = _FREE_WITH_WEIGHTS
+    adds_layers = given.get("layers", 0) > shape.layers
+    adds_experts = "moe" in given and not shape.moe
+    if adds_layers:
+        base |= continued_patterns(shape, given["layers"])
+        free_keys += _FREE_WITH_ADDED_LAYERS
+    if adds_experts:
+        given["moe"] = upcycling_keys(shape, given["moe"])
+        free_keys += ("moe",)
+    _refuse_reshaping(base, given, name, free_keys)
+    _drop_other_scaling(base, given)
+    continued = ModelSpec.model_validate(overlay(base, given))
+    if adds_layers or adds_experts:
+        if has_lora:
+            raise InputError(
+                f"[lora] would freeze the layers or experts that the job adds to {name}. Remove [lora], or grow the "
+                "model in a run of its own first."
+            )
+        growth_steps(shape, complete_shape(continued), name)
+    return continued
 
 
 def _like(name: str, to_plan: bool) -> Table:
@@ -118,10 +146,12 @@ def _drop_other_scaling(base: Table, given: Table) -> None:
         raise InputError(f'The model has RoPE scaling of type "{kind}". To replace it, set model.rope_scaling.type.')
 
 
-def _refuse_reshaping(base: Table, given: Table, weights: str) -> None:
+def _refuse_reshaping(base: Table, given: Table, name: str, free_keys: tuple[str, ...]) -> None:
     for key, (theirs, ours) in differences(base, overlay(base, given)).items():
         adds_rows = key == "vocab" and ours > theirs
-        if key != "weights" and not key.startswith(_FREE_WITH_WEIGHTS) and not adds_rows:
-            raise InputError(
-                f"model.{key} = {ours}, but {weights} has {theirs}. Remove the key, or use model.like for new weights."
-            )
+        if key == "weights" or key.startswith(free_keys) or adds_rows:
+            continue
+        fix = "Remove the key, or use model.like for new weights."
+        if key == "layers":
+            fix = "Training can add layers, and `forerun prune` removes them."
+        raise InputError(f"model.{key} = {ours}, but {name} has {theirs}. {fix}")

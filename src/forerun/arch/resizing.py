@@ -1,6 +1,16 @@
 """Give a published design another number of layers, with each of its kinds of layer where there is room."""
 
+from typing import TypeVar
+
 from forerun.job.load import Table
+
+Kind = TypeVar("Kind")
+
+
+def shortest_pattern(kinds: list[Kind]) -> list[Kind]:
+    """The start of the list that gives all of it when repeated."""
+    period = next(period for period in range(1, len(kinds) + 1) if kinds[period:] == kinds[: len(kinds) - period])
+    return kinds[:period]
 
 
 def set_layers(keys: Table, layers: int) -> None:

@@ -157,7 +157,7 @@ class Experiment:
         return self.path / "runs" / name
 
     def _expanded(self, job: Job) -> Job:
-        job = with_objective_data(job.model_copy(update={"model": expand_model(job.model)}))
+        job = with_objective_data(job.model_copy(update={"model": expand_model(job.model, has_lora=bool(job.lora))}))
         return with_adapter_settings(job, find_continuation(job))
 
     def variant(self, settings: Settings) -> PreparedJob:

@@ -6,6 +6,7 @@ rounded back to the starting weight, so rounding erases a small fine-tune instea
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,8 +16,9 @@ from forerun.core.errors import InputError
 from forerun.core.hub import is_run, local_folder, split_run_name
 from forerun.core.weights_checksum import fingerprint_weights
 from forerun.inference.stored_model import StoredModel
-from forerun.model.hf import PretrainedWeights
+from forerun.model.growth import open_initial_weights
 from forerun.model.lora import Read
+from forerun.model.tensor_files import read_whole
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
 from forerun.runs.weights_reference import find_location
@@ -82,7 +84,9 @@ def _starting_weights(run: RunFolder, model: StoredModel) -> Read | None:
                 continue
             folder = local_folder(find_location(run, reference))
             is_unchanged = folder and fingerprint_weights(str(folder)) == reference.fingerprint
-            return PretrainedWeights(model.shape, folder).whole if folder and is_unchanged else None
+            if not (folder and is_unchanged):
+                return None
+            return partial(read_whole, open_initial_weights(model.shape, folder, run.job().train.seed))
     return None
 
 

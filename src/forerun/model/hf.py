@@ -26,7 +26,7 @@ from forerun.core.errors import InputError
 from forerun.core.hub import read_json_object
 from forerun.core.weights_checksum import BLANK_CHECKSUM, write_checksum
 from forerun.job.shape import Shape
-from forerun.model.tensor_files import Part, Parts, write_safetensors
+from forerun.model.tensor_files import Part, Parts, read_whole, write_safetensors
 from forerun.model.unused_parts import UnusedParts
 from forerun.model.weight_files import WeightFiles
 
@@ -158,9 +158,7 @@ class PretrainedWeights:
         return self.files.read(key, (slice(expert, expert + 1), *slices))[0]
 
     def whole(self, name: str, size: Size) -> Tensor:
-        tensor = torch.empty(size)
-        self.load({name: Part(tensor, Box.whole(size))})
-        return tensor
+        return read_whole(self.load, name, size)
 
 
 def _copy_to(destination: Tensor, stored: Tensor) -> None:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import NamedTuple
@@ -31,6 +31,13 @@ class Part(NamedTuple):
 
 
 Parts = Mapping[str, Part]
+Load = Callable[[Parts], None]  # fills the tensors of the parts
+
+
+def read_whole(load: Load, name: str, size: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+    tensor = torch.empty(size, dtype=dtype)
+    load({name: Part(tensor, Box.whole(size))})
+    return tensor
 
 
 def whole_parts(model: nn.Module) -> dict[str, Part]:
@@ -68,10 +75,14 @@ def write_safetensors(
     return digest.digest()
 
 
+def part_key(name: str, start: tuple[int, ...]) -> str:
+    return f"{name}@{','.join(map(str, start))}"
+
+
 def write_parts(path: Path, parts: Parts) -> bytes:
     """Each part keeps its type. The widest come first, so that all are aligned."""
     widest_first = sorted(parts.items(), key=lambda item: -item[1].tensor.itemsize)
-    by_key = {f"{name}@{','.join(map(str, part.box.start))}": part for name, part in widest_first}
+    by_key = {part_key(name, part.box.start): part for name, part in widest_first}
     sizes = {key: part.box.size for key, part in by_key.items()}
     dtypes = {key: part.tensor.dtype for key, part in by_key.items()}
     return write_safetensors(path, sizes, (part.tensor for part in by_key.values()), dtypes)
@@ -108,9 +119,11 @@ class StoredParts:
         return bool(self._stored[name])
 
     def whole(self, name: str, size: tuple[int, ...]) -> Tensor:
-        tensor = torch.empty(size)
-        self.load({name: Part(tensor, Box.whole(size))})
-        return tensor
+        return read_whole(self.load, name, size)
+
+    def size_of(self, name: str) -> tuple[int, ...]:
+        ends = ([piece.stop for piece in box.slices] for _, _, box in self._stored[name])
+        return tuple(map(max, zip(*ends, strict=True)))
 
 
 def shared_views(one: Part, other: Part) -> tuple[Tensor, Tensor] | None:

@@ -12,11 +12,12 @@ from typing import Self
 
 import torch
 
-from forerun.arch.families import family_in
+from forerun.arch.families import family_in, shape_of
 from forerun.arch.families.base import Config
 from forerun.arch.families.config_keys import readable_quantization, without_quantization
 from forerun.arch.families.left_out import MTP_KEYS
 from forerun.arch.families.wrappers import is_unused_tensor, text_name_of, wrapped_name_of, wrapper_of
+from forerun.arch.growth import gains_experts, grows
 from forerun.core.hub import PROCESSOR_FILES, fetch_processor_files, read_json_object, weights_folder
 from forerun.job.shape import Shape
 from forerun.model.tensor_files import SAFETENSORS_DTYPES, write_safetensors
@@ -46,7 +47,11 @@ class UnusedParts:
         if not (keys or wrapper_of(config)):
             return None
         processor_files = tuple(folder / file for file in PROCESSOR_FILES if (folder / file).is_file())
-        return cls(without_quantization(config), files, keys, processor_files)
+        unused = cls(without_quantization(config), files, keys, processor_files)
+        stored = shape_of(unused.config, str(folder / "config.json"))
+        if gains_experts(stored, shape):  # the class that holds the towers has no experts
+            return None
+        return unused.towers_only(stored) if grows(stored, shape) else unused
 
     @property
     def dtypes(self) -> dict[str, torch.dtype]:
@@ -64,7 +69,7 @@ class UnusedParts:
         return wrapped_name_of(text_name, has_old_prefix=any(key.startswith("vision_tower.") for key in self.keys))
 
     def towers_only(self, shape: Shape) -> Self | None:
-        """Without the tensors whose sizes follow from the text model's, for a model that is pruned."""
+        """Without the tensors whose sizes follow from the text model's, for a model that is pruned or grown."""
         if not wrapper_of(self.config):
             return None
         family = family_in(self.config)

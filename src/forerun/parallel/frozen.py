@@ -1,6 +1,5 @@
 """A rank's frozen weights: stored once, in the compute precision or quantized, and never saved in a checkpoint."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +15,8 @@ from forerun.job.shape import Shape
 from forerun.model.kernels.quantization import quantize
 from forerun.model.kernels.rowwise import Rounding, find_outlier_columns, quantize_rowwise
 from forerun.model.lora import LoraLinear, code_values_on
-from forerun.model.tensor_files import Part, Parts
+from forerun.model.tensor_files import Load, Part
 from forerun.parallel.shards import local_part
-
-Load = Callable[[Parts], None]  # fills the tensors of the parts
 
 
 def rounding_of(job: ResolvedJob) -> Rounding | None:

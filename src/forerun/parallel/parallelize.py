@@ -24,13 +24,13 @@ from forerun.model.layers import stream_dtype
 from forerun.model.lora import apply_lora
 from forerun.model.masks import attention_kernels
 from forerun.model.moe import Experts
-from forerun.model.tensor_files import Part
+from forerun.model.tensor_files import Load, Part
 from forerun.model.token_rows import parts_of_table
 from forerun.parallel.context import apply_context_parallel
 from forerun.parallel.elementwise import squared_norm
 from forerun.parallel.experts import apply_expert_parallel
 from forerun.parallel.fp8 import apply_fp8, refresh_weight_scales
-from forerun.parallel.frozen import FrozenShard, Load, frozen_parameter, require_input_gradient, rounding_of
+from forerun.parallel.frozen import FrozenShard, frozen_parameter, require_input_gradient, rounding_of
 from forerun.parallel.fsdp import apply_sharding, plan_backward, release_gathered
 from forerun.parallel.gradient_sync import GradientSync
 from forerun.parallel.mesh import Mesh

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -57,7 +57,9 @@ class ModelHistory:
 
     @classmethod
     def of_step(cls, run: RunFolder, step: int) -> "ModelHistory":
-        return cls(lineage_of_run(run), run_sections(run, step), is_pretraining=run.identity().weights is None)
+        identity = run.identity()
+        history = cls(lineage_of_run(run), run_sections(run, step), is_pretraining=identity.weights is None)
+        return replace(history, change="grown and trained further") if identity.grown_from else history
 
     @classmethod
     def of_model(cls, name: str) -> "ModelHistory":

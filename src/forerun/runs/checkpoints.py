@@ -56,6 +56,10 @@ def checkpoint_folder(run: RunFolder, step: int) -> Path:
     return run.checkpoints / f"step-{step:08d}"
 
 
+def rank_file_name(rank: int) -> str:
+    return f"rank-{rank:05d}.safetensors"
+
+
 def checkpoint_steps(run: RunFolder) -> list[int]:
     matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in run.checkpoints.glob("step-*"))
     return sorted(int(match[1]) for match in matches if match)

@@ -18,6 +18,7 @@ from forerun.job.load import Table, validate_job
 from forerun.job.migration import migrated_run_job
 from forerun.job.rl_spec import PromptSizes
 from forerun.job.schema import Job
+from forerun.job.shape import Shape
 
 FORMAT_VERSION = 4
 _LOCK_NAME = ".lock"
@@ -73,6 +74,7 @@ class Identity(BaseModel):
     weights: WeightsReference | None = None
     teacher: WeightsReference | None = None
     adapter: WeightsReference | None = None  # one that the run continues. `weights` is then its base
+    grown_from: Shape | None = None  # of `weights`, if the run added layers or experts to them
     eval: EvalTask | None = None
     reward_fingerprint: str | None = None  # under [rl]. Rewards are comparable only if it is the same
     exported_step: int | None = None

@@ -18,7 +18,7 @@ from forerun.core.host_memory import free_host_bytes
 from forerun.job.resolved import ResolvedTrain
 from forerun.model.tensor_files import Part, write_parts
 from forerun.parallel.mesh import Mesh
-from forerun.runs.checkpoints import PendingCheckpoint, StoredFile, commit_checkpoint, partial_folder
+from forerun.runs.checkpoints import PendingCheckpoint, StoredFile, commit_checkpoint, partial_folder, rank_file_name
 from forerun.runs.folder import RunFolder
 
 
@@ -83,7 +83,7 @@ class Checkpointer:
     def _write(self, pending: PendingCheckpoint, parts: Mapping[str, Part]) -> None:
         started = time.monotonic()
         folder, writers = partial_folder(self._run, pending.step), self._mesh.checkpoint_writers
-        names = [f"rank-{rank:05d}.safetensors" for rank in writers.ranks]
+        names = [rank_file_name(rank) for rank in writers.ranks]
         try:
             folder.mkdir(parents=True, exist_ok=True)
             digest = write_parts(folder / names[writers.index], parts)

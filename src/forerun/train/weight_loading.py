@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from forerun.core.hub import weights_folder
-from forerun.model.hf import PretrainedWeights
+from forerun.model.growth import open_initial_weights
 from forerun.model.lora_continuation import load_earlier_adapter
 from forerun.model.peft_adapter import read_adapter
 from forerun.model.tensor_files import Part, StoredParts
@@ -27,8 +27,8 @@ def load_initial_weights(model: ParallelModel, worker_config: WorkerConfig) -> N
     # The first attempt has only just taken the fingerprint.
     if job.weights and reference and worker_config.attempt and model.mesh.rank == 0:
         validate_location(run, reference, job.weights)
-    pretrained = PretrainedWeights(job.shape, weights_folder(job.weights)) if job.weights else None
-    model.load_weights(job.train.seed, pretrained.load if pretrained else None)
+    load = open_initial_weights(job.shape, weights_folder(job.weights), job.train.seed) if job.weights else None
+    model.load_weights(job.train.seed, load)
     if adapter := run.identity().adapter:
         _load_initial_adapter(model, run, adapter, weights_folder(job.weights or ""))
 

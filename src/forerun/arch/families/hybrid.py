@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from forerun.arch.families.base import Config, Family
+from forerun.arch.resizing import shortest_pattern
 from forerun.core.errors import InputError
 from forerun.job.shape import Shape
 
@@ -33,7 +34,7 @@ class HybridFamily(Family):
             raise InputError(f"layer_types holds {sorted(unknown)}, which is not supported.")
         if len(layer_types) != layers:
             raise InputError(f"layer_types has {len(layer_types)} entries, but num_hidden_layers is {layers}.")
-        mixers = _shortest_pattern([mixer_names[layer_type] for layer_type in layer_types])
+        mixers = shortest_pattern([mixer_names[layer_type] for layer_type in layer_types])
         options: Config = {"mixers": mixers}
         for mixer, keys in self.mixer_config_keys.items():
             table = {ours: unread.pop(theirs) for ours, theirs in keys.items() if theirs in unread}
@@ -48,9 +49,3 @@ class HybridFamily(Family):
             if table := getattr(shape, mixer):
                 config |= {theirs: getattr(table, ours) for ours, theirs in keys.items()}
         return config
-
-
-def _shortest_pattern(names: list[str]) -> list[str]:
-    """The start of the list that gives all of it when repeated."""
-    period = next(period for period in range(1, len(names) + 1) if names[period:] == names[: len(names) - period])
-    return names[:period]

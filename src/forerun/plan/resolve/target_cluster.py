@@ -71,7 +71,7 @@ def _planned_for(given: Job, calibration: Calibration, trainer: TrainerName | No
     hardware, gpus = hardware_for(given, calibration), _gpus(given)
     hardware = hardware if hardware.is_cpu else hardware.on_fabric(given.fabric, given.cluster, gpus)
     gpus = _gpus_in_service(given, hardware, gpus)
-    model = expand_model(given.model, to_plan=True)
+    model = expand_model(given.model, to_plan=True, has_lora=bool(given.lora))
     if given.train.teacher and not (model.vocab or given.data.tokenizer):  # the student takes its tokenizer
         model = model.model_copy(update={"vocab": teacher_shape(given.train.teacher).vocab})
     job = given.model_copy(update={"model": model})

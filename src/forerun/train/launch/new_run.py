@@ -8,22 +8,26 @@ from pathlib import Path
 
 import torch
 
+from forerun.arch.growth import grows
 from forerun.arch.lora_continuation import Continuation
 from forerun.arch.objectives import needs_initial_weights, objective_of, with_objective_data
-from forerun.arch.presets import expand_model
+from forerun.arch.presets import expand_model, published_shape
 from forerun.core.compile_cache import compiles_on
 from forerun.core.files import folder_written_whole, write_atomically
 from forerun.core.hub import weights_folder
 from forerun.core.weights_checksum import fingerprint_in_background
 from forerun.data.examples import examples_of
+from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
-from forerun.model.hf import PretrainedWeights
+from forerun.job.shape import Shape
+from forerun.model.growth import open_initial_weights
 from forerun.model.unused_parts import UnusedParts
 from forerun.plan.compiled_jobs import can_compile_ahead
 from forerun.plan.resolve.continued_adapter import describe_continuation, find_continuation
 from forerun.plan.resolve.defaults import has_chosen_length
 from forerun.report.data_page import REPORTED_EXAMPLES
 from forerun.runs.folder import WeightsReference, write_record
+from forerun.runs.listener import Listener
 from forerun.runs.lora_model import LoraModel, find_base_location
 from forerun.runs.weights_reference import get_location
 from forerun.train.batches import sampler_of
@@ -65,7 +69,7 @@ def describe_new_start(request: TrainRequest) -> Start:
     if request.forecast:
         request = replace(request, job=with_chosen_values(request.job, request.forecast))
     job, adapter = _pin_models(request)
-    job = with_objective_data(job.model_copy(update={"model": expand_model(job.model)}))
+    job = with_objective_data(job.model_copy(update={"model": expand_model(job.model, has_lora=bool(job.lora))}))
     job = validate_and_name_worker(request, job)
     rendezvous = None
     if job.diloco.store:
@@ -127,6 +131,7 @@ def record_new_start(start: Start) -> Launch:
         models,
         data_fingerprint=prepared.fingerprint,
         tokenizer_fingerprint=prepared.tokenizer.fingerprint,
+        grown_from=_shape_before_growth(start.resolved),
         finishes=[],
         has_chosen_length=start.has_chosen_length,
     )
@@ -140,6 +145,11 @@ def record_new_start(start: Start) -> Launch:
     for line in (*startup_messages(launch, request.job, resuming=False), *plan_lines(plan)):
         request.listener.say(line)
     return launch
+
+
+def _shape_before_growth(job: ResolvedJob) -> Shape | None:
+    source = published_shape(job.weights) if job.weights else job.shape
+    return source if grows(source, job.shape) else None
 
 
 def _pin_models(request: TrainRequest) -> tuple[Job, WeightsReference | None]:
@@ -198,6 +208,15 @@ def _keep_unused_parts(start: Start) -> None:
     if unused:
         with folder_written_whole(kept) as folder:
             unused.save(folder)
+    if job.weights and (source := _shape_before_growth(job)):
+        _say_what_growth_leaves_behind(UnusedParts.find(job.weights, source), unused, start.request.listener)
+
+
+def _say_what_growth_leaves_behind(before: UnusedParts | None, after: UnusedParts | None, listener: Listener) -> None:
+    if before and not after:
+        listener.say("The grown model's exports have only the text model, without towers or multi-token prediction.")
+    elif before and after and before.keys != after.keys:
+        listener.say("The grown model's exports keep the towers, but not the layers for multi-token prediction.")
 
 
 def _make_references(start: Start) -> InitialModels:
@@ -208,7 +227,7 @@ def _make_references(start: Start) -> InitialModels:
     listener = start.request.listener
     weights = teacher = None
     if given.model.weights and job.weights:
-        PretrainedWeights(job.shape, weights_folder(job.weights))
+        open_initial_weights(job.shape, weights_folder(job.weights), job.train.seed)
         name = job.weights if start.models.adapter else given.model.weights
         weights = make_reference(name, job.weights, store, listener, keep=needs_initial_weights(job))
     if given.train.teacher and job.train.teacher:

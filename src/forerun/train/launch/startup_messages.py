@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from forerun.arch import params_active, params_total, params_trainable
 from forerun.arch.fp8 import converted_weights, name_of
+from forerun.arch.growth import describe_growth
 from forerun.arch.lora_targets import adapted_modules
 from forerun.arch.objectives import objective_of
 from forerun.arch.optimizers import OPTIMIZERS
@@ -73,6 +74,8 @@ def startup_messages(launch: Launch, given: Job, resuming: bool) -> Iterator[str
     if identity.weights and not resuming:
         adapter = f", with the adapter {identity.adapter.source}" if identity.adapter else ""
         yield f"Weights: {identity.weights.source}{adapter}."
+        if identity.grown_from:
+            yield f"The model {describe_growth(identity.grown_from, shape)}, and at first computes what it did before."
     if identity.teacher:
         yield f"Teacher: {identity.teacher.source}, for {train.teacher_weight:.0%} of each target."
     if layout.ranks > 1:

@@ -1,0 +1,38 @@
+"""Growth: a trained model gains layers or experts, and at first computes what it did before."""
+
+from forerun.arch.families import family_of
+from forerun.arch.growth.depth import added_layers_step
+from forerun.arch.growth.origins import GrowthStep
+from forerun.arch.growth.upcycling import upcycling_step
+from forerun.job.shape import Shape
+
+
+def gains_experts(old: Shape, new: Shape) -> bool:
+    return new.moe is not None and old.moe is None
+
+
+def grows(old: Shape, new: Shape) -> bool:
+    return new.layers > old.layers or gains_experts(old, new)
+
+
+def describe_growth(old: Shape, new: Shape) -> str:
+    """What the model does, as the end of a sentence."""
+    changes = []
+    if new.layers > old.layers:
+        changes.append(f"grows from {old.layers} to {new.layers} layers")
+    if new.moe and not old.moe:
+        changes.append(f"gains {new.moe.experts} experts")
+    return " and ".join(changes)
+
+
+def growth_steps(old: Shape, new: Shape, name: str = "the model") -> list[GrowthStep]:
+    """Raises unless `old` can grow into `new`. Their widths must be the same. `name` stands for `old` in messages."""
+    family_of(old)
+    steps = []
+    deepened = new.model_copy(update={"moe": None}) if gains_experts(old, new) else new
+    if new.layers > old.layers:
+        steps.append(added_layers_step(old, deepened, name))
+        family_of(deepened)
+    if gains_experts(old, new):
+        steps.append(upcycling_step(deepened, new, name))
+    return steps

@@ -1,0 +1,122 @@
+"""Add layers without changing what the model computes.
+
+An added layer is a copy of an earlier one of its kind, whose contribution to the residual stream is zero.
+"""
+
+import math
+from collections.abc import Hashable, Iterator
+from functools import lru_cache
+
+from forerun.arch.growth.origins import ConstantTensor, CopiedTensor, GrowthStep, TensorOrigin
+from forerun.arch.layers import LayerSpec, layer_specs
+from forerun.arch.parameter_spec import prefixed
+from forerun.arch.resizing import shortest_pattern
+from forerun.core.errors import InputError
+from forerun.job.load import Table
+from forerun.job.shape import Shape
+
+
+def continued_patterns(shape: Shape, layers: int) -> Table:
+    """The keys of `[model]` that list layers, with their patterns repeated up to this depth."""
+    keys = {}
+    for key in ("global_layers", "nope_layers"):
+        if listed := getattr(shape, key):
+            pattern = shortest_pattern([layer in listed for layer in range(shape.layers)])
+            keys[key] = tuple(layer for layer in range(layers) if pattern[layer % len(pattern)])
+    return keys
+
+
+def added_layers_step(before: Shape, after: Shape, name: str) -> GrowthStep:
+    if before.per_layer_embedding_dim or before.shared_kv_layers:
+        raise InputError(
+            f"Layers cannot be added to {name}, which has per-layer embeddings or shares keys and values between "
+            "layers. Remove model.layers."
+        )
+    places = _place_old_layers(before, after)
+    if places is None:
+        raise InputError(
+            f"The {after.layers} layers do not include the {before.layers} of {name} in their order. "
+            "Remove model.mixers and model.nope_layers, so that their patterns continue."
+        )
+    old_layer_at = {place: layer for layer, place in enumerate(places)}
+    origins: dict[str, TensorOrigin] = {}
+    for layer, spec in enumerate(layer_specs(after)):
+        is_added = layer not in old_layer_at
+        source_layer = _layer_to_copy(before, after, places, layer, name) if is_added else old_layer_at[layer]
+        constants = dict(_identity_constants(spec)) if is_added else {}
+        tensors = [parameter.name for parameter in spec.parameters()] + [buffer.name for buffer in spec.buffers()]
+        for tensor in tensors:
+            source = f"layers.{source_layer}.{tensor}"
+            origin: TensorOrigin = CopiedTensor(source, is_added)
+            if tensor in constants:
+                origin = ConstantTensor(source, constants[tensor])
+            origins[f"layers.{layer}.{tensor}"] = origin
+    return GrowthStep(before, after, origins)
+
+
+@lru_cache(maxsize=8)
+def _kinds(shape: Shape) -> tuple[Hashable, ...]:
+    """Layers of one kind can take each other's weights."""
+    return tuple(
+        (tuple(spec.parameters()), shape.rope_of(layer) is None) for layer, spec in enumerate(layer_specs(shape))
+    )
+
+
+def _has_same_reach(before: Shape, old_layer: int, after: Shape, new_layer: int) -> bool:
+    return bool(before.window_of(old_layer)) == bool(after.window_of(new_layer))
+
+
+def _place_old_layers(before: Shape, after: Shape) -> tuple[int, ...] | None:
+    """The new index of each old layer, spread as evenly as their kinds allow. None if they do not fit.
+
+    A job may change its windows, so a windowed layer may become a global one, but only as a last resort.
+    """
+    old_kinds = _kinds(before)
+    new_kinds = _kinds(after)
+    added_count = after.layers - before.layers
+    other_reach_cost = before.layers * after.layers  # more than any uneven spacing
+    # The cheapest places for the layers so far, with at most this index's number of added layers before the last.
+    cheapest: list[tuple[float, tuple[int, ...]]] = [(0, ())] * (added_count + 1)
+    for layer in range(before.layers):
+        even_place = layer * after.layers // before.layers
+        best: tuple[float, tuple[int, ...]] = (math.inf, ())
+        for added_before, (cost, places) in enumerate(cheapest):
+            place = layer + added_before
+            cost += abs(place - even_place)
+            if not _has_same_reach(before, layer, after, place):
+                cost += other_reach_cost
+            if cost < best[0] and old_kinds[layer] == new_kinds[place]:
+                best = (cost, (*places, place))
+            cheapest[added_before] = best
+    return cheapest[-1][1] or None
+
+
+def _layer_to_copy(before: Shape, after: Shape, places: tuple[int, ...], added_layer: int, name: str) -> int:
+    """The nearest old layer of its kind, and an earlier one if there is any."""
+    kind = _kinds(after)[added_layer]
+    candidates = [layer for layer, old_kind in enumerate(_kinds(before)) if old_kind == kind]
+    if not candidates:
+        raise InputError(
+            f"Layer {added_layer}, counting from 0, is of a kind that {name} does not have. An added layer starts as "
+            "a copy of an existing one."
+        )
+
+    def distance(layer: int) -> tuple[bool, bool, int]:
+        has_other_reach = not _has_same_reach(before, layer, after, added_layer)
+        return has_other_reach, places[layer] > added_layer, abs(places[layer] - added_layer)
+
+    return min(candidates, key=distance)
+
+
+def _identity_constants(spec: LayerSpec) -> Iterator[tuple[str, float]]:
+    """The tensors that make a layer the identity, with their values."""
+    if spec.has_scalar:
+        yield "layer_scalar", 1.0
+    if spec.has_post_norms:  # they would bring the first small update of a projection to full size
+        for norm in spec.output_norms:
+            yield f"{norm}.weight", -1.0 if spec.norm.zero_centered else 0.0
+        return
+    for part in spec.parts:
+        parameters = list(prefixed(part.module_name, part.parameters()))
+        output_modules = {parameter.module for parameter in parameters if parameter.is_output_projection}
+        yield from ((parameter.name, 0.0) for parameter in parameters if parameter.module in output_modules)

@@ -1,0 +1,45 @@
+"""Where a tensor of a grown model comes from. `model/growth.py` has the arithmetic of each kind."""
+
+from typing import NamedTuple
+
+from forerun.job.shape import Shape
+
+
+class CopiedTensor(NamedTuple):
+    source: str
+    is_in_added_layer: bool = False
+
+
+class ConstantTensor(NamedTuple):
+    """It makes an added layer pass its input on unchanged."""
+
+    source: str  # the same tensor in the layer that was copied
+    value: float
+
+
+class CopiedNeurons(NamedTuple):
+    """A matrix of the routed experts or the shared one, made of neurons of the dense feed-forward layer.
+
+    An expert's spare neurons have new input weights, and output weights of zero.
+    """
+
+    source: str
+    neurons: tuple[range, ...]  # of the source, for each expert
+    scale: float = 1.0  # undoes the weight that the router or the gate gives to the output
+    token_share: float = 1.0  # of the dense neuron's work, that each of its copies does
+
+
+class NewTensor(NamedTuple):
+    """Its usual initial values, times `scale`."""
+
+    scale: float = 1.0
+    equal_rows: int = 1  # so many consecutive rows are the same
+
+
+TensorOrigin = CopiedTensor | ConstantTensor | CopiedNeurons | NewTensor
+
+
+class GrowthStep(NamedTuple):
+    before: Shape
+    after: Shape
+    origins: dict[str, TensorOrigin]  # by the names in `after`. A tensor that is not listed stays as it is

@@ -1,0 +1,74 @@
+"""Write the checkpoint from which a model goes on with more layers or new experts."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from forerun.arch.memory import state_value_bytes
+from forerun.arch.optimizers import optimizer_for
+from forerun.arch.parameters import buffer_specs, parameter_specs, trained_sizes
+from forerun.core.files import folder_written_whole
+from forerun.job.resolved import ResolvedTrain
+from forerun.job.shape import Shape
+from forerun.model.growth import grow_optimizer_state, grow_weights
+from forerun.model.tensor_files import Load, Parts, StoredParts, part_key, read_whole, write_safetensors
+from forerun.runs.checkpoints import MANIFEST, CheckpointManifest, StoredFile, rank_file_name
+from forerun.runs.folder import read_record, write_record
+
+
+class _PlannedTensor(NamedTuple):
+    name: str
+    size: tuple[int, ...]
+    dtype: torch.dtype
+    load: Load
+    loaded_name: str  # optimizer state is loaded by its parameter's name
+
+
+def write_grown_checkpoint(source: Path, destination: Path, old: Shape, new: Shape, train: ResolvedTrain) -> None:
+    """`source` may have any layout. The new checkpoint has one file, which any layout reads."""
+    stored = StoredParts(source)
+    tensors = [*_grown_tensors(stored, old, new, train), *_other_tensors(stored, old)]
+    tensors.sort(key=lambda tensor: -tensor.dtype.itemsize)  # so that all are aligned
+    by_key = {part_key(tensor.name, (0,) * len(tensor.size)): tensor for tensor in tensors}
+    sizes = {key: tensor.size for key, tensor in by_key.items()}
+    dtypes = {key: tensor.dtype for key, tensor in by_key.items()}
+    values = (read_whole(tensor.load, tensor.loaded_name, tensor.size, tensor.dtype) for tensor in tensors)
+    manifest = read_record(CheckpointManifest, source / MANIFEST)
+    with folder_written_whole(destination) as folder:
+        path = folder / rank_file_name(0)
+        digest = write_safetensors(path, sizes, values, dtypes)
+        manifest.files = {path.name: StoredFile(size_bytes=path.stat().st_size, xxh3_128=digest.hex())}
+        write_record(manifest, folder / MANIFEST)
+
+
+def _grown_tensors(stored: StoredParts, old: Shape, new: Shape, train: ResolvedTrain) -> Iterator[_PlannedTensor]:
+    load_weights = grow_weights(old, new, stored.load, train.seed)
+    load_state: dict[str, Load] = {}
+    has_bf16_state = any(stored.dtypes[name] == torch.bfloat16 for name in trained_sizes(old))
+    for spec in parameter_specs(new):
+        is_narrow = has_bf16_state and state_value_bytes(spec, "bf16") == 2
+        dtype = torch.bfloat16 if is_narrow else torch.float32
+        yield _PlannedTensor(spec.name, spec.size, dtype, load_weights, spec.name)
+        optimizer = optimizer_for(train.optimizer, spec)
+        for kind in optimizer.state:
+            if kind not in load_state:
+                load_stored = partial(_load_state, stored, kind)
+                load_state[kind] = grow_optimizer_state(old, new, load_stored, kind in optimizer.second_moments)
+            yield _PlannedTensor(f"{spec.name}.{kind}", spec.size, dtype, load_state[kind], spec.name)
+    for buffer in buffer_specs(new):
+        yield _PlannedTensor(buffer.name, buffer.size, torch.float32, load_weights, buffer.name)
+
+
+def _load_state(stored: StoredParts, kind: str, parts: Parts) -> None:
+    stored.load({f"{name}.{kind}": part for name, part in parts.items()})
+
+
+def _other_tensors(stored: StoredParts, old: Shape) -> Iterator[_PlannedTensor]:
+    """Those that belong to no parameter, such as the number of updates."""
+    of_model = trained_sizes(old)
+    for name, dtype in stored.dtypes.items():
+        if name not in of_model and name.rpartition(".")[0] not in of_model:
+            yield _PlannedTensor(name, stored.size_of(name), dtype, stored.load, name)
