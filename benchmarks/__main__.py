@@ -44,6 +44,7 @@ if __name__ == "__main__":
         "diloco-traffic": diloco.traffic,
         "diloco-streaming": diloco.streaming,
         "rehearsal": rehearsal.accuracy,
+        "forecast-fine-tune": forecast_jobs.fine_tune,
         "prune": tuning.prune_and_distil,
     }
     suites = {
@@ -67,9 +68,9 @@ if __name__ == "__main__":
         "diloco-endurance": diloco.endurance,
         "arithmetic": tuning.arithmetic,
     }
-    on_both = {"forecast": forecast_jobs.final_losses, "forecast-mixes": forecast_jobs.data_mixes}
+    on_both = {"forecast-settings": forecast_jobs.recommended_settings, "forecast-mixes": forecast_jobs.data_mixes}
     on_scaling = {"forecast-ladders": forecast_tables.ladders, "forecast-curves": forecast_tables.curves}
-    known = [*suites, *on_c4, *on_text, *on_both, *on_scaling, "rl-sums"]
+    known = [*suites, *on_c4, *on_text, *on_both, *on_scaling, "forecast", "rl-sums"]
     parser.add_argument(
         "names",
         nargs="*",
@@ -81,6 +82,7 @@ if __name__ == "__main__":
     parser.add_argument("--c4", type=Path, nargs="+", default=[texts / "c4_train.jsonl", texts / "c4_sample.json.gz"])
     parser.add_argument("--scaling", type=Path, default=texts.with_name("scaling"))
     parser.add_argument("--rl-task", type=Path, default=texts.with_name("rl") / "task.py")
+    forecast_jobs.add_corpora_option(parser)
     arguments = parser.parse_args()
     names = [
         name for given in arguments.names for name in (families.SUITES if given == "families" else [given])
@@ -95,6 +97,9 @@ if __name__ == "__main__":
         suites |= {name: partial(suite, arguments.text, arguments.c4) for name, suite in on_both.items()}
     if arguments.scaling.exists():
         suites |= {name: partial(suite, arguments.scaling) for name, suite in on_scaling.items()}
+    suites["forecast"] = partial(
+        forecast_jobs.final_losses, forecast_jobs.held_out_jobs(arguments.text.parent, arguments.corpora)
+    )
     if arguments.rl_task.exists():
         suites["rl-sums"] = partial(reinforcement.sums, arguments.rl_task.resolve())
     if left_out := [name for name in names if name not in suites]:

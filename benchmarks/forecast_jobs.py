@@ -1,7 +1,15 @@
-"""`forecast` under default settings, against the runs that it forecasts. None of these jobs shaped its method."""
+"""`forecast` under default settings, against the runs that it forecasts. None of these jobs shaped its method.
 
+Source code is that of the installed Python packages and of Debian's llvm-14-dev. Web pages are the DCLM samples beside
+--text. The other prose is from NLTK's corpora, which conda-forge has as nltk_data.
+"""
+
+import argparse
+import glob
+import os
 import sysconfig
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import mean
 from typing import Any
@@ -11,19 +19,18 @@ from benchmarks.targets import Result
 from forerun import workflow
 
 Table = dict[str, Any]
-_TUNED = ("prose", "web pages", "source code")
 _LR_FACTORS, _BATCH_FACTORS = (0.5, 1, 2), (0.25, 0.5, 1)
 
 
-def _code(*packages: str) -> list[str]:
+def code_of(*packages: str) -> list[str]:
     return [f"{sysconfig.get_path('purelib')}/{package}/**/*.py" for package in packages]
 
 
-def _job(sources: list[Any], model: Table, tokens: str, **train: Any) -> Table:
+def job_of(sources: list[Any], model: Table, tokens: str, **train: Any) -> Table:
     return {"data": {"sources": sources}, "model": model, "train": {"tokens": tokens} | train}
 
 
-def _model(layers: int, hidden: int, vocab: int, **keys: Any) -> Table:
+def model_of(layers: int, hidden: int, vocab: int, **keys: Any) -> Table:
     return {"layers": layers, "hidden": hidden, "vocab": vocab} | keys
 
 
@@ -37,57 +44,76 @@ def held_out_jobs(texts: Path, corpora: Path) -> dict[str, Table]:
         "train": {"tokens": "400k", "seq_len": 512},
     }
     return {
-        "torch": _job(_code("torch"), _model(2, 32, 512), "20M", seq_len=128),
-        "sympy": _job(_code("sympy"), _model(3, 64, 1024), "4M", seq_len=256),
-        "llvm": _job(["/usr/include/llvm-14/**/*.h"], _model(2, 96, 2048), "3M", seq_len=128),
-        "pandas": _job(_code("pandas"), _model(4, 128, 2048), "1.2M", seq_len=256),
-        "sklearn": _job(_code("sklearn"), _model(6, 48, 1024), "2.5M", seq_len=512),
-        "books": _job([f"{corpora}/gutenberg/*.txt"], _model(2, 48, 1024), "12M", seq_len=128),
-        "news": _job([f"{corpora}/reuters/t*/*"], _model(2, 64, 2048, moe={"experts": 8}), "2.5M", seq_len=128),
-        "web": _job([f"{texts}/dclm_*.jsonl"], _model(3, 96, 4096), "1.5M", seq_len=256),
-        "speeches": _job(speeches, _model(4, 64, 2048), "3M", seq_len=64),
+        "torch": job_of(code_of("torch"), model_of(2, 32, 512), "20M", seq_len=128),
+        "sympy": job_of(code_of("sympy"), model_of(3, 64, 1024), "4M", seq_len=256),
+        "llvm": job_of(["/usr/include/llvm-14/**/*.h"], model_of(2, 96, 2048), "3M", seq_len=128),
+        "pandas": job_of(code_of("pandas"), model_of(4, 128, 2048), "1.2M", seq_len=256),
+        "sklearn": job_of(code_of("sklearn"), model_of(6, 48, 1024), "2.5M", seq_len=512),
+        "books": job_of([f"{corpora}/gutenberg/*.txt"], model_of(2, 48, 1024), "12M", seq_len=128),
+        "news": job_of([f"{corpora}/reuters/t*/*"], model_of(2, 64, 2048, moe={"experts": 8}), "2.5M", seq_len=128),
+        "web": job_of([f"{texts}/dclm_*.jsonl"], model_of(3, 96, 4096), "1.5M", seq_len=256),
+        "speeches": job_of(speeches, model_of(4, 64, 2048), "3M", seq_len=64),
         "reviews": {
             "data": {"sources": [reviews]},
-            "model": _model(3, 80, 2048),
+            "model": model_of(3, 80, 2048),
             "stages": [{"name": "main", "train": {"tokens": "2M", "seq_len": 128}}, long_context],
         },
     }
 
 
-def _jobs(prose: Path, web: list[Path]) -> dict[str, Table]:
-    return {
-        "prose": _job([prose], {"hidden": 80, "vocab": 2048}, "600k"),
-        "web pages": _job(web, {"hidden": 64, "vocab": 2048}, "700k"),
-        "source code": _job(_code("scipy/optimize", "scipy/sparse"), {"hidden": 64, "vocab": 1024}, "800k"),
-        "more source code": _job(_code("networkx"), {"hidden": 96, "vocab": 2048}, "1.5M"),
-        "MoE, web pages": _job(web, {"hidden": 64, "vocab": 2048, "moe": {"experts": 8}}, "2M"),
-        "fine-tune, prose": _job([prose], {"weights": MODEL}, "24k", validation_bytes=8000),
-    }
+def add_corpora_option(parser: argparse.ArgumentParser) -> None:
+    default = Path(os.environ.get("NLTK_DATA") or Path.home() / "nltk_data") / "corpora"
+    parser.add_argument("--corpora", type=Path, default=default, help="NLTK's, unpacked; default: $NLTK_DATA/corpora")
 
 
-def final_losses(prose: Path, web: list[Path]) -> list[Result]:
-    errors, held, gaps = [], 0, {}
-    with tempfile.TemporaryDirectory() as folder:
-        for name, job in _jobs(prose, web).items():
-            forecast = workflow.forecast(job, out=Path(folder, name, "forecast"))
-            run = workflow.train(job, Path(folder, name, "run"), forecast=forecast["folder"])["forecast"]
-            errors.append(100 * abs(run["error"]))
-            held += run["in_range"]
-            print(
-                f"{name}: {run['val_loss']:.3f} ({run['val_loss_range'][0]:.3f} to {run['val_loss_range'][1]:.3f}) "
-                f"against {run['measured']:.3f}, {run['error']:+.1%}, with {forecast['compute_share']:.1%} of the "
-                f"compute{'' if run['reliable'] else '; marked unreliable'}",
-                flush=True,
-            )
-            if name in _TUNED:
-                gaps[name] = _gap_to_a_sweep(job, forecast, Path(folder, name))
-    listed = ", ".join(f"{name} {gap:+.2f}%" for name, gap in gaps.items())
+def find_missing_text(job: Table) -> str | None:
+    sources = [source for part in (job, *job.get("stages", ())) for source in part.get("data", {}).get("sources", ())]
+    return next((source for source in sources if not any(glob.iglob(source, recursive=True))), None)  # noqa: PTH207
+
+
+def final_losses(jobs: Mapping[str, Table]) -> list[Result]:
+    errors = []
+    held = 0
+    for name, job in jobs.items():
+        if missing := find_missing_text(job):
+            print(f"{name}: left out, since {missing} is absent. See --help.", flush=True)
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            forecast = workflow.forecast(job, out=Path(folder, "forecast"))
+            run = workflow.train(job, Path(folder, "run"), forecast=forecast["folder"])["forecast"]
+        errors.append(100 * abs(run["error"]))
+        held += run["in_range"]
+        print(
+            f"{name}: {run['val_loss']:.3f} ({run['val_loss_range'][0]:.3f} to {run['val_loss_range'][1]:.3f}) "
+            f"against {run['measured']:.3f}, {run['error']:+.1%}, with {forecast['compute_share']:.1%} of the compute, "
+            f"{forecast['reused_share']:.1%} reused. {' '.join(forecast['doubts'])}",
+            flush=True,
+        )
+    if not errors:
+        return []
     return [
-        Result("Forecasts of six jobs: mean error in percent", mean(errors), 3, at_most=True),
-        Result("Their worst error", max(errors), 6, at_most=True),
-        Result("Intervals that hold", held, 5),
-        Result("Recommended settings: percent above a sweep's best", max(gaps.values()), 1, True, listed),
+        Result(f"Forecasts of {len(errors)} jobs: mean error in percent", mean(errors), 3, at_most=True),
+        Result("Their worst error", max(errors), 8, at_most=True),
+        Result("Share of intervals that hold", held / len(errors), 0.8),
     ]
+
+
+def recommended_settings(prose: Path, web: list[Path]) -> list[Result]:
+    jobs = {
+        "prose": job_of([prose], {"hidden": 80, "vocab": 2048}, "600k"),
+        "web pages": job_of(web, {"hidden": 64, "vocab": 2048}, "700k"),
+        "source code": job_of(code_of("scipy/optimize", "scipy/sparse"), {"hidden": 64, "vocab": 1024}, "800k"),
+    }
+    gaps = {}
+    for name, job in jobs.items():
+        with tempfile.TemporaryDirectory() as folder:
+            gaps[name] = _gap_to_a_sweep(job, workflow.forecast(job, out=Path(folder, "forecast")), Path(folder))
+    listed = ", ".join(f"{name} {gap:+.2f}%" for name, gap in gaps.items())
+    return [Result("Recommended settings: percent above a sweep's best", max(gaps.values()), 1, True, listed)]
+
+
+def fine_tune(prose: Path) -> list[Result]:
+    return final_losses({"fine-tune": job_of([str(prose)], {"weights": MODEL}, "24k", validation_bytes=8000)})
 
 
 def _gap_to_a_sweep(job: Table, forecast: Table, folder: Path) -> float:
@@ -104,7 +130,7 @@ def _gap_to_a_sweep(job: Table, forecast: Table, folder: Path) -> float:
 
 def data_mixes(prose: Path, web: list[Path]) -> list[Result]:
     """Each pair is validated on the first of its three mixes. A small source repeats in the job, but not in trials."""
-    (code,), (small_code,), (tests,) = _code("sympy/core"), _code("filelock"), _code("_pytest")
+    (code,), (small_code,), (tests,) = code_of("sympy/core"), code_of("filelock"), code_of("_pytest")
     pairs = [
         ([web[1], code], [1, 1], [1, 1], [1, 12]),
         ([prose, tests], [1, 3], [3, 1], [1, 2]),
@@ -115,7 +141,7 @@ def data_mixes(prose: Path, web: list[Path]) -> list[Result]:
     ]
     right = decided = 0
     for sources, validated, *mixes in pairs:
-        job = _job(sources, {"hidden": 48, "vocab": 1024}, "400k", validation_bytes=60_000)
+        job = job_of(sources, {"hidden": 48, "vocab": 1024}, "400k", validation_bytes=60_000)
         job["data"]["weights"] = validated
         with tempfile.TemporaryDirectory() as folder:
             forecast = workflow.forecast(job, out=Path(folder, "forecast"), vary={"data.weights": mixes})["variants"][0]

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 from forerun import workflow
 from forerun.cli.commands import app
 from forerun.experiments.experiment import open_experiment
+from forerun.experiments.job_start import can_start_here
 from forerun.experiments.target import Target
 from forerun.experiments.trials import trials_within
 from forerun.job.layout import Devices
@@ -27,27 +28,63 @@ pytestmark = pytest.mark.slow
 LONGER = ["train.steps=200", "train.global_batch=16", "train.checkpoint_every=1000", "cluster.price_per_gpu_hour=2"]
 
 
-def test_a_forecast_keeps_to_its_budget_and_is_scored_by_the_run(job):
+class Counting(Heard):
+    def __init__(self):
+        super().__init__()
+        self.steps = []
+
+    def step(self, record, last_step, mfu):
+        self.steps.append(record.step)
+
+
+def own_flops(trial):
+    run = RunFolder(Path(trial["run"]))
+    branch = run.identity().branch
+    return sum(step["flops"] for step in metrics_of(run.path) if step["step"] > (branch.step if branch else 0))
+
+
+def course_of(run):
+    """All that a run logs but its timings, and its weights."""
+    keys = ("step", "loss", "lr", "grad_norm", "tokens", "val_loss")
+    return [[step.get(key) for key in keys] for step in metrics_of(Path(run))], Path(
+        run, "model/model.safetensors"
+    ).read_bytes()
+
+
+def test_a_forecast_keeps_to_its_budget_and_is_continued_and_scored_by_the_run(job, monkeypatch):
     write_documents(Path("text.jsonl"), made_up_documents(2000))
     keys = [*LONGER, "train.lr=1e-3", "train.validation_bytes=4000", "train.validate_every=20"]
     options = [f"--set={key}" for key in keys]
     printed = CliRunner().invoke(app, ["forecast", str(job), "--out=f", *options], catch_exceptions=False).output
     result = json.loads(Path("f/forecast.json").read_text())
+    first_steps = result["first_steps"]["steps"]
+    assert f"To continue the job from step {first_steps}: forerun train f/job.toml --forecast f" in printed
     assert f"Final loss    {result['val_loss']:.3f} (80% interval" in printed
-    assert workflow.forecast(job, "20%", "f", keys) == result
-    assert not list(Path("f/runs").glob("*/model")) + list(Path("f/runs").glob("*/checkpoints/step-*"))
+    assert workflow.forecast(job, "40%", "f", keys) == result
+    assert not list(Path("f/runs").glob("*/model"))
+    assert [path.parent for path in Path("f").glob("runs/*/checkpoints")] == [Path("f", result["first_steps"]["run"])]
+    assert not any(str(Path.cwd()) in path.read_text() for path in Path("f").glob("*.toml"))
     assert "Loss against cost" in Path(result["report"]).read_text()
     losses = [point["val_loss"] for point in result["frontier"] if point["budget_factor"] <= 1]
     assert losses == sorted(losses, reverse=True)
 
-    run = workflow.train(job, "run", keys, forecast="f")
-    spent = sum(step["flops"] for trial in result["trials"] for step in metrics_of(Path(trial["run"])))
+    Path("f").rename("moved")
+    run = workflow.train("moved/job.toml", "run", listener=(continued := Counting()), forecast="moved")
+    Path("moved").rename("f")
+    assert continued.steps == list(range(first_steps + 1, 201))
+    monkeypatch.setattr("forerun.report.run_page.run_plots", lambda runs: [])
+    plain = workflow.train(job, "plain", keys)
+    assert course_of("run") == course_of("plain")
+    assert all(run[key] == plain[key] for key in ("initial_val_loss", "best_step", "tokens"))
+    spent = sum(map(own_flops, result["trials"]))
     assert spent / sum(step["flops"] for step in metrics_of(Path("run"))) == pytest.approx(result["compute_share"])
-    assert 0.19 < result["compute_share"] <= 0.2
+    assert 0.38 < result["compute_share"] <= 0.4
+    assert result["reused_share"] == pytest.approx(first_steps / 200)
     assert run["forecast"]["error"] == pytest.approx(result["val_loss"] / run["val_loss"] - 1)
     assert "Validation loss, forecast" in Path("run/report.html").read_text()
 
-    tuned = workflow.train(result["recommended"]["job"], "tuned", forecast="f")
+    tuned = workflow.train(result["recommended"]["job"], "tuned", listener=(heard := Heard()), forecast="f")
+    assert "are not reused. This job has other settings: " in heard.text
     assert tuned["forecast"]["val_loss"] == result["recommended"]["val_loss"] < result["val_loss"]
     assert tuned["val_loss"] < 0.95 * run["val_loss"]
     with pytest.raises(workflow.InputError, match=r"another job: train\.lr was 0\.001, and is now 0\.002"):
@@ -60,8 +97,11 @@ def test_a_forecast_keeps_to_its_budget_and_is_scored_by_the_run(job):
 
     result["jobs"]["job.toml"] |= {"val_loss": 0.5, "val_loss_range": [0.4, 0.6]}
     Path("f/forecast.json").write_text(json.dumps(result))
+    (shard,) = Path("f", result["first_steps"]["run"]).glob(f"checkpoints/step-*{first_steps}/*.safetensors")
+    shard.unlink()
     with pytest.raises(workflow.StoppedBySignalError):
         workflow.train(job, "astray", keys, heard := Stopping(), forecast="f")
+    assert "are not reused. The checkpoint" in heard.text
     assert heard.text.count("outside the forecast's interval of 0.400 to 0.600") == 1
     page = workflow.report("astray").read_text()
     assert "Projected final loss" in page
@@ -101,6 +141,7 @@ def test_a_cluster_s_job_gets_smaller_models_within_a_time_or_a_price(job):
     with open_experiment("forecast", Path("f"), load_job(table), Calibration(), Heard()) as experiment:
         target = Target(experiment, experiment.variant({}))
         assert target.job.layout.ranks > 1
+        assert not can_start_here(target)
         by_time = trials_within(read_budget("10 min"), target, target, [])
         assert 300 < by_time.seconds(experiment) <= 600
         assert max(task.resolved.shape.hidden for task in by_time.tasks) < 512

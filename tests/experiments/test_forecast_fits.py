@@ -5,6 +5,7 @@ import math
 import pstats
 import subprocess
 import sys
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -22,9 +23,12 @@ from forerun.job.lr_schedule import learning_rate
 from forerun.job.schema import ModelSpec
 from forerun.job.shape import complete_shape
 from forerun.plan.forecast.budget import read_budget
+from forerun.plan.forecast.constants import LengthConstants, fitted_constants
+from forerun.plan.forecast.cool_downs import CoolDown, design_cool_downs, missing_decay
 from forerun.plan.forecast.design import LeastRung, design_trials, suits_size_ladder
 from forerun.plan.forecast.job_size import Size
-from forerun.plan.forecast.loss_models import FineTuningLadder, LengthLadder, SizeLadder, Trial
+from forerun.plan.forecast.length_ladder import LengthLadder
+from forerun.plan.forecast.loss_models import FineTuningLadder, SizeLadder, Trial
 from forerun.plan.forecast.projection import project_final_loss
 from forerun.plan.forecast.repetition import Repetition, SourceShare
 from forerun.plan.forecast.scaled_models import model_of_size
@@ -32,6 +36,7 @@ from forerun.plan.forecast.trigram_baseline import TrigramBaseline, trigram_base
 from forerun.plan.forecast.tuning import best_factor, chances_to_win
 
 NO_REPEATS = Repetition([SourceShare(1e18)])
+TRAIN = tiny_job().train
 LADDER = [(params, params * ratio) for params, ratio in product((2e7, 6e7, 1.5e8, 4e8), (10, 30, 100))]
 
 
@@ -200,7 +205,7 @@ def test_the_size_ladders_that_ran_on_a_gpu_have_the_documented_errors(job, runs
             loss,
         )
 
-    size, tokens, loss, _ = trial(*job)
+    size, tokens, loss, *_ = trial(*job)
     predicted = SizeLadder([trial(*run) for run in runs], NO_REPEATS).predict(size, tokens)
     assert predicted.loss / loss - 1 == pytest.approx(error, abs=0.003)
     assert any("too short" in doubt for doubt in predicted.doubts)
@@ -213,44 +218,77 @@ def test_a_size_ladder_leaves_out_the_trials_that_cannot_copy():
     assert "too short" in SizeLadder.of([trials[0], stuck], NO_REPEATS).predict(trials[0].size, 3e9).doubts[-1]
 
 
-def test_the_gain_from_copying_is_expected_only_if_the_largest_trial_lacks_it():
-    """The text rewards copying so much that a trial of this length would usually have learned it."""
-    size, baseline = Size(96, 10**6, 6e6), TrigramBaseline(np.log([1e5, 1e8]), np.log([5.0, 3.0]), 0.2, 0.2)
-
-    def forecast(score):
-        model = LengthLadder([Trial(size, 2_500_000, 3.8, score), Trial(size, 10_000, 6.0, 0.0)], NO_REPEATS, baseline)
-        return math.log(model.loss(size, 3e7))
-
-    assert forecast(0.75) - forecast(0.03) == pytest.approx(0.2 * (0.98 - 0.1 / 0.75), abs=0.02)
-    assert forecast(0.03) < forecast(0.4) < forecast(0.75)
-
-
-def source_code_ladder(copying_gain=0.085):
-    """The trials and the trigram curve of 4 layers of width 128 on SciPy's source, at 128 tokens per sequence."""
+def source_code_ladder(copying_gain=0.085, copying_score=0.026):
+    """The trials and the trigram curve of 4 plain layers of width 128 on SciPy's source, at 128 tokens per sequence."""
     size = Size(128, 1_049_984, 6.7e6)
     tokens = [31_232, 62_464, 124_928, 249_856, 499_840, 999_680, 1_999_488, 3_999_104, 7_997_440]
     losses = [4.615, 4.302, 3.967, 3.707, 3.494, 3.34, 3.208, 3.118, 3.047]
-    baseline = TrigramBaseline(np.log(tokens), np.log(losses), copying_gain, 0.075)
-    trials = [Trial(size, 460_800, 3.318, 0.026), Trial(size, 122_880, 3.888, 0.02), Trial(size, 35_840, 4.602, 0.011)]
-    return size, LengthLadder(trials, NO_REPEATS, baseline)
+    baseline = TrigramBaseline(np.log(tokens), np.log(losses), copying_gain)
+    trials = [Trial(size, 460_800, 3.318, copying_score), Trial(size, 122_880, 3.888), Trial(size, 35_840, 4.602)]
+    return size, LengthLadder(trials, NO_REPEATS, baseline, fitted_constants().length["whole_runs"])
 
 
 def test_a_job_that_may_learn_to_copy_after_its_trials_end_is_unreliable():
+    def doubts_copying(tokens=4e6, **changes):
+        size, ladder = source_code_ladder(**changes)
+        return "learning to copy" in " ".join(ladder.predict(size, tokens).doubts)
+
     size, ladder = source_code_ladder()
     predicted = ladder.predict(size, 4e6)
-    assert "may learn to copy" in " ".join(predicted.doubts)
     assert predicted.low < 2.442 < predicted.high  # the loss that the job reached
-    assert not ladder.predict(size, 6e5).doubts
-    assert not source_code_ladder(copying_gain=0.015)[1].predict(size, 4e6).doubts  # as on prose
+    assert doubts_copying()
+    assert not doubts_copying(tokens=5e5)
+    assert not doubts_copying(copying_gain=0.015)  # as on prose
+    assert not doubts_copying(copying_score=0.7)
+
+
+def test_a_length_ladder_matches_a_calculation_by_hand():
+    """For each factor of e, the trigram model gains 0.1, and the trials 0.15."""
+    size = Size(64, 10**5, 6e5)
+    baseline = TrigramBaseline(np.array([0.0, 20.0]), np.array([3.0, 1.0]), 0.0)
+    trials = [Trial(size, round(1e6 / math.e**k), 3 * math.exp(0.15 * k), None, True, 0.5) for k in range(3)]
+    constants = LengthConstants(slope_weight=0.5, steady_gain=0.01, decay_gain=0.02)
+    ladder = LengthLadder(trials, NO_REPEATS, baseline, constants)
+    from_slope = 0.5 * (0.15 - 0.1 - 0.01) * (1 - math.exp(-0.3)) / 0.3
+    assert math.log(3 / ladder.loss(size, 1e6 * math.e)) == pytest.approx(0.1 + 0.01 + from_slope + 0.02 * 0.5)
+    # A backtest compares one cool-down with another, so the job's longer decay is left out.
+    assert math.log1p(ladder.backtest.error) == pytest.approx(0.15 - 0.11 - from_slope, abs=1e-5)
+
+
+def test_the_interval_covers_a_job_that_overfits_and_one_that_does_not():
+    size, fresh = source_code_ladder(copying_score=0.7)
+    repetition = Repetition([SourceShare(460_800)])
+    harmless = Repetition(repetition.sources, repetition.constants._replace(overfit_scale=0))
+    predicted = replace(fresh, repetition=repetition).predict(size, 8e6)
+    assert predicted.low < replace(fresh, repetition=harmless).loss(size, 8e6) < 0.95 * predicted.loss
+    assert "may overfit" in " ".join(predicted.doubts)
+
+
+@given(st.integers(1, 10**7), st.floats(1e-4, 1))
+def test_cool_downs_keep_to_their_share_and_end_before_the_job(steps, share):
+    train = TRAIN.model_copy(update={"steps": steps, "warmup_steps": steps // 30})
+    cool_downs = design_cool_downs(train, share, 0.3)
+    assert cool_downs or share < 0.1 or share * steps < 50
+    if cool_downs:
+        spent = cool_downs[0].branch_step + sum(last - first for first, last in cool_downs)
+        assert 0.9 * share < (spent + 0.3 * cool_downs[-1].last_step) / steps <= share + 1e-9
+        assert cool_downs[0].last_step < steps
+
+
+def test_a_cool_down_lacks_only_the_decay_that_the_job_has():
+    train = TRAIN.model_copy(update={"steps": 1000, "decay_fraction": 0.64})
+    assert missing_decay(train, CoolDown(91, 100)) == pytest.approx(0.8 - 0.3)
+    assert missing_decay(train, CoolDown(900, 1000)) == pytest.approx(0)
+    assert missing_decay(train.model_copy(update={"lr_schedule": "constant"}), CoolDown(91, 100)) == 0
 
 
 def test_a_model_that_cannot_be_made_narrower_still_prices_other_widths():
     size = Size(16, 10**4, 6e4)
-    baseline = TrigramBaseline(np.log([1e3, 1e6]), np.log([5.0, 3.0]), 0.0, 0.0)
+    baseline = TrigramBaseline(np.log([1e3, 1e6]), np.log([5.0, 3.0]), 0.0)
     trials = [Trial(size, 4000, 5.0), Trial(size, 1000, 5.5)]
     wider = Size(32, 4 * 10**4, 24e4)
-    without = LengthLadder(trials, NO_REPEATS, baseline).loss(wider, 1e4)
-    assert LengthLadder(trials, NO_REPEATS, baseline, narrower=Trial(size, 500, 5.6)).loss(wider, 1e4) == without
+    ladder = LengthLadder(trials, NO_REPEATS, baseline, fitted_constants().length["whole_runs"])
+    assert replace(ladder, narrower=Trial(size, 500, 5.6)).loss(wider, 1e4) == ladder.loss(wider, 1e4)
 
 
 def test_a_fine_tune_s_forecast_levels_off_and_says_when_its_backtest_fails():

@@ -68,7 +68,7 @@ def train(
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The run folder. Default: runs/ and the job's name.")] = None,
     calibration: Calibrations = None,
-    forecast: Annotated[Path | None, typer.Option(help="The folder of the job's forecast, to score it.")] = None,
+    forecast: Annotated[Path | None, typer.Option(help="The job's forecast, to continue and score it.")] = None,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:

@@ -9,7 +9,7 @@ import typer
 from forerun import workflow
 from forerun.cli.results import describe_ranking
 from forerun.cli.shell import AsJson, Calibrations, Overrides, aligned, command_group, print_result, working
-from forerun.report.forecast_view import answer_rows, variant_rows
+from forerun.report.forecast_view import answer_rows, recommends_own_settings, variant_rows
 from forerun.report.units import compact
 
 app = command_group()
@@ -46,7 +46,11 @@ def _describe_sweep(result: dict[str, Any]) -> str:
 def forecast(
     job: Annotated[Path | None, typer.Argument(help="A job file.")] = None,
     budget: Annotated[
-        str | None, typer.Option(help="A share of the job's compute, a time (2h) or money (50usd). Default: 20%.")
+        str | None,
+        typer.Option(
+            help="A share of the job's compute, a time (2h) or money (50usd). Default: 20%, or 40% if `train` can "
+            "reuse most of it."
+        ),
     ] = None,
     vary: Vary = None,
     table: Annotated[
@@ -62,8 +66,7 @@ def forecast(
         if table and not (job or vary or budget is not None or out or calibration or overrides):
             rows = workflow.forecast_table(table)
         elif job and not table:
-            allowed = "20%" if budget is None else budget
-            result = workflow.forecast(job, allowed, out, overrides or (), listener, calibration or (), vary=vary or ())
+            result = workflow.forecast(job, budget, out, overrides or (), listener, calibration or (), vary=vary or ())
         else:
             raise workflow.InputError("Give a job file, or else --table RUNS.csv alone.")
     if table:
@@ -92,6 +95,17 @@ def _describe_forecast(result: dict[str, Any]) -> str:
     lines = ["", *(f"{label:<14}{text}" for label, text in answer_rows(result))]
     if result["variants"]:
         lines += ["", *aligned(variant_rows(result))]
-    job, folder = shlex.quote(result["recommended"]["job"]), shlex.quote(result["folder"])
-    train = f"To train it and score the forecast: forerun train {job} --forecast {folder}"
-    return "\n".join([*lines, "", train, f"Report: {result['report']}"])
+    return "\n".join([*lines, "", *_train_commands(result), f"Report: {result['report']}"])
+
+
+def _train_commands(result: dict[str, Any]) -> list[str]:
+    def command(job: str) -> str:
+        return f"forerun train {shlex.quote(job)} --forecast {shlex.quote(result['folder'])}"
+
+    recommended = command(result["recommended"]["job"])
+    if not result["first_steps"]:
+        return [f"To train it and score the forecast: {recommended}"]
+    continuing = f"To continue the job from step {result['first_steps']['steps']:,}: {command(result['job'])}"
+    if recommends_own_settings(result):
+        return [continuing]
+    return [continuing, f"To train the recommended settings from step 0: {recommended}"]

@@ -14,6 +14,7 @@ from forerun.core.errors import InputError
 
 # Beside a busy thread, each block waits twice for the interpreter's lock, for 5 ms each time.
 _HASHED_BLOCK_BYTES = 2**26
+_LOCK_NAME = ".lock"
 
 
 def check_utf8(path: object) -> None:
@@ -60,6 +61,19 @@ def acquire_lock(lock_file: Path, guarded: Path, wait_seconds: float = 0) -> Abs
         return FileLock(lock_file).acquire(timeout=wait_seconds)
     except Timeout as error:
         raise InputError(f"{guarded} is in use by another process. Wait for it, or choose another --out.") from error
+
+
+def claim_folder(folder: Path, record_name: str, kind: str, wait_seconds: float = 0) -> AbstractContextManager[object]:
+    """Create an output folder if needed, and lock it. One that has other files but not its record is refused."""
+    check_utf8(folder.absolute())
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. Give --out a folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    before_record = (_LOCK_NAME, "lost+found", record_name)
+    has_other_files = any(not path.name.startswith(before_record) for path in folder.iterdir())
+    if has_other_files and not (folder / record_name).exists():
+        raise InputError(f"{folder} holds other files and is not a {kind} folder. Choose a new or empty --out.")
+    return acquire_lock(folder / _LOCK_NAME, folder, wait_seconds)
 
 
 @contextmanager

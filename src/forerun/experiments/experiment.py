@@ -11,7 +11,7 @@ import xxhash
 from forerun.arch.objectives import with_objective_data
 from forerun.arch.presets import expand_model
 from forerun.core.errors import InputError
-from forerun.core.files import acquire_lock, check_utf8
+from forerun.core.files import claim_folder
 from forerun.core.hub import is_run
 from forerun.core.weights_checksum import fingerprint_weights
 from forerun.data import PreparedDataset, is_prepared
@@ -40,7 +40,6 @@ from forerun.train.launch.eval_task import read_held_out_task, read_named_task
 from forerun.train.launch.preflight import Preflight, check_before_preparing, check_vocab
 from forerun.train.launch.torchrun import Torchrun
 
-_LOCK = ".lock"
 _QUESTIONS_FILE = "questions.jsonl"
 _VALIDATION_ADVICE = "Set data.validation to text that is in none of the sources."
 TOKENIZER_KEYS = {"model.vocab", "model.like", "model.weights", "data.tokenizer"} | {
@@ -250,12 +249,8 @@ def open_experiment(
         raise InputError("A forecast predicts a loss, and [rl] has none. Use `rehearse` for its time, or `sweep`.")
     if Torchrun.find():
         raise InputError(f"A {kind} starts its own processes, on one machine. Run it without torchrun.")
-    check_utf8(path.absolute())
     record_file = path / FILE_NAME
-    if path.exists() and not record_file.exists() and (path.is_file() or set(path.iterdir()) - {path / _LOCK}):
-        raise InputError(f"{path} exists, and holds no {kind}. Choose a new or empty --out.")
-    path.mkdir(parents=True, exist_ok=True)
-    with acquire_lock(path / _LOCK, path):
+    with claim_folder(path, FILE_NAME, kind):
         if not record_file.exists():
             write_record(ExperimentRecord(kind=kind), record_file)
         record = read_experiment(path)

@@ -9,31 +9,33 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import tomli_w
 
 from forerun.arch.objectives import VALIDATION_KEYS
 from forerun.core.errors import InputError, RunFailedError
-from forerun.core.files import write_atomically, write_generated
-from forerun.core.weights_checksum import fingerprint_weights
+from forerun.core.files import write_atomically
 from forerun.experiments.experiment import TOKENIZER_KEYS, Experiment
+from forerun.experiments.job_files import JobFiles
+from forerun.experiments.job_start import JobStart
 from forerun.experiments.scheduler import Scheduler, Task
 from forerun.experiments.target import Target
 from forerun.experiments.trials import Trials, result_of, trials_within
 from forerun.experiments.variants import Settings, shown, variants_of
-from forerun.job.load import Table, validate_job
+from forerun.job.load import Table
 from forerun.job.schema import LENGTH_KEYS
-from forerun.job.traits import without_secrets
 from forerun.plan.forecast.budget import Budget
+from forerun.plan.forecast.constants import fitted_constants
 from forerun.plan.forecast.frontier import PricedModel, frontier
 from forerun.plan.forecast.job_size import Size, flops_of, size_of, tokens_of
-from forerun.plan.forecast.loss_models import FineTuningLadder, LengthLadder, LossModel, SizeLadder
+from forerun.plan.forecast.length_ladder import LengthLadder
+from forerun.plan.forecast.loss_models import FineTuningLadder, LossModel, SizeLadder
 from forerun.plan.forecast.scaling_law import Prediction
 from forerun.plan.forecast.tuning import best_factor, chances_to_win
 from forerun.report.forecast_page import write_forecast_page
 from forerun.report.units import compact, duration
 from forerun.runs.folder import RunFolder
-from forerun.runs.forecast import FILE_NAME, FORMAT_VERSION, ExpectedLoss, compared_settings
+from forerun.runs.forecast import FILE_NAME, FORMAT_VERSION, FirstSteps
 from forerun.runs.ledger import Ledger
+from forerun.runs.metrics import read_steps
 from forerun.runs.ranking import typical_seed_noise
 
 _OTHER_SIZES = (0.25, 0.5, 2, 4)
@@ -42,29 +44,32 @@ _GAP_ERROR_SHARE = 0.4  # of a gap between two trials, by which the gap at full 
 
 
 def forecast_in(
-    experiment: Experiment, scheduler: Scheduler, budget: Budget, axes: Mapping[str, Sequence[Any]]
+    experiment: Experiment, scheduler: Scheduler, budget: Budget | None, axes: Mapping[str, Sequence[Any]]
 ) -> dict[str, Any]:
     if refused := sorted(_INCOMPARABLE & axes.keys()):
         raise InputError(f"--vary {refused[0]} changes what the loss measures. Forecast each value, or use `sweep`.")
     if not experiment.record.chosen:
         experiment.record.chosen = Target(experiment, experiment.variant({})).chosen()
+        experiment.record.may_start_job = True
         experiment.save()
     target = _target(experiment, {})
     variants = [_target(experiment, settings) for settings in variants_of(axes)] if axes else []
     default = _with_defaults(target)
     trials = trials_within(budget, target, default, variants)
     trials.check_fit(experiment)
-    share = sum(flops_of(task.resolved) for task in trials.tasks) / flops_of(target.job)
+    share = sum(task.flops for task in trials.tasks) / flops_of(target.job)
+    reused_share = trials.start.flops / flops_of(target.job) if trials.start else 0.0
+    reuse = f", of which `train --forecast` reuses {reused_share:.1%}" if trials.start else ""
     experiment.listener.say(
         f"Forecast: {compact(size_of(target.job).params)} parameters on {compact(tokens_of(target.job))} tokens, from "
-        f"{len(trials.tasks)} trials with {share:.1%} of its compute. They should take about "
-        f"{duration(trials.seconds(experiment))}."
+        f"trials with {share:.1%} of its compute{reuse}. They should take about {duration(trials.seconds(experiment))}."
     )
-    scheduler.run(trials.tasks, "Running the trials")
+    run_trials(trials, scheduler, experiment)
     scheduler.close()
 
     experiment.listener.stage("Fitting")
-    model, files = _loss_model(target, default, trials), _JobFiles(experiment, target.job.weights)
+    model = fit_loss_model(target, default, trials)
+    files = JobFiles(experiment, target.job.weights)
     predicted = model.predict(size_of(target.job), tokens_of(target.job))
     if experiment.given.diloco.store:
         predicted.doubts.append(
@@ -81,16 +86,15 @@ def forecast_in(
         "method": model.method,
         "backtest": model.backtest and model.backtest._asdict() | {"error": model.backtest.error},
         "compute_share": share,
-        "trial_seconds": sum(Ledger.of(RunFolder(experiment.run_path(task.name))).seconds() for task in trials.tasks),
+        "reused_share": reused_share,
+        "first_steps": _first_steps(experiment, trials.start),
+        "trial_seconds": _trial_seconds(experiment, trials),
         "recommended": files.write("recommended", recommended, shift(predicted)) | {"is_tuned": bool(trials.tuning)},
         "best_size": _best_size(recommended, sizes, points, lambda *at: shift(model.predict(*at)), files),
         "variants": _compared(variants, trials.variants, model),
         "frontier": points,
         "fit": _fitted_curve(target, model),
-        "trials": [
-            _trial_row(experiment, task, task in trials.ladder and result_of(experiment, task) in model.trials)
-            for task in trials.tasks
-        ],
+        "trials": _trial_rows(experiment, trials, model),
         "folder": str(experiment.path),
         "report": str(experiment.path / "forecast.html"),
         "chosen": experiment.record.chosen,
@@ -99,6 +103,15 @@ def forecast_in(
     write_atomically(experiment.path / FILE_NAME, json.dumps(result, indent=2) + "\n")
     write_forecast_page(experiment.path.resolve().name, result, experiment.path / "forecast.html")
     return result
+
+
+def run_trials(trials: Trials, scheduler: Scheduler, experiment: Experiment) -> None:
+    """The job's own run and its cool-downs each get the whole machine, as `train` would. A failure ends them."""
+    for task in trials.start.in_order() if trials.start else ():
+        scheduler.run([task], "Cooling down" if task.branches_from else "Training the job's first steps")
+        if experiment.record.outcomes[task.name].error:
+            return
+    scheduler.run(trials.independent, "Running the trials")
 
 
 def _target(experiment: Experiment, settings: Settings) -> Target:
@@ -117,17 +130,19 @@ def _with_defaults(target: Target) -> Target:
     return target.with_batch(min(unset.job.train.global_batch, most_rows), tokens).with_lr_factor(1)
 
 
-def _loss_model(target: Target, default: Target, trials: Trials) -> LossModel:
+def fit_loss_model(target: Target, default: Target, trials: Trials) -> LossModel:
     experiment = target.experiment
     results = list(filter(None, (result_of(experiment, task) for task in trials.ladder)))
     if len(results) < 2 or not result_of(experiment, trials.ladder[0]):
-        error = next(filter(None, (experiment.record.outcomes[task.name].error for task in trials.ladder)))
+        tasks = trials.start.in_order() if trials.start else trials.ladder
+        error = next(filter(None, (experiment.record.outcomes[task.name].error for task in tasks)))
         usual = f"The default learning rate for this job is {default.job.train.lr:g}."
         raise RunFailedError(f"The job's trials failed, so the job would probably fail too. {error} {usual}")
     if target.method != "length":
         return (SizeLadder.of if target.method == "size" else FineTuningLadder)(results, target.repetition)
-    baseline = target.baseline(RunFolder(experiment.run_path(trials.ladder[0].name)))
-    return LengthLadder(results, target.repetition, baseline, result_of(experiment, trials.narrower))
+    baseline = target.baseline(trials.ladder[0].run_in(experiment))
+    constants = fitted_constants().length["cool_downs" if trials.start else "whole_runs"]
+    return LengthLadder(results, target.repetition, baseline, constants, result_of(experiment, trials.narrower))
 
 
 def _recommended(target: Target, default: Target, trials: Trials) -> tuple[Target, float]:
@@ -176,7 +191,7 @@ def _best_size(
     sizes: list[PricedModel],
     points: list[dict[str, Any]],
     predict: Callable[[Size, float], Prediction],
-    files: "_JobFiles",
+    files: JobFiles,
 ) -> dict[str, Any] | None:
     if len(sizes) == 1:
         return None
@@ -219,54 +234,53 @@ def _fitted_curve(target: Target, model: LossModel) -> list[dict[str, float]]:
     return [{"tokens": tokens, "val_loss": model.loss(size, tokens)} for tokens in lengths]
 
 
-def _trial_row(experiment: Experiment, task: Task, is_fitted: bool) -> dict[str, Any]:
-    outcome, train = experiment.record.outcomes[task.name], task.resolved.train
+def _first_steps(experiment: Experiment, start: JobStart | None) -> dict[str, Any] | None:
+    if start is None:
+        return None
+    run = start.parts[0].run_in(experiment).path.relative_to(experiment.path)
+    return FirstSteps(run=run.as_posix(), steps=start.steps).model_dump()
+
+
+def _trial_seconds(experiment: Experiment, trials: Trials) -> float:
+    """A cool-down's ledger begins with attempts of the run that it branches from."""
+    seconds = 0.0
+    for task in {task.run_in(experiment).path: task for task in trials.tasks}.values():
+        run = task.run_in(experiment)
+        inherited = [step.attempt for step in read_steps(run.metrics_file) if step.step == task.first_step]
+        attempts = Ledger.of(run).attempts
+        own = attempts[inherited[0] + 1 :] if task.branches_from else attempts
+        seconds += sum(attempt.seconds for attempt in own)
+    return seconds
+
+
+def _trial_rows(experiment: Experiment, trials: Trials, model: LossModel) -> list[dict[str, Any]]:
+    """A row's `flops` are those that it spent. A cool-down's `tokens` include the steps before it."""
+    rows = []
+    for task in [*(trials.start.cool_downs if trials.start else ()), *trials.independent]:
+        is_fitted = task in trials.ladder and result_of(experiment, task) in model.trials
+        rows.append(_trial_row(experiment, task) | {"is_fitted": is_fitted})
+    if trials.start:
+        last_part = trials.start.parts[0]
+        tokens = tokens_of(last_part.resolved) * last_part.last_step // last_part.resolved.train.steps
+        rows.append(_trial_row(experiment, last_part) | {"tokens": tokens, "flops": trials.start.flops})
+    return rows
+
+
+def _trial_row(experiment: Experiment, task: Task) -> dict[str, Any]:
+    outcome = experiment.record.outcomes[task.name]
+    train = task.resolved.train
     return {
-        "run": str(experiment.run_path(task.name)),
+        "run": str(task.run_in(experiment).path),
+        "kind": "first steps" if task.outputs.pause_step else "cool-down" if task.branches_from else "whole run",
         "settings": shown(task.variant.settings),
-        "is_fitted": is_fitted,
+        "is_fitted": False,
         "hidden": task.resolved.shape.hidden,
         "params": size_of(task.resolved).params,
         "tokens": tokens_of(task.resolved),
-        "flops": flops_of(task.resolved),
+        "flops": task.flops,
         "lr": train.lr,
         "global_batch": train.global_batch,
         "val_loss": outcome.val_loss,
         "copying_score": outcome.copying_score,
         "error": outcome.error,
     }
-
-
-class _JobFiles:
-    """Writes each job that has a forecast, and keeps what `train --forecast` needs of it."""
-
-    def __init__(self, experiment: Experiment, weights: str | None) -> None:
-        self._experiment, self.expected = experiment, dict[str, Any]()
-        self._weights = weights and fingerprint_weights(weights)
-
-    def write(self, name: str, target: Target, predicted: Prediction) -> dict[str, Any]:
-        job, path, interval = target.job, self._experiment.path / f"{name}.toml", (predicted.low, predicted.high)
-        keys = without_secrets(target.variant.job).model_dump(mode="json", exclude_unset=True, exclude_none=True)
-        write_generated(path, tomli_w.dumps(keys), "forecast")
-        settings = compared_settings(
-            validate_job(job.table(), "the job"), target.variant.prepared.fingerprint, self._weights
-        )
-        expected = ExpectedLoss(
-            val_loss=predicted.loss, val_loss_range=interval, reliable=not predicted.doubts, settings=settings
-        )
-        self.expected[path.name] = expected.model_dump(mode="json")
-        return {
-            "val_loss": predicted.loss,
-            "val_loss_range": list(interval),
-            "reliable": not predicted.doubts,
-            "doubts": predicted.doubts,
-            "job": str(path),
-            "hidden": job.shape.hidden,
-            "params": size_of(job).params,
-            "tokens": tokens_of(job),
-            "flops": flops_of(job),
-            "lr": job.train.lr,
-            "global_batch": job.train.global_batch,
-            "seconds": 86400 * target.plan.days,
-            "cost": target.plan.cost,
-        }

@@ -33,6 +33,8 @@ class ExperimentRecord(BaseModel):
     variant_names: dict[str, str] = {}  # by a hash of their content, for the variants whose settings name files
     # What was chosen for the job. A length can follow from a measured speed, and must not change on resuming.
     chosen: Table = {}
+    # A forecast that an earlier version began goes on with whole runs as its trials, so that none is lost.
+    may_start_job: bool = False
     outcomes: dict[str, Outcome] = {}
 
 

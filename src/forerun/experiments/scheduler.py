@@ -13,6 +13,7 @@ from forerun.core.errors import InputError, StoppedBySignalError
 from forerun.experiments.experiment import Experiment, PreparedJob
 from forerun.experiments.record import Outcome
 from forerun.experiments.worker import Assignment, WorkerProcess
+from forerun.inference.model_formats import Checkpoint
 from forerun.job.machine import Machine
 from forerun.job.resolved import ResolvedJob
 from forerun.plan.forecast.job_size import flops_of
@@ -32,6 +33,25 @@ class Task:
     resolved: ResolvedJob
     outputs: Outputs = field(default_factory=Outputs)
     rivals: Sequence[Path] = ()  # it stops early if it is clearly behind one of these runs
+    first_step: int = 0  # earlier tasks trained the steps up to this one
+    folder_name: str | None = None  # of its run, if it shares that with other tasks
+    branches_from: str | None = None  # the folder of the run whose checkpoint of `first_step` it continues
+    missing_decay: float = 0.0  # of a forecast's cool-down, against the job
+
+    @property
+    def last_step(self) -> int:
+        return self.outputs.pause_step or self.resolved.train.steps
+
+    @property
+    def steps(self) -> int:
+        return self.last_step - self.first_step
+
+    @property
+    def flops(self) -> float:
+        return flops_of(self.resolved) * self.steps / self.resolved.train.steps
+
+    def run_in(self, experiment: Experiment) -> RunFolder:
+        return RunFolder(experiment.run_path(self.folder_name or self.name))
 
 
 def worker_environments(machine: Machine, runs: int, gpus_per_run: int, memory_bytes: float) -> list[dict[str, str]]:
@@ -97,7 +117,7 @@ class Scheduler:
 
     def _would_hold_up(self, tasks: Sequence[Task]) -> bool:
         """Whether the first is so large that, side by side with the rest, it would leave devices idle for long."""
-        machine, flops = self._experiment.machine, [flops_of(task.resolved) for task in tasks]
+        machine, flops = self._experiment.machine, [task.flops for task in tasks]
         devices = machine.devices.count if machine.kind == "cuda" else machine.threads
         if flops[0] <= sum(flops) * max(1 / devices, 2 / len(flops)):
             return False
@@ -133,7 +153,7 @@ class Scheduler:
         stage: str,
     ) -> None:
         experiment, running = self._experiment, dict[Future[Outcome], tuple[Task, WorkerProcess]]()
-        total_steps, done_steps, has_interrupted = sum(task.resolved.train.steps for task in waiting), 0, False
+        total_steps, done_steps, has_interrupted = sum(task.steps for task in waiting), 0, False
         while running or (waiting and not signals):
             while idle and waiting and not signals:
                 task, worker = waiting.popleft(), idle.pop()
@@ -147,26 +167,34 @@ class Scheduler:
                 task, worker = running.pop(future)
                 outcome = experiment.record.outcomes[task.name] = future.result()
                 experiment.save()
-                experiment.listener.say(_describe(task.name, outcome))
+                experiment.listener.say(_describe(task, outcome))
                 has_compiled = experiment.machine.kind == "cuda" and task.resolved.train.compile is not False
                 if has_compiled or outcome.status in ("failed", "interrupted"):
                     worker.close()
                 if outcome.status == "interrupted" and not signals:  # a scheduler may signal the workers first
                     signals.append(signal.SIGTERM)
                 idle.append(worker)
-                done_steps += task.resolved.train.steps
-            runs = (RunFolder(experiment.run_path(task.name)) for task, _ in running.values())
-            experiment.listener.stage(
-                stage, done_steps + sum(latest_step(run.metrics_file) for run in runs), total_steps
-            )
+                done_steps += task.steps
+            running_steps = sum(_steps_taken(experiment, task) for task, _ in running.values())
+            experiment.listener.stage(stage, done_steps + running_steps, total_steps)
+
+
+def _steps_taken(experiment: Experiment, task: Task) -> int:
+    return max(0, latest_step(task.run_in(experiment).metrics_file) - task.first_step)
 
 
 def _assign(experiment: Experiment, task: Task) -> Assignment:
-    out = experiment.run_path(task.name).absolute()
-    return Assignment(task.variant.job, out, experiment.calibration, task.outputs, list(task.rivals))
+    out = task.run_in(experiment).path.absolute()
+    origin = None
+    if task.branches_from:
+        origin = Checkpoint(RunFolder(experiment.run_path(task.branches_from).absolute()), task.first_step)
+    return Assignment(task.variant.job, out, experiment.calibration, task.outputs, list(task.rivals), origin)
 
 
-def _describe(name: str, outcome: Outcome) -> str:
+def _describe(task: Task, outcome: Outcome) -> str:
+    name = task.name
+    if outcome.status == "finished" and task.outputs.pause_step:
+        return f"The job's own run has reached step {task.last_step:,} of {task.resolved.train.steps:,}."
     if outcome.status == "finished":
         scored = "" if outcome.eval_score is None else f", eval score {outcome.eval_score:.3f}"
         if outcome.val_loss is None:

@@ -30,11 +30,12 @@ from forerun.plan.resolve.target_cluster import planned_job
 from forerun.runs.folder import RunFolder
 from forerun.train.worker_config import Outputs
 
+LIMIT_KEYS = ("max_hours", "max_cost")
 # They belong to the real run, or follow from its size.
-_NOT_IN_TRIALS = ("micro_batch", "checkpoint_every", "keep_every", "patience", "max_hours", "max_cost")
+_NOT_IN_TRIALS = ("micro_batch", "checkpoint_every", "keep_every", "patience", *LIMIT_KEYS)
 _TRACKERS = ("tensorboard", "mlflow", "wandb")
 _REPEATING_EPOCHS = 1.2
-_TRIAL_OUTPUTS = Outputs(weights=False, report=False, trackers=False, copying_score=True)
+TRIAL_OUTPUTS = Outputs(weights=False, report=False, trackers=False, copying_score=True)
 
 
 def without(variant: PreparedJob, *train_keys: str) -> PreparedJob:
@@ -145,15 +146,27 @@ class Target:
         if not rows or not (steps := int(tokens / (rows * train.seq_len))):
             return None
         variant = shortest.changed(self._length_keys(steps, rows))
-        usual_lr = experiment.resolved(variant).train.lr
-        lr = float(f"{usual_lr * lr_factor * train.lr / self.default_lr:.3g}")
-        variant = variant.changed({"train.lr": lr, "train.min_lr": lr * train.min_lr / train.lr})
-        variant = self._compiled_if_faster(variant)
+        variant = self._compiled_if_faster(self._with_scaled_lr(variant, lr_factor))
         resolved = experiment.resolved(variant)
+        lr = resolved.train.lr
         name = {"model.hidden": resolved.shape.hidden, "train.steps": steps, "train.batch": rows, "train.lr": lr}
         name |= {"train.min_lr": float(f"{resolved.train.min_lr:.3g}")} if train.min_lr else {}
         own = f"_{self.variant.name}" if self.variant.settings else ""
-        return Task(folder_name(name) + own, variant, resolved, _TRIAL_OUTPUTS)
+        return Task(folder_name(name) + own, variant, resolved, TRIAL_OUTPUTS)
+
+    def with_own_schedule(self, size: float) -> PreparedJob:
+        """A model of another size on the job's steps. Its settings are all given, so that they hold for fewer steps."""
+        train = self.job.train
+        variant = self._shortest_trial(size).changed(self._length_keys(train.steps, train.global_batch))
+        resolved = self.experiment.resolved(self._with_scaled_lr(variant, 1.0))
+        keys = resolved.train.model_dump(exclude_none=True, exclude={*_NOT_IN_TRIALS, *_TRACKERS})
+        return variant.changed({f"train.{key}": value for key, value in keys.items()})
+
+    def _with_scaled_lr(self, variant: PreparedJob, factor: float) -> PreparedJob:
+        train = self.job.train
+        usual_lr = self.experiment.resolved(variant).train.lr
+        lr = float(f"{usual_lr * factor * train.lr / self.default_lr:.3g}")
+        return variant.changed({"train.lr": lr, "train.min_lr": lr * train.min_lr / train.lr})
 
     def _compiled_if_faster(self, variant: PreparedJob) -> PreparedJob:
         """Each trial has sizes of its own to compile for, which can take a GPU longer than the trial itself."""

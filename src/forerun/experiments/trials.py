@@ -6,16 +6,24 @@ from dataclasses import dataclass, replace
 
 from forerun.core.errors import InputError
 from forerun.experiments.experiment import Experiment
+from forerun.experiments.job_start import JobStart, can_start_here, start_within
 from forerun.experiments.scheduler import Task
 from forerun.experiments.target import Target
 from forerun.plan.forecast.budget import Budget
-from forerun.plan.forecast.design import USUAL_SHARE, TrialDesign, design_trials, tuned_rung
+from forerun.plan.forecast.design import (
+    DEFAULT_SHARE,
+    DEFAULT_SHARE_WITH_START,
+    LeastRung,
+    TrialDesign,
+    design_trials,
+    tuned_rung,
+)
 from forerun.plan.forecast.job_size import flops_of, size_of, tokens_of
 from forerun.plan.forecast.loss_models import Trial
 from forerun.plan.forecast.tuning import FEWEST_STEPS
 from forerun.report.units import duration
 
-_MOST_VARIANTS_SHARE = 0.7
+_MAX_VARIANTS_SHARE = 0.7
 _FITTING_ROUNDS, _ENOUGH_USED = 8, 0.8
 _SKIPPED_PHASES = ("samples", "export", "checkpoint")
 
@@ -27,17 +35,22 @@ class Trials:
     untuned: Task | None  # the rung with the job's own settings, at the length of `tuning`
     tuning: dict[tuple[float, float], Task]  # by the factors on the default learning rate and batch size
     variants: list[Task]
+    start: JobStart | None = None  # its cool-downs are then the ladder
+
+    @property
+    def independent(self) -> list[Task]:
+        """Those that can run side by side. The costliest come first, so that the workers finish together."""
+        ladder = [] if self.start else self.ladder
+        tasks = [*ladder, *filter(None, [self.narrower, self.untuned]), *self.tuning.values(), *self.variants]
+        return sorted({task.name: task for task in tasks}.values(), key=lambda task: -task.flops)
 
     @property
     def tasks(self) -> list[Task]:
-        """The costliest first, so that the workers finish together."""
-        tasks = [*self.ladder, *filter(None, [self.narrower, self.untuned]), *self.tuning.values(), *self.variants]
-        return sorted({task.name: task for task in tasks}.values(), key=lambda task: -flops_of(task.resolved))
+        return [*(self.start.in_order() if self.start else ()), *self.independent]
 
     def seconds(self, experiment: Experiment) -> float:
         """As the planner expects, if they run one after another."""
-        plans = [experiment.plan(task.variant, task.resolved) for task in self.tasks]
-        return sum(plan.seconds - sum(plan.phase_seconds.get(phase, 0) for phase in _SKIPPED_PHASES) for plan in plans)
+        return sum(_planned_seconds(experiment, task) for task in self.tasks)
 
     def check_fit(self, experiment: Experiment) -> None:
         largest = max(self.tasks, key=lambda task: size_of(task.resolved).params)
@@ -47,22 +60,47 @@ class Trials:
             raise InputError(f"The largest trial does not fit on this machine. {error}") from error
 
 
+def _planned_seconds(experiment: Experiment, task: Task) -> float:
+    plan = experiment.plan(task.variant, task.resolved)
+    seconds = plan.seconds - sum(plan.phase_seconds.get(phase, 0) for phase in _SKIPPED_PHASES)
+    fixed_seconds = plan.compile_seconds + sum(plan.phase_seconds.get(phase, 0) for phase in ("start_up", "prepare"))
+    if not task.resolved.train.validate_every:
+        fixed_seconds += plan.phase_seconds.get("validation", 0)
+    skipped_share = 1 - task.steps / task.resolved.train.steps
+    return seconds - skipped_share * max(0.0, seconds - fixed_seconds)
+
+
 def result_of(experiment: Experiment, task: Task | None) -> Trial | None:
-    if task is None or (outcome := experiment.record.outcomes[task.name]).val_loss is None:
+    outcome = task and experiment.record.outcomes.get(task.name)
+    if task is None or not outcome or outcome.val_loss is None:
         return None
-    return Trial(size_of(task.resolved), tokens_of(task.resolved), outcome.val_loss, outcome.copying_score)
+    size = size_of(task.resolved)
+    is_cool_down = bool(task.branches_from)
+    return Trial(
+        size, tokens_of(task.resolved), outcome.val_loss, outcome.copying_score, is_cool_down, task.missing_decay
+    )
 
 
-def trials_within(budget: Budget, target: Target, default: Target, variants: Sequence[Target]) -> Trials:
+def trials_within(budget: Budget | None, target: Target, default: Target, variants: Sequence[Target]) -> Trials:
     """`default` is the job with the default learning rate and batch size. Time and money go by the trials' plans."""
+    # Variants are whole runs, so they are compared with whole runs. One of them may also replace the job.
+    may_start = target.experiment.record.may_start_job and not variants and can_start_here(target)
+
+    def trials_of(share: float) -> Trials:
+        with_start = _trials_with_start(share, target, default) if may_start else None
+        return with_start or _whole_runs(share, target, default, variants)
+
+    if budget is None:
+        with_start = _trials_with_start(DEFAULT_SHARE_WITH_START, target, default) if may_start else None
+        return with_start or _whole_runs(DEFAULT_SHARE, target, default, variants)
     if budget.unit == "share":
-        return _trials(budget.amount, target, default, variants)
-    experiment, share, fitting = target.experiment, USUAL_SHARE, None
+        return trials_of(budget.amount)
+    experiment, share, fitting = target.experiment, DEFAULT_SHARE, None
     allowed_seconds = budget.amount if budget.unit == "seconds" else budget.amount / _dollars_per_second(target)
     needed_seconds = math.inf
     for _ in range(_FITTING_ROUNDS):
         try:
-            trials = _trials(share, target, default, variants)
+            trials = trials_of(share)
         except InputError:
             if needed_seconds == math.inf:
                 raise
@@ -87,30 +125,50 @@ def _dollars_per_second(target: Target) -> float:
     return price / 3600 * (machine.devices.count if machine.kind == "cuda" else 1)
 
 
-def _trials(share: float, target: Target, default: Target, variants: Sequence[Target]) -> Trials:
-    own, usual = target.job.train, default.job.train
-    has_defaults = (own.lr, own.global_batch) == (usual.lr, usual.global_batch)
-    for_variants = min(_MOST_VARIANTS_SHARE, len(variants) / (len(variants) + 1)) * share
-    designs = design_trials(target.method, share - for_variants, True, has_defaults, target.least_rung)
+def _has_defaults(target: Target, default: Target) -> bool:
+    own = target.job.train
+    usual = default.job.train
+    return (own.lr, own.global_batch) == (usual.lr, usual.global_batch)
+
+
+def _tuning_trials(designs: list[TrialDesign], default: Target) -> dict[tuple[float, float], Task]:
+    """There are none if they would be too short to tell anything."""
     centre = default.trial(tuned_rung(designs))
-    if tunes := bool(centre and centre.resolved.train.steps >= FEWEST_STEPS):
-        assert centre is not None
-        tuned = {one.factors: default.trial(one, *one.factors) for one in designs if one.factors}
-        tuning = {(1.0, 1.0): centre} | {factors: task for factors, task in tuned.items() if task}
-    else:
-        designs, tuning = design_trials(target.method, share - for_variants, False, has_defaults, target.least_rung), {}
+    if centre is None or centre.resolved.train.steps < FEWEST_STEPS:
+        return {}
+    tuned = {design.factors: default.trial(design, *design.factors) for design in designs if design.factors}
+    return {(1.0, 1.0): centre} | {factors: task for factors, task in tuned.items() if task}
+
+
+def _trials_with_start(share: float, target: Target, default: Target) -> Trials | None:
+    """The settings are tuned on the same trials as without a start, and on no more at a larger budget."""
+    designs = design_trials("length", min(share, DEFAULT_SHARE), True, _has_defaults(target, default), LeastRung())
+    tuning = _tuning_trials(designs, default)
+    untuned = target.trial(tuned_rung(designs)) if tuning else None
+    trials = Trials([], None, untuned, tuning, [])
+    start = start_within(share - sum(task.flops for task in trials.tasks) / flops_of(target.job), target)
+    return start and replace(trials, ladder=start.cool_downs, narrower=start.narrower, start=start)
+
+
+def _whole_runs(share: float, target: Target, default: Target, variants: Sequence[Target]) -> Trials:
+    has_defaults = _has_defaults(target, default)
+    for_variants = min(_MAX_VARIANTS_SHARE, len(variants) / (len(variants) + 1)) * share
+    designs = design_trials(target.method, share - for_variants, True, has_defaults, target.least_rung)
+    tuning = _tuning_trials(designs, default)
+    if not tuning:
+        designs = design_trials(target.method, share - for_variants, False, has_defaults, target.least_rung)
     tasks = {design: target.trial(design) for design in designs if design.role != "tuning"}
     ladder = {task.name: task for design, task in tasks.items() if task and design.role == "ladder"}
     compared = [variant.trial(_variant_design(variant, target, for_variants / len(variants))) for variant in variants]
     if len(ladder) < 2 or not all(compared):
         raise InputError(
-            f"{share:.2%} of this job is too little for trials, since it has only {own.steps:,} steps. Raise --budget, "
-            "or run the job itself."
+            f"{share:.2%} of this job is too little for trials, since it has only {target.job.train.steps:,} steps. "
+            "Raise --budget, or run the job itself."
         )
     trials = Trials(
         sorted(ladder.values(), key=lambda task: -flops_of(task.resolved)),
         next((task for design, task in tasks.items() if design.role == "narrower"), None),
-        tasks[tuned_rung(designs)] if tunes else None,
+        tasks[tuned_rung(designs)] if tuning else None,
         tuning,
         list(filter(None, compared)),
     )

@@ -1,5 +1,6 @@
 """A process that trains the jobs that it is sent, one after another."""
 
+import shutil
 import signal
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,10 +9,11 @@ from forerun.core.errors import InputError, RunFailedError, StoppedBySignalError
 from forerun.core.processes import ChildDiedError, ChildProcess, Parent, describe_exit
 from forerun.experiments.early_stopping import EarlyStopping
 from forerun.experiments.record import Outcome
+from forerun.inference.model_formats import Checkpoint
 from forerun.job.schema import Job
 from forerun.plan.calibration.record import Calibration
 from forerun.runs.folder import RunFolder
-from forerun.train.launch.driver import train_run
+from forerun.train.launch.driver import train_branch, train_run
 from forerun.train.launch.start import TrainRequest
 from forerun.train.worker_config import Outputs
 
@@ -23,6 +25,7 @@ class Assignment:
     calibration: Calibration
     outputs: Outputs
     rivals: list[Path]
+    origin: Checkpoint | None = None  # of a branch
 
 
 class WorkerProcess:
@@ -68,11 +71,14 @@ class WorkerProcess:
 def _train(_parent: Parent, assignment: Assignment) -> Outcome:
     stopping = EarlyStopping(assignment.rivals)
     run = RunFolder(assignment.out)
-    request = TrainRequest(run, assignment.job, assignment.calibration, stopping, outputs=assignment.outputs)
+    job = Job(train=assignment.job.train) if assignment.origin else assignment.job  # a branch keeps all else
+    request = TrainRequest(run, job, assignment.calibration, stopping, outputs=assignment.outputs)
     try:
-        summary = train_run(request)
+        summary = train_branch(request, assignment.origin) if assignment.origin else train_run(request)
     except StoppedBySignalError:
         return Outcome(status="stopped early" if stopping.has_stopped else "interrupted")
+    if assignment.origin:  # a copy of the experiment's folder would turn these hard links into copies of its dataset
+        shutil.rmtree(run.data, ignore_errors=True)
     return Outcome(
         status="finished",
         val_loss=summary["val_loss"],

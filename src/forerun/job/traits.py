@@ -4,8 +4,10 @@ seed: Annotated[int, FIXED_ON_RESUME, SHARED_BY_WORKERS] = 0
 teacher: Annotated[str | None, MODEL_NAME] = None
 """
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -68,18 +70,31 @@ def keys_by_section(job: type[BaseModel], trait: Trait | PathTrait) -> dict[str,
 
 def anchored(section: type[BaseModel], table: Any, base: Path) -> Any:
     """Resolve the relative paths of an unvalidated table against `base`."""
+    return _map_paths(section, table, lambda trait, name: trait.anchor(name, base))
+
+
+def with_relative_paths(section: type[BaseModel], table: Any, base: Path) -> Any:
+    """The table for a job file in the folder `base`, which can then move along with the files that it names."""
+
+    def relative(_: PathTrait, name: str) -> str:
+        path = Path(name)
+        return os.path.relpath(path.parent.resolve() / path.name, base.resolve()) if path.is_absolute() else name
+
+    return _map_paths(section, table, relative)
+
+
+def _map_paths(section: type[BaseModel], table: Any, function: Callable[[PathTrait, str], str]) -> Any:
     if isinstance(table, list):
-        return [anchored(section, item, base) for item in table]
+        return [_map_paths(section, item, function) for item in table]
     if not isinstance(table, dict):
         return table
     changed = {}
     for key in table.keys() & section.model_fields.keys():
         if inner := section_of(section, key):
-            changed[key] = anchored(inner, table[key], base)
+            changed[key] = _map_paths(inner, table[key], function)
         for trait in section.model_fields[key].metadata:
             if isinstance(trait, PathTrait):
-                value = changed.get(key, table[key])
-                changed[key] = map_strings(value, lambda name: trait.anchor(name, base))  # noqa: B023
+                changed[key] = map_strings(changed.get(key, table[key]), partial(function, trait))
     return table | changed
 
 

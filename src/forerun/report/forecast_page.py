@@ -43,8 +43,9 @@ def _fit(result: dict[str, Any]) -> Axes:
     axes = _log_plot("tokens", compact, (1, 3))
     curve = [(point["tokens"], point["val_loss"]) for point in result["fit"]]
     axes.plot(*zip(*curve, strict=True), color=COLOURS[0], label=f"the fit, at width {result['hidden']}")
+    finished = [trial for trial in result["trials"] if trial["val_loss"] and trial["kind"] != "first steps"]
     for is_fitted, label, colour in ((True, "trials in the fit", COLOURS[0]), (False, "other trials", "#9aa3af")):
-        trials = [one for one in result["trials"] if one["is_fitted"] == is_fitted and one["val_loss"]]
+        trials = [one for one in finished if one["is_fitted"] == is_fitted]
         if points := [(one["tokens"], one["val_loss"]) for one in trials]:
             axes.plot(*zip(*points, strict=True), "o", color=colour, markersize=5, label=label, zorder=2 + is_fitted)
         for one, point in zip(trials, points, strict=True):

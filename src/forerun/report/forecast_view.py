@@ -19,10 +19,14 @@ def _size(one: dict[str, Any]) -> str:
     return f"{compact(one['params'])} parameters (width {one['hidden']}) on {compact(one['tokens'])} tokens"
 
 
+def recommends_own_settings(result: dict[str, Any]) -> bool:
+    return all(result["recommended"][key] == result[key] for key in ("lr", "global_batch"))
+
+
 def _recommendation(result: dict[str, Any]) -> str:
     best = result["recommended"]
     settings = f"learning rate {best['lr']:g}, batch size {best['global_batch']:,}"
-    if (best["lr"], best["global_batch"]) == (result["lr"], result["global_batch"]):
+    if recommends_own_settings(result):
         settings += ", as the job has"
     else:
         settings += f", instead of {result['lr']:g} and {result['global_batch']:,}"
@@ -46,7 +50,12 @@ def answer_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
         tested = f"{backtest['predicted']:.3f} for the largest trial, which reached {backtest['measured']:.3f}"
         rows.append(("Backtest", f"the smaller trials predict {tested} ({backtest['error']:+z.1%})"))
     spent = f"{result['compute_share']:.1%} of the job's compute, {duration(result['trial_seconds'])} added up"
-    return [*rows, ("Trials", f"{len(result['trials'])}, with {spent}")]
+    rows.append(("Trials", f"{len(result['trials'])}, with {spent}"))
+    if first_steps := result["first_steps"]:
+        extra_share = result["compute_share"] - result["reused_share"]
+        reused = f"the job's first {first_steps['steps']:,} steps, {result['reused_share']:.1%} of its compute"
+        rows.append(("Reusable", f"{reused}. If you continue them, the forecast adds {extra_share:.1%}"))
+    return rows
 
 
 def _number(value: float | None) -> str:
@@ -77,7 +86,7 @@ def trial_rows(result: dict[str, Any]) -> list[list[str]]:
                 *(compact(one[key]) for key in ("params", "tokens", "global_batch")),
                 f"{one['lr']:g}",
                 f"{one['flops'] / result['flops']:.2%}",
-                _number(one["val_loss"]),
+                "" if one["kind"] == "first steps" else _number(one["val_loss"]),
                 setting_text(list(one["settings"].values())) or _use(one, result),
             ]
             for one in result["trials"]
@@ -86,6 +95,8 @@ def trial_rows(result: dict[str, Any]) -> list[list[str]]:
 
 
 def _use(trial: dict[str, Any], result: dict[str, Any]) -> str:
+    if trial["kind"] != "whole run":
+        return "the job's own start" if trial["kind"] == "first steps" else "the fit, as a cool-down"
     fitted_widths = {one["hidden"] for one in result["trials"] if one["is_fitted"]}
     return "the fit" if trial["is_fitted"] else "tuning" if trial["hidden"] in fitted_widths else "the best size"
 

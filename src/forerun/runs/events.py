@@ -9,13 +9,14 @@ from forerun.runs.metrics import StepRecord
 from forerun.runs.rounds import RoundRecord
 
 PATIENCE = "patience"
+PAUSED = "paused"
 # A run that stopped for one of these reasons is finished. After any other, the same command resumes it.
 FINISHING_REASONS = ("steps", PATIENCE)
 
 
 class RunResult(BaseModel):
     step: int
-    stopped_by: str  # "steps", "patience", a limit's key, or a signal's name
+    stopped_by: str  # "steps", "patience", "paused", a limit's key, or a signal's name
     val_loss: float | None = None
     val_bits_per_byte: float | None = None
     val_tokens: int = 0

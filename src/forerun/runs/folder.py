@@ -10,7 +10,7 @@ import xxhash
 from pydantic import BaseModel, ValidationError, model_validator
 
 from forerun.core.errors import InputError
-from forerun.core.files import acquire_lock, check_utf8, write_atomically
+from forerun.core.files import claim_folder, write_atomically
 from forerun.core.hub import is_lora_model, read_json_object
 from forerun.job.dataset_profile import PLAIN_TEXT, DatasetProfile
 from forerun.job.eval_spec import EvalSize
@@ -21,8 +21,6 @@ from forerun.job.schema import Job
 from forerun.job.shape import Shape
 
 FORMAT_VERSION = 4
-_LOCK_NAME = ".lock"
-_BEFORE_IDENTITY = (_LOCK_NAME, "lost+found", "run.json")
 
 Record = TypeVar("Record", bound=BaseModel)
 
@@ -235,14 +233,7 @@ class RunFolder:
     @contextmanager
     def claimed(self, wait_seconds: float = 0) -> Iterator[None]:
         """Create the folder if needed and lock it. The lock is released when the process exits."""
-        check_utf8(self.path.absolute())
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file. Give --out a folder.")
-        self.path.mkdir(parents=True, exist_ok=True)
-        others = (path for path in self.path.iterdir() if not path.name.startswith(_BEFORE_IDENTITY))
-        if any(others) and not self.identity_file.exists():
-            raise InputError(f"{self.path} holds other files and is not a run folder. Choose a new or empty --out.")
-        with acquire_lock(self.path / _LOCK_NAME, self.path, wait_seconds):
+        with claim_folder(self.path, self.identity_file.name, "run", wait_seconds):
             if not self.identity_file.exists():
                 write_record(Identity(), self.identity_file)
             if not self.job_file.exists() and not self.has_started():

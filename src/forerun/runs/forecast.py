@@ -30,11 +30,20 @@ class ExpectedLoss(BaseModel):
     settings: dict[str, Any]
 
 
+class FirstSteps(BaseModel):
+    """The start of the job's own run, which the forecast trained and `train` continues."""
+
+    run: str  # relative to the forecast's folder
+    steps: int
+
+
 class Forecast(BaseModel):
     """The part of the file that `train` reads."""
 
     chosen: dict[str, Any]  # the values of the keys that the job left to Forerun
     jobs: dict[str, ExpectedLoss]  # by the name of each job file that `forecast` wrote
+    first_steps: FirstSteps | None = None
+    folder: Path = Path()
 
 
 def compared_settings(job: Job, data_fingerprint: str | None, weights_fingerprint: str | None) -> dict[str, Any]:
@@ -52,7 +61,7 @@ def read_forecast(path: Path) -> Forecast:
         raise InputError(f"{path} holds no forecast. Give --forecast the folder that `forerun forecast` wrote.")
     if (version := read_json_object(file).get("format_version")) != FORMAT_VERSION:
         raise InputError(f"{file} has format version {version}, and this Forerun reads {FORMAT_VERSION}.")
-    return read_record(Forecast, file)
+    return read_record(Forecast, file).model_copy(update={"folder": file.parent})  # it may have moved
 
 
 def frozen_forecast(run: RunFolder) -> ExpectedLoss | None:

@@ -16,7 +16,7 @@ from forerun.core.errors import InputError, RunFailedError
 from forerun.job.section import parse_seconds
 from forerun.model.tensor_files import Part
 from forerun.runs.checkpoints import MAX_BEST_SAVING_SHARE, PendingCheckpoint
-from forerun.runs.events import PATIENCE, Emit, RunResult, TrainEvent
+from forerun.runs.events import PATIENCE, PAUSED, Emit, RunResult, TrainEvent
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import InitialValidation, LedgerEvent
 from forerun.runs.metrics import StepRecord, latest_record, replace_last_step
@@ -85,6 +85,7 @@ class RunSupervisor:
         if limit and limit.may_shorten:
             self._time_budget = TimeBudget(limit.last_step or self._settings.steps, limit.reached_at)
         self._keeps_weights = worker_config.outputs.weights
+        self._pause_step = worker_config.outputs.pause_step
         self._run = RunFolder(worker_config.run)
         self._history = ValidationHistory(worker_config.job)  # only rank 0's counts
         self._checkpointer = Checkpointer(self._run, self._mesh, self._settings, worker_config.ranks_on_host)
@@ -118,6 +119,8 @@ class RunSupervisor:
             self._stop_reason = _FAILED
         elif self._sync.finished:
             self._stop_reason = "steps"
+        elif self._pause_step and step >= self._pause_step:
+            self._stop_reason = PAUSED
         elif over_limit and self._limit:
             self._stop_reason = self._limit.key
         if stats_due:
@@ -139,6 +142,10 @@ class RunSupervisor:
 
     def _validation_due(self, step: int) -> bool:
         return self._settings.validate_every > 0 and step % self._settings.validate_every == 0
+
+    def _needs_last_validation(self) -> bool:
+        """A pause leaves the metrics as those of an uninterrupted run."""
+        return self._stop_reason not in (None, PAUSED)
 
     def wants_pause(self, step: int) -> bool:
         self._checkpointer.raise_if_failed()
@@ -165,7 +172,8 @@ class RunSupervisor:
         if self._sync_due:
             self._sync.synchronize(partial(self._waits_on, record.step))
             self._gather(record.step)
-        validated = self._validate(record.step) if self._stop_reason or self._validation_due(record.step) else None
+        validates = self._needs_last_validation() or self._validation_due(record.step)
+        validated = self._validate(record.step) if validates else None
         is_best = False
         if validated:
             _add_scores(record, validated)
@@ -216,7 +224,7 @@ class RunSupervisor:
         self._check_patience()
         # A signal may have cut this step's validation short, and it could be the best.
         is_missing = self._as_on_first_rank(bool(unvalidated) and self._validation_due(step) and not changed)
-        validated = self._validate(step) if step and (self._stop_reason or is_missing) else None
+        validated = self._validate(step) if step and (self._needs_last_validation() or is_missing) else None
         if validated and unvalidated:
             _add_scores(unvalidated, validated)
             replace_last_step(self._run.metrics_file, unvalidated)

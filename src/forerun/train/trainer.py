@@ -10,7 +10,7 @@ import torch
 from forerun.arch.objectives import objective_of
 from forerun.data import PreparedDataset
 from forerun.parallel.mesh import Mesh
-from forerun.runs.events import Emit, RunResult, TrainEvent
+from forerun.runs.events import PAUSED, Emit, RunResult, TrainEvent
 from forerun.runs.folder import RunFolder
 from forerun.runs.metrics import append_step
 from forerun.train.copying import copying_score
@@ -101,7 +101,7 @@ def _supervise(
 
 def _finish(result: RunResult, worker_config: WorkerConfig, objective: Objective, signals: list[int]) -> None:
     """The last checkpoint is complete by now, so a stop during the samples loses nothing."""
-    if result.stopped_by in signal.Signals.__members__:
+    if result.stopped_by in (PAUSED, *signal.Signals.__members__):
         return
     with catching_stop_signals(signals.append):
         objective.record_samples(result.step)

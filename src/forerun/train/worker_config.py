@@ -25,6 +25,7 @@ class Outputs(BaseModel, frozen=True):
     report: bool = True  # with the validation before training, the samples and the summary
     trackers: bool = True
     copying_score: bool = False
+    pause_step: int | None = None  # the run saves this step and stops, with no validation or export of its own
 
 
 class DilocoConfig(BaseModel):

@@ -48,7 +48,7 @@ def sweep(
 @explained_failures()
 def forecast(
     job: JobLike,
-    budget: str | float = "20%",
+    budget: str | float | None = None,
     out: AnyPath | None = None,
     overrides: Sequence[str] = (),
     listener: Listener = SILENT,
@@ -56,10 +56,16 @@ def forecast(
     *,
     vary: Vary = (),
 ) -> Json:
-    """`budget` is a share of the job's compute ("20%" or 0.2), a time ("2 h") or money ("$50")."""
+    """`budget` is a share of the job's compute ("20%" or 0.2), a time ("2 h") or money ("$50").
+
+    It limits all that the trials spend, including the steps that `train` then reuses.
+    """
     from forerun.plan.forecast.budget import read_budget
 
-    given, axes, allowed = read_job(source := job_source(job), overrides), read_axes(vary), read_budget(str(budget))
+    source = job_source(job)
+    given = read_job(source, overrides)
+    axes = read_axes(vary)
+    allowed = None if budget is None else read_budget(str(budget))
     from forerun.experiments.forecast import forecast_in
 
     with _opened("forecast", source, given, out, calibration, listener) as (experiment, scheduler):

@@ -6,7 +6,9 @@ from typing import Literal, NamedTuple
 Method = Literal["length", "size", "fine-tuning"]
 Role = Literal["ladder", "narrower", "untuned", "tuning"]
 
-USUAL_SHARE = 0.2
+DEFAULT_SHARE = 0.2
+DEFAULT_SHARE_WITH_START = 0.4  # of which `train` reuses two thirds
+NARROWER_SIZE = 0.3
 SIZE_LADDER_TOKENS = 100_000_000
 # Narrower or shorter runs may not learn to copy from their context. Their loss is then far above the scaling law.
 LEAST_RUNG_WIDTH, LEAST_RUNG_TOKENS = 96, 16_000_000
@@ -15,7 +17,8 @@ _TUNING_FACTORS = ((1.0, 1.0), (LR_STEP, 1.0), (1 / LR_STEP, 1.0), (1.0, BATCH_S
 # Each rung has a weight in the budget, and its tokens per parameter against the job's.
 _SIZE_RUNGS = ((45, 1.0), (12, 1.0), (3, 1.0), (6, 0.25), (6, 4.0), (1.5, 4.0), (1.5, 0.25), (1, 1.0))
 _LENGTH_WEIGHTS = (45, 12, 3.5)
-_TUNED_RUNG, _NARROWER_SIZE, _LEAST_SIZE_RANGE = 2, 0.3, 1.4
+_TUNED_RUNG = 2
+_MIN_SIZE_RANGE = 1.4
 
 
 class TrialDesign(NamedTuple):
@@ -40,10 +43,10 @@ class LeastRung(NamedTuple):
 
 def suits_size_ladder(tokens: float, least: LeastRung) -> bool:
     """Whether the usual budget buys three rungs that are large enough, and not all of one size."""
-    designs = design_trials("size", USUAL_SHARE, True, True, least)
+    designs = design_trials("size", DEFAULT_SHARE, True, True, least)
     rungs = [one for one in designs if one.role == "ladder"]
     is_long_enough = all(one.compute / one.size >= 0.99 * least.length for one in rungs)
-    has_sizes = rungs[0].size >= _LEAST_SIZE_RANGE * min(one.size for one in rungs)
+    has_sizes = rungs[0].size >= _MIN_SIZE_RANGE * min(one.size for one in rungs)
     return tokens >= SIZE_LADDER_TOKENS and len(rungs) >= 3 and is_long_enough and has_sizes
 
 
@@ -58,9 +61,9 @@ def design_trials(method: Method, share: float, tunes: bool, has_defaults: bool,
 
 
 def _length_trials(share: float, tuning_count: int, has_narrower: bool) -> list[TrialDesign]:
-    narrower_weight = _LENGTH_WEIGHTS[1] * _NARROWER_SIZE * has_narrower
+    narrower_weight = _LENGTH_WEIGHTS[1] * NARROWER_SIZE * has_narrower
     unit = share / (sum(_LENGTH_WEIGHTS) + _LENGTH_WEIGHTS[_TUNED_RUNG] * tuning_count + narrower_weight)
-    narrower = [TrialDesign("narrower", _NARROWER_SIZE, narrower_weight * unit)] * has_narrower
+    narrower = [TrialDesign("narrower", NARROWER_SIZE, narrower_weight * unit)] * has_narrower
     return [TrialDesign("ladder", 1.0, weight * unit) for weight in _LENGTH_WEIGHTS] + narrower
 
 

@@ -21,6 +21,9 @@ _MAX_DROPS = 400
 # Priors of L0, A and B as shares of the latest loss, then of alpha, C, beta and gamma: log-normal, with these spreads.
 _USUAL = np.array([0.85, 0.15, 0.045, 0.35, 200, 0.7, 0.55])
 _SPREADS = np.array([1.0, 2.0, 0.25, 0.3, 1.0, 0.3, 0.3])
+# A shorter run gains more from its decay, so the prior of B grows by this power.
+_DECAY_GAIN_EXPONENT = 0.06
+_REFERENCE_TOKENS = 1e10
 
 
 class Curve(NamedTuple):
@@ -78,10 +81,10 @@ def _spread_indices(length: int, max_count: int) -> list[int]:
     return sorted(set(np.linspace(0, length - 1, max_count).round().astype(int).tolist()))
 
 
-def fit_multi_power_law(curves: Sequence[Curve], scatter: float, tokens: float = 1e10) -> MultiPowerLaw:
+def fit_multi_power_law(curves: Sequence[Curve], scatter: float, tokens: float = _REFERENCE_TOKENS) -> MultiPowerLaw:
     """`scatter` is how far a point is expected to be from the law, in log loss. `tokens` is the length of a run."""
     usual = np.log(_USUAL)
-    usual[2] += 0.06 * np.log(1e10 / tokens)  # a short run gains more from its decay
+    usual[2] += _DECAY_GAIN_EXPONENT * np.log(_REFERENCE_TOKENS / tokens)
     peak_lr, unit_steps = max(curve.lrs.max() for curve in curves), max(curve.steps[-1] for curve in curves)
     unit_loss, known = min(curve.losses[-1] for curve in curves), []
     by_decay = sorted(curves, key=lambda curve: np.interp(curve.steps[-1], curve.lr_steps, curve.lrs))

@@ -29,7 +29,6 @@ class TrigramBaseline:
     log_losses: Floats
     # The fall in log loss from also predicting what followed a token earlier in its sequence.
     copying_gain: float
-    training_copying_gain: float
 
     def log_loss(self, tokens: float) -> float:
         if (beyond := math.log(tokens) - self.log_tokens[-1]) <= 0:
@@ -57,14 +56,10 @@ def trigram_baseline(
         counts.insert(0, half)
     held = _contexts(held_inputs, held_targets, vocab)
     scored = [_probabilities(_contexts(inputs[:rows], targets[:rows], vocab), held, vocab) for rows in counts]
-    # The last sequences stand for new training text, so they are scored by the counts of the first half.
-    half, last = len(inputs) // 2, slice(max(len(inputs) // 2, len(inputs) - _MOST_VALIDATION_TOKENS // seq_len), None)
-    first_half, unseen = (_contexts(inputs[part], targets[part], vocab) for part in (slice(half), last))
     return TrigramBaseline(
         np.log(np.array(counts) * seq_len),
         np.array(list(map(_log_loss, scored))),
         _copying_gain(scored[-1], held_inputs, held_targets),
-        _copying_gain(_probabilities(first_half, unseen, vocab), inputs[last], targets[last]),
     )
 
 

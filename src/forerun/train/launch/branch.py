@@ -103,7 +103,8 @@ def _write_branch(origin: Checkpoint, run: RunFolder, place: Path, given: Job, d
         if path.exists():
             shutil.copyfile(path, run.path / path.name)
     drop_steps_after(run.metrics_file, step)
-    write_record(_inherited_ledger(origin, run), run.ledger_file)
+    note = f"Branched from {parent.path} at step {step:,}."
+    write_record(inherit_ledger(parent, run, note), run.ledger_file)
     _keep_first_samples(parent, run)
     changes: Table = {}
     if data:
@@ -178,9 +179,9 @@ def _schedule_changes(
     return changes
 
 
-def _inherited_ledger(origin: Checkpoint, run: RunFolder) -> Ledger:
-    """The branch counts the time, energy and cost of the steps that it keeps, and nothing else of its origin."""
-    ledger = Ledger.of(origin.run)
+def inherit_ledger(origin: RunFolder, run: RunFolder, note: str) -> Ledger:
+    """The run counts the time, energy and cost of the steps that it keeps, and nothing else of its origin."""
+    ledger = Ledger.of(origin)
     phases = [Counter[str]() for _ in ledger.attempts]
     for record in read_steps(run.metrics_file):
         phases[record.attempt].update(record.phase_seconds)
@@ -188,8 +189,7 @@ def _inherited_ledger(origin: Checkpoint, run: RunFolder) -> Ledger:
         seconds = float(sum(own.values()))
         attempt.energy_joules = attempt.energy_joules and attempt.energy_joules * seconds / attempt.seconds
         attempt.seconds, attempt.phase_seconds, attempt.events, attempt.ranks = seconds, dict(own), [], []
-    text = f"Branched from {origin.run.path} at step {origin.step:,}."
-    ledger.attempts[-1].events.append(LedgerEvent(kind="resumed", text=text))
+    ledger.attempts[-1].events.append(LedgerEvent(kind="resumed", text=note))
     return ledger
 
 

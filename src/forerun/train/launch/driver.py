@@ -13,7 +13,7 @@ from forerun.inference.model_formats import Checkpoint
 from forerun.report.run_page import write_run_page
 from forerun.report.run_results import describe_unsaved_best, describe_worse_end
 from forerun.report.wording import describe_worse
-from forerun.runs.events import PATIENCE, RunResult
+from forerun.runs.events import PATIENCE, PAUSED, RunResult
 from forerun.runs.forecast import frozen_forecast
 from forerun.train.device import reset_gpu_memory
 from forerun.train.launch.branch import start_branch
@@ -116,6 +116,8 @@ def run_launch(launch: Launch) -> Summary:
             with suppress(OSError, InputError):  # the disk may be full, or no step taken
                 write_run_page([run], run.report_file)
             raise
+        if result.stopped_by == PAUSED:
+            return result.model_dump()
         if launch.outputs.weights:
             write_run_cards(run, launch.job, result.step, listener)
         else:

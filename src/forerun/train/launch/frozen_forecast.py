@@ -1,5 +1,7 @@
 """Freeze a run's forecast before its first step, and warn when the run departs from it."""
 
+from collections.abc import Mapping
+
 from forerun.core.errors import InputError
 from forerun.job.load import differences, validate_job, with_settings
 from forerun.job.resolved import ResolvedTrain
@@ -9,6 +11,8 @@ from forerun.runs.folder import RunFolder, write_record
 from forerun.runs.forecast import ExpectedLoss, Forecast, settings_of_run
 from forerun.runs.listener import ForwardingListener, Listener
 from forerun.runs.metrics import StepRecord, read_steps
+
+_MAX_SHOWN_CHANGES = 4
 
 
 def with_chosen_values(job: Job, forecast: Forecast) -> Job:
@@ -23,6 +27,11 @@ def with_chosen_values(job: Job, forecast: Forecast) -> Job:
     return validate_job(with_settings(table, chosen), "the forecast")
 
 
+def describe_changes(changed: Mapping[str, tuple[object, object]]) -> str:
+    shown = list(changed.items())[:_MAX_SHOWN_CHANGES]
+    return "; ".join(f"{key} was {old}, and is now {new}" for key, (old, new) in shown)
+
+
 def freeze_forecast(run: RunFolder, forecast: Forecast | None, listener: Listener) -> None:
     run.forecast_file.unlink(missing_ok=True)
     if forecast is None:
@@ -30,8 +39,9 @@ def freeze_forecast(run: RunFolder, forecast: Forecast | None, listener: Listene
     settings = settings_of_run(run)
     expected = min(forecast.jobs.values(), key=lambda one: len(differences(one.settings, settings)))
     if changed := differences(expected.settings, settings):
-        listed = "; ".join(f"{key} was {old}, and is now {new}" for key, (old, new) in list(changed.items())[:4])
-        raise InputError(f"The forecast is for another job: {listed}. Undo that, or leave out --forecast.")
+        raise InputError(
+            f"The forecast is for another job: {describe_changes(changed)}. Undo that, or leave out --forecast."
+        )
     write_record(expected, run.forecast_file)
     listener.say(
         f"Forecast: a final validation loss of {describe_interval(expected.val_loss, expected.val_loss_range)}."

@@ -42,6 +42,7 @@ from forerun.train.launch.dataset import (
 from forerun.train.launch.diloco_rendezvous import Rendezvous
 from forerun.train.launch.disk_check import check_run_fits_disk
 from forerun.train.launch.eval_task import read_named_task, record_task
+from forerun.train.launch.first_steps import continue_first_steps
 from forerun.train.launch.frozen_forecast import freeze_forecast, with_chosen_values
 from forerun.train.launch.pinned_adapter import pin_adapter
 from forerun.train.launch.pinned_weights import InitialModels, make_reference, pin_model, replace_models
@@ -144,6 +145,7 @@ def record_new_start(start: Start) -> Launch:
     launch = make_launch(start)
     for line in (*startup_messages(launch, request.job, resuming=False), *plan_lines(plan)):
         request.listener.say(line)
+    continue_first_steps(launch, request.forecast)
     return launch
 
 

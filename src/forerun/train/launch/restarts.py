@@ -33,7 +33,7 @@ from forerun.runs.checkpoints import (
     newest_checkpoint_step,
     progress_at,
 )
-from forerun.runs.events import PATIENCE, Emit, RunResult
+from forerun.runs.events import PATIENCE, PAUSED, Emit, RunResult
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import Attempt, Ledger
 from forerun.runs.ledger_writer import LedgerWriter
@@ -174,6 +174,8 @@ def _attempt(launch: Launch, ledger_writer: LedgerWriter) -> RunResult:
             f"train.{result.stopped_by} was reached while waiting for other workers or scoring the reference model, "
             "before any step."
         )
+    if result.stopped_by == PAUSED:
+        return result
     if result.stopped_by == PATIENCE:
         ledger_writer.note(
             "stopped",

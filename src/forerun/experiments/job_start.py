@@ -1,0 +1,112 @@
+"""Trials that begin the job's own run: its first steps, which `train` continues, and cool-downs from them."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+from forerun.core.errors import InputError
+from forerun.experiments.scheduler import Task
+from forerun.experiments.target import LIMIT_KEYS, TRIAL_OUTPUTS, Target, without
+from forerun.experiments.variants import Settings
+from forerun.job.load import validate_job
+from forerun.plan.forecast.cool_downs import CoolDown, decay_fraction_of, design_cool_downs, missing_decay
+from forerun.plan.forecast.design import NARROWER_SIZE
+from forerun.plan.forecast.job_size import size_of
+from forerun.runs.ranking import result_settings
+from forerun.train.worker_config import Outputs
+
+
+@dataclass(frozen=True)
+class JobStart:
+    """Each list has the longest first."""
+
+    parts: list[Task]  # of one run, which pauses where each cool-down branches
+    cool_downs: list[Task]
+    narrower: Task  # another model, with the steps and the schedule of the shortest cool-down
+
+    @property
+    def steps(self) -> int:
+        return self.parts[0].last_step
+
+    @property
+    def flops(self) -> float:
+        return sum(part.flops for part in self.parts)
+
+    def in_order(self) -> Iterator[Task]:
+        """A cool-down runs before the next part can prune its checkpoint."""
+        for part, cool_down in zip(reversed(self.parts), reversed(self.cool_downs), strict=True):
+            yield part
+            yield cool_down
+
+
+def can_start_here(target: Target) -> bool:
+    """Whether `train` would take the same steps on this machine, to the job's end."""
+    experiment = target.experiment
+    if target.method != "length" or target.job.train.patience or experiment.given.diloco.store:
+        return False
+    with suppress(InputError):  # the job's layout may need more devices
+        local = experiment.resolved(target.variant)
+        plan = experiment.plan(target.variant, local)
+        settings = [result_settings(validate_job(job.table(), "the job")) for job in (local, target.job)]
+        has_devices = plan.accelerator == target.plan.accelerator and local.layout.ranks == target.job.layout.ranks
+        return plan.fits and has_devices and settings[0] == settings[1]
+    return False
+
+
+def start_within(share: float, target: Target) -> JobStart | None:
+    """None if this share of the job's compute would not get far enough."""
+    train = target.job.train
+    narrower = target.with_own_schedule(NARROWER_SIZE)
+    narrower_size = size_of(target.experiment.resolved(narrower)).flops_per_token / size_of(target.job).flops_per_token
+    designs = design_cool_downs(train, share, narrower_size)
+    if not designs:
+        return None
+    folder_name = f"first-{designs[0].branch_step}-steps"
+    first_steps = [*(design.branch_step for design in designs[1:]), 0]
+    parts = [
+        _part(target, folder_name, first_step, design.branch_step)
+        for design, first_step in zip(designs, first_steps, strict=True)
+    ]
+    shortest = designs[-1]
+    narrower = narrower.changed(_cool_down_keys(target, shortest))
+    resolved = target.experiment.resolved(narrower)
+    name = f"hidden={resolved.shape.hidden}_cool-down-from-{shortest.branch_step}"
+    return JobStart(
+        parts,
+        [_cool_down(target, folder_name, design) for design in designs],
+        Task(name, narrower, resolved, TRIAL_OUTPUTS, missing_decay=missing_decay(train, shortest)),
+    )
+
+
+def _part(target: Target, folder_name: str, first_step: int, last_step: int) -> Task:
+    variant = without(target.variant, *LIMIT_KEYS)
+    outputs = Outputs(trackers=False, pause_step=last_step)
+    resolved = target.experiment.resolved(variant)
+    return Task(f"{folder_name}-to-{last_step}", variant, resolved, outputs, (), first_step, folder_name)
+
+
+def _cool_down(target: Target, origin_name: str, design: CoolDown) -> Task:
+    keys = _cool_down_keys(target, design)
+    variant = without(target.variant, *LIMIT_KEYS).changed(keys)
+    return Task(
+        f"{origin_name}_cool-down-from-{design.branch_step}",
+        variant,
+        target.experiment.resolved(variant),
+        TRIAL_OUTPUTS,
+        first_step=design.branch_step,
+        branches_from=origin_name,
+        missing_decay=missing_decay(target.job.train, design),
+    )
+
+
+def _cool_down_keys(target: Target, design: CoolDown) -> Settings:
+    """A job whose learning rate never decays has trials of the same kind."""
+    train = target.job.train
+    return {
+        "train.steps": design.last_step,
+        "train.lr": train.lr,
+        "train.lr_schedule": "wsd" if decay_fraction_of(train) else "constant",
+        "train.decay_fraction": 1 - design.branch_step / design.last_step,
+        "train.validate_every": 0,
+        "train.tensorboard": False,
+    }

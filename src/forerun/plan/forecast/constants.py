@@ -1,0 +1,41 @@
+"""The fitted constants of a forecast. `python -m benchmarks.forecast_fit` fits them again, and writes fitted.json."""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+FITTED_FILE = Path(__file__).with_name("fitted.json")
+
+TrialKind = Literal["cool_downs", "whole_runs"]
+
+
+class LengthConstants(NamedTuple):
+    """For one kind of trial of the job's own model. Each is in log loss, or is a weight on a change in log loss."""
+
+    trigram_weight: float = 1.0  # on the trigram model's fall
+    slope_weight: float = 0.0  # on the slope between the two largest trials, beyond the other terms
+    steady_gain: float = 0.0  # for each factor of e in tokens
+    gain_per_width: float = 0.0  # added to that for each factor of e in width
+    copying_weight: float = 0.0  # on the trigram model's gain from copying, for each unit of the copying score
+    decay_gain: float = 0.0  # from decaying the learning rate over a whole run
+    usual_error: float = 0.0  # on held-out runs, for each factor of e in compute
+
+
+class RepetitionConstants(NamedTuple):
+    memorizing_power: float  # on the worth of the epochs, for a model that can memorize its dataset
+    overfit_scale: float  # in log loss
+    overfit_power: float  # on the repeated epochs
+    overfit_params_per_token: float  # of unique tokens. A smaller model hardly overfits
+
+
+class ForecastConstants(NamedTuple):
+    length: dict[TrialKind, LengthConstants]
+    repetition: RepetitionConstants
+
+
+@cache
+def fitted_constants() -> ForecastConstants:
+    stored = json.loads(FITTED_FILE.read_bytes())
+    length = {kind: LengthConstants(**values) for kind, values in stored["length"].items()}
+    return ForecastConstants(length, RepetitionConstants(**stored["repetition"]))

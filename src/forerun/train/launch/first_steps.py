@@ -1,0 +1,81 @@
+"""Give a new run the first steps that its forecast has trained already. It then resumes like any run."""
+
+import shutil
+from typing import Any
+
+from forerun.core.errors import InputError
+from forerun.core.files import copy_immutable, folder_written_whole, write_atomically
+from forerun.job.load import differences
+from forerun.runs.checkpoints import check_checkpoint, checkpoint_folder, checkpoint_steps
+from forerun.runs.folder import RunFolder, write_record
+from forerun.runs.forecast import Forecast
+from forerun.runs.ledger import Ledger
+from forerun.runs.metrics import drop_steps_after
+from forerun.runs.ranking import result_settings
+from forerun.train.launch.branch import inherit_ledger
+from forerun.train.launch.frozen_forecast import describe_changes
+from forerun.train.launch.restarts import Launch
+
+
+def continue_first_steps(launch: Launch, forecast: Forecast | None) -> None:
+    """The run's own records must be written. A run that cannot use those steps says why, and starts from step 0."""
+    if forecast is None or forecast.first_steps is None:
+        return
+    source = RunFolder(forecast.folder / forecast.first_steps.run)
+    steps = forecast.first_steps.steps
+    try:
+        _validate_source(source, steps, launch)
+    except InputError as error:
+        launch.listener.say(f"The {steps:,} steps that the forecast trained are not reused. {error}")
+        return
+    note = f"The forecast trained the first {steps:,} of the {launch.job.train.steps:,} steps."
+    _copy_steps(source, steps, launch.run, note)
+    if not _rounds_alike(source, launch):
+        note += (
+            " It had another machine or layout, so the result may differ by rounding from that of a run from step 0."
+        )
+    launch.listener.say(note)
+
+
+def _validate_source(source: RunFolder, steps: int, launch: Launch) -> None:
+    if launch.job.diloco:
+        raise InputError("A DiLoCo worker starts from the weights in its store.")
+    if not source.exists():
+        raise InputError(f"{source.path} is gone.")
+    changed = differences(_settings_of(source), _settings_of(launch.run))
+    if changed:
+        raise InputError(f"This job has other settings: {describe_changes(changed)}.")
+    source.check_records()
+    check_checkpoint(source, steps)
+
+
+def _settings_of(run: RunFolder) -> dict[str, Any]:
+    """All that decides a run's weights and metrics. Files are known by their content."""
+    identity = run.identity()
+    return result_settings(run.job()) | {
+        "train.teacher": identity.teacher and identity.teacher.fingerprint,
+        "the dataset's fingerprint": identity.data_fingerprint,
+        "the fingerprint of [eval]": identity.eval and identity.eval.fingerprint,
+    }
+
+
+def _copy_steps(source: RunFolder, steps: int, run: RunFolder, note: str) -> None:
+    """The checkpoints come last. Until they are there, a run that is killed resumes from step 0."""
+    write_record(Ledger.of(source), run.ledger_file)  # the metrics refer to its attempts
+    write_atomically(run.metrics_file, source.metrics_file.read_text(encoding="utf-8"))
+    drop_steps_after(run.metrics_file, steps)
+    write_record(inherit_ledger(source, run, note), run.ledger_file)
+    if source.tensorboard.exists() and run.job().train.tensorboard:
+        shutil.copytree(source.tensorboard, run.tensorboard, dirs_exist_ok=True)
+    with folder_written_whole(run.checkpoints) as checkpoints:
+        for step in checkpoint_steps(source):
+            checkpoint = checkpoint_folder(source, step)
+            if step <= steps:
+                copy_immutable(checkpoint, checkpoints / checkpoint.name)
+
+
+def _rounds_alike(source: RunFolder, launch: Launch) -> bool:
+    before = source.job()
+    now = launch.run.job()
+    has_same_machine = Ledger.of(source).attempts[-1].hardware.endswith(launch.machine.name)
+    return has_same_machine and before.layout == now.layout and before.train.micro_batch == now.train.micro_batch
