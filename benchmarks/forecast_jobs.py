@@ -30,13 +30,17 @@ def job_of(sources: list[Any], model: Table, tokens: str, **train: Any) -> Table
     return {"data": {"sources": sources}, "model": model, "train": {"tokens": tokens} | train}
 
 
+def in_latin_1(job: Table) -> Table:
+    return job | {"data": job["data"] | {"encoding": "latin-1"}}
+
+
 def model_of(layers: int, hidden: int, vocab: int, **keys: Any) -> Table:
     return {"layers": layers, "hidden": hidden, "vocab": vocab} | keys
 
 
 def held_out_jobs(texts: Path, corpora: Path) -> dict[str, Table]:
     """No constant is fitted on these jobs or their text. `corpora` is that folder of NLTK's data."""
-    speeches = [f"{corpora}/europarl_raw/{language}/ep-*" for language in ("french", "german", "spanish")]
+    speeches = [f"{corpora}/europarl_raw/*/*.{language}" for language in ("fr", "de", "es")]
     reviews = f"{corpora}/movie_reviews/*/*.txt"
     long_context = {
         "name": "long",
@@ -49,12 +53,14 @@ def held_out_jobs(texts: Path, corpora: Path) -> dict[str, Table]:
         "llvm": job_of(["/usr/include/llvm-14/**/*.h"], model_of(2, 96, 2048), "3M", seq_len=128),
         "pandas": job_of(code_of("pandas"), model_of(4, 128, 2048), "1.2M", seq_len=256),
         "sklearn": job_of(code_of("sklearn"), model_of(6, 48, 1024), "2.5M", seq_len=512),
-        "books": job_of([f"{corpora}/gutenberg/*.txt"], model_of(2, 48, 1024), "12M", seq_len=128),
-        "news": job_of([f"{corpora}/reuters/t*/*"], model_of(2, 64, 2048, moe={"experts": 8}), "2.5M", seq_len=128),
+        "books": in_latin_1(job_of([f"{corpora}/gutenberg/*.txt"], model_of(2, 48, 1024), "12M", seq_len=128)),
+        "news": in_latin_1(
+            job_of([f"{corpora}/reuters/t*/*"], model_of(2, 64, 2048, moe={"experts": 8}), "2.5M", seq_len=128)
+        ),
         "web": job_of([f"{texts}/dclm_*.jsonl"], model_of(3, 96, 4096), "1.5M", seq_len=256),
         "speeches": job_of(speeches, model_of(4, 64, 2048), "3M", seq_len=64),
         "reviews": {
-            "data": {"sources": [reviews]},
+            "data": {"sources": [reviews], "encoding": "latin-1"},
             "model": model_of(3, 80, 2048),
             "stages": [{"name": "main", "train": {"tokens": "2M", "seq_len": 128}}, long_context],
         },

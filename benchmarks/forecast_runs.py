@@ -11,7 +11,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from benchmarks.forecast_jobs import Table, add_corpora_option, code_of, find_missing_text, job_of, model_of
+from benchmarks.forecast_jobs import Table, add_corpora_option, code_of, find_missing_text, in_latin_1, job_of, model_of
 from forerun.core.files import write_atomically
 from forerun.experiments.experiment import open_experiment
 from forerun.experiments.forecast import run_trials
@@ -37,7 +37,7 @@ def fitting_jobs(texts: Path, corpora: Path) -> dict[str, Table]:
         "linux": job_of(["/usr/include/linux/**/*.h"], model_of(2, 64, 1024), "2M", seq_len=256),
         "c4": job_of(web, model_of(3, 64, 2048), "1.5M", seq_len=128),
         "matplotlib": job_of(code_of("matplotlib"), model_of(3, 48, 2048), "1.5M", seq_len=64),
-        "inaugural": job_of([f"{corpora}/inaugural/*.txt"], model_of(3, 64, 1024), "1.5M", seq_len=128),
+        "inaugural": in_latin_1(job_of([f"{corpora}/inaugural/*.txt"], model_of(3, 64, 1024), "1.5M", seq_len=128)),
         "numba": job_of(code_of("numba"), model_of(2, 96, 1024), "1M", seq_len=256),
         "brown": job_of([f"{corpora}/brown/c[a-r]??"], model_of(2, 32, 512, moe={"experts": 4}), "2M", seq_len=64),
         "sqlalchemy": job_of(code_of("sqlalchemy"), model_of(4, 48, 1024), "1.5M", seq_len=512),

@@ -147,7 +147,7 @@ def _trials_with_start(share: float, target: Target, default: Target) -> Trials 
     untuned = target.trial(tuned_rung(designs)) if tuning else None
     trials = Trials([], None, untuned, tuning, [])
     start = start_within(share - sum(task.flops for task in trials.tasks) / flops_of(target.job), target)
-    return start and replace(trials, ladder=start.cool_downs, narrower=start.narrower, start=start)
+    return replace(trials, ladder=start.cool_downs, narrower=start.narrower, start=start) if start else None
 
 
 def _whole_runs(share: float, target: Target, default: Target, variants: Sequence[Target]) -> Trials:
