@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from forerun.data import IGNORED_TARGET, PreparedDataset, SequenceSampler
-from forerun.data.sampler import permuted
+from forerun.data.data_order import permuted
 
 
 @pytest.fixture(scope="module")

@@ -49,7 +49,9 @@ def forerun(
 def init(
     template: Annotated[
         str,
-        typer.Argument(help="dense, moe, gh200, gh200-small, cluster, fabric-131k, arithmetic (a folder), or slurm."),
+        typer.Argument(
+            help="dense, moe, chat, gh200, gh200-small, cluster, fabric-131k, arithmetic (a folder), or slurm."
+        ),
     ] = "dense",
     out: Annotated[Path | None, typer.Option(help="Default: job.toml, or train.sbatch.")] = None,
     as_json: AsJson = False,
@@ -102,7 +104,9 @@ def rehearse(
 @app.command()
 def prepare(
     job: Annotated[Path, typer.Argument(help="A job file.")],
-    out: Annotated[Path | None, typer.Option(help="The folder to write. Default: runs/JOB-data.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder to write. Default: runs/JOB-data, or runs/JOB with stages.")
+    ] = None,
     show: Annotated[
         int, typer.Option(metavar="N", min=0, help="Print N examples as the model sees them, with the loss mask.")
     ] = 0,

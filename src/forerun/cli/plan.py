@@ -8,10 +8,11 @@ import typer
 
 from forerun.cli.shell import AsJson, Calibrations, Overrides, aligned, command_group, print_result, working
 from forerun.core.errors import InputError
-from forerun.report import plan_view
+from forerun.report import plan_view, stages_view
 from forerun.workflow import planning
 
 app = command_group()
+_HINT = "--details prints the breakdown, and --out plan.html writes a page."
 _WRITTEN = {"launch_file": "Launch", "job": "Job file", "report": "Page"}
 
 
@@ -53,7 +54,18 @@ def plan(
     print_result(result, as_json, _describe_table if table else partial(_describe_plan, details=details))
 
 
+def _describe_stages(result: dict[str, Any], details: bool) -> str:
+    lines = []
+    for number, plan in enumerate(result["stages"], 1):
+        lines += [f"Stage {number}: {plan['name']}", _describe_plan(plan, details).removesuffix(f"\n{_HINT}"), ""]
+    lines += [*aligned(stages_view.plan_table(result)), "", stages_view.describe_total(result), *result["notes"]]
+    written = [f"{label:<11}{result[key]}" for key, label in _WRITTEN.items() if result.get(key)]
+    return "\n".join([*lines, *written] if written or details else [*lines, _HINT])
+
+
 def _describe_plan(plan: dict[str, Any], details: bool) -> str:
+    if "stages" in plan:
+        return _describe_stages(plan, details)
     searched = "ranking" in plan
     written = [(label, plan[key]) for key, label in _WRITTEN.items() if plan.get(key)]
     rows = [
@@ -69,8 +81,7 @@ def _describe_plan(plan: dict[str, Any], details: bool) -> str:
         lines += [f"Left out: {option['name']}. {option['reason']}" for option in plan["refused"]]
         lines += ["", *aligned(plan_view.ranking_table(plan))] if len(plan["ranking"]) > 1 else []
     if not details:
-        hint = "--details prints the breakdown, and --out plan.html writes a page."
-        return "\n".join(lines if written else [*lines, hint])
+        return "\n".join(lines if written else [*lines, _HINT])
     for title, table in plan_view.details(plan).items():
         lines += ["", title, *aligned([list(row) for row in table], "  ")]
     return "\n".join([*lines, "", "Assumed", *(f"  {assumption}" for assumption in plan["assumptions"])])

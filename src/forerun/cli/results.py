@@ -20,6 +20,7 @@ from forerun.report.run_results import (
     score_change,
     source_changes,
 )
+from forerun.report.stages_view import describe_total, results_table
 from forerun.report.wording import (
     describe_diloco,
     describe_forecast,
@@ -68,7 +69,22 @@ def _describe_sample(summary: dict[str, Any]) -> list[str]:
     return [*lines, ""]
 
 
+def _describe_staged_run(summary: dict[str, Any]) -> str:
+    run = Path(summary["run"])
+    table = aligned(results_table(summary["stages"], summary["unfinished_stages"]))
+    rows = [
+        ("Warning", f"{stage['name']}: {warning}") for stage in summary["stages"] for warning in result_warnings(stage)
+    ]
+    rows += [*_describe_best(summary["stages"][-1]).items(), ("Model", str(run / "model"))]
+    if summary.get("adapter"):
+        rows.append(("To merge", f"forerun export {shlex.quote(str(run))} --out FOLDER"))
+    rows.append(("Report", str(run / "report.html")))
+    return "\n".join(["", *_describe_sample(summary), *table, "", *(f"{label:<12}{text}" for label, text in rows)])
+
+
 def describe_run(summary: dict[str, Any]) -> str:
+    if "stages" in summary:
+        return _describe_staged_run(summary)
     mfu, basis, run = summary["mfu"], summary["mfu_basis"], Path(summary["run"])
     skipped = f", {len(summary['skipped_steps'])} skipped as not finite" if summary["skipped_steps"] else ""
     sources = [
@@ -140,11 +156,13 @@ _REHEARSED: dict[str, Callable[[dict[str, Any]], str]] = {
 
 
 def describe_rehearsal(result: dict[str, Any]) -> str:
-    variants = result.get("variants", [result])
+    variants = result.get("variants") or result.get("stages") or [result]
     ran = [variant for variant in variants if "error" not in variant]
-    rows = [["", *(variant["name"] for variant in ran)]] if "variants" in result else []
+    rows = [["", *(variant["name"] for variant in ran)]] if "name" in variants[0] else []
     rows += [[label, *cells] for label, show in _REHEARSED.items() if any(cells := list(map(show, ran)))]
     lines = ["", *aligned(rows), ""]
+    if "stages" in result:
+        lines.append(describe_total(result["plan"]))
     lines += [f"{variant['name']} did not run: {variant['error']}" for variant in variants if "error" in variant]
     lines += [
         *result["plan"]["notes"],
@@ -163,6 +181,9 @@ def _describe_example(example: dict[str, Any]) -> str:
 
 
 def describe_prepared(summary: dict[str, Any]) -> str:
+    if "stages" in summary:
+        parts = [f'Stage "{stage["name"]}"\n{describe_prepared(stage)}' for stage in summary["stages"]]
+        return "\n\n".join([*parts, f"To train on these, give `train`: --out {shlex.quote(summary['folder'])}"])
     dropped = "".join(
         f"\n  {count:,} dropped: {reason.replace('_', ' ')}" for reason, count in summary["dropped"].items() if count
     )

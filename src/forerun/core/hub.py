@@ -14,6 +14,9 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 LORA_RECORD = "forerun_lora.json"
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 LINKED_BASE_PREFIX = "base-"
+STAGES_FILE = "stages.json"
+STAGES_FOLDER = "stages"
+STAGES_FORMAT_VERSION = 1
 BEST: Final = "best"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?")  # with a branch, tag or commit after the @
 _RUN_NAME = re.compile(r"(?P<run>.+)(/model|@(?P<step>\d{1,19}|best))")
@@ -36,6 +39,46 @@ def is_run(name: str | Path) -> bool:
     return Path(name, "run.json").is_file()
 
 
+def is_staged_run(name: str | Path) -> bool:
+    return Path(name, STAGES_FILE).is_file() and Path(name, "job.toml").is_file()
+
+
+def read_stages_file(run: Path) -> dict[str, Any]:
+    stored = read_json_object(run / STAGES_FILE)
+    if stored.get("format_version") != STAGES_FORMAT_VERSION:
+        raise InputError(
+            f"{run / STAGES_FILE} has format version {stored.get('format_version')!r:.20}, and this Forerun reads "
+            f"{STAGES_FORMAT_VERSION}. Upgrade Forerun."
+        )
+    return stored
+
+
+def name_in_stage(name: str) -> str:
+    """For a run with stages, the same model as its stage names it. Any other name stays as it is.
+
+    RUN and RUN@best are those of the newest stage with weights, and RUN@STEP counts steps across the stages.
+    """
+    run, step = (Path(name), None) if is_staged_run(name) else split_run_name(name)
+    if not is_staged_run(run):
+        return name
+    listed = read_stages_file(run).get("stages", ())
+    folders = [run / STAGES_FOLDER / Path(stage["folder"]).name for stage in listed]
+    exported = [folder for folder in folders if (folder / "model").exists()]
+    if step is None and run != Path(name):
+        return str(exported[-1] / "model") if exported else name
+    saved = [folder for folder in folders if folder in exported or any(folder.glob("checkpoints/step-*"))]
+    if not saved:
+        raise InputError(f"{run} has no checkpoint yet. Run `forerun train {run}` to resume it.")
+    if not isinstance(step, int):
+        return f"{saved[-1]}@{step}" if step else str(saved[-1])
+    for folder in saved[:-1]:
+        stage_steps = read_json_object(folder / "run.json").get("exported_step") or 0
+        if step <= stage_steps:
+            return f"{folder}@{step}"
+        step -= stage_steps
+    return f"{saved[-1]}@{step}"
+
+
 def split_run_name(name: str) -> tuple[Path, NamedStep | None]:
     """Split RUN, RUN/model, RUN@STEP or RUN@best into a folder and a step, even if the run is gone."""
     found = _RUN_NAME.fullmatch(name)
@@ -55,7 +98,7 @@ def run_without_export(name: str) -> Path | None:
 
 def anchor_model_name(name: str, base: Path) -> str:
     """Make a path absolute, and leave a preset or a hub id as it is."""
-    path = base / Path(name).expanduser()
+    path = Path(name_in_stage(str(base / Path(name).expanduser())))
     if (found := run_and_step(str(path))) is not None:
         return f"{found[0].resolve()}@{found[1]}"
     return name if is_hub_id(name) and not path.exists() else str(path.resolve())

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from forerun.core.errors import InputError
 from forerun.core.files import flush_to_disk, hash_file, write_atomically
-from forerun.core.hub import read_json_object
+from forerun.core.hub import is_staged_run, read_json_object
 from forerun.data.token_stream import BLOCK_BYTES, Shard, block_checksums, mapped
 from forerun.data.tokenizer import Tokenizer
 from forerun.job.data_source import DatasetSource
@@ -54,7 +54,7 @@ def is_prepared(folder: Path) -> bool:
 
 def is_own_output(folder: Path) -> bool:
     """Whether this is a run folder or a prepared folder, finished or not. Neither is read as a source."""
-    is_run = (folder / "run.json").exists() and (folder / "job.toml").exists()
+    is_run = ((folder / "run.json").exists() or is_staged_run(folder)) and (folder / "job.toml").exists()
     return is_run or (folder / MARKER).exists() or is_prepared(folder)
 
 

@@ -6,9 +6,9 @@ same for any number of workers and after any number of interruptions.
 
 import errno
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from forerun.data.chunks import Array, Chunk, Corpus, Status
 from forerun.data.cleaning.dedup import deduplicate, drop_validation_prompts
 from forerun.data.folder import NewerFormatError, PreparedDataset
 from forerun.data.job_tokenizer import adapt_tokenizer, open_job_tokenizer
+from forerun.data.later_text import LaterFiles, later_files, sample_files
 from forerun.data.question_dataset import build_questions
 from forerun.data.readers.file_types import format_of
 from forerun.data.readers.files import input_error, read_file
@@ -65,12 +66,14 @@ def prepare(
     forced_class: ForcedClass | None = None,
     has_own_validation: bool = False,
     keeps_earlier_rules: bool = False,
+    later_specs: Sequence[DataSpec] = (),
     on_progress: Progress = lambda *_: None,
 ) -> PreparedDataset:
     """Tokenize the dataset of `spec` into `out`, reusing any finished or partial work that still applies.
 
     With `has_own_validation`, the validation files hold Forerun's own records, to which no field or encoding applies.
     With `keeps_earlier_rules`, what an earlier release prepared in `out` from the same files stays, as runs need it.
+    A new tokenizer also learns from the documents of `later_specs`, which later stages train on.
     """
     if (named := PreparedDataset.named_by(spec)) is not None:
         check_agrees(named, spec)
@@ -104,8 +107,11 @@ def prepare(
                 if spec.format in QUESTION_FORMATS:
                     manifest = build_questions(spec, sources, tokenizer, has_own_validation, work, on_progress)
                 else:
+                    later = later_files(sources, later_specs) if tokenizer is None else []
                     with start_workers(spec, sum(cuts), work, on_progress) as workers:
-                        manifest = _build(spec, sources, tokenizer, vocab, forced_class, has_own_validation, workers)
+                        manifest = _build(
+                            spec, sources, tokenizer, vocab, forced_class, has_own_validation, later, workers
+                        )
                 version = folder.VERSION_BY_RECORDS[folder.records_in(manifest)]
                 folder.publish(work, out, {"format_version": version, "recipe": recipe, **manifest})
             except OSError as error:
@@ -168,6 +174,7 @@ def _build(
     vocab: int | None,
     forced_class: ForcedClass | None,
     has_own_validation: bool,
+    later: LaterFiles,
     workers: Workers,
 ) -> dict[str, Any]:
     tokenizer_folder = workers.work / folder.TOKENIZER
@@ -197,14 +204,21 @@ def _build(
         raise InputError("The dataset is too short to split off a validation set. Add more to data.sources.")
     trained_vocab = None
     if tokenizer is None:
-        default_vocab = vocab_for(sum(s["bytes_kept"] for s in accounting["sources"] if s["role"] == "training"))
+        own_bytes = sum(source["bytes_kept"] for source in accounting["sources"] if source["role"] == "training")
+        later_bytes = sum(_estimated_bytes(file) for file, _ in later)
+        default_vocab = vocab_for(own_bytes + later_bytes)
         asked = vocab or default_vocab
         with suppress(InputError):  # an interrupted run may have trained it
             tokenizer = Tokenizer.open(str(tokenizer_folder))
         if tokenizer is None:
             workers.on_progress("train tokenizer", 0, None)
             added_tokens = _untrained_tokenizer(spec).vocab_size - SMALLEST_VOCAB
-            sample = _tokenizer_sample(corpus, held, pools, shares or [1.0], asked)
+            budget_bytes = min(asked * _SAMPLE_BYTES_PER_TOKEN, _MAX_SAMPLE_BYTES)
+            later_budget_bytes = budget_bytes * later_bytes // (own_bytes + later_bytes)
+            sample = chain(
+                _tokenizer_sample(corpus, held, pools, shares or [1.0], budget_bytes - later_budget_bytes),
+                sample_files(later, later_budget_bytes),
+            )
             tokenizer = Tokenizer.train(sample, max(asked - added_tokens, SMALLEST_VOCAB))
             tokenizer = adapt_tokenizer(tokenizer, spec).for_class(forced_class)
         trained_vocab = {"asked": asked, "reached": tokenizer.vocab_size, "default": default_vocab}
@@ -314,9 +328,8 @@ def _check_text_left(sources: list[dict[str, Any]], *, is_weighted: bool) -> Non
 
 
 def _tokenizer_sample(
-    corpus: Corpus, held: Array, pools: list[slice], shares: list[float], vocab: int
+    corpus: Corpus, held: Array, pools: list[slice], shares: list[float], budget_bytes: int
 ) -> Iterator[str]:
-    budget_bytes = min(vocab * _SAMPLE_BYTES_PER_TOKEN, _MAX_SAMPLE_BYTES)
     for pool, share in zip(pools, shares, strict=True):
         documents = corpus.kept(pool)
         sizes = corpus.index["size"][documents].astype(np.int64) - held[documents]

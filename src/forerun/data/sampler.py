@@ -4,70 +4,16 @@ Documents form one stream, cut every `seq_len` tokens. No token is discarded, bu
 of a document. Conversations and preference pairs stay whole, packed into separate sequences.
 """
 
-import math
-
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from forerun.core.errors import InputError
 from forerun.data.chat.packing import ChatSequences
+from forerun.data.continued_order import ContinuedOrder, pool_shares
+from forerun.data.data_order import DataOrder
 from forerun.data.folder import PreparedDataset
 from forerun.data.token_stream import IGNORED_TARGET, TokenStream, new_mapper
-
-_FEISTEL_ROUNDS = 4
-_SHARE_UNITS = 1 << 40
-
-
-def permuted(position: int, count: int, key: int) -> int:
-    """A keyed bijection on range(count): a Feistel network on the next even number of bits, repeated until in range."""
-    half_bits = max((count - 1).bit_length() + 1, 4) // 2
-    mask = (1 << half_bits) - 1
-    while True:
-        left, right = position >> half_bits, position & mask
-        for step in range(_FEISTEL_ROUNDS):
-            noise = xxhash.xxh3_64_intdigest((right << 2 | step).to_bytes(8, "little"), key)
-            left, right = right, (left + noise) & mask
-        position = left << half_bits | right
-        if position < count:
-            return position
-
-
-class DataOrder:
-    """Which item of which pool comes at each index. Each pool has its share of the indices, and its own epochs.
-
-    With a `fraction`, epochs cover only that share of a pool: the items that a full epoch begins with.
-    """
-
-    def __init__(self, counts: list[int], shares: list[float], seeds: list[str], fraction: float) -> None:
-        self._counts = counts
-        self._used_counts = [math.ceil(fraction * count) for count in counts]
-        self._seeds = seeds
-        self._units = [max(round(share * _SHARE_UNITS), 1) for share in shares]
-
-    def __getitem__(self, index: int) -> tuple[int, int]:
-        pool, turn = self._locate(index)
-        return pool, self._shuffled(pool, turn)
-
-    def _shuffled(self, pool: int, turn: int) -> int:
-        def key(epoch: int) -> int:
-            return xxhash.xxh3_64_intdigest(f"{self._seeds[pool]} {epoch}".encode())
-
-        count, used = self._counts[pool], self._used_counts[pool]
-        epoch, position = divmod(turn, used)
-        if used < count and epoch:
-            epoch, position = 0, permuted(position, used, key(epoch))
-        return permuted(position, count, key(epoch))
-
-    def _locate(self, index: int) -> tuple[int, int]:
-        """Return the pool, and how many turns it has had. Each pool takes its share of what remains."""
-        remaining_units = sum(self._units)
-        for number, units in enumerate(self._units[:-1]):
-            taken = index * units // remaining_units
-            if (index + 1) * units // remaining_units > taken:
-                return number, taken
-            index, remaining_units = index - taken, remaining_units - units
-        return len(self._units) - 1, index
+from forerun.runs.data_position import DataPosition
 
 
 class _TextSequences:
@@ -89,13 +35,21 @@ class _TextSequences:
 
 class SequenceSampler:
     def __init__(
-        self, prepared: PreparedDataset, seq_len: int, seed: int, fraction: float = 1.0, context: int | None = None
+        self,
+        prepared: PreparedDataset,
+        seq_len: int,
+        seed: int,
+        fraction: float = 1.0,
+        context: int | None = None,
+        position: DataPosition | None = None,
     ) -> None:
         """The model's `context` length limits each conversation of a preference pair, whose sequence may be longer."""
-        self._seq_len, mapper, shares = seq_len, new_mapper(), prepared.shares or [1.0]
+        self._seq_len = seq_len
+        mapper = new_mapper()
+        shares = pool_shares(prepared, by_source=bool(position and position.by_source))
         # Each pool has its own epochs. A pool is one source if sources are weighted, and otherwise all of them.
         self._pools: list[list[_TextSequences | ChatSequences]] = []
-        for source in range(len(shares)) if prepared.shares else [None]:
+        for source in shares:
             shards = [shard for shard in prepared.shards if source in (None, shard.source)]
             text, chat = (TokenStream([one for one in shards if one.is_chat == kind], mapper) for kind in (False, True))
             self._pools.append([_TextSequences(text, seq_len, prepared.tokenizer.end_id, prepared.opening_id)])
@@ -118,7 +72,9 @@ class SequenceSampler:
         counts = [sum(sequences.count for sequences in pool) for pool in self._pools]
         is_unweighted_chat = prepared.is_chat and not prepared.shares
         seeds = [f"{seed}" if is_unweighted_chat else f"{seed} {number}" for number in range(len(shares))]
-        self._order = DataOrder(counts, shares, seeds, fraction)
+        self._order = DataOrder(counts, list(shares.values()), seeds, fraction)
+        if position:
+            self._order = ContinuedOrder(prepared, position, counts, seq_len, seed, fraction)
         self.sequences_per_epoch: int = sum(counts)
 
     def rows(self, first: int, count: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

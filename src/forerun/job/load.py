@@ -33,7 +33,8 @@ def job_name(source: JobSource) -> str:
 def load_job(source: JobSource | None, overrides: Sequence[str] = (), defaults: Table | None = None) -> Job:
     """Relative paths start at the job file's folder. In a dict or an override, they start at the working directory."""
     table, path = defaults or {}, source if isinstance(source, Path) else None
-    own, base = (_read_toml(path), path.resolve().parent) if path else (source or {}, Path.cwd())
+    own = _read_toml(source) if isinstance(source, Path) else source or {}
+    base = path.resolve().parent if path else Path.cwd()
     table = overlay(table, map_job_and_stages(own, lambda keys: anchored(Job, keys, base)))
     for override in override_list(overrides):
         table = _with_override(table, override)

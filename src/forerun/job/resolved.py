@@ -87,6 +87,7 @@ class ResolvedJob(Section):
     prompt_sizes: PromptSizes = Field(PromptSizes(), exclude=True)
     reply_sizes: ReplySizes | None = Field(None, exclude=True)  # if they have been measured
     trainer: TrainerName = Field("forerun", exclude=True)  # another one is only planned for
+    previous_stage: str | None = Field(None, exclude=True)  # whose checkpoint that trainer's launch file loads
 
     @property
     def may_use_bf16_state(self) -> bool:

@@ -171,8 +171,11 @@ class TrainSpec(Section):
     newton_schulz_steps: Annotated[Annotated[Count, Field(ge=3, le=5)] | None, SHARED_BY_WORKERS] = None
     weight_decay: Annotated[NonNegativeFloat | None, SHARED_BY_WORKERS] = None
     warmup_steps: Annotated[CountFromZero | None, SHARED_BY_WORKERS] = None
+    warmup_start_lr: Annotated[NonNegativeFloat | None, SHARED_BY_WORKERS] = None
     decay_fraction: Annotated[Fraction, SHARED_BY_WORKERS] = 0.7
-    inherited_step: Annotated[Count | None, SHARED_BY_WORKERS] = None
+    steps_before: Annotated[CountFromZero | None, SHARED_BY_WORKERS] = None
+    steps_after: Annotated[CountFromZero | None, SHARED_BY_WORKERS] = None
+    inherited_step: Annotated[CountFromZero | None, SHARED_BY_WORKERS] = None
     inherited_lr_ratio: Annotated[Fraction | None, SHARED_BY_WORKERS] = None
     clip_norm: Annotated[NonNegativeFloat, SHARED_BY_WORKERS] = 1.0
     balance_loss_weight: Annotated[NonNegativeFloat | None, SHARED_BY_WORKERS] = None

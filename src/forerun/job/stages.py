@@ -12,10 +12,11 @@ from forerun.core.errors import InputError
 from forerun.job.load import Table, overlay, validate_job
 from forerun.job.schema import Job
 from forerun.job.stage_spec import StageSpec, stage_folder_name
+from forerun.job.traits import without_secrets
 
 # A later stage gets these from the stage before.
 _FIRST_STAGE_KEYS = (("model", "like"), ("model", "weights"), ("data", "tokenizer"))
-_RUN_LIMITS = ("max_hours", "max_cost")
+RUN_LIMITS = ("max_hours", "max_cost")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Stage:
 
 def split_stages(job: Job) -> list[Stage]:
     """Empty for a job without stages."""
-    shared = job.model_dump(exclude_unset=True, exclude={"stages": True, "train": set(_RUN_LIMITS)})
+    shared = job.model_dump(exclude_unset=True, exclude={"stages": True, "train": set(RUN_LIMITS)})
     stages: list[Stage] = []
     for spec in job.stages or ():
         with naming_stage(spec.name):
@@ -42,6 +43,24 @@ def split_stages(job: Job) -> list[Stage]:
         table = _stage_table(shared, spec.overrides, stages[-1].job if stages else None)
         stages.append(Stage(spec.name, validate_job(table, f'Stage "{spec.name}"'), spec.overrides))
     return stages
+
+
+def stored_table(job: Job) -> Table:
+    """The keys that were given, without secrets."""
+    table = without_secrets(job).model_dump(mode="json", exclude_unset=True, exclude_none=True, exclude={"stages"})
+    stages = []
+    for stage in split_stages(job):
+        keys = without_secrets(stage.job).model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        stages.append({"name": stage.name} | _only(keys, stage.overrides))
+    return table | {"stages": stages}
+
+
+def _only(table: Table, wanted: Table) -> Table:
+    return {
+        key: _only(table[key], value) if isinstance(value, dict) and isinstance(table[key], dict) else table[key]
+        for key, value in wanted.items()
+        if key in table
+    }
 
 
 def refuse_stages(job: Job, command: str) -> None:
@@ -58,6 +77,8 @@ def naming_stage(name: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
+        if str(error).startswith('Stage "'):
+            raise
         raise InputError(f'Stage "{name}": {error}') from error
 
 

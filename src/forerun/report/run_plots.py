@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 from numpy.typing import NDArray
 
+from forerun.arch.objectives import NEXT_TOKEN
 from forerun.arch.ranking_metric import VAL_LOSS
 from forerun.report.page import COLOURS, inline_image, new_plot, plot_text
 from forerun.report.run_results import (
@@ -61,6 +62,25 @@ def run_plots(runs: list[RunView]) -> Iterator[tuple[str, str]]:
             of_run = f": {run.name}" if len(runs) > 1 else ""
             yield f"Workers in each round{of_run}", inline_image(_attendance(run.rounds))
             yield f"Synchronization{of_run}", inline_image(_exchanges(run.rounds, run.colour))
+
+
+def stage_plots(stages: list[RunView]) -> Iterator[tuple[str, str]]:
+    """The curves of a run's stages, which follow each other along the tokens."""
+    scored = [stage for stage in stages if "loss" in stage.curves]
+    if scored:
+        axes = _curves(scored, "loss", NEXT_TOKEN.loss_unit, from_zero=False)
+        for stage in scored:
+            if "val_loss" in stage.curves:
+                label = "validation" if stage is scored[-1] else None
+                _draw_validations(axes, stage.curves["val_loss"], stage.colour, label)
+        _scale_losses(axes, scored)
+        axes.autoscale(axis="x")
+        axes.set_xlim(left=0)
+        axes.legend(frameon=False)
+        yield "Loss", inline_image(axes)
+    axes = _learning_rate(stages)
+    axes.legend(frameon=False)
+    yield "Learning rate", inline_image(axes)
 
 
 def _thinned(points: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -19,6 +19,7 @@ from forerun.job.migration import migrated_run_job
 from forerun.job.rl_spec import PromptSizes
 from forerun.job.schema import Job
 from forerun.job.shape import Shape
+from forerun.runs.data_position import DataPosition
 
 FORMAT_VERSION = 4
 
@@ -78,6 +79,7 @@ class Identity(BaseModel):
     exported_step: int | None = None
     finishes: list[Finish] = []
     branch: Branch | None = None
+    data_position: DataPosition | None = None  # of a stage of pretraining
     ranked_from_step: int = 0  # earlier validations scored something else, or belong to a branch's origin
     rehearsal: bool = False
     has_chosen_length: bool = False  # a budget set the steps, and no one has changed them since
@@ -139,6 +141,7 @@ class RunFolder:
         self.reference_file = path / "reference.safetensors"
         self.initial_models = path / "initial"
         self.unused_parts = self.initial_models / "unused"  # such as a vision tower, for the export
+        self.initial_state = self.initial_models / "state"  # the checkpoint that a stage of pretraining continues
         self.forecast_file = path / "forecast.json"
         self.diloco_scratch = path / ".diloco"
         self.tensorboard = path / "tensorboard"

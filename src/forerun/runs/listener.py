@@ -30,4 +30,11 @@ class ForwardingListener(Listener):
         self._listener.step(record, last_step, mfu)
 
 
+class ProgressOnly(Listener):
+    """For work that is done ahead, and whose messages come again when its result is used."""
+
+    def __init__(self, listener: Listener) -> None:
+        self.stage = listener.stage  # type: ignore[method-assign]
+
+
 SILENT = Listener()

@@ -12,7 +12,7 @@ import xxhash
 
 from forerun.core.errors import InputError, RunFailedError
 from forerun.core.files import hash_file
-from forerun.core.hub import run_and_step
+from forerun.core.hub import name_in_stage, run_and_step
 from forerun.job.load import Table
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
@@ -34,7 +34,7 @@ class Reference(NamedTuple):
     def parse(cls, model: str) -> "Reference | None":
         """Parse `NAME@ALIAS`, `@ALIAS`, `production` or `models:/...`. An existing path is never a reference."""
         found = _REFERENCE.fullmatch(f"@{model}" if model == PRODUCTION else model)
-        if not found or Path(model).exists() or run_and_step(model):
+        if not found or Path(model).exists() or run_and_step(name_in_stage(model)):
             return None
         return cls(found[1] or found[3] or DEFAULT_NAME, found[2] or found[4])
 
@@ -178,6 +178,7 @@ def open_registry(uri: str | None, name: str, create: bool = False) -> Iterator[
 
 def find_run(model: str) -> RunFolder | None:
     """Return the run that RUN, RUN@STEP or RUN/model belongs to."""
+    model = name_in_stage(model)
     path = (found[0] if (found := run_and_step(model)) else Path(model)).resolve()
     runs = (RunFolder(folder) for folder in (path, *([path.parent] if path.name == "model" else [])))
     return next((run for run in runs if run.exists()), None)
@@ -219,7 +220,7 @@ class ModelSource:
 @contextmanager
 def resolve_model(name: str, uri: str | None) -> Iterator[ModelSource]:
     if (reference := Reference.parse(name)) is None:
-        yield ModelSource(name)
+        yield ModelSource(name_in_stage(name))
         return
     with open_registry(uri, reference.name) as registry:
         yield ModelSource(name, (registry, registry.get(reference.which)))

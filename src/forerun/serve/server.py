@@ -17,8 +17,10 @@ from forerun.core.hub import (
     PROCESSOR_FILES,
     WEIGHT_INDEX,
     fetch_processor_files,
+    is_staged_run,
     model_folder,
     read_json_object,
+    split_run_name,
     weight_files,
 )
 from forerun.inference.client import KEY_VARIABLE, Client, ServerError
@@ -89,7 +91,10 @@ def _checked_server(files: Path, options: ServerOptions, replay: Replay | None, 
 def default_name(model: str) -> str:
     if reference := Reference.parse(model):
         return reference.name
-    name = Path(run.path if (run := find_run(model)) else model).absolute().name.removesuffix(".gguf")
+    whole_run, _ = split_run_name(model)
+    run = find_run(model)
+    path = whole_run if is_staged_run(whole_run) else run.path if run else Path(model)
+    name = path.absolute().name.removesuffix(".gguf")
     return re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).lstrip(".-")[:100] or "model"
 
 

@@ -18,6 +18,7 @@ from forerun.data import IGNORED_TARGET, PreparedDataset, SequenceSampler
 from forerun.data.chat.prefix_tree import conversation_starts
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob
+from forerun.runs.data_position import DataPosition
 
 Rows = tuple[NDArray[np.int64], NDArray[np.int64]]
 # Maps the index of the first sequence in the run's data order, and a count, to inputs and targets.
@@ -105,9 +106,11 @@ def padded(rows: Rows, count: int, length: int) -> Rows:
     return np.pad(inputs, widths), np.pad(targets, widths, constant_values=IGNORED_TARGET)
 
 
-def sampler_of(job: ResolvedJob, prepared: PreparedDataset) -> SequenceSampler:
+def sampler_of(job: ResolvedJob, prepared: PreparedDataset, position: DataPosition | None = None) -> SequenceSampler:
     train = job.train
-    return SequenceSampler(prepared, train.seq_len, train.seed, train.dataset_fraction or 1.0, job.shape.context)
+    return SequenceSampler(
+        prepared, train.seq_len, train.seed, train.dataset_fraction or 1.0, job.shape.context, position
+    )
 
 
 def read_batch(job: ResolvedJob, source: RowSource, end_id: int | None, dp_index: int, first_row: int) -> Batch:

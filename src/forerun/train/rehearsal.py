@@ -39,10 +39,11 @@ def rehearse_run(request: TrainRequest, steps: int | None) -> dict[str, Any]:
         own_store = {"store": str(request.run.path.absolute() / ".store")}
         job = job.model_copy(update={"diloco": job.diloco.model_copy(update=own_store)})
     request = replace(request, job=job, outputs=Outputs(trackers=False))
-    return run_on_first_rank(request, partial(_rehearse, steps=steps))
+    return run_on_first_rank(request, partial(rehearse_here, steps=steps))
 
 
-def _rehearse(request: TrainRequest, steps: int | None) -> dict[str, Any]:
+def rehearse_here(request: TrainRequest, steps: int | None) -> dict[str, Any]:
+    """In the process that holds the run folder."""
     run = request.run
     with claim_run(request):
         if run.has_started() and not run.identity().rehearsal:

@@ -36,11 +36,14 @@ def load_initial_weights(model: ParallelModel, worker_config: WorkerConfig) -> N
 def restore_state(train_state: TrainState, worker_config: WorkerConfig, load_initial: Callable[[], None]) -> None:
     model = train_state.model
     comes_from_store = worker_config.diloco and not worker_config.diloco.has_first_weights
-    if model.frozen or not (worker_config.resume_step or comes_from_store):
+    run = RunFolder(worker_config.run)
+    checkpoint = checkpoint_folder(run, worker_config.resume_step) if worker_config.resume_step else run.initial_state
+    has_checkpoint = bool(worker_config.resume_step) or run.initial_state.exists()
+    if model.frozen or not (has_checkpoint or comes_from_store):
         load_initial()
-    if not worker_config.resume_step:
+    if not has_checkpoint:
         return
-    stored = StoredParts(checkpoint_folder(RunFolder(worker_config.run), worker_config.resume_step))
+    stored = StoredParts(checkpoint)
     # A run may turn to FP16 or to other rewards when it resumes, and the state of those then starts afresh.
     optional = {LOSS_SCALE_PART, *train_state.objective.parts()}
     stored.load(

@@ -11,18 +11,28 @@ from typing import TYPE_CHECKING, Any
 
 from forerun.core.errors import InputError
 from forerun.core.files import folder_written_whole
-from forerun.core.hub import BEST, local_folder, split_run_name
+from forerun.core.hub import BEST, is_staged_run, local_folder, name_in_stage, split_run_name
 from forerun.core.os_errors import explained_failures
 from forerun.core.weights_checksum import fingerprint_in_background
 from forerun.job.data_spec import DataSpec
 from forerun.job.load import job_name, load_job, override_list
 from forerun.job.schema import Job
+from forerun.job.stages import refuse_stages
 from forerun.runs.folder import RunFolder
 from forerun.runs.forecast import read_forecast
 from forerun.runs.listener import SILENT, Listener
-from forerun.workflow.job_sources import is_source_list, job_source, read_job, read_job_and_run, refuse_checkpoint
+from forerun.runs.staged_run import StagedRun
+from forerun.workflow.job_sources import (
+    is_source_list,
+    job_source,
+    read_job,
+    read_job_and_run,
+    refuse_checkpoint,
+    staged_run_of,
+)
 
 if TYPE_CHECKING:
+    from forerun.data import PreparedDataset
     from forerun.plan.calibration.record import Calibration
 
 AnyPath = str | PathLike[str]
@@ -75,7 +85,7 @@ def train(
     origin, expected = None, read_forecast(Path(forecast)) if forecast else None
     origin_run, origin_step = Path(), None
     if isinstance(source, Path) and not source.exists():
-        origin_run, origin_step = split_run_name(str(source))
+        origin_run, origin_step = split_run_name(name_in_stage(str(source)))
     if origin_step is not None:
         if not out:
             raise InputError(f"{source} is a checkpoint. Give --out a new folder for the branch.")
@@ -93,6 +103,10 @@ def train(
     from forerun.train.launch.start import TrainRequest
 
     request = TrainRequest(run, given, read_calibration(calibration, given), listener, started, expected)
+    if given.stages:
+        from forerun.train.launch.stages import train_stages
+
+        return train_stages(request, checks_files=bool(source) and not staged_run_of(source))
     return train_branch(request, origin) if origin else train_run(request)
 
 
@@ -132,6 +146,7 @@ def rehearse(
     if steps is not None and steps < 2:
         raise InputError(f"--steps {steps} is too few: the first step only warms up.")
     if compare:
+        refuse_stages(given, "`forerun rehearse --compare`")
         from forerun.workflow.rehearsal_variants import rehearse_variants
 
         rehearse_job = partial(rehearse, source, calibration=calibration)
@@ -140,6 +155,10 @@ def rehearse(
     from forerun.train.rehearsal import rehearse_run
 
     request = TrainRequest(RunFolder(folder), given, read_calibration(calibration, given), listener, started)
+    if given.stages:
+        from forerun.train.staged_rehearsal import rehearse_stages
+
+        return rehearse_stages(request, steps)
     return rehearse_run(request, steps)
 
 
@@ -150,15 +169,31 @@ def prepare(
     """With `show`, the result has that many `examples`, as the model sees them."""
     from forerun.arch.objectives import with_objective_data
     from forerun.arch.presets import expand_model
-    from forerun.data.examples import examples_of
-    from forerun.train.launch.dataset import DATA_PAGE, prepare_dataset
+    from forerun.train.launch.dataset import prepare_dataset
 
     source = job_source(job)
     given = with_objective_data(read_job(source, overrides))
+    if given.stages:
+        return _prepare_stages(read_job(source, overrides), Path(out or Path("runs", job_name(source))), listener, show)
     folder = Path(out or Path("runs", f"{job_name(source)}-data"))
     if (run := RunFolder(folder.resolve().parent)).exists() and run.has_started() and folder.resolve() == run.data:
         raise InputError(f"{folder} is the dataset of a run. Choose another --out.")
-    prepared = prepare_dataset(given.data, expand_model(given.model), folder, listener)
+    return _describe_dataset(prepare_dataset(given.data, expand_model(given.model), folder, listener), show)
+
+
+def _prepare_stages(job: Job, folder: Path, listener: Listener, show: int) -> Json:
+    """The datasets go into the folder of the job's run, where `train` finds them."""
+    from forerun.train.launch.stage_datasets import prepare_stages
+
+    datasets = prepare_stages(StagedRun(folder), job, listener)
+    stages = [{"name": name} | _describe_dataset(prepared, show) for name, prepared in datasets.items()]
+    return {"folder": str(folder), "stages": stages}
+
+
+def _describe_dataset(prepared: "PreparedDataset", show: int) -> Json:
+    from forerun.data.examples import examples_of
+    from forerun.train.launch.dataset import DATA_PAGE
+
     page = prepared.folder / DATA_PAGE
     examples = {"examples": examples_of(prepared, show, _SHOWN_CHARACTERS)} if show > 0 else {}
     return (
@@ -170,6 +205,7 @@ def prepare(
 def report(runs: Paths, out: AnyPath | None = None) -> Path:
     """One run's page, or several runs overlaid."""
     from forerun.report.run_page import write_run_page
+    from forerun.report.stages_page import write_stages_page
 
     folders = [RunFolder(Path(run)) for run in path_list(runs)]
     for folder in folders:
@@ -177,7 +213,10 @@ def report(runs: Paths, out: AnyPath | None = None) -> Path:
     page = Path(out) if out else folders[0].report_file if len(folders) == 1 else Path("comparison.html")
     if page.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {page} should name an .html file.")
-    write_run_page(folders, page)
+    if len(folders) == 1 and is_staged_run(folders[0].path):
+        write_stages_page(StagedRun(folders[0].path), page)
+    else:
+        write_run_page([RunFolder(Path(name_in_stage(str(folder.path)))) for folder in folders], page)
     return page
 
 

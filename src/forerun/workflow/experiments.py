@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from forerun.core.errors import InputError
+from forerun.core.hub import name_in_stage
 from forerun.core.os_errors import explained_failures
 from forerun.experiments.variants import Vary, read_axes
 from forerun.job.load import JobSource, job_name
@@ -99,4 +100,4 @@ def rank(runs: Paths) -> Json:
     """What `report` prints for several runs: the best first."""
     from forerun.runs.ranking import rank_runs
 
-    return rank_runs([RunFolder(Path(run)) for run in path_list(runs)])
+    return rank_runs([RunFolder(Path(name_in_stage(str(run)))) for run in path_list(runs)])

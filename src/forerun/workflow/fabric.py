@@ -18,6 +18,7 @@ from forerun.fabric.unused_keys import unused_key_notes
 from forerun.job.fabric_spec import TrafficSpec
 from forerun.job.load import job_name, load_job
 from forerun.job.schema import Job
+from forerun.job.stages import refuse_stages
 from forerun.runs.listener import SILENT, Listener
 from forerun.workflow.commands import AnyPath, JobLike, Json, Paths, path_list
 from forerun.workflow.job_sources import job_source
@@ -63,6 +64,8 @@ def fabric_simulate(
     variants = job_variants(sources, overrides, compare)
     out = Path(out or Path("runs", f"{job_name(sources[0])}-fabric" if sources else "fabric"))
     asked = [comparison.partition("=")[0].strip() for comparison in compare]
+    for variant in variants.values():
+        refuse_stages(variant, "`forerun fabric simulate`")
     is_training = {_is_training(job) for job in variants.values()}
     if is_training == {True}:
         return _simulate_steps(variants, len(sources) < 2, asked, trainer, out, listener)

@@ -8,7 +8,7 @@ from typing import Any
 
 from forerun.core.errors import InputError
 from forerun.core.files import is_as_generated
-from forerun.core.hub import run_and_step
+from forerun.core.hub import is_staged_run, name_in_stage, run_and_step, split_run_name
 from forerun.job.data_source import EXAMPLE_SOURCE, SOURCE, is_dataset_table
 from forerun.job.data_spec import DataSpec
 from forerun.job.load import JobSource, Table, edits, job_name, load_job, map_job_and_stages, with_settings
@@ -60,13 +60,24 @@ def _name_or_table(source: Any) -> Any:
 
 def refuse_checkpoint(path: Path) -> None:
     """For commands that take a whole run."""
-    if checkpoint := run_and_step(str(path)):
-        raise InputError(f"{path} is a checkpoint, and this command takes a whole run. Give {checkpoint[0]} instead.")
+    run, step = split_run_name(str(path))
+    if step is not None and run_and_step(name_in_stage(str(path))):
+        raise InputError(f"{path} is a checkpoint, and this command takes a whole run. Give {run} instead.")
+
+
+def staged_run_of(source: JobSource | None) -> Path | None:
+    """The folder of a run with stages, if `source` is that folder or its job file."""
+    if not isinstance(source, Path):
+        return None
+    folder = source.parent if source.name == "job.toml" else source
+    return folder if is_staged_run(folder) else None
 
 
 def read_job(source: JobSource | None, overrides: Sequence[str]) -> Job:
     if isinstance(source, Path):
         refuse_checkpoint(source)
+    if staged := staged_run_of(source):
+        return load_job(RunFolder(staged).job_file, overrides)
     if run := _run_of(source):
         return load_job(None, overrides, _keys_of_run(run))
     if isinstance(source, Path) and source.is_file() and source.with_name(FORECAST_FILE).is_file():
@@ -76,6 +87,8 @@ def read_job(source: JobSource | None, overrides: Sequence[str]) -> Job:
 
 def read_job_and_run(source: JobSource | None, out: Path | None, overrides: Sequence[str]) -> tuple[Job, RunFolder]:
     """What `train` is to run, and where."""
+    if staged := staged_run_of(source or out):
+        return read_job(staged, overrides), RunFolder(out or staged)
     if run := _run_of(source):
         if out and out.resolve() != run.path.resolve():
             return read_job(source, overrides), RunFolder(out)

@@ -9,6 +9,7 @@ from forerun.core.errors import InputError
 from forerun.core.os_errors import explained_failures
 from forerun.job.hardware import cluster_keys
 from forerun.job.load import load_job, override_list
+from forerun.job.stage_spec import stage_folder_name
 from forerun.runs.listener import SILENT, Listener
 from forerun.workflow.commands import AnyPath, JobLike, Json, Paths, read_calibration
 from forerun.workflow.job_sources import job_source, read_job
@@ -43,6 +44,15 @@ def plan(
     given = read_job(source, overrides)
     path = source if isinstance(source, Path) else Path(re.sub(r"[^\w.-]", "-", Path(model or "job").name) + ".toml")
     measured, name = read_calibration(calibration, given), trainer_named(trainer)
+    if given.stages and search:
+        raise InputError(
+            "--search does not take a job with [[stages]], whose plan has the best layout for each already. To compare "
+            "clusters for a stage, add --set stages.NAME.cluster.gpus=N, or search a job of that stage alone."
+        )
+    if given.stages:
+        from forerun.plan.staged_plan import plan_stages
+
+        return _write_staged_plan(plan_stages(given, measured, name), path.stem, out, name not in (None, "forerun"))
     if search:
         from forerun.plan.search.options import search_and_write
 
@@ -61,6 +71,28 @@ def plan(
 
         write_plan_page(path.stem, result, page)
     return result
+
+
+def _write_staged_plan(result: Json, name: str, out: AnyPath | None, wants_launch: bool) -> Json:
+    """Each stage has a folder beside the page, with its own page and its launch file."""
+    from forerun.plan.trainers import write_launch
+
+    page = page_path(Path(out)) if out else None
+    folder = page.parent if page else Path("runs", f"{name}-plan")
+    for number, stage in enumerate(result["stages"], 1):
+        stage_folder = folder / f"{number}-{stage_folder_name(stage['name'])}-plan"
+        if page or wants_launch:
+            stage |= write_launch(stage, stage_folder)
+        if page:
+            from forerun.report.plan_page import write_plan_page
+
+            stage["report"] = str(stage_folder / "plan.html")
+            write_plan_page(stage["name"], stage, Path(stage["report"]))
+    if page:
+        from forerun.report.stages_page import write_staged_plan_page
+
+        write_staged_plan_page(name, result, page)
+    return result | ({"report": str(page)} if page else {})
 
 
 @explained_failures()

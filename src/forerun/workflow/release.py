@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from forerun.core.errors import InputError
 from forerun.core.extras import require_extra
 from forerun.core.files import check_utf8
+from forerun.core.hub import name_in_stage
 from forerun.core.os_errors import explained_failures
 from forerun.inference.model_formats import check_new_folder
 from forerun.job.load import load_job
@@ -47,7 +48,7 @@ def prune(
     if tokens < 1:
         raise InputError("--tokens must be 1 or more.")
     data = build_reading_spec(text, overrides)
-    return prune_model(str(model), data, PruneAmounts(layers, ffn, experts), tokens, Path(out), listener)
+    return prune_model(name_in_stage(str(model)), data, PruneAmounts(layers, ffn, experts), tokens, Path(out), listener)
 
 
 @explained_failures()
@@ -148,13 +149,15 @@ def promote(
     data = build_reading_spec(text, overrides, has_questions=bool(questions), other_keys=["train.log_samples"])
     train = load_job(None, overrides).train
     log_samples = train.log_samples if "log_samples" in train.model_fields_set else None
-    origin = RunFolder(Path(run)) if run else find_run(str(model))
+    origin = RunFolder(Path(name_in_stage(str(run)))) if run else find_run(str(model))
     asked = []
     if questions:
         trained_with = origin.job().data if origin else None
         asked = read_questions(questions, data, shares_spec=bool(text), trained_with=trained_with, notify=listener.say)
     evaluation = Evaluation(data, asked)
-    return Promotion(evaluation, tolerance, engine, listener, log_samples).promote(str(model), origin, registry, name)
+    return Promotion(evaluation, tolerance, engine, listener, log_samples).promote(
+        name_in_stage(str(model)), origin, registry, name
+    )
 
 
 @explained_failures()

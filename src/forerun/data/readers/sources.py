@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from forerun.core.errors import InputError
-from forerun.core.hub import is_hub_id
+from forerun.core.hub import STAGES_FILE, is_hub_id
 from forerun.core.urls import is_url, redact
 from forerun.data.folder import MANIFEST, MARKER, RULES_VERSION, is_own_output, is_prepared
 from forerun.data.readers.file_types import (
@@ -34,7 +34,7 @@ from forerun.job.data_spec import DataSpec
 
 _TOOL_OUTPUT = {"__pycache__", "__MACOSX", "node_modules", "_SUCCESS", "_metadata", "_common_metadata"}
 _STDLIB_LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
-_OWN_MARKS = {MARKER, MANIFEST, "run.json"}
+_OWN_MARKS = {MARKER, MANIFEST, "run.json", STAGES_FILE}
 _HELD_OUT = {"test", "tests", "testing", "validation", "valid", "val", "dev", "eval", "heldout", "holdout"}
 _DESCRIPTION = re.compile(
     r"(readme|licen[cs]e|citation|changelog|notice)(\.(md|txt|rst))?|(dataset_infos?|dataset_dict|state)\.json",

@@ -106,6 +106,11 @@ class Calibration(Record):
     run: RunCalibration | None = None
     table: TableCalibration | None = None
     collectives: tuple[MeasuredCollective, ...] = ()
+    stages: dict[str, RunCalibration] = Field(default={})  # of a job with stages, by name
+
+    def for_stage(self, name: str) -> "Calibration":
+        """A stage that was not measured takes the factors of `run`."""
+        return self.model_copy(update={"run": self.stages.get(name, self.run), "stages": {}})
 
     def save(self, path: Path) -> None:
         write_record(self, path)
@@ -132,6 +137,7 @@ class Calibration(Record):
             run=next((part.run for part in reversed(parts) if part.run), None),
             table=next((part.table for part in reversed(parts) if part.table), None),
             collectives=tuple(measured for part in parts for measured in part.collectives),
+            stages={name: run for part in parts for name, run in part.stages.items()},
         )
 
     def with_reply_sizes(self, job: ResolvedJob) -> ResolvedJob:

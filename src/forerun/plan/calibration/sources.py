@@ -9,6 +9,7 @@ import numpy as np
 
 from forerun.core.errors import InputError
 from forerun.core.host_memory import host_limit_bytes
+from forerun.core.hub import is_staged_run
 from forerun.fabric.nccl import LARGE_BYTES, NcclFit, fit_nccl_test, read_nccl_tests, size_text
 from forerun.job.diloco_spec import Diloco
 from forerun.job.eval_spec import EvalSize
@@ -38,6 +39,7 @@ from forerun.plan.validation_cost import BYTES_PER_TOKEN
 from forerun.runs.folder import RunFolder
 from forerun.runs.ledger import Attempt, Ledger
 from forerun.runs.metrics import StepRecord, read_steps
+from forerun.runs.staged_run import StagedRun
 
 _SMALL_BYTES = 16 * LARGE_BYTES
 _MOST_OVER_MEASURED = 1.1  # the rate leaves out latency, so it may lie a little above every measurement
@@ -54,6 +56,8 @@ def calibration_from(paths: Sequence[Path], additions: str | None = None) -> Cal
             raise InputError(f"--calibration {path}: no such file or folder.")
         if suffix == ".json" or (path / FILE_NAME).is_file():
             parts.append(Calibration.read(path / FILE_NAME if path.is_dir() else path))
+        elif is_staged_run(path):
+            parts.append(calibration_of_stages(StagedRun(path), links=before))
         elif path.is_dir():
             parts.append(calibration_of_run(RunFolder(path), links=before))
         else:
@@ -63,6 +67,19 @@ def calibration_from(paths: Sequence[Path], additions: str | None = None) -> Cal
                 else calibration_of_nccl(path)
             )
     return Calibration.merged(parts)
+
+
+def calibration_of_stages(staged: StagedRun, links: Calibration = NO_CALIBRATION) -> Calibration:
+    """Of the stages that have ended. The first of them also serves any other stage or job."""
+    runs = {}
+    for name, run in staged.started_stages().items():
+        if (run.path / FILE_NAME).is_file():
+            runs[name] = Calibration.read(run.path / FILE_NAME).run
+        elif (run.summary() or {}).get("steps", 0) > 1:
+            runs[name] = calibration_of_run(run, links=links).run
+    if not runs:
+        raise InputError(f"{staged.path} cannot calibrate a plan: that needs a finished stage with two steps or more.")
+    return Calibration(sources=(staged.path.resolve().name,), run=next(iter(runs.values())), stages=runs)
 
 
 def calibration_of_nccl(path: Path) -> Calibration:

@@ -42,6 +42,12 @@ def sized_by_dataset(job: Job) -> SizedJob:
     return sized._replace(text=replace(sized.text, eval_size=_estimate_eval_size(job.eval, job.data, sized.text)))
 
 
+def estimate_dataset(job: Job) -> SizedJob:
+    """Like `sized_by_dataset`, but it looks at the files even if the job leaves nothing for their size to decide."""
+    sized = sized_by_dataset(job.model_copy(update={"model": job.model.model_copy(update={"hidden": None})}))
+    return sized._replace(job=sized.job.model_copy(update={"model": job.model}))
+
+
 def _estimate_eval_size(spec: EvalSpec, data: DataSpec, text: DatasetSize) -> EvalSize:
     """From the length of a local file's questions, or from the size of the held-out data."""
     assumed = EvalSize()
@@ -73,7 +79,7 @@ def _sized_by_questions(job: Job) -> SizedJob:
 
     data = with_objective_data(job).data
     tokenizer = data.tokenizer or job.model.weights
-    reason = _why_size_is_unknown(data) or (None if tokenizer else "the job names no tokenizer")
+    reason = why_size_is_unknown(data) or (None if tokenizer else "the job names no tokenizer")
     if reason:
         assumed = DatasetSize(_AMPLE_TOKENS, job.model.vocab or _USUAL_VOCAB)
         prompts = assumed.prompt_sizes
@@ -93,7 +99,7 @@ def _sized_by_training_data(job: Job) -> SizedJob:
     if has_length and model.hidden and model.vocab and train.seq_len and train.global_batch and not model.weights:
         return SizedJob(job, ample, [])
     without_text = SizedJob(job, ample, [f"model.vocab is taken as {ample.tokenizer_vocab:,}."] * (not model.vocab))
-    if reason := _why_size_is_unknown(data):
+    if reason := why_size_is_unknown(data):
         if not (has_length or ((train.max_hours or train.max_cost) and not train.epochs)):
             raise InputError(f"The run has no length: {reason}. Give --tokens 10B, or set train.tokens or train.steps.")
         return without_text
@@ -119,7 +125,7 @@ def _sized_by_training_data(job: Job) -> SizedJob:
     return SizedJob(job, replace(text, train_tokens=max(text.train_tokens, least_tokens)), notes * bool(sample))
 
 
-def _why_size_is_unknown(data: DataSpec) -> str | None:
+def why_size_is_unknown(data: DataSpec) -> str | None:
     if not data.sources:
         return "the job names no text"
     for source in data.sources:

@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from forerun.plan.calibration.record import Calibration
 from forerun.plan.grid import GridSeries, read_grid
 from forerun.plan.hardware import Hardware, cpu_threads, device_hardware, hardware_of
 from forerun.plan.resolve.continued_adapter import describe_continuation, find_continuation, with_adapter_settings
-from forerun.plan.resolve.dataset_size import sized_by_dataset
+from forerun.plan.resolve.dataset_size import estimate_dataset, sized_by_dataset
 from forerun.plan.resolve.hyperparameters import MOST_BATCH_TOKENS, efficient_batch_tokens
 from forerun.plan.resolve.resolver import Resolver, check_context
 from forerun.plan.resolve.trainer_choice import choose_trainer
@@ -38,6 +39,16 @@ class PlannedJob(NamedTuple):
     grid: list[GridSeries]
 
 
+class StageInputs(NamedTuple):
+    """What a stage's plan takes from the other stages."""
+
+    previous: str | None = None  # the folder name of the stage whose weights it starts from
+    dataset_tokens: int | None = None  # in place of its own dataset's
+
+
+NO_STAGE = StageInputs()
+
+
 def hardware_for(job: Job, calibration: Calibration) -> Hardware:
     """If the job names no accelerator, use that of the calibration run, or else this machine's CPU."""
     cluster, run = job.cluster, calibration.run
@@ -52,19 +63,21 @@ def hardware_for(job: Job, calibration: Calibration) -> Hardware:
     return hardware_of(cluster)
 
 
-def planned_job(given: Job, calibration: Calibration, trainer: TrainerName | None = None) -> PlannedJob:
+def planned_job(
+    given: Job, calibration: Calibration, trainer: TrainerName | None = None, stage: StageInputs = NO_STAGE
+) -> PlannedJob:
     """Where the default trainer is Megatron-LM and cannot run the job, it is torchtitan if that can."""
-    planned = _planned_for(given, calibration, trainer)
+    planned = _planned_for(given, calibration, trainer, stage)
     is_refused = trainer is None and planned.job.trainer == "megatron" and refusal(planned.job, planned.hardware)
     if is_refused and not refusal(planned.job.model_copy(update={"trainer": "torchtitan"}), planned.hardware):
         with suppress(InputError):  # its rules may leave no layout
-            other = _planned_for(given, calibration, "torchtitan")
+            other = _planned_for(given, calibration, "torchtitan", stage)
             note = "Megatron-LM cannot run this job, so this plan is for torchtitan."
             return other._replace(notes=[*other.notes, note])
     return planned
 
 
-def _planned_for(given: Job, calibration: Calibration, trainer: TrainerName | None) -> PlannedJob:
+def _planned_for(given: Job, calibration: Calibration, trainer: TrainerName | None, stage: StageInputs) -> PlannedJob:
     if (given.train.seq_len or 0) > _MOST_SEQ_LEN:
         raise InputError(f"train.seq_len = {given.train.seq_len:,} is past the planner's limit of {_MOST_SEQ_LEN:,}.")
     check_context(given)
@@ -76,7 +89,12 @@ def _planned_for(given: Job, calibration: Calibration, trainer: TrainerName | No
         model = model.model_copy(update={"vocab": teacher_shape(given.train.teacher).vocab})
     job = given.model_copy(update={"model": model})
     continuation = find_continuation(job)
-    job, text, notes = sized_by_dataset(with_adapter_settings(job, continuation))
+    if stage.previous:  # whose weights do not exist yet
+        job, text, notes = estimate_dataset(job)
+        job = job.model_copy(update={"model": job.model.model_copy(update={"weights": f"the stage {stage.previous}"})})
+    else:
+        job, text, notes = sized_by_dataset(with_adapter_settings(job, continuation))
+    text = replace(text, train_tokens=stage.dataset_tokens or text.train_tokens)
     if continuation:
         notes = [describe_continuation(continuation, job, str(given.model.weights)), *notes]
 
@@ -93,7 +111,8 @@ def _planned_for(given: Job, calibration: Calibration, trainer: TrainerName | No
         job = job.model_copy(update={"train": job.train.model_copy(update=typical)})
 
     resolver = Resolver(text, _machine(hardware, gpus), hardware, calibration, trainer, choice.to_train)
-    resolved = resolver.resolved(_resolvable(job, hardware)).model_copy(update={"cluster": given.cluster})
+    resolved = resolver.resolved(_resolvable(job, hardware))
+    resolved = resolved.model_copy(update={"cluster": given.cluster, "previous_stage": stage.previous})
     notes += _batch_notes(given, resolved)
     grid = read_grid(Path(given.cluster.grid_hours)) if given.cluster.grid_hours else []
     return PlannedJob(

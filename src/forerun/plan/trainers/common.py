@@ -1,6 +1,7 @@
 """What Megatron-LM and torchtitan have in common: rules for layouts, and the parts of a launch."""
 
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
@@ -197,6 +198,11 @@ def timeouts_seconds(job: ResolvedJob) -> tuple[int, int]:
     return max(hang_seconds, _MIN_START_TIMEOUT_SECONDS), hang_seconds
 
 
+def seed_of(job: ResolvedJob) -> int:
+    """A later stage must not read the dataset in the order of the one before."""
+    return (job.train.seed + zlib.crc32(job.previous_stage.encode())) % 2**30 if job.previous_stage else job.train.seed
+
+
 def omissions(job: ResolvedJob, checkpoint_steps: int, left_out: Sequence[str] = ()) -> list[str]:
     """List the job's settings that its launch file lacks, as sentences for the file's header and the plan's notes.
 
@@ -206,7 +212,13 @@ def omissions(job: ResolvedJob, checkpoint_steps: int, left_out: Sequence[str] =
     shape = job.shape
     keep_steps = keep_interval_steps(job, checkpoint_steps)
     asked = {
-        "model.weights: convert them to this trainer's checkpoint format, or it starts from new ones": job.weights,
+        "model.weights: convert them to this trainer's checkpoint format, or it starts from new ones": (
+            job.weights and not job.previous_stage
+        ),
+        "the optimizer's state and the place in the dataset: it loads the weights alone, and shuffles afresh": (
+            job.previous_stage
+        ),
+        "train.warmup_start_lr: the warm-up starts at 0": job.trainer == "torchtitan" and train.warmup_start_lr,
         "the published model's YaRN scaling, which is added after pretraining": launched_shape(shape) != shape,
         "train.embedding_lr_factor: all weights share one learning rate": train.embedding_lr_factor != 1,
         "train.max_hours and train.max_cost: it runs all its steps": train.max_hours or train.max_cost,

@@ -285,6 +285,7 @@ def _training(job: ResolvedJob) -> Arguments:
         "lr": train.lr,
         "min-lr": min(train.min_lr, train.lr),
         "lr-warmup-iters": min(train.warmup_steps, train.steps - 1),
+        "lr-warmup-init": train.warmup_start_lr or None,
         "lr-decay-style": "WSD" if wsd else train.lr_schedule,
         "lr-wsd-decay-style": wsd and "linear",
         "lr-wsd-decay-iters": wsd and max(1, round(train.decay_fraction * train.steps)),
@@ -292,7 +293,7 @@ def _training(job: ResolvedJob) -> Arguments:
         "adam-beta2": train.beta2,
         "weight-decay": train.weight_decay,
         "clip-grad": train.clip_norm,
-        "seed": train.seed or 1,  # Megatron refuses 0
+        "seed": common.seed_of(job) or 1,  # Megatron refuses 0
         "distributed-timeout-minutes": math.ceil(start_seconds / 60),
         "distributed-timeout-seconds-after-init": hang_seconds,
         "eval-iters": 0,
@@ -334,10 +335,15 @@ _SCRIPT = """\
   --save "$CHECKPOINT_DIR"
   --load "$CHECKPOINT_DIR"
 )
-{apex_check}
+{previous_stage}{apex_check}
 exec torchrun --nnodes {nodes} --nproc-per-node {per_node} \\
   --node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR" --master-port "${{MASTER_PORT:-29500}}" \\
   pretrain_gpt.py {expansions} "${{DATA[@]}}" "$@"
+"""
+_PREVIOUS_STAGE = """
+# Its weights are loaded until this stage has a checkpoint of its own.
+: "${{PREVIOUS_CHECKPOINT_DIR:?set it to the CHECKPOINT_DIR of the stage {name}, and give this stage another}}"
+DATA+=(--pretrained-checkpoint "$PREVIOUS_CHECKPOINT_DIR")
 """
 _APEX_CHECK = """
 # The output layer's fused gradient accumulation is an APEX kernel, which NVIDIA's container has.
@@ -387,6 +393,7 @@ def launch(
         name=NAME,
         version=VERSION,
         packages=", ".join(packages),
+        previous_stage=_PREVIOUS_STAGE.format(name=job.previous_stage) if job.previous_stage else "",
         apex_check="" if uses_fsdp else _APEX_CHECK,
         notes="".join(f"# {note}\n" for note in notes),
         rendezvous=_MANY_NODES if nodes > 1 else _ONE_NODE,

@@ -143,6 +143,7 @@ def _features(job: ResolvedJob, gpus_per_node: int) -> dict[str, object]:
         "recompute": layout.recompute != "none",
         "fp8": fp8,
         "keep_every": job.train.keep_every,
+        "previous_stage": job.previous_stage,
         # The MXFP8 converters take neither the asynchronous projections nor DeepEP.
         "async_tp": common.overlaps_tp(job, gpus_per_node) and not fp8,
         "deepep": common.uses_deepep(job, gpus_per_node) and not fp8,
@@ -173,7 +174,9 @@ def _run_values(job: ResolvedJob, stages: Sequence[range]) -> dict[str, object]:
     schedule = "Interleaved1F1B" if layout.virtual_stages > 1 else "GPipe" if layout.schedule == "gpipe" else "1F1B"
     return {
         **{key: getattr(layout, key) for key in ("dp", "tp", "pp", "cp", "ep")},
-        **{key: getattr(train, key) for key in ("seq_len", "micro_batch", "global_batch", "steps", "seed", "lr")},
+        **{key: getattr(train, key) for key in ("seq_len", "micro_batch", "global_batch", "steps", "lr")},
+        "seed": common.seed_of(job),
+        "previous_stage": job.previous_stage,
         **{key: getattr(train, key) for key in ("momentum", "beta2", "weight_decay", "warmup_steps")},
         "has_ep": layout.ep > 1,
         "replicate_degree": layout.dp // shard_degree,

@@ -14,7 +14,7 @@ from forerun.data.variants import prepare_variant
 from forerun.inference.model_formats import Checkpoint, check_new_folder
 from forerun.job.data_spec import TOKENIZER_SETTINGS, DataSpec
 from forerun.job.load import Table, differences, overlay, validate_job
-from forerun.job.lr_schedule import continue_from, learning_rate
+from forerun.job.lr_schedule import SCHEDULE_KEYS, continue_from, learning_rate
 from forerun.job.resolved import ResolvedTrain
 from forerun.job.schema import Job, TrainSpec
 from forerun.job.traits import FIXED_ON_RESUME, keys_by_section, without_secrets
@@ -35,7 +35,6 @@ from forerun.train.launch.dataset import find_own_dataset
 
 # A run cannot change these when it resumes, but its checkpoint is valid with any value.
 _FREE_IN_A_BRANCH = {"global_batch", "seed", "document_mask"}
-_SCHEDULE_KEYS = {"lr", "min_lr", "lr_schedule", "decay_fraction", "warmup_steps"}
 _LOW_LR_RATIO = 0.25
 
 
@@ -111,6 +110,7 @@ def _write_branch(origin: Checkpoint, run: RunFolder, place: Path, given: Job, d
         spec = stored.data.model_copy(update={"weights": None} if "sources" in data else {})
         spec = spec.model_copy(update={key: getattr(given.data, key) for key in data})
         changes["data_fingerprint"] = _prepare(origin, spec, data, run, listener).fingerprint
+        changes["data_position"] = None
         table["data"] = {"sources": [str(place / run.data.name)]}
         _restart_dataset(checkpoint_folder(run, step) / MANIFEST, progress)
     elif parent.data.exists():
@@ -161,10 +161,12 @@ def _schedule_changes(
 ) -> Table:
     """The keys with which the branch continues from the learning rate of its checkpoint."""
     lr = next(record.lr for record in read_steps(origin.run.metrics_file) if record.step == origin.step)
-    asked = train.model_copy(update=given.model_dump(include=_SCHEDULE_KEYS, exclude_unset=True) | {"steps": steps})
+    asked = train.model_copy(update=given.model_dump(include=SCHEDULE_KEYS, exclude_unset=True) | {"steps": steps})
     if asked.model_dump() == train.model_dump() and math.isclose(learning_rate(train, origin.step), lr):
         return {}
     changes: Table = continue_from(train, origin.step, lr)
+    if train.steps_after:  # a branch of a stage has no later stages
+        changes["steps_after"] = 0
     if steps < train.steps:
         return changes | {"decay_fraction": (steps - origin.step) / steps}
     has_new_peak = steps > train.steps and asked.lr != train.lr

@@ -86,6 +86,7 @@ def prepare_dataset(
     listener: Listener,
     tokenizer_is_fixed: bool = False,
     keeps_earlier_rules: bool = False,
+    later_specs: Sequence[DataSpec] = (),
 ) -> PreparedDataset:
     """`model` has its preset expanded."""
     if not data.sources:
@@ -98,6 +99,7 @@ def prepare_dataset(
         vocab=model.vocab,
         forced_class=None if model.weights or tokenizer_is_fixed else forced_class_of(model),
         keeps_earlier_rules=keeps_earlier_rules,
+        later_specs=later_specs,
         on_progress=listener.stage,
     )
     if prepared.folder == out.absolute():

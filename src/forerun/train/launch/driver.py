@@ -35,18 +35,18 @@ from forerun.train.metrics.wandb import WandbUploader
 Summary = dict[str, Any]
 
 # Under torchrun, the previous rank 0 may still be exiting after a restart.
-_TORCHRUN_LOCK_SECONDS = 30
+TORCHRUN_LOCK_SECONDS = 30
 
 
 def train_run(request: TrainRequest) -> Summary:
     """Start the run, or resume it. Without a report among its outputs, the summary has only the last validation."""
-    return run_on_first_rank(request, _start_or_resume)
+    return run_on_first_rank(request, start_or_resume)
 
 
 def train_branch(request: TrainRequest, origin: Checkpoint) -> Summary:
     def branch_and_resume(request: TrainRequest) -> Summary:
         remaining_keys = start_branch(origin, request.run, request.job, request.listener)
-        return _start_or_resume(replace(request, job=remaining_keys))
+        return start_or_resume(replace(request, job=remaining_keys))
 
     return run_on_first_rank(request, branch_and_resume)
 
@@ -57,8 +57,10 @@ def run_on_first_rank(request: TrainRequest, drive: Callable[[TrainRequest], Sum
     torchrun = Torchrun.find()
     if torchrun is None:
         return drive(request)
+    torchrun.has_stages = bool(request.job.stages)
     if torchrun.rank > 0:
-        torchrun.follow()
+        while torchrun.follow() and torchrun.has_stages:
+            reset_gpu_memory()
         return {}
     try:
         return drive(replace(request, torchrun=torchrun))
@@ -68,7 +70,7 @@ def run_on_first_rank(request: TrainRequest, drive: Callable[[TrainRequest], Sum
 
 @contextmanager
 def claim_run(request: TrainRequest) -> Iterator[None]:
-    with request.run.claimed(_TORCHRUN_LOCK_SECONDS if request.torchrun else 0):
+    with request.run.claimed(TORCHRUN_LOCK_SECONDS if request.torchrun else 0):
         try:
             yield
         finally:
@@ -76,7 +78,7 @@ def claim_run(request: TrainRequest) -> Iterator[None]:
                 remove_unused_models(request.run)
 
 
-def _start_or_resume(request: TrainRequest) -> Summary:
+def start_or_resume(request: TrainRequest) -> Summary:
     run = request.run
     with claim_run(request):
         if run.identity().rehearsal:

@@ -223,7 +223,7 @@ def _cool_down_advice(launch: Launch, result: RunResult) -> str:
     if height < _HIGH_LR_SHARE:
         return ""
     warning = f" The learning rate was still {last[0].lr / train.lr:.0%} of its peak, which leaves the loss higher."
-    if launch.job.diloco:
+    if launch.job.diloco or train.steps_after:
         return warning
     steps = result.step + math.ceil(result.step / 10)
     keys = {"steps": steps, "lr_schedule": "wsd", "decay_fraction": 1, **continue_from(train, result.step, last[0].lr)}

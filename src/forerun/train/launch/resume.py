@@ -157,7 +157,7 @@ def finishes_so_far(run: RunFolder) -> list[Finish]:
     return [*identity.finishes, finish]
 
 
-def _has_intact_export(run: RunFolder) -> bool:
+def has_intact_export(run: RunFolder) -> bool:
     if is_lora_model(run.model):
         is_whole = exported_weights_file(run.model).exists() and linked_base_of(run.model) is not None
     else:
@@ -169,7 +169,7 @@ def summary_if_finished(
     run: RunFolder, resolved: ResolvedJob, models: InitialModels, task: CheckedTask | None
 ) -> dict[str, Any] | None:
     summary = run.summary()
-    if not (summary and run.report_file.exists() and _has_intact_export(run)):
+    if not (summary and run.report_file.exists() and has_intact_export(run)):
         return None
     advice = "raise train.steps"
     if summary["stopped_by"] == PATIENCE:

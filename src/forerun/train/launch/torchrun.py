@@ -33,6 +33,7 @@ class Torchrun:
     local_rank: int
     devices: Devices
     _store: dist.Store
+    has_stages: bool = False  # the other ranks then wait for another config after each
     met: bool = False
 
     @classmethod
@@ -58,14 +59,15 @@ class Torchrun:
         finally:
             token.unlink()
         self._train(worker_config, prefix, emit)
+        self.met = not self.has_stages
 
     def release_other_ranks(self) -> None:
         """Rank 0 calls this on exit: if there was nothing to train, the other ranks are still waiting for a config."""
         if not self.met:
             self._send_config(f"forerun/{uuid.uuid4().hex}", "")
 
-    def follow(self) -> None:
-        """Wait while rank 0 prepares the dataset, then train."""
+    def follow(self) -> bool:
+        """Wait while rank 0 prepares the dataset, then train. Returns False if there was nothing to train."""
         token = uuid.uuid4().hex
         self._store.set(f"forerun/here/{self.rank}", token)
         while not self._store.check([f"forerun/answer/{token}"]):
@@ -77,6 +79,7 @@ class Torchrun:
             check_gpus_are_usable(wants_cpu=given.device_kind == "cpu")
             self._check_nodes(given, prefix)
             self._train(given, prefix, lambda _: None)
+        return bool(worker_config)
 
     def _check_nodes(self, worker_config: WorkerConfig, prefix: str) -> None:
         """Every rank must see rank 0's files, and be reachable from the other machines."""

@@ -138,7 +138,8 @@ class Objective:
         """A step's batch is requested after the previous update, so a source may sample from the current weights."""
         dataset = self.start.dataset
         mesh = self.model.mesh
-        read = partial(read_batch, self.job, sampler_of(self.job, dataset).rows, dataset.separator_id, mesh.place.dp)
+        sampler = sampler_of(self.job, dataset, self.start.run.identity().data_position)
+        read = partial(read_batch, self.job, sampler.rows, dataset.separator_id, mesh.place.dp)
         return batches_on(mesh.device, lambda first_row: self.on_host(read(first_row)), self.settings.global_batch)
 
     @torch.no_grad()

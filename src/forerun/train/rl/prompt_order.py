@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from forerun.data.data_order import DataOrder
 from forerun.data.question_store import QuestionStore
-from forerun.data.sampler import DataOrder
 from forerun.job.resolved import ResolvedJob
 from forerun.train.rl.statistics import is_tied
 

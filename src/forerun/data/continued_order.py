@@ -1,0 +1,117 @@
+"""Carry the place in a dataset from one stage of pretraining to the next.
+
+A longer sequence must be text that no earlier stage has read, in one piece. So all stages shuffle the same blocks, each
+of which holds whole sequences of every length. A stage takes the next blocks, and shuffles their sequences again.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+
+import xxhash
+
+from forerun.data.data_order import DataOrder, permuted, turns_before
+from forerun.data.folder import PreparedDataset
+from forerun.runs.data_position import DataPosition, PoolPosition
+
+
+def pool_shares(prepared: PreparedDataset, by_source: bool) -> dict[int | None, float]:
+    """Each pool's share of the sequences, by the number of its source. None stands for all sources."""
+    if prepared.shares:
+        return dict(enumerate(prepared.shares))
+    if not by_source:
+        return {None: 1.0}
+    counts = (source["train_tokens"] for source in prepared.training_sources)
+    return {number: tokens / prepared.train_tokens for number, tokens in enumerate(counts) if tokens}
+
+
+def source_contents(prepared: PreparedDataset) -> list[str]:
+    """The hash of each training source's files."""
+    return [source["content"] for source in prepared.manifest["recipe"]["sources"] if not source["validation"]]
+
+
+def pool_keys(prepared: PreparedDataset, by_source: bool) -> list[str]:
+    """Pools have the same key if the same files gave them the same number of tokens."""
+    counts = (source["train_tokens"] for source in prepared.training_sources)
+    sources = list(zip(source_contents(prepared), counts, strict=True))
+    pools = (sources if number is None else [sources[number]] for number in pool_shares(prepared, by_source))
+    return [xxhash.xxh3_64_hexdigest(json.dumps(pool).encode()) for pool in pools]
+
+
+def position_after(position: DataPosition, prepared: PreparedDataset, seq_len: int, rows: int) -> DataPosition:
+    """The position once a stage that started at `position` has read this many sequences."""
+    shares = list(pool_shares(prepared, position.by_source).values())
+    pools = dict(position.pools)
+    all_turns = _turns_between(shares, position.first_row, rows)
+    for key, turns in zip(pool_keys(prepared, position.by_source), all_turns, strict=True):
+        blocks = math.ceil(turns * seq_len / pools[key].block_tokens)
+        pools[key] = pools[key].model_copy(update={"blocks_read": pools[key].blocks_read + blocks})
+    return position.model_copy(update={"first_row": position.first_row + rows, "pools": pools})
+
+
+def start_position(
+    earlier: DataPosition | None, prepared: PreparedDataset, seq_lens: Sequence[int], rows: int, by_source: bool
+) -> DataPosition:
+    """`seq_lens` has this stage's length, and then those of the later ones.
+
+    A pool is shuffled afresh if its blocks hold no whole number of this stage's sequences.
+    """
+    pools = dict(earlier.pools) if earlier else {}
+    if earlier and pools.keys() >= set(pool_keys(prepared, earlier.by_source)):
+        by_source = earlier.by_source
+    for key in pool_keys(prepared, by_source):
+        if key not in pools or pools[key].block_tokens % seq_lens[0]:
+            seed = max((pool.seed + 1 for pool in pools.values()), default=0)
+            pools[key] = PoolPosition(seed=seed, block_tokens=math.lcm(*seq_lens))
+    first_row = earlier.first_row if earlier else 0
+    return DataPosition(first_row=first_row, planned_rows=rows, by_source=by_source, pools=pools)
+
+
+def _turns_between(shares: list[float], first_row: int, rows: int) -> list[int]:
+    pairs = zip(turns_before(shares, first_row), turns_before(shares, first_row + rows), strict=True)
+    return [after - before for before, after in pairs]
+
+
+class ContinuedOrder(DataOrder):
+    """Its items are sequences, and those of its base class are blocks."""
+
+    def __init__(
+        self,
+        prepared: PreparedDataset,
+        position: DataPosition,
+        counts: list[int],
+        seq_len: int,
+        seed: int,
+        fraction: float,
+    ) -> None:
+        shares = list(pool_shares(prepared, position.by_source).values())
+        self._positions = [position.pools[key] for key in pool_keys(prepared, position.by_source)]
+        self._sequence_counts = counts
+        self._block_sizes = [pool.block_tokens // seq_len for pool in self._positions]  # in sequences
+        self._first_row = position.first_row
+        self._first_turns = turns_before(shares, position.first_row)
+        self._planned_turns = _turns_between(shares, position.first_row, position.planned_rows)
+        block_counts = [math.ceil(count / size) for count, size in zip(counts, self._block_sizes, strict=True)]
+        super().__init__(block_counts, shares, [f"{seed} {pool.seed}" for pool in self._positions], fraction)
+
+    def __getitem__(self, index: int) -> tuple[int, int]:
+        pool, turn = self._locate(self._first_row + index)
+        size = self._block_sizes[pool]
+        place = self._positions[pool].blocks_read * size + turn - self._first_turns[pool]
+        if size > 1:
+            blocks = self._blocks_around(pool, place // size)
+            key = xxhash.xxh3_64_intdigest(f"{self._seeds[pool]} from {blocks.start}".encode())
+            place = blocks.start * size + permuted(place - blocks.start * size, len(blocks) * size, key)
+        block, within = divmod(place, size)
+        # The pool's last block may be short. The first sequences fill it up.
+        return pool, (self._shuffled(pool, block) * size + within) % self._sequence_counts[pool]
+
+    def _blocks_around(self, pool: int, block: int) -> range:
+        """The blocks whose sequences are shuffled together: those of one epoch that the stage was planned to read."""
+        epoch_blocks = self._used_counts[pool]
+        epoch_start = block - block % epoch_blocks
+        first = self._positions[pool].blocks_read
+        planned_end = first + math.ceil(self._planned_turns[pool] / self._block_sizes[pool])
+        if block >= planned_end:  # the stage was extended
+            return range(max(epoch_start, planned_end), epoch_start + epoch_blocks)
+        return range(max(epoch_start, first), min(epoch_start + epoch_blocks, planned_end))

@@ -1,0 +1,269 @@
+"""Resolve a job's stages together, for `plan`, `rehearse` and `train` alike.
+
+Consecutive stages of pretraining get the model and the hyperparameters of one run of their total length, and share its
+schedule. Any other stage is resolved as a job that starts from the weights of the stage before.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import NamedTuple, Protocol
+
+from forerun.arch.growth import grows
+from forerun.arch.objectives import objective_of
+from forerun.arch.parameters import tensor_sizes
+from forerun.arch.presets import continue_model
+from forerun.job.load import Table, overlay, validate_job
+from forerun.job.lr_schedule import SCHEDULE_KEYS
+from forerun.job.resolved import ResolvedJob, ResolvedTrain
+from forerun.job.schema import LENGTH_KEYS, Job, TrainSpec
+from forerun.job.shape import Shape
+from forerun.job.stages import RUN_LIMITS, Stage, naming_stage
+from forerun.job.traits import SHARED_BY_WORKERS, keys_with
+from forerun.plan.records import Plan
+from forerun.plan.resolve.defaults import LIMIT_SHARE
+from forerun.plan.resolve.stage_schedule import continued_schedule
+
+# The length of a later stage of pretraining that sets none, as a share of the pretraining before it.
+DEFAULT_LATER_SHARE = 0.1
+_MIN_FIRST_STAGE_SHARE = 0.1  # of a limit of the whole run
+# Of the keys that shape the result and that Forerun chooses, these are chosen for each stage.
+_CHOSEN_BY_STAGE = {
+    *(*LENGTH_KEYS, "warmup_steps", "warmup_start_lr", "steps_before", "steps_after", "inherited_step"),
+    *("inherited_lr_ratio", "dataset_fraction", "balance_loss_weight", "dpo_beta"),
+}
+_CARRIED_KEYS = {
+    key for key in keys_with(TrainSpec, SHARED_BY_WORKERS) if TrainSpec.model_fields[key].default is None
+} - _CHOSEN_BY_STAGE
+
+
+class StagePlanner(Protocol):
+    """Knows the stages' datasets and their hardware."""
+
+    def count_document_tokens(self, stage: Stage) -> int | None:
+        """Of one epoch. None if the dataset has anything but documents."""
+
+    def resolve(
+        self, stage: Stage, job: Job, previous: Stage | None, dataset_tokens: int | None = None
+    ) -> tuple[ResolvedJob, Plan]:
+        """After a `previous` stage, `job.model` is complete. `dataset_tokens` replaces the dataset's size."""
+
+
+class EarlierStage(NamedTuple):
+    """What the next stage needs to know of it."""
+
+    stage: Stage
+    shape: Shape
+    train: ResolvedTrain
+    is_pretraining: bool
+
+
+@dataclass(frozen=True)
+class ResolvedStage:
+    stage: Stage
+    job: Job  # with the values that depend on other stages. A later stage's [model] has only its own keys
+    resolved: ResolvedJob
+    plan: Plan
+    is_pretraining: bool
+    continues: bool  # the place in the dataset and the learning rate carry over from the stage before
+    keeps_state: bool  # and so does the optimizer's state
+
+    def as_earlier(self) -> EarlierStage:
+        return EarlierStage(self.stage, self.resolved.shape, self.resolved.train, self.is_pretraining)
+
+
+class _Length(NamedTuple):
+    seq_len: int
+    global_batch: int
+    steps: int
+
+    @classmethod
+    def of(cls, train: ResolvedTrain) -> "_Length":
+        return cls(train.seq_len, train.global_batch, train.steps)
+
+    @property
+    def step_tokens(self) -> int:
+        return self.seq_len * self.global_batch
+
+    @property
+    def tokens(self) -> int:
+        return self.steps * self.step_tokens
+
+
+def may_be_pretraining(job: Job) -> bool:
+    """It is, if its dataset has only documents."""
+    return not job.lora and objective_of(job).records == "text"
+
+
+def with_keys(job: Job, keys: Table) -> Job:
+    return validate_job(overlay(job.model_dump(exclude_unset=True), keys), "the stage")
+
+
+def resolve_stages(
+    job: Job, stages: Sequence[Stage], planner: StagePlanner, started: Sequence[EarlierStage] = ()
+) -> list[ResolvedStage]:
+    """Resolve the stages that follow those that have `started`."""
+    limits = {key: getattr(job.train, key) for key in RUN_LIMITS if getattr(job.train, key)}
+    resolved = list(_StageResolver(stages, planner, limits).resolve_after(started))
+    if started or has_length(stages[0].job):
+        return resolved
+    # The first stage has filled the limits of the whole run, and must leave room for the others.
+    used = {"max_hours": [24 * stage.plan.days for stage in resolved]}
+    used["max_cost"] = [stage.plan.cost or 0.0 for stage in resolved]
+    left = {
+        key: max(limit - sum(used[key][1:]) / LIMIT_SHARE, _MIN_FIRST_STAGE_SHARE * limit)
+        for key, limit in limits.items()
+        if sum(used[key]) > LIMIT_SHARE * limit
+    }
+    return list(_StageResolver(stages, planner, limits | left).resolve_after(())) if left else resolved
+
+
+def resolve_next_stage(
+    stages: Sequence[Stage], planner: StagePlanner, started: Sequence[EarlierStage]
+) -> ResolvedStage:
+    """`started` is not empty."""
+    return next(_StageResolver(stages, planner, {}).resolve_after(started))
+
+
+def has_length(job: Job) -> bool:
+    return any(getattr(job.train, key) for key in LENGTH_KEYS)
+
+
+@dataclass(frozen=True)
+class _StageResolver:
+    stages: Sequence[Stage]
+    planner: StagePlanner
+    first_limits: dict[str, float]  # which size the first stage
+
+    def resolve_after(self, started: Sequence[EarlierStage]) -> Iterator[ResolvedStage]:
+        earlier = list(started)
+        for stage in self.stages[len(started) :]:
+            later = list(takewhile(self._is_pretraining, self.stages[len(earlier) + 1 :]))
+            with naming_stage(stage.name):
+                resolved = self._resolve(stage, earlier, later)
+            earlier.append(resolved.as_earlier())
+            yield resolved
+
+    def _is_pretraining(self, stage: Stage) -> bool:
+        with naming_stage(stage.name):
+            return may_be_pretraining(stage.job) and self.planner.count_document_tokens(stage) is not None
+
+    def _resolve(self, stage: Stage, earlier: list[EarlierStage], later: list[Stage]) -> ResolvedStage:
+        """`later` has the stages of pretraining that follow directly."""
+        previous = earlier[-1] if earlier else None
+        job = stage.job
+        if previous:
+            job = job.model_copy(update={"model": validate_job({"model": stage.own_keys("model")}, "").model})
+        is_pretraining = self._is_pretraining(stage)
+        if is_pretraining and previous and previous.is_pretraining:
+            return self._resolve_continued(stage, job, earlier, later)
+        if is_pretraining and later:
+            job = with_keys(job, self._keys_of_whole(stage, job, previous, later))
+        elif not (previous or has_length(job)):
+            job = self._with_first_limits(job)
+        resolved, plan = self._plan(stage, job, previous)
+        return ResolvedStage(stage, job, resolved, plan, is_pretraining, continues=False, keeps_state=False)
+
+    def _with_first_limits(self, job: Job) -> Job:
+        limits = {key: min(limit, getattr(job.train, key) or limit) for key, limit in self.first_limits.items()}
+        return with_keys(job, {"train": limits})
+
+    def _plan(
+        self, stage: Stage, job: Job, previous: EarlierStage | None, dataset_tokens: int | None = None
+    ) -> tuple[ResolvedJob, Plan]:
+        if previous:
+            model = continue_model(previous.shape, job.model, f'the stage "{previous.stage.name}"', bool(job.lora))
+            job = job.model_copy(update={"model": model})
+        return self.planner.resolve(stage, job, previous.stage if previous else None, dataset_tokens)
+
+    def _keys_of_whole(self, stage: Stage, job: Job, previous: EarlierStage | None, later: list[Stage]) -> Table:
+        """For the first stage of several: what one run of their total length would choose."""
+        sized = job if previous else self._with_first_limits(job)
+        alone, _ = self._plan(stage, sized, previous)
+        first = _Length.of(alone.train)
+        tokens = first.tokens + self._later_tokens(later, first, first.tokens)
+        length: Table = {"seq_len": first.seq_len, "tokens": tokens}
+        if job.train.steps:  # which are another length with another batch size
+            length = {"seq_len": first.seq_len, "global_batch": first.global_batch}
+            length["steps"] = round(tokens / first.step_tokens)
+        has_shape = previous or job.model.hidden or job.model.like or job.model.weights
+        keys = {} if has_shape or has_length(job) else _shape_keys(alone.shape)
+        whole_job = with_keys(sized, keys | {"train": length})
+        whole, _ = self._plan(stage, whole_job, previous, self._count_distinct_tokens([stage, *later]))
+
+        train = whole.train.model_dump(include={*_CARRIED_KEYS, "global_batch", "warmup_steps"}, exclude_none=True)
+        if not has_length(job):
+            train["tokens"] = first.tokens
+        own = self._length(stage, with_keys(job, {"train": train}).train, _Length.of(whole.train), 0)
+        train["steps_after"] = self._steps_after(later, own, own.tokens)
+        return ({} if has_shape else _shape_keys(whole.shape)) | {"train": train | _explicit_span(stage)}
+
+    def _resolve_continued(
+        self, stage: Stage, job: Job, earlier: list[EarlierStage], later: list[Stage]
+    ) -> ResolvedStage:
+        previous = earlier[-1]
+        pretraining = takewhile(lambda other: other.is_pretraining, reversed(earlier))
+        tokens_before = sum(_Length.of(other.train).tokens for other in pretraining)
+        own = self._length(stage, job.train, _Length.of(previous.train), tokens_before)
+        carried = previous.train.model_dump(include={*_CARRIED_KEYS, "validation_bytes"}, exclude_none=True)
+        train = {key: value for key, value in carried.items() if getattr(job.train, key) is None}
+        train |= {"seq_len": own.seq_len, "global_batch": own.global_batch}
+        if not has_length(job):
+            train["steps"] = own.steps
+        job = with_keys(job, {"train": train})
+
+        resolved, plan = self._plan(stage, job, previous)
+        has_same_tensors = tensor_sizes(previous.shape) == tensor_sizes(resolved.shape)
+        has_grown = grows(previous.shape, resolved.shape) and previous.shape.vocab == resolved.shape.vocab
+        keeps_state = previous.train.optimizer == resolved.train.optimizer and (has_same_tensors or has_grown)
+        steps_after = self._steps_after(later, own, tokens_before + own.tokens)
+        schedule = continued_schedule(stage, previous.train, own.step_tokens, own.steps, steps_after, keeps_state)
+        schedule = {key: value for key, value in schedule.items() if value is not None} | _explicit_span(stage)
+        resolved = resolved.model_copy(update={"train": resolved.train.model_copy(update=schedule)})
+        job = with_keys(job, {"train": schedule})
+        plan = plan.model_copy(update={"lr": resolved.train.lr})
+        return ResolvedStage(stage, job, resolved, plan, is_pretraining=True, continues=True, keeps_state=keeps_state)
+
+    def _length(self, stage: Stage, train: TrainSpec, previous: _Length, tokens_before: int) -> _Length:
+        """Unless the batch size is given, a step keeps its number of tokens."""
+        seq_len = train.seq_len or previous.seq_len
+        global_batch = train.global_batch or max(round(previous.step_tokens / seq_len), stage.job.layout.dp or 1)
+        tokens = train.tokens or DEFAULT_LATER_SHARE * tokens_before
+        if train.epochs:
+            dataset_tokens = self.planner.count_document_tokens(stage) or 0
+            tokens = train.epochs * math.ceil(dataset_tokens * (train.dataset_fraction or 1))
+        return _Length(seq_len, global_batch, train.steps or max(1, math.ceil(tokens / (seq_len * global_batch))))
+
+    def _later_tokens(self, later: list[Stage], previous: _Length, tokens_before: int) -> int:
+        tokens = 0
+        for stage in later:
+            previous = self._length(stage, stage.job.train, previous, tokens_before + tokens)
+            tokens += previous.tokens
+        return tokens
+
+    def _steps_after(self, later: list[Stage], own: _Length, tokens_so_far: int) -> int:
+        return math.ceil(self._later_tokens(later, own, tokens_so_far) / own.step_tokens)
+
+    def _count_distinct_tokens(self, stages: list[Stage]) -> int:
+        """Datasets that share a source are taken to overlap fully."""
+        seen: set[str] = set()
+        total_tokens = 0
+        for stage in stages:
+            sources = set(map(str, stage.job.data.sources))
+            tokens = self.planner.count_document_tokens(stage) or 0
+            is_new = bool(sources) and seen.isdisjoint(sources)
+            total_tokens = total_tokens + tokens if is_new else max(total_tokens, tokens)
+            seen |= sources
+        return total_tokens
+
+
+def _shape_keys(shape: Shape) -> Table:
+    """The vocabulary and the context length still follow from the tokenizer and the sequence length."""
+    return {"model": shape.model_dump(exclude_none=True, exclude={"vocab", "context", "lora"})}
+
+
+def _explicit_span(stage: Stage) -> Table:
+    """The keys of the schedule that the stage sets itself."""
+    keys = {*SCHEDULE_KEYS, "warmup_start_lr", "steps_before", "steps_after", "inherited_step", "inherited_lr_ratio"}
+    return stage.job.train.model_dump(include=keys & stage.own_keys("train").keys(), exclude_none=True)

@@ -1,0 +1,153 @@
+"""Plan each of a job's stages, on its own cluster, and add them up."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from forerun.arch.parameters import tensor_sizes
+from forerun.arch.presets import expand_model
+from forerun.job.data_source import has_wildcard
+from forerun.job.data_spec import DataSpec
+from forerun.job.resolved import ResolvedJob, TrainerName
+from forerun.job.schema import Job
+from forerun.job.stages import Stage, naming_stage, split_stages
+from forerun.plan.calibration.record import Calibration
+from forerun.plan.job_plan import finished_plan
+from forerun.plan.records import FORMAT_VERSION, Plan
+from forerun.plan.resolve.dataset_size import estimate_dataset, why_size_is_unknown
+from forerun.plan.resolve.fine_tuning import tuning_method
+from forerun.plan.resolve.model_shapes import needed_context
+from forerun.plan.resolve.resolver import check_context
+from forerun.plan.resolve.stages import ResolvedStage, has_length, may_be_pretraining, resolve_stages, with_keys
+from forerun.plan.resolve.target_cluster import PlannedJob, StageInputs, planned_job
+from forerun.runs.staged_summary import sum_known
+
+Json = dict[str, Any]
+
+_SUMMED_KEYS = ("steps", "tokens", "seconds", "days", "gpu_hours", "energy_mwh", "carbon_t", "cost", "disk_peak_gib")
+
+
+@dataclass
+class _ClusterStagePlanner:
+    """Datasets are estimated from their files, as for any plan."""
+
+    stages: list[Stage]
+    calibration: Calibration
+    trainer: TrainerName | None
+    planned: dict[str, PlannedJob] = field(default_factory=dict)  # as each stage was last resolved
+    _document_tokens: dict[str, int | None] = field(default_factory=dict)
+
+    @cached_property
+    def _tokenizer(self) -> str | None:
+        first = self.stages[0].job
+        return first.data.tokenizer or first.model.weights or first.train.teacher
+
+    def count_document_tokens(self, stage: Stage) -> int | None:
+        if stage.name not in self._document_tokens:
+            self._document_tokens[stage.name] = self._estimate_document_tokens(stage.job)
+        return self._document_tokens[stage.name]
+
+    def _estimate_document_tokens(self, job: Job) -> int | None:
+        if job.data.format not in (None, "text") or job.data.completion_field or job.data.conversation_field:
+            return None
+        if why_size_is_unknown(job.data) and not has_length(job):
+            job = with_keys(job, {"train": {"steps": 1}})
+        job = with_keys(job, {"data": {"tokenizer": self._tokenizer}})
+        size = estimate_dataset(job.model_copy(update={"model": expand_model(job.model, to_plan=True)})).text
+        return None if size.profile.conversation_tokens else size.train_tokens
+
+    def _with_vocab_of_pretraining(self, job: Job) -> Job:
+        """A new tokenizer is sized for the documents of all stages."""
+        stages = [stage for stage in self.stages if may_be_pretraining(stage.job) and self.count_document_tokens(stage)]
+        sources = list(dict.fromkeys(source for stage in stages for source in stage.job.data.sources))
+        if self._tokenizer or job.model.vocab or job.model.like or set(sources) <= set(job.data.sources):
+            return job
+        whole = with_keys(job, {"data": {"sources": sources, "weights": None}, "train": {"steps": 1}})
+        return with_keys(job, {"model": {"vocab": estimate_dataset(whole).text.tokenizer_vocab}})
+
+    def resolve(
+        self, stage: Stage, job: Job, previous: Stage | None, dataset_tokens: int | None = None
+    ) -> tuple[ResolvedJob, Plan]:
+        if previous:
+            if "context" in stage.own_keys("model"):
+                check_context(job)
+            context = max(job.model.context or 0, needed_context(job, job.train.seq_len or 0))
+            job = with_keys(job, {"model": {"context": context}, "data": {"tokenizer": self._tokenizer}})
+        else:
+            job = self._with_vocab_of_pretraining(job)
+        inputs = StageInputs(previous.folder_name if previous else None, dataset_tokens)
+        planned = planned_job(job, self.calibration.for_stage(stage.name), self._trainer_of(job), inputs)
+        self.planned[stage.name] = planned
+        return planned.job, finished_plan(planned.job, planned, advise=False)
+
+    def _trainer_of(self, job: Job) -> TrainerName | None:
+        """LoRA, preference pairs and rewards need Forerun's own."""
+        if self.trainer in (None, "forerun"):
+            return self.trainer
+        has_records_to_read = not why_size_is_unknown(job.data)
+        sized = estimate_dataset(job).job if has_records_to_read else job
+        return "forerun" if tuning_method(sized) else self.trainer
+
+
+def planned_stages(job: Job, calibration: Calibration, trainer: TrainerName | None = None) -> list[ResolvedStage]:
+    stages = split_stages(job)
+    return resolve_stages(job, stages, _ClusterStagePlanner(stages, calibration, trainer))
+
+
+def plan_stages(job: Job, calibration: Calibration, trainer: TrainerName | None = None) -> Json:
+    stages = split_stages(job)
+    planner = _ClusterStagePlanner(stages, calibration, trainer)
+    all_resolved = resolve_stages(job, stages, planner)
+    plans: list[Json] = []
+    for index, resolved in enumerate(all_resolved):
+        with naming_stage(resolved.stage.name):
+            plan = finished_plan(resolved.resolved, planner.planned[resolved.stage.name]).model_dump(mode="json")
+        if plan["smallest_change"]:
+            settings = plan["smallest_change"]["settings"].items()
+            prefix = f"stages.{resolved.stage.folder_name}"
+            plan["smallest_change"]["settings"] = {f"{prefix}.{key}": value for key, value in settings}
+        if index:
+            plan["notes"] += _hand_over_notes(all_resolved[index - 1], resolved, plan)
+        plans.append({"name": resolved.stage.name} | plan)
+    return total_of_plans(plans)
+
+
+def _hand_over_notes(previous: ResolvedStage, resolved: ResolvedStage, plan: Json) -> list[str]:
+    notes = []
+    data = resolved.job.data
+    if resolved.continues and "sources" in resolved.stage.own_keys("data") and not data.format and _is_unread(data):
+        notes.append("Its dataset was not read, and is taken to hold documents. For conversations, set data.format.")
+    if plan["launch"] and tensor_sizes(previous.resolved.shape) != tensor_sizes(resolved.resolved.shape):
+        notes.append("The model grows in this stage, and a launch file cannot grow it. Give it the grown weights.")
+    elif plan["launch"] and previous.resolved.trainer != resolved.resolved.trainer:
+        notes.append("The stage before has another trainer, so convert its weights to this one's checkpoint format.")
+    return notes
+
+
+def _is_unread(data: DataSpec) -> bool:
+    paths = (Path(name) for name in data.sources if isinstance(name, str) and Path(name).is_absolute())
+    return bool(why_size_is_unknown(data)) or any(not (path.exists() or has_wildcard(str(path))) for path in paths)
+
+
+def total_of_plans(plans: list[Json]) -> Json:
+    """The stages run one after another. Their errors have common causes, so their ranges are added whole."""
+    priced = [plan for plan in plans if plan["cost_range"]]
+    unpriced = [f'"{plan["name"]}"' for plan in plans if plan["cost"] is None]
+    notes = [f"The cost leaves out {', '.join(unpriced)}, whose cluster has no price."] if priced and unpriced else []
+    return {
+        "format_version": FORMAT_VERSION,
+        "fits": all(plan["fits"] for plan in plans),
+        **{key: sum_known([plan[key] for plan in plans]) for key in _SUMMED_KEYS},
+        "seconds_range": [sum(plan["seconds_range"][end] for plan in plans) for end in (0, 1)],
+        "days_range": _summed_range(plans, "days_range"),
+        "cost_range": _summed_range(priced, "cost_range") if priced else None,
+        "currency": plans[0]["currency"],
+        "peak_mem_gib": max(plan["peak_mem_gib"] for plan in plans),
+        "notes": notes,
+        "stages": plans,
+    }
+
+
+def _summed_range(plans: list[Json], key: str) -> dict[str, float]:
+    return {end: sum(plan[key][end] for plan in plans) for end in ("low", "high")}

@@ -1,0 +1,99 @@
+"""The pages of a job with stages: the report of its run, and its plan. Both link to a page for each stage."""
+
+import os
+from dataclasses import replace
+from itertools import cycle
+from pathlib import Path
+from urllib.parse import quote
+
+from forerun.arch.objectives import CROSS_ENTROPY_UNIT
+from forerun.core.errors import InputError
+from forerun.report import plan_view, units
+from forerun.report.page import COLOURS, write_page
+from forerun.report.run_plots import stage_plots
+from forerun.report.run_results import objective_in, result_warnings
+from forerun.report.run_view import RunView, view_of
+from forerun.report.stages_view import Json, describe_stage_result, describe_total, plan_table, results_table
+from forerun.report.wording import describe_worse
+from forerun.runs.metrics import latest_step
+from forerun.runs.staged_run import StagedRun
+from forerun.runs.staged_summary import sum_known
+
+
+def write_stages_page(staged: StagedRun, path: Path) -> None:
+    runs = {name: run for name, run in staged.started_stages().items() if latest_step(run.metrics_file)}
+    if not runs:
+        raise InputError(f"{staged.path} has taken no step yet, so there is nothing to report.")
+    views = [view_of(run, name, colour) for (name, run), colour in zip(runs.items(), cycle(COLOURS))]
+    stages = [{"name": view.name} | view.figures for view in views]
+    last = stages[-1]
+    names = [listed.name for listed in staged.stage_list().stages]
+    tokens, seconds, cost, joules = (
+        sum_known([figures[key] for figures in stages]) for key in ("tokens", "seconds", "cost", "energy_joules")
+    )
+    write_page(
+        "stages.html",
+        path,
+        title=staged.path.resolve().name,
+        lead=f"{units.compact(last['params_total'])} parameters, trained in {len(names)} stage(s).",
+        tiles=[
+            ("Validation", describe_stage_result(last, "→"), f"in the stage {last['name']}"),
+            ("Tokens", units.compact(tokens or 0), "in all stages"),
+            ("Time", units.duration(seconds or 0), "end to end"),
+            ("Energy", units.energy(joules), f"cost: {units.money(cost)}"),
+        ],
+        warnings=[
+            f"{figures['name']}: {warning}"
+            for figures in stages
+            for warning in filter(None, (describe_worse(figures), *result_warnings(figures)))
+        ],
+        table=results_table(stages, names, "→"),
+        links=_links({name: run.report_file for name, run in runs.items() if run.report_file.exists()}, path),
+        remark="Validation is from before and after each stage. Stages with other data are scored on other text.",
+        images=dict(stage_plots(_in_sequence(views))),
+        samples=last.get("samples") or [],
+        job_text=staged.job_file.read_text(encoding="utf-8"),
+    )
+
+
+def write_staged_plan_page(name: str, result: Json, path: Path) -> None:
+    tiles = [
+        ("Time", plan_view.days(result["days"]), f"likely {plan_view.time_range(result)}"),
+        ("Cost", units.money(result["cost"]), f"likely {plan_view.cost_range(result)}" if result["cost"] else ""),
+        ("Tokens", units.compact(result["tokens"]), "in all stages"),
+        ("Energy", plan_view.energy(result["energy_mwh"]), plan_view.carbon(result["carbon_t"])),
+    ]
+    write_page(
+        "stages.html",
+        path,
+        title=f"Training plan for {name}",
+        lead=describe_total(result),
+        tiles=tiles if result["fits"] else [],
+        warnings=result["notes"],
+        table=plan_table(result),
+        links=_links({plan["name"]: Path(plan["report"]) for plan in result["stages"]}, path),
+        remark="These are predictions. A stage's page has its layout, its memory and what was assumed.",
+        images={},
+        samples=[],
+        job_text="",
+    )
+
+
+def _links(pages: dict[str, Path], origin: Path) -> dict[str, str]:
+    return {name: quote(os.path.relpath(page.resolve(), origin.resolve().parent)) for name, page in pages.items()}
+
+
+def _in_sequence(views: list[RunView]) -> list[RunView]:
+    """Each stage's curves start at the tokens at which those of the stage before end."""
+    shifted = []
+    tokens_before = 0
+    for view in views:
+        is_cross_entropy = CROSS_ENTROPY_UNIT in objective_in(view.figures).loss_unit
+        curves = {
+            name: points + (tokens_before, 0)  # noqa: RUF005 (an array)
+            for name, points in view.curves.items()
+            if is_cross_entropy or name not in ("loss", "val_loss")
+        }
+        shifted.append(replace(view, curves=curves))
+        tokens_before += view.figures["tokens"]
+    return shifted

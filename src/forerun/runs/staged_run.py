@@ -1,0 +1,133 @@
+"""The folder of a run with stages. Each stage is an ordinary run folder inside it."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+
+import tomli_w
+from pydantic import BaseModel
+
+from forerun.core.errors import InputError
+from forerun.core.files import claim_folder, copy_immutable, write_atomically
+from forerun.core.hub import STAGES_FILE, STAGES_FOLDER, STAGES_FORMAT_VERSION, is_run, read_stages_file
+from forerun.job.load import Table
+from forerun.job.schema import Job
+from forerun.job.stage_spec import stage_folder_name
+from forerun.job.stages import stored_table
+from forerun.runs.folder import RunFolder, read_record, write_record
+
+
+class ListedStage(BaseModel):
+    name: str
+    folder: str  # under RUN/stages
+
+
+class StageList(BaseModel):
+    """stages.json: marks the folder as a run with stages, and lists them in order."""
+
+    format_version: int = STAGES_FORMAT_VERSION
+    stages: list[ListedStage] = []
+    rehearsal: bool = False
+
+
+class StageRecord(BaseModel):
+    """stage.json, in a stage's folder: what the job asked of the stage when it was last started."""
+
+    job: Table
+    sources_fingerprint: str | None  # of its local files and the keys that prepare them
+    is_pretraining: bool
+    is_finished: bool = False
+
+
+class StagedRun:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.list_file = path / STAGES_FILE
+        self.replaced = path / "replaced"
+        files = RunFolder(path)
+        self.job_file = files.job_file
+        self.metrics_file = files.metrics_file
+        self.summary_file = files.summary_file
+        self.report_file = files.report_file
+
+    def exists(self) -> bool:
+        return self.list_file.is_file()
+
+    def stage_list(self) -> StageList:
+        read_stages_file(self.path)
+        return read_record(StageList, self.list_file)
+
+    def record_job(self, job: Job, rehearsal: bool = False) -> None:
+        stages = [ListedStage(name=spec.name, folder=stage_folder_name(spec.name)) for spec in job.stages or ()]
+        write_atomically(self.job_file, tomli_w.dumps(stored_table(job)))
+        write_record(StageList(stages=stages, rehearsal=rehearsal), self.list_file)
+
+    def stage(self, name: str) -> RunFolder:
+        return RunFolder(self.path / STAGES_FOLDER / stage_folder_name(name))
+
+    def started_stages(self) -> dict[str, RunFolder]:
+        """By name, up to the first that has taken no step."""
+        started = {}
+        for listed in self.stage_list().stages:
+            run = self.stage(listed.name)
+            if not run.has_started():
+                break
+            started[listed.name] = run
+        return started
+
+    def record_of(self, name: str) -> StageRecord:
+        return read_record(StageRecord, self._record_file(name))
+
+    def record_stage(self, name: str, record: StageRecord) -> None:
+        write_record(record, self._record_file(name))
+
+    def _record_file(self, name: str) -> Path:
+        return self.stage(name).path / "stage.json"
+
+    def set_aside(self, name: str) -> Path:
+        """Move a stage's folder out of the run's way. It still opens as a run."""
+        folder = self.stage(name).path
+        places = (self.replaced / f"{folder.name}-{number}" for number in count(1))
+        place = next(path for path in places if not path.exists())
+        with self.stage(name).claimed():
+            self.replaced.mkdir(exist_ok=True)
+            return folder.rename(place)
+
+    def link_newest_export(self) -> None:
+        """RUN/model and RUN/adapter are links into the last stage that has an export."""
+        exported = [run for run in self.started_stages().values() if run.model.exists()]
+        own = RunFolder(self.path)
+        for link in (own.model, own.adapter):
+            _link(link, exported[-1].path / link.name if exported else None)
+
+    @contextmanager
+    def claimed(self, wait_seconds: float = 0) -> Iterator[None]:
+        """Create the folder if needed and lock it."""
+        if is_run(self.path):
+            raise InputError(
+                f"{self.path} holds a run without stages. Choose another --out. To start from its weights, set "
+                f"model.weights to {self.path}."
+            )
+        with claim_folder(self.path, STAGES_FILE, "run", wait_seconds):
+            if not self.exists():
+                write_record(StageList(), self.list_file)
+            yield
+
+
+def _link(link: Path, target: Path | None) -> None:
+    relative = target.relative_to(link.parent) if target and target.exists() else None
+    if link.is_symlink() and link.readlink() == relative:
+        return
+    if link.is_symlink():
+        link.unlink()
+    elif link.exists():  # a copy of the run has followed the link, and the user may have added files since
+        places = (link.with_name(f"{link.name}.before-{number}") for number in count(1))
+        link.rename(next(path for path in places if not path.exists()))
+    if target and relative:
+        try:
+            link.symlink_to(relative, target_is_directory=True)
+        except OSError:  # a file system without links
+            shutil.rmtree(link, ignore_errors=True)
+            copy_immutable(target, link)

@@ -1,0 +1,62 @@
+"""The results of a run with stages, which follow from those of each stage."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from forerun.core.files import whole_file
+from forerun.runs.events import FINISHING_REASONS
+from forerun.runs.metrics import read_steps
+from forerun.runs.staged_run import StagedRun
+
+Summary = dict[str, Any]
+
+_SUMMED_KEYS = ("steps", "tokens", "seconds", "energy_joules", "cost", "offloaded_bytes")
+# These describe one stage, and would be taken for the whole run's.
+_ONLY_BY_STAGE = (
+    *("mfu", "mfu_basis", "prediction", "forecast", "ranks", "straggler", "events", "starts", "resumed_from_step"),
+    *("skipped_steps", "earlier_finishes", "unsaved_best", "layout", "offload", "data_fingerprint"),
+)
+
+
+def sum_known(amounts: list[float | None]) -> float | None:
+    known = [amount for amount in amounts if amount is not None]
+    return sum(known) if known else None
+
+
+def summarize_stages(staged: StagedRun, stages: list[Summary], stopped_by: str | None = None) -> Summary:
+    """The model's scores are those of the last of `stages`, and amounts are totals."""
+    last = stages[-1]
+    summary = {key: value for key, value in last.items() if key not in (*_ONLY_BY_STAGE, "name")}
+    summary |= {key: sum_known([stage.get(key) for stage in stages]) for key in _SUMMED_KEYS}
+    phase_seconds: Counter[str] = Counter()
+    for stage in stages:
+        phase_seconds.update(stage["phase_seconds"])
+    step_seconds = sum(stage["tokens"] / stage["tokens_per_s"] for stage in stages if stage["tokens_per_s"])
+    steps_before = summary["steps"] - last["steps"]
+    names = [listed.name for listed in staged.stage_list().stages]
+    stopped_by = stopped_by or last["stopped_by"]
+    return summary | {
+        "run": str(staged.path),
+        "stopped_by": stopped_by,
+        "best_step": last["best_step"] and steps_before + last["best_step"],
+        "tokens_per_s": summary["tokens"] / step_seconds if step_seconds else 0.0,
+        "tokens_per_s_end_to_end": summary["tokens"] / summary["seconds"],
+        "phase_seconds": dict(phase_seconds),
+        "peak_memory_bytes": max(stage["peak_memory_bytes"] for stage in stages),
+        "stages": stages,
+        "unfinished_stages": names[len(stages) - (last["stopped_by"] not in FINISHING_REASONS) :],
+    }
+
+
+def write_joined_metrics(staged: StagedRun) -> None:
+    """RUN/metrics.jsonl has the lines of all stages, with steps counted from the start of the run."""
+    steps_before = 0
+    with whole_file(staged.metrics_file) as file:
+        for name, run in staged.started_stages().items():
+            step = steps_before
+            for record in read_steps(run.metrics_file):
+                step = steps_before + record.step
+                line = record.model_dump(mode="json", exclude_defaults=True) | {"step": step, "stage": name}
+                file.write(json.dumps(line).encode() + b"\n")
+            steps_before = step

@@ -1,0 +1,73 @@
+"""Resolve and check a job's stages on this machine, so that no stage fails for what was known before the first."""
+
+from dataclasses import dataclass, replace
+
+from forerun.arch.objectives import with_objective_data
+from forerun.arch.presets import expand_model
+from forerun.core.errors import InputError
+from forerun.data.readers.sources import list_sources
+from forerun.job.resolved import ResolvedJob
+from forerun.job.schema import Job
+from forerun.job.stages import Stage, naming_stage
+from forerun.plan.records import Plan
+from forerun.plan.resolve.resolver import check_context
+from forerun.plan.resolve.sft import sized_for
+from forerun.plan.resolve.stages import ResolvedStage
+from forerun.runs.listener import ProgressOnly
+from forerun.runs.staged_run import StagedRun
+from forerun.train.launch.eval_task import read_held_out_task, read_named_task
+from forerun.train.launch.pinned_weights import replace_models
+from forerun.train.launch.preflight import Preflight, check_teacher_suits
+from forerun.train.launch.reward_check import check_rewards
+from forerun.train.launch.stage_datasets import StageDatasets
+from forerun.train.launch.start import TrainRequest, find_checked_machine
+
+
+def check_stages_before_preparing(job: Job, stages: list[Stage]) -> None:
+    """`stages` are those that have yet to start."""
+    for stage in stages:
+        with naming_stage(stage.name):
+            if stage.job.diloco.model_fields_set:
+                raise InputError("DiLoCo does not run a job with stages. Remove [diloco], or run each stage as a job.")
+            if job.train.max_cost and stage.job.cluster.price_per_gpu_hour is None:
+                raise InputError("train.max_cost needs cluster.price_per_gpu_hour.")
+            if stage.own_keys("data").keys() & {"sources", "validation"} and not stage.job.data.only_path:
+                list_sources(stage.job.data)
+
+
+@dataclass(frozen=True)
+class LocalStagePlanner:
+    request: TrainRequest
+    staged: StagedRun
+    datasets: StageDatasets
+
+    def count_document_tokens(self, stage: Stage) -> int | None:
+        return self.datasets.of(stage).train_tokens if self.datasets.is_pretraining(stage) else None
+
+    def resolve(
+        self, stage: Stage, job: Job, previous: Stage | None, dataset_tokens: int | None = None
+    ) -> tuple[ResolvedJob, Plan]:
+        if previous:
+            job = replace_models(job, str(self.staged.stage(previous.name).path.resolve()), job.train.teacher)
+        else:
+            job = job.model_copy(update={"model": expand_model(job.model, has_lora=bool(job.lora))})
+        job = with_objective_data(job)
+        machine = find_checked_machine(self.request, job)
+        job, dataset_size = sized_for(job, self.datasets.of(stage))
+        dataset_size = replace(dataset_size, train_tokens=dataset_tokens or dataset_size.train_tokens)
+        preflight = Preflight(machine, dataset_size, self.request.calibration.for_stage(stage.name), job.fabric)
+        resolved = preflight.resolved(job)
+        return resolved, preflight.checked_plan(resolved)
+
+    def check(self, resolved: ResolvedStage) -> None:
+        """What resolving a stage does not look at."""
+        job = resolved.job
+        prepared = self.datasets.of(resolved.stage)
+        listener = ProgressOnly(self.request.listener)
+        with naming_stage(resolved.stage.name):
+            check_context(job)
+            if job.train.teacher:
+                check_teacher_suits(job.train.teacher, prepared.tokenizer, resolved.resolved.train.seq_len)
+            if not read_named_task(job, listener):
+                read_held_out_task(job, prepared)
+            check_rewards(resolved.resolved, prepared, self.staged.stage(resolved.stage.name), listener)

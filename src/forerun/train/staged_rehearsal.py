@@ -1,0 +1,67 @@
+"""`rehearse` for a job with stages: a few steps of each, which starts from the rehearsal of the one before."""
+
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from forerun.core.errors import InputError
+from forerun.job.stages import naming_stage, split_stages
+from forerun.plan.calibration.record import FILE_NAME, Calibration
+from forerun.plan.calibration.sources import calibration_of_stages
+from forerun.plan.resolve.stages import resolve_stages
+from forerun.plan.staged_plan import total_of_plans
+from forerun.report.stages_page import write_stages_page
+from forerun.train.launch.driver import run_on_first_rank
+from forerun.train.launch.handover import hand_over
+from forerun.train.launch.stage_checks import LocalStagePlanner, check_stages_before_preparing
+from forerun.train.launch.stage_datasets import StageDatasets
+from forerun.train.launch.stages import announce_stage, claim_staged_run, request_for_stage
+from forerun.train.launch.start import TrainRequest
+from forerun.train.rehearsal import rehearse_here
+from forerun.train.worker_config import Outputs
+
+
+def rehearse_stages(request: TrainRequest, steps: int | None) -> dict[str, Any]:
+    """Returns nothing on torchrun's ranks other than the first."""
+    return run_on_first_rank(replace(request, outputs=Outputs(trackers=False)), partial(_rehearse, steps=steps))
+
+
+def _rehearse(request: TrainRequest, steps: int | None) -> dict[str, Any]:
+    stages = split_stages(request.job)
+    with claim_staged_run(request) as staged:
+        if staged.started_stages() and not staged.stage_list().rehearsal:
+            raise InputError(f"{staged.path} holds a run. Choose another --out; `plan --calibration` can use that one.")
+        check_stages_before_preparing(request.job, stages)
+        staged.record_job(request.job, rehearsal=True)
+        datasets = StageDatasets(staged, stages, request.listener)
+        planner = LocalStagePlanner(request, staged, datasets)
+        all_resolved = resolve_stages(request.job, stages, planner)
+        for resolved in all_resolved:
+            planner.check(resolved)
+        results = []
+        previous = None
+        for resolved in all_resolved:
+            stage = resolved.stage
+            announce_stage(stage, stages, request.listener)
+            with naming_stage(stage.name):
+                job = hand_over(staged, resolved, previous, datasets, request.listener)
+                result = rehearse_here(request_for_stage(request, staged, stage, job), steps)
+            results.append({"name": stage.name} | result)
+            previous = resolved.as_earlier()
+            request = replace(request, started_at=time.perf_counter())
+        Calibration.merged([request.calibration, calibration_of_stages(staged)]).save(staged.path / FILE_NAME)
+        write_stages_page(staged, staged.report_file)
+    plan = total_of_plans([{"name": result["name"]} | result["plan"] for result in results])
+    return {
+        "run": str(staged.path),
+        "calibration": str(staged.path / FILE_NAME),
+        **{key: sum(result[key] for result in results) for key in ("steps", "tokens", "predicted_seconds_before")},
+        "predicted_steps": plan["steps"],
+        "predicted_seconds": plan["seconds"],
+        "predicted_seconds_range": plan["seconds_range"],
+        "predicted_cost": plan["cost"],
+        "predicted_peak_memory_bytes": max(result["predicted_peak_memory_bytes"] for result in results),
+        "plan": plan,
+        "stages": results,
+    }
