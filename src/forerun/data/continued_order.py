@@ -12,7 +12,7 @@ import xxhash
 
 from forerun.data.data_order import DataOrder, permuted, turns_before
 from forerun.data.folder import PreparedDataset
-from forerun.runs.data_position import DataPosition, PoolPosition
+from forerun.job.data_position import DataPosition, PoolPosition
 
 
 def pool_shares(prepared: PreparedDataset, by_source: bool) -> dict[int | None, float]:

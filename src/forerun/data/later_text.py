@@ -24,7 +24,7 @@ def later_files(first: Sequence[Source], later: Sequence[DataSpec]) -> LaterFile
             for files in _training_files(spec):
                 new_files = [file for file in files if file.location not in seen]
                 seen.update(file.location for file in new_files)
-                if new_files and next(_documents(new_files[0], spec), None):
+                if new_files and any(_documents(new_files[0], spec)):
                     found += [(file, spec) for file in new_files]
     return found
 

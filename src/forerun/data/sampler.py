@@ -13,7 +13,7 @@ from forerun.data.continued_order import ContinuedOrder, pool_shares
 from forerun.data.data_order import DataOrder
 from forerun.data.folder import PreparedDataset
 from forerun.data.token_stream import IGNORED_TARGET, TokenStream, new_mapper
-from forerun.runs.data_position import DataPosition
+from forerun.job.data_position import DataPosition
 
 
 class _TextSequences:

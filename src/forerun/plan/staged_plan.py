@@ -21,7 +21,7 @@ from forerun.plan.resolve.model_shapes import needed_context
 from forerun.plan.resolve.resolver import check_context
 from forerun.plan.resolve.stages import ResolvedStage, has_length, may_be_pretraining, resolve_stages, with_keys
 from forerun.plan.resolve.target_cluster import PlannedJob, StageInputs, planned_job
-from forerun.runs.staged_summary import sum_known
+from forerun.runs.staged_summary import sum_amounts
 
 Json = dict[str, Any]
 
@@ -138,7 +138,7 @@ def total_of_plans(plans: list[Json]) -> Json:
     return {
         "format_version": FORMAT_VERSION,
         "fits": all(plan["fits"] for plan in plans),
-        **{key: sum_known([plan[key] for plan in plans]) for key in _SUMMED_KEYS},
+        **sum_amounts(plans, _SUMMED_KEYS),
         "seconds_range": [sum(plan["seconds_range"][end] for plan in plans) for end in (0, 1)],
         "days_range": _summed_range(plans, "days_range"),
         "cost_range": _summed_range(priced, "cost_range") if priced else None,

@@ -17,7 +17,7 @@ from forerun.report.stages_view import Json, describe_stage_result, describe_tot
 from forerun.report.wording import describe_worse
 from forerun.runs.metrics import latest_step
 from forerun.runs.staged_run import StagedRun
-from forerun.runs.staged_summary import sum_known
+from forerun.runs.staged_summary import sum_amounts
 
 
 def write_stages_page(staged: StagedRun, path: Path) -> None:
@@ -25,12 +25,10 @@ def write_stages_page(staged: StagedRun, path: Path) -> None:
     if not runs:
         raise InputError(f"{staged.path} has taken no step yet, so there is nothing to report.")
     views = [view_of(run, name, colour) for (name, run), colour in zip(runs.items(), cycle(COLOURS))]
-    stages = [{"name": view.name} | view.figures for view in views]
+    stages: list[Json] = [{"name": view.name} | view.figures for view in views]
     last = stages[-1]
     names = [listed.name for listed in staged.stage_list().stages]
-    tokens, seconds, cost, joules = (
-        sum_known([figures[key] for figures in stages]) for key in ("tokens", "seconds", "cost", "energy_joules")
-    )
+    totals = sum_amounts(stages)
     write_page(
         "stages.html",
         path,
@@ -38,9 +36,9 @@ def write_stages_page(staged: StagedRun, path: Path) -> None:
         lead=f"{units.compact(last['params_total'])} parameters, trained in {len(names)} stage(s).",
         tiles=[
             ("Validation", describe_stage_result(last, "→"), f"in the stage {last['name']}"),
-            ("Tokens", units.compact(tokens or 0), "in all stages"),
-            ("Time", units.duration(seconds or 0), "end to end"),
-            ("Energy", units.energy(joules), f"cost: {units.money(cost)}"),
+            ("Tokens", units.compact(totals["tokens"]), "in all stages"),
+            ("Time", units.duration(totals["seconds"]), "end to end"),
+            ("Energy", units.energy(totals["energy_joules"]), f"cost: {units.money(totals['cost'])}"),
         ],
         warnings=[
             f"{figures['name']}: {warning}"

@@ -6,7 +6,7 @@ from typing import Any
 from forerun.report import plan_view, units
 from forerun.report.run_results import loss_change, metric_changes, score_change
 from forerun.runs.events import FINISHING_REASONS
-from forerun.runs.staged_summary import sum_known
+from forerun.runs.staged_summary import sum_amounts
 
 Json = dict[str, Any]
 Table = list[list[str]]
@@ -82,7 +82,7 @@ def results_table(stages: list[Json], unfinished: list[str], arrow: str = "->") 
         table.append([figures["name"], steps, f"{figures['tokens']:,}", result, time, _cost(figures["cost"])])
     started = {figures["name"] for figures in stages}
     table += [[name, "not started", "", "", "", ""] for name in unfinished if name not in started]
-    steps, tokens, seconds = (sum(figures[key] for figures in stages) for key in ("steps", "tokens", "seconds"))
-    cost = _cost(sum_known([figures["cost"] for figures in stages]))
-    table.append(["Total", f"{steps:,}", f"{tokens:,}", "", units.duration(seconds), cost])
+    totals = sum_amounts(stages)
+    time = units.duration(totals["seconds"])
+    table.append(["Total", f"{totals['steps']:,}", f"{totals['tokens']:,}", "", time, _cost(totals["cost"])])
     return _without_empty_columns(table)

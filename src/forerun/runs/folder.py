@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError, model_validator
 from forerun.core.errors import InputError
 from forerun.core.files import claim_folder, write_atomically
 from forerun.core.hub import is_lora_model, read_json_object
+from forerun.job.data_position import DataPosition
 from forerun.job.dataset_profile import PLAIN_TEXT, DatasetProfile
 from forerun.job.eval_spec import EvalSize
 from forerun.job.load import Table, validate_job
@@ -19,7 +20,6 @@ from forerun.job.migration import migrated_run_job
 from forerun.job.rl_spec import PromptSizes
 from forerun.job.schema import Job
 from forerun.job.shape import Shape
-from forerun.runs.data_position import DataPosition
 
 FORMAT_VERSION = 4
 

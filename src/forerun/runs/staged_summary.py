@@ -19,16 +19,17 @@ _ONLY_BY_STAGE = (
 )
 
 
-def sum_known(amounts: list[float | None]) -> float | None:
-    known = [amount for amount in amounts if amount is not None]
-    return sum(known) if known else None
+def sum_amounts(stages: list[Summary], keys: tuple[str, ...] = _SUMMED_KEYS) -> Summary:
+    """A total is None if no stage knows that amount."""
+    known = {key: [stage[key] for stage in stages if stage.get(key) is not None] for key in keys}
+    return {key: sum(amounts) if amounts else None for key, amounts in known.items()}
 
 
 def summarize_stages(staged: StagedRun, stages: list[Summary], stopped_by: str | None = None) -> Summary:
     """The model's scores are those of the last of `stages`, and amounts are totals."""
     last = stages[-1]
     summary = {key: value for key, value in last.items() if key not in (*_ONLY_BY_STAGE, "name")}
-    summary |= {key: sum_known([stage.get(key) for stage in stages]) for key in _SUMMED_KEYS}
+    summary |= sum_amounts(stages)
     phase_seconds: Counter[str] = Counter()
     for stage in stages:
         phase_seconds.update(stage["phase_seconds"])

@@ -16,9 +16,9 @@ from forerun.arch.objectives import TARGET_BOUNDS
 from forerun.core.errors import InputError
 from forerun.data import IGNORED_TARGET, PreparedDataset, SequenceSampler
 from forerun.data.chat.prefix_tree import conversation_starts
+from forerun.job.data_position import DataPosition
 from forerun.job.layout import Layout
 from forerun.job.resolved import ResolvedJob
-from forerun.runs.data_position import DataPosition
 
 Rows = tuple[NDArray[np.int64], NDArray[np.int64]]
 # Maps the index of the first sequence in the run's data order, and a count, to inputs and targets.

@@ -39,7 +39,7 @@ def _rehearse(request: TrainRequest, steps: int | None) -> dict[str, Any]:
         all_resolved = resolve_stages(request.job, stages, planner)
         for resolved in all_resolved:
             planner.check(resolved)
-        results = []
+        results: list[dict[str, Any]] = []
         previous = None
         for resolved in all_resolved:
             stage = resolved.stage

@@ -33,14 +33,16 @@ def continued_schedule(
 def _same_schedule(previous: ResolvedTrain, last_lr: float, step_tokens: int, steps: int, steps_after: int) -> Table:
     """A schedule advances by tokens, so its earlier steps are counted again in steps of this stage's size."""
     scale = previous.global_batch * previous.seq_len / step_tokens
-    keys = previous.model_dump(include={*SCHEDULE_KEYS, "warmup_start_lr"}) | {
-        "warmup_steps": round(previous.warmup_steps * scale),
-        "steps_before": round(((previous.steps_before or 0) + previous.steps) * scale),
+    warmup_steps = round(previous.warmup_steps * scale)
+    steps_before = round(((previous.steps_before or 0) + previous.steps) * scale)
+    keys: Table = previous.model_dump(include={*SCHEDULE_KEYS, "warmup_start_lr"}) | {
+        "warmup_steps": warmup_steps,
+        "steps_before": steps_before,
         "steps_after": steps_after or None,
     }
     uninherited = {"steps": steps, "inherited_step": None, "inherited_lr_ratio": None}
     scheduled_lr = learning_rate(previous.model_copy(update=keys | uninherited), 0)
-    if keys["steps_before"] < keys["warmup_steps"] or math.isclose(scheduled_lr, last_lr):
+    if steps_before < warmup_steps or math.isclose(scheduled_lr, last_lr):
         return keys
     # The later stages have another length than when the earlier one started.
     return keys | continue_from(previous, 0, last_lr)

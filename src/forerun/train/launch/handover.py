@@ -8,13 +8,13 @@ import shutil
 from forerun.arch.growth import grows
 from forerun.core.files import copy_immutable, folder_written_whole
 from forerun.data.continued_order import pool_keys, position_after, source_contents, start_position
+from forerun.job.data_position import DataPosition
 from forerun.job.resolved import ResolvedTrain
 from forerun.job.schema import Job
 from forerun.job.shape import complete_shape
 from forerun.job.stages import Stage
 from forerun.plan.resolve.stages import EarlierStage, ResolvedStage, with_keys
 from forerun.runs.checkpoints import check_checkpoint, checkpoint_folder
-from forerun.runs.data_position import DataPosition
 from forerun.runs.folder import RunFolder
 from forerun.runs.listener import Listener
 from forerun.runs.staged_run import StagedRun
