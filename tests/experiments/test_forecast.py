@@ -37,6 +37,11 @@ class Counting(Heard):
         self.steps.append(record.step)
 
 
+@pytest.fixture
+def no_plots(no_plots, monkeypatch):
+    monkeypatch.setattr("forerun.experiments.forecast_files.write_forecast_page", lambda *_: None)
+
+
 def own_flops(trial):
     run = RunFolder(Path(trial["run"]))
     branch = run.identity().branch
@@ -109,6 +114,7 @@ def test_a_forecast_keeps_to_its_budget_and_is_continued_and_scored_by_the_run(j
     assert workflow.train("astray")["forecast"]["in_range"] is False
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_the_mix_that_suits_the_validation_set_is_expected_to_win(job):
     write_documents(Path("other.jsonl"), made_up_documents(1000, seed=1))
     write_documents(Path("text.jsonl"), made_up_documents(1000))
@@ -152,6 +158,7 @@ def test_a_cluster_s_job_gets_smaller_models_within_a_time_or_a_price(job):
             trials_within(read_budget("1 s"), target, target, [])
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_on_a_gpu_only_a_long_trial_is_compiled(job, monkeypatch):
     h100 = Machine("cuda", "NVIDIA H100 80GB HBM3", 8, 79 * 2**30, True, Devices(1, 1, "GPUs"), True, 2**37)
     monkeypatch.setattr("forerun.experiments.experiment.find_machine", lambda: h100)
@@ -162,6 +169,7 @@ def test_on_a_gpu_only_a_long_trial_is_compiled(job, monkeypatch):
         assert (long.resolved.train.compile, short.resolved.train.compile) == (None, False)
 
 
+@pytest.mark.usefixtures("no_plots")
 def test_a_size_ladder_runs_and_doubts_itself_on_short_trials(job, monkeypatch):
     monkeypatch.setattr("forerun.plan.forecast.design.SIZE_LADDER_TOKENS", 1)
     monkeypatch.setattr("forerun.experiments.target.LEAST_RUNG_TOKENS", 1)
@@ -175,6 +183,38 @@ def test_a_size_ladder_runs_and_doubts_itself_on_short_trials(job, monkeypatch):
     assert not result["reliable"]
 
 
+@pytest.mark.usefixtures("no_plots")
+def test_a_job_with_stages_is_forecast_from_shorter_jobs_with_the_same_stages(job):
+    write_documents(Path("text.jsonl"), made_up_documents(600))
+    write_documents(Path("other.jsonl"), made_up_documents(300, seed=1))
+    table = {
+        "data": {"sources": ["text.jsonl"]},
+        "model": {"layers": 1, "vocab": 300},
+        "train": {"seq_len": 16, "global_batch": 4, "validation_bytes": 2000},
+        "stages": [
+            {"name": "main", "train": {"steps": 80}},
+            {"name": "long", "data": {"sources": ["text.jsonl", "other.jsonl"]}, "train": {"steps": 20, "seq_len": 32}},
+        ],
+    }
+    result = workflow.forecast(table, out="f")
+    assert workflow.forecast(table, out="f") == result
+    assert not list(Path("f/runs").rglob("*.safetensors"))
+    other = ["stages.long.train.steps=30"]
+    with pytest.raises(workflow.InputError, match="a forecast of another job"):
+        workflow.forecast(table, out="f", overrides=other)
+    with pytest.raises(workflow.InputError, match="The forecast is for another job: stages"):
+        workflow.train(table, "other", other, forecast="f")
+    assert not list(Path("other").rglob("metrics.jsonl"))
+
+    spent = sum(step["flops"] for stage in Path("f/runs").glob("*/stages/*") for step in metrics_of(stage))
+    Path("f").rename("moved")
+    run = workflow.train("moved/job.toml", "run", forecast="moved")
+    assert spent / sum(step["flops"] for step in metrics_of(Path("run"))) == pytest.approx(result["compute_share"])
+    assert 0.17 < result["compute_share"] <= 0.2
+    assert run["forecast"]["error"] == pytest.approx(result["val_loss"] / run["stages"][1]["val_loss"] - 1)
+
+
+@pytest.mark.usefixtures("no_plots")
 def test_a_job_too_short_for_trials_is_refused(job):
     with pytest.raises(workflow.InputError, match="run the job itself"):
         workflow.forecast(job, "5%")

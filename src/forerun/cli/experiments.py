@@ -104,7 +104,7 @@ def _train_commands(result: dict[str, Any]) -> list[str]:
 
     recommended = command(result["recommended"]["job"])
     if not result["first_steps"]:
-        return [f"To train it and score the forecast: {recommended}"]
+        return [f"To train it and score the forecast: {command(result['job']) if result['stage'] else recommended}"]
     continuing = f"To continue the job from step {result['first_steps']['steps']:,}: {command(result['job'])}"
     if recommends_own_settings(result):
         return [continuing]

@@ -75,6 +75,8 @@ def _describe_staged_run(summary: dict[str, Any]) -> str:
     rows = [
         ("Warning", f"{stage['name']}: {warning}") for stage in summary["stages"] for warning in result_warnings(stage)
     ]
+    if summary.get("forecast"):
+        rows.append(("Forecast", describe_forecast(summary["forecast"])))
     rows += [*_describe_best(summary["stages"][-1]).items(), ("Model", str(run / "model"))]
     if summary.get("adapter"):
         rows.append(("To merge", f"forerun export {shlex.quote(str(run))} --out FOLDER"))

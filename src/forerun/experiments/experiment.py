@@ -81,7 +81,7 @@ class Experiment:
         self, path: Path, record: ExperimentRecord, given: Job, calibration: Calibration, listener: Listener
     ) -> None:
         self.path = path
-        has_runs = any(path.glob("runs/*/metrics.jsonl"))
+        has_runs = any(path.glob("runs/*/metrics.jsonl")) or any(path.glob("runs/*/stages"))
         recorded = PreparedDataset.open(path / "data").datasets if has_runs and is_prepared(path / "data") else []
         given = given.model_copy(update={"data": with_pinned_datasets(given.data, recorded)})
         self.given = given
@@ -245,6 +245,12 @@ class Experiment:
 def open_experiment(
     kind: Kind, path: Path, given: Job, calibration: Calibration, listener: Listener
 ) -> Iterator[Experiment]:
+    with claim_experiment(kind, path, given) as record:
+        yield Experiment(path, record, given, calibration, listener)
+
+
+@contextmanager
+def claim_experiment(kind: Kind, path: Path, given: Job) -> Iterator[ExperimentRecord]:
     if kind == "forecast" and given.rl:
         raise InputError("A forecast predicts a loss, and [rl] has none. Use `rehearse` for its time, or `sweep`.")
     if Torchrun.find():
@@ -256,4 +262,4 @@ def open_experiment(
         record = read_experiment(path)
         if record.kind != kind:
             raise InputError(f"{path} holds a {record.kind}. Choose another --out.")
-        yield Experiment(path, record, given, calibration, listener)
+        yield record

@@ -1,6 +1,5 @@
 """`forecast`: run short trials of a job, and predict its final loss, its best settings and its best size."""
 
-import json
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -12,9 +11,8 @@ import numpy as np
 
 from forerun.arch.objectives import VALIDATION_KEYS
 from forerun.core.errors import InputError, RunFailedError
-from forerun.core.files import write_atomically
 from forerun.experiments.experiment import TOKENIZER_KEYS, Experiment
-from forerun.experiments.job_files import JobFiles
+from forerun.experiments.forecast_files import ForecastFiles
 from forerun.experiments.job_start import JobStart
 from forerun.experiments.scheduler import Scheduler, Task
 from forerun.experiments.target import Target
@@ -30,10 +28,9 @@ from forerun.plan.forecast.length_ladder import LengthLadder
 from forerun.plan.forecast.loss_models import FineTuningLadder, LossModel, SizeLadder
 from forerun.plan.forecast.scaling_law import Prediction
 from forerun.plan.forecast.tuning import best_factor, chances_to_win
-from forerun.report.forecast_page import write_forecast_page
 from forerun.report.units import compact, duration
 from forerun.runs.folder import RunFolder
-from forerun.runs.forecast import FILE_NAME, FORMAT_VERSION, FirstSteps
+from forerun.runs.forecast import FirstSteps
 from forerun.runs.ledger import Ledger
 from forerun.runs.metrics import read_steps
 from forerun.runs.ranking import typical_seed_noise
@@ -69,7 +66,7 @@ def forecast_in(
 
     experiment.listener.stage("Fitting")
     model = fit_loss_model(target, default, trials)
-    files = JobFiles(experiment, target.job.weights)
+    files = ForecastFiles(experiment.path)
     predicted = model.predict(size_of(target.job), tokens_of(target.job))
     if experiment.given.diloco.store:
         predicted.doubts.append(
@@ -80,29 +77,20 @@ def forecast_in(
     shift = partial(_shifted, log_change=log_change, doubts=["No trial had this learning rate."] * is_untried)
     sizes = _priced_models(target)
     points = frontier(model, sizes)
-    result = {
-        "format_version": FORMAT_VERSION,
-        **files.write("job", target, predicted),
-        "method": model.method,
-        "backtest": model.backtest and model.backtest._asdict() | {"error": model.backtest.error},
+    written = files.write_job("recommended", recommended.described(), shift(predicted))
+    findings = {
         "compute_share": share,
         "reused_share": reused_share,
         "first_steps": _first_steps(experiment, trials.start),
         "trial_seconds": _trial_seconds(experiment, trials),
-        "recommended": files.write("recommended", recommended, shift(predicted)) | {"is_tuned": bool(trials.tuning)},
+        "recommended": written | {"is_tuned": bool(trials.tuning)},
         "best_size": _best_size(recommended, sizes, points, lambda *at: shift(model.predict(*at)), files),
         "variants": _compared(variants, trials.variants, model),
         "frontier": points,
-        "fit": _fitted_curve(target, model),
         "trials": _trial_rows(experiment, trials, model),
-        "folder": str(experiment.path),
-        "report": str(experiment.path / "forecast.html"),
         "chosen": experiment.record.chosen,
-        "jobs": files.expected,
     }
-    write_atomically(experiment.path / FILE_NAME, json.dumps(result, indent=2) + "\n")
-    write_forecast_page(experiment.path.resolve().name, result, experiment.path / "forecast.html")
-    return result
+    return files.write_result(target.described(), model, predicted, findings)
 
 
 def run_trials(trials: Trials, scheduler: Scheduler, experiment: Experiment) -> None:
@@ -191,14 +179,14 @@ def _best_size(
     sizes: list[PricedModel],
     points: list[dict[str, Any]],
     predict: Callable[[Size, float], Prediction],
-    files: JobFiles,
+    files: ForecastFiles,
 ) -> dict[str, Any] | None:
     if len(sizes) == 1:
         return None
     point, widths = next(one for one in points if one["budget_factor"] == 1), [one.size.hidden for one in sizes]
     chosen = sizes[widths.index(point["hidden"])]
     best = target if chosen is sizes[0] else _resized(target, chosen.model, point["tokens"])
-    written = files.write("best-size", best, predict(size_of(best.job), tokens_of(best.job)))
+    written = files.write_job("best-size", best.described(), predict(size_of(best.job), tokens_of(best.job)))
     return written | {"is_at_edge": point["hidden"] in (min(widths), max(widths))}
 
 
@@ -225,13 +213,6 @@ def _compared(variants: list[Target], tasks: list[Task], model: LossModel) -> li
         for row, chance in zip(ran, chances_to_win(finals.tolist(), deviations.tolist()), strict=True):
             row["chance_to_win"] = chance
     return sorted(rows, key=lambda row: row["val_loss"] or math.inf)
-
-
-def _fitted_curve(target: Target, model: LossModel) -> list[dict[str, float]]:
-    """The loss of the job's own model, if it were trained for other lengths."""
-    size, shortest = size_of(target.job), min(trial.tokens for trial in model.trials)
-    lengths = np.geomspace(min(shortest, tokens_of(target.job) / 2), tokens_of(target.job), 30).tolist()
-    return [{"tokens": tokens, "val_loss": model.loss(size, tokens)} for tokens in lengths]
 
 
 def _first_steps(experiment: Experiment, start: JobStart | None) -> dict[str, Any] | None:

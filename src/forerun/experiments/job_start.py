@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 from forerun.core.errors import InputError
 from forerun.experiments.scheduler import Task
-from forerun.experiments.target import LIMIT_KEYS, TRIAL_OUTPUTS, Target, without
+from forerun.experiments.target import TRIAL_OUTPUTS, Target, without
 from forerun.experiments.variants import Settings
 from forerun.job.load import validate_job
+from forerun.job.stages import RUN_LIMITS
 from forerun.plan.forecast.cool_downs import CoolDown, decay_fraction_of, design_cool_downs, missing_decay
 from forerun.plan.forecast.design import NARROWER_SIZE
 from forerun.plan.forecast.job_size import size_of
@@ -79,7 +80,7 @@ def start_within(share: float, target: Target) -> JobStart | None:
 
 
 def _part(target: Target, folder_name: str, first_step: int, last_step: int) -> Task:
-    variant = without(target.variant, *LIMIT_KEYS)
+    variant = without(target.variant, *RUN_LIMITS)
     outputs = Outputs(trackers=False, pause_step=last_step)
     resolved = target.experiment.resolved(variant)
     return Task(f"{folder_name}-to-{last_step}", variant, resolved, outputs, (), first_step, folder_name)
@@ -87,7 +88,7 @@ def _part(target: Target, folder_name: str, first_step: int, last_step: int) -> 
 
 def _cool_down(target: Target, origin_name: str, design: CoolDown) -> Task:
     keys = _cool_down_keys(target, design)
-    variant = without(target.variant, *LIMIT_KEYS).changed(keys)
+    variant = without(target.variant, *RUN_LIMITS).changed(keys)
     return Task(
         f"{origin_name}_cool-down-from-{design.branch_step}",
         variant,

@@ -3,13 +3,18 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from forerun.data import SequenceSampler
+from forerun.core.weights_checksum import fingerprint_weights
+from forerun.data import PreparedDataset, SequenceSampler
 from forerun.data.scored_tokens import scored_by_source
 from forerun.experiments.experiment import Experiment, PreparedJob
+from forerun.experiments.forecast_files import JobDescription
 from forerun.experiments.scheduler import Task
 from forerun.experiments.variants import Settings, folder_name
-from forerun.job.load import Table
+from forerun.job.load import Table, validate_job
 from forerun.job.resolved import ResolvedJob
+from forerun.job.schema import TrainSpec
+from forerun.job.stages import RUN_LIMITS
+from forerun.job.traits import without_secrets
 from forerun.plan.forecast.design import (
     LEAST_RUNG_TOKENS,
     LEAST_RUNG_WIDTH,
@@ -21,26 +26,52 @@ from forerun.plan.forecast.design import (
 from forerun.plan.forecast.job_size import flops_of, size_of, tokens_of
 from forerun.plan.forecast.repetition import Repetition, SourceShare
 from forerun.plan.forecast.scaled_models import model_of_size, size_at_width
-from forerun.plan.forecast.trigram_baseline import TrigramBaseline, trigram_baseline
+from forerun.plan.forecast.trigram_baseline import RowSource, TrigramBaseline, trigram_baseline
 from forerun.plan.job_plan import finished_plan
 from forerun.plan.records import Plan
 from forerun.plan.resolve.defaults import BUSY_BATCH_TOKENS
 from forerun.plan.resolve.hyperparameters import efficient_batch_tokens
 from forerun.plan.resolve.target_cluster import planned_job
 from forerun.runs.folder import RunFolder
+from forerun.runs.forecast import compared_settings
 from forerun.train.worker_config import Outputs
 
-LIMIT_KEYS = ("max_hours", "max_cost")
-# They belong to the real run, or follow from its size.
-_NOT_IN_TRIALS = ("micro_batch", "checkpoint_every", "keep_every", "patience", *LIMIT_KEYS)
 _TRACKERS = ("tensorboard", "mlflow", "wandb")
-_REPEATING_EPOCHS = 1.2
+# They belong to the real run, or follow from its size.
+NOT_IN_TRIALS = ("micro_batch", "checkpoint_every", "keep_every", "patience", *RUN_LIMITS, *_TRACKERS)
+REPEATING_EPOCHS = 1.2
 TRIAL_OUTPUTS = Outputs(weights=False, report=False, trackers=False, copying_score=True)
 
 
 def without(variant: PreparedJob, *train_keys: str) -> PreparedJob:
     train = {key: value for key, value in variant.table.get("train", {}).items() if key not in train_keys}
     return replace(variant, table=variant.table | {"train": train})
+
+
+def trial_batch_size(job: ResolvedJob, tokens: float) -> int:
+    """It follows the default rule down from the job's."""
+    ratio = efficient_batch_tokens(tokens) / efficient_batch_tokens(tokens_of(job))
+    return max(1, round(job.train.global_batch * ratio))
+
+
+def shortened_keys(job: ResolvedJob, given: TrainSpec, steps: int, batch_size: int, keeps_epochs: bool) -> Settings:
+    """A fine-tune overfits after the same number of epochs, however little of the dataset it has."""
+    keys: Settings = {"train.steps": steps, "train.global_batch": batch_size}
+    if given.warmup_steps is not None:
+        keys["train.warmup_steps"] = given.warmup_steps * steps // job.train.steps
+    if keeps_epochs:
+        part = batch_size * job.train.seq_len * max(steps / tokens_of(job), 1 / (job.epoch_tokens or 1))
+        keys["train.dataset_fraction"] = min(1.0, part) * (job.train.dataset_fraction or 1)
+    return keys
+
+
+def baseline_of(
+    sampler: RowSource, job: ResolvedJob, tokens: int, trial: RunFolder, prepared: PreparedDataset
+) -> TrigramBaseline:
+    """It is scored on the validation set of a trial, which is the job's."""
+    scored = scored_by_source(trial.validation_records(), prepared).values()
+    pairs = [pair for source in scored for pair in source.pairs]
+    return trigram_baseline(sampler, job.train.seq_len, job.shape.vocab, tokens, pairs)
 
 
 @dataclass(frozen=True)
@@ -79,6 +110,13 @@ class Target:
         given, job = self.experiment.preflight(self.variant)[0].model, self.job
         size = size_at_width(given, job.shape, job.train.seq_len, LEAST_RUNG_WIDTH)
         return LeastRung(size, LEAST_RUNG_TOKENS / tokens_of(job))
+
+    def described(self) -> JobDescription:
+        job = self.job
+        keys = without_secrets(self.variant.job).model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        weights = job.weights and fingerprint_weights(job.weights)
+        settings = compared_settings(validate_job(job.table(), "the job"), self.variant.prepared.fingerprint, weights)
+        return JobDescription(keys, settings, size_of(job), tokens_of(job), job.train, self.plan)
 
     def changed(self, changes: Settings, *unset_train_keys: str) -> "Target":
         return Target(self.experiment, without(self.variant, *unset_train_keys).changed(changes))
@@ -128,21 +166,17 @@ class Target:
         return Repetition([SourceShare(epoch_tokens * size / share, share, held) for size, share, held in shares])
 
     def baseline(self, trial: RunFolder) -> TrigramBaseline:
-        """It is scored on the validation set of a trial, which is the job's."""
         prepared, train = self.variant.prepared, self.job.train
         sampler = SequenceSampler(
             prepared, train.seq_len, train.seed, train.dataset_fraction or 1.0, self.job.shape.context
         )
-        scored = scored_by_source(trial.validation_records(), prepared).values()
-        pairs = [pair for source in scored for pair in source.pairs]
-        return trigram_baseline(sampler, train.seq_len, self.job.shape.vocab, tokens_of(self.job), pairs)
+        return baseline_of(sampler, self.job, tokens_of(self.job), trial, prepared)
 
     def trial(self, design: TrialDesign, lr_factor: float = 1.0, batch_factor: float = 1.0) -> Task | None:
         """None if it would take no step. The batch size and the learning rate keep their ratios to the defaults."""
         experiment, train, shortest = self.experiment, self.job.train, self._shortest_trial(design.size)
         tokens = design.compute * flops_of(self.job) / size_of(experiment.resolved(shortest)).flops_per_token
-        batch_ratio = efficient_batch_tokens(tokens) / efficient_batch_tokens(tokens_of(self.job))
-        rows = round(batch_factor * max(1, round(train.global_batch * batch_ratio)))
+        rows = round(batch_factor * trial_batch_size(self.job, tokens))
         if not rows or not (steps := int(tokens / (rows * train.seq_len))):
             return None
         variant = shortest.changed(self._length_keys(steps, rows))
@@ -159,7 +193,7 @@ class Target:
         train = self.job.train
         variant = self._shortest_trial(size).changed(self._length_keys(train.steps, train.global_batch))
         resolved = self.experiment.resolved(self._with_scaled_lr(variant, 1.0))
-        keys = resolved.train.model_dump(exclude_none=True, exclude={*_NOT_IN_TRIALS, *_TRACKERS})
+        keys = resolved.train.model_dump(exclude_none=True, exclude=set(NOT_IN_TRIALS))
         return variant.changed({f"train.{key}": value for key, value in keys.items()})
 
     def _with_scaled_lr(self, variant: PreparedJob, factor: float) -> PreparedJob:
@@ -181,16 +215,9 @@ class Target:
         table = {name: keys for name, keys in self.variant.table.items() if name in ("model", "data", "train", "lora")}
         if size != 1:
             table["model"] = self.model_of_size(size)
-        variant = without(replace(self.variant, table=table), *_NOT_IN_TRIALS, *_TRACKERS, "lr", "min_lr")
+        variant = without(replace(self.variant, table=table), *NOT_IN_TRIALS, "lr", "min_lr")
         return variant.changed({"train.steps": 1, "train.global_batch": 1, "train.validate_every": 0})
 
     def _length_keys(self, steps: int, rows: int) -> Settings:
-        job, tokens = self.job, tokens_of(self.job)
-        keys: Settings = {"train.steps": steps, "train.global_batch": rows}
-        if (warmup_steps := self.variant.job.train.warmup_steps) is not None:
-            keys["train.warmup_steps"] = warmup_steps * steps // job.train.steps
-        # A fine-tune overfits after the same number of epochs, however little of the dataset it has.
-        if job.weights and self.repetition.repeated(tokens / _REPEATING_EPOCHS):
-            part = rows * job.train.seq_len * max(steps / tokens, 1 / (job.epoch_tokens or 1))
-            keys["train.dataset_fraction"] = min(1.0, part) * (job.train.dataset_fraction or 1)
-        return keys
+        keeps_epochs = bool(self.job.weights and self.repetition.repeated(tokens_of(self.job) / REPEATING_EPOCHS))
+        return shortened_keys(self.job, self.variant.job.train, steps, rows, keeps_epochs)

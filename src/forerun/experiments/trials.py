@@ -21,6 +21,7 @@ from forerun.plan.forecast.design import (
 from forerun.plan.forecast.job_size import flops_of, size_of, tokens_of
 from forerun.plan.forecast.loss_models import Trial
 from forerun.plan.forecast.tuning import FEWEST_STEPS
+from forerun.plan.records import Plan
 from forerun.report.units import duration
 
 _MAX_VARIANTS_SHARE = 0.7
@@ -96,7 +97,8 @@ def trials_within(budget: Budget | None, target: Target, default: Target, varian
     if budget.unit == "share":
         return trials_of(budget.amount)
     experiment, share, fitting = target.experiment, DEFAULT_SHARE, None
-    allowed_seconds = budget.amount if budget.unit == "seconds" else budget.amount / _dollars_per_second(target)
+    machine = experiment.machine
+    allowed_seconds = allowed_seconds_of(budget, target.plan, machine.devices.count if machine.kind == "cuda" else 1)
     needed_seconds = math.inf
     for _ in range(_FITTING_ROUNDS):
         try:
@@ -118,11 +120,13 @@ def trials_within(budget: Budget | None, target: Target, default: Target, varian
     return fitting
 
 
-def _dollars_per_second(target: Target) -> float:
-    machine = target.experiment.machine
-    if not (price := target.plan.price_per_gpu_hour):
+def allowed_seconds_of(budget: Budget, plan: Plan, billed_devices: int) -> float:
+    """For a budget in time or money."""
+    if budget.unit == "seconds":
+        return budget.amount
+    if not plan.price_per_gpu_hour:
         raise InputError("A budget in money needs cluster.price_per_gpu_hour, for which a CPU machine is one device.")
-    return price / 3600 * (machine.devices.count if machine.kind == "cuda" else 1)
+    return 3600 * budget.amount / (plan.price_per_gpu_hour * billed_devices)
 
 
 def _has_defaults(target: Target, default: Target) -> bool:

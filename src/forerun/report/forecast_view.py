@@ -38,9 +38,11 @@ def _recommendation(result: dict[str, Any]) -> str:
 
 def answer_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
     price = "" if result["cost"] is None else f", {money(result['cost'])}"
-    rows = [("Job", f"{_size(result)}; {duration(result['seconds'])}{price}"), ("Final loss", _loss(result))]
+    stage = f', after the stage "{result["stage"]}"' if result["stage"] else ""
+    rows = [("Job", f"{_size(result)}; {duration(result['seconds'])}{price}"), ("Final loss", _loss(result) + stage)]
     rows += [("" if number else "Unreliable", doubt) for number, doubt in enumerate(result["doubts"])]
-    rows.append(("Recommended", _recommendation(result)))
+    if not result["stage"]:
+        rows.append(("Recommended", _recommendation(result)))
     if best := result["best_size"]:
         edge = ". That is the end of the range that was considered" * best["is_at_edge"]
         other = f"{_size(best)}, at the same cost; {_other_loss(best)}{edge}. See {best['job']}"

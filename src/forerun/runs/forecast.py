@@ -1,6 +1,6 @@
 """forecast.json: the losses that `forecast` expects, of which a run keeps the one for its own settings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,10 @@ from pydantic import BaseModel
 from forerun.core.errors import InputError
 from forerun.core.hub import read_json_object
 from forerun.job.schema import Job
+from forerun.job.stage_spec import stage_folder_name
 from forerun.runs.folder import RunFolder, read_record
 from forerun.runs.ranking import SEED, result_settings
+from forerun.runs.staged_run import StagedRun
 
 FORMAT_VERSION = 1
 FILE_NAME = "forecast.json"
@@ -28,6 +30,7 @@ class ExpectedLoss(BaseModel):
     val_loss_range: tuple[float, float]
     reliable: bool
     settings: dict[str, Any]
+    stage: str | None = None  # of a job with stages, the last that has a loss
 
 
 class FirstSteps(BaseModel):
@@ -72,10 +75,34 @@ def scored_forecast(run: RunFolder, step: int, val_loss: float | None) -> Mappin
     """`val_loss` is that of `step`. It is scored only if the run has ended, with the settings of the forecast."""
     if (expected := frozen_forecast(run)) is None:
         return None
-    job, (low, high) = run.job(), expected.val_loss_range
-    as_forecast = settings_of_run(run) == expected.settings
-    measured = val_loss if as_forecast and step == job.train.steps else None
-    return expected.model_dump(mode="json", exclude={"format_version", "settings"}) | {
+    has_ended = step == run.job().train.steps
+    return _score(expected, settings_of_run(run) == expected.settings, val_loss if has_ended else None)
+
+
+def in_stage(name: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"stages.{stage_folder_name(name)}.{key}": value for key, value in settings.items()}
+
+
+def scored_staged_forecast(staged: StagedRun, summaries: Sequence[Mapping[str, Any]]) -> Mapping[str, Any] | None:
+    """`summaries` are those of the stages that have started, in order."""
+    if (expected := frozen_forecast(RunFolder(staged.path))) is None:
+        return None
+    settings: dict[str, Any] = {}
+    for index, summary in enumerate(summaries):
+        run = staged.stage(summary["name"])
+        identity = run.identity()
+        weights = None if index else identity.weights_fingerprint
+        settings |= in_stage(summary["name"], compared_settings(run.job(), identity.data_fingerprint, weights))
+        if summary["name"] == expected.stage:
+            val_loss = summary["val_loss"] if summary["stopped_by"] == "steps" else None
+            return _score(expected, settings == expected.settings, val_loss)
+    return _score(expected, settings.items() <= expected.settings.items(), None)
+
+
+def _score(expected: ExpectedLoss, as_forecast: bool, final_loss: float | None) -> Mapping[str, Any]:
+    low, high = expected.val_loss_range
+    measured = final_loss if as_forecast else None
+    return expected.model_dump(mode="json", exclude={"format_version", "settings"}, exclude_none=True) | {
         "as_forecast": as_forecast,
         "measured": measured,
         "error": measured and expected.val_loss / measured - 1,

@@ -107,9 +107,10 @@ def _finish(result: RunResult, worker_config: WorkerConfig, objective: Objective
         objective.record_samples(result.step)
     job = worker_config.job
     validation = objective.validation
+    is_pretraining = not job.weights or bool(job.train.steps_before)
     if signals:
         result.stopped_by = signal.Signals(signals[0]).name
-    elif result.stopped_by == "steps" and worker_config.outputs.copying_score and not job.weights:
+    elif result.stopped_by == "steps" and worker_config.outputs.copying_score and is_pretraining:
         assert isinstance(validation, LossValidation)
         result.copying_score = copying_score(validation.scorer, validation.sequences, job.train.seq_len)
 

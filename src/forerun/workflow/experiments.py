@@ -67,10 +67,21 @@ def forecast(
     given = read_job(source, overrides)
     axes = read_axes(vary)
     allowed = None if budget is None else read_budget(str(budget))
+    if given.stages:
+        if axes:
+            refuse_stages(given, "`forerun forecast --vary`")
+        from forerun.experiments.staged_forecast import forecast_stages
+
+        folder = _folder("forecast", source, out)
+        return forecast_stages(folder, given, allowed, read_calibration(calibration, given), listener)
     from forerun.experiments.forecast import forecast_in
 
     with _opened("forecast", source, given, out, calibration, listener) as (experiment, scheduler):
         return forecast_in(experiment, scheduler, allowed, axes)
+
+
+def _folder(kind: "Kind", source: JobSource, out: AnyPath | None) -> Path:
+    return Path(out or Path("runs", f"{job_name(source)}-{kind}"))
 
 
 @contextmanager
@@ -80,7 +91,7 @@ def _opened(
     from forerun.experiments.experiment import open_experiment
     from forerun.experiments.scheduler import Scheduler
 
-    folder = Path(out or Path("runs", f"{job_name(source)}-{kind}"))
+    folder = _folder(kind, source, out)
     with (
         open_experiment(kind, folder, given, read_calibration(calibration, given), listener) as experiment,
         closing(Scheduler(experiment)) as scheduler,

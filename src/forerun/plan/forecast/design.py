@@ -60,6 +60,11 @@ def design_trials(method: Method, share: float, tunes: bool, has_defaults: bool,
     return trials + [tuned_rung(trials)._replace(role="tuning", factors=pair) for pair in factors]
 
 
+def ladder_shares(share: float) -> list[float]:
+    """For trials of the job's own model, with none for tuning or another size."""
+    return [trial.compute for trial in _length_trials(share, 0, has_narrower=False)]
+
+
 def _length_trials(share: float, tuning_count: int, has_narrower: bool) -> list[TrialDesign]:
     narrower_weight = _LENGTH_WEIGHTS[1] * NARROWER_SIZE * has_narrower
     unit = share / (sum(_LENGTH_WEIGHTS) + _LENGTH_WEIGHTS[_TUNED_RUNG] * tuning_count + narrower_weight)

@@ -8,11 +8,12 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.data import IGNORED_TARGET, SequenceSampler
+from forerun.data import IGNORED_TARGET
 from forerun.data.scored_tokens import InputsAndTargets
 from forerun.plan.forecast.scaling_law import Floats
 
@@ -21,6 +22,11 @@ _DISCOUNT, _COPY_WEIGHTS = 0.9, (0.0, 0.1, 0.2, 0.3, 0.5)
 _SLOPE_DECAY = 0.2  # for each factor of e in tokens, beyond those that were counted
 
 Ids = NDArray[np.int64]
+
+
+class RowSource(Protocol):
+    def rows(self, first: int, count: int) -> tuple[Ids, Ids]:
+        """Inputs and targets, in the order in which a run trains on them."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class TrigramBaseline:
 
 
 def trigram_baseline(
-    sampler: SequenceSampler, seq_len: int, vocab: int, tokens: float, validation: Sequence[InputsAndTargets]
+    sampler: RowSource, seq_len: int, vocab: int, tokens: float, validation: Sequence[InputsAndTargets]
 ) -> TrigramBaseline:
     """Count the sequences that a run of `tokens` trains on, in its order, and each only once.
 

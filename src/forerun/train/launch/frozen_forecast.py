@@ -1,30 +1,57 @@
 """Freeze a run's forecast before its first step, and warn when the run departs from it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from forerun.core.errors import InputError
+from forerun.core.weights_checksum import fingerprint_weights
+from forerun.data import PreparedDataset
 from forerun.job.load import differences, validate_job, with_settings
 from forerun.job.resolved import ResolvedTrain
 from forerun.job.schema import LENGTH_KEYS, Job
+from forerun.job.stages import split_stages
+from forerun.plan.resolve.stages import ResolvedStage
 from forerun.report.wording import describe_departure, describe_interval
 from forerun.runs.folder import RunFolder, write_record
-from forerun.runs.forecast import ExpectedLoss, Forecast, settings_of_run
+from forerun.runs.forecast import ExpectedLoss, Forecast, compared_settings, in_stage, settings_of_run
 from forerun.runs.listener import ForwardingListener, Listener
 from forerun.runs.metrics import StepRecord, read_steps
 
 _MAX_SHOWN_CHANGES = 4
 
 
-def with_chosen_values(job: Job, forecast: Forecast) -> Job:
-    """Forerun might choose other values now, on another machine or from another measured speed."""
-    table = job.model_dump(exclude_unset=True, exclude_none=True)
-    given = {f"{section}.{key}" for section in ("model", "train") for key in table.get(section, ())}
-    if given & {f"train.{key}" for key in LENGTH_KEYS}:
-        given.add("train.steps")
-    if job.model.like or job.model.weights:
+def with_chosen_values(job: Job, chosen: Mapping[str, Any]) -> Job:
+    """Forerun might choose other values now, on another machine or from another measured speed.
+
+    In a job with stages, they are those of the first stage.
+    """
+    first = split_stages(job)[0].job if job.stages else job
+    keys = first.model_dump(exclude_unset=True, exclude_none=True)
+    given = {f"{section}.{key}" for section in ("model", "train") for key in keys.get(section, ())}
+    length_keys = {f"train.{key}" for key in LENGTH_KEYS}
+    if given & length_keys:
+        given |= length_keys
+    if first.model.like or first.model.weights:
         given.add("model.hidden")
-    chosen = {key: value for key, value in forecast.chosen.items() if key not in given}
-    return validate_job(with_settings(table, chosen), "the forecast")
+    unset = {key: value for key, value in chosen.items() if key not in given}
+    table = job.model_dump(exclude_unset=True, exclude_none=True)
+    if not job.stages:
+        return validate_job(with_settings(table, unset), "the forecast")
+    first_stage, *later_stages = table["stages"]
+    return validate_job(table | {"stages": [with_settings(first_stage, unset), *later_stages]}, "the forecast")
+
+
+def settings_of_stages(stages: Sequence[ResolvedStage], datasets: Sequence[PreparedDataset]) -> dict[str, Any]:
+    """Up to the first stage with [rl]. A later stage's initial weights follow from the stages before it."""
+    settings: dict[str, Any] = {}
+    for stage, prepared in zip(stages, datasets, strict=False):
+        job = stage.resolved
+        if job.rl:
+            break
+        weights = fingerprint_weights(job.weights) if job.weights and not settings else None
+        own = compared_settings(validate_job(job.table(), "the stage"), prepared.fingerprint, weights)
+        settings |= in_stage(stage.stage.name, own)
+    return settings
 
 
 def describe_changes(changed: Mapping[str, tuple[object, object]]) -> str:
@@ -32,11 +59,15 @@ def describe_changes(changed: Mapping[str, tuple[object, object]]) -> str:
     return "; ".join(f"{key} was {old}, and is now {new}" for key, (old, new) in shown)
 
 
-def freeze_forecast(run: RunFolder, forecast: Forecast | None, listener: Listener) -> None:
+def freeze_forecast(
+    run: RunFolder, forecast: Forecast | None, listener: Listener, stage_settings: dict[str, Any] | None = None
+) -> None:
     run.forecast_file.unlink(missing_ok=True)
     if forecast is None:
         return
-    settings = settings_of_run(run)
+    settings = stage_settings or settings_of_run(run)
+    if bool(stage_settings) != any(job.stage for job in forecast.jobs.values()):
+        raise InputError("The forecast is for another job: only one of the two has [[stages]]. Leave out --forecast.")
     expected = min(forecast.jobs.values(), key=lambda one: len(differences(one.settings, settings)))
     if changed := differences(expected.settings, settings):
         raise InputError(
@@ -46,6 +77,12 @@ def freeze_forecast(run: RunFolder, forecast: Forecast | None, listener: Listene
     listener.say(
         f"Forecast: a final validation loss of {describe_interval(expected.val_loss, expected.val_loss_range)}."
     )
+
+
+def report_unused_forecast(run: RunFolder, forecast: Forecast | None, listener: Listener) -> None:
+    """For a run that resumes."""
+    if forecast and not run.forecast_file.exists():
+        listener.say("The forecast is not used, since the run has started without one.")
 
 
 class ForecastWatcher(ForwardingListener):

@@ -68,7 +68,7 @@ _QUICK_READ_SECONDS = 0.5  # too little to hide anything behind
 
 def describe_new_start(request: TrainRequest) -> Start:
     if request.forecast:
-        request = replace(request, job=with_chosen_values(request.job, request.forecast))
+        request = replace(request, job=with_chosen_values(request.job, request.forecast.chosen))
     job, adapter = _pin_models(request)
     job = with_objective_data(job.model_copy(update={"model": expand_model(job.model, has_lora=bool(job.lora))}))
     job = validate_and_name_worker(request, job)

@@ -14,6 +14,7 @@ from forerun.train.launch.branch import steps_of_branch
 from forerun.train.launch.dataset import dataset_of_run, source_lines, with_pinned_datasets, write_validation
 from forerun.train.launch.disk_check import check_run_fits_disk
 from forerun.train.launch.eval_task import read_resumed_task, record_task
+from forerun.train.launch.frozen_forecast import report_unused_forecast
 from forerun.train.launch.pinned_weights import InitialModels, replace_models
 from forerun.train.launch.preflight import plan_lines
 from forerun.train.launch.restarts import Launch, record_job
@@ -116,8 +117,7 @@ def record_resumed_start(start: Start) -> Launch:
     record_job(run, resolved, start.models, finishes=finishes, has_chosen_length=has_chosen_length)
     if not run.validation_file.exists() or "train.validation_bytes" in changes:
         write_validation(run, start.prepared, resolved.train.validation_bytes)
-    if request.forecast and not run.forecast_file.exists():
-        request.listener.say("The forecast is not used, since the run has started without one.")
+    report_unused_forecast(run, request.forecast, request.listener)
     if request.outputs.report and start.prepared.records != "questions" and not Samples.of(run).prompts:
         record_prompts(run, start.prepared.tokenizer, resolved.shape.context, plan.sample_tokens)
 

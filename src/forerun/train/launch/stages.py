@@ -15,12 +15,19 @@ from forerun.plan.resolve.stages import ResolvedStage, resolve_next_stage, resol
 from forerun.report.stages_page import write_stages_page
 from forerun.report.stages_view import describe_planned_stages
 from forerun.runs.events import FINISHING_REASONS
+from forerun.runs.forecast import scored_staged_forecast
 from forerun.runs.ledger import Ledger
 from forerun.runs.listener import Listener
 from forerun.runs.staged_run import StagedRun
 from forerun.runs.staged_summary import summarize_stages, write_joined_metrics
 from forerun.train.launch.driver import TORCHRUN_LOCK_SECONDS, Summary, run_on_first_rank, start_or_resume
 from forerun.train.launch.final_export import update_adapter_base
+from forerun.train.launch.frozen_forecast import (
+    freeze_forecast,
+    report_unused_forecast,
+    settings_of_stages,
+    with_chosen_values,
+)
 from forerun.train.launch.handover import hand_over, read_earlier_stage
 from forerun.train.launch.lora_export import update_linked_base
 from forerun.train.launch.resume import has_intact_export
@@ -39,7 +46,7 @@ from forerun.train.launch.start import TrainRequest
 def train_stages(request: TrainRequest, checks_files: bool = True) -> Summary:
     """Without `checks_files`, a stage that has started keeps its dataset even if its source files have changed."""
     if request.forecast:
-        raise InputError("--forecast does not take a job with [[stages]].")
+        request = replace(request, job=with_chosen_values(request.job, request.forecast.chosen))
     return run_on_first_rank(request, partial(_train_stages, checks_files=checks_files))
 
 
@@ -51,9 +58,9 @@ def claim_staged_run(request: TrainRequest) -> Iterator[StagedRun]:
 
 
 def request_for_stage(request: TrainRequest, staged: StagedRun, stage: Stage, job: Job) -> TrainRequest:
-    return replace(
-        request, run=staged.stage(stage.name), job=job, calibration=request.calibration.for_stage(stage.name)
-    )
+    """A forecast is for the whole run."""
+    calibration = request.calibration.for_stage(stage.name)
+    return replace(request, run=staged.stage(stage.name), job=job, calibration=calibration, forecast=None)
 
 
 def announce_stage(stage: Stage, stages: list[Stage], listener: Listener) -> None:
@@ -85,6 +92,7 @@ class _StageSequence:
 
     def train(self, started_count: int) -> Summary:
         upcoming = self._check_upcoming(started_count)
+        self._freeze_forecast(upcoming, started_count)
         for index, stage in enumerate(self._stages):
             is_newest = index == started_count - 1
             summary = self._finished_summary(stage, is_newest) if index < started_count else None
@@ -122,6 +130,15 @@ class _StageSequence:
         for line in describe_planned_stages(plans):
             self._listener.say(line)
         return upcoming
+
+    def _freeze_forecast(self, upcoming: list[ResolvedStage], started_count: int) -> None:
+        run = self._request.run
+        forecast = self._request.forecast
+        if started_count:
+            report_unused_forecast(run, forecast, self._listener)
+            return
+        settings = settings_of_stages(upcoming, list(map(self._datasets.of, self._stages))) if forecast else None
+        freeze_forecast(run, forecast, self._listener, settings)
 
     def _resolve(self, index: int) -> ResolvedStage:
         """From the records of the earlier stages, so that it is the same after any interruption."""
@@ -192,7 +209,10 @@ class _StageSequence:
 
     def _write_results(self, stopped_by: str | None = None) -> Summary:
         staged = self._staged
+        if not self._request.outputs.report:
+            return self._summaries[-1]
         summary = summarize_stages(staged, self._summaries, stopped_by)
+        summary["forecast"] = scored_staged_forecast(staged, self._summaries)
         text = json.dumps(summary, indent=2) + "\n"
         if staged.report_file.exists() and staged.summary_file.exists() and staged.summary_file.read_text() == text:
             return summary

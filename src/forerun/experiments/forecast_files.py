@@ -1,0 +1,104 @@
+"""What a forecast writes: its job files, forecast.json and its page."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tomli_w
+
+from forerun.core.files import write_atomically, write_generated
+from forerun.job.load import Table, map_job_and_stages
+from forerun.job.resolved import ResolvedTrain
+from forerun.job.schema import Job
+from forerun.job.traits import with_relative_paths
+from forerun.plan.forecast.job_size import Size
+from forerun.plan.forecast.loss_models import LossModel
+from forerun.plan.forecast.scaling_law import Prediction
+from forerun.plan.records import Plan
+from forerun.report.forecast_page import write_forecast_page
+from forerun.runs.forecast import FILE_NAME, FORMAT_VERSION, ExpectedLoss
+
+_CURVE_POINTS = 30
+
+
+class JobDescription(NamedTuple):
+    """A job that has a forecast. With stages, its tokens and its plan are totals, and `train` is the first stage's."""
+
+    keys: Table  # of its job file
+    settings: dict[str, Any]  # a run is compared with these
+    size: Size
+    tokens: int
+    train: ResolvedTrain
+    plan: Plan
+    stage: str | None = None  # whose loss is forecast
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "hidden": self.size.hidden,
+            "params": self.size.params,
+            "tokens": self.tokens,
+            "flops": self.size.flops_per_token * self.tokens,
+            "lr": self.train.lr,
+            "global_batch": self.train.global_batch,
+        }
+
+
+class ForecastFiles:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._expected: dict[str, Any] = {}  # what `train --forecast` needs of each job
+
+    def write_job(self, name: str, job: JobDescription, predicted: Prediction) -> dict[str, Any]:
+        path = self._folder / f"{name}.toml"
+        keys = map_job_and_stages(job.keys, partial(with_relative_paths, Job, base=self._folder))
+        write_generated(path, tomli_w.dumps(keys), "forecast")
+        interval = (predicted.low, predicted.high)
+        expected = ExpectedLoss(
+            val_loss=predicted.loss,
+            val_loss_range=interval,
+            reliable=not predicted.doubts,
+            settings=job.settings,
+            stage=job.stage,
+        )
+        self._expected[path.name] = expected.model_dump(mode="json")
+        return {
+            "val_loss": predicted.loss,
+            "val_loss_range": list(interval),
+            "reliable": not predicted.doubts,
+            "doubts": predicted.doubts,
+            "job": str(path),
+            **job.figures(),
+            "seconds": 86400 * job.plan.days,
+            "cost": job.plan.cost,
+        }
+
+    def write_result(
+        self, job: JobDescription, model: LossModel, predicted: Prediction, findings: dict[str, Any]
+    ) -> dict[str, Any]:
+        """Call this last. It writes job.toml too, and returns the content of forecast.json."""
+        page = self._folder / "forecast.html"
+        result = {
+            "format_version": FORMAT_VERSION,
+            **self.write_job("job", job, predicted),
+            "stage": job.stage,
+            "method": model.method,
+            "backtest": model.backtest and model.backtest._asdict() | {"error": model.backtest.error},
+            **findings,
+            "fit": _fitted_curve(job, model),
+            "folder": str(self._folder),
+            "report": str(page),
+            # `train` takes the first that matches, and another may have the job's own settings.
+            "jobs": {"job.toml": self._expected["job.toml"]} | self._expected,
+        }
+        write_atomically(self._folder / FILE_NAME, json.dumps(result, indent=2) + "\n")
+        write_forecast_page(self._folder.resolve().name, result, page)
+        return result
+
+
+def _fitted_curve(job: JobDescription, model: LossModel) -> list[dict[str, float]]:
+    """The loss of the job's own model, if it were trained for other lengths."""
+    shortest = min(job.tokens / 2, *(trial.tokens for trial in model.trials))
+    lengths = np.geomspace(shortest, job.tokens, _CURVE_POINTS).tolist()
+    return [{"tokens": tokens, "val_loss": model.loss(job.size, tokens)} for tokens in lengths]

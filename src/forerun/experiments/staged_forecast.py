@@ -1,0 +1,219 @@
+"""`forecast` for a job with stages. Its trials run all the stages, each shortened alike, one trial after another."""
+
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from forerun.core.errors import InputError, RunFailedError
+from forerun.core.weights_checksum import fingerprint_weights
+from forerun.experiments.experiment import claim_experiment
+from forerun.experiments.forecast_files import ForecastFiles
+from forerun.experiments.record import FILE_NAME, ExperimentRecord, Outcome
+from forerun.experiments.staged_target import StagedTarget, StagedTrial
+from forerun.experiments.trials import allowed_seconds_of
+from forerun.job.schema import LENGTH_KEYS, Job
+from forerun.job.stages import split_stages
+from forerun.plan.calibration.record import Calibration
+from forerun.plan.forecast.budget import Budget
+from forerun.plan.forecast.constants import fitted_constants
+from forerun.plan.forecast.design import DEFAULT_SHARE, ladder_shares
+from forerun.plan.forecast.frontier import PricedModel, frontier
+from forerun.plan.forecast.job_size import tokens_of
+from forerun.plan.forecast.length_ladder import LengthLadder
+from forerun.plan.forecast.loss_models import FineTuningLadder, LossModel, Trial
+from forerun.plan.resolve.stages import resolve_stages
+from forerun.report.units import compact, duration
+from forerun.runs.folder import RunFolder, write_record
+from forerun.runs.ledger import Ledger
+from forerun.runs.listener import Listener, ProgressOnly
+from forerun.runs.ranking import result_settings
+from forerun.runs.staged_run import StagedRun
+from forerun.train.launch.frozen_forecast import with_chosen_values
+from forerun.train.launch.stage_checks import LocalStagePlanner, check_stages_before_preparing
+from forerun.train.launch.stage_datasets import StageDatasets
+from forerun.train.launch.stage_edits import fingerprint_sources
+from forerun.train.launch.stages import train_stages
+from forerun.train.launch.start import TrainRequest
+from forerun.train.worker_config import Outputs
+
+_TRIAL_OUTPUTS = Outputs(report=False, trackers=False, copying_score=True)
+_PHASES_OF_ANY_LENGTH = ("start_up", "validation", "samples", "export")
+
+
+def forecast_stages(
+    folder: Path, given: Job, budget: Budget | None, calibration: Calibration, listener: Listener
+) -> dict[str, Any]:
+    with claim_experiment("forecast", folder, split_stages(given)[0].job) as record:
+        return _StagedForecast(folder, record, calibration, listener).run(given, budget)
+
+
+class _StagedForecast:
+    def __init__(self, folder: Path, record: ExperimentRecord, calibration: Calibration, listener: Listener) -> None:
+        self._folder = folder
+        self._record = record
+        self._calibration = calibration
+        self._listener = listener
+
+    def run(self, given: Job, budget: Budget | None) -> dict[str, Any]:
+        self._record_job(given)
+        target = self._target_of(given)
+        trials = _design_trials(target, _share_within(budget, target))
+        share = sum(trial.flops for trial in trials) / target.flops
+        self._listener.say(
+            f"Forecast: {compact(target.size.params)} parameters on {compact(target.tokens)} tokens in "
+            f"{len(target.stages)} stage(s), from {len(trials)} trials with {share:.1%} of its compute."
+        )
+        outcomes = [self._train(trial) for trial in trials]
+
+        self._listener.stage("Fitting")
+        model = self._fit(target, trials, outcomes)
+        predicted = model.predict(target.size, target.tokens)
+        job = target.described()
+        files = ForecastFiles(self._folder)
+        stage_runs = [run for trial in trials for run in self._run_of(trial).started_stages().values()]
+        findings = {
+            "compute_share": share,
+            "reused_share": 0.0,
+            "first_steps": None,
+            "trial_seconds": sum(Ledger.of(run).seconds() for run in stage_runs),
+            "recommended": files.write_job("recommended", job, predicted) | {"is_tuned": False},
+            "best_size": None,
+            "variants": [],
+            "frontier": frontier(model, [PricedModel({}, target.size, target.plan)]),
+            "trials": [job.figures() | self._row(*pair) for pair in zip(trials, outcomes, strict=True)],
+            "chosen": self._record.chosen,
+        }
+        return files.write_result(job, model, predicted, findings)
+
+    def _save(self) -> None:
+        write_record(self._record, self._folder / FILE_NAME)
+
+    def _record_job(self, given: Job) -> None:
+        """Before any dataset is prepared, since that would replace those of another job."""
+        fingerprint = _fingerprint(given)
+        if self._record.job_fingerprint != fingerprint:
+            if any(self._folder.glob("runs/*")):
+                raise InputError(f"{self._folder} holds a forecast of another job or dataset. Choose another --out.")
+            self._record = ExperimentRecord(kind="forecast", job_fingerprint=fingerprint)
+        self._save()
+
+    def _target_of(self, given: Job) -> StagedTarget:
+        """Its length and its width can follow from a measured speed, and must not change from now on."""
+        first_keys = split_stages(given)[0].job
+        needs_length = not any(getattr(first_keys.train, key) for key in LENGTH_KEYS)
+        needs_width = not (first_keys.model.hidden or first_keys.model.like or first_keys.model.weights)
+        chosen = self._record.chosen
+        if not chosen and (needs_length or needs_width):
+            first = self._resolve(given).stages[0].resolved
+            if needs_length:
+                chosen["train.tokens"] = tokens_of(first)
+            if needs_width:
+                chosen["model.hidden"] = first.shape.hidden
+            self._save()
+        return self._resolve(with_chosen_values(given, chosen))
+
+    def _resolve(self, job: Job) -> StagedTarget:
+        prepared = StagedRun(self._folder / "datasets")
+        stages = split_stages(job)
+        check_stages_before_preparing(job, stages)
+        datasets = StageDatasets(prepared, stages, self._listener)
+        request = TrainRequest(RunFolder(prepared.path), job, self._calibration, self._listener)
+        resolved = resolve_stages(job, stages, LocalStagePlanner(request, prepared, datasets))
+        return StagedTarget(job, resolved, [datasets.of(stage) for stage in stages])
+
+    def _run_of(self, trial: StagedTrial) -> StagedRun:
+        return StagedRun(self._folder / "runs" / f"steps={'+'.join(map(str, trial.steps))}_batch={trial.global_batch}")
+
+    def _train(self, trial: StagedTrial) -> Outcome:
+        """A trial that has finished does not run again, and keeps neither weights nor a dataset."""
+        staged = self._run_of(trial)
+        name = staged.path.name
+        if name not in self._record.outcomes:
+            listener = ProgressOnly(self._listener)
+            request = TrainRequest(
+                RunFolder(staged.path), trial.job, self._calibration, listener, outputs=_TRIAL_OUTPUTS
+            )
+            try:
+                summary = train_stages(request)
+            except RunFailedError as error:
+                raise RunFailedError(f"A trial failed, so the job would probably fail too. {error}") from error
+            scores = {key: summary.get(key) for key in ("val_loss", "copying_score")}
+            self._record.outcomes[name] = Outcome(status="finished", **scores)
+            self._save()
+            self._listener.say(f"{name}: validation loss {summary['val_loss']:.4f}")
+        for run in staged.started_stages().values():
+            for path in (run.checkpoints, run.model, run.adapter, run.initial_models, run.data):
+                shutil.rmtree(path, ignore_errors=True)
+        staged.link_newest_export()
+        return self._record.outcomes[name]
+
+    def _fit(self, target: StagedTarget, trials: list[StagedTrial], outcomes: list[Outcome]) -> LossModel:
+        results = [
+            Trial(target.size, trial.tokens, outcome.val_loss, outcome.copying_score)
+            for trial, outcome in zip(trials, outcomes, strict=True)
+            if outcome.val_loss
+        ]
+        if not target.is_pretraining:
+            return FineTuningLadder(results, target.repetition)
+        baseline = target.baseline(self._run_of(trials[0]).stage(target.stages[-1].stage.name))
+        return LengthLadder(results, target.repetition, baseline, fitted_constants().length["whole_runs"])
+
+    def _row(self, trial: StagedTrial, outcome: Outcome) -> dict[str, Any]:
+        staged = self._run_of(trial)
+        first_stage = next(iter(staged.started_stages().values()))
+        return {
+            "run": str(staged.path),
+            "kind": "whole run",
+            "settings": {},
+            "is_fitted": True,
+            "tokens": trial.tokens,
+            "flops": trial.flops,
+            "lr": first_stage.job().train.lr,
+            "global_batch": trial.global_batch,
+            **outcome.model_dump(include={"val_loss", "copying_score", "error"}),
+        }
+
+
+def _fingerprint(given: Job) -> str:
+    """Of what decides the result. Local files and models are known by their content."""
+    parts: list[object] = [given.train.max_hours, given.train.max_cost]
+    for stage in split_stages(given):
+        job = stage.job
+        models = {"model.weights": job.model.weights, "train.teacher": job.train.teacher}
+        settings = result_settings(job) | {key: name and fingerprint_weights(name) for key, name in models.items()}
+        sources = fingerprint_sources(job)
+        data = job.data.model_dump(mode="json", exclude={"workers", *(("sources", "validation") if sources else ())})
+        parts.append([stage.name, settings, sources, data, job.train.max_hours, job.train.max_cost])
+    return xxhash.xxh3_64_hexdigest(json.dumps(parts).encode())
+
+
+def _share_within(budget: Budget | None, target: StagedTarget) -> float:
+    if budget is None or budget.unit == "share":
+        return budget.amount if budget else DEFAULT_SHARE
+    phase_seconds = target.plan.phase_seconds
+    fixed_seconds = sum(phase_seconds.get(phase, 0.0) for phase in _PHASES_OF_ANY_LENGTH)
+    step_seconds = target.plan.seconds - fixed_seconds - phase_seconds.get("prepare", 0.0)
+    needed_seconds = len(ladder_shares(1.0)) * fixed_seconds
+    gpus = [stage.resolved.layout.ranks for stage in target.stages if stage.plan.accelerator != "cpu"]
+    allowed_seconds = allowed_seconds_of(budget, target.plan, max(gpus, default=1))
+    if allowed_seconds <= needed_seconds:
+        raise InputError(
+            f"The budget allows {duration(allowed_seconds)}, and the trials need over {duration(needed_seconds)}. "
+            "Raise --budget."
+        )
+    return min(1.0, (allowed_seconds - needed_seconds) / step_seconds)
+
+
+def _design_trials(target: StagedTarget, share: float) -> list[StagedTrial]:
+    """The longest comes first."""
+    trials = {trial.tokens: trial for trial in map(target.trial, ladder_shares(share)) if trial}
+    if len(trials) < 2:
+        shortest = min(target.stages, key=lambda stage: stage.resolved.train.steps)
+        raise InputError(
+            f'{share:.2%} of this job is too little for trials, since the stage "{shortest.stage.name}" has only '
+            f"{shortest.resolved.train.steps:,} steps. Raise --budget, or run the job itself."
+        )
+    return list(trials.values())
