@@ -21,6 +21,7 @@ from benchmarks import (
     reinforcement,
     sharding,
     shared_prefixes,
+    stages,
     state_dtype,
     throughput,
     time_to_loss,
@@ -45,6 +46,8 @@ if __name__ == "__main__":
         "diloco-streaming": diloco.streaming,
         "rehearsal": rehearsal.accuracy,
         "forecast-fine-tune": forecast_jobs.fine_tune,
+        "stages-plan": stages.planned_total,
+        "stages-context": stages.longer_context,
         "prune": tuning.prune_and_distil,
     }
     suites = {

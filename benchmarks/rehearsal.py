@@ -40,7 +40,7 @@ SHAPES = {
 }
 
 
-def _command(folder: str, *arguments: str) -> tuple[dict[str, Any], float]:
+def timed_command(folder: str, *arguments: str) -> tuple[dict[str, Any], float]:
     start = time.perf_counter()
     done = subprocess.run([sys.executable, "-m", "forerun", *arguments, "--json"], cwd=folder, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
@@ -51,12 +51,12 @@ def accuracy(text: Path, shapes: dict[str, Any] = SHAPES) -> list[Result]:
     results = []
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "text.toml").write_text(tomli_w.dumps({"data": {"sources": [str(text.resolve())]}}))
-        _command(folder, "prepare", "text.toml", "--out", "data")
+        timed_command(folder, "prepare", "text.toml", "--out", "data")
         for number, (name, (model, train, layout)) in enumerate(shapes.items()):
             job = {"data": {"sources": ["data"]}, "model": model, "train": train, "layout": layout}
             Path(folder, f"{number}.toml").write_text(tomli_w.dumps(job))
-            rehearsed, rehearsal_seconds = _command(folder, "rehearse", f"{number}.toml")
-            summary, seconds = _command(folder, "train", f"{number}.toml")
+            rehearsed, rehearsal_seconds = timed_command(folder, "rehearse", f"{number}.toml")
+            summary, seconds = timed_command(folder, "train", f"{number}.toml")
             predicted, memory = rehearsed["predicted_seconds"], rehearsed["predicted_peak_memory_bytes"]
             detail = (
                 f"{predicted:.1f} s against {seconds:.1f}; {rehearsed['predicted_seconds_before']:.1f} before a "

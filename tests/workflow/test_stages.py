@@ -2,10 +2,13 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
+import tomli_w
 from helpers import Heard, losses_of, made_up_documents, metrics_of, write_documents
 
 from forerun import workflow
@@ -155,10 +158,27 @@ def test_editing_a_later_stage_repeats_nothing_before_it_and_loses_nothing():
 
     heard = Heard()
     workflow.train(job_of(MAIN), "whole", listener=heard)
-    assert "kept in whole/replaced/long-2" in heard.text
+    assert "whole/replaced/long-2" in heard.text
     assert weights_of("whole") == before["main"]
     with pytest.raises(InputError, match=r'the stage "main" has changed: train\.seed was 0, and is now 1'):
         workflow.train(job_of(MAIN, seed=1), "whole")
+
+
+def test_a_refused_edit_changes_nothing():
+    with pytest.raises(InputError, match=r"layout\.tp"):
+        workflow.train(job_of(MAIN, LONG | {"layout": {"tp": 3}}, CHAT), "whole", ["stages.long.train.steps=6"])
+    steps = Steps()
+    assert workflow.train("whole", listener=steps)["steps"] == 15
+    assert steps.count == 0
+
+
+def test_a_stage_is_trained_again_if_the_one_before_is_gone():
+    before = weights_of("whole")
+    shutil.rmtree("whole/stages/long")
+    steps = Steps()
+    workflow.train(job_of(MAIN, LONG, CHAT), "whole", listener=steps)
+    assert steps.count == 4 + 3
+    assert weights_of("whole") == weights_of(f"whole/replaced/{CHAT_FOLDER}-1") == before
 
 
 def test_the_last_stage_is_extended_and_changed_files_are_an_edit():
@@ -231,6 +251,53 @@ def test_growth_new_data_and_other_objectives_follow_each_other():
     assert (chat["objective"], preferences["objective"]) == ("next_token", "dpo")
     assert Path("chain/adapter").resolve() == Path("chain/stages/dpo/adapter").resolve()
     assert all(later < earlier for earlier, later in pairwise(rates_of("chain")[3:9]))
+
+
+def test_experts_new_tokens_a_teacher_and_rewards():
+    Path("rewards.py").write_text(
+        "def short(completion_ids, **_):\n    return [ids[0] % 2 for ids in completion_ids]\n"
+    )
+    questions = [{"prompt": text[:20], "answer": "1"} for text in made_up_documents(24, seed=5)]
+    Path("questions.jsonl").write_text("".join(json.dumps(question) + "\n" for question in questions))
+    stages = [
+        {"name": "distil", "train": {"steps": 3, "teacher": "whole"}},
+        {"name": "experts", "train": {"steps": 2, "state_dtype": "bf16"}, "model": {"moe": {"experts": 4}}},
+        {"name": "adamw", "train": {"steps": 2, "optimizer": "adamw"}},
+        CHAT | {"data": CHAT["data"] | {"chat_template": "chatml"}},
+        {
+            "name": "rewards",
+            "data": {"sources": ["questions.jsonl"]},
+            "train": {"steps": 1, "seq_len": 64},
+            "rl": {"rewards": ["rewards.py:short"], "samples": 2, "max_tokens": 4, "validation_samples": 1},
+        },
+    ]
+    job = job_of(*stages)
+    planned = workflow.plan(job)["stages"]
+    trained = workflow.train(job, "chain")["stages"]
+    assert [stage["objective"] for stage in trained] == ["distillation", *["next_token"] * 3, "rl"]
+    assert [stage["params_total"] for stage in planned[:3]] == [stage["params_total"] for stage in trained[:3]]
+    assert trained[1]["initial_val_loss"] == pytest.approx(trained[0]["val_loss"], abs=0.01)
+    assert "<|im_start|>" in Path("chain/model/chat_template.jinja").read_text()
+    assert "reward" in workflow.report("chain").read_text()
+
+
+def test_a_branch_of_a_stage_ends_its_own_decay():
+    workflow.train("whole@6", "branch", ["train.steps=8"])
+    last_rate = rates_of("whole")[5]
+    assert rates_of("branch")[5:] == pytest.approx([last_rate, last_rate * 2 / 3, last_rate / 3], rel=1e-5)
+    assert metrics_of(Path("branch"))[6]["loss"] == metrics_of(Path("whole"))[6]["loss"]
+
+
+@pytest.mark.slow
+def test_torchrun_trains_stages_with_other_layouts():
+    stages = [MAIN | {"layout": {"sharding": "full"}}, LONG | {"layout": {"tp": 2}}]
+    Path("job.toml").write_text(tomli_w.dumps(job_of(*stages)))
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command += ["--nproc-per-node=2", "-m", "forerun", "train", "job.toml", "--out=ranks", "--json"]
+    summary = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=180).stdout)
+    assert [(stage["layout"]["dp"], stage["layout"]["tp"]) for stage in summary["stages"]] == [(2, 1), (1, 2)]
+    losses = {run: [line["loss"] for line in metrics_of(Path(run))[:12]] for run in ("ranks", "whole")}
+    assert losses["ranks"] == pytest.approx(losses["whole"], rel=1e-3)
 
 
 def test_a_rehearsal_calibrates_each_stage_and_train_reuses_what_prepare_made():

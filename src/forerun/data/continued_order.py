@@ -14,6 +14,8 @@ from forerun.data.data_order import DataOrder, permuted, turns_before
 from forerun.data.folder import PreparedDataset
 from forerun.job.data_position import DataPosition, PoolPosition
 
+_MIN_BLOCKS = 16  # of a dataset, where lengths have a common multiple far above the longest
+
 
 def pool_shares(prepared: PreparedDataset, by_source: bool) -> dict[int | None, float]:
     """Each pool's share of the sequences, by the number of its source. None stands for all sources."""
@@ -59,10 +61,13 @@ def start_position(
     pools = dict(earlier.pools) if earlier else {}
     if earlier and pools.keys() >= set(pool_keys(prepared, earlier.by_source)):
         by_source = earlier.by_source
+    block_tokens = math.lcm(*seq_lens)
+    if block_tokens > max(*seq_lens, prepared.train_tokens // _MIN_BLOCKS):
+        block_tokens = seq_lens[0]
     for key in pool_keys(prepared, by_source):
         if key not in pools or pools[key].block_tokens % seq_lens[0]:
             seed = max((pool.seed + 1 for pool in pools.values()), default=0)
-            pools[key] = PoolPosition(seed=seed, block_tokens=math.lcm(*seq_lens))
+            pools[key] = PoolPosition(seed=seed, block_tokens=block_tokens)
     first_row = earlier.first_row if earlier else 0
     return DataPosition(first_row=first_row, planned_rows=rows, by_source=by_source, pools=pools)
 

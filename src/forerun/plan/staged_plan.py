@@ -110,7 +110,17 @@ def plan_stages(job: Job, calibration: Calibration, trainer: TrainerName | None 
         if index:
             plan["notes"] += _hand_over_notes(all_resolved[index - 1], resolved, plan)
         plans.append({"name": resolved.stage.name} | plan)
-    return total_of_plans(plans)
+    total = total_of_plans(plans)
+    return total | {"notes": [*total["notes"], *describe_overrun(job, total)]}
+
+
+def describe_overrun(job: Job, total: Json) -> list[str]:
+    amounts = {"max_hours": 24 * total["days"], "max_cost": total["cost"] or 0.0}
+    return [
+        f"The stages need about {amount / limit:.0%} of train.{key}, which would stop the run before its end."
+        for key, amount in amounts.items()
+        if 0 < (limit := getattr(job.train, key) or 0) < amount
+    ]
 
 
 def _hand_over_notes(previous: ResolvedStage, resolved: ResolvedStage, plan: Json) -> list[str]:

@@ -33,7 +33,7 @@ def write_stages_page(staged: StagedRun, path: Path) -> None:
         "stages.html",
         path,
         title=staged.path.resolve().name,
-        lead=f"{units.compact(last['params_total'])} parameters, trained in {len(names)} stage(s).",
+        lead=f"{units.compact(last['params_total'])} parameters, trained in stages.",
         tiles=[
             ("Validation", describe_stage_result(last, "→"), f"in the stage {last['name']}"),
             ("Tokens", units.compact(totals["tokens"]), "in all stages"),

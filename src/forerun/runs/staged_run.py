@@ -95,6 +95,11 @@ class StagedRun:
             self.replaced.mkdir(exist_ok=True)
             return folder.rename(place)
 
+    def put_back(self, name: str, place: Path) -> None:
+        """Undo `set_aside`. What has taken the stage's place since has taken no step."""
+        shutil.rmtree(self.stage(name).path, ignore_errors=True)
+        place.rename(self.stage(name).path)
+
     def link_newest_export(self) -> None:
         """RUN/model and RUN/adapter are links into the last stage that has an export."""
         exported = [run for run in self.started_stages().values() if run.model.exists()]

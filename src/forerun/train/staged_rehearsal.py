@@ -37,8 +37,8 @@ def _rehearse(request: TrainRequest, steps: int | None) -> dict[str, Any]:
         datasets = StageDatasets(staged, stages, request.listener)
         planner = LocalStagePlanner(request, staged, datasets)
         all_resolved = resolve_stages(request.job, stages, planner)
-        for resolved in all_resolved:
-            planner.check(resolved)
+        planner.check(all_resolved)
+        request = replace(request, prepared_ahead_seconds=datasets.seconds)
         results: list[dict[str, Any]] = []
         previous = None
         for resolved in all_resolved:
@@ -49,7 +49,7 @@ def _rehearse(request: TrainRequest, steps: int | None) -> dict[str, Any]:
                 result = rehearse_here(request_for_stage(request, staged, stage, job), steps)
             results.append({"name": stage.name} | result)
             previous = resolved.as_earlier()
-            request = replace(request, started_at=time.perf_counter())
+            request = replace(request, started_at=time.perf_counter(), prepared_ahead_seconds=0.0)
         Calibration.merged([request.calibration, calibration_of_stages(staged)]).save(staged.path / FILE_NAME)
         write_stages_page(staged, staged.report_file)
     plan = total_of_plans([{"name": result["name"]} | result["plan"] for result in results])

@@ -160,7 +160,7 @@ class _StageResolver:
             return self._resolve_continued(stage, job, earlier, later)
         if is_pretraining and later:
             job = with_keys(job, self._keys_of_whole(stage, job, previous, later))
-        elif not (previous or has_length(job)):
+        elif not previous:
             job = self._with_first_limits(job)
         resolved, plan = self._plan(stage, job, previous)
         return ResolvedStage(stage, job, resolved, plan, is_pretraining, continues=False, keeps_state=False)

@@ -162,7 +162,8 @@ def _schedule_changes(
     """The keys with which the branch continues from the learning rate of its checkpoint."""
     lr = next(record.lr for record in read_steps(origin.run.metrics_file) if record.step == origin.step)
     asked = train.model_copy(update=given.model_dump(include=SCHEDULE_KEYS, exclude_unset=True) | {"steps": steps})
-    if asked.model_dump() == train.model_dump() and math.isclose(learning_rate(train, origin.step), lr):
+    is_unchanged = asked.model_dump() == train.model_dump() and not train.steps_after
+    if is_unchanged and math.isclose(learning_rate(train, origin.step), lr):
         return {}
     changes: Table = continue_from(train, origin.step, lr)
     if train.steps_after:  # a branch of a stage has no later stages

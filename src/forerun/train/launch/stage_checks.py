@@ -5,16 +5,20 @@ from dataclasses import dataclass, replace
 from forerun.arch.objectives import with_objective_data
 from forerun.arch.presets import expand_model
 from forerun.core.errors import InputError
+from forerun.data import PreparedDataset
 from forerun.data.readers.sources import list_sources
 from forerun.job.resolved import ResolvedJob
 from forerun.job.schema import Job
 from forerun.job.stages import Stage, naming_stage
+from forerun.plan.hardware import GIB
 from forerun.plan.records import Plan
 from forerun.plan.resolve.resolver import check_context
 from forerun.plan.resolve.sft import sized_for
 from forerun.plan.resolve.stages import ResolvedStage
+from forerun.report.units import size
 from forerun.runs.listener import ProgressOnly
 from forerun.runs.staged_run import StagedRun
+from forerun.train.launch.disk_check import check_free_space, remaining_disk_use
 from forerun.train.launch.eval_task import read_held_out_task, read_named_task
 from forerun.train.launch.pinned_weights import replace_models
 from forerun.train.launch.preflight import Preflight, check_teacher_suits
@@ -31,7 +35,9 @@ def check_stages_before_preparing(job: Job, stages: list[Stage]) -> None:
                 raise InputError("DiLoCo does not run a job with stages. Remove [diloco], or run each stage as a job.")
             if job.train.max_cost and stage.job.cluster.price_per_gpu_hour is None:
                 raise InputError("train.max_cost needs cluster.price_per_gpu_hour.")
-            if stage.own_keys("data").keys() & {"sources", "validation"} and not stage.job.data.only_path:
+            if stage.own_keys("data").keys() & {"sources", "validation"} and not PreparedDataset.named_by(
+                stage.job.data
+            ):
                 list_sources(stage.job.data)
 
 
@@ -59,8 +65,18 @@ class LocalStagePlanner:
         resolved = preflight.resolved(job)
         return resolved, preflight.checked_plan(resolved)
 
-    def check(self, resolved: ResolvedStage) -> None:
-        """What resolving a stage does not look at."""
+    def check(self, upcoming: list[ResolvedStage]) -> None:
+        """What resolving the stages does not look at."""
+        kept_bytes = 0.0
+        for resolved in upcoming:
+            self._check_stage(resolved)
+            run = self.staged.stage(resolved.stage.name)
+            needed_bytes = kept_bytes + remaining_disk_use(run, resolved.resolved, resolved.plan).peak
+            need = f'the stages up to "{resolved.stage.name}" need {size(needed_bytes)} more'
+            check_free_space(run.path, needed_bytes, need, "Free some space, or give --out a folder on a larger disk.")
+            kept_bytes += resolved.plan.disk_per_run_gib * GIB
+
+    def _check_stage(self, resolved: ResolvedStage) -> None:
         job = resolved.job
         prepared = self.datasets.of(resolved.stage)
         listener = ProgressOnly(self.request.listener)

@@ -1,6 +1,7 @@
 """The datasets of a job's stages. Each is prepared in its stage's folder, with the tokenizer of the stage before."""
 
 import shutil
+import time
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
@@ -29,11 +30,15 @@ class StageDatasets:
         self._stages = stages
         self._listener = ProgressOnly(listener)
         self._prepared: dict[str, PreparedDataset] = {}
+        self.seconds = 0.0  # that preparing has taken
 
     def of(self, stage: Stage) -> PreparedDataset:
         if stage.name not in self._prepared:
+            seconds_before = self.seconds  # which may grow meanwhile, by the dataset of the stage before
+            started_at = time.perf_counter()
             with naming_stage(stage.name):
                 self._prepared[stage.name] = self._find_or_prepare(stage)
+            self.seconds = seconds_before + time.perf_counter() - started_at
         return self._prepared[stage.name]
 
     def is_pretraining(self, stage: Stage) -> bool:
@@ -73,7 +78,8 @@ class StageDatasets:
             return base if PreparedDataset.named_by(data) else _linked(base, out)
         data = with_pinned_datasets(data).model_copy(update={"tokenizer": str(base.folder / TOKENIZER)})
         may_continue = may_be_pretraining(stage.job) and self.is_pretraining(previous)
-        if may_continue and changed.isdisjoint(("validation", *TOKENIZER_SETTINGS)):
+        sets_validation_or_tokenizer = any(getattr(data, key) for key in changed & {"validation", *TOKENIZER_SETTINGS})
+        if may_continue and not sets_validation_or_tokenizer:
             # With one validation set the losses compare, and no stage trains on what another is scored on.
             with suppress(InputError):  # that set cannot be kept, or else preparing fails again below
                 if changed == {"weights"} or not has_conversations(data):

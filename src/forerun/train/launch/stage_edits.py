@@ -1,6 +1,8 @@
 """Compare a job with the stages that its run has started: keep them, resume one with its changes, or set some aside."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ from forerun.data.recipe import data_recipe
 from forerun.job.load import differences, edits, overlay, validate_job
 from forerun.job.lr_schedule import SCHEDULE_KEYS
 from forerun.job.schema import LENGTH_KEYS, Job
+from forerun.job.stage_spec import stage_folder_name
 from forerun.job.stages import Stage
 from forerun.job.traits import FIXED_ON_RESUME, keys_by_section, without_secrets
 from forerun.runs.events import FINISHING_REASONS
@@ -48,35 +51,55 @@ def fingerprint_sources(job: Job) -> str | None:
     return xxhash.xxh3_128_hexdigest(json.dumps(recipe["sources"]).encode())
 
 
-def keep_started_stages(staged: StagedRun, stages: list[Stage], checks_files: bool, listener: Listener) -> int:
-    """Set aside the first stage that the job no longer describes, and all after it. Return how many remain."""
+@contextmanager
+def replacing_stages(staged: StagedRun, stages: list[Stage], checks_files: bool, listener: Listener) -> Iterator[int]:
+    """Set aside the first stage that the job no longer describes, and all after it. Yield how many remain.
+
+    They are put back if the job is refused in the `with` block.
+    """
     started = list(staged.started_stages())
-    for index, name in enumerate(started):
-        stage = stages[index] if index < len(stages) else None
-        if stage is None or staged.stage(stage.name).path != staged.stage(name).path:
-            reason = f'the job no longer has the stage "{name}" in that place'
-        else:
-            changes = _changes(staged, stage, checks_files)
-            if not changes or (name == started[-1] and _can_resume(staged, stage, changes)):
-                continue
-            reason = f'the stage "{name}" has changed: {_describe(changes)}'
-        if index == 0:
-            raise InputError(
-                f"{staged.path} cannot be resumed, since {reason}. Undo that, or start a new run with another --out. "
-                f"A key under a later stage changes only that stage, and `forerun train {staged.path}` resumes the "
-                "run as it was."
-            )
-        places = [staged.set_aside(other) for other in reversed(started[index:])]
-        listener.say(
-            f'The run goes on from the end of "{started[index - 1]}", since {reason}. What it had trained after that '
-            f"is kept in {', '.join(map(str, reversed(places)))}."
+    kept_count, reason = _count_kept_stages(staged, started, stages, checks_files)
+    if started and not kept_count:
+        raise InputError(
+            f"{staged.path} cannot be resumed, since {reason}. Undo that, or start a new run with another --out. "
+            f"A key under a later stage changes only that stage, and `forerun train {staged.path}` resumes the run "
+            "as it was."
         )
-        return index
-    return len(started)
+    places = {}
+    try:
+        for name in reversed([*started[kept_count:], *(stage.name for stage in stages[kept_count:])]):
+            if staged.stage(name).has_started():
+                places[name] = staged.set_aside(name)
+        if places:
+            kept_in = ", ".join(sorted(map(str, places.values())))
+            listener.say(
+                f"Only the first {kept_count} stage(s) still count, since {reason}. "
+                f"The results of the others are kept in {kept_in}."
+            )
+        yield kept_count
+    except BaseException:
+        for name, place in reversed(places.items()):
+            staged.put_back(name, place)
+        if places:
+            listener.say("The job cannot start, so those results were moved back.")
+        raise
+
+
+def _count_kept_stages(
+    staged: StagedRun, started: list[str], stages: list[Stage], checks_files: bool
+) -> tuple[int, str]:
+    """Also returns why the next stage is not kept."""
+    for index, name in enumerate(started):
+        if index == len(stages) or stages[index].folder_name != stage_folder_name(name):
+            return index, f'the job no longer has the stage "{name}" in that place'
+        changes = _changes(staged, stages[index], checks_files)
+        if changes and not (name == started[-1] and _can_resume(staged, stages[index], changes)):
+            return index, f'the stage "{name}" has changed: {_describe(changes)}'
+    return len(started), "the results of that stage are gone"
 
 
 def is_extended(staged: StagedRun, stage: Stage) -> bool:
-    """For a finished stage that `keep_started_stages` has kept."""
+    """For a finished stage that `replacing_stages` has kept."""
     return not _changes(staged, stage, checks_files=False).keys().isdisjoint(_EXTENDING_KEYS)
 
 

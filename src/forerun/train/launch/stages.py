@@ -12,6 +12,7 @@ from forerun.core.files import write_atomically
 from forerun.job.schema import Job
 from forerun.job.stages import Stage, naming_stage, split_stages
 from forerun.plan.resolve.stages import ResolvedStage, resolve_next_stage, resolve_stages, with_keys
+from forerun.plan.staged_plan import describe_overrun, total_of_plans
 from forerun.report.stages_page import write_stages_page
 from forerun.report.stages_view import describe_planned_stages
 from forerun.runs.events import FINISHING_REASONS
@@ -37,7 +38,7 @@ from forerun.train.launch.stage_edits import (
     describe_stage,
     fingerprint_sources,
     is_extended,
-    keep_started_stages,
+    replacing_stages,
     resumed_stage_job,
 )
 from forerun.train.launch.start import TrainRequest
@@ -72,11 +73,14 @@ def _train_stages(request: TrainRequest, checks_files: bool) -> Summary:
     with claim_staged_run(request) as staged:
         if staged.stage_list().rehearsal and staged.started_stages():
             raise InputError(f"{staged.path} holds a rehearsal. Choose another --out, and give it as --calibration.")
-        check_stages_before_preparing(request.job, stages[len(staged.started_stages()) :])
-        started_count = keep_started_stages(staged, stages, checks_files, request.listener)
+        sequence = _StageSequence(request, staged, stages)
+        with replacing_stages(staged, stages, checks_files, request.listener) as started_count:
+            if not started_count:  # which also marks the folder, so that it is not read as a source
+                staged.record_job(request.job)
+            upcoming = sequence.check_upcoming(started_count)
         staged.record_job(request.job)
         staged.link_newest_export()
-        return _StageSequence(request, staged, stages).train(started_count)
+        return sequence.train(upcoming)
 
 
 class _StageSequence:
@@ -90,8 +94,8 @@ class _StageSequence:
         self._summaries: list[Summary] = []
         self._has_trained = False
 
-    def train(self, started_count: int) -> Summary:
-        upcoming = self._check_upcoming(started_count)
+    def train(self, upcoming: list[ResolvedStage]) -> Summary:
+        started_count = len(self._stages) - len(upcoming)
         self._freeze_forecast(upcoming, started_count)
         for index, stage in enumerate(self._stages):
             is_newest = index == started_count - 1
@@ -112,6 +116,8 @@ class _StageSequence:
                         summary = self._start(upcoming[0] if index == 0 else self._resolve(index), limits)
             self._summaries.append({"name": stage.name} | summary)
             if summary["stopped_by"] not in FINISHING_REASONS:
+                if index and getattr(self._request.job.train, summary["stopped_by"], None):
+                    self._listener.say(f"The job's train.{summary['stopped_by']} counts the earlier stages too.")
                 break
             if self._has_trained and stage is not self._stages[-1]:
                 self._write_results()
@@ -119,15 +125,17 @@ class _StageSequence:
             self._listener.say(f"{self._staged.path} is finished. To train further, add a stage or lengthen the last.")
         return self._write_results()
 
-    def _check_upcoming(self, started_count: int) -> list[ResolvedStage]:
+    def check_upcoming(self, started_count: int) -> list[ResolvedStage]:
+        """Resolve and check the stages that have not started."""
+        check_stages_before_preparing(self._request.job, self._stages[started_count:])
         if started_count == len(self._stages):
             return []
         started = [read_earlier_stage(self._staged, stage) for stage in self._stages[:started_count]]
         upcoming = resolve_stages(self._request.job, self._stages, self._planner, started)
-        for resolved in upcoming:
-            self._planner.check(resolved)
+        self._planner.check(upcoming)
+        self._request = replace(self._request, prepared_ahead_seconds=self._datasets.seconds)
         plans = [{"name": resolved.stage.name} | resolved.plan.model_dump(mode="json") for resolved in upcoming]
-        for line in describe_planned_stages(plans):
+        for line in (*describe_planned_stages(plans), *describe_overrun(self._request.job, total_of_plans(plans))):
             self._listener.say(line)
         return upcoming
 
@@ -204,7 +212,7 @@ class _StageSequence:
             record = self._staged.record_of(stage.name)
             self._staged.record_stage(stage.name, record.model_copy(update={"is_finished": True}))
         self._has_trained = True
-        self._request = replace(self._request, started_at=time.perf_counter())
+        self._request = replace(self._request, started_at=time.perf_counter(), prepared_ahead_seconds=0.0)
         return summary
 
     def _write_results(self, stopped_by: str | None = None) -> Summary:

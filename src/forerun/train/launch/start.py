@@ -40,6 +40,7 @@ class TrainRequest:
     forecast: Forecast | None = None
     outputs: Outputs = field(default_factory=Outputs)
     torchrun: Torchrun | None = None
+    prepared_ahead_seconds: float = 0.0  # since `started_at`, for the datasets of a job's stages
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,8 @@ def make_launch(start: Start, changes: tuple[str, ...] = ()) -> Launch:
     # Local CPU ranks share the threads whose peak was measured.
     devices = start.resolved.layout.ranks if request.torchrun or machine.kind == "cuda" else 1
     peak = peak_of_job(machine, start.resolved).times(devices)
-    start_up_seconds = time.perf_counter() - request.started_at - start.prepare_seconds
+    prepare_seconds = request.prepared_ahead_seconds + start.prepare_seconds
+    start_up_seconds = time.perf_counter() - request.started_at - prepare_seconds
     return Launch(
         run=request.run,
         job=start.resolved,
@@ -146,7 +148,7 @@ def make_launch(start: Start, changes: tuple[str, ...] = ()) -> Launch:
         torchrun=request.torchrun,
         diloco=start.diloco,
         outputs=request.outputs,
-        seconds_so_far={"start_up": start_up_seconds, "prepare": start.prepare_seconds},
+        seconds_so_far={"start_up": start_up_seconds, "prepare": prepare_seconds},
         changes=changes,
         mlflow_store=start.mlflow_store,
     )

@@ -10,7 +10,8 @@ from forerun.arch.lora_targets import adapted_modules
 from forerun.arch.objectives import objective_of
 from forerun.arch.optimizers import OPTIMIZERS
 from forerun.data import PreparedDataset
-from forerun.job.resolved import ResolvedJob
+from forerun.job.lr_schedule import learning_rate
+from forerun.job.resolved import ResolvedJob, ResolvedTrain
 from forerun.job.schema import Job
 from forerun.plan.resolve.rl import length_in_epochs
 from forerun.plan.resolve.sft import chat_figures, describe_too_long
@@ -44,7 +45,7 @@ def startup_messages(launch: Launch, given: Job, resuming: bool) -> Iterator[str
     yield from _describe_sampling(job, prepared) if job.rl else _describe_length(job, given, resuming)
     yield (
         f"Optimizer: {OPTIMIZERS[train.optimizer].title}, peak learning rate {train.lr:g}, "
-        f"{train.lr_schedule} schedule with a {train.warmup_steps:,}-step warm-up, weight decay {train.weight_decay:g}."
+        f"{_describe_schedule(train)}, weight decay {train.weight_decay:g}."
     )
     if prepared.has_conversations:
         chat = chat_figures(prepared, train.seq_len, shape.context)
@@ -105,6 +106,13 @@ def startup_messages(launch: Launch, given: Job, resuming: bool) -> Iterator[str
         )
     else:
         yield f"MFU is against {against}."
+
+
+def _describe_schedule(train: ResolvedTrain) -> str:
+    start = f"with a {train.warmup_steps:,}-step warm-up"
+    if train.steps_before or train.inherited_step == 0:
+        start = f"that goes on from {learning_rate(train, 0):.3g}"
+    return f"{train.lr_schedule} schedule {start}" + (" and ends in a later stage" if train.steps_after else "")
 
 
 def _how_chosen(job: ResolvedJob, resuming: bool) -> str:
