@@ -15,6 +15,7 @@ from forerun import workflow
 from forerun.core.errors import InputError
 from forerun.core.files import hash_file
 from forerun.runs.listener import Listener
+from forerun.serve.server import default_name, model_files
 
 MODEL = {"layers": 2, "hidden": 32, "heads": 4, "vocab": 300}
 MAIN = {"name": "main", "train": {"steps": 8}}
@@ -115,6 +116,9 @@ def test_the_run_stands_for_its_newest_weights(finished):
     }
     workflow.train(job, "tuned")
     assert json.loads(Path("tuned/run.json").read_text())["weights"]["source"].endswith(f"{CHAT_FOLDER}@3")
+    Path("served").mkdir()
+    assert weights_of(model_files("whole", Path("served"), Listener()).parent) == weights_of("whole")
+    assert default_name("whole@best") == "whole"
     page = workflow.report("whole").read_text()
     assert f'<a href="stages/{CHAT_FOLDER}/report.html">&lt;i&gt;chat&lt;/i&gt;</a>' in page
 
@@ -159,6 +163,7 @@ def test_editing_a_later_stage_repeats_nothing_before_it_and_loses_nothing():
     heard = Heard()
     workflow.train(job_of(MAIN), "whole", listener=heard)
     assert "whole/replaced/long-2" in heard.text
+    assert "the job now has none" in heard.text
     assert weights_of("whole") == before["main"]
     with pytest.raises(InputError, match=r'the stage "main" has changed: train\.seed was 0, and is now 1'):
         workflow.train(job_of(MAIN, seed=1), "whole")
@@ -316,6 +321,24 @@ def test_a_rehearsal_calibrates_each_stage_and_train_reuses_what_prepare_made():
     workflow.train(job, "ahead")
     assert [path.stat().st_mtime_ns for path in manifests] == written
     assert weights_of("ahead") == weights_of("whole")
+
+
+def test_a_copy_that_followed_the_link_to_the_model_still_follows_the_run():
+    shutil.copytree("whole", "copy")
+    workflow.train(job_of(MAIN, LONG, CHAT), "copy", [f"stages.{CHAT_FOLDER}.train.steps=4"])
+    assert weights_of("copy") == weights_of(f"copy/stages/{CHAT_FOLDER}") != weights_of("whole")
+
+
+def test_the_template_and_records_from_python():
+    Path("text").mkdir()
+    write_documents(Path("text/documents.jsonl"), made_up_documents(300))
+    summary = workflow.train(workflow.init("chat"), overrides=["stages.main.train.steps=3"])
+    assert [stage["name"] for stage in summary["stages"]] == ["main", "long-context", "chat"]
+    assert summary["samples"][0]["is_chat"]
+
+    records = list(map(json.loads, Path("chats.jsonl").read_text().splitlines()))
+    workflow.train(job_of(MAIN, LONG, CHAT | {"data": {"sources": records}}), "records")
+    assert weights_of("records") == weights_of("whole")
 
 
 def test_other_commands_refuse_stages():

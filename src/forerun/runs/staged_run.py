@@ -1,5 +1,6 @@
 """The folder of a run with stages. Each stage is an ordinary run folder inside it."""
 
+import filecmp
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -105,7 +106,7 @@ class StagedRun:
         exported = [run for run in self.started_stages().values() if run.model.exists()]
         own = RunFolder(self.path)
         for link in (own.model, own.adapter):
-            _link(link, exported[-1].path / link.name if exported else None)
+            _link(link, [run.path / link.name for run in exported])
 
     @contextmanager
     def claimed(self, wait_seconds: float = 0) -> Iterator[None]:
@@ -121,18 +122,28 @@ class StagedRun:
             yield
 
 
-def _link(link: Path, target: Path | None) -> None:
-    relative = target.relative_to(link.parent) if target and target.exists() else None
-    if link.is_symlink() and link.readlink() == relative:
+def _link(link: Path, exports: list[Path]) -> None:
+    """`exports` has that folder of each stage, which may lack it. The last is the target."""
+    target = exports[-1] if exports and exports[-1].exists() else None
+    if target and link.exists() and _has_same_files(link, target):
         return
     if link.is_symlink():
         link.unlink()
-    elif link.exists():  # a copy of the run has followed the link, and the user may have added files since
+    elif any(_has_same_files(link, export) for export in exports):
+        shutil.rmtree(link)
+    elif link.exists():  # a copy to which the user may have added files
         places = (link.with_name(f"{link.name}.before-{number}") for number in count(1))
         link.rename(next(path for path in places if not path.exists()))
-    if target and relative:
+    if target:
         try:
-            link.symlink_to(relative, target_is_directory=True)
+            link.symlink_to(target.relative_to(link.parent), target_is_directory=True)
         except OSError:  # a file system without links
-            shutil.rmtree(link, ignore_errors=True)
             copy_immutable(target, link)
+
+
+def _has_same_files(link: Path, export: Path) -> bool:
+    """A copy of the run may have followed the link."""
+    if link.is_symlink() or not (link.is_dir() and export.is_dir()):
+        return link.resolve() == export.resolve()
+    compared = filecmp.dircmp(link, export)
+    return not (compared.left_only or compared.right_only or compared.diff_files)

@@ -19,6 +19,7 @@ from forerun.core.hub import (
     fetch_processor_files,
     is_staged_run,
     model_folder,
+    name_in_stage,
     read_json_object,
     split_run_name,
     weight_files,
@@ -104,7 +105,7 @@ def model_files(name: str, scratch: Path, listener: Listener) -> Path:
         (scratch / "model.gguf").symlink_to(Path(name).resolve())
         return scratch / "model.gguf"
     folder = scratch / "model"
-    found = newest_weights(name, listener)
+    found = newest_weights(name_in_stage(name), listener)
     if isinstance(found, Checkpoint) or is_adapter(found):
         from forerun.inference.stored_model import open_found
 

@@ -128,9 +128,14 @@ class _StageSequence:
     def check_upcoming(self, started_count: int) -> list[ResolvedStage]:
         """Resolve and check the stages that have not started."""
         check_stages_before_preparing(self._request.job, self._stages[started_count:])
+        started = [read_earlier_stage(self._staged, stage) for stage in self._stages[:started_count]]
+        if started and started[-1].train.steps_after and not self._datasets.pretraining_after(started[-1].stage):
+            self._listener.say(
+                f'The stage "{started[-1].stage.name}" leaves the end of the learning rate\'s decay to a later stage '
+                "of pretraining, and the job now has none. Add one, or the loss stays higher."
+            )
         if started_count == len(self._stages):
             return []
-        started = [read_earlier_stage(self._staged, stage) for stage in self._stages[:started_count]]
         upcoming = resolve_stages(self._request.job, self._stages, self._planner, started)
         self._planner.check(upcoming)
         self._request = replace(self._request, prepared_ahead_seconds=self._datasets.seconds)
