@@ -5,7 +5,7 @@ from forerun.job.load import Table
 # Version 1 had no keys for these, and always trained with these values.
 _FIXED_IN_VERSION_1 = {"lr_schedule": "wsd", "min_lr": 0.0, "beta2": 0.95, "newton_schulz_steps": 5}
 # Releases without train.state_dtype, which every later run records, always trained with these values.
-_FIXED_BEFORE_STATE_DTYPE = {"state_dtype": "fp32", "share_prefixes": False}
+_FIXED_BEFORE_STATE_DTYPE = {"state_dtype": "fp32", "share_prefixes": False, "induction_init": False}
 
 
 def migrated_job(table: Table, format_version: int) -> Table:

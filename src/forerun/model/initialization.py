@@ -9,6 +9,7 @@ from torch import Tensor
 from forerun.arch import ParameterSpec, parameter_specs
 from forerun.arch.parameters import buffer_specs
 from forerun.job.shape import Shape
+from forerun.model.induction_circuit import EMBEDDING_MEAN, has_induction_circuit, output_channels, write_circuit_
 from forerun.model.tensor_files import Parts
 
 _CONSTANTS = {"zeros": 0.0, "ones": 1.0}
@@ -41,12 +42,25 @@ def initial_value(shape: Shape, weight: ParameterSpec, seed: int) -> Tensor:
     return torch.empty(weight.size).normal_(std=initial_std(shape, weight), generator=generator)
 
 
+def _value_with_circuit(shape: Shape, weight: ParameterSpec, seed: int) -> Tensor:
+    if weight.role == "head":
+        embedding = parameter_specs(shape)[0]
+        rows = initial_value(shape, embedding, seed)
+        return rows[:, output_channels(shape, seed)].mul_(initial_std(shape, weight))
+    value = initial_value(shape, weight, seed)
+    if weight.role == "embedding":
+        return value.add_(EMBEDDING_MEAN)
+    write_circuit_(shape, weight.name, value, seed)
+    return value
+
+
 @torch.no_grad()
-def initialize(shape: Shape, parts: Parts, seed: int) -> None:
+def initialize(shape: Shape, parts: Parts, seed: int, induction_init: bool = False) -> None:
+    value_of = _value_with_circuit if induction_init and has_induction_circuit(shape) else initial_value
     weights = {weight.name: weight for weight in parameter_specs(shape)}
     buffers = {buffer.name: buffer for buffer in buffer_specs(shape)}
     for name, (tensor, box) in parts.items():
         if name in weights:
-            tensor.copy_(initial_value(shape, weights[name], seed)[box.slices])
+            tensor.copy_(value_of(shape, weights[name], seed)[box.slices])
         else:
             tensor.fill_(_CONSTANTS[buffers[name].initializer])

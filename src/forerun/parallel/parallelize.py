@@ -71,6 +71,7 @@ class ParallelModel:
         self.updates = torch.zeros(1, device=mesh.device)  # steps that were not skipped
         self.rounding = StochasticRounding(job.train.seed, self.updates, compiled)
         self._state_dtype = job.train.state_dtype
+        self._induction_init = job.train.induction_init
         self.stages: list[Stage] = []
         self.params: list[ParameterShard] = []  # those that are trained
         self.frozen: list[FrozenShard] = []
@@ -203,7 +204,7 @@ class ParallelModel:
 
     def load_weights(self, seed: int, load: Load | None = None) -> None:
         """Take the weights from `load`, or else from the seed. New adapters add nothing to the model."""
-        from_seed = partial(initialize, self.shape, seed=seed)
+        from_seed = partial(initialize, self.shape, seed=seed, induction_init=self._induction_init)
         load = load or from_seed
         for shard in self.frozen:
             shard.load(self.shape, load)

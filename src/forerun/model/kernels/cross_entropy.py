@@ -125,9 +125,11 @@ def _chunk_in_cache(
     block_rows = max(512, 4 * values_in_cache() // len(hidden_nd))
     odds_vn = hidden_nd.new_empty(len(weight_vd), len(hidden_nd))
     blocks = list(zip(weight_vd.split(block_rows), odds_vn.split(block_rows), strict=True))
+    # In BF16, gather and scatter would copy all the odds to FP32 and back.
+    at_targets = targets_n, torch.arange(len(targets_n))
     if softcap is None:
         totals_n = _odds_(blocks, hidden_nd, weight_vd[targets_n])
-        target_odds = odds_vn.gather(0, targets_n[None])[0]
+        target_odds = odds_vn[at_targets]
         target_gradient = target_odds - totals_n
     else:
         totals_n, slopes_n = _capped_odds_(blocks, hidden_nd, weight_vd[targets_n], softcap)
@@ -135,7 +137,7 @@ def _chunk_in_cache(
         target_gradient = (1 - totals_n) * slopes_n
     if not totals_n.max() < _MOST_ODDS:
         return None
-    odds_vn.scatter_(0, targets_n[None], target_gradient[None].to(odds_vn.dtype))
+    odds_vn[at_targets] = target_gradient.to(odds_vn.dtype)
     scaled_nd, grad_hidden = (hidden_nd / totals_n[:, None]).to(odds_vn.dtype), torch.zeros(hidden_nd.shape)
     for number, (weight, odds) in enumerate(blocks):
         if grad_weight is not None and trained_k is None:
