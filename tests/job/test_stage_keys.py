@@ -2,7 +2,7 @@ import pytest
 
 from forerun.core.errors import InputError
 from forerun.job.load import load_job
-from forerun.job.stages import split_stages
+from forerun.job.stages import split_stages, stored_table
 
 JOB = """
 [data]
@@ -53,6 +53,15 @@ def test_set_reaches_one_stage(job_file):
     job = load_job(job_file, ["stages.long-context.train.tokens=2k", "train.lr=0.1"])
     trains = [stage.job.train for stage in split_stages(job)]
     assert [(train.steps, train.tokens, train.lr) for train in trains[:2]] == [(None, 1000, 0.1), (None, 2000, 0.1)]
+
+
+def test_the_stored_job_means_the_same_and_has_no_secrets(job_file):
+    job = load_job(job_file)
+    assert [stage.job for stage in split_stages(load_job(stored_table(job)))] == [
+        stage.job for stage in split_stages(job)
+    ]
+    with_password = load_job(job_file, ["stages.chat.data.sources=https://me:hunter2@example.invalid/chats.jsonl"])
+    assert "hunter2" not in str(stored_table(with_password))
 
 
 @pytest.mark.parametrize(

@@ -61,8 +61,10 @@ def name_in_stage(name: str) -> str:
     run, step = (Path(name), None) if is_staged_run(name) else split_run_name(name)
     if not is_staged_run(run):
         return name
-    listed = read_stages_file(run).get("stages", ())
-    folders = [run / STAGES_FOLDER / Path(stage["folder"]).name for stage in listed]
+    try:
+        folders = [run / STAGES_FOLDER / Path(stage["folder"]).name for stage in read_stages_file(run)["stages"]]
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{run / STAGES_FILE} is damaged. Name a stage, as in {run / STAGES_FOLDER}/NAME.") from error
     exported = [folder for folder in folders if (folder / "model").exists()]
     if step is None and run != Path(name):
         return str(exported[-1] / "model") if exported else name

@@ -1,6 +1,7 @@
 """One of a job's `[[stages]]`, as it was written. Its keys are checked once they are laid over the job's."""
 
 import re
+import unicodedata
 from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, field_validator
@@ -27,6 +28,6 @@ class StageSpec(Section):
     @field_validator("name")
     @classmethod
     def _one_line(cls, name: str) -> str:
-        if not (name.isprintable() and name.strip()):
+        if not name.strip() or any(unicodedata.category(character) in ("Cc", "Zl", "Zp") for character in name):
             raise ValueError("expected one line of text")
         return name
