@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from forerun.model.moe import MixtureOfExperts
 from forerun.model.rope import Rotation
 from forerun.parallel.process_group import ParallelGroup, exchanged, outside_graphs
-from forerun.parallel.stage import Stage
+from forerun.parallel.stage import DecoderStage
 
 _SEQUENCE, _HEADS = 1, 2
 
 
-def apply_context_parallel(stage: Stage, cp: ParallelGroup) -> None:
+def apply_context_parallel(stage: DecoderStage, cp: ParallelGroup) -> None:
     own = partial(cp.own_chunk, dim=_SEQUENCE)
     to_heads, to_sequence = partial(_trade, cp, _HEADS, _SEQUENCE), partial(_trade, cp, _SEQUENCE, _HEADS)
 

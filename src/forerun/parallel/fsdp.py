@@ -17,7 +17,7 @@ from forerun.job.schema import Sharding
 from forerun.model.moe import Experts
 from forerun.parallel.mesh import Mesh
 from forerun.parallel.process_group import ParallelGroup, Traffic
-from forerun.parallel.stage import Stage
+from forerun.parallel.stage import DecoderStage
 
 
 class _Counted:
@@ -51,7 +51,7 @@ def _reshards_after_forward(sharding: Sharding) -> bool:
     return sharding in ("full", "hybrid")
 
 
-def apply_sharding(stage: Stage, mesh: Mesh) -> None:
+def apply_sharding(stage: DecoderStage, mesh: Mesh) -> None:
     layout, present = mesh.layout, dict(stage.named_parameters())
     weights = {present[weight.name]: weight for weight in parameter_specs(stage.shape) if weight.name in present}
     # RoPE tables stay in FP32, and gradients are reduced in FP32.

@@ -42,7 +42,7 @@ from forerun.parallel.process_group import ParallelGroup
 from forerun.parallel.recompute import apply_recompute
 from forerun.parallel.rounding import StochasticRounding
 from forerun.parallel.shards import ParameterShard, parameter_shard
-from forerun.parallel.stage import Stage
+from forerun.parallel.stage import DecoderStage
 from forerun.parallel.tensor import apply_tensor_parallel
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -72,7 +72,7 @@ class ParallelModel:
         self.rounding = StochasticRounding(job.train.seed, self.updates, compiled)
         self._state_dtype = job.train.state_dtype
         self._induction_init = job.train.induction_init
-        self.stages: list[Stage] = []
+        self.stages: list[DecoderStage] = []
         self.params: list[ParameterShard] = []  # those that are trained
         self.frozen: list[FrozenShard] = []
         self._gradient_syncs: dict[int, GradientSync] = {}
@@ -126,11 +126,11 @@ class ParallelModel:
     def _state_dtype_of(self, weight: ParameterSpec) -> torch.dtype:
         return torch.bfloat16 if state_value_bytes(weight, self._state_dtype) == 2 else torch.float32
 
-    def _meta_stage(self, index: int, weights: list[ParameterSpec], split: tuple[range, ...]) -> Stage:
+    def _meta_stage(self, index: int, weights: list[ParameterSpec], split: tuple[range, ...]) -> DecoderStage:
         shape, layout = self.shape, self.mesh.layout
         boxes = {weight: computed_box(weight, layout, self.mesh.place) for weight in weights}
         with torch.device("meta"):
-            stage = Stage(shape, self.compute_dtype, index, split)
+            stage = DecoderStage(shape, self.compute_dtype, index, split)
         if shape.lora:
             apply_lora(stage, shape, boxes, self.mesh.device, self._rounding)
             if stage.first:
@@ -146,7 +146,7 @@ class ParallelModel:
                 stage.get_submodule(module).register_parameter(name, own)
         return stage
 
-    def _arrange(self, stage: Stage, micro_batch_tokens: int) -> None:
+    def _arrange(self, stage: DecoderStage, micro_batch_tokens: int) -> None:
         mesh = self.mesh
         if mesh.tp.size > 1:
             apply_tensor_parallel(stage, mesh.tp)
@@ -238,7 +238,7 @@ class ParallelModel:
             param.drop_gradient()
         self._refresh_copies()
 
-    def before_backward(self, stage: Stage, last_micro_batch: bool) -> None:
+    def before_backward(self, stage: DecoderStage, last_micro_batch: bool) -> None:
         self._gradient_syncs[stage.index].last_micro_batch = last_micro_batch
         if self.mesh.shards.size > 1:
             plan_backward(stage, self.mesh.layout.sharding, last_micro_batch)

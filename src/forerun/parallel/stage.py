@@ -12,7 +12,7 @@ from forerun.model.kernels.cross_entropy import TrainedRows
 from forerun.model.token_rows import TokenTable
 
 
-class Stage(Decoder):
+class DecoderStage(Decoder):
     def __init__(self, shape: Shape, compute_dtype: torch.dtype, index: int, split: tuple[range, ...]) -> None:
         """Build it on the meta device."""
         super().__init__(shape, compute_dtype)

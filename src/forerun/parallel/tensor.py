@@ -14,12 +14,12 @@ from forerun.arch.sharding import Box
 from forerun.model.kernels.cross_entropy import SoftmaxLoss
 from forerun.model.layers import RMSNorm
 from forerun.parallel.process_group import ParallelGroup, exchanged, outside_graphs
-from forerun.parallel.stage import Stage
+from forerun.parallel.stage import DecoderStage
 
 _SEQUENCE = 1
 
 
-def apply_tensor_parallel(stage: Stage, tp: ParallelGroup) -> None:
+def apply_tensor_parallel(stage: DecoderStage, tp: ParallelGroup) -> None:
     gather, scatter = partial(tp.gather, dim=_SEQUENCE), partial(tp.sum_and_scatter, dim=_SEQUENCE)
 
     def gather_input(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

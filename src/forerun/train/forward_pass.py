@@ -14,7 +14,7 @@ from forerun.arch.layers import expert_layers
 from forerun.arch.objectives import objective_of
 from forerun.model.kernels.cross_entropy import Head, SoftmaxLoss, plain_loss, with_softcap
 from forerun.model.moe import ExpertLoad, balance_loss
-from forerun.parallel.stage import Stage
+from forerun.parallel.stage import DecoderStage
 from forerun.parallel.tensor import split_softmax_loss
 from forerun.train.batches import Fields
 from forerun.train.objectives.base import Logits, Loss, Objective
@@ -87,7 +87,7 @@ class ForwardPass:
         self.reads_document_lengths = settings.document_mask and "varlen" in model.gpu_kernels.values()  # on the host
 
     def __call__(
-        self, stage: Stage, fields: Fields, incoming: Tensor | None = None, max_targets: int | None = None
+        self, stage: DecoderStage, fields: Fields, incoming: Tensor | None = None, max_targets: int | None = None
     ) -> tuple[Tensor, StepSums]:
         """The value is the loss to minimize in the last stage, and the next stage's input in the others."""
         mesh, moe, losses = self._mesh, self._shape.moe, list[Loss]()

@@ -9,7 +9,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 
 from forerun.job.resolved import ResolvedJob
 from forerun.parallel.parallelize import ParallelModel
-from forerun.parallel.stage import Stage
+from forerun.parallel.stage import DecoderStage
 from forerun.train.batches import Batch, Fields, padded_size
 from forerun.train.forward_pass import ForwardPass, StepSums, summed
 
@@ -17,7 +17,7 @@ from forerun.train.forward_pass import ForwardPass, StepSums, summed
 class _Worker(nn.Module):
     """A stage as the schedule calls it. Every stage has the step's batch, so only hidden states are sent."""
 
-    def __init__(self, model: ParallelModel, stage: Stage, forward_pass: ForwardPass) -> None:
+    def __init__(self, model: ParallelModel, stage: DecoderStage, forward_pass: ForwardPass) -> None:
         super().__init__()
         self.stage, self._model, self._forward_pass = stage, model, forward_pass
         self.waiting: deque[Fields] = deque()
