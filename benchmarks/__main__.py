@@ -9,6 +9,7 @@ import torch
 
 from benchmarks import (
     adapters,
+    default_model,
     defaults,
     diloco,
     families,
@@ -28,6 +29,7 @@ from benchmarks import (
     tuning,
 )
 from benchmarks.targets import report
+from benchmarks.unseen_text import UnseenText
 from forerun.train.device import find_machine
 
 if __name__ == "__main__":
@@ -36,9 +38,13 @@ if __name__ == "__main__":
     on_c4 = {
         "smollm2": fine_tuning.throughput,
         "bf16": fine_tuning.bf16,
-        "time-to-loss": time_to_loss.time_to_loss,
         "state-pretraining": state_dtype.pretraining,
         "learning-rates": defaults.learning_rates,
+    }
+    on_unseen = {
+        "time-to-loss": time_to_loss.time_to_loss,
+        "default-job": default_model.against_release,
+        "induction-init": default_model.induction_init,
     }
     on_text = {
         "diloco-quality": diloco.quality,
@@ -73,7 +79,7 @@ if __name__ == "__main__":
     }
     on_both = {"forecast-settings": forecast_jobs.recommended_settings, "forecast-mixes": forecast_jobs.data_mixes}
     on_scaling = {"forecast-ladders": forecast_tables.ladders, "forecast-curves": forecast_tables.curves}
-    known = [*suites, *on_c4, *on_text, *on_both, *on_scaling, "forecast", "rl-sums"]
+    known = [*suites, *on_c4, *on_unseen, *on_text, *on_both, *on_scaling, "forecast", "rl-sums"]
     parser.add_argument(
         "names",
         nargs="*",
@@ -98,6 +104,9 @@ if __name__ == "__main__":
         suites |= {name: partial(suite, arguments.c4) for name, suite in on_c4.items()}
     if all(path.exists() for path in (arguments.text, *arguments.c4)):
         suites |= {name: partial(suite, arguments.text, arguments.c4) for name, suite in on_both.items()}
+    unseen = UnseenText(books=arguments.corpora / "gutenberg", web_pages=arguments.c4[0])
+    if unseen.exists():
+        suites |= {name: partial(suite, unseen) for name, suite in on_unseen.items()}
     if arguments.scaling.exists():
         suites |= {name: partial(suite, arguments.scaling) for name, suite in on_scaling.items()}
     suites["forecast"] = partial(

@@ -1,7 +1,7 @@
 """Training time to the validation loss that transformers' Qwen3 reaches with AdamW at its best learning rate.
 
 Both sides train the same architecture on the same rows. Forerun has its defaults, and is given ever more tokens, each
-run from the start with its own schedule, until it reaches that loss. No default was tuned on this shape or on C4.
+run from the start with its own schedule, until it reaches that loss. No default was tuned on this shape or these texts.
 """
 
 import math
@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks.contenders import Remote, Transformers
 from benchmarks.corpus import Dataset
 from benchmarks.targets import Result
+from benchmarks.unseen_text import Text, UnseenText
 
 MODEL = {"layers": 4, "hidden": 160, "heads": 4, "kv_heads": 2, "ffn_hidden": 448, "vocab": 4096}
 _SEQ_LEN = 128
@@ -20,9 +21,9 @@ _THEIR_TRAIN = {"seq_len": _SEQ_LEN, "global_batch": 16, "steps": 400, "optimize
 _THEIR_TRAIN |= {"momentum": 0.9, "beta2": 0.95, "weight_decay": 0.1}
 _THEIR_TOKENS = _THEIR_TRAIN["steps"] * _THEIR_TRAIN["global_batch"] * _SEQ_LEN
 _THEIR_RATES = (1.5e-3, 3e-3, 6e-3)
-_OUR_SHARES = (0.3, 0.35, 0.4, 0.45, 0.5, 0.6, 0.7, 0.85, 1)
+_OUR_SHARES = (0.25, 0.32, 0.4, 0.5, 0.6, 0.7, 0.85, 1)
 _TURNS, _STEPS_PER_TURN = 10, 4
-_WORK, _TARGET = "Pretraining: sooner to transformers' best AdamW loss", 3
+_TARGET = 3
 
 
 def their_rate(peak: float, step: int) -> float:
@@ -31,9 +32,15 @@ def their_rate(peak: float, step: int) -> float:
     return peak * min(10 * done, 0.55 + 0.45 * math.cos(math.pi * max(0.0, (done - 0.1) / 0.9)))
 
 
-def time_to_loss(sources: list[Path]) -> list[Result]:
+def time_to_loss(unseen: UnseenText) -> list[Result]:
     with tempfile.TemporaryDirectory() as folder:
-        dataset = Dataset.prepared(Path(folder), sources, MODEL["vocab"])
+        return [_speedup(text) for text in unseen.write(Path(folder))]
+
+
+def _speedup(text: Text) -> Result:
+    work = f"Pretraining on {text.kind}: sooner to transformers' best AdamW loss"
+    with tempfile.TemporaryDirectory() as folder:
+        dataset = Dataset.prepared(Path(folder), [text.training], MODEL["vocab"])
         their_job = dataset.job(MODEL, _THEIR_TRAIN)
 
         def theirs(rate: float, compiled: bool = False) -> Remote:
@@ -49,7 +56,7 @@ def time_to_loss(sources: list[Path]) -> list[Result]:
             if loss <= losses[best_rate]:
                 break
         else:
-            return [Result(_WORK, 0, _TARGET, detail="the loss was not reached")]
+            return Result(work, 0, _TARGET, detail="the loss was not reached")
 
         # All steps of a run cost the same, so a sample of them is timed, in turns. Compiling is not counted.
         runs = {"Forerun": (dataset.forerun(job), job.train.steps)}
@@ -63,4 +70,4 @@ def time_to_loss(sources: list[Path]) -> list[Result]:
     seconds = {label: statistics.mean(turn[label] for turn in turns[1:]) for label in runs}
     times = ", ".join(f"{label} {value:.1f} s" for label, value in seconds.items())
     detail = f"loss {losses[best_rate]:.3f} on {share:.0%} of the tokens; {times}"
-    return [Result(_WORK, min(seconds["eager"], seconds["compiled"]) / seconds["Forerun"], _TARGET, detail=detail)]
+    return Result(work, min(seconds["eager"], seconds["compiled"]) / seconds["Forerun"], _TARGET, detail=detail)

@@ -67,12 +67,20 @@ def test_a_slower_gpu_gets_a_smaller_model_and_enough_tokens_for_it():
     [
         ({"hidden": 576}, True, "bf16"),
         ({"hidden": 576}, False, "fp32"),
-        ({"hidden": 128}, True, "fp32"),
+        ({"hidden": 128}, True, "bf16"),
+        ({"hidden": 96}, True, "fp32"),
         ({"hidden": 576, "moe": {"experts": 4}}, True, "fp32"),
     ],
 )
 def test_a_cpu_with_bf16_units_uses_them_for_wide_dense_models(model, fast_bf16, precision):
     assert resolved(model, {"steps": 10}, replace(LAPTOP, fast_bf16=fast_bf16)).train.precision == precision
+
+
+@pytest.mark.parametrize(("max_hours", "precision"), [(0.005, "fp32"), (1, "bf16")])
+def test_the_precision_follows_a_chosen_width_too(max_hours, precision):
+    job = resolved({}, {"max_hours": max_hours}, replace(LAPTOP, fast_bf16=True, gpu_peak_flops_per_s=1e11))
+    assert job.train.precision == precision
+    assert (job.shape.hidden >= 128) == (precision == "bf16")
 
 
 def test_min_lr_is_not_taken_for_a_share_of_the_peak():

@@ -49,4 +49,6 @@ def read_experiment(folder: Path) -> ExperimentRecord:
     if record.format_version == 1:
         # It kept only checkpoints, in folders named HASH-RUN@STEP.
         record.models = {kept.name.partition("-")[2]: kept.name for kept in folder.glob("initial/*@*")}
+        if record.chosen:  # its remaining runs must start as its first ones did
+            record.chosen["train.induction_init"] = False
     return record

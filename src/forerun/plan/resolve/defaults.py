@@ -42,7 +42,7 @@ _NOMINAL_FLOPS_PER_CPU_THREAD = 60e9
 NOMINAL_MFU = 0.3
 LIMIT_SHARE = 0.75  # of max_hours or max_cost. The margin lets the learning rate finish its decay
 _MOST_CHOSEN_BATCH_TOKENS, _FEWEST_STEPS = 2**26, 10
-_MIN_CPU_BF16_WIDTH = 512
+_MIN_CPU_BF16_WIDTH = 128
 # Repeated data is about as good as new data for four epochs (arXiv 2305.16264).
 _MOST_EPOCHS = 4
 _MIN_TOKENS_PER_PARAMETER = {"cpu": 1.5, "cuda": 10}
@@ -106,10 +106,11 @@ def resolve(
         job = with_rl_defaults(job, text.prompt_sizes, machine, _layout_alone(job, machine).dp)
         text = replace(text, train_tokens=_nominal_rl_tokens(job, text.prompt_sizes))
     train = job.train
-    precision = precision_on(machine, job)
     seq_len = train.seq_len or _choose_seq_len(job, text, machine)
-    lora = job.lora and job.lora.for_precision(precision)
-    shape = _choose_shape(job, text, machine, seq_len, widest, to_train).model_copy(update={"lora": lora})
+    shape = _choose_shape(job, text, machine, seq_len, widest, to_train)
+    job = job.model_copy(update={"model": job.model.model_copy(update={"hidden": shape.hidden})})
+    precision = precision_on(machine, job)
+    shape = shape.model_copy(update={"lora": job.lora and job.lora.for_precision(precision)})
     wanted_tokens = length_tokens(train, text)
     if wanted_tokens is None and not train.steps:
         affordable = _budget_seconds(job, machine) * flops_per_s / flops_per_token(shape, seq_len)
