@@ -24,17 +24,18 @@ _RELEASE = "5b92cc0"
 _RELEASE_MAX_HOURS = 0.04
 _TARGET_SPEEDUP = 1.5
 _MAX_RUNS = 4
+_VOCAB = 4096
 # The model, its tokens and the seeds. The larger has 4.4 times the parameters in its blocks.
 _SIZES = (
     ({"layers": 3, "hidden": 96}, 800_000, (1, 2)),
-    ({"layers": 4, "hidden": 192, "kv_heads": 2, "ffn_hidden": 512}, 1_600_000, (1,)),
+    ({"layers": 4, "hidden": 192, "kv_heads": 2, "ffn_hidden": 512}, 1_200_000, (1,)),
 )
 
 
 def induction_init(unseen: UnseenText) -> list[Result]:
     with tempfile.TemporaryDirectory() as folder:
         texts = unseen.write(Path(folder))
-        datasets = {text.kind: Dataset.prepared(Path(folder, text.kind), [text.training]) for text in texts}
+        datasets = {text.kind: Dataset.prepared(Path(folder, text.kind), [text.training], _VOCAB) for text in texts}
         return [_gain(kind, dataset, *size) for size in _SIZES for kind, dataset in datasets.items()]
 
 
