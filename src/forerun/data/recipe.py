@@ -19,7 +19,7 @@ from forerun.job.data_spec import TOKENIZER_SETTINGS, DataSpec
 from forerun.job.traits import DATA_RECIPE, DATA_RECIPE_IF_SET, keys_with
 
 _RECIPE_KEYS, _RECIPE_KEYS_IF_SET = keys_with(DataSpec, DATA_RECIPE), keys_with(DataSpec, DATA_RECIPE_IF_SET)
-_VOCAB_BY_TEXT_BYTES = ((10**6, 1024), (30 * 10**6, 4096), (300 * 10**6, 8192), (3 * 10**9, 16384))
+_VOCAB_BY_TEXT_BYTES = ((10**6, 1024), (6 * 10**6, 4096), (300 * 10**6, 8192), (3 * 10**9, 16384))
 
 
 def vocab_for(text_bytes: int) -> int:
