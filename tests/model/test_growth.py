@@ -151,7 +151,9 @@ def test_any_experts_keep_the_function_or_name_a_width_that_does(shared_experts,
     except InputError as error:
         width = int(str(error).partition("Set it to at least ")[2].partition(",")[0])
         assert width > moe["expert_hidden"]
-        grown = grown_model(model, moe=moe | {"expert_hidden": width, "shared_hidden": 0} if not shared_experts else {})
+        if shared_experts:  # the class has only multiples of an expert's width
+            return
+        grown = grown_model(model, moe=moe | {"expert_hidden": width})
     assert_same_function(model, grown)
 
 

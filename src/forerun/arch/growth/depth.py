@@ -57,9 +57,11 @@ def added_layers_step(before: Shape, after: Shape, name: str) -> GrowthStep:
 @lru_cache(maxsize=8)
 def _kinds(shape: Shape) -> tuple[Hashable, ...]:
     """Layers of one kind can take each other's weights."""
-    return tuple(
-        (tuple(spec.parameters()), shape.rope_of(layer) is None) for layer, spec in enumerate(layer_specs(shape))
-    )
+    kinds = []
+    for layer, spec in enumerate(layer_specs(shape)):
+        sizes = tuple((parameter.name, parameter.size) for parameter in spec.parameters())
+        kinds.append((sizes, shape.rope_of(layer) is None))
+    return tuple(kinds)
 
 
 def _has_same_reach(before: Shape, old_layer: int, after: Shape, new_layer: int) -> bool:
