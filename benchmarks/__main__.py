@@ -18,6 +18,7 @@ from benchmarks import (
     forecast_jobs,
     forecast_tables,
     generation,
+    growth,
     rehearsal,
     reinforcement,
     sharding,
@@ -54,6 +55,7 @@ if __name__ == "__main__":
         "forecast-fine-tune": forecast_jobs.fine_tune,
         "stages-plan": stages.planned_total,
         "stages-context": stages.longer_context,
+        "growth": growth.at_equal_time,
         "prune": tuning.prune_and_distil,
     }
     suites = {

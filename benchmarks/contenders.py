@@ -23,7 +23,7 @@ from forerun.job.resolved import ResolvedJob
 from forerun.job.shape import Shape
 from forerun.model.hf import PretrainedWeights, export_weights
 from forerun.model.initialization import initial_std, initialize
-from forerun.model.tensor_files import Parts
+from forerun.model.tensor_files import Parts, StoredParts
 from forerun.parallel.mesh import Mesh
 from forerun.plan.resolve.defaults import DatasetSize, resolve
 from forerun.runs.checkpoints import TrainProgress
@@ -88,6 +88,15 @@ class Forerun:
     def export(self, folder: Path) -> None:
         parts = self.train_state.model.parts()
         export_weights(self.job.shape, lambda name, _: parts[name].tensor, folder)
+
+    def restore(self, checkpoint: Path, losses: list[float]) -> None:
+        """`losses` are those of the steps before the checkpoint."""
+        StoredParts(checkpoint).load(self.train_state.parts())
+        self.train_state.model.weights_changed()
+        rows = len(losses) * self.job.train.global_batch
+        progress = TrainProgress(next_row=rows, tokens=rows * self.job.train.seq_len)
+        self._sync = SingleWorkerSchedule(self.job, len(losses), progress)
+        self.losses = list(losses)
 
     def train(self, count: int) -> None:
         self._last_step = len(self.losses) + count
