@@ -349,3 +349,25 @@ def test_other_commands_refuse_stages():
         workflow.plan(job, search=True)
     with pytest.raises(InputError, match="holds a run without stages"):
         workflow.train(job, "whole/stages/main")
+
+
+@pytest.mark.slow
+def test_a_model_that_grows_twice_keeps_its_loss_and_resumes_to_the_same_bits():
+    experts = {"name": "experts", "model": {"moe": {"experts": 4, "expert_hidden": 48}}, "train": {"steps": 5}}
+    deeper = {"name": "deeper", "model": {"layers": 3}, "train": {"steps": 4}}
+    job = job_of(MAIN, experts, deeper) | {"model": MODEL | {"qk_norm": False}}
+    stages = workflow.train(job, "grown")["stages"]
+    for before, after in pairwise(stages):
+        assert after["initial_val_loss"] == pytest.approx(before["val_loss"], abs=1e-5)
+        assert after["params_total"] > before["params_total"]
+    planned = workflow.plan(job)["stages"]
+    assert [stage["params_total"] for stage in planned] == [stage["params_total"] for stage in stages]
+    assert json.loads(Path("grown/stages/experts/run.json").read_text())["job"]["train"]["balance_loss_weight"] == 0.01
+    assert json.loads(Path("grown/model/config.json").read_text())["architectures"] == ["MixtralForCausalLM"]
+
+    for fails_at in (9, 5, 2):  # just after each growth, and in between
+        with pytest.raises(KeyboardInterrupt):
+            workflow.train(job, "cut", listener=Steps(fails_at))
+    workflow.train(job, "cut")
+    assert losses_of(Path("cut")) == losses_of(Path("grown"))
+    assert weights_of("cut") == weights_of("grown")
