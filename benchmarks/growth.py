@@ -38,7 +38,7 @@ _FIRST = "2 layers"
 _GROWN = ("4 layers", "4 experts")
 _TURNS = 8
 _STEPS_PER_TURN = 4
-_MAX_PERCENT_ABOVE_FINAL_SIZE = 0
+_MAX_PERCENT_ABOVE_FINAL_SIZE = 0.5  # leaves room for a tie
 
 
 def _new_contender(dataset: Dataset, job: ResolvedJob) -> Forerun:
