@@ -71,7 +71,7 @@ def test_a_store_is_lengthened_and_joined_with_its_own_recipe(stored):
     assert workflow.train(Path("worker"), overrides=["train.steps=16"])["steps"] == 16
     fixed = {"lr_schedule": "wsd", "min_lr": 0, "beta2": 0.95, "newton_schulz_steps": 5}
     fixed |= {"wandb": False, "cuda_graphs": True, "log_samples": False, "state_dtype": "fp32"}
-    assert recipe_of(stored / "worker") == before | fixed | {"share_prefixes": False}
+    assert recipe_of(stored / "worker") == before | fixed | {"share_prefixes": False, "induction_init": False}
     # Each worker chooses how often it validates.
     assert recipe_of(stored / "second") | {"validate_every": before["validate_every"]} == before | fixed
 

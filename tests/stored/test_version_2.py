@@ -101,6 +101,7 @@ def test_a_forecast_is_trained_and_reuses_its_trials():
     summary = workflow.train("forecast/job.toml", "run", forecast="forecast")
     assert summary["forecast"]["val_loss"] == before["val_loss"]
     assert summary["forecast"]["as_forecast"]
+    assert read_json("run/run.json")["job"]["train"]["induction_init"] is False
     Path("aside.jsonl").rename("text.jsonl")
     after = workflow.forecast("long.toml", "20%", "forecast")
     losses = {trial["run"]: trial["val_loss"] for trial in after["trials"]}

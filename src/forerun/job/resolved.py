@@ -47,6 +47,7 @@ class ResolvedTrain(TrainSpec):
     weight_decay: float
     warmup_steps: int
     balance_loss_weight: float
+    induction_init: bool = True
     precision: Precision
     state_dtype: StateDtype = "fp32"
     validate_every: int

@@ -181,7 +181,7 @@ class TrainSpec(Section):
     balance_loss_weight: Annotated[NonNegativeFloat | None, SHARED_BY_WORKERS] = None
     router_bias_rate: Annotated[NonNegativeFloat, SHARED_BY_WORKERS] = 1e-3
     seed: Annotated[CountFromZero, FIXED_ON_RESUME, SHARED_BY_WORKERS] = 0
-    induction_init: Annotated[bool, FIXED_ON_RESUME] = True
+    induction_init: Annotated[bool | None, FIXED_ON_RESUME] = None
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8", "int8"] = "auto"
     float_precision: Literal["fp32", "bf16", "fp16"] | None = None
     state_dtype: StateDtype | None = None

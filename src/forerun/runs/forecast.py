@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from forerun.core.errors import InputError
 from forerun.core.hub import read_json_object
@@ -16,6 +16,7 @@ from forerun.runs.staged_run import StagedRun
 
 FORMAT_VERSION = 1
 FILE_NAME = "forecast.json"
+_INDUCTION_INIT = "train.induction_init"
 _NOT_COMPARED = (
     *("model.weights", "train.teacher"),  # the same weights may have another path
     "lora.token_ids",  # they follow from the weights and the dataset
@@ -31,6 +32,13 @@ class ExpectedLoss(BaseModel):
     reliable: bool
     settings: dict[str, Any]
     stage: str | None = None  # of a job with stages, the last that has a loss
+
+    @model_validator(mode="after")
+    def _migrate(self) -> Self:
+        """Releases without stages or this key forecast models that start at random."""
+        if self.stage is None:
+            self.settings.setdefault(_INDUCTION_INIT, False)
+        return self
 
 
 class FirstSteps(BaseModel):
@@ -64,7 +72,10 @@ def read_forecast(path: Path) -> Forecast:
         raise InputError(f"{path} holds no forecast. Give --forecast the folder that `forerun forecast` wrote.")
     if (version := read_json_object(file).get("format_version")) != FORMAT_VERSION:
         raise InputError(f"{file} has format version {version}, and this Forerun reads {FORMAT_VERSION}.")
-    return read_record(Forecast, file).model_copy(update={"folder": file.parent})  # it may have moved
+    forecast = read_record(Forecast, file)
+    if any(job.settings.get(_INDUCTION_INIT) is False for job in forecast.jobs.values()):
+        forecast.chosen[_INDUCTION_INIT] = False
+    return forecast.model_copy(update={"folder": file.parent})  # it may have moved
 
 
 def frozen_forecast(run: RunFolder) -> ExpectedLoss | None:
