@@ -73,7 +73,8 @@ def test_a_store_is_lengthened_and_joined_with_its_own_recipe(stored):
     fixed |= {"wandb": False, "cuda_graphs": True, "log_samples": False, "state_dtype": "fp32"}
     assert recipe_of(stored / "worker") == before | fixed | {"share_prefixes": False, "induction_init": False}
     # Each worker chooses how often it validates.
-    assert recipe_of(stored / "second") | {"validate_every": before["validate_every"]} == before | fixed
+    second = recipe_of(stored / "second") | {"validate_every": before["validate_every"]}
+    assert second == before | fixed | {"induction_init": True}  # its weights come from the store
 
 
 @pytest.mark.slow
