@@ -28,10 +28,7 @@ Values = Mapping[str, float]
 _LENGTH_PRIORS = {
     "trigram_weight": (1.0, 0.3),
     "slope_weight": (0.4, 0.4),
-    "steady_gain": (0.0, 0.02),
-    "gain_per_width": (0.0, 0.015),
-    "copying_weight": (0.0, 1.0),
-    "decay_gain": (0.0, 0.04),
+    "gain_per_copying_score": (0.05, 0.15),
 }
 _REPETITION_PRIORS = {
     "memorizing_power": (0.55, 0.15),
@@ -40,6 +37,7 @@ _REPETITION_PRIORS = {
     "overfit_params_per_token": (2.0, 0.5),
 }
 _PRIORS = _LENGTH_PRIORS | _REPETITION_PRIORS
+_MIN_SHARE_OF_PRIOR = 0.001
 _ASSUMED_ERROR = 0.012  # for each factor of e in tokens. It weighs the runs against the priors
 
 
@@ -54,25 +52,42 @@ class MeasuredJob:
     trials: list[Trial]
     sources: list[SourceShare]
     baseline: TrigramBaseline
+    narrower: list[Trial]  # the trial and the whole run of a narrower model, if they were measured
 
     @classmethod
     def read(cls, name: str, stored: dict[str, Any], kind: TrialKind) -> "MeasuredJob":
         log_tokens, log_losses, copying_gain = stored["baseline"]
         baseline = TrigramBaseline(np.array(log_tokens), np.array(log_losses), copying_gain)
         sources = [SourceShare(*source) for source in stored["sources"]]
-        return cls(name, _trial(stored["job"]), list(map(_trial, stored[kind])), sources, baseline)
+        return cls(
+            name,
+            _trial(stored["job"]),
+            list(map(_trial, stored[kind])),
+            sources,
+            baseline,
+            list(map(_trial, stored["narrower"])),
+        )
 
     def model(self, values: Values, skipped_trials: int = 0) -> LengthLadder:
         length = LengthConstants(**{key: values[key] for key in LengthConstants._fields if key in values})
         repetition = Repetition(
             self.sources, RepetitionConstants(*(values[key] for key in RepetitionConstants._fields))
         )
-        return LengthLadder(self.trials[skipped_trials:], repetition, self.baseline, length)
+        return LengthLadder(
+            self.trials[skipped_trials:], repetition, self.baseline, length, next(iter(self.narrower), None)
+        )
 
     def error(self, values: Values, skipped_trials: int = 0) -> float:
         """In log loss."""
         predicted = self.model(values, skipped_trials).loss(self.result.size, self.result.tokens)
         return math.log(predicted / self.result.loss)
+
+    def width_gap_error(self, values: Values) -> float:
+        """Of the final gap in log loss to the narrower model."""
+        model = self.model(values)
+        whole = self.narrower[1]
+        predicted = model.loss(whole.size, whole.tokens) / model.loss(self.result.size, self.result.tokens)
+        return math.log(predicted * self.result.loss / whole.loss)
 
     def reach(self, skipped_trials: int = 0) -> float:
         return math.log(self.result.tokens / self.trials[skipped_trials].tokens)
@@ -92,10 +107,8 @@ def fit(jobs: Sequence[MeasuredJob], names: Sequence[str], fixed: Values) -> dic
 
     if not names:
         return dict(fixed)
-    lowest = [
-        -0.99 * mean / spread if name in _REPETITION_PRIORS else -np.inf
-        for name, mean, spread in zip(names, means, spreads, strict=True)
-    ]
+    # With a negative term, a long extrapolation could rise with the tokens.
+    lowest = -(1 - _MIN_SHARE_OF_PRIOR) * means / spreads
     return values_of(least_squares(residuals, np.zeros(len(names)), bounds=(lowest, np.inf), ftol=1e-4).x)
 
 
@@ -122,10 +135,29 @@ def select_terms(jobs: Sequence[MeasuredJob], fixed: Values) -> list[str]:
     return kept
 
 
+def fit_width_gap_growth(jobs: Sequence[MeasuredJob], values: Values) -> float:
+    def growth_of(fitted: Sequence[MeasuredJob]) -> float:
+        def errors(growth: np.ndarray) -> list[float]:
+            return [job.width_gap_error({**values, "width_gap_growth": growth[0]}) for job in fitted]
+
+        return float(least_squares(errors, [0.0], loss="soft_l1", f_scale=_ASSUMED_ERROR).x[0])
+
+    pairs = [job for job in jobs if job.narrower]
+    held_out = [growth_of([other for other in pairs if other is not job]) for job in pairs]
+    error = fmean(
+        abs(job.width_gap_error({**values, "width_gap_growth": growth}))
+        for job, growth in zip(pairs, held_out, strict=True)
+    )
+    error_without = fmean(abs(job.width_gap_error(values)) for job in pairs)
+    print(f"  Gap to a narrower model: {error:.2%}; without width_gap_growth {error_without:.2%}")
+    return growth_of(pairs) if error < error_without else 0.0
+
+
 def fit_constants(runs: Mapping[str, Any]) -> dict[str, Any]:
-    """The content of fitted.json. Repetition is fitted along with the cool-downs, which come first."""
+    """The content of fitted.json. Repetition and other widths are fitted with the cool-downs, which come first."""
     repetition = {name: mean for name, (mean, _) in _REPETITION_PRIORS.items()}
-    length = {}
+    length: dict[str, dict[str, float]] = {}
+    growth = 0.0
     for kind in get_args(TrialKind):
         print(f"From {kind}:")
         jobs = [MeasuredJob.read(name, stored, kind) for name, stored in runs.items()]
@@ -137,7 +169,10 @@ def fit_constants(runs: Mapping[str, Any]) -> dict[str, Any]:
         print(f"  Mean {fmean(map(abs, errors)):.2%}, worst {max(map(abs, errors)):.2%}")
         rates = [error / job.reach() for job, error in zip(jobs, errors, strict=True)]
         repetition = {name: _rounded(values[name]) for name in repetition}
+        if not length:
+            growth = fit_width_gap_growth(jobs, values)
         length[kind] = {name: _rounded(values[name]) for name in terms}
+        length[kind]["width_gap_growth"] = _rounded(growth)
         length[kind]["usual_error"] = _rounded(math.sqrt(fmean(rate**2 for rate in rates)))
     return {"length": length, "repetition": repetition}
 

@@ -17,16 +17,16 @@ from forerun.experiments.experiment import open_experiment
 from forerun.experiments.forecast import run_trials
 from forerun.experiments.job_start import JobStart
 from forerun.experiments.scheduler import Scheduler, Task
-from forerun.experiments.target import Target
+from forerun.experiments.target import TRIAL_OUTPUTS, Target
 from forerun.experiments.trials import Trials, result_of, trials_within
 from forerun.job.load import load_job
 from forerun.plan.calibration.record import Calibration
-from forerun.plan.forecast.design import DEFAULT_SHARE, LeastRung, design_trials
+from forerun.plan.forecast.design import DEFAULT_SHARE, NARROWER_SIZE, LeastRung, design_trials
 from forerun.runs.listener import SILENT
 from forerun.runs.metrics import read_steps
-from forerun.train.worker_config import Outputs
 
 RUNS_FILE = Path(__file__).with_name("forecast_runs.json")
+_WITH_NARROWER = ("numba", "brown", "sqlalchemy", "pytest")  # a narrower model is also trained to the end
 
 
 def fitting_jobs(texts: Path, corpora: Path) -> dict[str, Table]:
@@ -49,7 +49,7 @@ def fitting_jobs(texts: Path, corpora: Path) -> dict[str, Table]:
     }
 
 
-def measure(job: Table, folder: Path) -> dict[str, Any]:
+def measure(job: Table, folder: Path, with_narrower: bool) -> dict[str, Any]:
     with (
         open_experiment("forecast", folder, load_job(job), Calibration(), SILENT) as experiment,
         closing(Scheduler(experiment)) as scheduler,
@@ -63,12 +63,15 @@ def measure(job: Table, folder: Path) -> dict[str, Any]:
         run_trials(Trials(start.cool_downs, None, None, {}, whole_runs, start), scheduler, experiment)
         rest = _rest_of_run(start)
         scheduler.run([rest], "Training")
+        narrower = [start.narrower, _whole_narrower_run(target)] if with_narrower else []
+        scheduler.run(narrower, "Training a narrower model")
         baseline = target.baseline(rest.run_in(experiment))
         steps = read_steps(rest.run_in(experiment).metrics_file)
         return {
             "job": result_of(experiment, rest),
             "cool_downs": [result_of(experiment, task) for task in start.cool_downs],
             "whole_runs": [result_of(experiment, task) for task in whole_runs],
+            "narrower": [result_of(experiment, task) for task in narrower],
             "sources": target.repetition.sources,
             "baseline": [baseline.log_tokens.tolist(), baseline.log_losses.tolist(), baseline.copying_gain],
             "curve": [[step.step, step.val_loss] for step in steps if step.val_loss],
@@ -77,8 +80,12 @@ def measure(job: Table, folder: Path) -> dict[str, Any]:
 
 def _rest_of_run(start: JobStart) -> Task:
     last = start.parts[0]
-    outputs = Outputs(weights=False, report=False, trackers=False, copying_score=True)
-    return Task("rest", last.variant, last.resolved, outputs, (), last.last_step, last.folder_name)
+    return Task("rest", last.variant, last.resolved, TRIAL_OUTPUTS, (), last.last_step, last.folder_name)
+
+
+def _whole_narrower_run(target: Target) -> Task:
+    variant = target.with_own_schedule(NARROWER_SIZE)
+    return Task("narrower", variant, target.experiment.resolved(variant), TRIAL_OUTPUTS)
 
 
 def read_runs() -> dict[str, Any]:
@@ -106,6 +113,6 @@ if __name__ == "__main__":
             print(f"{name}: left out, since {missing} is absent. See --help.", flush=True)
             continue
         with tempfile.TemporaryDirectory() as folder:
-            measured = measure(jobs[name], Path(folder))
+            measured = measure(jobs[name], Path(folder), name in _WITH_NARROWER)
         _record(name, measured)
         print(f"{name}: {measured['job'].loss:.3f}", flush=True)

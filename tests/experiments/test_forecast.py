@@ -190,10 +190,10 @@ def test_a_job_with_stages_is_forecast_from_shorter_jobs_with_the_same_stages(jo
     table = {
         "data": {"sources": ["text.jsonl"]},
         "model": {"layers": 1, "vocab": 300},
-        "train": {"seq_len": 16, "global_batch": 4, "validation_bytes": 2000},
+        "train": {"seq_len": 16, "global_batch": 2, "warmup_steps": 5, "validation_bytes": 2000},
         "stages": [
-            {"name": "main", "train": {"steps": 80}},
-            {"name": "long", "data": {"sources": ["text.jsonl", "other.jsonl"]}, "train": {"steps": 20, "seq_len": 32}},
+            {"name": "main", "train": {"steps": 300}},
+            {"name": "long", "data": {"sources": ["text.jsonl", "other.jsonl"]}, "train": {"steps": 50, "seq_len": 32}},
         ],
     }
     result = workflow.forecast(table, out="f")

@@ -24,7 +24,7 @@ from forerun.job.schema import ModelSpec
 from forerun.job.shape import complete_shape
 from forerun.plan.forecast.budget import read_budget
 from forerun.plan.forecast.constants import LengthConstants, fitted_constants
-from forerun.plan.forecast.cool_downs import CoolDown, design_cool_downs, missing_decay
+from forerun.plan.forecast.cool_downs import design_cool_downs
 from forerun.plan.forecast.design import LeastRung, design_trials, suits_size_ladder
 from forerun.plan.forecast.job_size import Size
 from forerun.plan.forecast.length_ladder import LengthLadder
@@ -218,13 +218,17 @@ def test_a_size_ladder_leaves_out_the_trials_that_cannot_copy():
     assert "too short" in SizeLadder.of([trials[0], stuck], NO_REPEATS).predict(trials[0].size, 3e9).doubts[-1]
 
 
-def source_code_ladder(copying_gain=0.085, copying_score=0.026):
+def source_code_ladder(copying_gain=0.085, copying_scores=(0.026, 0.02)):
     """The trials and the trigram curve of 4 plain layers of width 128 on SciPy's source, at 128 tokens per sequence."""
     size = Size(128, 1_049_984, 6.7e6)
     tokens = [31_232, 62_464, 124_928, 249_856, 499_840, 999_680, 1_999_488, 3_999_104, 7_997_440]
     losses = [4.615, 4.302, 3.967, 3.707, 3.494, 3.34, 3.208, 3.118, 3.047]
     baseline = TrigramBaseline(np.log(tokens), np.log(losses), copying_gain)
-    trials = [Trial(size, 460_800, 3.318, copying_score), Trial(size, 122_880, 3.888), Trial(size, 35_840, 4.602)]
+    trials = [
+        Trial(size, 460_800, 3.318, copying_scores[0]),
+        Trial(size, 122_880, 3.888, copying_scores[1]),
+        Trial(size, 35_840, 4.602),
+    ]
     return size, LengthLadder(trials, NO_REPEATS, baseline, fitted_constants().length["whole_runs"])
 
 
@@ -239,24 +243,23 @@ def test_a_job_that_may_learn_to_copy_after_its_trials_end_is_unreliable():
     assert doubts_copying()
     assert not doubts_copying(tokens=5e5)
     assert not doubts_copying(copying_gain=0.015)  # as on prose
-    assert not doubts_copying(copying_score=0.7)
+    assert doubts_copying(copying_scores=(0.3, 0.05))
+    assert not doubts_copying(copying_scores=(0.3, 0.3))
 
 
 def test_a_length_ladder_matches_a_calculation_by_hand():
     """For each factor of e, the trigram model gains 0.1, and the trials 0.15."""
     size = Size(64, 10**5, 6e5)
     baseline = TrigramBaseline(np.array([0.0, 20.0]), np.array([3.0, 1.0]), 0.0)
-    trials = [Trial(size, round(1e6 / math.e**k), 3 * math.exp(0.15 * k), None, True, 0.5) for k in range(3)]
-    constants = LengthConstants(slope_weight=0.5, steady_gain=0.01, decay_gain=0.02)
-    ladder = LengthLadder(trials, NO_REPEATS, baseline, constants)
-    from_slope = 0.5 * (0.15 - 0.1 - 0.01) * (1 - math.exp(-0.3)) / 0.3
-    assert math.log(3 / ladder.loss(size, 1e6 * math.e)) == pytest.approx(0.1 + 0.01 + from_slope + 0.02 * 0.5)
-    # A backtest compares one cool-down with another, so the job's longer decay is left out.
-    assert math.log1p(ladder.backtest.error) == pytest.approx(0.15 - 0.11 - from_slope, abs=1e-5)
+    trials = [Trial(size, round(1e6 / math.e**k), 3 * math.exp(0.15 * k), 0.4) for k in range(3)]
+    ladder = LengthLadder(trials, NO_REPEATS, baseline, LengthConstants(slope_weight=0.5, gain_per_copying_score=0.1))
+    fall = 0.1 + (0.5 * (0.15 - 0.1) + 0.1 * 0.4) * (1 - math.exp(-0.3)) / 0.3
+    assert math.log(3 / ladder.loss(size, 1e6 * math.e)) == pytest.approx(fall)
+    assert math.log1p(ladder.backtest.error) == pytest.approx(0.15 - fall, abs=1e-5)
 
 
 def test_the_interval_covers_a_job_that_overfits_and_one_that_does_not():
-    size, fresh = source_code_ladder(copying_score=0.7)
+    size, fresh = source_code_ladder(copying_scores=(0.7, 0.7))
     repetition = Repetition([SourceShare(460_800)])
     harmless = Repetition(repetition.sources, repetition.constants._replace(overfit_scale=0))
     predicted = replace(fresh, repetition=repetition).predict(size, 8e6)
@@ -273,13 +276,6 @@ def test_cool_downs_keep_to_their_share_and_end_before_the_job(steps, share):
         spent = cool_downs[0].branch_step + sum(last - first for first, last in cool_downs)
         assert 0.9 * share < (spent + 0.3 * cool_downs[-1].last_step) / steps <= share + 1e-9
         assert cool_downs[0].last_step < steps
-
-
-def test_a_cool_down_lacks_only_the_decay_that_the_job_has():
-    train = TRAIN.model_copy(update={"steps": 1000, "decay_fraction": 0.64})
-    assert missing_decay(train, CoolDown(91, 100)) == pytest.approx(0.8 - 0.3)
-    assert missing_decay(train, CoolDown(900, 1000)) == pytest.approx(0)
-    assert missing_decay(train.model_copy(update={"lr_schedule": "constant"}), CoolDown(91, 100)) == 0
 
 
 def test_a_model_that_cannot_be_made_narrower_still_prices_other_widths():

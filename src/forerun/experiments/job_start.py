@@ -10,7 +10,7 @@ from forerun.experiments.target import TRIAL_OUTPUTS, Target, without
 from forerun.experiments.variants import Settings
 from forerun.job.load import validate_job
 from forerun.job.stages import RUN_LIMITS
-from forerun.plan.forecast.cool_downs import CoolDown, decay_fraction_of, design_cool_downs, missing_decay
+from forerun.plan.forecast.cool_downs import CoolDown, design_cool_downs, has_decay
 from forerun.plan.forecast.design import NARROWER_SIZE
 from forerun.plan.forecast.job_size import size_of
 from forerun.runs.ranking import result_settings
@@ -75,7 +75,7 @@ def start_within(share: float, target: Target) -> JobStart | None:
     return JobStart(
         parts,
         [_cool_down(target, folder_name, design) for design in designs],
-        Task(name, narrower, resolved, TRIAL_OUTPUTS, missing_decay=missing_decay(train, shortest)),
+        Task(name, narrower, resolved, TRIAL_OUTPUTS),
     )
 
 
@@ -96,7 +96,6 @@ def _cool_down(target: Target, origin_name: str, design: CoolDown) -> Task:
         TRIAL_OUTPUTS,
         first_step=design.branch_step,
         branches_from=origin_name,
-        missing_decay=missing_decay(target.job.train, design),
     )
 
 
@@ -106,7 +105,7 @@ def _cool_down_keys(target: Target, design: CoolDown) -> Settings:
     return {
         "train.steps": design.last_step,
         "train.lr": train.lr,
-        "train.lr_schedule": "wsd" if decay_fraction_of(train) else "constant",
+        "train.lr_schedule": "wsd" if has_decay(train) else "constant",
         "train.decay_fraction": 1 - design.branch_step / design.last_step,
         "train.validate_every": 0,
         "train.tensorboard": False,

@@ -36,7 +36,6 @@ class Task:
     first_step: int = 0  # earlier tasks trained the steps up to this one
     folder_name: str | None = None  # of its run, if it shares that with other tasks
     branches_from: str | None = None  # the folder of the run whose checkpoint of `first_step` it continues
-    missing_decay: float = 0.0  # of a forecast's cool-down, against the job
 
     @property
     def last_step(self) -> int:

@@ -159,7 +159,8 @@ class _StagedForecast:
         if not target.is_pretraining:
             return FineTuningLadder(results, target.repetition)
         baseline = target.baseline(self._run_of(trials[0]).stage(target.stages[-1].stage.name))
-        return LengthLadder(results, target.repetition, baseline, fitted_constants().length["whole_runs"])
+        constants = fitted_constants().length["cool_downs" if trials[0].is_cool_down else "whole_runs"]
+        return LengthLadder(results, target.repetition, baseline, constants)
 
     def _row(self, trial: StagedTrial, outcome: Outcome) -> dict[str, Any]:
         staged = self._run_of(trial)
@@ -208,12 +209,11 @@ def _share_within(budget: Budget | None, target: StagedTarget) -> float:
 
 
 def _design_trials(target: StagedTarget, share: float) -> list[StagedTrial]:
-    """The longest comes first."""
-    trials = {trial.tokens: trial for trial in map(target.trial, ladder_shares(share)) if trial}
+    trials = target.trials(share)
     if len(trials) < 2:
         shortest = min(target.stages, key=lambda stage: stage.resolved.train.steps)
         raise InputError(
             f'{share:.2%} of this job is too little for trials, since the stage "{shortest.stage.name}" has only '
             f"{shortest.resolved.train.steps:,} steps. Raise --budget, or run the job itself."
         )
-    return list(trials.values())
+    return trials

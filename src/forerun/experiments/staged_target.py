@@ -11,9 +11,10 @@ from forerun.data import PreparedDataset, SequenceSampler
 from forerun.experiments.forecast_files import JobDescription
 from forerun.experiments.target import NOT_IN_TRIALS, REPEATING_EPOCHS, baseline_of, shortened_keys, trial_batch_size
 from forerun.job.load import Table, overlay, validate_job, with_settings
-from forerun.job.schema import Job
-from forerun.job.stages import RUN_LIMITS
-from forerun.job.traits import without_secrets
+from forerun.job.schema import Job, TrainSpec
+from forerun.job.stages import stored_table
+from forerun.plan.forecast.cool_downs import BRANCH_POINTS, COOL_DOWN_DECAY_FRACTION, is_long_enough
+from forerun.plan.forecast.design import ladder_shares
 from forerun.plan.forecast.job_size import Size, flops_of, size_of, tokens_of
 from forerun.plan.forecast.repetition import Repetition, SourceShare
 from forerun.plan.forecast.trigram_baseline import Ids, TrigramBaseline
@@ -23,6 +24,13 @@ from forerun.runs.folder import RunFolder
 from forerun.train.launch.frozen_forecast import settings_of_stages
 
 _TRIAL_SECTIONS = ("name", "model", "data", "train", "lora")
+_CHOSEN_BY_LENGTH = {"lr", "embedding_lr_factor", "momentum", "beta2", "weight_decay", "warmup_steps"}
+
+
+def _for_trial(table: Table) -> Table:
+    """Of the job's keys or a stage's."""
+    train = {key: value for key, value in table.get("train", {}).items() if key not in NOT_IN_TRIALS}
+    return {name: keys for name, keys in table.items() if name in _TRIAL_SECTIONS} | {"train": train}
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,7 @@ class StagedTrial:
     global_batch: int  # of the first
     tokens: int
     flops: float
+    is_cool_down: bool  # it has the job's batch size and hyperparameters, and a short decay
 
 
 @dataclass(frozen=True)
@@ -75,32 +84,40 @@ class StagedTarget:
         return plans[0].model_copy(update=totals)
 
     def described(self) -> JobDescription:
-        keys: Table = {"stages": [self._stage_keys(index) for index in range(len(self.all_stages))]}
-        if limits := self.given.train.model_dump(include=set(RUN_LIMITS), exclude_none=True):
-            keys["train"] = limits
         settings = settings_of_stages(self.stages, self.datasets)
         first_train = self.stages[0].resolved.train
         return JobDescription(
-            keys, settings, self.size, self.tokens, first_train, self.plan, self.stages[-1].stage.name
+            self._keys, settings, self.size, self.tokens, first_train, self.plan, self.stages[-1].stage.name
         )
 
-    def _stage_keys(self, index: int) -> Table:
-        """All that was given for the stage, with its prepared dataset as the source."""
-        stage = self.all_stages[index].stage
-        keys = without_secrets(stage.job).model_dump(mode="json", exclude_unset=True, exclude_none=True)
-        if index:
-            keys["model"] = stage.own_keys("model")
-        keys["data"] = {"sources": [str(self.datasets[index].folder)]}
-        return {"name": stage.name} | {name: section for name, section in keys.items() if section or name == "lora"}
+    @cached_property
+    def _keys(self) -> Table:
+        """Those that were given, with each stage's prepared dataset as its source."""
+        table = stored_table(self.given)
+        stages = [
+            keys | {"data": {"sources": [str(prepared.folder)]}}
+            for keys, prepared in zip(table["stages"], self.datasets, strict=True)
+        ]
+        return {name: keys for name, keys in table.items() if name != "data"} | {"stages": stages}
 
-    def trial(self, share: float) -> StagedTrial | None:
+    def trials(self, share: float) -> list[StagedTrial]:
+        """The longest comes first. Pretraining gets the same trials as a job's own start would give, if they fit."""
+        if self.is_pretraining:
+            shares = [share * point / sum(BRANCH_POINTS) for point in BRANCH_POINTS]
+            trials = list(filter(None, (self._trial(own, is_cool_down=True) for own in shares)))
+            if len(trials) == len(shares) and is_long_enough(sum(trials[0].steps), self.stages[0].resolved.train):
+                return trials
+        whole_runs = filter(None, (self._trial(own, is_cool_down=False) for own in ladder_shares(share)))
+        return list({trial.tokens: trial for trial in whole_runs}.values())
+
+    def _trial(self, share: float, is_cool_down: bool) -> StagedTrial | None:
         """Every stage has this share of its tokens, or a little less. None if one would take no step."""
         tables = []
         flops = 0.0
         tokens = 0
         for index, stage in enumerate(self.stages):
             job = stage.resolved
-            batch_size = trial_batch_size(job, share * tokens_of(job))
+            batch_size = job.train.global_batch if is_cool_down else trial_batch_size(job, share * tokens_of(job))
             steps = int(share * job.train.steps * job.train.global_batch / batch_size)
             if not steps:
                 return None
@@ -108,20 +125,25 @@ class StagedTarget:
             stage_tokens = steps * batch_size * job.train.seq_len
             tokens += stage_tokens
             flops += stage_tokens * size_of(job).flops_per_token
-        steps_by_stage = [table["train"]["steps"] for table in tables]
-        trial_job = validate_job({"stages": tables}, "a trial")
-        return StagedTrial(trial_job, steps_by_stage, tables[0]["train"]["global_batch"], tokens, flops)
+        table = _for_trial(self._keys)
+        if is_cool_down:
+            first = self.stages[0].resolved.train
+            tables[0] = overlay(tables[0], {"train": first.model_dump(include=_CHOSEN_BY_LENGTH)})
+            table["train"]["decay_fraction"] = min(first.decay_fraction, COOL_DOWN_DECAY_FRACTION)
+        trial_job = validate_job(table | {"stages": tables}, "a trial")
+        steps_by_stage = [keys["train"]["steps"] for keys in tables]
+        return StagedTrial(trial_job, steps_by_stage, tables[0]["train"]["global_batch"], tokens, flops, is_cool_down)
 
     def _trial_stage_keys(self, index: int, steps: int, batch_size: int) -> Table:
         stage = self.stages[index]
         job = stage.resolved
-        table = {name: keys for name, keys in self._stage_keys(index).items() if name in _TRIAL_SECTIONS}
-        table["train"] = {key: value for key, value in table.get("train", {}).items() if key not in NOT_IN_TRIALS}
         same = job.train.model_dump(include={"seq_len", "optimizer", "validation_bytes"})
-        table = overlay(table, {"train": same | {"validate_every": 0}})
+        table = overlay(_for_trial(self._keys["stages"][index]), {"train": same | {"validate_every": 0}})
         is_fine_tune = bool(self.stages[0].job.model.weights) or not stage.is_pretraining
         keeps_epochs = is_fine_tune and tokens_of(job) > REPEATING_EPOCHS * (job.epoch_tokens or math.inf)
-        return with_settings(table, shortened_keys(job, stage.stage.job.train, steps, batch_size, keeps_epochs))
+        # The job's own warm-up does not come again in a stage that continues its schedule.
+        given = TrainSpec.model_validate(stage.stage.own_keys("train")) if stage.continues else stage.stage.job.train
+        return with_settings(table, shortened_keys(job, given, steps, batch_size, keeps_epochs))
 
     @cached_property
     def repetition(self) -> Repetition:

@@ -77,9 +77,7 @@ def result_of(experiment: Experiment, task: Task | None) -> Trial | None:
         return None
     size = size_of(task.resolved)
     is_cool_down = bool(task.branches_from)
-    return Trial(
-        size, tokens_of(task.resolved), outcome.val_loss, outcome.copying_score, is_cool_down, task.missing_decay
-    )
+    return Trial(size, tokens_of(task.resolved), outcome.val_loss, outcome.copying_score, is_cool_down)
 
 
 def trials_within(budget: Budget | None, target: Target, default: Target, variants: Sequence[Target]) -> Trials:

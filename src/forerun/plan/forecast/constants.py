@@ -15,10 +15,8 @@ class LengthConstants(NamedTuple):
 
     trigram_weight: float = 1.0  # on the trigram model's fall
     slope_weight: float = 0.0  # on the slope between the two largest trials, beyond the other terms
-    steady_gain: float = 0.0  # for each factor of e in tokens
-    gain_per_width: float = 0.0  # added to that for each factor of e in width
-    copying_weight: float = 0.0  # on the trigram model's gain from copying, for each unit of the copying score
-    decay_gain: float = 0.0  # from decaying the learning rate over a whole run
+    gain_per_copying_score: float = 0.0  # for each factor of e in tokens, since a model that copies gets better at it
+    width_gap_growth: float = 0.0  # between two widths that differ by a factor of e, for each factor of e in tokens
     usual_error: float = 0.0  # on held-out runs, for each factor of e in compute
 
 

@@ -37,7 +37,6 @@ class Trial(NamedTuple):
     loss: float
     copying_score: float | None = None  # the share of a passage's loss that is gone when it is repeated
     is_cool_down: bool = False
-    missing_decay: float = 0.0  # see cool_downs.py
 
     @property
     def cannot_copy(self) -> bool:
@@ -94,14 +93,10 @@ class LossModel:
         doubt = "The dataset is repeated so often that the model may overfit, and the trials repeat it less."
         return [UnseenOutcome(rise, rise, doubt)]
 
-    def comparable_loss(self, trial: Trial) -> float:
-        """The loss that the trial would have reached with the job's learning-rate schedule."""
-        return trial.loss
-
     def loss(self, size: Size, tokens: float, through: Trial | None = None) -> float:
         anchor = through or self.trials[0]
         change = self.curve(size, tokens) - self.curve(anchor.size, anchor.tokens)
-        return self.comparable_loss(anchor) * math.exp(change)
+        return anchor.loss * math.exp(change)
 
     def _without_largest(self) -> Self | None:
         smaller = [trial for trial in self.trials if _flops(trial) < _MAX_BACKTEST_FLOPS_RATIO * _flops(self.trials[0])]
@@ -113,8 +108,7 @@ class LossModel:
         if smaller is None:
             return None
         largest = self.trials[0]
-        predicted = smaller.loss(largest.size, largest.tokens) * largest.loss / self.comparable_loss(largest)
-        return Backtest(predicted, largest.loss)
+        return Backtest(smaller.loss(largest.size, largest.tokens), largest.loss)
 
     def predict(self, size: Size, tokens: float) -> Prediction:
         largest, rate, doubts = self.trials[0], self.usual_error, []
