@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from forerun import workflow
 from forerun.cli.commands import app
 from forerun.experiments.experiment import open_experiment
-from forerun.experiments.job_start import can_start_here
+from forerun.experiments.job_start import can_continue_here
 from forerun.experiments.target import Target
 from forerun.experiments.trials import trials_within
 from forerun.job.layout import Devices
@@ -147,7 +147,7 @@ def test_a_cluster_s_job_gets_smaller_models_within_a_time_or_a_price(job):
     with open_experiment("forecast", Path("f"), load_job(table), Calibration(), Heard()) as experiment:
         target = Target(experiment, experiment.variant({}))
         assert target.job.layout.ranks > 1
-        assert not can_start_here(target)
+        assert not can_continue_here(target)
         by_time = trials_within(read_budget("10 min"), target, target, [])
         assert 300 < by_time.seconds(experiment) <= 600
         assert max(task.resolved.shape.hidden for task in by_time.tasks) < 512
@@ -156,6 +156,18 @@ def test_a_cluster_s_job_gets_smaller_models_within_a_time_or_a_price(job):
         assert flops_of(by_price.ladder[0].resolved) == pytest.approx(flops_of(by_time.ladder[0].resolved), rel=0.1)
         with pytest.raises(workflow.InputError, match="Raise --budget"):
             trials_within(read_budget("1 s"), target, target, [])
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_a_start_that_train_cannot_continue_gets_the_smaller_default_budget(job):
+    given = load_job(job, ["train.steps=1000", "train.patience=3"])
+    with open_experiment("forecast", Path("f"), given, Calibration(), Heard()) as experiment:
+        experiment.record.may_start_job = True
+        target = Target(experiment, experiment.variant({}))
+        trials = trials_within(None, target, target, [])
+        assert not trials.start.is_reusable
+        assert not trials.start.parts[0].resolved.train.patience
+        assert 0.19 < sum(task.flops for task in trials.tasks) / flops_of(target.job) <= 0.2
 
 
 @pytest.mark.usefixtures("no_plots")

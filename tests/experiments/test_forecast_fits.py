@@ -14,7 +14,7 @@ from helpers import tiny_job
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks import forecast_tables
+from benchmarks import forecast_fit, forecast_tables
 from forerun import workflow
 from forerun.arch import flops_per_token
 from forerun.arch.families import family_of
@@ -149,6 +149,16 @@ def test_published_ladders_and_curves_meet_their_targets(shared):
     for suite in (forecast_tables.ladders, forecast_tables.curves):
         (result,) = suite(shared / "scaling")
         assert result.measured <= result.target
+
+
+def test_the_stored_constants_are_those_that_the_stored_runs_give():
+    stored = fitted_constants()
+    jobs = [forecast_fit.MeasuredJob.read(name, run, "cool_downs") for name, run in forecast_fit.read_runs().items()]
+    expected = stored.repetition._asdict()
+    expected |= {
+        term: getattr(stored.length["cool_downs"], term) for term in ("slope_weight", "gain_per_copying_score")
+    }
+    assert forecast_fit.fit(jobs, list(expected), {}) == pytest.approx(expected, rel=0.02)
 
 
 def test_a_projection_follows_the_multi_power_law_step_by_step():

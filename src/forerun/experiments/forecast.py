@@ -1,6 +1,7 @@
 """`forecast`: run short trials of a job, and predict its final loss, its best settings and its best size."""
 
 import math
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -55,8 +56,9 @@ def forecast_in(
     trials = trials_within(budget, target, default, variants)
     trials.check_fit(experiment)
     share = sum(task.flops for task in trials.tasks) / flops_of(target.job)
-    reused_share = trials.start.flops / flops_of(target.job) if trials.start else 0.0
-    reuse = f", of which `train --forecast` reuses {reused_share:.1%}" if trials.start else ""
+    reusable = trials.start if trials.start and trials.start.is_reusable else None
+    reused_share = reusable.flops / flops_of(target.job) if reusable else 0.0
+    reuse = f", of which `train --forecast` reuses {reused_share:.1%}" if reusable else ""
     experiment.listener.say(
         f"Forecast: {compact(size_of(target.job).params)} parameters on {compact(tokens_of(target.job))} tokens, from "
         f"trials with {share:.1%} of its compute{reuse}. They should take about {duration(trials.seconds(experiment))}."
@@ -81,7 +83,7 @@ def forecast_in(
     findings = {
         "compute_share": share,
         "reused_share": reused_share,
-        "first_steps": _first_steps(experiment, trials.start),
+        "first_steps": _first_steps(experiment, reusable),
         "trial_seconds": _trial_seconds(experiment, trials),
         "recommended": written | {"is_tuned": bool(trials.tuning)},
         "best_size": _best_size(recommended, sizes, points, lambda *at: shift(model.predict(*at)), files),
@@ -99,6 +101,8 @@ def run_trials(trials: Trials, scheduler: Scheduler, experiment: Experiment) -> 
         scheduler.run([task], "Cooling down" if task.branches_from else "Training the job's first steps")
         if experiment.record.outcomes[task.name].error:
             return
+    if trials.start and not trials.start.is_reusable:
+        shutil.rmtree(trials.start.parts[0].run_in(experiment).checkpoints, ignore_errors=True)
     scheduler.run(trials.independent, "Running the trials")
 
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from forerun.core.errors import InputError
+from forerun.experiments.experiment import PreparedJob
 from forerun.experiments.scheduler import Task
 from forerun.experiments.target import TRIAL_OUTPUTS, Target, without
 from forerun.experiments.variants import Settings
@@ -24,6 +25,7 @@ class JobStart:
     parts: list[Task]  # of one run, which pauses where each cool-down branches
     cool_downs: list[Task]
     narrower: Task  # another model, with the steps and the schedule of the shortest cool-down
+    is_reusable: bool  # by `train`. Otherwise its only use is in the cool-downs
 
     @property
     def steps(self) -> int:
@@ -40,10 +42,10 @@ class JobStart:
             yield cool_down
 
 
-def can_start_here(target: Target) -> bool:
+def can_continue_here(target: Target) -> bool:
     """Whether `train` would take the same steps on this machine, to the job's end."""
     experiment = target.experiment
-    if target.method != "length" or target.job.train.patience or experiment.given.diloco.store:
+    if target.job.train.patience or experiment.given.diloco.store:
         return False
     with suppress(InputError):  # the job's layout may need more devices
         local = experiment.resolved(target.variant)
@@ -54,7 +56,7 @@ def can_start_here(target: Target) -> bool:
     return False
 
 
-def start_within(share: float, target: Target) -> JobStart | None:
+def start_within(share: float, target: Target, is_reusable: bool) -> JobStart | None:
     """None if this share of the job's compute would not get far enough."""
     train = target.job.train
     narrower = target.with_own_schedule(NARROWER_SIZE)
@@ -63,32 +65,26 @@ def start_within(share: float, target: Target) -> JobStart | None:
     if not designs:
         return None
     folder_name = f"first-{designs[0].branch_step}-steps"
-    first_steps = [*(design.branch_step for design in designs[1:]), 0]
-    parts = [
-        _part(target, folder_name, first_step, design.branch_step)
-        for design, first_step in zip(designs, first_steps, strict=True)
-    ]
-    shortest = designs[-1]
-    narrower = narrower.changed(_cool_down_keys(target, shortest))
-    resolved = target.experiment.resolved(narrower)
-    name = f"hidden={resolved.shape.hidden}_cool-down-from-{shortest.branch_step}"
-    return JobStart(
-        parts,
-        [_cool_down(target, folder_name, design) for design in designs],
-        Task(name, narrower, resolved, TRIAL_OUTPUTS),
-    )
-
-
-def _part(target: Target, folder_name: str, first_step: int, last_step: int) -> Task:
-    variant = without(target.variant, *RUN_LIMITS)
-    outputs = Outputs(trackers=False, pause_step=last_step)
+    variant = without(target.variant, *RUN_LIMITS) if is_reusable else target.with_own_schedule(1)
     resolved = target.experiment.resolved(variant)
-    return Task(f"{folder_name}-to-{last_step}", variant, resolved, outputs, (), first_step, folder_name)
+    parts = []
+    for design, first_step in zip(designs, [*(design.branch_step for design in designs[1:]), 0], strict=True):
+        outputs = Outputs(report=is_reusable, trackers=False, pause_step=design.branch_step)
+        name = f"{folder_name}-to-{design.branch_step}"
+        parts.append(Task(name, variant, resolved, outputs, first_step=first_step, folder_name=folder_name))
+    cool_downs = [_cool_down(target, variant, folder_name, design) for design in designs]
+    return JobStart(parts, cool_downs, _narrower_trial(target, narrower, designs[-1]), is_reusable)
 
 
-def _cool_down(target: Target, origin_name: str, design: CoolDown) -> Task:
-    keys = _cool_down_keys(target, design)
-    variant = without(target.variant, *RUN_LIMITS).changed(keys)
+def _narrower_trial(target: Target, narrower: PreparedJob, design: CoolDown) -> Task:
+    variant = narrower.changed(_cool_down_keys(target, design))
+    resolved = target.experiment.resolved(variant)
+    name = f"hidden={resolved.shape.hidden}_cool-down-from-{design.branch_step}"
+    return Task(name, variant, resolved, TRIAL_OUTPUTS)
+
+
+def _cool_down(target: Target, origin: PreparedJob, origin_name: str, design: CoolDown) -> Task:
+    variant = origin.changed(_cool_down_keys(target, design))
     return Task(
         f"{origin_name}_cool-down-from-{design.branch_step}",
         variant,

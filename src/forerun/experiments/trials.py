@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from forerun.core.errors import InputError
 from forerun.experiments.experiment import Experiment
-from forerun.experiments.job_start import JobStart, can_start_here, start_within
+from forerun.experiments.job_start import JobStart, can_continue_here, start_within
 from forerun.experiments.scheduler import Task
 from forerun.experiments.target import Target
 from forerun.plan.forecast.budget import Budget
@@ -83,15 +83,15 @@ def result_of(experiment: Experiment, task: Task | None) -> Trial | None:
 def trials_within(budget: Budget | None, target: Target, default: Target, variants: Sequence[Target]) -> Trials:
     """`default` is the job with the default learning rate and batch size. Time and money go by the trials' plans."""
     # Variants are whole runs, so they are compared with whole runs. One of them may also replace the job.
-    may_start = target.experiment.record.may_start_job and not variants and can_start_here(target)
+    may_start = target.experiment.record.may_start_job and target.method == "length" and not variants
+    is_reusable = may_start and can_continue_here(target)
 
-    def trials_of(share: float) -> Trials:
-        with_start = _trials_with_start(share, target, default) if may_start else None
-        return with_start or _whole_runs(share, target, default, variants)
+    def trials_of(share: float, whole_runs_share: float | None = None) -> Trials:
+        with_start = _trials_with_start(share, target, default, is_reusable) if may_start else None
+        return with_start or _whole_runs(whole_runs_share or share, target, default, variants)
 
     if budget is None:
-        with_start = _trials_with_start(DEFAULT_SHARE_WITH_START, target, default) if may_start else None
-        return with_start or _whole_runs(DEFAULT_SHARE, target, default, variants)
+        return trials_of(DEFAULT_SHARE_WITH_START if is_reusable else DEFAULT_SHARE, DEFAULT_SHARE)
     if budget.unit == "share":
         return trials_of(budget.amount)
     experiment, share, fitting = target.experiment, DEFAULT_SHARE, None
@@ -142,13 +142,13 @@ def _tuning_trials(designs: list[TrialDesign], default: Target) -> dict[tuple[fl
     return {(1.0, 1.0): centre} | {factors: task for factors, task in tuned.items() if task}
 
 
-def _trials_with_start(share: float, target: Target, default: Target) -> Trials | None:
+def _trials_with_start(share: float, target: Target, default: Target, is_reusable: bool) -> Trials | None:
     """The settings are tuned on the same trials as without a start, and on no more at a larger budget."""
     designs = design_trials("length", min(share, DEFAULT_SHARE), True, _has_defaults(target, default), LeastRung())
     tuning = _tuning_trials(designs, default)
     untuned = target.trial(tuned_rung(designs)) if tuning else None
     trials = Trials([], None, untuned, tuning, [])
-    start = start_within(share - sum(task.flops for task in trials.tasks) / flops_of(target.job), target)
+    start = start_within(share - sum(task.flops for task in trials.tasks) / flops_of(target.job), target, is_reusable)
     return replace(trials, ladder=start.cool_downs, narrower=start.narrower, start=start) if start else None
 
 

@@ -7,7 +7,7 @@ Method = Literal["length", "size", "fine-tuning"]
 Role = Literal["ladder", "narrower", "untuned", "tuning"]
 
 DEFAULT_SHARE = 0.2
-DEFAULT_SHARE_WITH_START = 0.4  # of which `train` reuses two thirds
+DEFAULT_SHARE_WITH_START = 0.4  # of which `train` reuses over half
 NARROWER_SIZE = 0.3
 SIZE_LADDER_TOKENS = 100_000_000
 # Narrower or shorter runs may not learn to copy from their context. Their loss is then far above the scaling law.
