@@ -71,6 +71,7 @@ def test_the_stored_job_means_the_same_and_has_no_secrets(job_file):
         (["stages.chats.train.steps=3"], "stages are main, long-context, chat"),
         (["stages.chat.model.weights=other"], "only the job or its first stage"),
         (["stages.chat.name=Long/Context"], "too like"),
+        (["stages.chat.name=main"], "has the same name"),
         (["stages.chat.train=3"], 'Stage "chat": train'),
         (["stages.main.train.steps=1", "stages.chat.train.epochs=1", "train.tokens=9"], "would have no effect"),
     ],
@@ -78,3 +79,19 @@ def test_the_stored_job_means_the_same_and_has_no_secrets(job_file):
 def test_mistakes_name_the_stage(job_file, overrides, message):
     with pytest.raises(InputError, match=message):
         split_stages(load_job(job_file, overrides))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('[[stages]]\nname = "a"\n[[stages]]\ntrain.steps = 3', "stage 2 has no name"),
+        ('[stages]\nname = "a"', "double brackets"),
+        ("[stages.main]\ntrain.steps = 3", "double brackets"),
+        ('[stages]\nname = "a"\n[stages]\nname = "b"', "double brackets"),
+        ('[[stages]]\nname = "a"\n[train]\n[[stages]]\nname = "b"\n[train]', "Write each section once"),
+    ],
+)
+def test_mistyped_stages_are_explained(job_file, text, message):
+    job_file.write_text(text)
+    with pytest.raises(InputError, match=message):
+        load_job(job_file)

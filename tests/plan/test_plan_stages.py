@@ -1,11 +1,15 @@
 import ast
+import glob
+import os
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
 from forerun import workflow
+from forerun.core.errors import InputError
 from forerun.job.load import load_job
 from forerun.job.lr_schedule import learning_rate
 from forerun.plan.calibration.record import Calibration
@@ -99,3 +103,32 @@ def test_each_stage_has_a_launch_file_that_goes_on_from_the_one_before(tmp_path)
     plan = workflow.plan(JOB | {"stages": [MAIN, LONG]}, trainer="torchtitan", out=tmp_path / "titan")
     recipes = [ast.dump(ast.parse(stage["launch"])) for stage in plan["stages"]]
     assert ["initial_load_path" in recipe for recipe in recipes] == [False, True]
+
+
+def test_a_torchtitan_stage_resumes_without_the_checkpoints_of_the_stage_before(tmp_path, monkeypatch):
+    plan = workflow.plan(JOB | {"stages": [MAIN, LONG]}, trainer="torchtitan")
+    recipe = ast.parse(plan["stages"][1]["launch"])
+    functions = [node for node in recipe.body if isinstance(node, ast.FunctionDef)]
+    names = {"os": os, "glob": glob}
+    exec("\n".join(map(ast.unparse, functions)), names)
+    monkeypatch.setenv("PREVIOUS_CHECKPOINT_DIR", str(tmp_path / "main"))
+    monkeypatch.setenv("CHECKPOINT_DIR", str(tmp_path / "long"))
+
+    def save(stage, step):
+        folder = tmp_path / stage / "checkpoint" / f"step-{step}"
+        folder.mkdir(parents=True)
+        (folder / ".metadata").touch()
+        return str(folder)
+
+    save("main", 9)
+    newest = save("main", 10)
+    assert names["previous_checkpoint"]() == newest
+    save("long", 1)
+    shutil.rmtree(tmp_path / "main")
+    assert names["previous_checkpoint"]() is None
+
+
+def test_a_missing_source_is_blamed_on_the_first_stage_that_reads_it(tmp_path):
+    job = {"data": {"sources": [str(tmp_path / "text")]}, "stages": [{"name": "a"}, {"name": "b"}]}
+    with pytest.raises(InputError, match='Stage "a"'):
+        workflow.plan(job)

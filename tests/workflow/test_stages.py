@@ -347,8 +347,9 @@ def test_other_commands_refuse_stages():
         workflow.sweep(job, ["train.lr=1e-3,2e-3"])
     with pytest.raises(InputError, match="--search does not take"):
         workflow.plan(job, search=True)
+    shutil.copytree("whole/stages/main", "plain")
     with pytest.raises(InputError, match="holds a run without stages"):
-        workflow.train(job, "whole/stages/main")
+        workflow.train(job, "plain")
 
 
 @pytest.mark.slow
@@ -371,3 +372,20 @@ def test_a_model_that_grows_twice_keeps_its_loss_and_resumes_to_the_same_bits():
     workflow.train(job, "cut")
     assert losses_of(Path("cut")) == losses_of(Path("grown"))
     assert weights_of("cut") == weights_of("grown")
+
+
+def test_the_model_card_describes_every_stage():
+    card = Path("whole/model/README.md").read_text()
+    assert "It was trained from scratch" in card
+    assert "figures of the last stage" in card
+    stages = json.loads(Path("whole/summary.json").read_text())["stages"]
+    rows = [line.split(" | ") for line in card.partition("## Earlier stages")[2].splitlines() if line.startswith("|")]
+    assert [row[4:6] for row in rows[2:]] == [["32", f"{stages[0]['tokens']:,}"], ["64", f"{stages[1]['tokens']:,}"]]
+    assert "Earlier stages" not in Path("whole/stages/main/model/README.md").read_text()
+
+
+def test_a_stage_is_not_trained_apart_from_its_run():
+    before = weights_of("whole/stages/main")
+    with pytest.raises(InputError, match="only with its run"):
+        workflow.train("whole/stages/main", overrides=["train.steps=10"])
+    assert weights_of("whole/stages/main") == before

@@ -17,6 +17,7 @@ from forerun.job.stage_spec import stage_folder_name
 from forerun.job.traits import anchored, section_of
 
 MAX_JOB_BYTES = 16 * 2**20
+_STAGE_SYNTAX = 'Start each stage with [[stages]], in double brackets, and a line such as name = "main".'
 
 Table = dict[str, Any]
 JobSource = Path | Table
@@ -148,10 +149,18 @@ def _read_toml(path: Path) -> Table:
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save the job file as UTF-8.") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(
-            f"{path} is not valid TOML: {error}. Words and paths need straight quotes, and a path with "
-            "backslashes needs single ones. To train on a text file, list it under [data] sources."
-        ) from error
+        raise InputError(f"{path} is not valid TOML: {error}. {_advice_on_toml(str(error))}") from error
+
+
+def _advice_on_toml(message: str) -> str:
+    if message.startswith("Cannot declare ('stages',) twice"):
+        return _STAGE_SYNTAX
+    if message.startswith("Cannot declare"):
+        return "Write each section once. Under [[stages]], write a stage's own keys in full, as in train.steps = 100."
+    return (
+        "Words and paths need straight quotes, and a path with backslashes needs single ones. To train on a text "
+        "file, list it under [data] sources."
+    )
 
 
 def _parse_override(override: str) -> Table:
@@ -187,6 +196,10 @@ def _explain(problem: Any) -> str:
         alike = [other for other in known if other.count(".") == named.count(".")]
         near = misplaced or difflib.get_close_matches(named.lower(), alike, n=1, cutoff=0.8)
         return f"{key} is not a key. " + (f"Did you mean {near[0]}?" if near else "docs/job.md lists the keys.")
+    if key == "stages" and problem["type"] == "list_type":
+        return f"stages is a list. {_STAGE_SYNTAX}"
+    if problem["type"] == "missing" and problem["loc"][0] == "stages":
+        return f"stage {problem['loc'][1] + 1} has no name. {_STAGE_SYNTAX}"
     is_method_name = key == "rl" and isinstance(problem["input"], str)  # as in Axolotl
     if is_method_name and (explanation := explain_key("", key, problem["input"])):
         return key + explanation

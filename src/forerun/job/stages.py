@@ -85,6 +85,8 @@ def naming_stage(name: str) -> Iterator[None]:
 def _check_stage(spec: StageSpec, earlier: list[Stage]) -> None:
     folder_name = stage_folder_name(spec.name).casefold()
     for other in earlier:
+        if other.name == spec.name:
+            raise InputError("an earlier stage has the same name. Give each stage its own.")
         if other.folder_name.casefold() == folder_name:
             raise InputError(f'its name is too like that of the stage "{other.name}". Each needs a folder of its own.')
     if "stages" in spec.overrides:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from forerun.arch.lora_targets import adapted_modules
 from forerun.arch.objectives import objective_of
 from forerun.arch.optimizers import OPTIMIZERS
+from forerun.arch.parameters import params_total
 from forerun.core.peft_folder import hub_name_of
 from forerun.job.data_source import DatasetSource
 from forerun.job.resolved import ResolvedTrain
@@ -46,7 +47,7 @@ def table(header: Row, rows: Iterable[Row]) -> str:
     return "\n".join(f"| {' | '.join(map(escaped, line))} |" for line in lines)
 
 
-def run_sections(run: RunFolder, step: int) -> list[str]:
+def run_sections(run: RunFolder, step: int, is_later_stage: bool) -> list[str]:
     job = run.job()
     ledger = Ledger.of(run)
     exported = None
@@ -58,7 +59,33 @@ def run_sections(run: RunFolder, step: int) -> list[str]:
     # Under DiLoCo, a run's metrics count one worker's tokens.
     tokens = max([tokens, *(finished.tokens for finished in read_rounds(run.rounds_file) if finished.step <= step)])
     settings = table(("Setting", "Value"), _settings(run, job, step, tokens))
-    return [*_scores(run, job, ledger, exported, step), "## Training", settings, *_cost(run, ledger, step, last_step)]
+    heading = "## Training in the last stage" if is_later_stage else "## Training"
+    cost = _cost(run, ledger, step, last_step, is_later_stage)
+    return [*_scores(run, job, ledger, exported, step), heading, settings, *cost]
+
+
+def earlier_stages_section(stages: list[RunFolder]) -> list[str]:
+    if not stages:
+        return []
+    header = ("Stage", "Objective", "Data", "Parameters", "Sequence length", "Tokens", "Time", "Cost", "Energy")
+    rows = [(str(number), *_describe_stage(stage)) for number, stage in enumerate(stages, 1)]
+    return ["## Earlier stages", table(header, rows)]
+
+
+def _describe_stage(stage: RunFolder) -> Row:
+    job = stage.job()
+    ledger = Ledger.of(stage)
+    tokens = sum(record.tokens for record in read_steps(stage.metrics_file))
+    return (
+        objective_of(job).label + (", with LoRA" if job.lora else ""),
+        _describe_data(stage, job),
+        units.compact(params_total(complete_shape(job.model))),
+        f"{job.train.seq_len:,}",
+        f"{tokens:,}",
+        units.duration(ledger.seconds()),
+        units.money(ledger.cost()),
+        units.energy(ledger.energy_joules()),
+    )
 
 
 def _scores(run: RunFolder, job: Job, ledger: Ledger, record: StepRecord | None, step: int) -> Iterator[str]:
@@ -116,9 +143,7 @@ def _settings(run: RunFolder, job: Job, step: int, tokens: int) -> Iterator[Row]
             yield "Trained token rows", f"{len(lora.token_ids):,}"
         if lora.quantize:
             yield "Frozen weights in training", lora.quantize
-    datasets = list(map(_describe_dataset, hub_datasets_of(run)))
-    has_others = len(job.data.sources) > len(datasets)
-    yield "Data", "; ".join([*datasets, *(["data that is not on the hub"] if has_others else [])])
+    yield "Data", _describe_data(run, job)
     if job.eval and isinstance(job.eval.questions, DatasetSource) and job.eval.questions.is_on_hub:
         yield "Questions", _describe_dataset(job.eval.questions)
     if job.eval and job.eval.grader:
@@ -140,18 +165,26 @@ def _settings(run: RunFolder, job: Job, step: int, tokens: int) -> Iterator[Row]
     yield "Seed", str(train.seed)
 
 
+def _describe_data(run: RunFolder, job: Job) -> str:
+    datasets = list(map(_describe_dataset, hub_datasets_of(run)))
+    has_others = len(job.data.sources) > len(datasets)
+    return "; ".join([*datasets, *(["data that is not on the hub"] if has_others else [])])
+
+
 def _describe_dataset(source: DatasetSource) -> str:
     return f"{source} at {source.revision}" if source.revision else str(source)
 
 
-def _cost(run: RunFolder, ledger: Ledger, step: int, last_step: int) -> Iterator[str]:
+def _cost(run: RunFolder, ledger: Ledger, step: int, last_step: int, is_later_stage: bool) -> Iterator[str]:
     hardware = "; ".join(dict.fromkeys(attempt.hardware for attempt in ledger.attempts))
     is_partly_metered = len({attempt.energy_joules is None for attempt in ledger.attempts}) > 1
     energy = units.energy(ledger.energy_joules()) + (", for part of the run" if is_partly_metered else "")
     cost = units.money(ledger.cost())
     yield "## Cost and energy"
     yield table(("Hardware", "Time", "Cost", "Energy"), [(hardware, units.duration(ledger.seconds()), cost, energy)])
-    scope = "one of the run's DiLoCo workers" if run.rounds_file.exists() else "the whole run"
+    scope = "the last stage" if is_later_stage else "the whole run"
+    if run.rounds_file.exists():
+        scope = "one of the run's DiLoCo workers"
     further = f", which went on to step {last_step:,}" if last_step > step else ""
     earlier = " They leave out the training of the model that it started from." if run.identity().weights else ""
     yield f"These are the figures of {scope}{further}.{earlier}"

@@ -10,9 +10,10 @@ from forerun.arch.parameters import params_total
 from forerun.core.files import checksum_words, is_as_generated, write_atomically
 from forerun.job.shape import Shape
 from forerun.report import units
-from forerun.report.card_sections import SCORES_HEADING, escaped, run_sections
+from forerun.report.card_sections import SCORES_HEADING, earlier_stages_section, escaped, run_sections
 from forerun.report.lineage import CARD_FILE, HUB_URL, Lineage, lineage_of, lineage_of_run
 from forerun.runs.folder import RunFolder
+from forerun.runs.staged_run import stages_before
 
 # A LoRA run's RUN/model is "linked": an adapter beside links to its base.
 CardFormat = Literal["hf", "int8", "gguf", "adapter", "linked"]
@@ -52,14 +53,17 @@ class ModelHistory:
 
     lineage: Lineage
     sections: list[str]
-    is_pretraining: bool = False
+    is_from_scratch: bool = False
     change: str = "fine-tuned"  # from the hub model
 
     @classmethod
     def of_step(cls, run: RunFolder, step: int) -> "ModelHistory":
-        identity = run.identity()
-        history = cls(lineage_of_run(run), run_sections(run, step), is_pretraining=identity.weights is None)
-        return replace(history, change="grown and trained further") if identity.grown_from else history
+        earlier = stages_before(run)
+        identities = [stage.identity() for stage in (*earlier, run)]
+        sections = [*run_sections(run, step, is_later_stage=bool(earlier)), *earlier_stages_section(earlier)]
+        history = cls(lineage_of_run(run), sections, is_from_scratch=identities[0].weights is None)
+        has_grown = any(identity.grown_from for identity in identities)
+        return replace(history, change="grown and trained further") if has_grown else history
 
     @classmethod
     def of_model(cls, name: str) -> "ModelHistory":
@@ -126,13 +130,13 @@ def _introduction(history: ModelHistory, shape: Shape, format: CardFormat) -> It
     is_adapter = format in ("adapter", "linked")
     if is_adapter:
         yield f"# LoRA adapter for {base_name}"
-    elif history.is_pretraining or not lineage.hub_id:
+    elif history.is_from_scratch or not lineage.hub_id:
         yield f"# A language model of {size} parameters"
     else:
         yield f"# {base_name}" + (f", {history.change}" if _is_tuned(history) else "")
 
-    if history.is_pretraining:
-        origin = "It was trained from scratch with Forerun."
+    if history.is_from_scratch:
+        origin = f"{'Its base' if is_adapter else 'It'} was trained from scratch with Forerun."
     elif lineage.hub_model:
         hub_id, _, revision = lineage.hub_model.partition("@")
         link = f"[{escaped(hub_id)}]({HUB_URL}/{hub_id})" + (f", at revision {escaped(revision)}" if revision else "")

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from forerun.core.errors import InputError
 from forerun.core.files import claim_folder, copy_immutable, write_atomically
-from forerun.core.hub import STAGES_FILE, STAGES_FOLDER, STAGES_FORMAT_VERSION, is_run, read_stages_file
+from forerun.core.hub import STAGES_FILE, STAGES_FOLDER, STAGES_FORMAT_VERSION, is_run, is_staged_run, read_stages_file
 from forerun.job.load import Table
 from forerun.job.schema import Job
 from forerun.job.stage_spec import stage_folder_name
@@ -52,6 +52,12 @@ class StagedRun:
         self.metrics_file = files.metrics_file
         self.summary_file = files.summary_file
         self.report_file = files.report_file
+
+    @classmethod
+    def containing(cls, run: RunFolder) -> "StagedRun | None":
+        """The run of which `run` is a stage."""
+        folder = run.path.resolve().parent
+        return cls(folder.parent) if folder.name == STAGES_FOLDER and is_staged_run(folder.parent) else None
 
     def exists(self) -> bool:
         return self.list_file.is_file()
@@ -120,6 +126,15 @@ class StagedRun:
             if not self.exists():
                 write_record(StageList(), self.list_file)
             yield
+
+
+def stages_before(run: RunFolder) -> list[RunFolder]:
+    """Empty unless `run` is a later stage of a run."""
+    staged = StagedRun.containing(run)
+    stages = list(staged.started_stages().values()) if staged else []
+    names = [stage.path.name for stage in stages]
+    own_name = run.path.resolve().name
+    return stages[: names.index(own_name)] if own_name in names else []
 
 
 def _link(link: Path, exports: list[Path]) -> None:

@@ -98,6 +98,7 @@ def train(
         origin = named_checkpoint(origin_run, origin_step, listener)
     else:
         given, run = read_job_and_run(source, Path(out) if out else None, overrides)
+    _refuse_stage_folder(run)
     _start_reading_weights(given, run)
     from forerun.train.launch.driver import train_branch, train_run
     from forerun.train.launch.start import TrainRequest
@@ -108,6 +109,16 @@ def train(
 
         return train_stages(request, checks_files=bool(source) and not staged_run_of(source))
     return train_branch(request, origin) if origin else train_run(request)
+
+
+def _refuse_stage_folder(run: RunFolder) -> None:
+    """The later stages and the run's totals would no longer agree with a stage that was trained alone."""
+    if staged := StagedRun.containing(run):
+        raise InputError(
+            f"{run.path} is a stage's folder, which is trained only with its run. Run `forerun train {staged.path}`, "
+            f"and change the stage with --set stages.{run.path.resolve().name}.SECTION.KEY=VALUE. To train on from "
+            f"the stage alone, branch from {run.path}@STEP with another --out."
+        )
 
 
 def _start_reading_weights(job: Job, run: RunFolder) -> None:

@@ -139,9 +139,8 @@ class _StageResolver:
     def resolve_after(self, started: Sequence[EarlierStage]) -> Iterator[ResolvedStage]:
         earlier = list(started)
         for stage in self.stages[len(started) :]:
-            later = list(takewhile(self._is_pretraining, self.stages[len(earlier) + 1 :]))
             with naming_stage(stage.name):
-                resolved = self._resolve(stage, earlier, later)
+                resolved = self._resolve(stage, earlier)
             earlier.append(resolved.as_earlier())
             yield resolved
 
@@ -149,13 +148,13 @@ class _StageResolver:
         with naming_stage(stage.name):
             return may_be_pretraining(stage.job) and self.planner.count_document_tokens(stage) is not None
 
-    def _resolve(self, stage: Stage, earlier: list[EarlierStage], later: list[Stage]) -> ResolvedStage:
-        """`later` has the stages of pretraining that follow directly."""
+    def _resolve(self, stage: Stage, earlier: list[EarlierStage]) -> ResolvedStage:
         previous = earlier[-1] if earlier else None
         job = stage.job
         if previous:
             job = job.model_copy(update={"model": validate_job({"model": stage.own_keys("model")}, "").model})
         is_pretraining = self._is_pretraining(stage)
+        later = list(takewhile(self._is_pretraining, self.stages[len(earlier) + 1 :]))
         if is_pretraining and previous and previous.is_pretraining:
             return self._resolve_continued(stage, job, earlier, later)
         if is_pretraining and later:

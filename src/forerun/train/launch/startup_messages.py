@@ -112,7 +112,7 @@ def _describe_schedule(train: ResolvedTrain) -> str:
     start = f"with a {train.warmup_steps:,}-step warm-up"
     if train.steps_before or train.inherited_step == 0:
         start = f"that goes on from {learning_rate(train, 0):.3g}"
-    return f"{train.lr_schedule} schedule {start}" + (" and ends in a later stage" if train.steps_after else "")
+    return f"{train.lr_schedule} schedule {start}" + (" (it ends in a later stage)" if train.steps_after else "")
 
 
 def _how_chosen(job: ResolvedJob, resuming: bool) -> str:
