@@ -63,7 +63,8 @@ def on_ranks(function, job):
 
 def odd_job(model, layout=None, **train):
     layout, lora = (layout or {}) | {"hang_timeout": "60 s"}, train.pop("lora", None)
-    job = tiny_job(MODELS[model], layout, **TRAIN | train)
+    # Under LoRA, random weights stand for pretrained ones.
+    job = tiny_job(MODELS[model], layout, induction_init=not lora, **TRAIN | train)
     return job.model_copy(update={"shape": job.shape.model_copy(update={"lora": lora})})
 
 
