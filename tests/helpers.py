@@ -111,7 +111,8 @@ def random_tokens(rows, length, vocab=300, seed=0):
 
 
 def tiny_job(model=None, layout=None, lora=None, **train):
-    train = {"steps": 10, "seq_len": 24, "global_batch": 8, "warmup_steps": 2} | train
+    """Its weights are all random, since the induction circuit's zeros would hide mistakes in a kernel."""
+    train = {"steps": 10, "seq_len": 24, "global_batch": 8, "warmup_steps": 2, "induction_init": False} | train
     job = validate_job(
         {"model": TINY | (model or {}), "train": train, "layout": layout or {}, "lora": lora}, "the test"
     )

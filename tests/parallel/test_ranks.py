@@ -80,7 +80,7 @@ def peak_while_building(job, rank):
 
 @pytest.mark.parametrize("layout", [{"dp": 4, "sharding": "full"}, {"tp": 2, "pp": 2}])
 def test_no_rank_builds_the_whole_model(layout):
-    job = tiny_job({"layers": 8, "vocab": 64}, layout)
+    job = tiny_job({"layers": 8, "vocab": 64}, layout, induction_init=True)
     largest_weight_bytes = 4 * max(weight.count for weight in parameter_specs(job.shape))
     for peak_bytes, kept_bytes in on_ranks(peak_while_building, job):
         assert kept_bytes <= peak_bytes <= kept_bytes + 2 * largest_weight_bytes < 4 * params_total(job.shape)

@@ -93,6 +93,7 @@ def _subspaces(shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
     rank = min(shape.head_dim, (shape.hidden - 1) // 2)
     frequencies = torch.cat((torch.arange(1, 1 + rank), torch.arange(shape.hidden - rank, shape.hidden)))
     channels = torch.arange(shape.hidden, dtype=torch.float64) + 0.5
-    angles = torch.outer(frequencies, channels) * math.pi / shape.hidden
-    token_rd, previous_token_rd = (angles.cos() * math.sqrt(2 / shape.hidden)).float().chunk(2)
+    angles = torch.outer(frequencies, channels).mul_(math.pi).div_(shape.hidden)
+    basis = angles.cos_().mul_(math.sqrt(2 / shape.hidden)).float()
+    token_rd, previous_token_rd = basis.chunk(2)
     return torch.full((shape.hidden,), shape.hidden**-0.5), token_rd, previous_token_rd

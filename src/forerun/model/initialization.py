@@ -16,7 +16,7 @@ _CONSTANTS = {"zeros": 0.0, "ones": 1.0}
 # Mamba-2's (arXiv 2405.21060). The heads of a recurrence then remember for between one and a thousand tokens.
 _DECAY_RATE_RANGE = (1.0, 16.0)
 _TIME_STEP_RANGE = (0.001, 0.1)
-_SHUFFLED_ROWS = 256  # at a time
+_SHUFFLED_CHUNKS = 16
 
 
 def initial_std(shape: Shape, weight: ParameterSpec) -> float:
@@ -47,7 +47,7 @@ def _head_from_embedding(shape: Shape, head: ParameterSpec, seed: int) -> Tensor
     embedding = parameter_specs(shape)[0]
     value = initial_value(shape, embedding, seed)
     channels = output_channels(shape, seed)
-    for rows in value.split(_SHUFFLED_ROWS):  # a second copy of the whole table would raise a rank's peak memory
+    for rows in value.chunk(_SHUFFLED_CHUNKS):  # a second copy of the whole table would raise a rank's peak memory
         rows.copy_(rows[:, channels])
     return value.mul_(initial_std(shape, head))
 
