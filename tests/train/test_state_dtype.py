@@ -179,7 +179,9 @@ def test_the_kernel_for_compiled_runs_computes_what_pytorchs_does(monkeypatch, f
 @pytest.mark.usefixtures("no_plots")
 def test_a_run_resumes_bit_for_bit_and_with_the_other_state_dtype(job, tmp_path):
     def train(out, steps, *overrides):
-        return workflow.train(job, out, ["train.decay_fraction=0", f"train.steps={steps}", *overrides])
+        # The first steps from the induction circuit are steep, and magnify any difference in rounding.
+        shared = ["train.decay_fraction=0", "train.induction_init=false"]
+        return workflow.train(job, out, [*shared, f"train.steps={steps}", *overrides])
 
     def exported(out):
         return load_file(tmp_path / out / "model/model.safetensors")

@@ -67,8 +67,8 @@ def test_a_slower_gpu_gets_a_smaller_model_and_enough_tokens_for_it():
     [
         ({"hidden": 576}, True, "bf16"),
         ({"hidden": 576}, False, "fp32"),
-        ({"hidden": 128}, True, "bf16"),
-        ({"hidden": 96}, True, "fp32"),
+        ({"hidden": 96}, True, "bf16"),
+        ({"hidden": 64}, True, "fp32"),
         ({"hidden": 576, "moe": {"experts": 4}}, True, "fp32"),
     ],
 )
@@ -80,7 +80,14 @@ def test_a_cpu_with_bf16_units_uses_them_for_wide_dense_models(model, fast_bf16,
 def test_the_precision_follows_a_chosen_width_too(max_hours, precision):
     job = resolved({}, {"max_hours": max_hours}, replace(LAPTOP, fast_bf16=True, gpu_peak_flops_per_s=1e11))
     assert job.train.precision == precision
-    assert (job.shape.hidden >= 128) == (precision == "bf16")
+    assert (job.shape.hidden >= 96) == (precision == "bf16")
+
+
+def test_a_cpu_with_bf16_units_gets_the_model_of_twice_the_time():
+    plain = replace(LAPTOP, gpu_peak_flops_per_s=1e11)
+    shape = resolved({}, {"max_hours": 0.5}, replace(plain, fast_bf16=True)).shape
+    assert shape == resolved({}, {"max_hours": 1}, plain).shape
+    assert shape.hidden >= resolved({}, {"max_hours": 0.5}, plain).shape.hidden
 
 
 def test_min_lr_is_not_taken_for_a_share_of_the_peak():

@@ -104,8 +104,8 @@ def test_weights_bring_their_shape_and_tokenizer_and_refuse_others(job, tmp_path
     first = workflow.train(job, "first")
     second = workflow.train(job, "second", ["model.weights=first", "train.lr=1e-9"])
     assert second["val_loss"] == pytest.approx(first["val_loss"], abs=1e-4)
-    with pytest.raises(InputError, match=r"model\.layers = 3"):
-        workflow.train(job, "third", ["model.weights=first/model", "model.layers=3"])
+    with pytest.raises(InputError, match=r"model\.layers = 1"):
+        workflow.train(job, "third", ["model.weights=first/model", "model.layers=1"])
     workflow.prepare(job, "other", ["model.vocab=280"])
     for mismatch in ("data.sources=other", "data.tokenizer=other/tokenizer"):
         with pytest.raises(InputError, match="tokenizer"):

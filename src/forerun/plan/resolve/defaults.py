@@ -42,7 +42,8 @@ _NOMINAL_FLOPS_PER_CPU_THREAD = 60e9
 NOMINAL_MFU = 0.3
 LIMIT_SHARE = 0.75  # of max_hours or max_cost. The margin lets the learning rate finish its decay
 _MOST_CHOSEN_BATCH_TOKENS, _FEWEST_STEPS = 2**26, 10
-_MIN_CPU_BF16_WIDTH = 128
+_MIN_CPU_BF16_WIDTH = 96
+_CPU_BF16_SPEEDUP = 2  # of a processor with BF16 units, over the nominal speed
 # Repeated data is about as good as new data for four epochs (arXiv 2305.16264).
 _MOST_EPOCHS = 4
 _MIN_TOKENS_PER_PARAMETER = {"cpu": 1.5, "cuda": 10}
@@ -287,8 +288,12 @@ def _choose_shape(job: Job, text: DatasetSize, machine: Machine, seq_len: int, w
     if train.steps:
         given_tokens = train.steps * seq_len * (train.global_batch or (8 if machine.kind == "cpu" else 32))
 
+    budget_flops = _budget_seconds(job, machine) * _nominal_flops_per_s(machine)
+    if machine.kind == "cpu" and machine.fast_bf16:
+        budget_flops *= _CPU_BF16_SPEEDUP
+
     def suits(shape: Shape) -> bool:
-        affordable = _budget_seconds(job, machine) * _nominal_flops_per_s(machine) / flops_per_token(shape, seq_len)
+        affordable = budget_flops / flops_per_token(shape, seq_len)
         tokens = min(given_tokens or affordable, _most_tokens(job, text))
         fits = state_bytes(shape, train.optimizer or "muon") < machine.free_memory_bytes / 2
         return (
