@@ -19,7 +19,6 @@ _LONG_LENGTH = 2048
 _STEP_TOKENS = 4096
 _CONTEXT_STEPS = 340
 _LAST_STAGE_SHARE = 0.1
-_STAGED_TOKENS_RATIO = 1.2  # to the tokens of the run at the long length
 _CHATS = 600
 
 
@@ -62,17 +61,16 @@ def planned_total(text: Path, tokens: int = 2_000_000) -> list[Result]:
 
 
 def longer_context(text: Path, steps: int = _CONTEXT_STEPS) -> list[Result]:
-    """The staged run spends part of the time that it saves on more tokens. Both are scored at the long length."""
+    """Both runs have the same tokens and steps, and are scored on the same text at the long length."""
 
     def length(seq_len: int, own_steps: int) -> dict[str, int]:
         return {"steps": own_steps, "seq_len": seq_len, "global_batch": _STEP_TOKENS // seq_len}
 
-    staged_steps = round(_STAGED_TOKENS_RATIO * steps)
-    last_steps = round(_LAST_STAGE_SHARE * staged_steps)
+    last_steps = round(_LAST_STAGE_SHARE * steps)
     scoring = {"validate_every": 0, "validation_bytes": 2**17}
     shared = {"data": {"sources": ["data"]}, "model": _MODEL}
     stages = [
-        {"name": "main", "train": length(_SHORT_LENGTH, staged_steps - last_steps)},
+        {"name": "main", "train": length(_SHORT_LENGTH, steps - last_steps)},
         {"name": "long-context", "train": length(_LONG_LENGTH, last_steps)},
     ]
     jobs = {
